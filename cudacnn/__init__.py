@@ -1,0 +1,1 @@
+"""Trains image classifiers from a YAML file."""

@@ -1,0 +1,13 @@
+"""The errors that reach the user as one message, with no traceback."""
+
+
+class Failure(Exception):
+    """The work could not be done."""
+
+    exit_status = 1
+
+
+class InputError(Failure):
+    """A config, a data file, a checkpoint or an argument is wrong."""
+
+    exit_status = 2

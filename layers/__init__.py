@@ -1,0 +1,1 @@
+"""The mathematics: layers, the graph that they form, and its execution plan."""
