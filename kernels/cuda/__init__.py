@@ -1,0 +1,1 @@
+"""The CUDA back end: .cu files, each beside the launcher that plans it."""

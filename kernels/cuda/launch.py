@@ -1,0 +1,140 @@
+"""Kernel launches as plain data, so that a step can be planned and counted with no GPU."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from cudacnn.kernels.ops import Op
+from cudacnn.kernels.tensor import Arena, Real, Tensor
+
+CHANNEL_MULTIPLE = 8  # 16 bytes of bf16: one vector access, one row of an ldmatrix tile
+ARENA_MULTIPLE = 128  # elements, so that each part is 256-byte aligned at either width
+
+Tier = Literal["plain", "mma", "wgmma"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that the choice of a kernel may depend on. The plain tier works in fp32."""
+
+    capability: int  # 90 for Hopper
+    multiprocessors: int
+    shared_bytes: int  # the most that one block can have
+    tier: Tier
+
+    def storage(self, tensor: Tensor) -> np.dtype:
+        """bf16 is held as uint16."""
+        if not isinstance(tensor.dtype, Real):
+            return tensor.dtype
+        narrow = tensor.dtype is Real.WORKING and self.tier != "plain"
+        return np.dtype(np.uint16 if narrow else np.float32)
+
+    def type_name(self, tensor: Tensor | None) -> str:
+        """The C++ type of a real tensor's elements; for None, that of WORKING ones."""
+        working = tensor is None or tensor.dtype is Real.WORKING
+        return "bf16" if working and self.tier != "plain" else "float"
+
+    def bytes(self, tensor: Tensor) -> int:
+        return stored_size(tensor) * self.storage(tensor).itemsize
+
+
+@dataclass(frozen=True)
+class TiledMap:
+    """A TMA map of boxes, with the 128-byte swizzle, over bf16 data seen as `shape`.
+
+    Axes are outermost first. `strides` (in elements; None for dense) and `offset` pick a
+    sub-lattice of the tensor.
+    """
+
+    tensor: Tensor
+    shape: tuple[int, ...]
+    box: tuple[int, ...]
+    strides: tuple[int, ...] | None = None
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class WindowMap:
+    """A TMA im2col map over N x H x W x C: 64 channels of one tap of `pixels` filter windows.
+
+    Pairs are (height, width). Windows' corners run from `lower` to size - 1 + `upper`.
+    """
+
+    tensor: Tensor
+    shape: tuple[int, ...]
+    lower: tuple[int, int]
+    upper: tuple[int, int]
+    stride: tuple[int, int]
+    pixels: int
+
+
+# A tensor or an arena is passed as a pointer, None as a null pointer, and the rest by value.
+Argument = Tensor | Arena | None | np.generic | TiledMap | WindowMap
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """Arguments may include tensors that the operation does not name: scratch, which lives while
+    the operation runs, or kept ones such as tables and counters."""
+
+    file: str
+    kernel: str
+    defines: Mapping[str, int | float | str]
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    arguments: tuple[Argument, ...]
+    shared_bytes: int = 0
+    flops: int = 0  # of matrix products, without padding
+
+
+@dataclass(frozen=True, eq=False)
+class Fft:
+    """cuFFT on dense planes, unscaled both ways. The inverse may overwrite its input."""
+
+    planes: Tensor  # count x D x H x W of float32
+    spectrum: Tensor
+    inverse: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    """NCCL's sum, in place, of `count` floats from the start of `first` on."""
+
+    first: Tensor
+    count: int
+
+
+Call = Launch | Fft | Collective
+
+
+@functools.singledispatch
+def calls(op: Op, target: Target) -> list[Call]:
+    """What runs `op`, in order. Each launcher module registers its operations here."""
+    raise NotImplementedError(type(op).__name__)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def stored_shape(tensor: Tensor) -> tuple[int, ...]:
+    shape = list(tensor.shape)
+    for axis in tensor.padded:
+        shape[axis] = ceil_div(shape[axis], CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
+    return tuple(shape)
+
+
+def stored_size(tensor: Tensor) -> int:
+    return math.prod(stored_shape(tensor))
+
+
+def arena_offsets(arena: Arena) -> list[int]:
+    """Where each part starts, in elements, and last where the arena ends. Gaps hold zeros."""
+    offsets = [0]
+    for part in arena.parts:
+        offsets.append(offsets[-1] + ceil_div(stored_size(part), ARENA_MULTIPLE) * ARENA_MULTIPLE)
+    return offsets

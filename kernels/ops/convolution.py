@@ -1,0 +1,121 @@
+"""Operations that multiply matrices.
+
+Weights are positions x taps x (inputs / groups) x outputs. Positions is 1 for shared filters, and
+the number of output pixels for unshared ones, whose bias is positions x outputs. The outputs axis
+is padded, and so is the inputs axis where groups is 1. A fully connected layer is a convolution
+whose window is its whole input. Weights are WORKING; their gradients and biases are FULL.
+"""
+
+from dataclasses import dataclass
+
+from cudacnn.kernels.ops.base import Op
+from cudacnn.kernels.ops.pointwise import IDENTITY, Dropout, Function, Gate, Statistics
+from cudacnn.kernels.ops.window import Triple, Window
+from cudacnn.kernels.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Op):
+    """y = dropout(function(correlate(x, weights) * scale + bias + addend)); y may be FULL."""
+
+    WRITES = ("y",)
+    x: Tensor
+    weights: Tensor
+    y: Tensor
+    window: Window
+    groups: int = 1
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+    addend: Tensor | None = None
+    function: Function = IDENTITY
+    dropout: Dropout | None = None
+    statistics: Statistics | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ConvInputGradient(Op):
+    """dx = (transposed correlation of dy + addend) * gate"""
+
+    WRITES = ("dx",)
+    dy: Tensor
+    weights: Tensor
+    dx: Tensor
+    window: Window
+    groups: int = 1
+    addend: Tensor | None = None
+    gate: Gate = Gate()
+
+
+@dataclass(frozen=True, eq=False)
+class ConvWeightGradient(Op):
+    """With `accumulate`, adds to what both gradients hold: the weights are used more than once."""
+
+    WRITES = ("d_weights", "d_bias")
+    x: Tensor
+    dy: Tensor
+    d_weights: Tensor | None
+    d_bias: Tensor | None
+    window: Window
+    groups: int = 1
+    accumulate: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class MixWeights(Op):
+    """mixed[0, t, i, o] = weights[0, t, i, o] * share[i, o], from FULL weights to WORKING ones.
+
+    `connected` is inputs x outputs of uint8. With no `mix`, it is the share. Otherwise the share
+    is the softmax of `mix` over each output's connected inputs, times their number.
+    """
+
+    WRITES = ("mixed",)
+    weights: Tensor
+    connected: Tensor
+    mix: Tensor | None
+    mixed: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class MixWeightsGradient(Op):
+    WRITES = ("d_weights", "d_mix")
+    weights: Tensor
+    connected: Tensor
+    mix: Tensor | None
+    d_mixed: Tensor
+    d_weights: Tensor | None
+    d_mix: Tensor | None
+
+
+def spectrum_shape(planes: int, grid: Triple) -> tuple[int, ...]:
+    """Of the real transforms of `planes` volumes: complex64, or complex128 in a gradient check."""
+    return (planes, grid[0], grid[1], grid[2] // 2 + 1)
+
+
+@dataclass(frozen=True, eq=False)
+class FftConv(Op):
+    """y = correlate(x, weights), with one group, as a product of spectra.
+
+    `grid` is at least as large as the padded input, so nothing wraps around. The spectra of the
+    N x inputs planes of x and the inputs x outputs filters serve both gradients too.
+    """
+
+    WRITES = ("y", "x_spectrum", "weight_spectrum")
+    x: Tensor
+    weights: Tensor
+    y: Tensor
+    window: Window
+    grid: Triple
+    x_spectrum: Tensor
+    weight_spectrum: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class FftConvGradient(Op):
+    WRITES = ("dx", "d_weights")
+    x_spectrum: Tensor
+    weight_spectrum: Tensor
+    dy: Tensor
+    dx: Tensor | None
+    d_weights: Tensor | None
+    window: Window
+    grid: Triple

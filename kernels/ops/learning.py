@@ -1,0 +1,167 @@
+"""Operations that turn logits into a loss, and gradients into new weights."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cudacnn.kernels.ops.base import Op
+from cudacnn.kernels.tensor import Arena, Tensor
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+ADAM_EPSILON = 1e-8
+
+
+@dataclass(frozen=True, eq=False)
+class Loss(Op):
+    """One head's loss and its gradient, from FULL logits.
+
+    An image's loss is `weight` times the sum, over its two labels, of the label's weight times
+    the cross-entropy of softmax(logits), or the mean over classes of (logits - t)^2, where t is
+    one-hot with a `smoothing` share spread evenly. `log` is slots x N x 2, unpadded: row
+    step.slot gets each image's loss, and 1 if its first largest logit is its own label, else 0.
+    """
+
+    WRITES = ("d_logits", "log")
+    logits: Tensor
+    targets: Tensor
+    step: Tensor
+    d_logits: Tensor
+    log: Tensor
+    kind: Literal["cross_entropy", "mse"] = "cross_entropy"
+    smoothing: float = 0.0
+    weight: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class SparsityPenalty(Op):
+    """weight * w * the sum over channels of KL(target || m), and its gradient.
+
+    m is the channel's mean over the live images and all pixels, clipped to [1e-6, 1 - 1e-6] (the
+    gradient ignores the clip), and w the sum of all the targets' weights. `log` is slots x C,
+    unpadded: row step.slot gets each channel's term. dx is 0 past the live images.
+    """
+
+    WRITES = ("dx", "log")
+    x: Tensor
+    targets: Tensor
+    step: Tensor
+    dx: Tensor
+    log: Tensor
+    target: float
+    weight: float
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Op):
+    """Copies an arena into one of the same shapes, of either width."""
+
+    WRITES = ("destination",)
+    source: Arena
+    destination: Arena
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulate(Op):
+    """totals = gradients + (totals if step.keep else 0)"""
+
+    WRITES = ("totals",)
+    gradients: Arena
+    totals: Arena
+    step: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class AllReduce(Op):
+    """Sums neighbouring parts of a FULL arena, listed in its order, over all ranks."""
+
+    WRITES = ("parts",)
+    parts: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class LimitNorm(Op):
+    """Scales gradients by norm / (their norm + 1e-6); unless `exactly`, never by more than 1."""
+
+    WRITES = ("gradients",)
+    gradients: Arena
+    norm: float
+    exactly: bool = False
+
+
+@dataclass(frozen=True)
+class MuonMatrix:
+    """Three FULL tensors with the shape of shared weights, read as (taps x inputs) x outputs."""
+
+    value: Tensor
+    gradient: Tensor
+    velocity: Tensor
+    group: int
+    renormalize: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Orthogonalize(Op):
+    """Turns each gradient g into Muon's direction, for `Update` to follow.
+
+    With m the group's momentum: velocity = m * velocity + g; X = g + m * velocity, over its
+    Frobenius norm + 1e-7; then `iterations` times A = X X^T, X = a X + (b A + c A A) X, with
+    NEWTON_SCHULZ and in WORKING precision; g = X. To `renormalize` is to scale the value to a
+    norm of sqrt(outputs).
+    """
+
+    WRITES = ("matrices",)
+    matrices: tuple[MuonMatrix, ...]
+    rates: Tensor
+    iterations: int
+
+
+@dataclass(frozen=True, eq=False)
+class DualStep(Op):
+    """Dual-free SDCA's direction, for `Update` to follow. `duals` has a gradient's shape after an
+    axis of n batches: gradient += duals[step.batch]; duals[step.batch] -= rate * pull * gradient.
+    """
+
+    WRITES = ("gradient", "duals")
+    gradient: Tensor
+    duals: Tensor
+    step: Tensor
+    rates: Tensor
+    group: int
+    pull: float
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one parameter w moves, with the rate r and momentum m of its group, as in PyTorch.
+
+    none      it stays
+    descend   w = w * (1 - r * decay) - r * g
+    sgd       g += decay * w; first = m * first + g; w -= r * first
+    nesterov  the same, but w -= r * (g + m * first)
+    adamw     first = m * first + (1 - m) * g; second = beta2 * second + (1 - beta2) * g^2;
+              w = w * (1 - r * decay) - r * first * c1 / (sqrt(second * c2) + ADAM_EPSILON)
+    """
+
+    kind: Literal["none", "descend", "sgd", "nesterov", "adamw"] = "none"
+    group: int = 0
+    decay: float = 0.0
+    beta2: float = 0.999
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Op):
+    """Applies one rule to each part of `values`, and copies what changed to `working`.
+
+    Then, for every part, average += (1 - step.average) * (value - average). There is no `working`
+    where it would be as wide as `values`, and no `second` without adamw.
+    """
+
+    WRITES = ("values", "working", "first", "second", "average")
+    rules: tuple[Rule, ...]
+    rates: Tensor
+    step: Tensor
+    gradients: Arena
+    values: Arena
+    working: Arena | None
+    first: Arena
+    second: Arena | None
+    average: Arena | None

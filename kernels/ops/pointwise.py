@@ -1,0 +1,213 @@
+"""Operations that are bound by memory: activations, normalisation, pooling and merging."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cudacnn.kernels.ops.base import Op
+from cudacnn.kernels.ops.window import Window
+from cudacnn.kernels.tensor import Tensor
+
+FunctionName = Literal[
+    "identity", "relu", "leaky_relu", "tanh", "scaled_tanh", "sigmoid", "gelu", "silu",
+    "clamp", "reciprocal", "sqrt", "log", "sin", "cos",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Function:
+    """leaky_relu has slope `a` >= 0, clamp is to [a, b], scaled_tanh is 1.7159 tanh(2x / 3), and
+    gelu is the exact one. The slope at a kink is that of the flatter side. NaN stays NaN."""
+
+    name: FunctionName = "identity"
+    a: float = 0.0
+    b: float = 0.0
+
+    @property
+    def monotonic(self) -> bool:
+        """Such a function commutes with max pooling, and its output tells its slope."""
+        return self.name in ("identity", "relu", "leaky_relu", "tanh", "scaled_tanh", "sigmoid")
+
+
+IDENTITY = Function()
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Keeps element i of image n, times 1 / (1 - rate), if uniform(key of n, salt, i) >= rate.
+
+    i counts through D x H x W x C without padding; the comparison is in float32.
+    """
+
+    rate: float
+    salt: int
+    targets: Tensor
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Taps outside the input take no part: `average` divides by the number of the others.
+
+    For max and min, the first best tap wins, or a NaN; `winners` (uint8, or int32 for over 256
+    taps) records its number where a gradient will need it.
+    """
+
+    mode: Literal["max", "min", "average", "sum"]
+    window: Window
+
+
+@dataclass(frozen=True, eq=False)
+class Statistics(Op):
+    """Batch normalisation's per-channel map, which a `Pointwise` or a `Conv` then applies.
+
+    Takes the mean and biased variance of the live images of x, and moves the running ones (the
+    variance unbiased) by `momentum`, unless there are under two values. With no live image,
+    mean and variance are 0. inverse_std = 1 / sqrt(variance + epsilon);
+    scale = gamma * inverse_std; shift = beta - mean * scale. No gamma is 1, no beta 0.
+    """
+
+    WRITES = ("running_mean", "running_variance", "mean", "inverse_std", "scale", "shift")
+    x: Tensor
+    step: Tensor
+    gamma: Tensor | None
+    beta: Tensor | None
+    running_mean: Tensor
+    running_variance: Tensor
+    mean: Tensor
+    inverse_std: Tensor
+    scale: Tensor
+    shift: Tensor
+    epsilon: float
+    momentum: float
+
+
+@dataclass(frozen=True, eq=False)
+class FrozenStatistics(Op):
+    """The same map, from the running mean and variance."""
+
+    WRITES = ("inverse_std", "scale", "shift")
+    gamma: Tensor | None
+    beta: Tensor | None
+    mean: Tensor
+    variance: Tensor
+    inverse_std: Tensor
+    scale: Tensor
+    shift: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise(Op):
+    """y = dropout(function(pool(x * scale + shift + addend))), each stage optional.
+
+    `scale` and `shift` are per channel. With pooling, the function is monotonic.
+    """
+
+    WRITES = ("y", "winners")
+    x: Tensor
+    y: Tensor
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    addend: Tensor | None = None
+    pooling: Pooling | None = None
+    winners: Tensor | None = None
+    function: Function = IDENTITY
+    dropout: Dropout | None = None
+    statistics: Statistics | None = None
+
+
+@dataclass(frozen=True)
+class Gate:
+    """The factor that a function and its dropout put on a gradient, told from their output y.
+
+    `y` is None for the identity, and for a function that is not monotonic.
+    """
+
+    function: Function = IDENTITY
+    dropout: Dropout | None = None
+    y: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class PointwiseGradient(Op):
+    """With g = unpool(dy * gate), which has the shape of x, and z = (x - mean) * inverse_std:
+
+        d_addend = g,   d_shift = sum(g),   d_scale = sum(g * z),   dx = scale * g
+
+    Sums are over all but the channel, and z = x where there is no `mean`. `step` says that the
+    statistics were the batch's own: then dx = scale * (g - (d_shift + z * d_scale) / count)
+    over the live images and 0 past them. Only the outputs that are given are wanted.
+
+    A function that is not monotonic takes its slope at x * scale + shift + addend. Inputs that
+    nothing above needs are None.
+    """
+
+    WRITES = ("dx", "d_addend", "d_scale", "d_shift")
+    dy: Tensor
+    gate: Gate = Gate()
+    pooling: Pooling | None = None
+    winners: Tensor | None = None
+    x: Tensor | None = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    addend: Tensor | None = None
+    mean: Tensor | None = None
+    inverse_std: Tensor | None = None
+    step: Tensor | None = None
+    dx: Tensor | None = None
+    d_addend: Tensor | None = None
+    d_scale: Tensor | None = None
+    d_shift: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Merge(Op):
+    """y = a and b combined, element by element. Each of the three may be of either width.
+
+    `sum` is weights[0] * a + weights[1] * b, and may do without b. In max and min, a NaN wins,
+    and a wins a tie.
+    """
+
+    WRITES = ("y",)
+    a: Tensor
+    b: Tensor | None
+    y: Tensor
+    mode: Literal["sum", "product", "max", "min"] = "sum"
+    weights: tuple[float, float] = (1.0, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class MergeGradient(Op):
+    WRITES = ("da", "db")
+    a: Tensor
+    b: Tensor
+    dy: Tensor
+    da: Tensor | None
+    db: Tensor | None
+    mode: Literal["product", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Response:
+    """y[c] = x[c] / (k + alpha / size * sum(x[c - (size - 1) // 2 ... c + size // 2]^2))^beta"""
+
+    size: int
+    alpha: float
+    beta: float
+    k: float
+
+
+@dataclass(frozen=True, eq=False)
+class ResponseNorm(Op):
+    WRITES = ("y",)
+    x: Tensor
+    y: Tensor
+    response: Response
+
+
+@dataclass(frozen=True, eq=False)
+class ResponseNormGradient(Op):
+    WRITES = ("dx",)
+    x: Tensor
+    dy: Tensor
+    dx: Tensor
+    response: Response

@@ -1,0 +1,33 @@
+"""The geometry of a sliding window, for convolution and pooling alike."""
+
+import math
+from dataclasses import dataclass
+
+Triple = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each field is (depth, height, width). Taps are numbered in that order, width fastest.
+
+    Tap t of output o reads input o * stride - padding + t * dilation. The output's shape says
+    how far windows go, so `padding` is only what comes before the input.
+    """
+
+    size: Triple = (1, 1, 1)
+    stride: Triple = (1, 1, 1)
+    padding: Triple = (0, 0, 0)
+    dilation: Triple = (1, 1, 1)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.size)
+
+    @property
+    def span(self) -> tuple[int, ...]:
+        return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.dilation, strict=True))
+
+    def padding_after(self, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> tuple[int, ...]:
+        """How far the last window reaches past the input."""
+        axes = zip(inputs, outputs, self.stride, self.span, self.padding, strict=True)
+        return tuple(max((o - 1) * s + span - p - i, 0) for i, o, s, span, p in axes)
