@@ -37,6 +37,7 @@ from cudacnn.kernels.ops.movement import (
 )
 from cudacnn.kernels.ops.pointwise import (
     IDENTITY,
+    OPEN_GATE,
     Dropout,
     FrozenStatistics,
     Function,
@@ -61,6 +62,7 @@ __all__ = [
     "IDENTITY",
     "NEWTON_SCHULZ",
     "NOISE_SALT",
+    "OPEN_GATE",
     "Accumulate",
     "AllReduce",
     "Augment",

@@ -9,7 +9,7 @@ whose window is its whole input. Weights are WORKING; their gradients and biases
 from dataclasses import dataclass
 
 from cudacnn.kernels.ops.base import Op
-from cudacnn.kernels.ops.pointwise import IDENTITY, Dropout, Function, Gate, Statistics
+from cudacnn.kernels.ops.pointwise import IDENTITY, OPEN_GATE, Dropout, Function, Gate, Statistics
 from cudacnn.kernels.ops.window import Triple, Window
 from cudacnn.kernels.tensor import Tensor
 
@@ -43,7 +43,7 @@ class ConvInputGradient(Op):
     window: Window
     groups: int = 1
     addend: Tensor | None = None
-    gate: Gate = Gate()
+    gate: Gate = OPEN_GATE
 
 
 @dataclass(frozen=True, eq=False)

@@ -127,6 +127,9 @@ class Gate:
     y: Tensor | None = None
 
 
+OPEN_GATE = Gate()
+
+
 @dataclass(frozen=True, eq=False)
 class PointwiseGradient(Op):
     """With g = unpool(dy * gate), which has the shape of x, and z = (x - mean) * inverse_std:
@@ -143,7 +146,7 @@ class PointwiseGradient(Op):
 
     WRITES = ("dx", "d_addend", "d_scale", "d_shift")
     dy: Tensor
-    gate: Gate = Gate()
+    gate: Gate = OPEN_GATE
     pooling: Pooling | None = None
     winners: Tensor | None = None
     x: Tensor | None = None
