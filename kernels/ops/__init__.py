@@ -9,6 +9,7 @@ from cudacnn.kernels.ops.convolution import (
     FftConvGradient,
     MixWeights,
     MixWeightsGradient,
+    multiply_flops,
     spectrum_shape,
 )
 from cudacnn.kernels.ops.learning import (
@@ -103,5 +104,6 @@ __all__ = [
     "Unfold",
     "Update",
     "Window",
+    "multiply_flops",
     "spectrum_shape",
 ]

@@ -119,3 +119,16 @@ class FftConvGradient(Op):
     d_weights: Tensor | None
     window: Window
     grid: Triple
+
+
+def multiply_flops(op: Op) -> int:
+    """The arithmetic of a convolution or one of its gradients, done directly; 0 for the rest."""
+    match op:
+        case (
+            Conv(weights=weights, y=maps)
+            | FftConv(weights=weights, y=maps)
+            | ConvInputGradient(weights=weights, dy=maps)
+            | ConvWeightGradient(d_weights=Tensor() as weights, dy=maps)
+        ):
+            return 2 * maps.size * weights.shape[1] * weights.shape[2]
+    return 0

@@ -1,0 +1,145 @@
+"""Convolution and its gradients: BLAS on gathered patches, or tap by tap for sparse filters."""
+
+import math
+
+import numpy as np
+
+from cudacnn.kernels.cpu import windows
+from cudacnn.kernels.cpu.functions import activate, through_gate
+from cudacnn.kernels.cpu.memory import Memory, run
+from cudacnn.kernels.cpu.pointwise import affine, channel_sums
+from cudacnn.kernels.ops import (
+    Conv,
+    ConvInputGradient,
+    ConvWeightGradient,
+    MixWeights,
+    MixWeightsGradient,
+)
+from cudacnn.kernels.tensor import Tensor
+
+ROWS_A_PRODUCT = 1024  # enough to repay BLAS's packing of the weights, few enough for the cache
+
+
+@run.register
+def _forward(op: Conv, memory: Memory) -> None:
+    x, weights, shape = memory[op.x], memory[op.weights], op.y.shape
+    y = np.empty(shape, x.dtype)
+    for images in _runs(op.y, op.weights):
+        padded = windows.pad(x[images], op.window, shape)
+        if _is_dense(op.weights, op.groups):
+            matrix = weights.reshape(-1, shape[4])
+            rows = windows.patches(padded, op.window, shape).reshape(-1, len(matrix))
+            np.matmul(rows, matrix, out=y[images].reshape(-1, shape[4]))
+        else:
+            pairs = zip(windows.taps(padded, op.window, shape), _filters(weights, op), strict=True)
+            total = sum(_contract("npgi,pigo->npgo", _grouped(t, op.groups), w) for t, w in pairs)
+            y[images] = np.reshape(total, y[images].shape)
+    y = affine(y, memory.get(op.scale), memory.get(op.bias), memory.get(op.addend), out=y)
+    memory[op.y] = activate(y, op.function, op.dropout, memory)
+    if op.statistics:
+        run(op.statistics, memory)
+
+
+@run.register
+def _input_gradient(op: ConvInputGradient, memory: Memory) -> None:
+    dy, weights = memory[op.dy], memory[op.weights]
+    dense = _is_dense(op.weights, op.groups)
+    if dense and op.window.size == op.dx.shape[1:4] and _is_one_window(op):
+        dx = dy.reshape(len(dy), -1) @ weights.reshape(-1, dy.shape[4]).T
+    else:
+        padded = windows.canvas(op.dx.shape, op.window, dy.shape, dy.dtype)
+        for images in _runs(op.dy, op.weights):
+            targets = windows.taps(padded[images], op.window, dy.shape)
+            for target, tap in zip(targets, _filters(weights, op), strict=True):
+                if dense:
+                    share = dy[images].reshape(-1, dy.shape[4]) @ tap[0, :, 0].T
+                else:
+                    share = _contract("npgo,pigo->npgi", _grouped(dy[images], op.groups), tap)
+                target += share.reshape(target.shape)
+        dx = windows.interior(padded, op.dx.shape, op.window)
+    dx = affine(dx.reshape(op.dx.shape), None, None, memory.get(op.addend))
+    memory[op.dx] = through_gate(dx, op.gate, memory)
+
+
+@run.register
+def _weight_gradient(op: ConvWeightGradient, memory: Memory) -> None:
+    dy = memory[op.dy]
+    gradients = {}
+    if op.d_bias:
+        shared = op.d_bias.size == dy.shape[4]
+        gradients[op.d_bias] = channel_sums(dy) if shared else dy.sum(0)
+    if op.d_weights:
+        shares = (
+            _weight_share(op, op.d_weights, memory, run) for run in _runs(op.dy, op.d_weights)
+        )
+        gradients[op.d_weights] = next(shares)
+        for share in shares:
+            gradients[op.d_weights] += share
+    for tensor, gradient in gradients.items():
+        gradient = gradient.reshape(tensor.shape)
+        memory[tensor] = memory[tensor] + gradient if op.accumulate else gradient
+
+
+def _weight_share(
+    op: ConvWeightGradient, weights: Tensor, memory: Memory, images: slice
+) -> np.ndarray:
+    dy = memory[op.dy][images]
+    padded = windows.pad(memory[op.x][images], op.window, dy.shape)
+    if _is_dense(weights, op.groups):
+        columns = dy.reshape(-1, dy.shape[4])
+        return windows.patches(padded, op.window, dy.shape).reshape(len(columns), -1).T @ columns
+    formula = "npgi,npgo->igo" if weights.shape[0] == 1 else "npgi,npgo->pigo"
+    taps = windows.taps(padded, op.window, dy.shape)
+    shares = [_contract(formula, _grouped(t, op.groups), _grouped(dy, op.groups)) for t in taps]
+    return np.stack(shares, axis=-4)
+
+
+def _is_dense(weights: Tensor, groups: int) -> bool:
+    return groups == weights.shape[0] == 1
+
+
+def _is_one_window(op: ConvInputGradient) -> bool:
+    plain = not any(op.window.padding) and op.window.span == op.window.size
+    return plain and op.dy.shape[1:4] == (1, 1, 1)
+
+
+def _runs(y: Tensor, weights: Tensor) -> list[slice]:
+    unshared = weights.shape[0] > 1
+    run = y.shape[0] if unshared else -(-ROWS_A_PRODUCT // math.prod(y.shape[1:4]))
+    return windows.image_runs(y.shape[0], run)
+
+
+def _filters(weights: np.ndarray, op: Conv | ConvInputGradient) -> np.ndarray:
+    """Taps x positions x inputs x groups x outputs of a group."""
+    return weights.reshape(*weights.shape[:3], op.groups, -1).swapaxes(0, 1)
+
+
+def _grouped(maps: np.ndarray, groups: int) -> np.ndarray:
+    return maps.reshape(len(maps), -1, groups, maps.shape[4] // groups)
+
+
+def _contract(formula: str, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    # BLAS pays only where a group has a real matrix.
+    return np.einsum(formula, a, b, optimize=min(a.shape[-1], b.shape[-1]) >= 4)
+
+
+def _shares(connected: np.ndarray, mix: np.ndarray | None) -> np.ndarray:
+    if mix is None:
+        return connected
+    logits = np.where(connected, mix, -np.inf)
+    odds = np.exp(logits - logits.max(0))
+    return odds / odds.sum(0) * connected.sum(0, dtype=mix.dtype)
+
+
+@run.register
+def _mix(op: MixWeights, memory: Memory) -> None:
+    memory[op.mixed] = memory[op.weights] * _shares(memory[op.connected], memory.get(op.mix))
+
+
+@run.register
+def _mix_gradient(op: MixWeightsGradient, memory: Memory) -> None:
+    connected, d_mixed = memory[op.connected], memory[op.d_mixed]
+    shares = _shares(connected, memory.get(op.mix))
+    memory[op.d_weights] = d_mixed * shares
+    pull = shares * (d_mixed * memory[op.weights]).sum((0, 1))
+    memory[op.d_mix] = pull - shares * pull.sum(0) / connected.sum(0)

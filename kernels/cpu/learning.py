@@ -1,0 +1,141 @@
+"""Losses and optimisers."""
+
+import math
+
+import numpy as np
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.cpu.memory import Memory, run
+
+
+@run.register
+def _loss(op: ops.Loss, memory: Memory) -> None:
+    logits, targets = memory[op.logits].reshape(-1, op.logits.channels), memory[op.targets]
+    count, classes = logits.shape
+    shifted = logits - logits.max(1, keepdims=True)
+    log_odds = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    losses, gradient = np.zeros(count, logits.dtype), np.zeros_like(logits)
+    for labels, weights in zip(targets["labels"].T, targets["weights"].T, strict=True):
+        wanted = np.full_like(logits, op.smoothing / classes)
+        wanted[np.arange(count), labels] += 1 - op.smoothing
+        if op.kind == "mse":
+            loss, slope = ((logits - wanted) ** 2).mean(1), 2 * (logits - wanted) / classes
+        else:
+            loss, slope = -(wanted * log_odds).sum(1), np.exp(log_odds) - wanted
+        losses += weights * loss
+        gradient += weights[:, None] * slope
+    memory[op.d_logits] = op.weight * gradient
+    right = logits.argmax(1) == targets["labels"][:, 0]
+    memory[op.log][memory.record(op.step)["slot"]] = np.stack([op.weight * losses, right], axis=1)
+
+
+@run.register
+def _sparsity_penalty(op: ops.SparsityPenalty, memory: Memory) -> None:
+    step, p = memory.record(op.step), op.target
+    values = memory[op.x][: step["live"]].reshape(-1, op.x.channels)
+    count = max(len(values), 1)
+    mean = (values.sum(0) / count).clip(1e-6, 1 - 1e-6)
+    weight = op.weight * memory[op.targets]["weights"].sum(dtype=memory.real)
+    divergence = p * np.log(p / mean) + (1 - p) * np.log((1 - p) / (1 - mean))
+    memory[op.log][step["slot"]] = weight * divergence
+    dx = np.zeros(op.x.shape, memory.real)
+    dx[: step["live"]] = weight * ((1 - p) / (1 - mean) - p / mean) / count
+    memory[op.dx] = dx
+
+
+@run.register
+def _cast(op: ops.Cast, memory: Memory) -> None:
+    for source, destination in zip(op.source.parts, op.destination.parts, strict=True):
+        memory[destination] = memory[source]
+
+
+@run.register
+def _accumulate(op: ops.Accumulate, memory: Memory) -> None:
+    keep = memory.record(op.step)["keep"]
+    for gradient, total in zip(op.gradients.parts, op.totals.parts, strict=True):
+        memory[total] = memory[gradient] + memory[total] if keep else memory[gradient]
+
+
+@run.register
+def _all_reduce(op: ops.AllReduce, memory: Memory) -> None:
+    assert memory.team
+    flat = np.concatenate([memory[part].ravel() for part in op.parts])
+    memory.team.sum_in_place(flat)
+    ends = np.cumsum([part.size for part in op.parts])
+    for part, total in zip(op.parts, np.split(flat, ends[:-1]), strict=True):
+        memory[part] = total
+
+
+@run.register
+def _limit_norm(op: ops.LimitNorm, memory: Memory) -> None:
+    gradients = [memory[part] for part in op.gradients.parts]
+    factor = op.norm / (math.hypot(*map(np.linalg.norm, gradients)) + 1e-6)
+    if op.exactly or factor < 1:
+        for gradient in gradients:
+            gradient *= factor
+
+
+@run.register
+def _orthogonalize(op: ops.Orthogonalize, memory: Memory) -> None:
+    a, b, c = ops.NEWTON_SCHULZ
+    for matrix in op.matrices:
+        momentum = memory.record(op.rates, matrix.group)["momentum"]
+        gradient, velocity = memory[matrix.gradient], memory[matrix.velocity]
+        velocity *= momentum
+        velocity += gradient
+        x = (gradient + momentum * velocity).reshape(-1, matrix.value.channels)
+        x /= np.linalg.norm(x) + 1e-7
+        tall = len(x) > x.shape[1]  # either side's Gram matrix will do: take the smaller
+        x = x.T if tall else x
+        for _ in range(op.iterations):
+            gram = x @ x.T
+            x = a * x + (b * gram + c * gram @ gram) @ x
+        memory[matrix.gradient] = x.T if tall else x
+        if matrix.renormalize:
+            value = memory[matrix.value]
+            value *= math.sqrt(matrix.value.channels) / np.linalg.norm(value)
+
+
+@run.register
+def _dual_step(op: ops.DualStep, memory: Memory) -> None:
+    gradient, dual = memory[op.gradient], memory[op.duals][memory.record(op.step)["batch"]]
+    gradient += dual
+    dual -= memory.record(op.rates, op.group)["rate"] * (op.pull * gradient)
+
+
+@run.register
+def _update(op: ops.Update, memory: Memory) -> None:
+    for index, (rule, part) in enumerate(zip(op.rules, op.values.parts, strict=True)):
+        value = memory[part]
+        if rule.kind != "none":
+            rates = memory.record(op.rates, rule.group)
+            direction = _direction(op, index, rates, memory)
+            if rule.decay and rule.kind in ("descend", "adamw"):
+                value *= 1 - float(rates["rate"]) * rule.decay
+            value -= rates["rate"] * direction
+            if op.working:
+                memory[op.working.parts[index]] = value
+        if op.average:
+            average = memory[op.average.parts[index]]
+            average += (1 - float(memory.record(op.step)["average"])) * (value - average)
+
+
+def _direction(op: ops.Update, index: int, rates: np.void, memory: Memory) -> np.ndarray:
+    rule, momentum = op.rules[index], float(rates["momentum"])
+    gradient = memory[op.gradients.parts[index]]
+    if rule.kind == "descend":
+        return gradient
+    first = memory[op.first.parts[index]]
+    first *= momentum
+    if rule.kind == "adamw":
+        assert op.second
+        second = memory[op.second.parts[index]]
+        first += (1 - momentum) * gradient
+        second *= rule.beta2
+        second += (1 - rule.beta2) * gradient * gradient
+        spread = np.sqrt(second * rates["second_correction"]) + ops.ADAM_EPSILON
+        return first * rates["first_correction"] / spread
+    if rule.decay:
+        gradient = gradient + rule.decay * memory[op.values.parts[index]]
+    first += gradient
+    return gradient + momentum * first if rule.kind == "nesterov" else first
