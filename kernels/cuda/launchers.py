@@ -1,0 +1,1 @@
+"""Imports every launcher module, so that each registers its operations with `calls`."""

@@ -1,0 +1,69 @@
+"""What programs would cost on a GPU, counted without one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cudacnn.kernels.cuda.launch import Call, Collective, Fft, Launch, Target
+from cudacnn.kernels.cuda.memory import allocation_bytes
+from cudacnn.kernels.cuda.schedule import Schedule, schedule
+from cudacnn.kernels.cuda.tasks import Task, tensors_of
+from cudacnn.kernels.ops import Augment, Program
+from cudacnn.kernels.tensor import Arena, Tensor
+
+H100 = Target(capability=90, multiprocessors=132, shared_bytes=227 * 1024, tier="mma")
+
+
+@dataclass(frozen=True)
+class Cost:
+    launches: int
+    bytes_moved: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    programs: list[Cost]
+    kept_bytes: int
+    scratch_bytes: int
+
+    @property
+    def footprint(self) -> int:
+        return self.kept_bytes + self.scratch_bytes
+
+
+def survey(programs: Sequence[Program], target: Target) -> Survey:
+    schedules = [schedule(program, target) for program in programs]
+    costs = []
+    for plan in schedules:
+        steps = [(task, call) for task in plan.tasks for call in task.calls]
+        moved = sum(bytes_moved(task, call, target) for task, call in steps)
+        costs.append(Cost(len(steps), moved, sum(flops(call) for _, call in steps)))
+    kept = sum(allocation_bytes(whole, target) for whole in kept_allocations(schedules))
+    return Survey(costs, kept, scratch_bytes(schedules))
+
+
+def kept_allocations(schedules: Sequence[Schedule]) -> list[Tensor | Arena]:
+    tensors = (tensor for plan in schedules for task in plan.tasks for tensor in task.tensors)
+    return list(dict.fromkeys(tensor.arena or tensor for tensor in tensors if tensor.kept))
+
+
+def scratch_bytes(schedules: Sequence[Schedule]) -> int:
+    return max((plan.scratch_bytes for plan in schedules), default=0)
+
+
+def kernel_name(call: Call) -> str:
+    return call.kernel if isinstance(call, Launch) else "cuFFT" if isinstance(call, Fft) else "NCCL"
+
+
+def flops(call: Call) -> int:
+    return call.flops if isinstance(call, Launch) else 0
+
+
+def bytes_moved(task: Task, call: Call, target: Target) -> int:
+    """Each tensor that the call is given counts once; of the stored images, only the batch."""
+    if isinstance(call, Collective):
+        return 4 * call.count
+    sizes = {tensor: target.bytes(tensor) for tensor in tensors_of(call)}
+    if isinstance(op := task.op, Augment) and op.images in sizes:
+        sizes[op.images] = sizes[op.images] // op.images.shape[0] * op.views.size
+    return sum(sizes.values())

@@ -1,0 +1,31 @@
+"""A stand-in for kernels/cuda/driver.py that runs the real kernels and launchers on the CPU.
+
+backend = cuda_backend("mma")     a CudaBackend on the emulator
+with emulated(): ...              `open_cuda`, and so `--device cuda`, opens the emulator
+python -m tests.emulator ARGS     the same for a whole cudacnn command
+"""
+
+import contextlib
+from unittest import mock
+
+from cudacnn.kernels.cuda import opening
+from cudacnn.kernels.cuda.backend import CudaBackend
+from tests.emulator.driver import CARD, Driver
+from tests.emulator.streams import KernelError
+
+__all__ = ["CARD", "Driver", "KernelError", "cuda_backend", "emulated"]
+
+
+def cuda_backend(tier, team=None, reverse=False, card=CARD):
+    """`reverse` runs the last block and its last thread first; a race may show in one order."""
+    return CudaBackend(Driver(0, card, reverse), tier, team)
+
+
+@contextlib.contextmanager
+def emulated(card=CARD, gpus=2):
+    answers = {"cuDriverGetVersion": 13000, "cuDeviceGetCount": gpus}
+    with (
+        mock.patch.object(opening, "_ask_driver", answers.get),
+        mock.patch.object(opening, "_open_driver", lambda index: Driver(index, card)),
+    ):
+        yield

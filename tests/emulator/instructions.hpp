@@ -1,0 +1,257 @@
+// The PTX instructions behind ptx.cuh. Asynchronous ones finish only when a wait forces them;
+// until then their destinations in shared memory hold NaN, and a source that changes reads as NaN.
+namespace emulator {
+using Halves = std::vector<u16>;
+using i64 = long long;
+
+float widen(u32 half) { return __uint_as_float(half << 16); }
+u32 swizzle(u32 address, u32 row_bytes) { return address ^ (address >> 3 & (row_bytes - 16)); }
+
+Halves unchanged(const Halves& before, Halves after) {
+  for (size_t i = 0; i < after.size(); ++i) after[i] |= before[i] == after[i] ? 0 : 0xFFFF;
+  return after;
+}
+
+// ---- Matrices
+
+void move_matrices(const char* what, u32* registers, const void* row, bool is_store, bool transposed) {
+  check(row, 16, 16, is_store);
+  struct Operands { u16 *halves, *row; } mine{(u16*)registers, (u16*)shared_at(shared_address(row), 16)};
+  meet(what, ~0u, mine, [&](auto of) {
+    for (int i = 0; i < 32; ++i)
+      for (int half = 0; half < 8; ++half) {
+        const int r = i / 4, c = i % 4 * 2 + half % 2;
+        u16 &held = of(i).halves[half], &stored = of(half / 2 * 8 + (transposed ? c : r)).row[transposed ? r : c];
+        is_store ? stored = held : held = stored;
+      }
+  });
+}
+
+// One warp's d[16 x n] (+)= a[16 x 16] b[16 x n]; a and b are indexed by k first.
+void multiply(const std::array<float*, 32>& d, int n, const float* a, const float* b, bool accumulate) {
+  for (int row = 0; row < 16; ++row)
+    for (int column = 0; column < n; column += 8) {
+      using Four = float __attribute__((vector_size(16), aligned(4)));
+      Four sums[2] = {};
+      for (int k = 0; k < 16; ++k)
+        for (int j = 0; j < 2; ++j) sums[j] += a[16 * k + row] * *(Four*)(b + n * k + column + 4 * j);
+      for (int j = 0; j < 8; ++j) {
+        float& sum = d[row % 8 * 4 + j / 2][column / 2 + row / 8 * 2 + j % 2];
+        sum = sums[j / 4][j % 4] + (accumulate ? sum : 0);
+      }
+    }
+}
+
+// Reads `count` rows or columns of a wgmma operand, from `first` on, with its major index fastest.
+Halves read_operand(u64 descriptor, Major major, u32 first, u32 count) {
+  const auto field = [&](int bit) { return u32(descriptor >> bit & 0x3FFF) << 4; };
+  const u32 start = field(0), leading = field(16), stride = field(32), mode = descriptor >> 62;
+  const u32 width = mode ? 256 >> mode : 16;
+  if (descriptor & 0x3FFFC000C000C000) fail("a wgmma descriptor has reserved bits or a base offset set");
+  Halves halves(16 * count);
+  const auto read = [&](int index, u32 offset) {
+    memcpy(&halves[index], async_chunk(swizzle(start + offset, width)), 16);
+  };
+  for (u32 i = 0, mn = first; i < count; i += 8, mn += 8)  // 8 x 8 core matrices, row by row
+    for (u32 k = 0; k < 2; ++k)
+      for (u32 row = 0; row < 8; ++row) {
+        const u32 plain = mn / 8 * stride + k * (mode ? 16 : leading);
+        const u32 swizzled_mn = 2 * mn / width * leading + 2 * mn % width + k * stride;
+        if (major == Major::K) read(16 * (i + row) + 8 * k, plain + row * width);
+        else read((8 * k + row) * count + i, (mode ? swizzled_mn : plain) + row * width);
+      }
+  return halves;
+}
+
+void start_product(float* d, int n, u64 a, Major a_major, u64 b, Major b_major, bool accumulate) {
+  if ((self | 127) >= blockDim.x * blockDim.y * blockDim.z) fail("wgmma in an incomplete warpgroup");
+  if (!warps[self / 32].fenced) fail("no wgmma_fence before the first wgmma");
+  meet("wgmma", ~0u, std::pair(d, std::tuple(n, a, b, accumulate)), [&](auto of) {
+    std::array<float*, 32> sums;
+    for (int i = 0; i < 32; ++i) {
+      if (of(i).second != of(0).second) fail("the lanes of a wgmma disagree on its operands");
+      sums[i] = of(i).first;
+    }
+    const auto watch = [](u64 descriptor, Major major, int first, int count) {
+      return [=, before = read_operand(descriptor, major, first, count)](float* out) {
+        const Halves halves = unchanged(before, read_operand(descriptor, major, first, count));
+        for (int k = 0; k < 16; ++k)
+          for (int i = 0; i < count; ++i) *out++ = widen(halves[major == Major::K ? 16 * i + k : k * count + i]);
+      };
+    };
+    warps[self / 32].products.add([=, get_a = watch(a, a_major, self / 32 % 4 * 16, 16), get_b = watch(b, b_major, 0, n)] {
+      float left[16 * 16], right[16 * 256];
+      get_a(left), get_b(right), multiply(sums, n, left, right, accumulate);
+    });
+  });
+}
+
+void wait_products(int pending) {
+  meet("wgmma_wait", ~0u, 0, [&](auto) { warps[self / 32].products.wait(pending); });
+}
+
+// ---- Transaction barriers and TMA
+
+struct Phases {
+  int arrivals, pending, bytes, parity;
+  std::list<std::function<int()>> loads;  // each lands, then says how many bytes it brought
+  void advance() { if (!pending && !bytes) pending = arrivals, parity ^= 1; }
+};
+std::map<u64*, Phases> phases;
+Queue global_writes;  // a store's wait covers only its reads; the writes land when the grid ends
+
+Phases& phases_of(u64* barrier) {
+  if (!phases.count(barrier)) fail("a barrier is used before barrier_init");
+  return signalled = true, phases[barrier];
+}
+
+// The words of a TensorMap, innermost axis first. `step` is 0 unless the map is im2col.
+struct Map { char* base; i64 rank, sizes[4], strides[3], box[4]; int lower[2], upper[2], step[2]; };
+struct Row { u32 shared; char* global; i64 begin, end; };  // 64 elements; [begin, end) exist
+
+std::vector<Row> rows_of(const TensorMap& words, const void* shared, int rank, std::array<i64, 4> at,
+                         bool im2col = false, int s = 0, int r = 0) {
+  const Map map = __builtin_bit_cast(Map, words);
+  const u32 address = shared_address(shared);
+  if (map.rank != rank || im2col != (map.step[0] > 0)) fail("the tensor map does not suit this TMA instruction");
+  if (address % 128 || at[0] % 8) fail("misaligned TMA: shared address %u, coordinate %lld", address, at[0]);
+  const auto in_box = [&](int axis) {
+    return at[axis] >= map.lower[axis - 1] && at[axis] < map.sizes[axis] + map.upper[axis - 1];
+  };
+  if (im2col && (!in_box(1) || !in_box(2) || (s | r) > 255)) fail("im2col starts outside its bounding box");
+  std::vector<Row> rows;
+  for (i64 i = 0; i < map.box[1] * map.box[2] * map.box[3]; ++i) {
+    const i64 in_tile[] = {i % map.box[1], i / map.box[1] % map.box[2], i / map.box[1] / map.box[2]}, tap[] = {s, r, 0};
+    Row row{u32(address + 128 * i), map.base + 2 * at[0], max(-at[0], 0), min(map.sizes[0] - at[0], 64)};
+    for (int axis = 0; axis < 3; ++axis) {
+      const i64 index = at[axis + 1] + (im2col ? tap : in_tile)[axis];
+      if (index < 0 || index >= map.sizes[axis + 1]) row.end = 0;
+      row.global += index * map.strides[axis];
+    }
+    rows.push_back(row);
+    if (im2col && (at[1] += map.step[0], !in_box(1)))
+      if (at[1] = map.lower[0], at[2] += map.step[1]; !in_box(2)) at[2] = map.lower[1], ++at[3];
+  }
+  return rows;
+}
+
+void start_load(u64* barrier, const std::vector<Row>& rows) {
+  for (const Row& row : rows) memset(shared_at(row.shared, 128), 0xFF, 128);
+  phases_of(barrier).loads.push_back([=] {
+    for (const Row& row : rows) {
+      u16 line[64] = {};
+      if (row.begin < row.end) check(row.global + 2 * row.begin, 2, 2, false);
+      for (i64 i = row.begin; i < row.end; ++i) line[i] = ((u16*)row.global)[i];
+      for (int i = 0; i < 8; ++i) memcpy(shared_at(swizzle(row.shared + 16 * i, 128), 16), line + 8 * i, 16);
+      std::fill_n(&last_stores[row.shared / 16], 8, Store{});
+    }
+    return 128 * rows.size();
+  });
+}
+
+void start_store(const TensorMap& map, const void* source, int rank, std::array<i64, 4> at) {
+  if ((at[0] | at[1] | at[2] | at[3]) < 0) fail("a TMA store starts at a negative coordinate");
+  const std::vector<Row> rows = rows_of(map, source, rank, at);
+  check(__builtin_bit_cast(Map, map).base, 2, 2, true);
+  const auto read = [=] {
+    Halves halves(64 * rows.size());
+    for (size_t i = 0; i < 8 * rows.size(); ++i)
+      memcpy(&halves[8 * i], async_chunk(swizzle(rows[0].shared + 16 * i, 128)), 16);
+    return halves;
+  };
+  threads[self].stores.add([=, before = read()] {
+    global_writes.add([=, halves = unchanged(before, read())] {
+      for (size_t r = 0; r < rows.size(); ++r)
+        for (i64 i = 0; i < rows[r].end; ++i) ((u16*)rows[r].global)[i] = halves[64 * r + i];
+    });
+  });
+  ++threads[self].stores.group;
+}
+
+void wait_copies(int pending) { threads[self].copies.wait(pending); }
+void wait_stores(int pending) { threads[self].stores.wait(pending); }
+}  // namespace emulator
+using namespace emulator;
+
+u32 pack_bf16(float low, float high) {
+  const auto round = [](float x) {
+    const u32 bits = __float_as_uint(x);
+    return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+void copy_async(void* destination, const void* source, bool inside) {
+  if (inside) check(source, 16, 16, false);
+  check(destination, 16, 16, true);
+  memset(shared_at(shared_address(destination), 16), 0xFF, 16);
+  threads[self].copies.add([destination, from = inside ? source : nullptr] {
+    check(destination, 16, 16, true);
+    from ? memcpy(destination, from, 16) : memset(destination, 0, 16);
+  });
+}
+void copy_commit() { ++threads[self].copies.group; }
+
+void load_matrices(u32 (&r)[4], const void* row) { move_matrices("ldmatrix", r, row, false, false); }
+void load_matrices_transposed(u32 (&r)[4], const void* row) { move_matrices("ldmatrix.trans", r, row, false, true); }
+void store_matrices(void* row, u32 r0, u32 r1, u32 r2, u32 r3) {
+  move_matrices("stmatrix", std::array{r0, r1, r2, r3}.data(), row, true, false);
+}
+void store_matrices_transposed(void* row, u32 r0, u32 r1, u32 r2, u32 r3) {
+  move_matrices("stmatrix.trans", std::array{r0, r1, r2, r3}.data(), row, true, true);
+}
+
+void mma_16x8x16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  struct Operands { float* d; const u32* a; u32 b[2]; } mine{d, a, {b0, b1}};
+  meet("mma", ~0u, mine, [](auto of) {
+    std::array<float*, 32> sums;
+    float left[16 * 16], right[16 * 8];
+    for (int i = 0; i < 32; ++i) {
+      const Operands& held = of(i);
+      sums[i] = held.d;
+      for (int j = 0; j < 4; ++j) {
+        const int k = j / 2 * 8 + i % 4 * 2 + j % 2, shift = j % 2 * 16;
+        for (int low : {0, 1}) left[16 * k + 8 * low + i / 4] = widen(held.a[j / 2 * 2 + low] >> shift);
+        right[8 * k + i / 4] = widen(held.b[j / 2] >> shift);
+      }
+    }
+    multiply(sums, 8, left, right, true);
+  });
+}
+
+void barrier_init(u64* barrier, int arrivals) {
+  if (shared_address(barrier) % 8 || arrivals < 1 || arrivals >> 20) fail("barrier_init: bad address or count");
+  memset(shared_at(shared_address(barrier), 8), 0xFF, 8);
+  phases[barrier] = {arrivals, arrivals};
+}
+void barrier_arrive(u64* barrier) { barrier_arrive_expecting(barrier, 0); }
+void barrier_arrive_expecting(u64* barrier, int bytes) {
+  Phases& state = phases_of(barrier);
+  if (--state.pending < 0 || (state.bytes += bytes) >= 1 << 20) fail("too many arrivals or bytes on a barrier");
+  state.advance();
+}
+void barrier_wait(u64* barrier, int parity) {
+  Phases& state = phases_of(barrier);
+  wait_until("barrier_wait", [&] {
+    for (; state.parity == parity && !state.pending && !state.loads.empty(); state.loads.pop_front())
+      state.bytes -= state.loads.front()(), state.advance(), signalled = true;
+    return state.parity != parity;
+  });
+}
+
+void tma_load(void* to, const TensorMap& map, u64* barrier, int x, int y, int z) {
+  start_load(barrier, rows_of(map, to, 3, {x, y, z}));
+}
+void tma_load(void* to, const TensorMap& map, u64* barrier, int c, int w, int h, int n) {
+  start_load(barrier, rows_of(map, to, 4, {c, w, h, n}));
+}
+void tma_load_im2col(void* to, const TensorMap& map, u64* barrier, int c, int w, int h, int n, u16 s, u16 r) {
+  start_load(barrier, rows_of(map, to, 4, {c, w, h, n}, true, s, r));
+}
+void tma_store(const TensorMap& map, const void* from, int x, int y, int z) { start_store(map, from, 3, {x, y, z}); }
+void tma_store(const TensorMap& map, const void* from, int c, int w, int h, int n) { start_store(map, from, 4, {c, w, h, n}); }
+
+void fence_async_proxy() { ++threads[self].fences; }
+void sync_warpgroup() { sync("sync_warpgroup", barriers[1 + self / 128], 128); }
+void wgmma_fence() { meet("wgmma_fence", ~0u, 0, [](auto) { warps[self / 32].fenced = true; }); }
+void wgmma_commit() { meet("wgmma_commit", ~0u, 0, [](auto) { ++warps[self / 32].products.group; }); }

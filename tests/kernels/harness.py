@@ -1,0 +1,178 @@
+"""Holds the CUDA kernels to the NumPy back end, and compiles them for every target."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from cudacnn.kernels.cuda import compiler, device_count, open_cuda
+from cudacnn.kernels.cuda.launch import Launch, Target, stored_shape
+from cudacnn.kernels.cuda.memory import corner, from_bf16, to_bf16
+from cudacnn.kernels.cuda.tasks import lower
+from cudacnn.kernels.tensor import Real
+from tests.emulator import cuda_backend
+
+TIERS = ("plain", "mma", "wgmma")
+TARGETS = (
+    Target(75, 40, 64 * 1024, "plain"),
+    Target(80, 108, 163 * 1024, "mma"),
+    Target(89, 128, 99 * 1024, "mma"),
+    Target(90, 132, 227 * 1024, "plain"),
+    Target(90, 132, 227 * 1024, "mma"),
+    Target(90, 132, 227 * 1024, "wgmma"),
+    Target(120, 170, 99 * 1024, "mma"),
+)
+BF16_ROUNDING, FP32_SUMS = 2**-8, 1e-5
+
+
+class WrongResult(AssertionError):
+    pass
+
+
+def backends(tier):
+    """A GPU if there is one; else the emulator, in both orders of threads."""
+    if not device_count():
+        return [cuda_backend(tier, reverse=reverse) for reverse in (False, True)]
+    backend = open_cuda(0, "fp32" if tier == "plain" else "bf16", hopper=tier == "wgmma")
+    if backend.target.tier != tier:
+        pytest.skip(f"this GPU has no {tier} tier")
+    return [backend]
+
+
+def as_stored(tensor, array, tier):
+    """`array`, rounded to what the device can hold."""
+    array = np.asarray(array)
+    if not isinstance(tensor.dtype, Real):
+        return array.astype(tensor.dtype)
+    return from_bf16(to_bf16(array)) if _is_bf16(tensor, tier) else array.astype(np.float32)
+
+
+def _is_bf16(tensor, tier):
+    return tensor.dtype is Real.WORKING and tier != "plain"
+
+
+@contextlib.contextmanager
+def _keeping(tensors):
+    scratch = [tensor for tensor in tensors if not tensor.kept]
+    for tensor in scratch:
+        tensor.kept = True
+    try:
+        yield scratch
+    finally:
+        for tensor in scratch:
+            tensor.kept = False
+
+
+def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=None):
+    """Runs `program` on NumPy in float64 and on CUDA, and returns CUDA's outputs by tensor.
+
+    `outputs` defaults to all that the program writes. Integers must be equal. A real element may
+    be off by the rounding of its type, plus `noise` (a number, or a dict by tensor) times the
+    largest of its tensor: the error of sums, and of any bf16 values between kernels. Padding must
+    hold zeros, and a second run must give the same bits. `on` lists other back ends to use.
+    """
+    from cudacnn.kernels.cpu import CpuBackend
+
+    written = list(dict.fromkeys(tensor for op in program for tensor in op.writes()))
+    outputs = written if outputs is None else list(outputs)
+    named = [*written, *(tensor for op in program for tensor in op.reads())]
+    initial = {tensor: tensor.initial for tensor in named if tensor.initial is not None}
+    inputs = {t: as_stored(t, array, tier) for t, array in (initial | inputs).items()}
+    with _keeping([*inputs, *outputs]) as scratch:
+        reference = CpuBackend(precision="fp64")
+        for tensor, array in inputs.items():
+            reference.write(tensor, array)
+        reference.load([program])[0]()
+        expected = {tensor: reference.read(tensor)() for tensor in outputs}
+
+        for backend in on or backends(tier):
+            (run,) = backend.load([program])
+            runs = []
+            for _ in range(2):
+                for tensor in (t for t in written if t.kept and t not in inputs):
+                    _reset(backend, tensor, 0xFF if tensor in scratch else 0)
+                for tensor, array in inputs.items():
+                    backend.write(tensor, array)
+                run()
+                runs.append({tensor: _read_stored(backend, tensor) for tensor in outputs})
+            results = {tensor: backend.read(tensor)() for tensor in outputs}
+            for tensor in outputs:
+                rounding = BF16_ROUNDING if _is_bf16(tensor, tier) else 0
+                allowed = noise.get(tensor, FP32_SUMS) if isinstance(noise, dict) else noise
+                require_close(tensor.name, results[tensor], expected[tensor], rounding, allowed)
+                _require_zero_padding(tensor, runs[0][tensor], tier)
+                if runs[0][tensor].tobytes() != runs[1][tensor].tobytes():
+                    raise WrongResult(f"{tensor.name} differs on a second run")
+    return results
+
+
+def _reset(backend, tensor, byte):
+    """0xFF makes NaN of padding too, as scratch memory may hold anything."""
+    span = backend.memory.span(tensor)
+    pinned = backend.driver.pinned(span.size)
+    pinned.fill(byte)
+    backend.driver.upload(span, pinned, backend.stream)
+    backend.driver.synchronize(backend.driver.record(backend.stream))
+
+
+def _read_stored(backend, tensor):
+    return backend.memory.read_stored(tensor, 0, stored_shape(tensor)[0])().copy()
+
+
+def require_close(name, result, expected, rounding, noise):
+    """Element by element. NaN and infinity pass only where the reference has the same."""
+    if result.dtype.kind in "fc":
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        good = np.isclose(result, expected, rounding, noise * largest, equal_nan=True)
+    else:
+        good = result == expected
+    if not good.all():
+        at = tuple(np.argwhere(~good)[0].tolist())
+        raise WrongResult(
+            f"{name} is wrong in {(~good).sum()} of {good.size} elements; "
+            f"at {at} it is {result[at]}, not {expected[at]}"
+        )
+
+
+def _require_zero_padding(tensor, stored, tier):
+    if stored.shape != tensor.shape:
+        padding = from_bf16(stored) if _is_bf16(tensor, tier) else stored.copy()
+        padding[corner(tensor.shape)] = 0
+        if padding.any():
+            raise WrongResult(f"{tensor.name} is wrong in its padding, which must hold zeros")
+
+
+@dataclass(frozen=True)
+class Usage:
+    kernel: str
+    target: Target
+    registers: int
+    spill_bytes: int
+    stack_bytes: int  # local memory: spills, and arrays that are indexed at run time
+
+
+def compile_everywhere(program, targets=TARGETS):
+    """Compiles each kernel with NVRTC, holds it to each target's limits, and returns its Usage."""
+    pytest.importorskip("cuda.bindings.nvrtc")
+    return [usage for target in targets for usage in _compile_for(program, target)]
+
+
+def _compile_for(program, target):
+    calls = [call for task in lower(program, target) for call in task.calls]
+    launches = [(call, compiler.Variant.of(call)) for call in calls if isinstance(call, Launch)]
+    variants = list(dict.fromkeys(variant for _, variant in launches))
+    logs = compiler.in_parallel(lambda v: compiler.run_nvrtc(v, target.capability)[1], variants)
+    for launch, variant in launches:
+        log = logs[variants.index(variant)]
+        report = log.split(f"entry function '{launch.kernel}'")[1].split("entry function")[0]
+        registers, spills, stack, static = (
+            int(found[1]) if (found := re.search(rf"(\d+) {unit}", report)) else 0
+            for unit in ("registers", "bytes spill stores", "bytes stack frame", "bytes smem")
+        )
+        where = f"{launch.kernel} on {target}"
+        assert static + launch.shared_bytes <= target.shared_bytes, f"{where}: shared memory"
+        warps = -(-np.prod(launch.block) // 32)
+        assert 0 < -(-registers // 8) * 8 * 32 * warps <= 65536, f"{where}: registers"
+        yield Usage(launch.kernel, target, registers, spills, stack)
