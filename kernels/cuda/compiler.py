@@ -5,7 +5,6 @@ CuPy's own compile step cannot target sm_90a, and its cache does not see our hea
 
 import contextlib
 import hashlib
-import math
 import os
 import re
 import tempfile
@@ -57,12 +56,13 @@ def literal(value: int | float | str) -> str:
         return value
     if isinstance(value, float | np.floating):
         with np.errstate(over="ignore"):
-            value = float(np.float32(value))
-        text = f"{abs(value)!r}f" if math.isfinite(value) else "__builtin_huge_valf()"
-        text = '__builtin_nanf("")' if math.isnan(value) else text
+            single = np.float32(value)
+        if not np.isfinite(single):  # C++ has no literal for these
+            return f"__builtin_bit_cast(float, {single.view(np.uint32):#x}u)"
+        text = f"{float(single)!r}f"
     else:
-        text = str(abs(int(value)))
-    return f"(-{text})" if value < 0 else text
+        text = str(int(value))
+    return f"({text})" if text.startswith("-") else text
 
 
 def architecture(capability: int) -> str:
