@@ -1,5 +1,7 @@
 """What every reader produces: labelled images, and the rule that prepared them."""
 
+import hashlib
+import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -8,19 +10,31 @@ import numpy as np
 
 from cudacnn.layers.options import Options
 
+Fit = Literal["crop", "pad", "stretch"]
+StoredType = Literal["uint8", "uint16", "float32"]
 
-class Preprocessing(Options):
+
+class Layout(Options):
+    """How images are stored."""
+
+    shape: tuple[int, int, int, int]  # depth (1 for images), height, width, channels
+    dtype: StoredType
+    full_scale: float  # the stored value of white: 255, 4095 for 12-bit data, 1 for unit floats
+    fit: Fit
+
+
+class Preprocessing(Layout):
     """All that it takes to feed a new image to a trained model. Checkpoints store it as JSON.
 
     The network sees (stored / full_scale - mean) / std.
     """
 
-    shape: tuple[int, int, int, int]  # depth (1 for images), height, width, channels
-    dtype: Literal["uint8", "uint16", "float32"]
-    full_scale: float  # the stored value of white: 255, 4095 for 12-bit data, 1 for floats
-    fit: Literal["crop", "pad", "stretch"]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(shape=self.shape, dtype=self.dtype, full_scale=self.full_scale, fit=self.fit)
 
 
 @dataclass(frozen=True)
@@ -32,13 +46,26 @@ class Split:
     labels: np.ndarray
     weights: np.ndarray | None = None  # of each sample in the loss
     paths: Sequence[str] | None = None
+    digests: np.ndarray | None = None  # uint64, of each sample's pixels before any preparation
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         """Those rows of `images`, in memory."""
-        return self.images[rows]
+        return read_rows(self.images, rows)
+
+    def select(self, samples: np.ndarray) -> "Split":
+        """The samples that a mask or an array of positions picks."""
+        kept = np.arange(len(self))[samples]
+        return Split(
+            self.images,
+            self.rows[kept],
+            self.labels[kept],
+            None if self.weights is None else self.weights[kept],
+            None if self.paths is None else [self.paths[i] for i in kept],
+            None if self.digests is None else self.digests[kept],
+        )
 
 
 @dataclass(frozen=True)
@@ -50,3 +77,16 @@ class Dataset:
     test: Split | None
     fingerprint: dict[str, str]  # a digest of each split's pixels, labels, weights and order
     findings: tuple[str, ...] = ()  # for the user: skipped files, empty classes, leaks, imbalance
+
+
+def read_rows(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    copy = np.take(np.asarray(images), rows, axis=0)
+    if isinstance(images.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        # The pages stay in the system's cache, but no longer count as this process's memory.
+        images.base.madvise(mmap.MADV_DONTNEED)
+    return copy
+
+
+def digest_of(image: np.ndarray) -> int:
+    digest = hashlib.sha1(np.ascontiguousarray(image).data, usedforsecurity=False).digest()
+    return int.from_bytes(digest[:8])

@@ -1,0 +1,31 @@
+"""How much a data file may ask for. Each limit is well above real use."""
+
+import os
+from pathlib import Path
+
+from cudacnn.errors import InputError
+
+MAX_PIXELS = 120_000_000  # of one photo
+MAX_SIDE = 8192  # of `data.size`
+MAX_FILE_BYTES = 2**30  # of one photo or table
+MAX_ARRAY_BYTES = 2**36
+MAX_IMAGES = 20_000_000
+MAX_CLASSES = 100_000
+MAX_EXPANSION = 200  # of compressed data...
+HARMLESS_BYTES = 2**28  # ...that unpacks to more than this
+
+# OpenCV checks this against a photo's header, but reads the variable only when first imported.
+os.environ.setdefault("OPENCV_IO_MAX_IMAGE_PIXELS", str(MAX_PIXELS))
+
+
+def check_claim(path: Path, claimed_bytes: int) -> None:
+    """Refuses what a header promises, before any of it is unpacked or allocated."""
+    claim = f"{path} claims to hold {claimed_bytes:,} bytes"
+    if claimed_bytes > MAX_ARRAY_BYTES:
+        raise InputError(f"{claim}; the limit is {MAX_ARRAY_BYTES:,}")
+    actual = path.stat().st_size
+    if claimed_bytes > max(HARMLESS_BYTES, MAX_EXPANSION * actual):
+        raise InputError(
+            f"{claim} in {actual:,}, past the limit of {MAX_EXPANSION} to 1; "
+            "if the file is sound, save it uncompressed"
+        )

@@ -1,0 +1,44 @@
+"""The mean and the spread that normalise each channel."""
+
+import math
+
+import numpy as np
+
+from cudacnn.data.dataset import Layout, Preprocessing, Split
+from cudacnn.data.options import Normalize
+from cudacnn.errors import InputError
+
+MAX_MEASURED_VALUES = 2**28  # larger sets are sampled evenly
+CHUNK_VALUES = 2**18
+EXACT_FLOAT32_ROWS = 256  # so many squares of bytes add up without rounding
+
+
+def normalisation(layout: Layout, train: Split, given: Normalize | None) -> Preprocessing:
+    channels = layout.shape[3]
+    if given is None:
+        mean, std = (moment / layout.full_scale for moment in _moments(train))
+        std[std == 0] = 1  # a constant channel
+    else:
+        mean, std = np.array(given.mean, float), np.array(given.std, float)
+        if not {mean.size, std.size} <= {1, channels}:
+            raise InputError(
+                f"data.normalize has {mean.size} means and {std.size} deviations for images of "
+                f"{channels} channel(s); change it, or set data.channels"
+            )
+    mean_each, std_each = (tuple(np.broadcast_to(v, channels).tolist()) for v in (mean, std))
+    return Preprocessing(**layout.model_dump(), mean=mean_each, std=std_each)
+
+
+def _moments(train: Split) -> tuple[np.ndarray, np.ndarray]:
+    values, channels = math.prod(train.images.shape[1:]), train.images.shape[-1]
+    rows = train.rows[:: math.ceil(len(train) * values / MAX_MEASURED_VALUES)]
+    step = min(EXACT_FLOAT32_ROWS, max(1, CHUNK_VALUES // values))
+    exact = np.float32 if train.images.dtype == np.uint8 else np.float64
+    sums, squares = np.zeros((2, values))
+    for first in range(0, len(rows), step):
+        chunk = train.read(rows[first : first + step]).reshape(-1, values).astype(exact)
+        sums += np.einsum("ij->j", chunk)
+        squares += np.einsum("ij,ij->j", chunk, chunk)
+    mean, square = (total.reshape(-1, channels).mean(0) / len(rows) for total in (sums, squares))
+    variance = square - mean**2
+    return mean, np.sqrt(np.where(variance > 1e-10 * square, variance, 0))
