@@ -1,0 +1,121 @@
+// Takes a warp's sums, held as gemm.cuh says, through the epilogue to the destination.
+#pragma once
+#include "conv_epilogue.cuh"
+#include "swizzle.cuh"
+
+// The sums are Blocks of 16 rows, RowStep apart, by Columns. They pass through the
+// warp's own slab of shared memory, 16 rows of a panel at a time, so that each lane gets whole packs.
+template <int Blocks, int RowStep, int Columns> struct Writer {
+  static constexpr int WIDTH = Columns < 64 ? Columns : 64, PANELS = Columns / WIDTH;
+  static constexpr int PACKS = WIDTH / 8, PASS_ROWS = 32 / PACKS, PASSES = 16 / PASS_ROWS;
+  using Plane = Swizzled<bf16, 16, WIDTH>;  // 16 bytes a pack; in fp32, a plane for each half
+  static constexpr int SLAB_BYTES = (BARE ? 1 : 2) * Plane::BYTES;
+
+  Epilogue epilogue;
+  char* slab;
+  int first_column;
+  u32 live_size;  // the elements that count towards the moments
+  float moments[PANELS][4] = {};
+
+  static DEVICE u32 lane() { return threadIdx.x % 32; }
+  DEVICE int column(int panel) const { return first_column + panel * WIDTH + lane() % PACKS * 8; }
+  DEVICE char* cell(u32 row, u32 pack, u32 half) const {
+    return slab + half * Plane::BYTES + (Plane::offset(row, 8 * pack) ^ half * WIDTH);
+  }
+
+  // Brings what the epilogue reads into L2 while the sums are made.
+  DEVICE void prefetch(const PixelClass& pixels, int first_pixel) const {
+    if (!ADDED && !GATED) return;
+#pragma unroll
+    for (int i = lane(); i < 16 * Blocks * PANELS; i += 32) {
+      const int row = i / PANELS, left = first_column + i % PANELS * WIDTH;
+      const int pixel = pixels.destination(first_pixel + row / 16 * RowStep + row % 16);
+      if (pixel < 0 || left >= COLUMNS) continue;
+      if (ADDED) prefetch_l2(epilogue.addend + (pixel * COLUMNS + left));
+      if (GATED) prefetch_l2(epilogue.gate + (pixel * COLUMNS + left));
+    }
+  }
+
+  DEVICE void stash(const float* sums) const {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2 * PACKS; ++i) {
+      const u32 row = i % 2 * 8 + lane() / 4, pair = lane() % 4;
+      if (BARE) ((u32*)cell(row, i / 2, 0))[pair] = pack_bf16(sums[2 * i], sums[2 * i + 1]);
+      else ((float2*)cell(row, i / 2, pair / 2))[pair % 2] = make_float2(sums[2 * i], sums[2 * i + 1]);
+    }
+    __syncwarp();
+  }
+
+  // Stores this lane's pack of a row of the slab, and returns it as stored.
+  DEVICE Pack store_row(int row, u32 at, const Epilogue::Affine& affine, const Epilogue::Inputs& inputs) const {
+    alignas(16) OUTPUT stored[8];
+    if (BARE) {
+      *(uint4*)(epilogue.output + at) = *(uint4*)stored = *(const uint4*)cell(row, lane() % PACKS, 0);
+    } else {
+      const float4 a = *(const float4*)cell(row, lane() % PACKS, 0), b = *(const float4*)cell(row, lane() % PACKS, 1);
+      const Pack values = epilogue.finish({{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}, at, affine, inputs);
+      store_pack(epilogue.output + at, values);
+      store_pack(stored, values);
+    }
+    return load_pack(stored);
+  }
+
+  DEVICE void write(const float (&sums)[Blocks][Columns / 2], const PixelClass& pixels, int first_pixel) {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      const bool column_exists = COLUMNS % TILE_N == 0 || column(panel) < COLUMNS;
+      const Epilogue::Affine affine = epilogue.affine(column_exists ? column(panel) : 0);
+      Pack total = {}, squares = {};
+#pragma unroll
+      for (int block = 0; block < Blocks; ++block) {
+        int at[PASSES];
+        Epilogue::Inputs inputs[PASSES];
+#pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass) {
+          const int pixel = pixels.destination(first_pixel + block * RowStep + pass * PASS_ROWS + lane() / PACKS);
+          at[pass] = pixel >= 0 && column_exists ? pixel * COLUMNS + column(panel) : -1;
+          inputs[pass] = epilogue.inputs(max(at[pass], 0));
+        }
+        stash(sums[block] + panel * WIDTH / 2);
+#pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass) {
+          if (at[pass] < 0) continue;
+          const Pack stored = store_row(pass * PASS_ROWS + lane() / PACKS, at[pass], affine, inputs[pass]);
+          if (!MOMENTS || at[pass] >= live_size) continue;
+#pragma unroll
+          for (int i = 0; i < 8; ++i) total[i] += stored[i], squares[i] += stored[i] * stored[i];
+        }
+      }
+      if (MOMENTS) fold(moments[panel], total, squares);
+    }
+  }
+
+  // Sums over the lanes of a column while dealing the 16 results out, to spare registers: the
+  // upper half of the warp keeps the squares, and each odd quarter the last four channels.
+  static DEVICE void fold(float (&kept)[4], Pack total, const Pack& squares) {
+    const auto deal = [](float low, float high, int bit) {
+      return (lane() & bit ? high : low) + __shfl_xor_sync(~0u, lane() & bit ? low : high, bit);
+    };
+#pragma unroll
+    for (int i = 0; i < 8; ++i) total[i] = deal(total[i], squares[i], 16);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      float sum = deal(total[i], total[i + 4], 8);
+#pragma unroll
+      for (int bit = 4; bit >= PACKS; bit /= 2) sum += __shfl_xor_sync(~0u, sum, bit);
+      kept[i] += sum;
+    }
+  }
+
+  // `partials` is parts x (sum, sum of squares) x COLUMNS.
+  DEVICE void write_moments(float* partials, int part) const {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      const float* m = moments[panel];
+      if (MOMENTS && lane() % 8 < PACKS && column(panel) < COLUMNS)
+        *(float4*)(partials + (2 * part + lane() / 16) * COLUMNS + column(panel) + lane() / 8 % 2 * 4) =
+            make_float4(m[0], m[1], m[2], m[3]);
+    }
+  }
+};

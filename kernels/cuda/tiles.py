@@ -1,0 +1,183 @@
+"""Chooses how a matrix product is cut up, from its shape and the GPU alone, so results repeat.
+
+The model counts one multiprocessor's clock cycles. Its rates are data-sheet figures and its
+latencies round numbers: it ranks tiles, and does not predict times.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from cudacnn.kernels.cuda.conv_geometry import Defines
+from cudacnn.kernels.cuda.launch import Target, ceil_div
+from cudacnn.kernels.tensor import Real, Tensor
+
+LATENCY = 800  # of a load that misses L1
+L2_BYTES, SHARED_BYTES = 40, 128  # a cycle, for each multiprocessor
+RESERVED_BYTES = 1024  # of shared memory, that the driver takes for each block
+MOST_FAN_IN = 8
+
+# Rows, columns, and the warps along each.
+SMALL_SHAPES = (
+    (128, 64, 2, 2), (64, 128, 2, 2), (128, 32, 4, 1), (32, 128, 1, 4), (64, 64, 2, 2),
+    (128, 16, 4, 1), (64, 32, 2, 2), (32, 64, 2, 2), (64, 16, 4, 1), (32, 32, 2, 2),
+)  # fmt: skip
+PLAIN_SHAPES = ((128, 128, 2, 4), *SMALL_SHAPES)
+MMA_SHAPES = (
+    (256, 128, 4, 2), (128, 256, 2, 4), (128, 128, 2, 2), (256, 64, 4, 1), (192, 64, 4, 1),
+    (256, 32, 4, 1), *SMALL_SHAPES,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Product:
+    """`count` products of rows x depth by depth x columns."""
+
+    rows: int
+    columns: int
+    depth: int
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Split:
+    """A sum that `parts` blocks share; see split.cuh."""
+
+    parts: int = 1
+
+    @property
+    def levels(self) -> int:
+        return next(n for n in range(self.parts) if MOST_FAN_IN**n >= self.parts)
+
+    @property
+    def fan_in(self) -> int:
+        return next(n for n in range(1, MOST_FAN_IN + 1) if n**self.levels >= self.parts)
+
+    def cycles(self, sums: int) -> float:
+        """A level is a store, a count and the members' loads, one after the other."""
+        return self.levels * (3 * LATENCY + (self.fan_in + 1) * 4 * sums / L2_BYTES)
+
+    def defines(self) -> Defines:
+        return {"PARTS": self.parts, "FAN_IN": self.fan_in}
+
+    def arguments(self, warps: int, sums: int) -> tuple[Tensor | None, Tensor | None]:
+        """Partial sums and counters, for `warps` in each part that hold `sums` between them."""
+        if self.parts == 1:
+            return None, None
+        partials = Tensor("partial sums", (self.parts * sums,), Real.FULL, ())
+        return partials, Tensor("arrivals", (self.parts * warps,), np.dtype("i4"), (), kept=True)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block's share of a product, and how many such blocks a multiprocessor holds."""
+
+    m: int
+    n: int
+    warps_m: int
+    warps_n: int
+    k: int
+    stages: int
+    resident: int = 1
+    split: Split = Split()
+
+    @property
+    def warps(self) -> int:
+        return self.warps_m * self.warps_n
+
+    def count(self, product: Product) -> int:
+        return ceil_div(product.rows, self.m) * ceil_div(product.columns, self.n) * product.count
+
+    def ring_bytes(self, target: Target) -> int:
+        return self.stages * (self.m + self.n) * self.k * element_bytes(target)
+
+    def slab_bytes(self, width: int) -> int:
+        """What conv_writer.cuh needs, for sums of `width` bytes."""
+        return self.warps * 16 * min(self.n // self.warps_n, 64) * width
+
+    def split_arguments(self, product: Product) -> tuple[Tensor | None, Tensor | None]:
+        tiles = self.count(product)
+        return self.split.arguments(tiles * self.warps, tiles * self.m * self.n)
+
+    def defines(self, target: Target) -> Defines:
+        return {
+            "WORKING": target.type_name(None),
+            "TILE_M": self.m,
+            "TILE_N": self.n,
+            "TILE_K": self.k,
+            "WARPS_M": self.warps_m,
+            "WARPS_N": self.warps_n,
+            "STAGES": self.stages,
+            "RESIDENT": self.resident,
+            **self.split.defines(),
+        }
+
+
+def element_bytes(target: Target) -> int:
+    return 4 if target.tier == "plain" else 2
+
+
+def block_room(target: Target, resident: int) -> int:
+    """The shared memory that each of `resident` blocks can have."""
+    return (target.shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES
+
+
+def splits(tiles: int, slices: int, places: int) -> list[Split]:
+    """Ways to fill up to one wave of `places` blocks, or exactly two, with some work in each."""
+    full = places // tiles
+    counts = {2 * places // tiles, full, *(2**n for n in range(full.bit_length()))}
+    return [Split(parts) for parts in sorted({1} | counts) if 1 <= parts <= max(slices // 2, 1)]
+
+
+@functools.cache
+def choose_tile(product: Product, target: Target, may_split: bool = True) -> Tile:
+    """For gemm.cuh."""
+    tiles = (tile for tile in _candidates(product, target) if may_split or tile.split.parts == 1)
+    return min(tiles, key=lambda tile: _cycles(tile, product, target))
+
+
+def _candidates(product: Product, target: Target) -> Iterator[Tile]:
+    plain = target.tier == "plain"
+    for m, n, warps_m, warps_n in PLAIN_SHAPES if plain else MMA_SHAPES:
+        threads = 32 * warps_m * warps_n
+        sums = m * n // threads
+        registers = 255 if sums > (32 if plain else 64) else 168 if sums > 16 else 128
+        for k in (16,) if plain else (64, 32):
+            slices = ceil_div(product.depth, k)
+            for resident in range(65536 // (registers * threads), 0, -1):
+                room = block_room(target, resident) // ((m + n) * k * element_bytes(target))
+                stages = min(room, 3 if plain else 5, max(slices + 1, 2))
+                if stages < min(3, max(slices + 1, 2)):
+                    continue
+                tiles = Tile(m, n, warps_m, warps_n, k, stages).count(product)
+                for split in splits(tiles, slices, resident * target.multiprocessors):
+                    yield Tile(m, n, warps_m, warps_n, k, stages, resident, split)
+
+
+def _products_a_cycle(target: Target) -> int:
+    if target.tier == "plain":
+        return 64
+    return {80: 1024, 90: 2048, 100: 2048}.get(target.capability, 256)
+
+
+def _cycles(tile: Tile, product: Product, target: Target) -> float:
+    sums, line = tile.m * tile.n, tile.k * element_bytes(target)
+    copied = (tile.m + tile.n) * line
+    read = (tile.m * tile.warps_n + tile.n * tile.warps_m) * line
+    units = sums * tile.k / _products_a_cycle(target), (copied + read) / SHARED_BYTES
+    # The units overlap, but never perfectly, and each slice has its barrier.
+    a_slice = math.hypot(*units, copied / L2_BYTES) + 40
+    slices = ceil_div(ceil_div(product.depth, tile.k), tile.split.parts)
+    ending = sums * (2 if tile.split.parts == 1 else 8) / L2_BYTES
+    busy = slices * a_slice + ending
+    stalled = 2 * LATENCY + slices * max(
+        LATENCY / (tile.stages - 1) - a_slice, a_slice / tile.warps
+    )
+    blocks = ceil_div(tile.count(product) * tile.split.parts, target.multiprocessors)
+    together = min(blocks, tile.resident)  # they fill each other's stalls
+    waves = ceil_div(blocks, together)
+    working = max(blocks * busy + waves * stalled / together, waves * (busy + stalled))
+    return working + tile.split.cycles(sums)

@@ -1,0 +1,80 @@
+"""Launches convolutions' weight and bias gradients."""
+
+from cudacnn.kernels.cuda.conv_geometry import DIRECT_THREADS, Defines, Geometry, group_defines
+from cudacnn.kernels.cuda.launch import (
+    CHANNEL_MULTIPLE,
+    Call,
+    Launch,
+    Target,
+    calls,
+    ceil_div,
+    stored_shape,
+)
+from cudacnn.kernels.cuda.tiles import Product, Split, choose_tile
+from cudacnn.kernels.ops import ConvWeightGradient, multiply_flops
+
+DIRECT_RESIDENT = 8  # blocks a multiprocessor
+DIRECT_FEWEST_PIXELS = 32  # that repay a part of their own
+
+
+@calls.register
+def _weight_gradient(op: ConvWeightGradient, target: Target) -> list[Call]:
+    if op.d_weights:
+        positions, taps, inputs, _ = stored_shape(op.d_weights)
+    elif op.d_bias:
+        positions, taps, inputs = op.d_bias.size // op.dy.channels, 0, 0
+    else:
+        return []
+    geometry = Geometry.of(op.x, op.dy, op.window)
+    rows = taps * inputs + (op.d_bias is not None)
+    defines: Defines = {
+        "WEIGHT_ROWS": taps * inputs,
+        "BIASED": op.d_bias is not None,
+        "ACCUMULATE": op.accumulate,
+    }
+    if op.groups > 1 or positions > 1:
+        return [_direct(op, geometry, positions, rows, defines, target)]
+    return [_dense(op, geometry.flattened(), rows, defines, target)]
+
+
+def _dense(
+    op: ConvWeightGradient, geometry: Geometry, rows: int, defines: Defines, target: Target
+) -> Launch:
+    product = Product(rows, geometry.out_channels, geometry.pixels)
+    tile = choose_tile(product, target)
+    return Launch(
+        "wgrad.cu",
+        "wgrad",
+        defines | geometry.defines() | tile.defines(target),
+        (tile.count(product), tile.split.parts),
+        (32 * tile.warps,),
+        (op.x, op.dy, op.d_weights, op.d_bias, *tile.split_arguments(product)),
+        tile.ring_bytes(target),
+        multiply_flops(op),
+    )
+
+
+def _direct(
+    op: ConvWeightGradient,
+    geometry: Geometry,
+    positions: int,
+    rows: int,
+    defines: Defines,
+    target: Target,
+) -> Launch:
+    packs = positions * rows * geometry.out_channels // CHANNEL_MULTIPLE
+    blocks = ceil_div(packs, DIRECT_THREADS)
+    wanted = DIRECT_RESIDENT * target.multiprocessors // blocks
+    split = Split(max(min(wanted, geometry.pixels // positions // DIRECT_FEWEST_PIXELS), 1))
+    threads = blocks * DIRECT_THREADS
+    groups = group_defines(op.x, op.dy, op.groups, positions, target)
+    return Launch(
+        "wgrad_direct.cu",
+        "wgrad_direct",
+        defines | geometry.defines() | groups | split.defines(),
+        (blocks, split.parts),
+        (DIRECT_THREADS,),
+        (op.x, op.dy, op.d_weights, op.d_bias,
+         *split.arguments(threads // 32, threads * CHANNEL_MULTIPLE)),
+        flops=multiply_flops(op),
+    )  # fmt: skip
