@@ -12,7 +12,7 @@ import numpy as np
 from cudacnn.kernels.backend import Precision, Team, Timing
 from cudacnn.kernels.cuda import survey
 from cudacnn.kernels.cuda.compiler import Variant
-from cudacnn.kernels.cuda.device import Span
+from cudacnn.kernels.cuda.device import Ceilings, Enqueue, Span
 from cudacnn.kernels.cuda.launch import (
     Argument,
     Call,
@@ -33,8 +33,6 @@ if TYPE_CHECKING:
 
 ARITHMETIC = {"plain": "fp32", "mma": "bf16 on mma.sync", "wgmma": "bf16 on wgmma"}
 BF16_BYTES = 2
-
-Enqueue = Callable[[Any], None]  # queues one call on a stream
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +61,9 @@ class CudaBackend:
 
     def free_bytes(self) -> int:
         return self.driver.free_bytes()
+
+    def ceilings(self) -> Ceilings:
+        return self.driver.card.ceilings(self.target.tier)
 
     def footprint(self, programs: Sequence[Program]) -> int:
         plans = [schedule(program, self.target) for program in programs]
@@ -144,7 +145,8 @@ class CudaBackend:
         """Forks the branches from the capturing stream, fills them, and joins them again."""
         driver, branches = self.driver, [self._branches[s] for s in sorted(set(plan.streams))]
         awaited = {index for waits in plan.waits for index in waits}
-        forked, finished = driver.record(self.stream), {}
+        finished: dict[int, Any] = {}  # events, by task
+        forked = driver.record(self.stream)
         for branch in branches:
             driver.wait(branch, forked)
         for index, stream in enumerate(self._branches[s] for s in plan.streams):

@@ -16,10 +16,14 @@ if TYPE_CHECKING:
 TURING, AMPERE, HOPPER = 75, 80, 90
 
 
+def nvidia_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def _ask_driver(function: str) -> int | None:
     """The number that a call of NVIDIA's driver gives, or 0 if it fails; None with no driver."""
     try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        library = nvidia_driver()
     except OSError:
         return None
     answer = ctypes.c_int(0)
@@ -46,17 +50,17 @@ def install_hint(extra: str, major: int) -> str:
 
 
 def _open_driver(index: int) -> "Driver":
-    # Importing CuPy creates its cache folder, or fails. It compiles nothing for us, so any will do.
-    os.environ.setdefault("CUPY_CACHE_DIR", tempfile.gettempdir())
     try:
+        # Importing CuPy creates its cache folder, or fails. We put nothing there, so any will do.
+        os.environ["CUPY_CACHE_DIR"] = tempfile.gettempdir()
         from cudacnn.kernels.cuda.driver import Driver
 
         return Driver(index)
     except (ImportError, OSError, RuntimeError) as error:
         raise DeviceError(
-            f"CUDA does not start: {str(error).strip()}\nUninstall any CuPy that is not for "
-            f"CUDA {min(driver_major(), 13)}, then {install_hint('cuda', driver_major())}; "
-            "or use --device cpu."
+            f"CUDA does not start: {str(error).strip()}\n"
+            f"Unless another program holds the GPU, {install_hint('cuda', driver_major())}, after "
+            "uninstalling any CuPy for another version of CUDA. Or use --device cpu."
         ) from error
 
 

@@ -7,7 +7,7 @@ from cudacnn.kernels.cuda.launch import Call, Collective, Fft, Launch, Target
 from cudacnn.kernels.cuda.memory import allocation_bytes
 from cudacnn.kernels.cuda.schedule import Schedule, schedule
 from cudacnn.kernels.cuda.tasks import Task, tensors_of
-from cudacnn.kernels.ops import Augment, Program
+from cudacnn.kernels.ops import Augment, DualStep, Loss, NextBatch, Op, Program, SparsityPenalty
 from cudacnn.kernels.tensor import Arena, Tensor
 
 H100 = Target(capability=90, multiprocessors=132, shared_bytes=227 * 1024, tier="mma")
@@ -60,10 +60,22 @@ def flops(call: Call) -> int:
 
 
 def bytes_moved(task: Task, call: Call, target: Target) -> int:
-    """Each tensor that the call is given counts once; of the stored images, only the batch."""
+    """Each tensor that the call is given counts once, or as many of its rows as a step visits."""
     if isinstance(call, Collective):
         return 4 * call.count
     sizes = {tensor: target.bytes(tensor) for tensor in tensors_of(call)}
-    if isinstance(op := task.op, Augment) and op.images in sizes:
-        sizes[op.images] = sizes[op.images] // op.images.shape[0] * op.views.size
-    return sum(sizes.values())
+    rows = _rows_visited(task.op)
+    return sum(size // t.shape[0] * rows[t] if t in rows else size for t, size in sizes.items())
+
+
+def _rows_visited(op: Op) -> dict[Tensor, int]:
+    match op:
+        case Augment():
+            return {op.images: op.views.size}
+        case NextBatch():
+            return dict.fromkeys(op.queues, 1)
+        case Loss() | SparsityPenalty():
+            return {op.log: 1}
+        case DualStep():
+            return {op.duals: 1}
+    return {}

@@ -30,7 +30,7 @@ def _bytes(span):
 class Driver:
     def __init__(self, index, card=CARD, reverse=False):
         self.index, self.card, self.reverse = index, card, reverse
-        self.bank_conflicts = {}  # by kernel: the extra passes that shared memory would need
+        self.bank_conflicts = None  # set it to a Counter to have them counted, by kernel
         self._capturing = False
         self._allocations = weakref.WeakValueDictionary()
         self._communicates = False
@@ -138,13 +138,14 @@ class Driver:
         def work():
             rows = [(v.ctypes.data, v.nbytes, 0) for v in values]
             regions = np.array(rows + [(s.address, s.size, 0) for s in spans], np.uint64)
-            conflicts = ctypes.c_uint64()
+            conflicts = None if self.bank_conflicts is None else (ctypes.c_uint64 * 1)()
             problem = build.runtime().run_grid(
                 entry, sizes.astype(np.uint32).ctypes, shared_bytes, self.card.shared_bytes,
-                self.reverse, regions.ctypes, len(values), len(regions), ctypes.byref(conflicts),
+                self.reverse, regions.ctypes, len(values), len(regions), conflicts,
             )  # fmt: skip
             require(not problem, f"{name}: {problem and problem.decode()}")
-            self.bank_conflicts[name] = self.bank_conflicts.get(name, 0) + conflicts.value
+            if conflicts:
+                self.bank_conflicts[name] += conflicts[0]
             uses = list(zip(spans, regions.reshape(-1, 3)[len(values) :, 2].tolist(), strict=True))
             return [[span for span, use in uses if use & kind] for kind in (READ, WRITTEN)]
 

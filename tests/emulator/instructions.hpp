@@ -15,7 +15,7 @@ Halves unchanged(const Halves& before, Halves after) {
 // ---- Matrices
 
 void move_matrices(const char* what, u32* registers, const void* row, bool is_store, bool transposed) {
-  check(row, 16, 16, is_store);
+  check(row, 16, 16, is_store, what);
   struct Operands { u16 *halves, *row; } mine{(u16*)registers, (u16*)shared_at(shared_address(row), 16)};
   meet(what, ~0u, mine, [&](auto of) {
     for (int i = 0; i < 32; ++i)
@@ -183,7 +183,7 @@ u32 pack_bf16(float low, float high) {
 
 void copy_async(void* destination, const void* source, bool inside) {
   if (inside) check(source, 16, 16, false);
-  check(destination, 16, 16, true);
+  check(destination, 16, 16, true, __builtin_return_address(0));
   memset(shared_at(shared_address(destination), 16), 0xFF, 16);
   threads[self].copies.add([destination, from = inside ? source : nullptr] {
     check(destination, 16, 16, true);

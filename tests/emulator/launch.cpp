@@ -9,14 +9,17 @@
 #include <link.h>
 #include <list>
 #include <map>
+#include <set>
 #include <span>
 #include <ucontext.h>
+#include <utility>
 #include <vector>
 
 // Each of these builds on those before it.
 #include "cuda.hpp"
 #include "ptx.cuh"
 #include "fibers.hpp"
+#include "banks.hpp"
 #include "memory.hpp"
 #include "instructions.hpp"
 
@@ -37,12 +40,13 @@ static int add_segments(dl_phdr_info* library, size_t, void* kernel) {
 }
 
 // `regions` holds the `count` arguments' own bytes, then the arrays that they point to.
-// Notes how each was used. Returns what went wrong, or null.
+// Notes how each was used, and counts `bank_conflicts` unless null. Returns what went wrong, or null.
 extern "C" const char* run_grid(Kernel* kernel, const uint3* sizes, u32 shared_bytes, u32 shared_limit,
                                 bool reverse, Region* regions, int count, int region_count,
                                 u64* bank_conflicts) {
   if (_setjmp(failed)) return message;
   self = -1, gridDim = sizes[0], blockDim = sizes[1], global_writes = {};
+  sites.clear(), counts_conflicts = bank_conflicts;
   globals.assign(regions, regions + region_count);
   dl_iterate_phdr(add_segments, kernel);
   dynamic = {dynamic_bytes, shared_bytes};
@@ -64,6 +68,7 @@ extern "C" const char* run_grid(Kernel* kernel, const uint3* sizes, u32 shared_b
     last_stores.assign(shared_end / 16 + 1, {}), phases.clear();
     run_block(block_threads, reverse);
     self = -1;
+    if (bank_conflicts) *bank_conflicts += take_conflicts();
     for (auto& [barrier, state] : phases)
       if (!state.loads.empty()) fail("a block exits while a TMA load is under way");
   }

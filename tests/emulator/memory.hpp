@@ -33,13 +33,15 @@ char* async_chunk(u32 address) {
   return pointer;
 }
 
-void check(const void* pointer, u64 bytes, u64 alignment, bool is_store) {
+// `place` names the instruction, for those whose bank conflicts count.
+void check(const void* pointer, u64 bytes, u64 alignment, bool is_store, const void* place = nullptr) {
   if (++accesses > 1 << 28) fail("deadlock: spins without ever waiting");
   if (Region{fibers[self].stack, STACK_BYTES}.holds(pointer, bytes)) return;
   const char* kind = is_store ? "store" : "load";
   if (u64(pointer) & (alignment - 1)) fail("misaligned %s of %llu bytes", kind, bytes);
   if (dynamic.holds(pointer, bytes) || statics.holds(pointer, bytes)) {
     if (is_store) last_stores[shared_address(pointer) / 16] = {threads + self, threads[self].fences};
+    if (counts_conflicts && place) note_access(place, shared_address(pointer), bytes);
     return;
   }
   for (Region& region : globals)
@@ -48,9 +50,9 @@ void check(const void* pointer, u64 bytes, u64 alignment, bool is_store) {
 }
 
 struct Place { const char* file; u32 line; };
-#define ACCESSES(n)                                                    \
-  void __asan_load##n##_noabort(void* p) { check(p, n, n, false); }    \
-  void __asan_store##n##_noabort(void* p) { check(p, n, n, true); }
+#define ACCESSES(n)                                                                               \
+  void __asan_load##n##_noabort(void* p) { check(p, n, n, false, __builtin_return_address(0)); }  \
+  void __asan_store##n##_noabort(void* p) { check(p, n, n, true, __builtin_return_address(0)); }
 extern "C" {
 ACCESSES(1) ACCESSES(2) ACCESSES(4) ACCESSES(8) ACCESSES(16)
 void __asan_loadN_noabort(void* p, u64 bytes) { check(p, bytes, 1, false); }

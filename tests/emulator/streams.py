@@ -1,6 +1,8 @@
 """Streams, events and graphs. Work runs as late as the waits allow, and races are errors."""
 
+import functools
 import itertools
+import operator
 import threading
 from dataclasses import dataclass, field
 
@@ -71,11 +73,12 @@ class Graph:
         last, self.open = self.origin.add("end"), False
         for stream, tail in self.earlier_tails.items():
             stream.tail, stream.graph = tail, None
-        self.ancestors = {}
-        for node in self.nodes:
-            self.ancestors[node] = set(node.needs).union(*map(self.ancestors.get, node.needs))
+        self.lineage = {}  # a node and all that it waits for, as bits
+        for index, node in enumerate(self.nodes):
+            inherited = map(self.lineage.get, node.needs)
+            self.lineage[node] = functools.reduce(operator.or_, inherited, 1 << index)
         working = [node for node in self.nodes if node.work]
-        require(self.ancestors[last].issuperset(working), "a capture ends with unjoined work")
+        require(all(self.precedes(n, last) for n in working), "a capture ends with unjoined work")
         # The last work captured runs as early as it may, then the last of the rest, and so on.
         self.order = {}
         stack = working.copy()
@@ -85,12 +88,15 @@ class Graph:
             else:
                 self.order[stack.pop()] = None
 
+    def precedes(self, a, b):
+        return not self.lineage[a] & ~self.lineage[b]
+
     def run(self):
         touched = {node: node.work() or ((), ()) for node in self.order if node.work}
         if self.checked:
             return
         for a, b in itertools.combinations(touched, 2):
-            if a not in self.ancestors[b]:
+            if not self.precedes(a, b):
                 (a_reads, a_writes), (b_reads, b_writes) = touched[a], touched[b]
                 clash = _overlap(a_writes, [*b_reads, *b_writes]) or _overlap(a_reads, b_writes)
                 require(not clash, f"{a.name} and {b.name} race: no event orders them")

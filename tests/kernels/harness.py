@@ -2,11 +2,13 @@
 
 import contextlib
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
+from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda import compiler, device_count, open_cuda
 from cudacnn.kernels.cuda.launch import Launch, Target, stored_shape
 from cudacnn.kernels.cuda.memory import corner, from_bf16, to_bf16
@@ -73,8 +75,6 @@ def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=No
     largest of its tensor: the error of sums, and of any bf16 values between kernels. Padding must
     hold zeros, and a second run must give the same bits. `on` lists other back ends to use.
     """
-    from cudacnn.kernels.cpu import CpuBackend
-
     written = list(dict.fromkeys(tensor for op in program for tensor in op.writes()))
     outputs = written if outputs is None else list(outputs)
     named = [*written, *(tensor for op in program for tensor in op.reads())]
@@ -106,6 +106,14 @@ def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=No
                 if runs[0][tensor].tobytes() != runs[1][tensor].tobytes():
                     raise WrongResult(f"{tensor.name} differs on a second run")
     return results
+
+
+def bank_conflicts(program, inputs, tier="mma", **tolerances):
+    """Compares on the emulator, and returns each kernel's extra passes over shared memory."""
+    backend = cuda_backend(tier)
+    backend.driver.bank_conflicts = Counter()
+    compare(program, inputs, tier=tier, on=[backend], **tolerances)
+    return {kernel: count // 2 for kernel, count in backend.driver.bank_conflicts.items()}  # 2 runs
 
 
 def _reset(backend, tensor, byte):

@@ -1,0 +1,34 @@
+"""Small operations for testing the CUDA runtime apart from the product's kernels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from cudacnn.kernels.cuda.launch import Launch, calls, ceil_div, stored_size
+from cudacnn.kernels.ops import Op
+from cudacnn.kernels.tensor import Real, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Given(Op):
+    """Runs the calls that it is given."""
+
+    WRITES = ("outputs",)
+    inputs: tuple
+    outputs: tuple
+    calls: list
+
+
+@calls.register
+def _(op: Given, target):
+    return op.calls
+
+
+def vector(name, length=64, **options):
+    return Tensor(name, (length,), Real.FULL, **options)
+
+
+def add(a, b, y):
+    """y = a + 2 b, where each repeats to the length of y."""
+    sizes = {"A_SIZE": stored_size(a), "B_SIZE": stored_size(b), "Y_SIZE": stored_size(y)}
+    file, grid = str(Path(__file__).with_suffix(".cu")), (ceil_div(stored_size(y), 64),)
+    return Given((a, b), (y,), [Launch(file, "add", sizes, grid, (64,), (a, b, y), flops=7)])
