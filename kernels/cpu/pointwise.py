@@ -137,7 +137,7 @@ def _merge_gradient(op: MergeGradient, memory: Memory) -> None:
     if op.mode == "product":
         memory[op.da], memory[op.db] = dy * b, dy * a
     else:
-        b_wins = b > a if op.mode == "max" else b < a
+        b_wins = ~(np.isnan(a) | (a >= b if op.mode == "max" else a <= b))
         memory[op.da], memory[op.db] = dy * ~b_wins, dy * b_wins
 
 

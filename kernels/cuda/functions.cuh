@@ -13,7 +13,16 @@ constexpr float TANH_HEIGHT = 1.7159f, TANH_RATE = 2.0f / 3;
 constexpr float KEEP_RATE = 1 - DROPOUT_RATE;
 
 DEVICE float logistic(float x) { return __fdividef(1, 1 + __expf(-x)); }
-DEVICE float normal_cdf(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
+DEVICE float normal_density(float x) { return 0.39894228f * __expf(-0.5f * x * x); }
+
+// Abramowitz and Stegun's 26.2.17, good to 1e-7. Unlike erff, it shares its exponential with
+// the density that gelu's slope needs too.
+DEVICE float normal_cdf(float x) {
+  const float t = __fdividef(1, 1 + 0.2316419f * fabsf(x));
+  const float series = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
+  const float tail = normal_density(x) * t * (0.319381530f + t * (-0.356563782f + t * series));
+  return x < 0 ? tail : 1 - tail;
+}
 
 // Comparisons rather than fmaxf, which would hide a NaN from the trainer.
 DEVICE float activate(float x) {
@@ -50,7 +59,8 @@ DEVICE float slope_from_output(float y) {
 
 DEVICE float slope_from_input(float x) {
   switch (CHOSEN) {
-    case Function::gelu: return normal_cdf(x) + x * 0.39894228f * __expf(-0.5f * x * x);
+    case Function::relu: return x > 0;
+    case Function::gelu: return normal_cdf(x) + x * normal_density(x);
     case Function::silu: return logistic(x) * (1 + x * (1 - logistic(x)));
     case Function::clamp: return x > FUNCTION_A && x < FUNCTION_B;
     case Function::reciprocal: return -1 / (x * x);

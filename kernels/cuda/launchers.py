@@ -1,9 +1,8 @@
 """Imports every launcher module, so that each registers its operations with `calls`."""
 
-from cudacnn.kernels.cuda import conv, wgrad  # noqa: F401
-
 from cudacnn.kernels.cuda import (  # noqa: F401
     augment,
+    conv,
     gather,
     loss,
     merge,
@@ -11,4 +10,5 @@ from cudacnn.kernels.cuda import (  # noqa: F401
     pointwise,
     statistics,
     update,
+    wgrad,
 )

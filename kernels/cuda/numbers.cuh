@@ -4,6 +4,7 @@
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+using u8 = unsigned char;
 struct bf16 { u16 bits; };
 
 DEVICE float low_half(u32 pair) { return __uint_as_float(pair << 16); }
@@ -40,3 +41,23 @@ DEVICE void store_pack(bf16* to, const Pack& p) {
   *(uint4*)to = make_uint4(pack_bf16(p[0], p[1]), pack_bf16(p[2], p[3]),
                            pack_bf16(p[4], p[5]), pack_bf16(p[6], p[7]));
 }
+
+// The element type of a tensor that was not given: it reads as zeros, and ignores writes.
+struct Absent {};
+template <class T> constexpr bool given = true;
+template <> constexpr bool given<Absent> = false;
+
+DEVICE float load(const Absent*) { return 0; }
+DEVICE void store(Absent*, float) {}
+DEVICE Pack load_pack(const Absent*) { return {}; }
+DEVICE void store_pack(Absent*, const Pack&) {}
+
+// What a load from `to` would give after a store there.
+template <class T> DEVICE Pack as_stored(const T* to, const Pack& p) {
+  alignas(16) T stored[8];
+  store_pack(stored, p);
+  return load_pack(stored);
+}
+
+#define UNROLLED _Pragma("unroll")
+#define FOR_PACK(k) UNROLLED for (int k = 0; k < 8; ++k)

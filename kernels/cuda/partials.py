@@ -1,0 +1,29 @@
+"""Launches the kernels that finish a sum over pixels; see partials.cuh."""
+
+from cudacnn.kernels.cuda.launch import Argument, Call, Launch, ceil_div
+from cudacnn.kernels.cuda.packs import PACK, Defines
+from cudacnn.kernels.tensor import Real, Tensor
+
+THREADS = 512
+MOST_PARTS = 1024  # a convolution can leave so many that a block a pack would idle the GPU
+PARTS_A_SLICE = 256
+
+
+def finish(
+    file: str, kernel: str, defines: Defines, partials: Tensor, *arguments: Argument
+) -> list[Call]:
+    """Runs kernel(partials, *arguments)."""
+    parts, _, channels = partials.shape
+    packs = ceil_div(channels, PACK)
+    shape = {"PARTS": parts, "CHANNELS": channels, "THREADS": THREADS, "SLICES": 1}
+    if parts <= MOST_PARTS:
+        grid = (packs,)
+        return [
+            Launch(file, kernel, {**shape, **defines}, grid, (THREADS,), (partials, *arguments))
+        ]
+    shape["SLICES"] = slices = ceil_div(parts, PARTS_A_SLICE)
+    folded = Tensor(f"{partials.name}.folded", (slices, 2, channels), Real.FULL)
+    fold = Launch(
+        "partials.cu", "fold_partials", shape, (packs, slices), (THREADS,), (partials, folded)
+    )
+    return [fold, *finish(file, kernel, defines, folded, *arguments)]

@@ -1,0 +1,81 @@
+"""Tensors, random inputs and the ways to check them, for the tests of memory-bound kernels."""
+
+import functools
+import zlib
+
+import numpy as np
+import pytest
+
+from cudacnn.kernels import records
+from cudacnn.kernels.tensor import Arena, Real, Tensor
+from tests.kernels.harness import TARGETS, compare, compile_everywhere
+
+
+def maps(name, shape, dtype=Real.WORKING):
+    """Leaves out the depth, or all but the batch and the channels, if `shape` does."""
+    return Tensor(name, (shape[0], *[1] * (5 - len(shape)), *shape[1:]), dtype)
+
+
+def vectors(names, channels):
+    return [Tensor(name, (channels,), Real.FULL) for name in names.split()]
+
+
+def unpadded(name, shape, dtype=Real.FULL):
+    return Tensor(name, shape, dtype if isinstance(dtype, Real) else np.dtype(dtype), padded=())
+
+
+def arena(name, dtype=Real.FULL):
+    """Two filters and a bias; the largest spans several blocks."""
+    shapes = [((1, 9, 19, 21), (-2, -1)), ((1, 21), (-1,)), ((1, 1, 3, 5), (-2, -1))]
+    return Arena(Tensor(f"{name}{i}", s, dtype, padded) for i, (s, padded) in enumerate(shapes))
+
+
+def generator(tensor):
+    return np.random.default_rng(zlib.crc32(tensor.name.encode()))
+
+
+def normal(*tensors):
+    return {t: generator(t).standard_normal(t.shape) for t in tensors if t}
+
+
+def positive(*tensors):
+    return {t: generator(t).uniform(0.5, 2, t.shape) for t in tensors if t}
+
+
+def record(name, dtype, shape=(1,), **fields):
+    values = np.zeros(shape, dtype)
+    for field, value in fields.items():
+        values[field] = value
+    return Tensor(name, shape, dtype, padded=(), kept=True, initial=values)
+
+
+def step_of(**fields):
+    return record("step", records.STEP, **fields)
+
+
+def targets_of(count, **fields):
+    return record("targets", records.TARGET, (count,), key=np.arange(count) * 7919 + 3, **fields)
+
+
+def require_registers_only(program, targets=TARGETS):
+    assert not [usage for usage in compile_everywhere(program, targets) if usage.stack_bytes]
+
+
+def _compiles(program, *_, **__):
+    require_registers_only(program)
+
+
+_FP32, _BF16 = (functools.partial(compare, tier=tier) for tier in ("plain", "mma"))
+
+
+def _checks(fp32_marks):
+    ways = [
+        pytest.param(_FP32, id="fp32", marks=fp32_marks),
+        pytest.param(_BF16, id="bf16"),
+        pytest.param(_compiles, id="compiles", marks=pytest.mark.slow),
+    ]
+    return pytest.mark.parametrize("check", ways)
+
+
+# Each gives a test `check`, which is called like `compare`.
+both_widths, quickly_bf16 = _checks(()), _checks(pytest.mark.slow)
