@@ -8,7 +8,9 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -102,22 +104,26 @@ def _read_cifar(batches: Sequence[Path]) -> Arrays:
             raise InputError(f"{batch} is cut short: CIFAR records have {record} bytes each")
     counts = [size // record for size in sizes]
     images = np.empty((sum(counts), 1, 32, 32, 3), np.uint8)
-    labels = []
-    for batch, pixels in zip(
-        batches, np.split(images, np.cumsum(counts[:-1], 0, int)), strict=True
-    ):
-        records = np.fromfile(batch, np.uint8).reshape(-1, record)
-        labels.append(records[:, -CIFAR_PIXELS - 1].astype(np.int64))
-        if labels[-1].max() >= (100 if hundred else 10):
-            raise InputError(f"{batch} is not a CIFAR file: it has the label {labels[-1].max()}")
-        planes = records[:, -CIFAR_PIXELS:].reshape(-1, 3, 1, 32, 32)
-        for channel in range(3):  # several times quicker than one transposing copy
-            pixels[..., channel] = planes[:, channel]
+    with ThreadPoolExecutor() as pool:
+        shares = np.split(images, np.cumsum(counts)[:-1])
+        labels = list(pool.map(partial(_cifar_batch, hundred), batches, shares))
     splits = np.repeat([TEST if "test" in batch.name else TRAIN for batch in batches], counts)
     names = folder / ("fine_label_names.txt" if hundred else "batches.meta.txt")
     with _reading(names):
         classes = tuple(names.read_text("utf-8-sig").split()) if names.is_file() else None
     return images, Samples(np.concatenate(labels), splits, classes=classes)
+
+
+def _cifar_batch(hundred: bool, batch: Path, images: np.ndarray) -> np.ndarray:
+    """Fills `images`, and returns their labels."""
+    records = np.memmap(batch, np.uint8, "r").reshape(len(images), -1)
+    labels = np.array(records[:, -CIFAR_PIXELS - 1], np.int64)
+    if labels.max() >= (100 if hundred else 10):
+        raise InputError(f"{batch} is not a CIFAR file: it has the label {labels.max()}")
+    planes = records[:, -CIFAR_PIXELS:].reshape(-1, 3, 1, 32, 32)
+    for channel in range(3):  # several times quicker than one transposing copy
+        images[..., channel] = planes[:, channel]
+    return labels
 
 
 def _read_npz(path: Path) -> Arrays:

@@ -40,9 +40,9 @@ def _name(samples: Samples, at: int) -> str:
 
 
 def _class_findings(counts: np.ndarray, classes: Sequence[str]) -> Iterator[str]:
-    if unseen := [classes[label] for label in np.flatnonzero(counts == 0)]:
+    if unseen := [classes[label] for label in np.flatnonzero(counts == 0).tolist()]:
         yield f"No training images for these classes: {some(unseen)}"
-    most, least = counts.argmax(), np.where(counts, counts, counts.max() + 1).argmin()
+    most, least = int(counts.argmax()), int(np.where(counts, counts, np.inf).argmin())
     if counts[most] >= IMBALANCE * counts[least]:
         yield (
             f"The classes are imbalanced: {classes[most]} has {counts[most]:,} training images "
@@ -84,4 +84,4 @@ def _leaks(samples: Samples, digests: np.ndarray) -> Iterator[str]:
         if samples.groups is not None and (
             shared := sorted(set(samples.groups[here]) & set(samples.groups[there]) - {""})
         ):
-            yield f"Leak: the {SPLITS[first]} and {SPLITS[second]} splits share groups: {some(shared)}"
+            yield f"Leak: {SPLITS[first]} and {SPLITS[second]} share the groups {some(shared)}"

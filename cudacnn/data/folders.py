@@ -57,7 +57,8 @@ def list_folder(root: Path) -> Samples:
         e.path: SPLIT_SPELLINGS[n] for e in folders if (n := e.name.lower()) in SPLIT_SPELLINGS
     }
     # A lone folder called `test` among the classes is a class, unless it has classes of its own.
-    is_split = any(entry.is_dir() for folder in named for entry in visible_entries(folder))
+    nested = any(entry.is_dir() for folder in named for entry in visible_entries(folder))
+    is_split = nested or len(named) == len(folders) > 1
     paths: list[str] = []
     labels: list[str] = []
     splits: list[int] = []

@@ -6,6 +6,7 @@ from pathlib import Path
 from cudacnn.errors import InputError
 
 MAX_PIXELS = 120_000_000  # of one photo
+MAX_UNRESIZED_PIXELS = 2048 * 2048  # of a photo that is to be trained on as it is stored
 MAX_SIDE = 8192  # of `data.size`
 MAX_FILE_BYTES = 2**30  # of one photo or table
 MAX_ARRAY_BYTES = 2**36

@@ -17,6 +17,7 @@ import numpy as np
 from cudacnn.data.cache import evict_unused, locked_entry
 from cudacnn.data.dataset import Fit, Layout, digest_of, read_rows
 from cudacnn.data.decode import decode
+from cudacnn.data.limits import MAX_UNRESIZED_PIXELS
 from cudacnn.data.pixels import conform, resize, storage_for
 from cudacnn.data.samples import printable
 from cudacnn.errors import InputError
@@ -24,6 +25,7 @@ from cudacnn.errors import InputError
 DECODER_VERSION = 1  # raise it when a file would decode to other pixels, or RECORD changes
 MAX_THREADS = 16
 PHOTOS_PER_TASK = 8
+SET_SIZE = "Set data.size, such as 224."
 # A readable photo, as it is after resizing and before the set's layout is applied.
 RECORD = np.dtype(
     [("stamp", "u8"), ("digest", "u8"), ("channels", "u1"), ("dtype", "S4"), ("range", "f8", 2)]
@@ -114,6 +116,9 @@ def _build(
             pixels = decode(Path(paths[at]))
         except InputError as error:
             return str(error)
+        height, width, _ = pixels.shape
+        if request.size is None and height * width > MAX_UNRESIZED_PIXELS:
+            raise InputError(f"{printable(paths[at])} is {width}x{height}. {SET_SIZE}")
         digest = digest_of(pixels)
         pixels = resize(pixels, request.size, request.fit) if request.size else pixels
         extremes = pixels.min(), pixels.max()
@@ -171,7 +176,7 @@ def _spool(
             sizes.setdefault(pixels.shape[:2], paths[at])
             if len(sizes) > 1:
                 both = " and ".join(f"{printable(p)} is {w}x{h}" for (h, w), p in sizes.items())
-                raise InputError(f"the photos differ in size: {both}. Set data.size, such as 224.")
+                raise InputError(f"the photos differ in size: {both}. {SET_SIZE}")
             spool.write(pixels.data)
     if not sizes:
         raise InputError(
@@ -200,6 +205,6 @@ def _in_parallel(fetch: Callable[[int], Decoded], count: int) -> Generator[Decod
 def _choose_layout(size: tuple[int, int], records: np.ndarray, request: Request) -> Layout:
     floats = np.char.find(records["dtype"], b"f") >= 0
     ranges = records["range"][floats] if floats.any() else records["range"]
-    dtype, white = storage_for(floats.any(), float(ranges.min()), float(ranges.max()))
+    dtype, white = storage_for(bool(floats.any()), float(ranges.min()), float(ranges.max()))
     channels = request.channels or int(records["channels"].max())
     return Layout(shape=(1, *size, channels), dtype=dtype, full_scale=white, fit=request.fit)

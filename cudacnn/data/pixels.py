@@ -75,7 +75,8 @@ def conform(images: np.ndarray, layout: Layout) -> np.ndarray:
         raise InputError(f"images of {channels} channels cannot be converted to {wanted}")
     gain = layout.full_scale / _white(images, layout)
     if channels > wanted:
-        images = sum(images[..., c, None] * np.float32(LUMA[c]) for c in range(3))  # type: ignore[assignment]
+        red, green, blue = (images[..., c, None] * np.float32(LUMA[c]) for c in range(3))
+        images = red + green + blue
     if gain != 1:
         images = images * np.float32(gain)
     if layout.dtype != "float32" and images.dtype != layout.dtype:

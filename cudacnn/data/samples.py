@@ -28,7 +28,7 @@ class Samples:
 
     def select(self, kept: np.ndarray) -> "Samples":
         columns = {name: v for name, v in vars(self).items() if isinstance(v, np.ndarray)}
-        return replace(self, **{name: column[kept] for name, column in columns.items()})  # type: ignore[arg-type]
+        return replace(self, **{name: column[kept] for name, column in columns.items()})
 
 
 def printable(text: str) -> str:

@@ -81,7 +81,7 @@ def store(source: Source, request: Request) -> Stored:
     _, depth, height, width, channels = source.arrays.shape
     size = request.size or (height, width)
     dtype, white = storage_of(source.arrays)
-    shape = depth, *size, request.channels or channels
+    shape = depth, size[0], size[1], request.channels or channels
     layout = request.layout or Layout(shape=shape, dtype=dtype, full_scale=white, fit=request.fit)
     images = conform(resize(source.arrays, size, request.fit), layout)
     return Stored(source.samples, images, layout, digests)

@@ -33,7 +33,7 @@ def _moments(train: Split) -> tuple[np.ndarray, np.ndarray]:
     values, channels = math.prod(train.images.shape[1:]), train.images.shape[-1]
     rows = train.rows[:: math.ceil(len(train) * values / MAX_MEASURED_VALUES)]
     step = min(EXACT_FLOAT32_ROWS, max(1, CHUNK_VALUES // values))
-    exact = np.float32 if train.images.dtype == np.uint8 else np.float64
+    exact = "float32" if train.images.dtype == np.uint8 else "float64"
     sums, squares = np.zeros((2, values))
     for first in range(0, len(rows), step):
         chunk = train.read(rows[first : first + step]).reshape(-1, values).astype(exact)

@@ -1,0 +1,106 @@
+import errno
+import os
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from cudacnn.data import Split, photos
+from cudacnn.errors import Failure
+from tests.data.files import load, noise, pixels_of, save_folder, save_photo
+
+LOAD = """
+import os, sys
+from cudacnn.data import DataOptions, load_dataset, photos
+{}
+print(load_dataset(DataOptions(path=sys.argv[1])).preprocessing.mean)
+"""
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDACNN_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_folder(tmp_path / "photos", {"a": 10, "b": 10})
+
+
+def start(folder, setup=""):
+    command = [sys.executable, "-c", LOAD.format(setup), folder]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def test_only_changed_files_are_decoded_again(folder, cache, monkeypatch):
+    first = load(folder, validation=0, test=0)
+    before, files = pixels_of(first.train), sorted(cache.rglob("*"))
+    decoded, decode = [], photos.decode
+    monkeypatch.setattr(photos, "decode", lambda path: decoded.append(path) or decode(path))
+    assert load(folder, validation=0, test=0).fingerprint == first.fingerprint
+    changed, status = folder / "b/9.png", (folder / "b/9.png").stat()
+    save_photo(changed, noise(6, 8, 3))
+    os.utime(changed, ns=(status.st_atime_ns, status.st_mtime_ns))
+    (folder / "a/0.png").unlink()
+    after = pixels_of(load(folder, validation=0, test=0).train)
+    assert decoded == [changed]
+    assert np.array_equal(after[:-1], before[1:-1])
+    assert np.array_equal(after[-1, 0], noise(6, 8, 3))
+    assert sorted(cache.rglob("*")) == files
+    assert np.array_equal(pixels_of(first.train), before)  # a running job keeps its pixels
+
+
+def test_a_killed_build_and_then_several_processes_at_once(folder):
+    load(folder)
+    save_photo(folder / "a/new.png", noise(6, 8, 3))
+    killed = start(folder, "photos.np.savez = lambda *_, **__: os._exit(9)")
+    killed.communicate()
+    assert killed.returncode == 9
+    outputs = [process.communicate()[0] for process in [start(folder) for _ in range(3)]]
+    assert outputs == [f"{load(folder).preprocessing.mean}\n"] * 3
+
+
+@pytest.mark.parametrize("name", ["pixels", "index.npz"])
+def test_a_damaged_cache_is_rebuilt(folder, cache, name):
+    expected = load(folder).preprocessing
+    os.truncate(next(cache.rglob(name)), 100)
+    assert load(folder).preprocessing == expected
+
+
+def test_entries_unused_for_long_are_removed(folder, cache):
+    load(folder, size=2)
+    stale = next(cache.rglob("pixels")).parent
+    os.utime(stale, (0, 0))
+    load(folder, size=3)
+    load(folder, size=4)
+    assert not stale.exists()
+    assert len(list(cache.rglob("pixels"))) == 2
+
+
+def test_unwritable_cache(folder, cache):
+    cache.touch()
+    with pytest.raises(Failure, match="writable, or set CUDACNN_CACHE"):
+        load(folder)
+
+
+def test_full_disk(folder, cache, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(Failure, match=r"No space left.*Free some"):
+        load(folder)
+    assert not list(cache.glob("photos/*/*"))
+
+
+def test_reading_does_not_keep_the_pixels_in_memory(tmp_path):
+    (tmp_path / "pixels").write_bytes(bytes(2**26))
+    images = np.memmap(tmp_path / "pixels", np.uint8, "r", shape=(1024, 1, 256, 256, 1))
+    split = Split(images, np.arange(1024), np.zeros(1024, int))
+    before = psutil.Process().memory_info().rss
+    for rows in np.split(split.rows, 64):
+        split.read(rows)
+    assert psutil.Process().memory_info().rss - before < 2**24
