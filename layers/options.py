@@ -1,6 +1,31 @@
-"""The base of every group of options that a user writes."""
+"""The base of every group of options that a user writes, and the kinds of value in them."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+LARGEST = 1 << 24  # of any count or length; the plan's memory is checked on its own
+
+Count = Annotated[int, Field(ge=1, le=LARGEST)]
+Margin = Annotated[int, Field(ge=0, le=LARGEST)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+# One number for every axis, [height, width], or [depth, height, width].
+Sizes = Count | Annotated[list[Count], Field(min_length=2, max_length=3)]
+Margins = Margin | Annotated[list[Margin], Field(min_length=2, max_length=3)]
+
+Optimizer = Literal["sgd", "nesterov", "adamw", "muon", "normalized", "sdca"]
+
+
+class OptionError(ValueError):
+    """A fault that only shows beside other keys. `key` says which line to blame."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = key
 
 
 class Options(BaseModel):
@@ -9,3 +34,44 @@ class Options(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
     )
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that would do nothing, given the others, each with the reason."""
+        return {}
+
+    @model_validator(mode="after")
+    def _refuse_idle_keys(self) -> Self:
+        for key, reason in self.idle_keys().items():
+            if key in self.model_fields_set:
+                raise OptionError(key, f"`{key}` has no effect {reason}")
+        return self
+
+    def resolved(self) -> dict[str, Any]:
+        """Every value that acts, defaults too, so that it means the same to a later release."""
+        idle = self.idle_keys()
+        return {
+            field.alias or key: _plain(getattr(self, key))
+            for key, field in type(self).model_fields.items()
+            if key not in idle and getattr(self, key) is not None
+        }
+
+
+def idle(condition: object, reason: str, *keys: str) -> dict[str, str]:
+    return dict.fromkeys(keys, reason) if condition else {}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.resolved() if isinstance(value, Options) else value
+
+
+class Tuning(Options):
+    """How some parameters learn, where that differs from the `train` section."""
+
+    optimizer: Literal["sgd", "nesterov", "adamw", "muon"] | None = None
+    lr: NonNegative | None = None
+    lr_scale: NonNegative | None = None
+    momentum: Share | None = None
+    weight_decay: NonNegative | None = None
+    frozen: bool | None = None

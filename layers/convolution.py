@@ -1,0 +1,164 @@
+"""Layers that slide filters: shared, sparsely connected, or one for each position."""
+
+import math
+from dataclasses import replace
+from typing import ClassVar, Literal, Self, get_args
+
+import numpy as np
+from pydantic import model_validator
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.tensor import Real, Tensor, constant
+from cudacnn.layers import initializers
+from cudacnn.layers.base import Activated, Weighted
+from cudacnn.layers.builder import Builder
+from cudacnn.layers.geometry import slide
+from cudacnn.layers.options import Count, Margins, Sizes, Tuning
+from cudacnn.layers.parameters import Parameter, Shape
+
+
+class Sliding(Weighted, Activated):
+    kernel: Sizes
+    stride: Sizes = 1
+    padding: Margins | Literal["same", "valid"] = 0
+    dilation: Sizes = 1
+
+    def window_on(self, x: Tensor) -> tuple[ops.Window, Shape]:
+        return slide(x, self.kernel, self.stride, self.padding, self.dilation)
+
+
+class Shared(Weighted, Activated):
+    """The convolution that Conv, ConvCFM and NIN have in common."""
+
+    SCHEMES: ClassVar[tuple[str, ...]] = get_args(initializers.Scheme)
+    channels: Count
+
+    def filter_bank(
+        self, x: Tensor, window: ops.Window, groups: int = 1, maps: int = 0
+    ) -> Parameter:
+        inputs = x.channels // groups
+        if self.init == "whiten":
+            if self.inputs != ["data"] or groups > 1:
+                raise ValueError("`init: whiten` is for an ungrouped layer that reads the images")
+            if self.channels > (most := 2 * inputs * window.taps):
+                raise ValueError(f"`init: whiten` gives at most {most} channels for this kernel")
+        shape = (self.channels, inputs, *_axes(x, window.size))
+        return self.weight(shape, (self.channels, 1, inputs, window.taps), inputs=maps)
+
+    def convolve(
+        self, net: Builder, x: Tensor, window: ops.Window, grid: Shape, groups: int = 1
+    ) -> Tensor:
+        if x.channels % groups or self.channels % groups:
+            counts = f"{x.channels} input and {self.channels} output channels"
+            raise ValueError(f"{groups} groups do not divide its {counts}")
+        bank, taps = self.filter_bank(x, window, groups), window.taps
+        if groups == 1:
+            x, window = net.unfolded(x, window, grid[2])
+        weights = net.filters(bank, groups, taps // window.taps)
+        bias = self.declare_bias(net, (self.channels,))
+        return self.activate(net, net.conv(x, weights, bias, window, grid, groups))
+
+
+class Conv(Shared, Sliding):
+    groups: Count = 1
+    method: Literal["direct", "fft"] = "direct"
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        if self.method == "fft" and self.groups > 1:
+            raise ValueError("`method: fft` takes no groups")
+        return self
+
+    def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
+        window, grid = self.window_on(x)
+        if self.method == "direct":
+            return self.convolve(net, x, window, grid, self.groups)
+        weights, y = net.filters(self.filter_bank(x, window)), net.maps(grid, self.channels)
+        padded = np.add(x.shape[1:4], window.padding) + window.padding_after(x.shape[1:4], grid)
+        depth, height, width = map(_smooth_length, padded.tolist())
+        size = depth, height, width
+        spectra = [net.spectrum((n, x.channels), size) for n in (x.shape[0], self.channels)]
+        net.emit(ops.FftConv(x, weights, y, window, size, *spectra))
+        bias = self.declare_bias(net, (self.channels,))
+        return self.activate(net, net.pointwise(y, shift=bias) if bias else y)
+
+
+class ConvCFM(Shared, Sliding):
+    """Combines feature maps: all of them, `maps` for each output, or in learned proportions."""
+
+    maps: Count | None = None
+    mix: Literal["fixed", "learned"] = "fixed"
+
+    def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
+        window, grid = self.window_on(x)
+        maps = self.maps or x.channels
+        if maps > x.channels:
+            raise ValueError(f"`maps: {maps}` is more than the {x.channels} that its input has")
+        if maps == x.channels and self.mix == "fixed":
+            return self.convolve(net, x, window, grid)
+        if self.init == "orthogonal" and maps < x.channels:
+            raise ValueError("`init: orthogonal` needs all the maps")
+        table = _connections(x.channels, self.channels, maps)
+        bank = self.filter_bank(x, window, maps=maps)
+        mask = table.T.reshape(*bank.shape[:2], *[1] * (len(bank.shape) - 2))
+        masked = replace(bank, initialize=lambda *start: bank.initialize(*start) * mask)
+        # Muon would fill in the missing connections.
+        weights, mix = net.declare(replace(masked, is_matrix=False)), None
+        if self.mix == "learned":
+            logits = self.vector("mix", "bias", table.T.shape, initializers.filled(0))
+            mix = net.declare(replace(logits, count=self.channels * maps))
+        mixed = weights.like(f"{self.name}:mixed", Real.WORKING)
+        net.emit(ops.MixWeights(weights, constant(f"{self.name}:table", table), mix, mixed))
+        bias = self.declare_bias(net, (self.channels,))
+        return self.activate(net, net.conv(x, mixed, bias, window, grid))
+
+
+class NIN(Shared):
+    def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
+        return self.convolve(net, x, ops.Window(), x.shape[1:4])
+
+
+class LocalConnect(Sliding):
+    """Unshared filters: within each channel, or across channels when `channels` is given."""
+
+    channels: Count | None = None
+    padding: Margins | Literal["same", "valid"] = "same"
+
+    def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
+        window, grid = self.window_on(x)
+        units = (self.channels or x.channels, *_axes(x, grid))
+        groups, inputs = (1, (x.channels,)) if self.channels else (x.channels, ())
+        factors = (units[0], math.prod(grid), x.channels // groups, window.taps)
+        bank = self.weight((*units, *inputs, *_axes(x, window.size)), factors)
+        weights, bias = net.filters(bank, groups), self.declare_bias(net, units)
+        return self.activate(net, net.conv(x, weights, bias, window, grid, groups))
+
+
+class One(Activated, Tuning):
+    """A scale and a shift for each element."""
+
+    def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
+        units = (x.channels, *_axes(x, x.shape[1:4]))
+        weights = net.filters(
+            self.vector("weight", "weight", units, initializers.filled(1)), units[0]
+        )
+        bias = net.declare(self.vector("bias", "bias", units, initializers.filled(0)))
+        return self.activate(net, net.conv(x, weights, bias, ops.Window(), x.shape[1:4], units[0]))
+
+
+def _axes(x: Tensor, lengths: Shape) -> Shape:
+    """Leaves the depth out of a saved shape, unless there is one."""
+    return lengths[x.shape[1] == lengths[0] == 1 :]
+
+
+def _connections(inputs: int, outputs: int, maps: int) -> np.ndarray:
+    """Each output reads a run of neighbouring inputs; the runs' starts cover the inputs evenly."""
+    if inputs * outputs > 1 << 26:
+        raise ValueError(f"a table of {inputs} x {outputs} connections is too large")
+    starts = np.arange(outputs) * max(inputs, outputs) // outputs
+    return (np.subtract.outer(np.arange(inputs), starts) % inputs < maps).astype(np.uint8)
+
+
+def _smooth_length(least: int) -> int:
+    """FFTs are quick on lengths with no prime factor past 7."""
+    return next(n for n in range(least, 2 * least + 1) if pow(2 * 3 * 5 * 7, 32, n) == 0)

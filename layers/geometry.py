@@ -1,0 +1,58 @@
+"""From the sizes that users write to windows and output grids. A misfit is a ValueError."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+from cudacnn.kernels.ops import Triple, Window
+from cudacnn.kernels.tensor import Tensor
+
+Axis = Literal["channels", "depth", "height", "width"]
+AXES: tuple[Axis, ...] = get_args(Axis)
+
+
+def describe(shape: Sequence[int]) -> str:
+    """One sample's D x H x W x C, as users read it: channels first, with no idle axes."""
+    depth, height, width, channels = shape
+    grid = (depth, height, width)[0 if depth > 1 else 1 if height * width > 1 else 3 :]
+    return "x".join(map(str, (channels, *grid)))
+
+
+def channels_first(x: Tensor) -> tuple[int, ...]:
+    return (x.channels, *x.shape[1:4])
+
+
+def triple(value: int | Sequence[int], depth: int, neutral: int) -> Triple:
+    """A single number reaches the depth only in a volume."""
+    if isinstance(value, int):
+        return (value if depth > 1 else neutral, value, value)
+    d, h, w = (neutral, *value)[-3:]
+    return d, h, w
+
+
+def slide(
+    x: Tensor,
+    size: int | Sequence[int],
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    ceil: bool = False,
+) -> tuple[Window, tuple[int, ...]]:
+    """A window, and the grid of its positions on x."""
+    depth = x.shape[1]
+    sizes, strides, dilations = (triple(value, depth, 1) for value in (size, stride, dilation))
+    spans = Window(sizes, dilation=dilations).span
+    if isinstance(padding, str):
+        totals = [span - 1 if padding == "same" else 0 for span in spans]
+    else:
+        totals = [2 * margin for margin in triple(padding, depth, 0)]
+    grid = []
+    for length, span, step, total in zip(x.shape[1:4], spans, strides, totals, strict=True):
+        if length + total < span:
+            reach = "x".join(map(str, spans[spans[0] == 1 :]))
+            raise ValueError(f"a {reach} window does not fit its input of {describe(x.shape[1:])}")
+        count = (math.ceil if ceil else math.floor)((length + total - span) / step) + 1
+        starts_outside = ceil and (count - 1) * step >= length + total // 2
+        grid.append(count - starts_outside)
+    before = triple([total // 2 for total in totals], depth, 0)
+    return Window(sizes, strides, before, dilations), tuple(grid)

@@ -1,0 +1,71 @@
+"""Starting values of weights, in PyTorch's layout: outputs first."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from cudacnn.layers.parameters import Initializer, Shape
+
+Scheme = Literal["he", "xavier", "orthogonal", "uniform", "normal", "zeros", "identity", "whiten"]
+WHITENING_FLOOR = 5e-4  # keeps the faintest directions from being amplified without bound
+
+
+def filled(value: float) -> Initializer:
+    return lambda rng, shape, images: np.full(shape, value)
+
+
+def drawn(scheme: Scheme, scale: float | None, gain: float, fans: tuple[int, int]) -> Initializer:
+    """`scale` is the bound of `uniform` and the deviation of `normal`, and multiplies the rest."""
+    fan_in, fan_out = fans
+    bound = 1 / math.sqrt(fan_in)
+
+    def initialize(
+        rng: np.random.Generator, shape: Shape, images: Callable[[], np.ndarray]
+    ) -> np.ndarray:
+        match scheme:
+            case "uniform":
+                return rng.uniform(-1, 1, shape) * (scale or bound)
+            case "normal":
+                return rng.standard_normal(shape, np.float32) * (scale or bound)
+            case "he":
+                weights = rng.standard_normal(shape, np.float32) * gain * bound
+            case "xavier":
+                weights = rng.uniform(-1, 1, shape) * math.sqrt(6 / (fan_in + fan_out))
+            case "orthogonal":
+                weights = _orthogonal(rng, math.prod(shape) // fan_in, fan_in) * gain
+            case "zeros":
+                weights = np.zeros(shape)
+            case "identity":
+                weights = _with_identity(rng.uniform(-bound, bound, shape))
+            case "whiten":
+                weights = _whitening(images(), shape)
+        return weights.reshape(shape) * (scale or 1)
+
+    return initialize
+
+
+def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+    q *= np.sign(np.diag(r))
+    return q if rows >= columns else q.T
+
+
+def _with_identity(weights: np.ndarray) -> np.ndarray:
+    """The first filters each copy one input channel."""
+    channels = np.arange(min(weights.shape[:2]))
+    weights[channels] = 0
+    weights[channels, channels, *((n - 1) // 2 for n in weights.shape[2:])] = 1
+    return weights
+
+
+def _whitening(images: np.ndarray, shape: Shape) -> np.ndarray:
+    """The patches' principal directions at unit variance, and their negatives for ReLU's sake."""
+    size = (1, *shape[2:])[-3:]
+    patches = np.lib.stride_tricks.sliding_window_view(images, size, axis=(1, 2, 3))
+    patches = patches.reshape(-1, math.prod(shape[1:]))
+    variances, directions = np.linalg.eigh((patches.T @ patches).astype(float) / len(patches))
+    strongest = (directions / np.sqrt(variances.clip(0) + WHITENING_FLOOR)).T[::-1]
+    half = strongest[: (shape[0] + 1) // 2]
+    return np.concatenate([half, -half])[: shape[0]]

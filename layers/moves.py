@@ -1,0 +1,89 @@
+"""Rearrangements, told as steps on channel-first samples (C x D x H x W).
+
+Running the steps on element numbers gives the one table that a `Gather` needs.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cudacnn.kernels.ops import Gather
+from cudacnn.kernels.tensor import Tensor
+
+LARGEST_TABLE = 1 << 26
+
+
+@dataclass(frozen=True)
+class Reshape:
+    shape: tuple[int, ...]  # four lengths, one of which may be -1
+
+
+@dataclass(frozen=True)
+class Transpose:
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pad:
+    margins: tuple[int, ...]  # zeros on both sides of each axis
+
+
+@dataclass(frozen=True)
+class Slice:
+    axis: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Concat:
+    """Joins the sources. Steps before it apply to each of them."""
+
+    axis: int
+
+
+Move = Reshape | Transpose | Pad | Slice | Concat
+FLATTEN = Reshape((-1, 1, 1, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Rearrange(Gather):
+    """A `Gather` that remembers how its table was made, for export."""
+
+    moves: tuple[Move, ...] = ()
+
+
+def table_of(sources: Sequence[Tensor], moves: Sequence[Move]) -> np.ndarray:
+    """D x H x W x C element numbers."""
+    ends = np.cumsum([0] + [math.prod(source.shape[1:]) for source in sources])
+    _require_small(int(ends[-1]))
+    samples = [
+        np.moveaxis(np.arange(start, end, dtype=np.int32).reshape(source.shape[1:]), -1, 0)
+        for source, start, end in zip(sources, ends, ends[1:], strict=False)
+    ]
+    for move in moves:
+        if isinstance(move, Concat):
+            samples = [np.concatenate(samples, move.axis)]
+        else:
+            samples = [_moved(sample, move) for sample in samples]
+    return np.ascontiguousarray(np.moveaxis(samples[0], 0, -1))
+
+
+def _moved(sample: np.ndarray, move: Reshape | Transpose | Pad | Slice) -> np.ndarray:
+    match move:
+        case Reshape(shape):
+            return sample.reshape(shape)
+        case Transpose(axes):
+            return sample.transpose(axes)
+        case Pad(margins):
+            _require_small(math.prod(n + 2 * m for n, m in zip(sample.shape, margins, strict=True)))
+            return np.pad(sample, [(m, m) for m in margins], constant_values=-1)
+        case Slice(axis, start, stop):
+            return sample.take(np.arange(start, stop), axis)
+
+
+def _require_small(elements: int) -> None:
+    if elements > LARGEST_TABLE:
+        raise ValueError(f"rearranges {elements:,} values an image; the limit is {LARGEST_TABLE:,}")

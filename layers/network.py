@@ -1,0 +1,131 @@
+"""The layer graph: its order, its shapes and its parameters."""
+
+import difflib
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from cudacnn.kernels.ops import multiply_flops
+from cudacnn.layers.base import Layer
+from cudacnn.layers.builder import Builder
+from cudacnn.layers.dense import SoftMax
+from cudacnn.layers.parameters import Shape, Weights
+
+DATA = "data"
+MOST_OPERATIONS = 50_000
+
+
+class NetworkError(Exception):
+    def __init__(self, layer: Layer, problem: str, key: str = "") -> None:
+        super().__init__(f"layer `{layer.name}`: {problem}")
+        self.layer, self.key = layer, key
+
+
+def breadth_first(layers: Sequence[Layer]) -> list[Layer]:
+    """From the images on, readers in file order; a layer waits for the last of its inputs."""
+    readers = _readers(layers)
+    waiting = {layer.name: set(layer.inputs) for layer in layers}
+    order, queue = [], deque([DATA])
+    while queue:
+        done = queue.popleft()
+        for layer in readers[done]:
+            waiting[layer.name].remove(done)
+            if not waiting[layer.name]:
+                order.append(layer)
+                queue.append(layer.name)
+    if len(order) < len(layers):
+        raise _cycle_error(layers, waiting)
+    for layer in layers:
+        if isinstance(layer, SoftMax) and readers[layer.name]:
+            raise NetworkError(readers[layer.name][0], f"its input `{layer.name}` is a head")
+    for layer in layers:
+        if not isinstance(layer, SoftMax) and not readers[layer.name]:
+            raise NetworkError(layer, "its output is unused: every path must end in a SoftMax")
+    return order
+
+
+def _readers(layers: Sequence[Layer]) -> dict[str, list[Layer]]:
+    names = {DATA}
+    for layer in layers:
+        if layer.name in names:
+            raise NetworkError(layer, "the name is already taken", "name")
+        names.add(layer.name)
+    readers = defaultdict(list)
+    for layer in layers:
+        if len(layer.inputs) != 1 and not (layer.MANY_INPUTS and layer.inputs):
+            raise NetworkError(layer, "it takes one input; a Combine layer joins several")
+        for name in dict.fromkeys(layer.inputs):
+            if name not in names:
+                [nearest] = difflib.get_close_matches(name, names - {layer.name}, 1, 0)
+                raise NetworkError(
+                    layer, f"no input is called `{name}`; did you mean `{nearest}`?", "inputs"
+                )
+            readers[name].append(layer)
+    return readers
+
+
+def _cycle_error(layers: Sequence[Layer], waiting: dict[str, set[str]]) -> NetworkError:
+    path = [next(layer.name for layer in layers if waiting[layer.name])]
+    while path[-1] not in path[:-1]:
+        path.append(min(waiting[path[-1]]))
+    cycle = path[path.index(path[-1]) :]
+    first = next(layer for layer in layers if layer.name == cycle[0])
+    return NetworkError(first, f"its inputs form a cycle: {' -> '.join(reversed(cycle))}", "inputs")
+
+
+class Network:
+    """Layers on images of one shape (D x H x W x C). Building it checks that everything fits."""
+
+    def __init__(self, layers: Sequence[Layer], shape: Shape, classes: int) -> None:
+        self.layers, self.shape, self.classes = breadth_first(layers), shape, classes
+        traced = self.lower(1, Weights())
+        self.parameters = traced.parameters
+        self.shapes = {name: tensor.shape[1:] for name, tensor in traced.outputs.items()}
+        self.flops: dict[str, int] = defaultdict(int)  # of each layer's forward pass, an image
+        for op in traced.ops:
+            self.flops[op.writes()[0].name] += multiply_flops(op)
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(parameter.count for parameter in self.parameters.values())
+
+    def lower(
+        self,
+        batch: int,
+        weights: Weights,
+        learning: Collection[str] | None = None,
+        unfold: bool = False,
+        input_gradient: bool = False,
+    ) -> Builder:
+        """`unfold` says that `Augment` makes the images, so they can take a handier layout."""
+        net = Builder((batch, *self.shape), self.classes, weights, learning)
+        if input_gradient:
+            net.needs_gradient.add(net.images)
+        net.outputs[DATA] = net.images
+        one_reader = sum(layer.inputs.count(DATA) for layer in self.layers) == 1
+        for layer in self.layers:
+            net.layer, net.may_unfold = layer.name, unfold and one_reader and DATA in layer.inputs
+            try:
+                net.outputs[layer.name] = layer.lower(
+                    net, *map(net.outputs.__getitem__, layer.inputs)
+                )
+            except ValueError as misfit:
+                raise NetworkError(layer, str(misfit)) from None
+            if len(net.ops) > MOST_OPERATIONS:
+                raise NetworkError(layer, f"the network passes {MOST_OPERATIONS:,} operations here")
+        return net
+
+    def initial_values(
+        self, seed: int, images: Callable[[], np.ndarray], names: Collection[str] | None = None
+    ) -> dict[str, np.ndarray]:
+        """Each parameter has a stream of its own, so that editing one layer changes no other."""
+        values = {}
+        for name in self.parameters if names is None else names:
+            rng, parameter = (
+                np.random.default_rng([seed, zlib.crc32(name.encode())]),
+                self.parameters[name],
+            )
+            values[name] = parameter.initialize(rng, parameter.shape, images).astype(np.float32)
+        return values

@@ -1,0 +1,67 @@
+"""What a network learns, and the buffers that hold it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from cudacnn.kernels.tensor import Arena, Real, Tensor
+from cudacnn.layers.options import Tuning
+
+Kind = Literal["weight", "bias", "scale", "statistic"]
+Shape = tuple[int, ...]
+
+# Given randomness, a shape and a way to get normalised training images.
+Initializer = Callable[[np.random.Generator, Shape, Callable[[], np.ndarray]], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """`shape` is PyTorch's, as checkpoints hold it; `factors` relates that to the kernels'."""
+
+    name: str
+    kind: Kind
+    shape: Shape
+    factors: Shape  # outputs, positions, inputs, taps
+    initialize: Initializer
+    tuning: Tuning
+    count: int  # fewer than its elements where connections are sparse
+    is_matrix: bool = False  # hidden and shared, so that Muon suits it
+
+    def to_stored(self, saved: np.ndarray, shape: Shape) -> np.ndarray:
+        return to_stored(saved, self.factors).reshape(shape)
+
+    def to_saved(self, stored: np.ndarray) -> np.ndarray:
+        outputs, positions, inputs, taps = self.factors
+        moved = stored.reshape(positions, taps, inputs, outputs).transpose(3, 0, 2, 1)
+        return np.ascontiguousarray(moved).reshape(self.shape)
+        return np.ascontiguousarray(moved).reshape((copies,) * (stored.ndim % 2) + self.shape)
+
+
+def to_stored(saved: np.ndarray, factors: Shape) -> np.ndarray:
+    return saved.reshape(factors).transpose(1, 3, 2, 0)
+
+
+class Weights:
+    """One tensor for each parameter, by name, and where products are in bf16 a narrow twin."""
+
+    def __init__(self, narrow: bool = False, prefix: str = "") -> None:
+        self.narrow, self.prefix = narrow, prefix
+        self.full: dict[str, Tensor] = {}
+        self.working: dict[str, Tensor] = {}
+
+    def declare(self, name: str, shape: Shape, padded: Shape) -> None:
+        if name not in self.full:
+            full = self.full[name] = Tensor(self.prefix + name, shape, Real.FULL, padded, kept=True)
+            self.working[name] = _twin(full, ":working", Real.WORKING) if self.narrow else full
+
+    def arena_like(self, suffix: str) -> Arena:
+        return Arena(_twin(tensor, suffix, Real.FULL) for tensor in self.full.values())
+
+    def tensors(self, names: Iterable[str]) -> set[Tensor]:
+        return {group[name] for name in names for group in (self.full, self.working)}
+
+
+def _twin(tensor: Tensor, suffix: str, width: Real) -> Tensor:
+    return Tensor(tensor.name + suffix, tensor.shape, width, tensor.padded, kept=True)

@@ -1,0 +1,121 @@
+"""All that training changes on the device, and its names in a checkpoint."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.backend import Backend
+from cudacnn.kernels.tensor import Arena, Real, Tensor
+from cudacnn.layers.network import Network
+from cudacnn.layers.options import Optimizer
+from cudacnn.layers.parameters import Weights
+
+
+@dataclass(frozen=True)
+class Learner:
+    """How one parameter learns. `group` is its row of the step's rates."""
+
+    optimizer: Optimizer
+    group: int
+    decay: float = 0.0
+
+
+class State:
+    """With no `learners`, it is just a model's weights. With `averaged`, the model that is tested
+    and saved is the moving average."""
+
+    def __init__(
+        self,
+        network: Network,
+        narrow: bool,
+        learners: Mapping[str, Learner] | None = None,
+        averaged: bool = False,
+        batches: int = 1,
+    ) -> None:
+        self.network, self.learners = network, learners or {}
+        self.casts: list[ops.Op] = []
+        self.trained, self.values, self.working = self._weights(narrow, "")
+        self.tested, self.average = self.trained, None
+        if averaged:
+            self.tested, self.average, _ = self._weights(narrow, "average/")
+        optimizers = {name: learner.optimizer for name, learner in self.learners.items()}
+        self.second = self.trained.arena_like(":second") if "adamw" in optimizers.values() else None
+        self.duals = {
+            name: Tensor(
+                f"{name}:duals",
+                (batches, *t.shape),
+                Real.FULL,
+                tuple(a + 1 for a in t.padded),
+                True,
+            )
+            for name, t in self.trained.full.items()
+            if optimizers.get(name) == "sdca"
+        }
+
+    def _weights(self, narrow: bool, prefix: str) -> tuple[Weights, Arena, Arena | None]:
+        weights = Weights(narrow, prefix)
+        self.network.lower(1, weights, unfold=True)
+        full, working = Arena(weights.full.values()), None
+        if narrow:
+            working = Arena(weights.working.values())
+            self.casts.append(ops.Cast(full, working))
+        return weights, full, working
+
+    @functools.cached_property
+    def gradients(self) -> Arena:
+        return self.trained.arena_like(":gradient")
+
+    @functools.cached_property
+    def first(self) -> Arena:
+        return self.trained.arena_like(":first")
+
+    def by_name(self, arena: Arena) -> dict[str, Tensor]:
+        return dict(zip(self.trained.full, arena.parts, strict=True))
+
+    def _saved(self) -> dict[str, tuple[str, Tensor]]:
+        """Each tensor that a checkpoint holds, with the parameter that it is shaped as.
+
+        What only resuming needs has a role after the parameter's name, as in `fc.weight:first`.
+        """
+        roles = {"": self.tested.full, ":unaveraged": self.trained.full if self.average else {}}
+        for role, arena, users in (
+            (":first", self.first, ("sgd", "nesterov", "adamw", "muon", "normalized")),
+            (":second", self.second, ("adamw",)),
+        ):
+            names = [name for name, learner in self.learners.items() if learner.optimizer in users]
+            parts = self.by_name(arena) if arena else {}
+            roles[role] = {name: parts[name] for name in names}
+        return {
+            name + role: (name, t) for role, named in roles.items() for name, t in named.items()
+        }
+
+    def upload(self, backend: Backend, arrays: Mapping[str, np.ndarray]) -> None:
+        """`arrays` has every parameter; what else it lacks starts afresh. Run `casts` next."""
+        parameters = self.network.parameters
+        for key, (name, tensor) in self._saved().items():
+            if key in arrays or tensor is self.trained.full[name]:
+                array = arrays.get(key, arrays[name])
+                backend.write(tensor, parameters[name].to_stored(array, tensor.shape))
+        for name, tensor in self.duals.items():
+            # SDCA keeps w = mean(duals) / decay.
+            fresh = [self.learners[name].decay * arrays[name]] * tensor.shape[0]
+            saved = arrays.get(f"{name}:duals", fresh)
+            rows = [parameters[name].to_stored(dual, tensor.shape[1:]) for dual in saved]
+            backend.write(tensor, np.stack(rows))
+
+    def download(self, backend: Backend) -> Callable[[], dict[str, np.ndarray]]:
+        """Queues a snapshot. The result finishes it, on any thread, while training goes on."""
+        parameters = self.network.parameters
+        reads = {key: (name, backend.read(t)) for key, (name, t) in self._saved().items()}
+        duals = {name: backend.read(tensor) for name, tensor in self.duals.items()}
+
+        def finish() -> dict[str, np.ndarray]:
+            arrays = {key: parameters[name].to_saved(read()) for key, (name, read) in reads.items()}
+            for name, read in duals.items():
+                arrays[f"{name}:duals"] = np.stack([parameters[name].to_saved(d) for d in read()])
+            return arrays
+
+        return finish

@@ -1,0 +1,163 @@
+"""The programs of a training step: next batch, augment, forward, loss, backward, update."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cudacnn.kernels import ops, records
+from cudacnn.kernels.tensor import Arena, Real, Tensor
+from cudacnn.layers.builder import Builder
+from cudacnn.layers.plan.fusion import fuse, hoist
+from cudacnn.layers.plan.gradients import Backward
+from cudacnn.layers.plan.inference import Source
+from cudacnn.layers.plan.state import Learner, State
+
+BUCKET_ELEMENTS = 1 << 21  # large enough to fill the links, small enough to start early
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    batch: int  # of one rank in one pass
+    slots: int = 2  # passes that the queues hold
+    views: int = 1
+    ranks: int = 1
+    accumulates: bool = False
+    smoothing: float = 0.0
+    clip: float | None = None
+    beta2: float = 0.999
+    muon_iterations: int = 5
+    muon_renormalize: bool = False
+    fused: bool = True
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The programs for one set of learning parameters. `prepare` runs once, at its start. Where
+    gradients accumulate, `step` is one pass and `update` follows the last; else it is empty."""
+
+    prepare: list[ops.Op]
+    step: list[ops.Op]
+    update: list[ops.Op] = field(default_factory=list)
+
+
+class TrainingPlan:
+    """The host fills rows of the `queues` and points `cursor` at the first. Each pass then takes
+    one row, and leaves one in each of the `head_logs` and `penalty_logs`."""
+
+    def __init__(self, state: State, source: Source, options: StepOptions) -> None:
+        self.state, self.source, self.options = state, source, options
+        groups = max((learner.group for learner in state.learners.values()), default=0) + 1
+        self.cursor = _kept("cursor", (1,), np.dtype(np.int32))
+        self.views = _kept("views", (options.batch, options.views), records.VIEW)
+        self.rates = _kept("rates", (groups,), records.RATE)
+        traced = state.network.lower(options.batch, state.trained, (), unfold=True)
+        currents = traced.step, traced.targets, self.views, self.rates
+        self.queues = tuple(
+            _kept(f"{t.name}:queue", (options.slots, *t.shape), t.dtype) for t in currents
+        )
+        self.head_logs = [_kept("loss", (options.slots, options.batch, 2)) for _ in traced.heads]
+        self.penalty_logs = [
+            _kept("penalty", (options.slots, p.x.channels)) for p in traced.penalties
+        ]
+        self.totals = state.trained.arena_like(":total") if options.accumulates else state.gradients
+
+    def phase(self, learning: Collection[str]) -> Phase:
+        state = self.state
+        net = state.network.lower(self.options.batch, state.trained, learning, unfold=True)
+        fixed = state.trained.tensors(state.network.parameters.keys() - set(learning))
+        once, passes = hoist(self._gradients(net), fixed)
+        prepare = [*state.casts[:1], *once]
+        learners = {name: state.learners[name] for name in state.learners if name in learning}
+        if not self.options.accumulates:
+            return Phase(
+                prepare, self._reduced(passes, learners) + self._update(learners, net.step)
+            )
+        passes.append(ops.Accumulate(state.gradients, self.totals, net.step))
+        return Phase(
+            prepare, passes, self._reduced([], learners) + self._update(learners, net.step)
+        )
+
+    def _gradients(self, net: Builder) -> list[ops.Op]:
+        options, state = self.options, self.state
+        forward = [
+            ops.NextBatch(
+                self.cursor, self.queues, (net.step, net.targets, self.views, self.rates)
+            ),
+            self.source(views=self.views, targets=net.targets, y=net.images, unfold=net.unfold),
+            *net.ops,
+        ]
+        for head, log in zip(net.heads, self.head_logs, strict=True):
+            d_logits = head.logits.like(f"{head.logits.name}:gradient", Real.WORKING)
+            tensors = head.logits, net.targets, net.step, d_logits, log
+            forward.append(ops.Loss(*tensors, head.loss, options.smoothing, head.weight))
+        for penalty, log in zip(net.penalties, self.penalty_logs, strict=True):
+            tensors = penalty.x, net.targets, net.step, penalty.x.like(penalty.x.name), log
+            forward.append(ops.SparsityPenalty(*tensors, penalty.target, penalty.weight))
+        if options.fused:
+            forward = fuse(forward, net.needs_gradient)
+        destinations = {
+            tensor: gradient
+            for name, gradient in state.by_name(state.gradients).items()
+            for tensor in state.trained.tensors([name])
+        }
+        backward = Backward(forward, net.needs_gradient, destinations).ops
+        return forward + (fuse(backward, ()) if options.fused else backward)
+
+    def _reduced(self, program: list[ops.Op], learning: Collection[str]) -> list[ops.Op]:
+        """Sums each bucket of gradients over the ranks as soon as the last of it is written."""
+        if self.options.ranks == 1:
+            return program
+        finished = {tensor: index for index, op in enumerate(program) for tensor in op.writes()}
+        buckets: list[list[Tensor]] = [[]]
+        for name, part in reversed(self.state.by_name(self.totals).items()):
+            is_small = self.state.network.parameters[name].kind != "weight"
+            if name in learning or (is_small and buckets[-1]):
+                buckets[-1].insert(0, part)
+            if buckets[-1] and (
+                sum(t.size for t in buckets[-1]) >= BUCKET_ELEMENTS or part is not buckets[-1][0]
+            ):
+                buckets.append([])
+        timed = [(index + 0.0, op) for index, op in enumerate(program)]
+        for bucket in filter(None, buckets):
+            ready = max(finished.get(part, -1) for part in bucket)
+            timed.append((ready + 0.5, ops.AllReduce(tuple(bucket))))
+        return [op for _, op in sorted(timed, key=lambda pair: pair[0])]
+
+    def _update(self, learners: Mapping[str, Learner], step: Tensor) -> list[ops.Op]:
+        state, options = self.state, self.options
+        gradients, velocities = state.by_name(self.totals), state.by_name(state.first)
+        program: list[ops.Op] = []
+        if any(learner.optimizer == "normalized" for learner in learners.values()):
+            program.append(ops.LimitNorm(self.totals, 1.0, exactly=True))
+        if options.clip:
+            program.append(ops.LimitNorm(self.totals, options.clip))
+        matrices, rules = [], dict.fromkeys(gradients, ops.Rule())
+        for name, learner in learners.items():
+            group, decay = learner.group, learner.decay
+            match learner.optimizer:
+                case "muon":
+                    tensors = state.trained.full[name], gradients[name], velocities[name]
+                    matrices.append(ops.MuonMatrix(*tensors, group, options.muon_renormalize))
+                    rules[name] = ops.Rule("descend", group, decay)
+                case "sdca":
+                    duals = state.duals[name]
+                    pull = decay * duals.shape[0]
+                    program.append(
+                        ops.DualStep(gradients[name], duals, step, self.rates, group, pull)
+                    )
+                    rules[name] = ops.Rule("descend", group)
+                case "normalized":
+                    rules[name] = ops.Rule("sgd", group, decay)
+                case kind:
+                    rules[name] = ops.Rule(kind, group, decay, options.beta2)
+        if matrices:
+            program.append(ops.Orthogonalize(tuple(matrices), self.rates, options.muon_iterations))
+        arenas: tuple[Arena, Arena, Arena | None, Arena, Arena | None, Arena | None] = (
+            self.totals, state.values, state.working, state.first, state.second, state.average
+        )  # fmt: skip
+        return [*program, ops.Update(tuple(rules.values()), self.rates, step, *arenas)]
+
+
+def _kept(name: str, shape: tuple[int, ...], dtype: Real | np.dtype = Real.FULL) -> Tensor:
+    return Tensor(name, shape, dtype, (), kept=True)

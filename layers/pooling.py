@@ -1,0 +1,37 @@
+"""Pooling, which at stride 1 is a maximum or mean filter."""
+
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.tensor import Tensor
+from cudacnn.layers.base import Activated
+from cudacnn.layers.builder import Builder
+from cudacnn.layers.geometry import slide
+from cudacnn.layers.options import Margins, Sizes, idle
+
+
+class Pooling(Activated):
+    mode: Literal["max", "average", "min", "sum"] = "max"
+    size: Sizes = 2
+    stride: Sizes | None = None
+    padding: Margins | Literal["same", "valid"] = 0
+    dilation: Sizes = 1
+    ceil: bool = False
+    whole: bool = Field(False, alias="global")
+
+    def idle_keys(self) -> dict[str, str]:
+        window = "size", "stride", "padding", "dilation", "ceil"
+        return super().idle_keys() | idle(self.whole, "when the pooling is global", *window)
+
+    def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
+        size = x.shape[1:4] if self.whole else self.size
+        window, grid = slide(x, size, self.stride or size, self.padding, self.dilation, self.ceil)
+        for axis, length in enumerate(x.shape[1:4]):
+            starts = np.arange(grid[axis]) * window.stride[axis] - window.padding[axis]
+            first_inside = np.maximum(starts, starts % window.dilation[axis])
+            if (first_inside >= np.minimum(length, starts + window.span[axis])).any():
+                raise ValueError("with this padding, some windows would hold no pixel")
+        return self.activate(net, net.pool(x, ops.Pooling(self.mode, window), grid))

@@ -1,0 +1,94 @@
+"""Layers that read a feature map's rows or columns as a sequence, unrolled into plain operations.
+
+Gates and weights are ordered as in PyTorch.
+"""
+
+from typing import Literal
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.tensor import Tensor
+from cudacnn.layers import initializers, moves
+from cudacnn.layers.base import Weighted
+from cudacnn.layers.builder import Builder
+from cudacnn.layers.options import Count
+
+LONGEST_SEQUENCE = 512
+
+
+class Recurrent(Weighted):
+    units: Count
+    along: Literal["rows", "columns"] = "rows"
+    output: Literal["last", "sequence"] = "last"
+    init: initializers.Scheme = "xavier"
+
+    def unroll(self, net: Builder, x: Tensor, gates: int) -> Tensor:
+        axis = 2 if self.along == "rows" else 3
+        if (length := x.shape[axis]) > LONGEST_SEQUENCE:
+            raise ValueError(
+                f"its input has {length} {self.along}; the limit is {LONGEST_SEQUENCE}"
+            )
+        outputs: list[Tensor] = []
+        for index in range(length):
+            item = net.rearrange([x], moves.Slice(axis, index, index + 1), moves.FLATTEN)
+            fresh = self._project(net, item, gates, "ih")
+            if not outputs:
+                hidden = cell = net.merge(self.part(net, fresh, 0), None, weights=(0, 0))
+            hidden, cell = self.advance(net, fresh, self._project(net, hidden, gates, "hh"), cell)
+            outputs.append(hidden)
+        return hidden if self.output == "last" else net.rearrange(outputs, moves.Concat(axis))
+
+    def advance(
+        self, net: Builder, fresh: Tensor, carried: Tensor, cell: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The next output and cell, from the projections of the input and of the last output."""
+        raise NotImplementedError
+
+    def part(self, net: Builder, gates: Tensor, index: int) -> Tensor:
+        return net.rearrange([gates], moves.Slice(0, index * self.units, (index + 1) * self.units))
+
+    def _project(self, net: Builder, x: Tensor, gates: int, role: str) -> Tensor:
+        shape = (gates * self.units, x.channels)
+        weights = net.filters(self.weight(shape, (shape[0], 1, shape[1], 1), f"weight_{role}"))
+        return net.conv(x, weights, self.declare_bias(net, shape[:1], f"bias_{role}"), ops.Window())
+
+
+class LSTM(Recurrent):
+    peepholes: bool = False
+
+    def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
+        return self.unroll(net, x, gates=4)
+
+    def advance(
+        self, net: Builder, fresh: Tensor, carried: Tensor, cell: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        gates = net.add(carried, fresh)
+
+        def gate(index: int, role: str, cell: Tensor) -> Tensor:
+            total = self.part(net, gates, index)
+            if self.peepholes:
+                peephole = self.vector(role, "weight", (self.units,), initializers.filled(0))
+                weights = net.filters(peephole, self.units)
+                total = net.add(
+                    net.conv(cell, weights, None, ops.Window(), groups=self.units), total
+                )
+            return net.apply(total, "sigmoid")
+
+        candidate = net.apply(self.part(net, gates, 2), "tanh")
+        written = net.merge(gate(0, "weight_ci", cell), candidate, "product")
+        cell = net.add(written, net.merge(gate(1, "weight_cf", cell), cell, "product"))
+        return net.merge(gate(3, "weight_co", cell), net.apply(cell, "tanh"), "product"), cell
+
+
+class GRU(Recurrent):
+    def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
+        return self.unroll(net, x, gates=3)
+
+    def advance(
+        self, net: Builder, fresh: Tensor, carried: Tensor, cell: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        gates = net.apply(net.add(fresh, carried), "sigmoid")
+        recalled = net.merge(self.part(net, gates, 0), self.part(net, carried, 2), "product")
+        candidate = net.apply(net.add(self.part(net, fresh, 2), recalled), "tanh")
+        change = net.merge(cell, candidate, weights=(1, -1))
+        hidden = net.add(candidate, net.merge(self.part(net, gates, 1), change, "product"))
+        return hidden, hidden
