@@ -24,6 +24,12 @@ def listed(*numbers: int) -> str:
     return ",".join(map(str, numbers))
 
 
+def axis_defines(*triples: tuple[int, ...]) -> dict[str, str]:
+    """DEPTH_AXIS lists the first number of each triple, and so on."""
+    names = ("DEPTH_AXIS", "HEIGHT_AXIS", "WIDTH_AXIS")
+    return {name: listed(*numbers) for name, *numbers in zip(names, *triples, strict=True)}
+
+
 def flat_launch(
     file: str, kernel: str, defines: Defines, count: int, *arguments: Argument
 ) -> Launch:

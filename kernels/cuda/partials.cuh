@@ -7,6 +7,11 @@
 #include "numbers.cuh"
 #include "reduce.cuh"
 
+#ifndef PARTS  // a kernel that only shares its file with those that sum
+#define PARTS 1
+#define SLICES 1
+#endif
+
 constexpr int PADDED = 8 * ceil_div(CHANNELS, 8);
 
 struct Totals { double plain, products; };

@@ -6,7 +6,7 @@ from dataclasses import replace
 from cudacnn.kernels.cuda.columns import columns
 from cudacnn.kernels.cuda.functions import function_defines
 from cudacnn.kernels.cuda.launch import Call, Target, calls, ceil_div, stored_size
-from cudacnn.kernels.cuda.packs import PACK, THREADS, Defines, element_types, listed
+from cudacnn.kernels.cuda.packs import PACK, THREADS, Defines, axis_defines, element_types
 from cudacnn.kernels.cuda.partials import finish
 from cudacnn.kernels.cuda.statistics import finish_statistics
 from cudacnn.kernels.ops import IDENTITY, OPEN_GATE, Pointwise, PointwiseGradient, Pooling, Window
@@ -101,12 +101,8 @@ def _slope_is_cheaper_from_x(op: PointwiseGradient) -> bool:
 def _pooling_defines(pooling: Pooling, x: Tensor, y: Tensor) -> Defines:
     window = pooling.window
     geometry = (window.size, window.stride, window.padding, window.dilation)
-    axes = zip(x.shape[1:4], y.shape[1:4], *geometry, strict=True)
     return {
+        **axis_defines(x.shape[1:4], y.shape[1:4], *geometry),
         "POOLING": pooling.mode,
         "WINNER_TYPE": "int" if window.taps > 256 else "u8",
-        **{
-            f"{name}_AXIS": listed(*axis)
-            for name, axis in zip(("DEPTH", "HEIGHT", "WIDTH"), axes, strict=True)
-        },
     }

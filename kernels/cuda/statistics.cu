@@ -22,7 +22,8 @@ finish_statistics(const float* __restrict__ partials, const Step* __restrict__ s
   const Totals totals = totals_of(partials);
   if (threadIdx.x >= 8) return;
   const double each = 1.0 / max(count, 1), mean = totals.plain * each;
-  const float spread = totals.products * each - mean * mean, variance = spread < 0 ? 0 : spread;
+  const float spread = totals.products * each - mean * mean;
+  const float variance = spread < 0 || count == 1 ? 0 : spread;  // where only rounding is left
   write_map(c, mean, variance, epsilon, gamma, beta, inverse_std, scale, shift);
   batch_mean[c] = mean;
   if (count < 2) return;

@@ -37,7 +37,7 @@ def finish_statistics(op: Statistics, partials: Tensor, target: Target) -> list[
 
 @calls.register
 def _frozen_statistics(op: FrozenStatistics, target: Target) -> list[Call]:
-    defines = {"CHANNELS": op.scale.channels, "PARTS": 1, "SLICES": 1}
+    defines = {"CHANNELS": op.scale.channels}
     tensors = (op.gamma, op.beta, op.mean, op.variance, op.inverse_std, op.scale, op.shift)
     count, epsilon = stored_size(op.scale), np.float32(op.epsilon)
     return [flat_launch("statistics.cu", "frozen_statistics", defines, count, *tensors, epsilon)]

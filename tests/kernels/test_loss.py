@@ -5,7 +5,15 @@ import pytest
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real
-from tests.kernels.samples import maps, normal, quickly_bf16, step_of, targets_of, unpadded
+from tests.kernels.samples import (
+    generator,
+    maps,
+    normal,
+    quickly_bf16,
+    step_of,
+    targets_of,
+    unpadded,
+)
 
 
 def loss_of(count, classes, **options):
@@ -30,3 +38,12 @@ def test_cross_entropy(check, classes):
 @quickly_bf16
 def test_squared_error(check):
     check(*loss_of(4, 11, kind="mse", smoothing=0.1))
+
+
+@quickly_bf16
+@pytest.mark.parametrize("live", [3, 0])
+def test_sparsity_penalty(check, live):
+    x, log = maps("x", (4, 3, 5, 11)), unpadded("log", (3, 11))
+    targets = targets_of(4, weights=[0.2, 0.05])
+    op = ops.SparsityPenalty(x, targets, step_of(live=live, slot=2), x.like("dx"), log, 0.1, 3.0)
+    check([op], {x: generator(x).random(x.shape)} | normal(log))

@@ -9,7 +9,9 @@ from cudacnn.kernels.ops import Pooling, Rule, Window
 from tests.kernels.harness import TARGETS
 from tests.kernels.samples import require_registers_only, step_of
 from tests.kernels.test_augment import augment_of
+from tests.kernels.test_fourier import IMAGES, fft_conv_of
 from tests.kernels.test_loss import loss_of
+from tests.kernels.test_mix_weights import mixing_of
 from tests.kernels.test_movement import concatenation, next_batch_of
 from tests.kernels.test_pointwise import (
     GELU,
@@ -20,6 +22,7 @@ from tests.kernels.test_pointwise import (
     layer,
     statistics_of,
 )
+from tests.kernels.test_response_norm import response_norm_of
 from tests.kernels.test_update import update_of
 
 H100 = next(target for target in TARGETS if (target.capability, target.tier) == (90, "mma"))
@@ -54,6 +57,9 @@ PROGRAMS = {
     "loss": lambda: loss_of(256, 1000)[0],
     "update": lambda: [update_of((Rule("adamw"),) * 3, averages=True)[0]],
     "gather": lambda: [concatenation((5, 8, 3))],
+    "response norm": lambda: response_norm_of((128, 12, 12, 64), 5),
+    "mixing": lambda: mixing_of(learned=True)[0],
+    "fourier": lambda: fft_conv_of(*IMAGES)[0],
 }
 
 
