@@ -46,7 +46,7 @@ def measure(folder: Path) -> str:
 
 
 def main() -> None:
-    print("| Photos | Pixels | First load | Later loads | A shuffled epoch | Peak memory |")
+    print("| Photos | Pixels | First load | Later loads | Reading a shuffled epoch | Peak memory |")
     print("|---|---|---|---|---|---|")
     for count in map(int, sys.argv[1:] or (10_000, 100_000)):
         with tempfile.TemporaryDirectory() as scratch:
