@@ -45,8 +45,17 @@ struct Column {
 struct ColumnSums {
   Pack plain = {}, products = {};
 
+  // These select rather than branch: the compiler would sink a row's loads into its branch.
   DEVICE void add(bool counts, const Pack& values, const Pack& factors) {
-    if (counts) FOR_PACK(k) plain[k] += values[k], products[k] += values[k] * factors[k];
+    FOR_PACK(k) {
+      const float value = counts ? values[k] : 0;
+      plain[k] += value, products[k] += value * factors[k];
+    }
+  }
+
+  DEVICE void add_moments(bool counts, Pack values) {
+    FOR_PACK(k) values[k] = counts ? values[k] : 0;  // an image that is not live may hold NaN
+    add(true, values, values);
   }
 
   // Writes this block's part of gridDim.y x 2 x PADDED.

@@ -13,7 +13,7 @@ constexpr float TANH_HEIGHT = 1.7159f, TANH_RATE = 2.0f / 3;
 constexpr float KEEP_RATE = 1 - DROPOUT_RATE;
 
 DEVICE float logistic(float x) { return __fdividef(1, 1 + __expf(-x)); }
-DEVICE float normal_density(float x) { return 0.39894228f * __expf(-0.5f * x * x); }
+DEVICE float normal_density(float x) { return exp2f(-0.72134752f * x * x - 1.32574806f); }  // base 2, as the GPU has it
 
 // Abramowitz and Stegun's 26.2.17, good to 1e-7. Unlike erff, it shares its exponential with
 // the density that gelu's slope needs too.

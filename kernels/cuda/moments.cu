@@ -12,7 +12,7 @@ moments(const X_TYPE* __restrict__ x, const Step* __restrict__ step, float* __re
     FOR_ROWS(u) values[u] = load_pack(x + column.at(column.row(tile, u).index));
     FOR_ROWS(u) {
       const Row row = column.row(tile, u);
-      sums.add(row.own && row.index < live_rows, values[u], values[u]);
+      sums.add_moments(row.own && row.index < live_rows, values[u]);
     }
   }
   sums.write(partials);

@@ -52,8 +52,8 @@ DEVICE void store(Absent*, float) {}
 DEVICE Pack load_pack(const Absent*) { return {}; }
 DEVICE void store_pack(Absent*, const Pack&) {}
 
-// What a load from `to` would give after a store there.
-template <class T> DEVICE Pack as_stored(const T* to, const Pack& p) {
+// What a load would give after a store through such a pointer.
+template <class T> DEVICE Pack as_stored(const T*, const Pack& p) {
   alignas(16) T stored[8];
   store_pack(stored, p);
   return load_pack(stored);

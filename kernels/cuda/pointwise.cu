@@ -94,10 +94,7 @@ pointwise(const X_TYPE* __restrict__ x, const SCALE_TYPE* __restrict__ scales,
       }
       store_pack(y + column.at(row.index), values);
       if (KEEPS_WINNERS) *(Winners*)(winners + column.at(row.index)) = won;
-      if (MOMENTS) {
-        values = as_stored(y, values);
-        moments.add(row.own && row.index < live_rows, values, values);
-      }
+      if (MOMENTS) moments.add_moments(row.own && row.index < live_rows, as_stored(y, values));
     }
   }
   if constexpr (MOMENTS) moments.write(partials);

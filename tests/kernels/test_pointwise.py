@@ -11,7 +11,7 @@ from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.ops import IDENTITY, Function, Gate, Pooling, Window
 from cudacnn.kernels.tensor import Real
 from tests.emulator import CARD, cuda_backend
-from tests.kernels.harness import BF16_ROUNDING, FP32_SUMS, TARGETS, compare
+from tests.kernels.harness import BF16_ROUNDING, FP32_SUMS, TARGETS, bank_conflicts, compare
 from tests.kernels.samples import (
     both_widths,
     maps,
@@ -145,6 +145,15 @@ def test_batch_norm_with_a_residual(check, function):
     check(program, inputs, noise={program[-1].dx: BF16_ROUNDING})  # made from the stored d_addend
 
 
+def test_an_addend_that_needs_no_gradient_still_counts_in_the_slope():
+    (*forward, backward), inputs = batch_norm((4, 3, 5, 21), 3, function=RELU, residual=True)
+    compare([*forward, replace(backward, addend=None, d_addend=None)], inputs)
+
+
+def test_sums_have_no_bank_conflicts():
+    assert not any(bank_conflicts(*batch_norm((4, 8, 8, 64), 3, function=RELU)).values())
+
+
 @pytest.mark.parametrize("tier", ["plain", "mma"])
 def test_blocks_that_sweep_several_unrolled_tiles(tier):
     program, inputs = batch_norm((9, 11, 9, 120), 7, function=RELU)
@@ -199,8 +208,9 @@ def test_moments_are_those_of_the_stored_values():
 def test_statistics_of_one_value_leave_the_running_ones(check):
     x = maps("x", (3, 5))
     statistics = statistics_of(x, step_of(live=1))
-    inputs = channel_inputs(statistics)
-    check([statistics], inputs | normal(x))
+    inputs = channel_inputs(statistics) | normal(x)
+    inputs[x][1:] = np.nan  # in images that are not live
+    check([statistics], inputs)
 
 
 def test_thousands_of_partial_sums_are_folded_first():
