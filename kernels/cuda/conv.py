@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from cudacnn.kernels.cuda import hopper, tiles
 from cudacnn.kernels.cuda.conv_geometry import DIRECT_THREADS, group_defines
 from cudacnn.kernels.cuda.conv_pass import Pass
 from cudacnn.kernels.cuda.launch import CHANNEL_MULTIPLE, Call, Launch, Target, calls, ceil_div
 from cudacnn.kernels.cuda.statistics import finish_statistics, statistics_calls
-from cudacnn.kernels.cuda.tiles import Product, choose_tile
+from cudacnn.kernels.cuda.tiles import Product, Tile
 from cudacnn.kernels.ops import Conv, ConvInputGradient
 from cudacnn.kernels.tensor import Tensor
 
@@ -38,27 +39,62 @@ def _dense(work: Pass, target: Target) -> tuple[Launch, Tensor | None]:
     geometry = work.geometry.flattened()
     work = replace(work, geometry=geometry)
     depth = ceil_div(geometry.taps * geometry.source_channels, geometry.classes)
-    product = Product(geometry.pixels, geometry.columns, depth, geometry.classes)
-    tile = choose_tile(product, target)
+    product = Product(
+        geometry.pixels, geometry.columns, depth, geometry.classes, work.slab_width(target)
+    )
+    tile = tiles.choose_tile(product, target)
+    if hopper.suits(geometry, target):
+        blocked = replace(product, depth=ceil_div(hopper.blocked_depth(geometry), geometry.classes))
+        rival = hopper.conv_tile(blocked, target)
+        if rival.cycles(blocked, target) < tile.cycles(product, target):
+            return _by_tma(work, blocked, rival, target)
+    return _by_threads(work, product, tile, target)
 
+
+def _by_threads(
+    work: Pass, product: Product, tile: Tile, target: Target
+) -> tuple[Launch, Tensor | None]:
     walkers = ceil_div(product.rows, tile.m)
     teams = tile.count(product) // walkers
     if work.step and tile.split.parts == 1:  # one wave of blocks leaves few moments to add up
-        places = max(tile.resident * target.multiprocessors // teams, 1)
-        walkers = min(walkers, places)
+        walkers = min(walkers, max(tile.resident * target.multiprocessors // teams, 1))
     moments = work.moments(walkers * tile.warps_m)
-    launch = Launch(
+    partials, counters = tile.split_arguments(product)
+    return Launch(
         "conv.cu",
         "conv",
         work.defines(target) | tile.defines(target) | {"WALKERS": walkers},
         (walkers * teams, tile.split.parts),
-        (32 * tile.warps,),
-        (work.source, work.weights, *work.epilogue, work.step, moments,
-         *tile.split_arguments(product)),
-        max(tile.ring_bytes(target), tile.slab_bytes(work.slab_width(target))),
+        (tile.threads,),
+        (work.source, work.weights, *work.epilogue, work.step, moments, partials, counters),
+        tile.shared_bytes(product, target),
         work.flops,
-    )  # fmt: skip
-    return launch, moments
+    ), moments
+
+
+def _by_tma(
+    work: Pass, product: Product, tile: Tile, target: Target
+) -> tuple[Launch, Tensor | None]:
+    geometry = work.geometry
+    column_tiles = ceil_div(geometry.columns, tile.n)
+    jobs = ceil_div(geometry.pixels, tile.m) * geometry.classes
+    places = tile.resident * target.multiprocessors // column_tiles
+    walkers = hopper.walkers(jobs, places, geometry.classes)
+    moments = work.moments(walkers * tile.warps)
+    source, corner = hopper.windows(geometry, work.source, tile.m)
+    weights = hopper.blocks(
+        work.weights, geometry.taps, geometry.in_channels, geometry.out_channels
+    )
+    return Launch(
+        "conv_hopper.cu",
+        "conv_hopper",
+        work.defines(target) | tile.defines(target) | corner | {"WALKERS": walkers},
+        (walkers * column_tiles,),
+        (tile.threads,),
+        (source, weights, *work.epilogue, work.step, moments),
+        tile.shared_bytes(product, target),
+        work.flops,
+    ), moments
 
 
 def _direct(work: Pass, x: Tensor, y: Tensor, groups: int, target: Target) -> Launch:

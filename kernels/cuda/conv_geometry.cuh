@@ -32,11 +32,12 @@ template <int In, int Out, int Size, int Stride, int Padding, int Dilation> stru
   u32 reciprocal = 0;
 
   DEVICE Axis(u32 index) : phase(index % CLASSES) {
-    if (CLASSES == 1) return;
-    while (first < TAP_STEP && (phase + Padding - first * Dilation) % Stride) ++first;
-    taps = first < TAP_STEP ? ceil_div(Size - first, TAP_STEP) : 0;
-    origin = (phase + Padding - first * Dilation) / Stride;
-    reciprocal = (1u << 31) / max(taps, 1) + 1;
+    if constexpr (CLASSES > 1) {
+      while (first < TAP_STEP && (phase + Padding - first * Dilation) % Stride) ++first;
+      taps = first < TAP_STEP ? ceil_div(Size - first, TAP_STEP) : 0;
+      origin = (phase + Padding - first * Dilation) / Stride;
+      reciprocal = (1u << 31) / max(taps, 1) + 1;
+    }
   }
 
   // Takes this axis's digit off a tap's number.

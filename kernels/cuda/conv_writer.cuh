@@ -25,9 +25,8 @@ template <int Blocks, int RowStep, int Columns> struct Writer {
 
   // Brings what the epilogue reads into L2 while the sums are made.
   DEVICE void prefetch(const PixelClass& pixels, int first_pixel) const {
-    if (!ADDED && !GATED) return;
 #pragma unroll
-    for (int i = lane(); i < 16 * Blocks * PANELS; i += 32) {
+    for (int i = lane(); i < (ADDED || GATED) * 16 * Blocks * PANELS; i += 32) {
       const int row = i / PANELS, left = first_column + i % PANELS * WIDTH;
       const int pixel = pixels.destination(first_pixel + row / 16 * RowStep + row % 16);
       if (pixel < 0 || left >= COLUMNS) continue;
@@ -49,16 +48,15 @@ template <int Blocks, int RowStep, int Columns> struct Writer {
 
   // Stores this lane's pack of a row of the slab, and returns it as stored.
   DEVICE Pack store_row(int row, u32 at, const Epilogue::Affine& affine, const Epilogue::Inputs& inputs) const {
-    alignas(16) OUTPUT stored[8];
     if (BARE) {
-      *(uint4*)(epilogue.output + at) = *(uint4*)stored = *(const uint4*)cell(row, lane() % PACKS, 0);
-    } else {
-      const float4 a = *(const float4*)cell(row, lane() % PACKS, 0), b = *(const float4*)cell(row, lane() % PACKS, 1);
-      const Pack values = epilogue.finish({{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}, at, affine, inputs);
-      store_pack(epilogue.output + at, values);
-      store_pack(stored, values);
+      const uint4 rounded = *(const uint4*)cell(row, lane() % PACKS, 0);
+      *(uint4*)(epilogue.output + at) = rounded;
+      return load_pack((const bf16*)&rounded);
     }
-    return load_pack(stored);
+    const float4 a = *(const float4*)cell(row, lane() % PACKS, 0), b = *(const float4*)cell(row, lane() % PACKS, 1);
+    const Pack values = epilogue.finish({{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}, at, affine, inputs);
+    store_pack(epilogue.output + at, values);
+    return as_stored(epilogue.output, values);
   }
 
   DEVICE void write(const float (&sums)[Blocks][Columns / 2], const PixelClass& pixels, int first_pixel) {
@@ -82,9 +80,7 @@ template <int Blocks, int RowStep, int Columns> struct Writer {
         for (int pass = 0; pass < PASSES; ++pass) {
           if (at[pass] < 0) continue;
           const Pack stored = store_row(pass * PASS_ROWS + lane() / PACKS, at[pass], affine, inputs[pass]);
-          if (!MOMENTS || at[pass] >= live_size) continue;
-#pragma unroll
-          for (int i = 0; i < 8; ++i) total[i] += stored[i], squares[i] += stored[i] * stored[i];
+          if (MOMENTS && at[pass] < live_size) FOR_PACK(i) total[i] += stored[i], squares[i] += stored[i] * stored[i];
         }
       }
       if (MOMENTS) fold(moments[panel], total, squares);

@@ -148,4 +148,5 @@ template <class A, class B, class Fill> DEVICE void multiply(Sums& sums, int beg
       if (step == 0) start(slice + STAGES - 1, spare);
     }
   }
+  __syncthreads();  // the last step loaded fragments that nothing uses
 }

@@ -16,6 +16,7 @@ from cudacnn.kernels.cuda.launch import Target, ceil_div
 from cudacnn.kernels.tensor import Real, Tensor
 
 LATENCY = 800  # of a load that misses L1
+BARRIER_CYCLES = 40
 L2_BYTES, SHARED_BYTES = 40, 128  # a cycle, for each multiprocessor
 RESERVED_BYTES = 1024  # of shared memory, that the driver takes for each block
 MOST_FAN_IN = 8
@@ -34,12 +35,16 @@ MMA_SHAPES = (
 
 @dataclass(frozen=True)
 class Product:
-    """`count` products of rows x depth by depth x columns."""
+    """`count` products of rows x depth by depth x columns.
+
+    `slab_width` is the bytes of a sum in conv_writer.cuh's slabs, or 0 where none are used.
+    """
 
     rows: int
     columns: int
     depth: int
     count: int = 1
+    slab_width: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,15 +93,21 @@ class Tile:
     def warps(self) -> int:
         return self.warps_m * self.warps_n
 
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
     def count(self, product: Product) -> int:
         return ceil_div(product.rows, self.m) * ceil_div(product.columns, self.n) * product.count
+
+    def shared_bytes(self, product: Product, target: Target) -> int:
+        return max(self.ring_bytes(target), self.slab_bytes(product))
 
     def ring_bytes(self, target: Target) -> int:
         return self.stages * (self.m + self.n) * self.k * element_bytes(target)
 
-    def slab_bytes(self, width: int) -> int:
-        """What conv_writer.cuh needs, for sums of `width` bytes."""
-        return self.warps * 16 * min(self.n // self.warps_n, 64) * width
+    def slab_bytes(self, product: Product) -> int:
+        return self.warps * 16 * min(self.n // self.warps_n, 64) * product.slab_width
 
     def split_arguments(self, product: Product) -> tuple[Tensor | None, Tensor | None]:
         tiles = self.count(product)
@@ -114,6 +125,28 @@ class Tile:
             "RESIDENT": self.resident,
             **self.split.defines(),
         }
+
+    def ending_cycles(self, product: Product) -> float:
+        """To send the sums through the epilogue, or off as a part of a split."""
+        width = 8 if self.split.parts > 1 else 2 + max(product.slab_width, 2)
+        return self.m * self.n * width / L2_BYTES
+
+    def cycles(self, product: Product, target: Target) -> float:
+        sums, line = self.m * self.n, self.k * element_bytes(target)
+        copied = (self.m + self.n) * line
+        read = (self.m * self.warps_n + self.n * self.warps_m) * line
+        units = sums * self.k / _products_a_cycle(target), (copied + read) / SHARED_BYTES
+        # The units overlap, but never perfectly.
+        a_slice = math.hypot(*units, copied / L2_BYTES) + BARRIER_CYCLES
+        slices = ceil_div(ceil_div(product.depth, self.k), self.split.parts)
+        waiting = max(LATENCY / (self.stages - 1) - a_slice, a_slice / self.warps)
+        busy = slices * a_slice + self.ending_cycles(product) / 2
+        stalled = 2 * LATENCY + slices * waiting + self.ending_cycles(product)
+        blocks = ceil_div(self.count(product) * self.split.parts, target.multiprocessors)
+        together = min(blocks, self.resident)  # they fill each other's stalls
+        waves = ceil_div(blocks, together)
+        working = max(blocks * busy + waves * stalled / together, waves * (busy + stalled))
+        return working + self.split.cycles(sums)
 
 
 def element_bytes(target: Target) -> int:
@@ -133,10 +166,9 @@ def splits(tiles: int, slices: int, places: int) -> list[Split]:
 
 
 @functools.cache
-def choose_tile(product: Product, target: Target, may_split: bool = True) -> Tile:
+def choose_tile(product: Product, target: Target) -> Tile:
     """For gemm.cuh."""
-    tiles = (tile for tile in _candidates(product, target) if may_split or tile.split.parts == 1)
-    return min(tiles, key=lambda tile: _cycles(tile, product, target))
+    return min(_candidates(product, target), key=lambda tile: tile.cycles(product, target))
 
 
 def _candidates(product: Product, target: Target) -> Iterator[Tile]:
@@ -161,23 +193,3 @@ def _products_a_cycle(target: Target) -> int:
     if target.tier == "plain":
         return 64
     return {80: 1024, 90: 2048, 100: 2048}.get(target.capability, 256)
-
-
-def _cycles(tile: Tile, product: Product, target: Target) -> float:
-    sums, line = tile.m * tile.n, tile.k * element_bytes(target)
-    copied = (tile.m + tile.n) * line
-    read = (tile.m * tile.warps_n + tile.n * tile.warps_m) * line
-    units = sums * tile.k / _products_a_cycle(target), (copied + read) / SHARED_BYTES
-    # The units overlap, but never perfectly, and each slice has its barrier.
-    a_slice = math.hypot(*units, copied / L2_BYTES) + 40
-    slices = ceil_div(ceil_div(product.depth, tile.k), tile.split.parts)
-    ending = sums * (2 if tile.split.parts == 1 else 8) / L2_BYTES
-    busy = slices * a_slice + ending
-    stalled = 2 * LATENCY + slices * max(
-        LATENCY / (tile.stages - 1) - a_slice, a_slice / tile.warps
-    )
-    blocks = ceil_div(tile.count(product) * tile.split.parts, target.multiprocessors)
-    together = min(blocks, tile.resident)  # they fill each other's stalls
-    waves = ceil_div(blocks, together)
-    working = max(blocks * busy + waves * stalled / together, waves * (busy + stalled))
-    return working + tile.split.cycles(sums)

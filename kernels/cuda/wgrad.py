@@ -1,8 +1,12 @@
 """Launches convolutions' weight and bias gradients."""
 
+from dataclasses import replace
+
+from cudacnn.kernels.cuda import hopper, tiles
 from cudacnn.kernels.cuda.conv_geometry import DIRECT_THREADS, Defines, Geometry, group_defines
 from cudacnn.kernels.cuda.launch import (
     CHANNEL_MULTIPLE,
+    Argument,
     Call,
     Launch,
     Target,
@@ -10,7 +14,7 @@ from cudacnn.kernels.cuda.launch import (
     ceil_div,
     stored_shape,
 )
-from cudacnn.kernels.cuda.tiles import Product, Split, choose_tile
+from cudacnn.kernels.cuda.tiles import Product, Split
 from cudacnn.kernels.ops import ConvWeightGradient, multiply_flops
 
 DIRECT_RESIDENT = 8  # blocks a multiprocessor
@@ -41,15 +45,24 @@ def _dense(
     op: ConvWeightGradient, geometry: Geometry, rows: int, defines: Defines, target: Target
 ) -> Launch:
     product = Product(rows, geometry.out_channels, geometry.pixels)
-    tile = choose_tile(product, target)
+    tile = tiles.choose_tile(product, target)
+    kernel = "wgrad"
+    operands: tuple[Argument, Argument] = op.x, op.dy
+    if op.d_weights and hopper.suits(geometry, target):
+        blocked = replace(product, rows=hopper.blocked_depth(geometry) + (op.d_bias is not None))
+        rival = hopper.wgrad_tile(blocked, target)
+        if rival.cycles(blocked, target) < tile.cycles(product, target):
+            windows, corner = hopper.windows(geometry, op.x, hopper.BLOCK)
+            operands = windows, hopper.blocks(op.dy, 1, geometry.pixels, geometry.out_channels)
+            kernel, product, tile, defines = "wgrad_hopper", blocked, rival, defines | corner
     return Launch(
-        "wgrad.cu",
-        "wgrad",
+        f"{kernel}.cu",
+        kernel,
         defines | geometry.defines() | tile.defines(target),
         (tile.count(product), tile.split.parts),
-        (32 * tile.warps,),
-        (op.x, op.dy, op.d_weights, op.d_bias, *tile.split_arguments(product)),
-        tile.ring_bytes(target),
+        (tile.threads,),
+        (*operands, op.d_weights, op.d_bias, *tile.split_arguments(product)),
+        tile.shared_bytes(product, target),
         multiply_flops(op),
     )
 

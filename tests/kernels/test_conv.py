@@ -1,22 +1,35 @@
-"""Convolutions and their gradients, in the plain and mma tiers, against the NumPy back end."""
+"""Convolutions and their gradients, in every tier, against the NumPy back end."""
+
+import contextlib
+import math
+import shutil
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 
+from cudacnn.kernels import ops
+from cudacnn.kernels.cuda import compiler, hopper, tiles
+from cudacnn.kernels.cuda.hopper import HopperTile
+from cudacnn.kernels.cuda.launch import Target, calls
+from cudacnn.kernels.cuda.tiles import Split, Tile
+from tests.emulator import KernelError, cuda_backend
 from tests.kernels.convolutions import Layer, random_inputs
-from tests.kernels.harness import compare
+from tests.kernels.harness import WrongResult, as_stored, bank_conflicts, compare
 
-AWKWARD = {
+HOPPER = Target(90, 3, 227 * 1024, "wgmma")
+IMAGES = {
     "odd channels": Layer(3, (7, 5), 13, 21, 3, padding=1),
     "strided": Layer(2, (9, 8), 8, 24, 3, stride=2, padding=1),
     "strided past its taps": Layer(2, (7, 8), 16, 8, (1, 2), stride=(2, 3)),
     "dilated and strided": Layer(2, (11, 13), 8, 8, 3, (2, 3), (2, 4), (2, 2)),
-    "volume": Layer(2, (5, 4, 6), 5, 9, (3, 2, 3), (2, 1, 2), (1, 0, 2), (1, 2, 1)),
     "unfolded stem": Layer(2, (14, 6), 21, 16, (7, 1), (2, 1), (3, 0)),
     "long filter": Layer(2, (1, 50), 3, 4, (1, 37), padding=(0, 9)),
     "padded past the filter": Layer(2, 3, 8, 8, 1, padding=2),
     "fully connected": Layer(5, (3, 2), 20, 10, (3, 2)),
 }
-SPARSE = {
+OTHERS = {
+    "volume": Layer(2, (5, 4, 6), 5, 9, (3, 2, 3), (2, 1, 2), (1, 0, 2), (1, 2, 1)),
     "depthwise": Layer(3, (7, 6), 12, 12, 3, padding=1, groups=12),
     "strided depthwise": Layer(3, (9, 8), 16, 16, 3, stride=2, padding=1, groups=16),
     "multiplied depthwise": Layer(2, 5, 5, 15, 2, groups=5),
@@ -24,19 +37,190 @@ SPARSE = {
     "unshared": Layer(3, (5, 4), 3, 10, 3, stride=(2, 1), padding=1, unshared=True),
     "unshared depthwise": Layer(70, 3, 9, 9, 2, groups=9, unshared=True),
 }
+LAYERS = IMAGES | OTHERS
+# Enough work that every stage, slab and walker is used again, and ragged in every direction.
+LONG = Layer(9, (13, 14), 40, 56, 2, padding=1)
 
 
 def check(program, tier, **options):
-    return compare(program, random_inputs(program), tier=tier, **options)
+    """Statistics are of the rounded output, which the reference does not round."""
+    moments = [op.statistics for op in program if getattr(op, "statistics", None)]
+    noise = {tensor: 1e-5 if tier == "plain" else 4e-3 for op in moments for tensor in op.writes()}
+    return compare(program, random_inputs(program), tier=tier, noise=noise, **options)
 
 
-@pytest.mark.parametrize("tier", ["plain", "mma"])
-@pytest.mark.parametrize("name", AWKWARD | SPARSE)
-def test_fused(name, tier):
-    check((AWKWARD | SPARSE)[name].fused(), tier)
+@contextlib.contextmanager
+def cut_into(tile):
+    """Overrules the choice of tile, and with it that between the mma and wgmma kernels."""
+    if not isinstance(tile, HopperTile):
+        with mock.patch.object(tiles, "choose_tile", return_value=tile):
+            yield
+        return
+
+    def conv_tile(product, *_):
+        kept = 2 * product.depth * tile.n * bool(tile.kept_bytes)
+        return replace(tile, kept_bytes=kept, split=Split())
+
+    with (
+        mock.patch.object(hopper, "conv_tile", conv_tile),
+        mock.patch.object(hopper, "wgrad_tile", return_value=replace(tile, kept_bytes=0)),
+        mock.patch.object(HopperTile, "cycles", return_value=-math.inf),
+    ):
+        yield
 
 
-@pytest.mark.parametrize("tier", ["plain", "mma"])
-@pytest.mark.parametrize("name", AWKWARD | SPARSE)
-def test_bare(name, tier):
-    check((AWKWARD | SPARSE)[name].bare(), tier)
+def hopper_tile(m, n, groups, parts=1, keeps_weights=False):
+    return HopperTile(m, n, 4 * groups, 1, 64, 3, 1, Split(parts), int(keeps_weights))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("tier", ["mma", slow("plain")])
+@pytest.mark.parametrize("name", LAYERS)
+def test_fused_passes(name, tier):
+    check(LAYERS[name].fused(), tier)
+
+
+@pytest.mark.parametrize("name", ["strided", "fully connected", "depthwise", "unshared"])
+def test_bare_passes_in_fp32(name):
+    check(LAYERS[name].bare(), "plain")
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_fused_passes_on_hopper(name):
+    program = IMAGES[name].fused()
+    with cut_into(hopper_tile(64, 64, 1)):
+        assert all(calls(op, HOPPER)[0].kernel.endswith("hopper") for op in program)
+        check(program, "wgmma")
+
+
+def test_hopper_takes_what_suits_it():
+    program = Layer(6, 12, 64, 128, 3, padding=1).bare()
+    assert all(calls(op, HOPPER)[0].kernel.endswith("hopper") for op in program)
+    check(program, "wgmma")
+
+
+@pytest.mark.parametrize("layer", [
+    OTHERS["volume"], Layer(2, 20, 64, 64, 2, stride=9), Layer(2, 4, 64, 64, 3, 1, 130, 130),
+])  # fmt: skip
+def test_hopper_leaves_what_tma_cannot_describe(layer):
+    with cut_into(hopper_tile(64, 64, 1)):
+        assert not any(calls(op, HOPPER)[0].kernel.endswith("hopper") for op in layer.bare())
+
+
+def every_tile():
+    quick = {(128, 128), (192, 64), (256, 32), (64, 16)}
+    for tier, shapes, depths in (
+        ("mma", tiles.MMA_SHAPES, (64, 32)),
+        ("plain", tiles.PLAIN_SHAPES, (16,)),
+    ):
+        for shape in shapes:
+            for k in depths:
+                case = tier, Tile(*shape, k, 3)
+                wanted = shape[:2] in quick and (k == 64) == (shape[1] >= 64) and tier == "mma"
+                yield case if wanted or shape[:2] == (32, 32) else slow(*case)
+    for shape in hopper.WGRAD_SHAPES:
+        case = "wgmma", hopper_tile(*shape)
+        yield case if shape[0] == 256 or shape[1] == 256 else slow(*case)
+
+
+def label(value):
+    return f"{value.m}x{value.n}x{value.k}" if isinstance(value, Tile) else None
+
+
+@pytest.mark.parametrize("tier, tile", list(every_tile()), ids=label)
+def test_tile_is_right_and_free_of_bank_conflicts(tier, tile):
+    layer = Layer(3, (10, 9), 72, 136, (1, 2), padding=(0, 1))
+    gate = ops.Gate(ops.Function("relu"), None, layer.x.like("gate"))
+    program = [layer.forward(), layer.input_gradient(gate=gate), layer.weight_gradient(bias=True)]
+    with cut_into(tile):
+        conflicts = bank_conflicts(program, random_inputs(program), tier)
+    assert conflicts and not any(conflicts.values())
+
+
+@pytest.mark.parametrize("tier, tile", [
+    ("plain", Tile(64, 32, 2, 2, 16, 3)),
+    ("mma", Tile(128, 64, 2, 2, 32, 4)),
+    ("mma", Tile(128, 128, 2, 2, 64, 3, split=Split(2))),
+    ("wgmma", hopper_tile(128, 256, 2)),
+    ("wgmma", hopper_tile(128, 64, 1, keeps_weights=True)),
+], ids=label)  # fmt: skip
+def test_moments_are_of_the_live_images_as_stored(tier, tile):
+    op = LONG.forward(moments=True, bias=tile.m == 128 and tile.n == 64)
+    with cut_into(tile):
+        results = check([op], tier)
+    live = results[op.y][:-1].reshape(-1, LONG.outputs).astype(float)
+    assert results[op.statistics.mean] == pytest.approx(live.mean(0), abs=1e-5)
+    assert results[op.statistics.inverse_std] == pytest.approx((live.var(0) + 1e-5) ** -0.5, 1e-5)
+
+
+def test_moments_after_a_direct_kernel():
+    check([OTHERS["depthwise"].forward(moments=True)], "mma")
+
+
+@pytest.mark.parametrize("parts", [3, 10, slow(65)])
+def test_split_sums(parts):
+    """Ten parts leave a short node in the tree, and 65 a lone member; some have no slices."""
+    with cut_into(Tile(32, 32, 2, 2, 32, 3, split=Split(parts))):
+        check(Layer(2, (9, 8), 24, 40, 3, stride=2, padding=1).fused(), "mma")
+
+
+def test_split_sums_on_hopper():
+    with cut_into(hopper_tile(192, 64, 3, parts=10)):
+        check([LONG.weight_gradient(bias=True)], "wgmma")
+
+
+def test_hopper_walks_through_classes():
+    with cut_into(hopper_tile(64, 64, 1)):
+        check([Layer(4, (13, 14), 16, 72, 3, stride=2, padding=1).input_gradient()], "wgmma")
+
+
+@pytest.mark.parametrize("name", ["fully connected", "unshared"])
+def test_logits_and_lone_gradients(name):
+    layer = LAYERS[name]
+    check([layer.forward(full=True, bias=True), layer.weight_gradient(False, bias=True)], "mma")
+
+
+def test_coordinates_wider_than_a_word():
+    """Padding so far out would not fit the reference's memory, but only the middle tap counts."""
+    far = (1100, 1100, 1100)
+    op = Layer(1, (2, 3, 4), 8, 8, (3, 3, 3), padding=far, dilation=far).forward(full=True)
+    inputs = {t: as_stored(t, array, "mma") for t, array in random_inputs([op]).items()}
+    backend = cuda_backend("mma")
+    for tensor in (*inputs, op.y):
+        tensor.kept = True
+    (run,) = backend.load([[op]])
+    for tensor, array in inputs.items():
+        backend.write(tensor, array)
+    run()
+    expected = inputs[op.x] @ inputs[op.weights][0, 13]
+    assert backend.read(op.y)() == pytest.approx(expected, abs=1e-5)
+
+
+MMA, SPLIT = Tile(64, 64, 2, 2, 32, 3), Tile(64, 64, 2, 2, 32, 3, split=Split(3))
+WGMMA = hopper_tile(128, 64, 2)
+
+
+@pytest.mark.parametrize("tile, file, old, new", [
+    (MMA, "gemm.cuh", "    __syncthreads();", ""),
+    (MMA, "gemm.cuh", "copy_wait<STAGES - 2>", "copy_wait<STAGES - 1>"),
+    (MMA, "conv.cu", "__syncthreads();", ""),
+    (MMA, "conv_writer.cuh", "    }\n    __syncwarp();", "}"),
+    (SPLIT, "split.cuh", "if (lane == 0) *counter = 0;", ""),
+    (WGMMA, "hopper.cuh", "barrier_wait(empty(), parity ^ 1);", ""),
+    (WGMMA, "hopper.cuh", "wgmma_wait<1>();", ""),
+    (WGMMA, "hopper.cuh", "1ull << 62", "2ull << 62"),
+], ids=label)  # fmt: skip
+def test_planted_fault_is_found(tile, file, old, new, tmp_path, monkeypatch):
+    for path in compiler.SOURCES.glob("*.cu*"):
+        shutil.copy(path, tmp_path)
+    text = (tmp_path / file).read_text()
+    assert text.count(old) == 1
+    (tmp_path / file).write_text(text.replace(old, new))
+    monkeypatch.setattr(compiler, "SOURCES", tmp_path)
+    tier = "wgmma" if tile is WGMMA else "mma"
+    emulators = [cuda_backend(tier, reverse=reverse) for reverse in (False, True)]
+    with cut_into(tile), pytest.raises((WrongResult, KernelError)):
+        check([LONG.forward(moments=True)], tier, on=emulators)
