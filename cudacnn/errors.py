@@ -11,3 +11,11 @@ class InputError(Failure):
     """A config, a data file, a checkpoint or an argument is wrong."""
 
     exit_status = 2
+
+
+class Stopped(Failure):
+    """A signal asked for a stop, and the run is saved."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal

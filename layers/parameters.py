@@ -36,7 +36,6 @@ class Parameter:
         outputs, positions, inputs, taps = self.factors
         moved = stored.reshape(positions, taps, inputs, outputs).transpose(3, 0, 2, 1)
         return np.ascontiguousarray(moved).reshape(self.shape)
-        return np.ascontiguousarray(moved).reshape((copies,) * (stored.ndim % 2) + self.shape)
 
 
 def to_stored(saved: np.ndarray, factors: Shape) -> np.ndarray:

@@ -1,0 +1,5 @@
+import sys
+
+from cudacnn.cli import main
+
+sys.exit(main())

@@ -1,0 +1,120 @@
+"""YAML as a tree of values that remember where they were written."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from cudacnn.errors import InputError
+
+MOST_BYTES = 1 << 20
+MOST_VALUES = 100_000  # after aliases and blocks are expanded
+DEEPEST = 32
+
+# PyYAML's own rules read 1e-3 as text, 010 as 8 and 1:30 as 90.
+INTEGER = re.compile(r"[-+]?\d[\d_]{0,30}", re.ASCII)
+REAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+WORDS: dict[str, bool | None] = (
+    dict.fromkeys(["true", "yes", "on"], True)
+    | dict.fromkeys(["false", "no", "off"], False)
+    | dict.fromkeys(["null", "~", ""])
+)
+
+
+@dataclass
+class Node:
+    value: Any  # a scalar, a list of nodes, or a dict of them
+    place: str  # such as "net.yaml:12"
+    text: str | None = None  # a scalar as it was typed
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: node.plain() for key, node in self.value.items()}
+        return [n.plain() for n in self.value] if isinstance(self.value, list) else self.value
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.place}: {problem}")
+
+    def mapping(self, what: str) -> dict[str, "Node"]:
+        if not isinstance(self.value, dict):
+            raise self.error(f"{what} must be a mapping, such as {{key: value}}")
+        return self.value
+
+    def items(self, what: str) -> list["Node"]:
+        if not isinstance(self.value, list) or not self.value:
+            raise self.error(f"{what} must be a list, with a `-` before each item")
+        return self.value
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    spellings = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(word).lower()[:100], spellings, 1, 0)
+    return f"; did you mean `{spellings[nearest[0]]}`?" if nearest else ""
+
+
+def parse(source: bytes | str, name: str, numbered: bool = True) -> Node:
+    def place(mark: Any) -> str:
+        return f"{name}:{mark.line + 1}" if numbered else name
+
+    if len(source) > MOST_BYTES:
+        raise InputError(f"{name}: a config may be at most {MOST_BYTES >> 20} MiB")
+    try:
+        _refuse_deep_nesting(yaml.parse(source, yaml.CSafeLoader), place)
+        root = yaml.compose(source, yaml.CSafeLoader)
+    except yaml.MarkedYAMLError as error:
+        opened = error.context_mark
+        context = f" {error.context} from line {opened.line + 1}" if opened and numbered else ""
+        tab = "; indent with spaces, not tabs" if "cannot start" in str(error.problem) else ""
+        raise InputError(f"{place(error.problem_mark)}: {error.problem}{context}{tab}") from None
+    except (yaml.YAMLError, UnicodeError):
+        raise InputError(f"{name}: this is not UTF-8 text; save it as UTF-8") from None
+    if root is None:
+        return Node(None, name, "")
+    return _convert(root, place(root.start_mark), place, iter(range(MOST_VALUES)), 0)
+
+
+def _refuse_deep_nesting(events: Iterable[yaml.Event], place: Callable[[Any], str]) -> None:
+    """The composer recurses in C, so it must not meet such a file."""
+    depth = 0
+    for event in events:
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > DEEPEST:
+            raise InputError(f"{place(event.start_mark)}: nested more than {DEEPEST} deep")
+
+
+def _convert(
+    node: yaml.Node, here: str, place: Callable[[Any], str], budget: Iterator[int], depth: int
+) -> Node:
+    if next(budget, None) is None:
+        raise InputError(f"{here}: with its aliases, the config passes {MOST_VALUES:,} values")
+    if depth > DEEPEST:
+        raise InputError(f"{here}: with its aliases, the config is nested more than {DEEPEST} deep")
+    if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
+        raise InputError(f"{here}: tags such as `{node.tag}` are not read")
+    if isinstance(node, yaml.ScalarNode):
+        return Node(node.value if node.style else _scalar(node.value), here, node.value)
+    if isinstance(node, yaml.SequenceNode):
+        items = [_convert(n, place(n.start_mark), place, budget, depth + 1) for n in node.value]
+        return Node(items, here)
+    own: dict[str, Node] = {}
+    for key, value in node.value:
+        child = _convert(value, place(key.start_mark), place, budget, depth + 1)
+        if not isinstance(key, yaml.ScalarNode):
+            raise child.error("a key must be a word")
+        if key.value in own:
+            raise child.error(f"duplicate key `{key.value}`, first at {own[key.value].place}")
+        own[key.value] = child
+    merged = own.pop("<<", Node([], here))
+    for parent in merged.value if isinstance(merged.value, list) else [merged]:
+        own = parent.mapping("what `<<` merges") | own
+    return Node(own, here)
+
+
+def _scalar(text: str) -> Any:
+    if INTEGER.fullmatch(text):
+        return int(text.replace("_", ""))
+    return float(text) if REAL.fullmatch(text) else WORDS.get(text.lower(), text)

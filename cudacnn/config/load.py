@@ -1,0 +1,172 @@
+"""Finds a config, applies overrides to it, and checks it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from cudacnn.config.blocks import expand
+from cudacnn.config.document import MOST_BYTES, Node, parse, suggestion
+from cudacnn.config.schema import Config, Override, Sections
+from cudacnn.config.validation import validate
+from cudacnn.errors import InputError
+from cudacnn.layers import LAYER_TYPES, NetworkError, breadth_first
+
+RECIPES = Path(__file__).parent.parent / "configs"
+PATH_KEYS = ("data.path", "train.weights", "network")
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def find_config(name: str | Path) -> Path:
+    """A file, or else a shipped recipe."""
+    if Path(name).is_file():
+        return Path(name)
+    if str(name) in recipe_names():
+        return RECIPES / f"{name}.yaml"
+    raise InputError(f"`{name}` is neither a file nor a recipe{suggestion(name, recipe_names())}")
+
+
+def source_of(path: Path) -> str:
+    """What tells one config from another: a recipe's name, or a file's full path."""
+    return path.stem if path.resolve().parent == RECIPES.resolve() else str(path.resolve())
+
+
+def load_config(
+    name: str | Path, overrides: Sequence[str] = (), earlier: Sequence[Override] = ()
+) -> Config:
+    """`earlier` overrides, of a run that resumes, hold unless the file has since changed there."""
+    path = find_config(name)
+    return _build(_read(path), path.stem, source_of(path), overrides, earlier)
+
+
+def parse_config(
+    text: str, name: str = "config", overrides: Sequence[str] = (), source: str = ""
+) -> Config:
+    """Its paths are relative to the working folder."""
+    root = parse(text, name)
+    _anchor_paths(root, Path())
+    return _build(root, name, source or name, overrides, ())
+
+
+def _read(path: Path) -> Node:
+    try:
+        with path.open("rb") as file:
+            root = parse(file.read(MOST_BYTES + 1), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    _anchor_paths(root, path.parent)
+    return root
+
+
+def _anchor_paths(root: Node, folder: Path) -> None:
+    root.mapping("a config, with its `data` and `network`,")
+    for key in PATH_KEYS:
+        if (node := _find(root, key)) and node.text and node.value is not None:
+            node.value = node.text = _anchored(key, node.text, folder)
+
+
+def _anchored(key: str, text: str, folder: Path) -> str:
+    """`train.weights` and `network` may also name a model on the hub or a recipe."""
+    path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)
+    is_path = key == "data.path" or (os.path.isfile if key == "network" else os.path.exists)(path)
+    return os.path.abspath(path) if is_path else text  # noqa: PTH100 (keeps the user's links)
+
+
+def _find(node: Node, key: str, create_at: str | None = None) -> Node | None:
+    """Follows a dotted key. Items of a list go by their `name`, or their index from 0."""
+    if not key:
+        return node
+    if create_at and node.value is None:
+        node.value = {}
+    children = node.value if isinstance(node.value, dict) else {}
+    if isinstance(node.value, list):
+        names = [_find(item, "name") for item in node.value]
+        children = {str(index): item for index, item in enumerate(node.value)}
+        children |= {str(n.text): item for n, item in zip(names, node.value, strict=True) if n}
+    for step in sorted(children, key=len, reverse=True):
+        if f"{key}.".startswith(f"{step}."):
+            return _find(children[step], key[len(step) + 1 :], create_at)
+    if not create_at:
+        return None
+    step, _, rest = key.partition(".")
+    if not isinstance(node.value, dict):
+        raise InputError(f"{create_at}: there is no `{step}` to set{suggestion(step, children)}")
+    return _find(node.value.setdefault(step, Node(None, create_at)), rest, create_at)
+
+
+def _parse_override(argument: str) -> Override:
+    key, equals, text = argument.partition("=")
+    if not (equals and all(key.split(".")) and key.count(".") < 16):
+        raise InputError(f"`{argument}` is not an override, such as train.lr=0.1")
+    return Override(key=key, text=_anchored(key, text, Path()) if _is_path(key, text) else text)
+
+
+def _is_path(key: str, text: str) -> bool:
+    return key in PATH_KEYS and text not in ("", "null") and (key != "network" or text[0] != "[")
+
+
+def _apply(root: Node, override: Override) -> Override:
+    key, text = override.key, override.text
+    place = f"{key}={text[:60]}"
+    given = Node(text, place, text) if _is_path(key, text) else parse(text, place, numbered=False)
+    node = _find(root, key, create_at=place)
+    assert node
+    replaced = node.plain()
+    node.value, node.place, node.text = given.value, place, given.text
+    _borrow_network(root)
+    return override.model_copy(update={"replaced": replaced})
+
+
+def _borrow_network(root: Node) -> None:
+    """`network: resnet50` takes the layers and blocks of that recipe or file."""
+    network = _find(root, "network")
+    if network and isinstance(network.value, str):
+        try:
+            lender = _read(find_config(network.value)).value
+        except InputError as error:
+            raise network.error(str(error)) from None
+        root.value["network"] = lender.get("network", network)
+        root.value["network"].items("the `network` that is borrowed")
+        if "blocks" in lender:
+            root.value["blocks"] = lender["blocks"]
+
+
+def _build(
+    root: Node, name: str, source: str, overrides: Sequence[str], earlier: Sequence[Override]
+) -> Config:
+    _borrow_network(root)
+    applied = []
+    for override in earlier:
+        node = _find(root, override.key)
+        if (node and node.plain()) == override.replaced:
+            applied.append(_apply(root, override))
+    applied += [_apply(root, _parse_override(argument)) for argument in overrides]
+
+    keys = {key: node for key, node in root.value.items() if node.value is not None}
+    known = [*Sections.model_fields, "network", "blocks"]
+    for key in (key for key in root.value if key not in known):
+        raise root.value[key].error(f"unknown key `{key}`{suggestion(key, known)}")
+    network, blocks = keys.pop("network", None), keys.pop("blocks", None)
+    sections = validate(Sections, Node(keys, root.place))
+    if not network:
+        raise root.error("`network` is missing")
+    flat = expand(network, blocks)
+    layers = [validate(LAYER_TYPES[f.type], f.node, f"layer `{f.name}`") for f in flat]
+    keys["network"] = Node([f.node for f in flat], network.place)
+    places = dict(_places(Node(keys, root.place), ""))
+    config = Config(name, source, layers=layers, overrides=applied, places=places, **dict(sections))
+    try:
+        breadth_first(layers)
+    except NetworkError as error:
+        raise config.network_error(error) from None
+    return config
+
+
+def _places(node: Node, key: str) -> Iterator[tuple[str, str]]:
+    yield key, node.place
+    children = dict(enumerate(node.value)) if isinstance(node.value, list) else node.value
+    if isinstance(children, dict):
+        for step, child in children.items():
+            yield from _places(child, f"{key}.{step}" if key else str(step))

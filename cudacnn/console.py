@@ -1,0 +1,43 @@
+"""Text for people: messages on standard error, and tables."""
+
+import re
+import sys
+from collections.abc import Sequence
+
+from tqdm import tqdm
+
+CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: object) -> str:
+    """A file or class name must not steer the terminal."""
+    return CONTROL.sub(lambda found: repr(found[0])[1:-1], str(text))
+
+
+def say(message: object) -> None:
+    tqdm.write(printable(message), file=sys.stderr)
+
+
+def progress_bar(total: int, label: str, done: int = 0, hidden: bool = False) -> tqdm:
+    """Shows only on a terminal, and only once the wait is long enough to notice."""
+    return tqdm(
+        total=total, initial=done, desc=label, leave=False, delay=0.5, disable=hidden or None
+    )
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:
+    """The first `left` columns are aligned left, the rest right."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligns = "<" * left + ">" * len(widths)
+    lines = (
+        "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=False))
+        for row in cells
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def quantity(value: float, unit: str) -> str:
+    """Such as 1.25 GB."""
+    power = min(len(f"{value:.0f}") - 1, 17) // 3
+    return f"{value / 1000**power:.4g} {' kMGTP'[power].strip()}{unit}"

@@ -1,0 +1,34 @@
+"""Writing files so that a kill or a full disk leaves the old one whole."""
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from cudacnn.errors import Failure
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise Failure(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]], encoding: str = "utf-8") -> None:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    text = io.StringIO()
+    csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
+    replace_file(path, text.getvalue().encode(encoding, "backslashreplace"))
+
+
+def _inert(cell: object) -> object:
+    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if is_formula else cell

@@ -1,0 +1,55 @@
+"""Gets stored images to the device: all at once where they fit, else a batch at a time."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from cudacnn.data.dataset import read_rows
+from cudacnn.kernels.backend import Backend
+from cudacnn.kernels.tensor import Tensor
+
+PIECE_BYTES = 8 << 20
+READERS = 4  # one core cannot copy photos as fast as a large GPU uses them
+
+
+class Resident:
+    def __init__(self, images: np.ndarray) -> None:
+        self.images, self._uploaded = images, False
+        self.tensor = Tensor("images", images.shape, images.dtype, (), kept=True)
+
+    def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
+        """Makes those rows of `images` available, and returns their rows in `tensor`.
+
+        Callers alternate `half`, and wait for the work that used it last.
+        """
+        if not self._uploaded:
+            self._copy(backend, np.arange(len(self.images)), 0)
+            self._uploaded = True
+        return rows
+
+    def _copy(self, backend: Backend, rows: np.ndarray, first_row: int) -> None:
+        length = max(PIECE_BYTES // self.images[0].nbytes, 1)
+        if len(rows) <= length:
+            backend.write_ahead(self.tensor, read_rows(self.images, rows), first_row)
+            return
+        with ThreadPoolExecutor(READERS) as pool:
+            for wave in range(0, len(rows), length * READERS):
+                starts = range(wave, min(wave + length * READERS, len(rows)), length)
+                pieces = pool.map(lambda at: read_rows(self.images, rows[at : at + length]), starts)
+                for start, piece in zip(starts, pieces, strict=True):
+                    backend.write_ahead(self.tensor, piece, first_row + start)
+
+
+class Streamed(Resident):
+    """Two halves of `capacity` images: the host fills one while the device reads the other."""
+
+    def __init__(self, images: np.ndarray, capacity: int) -> None:
+        self.images, self.capacity = images, capacity
+        self.tensor = Tensor(
+            "images", (2 * self.capacity, *images.shape[1:]), images.dtype, (), True
+        )
+
+    def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
+        needed, places = np.unique(rows, return_inverse=True)
+        self._copy(backend, needed, half * self.capacity)
+        return places.reshape(rows.shape) + half * self.capacity

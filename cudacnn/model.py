@@ -1,0 +1,119 @@
+"""A trained model on a device, ready to label images."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cudacnn.checkpoint import Checkpoint, read_checkpoint
+from cudacnn.console import progress_bar
+from cudacnn.data import prepare
+from cudacnn.devices import open_device
+from cudacnn.errors import Failure, InputError
+from cudacnn.evaluator import Evaluator, even_batch
+from cudacnn.images import Streamed
+from cudacnn.kernels.backend import Backend
+from cudacnn.layers.plan import State
+from cudacnn.runs import find_model
+from cudacnn.views import Frame, build_network
+from cudacnn.voting import Ballot, Tally
+
+Image = str | os.PathLike[str] | np.ndarray
+LARGEST_BATCH = 512  # by default; more gains little, and the training batch may not fit here
+
+
+@dataclass(frozen=True)
+class Prediction:
+    label: str
+    probabilities: dict[str, float]
+
+
+class Model:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        self.checkpoint, self.backend = checkpoint, backend
+        self.config, self.classes = checkpoint.config, checkpoint.record.classes
+        self.preprocessing = checkpoint.record.preprocessing
+        self.frame = Frame(self.preprocessing, self.config.augment)
+        self.network = build_network(self.config, self.frame, len(self.classes))
+        for name, parameter in self.network.parameters.items():
+            if name not in checkpoint.arrays or checkpoint.arrays[name].shape != parameter.shape:
+                raise InputError(f"{checkpoint.path} is damaged: `{name}` does not fit its network")
+        self._state = State(self.network, narrow=backend.precision == "bf16")
+        self._state.upload(backend, checkpoint.arrays)
+        self._evaluators: dict[tuple[int, tuple[str, ...]], Evaluator] = {}
+
+    @staticmethod
+    def open(model: str | Path | None, device: str) -> "Model":
+        checkpoint = read_checkpoint(find_model(model))
+        return Model(checkpoint, open_device(device, checkpoint.config.train))
+
+    def predict(self, images: Image | Iterable[Image], vote: bool = False) -> list[Prediction]:
+        """`images` are paths, or arrays of RGB or grey pixels (height x width x channels)."""
+        is_one = isinstance(images, np.ndarray) and self._is_one_image(images)
+        each: Iterable[Any] = [images] if is_one or isinstance(images, str | os.PathLike) else images
+        stored = [prepare(image, self.preprocessing) for image in each]
+        return self.predict_stored(np.stack(stored), vote) if stored else []
+
+    def predict_stored(self, stored: np.ndarray, vote: bool = False) -> list[Prediction]:
+        tally = self.tally(stored, np.arange(len(stored)), vote)
+        return [
+            Prediction(
+                self.classes[row.argmax()], dict(zip(self.classes, row.tolist(), strict=True))
+            )
+            for row in tally.scores(self.config.vote.mode if vote else "soft")
+        ]
+
+    def ballot(self, vote: bool) -> Ballot:
+        return Ballot.of(self.frame, self.config.vote if vote else None)
+
+    def tally(
+        self, images: np.ndarray, rows: np.ndarray, vote: bool = False, batch: int | None = None
+    ) -> Tally:
+        with progress_bar(len(rows), "scoring") as bar:
+            evaluator = self._evaluator(images, len(rows), batch)
+            tally = evaluator.tally(rows, self.ballot(vote), bar.update)
+        if not np.isfinite(tally.probabilities).all():
+            raise Failure(f"{self.checkpoint.path} gives outputs that are not finite")
+        return tally
+
+    def activations(self, images: np.ndarray, layers: Sequence[str]) -> list[np.ndarray]:
+        """Each head's logits, then those layers' outputs, for stored images: N x D x H x W x C."""
+        evaluator = self._evaluator(images, len(images), None, tuple(layers))
+        batches = evaluator.outputs(np.arange(len(images)), self.ballot(False).views)
+        return [np.concatenate(parts, axis=1)[0] for parts in zip(*batches, strict=True)]
+
+    def _is_one_image(self, array: np.ndarray) -> bool:
+        """Rather than a stack of them. N x H x W is told from H x W x C by its last length."""
+        depth, _, _, channels = self.preprocessing.shape
+        axes = 2 if depth == 1 else 3
+        return array.ndim == axes or (
+            array.ndim == axes + 1 and array.shape[-1] in (1, 3, 4, channels)
+        )
+
+    def _evaluator(
+        self, images: np.ndarray, count: int, batch: int | None, keep: tuple[str, ...] = ()
+    ) -> Evaluator:
+        train = self.config.train
+        size = even_batch(
+            count, batch or min(-(-train.batch_size // train.accumulate), LARGEST_BATCH)
+        )
+        if (size, keep) not in self._evaluators:
+            self._evaluators = {}  # frees the last one's memory first
+            self._evaluators[size, keep] = self._fitting(images, size, keep)
+        evaluator = self._evaluators[size, keep]
+        evaluator.store.images = images
+        return evaluator
+
+    def _fitting(self, images: np.ndarray, batch: int, keep: tuple[str, ...]) -> Evaluator:
+        """Results do not depend on the batch size, so it may shrink to fit."""
+        evaluator = Evaluator(self._state, self.frame, Streamed(images, batch), batch, keep)
+        if (
+            batch > 1
+            and self.backend.footprint(evaluator.programs) > 0.9 * self.backend.free_bytes()
+        ):
+            return self._fitting(images, batch // 2, keep)
+        evaluator.bind(self.backend, self.backend.load(evaluator.programs))
+        return evaluator

@@ -1,0 +1,1 @@
+"""Training: the timetable, the batches, the loop, and what keeps a run safe."""

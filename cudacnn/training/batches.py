@@ -1,0 +1,143 @@
+"""The records of each step: who is in the batch, how they are seen, and what they weigh.
+
+All of it follows from (seed, epoch, position in the epoch), so it is the same on any device, for
+any number of ranks, and after a resume.
+"""
+
+import functools
+
+import numpy as np
+
+from cudacnn.augmentation import Dice, draw_views, mix_in
+from cudacnn.config import Config
+from cudacnn.config.document import suggestion
+from cudacnn.data import Dataset
+from cudacnn.kernels import random, records
+from cudacnn.training.timetable import Timetable
+from cudacnn.views import Frame
+
+ORDER, KEYS, FLIPS = range(3)
+
+
+class Batches:
+    def __init__(
+        self,
+        config: Config,
+        dataset: Dataset,
+        frame: Frame,
+        timetable: Timetable,
+        rank: int,
+        ranks: int,
+    ) -> None:
+        self.options, self.split, self.frame = config.train, dataset.train, frame
+        self.timetable, self.rank, self.ranks = timetable, rank, ranks
+        self.passes = config.train.accumulate  # a step
+        self.size = -(-timetable.batch // (self.passes * ranks))  # of one pass on one rank
+        self.weights = _sample_weights(config, dataset)
+        self._epoch = functools.lru_cache(1)(self._draw_epoch)
+
+    def draw(
+        self, epoch: int, steps: range
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """STEP, TARGET, VIEW and RATE records, a row for each of this rank's passes."""
+        numbers = np.repeat(steps, self.passes)
+        first, end = self.timetable.bounds[numbers], self.timetable.bounds[numbers + 1]
+        turn = np.tile(np.arange(self.passes), len(steps))
+        piece, pieces = turn * self.ranks + self.rank, self.passes * self.ranks
+        start, stop = (first - (-(end - first) * edge // pieces) for edge in (piece, piece + 1))
+        positions = start[:, None] + np.arange(self.size)
+        live = positions < stop[:, None]
+        positions = np.where(live, positions, np.minimum(start, end - 1)[:, None])
+
+        views, pairs, shares = self._seen_at(epoch, positions.ravel())
+        targets = np.zeros(positions.size, records.TARGET)
+        targets["key"], targets["labels"] = views["key"][:, 0], self.split.labels[pairs]
+        each = (live / (end - first)[:, None]).reshape(-1, 1)
+        targets["weights"] = self.weights[pairs] * np.stack([1 - shares, shares], 1) * each
+
+        taken = epoch * self.timetable.steps + numbers
+        headers = np.zeros((len(numbers), 1), records.STEP)
+        headers["live"][:, 0], headers["batch"][:, 0] = live.sum(1), numbers
+        headers["keep"][:, 0], headers["average"][:, 0] = (
+            turn > 0,
+            self.timetable.average_shares(taken),
+        )
+        rates = self.timetable.rates(taken)
+        return headers, targets.reshape(live.shape), views.reshape(*live.shape, -1), rates
+
+    def views_of(self, epoch: int, samples: np.ndarray) -> np.ndarray:
+        """As that epoch shows them. A sample that balancing leaves out has another in its place."""
+        order, positions = self._epoch(epoch)[0], np.arange(len(self.split))
+        positions[order] = np.arange(len(order))
+        return self._seen_at(epoch, positions[samples])[0]
+
+    def _seen_at(
+        self, epoch: int, positions: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The views there, the two samples in each, and how much of it is the second."""
+        samples, mix_draws = self._epoch(epoch)
+        views, partners, shares = (
+            [self._views(epoch, positions)],
+            positions,
+            np.zeros(len(positions)),
+        )
+        if self.frame.augment.mixes:
+            partners = (positions + 1) % len(samples)
+            views.append(self._views(epoch, partners))
+            shares = mix_in(self.frame, views[0]["key"], views[1], mix_draws[positions])
+        return np.stack(views, 1), samples.take(np.stack([positions, partners], 1)), shares
+
+    def _draw_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The sample at each position, and its draws for mixup and CutMix."""
+        options, labels, augment = self.options, self.split.labels, self.frame.augment
+        shuffle = 0 if options.optimizer == "sdca" else epoch  # its batches are fixed
+        keys = random.derive(options.seed, ORDER, shuffle, np.arange(len(labels)))
+        samples = np.argsort(keys)
+        if options.sampling == "balanced":
+            samples = _balanced(samples, labels)[np.argsort(random.derive(keys, 0))]
+        if not augment.mixes:
+            return samples, np.zeros(0)
+        alphas = [augment.mixup or 1, augment.cutmix or 1]
+        return samples, np.random.default_rng([options.seed, epoch]).beta(
+            alphas, alphas, (len(labels), 2)
+        )
+
+    def _views(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        seed, samples, flips = self.options.seed, self._epoch(epoch)[0][positions], None
+        if self.frame.augment.flip == "alternating":
+            flips = (Dice(random.derive(seed, FLIPS, samples)).unit("flip", 3) < 0.5) ^ bool(
+                epoch % 2
+            )
+        views = draw_views(self.frame, random.derive(seed, KEYS, epoch, positions), flips)
+        views["image"] = self.split.rows[samples]
+        return views
+
+
+def _balanced(shuffled: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """As many samples, with each class taking turns; rare classes start over."""
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
+    rounds, classes = np.divmod(np.arange(len(labels)), len(counts))
+    return by_class[starts[classes] + rounds % counts[classes]]
+
+
+def _sample_weights(config: Config, dataset: Dataset) -> np.ndarray:
+    """They average 1, so that a rate means the same with them as without."""
+    split, wanted = dataset.train, config.train.class_weights
+    by_class = np.ones(len(dataset.classes))
+    if wanted == "balanced":
+        if config.train.sampling == "balanced":
+            raise config.error(
+                "train.class_weights", "with balanced sampling, this would balance twice"
+            )
+        by_class = 1 / np.bincount(split.labels, minlength=len(by_class)).clip(1)
+    elif isinstance(wanted, dict):
+        for name, weight in wanted.items():
+            if name not in dataset.classes:
+                problem = f"no class is called `{name}`{suggestion(name, dataset.classes)}"
+                raise config.error(f"train.class_weights.{name}", problem)
+            by_class[dataset.classes.index(name)] = weight
+    weights = by_class[split.labels] * (1 if split.weights is None else split.weights)
+    if not weights.any():
+        raise config.error("train.class_weights", "every training image has the weight 0")
+    return weights / weights.mean()

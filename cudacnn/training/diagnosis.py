@@ -1,0 +1,51 @@
+"""Words for how a run is going, and for what went wrong with it."""
+
+import math
+
+from cudacnn.config import Config
+from cudacnn.layers.base import Activated
+
+Row = dict[str, int | float]
+
+
+def epoch_line(row: Row, epochs: int, is_best: bool) -> str:
+    parts = [
+        f"epoch {row['epoch']:{len(str(epochs))}}/{epochs}",
+        f"loss {row['train_loss']:.4f}",
+        f"accuracy {row['train_accuracy']:7.2%}",
+    ]
+    if "val_loss" in row:
+        parts += [f"val loss {row['val_loss']:.4f}", f"val accuracy {row['val_accuracy']:7.2%}"]
+    if "val_vote_accuracy" in row:
+        parts.append(f"voted {row['val_vote_accuracy']:7.2%}")
+    parts += [f"lr {row['lr']:.2e}", f"{row['seconds']:.2f} s"]
+    return "  ".join(parts + ["best"] * is_best)
+
+
+def divergence_cause(config: Config, steps_taken: int) -> str:
+    for layer in config.layers:
+        if isinstance(layer, Activated) and layer.activation in ("log", "sqrt", "reciprocal"):
+            return f"layer `{layer.name}` may take the {layer.activation} of zero or less"
+    if not steps_taken:
+        return "it was so before any update, so check `init_scale` and `data.normalize`"
+    rate = config.train.base_rate
+    return (
+        f"the learning rate of {rate:g} is probably too high: "
+        f"try {rate / 10:g}, a `train.warmup` or a `train.clip`"
+    )
+
+
+def chance_warning(row: Row, classes: int, commonest_share: float, images: int) -> str | None:
+    """`images` are those that were scored: the validation ones, or else the training ones."""
+    if "val_balanced_accuracy" in row:
+        score, chance, what = row["val_balanced_accuracy"], 1 / classes, "balanced validation"
+    else:
+        score, chance, what = row["train_accuracy"], commonest_share, "training"
+    margin = min(2 * math.sqrt(chance * (1 - chance) / images), (1 - chance) / 4)
+    if score > chance + margin or classes == 1:
+        return None
+    return (
+        f"this model is at chance: its {what} accuracy is {score:.1%}, and guessing gives "
+        f"{chance:.1%}. Likely causes: a learning rate far too high or too low, labels that do "
+        "not match the images, or augmentation that destroys them (see `cudacnn preview`)"
+    )

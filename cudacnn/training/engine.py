@@ -1,0 +1,189 @@
+"""A config's plan on a device: what fits, what is loaded, and the queue of steps."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cudacnn.config import Config
+from cudacnn.console import quantity
+from cudacnn.data import Dataset
+from cudacnn.evaluator import Evaluator, even_batch
+from cudacnn.images import Resident, Streamed
+from cudacnn.kernels.backend import Backend, TooLarge
+from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.kernels.ops import Program
+from cudacnn.layers.plan import State, StepOptions, TrainingPlan
+from cudacnn.team import SOLO, Solo
+from cudacnn.training.batches import Batches
+from cudacnn.training.timetable import Timetable
+from cudacnn.views import Frame, build_network
+
+LONGEST_BURST = 64  # steps that the host queues at once
+BURST_IMAGES = 16_384
+BURST_BYTES = 64 << 20  # of streamed images
+USABLE = 0.9  # of the free memory
+
+
+@dataclass(frozen=True)
+class Burst:
+    """Steps that are queued. `results` waits for them: steps x (mean loss, right answers)."""
+
+    steps: range
+    results: Callable[[], np.ndarray]
+    feed_seconds: float
+
+
+class Engine:
+    """Building one only plans; nothing is allocated before `load`."""
+
+    def __init__(
+        self, config: Config, dataset: Dataset, narrow: bool, streams: bool, team: Solo = SOLO
+    ) -> None:
+        train, images = config.train, dataset.train.images
+        self.team, self.frame = team, Frame(dataset.preprocessing, config.augment)
+        self.network = build_network(config, self.frame, len(dataset.classes))
+        self.timetable = timetable = Timetable(config, self.network, len(dataset.train))
+        self.batches = Batches(config, dataset, self.frame, timetable, team.rank, team.size)
+        self.state = State(
+            self.network, narrow, timetable.learners, bool(train.average), timetable.steps
+        )
+
+        size, views = self.batches.size, 1 + config.augment.mixes
+        a_step = size * train.accumulate * views
+        room = min(BURST_IMAGES, BURST_BYTES // images[0].nbytes) if streams else BURST_IMAGES
+        self.longest_burst = max(min(LONGEST_BURST, room // a_step), 1)
+        self.store = Streamed(images, self.longest_burst * a_step) if streams else Resident(images)
+        options = StepOptions(
+            batch=size,
+            slots=2 * self.longest_burst * train.accumulate,
+            views=views,
+            ranks=team.size,
+            accumulates=train.accumulate > 1,
+            smoothing=train.label_smoothing,
+            clip=train.clip,
+            beta2=train.beta2,
+            muon_iterations=train.muon.iterations,
+            muon_renormalize=train.muon.renormalize,
+        )
+        self.plan = TrainingPlan(self.state, self.frame.source(self.store.tensor, True), options)
+        self.phases = {s: self.plan.phase(timetable.learning(s)) for s in timetable.phase_starts}
+        self.programs: list[Program] = [
+            program for p in self.phases.values() for program in (p.prepare, p.step, p.update)
+        ]
+        self.evaluator = None
+        if validation := dataset.validation:
+            batch = even_batch(-(-len(validation) // team.size), size)
+            shared = not streams and validation.images is images
+            store = self.store if shared else Streamed(validation.images, batch)
+            self.evaluator = Evaluator(self.state, self.frame, store, batch)
+            self.programs += self.evaluator.programs
+
+    def load(self, backend: Backend, arrays: dict[str, np.ndarray]) -> None:
+        self.backend, self._half = backend, 0
+        self._phase: int | None = None
+        loaded = backend.load(self.programs)
+        self._loaded = {start: loaded[3 * i : 3 * i + 3] for i, start in enumerate(self.phases)}
+        if self.evaluator:
+            self.evaluator.bind(backend, loaded[3 * len(self.phases) :])
+        self.state.upload(backend, arrays)
+
+    def queue(self, epoch: int, steps: range) -> Burst:
+        """The steps lie in one phase. At most one earlier burst may be unfinished."""
+        backend, plan, started = self.backend, self.plan, time.perf_counter()
+        self._half ^= 1
+        rows = headers, _, views, _ = self.batches.draw(epoch, steps)
+        first = self._half * plan.options.slots // 2
+        slots = slice(first, first + len(headers))
+        headers["slot"][:, 0] = np.arange(slots.start, slots.stop)
+        views["image"] = self.store.place(backend, views["image"], self._half)
+        for queue, records in zip(plan.queues, rows, strict=True):
+            backend.write_ahead(queue, records, first)
+        feed_seconds = time.perf_counter() - started
+
+        one_pass, update = self._enter_phase(epoch * self.timetable.steps + steps.start)
+        backend.write(plan.cursor, np.array([first], np.int32))
+        for _ in steps:
+            for _ in range(self.batches.passes):
+                one_pass()
+            if plan.options.accumulates:
+                update()
+        heads = [backend.read(log, slots) for log in plan.head_logs]
+        penalties = [backend.read(log, slots) for log in plan.penalty_logs]
+        live = np.arange(plan.options.batch) < headers["live"]
+
+        def results() -> np.ndarray:
+            logs = [read().astype(float) for read in heads]
+            terms = [log[..., 0] for log in logs] + [read().astype(float) for read in penalties]
+            passes = np.stack([np.hstack(terms).sum(1), (logs[-1][..., 1] * live).sum(1)], 1)
+            return passes.reshape(len(steps), -1, 2).sum(1)
+
+        return Burst(steps, results, feed_seconds)
+
+    def _enter_phase(self, step: int) -> list[Callable[[], None]]:
+        start = self.timetable.phase(step).start
+        prepare, *programs = self._loaded[start]
+        if self._phase != start:
+            if self._phase is not None:
+                self.share_statistics()
+                self._forget_gradients(
+                    self.timetable.learning(self._phase) - self.timetable.learning(start)
+                )
+            self._phase = start
+            prepare()
+        return programs
+
+    def _forget_gradients(self, names: set[str]) -> None:
+        """Nothing will overwrite them, and clipping measures the whole arena."""
+        for arena in {self.state.gradients, self.plan.totals}:
+            for name, tensor in self.state.by_name(arena).items():
+                if name in names:
+                    self.backend.write(tensor, np.zeros(tensor.shape, np.float32))
+
+    def share_statistics(self) -> None:
+        """Each rank has seen its own share of the batches; rank 0's running statistics hold."""
+        if self.team.size == 1:
+            return
+        names = [name for name, p in self.network.parameters.items() if p.kind == "statistic"]
+        tensors = [w.full[name] for w in (self.state.trained, self.state.tested) for name in names]
+        reads = [self.backend.read(tensor) for tensor in tensors]
+        for tensor, array in zip(
+            tensors, self.team.broadcast([read() for read in reads]), strict=True
+        ):
+            self.backend.write(tensor, array)
+
+
+def fitting_engine(config: Config, dataset: Dataset, backend: Backend, team: Solo = SOLO) -> Engine:
+    """Keeps the images on a GPU if there is room. Refuses a plan that cannot fit at all."""
+    on_cpu = isinstance(backend, CpuBackend)
+    room = min(team.gather(USABLE * backend.free_bytes() / (team.local_size if on_cpu else 1)))
+
+    def planned(accumulate: int, streams: bool) -> tuple[Engine, float]:
+        trial = replace(config, train=config.train.model_copy(update={"accumulate": accumulate}))
+        engine = Engine(trial, dataset, backend.precision == "bf16", streams, team)
+        try:
+            return engine, backend.footprint(engine.programs)
+        except TooLarge:
+            return engine, np.inf
+
+    accumulate, wish = config.train.accumulate, config.data.stream
+    choices = [wish] if wish is not None else [True] if on_cpu else [False, True]
+    for streams in choices:
+        engine, needed = planned(accumulate, streams)
+        if needed <= room:
+            return engine
+    shortfall = (
+        f"this plan needs {quantity(needed, 'B')} of memory, and {quantity(room, 'B')} is free"
+        if needed < np.inf
+        else "this plan has a tensor of over 2^31 elements, which the kernels cannot index"
+    )
+    while engine.batches.size > 1:
+        accumulate *= 2
+        engine, needed = planned(accumulate, streams)
+        if needed <= room:
+            cures = f"train.batch_size={engine.batches.size * team.size} fits"
+            cures += f", or keep the batch and add train.accumulate={accumulate}"
+            raise config.error("train.batch_size", f"{shortfall}: {cures}")
+    cure = "use a smaller network or image" if streams else "remove `data.stream: false`"
+    raise config.error("network", f"{shortfall}; no batch size fits, so {cure}")

@@ -1,0 +1,73 @@
+"""Writes checkpoints off the training thread."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from cudacnn import runs
+from cudacnn.checkpoint import Record, encode
+from cudacnn.files import replace_file, write_csv
+
+
+class NotFinite(Exception):
+    """The weights hold a NaN or an infinity, so they were not saved."""
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    record: Record
+    arrays: Callable[[], dict[str, np.ndarray]]
+
+
+class Saver:
+    """When saves come quicker than the disk takes them, only the newest of each file is written."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._thread = ThreadPoolExecutor(1)
+        self._jobs: list[Future[None]] = []
+        self._lock = threading.Lock()
+        self._waiting: dict[str, Snapshot] = {}
+
+    def save(self, snapshot: Snapshot, is_best: bool) -> None:
+        """Raises what went wrong with an earlier save."""
+        self.check()
+        with self._lock:
+            self._waiting |= dict.fromkeys([runs.BEST] * is_best + [runs.LAST], snapshot)
+        self._jobs.append(self._thread.submit(self._write))
+
+    def check(self) -> None:
+        while self._jobs and self._jobs[0].done():
+            self._jobs.pop(0).result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self.check()
+
+    def _write(self) -> None:
+        with self._lock:
+            waiting, self._waiting = self._waiting, {}
+        # The best goes first: a kill between the two then repeats an epoch, rather than leaving a
+        # history that names a best checkpoint which was never written.
+        for snapshot in dict.fromkeys(waiting[name] for name in sorted(waiting)):
+            arrays = snapshot.arrays()
+            if not all(np.isfinite(array).all() for array in arrays.values()):
+                raise NotFinite
+            content = encode(snapshot.record, arrays)
+            for name in sorted(name for name in waiting if waiting[name] is snapshot):
+                replace_file(self.folder / name, content)
+        if waiting:
+            write_metrics(self.folder, waiting[runs.LAST].record.progress.history)
+
+
+def write_metrics(folder: Path, history: list[dict[str, int | float]]) -> None:
+    """Always whole, from the checkpoint's history, so no stop can double or drop a row."""
+    columns = list(dict.fromkeys(key for row in history for key in row))
+    if history:
+        write_csv(
+            folder / runs.METRICS, [columns, *([row.get(c) for c in columns] for row in history)]
+        )

@@ -1,0 +1,41 @@
+"""What a new run starts from: drawn or pretrained weights, and the digests of its images."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from cudacnn.checkpoint import HELD_OUT, SEEN
+from cudacnn.config import Config
+from cudacnn.data import Dataset, Split
+from cudacnn.layers import Network
+from cudacnn.pretrained import Pretrained
+
+SAMPLE_VALUES = 1 << 24  # for whitening: 5,000 of CIFAR's images, or 100 photos
+
+
+def with_normalisation(dataset: Dataset, pretrained: Pretrained) -> Dataset:
+    """Pretrained filters expect the input that they were trained on."""
+    if len(pretrained.mean) != dataset.preprocessing.shape[3]:
+        return dataset
+    known = {"mean": pretrained.mean, "std": pretrained.std}
+    return replace(dataset, preprocessing=dataset.preprocessing.model_copy(update=known))
+
+
+def starting_arrays(
+    config: Config, dataset: Dataset, network: Network, pretrained: Pretrained | None = None
+) -> dict[str, np.ndarray]:
+    def sample() -> np.ndarray:
+        split, numbers = dataset.train, dataset.preprocessing
+        stride = -(-len(split) * split.images[0].size // SAMPLE_VALUES)
+        images = split.read(split.rows[::stride]) / np.float32(numbers.full_scale)
+        return (images - np.array(numbers.mean, np.float32)) / np.array(numbers.std, np.float32)
+
+    given = pretrained.fitted(config, network, dataset.classes) if pretrained else {}
+    drawn = network.initial_values(config.train.seed, sample, network.parameters.keys() - given)
+    seen = [_digests(dataset.train), _digests(dataset.validation)]
+    seen += [pretrained.seen] if pretrained else []
+    return given | drawn | {SEEN: np.concatenate(seen), HELD_OUT: _digests(dataset.test)}
+
+
+def _digests(split: Split | None) -> np.ndarray:
+    return split.digests if split and split.digests is not None else np.zeros(0, np.uint64)
