@@ -5,8 +5,9 @@
 // registers. A block is LANES packs wide, and blockIdx.x picks its strip. It takes every
 // gridDim.y-th tile of rows, UNROLL rows a thread. SPLIT neighbouring threads may share a pack.
 //
-// A thread past the edge repeats the last row or pack, and stores what its owner stores. With no
-// branch between them, all of a tile's loads are in flight together. Only sums ask who is `own`.
+// A spare thread repeats the row or pack of another, and stores what that one stores. With no
+// branch between them, all of a tile's loads are in flight together. Sums must count each once:
+// a row past the end is not `own`, and `write` reads no spare thread.
 #pragma once
 #include "numbers.cuh"
 
@@ -29,7 +30,7 @@ struct Column {
 
   DEVICE Row row(int tile, int u) const {
     const int index = (tile * UNROLL + u) * BLOCK_ROWS + first_row;
-    return {min(index, ROWS - 1), index < ROWS && first_row < BLOCK_ROWS && share == 0};
+    return {min(index, ROWS - 1), index < ROWS};
   }
   DEVICE int at(int row) const { return row * PADDED + channel; }
   DEVICE bool real(int k) const { return k < CHANNELS - PADDED + 8 || channel + 8 < PADDED; }
