@@ -21,8 +21,7 @@ conv(const Working* source, const Working* weights, EPILOGUE_PARAMETERS, const S
   const int left = blockIdx.x % COLUMN_TILES * TILE_N;
   const PixelClass pixels(blockIdx.x / COLUMN_TILES % CLASSES);
   const int depth = pixels.taps() * SOURCE_C, slices = ceil_div(depth, TILE_K);
-  WarpWriter writer{EPILOGUE, dynamic_shared() + warp * WarpWriter::SLAB_BYTES, int(left + warp_column()),
-                    MOMENTS ? step->live * IMAGE_SIZE : 0};
+  WarpWriter writer{EPILOGUE, dynamic_shared() + warp * WarpWriter::SLAB_BYTES, int(left + warp_column()), step};
 
   for (int top = walker * TILE_M;;) {
     Place corners[Windows::PASSES];  // rows past the end repeat the last, and are not written

@@ -1,11 +1,21 @@
 """Launches convolutions and their input gradients."""
 
+import math
 from dataclasses import replace
 
-from cudacnn.kernels.cuda import hopper, tiles
+from cudacnn.kernels.cuda import hopper, strip, tiles
 from cudacnn.kernels.cuda.conv_geometry import DIRECT_THREADS, group_defines
 from cudacnn.kernels.cuda.conv_pass import Pass
-from cudacnn.kernels.cuda.launch import CHANNEL_MULTIPLE, Call, Launch, Target, calls, ceil_div
+from cudacnn.kernels.cuda.hopper import HopperTile
+from cudacnn.kernels.cuda.launch import (
+    CHANNEL_MULTIPLE,
+    Call,
+    Launch,
+    Target,
+    TiledMap,
+    calls,
+    ceil_div,
+)
 from cudacnn.kernels.cuda.statistics import finish_statistics, statistics_calls
 from cudacnn.kernels.cuda.tiles import Product, Tile
 from cudacnn.kernels.ops import Conv, ConvInputGradient
@@ -42,12 +52,14 @@ def _dense(work: Pass, target: Target) -> tuple[Launch, Tensor | None]:
     product = Product(
         geometry.pixels, geometry.columns, depth, geometry.classes, work.slab_width(target)
     )
-    tile = tiles.choose_tile(product, target)
+    options = [(product, tile) for tile in tiles.gemm_tiles(product, target)]
     if hopper.suits(geometry, target):
         blocked = replace(product, depth=ceil_div(hopper.blocked_depth(geometry), geometry.classes))
-        rival = hopper.conv_tile(blocked, target)
-        if rival.cycles(blocked, target) < tile.cycles(product, target):
-            return _by_tma(work, blocked, rival, target)
+        options += [(blocked, tile) for tile in hopper.conv_tiles(blocked, target)]
+        options += [(blocked, tile) for tile in strip.conv_tiles(geometry, blocked, target)]
+    product, tile = tiles.choose(options, target)
+    if isinstance(tile, HopperTile):
+        return _by_tma(work, product, tile, target)
     return _by_threads(work, product, tile, target)
 
 
@@ -73,22 +85,23 @@ def _by_threads(
 
 
 def _by_tma(
-    work: Pass, product: Product, tile: Tile, target: Target
+    work: Pass, product: Product, tile: HopperTile, target: Target
 ) -> tuple[Launch, Tensor | None]:
     geometry = work.geometry
     column_tiles = ceil_div(geometry.columns, tile.n)
-    jobs = ceil_div(geometry.pixels, tile.m) * geometry.classes
-    places = tile.resident * target.multiprocessors // column_tiles
-    walkers = hopper.walkers(jobs, places, geometry.classes)
+    walkers = tile.count(product) // column_tiles
+    places = max(tile.resident * target.multiprocessors // column_tiles, 1)
+    if walkers > places:  # classes differ in their taps, so each walker must meet them all
+        walkers = next(n for n in range(places, 0, -1) if math.gcd(n, geometry.classes) == 1)
     moments = work.moments(walkers * tile.warps)
-    source, corner = hopper.windows(geometry, work.source, tile.m)
-    weights = hopper.blocks(
-        work.weights, geometry.taps, geometry.in_channels, geometry.out_channels
-    )
+    source = tile.source_map(geometry, work.source, tile.m)
+    filters = geometry.taps, geometry.in_channels, geometry.out_channels
+    weights = TiledMap(work.weights, filters, (1, hopper.BLOCK, hopper.BLOCK))
+    defines = work.defines(target) | tile.defines(target) | hopper.corner_defines(geometry)
     return Launch(
-        "conv_hopper.cu",
-        "conv_hopper",
-        work.defines(target) | tile.defines(target) | corner | {"WALKERS": walkers},
+        f"conv_{tile.family}.cu",
+        f"conv_{tile.family}",
+        defines | {"WALKERS": walkers},
         (walkers * column_tiles,),
         (tile.threads,),
         (source, weights, *work.epilogue, work.step, moments),

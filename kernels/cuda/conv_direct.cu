@@ -12,8 +12,7 @@ DEVICE float gather_gradient(const Working* dy, const Working* tap, int channel)
   if (GROUPS == 1 || GROUP_OUT % 8 == 0) {
     for (int output = first; output < first + GROUP_OUT; output += 8) {
       const Pack a = load_pack(dy + output), b = load_pack(weights + output);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sum += a[i] * b[i];
+      FOR_PACK(i) sum += a[i] * b[i];
     }
   } else {
     for (int output = first; output < first + GROUP_OUT; ++output) sum += load(dy + output) * load(weights + output);
@@ -44,8 +43,7 @@ conv_direct(const Working* __restrict__ source, const Working* __restrict__ weig
         add_products(sums.values, group_inputs(source + place.offset, channel, input),
                      load_pack(tap + input * OUT_C + channel));
     } else {
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
+      FOR_PACK(i)
         if (channel + i < CHANNELS) sums[i] += gather_gradient(source + place.offset, tap, channel + i);
     }
   }

@@ -36,8 +36,7 @@ struct Epilogue {
 
   DEVICE Pack finish(Pack sums, u32 at, const Affine& affine, const Inputs& inputs) const {
     const int channel = at % STORED_C, element = at % IMAGE_SIZE / STORED_C * CHANNELS + channel;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    FOR_PACK(i) {
       float value = SCALED ? sums[i] * affine.scale[i] : sums[i];
       if (BIASED) value += affine.bias[i];
       if (ADDED) value += inputs.addend[i];

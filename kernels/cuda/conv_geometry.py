@@ -22,6 +22,11 @@ class Axis(NamedTuple):
     dilation: int = 1
 
     @property
+    def span(self) -> int:
+        """From the first tap to the last."""
+        return (self.size - 1) * self.dilation
+
+    @property
     def covered(self) -> bool:
         """By one window, with a tap for each input."""
         dense = self.padding == 0 and (self.dilation == 1 or self.size == 1)
@@ -69,6 +74,10 @@ class Geometry:
     @property
     def pixels(self) -> int:
         return self.batch * math.prod(self.counts)
+
+    @property
+    def source_plane(self) -> tuple[int, ...]:
+        return tuple(axis.outputs if self.backward else axis.inputs for axis in self.axes[1:])
 
     @property
     def source_channels(self) -> int:

@@ -11,13 +11,11 @@ DEVICE Pack group_inputs(const Working* pixel, int output, int input) {
   if (DEPTHWISE) return load_pack(pixel + output);
   constexpr bool ONE_GROUP = GROUPS == 1 || GROUP_OUT % 8 == 0;
   Pack values;
-#pragma unroll
-  for (int i = 0; i < 8; ++i)
+  FOR_PACK(i)
     values[i] = load(pixel + min((output + (ONE_GROUP ? 0 : i)) / GROUP_OUT, GROUPS - 1) * GROUP_IN + input);
   return values;
 }
 
 DEVICE void add_products(float (&sums)[8], const Pack& a, const Pack& b) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) sums[i] += a[i] * b[i];
+  FOR_PACK(i) sums[i] += a[i] * b[i];
 }

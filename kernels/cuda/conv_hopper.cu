@@ -8,19 +8,9 @@
 #include "hopper.cuh"
 
 constexpr int JOBS = ceil_div(PIXELS, TILE_M) * CLASSES, COLUMN_TILES = ceil_div(COLUMNS, TILE_N);
-constexpr int STEPS = SOURCE_C < 64 ? ceil_div(SOURCE_C, 16) : 4;
 constexpr int STAGE_BYTES = WINDOW_BYTES + (KEEPS_WEIGHTS ? 0 : COLUMN_BYTES);
 constexpr int KEPT_BYTES = KEEPS_WEIGHTS ? TAPS * SOURCE_BLOCKS * COLUMN_BYTES : 0;
-constexpr Major WEIGHTS = BACKWARD ? Major::K : Major::MN;
 using WarpWriter = Writer<ROW_BLOCKS, 64, TILE_N>;
-
-DEVICE void load_weights(char* to, const TensorMap& map, u64* barrier, int tap, int channel, int left) {
-#pragma unroll
-  for (int n = 0; n < TILE_N; n += 64) {
-    if (BACKWARD) tma_load(to + n * ROW_BYTES, map, barrier, channel, left + n, tap);
-    else tma_load(to + n * ROW_BYTES, map, barrier, left + n, channel, tap);
-  }
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS, SHARERS)
 conv_hopper(const __grid_constant__ TensorMap source, const __grid_constant__ TensorMap weights,
@@ -28,12 +18,11 @@ conv_hopper(const __grid_constant__ TensorMap source, const __grid_constant__ Te
   char* const kept = dynamic_shared() + Ring<STAGE_BYTES>::BYTES;
   char* const slabs = kept + KEPT_BYTES;
   Ring<STAGE_BYTES> ring{(u64*)(slabs + WARPS * WarpWriter::SLAB_BYTES)};
-  ring.open();
+  ring.open(WARPS);
   const int warp = warp_index(), walker = blockIdx.x / COLUMN_TILES, left = blockIdx.x % COLUMN_TILES * TILE_N;
 
   if (warp >= WARPS) {
-    give_registers<COPIER_REGISTERS>();
-    if (threadIdx.x != 32 * WARPS) return;
+    if (!become_copier()) return;
     for (int job = walker; job < JOBS; job += WALKERS) {
       const PixelClass pixels(job % CLASSES);
       const Point first = point_of(job / CLASSES * TILE_M);
@@ -49,9 +38,9 @@ conv_hopper(const __grid_constant__ TensorMap source, const __grid_constant__ Te
       }
     }
   } else {
-    take_registers<MULTIPLIER_REGISTERS>();
+    become_multiplier();
     const int first_block = warp / 4 * ROW_BLOCKS;
-    WarpWriter writer{EPILOGUE, slabs + warp * WarpWriter::SLAB_BYTES, left, MOMENTS ? step->live * IMAGE_SIZE : 0};
+    WarpWriter writer{EPILOGUE, slabs + warp * WarpWriter::SLAB_BYTES, left, step};
 #pragma unroll 1
     for (int job = walker; job < JOBS; job += WALKERS) {
       const PixelClass pixels(job % CLASSES);
@@ -60,7 +49,7 @@ conv_hopper(const __grid_constant__ TensorMap source, const __grid_constant__ Te
       writer.prefetch(pixels, top);
       ring.drain(sums, pixels.taps() * SOURCE_BLOCKS, [&](const char* stage, int i) {
         const char* filters = KEEPS_WEIGHTS ? kept + i * COLUMN_BYTES : stage + WINDOW_BYTES;
-        multiply<Major::K, WEIGHTS, STEPS>(sums, stage + first_block * BLOCK_BYTES, filters);
+        multiply<Major::K, WEIGHTS, CHANNEL_STEPS>(sums, stage + first_block * BLOCK_BYTES, filters);
       });
       writer.write(sums, pixels, top);
     }

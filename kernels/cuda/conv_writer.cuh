@@ -14,17 +14,18 @@ template <int Blocks, int RowStep, int Columns> struct Writer {
   Epilogue epilogue;
   char* slab;
   int first_column;
-  u32 live_size;  // the elements that count towards the moments
+  const Step* step;
   float moments[PANELS][4] = {};
 
   static DEVICE u32 lane() { return threadIdx.x % 32; }
+  static DEVICE int row(int pass) { return pass * PASS_ROWS + lane() / PACKS; }
   DEVICE int column(int panel) const { return first_column + panel * WIDTH + lane() % PACKS * 8; }
   DEVICE char* cell(u32 row, u32 pack, u32 half) const {
     return slab + half * Plane::BYTES + (Plane::offset(row, 8 * pack) ^ half * WIDTH);
   }
 
   // Brings what the epilogue reads into L2 while the sums are made.
-  DEVICE void prefetch(const PixelClass& pixels, int first_pixel) const {
+  template <class Pixels> DEVICE void prefetch(Pixels pixels, int first_pixel) const {
 #pragma unroll
     for (int i = lane(); i < (ADDED || GATED) * 16 * Blocks * PANELS; i += 32) {
       const int row = i / PANELS, left = first_column + i % PANELS * WIDTH;
@@ -46,20 +47,30 @@ template <int Blocks, int RowStep, int Columns> struct Writer {
     __syncwarp();
   }
 
-  // Stores this lane's pack of a row of the slab, and returns it as stored.
-  DEVICE Pack store_row(int row, u32 at, const Epilogue::Affine& affine, const Epilogue::Inputs& inputs) const {
-    if (BARE) {
-      const uint4 rounded = *(const uint4*)cell(row, lane() % PACKS, 0);
-      *(uint4*)(epilogue.output + at) = rounded;
-      return load_pack((const bf16*)&rounded);
-    }
-    const float4 a = *(const float4*)cell(row, lane() % PACKS, 0), b = *(const float4*)cell(row, lane() % PACKS, 1);
-    const Pack values = epilogue.finish({{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}, at, affine, inputs);
-    store_pack(epilogue.output + at, values);
-    return as_stored(epilogue.output, values);
+  struct Stashed { uint4 halves[BARE ? 1 : 2]; };
+
+  DEVICE Stashed fetch(int row) const {
+    Stashed pack;
+#pragma unroll
+    for (int half = 0; half < (BARE ? 1 : 2); ++half) pack.halves[half] = *(const uint4*)cell(row, lane() % PACKS, half);
+    return pack;
   }
 
-  DEVICE void write(const float (&sums)[Blocks][Columns / 2], const PixelClass& pixels, int first_pixel) {
+  // Returns the pack as stored.
+  DEVICE Pack store(const Stashed& pack, u32 at, const Epilogue::Affine& affine, const Epilogue::Inputs& inputs) const {
+    if constexpr (BARE) {
+      *(uint4*)(epilogue.output + at) = pack.halves[0];
+      return load_pack((const bf16*)&pack);
+    } else {
+      const Pack values = epilogue.finish(load_pack((const float*)&pack), at, affine, inputs);
+      store_pack(epilogue.output + at, values);
+      return as_stored(epilogue.output, values);
+    }
+  }
+
+  // A slab's loads all start before the first is needed.
+  template <class Pixels> DEVICE void write(const float (&sums)[Blocks][Columns / 2], Pixels pixels, int first_pixel) {
+    const int live_size = MOMENTS ? step->live * IMAGE_SIZE : 0;
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
       const bool column_exists = COLUMNS % TILE_N == 0 || column(panel) < COLUMNS;
@@ -69,17 +80,20 @@ template <int Blocks, int RowStep, int Columns> struct Writer {
       for (int block = 0; block < Blocks; ++block) {
         int at[PASSES];
         Epilogue::Inputs inputs[PASSES];
+        Stashed packs[PASSES];
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
-          const int pixel = pixels.destination(first_pixel + block * RowStep + pass * PASS_ROWS + lane() / PACKS);
+          const int pixel = pixels.destination(first_pixel + block * RowStep + row(pass));
           at[pass] = pixel >= 0 && column_exists ? pixel * COLUMNS + column(panel) : -1;
           inputs[pass] = epilogue.inputs(max(at[pass], 0));
         }
         stash(sums[block] + panel * WIDTH / 2);
 #pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass) packs[pass] = fetch(row(pass));
+#pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
           if (at[pass] < 0) continue;
-          const Pack stored = store_row(pass * PASS_ROWS + lane() / PACKS, at[pass], affine, inputs[pass]);
+          const Pack stored = store(packs[pass], at[pass], affine, inputs[pass]);
           if (MOMENTS && at[pass] < live_size) FOR_PACK(i) total[i] += stored[i], squares[i] += stored[i] * stored[i];
         }
       }
@@ -93,8 +107,7 @@ template <int Blocks, int RowStep, int Columns> struct Writer {
     const auto deal = [](float low, float high, int bit) {
       return (lane() & bit ? high : low) + __shfl_xor_sync(~0u, lane() & bit ? low : high, bit);
     };
-#pragma unroll
-    for (int i = 0; i < 8; ++i) total[i] = deal(total[i], squares[i], 16);
+    FOR_PACK(i) total[i] = deal(total[i], squares[i], 16);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float sum = deal(total[i], total[i + 4], 8);

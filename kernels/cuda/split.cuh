@@ -3,16 +3,17 @@
 // Warps with the same place in those blocks meet in a tree, FAN_IN at a node. Each leaves its sums
 // in `partials` and counts itself in; the last to arrive adds them all up, from the first to the
 // last, and climbs on. Nobody waits. Counters start at 0 and are left at 0.
+// One block then reads a whole node, so large sums are DEFERRED to a launch of their own instead.
 #pragma once
 #include "ptx.cuh"
 
 DEVICE int part_begin(int count, int part) { return u64(count) * part / PARTS; }
 
-// True in the one warp of each `team` that now holds the whole sums.
+// True in the one warp of each `team` that now holds the whole sums, or in all if DEFERRED.
 template <int Rows, int Columns>
 DEVICE bool add_parts(float (&sums)[Rows][Columns], int team, float4* partials, int* counters) {
   constexpr int VECTORS = Rows * Columns / 4, AT_ONCE = VECTORS < 32 ? 32 / VECTORS : 1;
-  if (PARTS == 1) return true;
+  if (PARTS == 1 || DEFERRED) return true;
   const int lane = threadIdx.x % 32;
   const auto slot = [&](int part) { return partials + u64(team * PARTS + part) * VECTORS * 32 + lane; };
   const auto vector = [&](int i) { return &sums[4 * i / Columns][4 * i % Columns]; };

@@ -4,9 +4,8 @@ The model counts one multiprocessor's clock cycles. Its rates are data-sheet fig
 latencies round numbers: it ranks tiles, and does not predict times.
 """
 
-import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +15,7 @@ from cudacnn.kernels.cuda.launch import Target, ceil_div
 from cudacnn.kernels.tensor import Real, Tensor
 
 LATENCY = 800  # of a load that misses L1
-BARRIER_CYCLES = 40
+BARRIER_CYCLES, LAUNCH_CYCLES = 40, 5000
 L2_BYTES, SHARED_BYTES = 40, 128  # a cycle, for each multiprocessor
 RESERVED_BYTES = 1024  # of shared memory, that the driver takes for each block
 MOST_FAN_IN = 8
@@ -49,9 +48,10 @@ class Product:
 
 @dataclass(frozen=True)
 class Split:
-    """A sum that `parts` blocks share; see split.cuh."""
+    """A sum that `parts` blocks share; see split.cuh. A second launch adds `deferred` parts."""
 
     parts: int = 1
+    deferred: bool = False
 
     @property
     def levels(self) -> int:
@@ -62,15 +62,17 @@ class Split:
         return next(n for n in range(1, MOST_FAN_IN + 1) if n**self.levels >= self.parts)
 
     def cycles(self, sums: int) -> float:
-        """A level is a store, a count and the members' loads, one after the other."""
+        """For one tile's sums. A level is a store, a count and the members' loads, in turn."""
+        if self.deferred:
+            return LAUNCH_CYCLES + 8 * sums / L2_BYTES
         return self.levels * (3 * LATENCY + (self.fan_in + 1) * 4 * sums / L2_BYTES)
 
     def defines(self) -> Defines:
-        return {"PARTS": self.parts, "FAN_IN": self.fan_in}
+        return {"PARTS": self.parts, "FAN_IN": self.fan_in, "DEFERRED": self.deferred}
 
     def arguments(self, warps: int, sums: int) -> tuple[Tensor | None, Tensor | None]:
         """Partial sums and counters, for `warps` in each part that hold `sums` between them."""
-        if self.parts == 1:
+        if self.parts == 1 or self.deferred:
             return None, None
         partials = Tensor("partial sums", (self.parts * sums,), Real.FULL, ())
         return partials, Tensor("arrivals", (self.parts * warps,), np.dtype("i4"), (), kept=True)
@@ -165,17 +167,19 @@ def splits(tiles: int, slices: int, places: int) -> list[Split]:
     return [Split(parts) for parts in sorted({1} | counts) if 1 <= parts <= max(slices // 2, 1)]
 
 
-@functools.cache
-def choose_tile(product: Product, target: Target) -> Tile:
+def choose(options: Iterable[tuple[Product, Tile]], target: Target) -> tuple[Product, Tile]:
+    """Each tile comes with the product as its kernel pads it."""
+    return min(options, key=lambda option: option[1].cycles(option[0], target))
+
+
+def gemm_tiles(product: Product, target: Target) -> Iterator[Tile]:
     """For gemm.cuh."""
-    return min(_candidates(product, target), key=lambda tile: tile.cycles(product, target))
-
-
-def _candidates(product: Product, target: Target) -> Iterator[Tile]:
     plain = target.tier == "plain"
     for m, n, warps_m, warps_n in PLAIN_SHAPES if plain else MMA_SHAPES:
         threads = 32 * warps_m * warps_n
         sums = m * n // threads
+        if sums > 96 and target.capability >= 120:  # ptxas would spill there
+            continue
         registers = 255 if sums > (32 if plain else 64) else 168 if sums > 16 else 128
         for k in (16,) if plain else (64, 32):
             slices = ceil_div(product.depth, k)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cudacnn.kernels.cuda import hopper, tiles
+from cudacnn.kernels.cuda import hopper, strip, tiles
 from cudacnn.kernels.cuda.conv_geometry import DIRECT_THREADS, Defines, Geometry, group_defines
 from cudacnn.kernels.cuda.launch import (
     CHANNEL_MULTIPLE,
@@ -16,7 +16,9 @@ from cudacnn.kernels.cuda.launch import (
 )
 from cudacnn.kernels.cuda.tiles import Product, Split
 from cudacnn.kernels.ops import ConvWeightGradient, multiply_flops
+from cudacnn.kernels.tensor import Real, Tensor
 
+LARGE_FLOPS = 2e9  # smaller products are bound by launches, and get no second one
 DIRECT_RESIDENT = 8  # blocks a multiprocessor
 DIRECT_FEWEST_PIXELS = 32  # that repay a part of their own
 
@@ -38,32 +40,57 @@ def _weight_gradient(op: ConvWeightGradient, target: Target) -> list[Call]:
     }
     if op.groups > 1 or positions > 1:
         return [_direct(op, geometry, positions, rows, defines, target)]
-    return [_dense(op, geometry.flattened(), rows, defines, target)]
+    return _dense(op, geometry.flattened(), rows, defines, target)
 
 
 def _dense(
     op: ConvWeightGradient, geometry: Geometry, rows: int, defines: Defines, target: Target
-) -> Launch:
+) -> list[Call]:
     product = Product(rows, geometry.out_channels, geometry.pixels)
-    tile = tiles.choose_tile(product, target)
-    kernel = "wgrad"
-    operands: tuple[Argument, Argument] = op.x, op.dy
+    options = [(product, tile) for tile in tiles.gemm_tiles(product, target)]
     if op.d_weights and hopper.suits(geometry, target):
         blocked = replace(product, rows=hopper.blocked_depth(geometry) + (op.d_bias is not None))
-        rival = hopper.wgrad_tile(blocked, target)
-        if rival.cycles(blocked, target) < tile.cycles(product, target):
-            windows, corner = hopper.windows(geometry, op.x, hopper.BLOCK)
-            operands = windows, hopper.blocks(op.dy, 1, geometry.pixels, geometry.out_channels)
-            kernel, product, tile, defines = "wgrad_hopper", blocked, rival, defines | corner
-    return Launch(
+        options += [(blocked, tile) for tile in hopper.wgrad_tiles(blocked, target)]
+        if not op.d_bias:
+            options += [(blocked, tile) for tile in strip.wgrad_tiles(geometry, blocked, target)]
+    options += [
+        (padded, replace(tile, split=Split(tile.split.parts, deferred=True)))
+        for padded, tile in options
+        if tile.split.parts > 1 and 2 * rows * product.columns * product.depth >= LARGE_FLOPS
+    ]
+    product, tile = tiles.choose(options, target)
+
+    kernel, defines = "wgrad", defines | geometry.defines() | tile.defines(target)
+    operands: tuple[Argument, Argument] = op.x, op.dy
+    if isinstance(tile, hopper.HopperTile):
+        kernel, defines = f"wgrad_{tile.family}", defines | hopper.corner_defines(geometry)
+        operands = tile.source_map(geometry, op.x, hopper.BLOCK), tile.gradient_map(geometry, op.dy)
+    parts = Tensor("partial sums", (tile.split.parts, rows, geometry.out_channels), Real.FULL)
+    results = (parts, None) if tile.split.deferred else (op.d_weights, op.d_bias)
+    launch = Launch(
         f"{kernel}.cu",
         kernel,
-        defines | geometry.defines() | tile.defines(target),
+        defines,
         (tile.count(product), tile.split.parts),
         (tile.threads,),
-        (*operands, op.d_weights, op.d_bias, *tile.split_arguments(product)),
+        (*operands, *results, *tile.split_arguments(product)),
         tile.shared_bytes(product, target),
         multiply_flops(op),
+    )
+    return [launch, _sum(op, parts, defines)] if tile.split.deferred else [launch]
+
+
+def _sum(op: ConvWeightGradient, parts: Tensor, defines: Defines) -> Launch:
+    count = parts.shape[0]
+    vectors = 32 if count <= 8 else 16 if count <= 32 else 4  # a lane has a few parts at least
+    warps = ceil_div(parts.size // count, 4 * vectors)
+    return Launch(
+        "wgrad_sum.cu",
+        "wgrad_sum",
+        defines | {"VECTORS": vectors, "THREADS": DIRECT_THREADS},
+        (ceil_div(32 * warps, DIRECT_THREADS),),
+        (DIRECT_THREADS,),
+        (parts, op.d_weights, op.d_bias),
     )
 
 

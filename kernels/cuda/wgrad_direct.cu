@@ -31,7 +31,6 @@ wgrad_direct(const Working* __restrict__ x, const Working* __restrict__ dy, floa
 
   float* to = (is_bias ? d_bias + position * OUT_C : d_weights + (position * WEIGHT_ROWS + row) * OUT_C) + output;
   Pack total = ACCUMULATE ? load_pack(to) : Pack{};
-#pragma unroll
-  for (int i = 0; i < 8; ++i) total[i] += sums[0][i];
+  FOR_PACK(i) total[i] += sums[0][i];
   store_pack(to, total);
 }

@@ -16,17 +16,13 @@ wgrad_hopper(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
   const int begin = part_begin(SLICES, blockIdx.y), end = part_begin(SLICES, blockIdx.y + 1);
   const int copied = min(WEIGHT_BLOCKS - tile_block, TILE_BLOCKS);
 
-  // Blocks past the weights are never copied over.
-  for (int stage = 0; stage < STAGES; ++stage)
-    for (int i = copied * BLOCK_BYTES + 16 * threadIdx.x; i < WINDOW_BYTES; i += 16 * THREADS)
-      *(uint4*)(dynamic_shared() + stage * STAGE_BYTES + i) = chunk_of_ones<bf16>();
   Ring<STAGE_BYTES> ring{(u64*)(dynamic_shared() + Ring<STAGE_BYTES>::BYTES)};
-  ring.open();
+  ring.preset(copied * BLOCK_BYTES, WINDOW_BYTES, chunk_of_ones<bf16>());
+  ring.open(WARPS);
   const int warp = warp_index();
 
   if (warp >= WARPS) {
-    give_registers<COPIER_REGISTERS>();
-    if (threadIdx.x != 32 * WARPS) return;
+    if (!become_copier()) return;
 #pragma unroll 1
     for (int slice = begin; slice < end; ++slice, ring.advance()) {
       const Point first = point_of(64 * slice);
@@ -42,7 +38,7 @@ wgrad_hopper(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
         tma_load(ring.stage() + WINDOW_BYTES + n * ROW_BYTES, dy, ring.full(), left + n, 64 * slice, 0);
     }
   } else {
-    take_registers<MULTIPLIER_REGISTERS>();
+    become_multiplier();
     const int first_block = warp / 4 * ROW_BLOCKS;
     Sums sums = {};
     ring.drain(sums, end - begin, [&](const char* stage, int) {

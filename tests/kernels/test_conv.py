@@ -1,7 +1,5 @@
 """Convolutions and their gradients, in every tier, against the NumPy back end."""
 
-import contextlib
-import math
 import shutil
 from dataclasses import replace
 from unittest import mock
@@ -10,8 +8,10 @@ import pytest
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import compiler, hopper, tiles
+from cudacnn.kernels.cuda.conv_geometry import Geometry
 from cudacnn.kernels.cuda.hopper import HopperTile
 from cudacnn.kernels.cuda.launch import Target, calls
+from cudacnn.kernels.cuda.strip import StripTile
 from cudacnn.kernels.cuda.tiles import Split, Tile
 from tests.emulator import KernelError, cuda_backend
 from tests.kernels.convolutions import Layer, random_inputs
@@ -49,24 +49,26 @@ def check(program, tier, **options):
     return compare(program, random_inputs(program), tier=tier, noise=noise, **options)
 
 
-@contextlib.contextmanager
 def cut_into(tile):
-    """Overrules the choice of tile, and with it that between the mma and wgmma kernels."""
-    if not isinstance(tile, HopperTile):
-        with mock.patch.object(tiles, "choose_tile", return_value=tile):
-            yield
-        return
+    """Overrules the choice of tile, and with it that of the kernel."""
 
-    def conv_tile(product, *_):
-        kept = 2 * product.depth * tile.n * bool(tile.kept_bytes)
-        return replace(tile, kept_bytes=kept, split=Split())
+    def choose(options, _):
+        product = next(product for product, rival in options if type(rival) is type(tile))
+        if getattr(tile, "kept_bytes", 0):
+            return product, replace(tile, kept_bytes=2 * product.depth * tile.n)
+        return product, tile
 
-    with (
-        mock.patch.object(hopper, "conv_tile", conv_tile),
-        mock.patch.object(hopper, "wgrad_tile", return_value=replace(tile, kept_bytes=0)),
-        mock.patch.object(HopperTile, "cycles", return_value=-math.inf),
-    ):
-        yield
+    return mock.patch.object(tiles, "choose", choose)
+
+
+def by_strips(index):
+    """Picks among the strip tiles on offer."""
+
+    def choose(options, _):
+        strips = [option for option in options if isinstance(option[1], StripTile)]
+        return strips[index]
+
+    return mock.patch.object(tiles, "choose", choose)
 
 
 def hopper_tile(m, n, groups, parts=1, keeps_weights=False):
@@ -90,15 +92,13 @@ def test_bare_passes_in_fp32(name):
 
 @pytest.mark.parametrize("name", IMAGES)
 def test_fused_passes_on_hopper(name):
-    program = IMAGES[name].fused()
     with cut_into(hopper_tile(64, 64, 1)):
-        assert all(calls(op, HOPPER)[0].kernel.endswith("hopper") for op in program)
-        check(program, "wgmma")
+        check(IMAGES[name].fused(), "wgmma")
 
 
 def test_hopper_takes_what_suits_it():
     program = Layer(6, 12, 64, 128, 3, padding=1).bare()
-    assert all(calls(op, HOPPER)[0].kernel.endswith("hopper") for op in program)
+    assert all(calls(op, HOPPER)[0].kernel.endswith(("hopper", "strip")) for op in program)
     check(program, "wgmma")
 
 
@@ -106,8 +106,38 @@ def test_hopper_takes_what_suits_it():
     OTHERS["volume"], Layer(2, 20, 64, 64, 2, stride=9), Layer(2, 4, 64, 64, 3, 1, 130, 130),
 ])  # fmt: skip
 def test_hopper_leaves_what_tma_cannot_describe(layer):
-    with cut_into(hopper_tile(64, 64, 1)):
-        assert not any(calls(op, HOPPER)[0].kernel.endswith("hopper") for op in layer.bare())
+    for backward in False, True:
+        assert not hopper.suits(Geometry.of(layer.x, layer.y, layer.window, backward), HOPPER)
+
+
+@pytest.mark.parametrize("layer, index", [
+    (Layer(4, (19, 20), 40, 56, 3, padding=1), 0),
+    (Layer(3, (9, 17), 24, 20, 3, padding=(2, 0)), 1),
+    (Layer(2, (12, 11), 64, 64, 3, padding=(1, 4), dilation=(1, 2)), -1),
+    slow(Layer(2, (5, 56), 64, 64, 3, padding=1), 0),
+    slow(Layer(9, (2, 1), 8, 8, 3, padding=1), -1),
+])  # fmt: skip
+def test_strips(layer, index):
+    program = [
+        layer.forward(moments=True),
+        layer.fused()[1],
+        layer.weight_gradient(accumulate=True),
+    ]
+    with by_strips(index):
+        check(program, "wgmma")
+
+
+def test_strips_are_free_of_bank_conflicts():
+    program = Layer(2, 14, 64, 64, 3, padding=1).bare()
+    with by_strips(0):
+        conflicts = bank_conflicts(program, random_inputs(program), "wgmma")
+    assert conflicts == {"conv_strip": 0, "wgrad_strip": 0}
+
+
+def test_strips_over_several_blocks_of_channels():
+    with by_strips(-1):
+        check([Layer(2, 6, 72, 136, 3, padding=1).weight_gradient()], "wgmma")
+        check([Layer(7, 6, 16, 136, 3, padding=1).fused()[0]], "wgmma")
 
 
 def every_tile():
@@ -165,6 +195,12 @@ def test_split_sums(parts):
     """Ten parts leave a short node in the tree, and 65 a lone member; some have no slices."""
     with cut_into(Tile(32, 32, 2, 2, 32, 3, split=Split(parts))):
         check(Layer(2, (9, 8), 24, 40, 3, stride=2, padding=1).fused(), "mma")
+
+
+@pytest.mark.parametrize("parts", [3, 10, 37])
+def test_deferred_sums(parts):
+    with cut_into(Tile(32, 32, 2, 2, 32, 3, split=Split(parts, deferred=True))):
+        check([Layer(9, 8, 8, 20, 3, padding=1).weight_gradient(bias=True, accumulate=True)], "mma")
 
 
 def test_split_sums_on_hopper():

@@ -5,7 +5,6 @@ import math
 import pytest
 
 from cudacnn.kernels.cuda import compiler
-from cudacnn.kernels.cuda.hopper import walkers
 from cudacnn.kernels.cuda.launch import Target
 from cudacnn.kernels.cuda.tasks import lower
 from cudacnn.kernels.cuda.tiles import RESERVED_BYTES, Split
@@ -13,6 +12,7 @@ from tests.kernels.convolutions import MNIST, NIN, RESNET, SPEEDRUN, Layer, as_t
 from tests.kernels.harness import TARGETS, compile_everywhere
 
 MMA, WGMMA = (Target(90, 132, 227 * 1024, tier) for tier in ("mma", "wgmma"))
+BY_TMA = "hopper", "strip"
 YARDSTICKS = MNIST + NIN + SPEEDRUN + RESNET
 
 
@@ -36,8 +36,8 @@ def test_resident_blocks_fit_in_shared_memory(target):
 
 
 @pytest.mark.parametrize("target", [MMA, WGMMA], ids=name)
-def test_small_networks_take_one_launch_a_pass(target):
-    program = [op for layer in MNIST + NIN for op in as_trained(layer)]
+def test_mnist_takes_one_launch_a_pass(target):
+    program = [op for layer in MNIST for op in as_trained(layer)]
     assert [len(task.calls) for task in lower(program, target)] == [1] * len(program)
 
 
@@ -58,12 +58,12 @@ def test_fully_connected_layers_are_plain_products_on_most_of_the_chip(layer):
 
 def test_wgmma_takes_the_wide_layers_and_leaves_the_stem():
     wide = [layer for layer in SPEEDRUN + RESNET if layer.inputs >= 64 and layer.size != 1]
-    assert all(launch.kernel.endswith("hopper") for launch in products(wide, WGMMA))
-    assert not any(launch.kernel.endswith("hopper") for launch in products(RESNET[:1], WGMMA))
+    assert all(launch.kernel.endswith(BY_TMA) for launch in products(wide, WGMMA))
+    assert not any(launch.kernel.endswith(BY_TMA) for launch in products(RESNET[:1], WGMMA))
 
 
 def test_walkers_meet_every_class():
-    count = walkers(jobs=4000, places=132, classes=4)
+    count = products([RESNET[4]], WGMMA)[1].defines["WALKERS"]
     assert count > 128 and {job % 4 for job in range(0, 4000, count)} == {0, 1, 2, 3}
 
 
@@ -73,7 +73,7 @@ def test_split_trees_are_shallow_and_even(parts, levels, fan_in):
 
 
 def compiled_cases():
-    quick = (RESNET[1], MMA), (RESNET[7], WGMMA)
+    quick = (RESNET[1], MMA), (RESNET[1], WGMMA), (RESNET[7], WGMMA)
     for target in TARGETS:
         for layer in YARDSTICKS:
             wanted = (layer, target) in quick or (layer is RESNET[4] and target != TARGETS[3])
@@ -87,7 +87,7 @@ def test_hot_kernels_stay_in_registers(layer, target):
         _, log = compiler.run_nvrtc(compiler.Variant.of(launch), target.capability)
         assert " 0 bytes stack frame" in log
         assert "warning" not in log and "C75" not in log  # such as wgmma that ptxas serialised
-        if launch.kernel.endswith("hopper"):
+        if launch.kernel.endswith(BY_TMA):
             # With fewer at the start, take_registers would wait for ever.
             assert f"Used {168 if launch.block == (384,) else 128} registers" in log
 
