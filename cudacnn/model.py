@@ -53,7 +53,9 @@ class Model:
     def predict(self, images: Image | Iterable[Image], vote: bool = False) -> list[Prediction]:
         """`images` are paths, or arrays of RGB or grey pixels (height x width x channels)."""
         is_one = isinstance(images, np.ndarray) and self._is_one_image(images)
-        each: Iterable[Any] = [images] if is_one or isinstance(images, str | os.PathLike) else images
+        each: Iterable[Any] = (
+            [images] if is_one or isinstance(images, str | os.PathLike) else images
+        )
         stored = [prepare(image, self.preprocessing) for image in each]
         return self.predict_stored(np.stack(stored), vote) if stored else []
 

@@ -43,6 +43,12 @@ class Timing:
     bytes_moved: int
 
 
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    flops_per_second: float
+
+
 class Backend(Protocol):
     """Work is queued in order, and may finish later. Arrays cross in their logical shapes."""
 
@@ -50,6 +56,8 @@ class Backend(Protocol):
     precision: Precision
 
     def free_bytes(self) -> int: ...
+
+    def ceilings(self) -> Ceilings: ...
 
     def footprint(self, programs: Sequence[Program]) -> int:
         """The bytes that `load` would take. Allocates and compiles nothing."""

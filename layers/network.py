@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from cudacnn.kernels.ops import multiply_flops
+from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.base import Layer
 from cudacnn.layers.builder import Builder
 from cudacnn.layers.dense import SoftMax
@@ -97,12 +98,14 @@ class Network:
         weights: Weights,
         learning: Collection[str] | None = None,
         unfold: bool = False,
-        input_gradient: bool = False,
+        records: tuple[Tensor, Tensor] | None = None,
     ) -> Builder:
-        """`unfold` says that `Augment` makes the images, so they can take a handier layout."""
+        """`unfold` says that `Augment` makes the images, so they can take a handier layout.
+
+        `records` are the step's and the targets' tensors, where several passes share them.
+        """
         net = Builder((batch, *self.shape), self.classes, weights, learning)
-        if input_gradient:
-            net.needs_gradient.add(net.images)
+        net.step, net.targets = records or (net.step, net.targets)
         net.outputs[DATA] = net.images
         one_reader = sum(layer.inputs.count(DATA) for layer in self.layers) == 1
         for layer in self.layers:

@@ -31,7 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
     engine.load(backend, starting_arrays(config, dataset, engine.network))
     seconds = step_seconds(engine, arguments.repeats)
     repeats = zip(*(kernel_timings(engine) for _ in range(arguments.repeats)), strict=True)
-    timings = [replace(t[0], seconds=statistics.median(each.seconds for each in t)) for t in repeats]
+    timings = [
+        replace(t[0], seconds=statistics.median(each.seconds for each in t)) for t in repeats
+    ]
     ceilings = backend.ceilings()
     result = {
         "device": backend.description,

@@ -25,6 +25,10 @@ from cudacnn.training.starting import starting_arrays, with_normalisation
 from cudacnn.training.trainer import Trainer, best_row
 
 
+class Diverged(Failure):
+    pass
+
+
 def start(config: Config, output: str | Path | None, device: str) -> Path:
     return Session(config, device).run(Path(output) if output else None, is_new=True)
 
@@ -154,7 +158,7 @@ class Session:
         except NotFinite:
             taken = progress.epoch * engine.timetable.steps + progress.step
             kept = runs.checkpoint_in(self.folder, (runs.LAST, runs.BEST))
-            raise Failure(
+            raise Diverged(
                 f"the loss or the weights became NaN or infinite by step {taken + 1}: "
                 f"{diagnosis.divergence_cause(config, taken)}"
                 + (f". The last good checkpoint is {kept}" if kept else "")
@@ -177,7 +181,8 @@ class Session:
         )
         if warning:
             self.journal.note(warning)
-        if self.config.report:
+        is_reported = self.checkpoint and self.checkpoint.record.progress.epoch == len(history)
+        if self.config.report and not (is_reported and (self.folder / runs.REPORT).exists()):
             from cudacnn.report import write_report
 
             model = Model(read_checkpoint(runs.find_model(self.folder)), self.backend)

@@ -21,14 +21,19 @@ def with_normalisation(dataset: Dataset, pretrained: Pretrained) -> Dataset:
     return replace(dataset, preprocessing=dataset.preprocessing.model_copy(update=known))
 
 
+def normalised(dataset: Dataset, samples: np.ndarray) -> np.ndarray:
+    split, numbers = dataset.train, dataset.preprocessing
+    images = split.read(split.rows[samples]) / np.float32(numbers.full_scale)
+    return (images - np.array(numbers.mean, np.float32)) / np.array(numbers.std, np.float32)
+
+
 def starting_arrays(
     config: Config, dataset: Dataset, network: Network, pretrained: Pretrained | None = None
 ) -> dict[str, np.ndarray]:
     def sample() -> np.ndarray:
-        split, numbers = dataset.train, dataset.preprocessing
-        stride = -(-len(split) * split.images[0].size // SAMPLE_VALUES)
-        images = split.read(split.rows[::stride]) / np.float32(numbers.full_scale)
-        return (images - np.array(numbers.mean, np.float32)) / np.array(numbers.std, np.float32)
+        count = len(dataset.train)
+        stride = -(-count * dataset.train.images[0].size // SAMPLE_VALUES)
+        return normalised(dataset, np.arange(0, count, stride))
 
     given = pretrained.fitted(config, network, dataset.classes) if pretrained else {}
     drawn = network.initial_values(config.train.seed, sample, network.parameters.keys() - given)

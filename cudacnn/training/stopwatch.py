@@ -8,31 +8,38 @@ import numpy as np
 from cudacnn.kernels.backend import Timing
 from cudacnn.training.engine import Engine
 
-LEAST_SECONDS = 0.05  # of one measurement
+LEAST_SECONDS = 0.1  # of one measurement
 
 
-def _queue_one(engine: Engine) -> None:
-    epoch, step = divmod(engine.timetable.phase_starts[-1], engine.timetable.steps)
-    engine.queue(epoch, range(step, step + 1)).results()
+def _run(engine: Engine, steps: int) -> None:
+    """As training does: in bursts, with the host one burst ahead."""
+    epoch, first = divmod(engine.timetable.phase_starts[-1], engine.timetable.steps)
+    longest = min(engine.longest_burst, engine.timetable.steps - first)
+    pending = []
+    for done in range(0, steps, longest):
+        pending.append(engine.queue(epoch, range(first, first + min(longest, steps - done))))
+        if len(pending) == 2:
+            pending.pop(0).results()
+    pending[-1].results()
 
 
 def step_seconds(engine: Engine, repeats: int) -> float:
-    """The median, with the records already on the device, as they are while a run is ahead."""
-    _queue_one(engine)
-    count, times = 1, []
+    """The median, including the host's drawing of each batch and any wait for it."""
+    _run(engine, 1)
+    steps, times = 1, list[float]()
     while len(times) < repeats:
         started = time.perf_counter()
-        engine.repeat(count)
-        elapsed = time.perf_counter() - started
-        if elapsed < LEAST_SECONDS:
-            count *= 2
+        _run(engine, steps)
+        if (elapsed := time.perf_counter() - started) < LEAST_SECONDS:
+            steps *= 2
         else:
-            times.append(elapsed / count)
+            times.append(elapsed / steps)
     return statistics.median(times)
 
 
 def kernel_timings(engine: Engine) -> list[Timing]:
-    _queue_one(engine)
+    """Call it after `step_seconds`, which fills the queue's first row."""
     *_, phase = engine.phases.values()
-    engine.backend.write(engine.plan.cursor, np.array([engine.first_slot], np.int32))
-    return [t for program in (phase.step, phase.update) if program for t in engine.backend.profile(program)]
+    engine.backend.write(engine.plan.cursor, np.zeros(1, np.int32))
+    programs = filter(None, (phase.step, phase.update))
+    return [timing for program in programs for timing in engine.backend.profile(program)]

@@ -2,12 +2,13 @@
 
 import functools
 import time
+import timeit
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import psutil
 
-from cudacnn.kernels.backend import Precision, Team, Timing
+from cudacnn.kernels.backend import Ceilings, Precision, Team, Timing
 from cudacnn.kernels.cpu.memory import Memory, run
 from cudacnn.kernels.ops import Op, Program, multiply_flops
 from cudacnn.kernels.tensor import Tensor
@@ -23,6 +24,14 @@ class CpuBackend:
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available
+
+    def ceilings(self) -> Ceilings:
+        """Measured: a copy far larger than the cache, and a large product."""
+        source, copy = np.ones((2, 1 << 25), self.memory.real)
+        square = np.random.default_rng(0).random((1024, 1024)).astype(self.memory.real)
+        copying = min(timeit.repeat(lambda: np.copyto(copy, source), number=1))
+        multiplying = min(timeit.repeat(lambda: square @ square, number=1))
+        return Ceilings(2 * source.nbytes / copying, 2 * len(square) ** 3 / multiplying)
 
     def footprint(self, programs: Sequence[Program]) -> int:
         kept = {t for program in programs for op in program for t in _named(op) if t.kept}

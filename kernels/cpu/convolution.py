@@ -18,6 +18,7 @@ from cudacnn.kernels.ops import (
 from cudacnn.kernels.tensor import Tensor
 
 ROWS_A_PRODUCT = 1024  # enough to repay BLAS's packing of the weights, few enough for the cache
+CACHED_ELEMENTS = 1 << 18  # thin layers take more rows, to spare Python's overhead
 
 
 @run.register
@@ -27,9 +28,8 @@ def _forward(op: Conv, memory: Memory) -> None:
     for images in _runs(op.y, op.weights):
         padded = windows.pad(x[images], op.window, shape)
         if _is_dense(op.weights, op.groups):
-            matrix = weights.reshape(-1, shape[4])
-            rows = windows.patches(padded, op.window, shape).reshape(-1, len(matrix))
-            np.matmul(rows, matrix, out=y[images].reshape(-1, shape[4]))
+            rows, matrix = windows.patch_matrix(padded, op.window, shape), y[images]
+            np.matmul(rows, weights.reshape(-1, shape[4]), out=matrix.reshape(-1, shape[4]))
         else:
             pairs = zip(windows.taps(padded, op.window, shape), _filters(weights, op), strict=True)
             total = sum(_contract("npgi,pigo->npgo", _grouped(t, op.groups), w) for t, w in pairs)
@@ -86,8 +86,7 @@ def _weight_share(
     dy = memory[op.dy][images]
     padded = windows.pad(memory[op.x][images], op.window, dy.shape)
     if _is_dense(weights, op.groups):
-        columns = dy.reshape(-1, dy.shape[4])
-        return windows.patches(padded, op.window, dy.shape).reshape(len(columns), -1).T @ columns
+        return windows.patch_matrix(padded, op.window, dy.shape).T @ dy.reshape(-1, dy.shape[4])
     formula = "npgi,npgo->igo" if weights.shape[0] == 1 else "npgi,npgo->pigo"
     taps = windows.taps(padded, op.window, dy.shape)
     shares = [_contract(formula, _grouped(t, op.groups), _grouped(dy, op.groups)) for t in taps]
@@ -105,7 +104,10 @@ def _is_one_window(op: ConvInputGradient) -> bool:
 
 def _runs(y: Tensor, weights: Tensor) -> list[slice]:
     unshared = weights.shape[0] > 1
-    run = y.shape[0] if unshared else -(-ROWS_A_PRODUCT // math.prod(y.shape[1:4]))
+    rows = max(
+        ROWS_A_PRODUCT, CACHED_ELEMENTS // (weights.shape[1] * weights.shape[2] + y.channels)
+    )
+    run = y.shape[0] if unshared else -(-rows // math.prod(y.shape[1:4]))
     return windows.image_runs(y.shape[0], run)
 
 

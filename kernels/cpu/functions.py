@@ -11,6 +11,9 @@ from cudacnn.kernels.cpu.memory import Memory
 from cudacnn.kernels.ops import IDENTITY, Dropout, Function, Gate
 
 TANH_HEIGHT, TANH_RATE = 1.7159, 2 / 3
+BLOCK = 1 << 14
+
+Formula = Callable[[np.ndarray, Function], np.ndarray]
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -38,8 +41,8 @@ def _leaky_relu(x: np.ndarray, f: Function) -> np.ndarray:
 
 
 class Formulas(NamedTuple):
-    value: Callable[[np.ndarray, Function], np.ndarray]
-    slope: Callable[[np.ndarray, Function], np.ndarray]  # from the output if monotonic
+    value: Formula
+    slope: Formula  # from the output if monotonic
 
 
 FORMULAS = {
@@ -66,10 +69,20 @@ FORMULAS = {
 }
 
 
+def _blockwise(formula: Formula, x: np.ndarray, function: Function) -> np.ndarray:
+    """A formula of many passes is several times quicker on blocks that stay in the cache."""
+    if function.name == "relu" or x.size <= BLOCK:
+        return formula(x, function)
+    flat, result = x.ravel(), np.empty(x.size, x.dtype)
+    for start in range(0, x.size, BLOCK):
+        result[start : start + BLOCK] = formula(flat[start : start + BLOCK], function)
+    return result.reshape(x.shape)
+
+
 def activate(
     x: np.ndarray, function: Function, dropout: Dropout | None, memory: Memory
 ) -> np.ndarray:
-    y = x if function == IDENTITY else FORMULAS[function.name].value(x, function)
+    y = x if function == IDENTITY else _blockwise(FORMULAS[function.name].value, x, function)
     return y * _dropout_factors(dropout, x.shape, memory) if dropout else y
 
 
@@ -83,7 +96,7 @@ def through_gate(
         inputs = memory[gate.y] * (1 - gate.dropout.rate) if gate.dropout else memory[gate.y]
     if inputs is None:
         return dy
-    return dy * FORMULAS[gate.function.name].slope(inputs, gate.function)
+    return dy * _blockwise(FORMULAS[gate.function.name].slope, inputs, gate.function)
 
 
 def _dropout_factors(dropout: Dropout, shape: tuple[int, ...], memory: Memory) -> np.ndarray:

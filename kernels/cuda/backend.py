@@ -9,10 +9,10 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from cudacnn.kernels.backend import Precision, Team, Timing
+from cudacnn.kernels.backend import Ceilings, Precision, Team, Timing
 from cudacnn.kernels.cuda import survey
 from cudacnn.kernels.cuda.compiler import Variant
-from cudacnn.kernels.cuda.device import Ceilings, Enqueue, Span
+from cudacnn.kernels.cuda.device import Enqueue, Span
 from cudacnn.kernels.cuda.launch import (
     Argument,
     Call,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from cudacnn.kernels.backend import Ceilings
 from cudacnn.kernels.cuda.launch import Target, Tier
 
 Enqueue = Callable[[Any], object]  # queues one call on a stream
@@ -11,12 +12,6 @@ Enqueue = Callable[[Any], object]  # queues one call on a stream
 # FLOPs a multiprocessor and cycle, by capability, from NVIDIA's descriptions of each architecture.
 FP32_FLOPS, OTHER_FP32_FLOPS = {75: 128, 80: 128}, 256
 BF16_FLOPS, OTHER_BF16_FLOPS = {80: 2048, 90: 4096, 100: 8192, 103: 8192}, 1024
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    bytes_per_second: float
-    flops_per_second: float
 
 
 @dataclass(frozen=True)

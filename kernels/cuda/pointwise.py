@@ -61,7 +61,7 @@ def _gradient_pass(op: PointwiseGradient, target: Target) -> list[Call]:
     pooling, gate = op.pooling or NO_POOLING, op.gate
     like_x = op.x or op.dx or op.d_addend or op.dy
     sums = not op.step and bool(op.d_shift or op.d_scale)
-    y = gate.y
+    y = None if _slope_is_cheaper_from_x(op) else gate.y
     slope_from_x = not y and gate.function != IDENTITY
     x = op.x if slope_from_x or op.d_scale else None
     shift, addend = (op.shift, op.addend) if slope_from_x else (None, None)
@@ -87,6 +87,15 @@ def _gradient_pass(op: PointwiseGradient, target: Target) -> list[Call]:
     if partials:
         return [launch, *finish("partials.cu", "finish_sums", {}, partials, op.d_shift, op.d_scale)]
     return [launch]
+
+
+def _slope_is_cheaper_from_x(op: PointwiseGradient) -> bool:
+    """Where x is read anyway and the function's input is x * scale + shift, y can stay unread.
+
+    That holds through max and min pooling too, since only a winner has a gradient.
+    """
+    selects = not op.pooling or op.pooling.mode in ("max", "min")
+    return bool(op.d_scale and op.shift and selects and not op.addend and not op.d_addend)
 
 
 def _pooling_defines(pooling: Pooling, x: Tensor, y: Tensor) -> Defines:

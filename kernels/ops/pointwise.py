@@ -140,7 +140,8 @@ class PointwiseGradient(Op):
     statistics were the batch's own: then dx = scale * (g - (d_shift + z * d_scale) / count)
     over the live images and 0 past them. Only the outputs that are given are wanted.
 
-    A function that is not monotonic takes its slope at x * scale + shift + addend. Inputs that
+    A function that is not monotonic takes its slope at x * scale + shift + addend. So may any
+    other: x comes with the forward pass's addend, unless d_addend is wanted. Other inputs that
     nothing above needs are None.
     """
 

@@ -113,7 +113,7 @@ class Backward:
                 x=op.x if reads_x else None,
                 scale=op.scale,
                 shift=op.shift if reads_x else None,
-                addend=op.addend if recomputes else None,
+                addend=op.addend if recomputes or (reads_x and not d_addend) else None,
                 mean=norm.mean if norm and reads_x else None,
                 inverse_std=norm.inverse_std if norm and reads_x else None,
                 step=step,

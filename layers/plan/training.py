@@ -7,7 +7,6 @@ import numpy as np
 
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.tensor import Arena, Real, Tensor
-from cudacnn.layers.builder import Builder
 from cudacnn.layers.plan.fusion import fuse, hoist
 from cudacnn.layers.plan.gradients import Backward
 from cudacnn.layers.plan.inference import Source
@@ -52,7 +51,8 @@ class TrainingPlan:
         self.views = _kept("views", (options.batch, options.views), records.VIEW)
         self.rates = _kept("rates", (groups,), records.RATE)
         traced = state.network.lower(options.batch, state.trained, (), unfold=True)
-        currents = traced.step, traced.targets, self.views, self.rates
+        self.step, self.targets = traced.step, traced.targets
+        currents = self.step, self.targets, self.views, self.rates
         self.queues = tuple(
             _kept(f"{t.name}:queue", (options.slots, *t.shape), t.dtype) for t in currents
         )
@@ -64,22 +64,21 @@ class TrainingPlan:
 
     def phase(self, learning: Collection[str]) -> Phase:
         state = self.state
-        net = state.network.lower(self.options.batch, state.trained, learning, unfold=True)
         fixed = state.trained.tensors(state.network.parameters.keys() - set(learning))
-        once, passes = hoist(self._gradients(net), fixed)
+        once, passes = hoist(self.gradients(learning), fixed)
         prepare = [*state.casts[:1], *once]
         learners = {name: state.learners[name] for name in state.learners if name in learning}
         if not self.options.accumulates:
-            return Phase(
-                prepare, self._reduced(passes, learners) + self._update(learners, net.step)
-            )
-        passes.append(ops.Accumulate(state.gradients, self.totals, net.step))
-        return Phase(
-            prepare, passes, self._reduced([], learners) + self._update(learners, net.step)
-        )
+            return Phase(prepare, self._reduced(passes, learners) + self._update(learners))
+        passes.append(ops.Accumulate(state.gradients, self.totals, self.step))
+        return Phase(prepare, passes, self._reduced([], learners) + self._update(learners))
 
-    def _gradients(self, net: Builder) -> list[ops.Op]:
+    def gradients(self, learning: Collection[str]) -> list[ops.Op]:
+        """One pass, up to the gradients of those parameters."""
         options, state = self.options, self.state
+        net = state.network.lower(
+            options.batch, state.trained, learning, True, (self.step, self.targets)
+        )
         forward = [
             ops.NextBatch(
                 self.cursor, self.queues, (net.step, net.targets, self.views, self.rates)
@@ -124,8 +123,8 @@ class TrainingPlan:
             timed.append((ready + 0.5, ops.AllReduce(tuple(bucket))))
         return [op for _, op in sorted(timed, key=lambda pair: pair[0])]
 
-    def _update(self, learners: Mapping[str, Learner], step: Tensor) -> list[ops.Op]:
-        state, options = self.state, self.options
+    def _update(self, learners: Mapping[str, Learner]) -> list[ops.Op]:
+        state, options, step = self.state, self.options, self.step
         gradients, velocities = state.by_name(self.totals), state.by_name(state.first)
         program: list[ops.Op] = []
         if any(learner.optimizer == "normalized" for learner in learners.values()):

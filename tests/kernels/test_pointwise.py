@@ -147,7 +147,7 @@ def test_batch_norm_with_a_residual(check, function):
 
 def test_an_addend_that_needs_no_gradient_still_counts_in_the_slope():
     (*forward, backward), inputs = batch_norm((4, 3, 5, 21), 3, function=RELU, residual=True)
-    compare([*forward, replace(backward, addend=None, d_addend=None)], inputs)
+    compare([*forward, replace(backward, d_addend=None)], inputs)
 
 
 def test_sums_have_no_bank_conflicts():

@@ -1,0 +1,60 @@
+import argparse
+
+import numpy as np
+
+from cudacnn.commands import add_config, add_device
+from cudacnn.config import load_config
+from cudacnn.console import progress_bar, say, table
+from cudacnn.data import load_dataset
+from cudacnn.devices import open_device
+from cudacnn.errors import Failure
+from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.probe import Probe, finite_differences, shaken
+from cudacnn.training.engine import fitting_engine
+from cudacnn.training.starting import normalised
+
+IMAGES = 4
+TOLERANCES = {"fp64": 1e-4, "fp32": 2e-2}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    add_device(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    overrides = [*arguments.overrides, f"train.batch_size={IMAGES}"]
+    config = load_config(arguments.config, overrides)
+    exact = CpuBackend("fp64")
+    device = open_device(arguments.device, config.train.model_copy(update={"precision": "fp32"}))
+    device = exact if isinstance(device, CpuBackend) else device
+    say(f"device: {device.description}")
+    dataset = load_dataset(config.data)
+    engine = fitting_engine(config, dataset, exact)
+    network, samples = engine.network, np.linspace(0, len(dataset.train) - 1, IMAGES).astype(int)
+    images = normalised(dataset, samples)[:, *map(slice, engine.frame.grid)]
+    # A flat background ties in max pooling, where the loss has no one slope.
+    images += np.random.default_rng(0).normal(0, 0.01, images.shape)
+    values = shaken(network, network.initial_values(config.train.seed, lambda: images))
+    reference, tested = (
+        Probe(network, b, images, dataset.train.labels[samples]) for b in (exact, device)
+    )
+    gradients, tolerance, slopes = tested.gradients(values), TOLERANCES[device.precision], []
+    with progress_bar(len(gradients), "parameters") as bar:
+        for slope in finite_differences(reference, values, gradients, tolerance):
+            slopes.append(slope)
+            bar.update()
+    rows = [
+        [
+            s.name,
+            f"{s.analytic:.6e}",
+            f"{s.numeric:.6e}",
+            f"{s.error:.1e}",
+            "ok" if s.error <= tolerance else "WRONG",
+        ]
+        for s in slopes
+    ]
+    print(table(["parameter", "gradient", "finite difference", "error", ""], rows))
+    if wrong := [row[0] for row in rows if row[-1] != "ok"]:
+        raise Failure(f"the gradients of {', '.join(wrong)} are off by more than {tolerance:g}")
+    print(f"all {len(rows)} gradients agree with finite differences")
