@@ -1,0 +1,59 @@
+"""A data set and a config that train in a fraction of a second."""
+
+import numpy as np
+import yaml
+from safetensors.numpy import load_file
+
+NETWORK = [
+    {"name": "conv", "type": "Conv", "channels": 6, "kernel": 3, "activation": "relu"},
+    {"name": "pool", "type": "Pooling"},
+    {"name": "dense", "type": "FC", "units": 12, "activation": "relu", "dropout": 0.2},
+    {"name": "head", "type": "SoftMax"},
+]
+WITH_NORM = [*NETWORK[:2], {"name": "norm", "type": "BatchNorm"}, *NETWORK[2:]]
+
+
+def stripes(count, seed, shape=(10, 8, 3)):
+    """Three classes: a bright band at the top, in the middle or at the bottom, in noise."""
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(count) % 3
+    images = rng.integers(0, 150, (count, *shape), np.uint8)
+    for image, label in zip(images, labels, strict=True):
+        image[3 * label : 3 * label + 3] += 100
+    return images, labels
+
+
+def write_config(folder, images=70, name="tiny", **sections):
+    """Each section is laid over a working one. Returns the config's path."""
+    splits = {"train": stripes(images, 0), "test": stripes(23, 1)}
+    arrays = {
+        f"{s}_{k}": v for s in splits for k, v in zip(("images", "labels"), splits[s], strict=True)
+    }
+    np.savez(folder / "tiny.npz", **arrays)
+    config = {
+        "data": {"path": "tiny.npz", "validation": 0.2},
+        "network": NETWORK,
+        "train": {"epochs": 3, "batch_size": 16},
+        "report": False,
+    }
+    for key, value in sections.items():
+        config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+    (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    return path
+
+
+def tensors(run):
+    return load_file(run / "last.safetensors")
+
+
+def assert_identical(run, other):
+    ours, theirs = tensors(run), tensors(other)
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if ours[name].tobytes() != theirs[name].tobytes()] == []
+
+
+def assert_close(run, other, tolerance):
+    ours, theirs = tensors(run), tensors(other)
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], tolerance, tolerance, False, name)
