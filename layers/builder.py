@@ -64,6 +64,14 @@ class Builder:
         if not self.needs_gradient.isdisjoint(op.reads()):
             self.needs_gradient.update(op.writes())
 
+    def features(self) -> set[Tensor]:
+        """The images, and all that is computed from them rather than from weights alone."""
+        found = {self.images}
+        for op in self.ops:
+            if not found.isdisjoint(op.reads()):
+                found.update(op.writes())
+        return found
+
     def declare(self, parameter: Parameter, groups: int = 1, unfolded: int = 1) -> Tensor:
         """Returns its master copy. `unfolded` taps lie side by side, as input channels."""
         outputs, positions, inputs, taps = parameter.factors

@@ -1,6 +1,6 @@
 """What a network learns, and the buffers that hold it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -54,6 +54,11 @@ class Weights:
         if name not in self.full:
             full = self.full[name] = Tensor(self.prefix + name, shape, Real.FULL, padded, kept=True)
             self.working[name] = _twin(full, ":working", Real.WORKING) if self.narrow else full
+
+    def fill(self, parameters: Mapping[str, Parameter], saved: Mapping[str, np.ndarray]) -> None:
+        """Makes the master copies start as a checkpoint's, for a plan that has no `State`."""
+        for name, tensor in self.full.items():
+            tensor.initial = parameters[name].to_stored(saved[name], tensor.shape)
 
     def arena_like(self, suffix: str) -> Arena:
         return Arena(_twin(tensor, suffix, Real.FULL) for tensor in self.full.values())
