@@ -1,0 +1,78 @@
+"""Plots. They hold numbers and our own words only, so no font or markup can spoil a name."""
+
+import io
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from cudacnn.report.pictures import data_uri
+from cudacnn.training.diagnosis import Row
+
+INK, FAINT = "#59636e", "#e4e8ec"
+STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "text.usetex": False,
+    "svg.hashsalt": "cudacnn",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.titlesize": 10,
+    "legend.frameon": False,
+    **dict.fromkeys(["axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"], INK),
+}
+LINES = {
+    "train_": ("training", "#8c959f"),
+    "val_": ("validation", "#1f6feb"),
+    "val_vote_": ("validation, voted", "#1a7f37"),
+    "": (None, "#8250df"),
+}
+MOST_CELLS = 250  # along a side; any more would be thinner than a pixel or two
+
+
+@matplotlib.rc_context(STYLE)
+def curves(history: list[Row], chosen_epoch: int) -> str:
+    figure = Figure((11, 2.9))
+    figure.subplots_adjust(0.05, 0.16, 0.99, 0.9, wspace=0.22)
+    titles = {"accuracy": "Accuracy", "loss": "Loss", "lr": "Learning rate at the epoch's end"}
+    for axes, (figure_name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        for prefix, (label, colour) in LINES.items():
+            key = prefix + figure_name
+            if points := [(row["epoch"], row[key]) for row in history if key in row]:
+                marker = "o" if len(points) <= 30 else ""
+                axes.plot(*np.transpose(points), marker=marker, ms=3.5, color=colour, label=label)
+        axes.axvline(chosen_epoch, color=INK, linestyle=":", linewidth=1)
+        axes.set(title=title, xlabel="epoch", xlim=(0.5, history[-1]["epoch"] + 0.5))
+        axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1))
+        axes.grid(axis="y", color=FAINT)
+    figure.axes[0].yaxis.set_major_formatter(PercentFormatter(1))
+    figure.axes[0].legend()
+    return _svg(figure)
+
+
+@matplotlib.rc_context(STYLE)
+def confusion(counts: np.ndarray) -> str:
+    """Where classes outnumber the cells, a cell shows the largest share in its block."""
+    classes = len(counts)
+    shares = counts / counts.sum(1, keepdims=True).clip(1)
+    blocks = np.arange(0, classes, side := -(-classes // MOST_CELLS))
+    shares = np.maximum.reduceat(np.maximum.reduceat(shares, blocks, 0), blocks, 1)
+    figure = Figure((6, 5.1), layout="constrained")
+    axes, end = figure.subplots(), len(blocks) * side - 0.5
+    image = axes.imshow(
+        shares, "Blues", PowerNorm(0.5, 0, 1), interpolation="none", extent=(-0.5, end, end, -0.5)
+    )
+    axes.set(xlabel="number of the predicted class", ylabel="number of the true class")
+    axes.locator_params(integer=True)
+    figure.colorbar(image, format=PercentFormatter(1), shrink=0.7, label="of the true class")
+    return _svg(figure)
+
+
+def _svg(figure: Figure) -> str:
+    file = io.BytesIO()
+    figure.savefig(file, format="svg", metadata={"Date": None})
+    return data_uri("svg+xml", file.getvalue())

@@ -1,0 +1,83 @@
+"""Lays a network out like a railway line: a row for each layer, a track for each live output."""
+
+import graphlib
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cudacnn.layers import Network
+from cudacnn.layers.base import Layer
+from cudacnn.layers.geometry import describe
+from cudacnn.layers.network import DATA
+
+ROWS_IN_ONE_PANEL = 24
+
+
+@dataclass(frozen=True)
+class Stop:
+    name: str
+    kind: str
+    detail: str
+    shape: str
+    parameters: int
+    row: int
+    track: int
+    inputs: list["Stop"]
+
+
+@dataclass(frozen=True)
+class Diagram:
+    stops: list[Stop]
+    panels: list[range]  # of rows; a long network goes on in a second column
+    tracks: int
+
+
+def draw(network: Network, listed: Sequence[Layer]) -> Diagram:
+    counts = Counter[str]()
+    for name, parameter in network.parameters.items():
+        counts[name.rpartition(".")[0]] += parameter.count
+    unread = Counter(name for layer in listed for name in set(layer.inputs))
+    stops = {DATA: Stop(DATA, "images", "", describe(network.shape), 0, 0, 0, [])}
+    live = {DATA: 0}
+    for row, layer in enumerate(_as_listed(listed), 1):
+        name = layer.name
+        unread.subtract(set(layer.inputs))
+        live = {source: track for source, track in live.items() if unread[source]}
+        live[name] = track = next(n for n in itertools.count() if n not in live.values())
+        words = type(layer).__name__, _detail(layer), describe(network.shapes[name])
+        inputs = [stops[source] for source in layer.inputs]
+        stops[name] = Stop(name, *words, counts[name], row, track, inputs)
+    rows = len(stops)
+    half = -(-rows // 2)
+    panels = [range(rows)] if rows <= ROWS_IN_ONE_PANEL else [range(half), range(half, rows)]
+    return Diagram([*stops.values()], panels, 1 + max(stop.track for stop in stops.values()))
+
+
+def _as_listed(listed: Sequence[Layer]) -> list[Layer]:
+    """The config's order keeps each branch together; a layer still waits for its inputs."""
+    numbers = {layer.name: number for number, layer in enumerate(listed)}
+    sorter = graphlib.TopologicalSorter(
+        {numbers[layer.name]: [numbers[n] for n in layer.inputs if n != DATA] for layer in listed}
+    )
+    sorter.prepare()
+    order, ready = [], list[int]()
+    while ready := sorted([*ready, *sorter.get_ready()]):
+        order.append(listed[ready[0]])
+        sorter.done(ready.pop(0))
+    return order
+
+
+def _detail(layer: Layer) -> str:
+    """Such as `max 3 /2 relu`: the mode, window, stride and activation."""
+    options = vars(layer)
+    size = "global" if options.get("whole") else options.get("kernel")
+    if "ceil" in options:
+        size = size or options["size"]
+    stride = options.get("stride") not in (None, 1) and f"/{_lengths(options['stride'])}"
+    words = options.get("mode"), size and _lengths(size), stride, options.get("activation")
+    return " ".join(word for word in words if word and word != "identity")
+
+
+def _lengths(value: int | str | list[int]) -> str:
+    return "x".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -1,0 +1,72 @@
+"""Images, heat maps and filters, as addresses that hold their own pixels."""
+
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from cudacnn.layers import Network
+
+LONGEST_SIDE = 224
+MOST_FILTERS = 64
+
+
+@dataclass(frozen=True)
+class Filters:
+    layer: str
+    count: int
+    shape: tuple[int, ...]  # of one filter: D x H x W x C
+    pictures: list[str]
+
+
+def data_uri(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def view_and_heat(
+    view: np.ndarray, heat: np.ndarray | None, is_8_bit: bool
+) -> tuple[str, str | None]:
+    """A volume shows its hottest slice. Wider pixels seldom fill their range, so are stretched."""
+    depth = int(heat.sum((1, 2)).argmax()) if heat is not None and heat.any() else len(view) // 2
+    plane = _visible(view[depth])
+    if not is_8_bit:
+        plane = (plane - plane.min()) / (np.ptp(plane) or 1)
+    if heat is None:
+        return _png(plane), None
+    colours = cv2.applyColorMap(_levels(heat[depth]), cv2.COLORMAP_INFERNO)[..., ::-1] / 255
+    return _png(plane), _png(0.35 * plane.mean(2, keepdims=True) + 0.65 * colours)
+
+
+def first_filters(network: Network, arrays: Mapping[str, np.ndarray]) -> Filters | None:
+    """Those of the first layer with weights, unless they have no shape that could be drawn."""
+    first = next(each for each in network.parameters.values() if each.kind == "weight")
+    layer = next(each for each in network.layers if each.name == first.name.rpartition(".")[0])
+    outputs, positions, inputs, taps = first.factors
+    if positions > 1 or (taps == 1 and inputs != 3):
+        return None
+    is_dense = len(first.shape) == 2
+    size = network.shapes[layer.inputs[0]][:3] if is_dense else (1, *first.shape[2:])[-3:]
+    if np.prod(size) != taps:  # a recurrent layer's, which reads one row at a time
+        return None
+    bank = np.moveaxis(arrays[first.name].reshape(outputs, inputs, *size), 1, -1)
+    planes = [_visible(each[size[0] // 2]) for each in bank[:MOST_FILTERS]]
+    pictures = [_png(0.5 + 0.5 * plane / (np.abs(plane).max() or 1)) for plane in planes]
+    return Filters(layer.name, outputs, bank.shape[1:], pictures)
+
+
+def _visible(plane: np.ndarray) -> np.ndarray:
+    return plane if plane.shape[2] == 3 else plane.mean(2, keepdims=True)
+
+
+def _levels(values: np.ndarray) -> np.ndarray:
+    return np.rint(255 * values.clip(0, 1)).astype(np.uint8)
+
+
+def _png(plane: np.ndarray) -> str:
+    pixels = _levels(plane[..., ::-1])
+    if (shrink := LONGEST_SIDE / max(pixels.shape[:2])) < 1:
+        size = [max(round(shrink * length), 1) for length in pixels.shape[1::-1]]
+        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+    return data_uri("png", cv2.imencode(".png", pixels)[1].tobytes())
