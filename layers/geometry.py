@@ -38,21 +38,22 @@ def slide(
     dilation: int | Sequence[int] = 1,
     ceil: bool = False,
 ) -> tuple[Window, tuple[int, ...]]:
-    """A window, and the grid of its positions on x."""
+    """A window, and the grid of its positions on x. `end` pads like `same`, but only after x."""
     depth = x.shape[1]
     sizes, strides, dilations = (triple(value, depth, 1) for value in (size, stride, dilation))
     spans = Window(sizes, dilation=dilations).span
     if isinstance(padding, str):
-        totals = [span - 1 if padding == "same" else 0 for span in spans]
+        totals = [0 if padding == "valid" else span - 1 for span in spans]
     else:
         totals = [2 * margin for margin in triple(padding, depth, 0)]
+    before = triple([0 if padding == "end" else total // 2 for total in totals], depth, 0)
     grid = []
-    for length, span, step, total in zip(x.shape[1:4], spans, strides, totals, strict=True):
+    axes = zip(x.shape[1:4], spans, strides, totals, before, strict=True)
+    for length, span, step, total, lead in axes:
         if length + total < span:
             reach = "x".join(map(str, spans[spans[0] == 1 :]))
             raise ValueError(f"a {reach} window does not fit its input of {describe(x.shape[1:])}")
         count = (math.ceil if ceil else math.floor)((length + total - span) / step) + 1
-        starts_outside = ceil and (count - 1) * step >= length + total // 2
+        starts_outside = ceil and (count - 1) * step >= length + lead
         grid.append(count - starts_outside)
-    before = triple([total // 2 for total in totals], depth, 0)
     return Window(sizes, strides, before, dilations), tuple(grid)

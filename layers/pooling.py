@@ -17,7 +17,7 @@ class Pooling(Activated):
     mode: Literal["max", "average", "min", "sum"] = "max"
     size: Sizes = 2
     stride: Sizes | None = None
-    padding: Margins | Literal["same", "valid"] = 0
+    padding: Margins | Literal["same", "valid", "end"] = 0
     dilation: Sizes = 1
     ceil: bool = False
     whole: bool = Field(False, alias="global")
