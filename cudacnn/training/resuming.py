@@ -1,22 +1,15 @@
-"""Decides which run a `--resume` means, and whether what has changed since can apply to it."""
+"""Decides which run a `--resume` means, with what config, and in which folder it goes on."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from cudacnn import runs
 from cudacnn.checkpoint import Checkpoint, read_checkpoint
 from cudacnn.config import Config, load_config, parse_config
-from cudacnn.data import Dataset
 from cudacnn.errors import InputError
-from cudacnn.layers.options import Tuning
-from cudacnn.training.engine import Engine
-
-FIXED = ("augment.crop", "data.normalize", "train.weights", "train.metric")
-FIXED_WITHIN_AN_EPOCH = ("train.batch_size", "train.seed", "train.sampling")
-FIXED_FOR_SDCA = ("train.batch_size", "train.seed", "train.weight_decay")
-FREE_IN_A_LAYER = (*Tuning.model_fields, "dropout", "rate", "method", "loss_weight")
+from cudacnn.training.trainer import best_row
 
 
 @dataclass(frozen=True)
@@ -34,101 +27,68 @@ def find_resumption(
     if given and not given.exists():
         raise InputError(f"{given} does not exist")
     if given and given.is_file():
-        path: Path | None = given
-        is_in_a_run = runs.source_of_run(given.parent) or not (given.parent / runs.CONFIG).exists()
-        home = given.parent if is_in_a_run and given.name in (runs.LAST, runs.BEST) else None
+        home, path = given.parent, given
     else:
         home = given or output or runs.newest_run(name, trained=False)
-        path = runs.checkpoint_in(home, (runs.LAST, runs.BEST))
-    if not path:
-        assert home
-        if not (source := runs.source_of_run(home)):
-            raise InputError(f"{home} holds no run to resume")
+        if not (newest := runs.checkpoint_in(home, (runs.LAST, runs.BEST))):
+            return Resumption(_config(name, overrides, home, None), None, output or home)
+        path = newest
+    checkpoint = _resumable(path)
+    stays = is_own(checkpoint, home) and not (runs.users_file(home) or is_behind(checkpoint, home))
+    config = _config(name, overrides, home, checkpoint)
+    return Resumption(config, checkpoint, output or (home if stays else None))
+
+
+def is_own(checkpoint: Checkpoint, folder: Path) -> bool:
+    path = checkpoint.path
+    return path.name in (runs.LAST, runs.BEST) and path.parent.resolve() == folder.resolve()
+
+
+def is_behind(checkpoint: Checkpoint, folder: Path) -> bool:
+    """Whether going on from it in that folder would overwrite later work."""
+    try:
+        last, ours = read_checkpoint(folder / runs.LAST).record.progress, checkpoint.record.progress
+    except InputError:
+        return False
+    return (ours.epoch, ours.step) < (last.epoch, last.step)
+
+
+def best_so_far(checkpoint: Checkpoint) -> Path | None:
+    """The file that holds the best epoch of its history, if that is at hand."""
+    best = best_row(checkpoint.record.progress.history, checkpoint.config.train.metric)
+    for path in checkpoint.path.with_name(runs.BEST), checkpoint.path:
+        with contextlib.suppress(InputError):
+            progress = read_checkpoint(path).record.progress
+            if progress.history[-1:] == [best] and not progress.step:
+                return path
+    return None
+
+
+def _resumable(path: Path) -> Checkpoint:
+    try:
+        checkpoint = read_checkpoint(path)
+    except InputError as error:
+        if path.name == runs.LAST and (best := path.with_name(runs.BEST)).is_file():
+            raise InputError(f"{error}; you can resume from {best} instead") from None
+        raise
+    if not checkpoint.record.optimizers:
+        cure = f"start a new run from it with train.weights={path}"
+        raise InputError(f"cannot resume {path}: it holds weights, but no training state; {cure}")
+    return checkpoint
+
+
+def _config(
+    name: str | None, overrides: Sequence[str], home: Path, checkpoint: Checkpoint | None
+) -> Config:
+    """The run's own, or else that of `name` under the overrides that the run has had."""
+    origin = checkpoint.record if checkpoint else runs.origin_of(home)
+    if not origin:
+        raise InputError(f"{home} holds no run to resume")
+    if name and Path(name).resolve() != (home / runs.CONFIG).resolve():
+        return load_config(name, overrides, origin.overrides)
+    if checkpoint and not name:
+        config = parse_config(checkpoint.record.config, origin.name, overrides, origin.source)
+    else:
         config = load_config(home / runs.CONFIG, overrides)
-        return Resumption(
-            replace(config, source=source, name=Path(source).stem), None, output or home
-        )
-
-    checkpoint = read_checkpoint(path)
-    record = checkpoint.record
-    if name:
-        config = load_config(name, overrides, record.overrides)
-    else:
-        config = parse_config(record.config, record.name, overrides, record.source)
-        config = replace(config, overrides=record.overrides + config.overrides)
-    if home and name and Path(name).resolve() == (home / runs.CONFIG).resolve():
-        config = replace(config, name=record.name, source=record.source)
-    return Resumption(config, checkpoint, output or home)
-
-
-def accepted_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
-    """Describes each difference from the checkpoint's config, or refuses them."""
-    old, new = (dict(_flattened(c.resolved(), "")) for c in (checkpoint.config, config))
-    changes = {
-        key: f"{key}: {old.get(key, 'none')} -> {new.get(key, 'none')}"
-        for key in old | new
-        if old.get(key) != new.get(key)
-    }
-    fixed = FIXED + FIXED_FOR_SDCA * (config.train.optimizer == "sdca")
-    for key, change in changes.items():
-        if key.startswith(fixed) or (
-            key.startswith("network") and key.split(".")[-1] not in FREE_IN_A_LAYER
-        ):
-            raise _refusal(checkpoint, f"the config has changed ({change})")
-        if key.startswith(FIXED_WITHIN_AN_EPOCH) and checkpoint.record.progress.step:
-            raise _refusal(
-                checkpoint, f"it stopped within an epoch, whose batches would change ({change})"
-            )
-    return list(changes.values())
-
-
-def require_same_data(checkpoint: Checkpoint, dataset: Dataset) -> None:
-    record = checkpoint.record
-    if record.classes != dataset.classes:
-        gone, added = (
-            set(record.classes) - set(dataset.classes),
-            set(dataset.classes) - set(record.classes),
-        )
-        words = [f"`{name}` is gone" for name in sorted(gone)] + [
-            f"`{name}` is new" for name in sorted(added)
-        ]
-        raise _refusal(
-            checkpoint, f"the classes have changed ({', '.join(words[:10]) or 'their order'})"
-        )
-    for split in "train", "validation":
-        if record.fingerprint.get(split) != dataset.fingerprint.get(split):
-            raise _refusal(
-                checkpoint, f"the data has changed: the {split} split has other images or labels"
-            )
-    if record.preprocessing.layout != dataset.preprocessing.layout:
-        layouts = f"{record.preprocessing.layout} -> {dataset.preprocessing.layout}"
-        raise _refusal(checkpoint, f"the data is stored differently ({layouts})")
-
-
-def require_continuable(checkpoint: Checkpoint, engine: Engine) -> None:
-    record, timetable = checkpoint.record, engine.timetable
-    for name, learner in timetable.learners.items():
-        if (before := record.optimizers.get(name, learner.optimizer)) != learner.optimizer:
-            raise _refusal(
-                checkpoint,
-                f"the optimizer of `{name}` has changed ({before} -> {learner.optimizer})",
-            )
-    if (begun := record.progress.epoch + bool(record.progress.step)) > timetable.epochs:
-        raise _refusal(
-            checkpoint, f"it has reached epoch {begun}, past train.epochs={timetable.epochs}"
-        )
-
-
-def _refusal(checkpoint: Checkpoint, reason: str) -> InputError:
-    cure = f"undo that, or start a new run from it with train.weights={checkpoint.path}"
-    return InputError(f"cannot resume {checkpoint.path}: {reason}; {cure}")
-
-
-def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
-    if key == "network":
-        value = {layer["name"]: layer for layer in value}
-    if isinstance(value, dict):
-        for step, child in value.items():
-            yield from _flattened(child, f"{key}.{step}" if key else step)
-    else:
-        yield key, value
+    applied = origin.overrides + config.overrides
+    return replace(config, name=origin.name, source=origin.source, overrides=applied)
