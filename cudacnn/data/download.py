@@ -54,9 +54,13 @@ REMOTES = {
 }
 
 
+def folder_of(name: str) -> Path:
+    return cache_root() / "datasets" / name / "data"
+
+
 def fetch(name: str) -> Path:
     """The folder that holds the data set, which appears only when it is whole."""
-    ready = cache_root() / "datasets" / name / "data"
+    ready = folder_of(name)
     if ready.is_dir():
         return ready
     with locked_entry("datasets", name) as entry:
