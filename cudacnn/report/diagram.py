@@ -45,7 +45,8 @@ def draw(network: Network, listed: Sequence[Layer]) -> Diagram:
         unread.subtract(set(layer.inputs))
         live = {source: track for source, track in live.items() if unread[source]}
         live[name] = track = next(n for n in itertools.count() if n not in live.values())
-        words = type(layer).__name__, _detail(layer), describe(network.shapes[name])
+        axes = 3 if network.shapes[layer.inputs[0]][0] > 1 else 2
+        words = type(layer).__name__, _detail(layer, axes), describe(network.shapes[name])
         inputs = [stops[source] for source in layer.inputs]
         stops[name] = Stop(name, *words, counts[name], row, track, inputs)
     rows = len(stops)
@@ -68,16 +69,19 @@ def _as_listed(listed: Sequence[Layer]) -> list[Layer]:
     return order
 
 
-def _detail(layer: Layer) -> str:
-    """Such as `max 3 /2 relu`: the mode, window, stride and activation."""
+def _detail(layer: Layer, axes: int) -> str:
+    """Such as `max 3x3 /2 relu`: the mode, window, stride and activation."""
     options = vars(layer)
-    size = "global" if options.get("whole") else options.get("kernel")
-    if "ceil" in options:
-        size = size or options["size"]
-    stride = options.get("stride") not in (None, 1) and f"/{_lengths(options['stride'])}"
-    words = options.get("mode"), size and _lengths(size), stride, options.get("activation")
+    words = [options.get("mode")]
+    if options.get("whole"):
+        words.append("global")
+    elif "stride" in options:
+        size, stride = options.get("kernel") or options["size"], options["stride"]
+        words.append(_lengths(size, axes))
+        words.append(f"/{_lengths(stride, 1)}" if stride not in (None, 1) else None)
+    words.append(options.get("activation"))
     return " ".join(word for word in words if word and word != "identity")
 
 
-def _lengths(value: int | str | list[int]) -> str:
-    return "x".join(map(str, value)) if isinstance(value, list) else str(value)
+def _lengths(value: int | list[int], axes: int) -> str:
+    return "x".join(map(str, value if isinstance(value, list) else [value] * axes))

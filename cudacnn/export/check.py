@@ -1,0 +1,57 @@
+"""Holds an export, as ONNX Runtime runs it, to the model that it came from."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from cudacnn.data import Preprocessing, load_dataset, prepare
+from cudacnn.data.download import REMOTES, folder_of
+from cudacnn.errors import Failure
+from cudacnn.export.model import INPUT, OUTPUT
+from cudacnn.model import Model
+from cudacnn.voting import Tally
+
+TOLERANCE = 1e-3  # in a probability; both sides sum in float32, in different orders
+REAL_IMAGES, RANDOM_IMAGES, BATCH = 32, 4, 8
+
+
+def real_images(model: Model) -> np.ndarray:
+    """A spread of the model's data, as stored. Raises Failure or OSError if that has gone."""
+    options = model.config.data
+    if not options.path and options.dataset in REMOTES and not folder_of(options.dataset).is_dir():
+        raise Failure(f"{options.dataset} is not on this machine")
+    dataset = load_dataset(options)
+    split = dataset.test or dataset.validation or dataset.train
+    chosen = np.linspace(0, len(split) - 1, min(REAL_IMAGES, len(split))).astype(int)
+    return np.stack([prepare(each, model.preprocessing) for each in split.read(split.rows[chosen])])
+
+
+def random_images(numbers: Preprocessing) -> np.ndarray:
+    """Noise with the data's mean and spread, as stored."""
+    noise = np.random.default_rng(0).standard_normal((RANDOM_IMAGES, *numbers.shape))
+    pixels = (noise * numbers.std + numbers.mean) * numbers.full_scale
+    if numbers.dtype != "float32":
+        pixels = pixels.clip(0, numbers.full_scale)
+    return pixels.astype(numbers.dtype)
+
+
+def open_session(exported: bytes) -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # its builds report home by default
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(exported, providers=["CPUExecutionProvider"])
+
+
+def largest_difference(exported: bytes, model: Model, stored: np.ndarray) -> float:
+    """In any probability. Noise may lie outside a `log` or a `sqrt`, and then proves nothing."""
+    logits = np.stack(model.activations(stored, ())).reshape(-1, len(stored), len(model.classes))
+    expected = Tally.of(logits, np.ones(len(logits))).probabilities
+    if not (defined := np.isfinite(expected).all(1)).any():
+        raise Failure(f"{model.checkpoint.path} gives outputs that are not finite")
+    images = np.moveaxis(stored, -1, 1).astype(np.float32) / model.preprocessing.full_scale
+    session = open_session(exported)
+    images = images.reshape(-1, *session.get_inputs()[0].shape[1:])
+    batches = np.split(images, range(BATCH, len(images), BATCH))
+    actual = np.concatenate([session.run([OUTPUT], {INPUT: batch})[0] for batch in batches])
+    return float(np.abs(actual - expected)[defined].max())

@@ -1,0 +1,130 @@
+"""The ONNX graph under construction, and the dispatch from an operation to its nodes."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from cudacnn.errors import InputError
+from cudacnn.kernels import ops
+from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.kernels.tensor import Tensor
+from cudacnn.layers.builder import Builder
+from cudacnn.layers.geometry import channels_first
+from cudacnn.layers.parameters import Shape
+
+MOST_BYTES = 2**31 - 2**24  # of weights: protobuf's limit, less room for the nodes
+
+# Which of a sample's channels, depth, height and width a value has as axes, after the batch.
+VECTOR: Shape = (0,)
+IMAGE: Shape = (0, 2, 3)
+VOLUME: Shape = (0, 1, 2, 3)
+
+
+def axes_for(*shapes: Shape) -> Shape:
+    """The fewest that can hold samples of all these C x D x H x W shapes."""
+    if any(shape[1] > 1 for shape in shapes):
+        return VOLUME
+    return IMAGE if any(shape[2:] != (1, 1) for shape in shapes) else VECTOR
+
+
+def along(axes: Shape, values: Sequence[int]) -> Shape:
+    return tuple(values[axis] for axis in axes)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A batch in the graph. It is reshaped only when a reader needs other axes than it has."""
+
+    name: str
+    shape: Shape  # of one sample
+
+
+class Graph:
+    """`program` is the part of the network that depends on the images. The rest, such as mixed or
+    tied weights, has already been run, and is found by `array`."""
+
+    def __init__(self, net: Builder) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[object, onnx.TensorProto] = {}
+        self.layer = ""
+        self._values: dict[Tensor, Value] = {}
+        self._reshaped: dict[tuple[str, Shape], str] = {}
+        self._backend, self._bytes, features = CpuBackend(), 0, net.features()
+        self.program = [op for op in net.ops if op.writes()[0] in features]
+        fixed = [op for op in net.ops if op.writes()[0] not in features]
+        self.norms = {op.scale: op for op in fixed if isinstance(op, ops.FrozenStatistics)}
+        for tensor in (tensor for op in fixed for tensor in op.writes()):
+            tensor.kept = True
+        self._backend.load([fixed])[0]()
+
+    def array(self, tensor: Tensor) -> np.ndarray:
+        return self._backend.read(tensor)()
+
+    def node(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        """Inputs are names, or else numbers: reals become float32, and integers int64."""
+        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
+        name = f"{self.layer}/{kind}_{len(self.nodes)}"
+        self.nodes.append(onnx.helper.make_node(kind, names, [name], name, **attributes))
+        return name
+
+    def value(self, x: Tensor) -> Value:
+        return self._values[x]
+
+    def read(self, x: Tensor, axes: Shape = ()) -> str:
+        shape = channels_first(x)
+        return self.reshaped(self._values[x], along(axes or axes_for(shape), shape))
+
+    def write(self, y: Tensor, name: str, axes: Shape = ()) -> None:
+        shape = channels_first(y)
+        self.bind(y, Value(name, along(axes or axes_for(shape), shape)))
+
+    def bind(self, y: Tensor, value: Value) -> None:
+        self._values[y] = value
+
+    def reshaped(self, value: Value, shape: Shape) -> str:
+        if shape == value.shape:
+            return value.name
+        if (value.name, shape) not in self._reshaped:
+            self._reshaped[value.name, shape] = (
+                self.node("Flatten", value.name)
+                if len(shape) == 1
+                else self.node("Reshape", value.name, [0, *shape])
+            )
+        return self._reshaped[value.name, shape]
+
+    def scaled(self, name: str, factor: float) -> str:
+        return name if factor == 1 else self.node("Mul", name, float(factor))
+
+    def padded(self, name: str, before: Shape, after: Shape, fill: float = 0.0) -> str:
+        """Margins are given for each of a sample's axes."""
+        if not any(before + after):
+            return name
+        return self.node("Pad", name, [0, *before, 0, *after], fill)
+
+    def _constant(self, numbers: Any) -> str:
+        """Equal ones are stored once, as each step of a recurrent layer asks for its weights."""
+        array = np.asarray(numbers)
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, order="C")
+        key = array.dtype, array.shape, hashlib.sha256(array.data).digest()
+        if key not in self.constants:
+            self._bytes += array.nbytes
+            if self._bytes > MOST_BYTES:
+                raise InputError("this model's weights pass the 2 GB that an ONNX file can hold")
+            name = f"{self.layer}/constant_{len(self.constants)}"
+            self.constants[key] = onnx.numpy_helper.from_array(array, name)
+        return self.constants[key].name
+
+
+def per_channel(values: Sequence[float] | np.ndarray, axes: Shape) -> np.ndarray:
+    return np.reshape(values, (-1, *[1] * (len(axes) - 1)))
+
+
+@functools.singledispatch
+def translate(op: ops.Op, graph: Graph) -> None:
+    """Operations come as layers emit them for testing: unfused, and without dropout."""
+    raise NotImplementedError(type(op).__name__)

@@ -1,0 +1,78 @@
+"""A whole ONNX model: the crop, the normalisation, the network, and how to prepare its input."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from cudacnn.export import movement, pointwise, sliding  # noqa: F401 (they register the rules)
+from cudacnn.export.graph import IMAGE, VOLUME, Graph, along, per_channel, translate
+from cudacnn.layers import DATA, Network
+from cudacnn.layers.parameters import Shape, Weights
+from cudacnn.views import Frame
+
+INPUT, OUTPUT = "images", "probabilities"
+OPSET, IR_VERSION = 17, 8  # old enough for most runtimes
+FITS = {
+    "crop": "cut the largest centred part that has the input's proportions, then resize it",
+    "pad": "resize the whole image to fit inside the input, and centre it on zeros",
+    "stretch": "resize the whole image to the input's height and width",
+}
+
+
+def to_onnx(
+    network: Network, arrays: Mapping[str, np.ndarray], frame: Frame, classes: Sequence[str]
+) -> bytes:
+    net = network.lower(1, Weights())
+    net.weights.fill(net.parameters, arrays)
+    graph, (depth, height, width, channels) = Graph(net), frame.preprocessing.shape
+    axes = VOLUME if depth > 1 else IMAGE
+    graph.layer = DATA
+    graph.write(net.images, _plain_view(frame, axes, graph), axes)
+    for op in graph.program:
+        graph.layer = op.writes()[0].name
+        translate(op, graph)
+    graph.layer = OUTPUT
+    answers = [graph.node("Softmax", graph.read(head.logits)) for head in net.heads]
+    if len(answers) > 1:
+        graph.node("Mean", *answers)
+    graph.nodes[-1].output[0] = OUTPUT
+
+    shape = along(axes, (channels, depth, height, width))
+    ends = [_batch(INPUT, shape)], [_batch(OUTPUT, (len(classes),))]
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph(graph.nodes, "classifier", *ends, [*graph.constants.values()]),
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+        producer_name="cudacnn",
+    )
+    onnx.helper.set_model_props(model, _metadata(frame, shape, classes))
+    return model.SerializeToString()
+
+
+def _plain_view(frame: Frame, axes: Shape, graph: Graph) -> str:
+    x, spatial = INPUT, slice(1 - len(axes), None)
+    if frame.crop.any():
+        starts = frame.crop[spatial] // 2
+        x = graph.node("Slice", x, starts, starts + frame.grid[spatial], range(2, 1 + len(axes)))
+    x = graph.node("Sub", x, per_channel(frame.preprocessing.mean, axes))
+    return graph.node("Div", x, per_channel(frame.preprocessing.std, axes))
+
+
+def _batch(name: str, shape: Shape) -> onnx.ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
+
+
+def _metadata(frame: Frame, shape: Shape, classes: Sequence[str]) -> dict[str, str]:
+    numbers = frame.preprocessing
+    return {
+        "classes": json.dumps(classes),
+        "input_shape": json.dumps(shape),
+        "channels": {1: "grey", 3: "RGB"}.get(shape[0], "as in the training data"),
+        "full_scale": json.dumps(numbers.full_scale),
+        "range": "pixels / full_scale, so 0 is black and 1 is white; normalisation is inside",
+        "fit": numbers.fit,
+        "resize": FITS[numbers.fit],
+        "interpolation": "OpenCV's INTER_AREA if that leaves fewer pixels, else INTER_LINEAR",
+    }

@@ -1,0 +1,136 @@
+"""Rules for convolution and pooling."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cudacnn.export.graph import IMAGE, VECTOR, VOLUME, Graph, Value, along, axes_for, translate
+from cudacnn.kernels import ops
+from cudacnn.kernels.cpu import windows
+from cudacnn.kernels.tensor import Tensor
+from cudacnn.layers.geometry import channels_first
+from cudacnn.layers.parameters import Shape
+
+
+@dataclass(frozen=True)
+class Slide:
+    """A window from x to y, in ONNX's terms. Padding at the far end stands in for `ceil_mode`."""
+
+    x: Tensor
+    y: Tensor
+    window: ops.Window
+
+    @property
+    def axes(self) -> Shape:
+        is_flat = self.x.shape[1] == self.y.shape[1] == self.window.size[0] == 1
+        return IMAGE if is_flat and not self.window.padding[0] else VOLUME
+
+    @property
+    def before(self) -> Shape:
+        return self.spatial(self.window.padding)
+
+    @property
+    def after(self) -> Shape:
+        return self.spatial(self.window.padding_after(self.x.shape[1:4], self.y.shape[1:4]))
+
+    @property
+    def is_global(self) -> bool:
+        return self.window.size == self.x.shape[1:4] and not any(self.before + self.after)
+
+    def spatial(self, triple: Shape) -> Shape:
+        return triple[1 - len(self.axes) :]
+
+    def attributes(self) -> dict[str, Any]:
+        window = self.window
+        return {
+            "kernel_shape": self.spatial(window.size),
+            "strides": self.spatial(window.stride),
+            "pads": self.before + self.after,
+        } | ({"dilations": self.spatial(window.dilation)} if max(window.dilation) > 1 else {})
+
+    def cells(self) -> np.ndarray:
+        """Positions x taps: the number of the input cell that each reads, or -1 in the padding."""
+        grid = self.x.shape[1:4]
+        numbers = np.arange(math.prod(grid)).reshape(1, *grid, 1)
+        padded = windows.pad(numbers, self.window, self.y.shape, -1)
+        return windows.patches(padded, self.window, self.y.shape).reshape(-1, self.window.taps)
+
+
+@translate.register
+def _fft_conv(op: ops.FftConv, graph: Graph) -> None:
+    translate(ops.Conv(op.x, op.weights, op.y, op.window), graph)
+
+
+@translate.register
+def _conv(op: ops.Conv, graph: Graph) -> None:
+    slide = Slide(op.x, op.y, op.window)
+    weights = graph.array(op.weights).transpose(3, 2, 0, 1)  # outputs, inputs, positions, taps
+    biases = [graph.array(op.bias).T] if op.bias else []  # outputs, positions
+    if weights.shape[2] > 1:
+        _unshared(slide, weights, biases, op.groups, graph)
+        return
+    biases = [bias.ravel() for bias in biases]
+    if slide.is_global and op.groups == 1:
+        x = graph.reshaped(graph.value(op.x), (op.x.size,))
+        y = graph.node("Gemm", x, weights.reshape(len(weights), -1), *biases, transB=1)
+        graph.write(op.y, y, VECTOR)
+    else:
+        filters = weights.reshape(*weights.shape[:2], *slide.spatial(op.window.size))
+        x = graph.read(op.x, slide.axes)
+        y = graph.node("Conv", x, filters, *biases, group=op.groups, **slide.attributes())
+        graph.write(op.y, y, slide.axes)
+
+
+def _unshared(
+    slide: Slide, weights: np.ndarray, biases: list[np.ndarray], groups: int, graph: Graph
+) -> None:
+    """ONNX has no such layer: gather each position's patch, and multiply it by its own filter."""
+    x, y = slide.x, slide.y
+    outputs, inputs, positions, taps = weights.shape
+    shape = along(axes_for(channels_first(y)), channels_first(y))
+    if slide.window == ops.Window() and groups == outputs == x.channels:
+        result = graph.node("Mul", graph.read(x), weights.reshape(shape))
+    else:
+        planes = graph.reshaped(graph.value(x), (groups, inputs, x.size // x.channels))
+        planes = graph.padded(planes, (0, 0, 0), (0, 0, 1))  # the zero that cell -1 finds
+        patches = graph.node("Gather", planes, slide.cells(), axis=3)
+        filters = weights.reshape(groups, -1, inputs, positions, taps)
+        sums = graph.node("Einsum", patches, filters, equation="ngipt,goipt->ngop")
+        result = graph.reshaped(Value(sums, (groups, outputs // groups, positions)), shape)
+    for bias in biases:
+        result = graph.node("Add", result, bias.reshape(shape))
+    graph.write(y, result)
+
+
+def pool(x: Tensor, y: Tensor, pooling: ops.Pooling, graph: Graph) -> None:
+    slide, mode = Slide(x, y, pooling.window), pooling.mode
+    maps, attributes = graph.read(x, slide.axes), slide.attributes()
+    if mode == "max":
+        result = _largest(maps, slide, graph)
+    elif mode == "min":
+        result = graph.node("Neg", _largest(graph.node("Neg", maps), slide, graph))
+    elif slide.is_global:
+        mean = graph.node("GlobalAveragePool", maps)
+        result = graph.scaled(mean, pooling.window.taps if mode == "sum" else 1)
+    elif mode == "average" and "dilations" not in attributes:
+        result = graph.node("AveragePool", maps, **attributes)
+    else:
+        ones = np.ones((x.channels, 1, *attributes["kernel_shape"]))
+        result = graph.node("Conv", maps, ones, group=x.channels, **attributes)
+        if mode == "average":
+            counts = (slide.cells() >= 0).sum(1, dtype=float)
+            result = graph.node("Div", result, counts.reshape(slide.spatial(y.shape[1:4])))
+    graph.write(y, result, slide.axes)
+
+
+def _largest(maps: str, slide: Slide, graph: Graph) -> str:
+    if slide.is_global:
+        return graph.node("GlobalMaxPool", maps)
+    attributes = slide.attributes()
+    if (np.maximum(slide.before, slide.after) >= attributes["kernel_shape"]).any():
+        # A dilated window may reach this far, but ONNX Runtime refuses it as `pads`.
+        maps = graph.padded(maps, (0, *slide.before), (0, *slide.after), -np.inf)
+        del attributes["pads"]
+    return graph.node("MaxPool", maps, **attributes)
