@@ -6,9 +6,9 @@ import timeit
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import psutil
 
 from cudacnn.kernels.backend import Ceilings, Precision, Team, Timing
+from cudacnn.kernels.cpu import host
 from cudacnn.kernels.cpu.memory import Memory, run
 from cudacnn.kernels.ops import Op, Program, multiply_flops
 from cudacnn.kernels.tensor import Tensor
@@ -23,7 +23,7 @@ class CpuBackend:
         self.memory = Memory(np.float64 if precision == "fp64" else np.float32, team)
 
     def free_bytes(self) -> int:
-        return psutil.virtual_memory().available
+        return host.free_bytes()
 
     def ceilings(self) -> Ceilings:
         """Measured: a copy far larger than the cache, and a large product."""
