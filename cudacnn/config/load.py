@@ -36,7 +36,7 @@ def source_of(path: Path) -> str:
 def load_config(
     name: str | Path, overrides: Sequence[str] = (), earlier: Sequence[Override] = ()
 ) -> Config:
-    """`earlier` overrides, of a run that resumes, hold unless the file has since changed there."""
+    """`earlier` overrides, of a run that resumes, hold unless the file has a new value there."""
     path = find_config(name)
     return _build(_read(path), path.stem, source_of(path), overrides, earlier)
 
@@ -140,7 +140,7 @@ def _build(
     applied = []
     for override in earlier:
         node = _find(root, override.key)
-        if (node and node.plain()) == override.replaced:
+        if not node or node.plain() == override.replaced:
             applied.append(_apply(root, override))
     applied += [_apply(root, _parse_override(argument)) for argument in overrides]
 
