@@ -14,6 +14,7 @@ from cudacnn.config import Config, parse_config
 from cudacnn.config.schema import Override
 from cudacnn.data import Preprocessing
 from cudacnn.errors import InputError
+from cudacnn.kernels.cpu.host import free_bytes
 
 FORMAT_VERSION = 1
 SEEN, HELD_OUT = "data:train", "data:test"  # tensors of images' digests
@@ -27,6 +28,11 @@ class Progress(BaseModel):
     seconds: float = 0.0
     feed_seconds: float = 0.0
     history: list[dict[str, int | float]] = []
+
+    @property
+    def position(self) -> str:
+        within = f"at epoch {self.epoch + 1}, step {self.step}"
+        return within if self.step or not self.epoch else f"after epoch {self.epoch}"
 
 
 class Record(BaseModel):
@@ -62,7 +68,10 @@ def encode(record: Record, arrays: dict[str, np.ndarray]) -> bytes:
 
 
 def read_tensors(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    """The library refuses a header of over 100 MB, or one that claims more than the file holds."""
     try:
+        if 2 * path.stat().st_size > free_bytes():  # it is mapped, and then copied
+            raise InputError(f"{path} is too large for the memory that is free")
         with safetensors.safe_open(path, "np") as file:
             return file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:

@@ -4,14 +4,13 @@ import argparse
 import importlib
 import io
 import os
-import signal
 import sys
-import time
 import traceback
 from collections.abc import Sequence
 
 from cudacnn.console import say
 from cudacnn.errors import Failure, InputError, Stopped
+from cudacnn.signals import Interrupt, on_stop_signal
 from cudacnn.team import SOLO, join_team, launched_ranks
 
 COMMANDS = {
@@ -35,34 +34,42 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     name = _top_parser().parse_args(arguments[:1]).command
-    team = SOLO
+    team, signals = SOLO, []
+
+    def interrupt(number: int) -> None:
+        signals.append(number)
+        raise Interrupt(number)
+
     try:
-        if name in ("train", "sweep") and launched_ranks() > 1:
-            team = join_team()
-            share = max((os.cpu_count() or 1) // team.local_size, 1)
-            os.environ.setdefault("OMP_NUM_THREADS", str(share))  # before NumPy loads its BLAS
-        _run(name, arguments[1:])
+        with on_stop_signal(interrupt):
+            if name in ("train", "sweep") and launched_ranks() > 1:
+                team = join_team()
+                os.environ.setdefault("OMP_NUM_THREADS", str(team.cores))  # before NumPy loads
+            _run(name, arguments[1:])
         return 0
-    except Stopped as stop:
-        if team.rank == 0:
-            say(stop)
-        return stop.exit_status
-    except Failure as failure:
-        time.sleep(5 * bool(team.rank))  # where all ranks fail alike, rank 0 speaks and aborts
-        say(f"error: {failure}")
-        status = failure.exit_status
-    except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
-    except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # or the exit would flush again
-        status = 1
-    except Exception:
-        traceback.print_exc()
-        status = 1
-    team.abort(status)
+    except (Exception, KeyboardInterrupt) as error:
+        status, message = _verdict(error, max(signals, default=0))
+    if message and team.rank == 0:
+        say(message)
+    if not team.all_failed():
+        if message and team.rank > 0:
+            say(f"rank {team.rank}: {message}")
+        team.abort(status)
     return status
+
+
+def _verdict(error: BaseException, signal: int) -> tuple[int, str]:
+    """The exit status and the last words."""
+    if isinstance(error, Stopped):
+        return error.exit_status, str(error)
+    if signal:  # whatever a library turned the Interrupt into; an import makes it an ImportError
+        return 128 + signal, "stopped"
+    if isinstance(error, Failure):
+        return error.exit_status, f"error: {error}"
+    if isinstance(error, BrokenPipeError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the exit flushes again
+        return 1, ""
+    return 1, traceback.format_exc().rstrip()
 
 
 def _run(name: str, arguments: list[str]) -> None:

@@ -18,4 +18,4 @@ class Stopped(Failure):
 
     def __init__(self, signal: int, message: str) -> None:
         super().__init__(message)
-        self.exit_status = 128 + signal
+        self.signal, self.exit_status = signal, 128 + signal

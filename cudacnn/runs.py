@@ -4,33 +4,53 @@ import contextlib
 import itertools
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
 
 from cudacnn.config import Config, find_config, recipe_names, source_of
+from cudacnn.config.schema import Override
 from cudacnn.errors import InputError
 from cudacnn.files import replace_file
 
 RESULTS = Path("Result")
 CONFIG, LOG, METRICS, REPORT = "config.yaml", "log.txt", "metrics.csv", "report.html"
 LAST, BEST = "last.safetensors", "best.safetensors"
-HEADER = "# cudacnn resolved this from "
+SOURCE_LINE, OVERRIDES_LINE = "# cudacnn resolved this from ", "# with the overrides "
 
 
-def source_of_run(folder: Path) -> str | None:
-    """The config that a run came from; None if the folder is not a run's."""
+@dataclass(frozen=True)
+class Origin:
+    """What a run's config.yaml says of where it came from, in its first lines."""
+
+    source: str
+    overrides: list[Override]
+
+    @property
+    def name(self) -> str:
+        return Path(self.source).stem
+
+
+def origin_of(folder: Path) -> Origin | None:
+    """None if the folder is not a run's."""
     try:
         with (folder / CONFIG).open(encoding="utf-8") as file:
-            line = file.readline()
-        return json.loads(line[len(HEADER) :]) if line.startswith(HEADER) else None
+            first, second = file.readline(), file.readline()
+        if not first.startswith(SOURCE_LINE):
+            return None
+        listed = second.removeprefix(OVERRIDES_LINE) if second.startswith(OVERRIDES_LINE) else "[]"
+        overrides = [Override.model_validate(each) for each in json.loads(listed)]
+        return Origin(json.loads(first.removeprefix(SOURCE_LINE)), overrides)
     except (OSError, ValueError):
         return None
 
 
 def write_config(folder: Path, config: Config) -> None:
-    text = f"{HEADER}{json.dumps(config.source)}\n{config.to_yaml()}"
-    replace_file(folder / CONFIG, text.encode())
+    lines = [SOURCE_LINE + json.dumps(config.source)]
+    if config.overrides:
+        lines.append(OVERRIDES_LINE + json.dumps([each.model_dump() for each in config.overrides]))
+    replace_file(folder / CONFIG, "\n".join([*lines, config.to_yaml()]).encode())
 
 
 def checkpoint_in(folder: Path, names: tuple[str, str] = (BEST, LAST)) -> Path | None:
@@ -39,13 +59,13 @@ def checkpoint_in(folder: Path, names: tuple[str, str] = (BEST, LAST)) -> Path |
 
 def newest_run(config: str | Path | None, trained: bool) -> Path:
     """Of that config, or of any. A `trained` one has a checkpoint."""
-    if config is not None and Path(config).name == CONFIG and source_of_run(Path(config).parent):
+    if config is not None and Path(config).name == CONFIG and origin_of(Path(config).parent):
         return Path(config).parent
     wanted = None if config is None else source_of(find_config(config))
     folders = [
         folder
         for folder in RESULTS.glob("*")
-        if (source := source_of_run(folder)) and wanted in (None, source)
+        if (origin := origin_of(folder)) and wanted in (None, origin.source)
         if not trained or checkpoint_in(folder)
     ]
     if not folders:
@@ -70,13 +90,19 @@ def find_model(model: str | Path | None) -> Path:
     return checkpoint
 
 
-def require_unused(folder: Path) -> None:
+def users_file(folder: Path) -> Path | None:
+    """A file that a run would overwrite there, and that no run wrote."""
+    paths = () if origin_of(folder) else (folder / n for n in (CONFIG, LOG, METRICS, REPORT))
+    return next((path for path in paths if path.exists()), None)
+
+
+def require_free(folder: Path, resuming_its_run: bool) -> None:
     """A run that died before its first checkpoint has nothing to lose."""
-    if checkpoint_in(folder):
-        raise InputError(f"{folder} already holds a run: add --resume, or choose another --output")
-    if not source_of_run(folder):
-        for name in (name for name in (CONFIG, LOG, METRICS, REPORT) if (folder / name).exists()):
-            raise InputError(f"{folder / name} would be overwritten: choose another --output")
+    if checkpoint_in(folder) and not resuming_its_run:
+        cure = "go on with it by --resume, or choose another --output"
+        raise InputError(f"{folder} already holds a run: {cure}")
+    if path := users_file(folder):
+        raise InputError(f"{path} would be overwritten: choose another --output")
 
 
 @contextlib.contextmanager

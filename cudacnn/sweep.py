@@ -52,12 +52,12 @@ def folder_name(point: dict[str, str], config: Config) -> str:
 def train_point(config: Config, folder: Path, device: str) -> Row:
     """Trains what is left of one run, and returns its best epoch."""
     path = join_team().broadcast(runs.checkpoint_in(folder, (runs.LAST, runs.BEST)))
-    session = Session(config, device, read_checkpoint(path) if path else None)
+    session = Session(config, device, folder, read_checkpoint(path) if path else None)
     if not session.dataset.validation:
         raise config.error(
             "data.validation", "a sweep is ranked on a validation split, and has none"
         )
-    session.run(folder, is_new=not path)
+    session.run()
     best = best_row(session.progress.history, config.train.metric)
     assert best
     return best

@@ -2,7 +2,10 @@
 
 import functools
 import os
-from typing import TYPE_CHECKING, Any
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cudacnn.errors import Failure
 
@@ -11,6 +14,9 @@ if TYPE_CHECKING:
 
 # What Open MPI, MPICH's launchers and Slurm's srun tell their processes.
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+GRACE_SECONDS = 5  # for which a rank that has failed waits to see whether all have
+
+Result = TypeVar("Result")
 
 
 def launched_ranks() -> int:
@@ -19,6 +25,7 @@ def launched_ranks() -> int:
 
 class Solo:
     rank, size, local_rank, local_size = 0, 1, 0, 1
+    cores: int  # a rank's share of its machine's, where there are several
 
     def broadcast(self, value: Any) -> Any:
         return value
@@ -29,6 +36,21 @@ class Solo:
 
     def sum_in_place(self, array: "np.ndarray") -> None:
         pass
+
+    def lead(self, work: Callable[[], Result]) -> Result:
+        """Rank 0 alone does it. Every rank gets its result, or its Failure."""
+        outcome: Any = None
+        try:
+            outcome = work() if self.rank == 0 else None
+        except Failure as failure:
+            outcome = failure
+        if isinstance(outcome := self.broadcast(outcome), Failure):
+            raise outcome
+        return outcome
+
+    def all_failed(self) -> bool:
+        """Called by a rank that has failed: whether the others soon do too."""
+        return True
 
     def abort(self, status: int) -> None:
         """Ends the other ranks, which would otherwise wait for this one for ever."""
@@ -45,6 +67,8 @@ class MpiTeam(Solo):
         machine = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         self.rank, self.size = self._world.rank, self._world.size
         self.local_rank, self.local_size = machine.rank, machine.size
+        self._failures = self._world.Dup()
+        self.cores = max(len(set().union(*machine.allgather(_own_cores()))) // machine.size, 1)
         if self.size != launched_ranks():
             raise Failure(
                 f"{launched_ranks()} ranks were launched, but MPI sees {self.size}: "
@@ -60,8 +84,19 @@ class MpiTeam(Solo):
     def sum_in_place(self, array: "np.ndarray") -> None:
         self._world.Allreduce(self._in_place, array)
 
+    def all_failed(self) -> bool:
+        meeting, deadline = self._failures.Ibarrier(), time.monotonic() + GRACE_SECONDS
+        while not (met := meeting.Test()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return met
+
     def abort(self, status: int) -> None:
         self._world.Abort(status)
+
+
+def _own_cores() -> set[int]:
+    """A container or a scheduler may allow only some of the machine's."""
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
 
 
 SOLO = Solo()

@@ -10,7 +10,7 @@ from cudacnn import runs
 from cudacnn.commands import add_config, add_device, add_json
 from cudacnn.config import load_config
 from cudacnn.console import say, table
-from cudacnn.errors import Failure
+from cudacnn.errors import Failure, Stopped
 from cudacnn.sweep import SEED, folder_name, grid, train_point
 from cudacnn.team import join_team
 from cudacnn.training.session import Diverged
@@ -41,6 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
             score = None
             if speaks:
                 say(failure)
+        except Stopped as stop:
+            raise Stopped(stop.signal, "stopped and saved. To go on, repeat this command") from None
         scores[tuple(point[key] for key in varied)].append(score)
 
     rows = [_summary(dict(zip(varied, key, strict=True)), found) for key, found in scores.items()]

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from cudacnn.config import Config
 from cudacnn.layers.base import Activated
 
@@ -35,12 +37,14 @@ def divergence_cause(config: Config, steps_taken: int) -> str:
     )
 
 
-def chance_warning(row: Row, classes: int, commonest_share: float, images: int) -> str | None:
-    """`images` are those that were scored: the validation ones, or else the training ones."""
+def chance_warning(row: Row, labels: np.ndarray) -> str | None:
+    """`labels` are those that were scored: the validation ones, or else the training ones."""
+    counts, images = np.bincount(labels), len(labels)
+    classes = int(np.count_nonzero(counts))
     if "val_balanced_accuracy" in row:
         score, chance, what = row["val_balanced_accuracy"], 1 / classes, "balanced validation"
     else:
-        score, chance, what = row["train_accuracy"], commonest_share, "training"
+        score, chance, what = row["train_accuracy"], counts.max() / images, "training"
     margin = min(2 * math.sqrt(chance * (1 - chance) / images), (1 - chance) / 4)
     if score > chance + margin or classes == 1:
         return None

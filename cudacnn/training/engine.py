@@ -24,6 +24,7 @@ LONGEST_BURST = 64  # steps that the host queues at once
 BURST_IMAGES = 16_384
 BURST_BYTES = 64 << 20  # of streamed images
 USABLE = 0.9  # of the free memory
+HOST_COPIES = 5  # of a checkpoint's tensors: those we start from, and four on the way to the disk
 
 
 @dataclass(frozen=True)
@@ -159,13 +160,17 @@ def fitting_engine(config: Config, dataset: Dataset, backend: Backend, team: Sol
     on_cpu = isinstance(backend, CpuBackend)
     room = min(team.gather(USABLE * backend.free_bytes() / (team.local_size if on_cpu else 1)))
 
+    refusals: list[str] = []
+
     def planned(accumulate: int, streams: bool) -> tuple[Engine, float]:
         trial = replace(config, train=config.train.model_copy(update={"accumulate": accumulate}))
         engine = Engine(trial, dataset, backend.precision == "bf16", streams, team)
         try:
-            return engine, backend.footprint(engine.programs)
-        except TooLarge:
+            needed = backend.footprint(engine.programs)
+        except TooLarge as refusal:
+            refusals.append(str(refusal))
             return engine, np.inf
+        return engine, needed + on_cpu * HOST_COPIES * engine.state.saved_bytes
 
     accumulate, wish = config.train.accumulate, config.data.stream
     choices = [wish] if wish is not None else [True] if on_cpu else [False, True]
@@ -176,7 +181,7 @@ def fitting_engine(config: Config, dataset: Dataset, backend: Backend, team: Sol
     shortfall = (
         f"this plan needs {quantity(needed, 'B')} of memory, and {quantity(room, 'B')} is free"
         if needed < np.inf
-        else "this plan has a tensor of over 2^31 elements, which the kernels cannot index"
+        else refusals[-1].partition(". ")[0].rstrip(".")
     )
     while engine.batches.size > 1:
         accumulate *= 2

@@ -12,8 +12,9 @@ from cudacnn.training.diagnosis import Row, epoch_line
 
 
 class Journal:
-    def __init__(self, silent: bool) -> None:
+    def __init__(self, silent: bool, tensorboard: bool) -> None:
         self._silent = silent
+        self._open_board = _summary_writer() if tensorboard else None
         self._unwritten: list[str] = []  # until there is a folder
         self._log: Path | None = None
         self._board: Any = None
@@ -30,19 +31,14 @@ class Journal:
                 self._board.add_scalar(key, row[key], row["epoch"])
 
     @contextlib.contextmanager
-    def writing_in(self, folder: Path, tensorboard: bool, epochs_done: int) -> Iterator[None]:
+    def writing_in(self, folder: Path, epochs_done: int) -> Iterator[None]:
         self._log = folder / runs.LOG
-        if tensorboard:
-            try:
-                from tensorboardX import SummaryWriter
-            except ImportError:
-                cure = 'run `pip install ".[tensorboard]"` in the cudacnn checkout'
-                raise Failure(f"`tensorboard: true` needs tensorboardX: {cure}") from None
-            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=epochs_done + 1)
+        if self._open_board:
+            self._board = self._open_board(str(folder / "tensorboard"), purge_step=epochs_done + 1)
         try:
             yield
         except Failure as failure:
-            with contextlib.suppress(OSError):  # a full disk may be the failure
+            with contextlib.suppress(Failure):  # a full disk may be the failure
                 self._write(str(failure))
             raise
         finally:
@@ -52,6 +48,18 @@ class Journal:
     def _write(self, message: str) -> None:
         self._unwritten.append(printable(message) + "\n")
         if self._log:
-            with self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.writelines(self._unwritten)
+            try:
+                with self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                    file.writelines(self._unwritten)
+            except OSError as error:
+                raise Failure(f"cannot write {self._log}: {error.strerror}") from error
             self._unwritten = []
+
+
+def _summary_writer() -> Any:
+    try:
+        from tensorboardX import SummaryWriter
+    except ImportError:
+        cure = 'run `pip install ".[tensorboard]"` in the cudacnn checkout'
+        raise Failure(f"`tensorboard: true` needs tensorboardX: {cure}") from None
+    return SummaryWriter

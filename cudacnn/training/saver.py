@@ -10,10 +10,11 @@ import numpy as np
 
 from cudacnn import runs
 from cudacnn.checkpoint import Record, encode
+from cudacnn.errors import Failure
 from cudacnn.files import replace_file, write_csv
 
 
-class NotFinite(Exception):
+class NotFinite(Failure):
     """The weights hold a NaN or an infinity, so they were not saved."""
 
 
@@ -29,26 +30,28 @@ class Saver:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._thread = ThreadPoolExecutor(1)
-        self._jobs: list[Future[None]] = []
+        self._job: Future[None] | None = None
         self._lock = threading.Lock()
         self._waiting: dict[str, Snapshot] = {}
 
     def save(self, snapshot: Snapshot, is_best: bool) -> None:
         """Raises what went wrong with an earlier save."""
-        self.check()
+        self._check()
         with self._lock:
             self._waiting |= dict.fromkeys([runs.BEST] * is_best + [runs.LAST], snapshot)
-        self._jobs.append(self._thread.submit(self._write))
-
-    def check(self) -> None:
-        while self._jobs and self._jobs[0].done():
-            self._jobs.pop(0).result()
+        self._job = self._thread.submit(self._write, self._job)
 
     def close(self) -> None:
         self._thread.shutdown()
-        self.check()
+        self._check()
 
-    def _write(self) -> None:
+    def _check(self) -> None:
+        if self._job and self._job.done():
+            self._job.result()
+
+    def _write(self, earlier: Future[None] | None) -> None:
+        if earlier:
+            earlier.result()  # after a failure, write nothing more
         with self._lock:
             waiting, self._waiting = self._waiting, {}
         # The best goes first: a kill between the two then repeats an epoch, rather than leaving a

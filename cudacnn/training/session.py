@@ -12,12 +12,13 @@ from cudacnn.checkpoint import HELD_OUT, SEEN, Checkpoint, Progress, Record, rea
 from cudacnn.config import Config
 from cudacnn.data import Dataset, load_dataset
 from cudacnn.devices import open_device
-from cudacnn.errors import Failure, Stopped
-from cudacnn.kernels.backend import Backend
+from cudacnn.errors import Failure, InputError, Stopped
+from cudacnn.files import replace_file
 from cudacnn.model import Model
 from cudacnn.pretrained import Pretrained, load_pretrained
+from cudacnn.signals import Interrupt, on_stop_signal
 from cudacnn.team import join_team
-from cudacnn.training import diagnosis, resuming
+from cudacnn.training import changes, diagnosis, resuming
 from cudacnn.training.engine import Engine, fitting_engine
 from cudacnn.training.journal import Journal
 from cudacnn.training.saver import NotFinite, Saver, Snapshot, write_metrics
@@ -30,74 +31,80 @@ class Diverged(Failure):
 
 
 def start(config: Config, output: str | Path | None, device: str) -> Path:
-    return Session(config, device).run(Path(output) if output else None, is_new=True)
+    return Session(config, device, Path(output) if output else None).run()
 
 
 def resume(resumption: resuming.Resumption, device: str) -> Path:
-    checkpoint, folder = resumption.checkpoint, resumption.folder
-    at_home = checkpoint and folder and checkpoint.path.parent.resolve() == folder.resolve()
-    return Session(resumption.config, device, checkpoint).run(folder, is_new=not at_home)
+    return Session(resumption.config, device, resumption.folder, resumption.checkpoint).run()
 
 
 class Session:
-    def __init__(self, config: Config, device: str, checkpoint: Checkpoint | None = None) -> None:
-        self.config, self.checkpoint, self.team = config, checkpoint, join_team()
-        changes = resuming.accepted_changes(checkpoint, config) if checkpoint else []
-        self.backend: Backend = open_device(device, config.train, self.team)
-        self.journal = Journal(silent=self.team.rank > 0)
+    """Nothing is written until all that can refuse the run has passed."""
+
+    def __init__(
+        self, config: Config, device: str, output: Path | None, checkpoint: Checkpoint | None = None
+    ) -> None:
+        self.config, self.device, self.output, self.checkpoint = config, device, output, checkpoint
+        self.team = join_team()
+        self.at_home = bool(checkpoint and output and resuming.is_own(checkpoint, output))
+        if output:
+            runs.require_free(output, self.at_home)
+        self.changes = changes.accepted_changes(checkpoint, config) if checkpoint else []
+        self.journal = Journal(self.team.rank > 0, config.tensorboard)
+        self.backend = open_device(device, config.train, self.team)
         ranks = f", on {self.team.size} ranks" if self.team.size > 1 else ""
         self.journal.note(f"device: {self.backend.description}{ranks}")
-        for change in changes:
-            self.journal.note(f"applying the change {change}")
         self.pretrained: Pretrained | None = None
         self.dataset = self._load_data()
-        self.progress = (
-            checkpoint.record.progress.model_copy(deep=True) if checkpoint else Progress()
-        )
+        saved = checkpoint.record.progress if checkpoint else Progress()
+        self.progress = saved.model_copy(deep=True)
 
     def _load_data(self) -> Dataset:
         config, dataset = self.config, load_dataset(self.config.data)
-        for key, value in (
-            ("train.patience", config.train.patience),
-            ("vote.every", config.vote.every),
-        ):
+        scored = {"train.patience": config.train.patience, "vote.every": config.vote.every}
+        for key, value in scored.items():
             if value and not dataset.validation:
                 raise config.error(key, f"`{key}` needs a validation split")
         if self.checkpoint:
-            resuming.require_same_data(self.checkpoint, dataset)
+            changes.require_same_data(self.checkpoint, dataset)
             return replace(dataset, preprocessing=self.checkpoint.record.preprocessing)
         if config.train.weights:
             self.pretrained = load_pretrained(config, config.train.weights)
-            return (
-                dataset if config.data.normalize else with_normalisation(dataset, self.pretrained)
-            )
+            if not config.data.normalize:
+                return with_normalisation(dataset, self.pretrained)
         return dataset
 
-    def run(self, folder: Path | None, is_new: bool) -> Path:
+    def run(self) -> Path:
         engine = fitting_engine(self.config, self.dataset, self.backend, self.team)
         if self.checkpoint:
-            resuming.require_continuable(self.checkpoint, engine)
-            arrays = self.checkpoint.arrays
+            arrays = changes.continued_arrays(self.checkpoint, engine.timetable)
         else:
             arrays = starting_arrays(self.config, self.dataset, engine.network, self.pretrained)
+        engine.load(self.backend, arrays)
         with contextlib.ExitStack() as held:
-            if self.team.rank == 0:
-                folder = held.enter_context(runs.claim(folder, self.config.name))
-                if is_new:
-                    runs.require_unused(folder)
-                runs.write_config(folder, self.config)
-                write_metrics(folder, self.progress.history)
-                held.enter_context(
-                    self.journal.writing_in(folder, self.config.tensorboard, self.progress.epoch)
-                )
-            self.folder: Path = self.team.broadcast(folder)
+            self.folder = self.team.lead(lambda: self._move_in(held))
             self._introduce(engine)
-            engine.load(self.backend, arrays)
-            self._train(engine, {key: arrays[key] for key in (SEEN, HELD_OUT)}, is_new)
+            self._train(engine, {key: arrays[key] for key in (SEEN, HELD_OUT)})
             del engine  # the report needs the device's memory
-            if self.team.rank == 0:
-                self._conclude()
+            try:
+                self.team.lead(self._conclude)
+            except Interrupt as interrupt:
+                raise self._stopped(interrupt.number) from None
         return self.folder
+
+    def _move_in(self, held: contextlib.ExitStack) -> Path:
+        """Another process may have written there since we looked, so look again under the lock."""
+        folder = held.enter_context(runs.claim(self.output, self.config.name))
+        runs.require_free(folder, self.at_home)
+        if self.checkpoint and resuming.is_behind(self.checkpoint, folder):
+            later = f"{folder / runs.LAST} is later than the checkpoint to resume"
+            raise InputError(f"{later}: resume that, or choose another --output")
+        runs.write_config(folder, self.config)
+        write_metrics(folder, self.progress.history)
+        if self.checkpoint and not self.at_home and (best := resuming.best_so_far(self.checkpoint)):
+            replace_file(folder / runs.BEST, best.read_bytes())
+        held.enter_context(self.journal.writing_in(folder, self.progress.epoch))
+        return folder
 
     def _introduce(self, engine: Engine) -> None:
         dataset, timetable, note = self.dataset, engine.timetable, self.journal.note
@@ -110,23 +117,52 @@ class Session:
         note(f"run: {self.folder}, {engine.network.parameter_count:,} parameters, {plan}")
         if self.pretrained:
             given = self.pretrained.fitted(self.config, engine.network, dataset.classes)
-            fresh = [
-                name.rpartition(".")[0] for name in engine.network.parameters if name not in given
-            ]
+            fresh = [n.rpartition(".")[0] for n in engine.network.parameters if n not in given]
             new_layers = ", ".join(dict.fromkeys(fresh)) or "none"
             note(f"weights: {self.config.train.weights}; new layers: {new_layers}")
+        for change in self.changes:
+            note(f"applying the change {change}")
         if self.checkpoint and self.progress.epoch < timetable.epochs:
-            taken = self.progress.epoch * timetable.steps + self.progress.step
-            share, _ = timetable.schedule(np.array([taken]), timetable.total)
-            where = f"epoch {self.progress.epoch + 1}, step {self.progress.step}"
-            rate = share[0] * self.config.train.base_rate
-            note(f"resuming at {where}, where this schedule's rate is {rate:.2e}")
+            rate = timetable.rate(self.progress.epoch * timetable.steps + self.progress.step)
+            note(f"resuming {self.progress.position}, where this schedule's rate is {rate:.2e}")
         elif self.checkpoint:
             note("this run has finished; a larger train.epochs extends it")
 
-    def _train(self, engine: Engine, digests: dict[str, np.ndarray], is_new: bool) -> None:
-        config, dataset, progress = self.config, self.dataset, self.progress
-        record = Record(
+    def _train(self, engine: Engine, digests: dict[str, np.ndarray]) -> None:
+        train, team, saver = self.config.train, self.team, Saver(self.folder)
+        record, progress = self._record(engine), self.progress
+
+        def snapshot() -> Snapshot:
+            download = engine.state.download(self.backend)
+            now = progress.model_copy(update={"history": list(progress.history)})
+            then = record.model_copy(update={"progress": now})
+            return Snapshot(then, lambda: download() | digests)
+
+        def save(is_best: bool) -> None:
+            team.lead(lambda: saver.save(snapshot(), is_best))
+
+        trainer = Trainer(self.config, engine, self.dataset.validation, progress, save)
+        try:
+            with on_stop_signal(trainer.ask_to_stop), contextlib.closing(saver):
+                if self.checkpoint and (self.changes or not self._is_last(self.checkpoint)):
+                    save(False)  # so that a kill in the first epoch does not undo the resume
+                for row, is_best in trainer.epochs():
+                    self.journal.epoch(row, engine.timetable.epochs, is_best)
+                team.lead(saver.close)
+        except NotFinite:
+            raise self._diverged(engine) from None
+        if number := trainer.agreed_signal():
+            raise self._stopped(number)
+        if trainer.out_of_patience:
+            reason = f"{train.patience} epochs brought no better {train.metric}"
+            self.journal.note(f"stopping early: {reason}; a larger train.patience goes on")
+
+    def _is_last(self, checkpoint: Checkpoint) -> bool:
+        return self.at_home and checkpoint.path.name == runs.LAST
+
+    def _record(self, engine: Engine) -> Record:
+        config, dataset = self.config, self.dataset
+        return Record(
             name=config.name,
             source=config.source,
             config=config.to_yaml(),
@@ -135,55 +171,34 @@ class Session:
             preprocessing=dataset.preprocessing,
             fingerprint=dataset.fingerprint,
             optimizers={name: each.optimizer for name, each in engine.timetable.learners.items()},
-            progress=progress,
+            progress=self.progress,
         )
-        saver = Saver(self.folder)
 
-        def save(is_best: bool) -> None:
-            if self.team.rank == 0:
-                download = engine.state.download(self.backend)
-                now = progress.model_copy(update={"history": list(progress.history)})
-                snapshot = Snapshot(
-                    record.model_copy(update={"progress": now}), lambda: download() | digests
-                )
-                saver.save(snapshot, is_best)
+    def _diverged(self, engine: Engine) -> Diverged:
+        taken = self.progress.epoch * engine.timetable.steps + self.progress.step
+        kept = runs.checkpoint_in(self.folder, (runs.LAST, runs.BEST))
+        return Diverged(
+            f"the loss or the weights became NaN or infinite by step {taken + 1}: "
+            f"{diagnosis.divergence_cause(self.config, taken)}"
+            + (f". The last good checkpoint is {kept}" if kept else "")
+        )
 
-        trainer = Trainer(config, engine, dataset.validation, progress, save)
-        try:
-            with trainer.catching_signals(), contextlib.closing(saver):
-                if self.checkpoint and is_new:
-                    save(False)
-                for row, is_best in trainer.epochs():
-                    self.journal.epoch(row, engine.timetable.epochs, is_best)
-        except NotFinite:
-            taken = progress.epoch * engine.timetable.steps + progress.step
-            kept = runs.checkpoint_in(self.folder, (runs.LAST, runs.BEST))
-            raise Diverged(
-                f"the loss or the weights became NaN or infinite by step {taken + 1}: "
-                f"{diagnosis.divergence_cause(config, taken)}"
-                + (f". The last good checkpoint is {kept}" if kept else "")
-            ) from None
-        if trainer.stop_signal:
-            command = shlex.join(["cudacnn", "train", "--resume", str(self.folder / runs.LAST)])
-            where = f"epoch {progress.epoch + 1}, step {progress.step}"
-            raise Stopped(trainer.stop_signal, f"stopped and saved at {where}. To go on: {command}")
-        if trainer.out_of_patience:
-            patience, metric = config.train.patience, config.train.metric
-            self.journal.note(f"stopping early: {patience} epochs brought no better {metric}")
+    def _stopped(self, number: int) -> Stopped:
+        words = ["mpiexec", "-n", str(self.team.size)] * (self.team.size > 1)
+        words += ["cudacnn", "train", "--resume", str(self.folder.absolute() / runs.LAST)]
+        words += ["--device", self.device] * (self.device != "auto")
+        where = self.progress.position
+        return Stopped(number, f"stopped and saved {where}. To go on: {shlex.join(words)}")
 
     def _conclude(self) -> None:
         dataset, history = self.dataset, self.progress.history
         row = best_row(history, self.config.train.metric) or history[-1]
-        scored = dataset.validation or dataset.train
-        counts = np.bincount(scored.labels)
-        warning = diagnosis.chance_warning(
-            row, np.count_nonzero(counts).item(), counts.max() / len(scored), len(scored)
-        )
-        if warning:
+        if warning := diagnosis.chance_warning(row, (dataset.validation or dataset.train).labels):
             self.journal.note(warning)
-        is_reported = self.checkpoint and self.checkpoint.record.progress.epoch == len(history)
-        if self.config.report and not (is_reported and (self.folder / runs.REPORT).exists()):
+        report, last = self.folder / runs.REPORT, self.folder / runs.LAST
+        is_reported = report.exists() and report.stat().st_mtime_ns >= last.stat().st_mtime_ns
+        if self.config.report and not is_reported:
             from cudacnn.report import write_report
 
             model = Model(read_checkpoint(runs.find_model(self.folder)), self.backend)
-            write_report(self.folder / runs.REPORT, model, dataset, history)
+            write_report(report, model, dataset, history)

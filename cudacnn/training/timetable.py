@@ -95,6 +95,11 @@ class Timetable:
         spans = itertools.pairwise([*self.phase_starts, self.total])
         return next(range(start, stop) for start, stop in spans if step < stop)
 
+    def rate(self, step: int) -> float:
+        """Of parameters that no group or layer gives a pace of their own."""
+        share, _ = self.schedule(np.array([step]), self.total)
+        return float(share[0]) * self.options.base_rate
+
     def rates(self, steps: np.ndarray) -> np.ndarray:
         """Steps x groups of RATE records."""
         rates = np.zeros((len(steps), len(self.paces)), records.RATE)

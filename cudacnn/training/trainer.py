@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -50,7 +48,7 @@ class Trainer:
     ) -> None:
         self.config, self.engine, self.validation = config, engine, validation
         self.progress, self.save, self.team = progress, save, engine.team
-        self.stop_signal = self._own_signal = 0
+        self._stop_signal = self._own_signal = 0
         self._burst_length, self._save_is_due = 1, False
         self._saved_at = self._ticked_at = time.perf_counter()
 
@@ -62,10 +60,17 @@ class Trainer:
             best and train.patience and self.progress.epoch - best["epoch"] >= train.patience
         )
 
+    def ask_to_stop(self, signal: int) -> None:
+        self._own_signal = signal
+
+    def agreed_signal(self) -> int:
+        """The signal that any rank has had so far, or 0."""
+        return max(self.team.gather(self._own_signal))
+
     def epochs(self) -> Iterator[tuple[Row, bool]]:
         """Yields each epoch's figures, and whether they are the best so far.
 
-        Ends early, with everything saved, if `stop_signal` gets set. Raises NotFinite.
+        Ends early, with everything saved, after `ask_to_stop`. Raises NotFinite.
         """
         progress = self.progress
         while progress.epoch < self.engine.timetable.epochs and not self.out_of_patience:
@@ -86,7 +91,7 @@ class Trainer:
         label = f"epoch {progress.epoch + 1}/{timetable.epochs}"
         with progress_bar(timetable.steps, label, progress.step, self.team.rank > 0) as bar:
             while progress.step < timetable.steps:
-                pausing = self.stop_signal or self._save_is_due
+                pausing = self._stop_signal or self._save_is_due
                 if queued < timetable.steps and not pausing and len(pending) < 2:
                     phase_end = timetable.phase(offset + queued).stop - offset
                     end = min(queued + self._burst_length, timetable.steps, phase_end)
@@ -95,7 +100,7 @@ class Trainer:
                 elif pending:
                     bar.update(len(pending[0].steps))
                     self._settle(pending.pop(0))
-                elif self.stop_signal:
+                elif self._stop_signal:
                     raise Interrupted
                 else:
                     self._save(False)
@@ -114,7 +119,7 @@ class Trainer:
             progress.right += right
             progress.step += 1
         progress.feed_seconds += burst.feed_seconds
-        self.stop_signal = max(signals)
+        self._stop_signal = max(signals)
         self._save_is_due = unsaved_seconds >= self.config.train.save_every
         affordable = int(len(burst.steps) * BURST_SECONDS / max(seconds, 1e-6))
         self._burst_length = max(
@@ -123,11 +128,9 @@ class Trainer:
 
     def _finish_epoch(self) -> Row:
         progress, timetable = self.progress, self.engine.timetable
-        last_step = (progress.epoch + 1) * timetable.steps - 1
-        share, _ = timetable.schedule(np.array([last_step]), timetable.total)
         row: Row = {
             "epoch": progress.epoch + 1,
-            "lr": float(share[0]) * self.config.train.base_rate,
+            "lr": timetable.rate((progress.epoch + 1) * timetable.steps - 1),
             "train_loss": progress.loss_sum / timetable.images,
             "train_accuracy": progress.right / timetable.images,
         }
@@ -159,11 +162,10 @@ class Trainer:
         ballot = Ballot.of(engine.frame, options if vote else None)
         with contextlib.suppress(Interrupted):
             tally = engine.evaluator.tally(rows, ballot, unless_stopping)
-        tallies, signals = zip(*self.team.gather((tally, self._own_signal)), strict=True)
-        self.stop_signal = max(signals)
-        if self.stop_signal:
+        tallies = self.team.gather(tally)
+        if self.agreed_signal():
             raise Interrupted
-        probabilities = Tally.joined(list(tallies)).scores(options.mode if vote else "soft")
+        probabilities = Tally.joined(tallies).scores(options.mode if vote else "soft")
         if not np.isfinite(probabilities).all():
             raise NotFinite
         return Scores(probabilities, split.labels)
@@ -176,19 +178,3 @@ class Trainer:
         before, self._ticked_at = self._ticked_at, time.perf_counter()
         self.progress.seconds += self._ticked_at - before
         return self._ticked_at - before
-
-    @contextlib.contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Within this, Ctrl-C and SIGTERM only ask for a stop."""
-
-        def note(number: int, frame: object) -> None:
-            self._own_signal = number
-
-        in_main = threading.current_thread() is threading.main_thread()
-        numbers = [signal.SIGINT, signal.SIGTERM] if in_main else []
-        before = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)

@@ -92,6 +92,11 @@ class State:
             name + role: (name, t) for role, named in roles.items() for name, t in named.items()
         }
 
+    @property
+    def saved_bytes(self) -> int:
+        tensors = [*(tensor for _, tensor in self._saved().values()), *self.duals.values()]
+        return 4 * sum(tensor.size for tensor in tensors)
+
     def upload(self, backend: Backend, arrays: Mapping[str, np.ndarray]) -> None:
         """`arrays` has every parameter; what else it lacks starts afresh. Run `casts` next."""
         parameters = self.network.parameters

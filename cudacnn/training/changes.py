@@ -1,0 +1,84 @@
+"""Whether what has changed since a checkpoint can apply to its run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from cudacnn.checkpoint import Checkpoint
+from cudacnn.config import Config
+from cudacnn.data import Dataset
+from cudacnn.errors import InputError
+from cudacnn.layers.options import Tuning
+from cudacnn.training.timetable import Timetable
+
+FIXED = ("augment.crop", "data.normalize", "train.weights", "train.metric")
+FIXED_WITHIN_AN_EPOCH = ("train.batch_size", "train.seed", "train.sampling")
+FIXED_FOR_SDCA = (*FIXED_WITHIN_AN_EPOCH, "train.weight_decay")  # it keeps a dual for each batch
+FREE_IN_A_LAYER = (*Tuning.model_fields, "dropout", "rate", "method", "loss_weight")
+
+
+def accepted_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
+    """Describes each difference from the checkpoint's config, or refuses them."""
+    old, new = (dict(_flattened(c.resolved(), "")) for c in (checkpoint.config, config))
+    changes = {
+        key: f"{key}: {old.get(key, 'none')} -> {new.get(key, 'none')}"
+        for key in old | new
+        if old.get(key) != new.get(key)
+    }
+    record = checkpoint.record
+    fixed = FIXED + FIXED_FOR_SDCA * ("sdca" in record.optimizers.values())
+    for key, change in changes.items():
+        reshapes = key.startswith("network") and key.split(".")[-1] not in FREE_IN_A_LAYER
+        if reshapes or key.startswith(fixed):
+            raise _refusal(checkpoint, f"the config has changed ({change})")
+        if key.startswith(FIXED_WITHIN_AN_EPOCH) and record.progress.step:
+            reason = f"it stopped within an epoch, whose batches would change ({change})"
+            raise _refusal(checkpoint, reason)
+    return list(changes.values())
+
+
+def require_same_data(checkpoint: Checkpoint, dataset: Dataset) -> None:
+    record = checkpoint.record
+    if record.classes != dataset.classes:
+        old, new = set(record.classes), set(dataset.classes)
+        words = [f"`{name}` is {'gone' if name in old else 'new'}" for name in sorted(old ^ new)]
+        difference = ", ".join(words[:10]) or "their order"
+        raise _refusal(checkpoint, f"the classes have changed ({difference})")
+    if record.preprocessing.layout != dataset.preprocessing.layout:
+        layouts = f"{record.preprocessing.layout} -> {dataset.preprocessing.layout}"
+        raise _refusal(checkpoint, f"the data is stored differently ({layouts})")
+    for split in "train", "validation":
+        if record.fingerprint.get(split) != dataset.fingerprint.get(split):
+            reason = f"the data has changed: the {split} split has other images or labels"
+            raise _refusal(checkpoint, reason)
+
+
+def continued_arrays(checkpoint: Checkpoint, timetable: Timetable) -> dict[str, np.ndarray]:
+    """The state from which that timetable goes on. Refuses one that cannot."""
+    record, arrays = checkpoint.record, checkpoint.arrays
+    for name, learner in timetable.learners.items():
+        if (before := record.optimizers.get(name, learner.optimizer)) != learner.optimizer:
+            reason = f"the optimizer of `{name}` has changed ({before} -> {learner.optimizer})"
+            raise _refusal(checkpoint, reason)
+    if (begun := record.progress.epoch + bool(record.progress.step)) > timetable.epochs:
+        reason = f"it has reached epoch {begun}, past train.epochs={timetable.epochs}"
+        raise _refusal(checkpoint, reason)
+    if timetable.options.average:
+        return arrays
+    return {name: arrays.get(f"{name}:unaveraged", array) for name, array in arrays.items()}
+
+
+def _refusal(checkpoint: Checkpoint, reason: str) -> InputError:
+    cure = f"undo that, or start a new run from it with train.weights={checkpoint.path}"
+    return InputError(f"cannot resume {checkpoint.path}: {reason}; {cure}")
+
+
+def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if key == "network":
+        value = {layer["name"]: layer for layer in value}
+    if isinstance(value, dict):
+        for step, child in value.items():
+            yield from _flattened(child, f"{key}.{step}" if key else step)
+    else:
+        yield key, value
