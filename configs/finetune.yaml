@@ -12,6 +12,7 @@ train:
   warmup: 0.1
   weight_decay: 0.05
   label_smoothing: 0.1
+  metric: loss              # accuracy on a few dozen photos is too coarse to choose by
   groups:
     - {match: [conv1, bn1, layer1.*, layer2.*], frozen: true}
     - {match: [layer3.*, layer4.*], start: 0.2}

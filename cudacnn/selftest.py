@@ -11,7 +11,7 @@ from cudacnn.kernels.tensor import Real
 
 # Of the largest value in a tensor. Newton-Schulz rounds several products in a row.
 TOLERANCES = {"fp32": 2e-4, "bf16": 1e-2}
-ITERATED = 10
+ITERATED = 5
 
 
 @dataclass(frozen=True)

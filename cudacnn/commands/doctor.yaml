@@ -20,6 +20,7 @@ train:
   batch_size: 8
   optimizer: muon
   lr: 0.01
+  muon: {iterations: 2}     # more would amplify rounding in the directions that 8 images leave empty
   clip: 5
   average: 0.9
   weight_decay: 1e-3

@@ -215,6 +215,10 @@ CASES = {
         a("Pooling, size: 3, stride: 2, ceil: true"),
         lambda x, p: F.max_pool2d(x, 3, 2, ceil_mode=True),
     ),
+    "max pool to the end": Case(
+        a("Pooling, size: 3, stride: 2, padding: end"),
+        lambda x, p: F.max_pool2d(F.pad(x, (0, 1, 0, 2), value=-torch.inf), 3, 2),
+    ),
     "max filter": Case(
         a("Pooling, stride: 1, dilation: 2"), lambda x, p: F.max_pool3d(x, 2, 1, 0, 2), VOLUME
     ),

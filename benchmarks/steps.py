@@ -1,0 +1,108 @@
+"""A training step in cudacnn and in PyTorch, in one run, as the table that the docs quote.
+
+    python -m benchmarks.steps [NETWORK ...]                        on a GPU
+    OMP_NUM_THREADS=1 python -m benchmarks.steps --device cpu ...   on one thread each
+    python -m benchmarks.steps --count                              what the plans cost, with no GPU
+
+Speed is PyTorch's fastest time over ours. Our step also gathers and normalises its batch.
+"""
+
+import argparse
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
+
+from benchmarks import torch_steps
+from benchmarks.yardsticks import YARDSTICKS, Yardstick, noise
+from cudacnn.commands.check import gpu_step
+from cudacnn.console import quantity
+from cudacnn.devices import open_device
+from cudacnn.training.engine import Engine
+from cudacnn.training.starting import starting_arrays
+from cudacnn.training.stopwatch import step_seconds
+
+TIERS = "train.hopper=false", "train.hopper=true"
+DATA_BYTES = 300e6  # far past the cache
+
+
+def ours(yardstick: Yardstick, device: str, repeats: int) -> dict[str, tuple[float, int]]:
+    """Seconds a step and bytes (without the stored images), for each tier that the device has."""
+    batch_bytes = yardstick.batch * yardstick.side**2 * yardstick.channels
+    batches = min(max(int(DATA_BYTES // batch_bytes), 2), 64)
+    dataset = noise(
+        batches * yardstick.batch, yardstick.side, yardstick.channels, yardstick.classes
+    )
+    results = {}
+    for tier in TIERS:
+        config = yardstick.config(tier)
+        backend = open_device(device, config.train)
+        if backend.description not in results:
+            engine = Engine(config, dataset, backend.precision == "bf16", streams=False)
+            size = backend.footprint(engine.programs) - dataset.train.images.nbytes
+            engine.load(backend, starting_arrays(config, dataset, engine.network))
+            results[backend.description] = step_seconds(engine, repeats), size
+            del engine
+        gc.collect()
+    return results
+
+
+def race(name: str, device: str, repeats: int, batch: int | None) -> list[list[str]]:
+    yardstick = replace(YARDSTICKS[name], batch=batch or YARDSTICKS[name].batch)
+    measure = torch_steps.on_cpu if device == "cpu" else torch_steps.on_gpu
+    modes = torch_steps.CPU_MODES if device == "cpu" else torch_steps.GPU_MODES
+    theirs = {mode: measure(yardstick, mode, repeats) for mode in modes}
+    fastest, their_bytes = min(theirs.values(), key=lambda pair: pair[0])
+    return [
+        [
+            name,
+            str(yardstick.batch),
+            description,
+            f"{1e3 * seconds:.3f}",
+            ", ".join(f"{mode} {1e3 * each:.3f}" for mode, (each, _) in theirs.items()),
+            f"{fastest / seconds:.2f}",
+            f"{size / their_bytes:.2f}" if their_bytes else "-",
+        ]
+        for description, (seconds, size) in ours(yardstick, device, repeats).items()
+    ]
+
+
+def count(name: str) -> list[str]:
+    yardstick = YARDSTICKS[name]
+    dataset = noise(yardstick.batch, yardstick.side, yardstick.channels, yardstick.classes)
+    step = gpu_step(yardstick.config(), dataset)
+    assert step
+    sizes = [
+        quantity(step[key], unit)
+        for key, unit in (("bytes_moved", "B"), ("flops", "FLOP"), ("memory", "B"))
+    ]
+    return [name, str(yardstick.batch), str(step["launches"]), *sizes]
+
+
+def show(cells: Sequence[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("networks", nargs="*", default=list(YARDSTICKS))
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--batch", type=int, help="instead of the yardstick's own")
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--count", action="store_true")
+    arguments = parser.parse_args()
+    counted = ["Launches", "Bytes moved", "Arithmetic", "Memory"]
+    timed = ["Device", "cudacnn, ms", "PyTorch, ms", "Speed", "Memory, ours over theirs"]
+    show(header := ["Network", "Batch", *(counted if arguments.count else timed)])
+    show(["---"] * len(header))
+    for name in arguments.networks:
+        rows = (
+            [count(name)]
+            if arguments.count
+            else race(name, arguments.device, arguments.repeats, arguments.batch)
+        )
+        for row in rows:
+            show(row)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""PyTorch's time for one training step, on a batch that is already on the device.
+
+On a GPU: bf16 autocast, channels-last, cuDNN autotuning and fused SGD. `eager` is what most people
+run, `graph` replays that as a CUDA graph, and `compiled` replays torch.compile's code. On the CPU:
+fp32, in each memory format.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from benchmarks.yardsticks import Yardstick
+
+GPU_MODES, CPU_MODES = ("eager", "graph", "compiled"), ("contiguous", "channels_last")
+
+
+def _median_seconds(
+    step: Callable[[], None], wait: Callable[[], None], repeats: int, steps: int
+) -> float:
+    times = []
+    for _ in range(repeats):
+        wait()
+        started = time.perf_counter()
+        for _ in range(steps):
+            step()
+        wait()
+        times.append((time.perf_counter() - started) / steps)
+    return statistics.median(times)
+
+
+def _step(yardstick: Yardstick, device: str, mode: str) -> Callable[[], None]:
+    on_gpu = device == "cuda"
+    layout = torch.contiguous_format if mode == "contiguous" else torch.channels_last
+    model = yardstick.in_torch().to(device, memory_format=layout)
+    shape = yardstick.batch, yardstick.channels, yardstick.side, yardstick.side
+    images = torch.randn(shape, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    images = images.contiguous(memory_format=layout)
+    labels = torch.randint(yardstick.classes, shape[:1], device=device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=True)
+
+    def loss() -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=on_gpu, cache_enabled=False):
+            return nn.functional.cross_entropy(model(images), labels)
+
+    forward = torch.compile(loss) if mode == "compiled" else loss
+
+    def step() -> None:
+        optimizer.zero_grad(set_to_none=True)
+        forward().backward()
+        optimizer.step()
+
+    return step
+
+
+def on_cpu(yardstick: Yardstick, mode: str, repeats: int) -> tuple[float, None]:
+    step = _step(yardstick, "cpu", mode)
+    step()
+    return _median_seconds(step, lambda: None, repeats, 1), None
+
+
+def on_gpu(yardstick: Yardstick, mode: str, repeats: int) -> tuple[float, int]:
+    """Seconds a step, and peak bytes."""
+    torch.backends.cudnn.benchmark = True
+    torch.compiler.reset()
+    torch.cuda.empty_cache()
+    step = _step(yardstick, "cuda", mode)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        for _ in range(3):
+            step()
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()  # leaves out cuDNN's autotuning scratch
+        step()
+    torch.cuda.synchronize()
+    peak, run = torch.cuda.max_memory_allocated(), step
+    if mode != "eager":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        run = graph.replay
+    return _median_seconds(run, torch.cuda.synchronize, repeats, 20), peak

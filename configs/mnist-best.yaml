@@ -1,0 +1,33 @@
+# A deeper network with batch norm, for the last few errors on MNIST. Score it with --vote.
+data: {dataset: mnist, validation: 0}
+blocks:
+  Unit:
+    arguments: {channels: null, kernel: 3, stride: 1, padding: 0}
+    layers:
+      - {name: conv, type: Conv, channels: $channels, kernel: $kernel, stride: $stride,
+         padding: $padding, bias: false}
+      - {name: norm, type: BatchNorm, activation: relu}
+network:
+  - {name: unit1, type: Unit, channels: 32, kernel: 5}
+  - {name: pool1, type: Pooling, size: 2}
+  - {name: unit2, type: Unit, channels: 64, padding: 1}
+  - {name: unit3, type: Unit, channels: 64}
+  - {name: pool2, type: Pooling, size: 2}
+  - {name: unit4, type: Unit, channels: 128, padding: 1}
+  - {name: unit5, type: Unit, channels: 128}
+  - {type: Dropout, rate: 0.25}
+  - {name: head, type: SoftMax}
+augment: {shift: 1, scale: 0.12, rotate: 12, elastic: 20, fill: black}
+train: {epochs: 14, batch_size: 128, optimizer: nesterov, lr: 0.08, warmup: 0.05, weight_decay: 4e-4,
+        label_smoothing: 0.1}
+vote:
+  views:
+    - {weight: 2}
+    - {rotate: 8}
+    - {rotate: -8}
+    - {scale: 0.08}
+    - {scale: -0.08}
+    - {shift: [1, 0]}
+    - {shift: [-1, 0]}
+    - {shift: [0, 1]}
+    - {shift: [0, -1]}

@@ -1,0 +1,59 @@
+"""Whole commands through the CUDA back end: a GPU if there is one, else the emulator."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+
+from cudacnn.kernels.cuda import device_count
+from tests import tiny
+from tests.emulator import emulated
+
+AUGMENT = {"flip": True, "crop": 1, "rotate": 8, "scale": 0.1, "elastic": 4, "noise": 0.02}
+
+
+@pytest.fixture(autouse=True)
+def _gpu():
+    with contextlib.nullcontext() if device_count() else emulated():
+        yield
+
+
+@pytest.fixture
+def config(tmp_path):
+    return tiny.write_config(
+        tmp_path, 40, network=tiny.WITH_NORM, augment=AUGMENT, train={"epochs": 2}
+    )
+
+
+def test_fp32_training_follows_the_cpu(cli, config):
+    assert cli("train", config, "train.precision=fp32", "--output", "gpu").stderr.startswith(
+        "device: cuda"
+    )
+    cli("train", config, "--device", "cpu", "--output", "cpu")
+    tiny.assert_close(Path("gpu"), Path("cpu"), 1e-4)
+
+
+def test_bf16_training_repeats_exactly_streamed_or_not(cli, config):
+    cli("train", config, "--device", "cuda", "--output", "resident")
+    cli("train", config, "--device", "cuda", "--output", "streamed", "data.stream=true")
+    tiny.assert_identical(Path("resident"), Path("streamed"))
+    cli("train", config, "--device", "cpu", "--output", "cpu")
+    gpu, cpu = (
+        json.loads(cli("test", *each, "--json").stdout)
+        for each in (["resident"], ["cpu", "--device", "cpu"])
+    )
+    assert gpu["loss"] == pytest.approx(cpu["loss"], rel=0.05)
+
+
+def test_gradcheck_bench_and_preview(cli, config):
+    assert "all 8 gradients agree" in cli("gradcheck", config).stdout
+    kernels = json.loads(cli("bench", config, "--repeats", 1, "--json").stdout)["kernels"]
+    assert {"augment", "update"} < {kernel["kernel"] for kernel in kernels}
+    assert "preview.png" in cli("preview", config).stdout
+
+
+@pytest.mark.slow
+def test_doctor(cli):
+    report = cli("doctor").stdout
+    assert "all is well" in report and "fp32" in report

@@ -1,0 +1,76 @@
+"""Networks really learn."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests import tiny
+
+SLOW = pytest.mark.slow
+
+
+@pytest.mark.parametrize("recipe, least", [
+    ("quickstart", 0.85),
+    pytest.param("inception", 0.8, marks=SLOW),
+    pytest.param("lowrank", 0.8, marks=SLOW),
+    pytest.param("recurrent", 0.8, marks=SLOW),
+])  # fmt: skip
+def test_recipes_on_the_quickstart_data(cli, recipe, least):
+    cli("train", recipe)
+    result = json.loads(cli("test", "--vote", "--json").stdout)
+    assert result["images"] == 1000 and min(result["accuracy"], result["vote"]["accuracy"]) >= least
+
+
+def solids(count, seed):
+    """Balls, rods and discs in noise. The slice through the middle of each is the same circle."""
+    rng, labels = np.random.default_rng(seed), np.arange(count) % 3
+    radii = np.array([[2.5, 2.5, 2.5], [9, 2.5, 2.5], [0.8, 2.5, 2.5]])[labels]
+    offsets = np.indices((12, 12, 12)) - rng.integers(4, 8, (count, 3, 1, 1, 1))
+    inside = ((offsets / radii[..., None, None, None]) ** 2).sum(1) < 1
+    return (inside + rng.normal(0, 0.3, inside.shape))[..., None].astype(np.float32), labels
+
+
+def test_a_3d_network_tells_solids_apart(cli, tmp_path):
+    network = [
+        {"type": "Conv", "channels": 8, "kernel": 3},
+        {"type": "BatchNorm", "activation": "relu"},
+        {"type": "Pooling"},
+        {"type": "Conv", "channels": 12, "kernel": 3, "activation": "relu"},
+        {"type": "Pooling", "global": True},
+        {"type": "SoftMax"},
+    ]
+    augment = {"crop": 1, "flip": True, "flip_axes": ["depth", "height", "width"]}
+    config = tiny.write_config(
+        tmp_path,
+        network=network,
+        augment=augment,
+        train={"epochs": 20, "optimizer": "adamw", "lr": 0.01},
+    )
+    (train, labels), (test, answers) = solids(150, 0), solids(60, 1)
+    np.savez(
+        "tiny.npz", train_images=train, train_labels=labels, test_images=test, test_labels=answers
+    )
+    cli("train", config)
+    assert json.loads(cli("test", "--vote", "--json").stdout)["vote"]["accuracy"] >= 0.9
+
+
+def test_training_loads_no_heavy_library(tmp_path):
+    script = "import sys, cudacnn; cudacnn.train(sys.argv[1], device='cpu'); print(*sys.modules)"
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", script, tiny.write_config(tmp_path)], cwd=tmp_path
+    )
+    heavy = {
+        "cupy",
+        "cv2",
+        "huggingface_hub",
+        "jinja2",
+        "matplotlib",
+        "mpi4py",
+        "onnx",
+        "pooch",
+        "torch",
+    }
+    assert "numpy" in loaded.decode().split() and not heavy & set(loaded.decode().split())

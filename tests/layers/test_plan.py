@@ -1,0 +1,150 @@
+"""What plans cost, and that any graph gives the same numbers on both back ends."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.yardsticks import YARDSTICKS, noise
+from cudacnn.config import load_config
+from cudacnn.kernels import ops
+from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.kernels.cuda.survey import H100, survey
+from cudacnn.layers.plan import TrainingPlan
+from cudacnn.probe import Probe, finite_differences
+from cudacnn.training.engine import Engine
+from tests.kernels.harness import backends
+from tests.layers.cases import Case
+from tests.layers.test_contract import assert_same_gradients
+
+
+def engine_of(name, config=None):
+    yardstick = YARDSTICKS[name]
+    dataset = noise(yardstick.batch, yardstick.side, yardstick.channels, yardstick.classes)
+    return Engine(
+        config or yardstick.config(), replace(dataset, validation=dataset.train), True, False
+    )
+
+
+def test_the_mnist_step_is_at_most_twenty_launches():
+    [phase] = engine_of("mnist", load_config("mnist")).phases.values()
+    assert survey([phase.step], H100).programs[0].launches <= 20
+
+
+def test_a_resnet_fuses_each_norm_with_its_neighbours():
+    engine = engine_of("resnet18")
+    step = engine.phases[0].step
+    kinds = Counter(type(op) for op in step)
+    assert sum(bool(op.statistics) for op in step if isinstance(op, ops.Conv)) == 20
+    assert kinds[ops.Pointwise] == kinds[ops.PointwiseGradient] == 20 + 1  # and the global pool
+    assert (kinds[ops.ConvInputGradient], kinds[ops.Update], kinds[ops.Statistics]) == (20, 1, 0)
+    testing = Counter(type(op) for op in engine.evaluator.plan.forward)
+    assert testing == {ops.Augment: 1, ops.Conv: 21, ops.Pointwise: 2}  # just the two pools
+
+    unfused = TrainingPlan(
+        engine.state, engine.plan.source, replace(engine.plan.options, fused=False)
+    )
+    fused, plain = survey([step, unfused.phase(engine.timetable.learning(0)).step], H100).programs
+    assert fused.bytes_moved < 0.7 * plain.bytes_moved
+
+
+@pytest.mark.parametrize(
+    "scheme, spread", [("he", (2 / 180) ** 0.5), ("xavier", (2 / (180 + 270)) ** 0.5)]
+)
+def test_starting_weights_have_their_spread(scheme, spread):
+    options = f"channels: 30, kernel: 3, activation: relu, init: {scheme}, bias_init: 0.1"
+    case = Case(f"{{name: a, type: Conv, {options}}}", shape=(1, 5, 5, 20))
+    values = case.build().initial_values(0, None)
+    assert values["a.weight"].std() == pytest.approx(spread, rel=0.03)
+    assert (values["a.bias"] == np.float32(0.1)).all()
+
+
+@pytest.mark.parametrize("channels", [4, 50])
+def test_orthogonal_weights_are_so_either_way_round(channels):
+    case = Case(f"{{name: a, type: Conv, channels: {channels}, kernel: 2, init: orthogonal}}")
+    weights = case.build().initial_values(0, None)["a.weight"].reshape(channels, -1)
+    np.testing.assert_allclose(np.linalg.svd(weights, compute_uv=False), 1, 1e-5)
+
+
+def test_identity_and_whitening_filters():
+    layers = "{name: a, type: Conv, channels: 24, kernel: 2, init: whiten}, "
+    layers += "{name: b, type: Conv, channels: 30, kernel: 3, init: identity}"
+    images = np.random.default_rng(0).standard_normal((99, 1, 6, 6, 3)).cumsum(3).cumsum(4)
+    values = Case(layers, shape=(1, 6, 6, 3), first=True).build().initial_values(0, lambda: images)
+    patches = np.stack([images[:, 0, y : y + 5, x : x + 5] for y, x in np.ndindex(2, 2)], -1)
+    outputs = patches.reshape(-1, 12) @ values["a.weight"].reshape(24, 12).T
+    np.testing.assert_allclose(
+        outputs.T @ outputs / len(outputs), np.kron([[1, -1], [-1, 1]], np.eye(12)), atol=0.01
+    )
+    assert (values["b.weight"][:24, :, 1, 1] == np.eye(24)).all() and values["b.weight"][
+        :24
+    ].sum() == 24
+
+
+def test_dropout_keeps_its_share_and_the_mean():
+    network, values, images, labels = Case(
+        "{name: a, type: Dropout, rate: 0.3}", first=True
+    ).problem(60)
+    probe = Probe(network, CpuBackend(), np.ones_like(images), labels)
+    [dropout] = [op for op in probe.program if getattr(op, "dropout", None)]
+    dropout.y.kept = True
+    probe.state.upload(probe.backend, values)
+    probe.backend.load([probe.program])[0]()
+    kept = probe.backend.read(dropout.y)().reshape(60, -1)
+    assert np.unique(kept) == pytest.approx([0, 1 / 0.7])
+    assert kept.mean() == pytest.approx(1, abs=0.02) and len(np.unique(kept, axis=0)) == 60
+
+
+KEEPING_THE_SHAPE = [
+    "Conv, channels: 4, kernel: 3, padding: same",
+    "Conv, channels: 4, kernel: [1, 2], padding: same, groups: 2, bias: false",
+    "NIN, channels: 4",
+    "BatchNorm",
+    "Pooling, size: 3, stride: 1, padding: 1",
+    "Pooling, mode: average, size: 2, stride: 1, padding: same",
+    "LRN, size: 3, alpha: 0.3",
+    "One",
+]
+
+
+@st.composite
+def graphs(draw):
+    """Any layer may read any before it; what nothing reads is joined for the head."""
+    names, unread, layers = ["in"], {"in"}, []
+    for name in (f"n{index}" for index in range(draw(st.integers(2, 5)))):
+        inputs = draw(st.lists(st.sampled_from(names[::-1]), min_size=1, max_size=2))
+        joins = [
+            f"Combine, mode: {mode}, dropout: {rate}"
+            for mode, rate in (("sum", 0), ("sum", 0.2), ("product", 0))
+        ]
+        kind = draw(st.sampled_from(joins if len(inputs) > 1 else KEEPING_THE_SHAPE))
+        activation = draw(st.sampled_from(["identity", "leaky_relu", "tanh", "gelu"]))
+        layers.append(f"{{name: {name}, inputs: {inputs}, activation: {activation}, type: {kind}}}")
+        names, unread = [*names, name], unread - set(inputs) | {name}
+    return Case(
+        ", ".join([*layers, f"{{type: Combine, inputs: {sorted(unread)}}}"]), shape=(1, 4, 3, 4)
+    )
+
+
+@settings(max_examples=120, derandomize=True, deadline=None)
+@given(graphs())
+def test_a_random_graph_has_the_right_gradients(case):
+    network, values, images, labels = case.problem()
+    fused, plain = (Probe(network, CpuBackend("fp64"), images, labels, f) for f in (True, False))
+    gradients = fused.gradients(values)
+    assert_same_gradients(gradients, plain.gradients(values), 1e-8)
+    assert all(slope.error < 1e-4 for slope in finite_differences(fused, values, gradients, 1e-4))
+
+
+@settings(max_examples=6, derandomize=True, deadline=None)
+@given(graphs())
+def test_a_random_graph_agrees_on_cuda(case):
+    network, values, images, labels = case.problem()
+    both = (
+        Probe(network, backend, images, labels)
+        for backend in (backends("plain")[-1], CpuBackend("fp64"))
+    )
+    assert_same_gradients(*(probe.gradients(values) for probe in both), 5e-4)
