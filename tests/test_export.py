@@ -122,7 +122,7 @@ def run(tmp_path):
 
 
 def test_the_file_crops_and_normalises_as_predict_does(cli, run):
-    assert "on 23 real and 4 random images" in cli("export", run, "m.onnx").stdout
+    assert "on 32 real and 4 random images" in cli("export", run, "m.onnx").stdout
     for count in 1, 5:
         images, _ = tiny.stripes(count, 7)
         answers = cudacnn.load(run, "cpu").predict(images)
@@ -182,7 +182,7 @@ def test_it_never_downloads(cli, tmp_path, monkeypatch):
     download.folder_of("mnist").mkdir(parents=True)
     Path("tiny.npz").rename(download.folder_of("mnist") / "tiny.npz")
     cli("train", config, "--output", "run")
-    assert "23 real" in cli("export", "run", "m.onnx").stdout
+    assert "32 real" in cli("export", "run", "m.onnx").stdout
     Path("cache").rename("gone")
     assert "mnist is not on this machine" in cli("export", "run", "m.onnx").stderr
 

@@ -17,12 +17,11 @@ REAL_IMAGES, RANDOM_IMAGES, BATCH = 32, 4, 8
 
 
 def real_images(model: Model) -> np.ndarray:
-    """A spread of the model's data, as stored. Raises Failure or OSError if that has gone."""
+    """A spread of the training images, as stored. Raises Failure or OSError if they have gone."""
     options = model.config.data
     if not options.path and options.dataset in REMOTES and not folder_of(options.dataset).is_dir():
         raise Failure(f"{options.dataset} is not on this machine")
-    dataset = load_dataset(options)
-    split = dataset.test or dataset.validation or dataset.train
+    split = load_dataset(options).train
     chosen = np.linspace(0, len(split) - 1, min(REAL_IMAGES, len(split))).astype(int)
     return np.stack([prepare(each, model.preprocessing) for each in split.read(split.rows[chosen])])
 

@@ -48,7 +48,7 @@ def _moved(sample: Sample, move: moves.Move, graph: Graph) -> Sample:
         case moves.Pad(margins):
             new = tuple(np.add(old, np.multiply(2, margins)).tolist())
             axes = axes_for(new)
-            # ONNX Runtime folds a Pad of +0 into a pooling's own padding, which is not zeros.
+            # ONNX Runtime 1.20 folds a Pad of +0 into a pooling's own padding, which is not zeros.
             sides = along(axes, margins)
             name = graph.padded(graph.reshaped(value, along(axes, old)), sides, sides, -0.0)
         case moves.Slice(axis, start, stop):

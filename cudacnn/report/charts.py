@@ -48,6 +48,7 @@ def curves(history: list[Row], chosen_epoch: int) -> str:
         axes.axvline(chosen_epoch, color=INK, linestyle=":", linewidth=1)
         axes.set(title=title, xlabel="epoch", xlim=(0.5, history[-1]["epoch"] + 0.5))
         axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_formatter("{x:.4g}")
         axes.grid(axis="y", color=FAINT)
     figure.axes[0].yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
     figure.axes[0].legend()
