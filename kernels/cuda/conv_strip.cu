@@ -42,7 +42,8 @@ conv_strip(const __grid_constant__ TensorMap source, const __grid_constant__ Ten
       ring.drain(sums, 1, [&](const char* strip, int) {
 #pragma unroll
         for (int tap = 0; tap < TAPS; ++tap)
-          multiply<Major::K, WEIGHTS, CHANNEL_STEPS>(sums, strip + tap_bytes(PixelClass(0).tap(tap)), kept + tap * COLUMN_BYTES);
+          multiply<Major::K, WEIGHTS, CHANNEL_STEPS>(sums, strip + tap_bytes(PixelClass(0).tap(tap)),
+                                                     kept + tap * COLUMN_BYTES);
         if (threadIdx.x % 32 == 0) barrier_arrive(turns + 1 - group);
       });
       writer.write(sums, Strip(job), top);

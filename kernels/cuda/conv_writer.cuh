@@ -52,7 +52,8 @@ template <int Blocks, int RowStep, int Columns> struct Writer {
   DEVICE Stashed fetch(int row) const {
     Stashed pack;
 #pragma unroll
-    for (int half = 0; half < (BARE ? 1 : 2); ++half) pack.halves[half] = *(const uint4*)cell(row, lane() % PACKS, half);
+    for (int half = 0; half < (BARE ? 1 : 2); ++half)
+      pack.halves[half] = *(const uint4*)cell(row, lane() % PACKS, half);
     return pack;
   }
 

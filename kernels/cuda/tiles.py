@@ -178,9 +178,11 @@ def gemm_tiles(product: Product, target: Target) -> Iterator[Tile]:
     for m, n, warps_m, warps_n in PLAIN_SHAPES if plain else MMA_SHAPES:
         threads = 32 * warps_m * warps_n
         sums = m * n // threads
-        if sums > 96 and target.capability >= 120:  # ptxas would spill there
+        crowded = sums > 96  # so few registers are left that ptxas spills in two cases
+        if crowded and target.capability >= 120:
             continue
-        registers = 255 if sums > (32 if plain else 64) else 168 if sums > 16 else 128
+        demand = 4 * sums if plain else sums  # fp32 fragments take far more registers
+        registers = 255 if demand > 64 else 168 if demand > 16 else 128
         for k in (16,) if plain else (64, 32):
             slices = ceil_div(product.depth, k)
             for resident in range(65536 // (registers * threads), 0, -1):
@@ -190,7 +192,8 @@ def gemm_tiles(product: Product, target: Target) -> Iterator[Tile]:
                     continue
                 tiles = Tile(m, n, warps_m, warps_n, k, stages).count(product)
                 for split in splits(tiles, slices, resident * target.multiprocessors):
-                    yield Tile(m, n, warps_m, warps_n, k, stages, resident, split)
+                    if not (crowded and product.slab_width and split.parts > 1):
+                        yield Tile(m, n, warps_m, warps_n, k, stages, resident, split)
 
 
 def _products_a_cycle(target: Target) -> int:

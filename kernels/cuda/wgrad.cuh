@@ -25,6 +25,7 @@ DEVICE void store_gradient(const float (&sums)[Count], int top, int bottom, int 
     if (row >= bottom || (OUT_C % TILE_N && column >= OUT_C)) continue;
     float* first = DEFERRED ? d_weights + (blockIdx.y * ROWS + row) * OUT_C : gradient_row(row, d_weights, d_bias);
     float2* to = (float2*)(first + column);
-    *to = ACCUMULATE && !DEFERRED ? make_float2(to->x + sums[i], to->y + sums[i + 1]) : make_float2(sums[i], sums[i + 1]);
+    if (ACCUMULATE && !DEFERRED) *to = make_float2(to->x + sums[i], to->y + sums[i + 1]);
+    else *to = make_float2(sums[i], sums[i + 1]);
   }
 }

@@ -14,7 +14,8 @@ wgrad_sum(const float* __restrict__ partials, float* d_weights, float* d_bias) {
     const float4 more = *(const float4*)(partials + (part * SIZE + min(at, SIZE - 4)));
     sum.x += more.x, sum.y += more.y, sum.z += more.z, sum.w += more.w;
   }
-  sum = make_float4(warp_sum<VECTORS>(sum.x), warp_sum<VECTORS>(sum.y), warp_sum<VECTORS>(sum.z), warp_sum<VECTORS>(sum.w));
+  sum = make_float4(warp_sum<VECTORS>(sum.x), warp_sum<VECTORS>(sum.y),
+                    warp_sum<VECTORS>(sum.z), warp_sum<VECTORS>(sum.w));
   if (lane >= VECTORS || at >= SIZE) return;
   float4* to = (float4*)(gradient_row(at / OUT_C, d_weights, d_bias) + at % OUT_C);
   *to = ACCUMULATE ? make_float4(to->x + sum.x, to->y + sum.y, to->z + sum.z, to->w + sum.w) : sum;
