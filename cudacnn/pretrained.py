@@ -57,7 +57,7 @@ class Pretrained:
 def load_pretrained(config: Config, name: str) -> Pretrained:
     if Path(name).exists():
         return _from_file(find_model(name))
-    if not HUB_NAME.fullmatch(name):
+    if not HUB_NAME.fullmatch(name) or Path(name).parent.is_dir():  # a mistyped path stays here
         raise config.error("train.weights", f"`{name}` is neither a file nor a model on the hub")
     import huggingface_hub as hub
 

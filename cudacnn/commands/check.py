@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     backend = open_device(arguments.device, config.train)
     dataset = load_dataset(config.data)
-    engine = fitting_engine(config, dataset, backend)
+    engine = Engine(config, dataset, backend.precision == "bf16", streams=True)
     network, counts = engine.network, Counter[str]()
     for name, parameter in network.parameters.items():
         counts[name.rpartition(".")[0]] += parameter.count
@@ -59,6 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
         "findings": dataset.findings,
     }
     print(json.dumps(result) if arguments.json else _as_text(result))
+    fitting_engine(config, dataset, backend)  # refuses what `train` would, with the figures shown
 
 
 def gpu_step(config: Config, dataset: Dataset) -> dict[str, int] | None:

@@ -10,7 +10,7 @@ from cudacnn.data import Dataset, Split
 from cudacnn.layers import Network
 from cudacnn.pretrained import Pretrained
 
-SAMPLE_VALUES = 1 << 24  # for whitening: 5,000 of CIFAR's images, or 100 photos
+SAMPLE_VALUES = 1 << 22  # for whitening: over a million patches
 
 
 def with_normalisation(dataset: Dataset, pretrained: Pretrained) -> Dataset:

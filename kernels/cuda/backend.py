@@ -57,6 +57,7 @@ class CudaBackend:
         self._branches = [driver.stream() for _ in range(STREAMS)]  # used only in captures
         self.memory = Memory(driver, self.target, self.stream)
         self._modules: dict[Variant, Any] = {}
+        self._planned: dict[tuple[Op, ...], Schedule] = {}  # by `footprint`, for the next `load`
         self._loaded: WeakValueDictionary[tuple[Op, ...], Loaded] = WeakValueDictionary()
 
     def free_bytes(self) -> int:
@@ -67,6 +68,7 @@ class CudaBackend:
 
     def footprint(self, programs: Sequence[Program]) -> int:
         plans = [schedule(program, self.target) for program in programs]
+        self._planned = dict(zip(map(tuple, programs), plans, strict=True))
         new = (whole for whole in survey.kept_allocations(plans) if not self.memory.holds(whole))
         return survey.scratch_bytes(plans) + sum(allocation_bytes(w, self.target) for w in new)
 
@@ -83,7 +85,8 @@ class CudaBackend:
         return list(self._load(programs))
 
     def _load(self, programs: Sequence[Program]) -> list[Loaded]:
-        plans = [schedule(program, self.target) for program in programs]
+        planned, self._planned = self._planned, {}
+        plans = [planned.get(tuple(p)) or schedule(p, self.target) for p in programs]
         pool = self.memory.allocate(survey.scratch_bytes(plans), "the activations")
         self._compile([call for plan in plans for task in plan.tasks for call in task.calls])
         loaded = []

@@ -82,7 +82,13 @@ def nvrtc_version() -> tuple[int, int]:
 
 
 def _options(capability: int) -> list[str]:
-    return [f"-arch={architecture(capability)}", "-std=c++17", "-default-device", "-ftz=true", "-Xptxas=-v"]
+    return [
+        f"-arch={architecture(capability)}",
+        "-std=c++17",
+        "-default-device",
+        "-ftz=true",
+        "-Xptxas=-v",
+    ]
 
 
 def run_nvrtc(variant: Variant, capability: int) -> tuple[bytes, str]:

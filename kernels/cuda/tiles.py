@@ -4,6 +4,7 @@ The model counts one multiprocessor's clock cycles. Its rates are data-sheet fig
 latencies round numbers: it ranks tiles, and does not predict times.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -53,22 +54,15 @@ class Split:
     parts: int = 1
     deferred: bool = False
 
-    @property
-    def levels(self) -> int:
-        return next(n for n in range(self.parts) if MOST_FAN_IN**n >= self.parts)
-
-    @property
-    def fan_in(self) -> int:
-        return next(n for n in range(1, MOST_FAN_IN + 1) if n**self.levels >= self.parts)
-
     def cycles(self, sums: int) -> float:
         """For one tile's sums. A level is a store, a count and the members' loads, in turn."""
         if self.deferred:
             return LAUNCH_CYCLES + 8 * sums / L2_BYTES
-        return self.levels * (3 * LATENCY + (self.fan_in + 1) * 4 * sums / L2_BYTES)
+        levels, fan_in = split_tree(self.parts)
+        return levels * (3 * LATENCY + (fan_in + 1) * 4 * sums / L2_BYTES)
 
     def defines(self) -> Defines:
-        return {"PARTS": self.parts, "FAN_IN": self.fan_in, "DEFERRED": self.deferred}
+        return {"PARTS": self.parts, "FAN_IN": split_tree(self.parts)[1], "DEFERRED": self.deferred}
 
     def arguments(self, warps: int, sums: int) -> tuple[Tensor | None, Tensor | None]:
         """Partial sums and counters, for `warps` in each part that hold `sums` between them."""
@@ -149,6 +143,13 @@ class Tile:
         waves = ceil_div(blocks, together)
         working = max(blocks * busy + waves * stalled / together, waves * (busy + stalled))
         return working + self.split.cycles(sums)
+
+
+@functools.cache
+def split_tree(parts: int) -> tuple[int, int]:
+    """The fewest levels that add up so many parts, and the members that a node then needs."""
+    levels = next(n for n in range(parts) if MOST_FAN_IN**n >= parts)
+    return levels, next(n for n in range(1, MOST_FAN_IN + 1) if n**levels >= parts)
 
 
 def element_bytes(target: Target) -> int:

@@ -8,7 +8,7 @@ std::map<std::tuple<int, const void*, int>, Site> sites;  // by warp, place and 
 bool counts_conflicts;
 
 void note_access(const void* place, u32 address, u32 bytes) {
-  Site& site = sites[{self / 32, place, barriers[0].round}];
+  Site& site = sites[{self / 32, place, block_barrier.round}];
   const u32 visit = site.visits[lane()]++;
   if (visit == site.requests.size()) site.requests.push_back({bytes});
   site.requests[visit].addresses[lane()] = address;

@@ -17,7 +17,7 @@ struct Thread {
   const char* waits_at;
   u32 mask, fences;
   void* operands;
-  Queue copies, stores;
+  Queue copies;
 };
 struct Warp { u32 live, arrived; bool fenced; Queue products; };
 struct Barrier { int arrived, round; };
@@ -26,7 +26,7 @@ constexpr int MAX_THREADS = 1024, STACK_BYTES = 256 * 1024 + 320;  // uneven, to
 struct Fiber { jmp_buf start, resume; bool made; alignas(64) char stack[STACK_BYTES]; } fibers[MAX_THREADS];
 Thread threads[MAX_THREADS];
 Warp warps[32];
-Barrier barriers[16];
+Barrier block_barrier;
 jmp_buf scheduler, failed;
 std::function<void()> body;
 int self, live_threads, accesses;  // `accesses` counts those since the last switch
@@ -92,7 +92,6 @@ void shuffle(u32 mask, void* value, int bytes, int source) {
 void fiber_main() {
   _setjmp(fibers[self].start);
   body();
-  if (!threads[self].stores.work.empty()) fail("exits while a TMA store still reads shared memory");
   warps[self / 32].live &= ~(1u << lane()), --live_threads, signalled = true;
   _longjmp(scheduler, 1);
 }
@@ -113,7 +112,7 @@ void fiber_main() {
 // The first warp that can run always does, so warps drift as far apart as the barriers allow.
 void run_block(int count, bool reverse) {
   for (Warp& warp : warps) warp = {};
-  for (Barrier& barrier : barriers) barrier = {};
+  block_barrier = {};
   for (u32 i = 0; i < count; ++i) {
     threads[i] = {{i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y}};
     warps[i / 32].live |= 1u << i % 32;
@@ -135,5 +134,5 @@ void run_block(int count, bool reverse) {
 }  // namespace emulator
 
 void __trap() { emulator::fail("__trap"); }
-void __syncthreads() { emulator::sync("__syncthreads", emulator::barriers[0], emulator::live_threads); }
+void __syncthreads() { emulator::sync("__syncthreads", emulator::block_barrier, emulator::live_threads); }
 void __syncwarp(u32 mask) { emulator::meet("__syncwarp", mask, 0, [](auto) {}); }

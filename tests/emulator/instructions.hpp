@@ -14,15 +14,14 @@ Halves unchanged(const Halves& before, Halves after) {
 
 // ---- Matrices
 
-void move_matrices(const char* what, u32* registers, const void* row, bool is_store, bool transposed) {
-  check(row, 16, 16, is_store, what);
+void move_matrices(const char* what, u32* registers, const void* row, bool transposed) {
+  check(row, 16, 16, false, what);
   struct Operands { u16 *halves, *row; } mine{(u16*)registers, (u16*)shared_at(shared_address(row), 16)};
   meet(what, ~0u, mine, [&](auto of) {
     for (int i = 0; i < 32; ++i)
       for (int half = 0; half < 8; ++half) {
         const int r = i / 4, c = i % 4 * 2 + half % 2;
-        u16 &held = of(i).halves[half], &stored = of(half / 2 * 8 + (transposed ? c : r)).row[transposed ? r : c];
-        is_store ? stored = held : held = stored;
+        of(i).halves[half] = of(half / 2 * 8 + (transposed ? c : r)).row[transposed ? r : c];
       }
   });
 }
@@ -98,7 +97,6 @@ struct Phases {
   void advance() { if (!pending && !bytes) pending = arrivals, parity ^= 1; }
 };
 std::map<u64*, Phases> phases;
-Queue global_writes;  // a store's wait covers only its reads; the writes land when the grid ends
 
 Phases& phases_of(u64* barrier) {
   if (!phases.count(barrier)) fail("a barrier is used before barrier_init");
@@ -149,27 +147,7 @@ void start_load(u64* barrier, const std::vector<Row>& rows) {
   });
 }
 
-void start_store(const TensorMap& map, const void* source, int rank, std::array<i64, 4> at) {
-  if ((at[0] | at[1] | at[2] | at[3]) < 0) fail("a TMA store starts at a negative coordinate");
-  const std::vector<Row> rows = rows_of(map, source, rank, at);
-  check(__builtin_bit_cast(Map, map).base, 2, 2, true);
-  const auto read = [=] {
-    Halves halves(64 * rows.size());
-    for (size_t i = 0; i < 8 * rows.size(); ++i)
-      memcpy(&halves[8 * i], async_chunk(swizzle(rows[0].shared + 16 * i, 128)), 16);
-    return halves;
-  };
-  threads[self].stores.add([=, before = read()] {
-    global_writes.add([=, halves = unchanged(before, read())] {
-      for (size_t r = 0; r < rows.size(); ++r)
-        for (i64 i = 0; i < rows[r].end; ++i) ((u16*)rows[r].global)[i] = halves[64 * r + i];
-    });
-  });
-  ++threads[self].stores.group;
-}
-
 void wait_copies(int pending) { threads[self].copies.wait(pending); }
-void wait_stores(int pending) { threads[self].stores.wait(pending); }
 }  // namespace emulator
 using namespace emulator;
 
@@ -192,14 +170,8 @@ void copy_async(void* destination, const void* source, bool inside) {
 }
 void copy_commit() { ++threads[self].copies.group; }
 
-void load_matrices(u32 (&r)[4], const void* row) { move_matrices("ldmatrix", r, row, false, false); }
-void load_matrices_transposed(u32 (&r)[4], const void* row) { move_matrices("ldmatrix.trans", r, row, false, true); }
-void store_matrices(void* row, u32 r0, u32 r1, u32 r2, u32 r3) {
-  move_matrices("stmatrix", std::array{r0, r1, r2, r3}.data(), row, true, false);
-}
-void store_matrices_transposed(void* row, u32 r0, u32 r1, u32 r2, u32 r3) {
-  move_matrices("stmatrix.trans", std::array{r0, r1, r2, r3}.data(), row, true, true);
-}
+void load_matrices(u32 (&r)[4], const void* row) { move_matrices("ldmatrix", r, row, false); }
+void load_matrices_transposed(u32 (&r)[4], const void* row) { move_matrices("ldmatrix.trans", r, row, true); }
 
 void mma_16x8x16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   struct Operands { float* d; const u32* a; u32 b[2]; } mine{d, a, {b0, b1}};
@@ -248,10 +220,7 @@ void tma_load(void* to, const TensorMap& map, u64* barrier, int c, int w, int h,
 void tma_load_im2col(void* to, const TensorMap& map, u64* barrier, int c, int w, int h, int n, u16 s, u16 r) {
   start_load(barrier, rows_of(map, to, 4, {c, w, h, n}, true, s, r));
 }
-void tma_store(const TensorMap& map, const void* from, int x, int y, int z) { start_store(map, from, 3, {x, y, z}); }
-void tma_store(const TensorMap& map, const void* from, int c, int w, int h, int n) { start_store(map, from, 4, {c, w, h, n}); }
 
 void fence_async_proxy() { ++threads[self].fences; }
-void sync_warpgroup() { sync("sync_warpgroup", barriers[1 + self / 128], 128); }
 void wgmma_fence() { meet("wgmma_fence", ~0u, 0, [](auto) { warps[self / 32].fenced = true; }); }
 void wgmma_commit() { meet("wgmma_commit", ~0u, 0, [](auto) { ++warps[self / 32].products.group; }); }

@@ -45,7 +45,7 @@ extern "C" const char* run_grid(Kernel* kernel, const uint3* sizes, u32 shared_b
                                 bool reverse, Region* regions, int count, int region_count,
                                 u64* bank_conflicts) {
   if (_setjmp(failed)) return message;
-  self = -1, gridDim = sizes[0], blockDim = sizes[1], global_writes = {};
+  self = -1, gridDim = sizes[0], blockDim = sizes[1];
   sites.clear(), counts_conflicts = bank_conflicts;
   globals.assign(regions, regions + region_count);
   dl_iterate_phdr(add_segments, kernel);
@@ -72,7 +72,6 @@ extern "C" const char* run_grid(Kernel* kernel, const uint3* sizes, u32 shared_b
     for (auto& [barrier, state] : phases)
       if (!state.loads.empty()) fail("a block exits while a TMA load is under way");
   }
-  ++global_writes.group, global_writes.wait(0);
   std::copy_n(globals.begin(), region_count, regions);
   return nullptr;
 }

@@ -7,7 +7,7 @@ import pytest
 from cudacnn.kernels.cuda import compiler
 from cudacnn.kernels.cuda.launch import Target
 from cudacnn.kernels.cuda.tasks import lower
-from cudacnn.kernels.cuda.tiles import RESERVED_BYTES, Split
+from cudacnn.kernels.cuda.tiles import RESERVED_BYTES, split_tree
 from tests.kernels.convolutions import MNIST, NIN, RESNET, SPEEDRUN, Layer, as_trained
 from tests.kernels.harness import TARGETS, compile_everywhere
 
@@ -69,7 +69,7 @@ def test_walkers_meet_every_class():
 
 @pytest.mark.parametrize("parts, levels, fan_in", [(1, 0, 1), (8, 1, 8), (9, 2, 3), (264, 3, 7)])
 def test_split_trees_are_shallow_and_even(parts, levels, fan_in):
-    assert (Split(parts).levels, Split(parts).fan_in) == (levels, fan_in)
+    assert split_tree(parts) == (levels, fan_in)
 
 
 def compiled_cases():
