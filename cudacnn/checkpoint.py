@@ -74,7 +74,7 @@ def read_tensors(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
             raise InputError(f"{path} is too large for the memory that is free")
         with safetensors.safe_open(path, "np") as file:
             return file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+    except (safetensors.SafetensorError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is truncated, damaged or not a checkpoint ({error})") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from None

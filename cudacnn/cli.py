@@ -8,7 +8,6 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from cudacnn.console import say
 from cudacnn.errors import Failure, InputError, Stopped
 from cudacnn.signals import Interrupt, on_stop_signal
 from cudacnn.team import SOLO, join_team, launched_ranks
@@ -49,6 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     except (Exception, KeyboardInterrupt) as error:
         status, message = _verdict(error, max(signals, default=0))
+    from cudacnn.console import say  # slow, and no handler guards this module's own imports
+
     if message and team.rank == 0:
         say(message)
     if not team.all_failed():

@@ -117,7 +117,7 @@ def _balanced(shuffled: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """As many samples, with each class taking turns; rare classes start over."""
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
-    rounds, classes = np.divmod(np.arange(len(labels)), len(counts))
+    rounds, classes = divmod(np.arange(len(labels)), len(counts))
     return by_class[starts[classes] + rounds % counts[classes]]
 
 

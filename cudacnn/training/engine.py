@@ -160,35 +160,40 @@ def fitting_engine(config: Config, dataset: Dataset, backend: Backend, team: Sol
     on_cpu = isinstance(backend, CpuBackend)
     room = min(team.gather(USABLE * backend.free_bytes() / (team.local_size if on_cpu else 1)))
 
-    refusals: list[str] = []
-
-    def planned(accumulate: int, streams: bool) -> tuple[Engine, float]:
-        trial = replace(config, train=config.train.model_copy(update={"accumulate": accumulate}))
-        engine = Engine(trial, dataset, backend.precision == "bf16", streams, team)
-        try:
-            needed = backend.footprint(engine.programs)
-        except TooLarge as refusal:
-            refusals.append(str(refusal))
-            return engine, np.inf
-        return engine, needed + on_cpu * HOST_COPIES * engine.state.saved_bytes
-
-    accumulate, wish = config.train.accumulate, config.data.stream
+    wish, refusals = config.data.stream, list[str]()
     choices = [wish] if wish is not None else [True] if on_cpu else [False, True]
-    for streams in choices:
-        engine, needed = planned(accumulate, streams)
-        if needed <= room:
-            return engine
+
+    def planned(accumulate: int) -> tuple[Engine, float]:
+        """The first way to hold the images that fits, or else the smallest; and its bytes."""
+        trial = replace(config, train=config.train.model_copy(update={"accumulate": accumulate}))
+        plans: list[tuple[Engine, float]] = []
+        for streams in choices:
+            engine = Engine(trial, dataset, backend.precision == "bf16", streams, team)
+            on_host = HOST_COPIES * engine.state.saved_bytes if on_cpu else 0
+            try:
+                plans.append((engine, backend.footprint(engine.programs) + on_host))
+            except TooLarge as refusal:
+                refusals.append(str(refusal).partition(". ")[0].rstrip("."))
+                plans.append((engine, np.inf))
+            if plans[-1][1] <= room:
+                break
+        return min(plans, key=lambda plan: plan[1])
+
+    accumulate = config.train.accumulate
+    engine, needed = planned(accumulate)
+    if needed <= room:
+        return engine
     shortfall = (
         f"this plan needs {quantity(needed, 'B')} of memory, and {quantity(room, 'B')} is free"
         if needed < np.inf
-        else refusals[-1].partition(". ")[0].rstrip(".")
+        else refusals[-1]
     )
     while engine.batches.size > 1:
         accumulate *= 2
-        engine, needed = planned(accumulate, streams)
+        engine, needed = planned(accumulate)
         if needed <= room:
             cures = f"train.batch_size={engine.batches.size * team.size} fits"
             cures += f", or keep the batch and add train.accumulate={accumulate}"
             raise config.error("train.batch_size", f"{shortfall}: {cures}")
-    cure = "use a smaller network or image" if streams else "remove `data.stream: false`"
+    cure = "remove `data.stream: false`" if wish is False else "use a smaller network or image"
     raise config.error("network", f"{shortfall}; no batch size fits, so {cure}")
