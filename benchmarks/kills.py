@@ -1,0 +1,81 @@
+"""Kills training at random moments, and resumes it: python -m benchmarks.kills [KILLS]
+
+A kill has lost something if it leaves a checkpoint that is unreadable, gone or older than before.
+Each run that reaches its end is compared with an unbroken one.
+"""
+
+import contextlib
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from cudacnn.checkpoint import read_checkpoint
+from cudacnn.errors import InputError
+from tests import tiny
+from tests.faults.running import await_line, command, finished, metrics, outcome, started
+
+KILLS_A_RUN = 10  # roughly
+EARLY_SHARE = 0.2  # of the kills fall while the command starts, rather than while it trains
+
+
+def positions(run: Path) -> dict[str, tuple[int, int]]:
+    found = {}
+    for path in run.glob("*.safetensors"):
+        with contextlib.suppress(InputError):
+            progress = read_checkpoint(path).record.progress
+            found[path.name] = progress.epoch, progress.step
+    return found
+
+
+def survive(folder: Path, kills: int, epochs: int) -> Counter[str]:
+    train = {"epochs": epochs, "batch_size": 8, "optimizer": "adamw", "average": 0.9}
+    train["save_every"] = 0.002  # so that a save is nearly always under way
+    config = tiny.write_config(folder, network=tiny.WITH_NORM, train=train, augment={"flip": True})
+    unbroken, began = folder / "unbroken", time.perf_counter()
+    with started("train", config, "--output", unbroken) as process:
+        await_line(process, "run:")
+        starting = time.perf_counter() - began
+        finished(process, 0)
+    training = time.perf_counter() - began - starting
+
+    dice, tally = random.Random(0), Counter[str]()
+    while tally["kills"] < kills:
+        run, ended = folder / f"run-{tally['runs']}", False
+        while not ended:
+            arguments = ["train", config, "--output", run]
+            arguments += ["--resume"] * (run / "config.yaml").exists()
+            if tally["kills"] == kills:
+                command(*arguments)
+                break
+            before = positions(run)
+            with started(*arguments) as process:
+                if is_early := dice.random() < EARLY_SHARE:
+                    delay = dice.uniform(0, starting)
+                else:
+                    await_line(process, "run:")
+                    delay = dice.uniform(0, 2 * training / KILLS_A_RUN)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(delay)
+                    ended = finished(process, 0)
+                    continue
+            after = positions(run)
+            tally["kills"] += 1
+            tally["while starting"] += is_early
+            tally["left a partial file"] += any(run.glob("*.partial")) and not is_early
+            tally["lost"] += len(after) < len(list(run.glob("*.safetensors"))) or any(
+                after.get(name, (-1, 0)) < position for name, position in before.items()
+            )
+        tally["runs"] += 1
+        tally["different runs"] += any(read(run) != read(unbroken) for read in (outcome, metrics))
+    return tally
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        result = survive(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 200, epochs=60)
+    print(", ".join(f"{name}: {count}" for name, count in result.items()))
+    sys.exit(bool(result["lost"] or result["different runs"]))

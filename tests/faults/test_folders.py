@@ -1,0 +1,121 @@
+"""Which run a command means, and that it overwrites no other's work."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.faults import traps
+from tests.faults.running import (
+    assert_same_run,
+    await_line,
+    command,
+    contents,
+    metrics,
+    progress,
+    started,
+    stop_at,
+)
+
+
+@pytest.mark.parametrize("words", [
+    "--resume",
+    "tiny.yaml --resume",
+    "--resume tiny.yaml",
+    "--resume train.save_every=9",
+    "--resume tiny.yaml train.save_every=9",
+    "tiny.yaml train.save_every=9 --resume",
+    "tiny.yaml --resume train.save_every=9",
+    "--resume Result/tiny",
+    "--resume Result/tiny/last.safetensors",
+    "tiny.yaml --resume Result/tiny/last.safetensors train.save_every=9",
+    "Result/tiny/config.yaml --resume",
+    "--resume --output Result/tiny",
+    "tiny.yaml --output Result/tiny --resume",
+    "--resume Result/tiny/last.safetensors --output Result/tiny",
+])  # fmt: skip
+def test_every_form_of_resume_goes_on_in_place(cli, config, unbroken, words):
+    stop_at(cli, 9, "train", config)
+    assert "resuming at epoch 2" in cli("train", *words.split()).stderr
+    assert [path.name for path in Path("Result").iterdir()] == ["tiny"]
+    assert_same_run("Result/tiny", unbroken)
+
+
+def test_a_config_resumes_its_own_newest_run(cli, config):
+    for name in config, config, shutil.copy(config, "other.yaml"):
+        stop_at(cli, 2, "train", name)
+    cli("train", config, "--resume")
+    assert [progress(f"Result/{name}").epoch for name in ("tiny", "tiny-2", "other")] == [0, 3, 0]
+
+
+def test_a_run_that_moves_to_another_folder_takes_its_best_along(cli, config):
+    still = "train", config, "train.lr=0", "network.norm.statistics=running"  # epoch 1 stays best
+    cli(*still, "--output", "unbroken")
+    stop_at(cli, 16, *still, "--output", "old")
+    before = contents("old")
+    cli("train", "--resume", "old", "--output", "new")
+    assert contents("old") == before and progress("new", "best").epoch == 1
+    assert_same_run("new", "unbroken")
+
+
+def test_going_back_to_the_best_does_not_overwrite_the_last(cli, config, unbroken):
+    stop_at(cli, 9, "train", config)
+    before, rewind = contents("Result/tiny"), ("train", "--resume", "Result/tiny/best.safetensors")
+    assert "is later" in cli(*rewind, "--output", "Result/tiny", status=2).stderr
+    cli(*rewind)
+    assert contents("Result/tiny") == before
+    assert_same_run("Result/tiny-2", unbroken)
+
+
+def test_a_checkpoint_among_a_users_files_resumes_elsewhere(cli, config, unbroken):
+    stop_at(cli, 9, "train", config, "--output", "run")
+    Path("downloads").mkdir()
+    shutil.copy("run/last.safetensors", "downloads")
+    Path("downloads/metrics.csv").write_text("mine")
+    before = contents("downloads")
+    cli("train", "--resume", "downloads/last.safetensors")
+    assert contents("downloads") == before and metrics("Result/tiny") == metrics(unbroken)
+
+
+@pytest.mark.parametrize("words, complaint", [
+    ("tiny.yaml --output unbroken", "already holds a run"),
+    ("tiny.yaml --output mine", "log.txt would be overwritten"),
+    ("tiny.yaml --output tiny.npz", "cannot write in tiny.npz"),
+    ("--resume unbroken --output mine", "log.txt would be overwritten"),
+    ("--resume", "there is no run"),
+    ("--resume mine", "holds no run"),
+    ("--resume absent", "does not exist"),
+    ("tiny.yaml --resume --output absent", "holds no run"),
+    ("tiny.yaml train.lr=fast", "train.lr=fast"),
+    ("tiny.yaml network.conv.kernel=99", "conv"),
+    ("tiny.yaml train.patience=2 data.validation=0", "needs a validation split"),
+    ("tiny.yaml --device tpu", "tpu"),
+])  # fmt: skip
+def test_a_refused_command_writes_nothing(cli, unbroken, words, complaint):
+    Path("mine").mkdir()
+    Path("mine/log.txt").write_text("mine")
+    before = contents(".")
+    assert complaint in cli("train", *words.split(), status=2).stderr
+    assert contents(".") == before
+
+
+def test_two_processes_cannot_write_one_folder(cli, config, unbroken):
+    stop_at(cli, 9, "train", config, "--output", "run")
+    with started("train", "--resume", "run", prelude="arm(at_step(1, signal.pause))") as first:
+        await_line(first, "resuming")
+        saved = Path("run/config.yaml").read_bytes()
+        second = command("train", "--resume", "run", "train.lr=0.5", status=2)
+        assert "another process is training in run" in second.stderr
+        assert Path("run/config.yaml").read_bytes() == saved
+    cli("train", "--resume", "run")  # the lock died with its process
+    assert_same_run("run", unbroken)
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_run_that_another_overtook_while_it_started_is_refused(cli, config, unbroken, resumes):
+    if resumes:
+        stop_at(cli, 2, "train", config, "--output", "run")
+    overtake = lambda: shutil.copytree(unbroken, "run", dirs_exist_ok=True)  # noqa: E731
+    with traps.before("cudacnn.runs.claim", overtake):
+        cli("train", config, "train.lr=0.5", "--output", "run", *["--resume"] * resumes, status=2)
+    assert_same_run("run", unbroken)

@@ -1,0 +1,172 @@
+"""Real MPI jobs, on this machine's loopback."""
+
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cudacnn import load
+from cudacnn.config import load_config
+from cudacnn.data import load_dataset
+from cudacnn.kernels import ops
+from cudacnn.kernels.cuda import device_count, open_cuda
+from cudacnn.kernels.tensor import Arena, Real, Tensor
+from cudacnn.layers.plan import training
+from cudacnn.team import SOLO, Solo
+from cudacnn.training.engine import Engine
+from tests import tiny
+from tests.emulator import cuda_backend
+from tests.faults.running import (
+    BIN,
+    EMULATED,
+    advised,
+    assert_same_but_for_rounding,
+    assert_same_run,
+    await_line,
+    command,
+    finished,
+    metrics,
+    progress,
+    started,
+    stop_at,
+)
+
+pytestmark = pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs the dev extra")
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def plain(cli, tmp_path):
+    """With dropout and mixup, but no batch norm, whose statistics are each rank's own."""
+    train = {"batch_size": 7, "precision": "fp32", "clip": 2, "average": 0.5}
+    return tiny.write_config(tmp_path, train=train, augment={"mixup": 0.4, "flip": True})
+
+
+@pytest.mark.parametrize("ranks, overrides", [
+    (2, "train.accumulate=2 vote.every=2"),
+    (3, "train.batch_size=2 train.epochs=1 train.lr=0.005"),  # a rank has no image
+    pytest.param(3, "train.optimizer=muon train.sampling=balanced", marks=slow),
+    pytest.param(2, "train.optimizer=sdca train.weight_decay=0.01", marks=slow),
+    pytest.param(2, "train.groups=[{match:\tdense,stop:\t0.5}]", marks=slow),
+    pytest.param(4, "data.validation=0.01", marks=slow),  # a rank has none to score
+])  # fmt: skip
+def test_several_ranks_train_the_model_that_one_does(cli, plain, ranks, overrides):
+    arguments = "train", plain, *overrides.split(" "), "--device", "cpu"
+    alone = cli(*arguments, "--output", "alone")
+    together = command(*arguments, ranks=ranks)
+    assert_same_but_for_rounding("Result/tiny", "alone")
+    assert [path.name for path in Path("Result").iterdir()] == ["tiny"]
+    assert together.stderr.count("\n") == alone.stderr.count("\n")
+    assert together.stderr == Path("Result/tiny/log.txt").read_text()
+    assert together.stdout.count("\n") == 1
+
+
+def test_batch_norm_resumes_exactly_and_is_scored_as_it_is_saved(cli, config):
+    arguments = "train", config, "--device", "cpu", "--output"
+    command(*arguments, "unbroken", ranks=2)
+    trap = "arm(at_step(9, send('SIGTERM')), rank=1); arm(single_steps(), rank=0)"
+    stop = command(*arguments, "run", prelude=trap, ranks=2, status=143)
+    assert stop.stderr.count("To go on") == 1 and advised(stop)[:3] == ["mpiexec", "-n", "2"]
+    command(*advised(stop)[4:], ranks=2)
+    assert_same_run("run", "unbroken")
+
+    split = load_dataset(load_config(config).data).validation
+    scores = load("run/last.safetensors", "cpu").tally(split.images, split.rows).scores("soft")
+    loss = -np.log(scores[np.arange(len(split)), split.labels]).mean()
+    assert metrics("run")[-1]["val_loss"] == pytest.approx(loss, rel=1e-4)
+
+
+def test_a_run_resumes_on_any_number_of_ranks(cli, plain):
+    cli("train", plain, "--output", "alone", "--device", "cpu")
+    stop = stop_at(cli, 2, "train", plain, "--output", "run", "--device", "cpu")
+    trap = "arm(at_step(7, send('SIGINT')))"
+    command(*advised(stop)[1:], prelude=trap, ranks=3, status=130)
+    assert progress("run").epoch == 1
+    cli(*advised(stop)[1:])
+    assert_same_but_for_rounding("run", "alone")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=slow)])
+def test_a_signal_to_mpiexec_saves(plain, number):
+    with started("train", plain, "train.epochs=1000000", "--device", "cpu", ranks=2) as job:
+        await_line(job, "epoch")
+        job.send_signal(number)
+        assert "stopped and saved" in finished(job, 128 + number).stderr
+    assert len(metrics("Result/tiny")) == progress("Result/tiny").epoch
+
+
+@pytest.mark.parametrize("rank, action", [
+    (1, "send('SIGKILL')"),
+    pytest.param(0, "send('SIGKILL')", marks=slow),
+    (1, "fail(OSError('the disk is gone'))"),
+])  # fmt: skip
+def test_a_rank_that_dies_ends_the_job(plain, rank, action):
+    trap = f"arm(before('cudacnn.evaluator.Evaluator.tally', {action}), {rank})"
+    trap += "; import cudacnn.team; cudacnn.team.GRACE_SECONDS = 0.1"
+    with started("train", plain, "--device", "cpu", prelude=trap, ranks=2) as job:
+        message = finished(job, None).stderr
+    assert "SIGKILL" in action or "rank 1: error: the disk is gone" in message
+
+
+@pytest.mark.parametrize("words, complaint", [
+    ("train.lr=fast", "train.lr"),
+    ("--output tiny.npz", "cannot write in"),  # which only rank 0 finds out
+])  # fmt: skip
+def test_bad_input_gets_one_message(plain, words, complaint):
+    patient = "import cudacnn.team; cudacnn.team.GRACE_SECONDS = 500"
+    refusal = command("train", plain, *words.split(), prelude=patient, ranks=2, status=2)
+    assert refusal.stderr.count("error:") == 1 and complaint in refusal.stderr.splitlines()[-1]
+
+
+def test_ranks_share_the_cores_before_numpy_loads(plain):
+    spy = """
+import sys
+def note(event, arguments):
+    if event == 'import' and arguments[0] == 'numpy':
+        os.write(1, f"threads {os.environ.get('OMP_NUM_THREADS')};".encode())
+sys.addaudithook(note)"""
+    job = command("train", "--help", prelude=spy, ranks=2, env={"OMP_NUM_THREADS": None})
+    assert job.stdout.count(f"threads {max(len(os.sched_getaffinity(0)) // 2, 1)};") == 2
+
+
+def test_two_emulated_gpus_train_the_model_that_one_cpu_does(cli, plain):
+    cli("train", plain, "train.epochs=1", "--output", "alone", "--device", "cpu")
+    buckets = "import cudacnn.layers.plan.training as plan; plan.BUCKET_ELEMENTS = 30"
+    job = command("train", plain, "train.epochs=1", prelude=f"{EMULATED}\n{buckets}", ranks=2)
+    assert "cuda:0, emulator" in job.stderr
+    assert_same_but_for_rounding("Result/tiny", "alone")
+
+
+def test_buckets_are_summed_while_the_backward_pass_goes_on(plain, monkeypatch):
+    monkeypatch.setattr(training, "BUCKET_ELEMENTS", 30)
+    config, pair = load_config(plain), Solo()
+    pair.size = 2
+    engine = Engine(config, load_dataset(config.data), False, False, pair)
+    step, gradients = engine.phases[0].step, engine.state.gradients.parts
+    sums = {place: op for place, op in enumerate(step) if isinstance(op, ops.AllReduce)}
+    summed = [part.name for op in sums.values() for part in op.parts]
+    assert sorted(summed) == sorted(part.name for part in gradients)
+    first_layers = next(place for place, op in enumerate(step) if gradients[0] in op.writes())
+    assert min(sums) < first_layers < max(sums)
+
+
+@pytest.mark.skipif(not device_count(), reason="needs a GPU")
+def test_nccl_sums_over_one_rank_within_a_graph():
+    if not pytest.importorskip("cupy.cuda.nccl").available:
+        pytest.skip("needs the nccl extra")
+    check_a_sum_over_one_rank(open_cuda(0, "fp32", team=SOLO))
+
+
+def test_the_emulator_does_too():
+    check_a_sum_over_one_rank(cuda_backend("plain", SOLO))
+
+
+def check_a_sum_over_one_rank(backend):
+    parts = Arena(Tensor(name, (1000,), Real.FULL, (), kept=True) for name in "ab").parts
+    (replay,) = backend.load([[ops.AllReduce(tuple(parts))]])
+    for values in np.random.default_rng(0).random((2, 1000), np.float32):
+        backend.write(parts[1], values)
+        replay()
+        np.testing.assert_array_equal(backend.read(parts[1])(), values)

@@ -1,0 +1,96 @@
+import os
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.faults.running import (
+    BIN,
+    advised,
+    assert_same_run,
+    await_line,
+    command,
+    finished,
+    metrics,
+    progress,
+    started,
+)
+
+SIGNALS = pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+
+
+@SIGNALS
+def test_a_signal_from_outside_saves_the_run(config, number):
+    with started("train", config, "train.epochs=1000000", "--output", "run") as process:
+        await_line(process, "epoch")
+        process.send_signal(number)
+        assert "stopped and saved" in finished(process, 128 + number).stderr
+    assert [row["epoch"] for row in metrics("run")] == list(range(1, progress("run").epoch + 1))
+
+
+def test_the_printed_command_resumes_from_a_shell_anywhere(config, unbroken):
+    run = Path("""it's a "run" $HOME=é""")
+    trap = "arm(at_step(9, send('SIGTERM')))"
+    stop = command("train", config, "--output", run, "--device", "cpu", prelude=trap, status=143)
+    assert progress(run).epoch == 1 and 0 < progress(run).step < 7
+    assert advised(stop)[-2:] == ["--device", "cpu"]
+    line = stop.stderr.partition("To go on: ")[2]
+    env = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    subprocess.run(line, shell=True, cwd=unbroken, env=env, check=True)
+    assert_same_run(run, unbroken)
+
+
+@SIGNALS
+def test_a_signal_before_training_leaves_nothing(config, number):
+    trap = f"arm(before('cudacnn.training.session.load_dataset', send('{number.name}')))"
+    command("train", config, prelude=trap, status=128 + number)
+    assert not Path("Result").exists()
+
+
+def test_a_signal_that_a_library_turns_into_an_error_is_still_a_stop(config):
+    trap = """
+def importing():
+    try:
+        send('SIGINT')()
+    except BaseException:
+        raise ImportError('initialisation failed')
+arm(before('cudacnn.training.session.load_dataset', importing))"""
+    command("train", config, prelude=trap, status=130)
+
+
+@pytest.mark.parametrize(
+    "moment, call, saved",
+    [
+        ("cudacnn.evaluator.Evaluator.tally", 2, (1, 7)),
+        ("cudacnn.training.saver.Saver.save", 3, (3, 0)),
+        ("cudacnn.training.saver.Saver.close", 1, (3, 0)),
+    ],
+    ids=["validation", "last save", "waiting for the disk"],
+)
+def test_a_signal_between_steps_is_not_lost(cli, config, unbroken, moment, call, saved):
+    trap = f"arm(before('{moment}', send('SIGTERM'), {call}))"
+    stop = command("train", config, "--output", "run", prelude=trap, status=143)
+    assert (progress("run").epoch, progress("run").step) == saved
+    cli(*advised(stop)[1:])
+    assert_same_run("run", unbroken)
+
+
+def test_a_second_signal_does_not_cut_the_save_short(config):
+    trap = """
+arm(at_step(2, send('SIGINT')))
+arm(before('cudacnn.training.saver.Saver.close', send('SIGINT')))"""
+    command("train", config, "--output", "run", prelude=trap, status=130)
+    assert progress("run").step >= 2
+
+
+def test_a_report_that_was_interrupted_is_written_on_resume(cli, config, unbroken):
+    report = unbroken / "report.html"
+    report.write_text("of the first three epochs")
+    trap = "arm(before('cudacnn.training.session.Model', send('SIGTERM')))"
+    longer = "train", "--resume", unbroken, "train.epochs=4", "report=true"
+    stop = command(*longer, prelude=trap, status=143)
+    assert shlex.join(advised(stop)) in (unbroken / "log.txt").read_text()
+    cli(*advised(stop)[1:])
+    assert "<html" in report.read_text()

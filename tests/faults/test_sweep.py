@@ -1,0 +1,79 @@
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+
+from cudacnn.sweep import grid
+from tests.faults.running import BIN, assert_same_run, command, contents, metrics, stop_at
+
+GRID = "train.lr=0.0001,0.02", "train.seed=0,1,2"
+
+
+def test_the_table_agrees_with_the_runs(cli, config):
+    result = json.loads(cli("sweep", config, *GRID, "train.metric=loss", "--json").stdout)
+    assert [row["settings"] for row in result["rows"]] == [
+        {"train.lr": "0.02"},
+        {"train.lr": "0.0001"},
+    ]
+    lines = cli("sweep", config, *GRID, "train.metric=loss").stdout.splitlines()[1:]
+    for row, line in zip(result["rows"], lines, strict=True):
+        rate = row["settings"]["train.lr"]
+        runs = Path("Result/tiny-sweep").glob(f"lr-{rate}_*")
+        losses = [min(epoch["val_loss"] for epoch in metrics(run)) for run in runs]
+        mean, spread = statistics.mean(losses), statistics.stdev(losses)
+        assert [row["mean"], row["spread"], row["runs"]] == pytest.approx([mean, spread, 3])
+        assert line.split() == [rate, f"{mean:.4f}", f"{spread:.4f}", "3", "0"]
+
+
+def test_a_sweep_skips_what_is_done_and_resumes_what_is_not(cli, config):
+    sweep = "sweep", config, "train.seed=0,1,2", "--output"
+    table = cli(*sweep, "unbroken").stdout
+    assert "repeat this command" in stop_at(cli, 30, *sweep, "runs").stderr
+    (done,) = Path("runs").glob("seed-0*/last.safetensors")
+    written = done.stat().st_mtime_ns
+    again = cli(*sweep, "runs")
+    assert again.stdout == table and done.stat().st_mtime_ns == written
+    assert again.stderr.count("\nepoch") == 2 + 3 and "resuming at epoch 2" in again.stderr
+    for run in Path("unbroken").iterdir():
+        assert_same_run(Path("runs", run.name), run)
+
+
+def test_an_edited_config_is_not_scored_by_its_old_runs(cli, config):
+    cli("sweep", config, "train.seed=0")
+    config.write_text(config.read_text().replace("units: 12", "units: 9"))
+    assert cli("sweep", config, "train.seed=0").stderr.count("\nepoch") == 3
+
+
+def test_a_diverged_point_is_counted_and_ranked_last(cli, config):
+    for _ in "first", "again":
+        rows = json.loads(cli("sweep", config, "train.lr=1e30,0.02", "--json").stdout)["rows"]
+        assert [(row["runs"], row["diverged"]) for row in rows] == [(1, 0), (0, 1)]
+    assert "every run diverged" in cli("sweep", config, "train.lr=1e30", status=1).stderr
+
+
+@pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs the dev extra")
+def test_all_ranks_move_on_from_a_point_that_only_the_writer_saw_diverge(config):
+    trap = """
+from cudacnn.training.saver import NotFinite
+arm(before('cudacnn.training.saver.encode', fail(NotFinite())))"""
+    job = command("sweep", config, "train.seed=0,1", "--json", prelude=trap, ranks=2)
+    (row,) = json.loads(job.stdout)["rows"]
+    assert (row["runs"], row["diverged"]) == (1, 1)
+
+
+def test_commas_within_brackets_and_quotes_do_not_separate(cli, config):
+    assert grid(["a={b: [1, 2], c: 3},'x,y', 4,4"]) == {"a": ["{b: [1, 2], c: 3}", "'x,y'", "4"]}
+    table = cli("sweep", config, "network.conv.kernel=[1,3],[3,1]", "train.epochs=1").stdout
+    assert sorted(line.split()[0] for line in table.splitlines()[1:]) == ["[1,3]", "[3,1]"]
+
+
+@pytest.mark.parametrize("words, complaint", [
+    ("train.lr=0.1,fast", "fast"),
+    ("train.lr=0.1 train.lr=0.2", "one new key"),
+    ("data.validation=0", "validation split"),
+])  # fmt: skip
+def test_a_bad_grid_is_refused_before_any_run(cli, config, words, complaint):
+    before = contents(".")
+    assert complaint in cli("sweep", config, *words.split(), status=2).stderr
+    assert contents(".") == before
