@@ -104,6 +104,7 @@ def main() -> None:
                 f"train.seed={seed}",
                 *arguments.overrides,
             )
+            keys += ("data.test=0",) * bool(held)
             run = cudacnn.train("finetune", *keys, output=Path(scratch, "run"))
             seconds = time.perf_counter() - started
             exam = Examination([cudacnn.load(run)], held)

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from cudacnn.kernels import ops
 from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.tensor import Real

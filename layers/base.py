@@ -89,7 +89,7 @@ class Weighted(Layer, Tuning):
     """A layer with filters and a bias."""
 
     SCHEMES: ClassVar[tuple[str, ...]] = get_args(initializers.Scheme)[:-2]
-    init: initializers.Scheme = "he"
+    init: initializers.Scheme = "auto"
     init_scale: Positive | None = None
     bias: bool = True
     bias_init: float = 0.0

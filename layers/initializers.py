@@ -8,8 +8,21 @@ import numpy as np
 
 from cudacnn.layers.parameters import Initializer, Shape
 
-Scheme = Literal["he", "xavier", "orthogonal", "uniform", "normal", "zeros", "identity", "whiten"]
+Scheme = Literal[
+    "auto", "he", "xavier", "orthogonal", "uniform", "normal", "zeros", "identity", "whiten"
+]
+ATTENUATION = 0.1
 WHITENING_FLOOR = 5e-4  # keeps the faintest directions from being amplified without bound
+
+
+def damping(depth: int) -> float:
+    """What `auto` multiplies He's weights by, in a network with so many hidden layers in a row.
+
+    At He's scale, the features that reach a head are so large that the usual rates diverge in the
+    first steps. A fixed factor for each layer would starve a deep network instead, so the layers
+    share one attenuation between them.
+    """
+    return max(ATTENUATION ** (1 / max(depth, 1)), 0.5)
 
 
 def filled(value: float) -> Initializer:
@@ -29,7 +42,7 @@ def drawn(scheme: Scheme, scale: float | None, gain: float, fans: tuple[int, int
                 return rng.uniform(-1, 1, shape) * (scale or bound)
             case "normal":
                 return rng.standard_normal(shape, np.float32) * (scale or bound)
-            case "he":
+            case "he" | "auto":
                 weights = rng.standard_normal(shape, np.float32) * gain * bound
             case "xavier":
                 weights = rng.uniform(-1, 1, shape) * math.sqrt(6 / (fan_in + fan_out))

@@ -9,9 +9,10 @@ import numpy as np
 
 from cudacnn.kernels.ops import multiply_flops
 from cudacnn.kernels.tensor import Tensor
-from cudacnn.layers.base import Layer
+from cudacnn.layers.base import Layer, Weighted
 from cudacnn.layers.builder import Builder
 from cudacnn.layers.dense import SoftMax
+from cudacnn.layers.initializers import damping
 from cudacnn.layers.parameters import Shape, Weights
 
 DATA = "data"
@@ -123,12 +124,20 @@ class Network:
     def initial_values(
         self, seed: int, images: Callable[[], np.ndarray], names: Collection[str] | None = None
     ) -> dict[str, np.ndarray]:
-        """Each parameter has a stream of its own, so that editing one layer changes no other."""
-        values = {}
+        """Each parameter has a stream of its own, so that editing one layer redraws no other."""
+        values, damped = {}, damping(self._depth())
         for name in self.parameters if names is None else names:
-            rng, parameter = (
-                np.random.default_rng([seed, zlib.crc32(name.encode())]),
-                self.parameters[name],
-            )
-            values[name] = parameter.initialize(rng, parameter.shape, images).astype(np.float32)
+            parameter = self.parameters[name]
+            rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+            value = parameter.initialize(rng, parameter.shape, images)
+            is_auto = parameter.kind == "weight" and getattr(parameter.tuning, "init", "") == "auto"
+            values[name] = (damped * value if is_auto else value).astype(np.float32)
         return values
+
+    def _depth(self) -> int:
+        """The most hidden layers with weights on any path."""
+        depths = {DATA: 0}
+        for layer in self.layers:
+            counts = isinstance(layer, Weighted) and not isinstance(layer, SoftMax)
+            depths[layer.name] = max(depths[name] for name in layer.inputs) + counts
+        return max(depths.values())

@@ -25,6 +25,7 @@ from cudacnn.layers.options import (
     Tuning,
     idle,
 )
+from cudacnn.layers.parameters import Kind
 
 Metric = Literal["accuracy", "balanced_accuracy", "f1", "loss"]
 VoteMode = Literal["soft", "logits", "hard"]
@@ -74,7 +75,7 @@ class Group(Tuning):
     """Parameters chosen by name and kind. `start` and `stop` are shares of the whole run."""
 
     match: str | list[str] = "*"
-    kind: Literal["weight", "bias", "scale"] | None = None
+    kind: Kind | None = None
     start: Share | None = None
     stop: Fraction | None = None
 

@@ -74,3 +74,17 @@ def test_training_loads_no_heavy_library(tmp_path):
         "torch",
     }
     assert "numpy" in loaded.decode().split() and not heavy & set(loaded.decode().split())
+
+
+@pytest.mark.parametrize("network", [
+    "cifar10",  # wide, with linear layers and overlapping pools: prone to diverge
+    (
+        "[{type: Conv, channels: 16, kernel: 3, stride: 4, activation: relu}, "
+        "{type: Conv, channels: 16, kernel: 3, padding: 1, activation: relu, repeat: 14}, "
+        "{type: SoftMax}]"
+    ),  # deep, with no batch norm: prone to stall
+], ids=["wide", "deep"])  # fmt: skip
+def test_the_default_start_neither_diverges_nor_stalls(cli, tmp_path, network):
+    config = tiny.write_config(tmp_path, 200, data={"size": 20}, train={"epochs": 4, "lr": 0.02})
+    cli("train", config, f"network={network}")
+    assert json.loads(cli("test", "--json").stdout)["accuracy"] >= 0.9
