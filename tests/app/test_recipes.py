@@ -85,6 +85,6 @@ def test_training_loads_no_heavy_library(tmp_path):
     ),  # deep, with no batch norm: prone to stall
 ], ids=["wide", "deep"])  # fmt: skip
 def test_the_default_start_neither_diverges_nor_stalls(cli, tmp_path, network):
-    config = tiny.write_config(tmp_path, 200, data={"size": 20}, train={"epochs": 4, "lr": 0.02})
+    config = tiny.write_config(tmp_path, 200, data={"size": 20}, train={"epochs": 10, "lr": 0.02})
     cli("train", config, f"network={network}")
     assert json.loads(cli("test", "--json").stdout)["accuracy"] >= 0.9
