@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from cudacnn.model import Model
 
 __all__ = ["load", "train"]
+__version__ = "0.1.0"
 
 
 def train(
@@ -27,9 +28,14 @@ def train(
     from cudacnn.training.session import start
 
     if isinstance(config, Mapping):
-        text = json.dumps(config, default=str, ensure_ascii=False)
+        text = json.dumps(config, default=_plain, ensure_ascii=False)
         return start(parse_config(text, overrides=overrides), output, device)
     return start(load_config(config, overrides), output, device)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and arrays as Python's, and paths as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def load(model: str | Path | None = None, device: str = "auto") -> "Model":

@@ -5,10 +5,10 @@ import zlib
 import numpy as np
 
 from cudacnn.config.schema import RandAugment
+from cudacnn.data.pixels import LUMA
 from cudacnn.kernels import random, records
 from cudacnn.views import Frame, rotations
 
-LUMA = np.array([0.299, 0.587, 0.114])
 WIDEST_ASPECT = 4 / 3
 OPERATIONS = (
     "none", "shear_x", "shear_y", "move_x", "move_y", "rotate", "brightness",

@@ -10,10 +10,11 @@ import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel
 
-from cudacnn.config import Config, parse_config
+from cudacnn.config import Config, saved_config
 from cudacnn.config.schema import Override
 from cudacnn.data import Preprocessing
 from cudacnn.errors import InputError
+from cudacnn.history import Row
 from cudacnn.kernels.cpu.host import free_bytes
 
 FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ class Progress(BaseModel):
     right: float = 0.0
     seconds: float = 0.0
     feed_seconds: float = 0.0
-    history: list[dict[str, int | float]] = []
+    history: list[Row] = []
 
     @property
     def position(self) -> str:
@@ -57,7 +58,7 @@ class Checkpoint:
 
     @functools.cached_property
     def config(self) -> Config:
-        return parse_config(self.record.config, self.record.name, source=self.record.source)
+        return saved_config(self.record.config, self.record.name, self.record.source)
 
 
 def encode(record: Record, arrays: dict[str, np.ndarray]) -> bytes:
@@ -103,5 +104,5 @@ def _digest(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
     layout = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
     digest = hashlib.sha256(json.dumps([metadata, layout], sort_keys=True).encode())
     for name in sorted(arrays):
-        digest.update(arrays[name].data)
+        digest.update(arrays[name].ravel().view(np.uint8).data)
     return digest.hexdigest()

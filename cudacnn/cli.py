@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from cudacnn import __version__
 from cudacnn.errors import Failure, InputError, Stopped
 from cudacnn.signals import Interrupt, on_stop_signal
 from cudacnn.team import SOLO, join_team, launched_ranks
@@ -98,18 +99,8 @@ def _top_parser() -> argparse.ArgumentParser:
         "cudacnn",
         description="Trains image classifiers from a YAML file. Try: cudacnn train quickstart",
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"cudacnn {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser
-
-
-class _Version(argparse.Action):
-    """Reads the package's metadata only when asked, as that is slow."""
-
-    def __call__(self, parser: argparse.ArgumentParser, *ignored: object) -> None:
-        from importlib.metadata import version
-
-        print(f"cudacnn {version('cudacnn')}")
-        parser.exit()

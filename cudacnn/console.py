@@ -29,12 +29,18 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1
     """The first `left` columns are aligned left, the rest right."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligns = "<" * left + ">" * len(widths)
-    lines = (
-        "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths, strict=False))
-        for row in cells
-    )
-    return "\n".join(line.rstrip() for line in lines)
+    pads = [str.ljust if column < left else str.rjust for column in range(len(widths))]
+
+    def line(row: list[str]) -> str:
+        return "  ".join(
+            pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)
+        )
+
+    return "\n".join(line(row).rstrip() for row in cells)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def quantity(value: float, unit: str) -> str:

@@ -9,6 +9,8 @@ from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.team import SOLO, Solo
 
+USABLE = 0.9  # of a device's free memory
+
 
 def open_device(name: str, options: TrainOptions, team: Solo = SOLO) -> Backend:
     """Where there is a GPU, `auto` means it: a broken CuPy is an error, not a day on the CPU."""

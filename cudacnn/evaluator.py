@@ -1,5 +1,6 @@
 """Runs a network over images, each exactly once and from every view."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ from cudacnn.voting import Ballot, Tally
 
 def even_batch(images: int, most: int) -> int:
     """A short last batch costs as much as a full one, so spread the images evenly."""
-    return -(-images // -(-images // most)) if images else 1
+    return math.ceil(images / math.ceil(images / most)) if images else 1
 
 
 class Evaluator:

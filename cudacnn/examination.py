@@ -29,7 +29,7 @@ class Examination:
                 else load_test_split(model.config.data, model.preprocessing, self.classes)
             )
             self.splits.append(split)
-            if not np.array_equal(_digests(split), _digests(self.splits[0])):
+            if not np.array_equal(split.digests, self.splits[0].digests):
                 problem = f"{first} and {model.checkpoint.path} have different test splits"
                 raise InputError(f"{problem}; name images that neither has seen with --data")
         self.findings = list(findings)
@@ -42,7 +42,7 @@ class Examination:
 
     def _among(self, digests: str) -> np.ndarray:
         known = np.concatenate([model.checkpoint.arrays[digests] for model in self.models])
-        return np.isin(_digests(self.splits[0]), known)
+        return np.isin(self.splits[0].digests, known)
 
     def _drop_newly_leaked(self) -> None:
         """Once files are added or removed, a split that is carved again holds other images."""
@@ -66,8 +66,3 @@ class Examination:
         labels = self.splits[0].labels
         together = Scores(Tally.mean(tallies).scores(mode), labels)
         return [Scores(tally.scores(), labels) for tally in tallies], together
-
-
-def _digests(split: Split) -> np.ndarray:
-    assert split.digests is not None
-    return split.digests

@@ -1,12 +1,21 @@
 """Writing files so that a kill or a full disk leaves the old one whole."""
 
+import contextlib
 import csv
 import io
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from cudacnn.errors import Failure
+from cudacnn.errors import Failure, InputError
+
+
+def require_place(path: Path) -> None:
+    """Refuses, before the work is done, a result's name that could never be written."""
+    if not path.parent.is_dir():
+        raise InputError(f"the folder {path.parent} does not exist")
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a file")
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -18,7 +27,8 @@ def replace_file(path: Path, content: bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
         raise Failure(f"cannot write {path}: {error.strerror}") from error
 
 

@@ -45,9 +45,8 @@ class Streamed(Resident):
 
     def __init__(self, images: np.ndarray, capacity: int) -> None:
         self.images, self.capacity = images, capacity
-        self.tensor = Tensor(
-            "images", (2 * self.capacity, *images.shape[1:]), images.dtype, (), True
-        )
+        shape = (2 * capacity, *images.shape[1:])
+        self.tensor = Tensor("images", shape, images.dtype, (), kept=True)
 
     def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
         needed, places = np.unique(rows, return_inverse=True)

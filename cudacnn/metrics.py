@@ -40,7 +40,7 @@ class Scores:
         """A tie counts against the true class."""
         return float(((self.probabilities >= self._of_truth()[:, None]).sum(1) <= k).mean())
 
-    @property
+    @functools.cached_property
     def support(self) -> np.ndarray:
         return self._count(self.labels)
 

@@ -1,17 +1,17 @@
 """A trained model on a device, ready to label images."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from cudacnn.checkpoint import Checkpoint, read_checkpoint
 from cudacnn.console import progress_bar
 from cudacnn.data import prepare
-from cudacnn.devices import open_device
+from cudacnn.devices import USABLE, open_device
 from cudacnn.errors import Failure, InputError
 from cudacnn.evaluator import Evaluator, even_batch
 from cudacnn.images import Streamed
@@ -52,21 +52,23 @@ class Model:
 
     def predict(self, images: Image | Iterable[Image], vote: bool = False) -> list[Prediction]:
         """`images` are paths, or arrays of RGB or grey pixels (height x width x channels)."""
-        is_one = isinstance(images, np.ndarray) and self._is_one_image(images)
-        each: Iterable[Any] = (
-            [images] if is_one or isinstance(images, str | os.PathLike) else images
-        )
-        stored = [prepare(image, self.preprocessing) for image in each]
-        return self.predict_stored(np.stack(stored), vote) if stored else []
+        if isinstance(images, np.ndarray):
+            each: Iterable[Image] = self._unstacked(images)
+        elif isinstance(images, str | os.PathLike) or not isinstance(images, Iterable):
+            each = [images]
+        else:
+            each = images
+        return self.predict_stored([prepare(image, self.preprocessing) for image in each], vote)
 
-    def predict_stored(self, stored: np.ndarray, vote: bool = False) -> list[Prediction]:
-        tally = self.tally(stored, np.arange(len(stored)), vote)
-        return [
-            Prediction(
-                self.classes[row.argmax()], dict(zip(self.classes, row.tolist(), strict=True))
-            )
-            for row in tally.scores(self.config.vote.mode if vote else "soft")
-        ]
+    def predict_stored(self, stored: Sequence[np.ndarray], vote: bool = False) -> list[Prediction]:
+        if not len(stored):
+            return []
+        tally = self.tally(np.stack(stored), np.arange(len(stored)), vote)
+        predictions = []
+        for row in tally.scores(self.config.vote.mode if vote else "soft"):
+            probabilities = dict(zip(self.classes, row.tolist(), strict=True))
+            predictions.append(Prediction(self.classes[row.argmax()], probabilities))
+        return predictions
 
     def ballot(self, vote: bool) -> Ballot:
         return Ballot.of(self.frame, self.config.vote if vote else None)
@@ -87,21 +89,25 @@ class Model:
         batches = evaluator.outputs(np.arange(len(images)), self.ballot(False).views)
         return [np.concatenate(parts, axis=1)[0] for parts in zip(*batches, strict=True)]
 
-    def _is_one_image(self, array: np.ndarray) -> bool:
-        """Rather than a stack of them. N x H x W is told from H x W x C by its last length."""
+    def _unstacked(self, array: np.ndarray) -> list[np.ndarray]:
+        """One image, or a stack of them. N x H x W is told from H x W x C by its last length."""
         depth, _, _, channels = self.preprocessing.shape
         axes = 2 if depth == 1 else 3
-        return array.ndim == axes or (
-            array.ndim == axes + 1 and array.shape[-1] in (1, 3, 4, channels)
-        )
+        if array.ndim != axes + 1:
+            return list(array) if array.ndim > axes else [array]
+        if array.shape[-1] in (1, 3, 4, channels):
+            return [array]
+        if len(array) == channels > 1:
+            cure = "put the channels last, or give a list of grey images"
+            raise InputError(f"an array of shape {array.shape} may have its channels first: {cure}")
+        return list(array)
 
     def _evaluator(
         self, images: np.ndarray, count: int, batch: int | None, keep: tuple[str, ...] = ()
     ) -> Evaluator:
         train = self.config.train
-        size = even_batch(
-            count, batch or min(-(-train.batch_size // train.accumulate), LARGEST_BATCH)
-        )
+        usual = min(math.ceil(train.batch_size / train.accumulate), LARGEST_BATCH)
+        size = even_batch(count, batch or usual)
         if (size, keep) not in self._evaluators:
             self._evaluators = {}  # frees the last one's memory first
             self._evaluators[size, keep] = self._fitting(images, size, keep)
@@ -112,10 +118,8 @@ class Model:
     def _fitting(self, images: np.ndarray, batch: int, keep: tuple[str, ...]) -> Evaluator:
         """Results do not depend on the batch size, so it may shrink to fit."""
         evaluator = Evaluator(self._state, self.frame, Streamed(images, batch), batch, keep)
-        if (
-            batch > 1
-            and self.backend.footprint(evaluator.programs) > 0.9 * self.backend.free_bytes()
-        ):
+        room = USABLE * self.backend.free_bytes()
+        if batch > 1 and self.backend.footprint(evaluator.programs) > room:
             return self._fitting(images, batch // 2, keep)
         evaluator.bind(self.backend, self.backend.load(evaluator.programs))
         return evaluator

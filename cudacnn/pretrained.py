@@ -30,23 +30,24 @@ class Pretrained:
     ) -> dict[str, np.ndarray]:
         """The parameters that it supplies. A head for other classes is left out."""
         heads = {layer.name for layer in network.layers if isinstance(layer, SoftMax)}
-        fitted = {}
+        fitted, other_classes = {}, self.classes not in (None, classes)
         for name in network.parameters.keys() & self.arrays.keys():
-            array, shape = self.arrays[name], network.parameters[name].shape
-            if name.rpartition(".")[0] in heads and (
-                array.shape != shape or self.classes not in (None, classes)
-            ):
+            array, shape = self.arrays[name].astype(np.float32), network.parameters[name].shape
+            if network.parameters[name].layer in heads and (other_classes or array.shape != shape):
                 continue
             if array.ndim == len(shape) == 4 and (array.shape[1], shape[1]) == (3, 1):
                 array = array.sum(1, keepdims=True)  # colour filters, for grey images
+            if array.ndim == len(shape) == 4 and (array.shape[1], shape[1]) == (1, 3):
+                array = (array / np.float32(3)).repeat(3, 1)  # grey filters, for colour images
+            if not np.isfinite(array).all():
+                raise config.error("train.weights", f"`{name}` holds a NaN or an infinity")
             if array.shape != shape:
                 problem = f"`{name}` is {array.shape} in the weights, but {shape} in the network"
                 raise config.error("train.weights", problem)
-            fitted[name] = array.astype(np.float32)
+            fitted[name] = array
         # ResNet-18's names are all among ResNet-34's, so what is left over matters too.
-        unused = sorted(
-            n for n, a in self.arrays.items() if a.ndim > 2 and n not in network.parameters
-        )
+        filters = {name for name, array in self.arrays.items() if array.ndim > 2}
+        unused = sorted(filters - network.parameters.keys())
         if unused or not fitted:
             example = (unused or sorted(self.arrays) or ["any tensor"])[0]
             problem = f"these weights are another network's: this one has no place for `{example}`"
@@ -55,6 +56,8 @@ class Pretrained:
 
 
 def load_pretrained(config: Config, name: str) -> Pretrained:
+    import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
+
     if Path(name).exists():
         return _from_file(find_model(name))
     if not HUB_NAME.fullmatch(name) or Path(name).parent.is_dir():  # a mistyped path stays here

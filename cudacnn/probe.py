@@ -47,7 +47,8 @@ class Probe:
         self.program: Program = self.state.casts + self.plan.gradients(network.parameters)
         [self._run] = backend.load([self.program])
 
-        step, targets, views, _ = rows = [np.zeros(q.shape, q.dtype) for q in self.plan.queues]  # type: ignore[arg-type]
+        rows = [np.zeros_like(backend.read(queue)()) for queue in self.plan.queues]
+        step, targets, views, _ = rows
         step["live"], targets["key"] = count, random.derive(0, np.arange(count))
         targets["labels"][..., 0], targets["weights"][..., 0] = labels, 1 / count
         views[...] = Ballot.of(frame, None).views[0]
@@ -65,11 +66,12 @@ class Probe:
 
     def gradients(self, values: Arrays) -> dict[str, np.ndarray]:
         self.loss(values)
-        tensors, parameters = (
-            self.state.by_name(self.state.gradients),
-            self.state.network.parameters,
-        )
-        return {n: parameters[n].to_saved(self.backend.read(tensors[n])()) for n in self.names}
+        tensors = self.state.by_name(self.state.gradients)
+        parameters = self.state.network.parameters
+        return {
+            name: parameters[name].to_saved(self.backend.read(tensors[name])())
+            for name in self.names
+        }
 
 
 @dataclass(frozen=True)
@@ -113,9 +115,10 @@ def _unit(array: np.ndarray) -> np.ndarray:
 def shaken(network: Network, values: Arrays) -> dict[str, np.ndarray]:
     """Starting values sit on kinks and hide faults: zero biases, zero scales, identities."""
     rng = np.random.default_rng(0)
-    return {
-        name: value + rng.standard_normal(value.shape) * 0.1 * (value.std() or 1)
-        if network.parameters[name].kind != "statistic"
-        else value + rng.random(value.shape) * 0.5
-        for name, value in values.items()
-    }
+
+    def shake(name: str, value: np.ndarray) -> np.ndarray:
+        if network.parameters[name].kind == "statistic":
+            return value + rng.random(value.shape) * 0.5  # a variance must stay positive
+        return value + rng.standard_normal(value.shape) * 0.1 * (value.std() or 1)
+
+    return {name: shake(name, value) for name, value in values.items()}

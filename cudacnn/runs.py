@@ -10,6 +10,7 @@ from pathlib import Path
 import filelock
 
 from cudacnn.config import Config, find_config, recipe_names, source_of
+from cudacnn.config.document import suggestion
 from cudacnn.config.schema import Override
 from cudacnn.errors import InputError
 from cudacnn.files import replace_file
@@ -71,9 +72,11 @@ def newest_run(config: str | Path | None, trained: bool) -> Path:
     if not folders:
         whose = "" if config is None else f" of {config}"
         raise InputError(f"there is no run{whose} in {RESULTS}/; train one, or name its folder")
-    return max(
-        folders, key=lambda f: (checkpoint_in(f, (LAST, BEST)) or f / CONFIG).stat().st_mtime_ns
-    )
+    return max(folders, key=_last_written)
+
+
+def _last_written(folder: Path) -> int:
+    return (checkpoint_in(folder, (LAST, BEST)) or folder / CONFIG).stat().st_mtime_ns
 
 
 def find_model(model: str | Path | None) -> Path:
@@ -83,6 +86,9 @@ def find_model(model: str | Path | None) -> Path:
         return path
     if model and not path.exists() and (path.suffix == ".safetensors" or len(path.parts) > 1):
         raise InputError(f"{path} does not exist")
+    if model is not None and not path.exists() and str(model) not in recipe_names():
+        nearest = suggestion(model, [*map(str, RESULTS.glob("*/")), *recipe_names()])
+        raise InputError(f"`{model}` is not a run's folder, a checkpoint or a config{nearest}")
     is_run = model and path.is_dir() and (checkpoint_in(path) or str(model) not in recipe_names())
     folder = path if is_run else newest_run(model, trained=True)
     if not (checkpoint := checkpoint_in(folder)):

@@ -44,7 +44,7 @@ def compare_operations(
         for tensor in op.writes():
             expected, found = reference.read(tensor)(), device.read(tensor)()
             if isinstance(tensor.dtype, Real) or tensor.dtype.kind == "c":
-                # The floor is for what should cancel to zero, such as a bias's gradient before a norm.
+                # The floor is for what cancels to zero, such as a bias's gradient before a norm.
                 error = float(abs(found - expected).max() / max(abs(expected).max(), 1e-3))
             else:
                 error = float((found != expected).mean())

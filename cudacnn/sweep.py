@@ -10,10 +10,9 @@ from cudacnn import runs
 from cudacnn.checkpoint import read_checkpoint
 from cudacnn.config import Config
 from cudacnn.errors import InputError
+from cudacnn.history import Row, best_row
 from cudacnn.team import join_team
-from cudacnn.training.diagnosis import Row
 from cudacnn.training.session import Session
-from cudacnn.training.trainer import best_row
 
 SEED = "train.seed"
 MOST_RUNS = 10_000
@@ -54,10 +53,7 @@ def train_point(config: Config, folder: Path, device: str) -> Row:
     path = join_team().broadcast(runs.checkpoint_in(folder, (runs.LAST, runs.BEST)))
     session = Session(config, device, folder, read_checkpoint(path) if path else None)
     if not session.dataset.validation:
-        raise config.error(
-            "data.validation", "a sweep is ranked on a validation split, and has none"
-        )
+        raise config.error("data.validation", "a sweep needs a validation split to be ranked on")
     session.run()
-    best = best_row(session.progress.history, config.train.metric)
-    assert best
-    return best
+    history = session.progress.history
+    return best_row(history, config.train.metric) or history[-1]

@@ -88,11 +88,12 @@ def build_network(config: Config, frame: Frame, classes: int) -> Network:
     for key in ("saturation", "hue"):
         if getattr(augment, key) and shape[3] != 3:
             raise config.error(f"augment.{key}", f"`{key}` needs colour images")
+    if "depth" in augment.flip_axes and shape[0] == 1:
+        raise config.error("augment.flip_axes", "only volumes have a depth to flip")
     for key in ("shift", "cutout"):
         if getattr(augment, key) >= max(shape[1:3]):
-            raise config.error(
-                f"augment.{key}", f"`{key}` is as large as images of {describe(shape)}"
-            )
+            problem = f"`{key}` is as large as images of {describe(shape)}"
+            raise config.error(f"augment.{key}", problem)
     try:
         return Network(config.layers, (*frame.grid.tolist(), shape[3]), classes)
     except NetworkError as error:

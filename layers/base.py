@@ -1,7 +1,7 @@
 """What a layer is, and the options that several families share."""
 
 import math
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -40,11 +40,9 @@ class Layer(Options):
     def vector(self, role: str, kind: Kind, shape: Shape, initialize: Initializer) -> Parameter:
         """A parameter with a value for each channel, or for each channel and position."""
         tuning = self if isinstance(self, Tuning) else Tuning()
-        factors, count = (shape[0], math.prod(shape[1:]), 1, 1), math.prod(shape)
-        name = f"{self.name}.{role}"
-        return Parameter(
-            name, kind, shape, factors, initialize, tuning, count * (kind != "statistic")
-        )
+        factors = shape[0], math.prod(shape[1:]), 1, 1
+        count = 0 if kind == "statistic" else math.prod(shape)
+        return Parameter(f"{self.name}.{role}", kind, shape, factors, initialize, tuning, count)
 
 
 class Activated(Layer):
@@ -53,13 +51,10 @@ class Activated(Layer):
     limits: list[float] = [0.0, 1.0]  # noqa: RUF012 (pydantic copies it)
 
     def idle_keys(self) -> dict[str, str]:
+        has_slope = self.activation in ("leaky_relu", "prelu")
         return (
             super().idle_keys()
-            | idle(
-                self.activation not in ("leaky_relu", "prelu"),
-                "without leaky_relu or prelu",
-                "slope",
-            )
+            | idle(not has_slope, "without leaky_relu or prelu", "slope")
             | idle(self.activation != "clamp", "without clamp", "limits")
         )
 
@@ -88,7 +83,7 @@ class Activated(Layer):
 class Weighted(Layer, Tuning):
     """A layer with filters and a bias."""
 
-    SCHEMES: ClassVar[tuple[str, ...]] = get_args(initializers.Scheme)[:-2]
+    CONVOLVES: ClassVar[bool] = False
     init: initializers.Scheme = "auto"
     init_scale: Positive | None = None
     bias: bool = True
@@ -99,7 +94,7 @@ class Weighted(Layer, Tuning):
 
     @model_validator(mode="after")
     def _check_scheme(self) -> Self:
-        if self.init not in self.SCHEMES:
+        if self.init in ("identity", "whiten") and not self.CONVOLVES:
             raise OptionError("init", f"`init: {self.init}` is only for Conv, ConvCFM and NIN")
         return self
 

@@ -133,9 +133,8 @@ class Builder:
     def dropout(self, x: Tensor, rate: float) -> Tensor:
         if not (rate and self.training):
             return x
-        salt = (
-            zlib.crc32(self.layer.encode()) >> 2 | 1 << 16
-        )  # a layer's own, and never the noise's
+        # A layer's own, and never the noise's.
+        salt = zlib.crc32(self.layer.encode()) >> 2 | 1 << 16
         return self.pointwise(x, dropout=ops.Dropout(rate, salt, self.targets))
 
     def pool(self, x: Tensor, pooling: ops.Pooling, grid: Sequence[int]) -> Tensor:

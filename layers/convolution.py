@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import ClassVar, Literal, Self, get_args
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import model_validator
@@ -30,7 +30,7 @@ class Sliding(Weighted, Activated):
 class Shared(Weighted, Activated):
     """The convolution that Conv, ConvCFM and NIN have in common."""
 
-    SCHEMES: ClassVar[tuple[str, ...]] = get_args(initializers.Scheme)
+    CONVOLVES: ClassVar[bool] = True
     channels: Count
 
     def filter_bank(
@@ -40,6 +40,8 @@ class Shared(Weighted, Activated):
         if self.init == "whiten":
             if self.inputs != ["data"] or groups > 1:
                 raise ValueError("`init: whiten` is for an ungrouped layer that reads the images")
+            if np.greater(window.size, x.shape[1:4]).any():
+                raise ValueError("`init: whiten` needs a kernel that fits inside the images")
             if self.channels > (most := 2 * inputs * window.taps):
                 raise ValueError(f"`init: whiten` gives at most {most} channels for this kernel")
         shape = (self.channels, inputs, *_axes(x, window.size))
@@ -139,16 +141,17 @@ class One(Activated, Tuning):
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
         units = (x.channels, *_axes(x, x.shape[1:4]))
-        weights = net.filters(
-            self.vector("weight", "weight", units, initializers.filled(1)), units[0]
-        )
+        scales = self.vector("weight", "weight", units, initializers.filled(1))
+        weights = net.filters(scales, x.channels)
         bias = net.declare(self.vector("bias", "bias", units, initializers.filled(0)))
-        return self.activate(net, net.conv(x, weights, bias, ops.Window(), x.shape[1:4], units[0]))
+        return self.activate(
+            net, net.conv(x, weights, bias, ops.Window(), x.shape[1:4], x.channels)
+        )
 
 
 def _axes(x: Tensor, lengths: Shape) -> Shape:
     """Leaves the depth out of a saved shape, unless there is one."""
-    return lengths[x.shape[1] == lengths[0] == 1 :]
+    return lengths[1:] if x.shape[1] == lengths[0] == 1 else lengths
 
 
 def _connections(inputs: int, outputs: int, maps: int) -> np.ndarray:

@@ -14,8 +14,9 @@ AXES: tuple[Axis, ...] = get_args(Axis)
 def describe(shape: Sequence[int]) -> str:
     """One sample's D x H x W x C, as users read it: channels first, with no idle axes."""
     depth, height, width, channels = shape
-    grid = (depth, height, width)[0 if depth > 1 else 1 if height * width > 1 else 3 :]
-    return "x".join(map(str, (channels, *grid)))
+    if depth > 1:
+        return f"{channels}x{depth}x{height}x{width}"
+    return f"{channels}x{height}x{width}" if height * width > 1 else str(channels)
 
 
 def channels_first(x: Tensor) -> tuple[int, ...]:
@@ -51,9 +52,9 @@ def slide(
     axes = zip(x.shape[1:4], spans, strides, totals, before, strict=True)
     for length, span, step, total, lead in axes:
         if length + total < span:
-            reach = "x".join(map(str, spans[spans[0] == 1 :]))
+            reach = "x".join(map(str, spans[1:] if spans[0] == 1 else spans))
             raise ValueError(f"a {reach} window does not fit its input of {describe(x.shape[1:])}")
         count = (math.ceil if ceil else math.floor)((length + total - span) / step) + 1
         starts_outside = ceil and (count - 1) * step >= length + lead
-        grid.append(count - starts_outside)
+        grid.append(count - 1 if starts_outside else count)
     return Window(sizes, strides, before, dilations), tuple(grid)

@@ -88,10 +88,13 @@ class Network:
         self.flops: dict[str, int] = defaultdict(int)  # of each layer's forward pass, an image
         for op in traced.ops:
             self.flops[op.writes()[0].name] += multiply_flops(op)
+        self.counts: dict[str, int] = defaultdict(int)  # of each layer's parameters
+        for parameter in self.parameters.values():
+            self.counts[parameter.layer] += parameter.count
 
     @property
     def parameter_count(self) -> int:
-        return sum(parameter.count for parameter in self.parameters.values())
+        return sum(self.counts.values())
 
     def lower(
         self,
@@ -111,10 +114,9 @@ class Network:
         one_reader = sum(layer.inputs.count(DATA) for layer in self.layers) == 1
         for layer in self.layers:
             net.layer, net.may_unfold = layer.name, unfold and one_reader and DATA in layer.inputs
+            inputs = [net.outputs[name] for name in layer.inputs]
             try:
-                net.outputs[layer.name] = layer.lower(
-                    net, *map(net.outputs.__getitem__, layer.inputs)
-                )
+                net.outputs[layer.name] = layer.lower(net, *inputs)
             except ValueError as misfit:
                 raise NetworkError(layer, str(misfit)) from None
             if len(net.ops) > MOST_OPERATIONS:
@@ -138,6 +140,6 @@ class Network:
         """The most hidden layers with weights on any path."""
         depths = {DATA: 0}
         for layer in self.layers:
-            counts = isinstance(layer, Weighted) and not isinstance(layer, SoftMax)
-            depths[layer.name] = max(depths[name] for name in layer.inputs) + counts
+            is_hidden = isinstance(layer, Weighted) and not isinstance(layer, SoftMax)
+            depths[layer.name] = max(depths[name] for name in layer.inputs) + int(is_hidden)
         return max(depths.values())

@@ -28,6 +28,11 @@ class OptionError(ValueError):
         self.key = key
 
 
+class IdleOption(OptionError):
+    def __init__(self, key: str, reason: str) -> None:
+        super().__init__(key, f"`{key}` has no effect {reason}")
+
+
 class Options(BaseModel):
     """Every key acts or is an error, and no value changes type: `true` is not the number 1."""
 
@@ -42,8 +47,8 @@ class Options(BaseModel):
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
         for key, reason in self.idle_keys().items():
-            if key in self.model_fields_set:
-                raise OptionError(key, f"`{key}` has no effect {reason}")
+            if key in self.model_fields_set and getattr(self, key) is not None:
+                raise IdleOption(key, reason)
         return self
 
     def resolved(self) -> dict[str, Any]:
@@ -75,3 +80,7 @@ class Tuning(Options):
     momentum: Share | None = None
     weight_decay: NonNegative | None = None
     frozen: bool | None = None
+
+    def idle_keys(self) -> dict[str, str]:
+        learning = "optimizer", "lr", "lr_scale", "momentum", "weight_decay"
+        return idle(self.frozen, "on frozen parameters", *learning)

@@ -29,6 +29,10 @@ class Parameter:
     count: int  # fewer than its elements where connections are sparse
     is_matrix: bool = False  # hidden and shared, so that Muon suits it
 
+    @property
+    def layer(self) -> str:
+        return self.name.rpartition(".")[0]
+
     def to_stored(self, saved: np.ndarray, shape: Shape) -> np.ndarray:
         return to_stored(saved, self.factors).reshape(shape)
 

@@ -2,6 +2,8 @@
 
 import argparse
 
+MODEL_HELP = "a run's folder, a checkpoint, or a config (its newest run)"
+
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or a recipe's name")
@@ -19,9 +21,6 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def count(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
     return int(text)
-
-
-MODEL_HELP = "a run's folder, a checkpoint, or a config (its newest run)"

@@ -17,7 +17,9 @@ from cudacnn.training.stopwatch import kernel_timings, step_seconds
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--repeats", metavar="N", type=count, default=5, help="for each median")
+    parser.add_argument(
+        "--repeats", metavar="N", type=count, default=5, help="timings in each median; by default 5"
+    )
     add_json(parser)
     add_device(parser)
 
@@ -32,7 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
     seconds = step_seconds(engine, arguments.repeats)
     repeats = zip(*(kernel_timings(engine) for _ in range(arguments.repeats)), strict=True)
     timings = [
-        replace(t[0], seconds=statistics.median(each.seconds for each in t)) for t in repeats
+        replace(kernel[0], seconds=statistics.median(timing.seconds for timing in kernel))
+        for kernel in repeats
     ]
     ceilings = backend.ceilings()
     result = {

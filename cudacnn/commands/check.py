@@ -1,6 +1,5 @@
 import argparse
 import json
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from cudacnn.console import printable, quantity, table
 from cudacnn.data import Dataset, load_dataset
 from cudacnn.devices import open_device
 from cudacnn.kernels.backend import TooLarge
+from cudacnn.kernels.cuda.launch import Tier
 from cudacnn.kernels.cuda.survey import H100, survey
 from cudacnn.layers.geometry import describe
 from cudacnn.training.engine import Engine, fitting_engine
@@ -28,10 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     backend = open_device(arguments.device, config.train)
     dataset = load_dataset(config.data)
     engine = Engine(config, dataset, backend.precision == "bf16", streams=True)
-    network, counts = engine.network, Counter[str]()
-    for name, parameter in network.parameters.items():
-        counts[name.rpartition(".")[0]] += parameter.count
-    splits = {"train": dataset.train, "validation": dataset.validation, "test": dataset.test}
+    network = engine.network
     result = {
         "device": backend.description,
         "parameters": network.parameter_count,
@@ -45,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
                 "type": type(layer).__name__,
                 "inputs": layer.inputs,
                 "shape": describe(network.shapes[layer.name]),
-                "parameters": counts[layer.name],
+                "parameters": network.counts[layer.name],
                 "flops": network.flops[layer.name],
             }
             for layer in network.layers
@@ -53,8 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
         "classes": dataset.classes,
         "images": {
             name: np.bincount(split.labels, minlength=len(dataset.classes)).tolist()
-            for name, split in splits.items()
-            if split
+            for name, split in dataset.splits.items()
         },
         "findings": dataset.findings,
     }
@@ -65,11 +61,13 @@ def run(arguments: argparse.Namespace) -> None:
 def gpu_step(config: Config, dataset: Dataset) -> dict[str, int] | None:
     """The last phase's step on an H100, counted from its plan; None if that cannot be indexed."""
     train = config.train
-    tier = "plain" if train.precision == "fp32" else "wgmma" if train.hopper else "mma"
+    tier: Tier = "wgmma" if train.hopper else "mma"
+    if train.precision == "fp32":
+        tier = "plain"
     engine = Engine(config, dataset, narrow=tier != "plain", streams=True)
-    *_, phase = engine.phases.values()
+    phase = engine.last_phase
     try:
-        counted = survey([phase.step, phase.update], replace(H100, tier=tier))  # type: ignore[arg-type]
+        counted = survey([phase.step, phase.update], replace(H100, tier=tier))
     except TooLarge:
         return None
     one_pass, update = map(vars, counted.programs)

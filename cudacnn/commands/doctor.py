@@ -64,8 +64,8 @@ def _findings(config: Config, dataset: Dataset, device: Backend) -> list[Finding
         losses.append(engine.queue(0, range(STEPS)).results()[:, 0])
     drift = float(abs(losses[0] / losses[1] - 1).max())
     reference.write(engine.plan.cursor, np.array([engine.plan.options.slots // 2], np.int32))
-    assert engine.evaluator
-    reference.write(engine.evaluator.plan.views, reference.read(engine.plan.views)()[:, :1])
+    if engine.evaluator:
+        reference.write(engine.evaluator.plan.views, reference.read(engine.plan.views)()[:, :1])
     program = [op for program in engine.programs for op in program]
     return [
         *compare_operations(program, reference, device),

@@ -7,21 +7,20 @@ from cudacnn import export
 from cudacnn.commands import MODEL_HELP
 from cudacnn.console import printable, quantity, say
 from cudacnn.errors import Failure, InputError
-from cudacnn.files import replace_file
+from cudacnn.files import replace_file, require_place
 from cudacnn.model import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("file", metavar="FILE.onnx", type=Path)
+    parser.add_argument("file", metavar="FILE.onnx", type=Path, help="the file to write")
 
 
 def run(arguments: argparse.Namespace) -> None:
     file = arguments.file
-    if file.suffix.lower() != ".onnx" or file.is_dir():
+    if file.suffix.lower() != ".onnx":
         raise InputError(f"{file} must name a file that ends in .onnx")
-    if not file.parent.is_dir():
-        raise InputError(f"the folder {file.parent} does not exist")
+    require_place(file)
     model = Model.open(arguments.model, "cpu")  # a GPU's bf16 would blur the check
     if file.exists() and file.samefile(model.checkpoint.path):
         raise InputError(f"{file} is the checkpoint itself: choose another name")

@@ -9,7 +9,7 @@ from cudacnn.data import load_dataset
 from cudacnn.devices import open_device
 from cudacnn.errors import Failure
 from cudacnn.kernels.cpu import CpuBackend
-from cudacnn.probe import Probe, finite_differences, shaken
+from cudacnn.probe import Probe, Slope, finite_differences, shaken
 from cudacnn.training.engine import fitting_engine
 from cudacnn.training.starting import normalised
 
@@ -31,30 +31,25 @@ def run(arguments: argparse.Namespace) -> None:
     say(f"device: {device.description}")
     dataset = load_dataset(config.data)
     engine = fitting_engine(config, dataset, exact)
-    network, samples = engine.network, np.linspace(0, len(dataset.train) - 1, IMAGES).astype(int)
+    network, samples = engine.network, dataset.train.spread(IMAGES)
     images = normalised(dataset, samples)[:, *map(slice, engine.frame.grid)]
     # A flat background ties in max pooling, where the loss has no one slope.
     images += np.random.default_rng(0).normal(0, 0.01, images.shape)
     values = shaken(network, network.initial_values(config.train.seed, lambda: images))
-    reference, tested = (
-        Probe(network, b, images, dataset.train.labels[samples]) for b in (exact, device)
-    )
+    labels = dataset.train.labels[samples]
+    reference, tested = (Probe(network, backend, images, labels) for backend in (exact, device))
     gradients, tolerance, slopes = tested.gradients(values), TOLERANCES[device.precision], []
     with progress_bar(len(gradients), "parameters") as bar:
         for slope in finite_differences(reference, values, gradients, tolerance):
             slopes.append(slope)
             bar.update()
-    rows = [
-        [
-            s.name,
-            f"{s.analytic:.6e}",
-            f"{s.numeric:.6e}",
-            f"{s.error:.1e}",
-            "ok" if s.error <= tolerance else "WRONG",
-        ]
-        for s in slopes
-    ]
+    rows = [_row(slope, tolerance) for slope in slopes]
     print(table(["parameter", "gradient", "finite difference", "error", ""], rows))
     if wrong := [row[0] for row in rows if row[-1] != "ok"]:
         raise Failure(f"the gradients of {', '.join(wrong)} are off by more than {tolerance:g}")
     print(f"all {len(rows)} gradients agree with finite differences")
+
+
+def _row(slope: Slope, tolerance: float) -> list[str]:
+    figures = f"{slope.analytic:.6e}", f"{slope.numeric:.6e}", f"{slope.error:.1e}"
+    return [slope.name, *figures, "ok" if slope.error <= tolerance else "WRONG"]

@@ -7,44 +7,50 @@ import numpy as np
 from cudacnn.commands import add_config, add_device
 from cudacnn.config import load_config
 from cudacnn.console import printable, say
-from cudacnn.data import load_dataset
+from cudacnn.data import Dataset, load_dataset
 from cudacnn.devices import open_device
 from cudacnn.errors import InputError
-from cudacnn.files import replace_file
+from cudacnn.files import replace_file, require_place
 from cudacnn.kernels import records
 from cudacnn.kernels.tensor import Tensor, constant
 from cudacnn.training.engine import Engine
 from cudacnn.voting import Ballot
 
 ROWS, EPOCHS = 8, 9
+SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 TILE_PIXELS, GAP = 96, 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--output", metavar="FILE", type=Path, default=Path("preview.png"))
+    parser.add_argument(
+        "--output", metavar="FILE", type=Path, default="preview.png", help="by default %(default)s"
+    )
     add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if not cv2.haveImageWriter(f"sheet{arguments.output.suffix}"):
-        raise InputError(f"{arguments.output} must end in an image format's suffix, such as .png")
+    output = arguments.output
+    if output.suffix.lower() not in SUFFIXES:
+        raise InputError(f"{output} must end in an image format's suffix: {' '.join(SUFFIXES)}")
+    require_place(output)
     config = load_config(arguments.config, arguments.overrides)
     backend = open_device(arguments.device, config.train)
     say(f"device: {backend.description}")
     dataset = load_dataset(config.data)
+    if _is_among(output, dataset):
+        raise InputError(f"{output} is one of the data's images: choose another --output")
     engine = Engine(config, dataset, narrow=False, streams=True)
     frame, numbers = engine.frame, dataset.preprocessing
-    samples = np.linspace(0, len(dataset.train) - 1, min(ROWS, len(dataset.train))).astype(int)
+    samples = dataset.train.spread(ROWS)
 
     def render(views: np.ndarray, training: bool) -> np.ndarray:
         rows, places = np.unique(views["image"], return_inverse=True)
         views["image"] = places.reshape(views.shape)
         targets = np.zeros(len(views), records.TARGET)
         targets["key"] = views["key"][:, 0]
-        images, *given = (
-            constant("preview", array) for array in (dataset.train.read(rows), views, targets)
-        )
+        images = constant("images", dataset.train.read(rows))
+        given = constant("views", views), constant("targets", targets)
         images.dtype = np.dtype(numbers.dtype)
         batch = Tensor("batch", (len(views), *engine.network.shape), kept=True)
         [augment] = backend.load([[frame.source(images, training)(*given, batch)]])
@@ -55,12 +61,15 @@ def run(arguments: argparse.Namespace) -> None:
     plain["image"][:, 0] = dataset.train.rows[samples]
     columns = [render(plain, training=False)]
     columns += [render(engine.batches.views_of(e, samples), training=True) for e in range(EPOCHS)]
-    replace_file(
-        arguments.output, cv2.imencode(arguments.output.suffix, _sheet(columns))[1].tobytes()
-    )
+    replace_file(output, cv2.imencode(output.suffix, _sheet(columns))[1].tobytes())
     active = config.augment.model_dump(exclude_defaults=True)
     say(f"augmentation: {', '.join(f'{key} {value}' for key, value in active.items()) or 'none'}")
-    print(printable(f"{arguments.output}: each row is an image as tested, then in {EPOCHS} epochs"))
+    print(printable(f"{output}: each row is an image as tested, then in {EPOCHS} epochs"))
+
+
+def _is_among(file: Path, dataset: Dataset) -> bool:
+    paths = (path for split in dataset.splits.values() for path in split.paths or ())
+    return file.exists() and any(map(file.samefile, paths))
 
 
 def _sheet(columns: list[np.ndarray]) -> np.ndarray:

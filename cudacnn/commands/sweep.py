@@ -26,7 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     axes = grid(arguments.overrides)
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-    configs = [load_config(arguments.config, [f"{k}={v}" for k, v in p.items()]) for p in points]
+    configs = [
+        load_config(arguments.config, [f"{key}={value}" for key, value in point.items()])
+        for point in points
+    ]
     output = arguments.output or runs.RESULTS / f"{configs[0].name}-sweep"
     varied = [key for key in axes if len(axes[key]) > 1 and key != SEED]
     metric, speaks = configs[0].train.metric, join_team().rank == 0
@@ -49,11 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     sign = 1 if metric == "loss" else -1
     rows.sort(key=lambda row: (row["diverged"] > 0, sign * (row["mean"] or 0)))
     if speaks:
-        print(
-            json.dumps({"metric": metric, "rows": rows})
-            if arguments.json
-            else _as_text(rows, metric)
-        )
+        result = {"metric": metric, "rows": rows}
+        print(json.dumps(result) if arguments.json else _as_text(rows, metric))
     if not any(row["runs"] for row in rows):
         raise Failure("every run diverged")
 

@@ -2,18 +2,20 @@ import argparse
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from cudacnn.commands import MODEL_HELP, add_device, add_json, count
-from cudacnn.console import printable, say, table
+from cudacnn.config.schema import VoteMode
+from cudacnn.console import counted, printable, say, table
 from cudacnn.errors import InputError
 from cudacnn.examination import Examination
-from cudacnn.files import write_csv
+from cudacnn.files import require_place, write_csv
 from cudacnn.metrics import Scores
 from cudacnn.model import Model
 
 TOP = 5
 CLASSES_FOR_TOP = 10  # with fewer, the top five are most of the answers
+COLUMNS = ("label", "prediction", "probability", "correct")  # after the image's path or index
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,11 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "models", metavar="MODEL", nargs="*", help=f"{MODEL_HELP}; by default the newest run"
     )
     parser.add_argument("--vote", action="store_true", help="also score by voting over views")
-    parser.add_argument("--mode", choices=["soft", "logits", "hard"], help="instead of vote.mode")
+    parser.add_argument("--mode", choices=get_args(VoteMode), help="instead of vote.mode")
     parser.add_argument(
         "--data", metavar="PATH", type=Path, help="labelled images to score instead"
     )
-    parser.add_argument("--batch-size", metavar="N", type=count)
+    parser.add_argument(
+        "--batch-size", metavar="N", type=count, help="the scores do not depend on it"
+    )
     parser.add_argument("--csv", metavar="FILE", type=Path, help="write each image's prediction")
     add_json(parser)
     add_device(parser)
@@ -34,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.mode and not arguments.vote and len(arguments.models) < 2:
         raise InputError("--mode has no effect without --vote or several models")
+    if arguments.csv:
+        _require_replaceable(arguments.csv)
     models = [Model.open(name, arguments.device) for name in arguments.models or [None]]
     say(f"device: {models[0].backend.description}")
     exam = Examination(models, arguments.data, arguments.batch_size)
@@ -63,17 +69,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _figures(scores: Scores, classes: tuple[str, ...]) -> dict[str, Any]:
-    columns = scores.precision, scores.recall, scores.class_f1
-    by_class = {
-        name: {"images": images}
-        | {
-            k: None if math.isnan(v) else v
-            for k, v in zip(("precision", "recall", "f1"), rest, strict=True)
-        }
-        for name, images, *rest in zip(
-            classes, scores.support.tolist(), *(c.tolist() for c in columns), strict=True
-        )
-    }
+    columns = {"precision": scores.precision, "recall": scores.recall, "f1": scores.class_f1}
+    by_class: dict[str, dict[str, float | None]] = {}
+    for index, name in enumerate(classes):
+        by_class[name] = {"images": int(scores.support[index])}
+        for key, column in columns.items():
+            by_class[name][key] = None if math.isnan(column[index]) else float(column[index])
     figures = {
         key: getattr(scores, key)
         for key in ("accuracy", "interval", "balanced_accuracy", "f1", "loss")
@@ -87,47 +88,41 @@ def _as_text(result: dict[str, Any]) -> str:
         low, high = figures["interval"]
         return f"{figures['accuracy']:.2%} (95% interval {low:.2%} to {high:.2%})"
 
+    def percent(share: float | None) -> str:
+        return "-" if share is None else f"{share:.1%}"
+
     rows = [
-        [
-            name,
-            row.pop("images"),
-            *("-" if value is None else f"{value:.1%}" for value in row.values()),
-        ]
+        [name, row["images"], percent(row["precision"]), percent(row["recall"]), percent(row["f1"])]
         for name, row in result["classes"].items()
     ]
     lines = [table(["class", "images", "precision", "recall", "F1"], rows), ""]
-    several = len(result["models"]) > 1
     for model in result["models"]:
-        lines.append(
-            printable(f"model     {model['path']}") + f": {model['accuracy']:.2%}" * several
-        )
-    lines.append(f"accuracy  {accuracy(result)} on {result['images']:,} images")
+        alone = f": {model['accuracy']:.2%}" if len(result["models"]) > 1 else ""
+        lines.append(printable(f"model     {model['path']}{alone}"))
+    lines.append(f"accuracy  {accuracy(result)} on {counted(result['images'], 'image')}")
     if f"top{TOP}" in result:
         lines.append(f"top {TOP}     {result[f'top{TOP}']:.2%}")
     if vote := result.get("vote"):
-        how = f"{vote['mode']} vote of {vote['views']} view{'s' * (vote['views'] > 1)}"
+        how = f"{vote['mode']} vote of {counted(vote['views'], 'view')}"
         lines.append(f"voted     {accuracy(vote)}, {100 * vote['gain']:+.2f} points by a {how}")
     return "\n".join(lines)
 
 
+def _require_replaceable(path: Path) -> None:
+    """A slip must not cost a table of labels or a checkpoint."""
+    require_place(path)
+    if path.exists():
+        with path.open("rb") as file:
+            start = file.read(100)
+        if start and ",".join(COLUMNS).encode() not in start:
+            raise InputError(f"{path} holds something other than predictions: choose another --csv")
+
+
 def _write_predictions(path: Path, exam: Examination, scores: Scores) -> None:
     split, classes = exam.splits[0], exam.classes
-    answers = zip(
-        split.paths or range(len(split)),
-        scores.labels,
-        scores.predictions,
-        scores.probabilities,
-        strict=True,
-    )
-    rows = [
-        [
-            image,
-            classes[label],
-            classes[answer],
-            round(float(odds[answer]), 6),
-            int(label == answer),
-        ]
-        for image, label, answer, odds in answers
-    ]
-    header = ["path" if split.paths else "index", "label", "prediction", "probability", "correct"]
-    write_csv(path, [header, *rows], "utf-8-sig")
+    rows: list[list[object]] = [["path" if split.paths else "index", *COLUMNS]]
+    for sample, image in enumerate(split.paths or range(len(split))):
+        label, answer = scores.labels[sample], scores.predictions[sample]
+        probability = round(float(scores.probabilities[sample, answer]), 6)
+        rows.append([image, classes[label], classes[answer], probability, int(label == answer)])
+    write_csv(path, rows, "utf-8-sig")

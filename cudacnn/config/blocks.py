@@ -120,7 +120,10 @@ class Expander:
         self.aliases[name] = target
 
     def _body(self, entry: Node, kind: str, given: dict[str, Node]) -> list[Node]:
-        block = self.blocks[kind].mapping(f"block `{kind}`")
+        definition = self.blocks[kind]
+        if definition is _shipped_blocks().get(kind):
+            definition = _moved(definition, entry.place)  # errors name a line that the user has
+        block = definition.mapping(f"block `{kind}`")
         for key in block.keys() - {"arguments", "layers"}:
             raise block[key].error(f"unknown key `{key}`{suggestion(key, ['arguments', 'layers'])}")
         defaults = block["arguments"].mapping("`arguments`") if "arguments" in block else {}
@@ -129,7 +132,7 @@ class Expander:
         arguments = defaults | given
         for key in (key for key, node in arguments.items() if node.value is None):
             raise entry.error(f"`{kind}` needs the argument `{key}`")
-        layers = block.get("layers", self.blocks[kind])
+        layers = block.get("layers", definition)
         return self._substitute(layers, arguments).items(f"the `layers` of `{kind}`")
 
     def _substitute(self, node: Node, arguments: dict[str, Node] | None) -> Node:
@@ -179,6 +182,14 @@ def expand(network: Node, blocks: Node | None) -> list[Flat]:
 @functools.cache
 def _shipped_blocks() -> dict[str, Node]:
     return parse(Path(__file__).with_suffix(".yaml").read_bytes(), "the shipped blocks").value
+
+
+def _moved(node: Node, place: str) -> Node:
+    if isinstance(node.value, list):
+        return Node([_moved(item, place) for item in node.value], place)
+    if isinstance(node.value, dict):
+        return Node({key: _moved(child, place) for key, child in node.value.items()}, place)
+    return Node(node.value, place, node.text)
 
 
 def _word(node: Node) -> str:

@@ -1,6 +1,8 @@
 """YAML as a tree of values that remember where they were written."""
 
+import base64
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -37,6 +39,18 @@ class Node:
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place}: {problem}")
+
+    def remove(self, unwanted: "Node") -> bool:
+        """Takes that node's key out, at any depth. Returns whether it was there."""
+        if isinstance(self.value, list):
+            return any(item.remove(unwanted) for item in self.value)
+        for key, node in self.value.items() if isinstance(self.value, dict) else ():
+            if node is unwanted:
+                del self.value[key]
+                return True
+            if node.remove(unwanted):
+                return True
+        return False
 
     def mapping(self, what: str) -> dict[str, "Node"]:
         if not isinstance(self.value, dict):
@@ -96,6 +110,8 @@ def _convert(
     if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
         raise InputError(f"{here}: tags such as `{node.tag}` are not read")
     if isinstance(node, yaml.ScalarNode):
+        if node.tag.endswith(":binary"):
+            return _file_name(node.value, here)
         return Node(node.value if node.style else _scalar(node.value), here, node.value)
     if isinstance(node, yaml.SequenceNode):
         items = [_convert(n, place(n.start_mark), place, budget, depth + 1) for n in node.value]
@@ -112,6 +128,14 @@ def _convert(
     for parent in merged.value if isinstance(merged.value, list) else [merged]:
         own = parent.mapping("what `<<` merges") | own
     return Node(own, here)
+
+
+def _file_name(encoded: str, here: str) -> Node:
+    try:
+        name = os.fsdecode(base64.b64decode(encoded))
+    except ValueError:
+        raise InputError(f"{here}: a !!binary value must be base64") from None
+    return Node(name, here, name)
 
 
 def _scalar(text: str) -> Any:

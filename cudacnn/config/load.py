@@ -1,13 +1,15 @@
 """Finds a config, applies overrides to it, and checks it."""
 
+import copy
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from cudacnn.config.blocks import expand
 from cudacnn.config.document import MOST_BYTES, Node, parse, suggestion
 from cudacnn.config.schema import Config, Override, Sections
-from cudacnn.config.validation import validate
+from cudacnn.config.validation import IdleKey, validate
 from cudacnn.errors import InputError
 from cudacnn.layers import LAYER_TYPES, NetworkError, breadth_first
 
@@ -50,6 +52,13 @@ def parse_config(
     return _build(root, name, source or name, overrides, ())
 
 
+def saved_config(text: str, name: str, source: str) -> Config:
+    """A checkpoint's. It has trained, so a key that this release finds idle is only left out."""
+    root = parse(text, name)
+    _anchor_paths(root, Path())
+    return _without_idle_keys(root, name, source, is_fault=lambda idle: False)
+
+
 def _read(path: Path) -> Node:
     try:
         with path.open("rb") as file:
@@ -74,26 +83,39 @@ def _anchored(key: str, text: str, folder: Path) -> str:
     return os.path.abspath(path) if is_path else text  # noqa: PTH100 (keeps the user's links)
 
 
-def _find(node: Node, key: str, create_at: str | None = None) -> Node | None:
-    """Follows a dotted key. Items of a list go by their `name`, or their index from 0."""
-    if not key:
-        return node
-    if create_at and node.value is None:
-        node.value = {}
-    children = node.value if isinstance(node.value, dict) else {}
-    if isinstance(node.value, list):
-        names = [_find(item, "name") for item in node.value]
-        children = {str(index): item for index, item in enumerate(node.value)}
-        children |= {str(n.text): item for n, item in zip(names, node.value, strict=True) if n}
-    for step in sorted(children, key=len, reverse=True):
+def _children(node: Node) -> dict[str, Node]:
+    """Items of a list go by their `name`, or their index from 0."""
+    if not isinstance(node.value, list):
+        return node.value if isinstance(node.value, dict) else {}
+    numbered = {str(index): item for index, item in enumerate(node.value)}
+    named = {str(name.text): item for item in node.value if (name := _find(item, "name"))}
+    return numbered | named
+
+
+def _descend(node: Node, key: str) -> tuple[Node, str]:
+    """Follows a dotted key as far as it leads. Returns that node, and the rest of the key."""
+    children = _children(node) if key else {}
+    for step in sorted(children, key=len, reverse=True):  # a name may have dots of its own
         if f"{key}.".startswith(f"{step}."):
-            return _find(children[step], key[len(step) + 1 :], create_at)
-    if not create_at:
-        return None
-    step, _, rest = key.partition(".")
-    if not isinstance(node.value, dict):
-        raise InputError(f"{create_at}: there is no `{step}` to set{suggestion(step, children)}")
-    return _find(node.value.setdefault(step, Node(None, create_at)), rest, create_at)
+            return _descend(children[step], key[len(step) + 1 :])
+    return node, key
+
+
+def _find(root: Node, key: str) -> Node | None:
+    node, rest = _descend(root, key)
+    return None if rest else node
+
+
+def _find_or_create(root: Node, key: str, place: str) -> Node:
+    node, rest = _descend(root, key)
+    for step in filter(None, rest.split(".")):
+        if node.value is None:
+            node.value = {}
+        if not isinstance(node.value, dict):
+            hint = suggestion(step, _children(node))
+            raise InputError(f"{place}: there is no `{step}` to set{hint}")
+        node = node.value.setdefault(step, Node(None, place))
+    return node
 
 
 def _parse_override(argument: str) -> Override:
@@ -107,12 +129,14 @@ def _is_path(key: str, text: str) -> bool:
     return key in PATH_KEYS and text not in ("", "null") and (key != "network" or text[0] != "[")
 
 
+def _place(override: Override) -> str:
+    return f"{override.key}={override.text[:60]}"
+
+
 def _apply(root: Node, override: Override) -> Override:
-    key, text = override.key, override.text
-    place = f"{key}={text[:60]}"
+    key, text, place = override.key, override.text, _place(override)
     given = Node(text, place, text) if _is_path(key, text) else parse(text, place, numbered=False)
-    node = _find(root, key, create_at=place)
-    assert node
+    node = _find_or_create(root, key, place)
     replaced = node.plain()
     node.value, node.place, node.text = given.value, place, given.text
     _borrow_network(root)
@@ -137,13 +161,38 @@ def _build(
     root: Node, name: str, source: str, overrides: Sequence[str], earlier: Sequence[Override]
 ) -> Config:
     _borrow_network(root)
-    applied = []
+    as_written, applied = copy.deepcopy(root), []
     for override in earlier:
         node = _find(root, override.key)
         if not node or node.plain() == override.replaced:
             applied.append(_apply(root, override))
-    applied += [_apply(root, _parse_override(argument)) for argument in overrides]
+    typed = [_apply(root, _parse_override(argument)) for argument in overrides]
 
+    def is_fault(idle: IdleKey) -> bool:
+        """An override that leaves one of the file's keys idle takes that key's place."""
+        if idle.node.place in map(_place, typed):
+            return True
+        try:
+            _checked(as_written, name, source)
+        except InputError as error:
+            return str(error) == str(idle)
+        return False
+
+    return replace(_without_idle_keys(root, name, source, is_fault), overrides=applied + typed)
+
+
+def _without_idle_keys(
+    root: Node, name: str, source: str, is_fault: Callable[[IdleKey], bool]
+) -> Config:
+    while True:
+        try:
+            return _checked(root, name, source)
+        except IdleKey as idle:
+            if is_fault(idle) or not root.remove(idle.node):
+                raise
+
+
+def _checked(root: Node, name: str, source: str) -> Config:
     keys = {key: node for key, node in root.value.items() if node.value is not None}
     known = [*Sections.model_fields, "network", "blocks"]
     for key in (key for key in root.value if key not in known):
@@ -156,11 +205,13 @@ def _build(
     layers = [validate(LAYER_TYPES[f.type], f.node, f"layer `{f.name}`") for f in flat]
     keys["network"] = Node([f.node for f in flat], network.place)
     places = dict(_places(Node(keys, root.place), ""))
-    config = Config(name, source, layers=layers, overrides=applied, places=places, **dict(sections))
+    config = Config(name, source, layers=layers, places=places, **dict(sections))
     try:
         breadth_first(layers)
     except NetworkError as error:
         raise config.network_error(error) from None
+    for key, reason in config.idle_keys().items():
+        raise IdleKey(_descend(root, key)[0], f"`{key}` has no effect {reason}")
     return config
 
 

@@ -1,5 +1,6 @@
 """The sections of a config, other than `data` and the layers."""
 
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
@@ -29,7 +30,8 @@ from cudacnn.layers.parameters import Kind
 
 Metric = Literal["accuracy", "balanced_accuracy", "f1", "loss"]
 VoteMode = Literal["soft", "logits", "hard"]
-Pair = Annotated[list[float], Field(min_length=2, max_length=2)]
+TWO = Field(min_length=2, max_length=2)
+Stretch = Annotated[float, Field(gt=-1)]
 
 
 class RandAugment(Options):
@@ -79,8 +81,13 @@ class Group(Tuning):
     start: Share | None = None
     stop: Fraction | None = None
 
+    def idle_keys(self) -> dict[str, str]:
+        return super().idle_keys() | idle(self.frozen, "on frozen parameters", "start", "stop")
+
     @model_validator(mode="after")
-    def _check_span(self) -> Self:
+    def _check_settings(self) -> Self:
+        if not self.model_fields_set - {"match", "kind"}:
+            raise ValueError("this group sets nothing, such as `lr_scale` or `frozen`")
         if self.stop is not None and self.stop <= (self.start or 0):
             raise OptionError("stop", "`stop` must come after `start`")
         return self
@@ -137,13 +144,14 @@ class TrainOptions(Options):
     def base_rate(self) -> float:
         if isinstance(self.schedule, list):
             return max(stage.lr for stage in self.schedule)
-        return self.lr if self.lr is not None else 1e-3 if self.optimizer == "adamw" else 0.02
+        usual = 1e-3 if self.optimizer == "adamw" else 0.02
+        return usual if self.lr is None else self.lr
 
 
 class View(Options):
-    shift: Pair = [0.0, 0.0]  # noqa: RUF012
+    shift: Annotated[list[float], TWO] = [0.0, 0.0]  # noqa: RUF012
     flip: bool = False
-    scale: Annotated[float, Field(gt=-1)] | Pair = 0.0
+    scale: Stretch | Annotated[list[Stretch], TWO] = 0.0
     rotate: float = 0.0
     weight: Positive = 1.0
 
@@ -185,6 +193,23 @@ class Config:
     overrides: list[Override] = field(default_factory=list)
     places: dict[str, str] = field(default_factory=dict, repr=False)  # by dotted key
 
+    def idle_keys(self) -> dict[str, str]:
+        """Those that only the whole config shows to do nothing. A default may always be stated."""
+        train, augment, usual = self.train, self.augment, TrainOptions()
+        tuned = [each for each in (*train.groups, *self.layers) if isinstance(each, Tuning)]
+        optimizers = {train.optimizer, *(each.optimizer for each in tuned)}
+        warps = augment.shift, augment.scale, augment.rotate, augment.elastic, augment.resized_crop
+        passes_edge = any(warps) or augment.randaugment or self.vote.views
+        without_adamw = train.beta2 != usual.beta2 and "adamw" not in optimizers
+        without_muon = train.muon.resolved() != usual.muon.resolved() and "muon" not in optimizers
+        nothing_to_fill = augment.fill != AugmentOptions().fill and not passes_edge
+        return (
+            idle(without_adamw, "without the optimizer adamw", "train.beta2")
+            | idle(without_muon, "without the optimizer muon", "train.muon")
+            | idle(train.min_steps and train.epochs, "beside `epochs`", "train.min_steps")
+            | idle(nothing_to_fill, "when no view passes the image's edge", "augment.fill")
+        )
+
     def resolved(self) -> dict[str, Any]:
         return {
             "data": self.data.resolved(),
@@ -199,8 +224,7 @@ class Config:
     def to_yaml(self) -> str:
         return yaml.dump(
             self.resolved(),
-            None,
-            _Dumper,
+            Dumper=_Dumper,
             sort_keys=False,
             default_flow_style=None,
             allow_unicode=True,
@@ -223,7 +247,14 @@ class _Dumper(yaml.CSafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """YAML has no way but !!binary to spell a path whose bytes are not UTF-8."""
+        if re.search("[\udc80-\udcff]", text):
+            return self.represent_binary(os.fsencode(text))
+        return self.represent_str(text)
 
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 _Dumper.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(f"{REAL.pattern}$"), list("-+.0123456789")
 )

@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from cudacnn.config.document import Node, suggestion
 from cudacnn.errors import InputError
+from cudacnn.layers.options import IdleOption
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -24,13 +25,22 @@ WANTED = {
 }
 
 
+class IdleKey(InputError):
+    """The key of `node` does nothing."""
+
+    def __init__(self, node: Node, problem: str) -> None:
+        super().__init__(node.error(problem))
+        self.node = node
+
+
 def validate(model: type[Model], node: Node, subject: str = "") -> Model:
     while True:
         try:
             return model.model_validate(node.plain())
         except ValidationError as failure:
             errors = failure.errors()
-        if not [error for error in errors if _reread(_follow(node, error)[0], error)]:
+        mended = [_reread(_follow(node, error)[0], error) for error in errors]
+        if not any(mended):
             raise _explain(model, node, errors, subject)
 
 
@@ -84,7 +94,9 @@ def _explain(
         case _:
             rule = re.sub(r"^\w+ should", "must", error["msg"]).split(" after validation")[0]
             problem = f"`{key}` {rule}, not {_shown(node)}"
-    return node.error(f"{subject}: {problem}" if subject else problem)
+    problem = f"{subject}: {problem}" if subject else problem
+    is_idle = isinstance(error.get("ctx", {}).get("error"), IdleOption)
+    return IdleKey(node, problem) if is_idle else node.error(problem)
 
 
 def _wrong_kind(node: Node, arms: list[ErrorDetails]) -> str:
@@ -105,7 +117,7 @@ def _valid_keys(model: type[BaseModel], keys: list[str]) -> list[str]:
     for key in keys:
         model = next(_models_in(model.model_fields[key].annotation))
     names = [field.alias or name for name, field in model.model_fields.items()]
-    return names + ["input", "type"] * ("inputs" in names)
+    return [*names, "input", "type"] if "inputs" in names else names
 
 
 def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:

@@ -28,9 +28,9 @@ CIFAR_PIXELS = 3 * 32 * 32
 NPZ_KEY = re.compile(rf"({'|'.join(SPLIT_SPELLINGS)})_(images|labels)|train_weights|classes")
 # What the standard library's decompressors and NumPy's header parser raise on broken bytes.
 DAMAGE = (
-    *(OSError, EOFError, ValueError, TypeError, SyntaxError, RuntimeError, OverflowError),
-    *(struct.error, zlib.error, zipfile.BadZipFile, tokenize.TokenError),
-)
+    OSError, EOFError, ValueError, TypeError, SyntaxError, RuntimeError, OverflowError,
+    struct.error, zlib.error, zipfile.BadZipFile, tokenize.TokenError,
+)  # fmt: skip
 
 Arrays = tuple[np.ndarray, Samples]  # N x D x H x W x C, and what is known of each
 Part = tuple[int, np.ndarray, np.ndarray]  # a split, its images and its labels

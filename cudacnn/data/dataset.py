@@ -3,7 +3,7 @@
 import hashlib
 import mmap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -46,7 +46,8 @@ class Split:
     labels: np.ndarray
     weights: np.ndarray | None = None  # of each sample in the loss
     paths: Sequence[str] | None = None
-    digests: np.ndarray | None = None  # uint64, of each sample's pixels before any preparation
+    # Of each sample's pixels before any preparation.
+    digests: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -54,6 +55,10 @@ class Split:
     def read(self, rows: np.ndarray) -> np.ndarray:
         """Those rows of `images`, in memory."""
         return read_rows(self.images, rows)
+
+    def spread(self, most: int) -> np.ndarray:
+        """The positions of that many samples, evenly spaced."""
+        return np.linspace(0, len(self) - 1, min(most, len(self))).astype(int)
 
     def select(self, samples: np.ndarray) -> "Split":
         """The samples that a mask or an array of positions picks."""
@@ -64,7 +69,7 @@ class Split:
             self.labels[kept],
             None if self.weights is None else self.weights[kept],
             None if self.paths is None else [self.paths[i] for i in kept],
-            None if self.digests is None else self.digests[kept],
+            self.digests[kept],
         )
 
 
@@ -77,6 +82,12 @@ class Dataset:
     test: Split | None
     fingerprint: dict[str, str]  # a digest of each split's pixels, labels, weights and order
     findings: tuple[str, ...] = ()  # for the user: skipped files, empty classes, leaks, imbalance
+
+    @property
+    def splits(self) -> dict[str, Split]:
+        """Those that it has, by name."""
+        named = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {name: split for name, split in named.items() if split}
 
 
 def read_rows(images: np.ndarray, rows: np.ndarray) -> np.ndarray:

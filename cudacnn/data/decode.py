@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from cudacnn.data.arrays import DAMAGE
 from cudacnn.data.dataset import Layout
+from cudacnn.data.folders import ARRAY_SUFFIX
 from cudacnn.data.limits import MAX_FILE_BYTES, MAX_PIXELS
 from cudacnn.data.pixels import check_pixels, conform, resize
-from cudacnn.data.samples import printable
+from cudacnn.data.samples import spelt_out
 from cudacnn.errors import InputError
 
 TIFF_MAGICS = (b"II", b"MM")
@@ -19,16 +21,30 @@ ORIENTATION_TAG = 0x0112
 
 def prepare(image: str | os.PathLike[str] | np.ndarray, preprocessing: Layout) -> np.ndarray:
     """A file, or an array of RGB or grey pixels, as training stores it: D x H x W x C."""
+    if not isinstance(image, str | os.PathLike | np.ndarray):
+        kind = type(image).__name__
+        raise InputError(f"an image must be a path or a NumPy array of pixels, not `{kind}`")
     depth, height, width, _ = preprocessing.shape
     try:
         if isinstance(image, np.ndarray):
             pixels = _as_volume(image, depth)
+        elif Path(image).suffix == ARRAY_SUFFIX:
+            pixels = _as_volume(_saved_array(Path(image)), depth)
+        elif depth > 1:
+            raise InputError(f"this model labels volumes: save each as a {ARRAY_SUFFIX} file")
         else:
             pixels = decode(Path(image))[None]
         return conform(resize(pixels, (height, width), preprocessing.fit), preprocessing)
     except InputError as error:
-        name = "the image array" if isinstance(image, np.ndarray) else printable(str(image))
+        name = "the image array" if isinstance(image, np.ndarray) else spelt_out(str(image))
         raise InputError(f"{name}: {error}") from None
+
+
+def _saved_array(path: Path) -> np.ndarray:
+    try:  # mapped, so that a header cannot claim more than the file holds
+        return np.array(np.lib.format.open_memmap(path, "r"))
+    except DAMAGE as error:
+        raise InputError(f"not a readable array ({error})") from None
 
 
 def _as_volume(pixels: np.ndarray, depth: int) -> np.ndarray:

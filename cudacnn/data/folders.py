@@ -11,9 +11,10 @@ from cudacnn.errors import InputError
 
 # OpenCV cannot read HEIC, but such a photo should be named as unreadable, not passed over.
 IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"),
-    *(".avif", ".jp2", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif"),
-)
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff",
+    ".avif", ".jp2", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif",
+)  # fmt: skip
+ARRAY_SUFFIX = ".npy"  # for labelling what no image format holds: volumes, and many channels
 LITTER = {"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "icon\r"}
 
 
@@ -27,7 +28,8 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     for path in map(Path, paths):
         try:
             if path.is_dir():
-                found += [Path(file) for file in _walk(str(path)) if is_image_name(file)]
+                files = _walk(str(path))
+                found += [Path(f) for f in files if is_image_name(f) or f.endswith(ARRAY_SUFFIX)]
             else:
                 path.stat()
                 found.append(path)

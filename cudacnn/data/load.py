@@ -15,7 +15,7 @@ from cudacnn.data.download import QUICKSTART, REMOTES, fetch
 from cudacnn.data.findings import review
 from cudacnn.data.options import DataOptions
 from cudacnn.data.photos import Request
-from cudacnn.data.samples import SPLITS, TEST, TRAIN, printable
+from cudacnn.data.samples import SPLITS, TEST, TRAIN, spelt_out
 from cudacnn.data.sources import Source, Stored, open_source, store
 from cudacnn.data.statistics import normalisation
 from cudacnn.errors import InputError
@@ -61,6 +61,9 @@ def load_test_split(
     options: DataOptions, preprocessing: Preprocessing, classes: Sequence[str]
 ) -> tuple[Split, Findings]:
     """The test split of the data that a model was trained on, as that model must see it."""
+    if options.path and not Path(options.path).exists():
+        cure = "name the images to score with --data"
+        raise InputError(f"{options.path}, which the model was trained on, is gone; {cure}")
     source = _open(options)
     stored, _, findings = _store_and_carve(source, options)
     testing = stored.samples.splits == TEST
@@ -117,7 +120,7 @@ def _store_and_carve(
     labels = label_indices(stored.samples, classes)
     samples = replace(stored.samples, splits=carve(stored.samples, labels, stored.digests, options))
     findings = *samples.findings, *review(samples, labels, classes, stored.digests, options)
-    return replace(stored, samples=samples), classes, tuple(map(printable, findings))
+    return replace(stored, samples=samples), classes, tuple(map(spelt_out, findings))
 
 
 def _prepared(
@@ -127,7 +130,7 @@ def _prepared(
     request = Request((height, width), preprocessing.fit, channels, preprocessing.layout)
     stored = store(source, request)
     split = _split(stored, classes, stored.samples.splits[0])
-    return replace(split, weights=None), tuple(map(printable, stored.samples.findings))
+    return replace(split, weights=None), tuple(map(spelt_out, stored.samples.findings))
 
 
 def _split(stored: Stored, classes: Sequence[str], split: int) -> Split:

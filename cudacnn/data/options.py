@@ -6,10 +6,9 @@ from pydantic import Field, PositiveFloat, field_validator
 
 from cudacnn.data.dataset import Fit
 from cudacnn.data.limits import MAX_SIDE
-from cudacnn.layers.options import Options
+from cudacnn.layers.options import Options, Share
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
-Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Normalize(Options):

@@ -19,7 +19,7 @@ from cudacnn.data.dataset import Fit, Layout, digest_of, read_rows
 from cudacnn.data.decode import decode
 from cudacnn.data.limits import MAX_UNRESIZED_PIXELS
 from cudacnn.data.pixels import conform, resize, storage_for
-from cudacnn.data.samples import printable
+from cudacnn.data.samples import spelt_out
 from cudacnn.errors import InputError
 
 DECODER_VERSION = 1  # raise it when a file would decode to other pixels, or RECORD changes
@@ -55,13 +55,15 @@ def load_photos(source: Path, paths: Sequence[str], request: Request) -> Photos:
     stamps = np.fromiter(map(_stamp, paths), np.uint64, len(paths))
     key = repr((DECODER_VERSION, source.resolve(), request))
     with locked_entry("photos", hashlib.sha256(key.encode()).hexdigest()[:24]) as entry:
-        old = _open(entry)
-        if old is None or not _is_current(old, paths, stamps):
-            evict_unused("photos")
-            _build(entry, paths, stamps, request, old)
+        try:
             old = _open(entry)
-        assert old is not None
-        return old
+        except (FileNotFoundError, ValueError, EOFError, BadZipFile):
+            old = None
+        if old and _is_current(old, paths, stamps):
+            return old
+        evict_unused("photos")
+        _build(entry, paths, stamps, request, old)
+        return _open(entry)
 
 
 def _stamp(path: str) -> int:
@@ -74,15 +76,12 @@ def _stamp(path: str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(state).encode(), digest_size=8).digest())
 
 
-def _open(entry: Path) -> Photos | None:
-    try:
-        with np.load(entry / "index.npz") as index:
-            layout = Layout.model_validate_json(index["layout"].item())
-            records = index["records"]
-            problems = dict(zip(index["skipped"].tolist(), index["why"].tolist(), strict=True))
-        images = np.memmap(entry / "pixels", layout.dtype, "r", shape=(len(records), *layout.shape))
-    except (FileNotFoundError, ValueError, EOFError, BadZipFile):
-        return None
+def _open(entry: Path) -> Photos:
+    with np.load(entry / "index.npz") as index:
+        layout = Layout.model_validate_json(index["layout"].item())
+        records = index["records"]
+        problems = dict(zip(index["skipped"].tolist(), index["why"].tolist(), strict=True))
+    images = np.memmap(entry / "pixels", layout.dtype, "r", shape=(len(records), *layout.shape))
     return Photos(images, layout, records, problems)
 
 
@@ -118,7 +117,7 @@ def _build(
             return str(error)
         height, width, _ = pixels.shape
         if request.size is None and height * width > MAX_UNRESIZED_PIXELS:
-            raise InputError(f"{printable(paths[at])} is {width}x{height}. {SET_SIZE}")
+            raise InputError(f"{spelt_out(paths[at])} is {width}x{height}. {SET_SIZE}")
         digest = digest_of(pixels)
         pixels = resize(pixels, request.size, request.fit) if request.size else pixels
         extremes = pixels.min(), pixels.max()
@@ -175,12 +174,12 @@ def _spool(
             pixels, records[at] = result
             sizes.setdefault(pixels.shape[:2], paths[at])
             if len(sizes) > 1:
-                both = " and ".join(f"{printable(p)} is {w}x{h}" for (h, w), p in sizes.items())
+                both = " and ".join(f"{spelt_out(p)} is {w}x{h}" for (h, w), p in sizes.items())
                 raise InputError(f"the photos differ in size: {both}. {SET_SIZE}")
             spool.write(pixels.data)
     if not sizes:
         raise InputError(
-            f"none of the {len(paths):,} photos can be read; {printable(paths[0])}: {problems[0]}"
+            f"none of the {len(paths):,} photos can be read; {spelt_out(paths[0])}: {problems[0]}"
         )
     return next(iter(sizes)), np.delete(records, list(problems)), problems
 

@@ -31,11 +31,11 @@ class Samples:
         return replace(self, **{name: column[kept] for name, column in columns.items()})
 
 
-def printable(text: str) -> str:
+def spelt_out(text: str) -> str:
     """Spells out the bytes of a file name that is not UTF-8."""
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def class_name(text: str) -> str:
     """One spelling on every system: macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", printable(text)).strip()
+    return unicodedata.normalize("NFC", spelt_out(text)).strip()

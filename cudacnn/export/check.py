@@ -22,7 +22,7 @@ def real_images(model: Model) -> np.ndarray:
     if not options.path and options.dataset in REMOTES and not folder_of(options.dataset).is_dir():
         raise Failure(f"{options.dataset} is not on this machine")
     split = load_dataset(options).train
-    chosen = np.linspace(0, len(split) - 1, min(REAL_IMAGES, len(split))).astype(int)
+    chosen = split.spread(REAL_IMAGES)
     return np.stack([prepare(each, model.preprocessing) for each in split.read(split.rows[chosen])])
 
 

@@ -34,9 +34,6 @@ class Diagram:
 
 
 def draw(network: Network, listed: Sequence[Layer]) -> Diagram:
-    counts = Counter[str]()
-    for name, parameter in network.parameters.items():
-        counts[name.rpartition(".")[0]] += parameter.count
     unread = Counter(name for layer in listed for name in set(layer.inputs))
     stops = {DATA: Stop(DATA, "images", "", describe(network.shape), 0, 0, 0, [])}
     live = {DATA: 0}
@@ -48,9 +45,9 @@ def draw(network: Network, listed: Sequence[Layer]) -> Diagram:
         axes = 3 if network.shapes[layer.inputs[0]][0] > 1 else 2
         words = type(layer).__name__, _detail(layer, axes), describe(network.shapes[name])
         inputs = [stops[source] for source in layer.inputs]
-        stops[name] = Stop(name, *words, counts[name], row, track, inputs)
+        stops[name] = Stop(name, *words, network.counts[name], row, track, inputs)
     rows = len(stops)
-    half = -(-rows // 2)
+    half = (rows + 1) // 2
     panels = [range(rows)] if rows <= ROWS_IN_ONE_PANEL else [range(half), range(half, rows)]
     return Diagram([*stops.values()], panels, 1 + max(stop.track for stop in stops.values()))
 

@@ -10,11 +10,11 @@ import numpy as np
 from cudacnn.console import printable, quantity
 from cudacnn.data import Dataset, Split
 from cudacnn.files import replace_file
+from cudacnn.history import Row
 from cudacnn.metrics import Scores
 from cudacnn.model import Model
 from cudacnn.report import charts, diagram, pictures
 from cudacnn.report.evidence import Evidence
-from cudacnn.training.diagnosis import Row
 
 MISTAKES, PAIRS = 12, 10
 LABELLED_CLASSES = 20  # past this, a confusion matrix has no room for names and counts

@@ -42,7 +42,7 @@ def view_and_heat(
 def first_filters(network: Network, arrays: Mapping[str, np.ndarray]) -> Filters | None:
     """Those of the first layer with weights, unless they have no shape that could be drawn."""
     first = next(each for each in network.parameters.values() if each.kind == "weight")
-    layer = next(each for each in network.layers if each.name == first.name.rpartition(".")[0])
+    layer = next(each for each in network.layers if each.name == first.layer)
     outputs, positions, inputs, taps = first.factors
     if positions > 1 or (taps == 1 and inputs != 3):
         return None

@@ -5,6 +5,7 @@ any number of ranks, and after a resume.
 """
 
 import functools
+import math
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Batches:
         self.options, self.split, self.frame = config.train, dataset.train, frame
         self.timetable, self.rank, self.ranks = timetable, rank, ranks
         self.passes = config.train.accumulate  # a step
-        self.size = -(-timetable.batch // (self.passes * ranks))  # of one pass on one rank
+        self.size = math.ceil(timetable.batch / (self.passes * ranks))  # of one pass on one rank
         self.weights = _sample_weights(config, dataset)
         self._epoch = functools.lru_cache(1)(self._draw_epoch)
 
@@ -44,7 +45,8 @@ class Batches:
         first, end = self.timetable.bounds[numbers], self.timetable.bounds[numbers + 1]
         turn = np.tile(np.arange(self.passes), len(steps))
         piece, pieces = turn * self.ranks + self.rank, self.passes * self.ranks
-        start, stop = (first - (-(end - first) * edge // pieces) for edge in (piece, piece + 1))
+        edges = np.ceil((end - first) * np.stack([piece, piece + 1]) / pieces)
+        start, stop = first + edges.astype(int)
         positions = start[:, None] + np.arange(self.size)
         live = positions < stop[:, None]
         positions = np.where(live, positions, np.minimum(start, end - 1)[:, None])
@@ -58,10 +60,8 @@ class Batches:
         taken = epoch * self.timetable.steps + numbers
         headers = np.zeros((len(numbers), 1), records.STEP)
         headers["live"][:, 0], headers["batch"][:, 0] = live.sum(1), numbers
-        headers["keep"][:, 0], headers["average"][:, 0] = (
-            turn > 0,
-            self.timetable.average_shares(taken),
-        )
+        headers["keep"][:, 0] = turn > 0
+        headers["average"][:, 0] = self.timetable.average_shares(taken)
         rates = self.timetable.rates(taken)
         return headers, targets.reshape(live.shape), views.reshape(*live.shape, -1), rates
 
@@ -76,16 +76,13 @@ class Batches:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The views there, the two samples in each, and how much of it is the second."""
         samples, mix_draws = self._epoch(epoch)
-        views, partners, shares = (
-            [self._views(epoch, positions)],
-            positions,
-            np.zeros(len(positions)),
-        )
+        views = [self._views(epoch, positions)]
+        partners, shares = positions, np.zeros(len(positions))
         if self.frame.augment.mixes:
             partners = (positions + 1) % len(samples)
             views.append(self._views(epoch, partners))
             shares = mix_in(self.frame, views[0]["key"], views[1], mix_draws[positions])
-        return np.stack(views, 1), samples.take(np.stack([positions, partners], 1)), shares
+        return np.stack(views, 1), samples[np.stack([positions, partners], 1)], shares
 
     def _draw_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The sample at each position, and its draws for mixup and CutMix."""
@@ -98,16 +95,14 @@ class Batches:
         if not augment.mixes:
             return samples, np.zeros(0)
         alphas = [augment.mixup or 1, augment.cutmix or 1]
-        return samples, np.random.default_rng([options.seed, epoch]).beta(
-            alphas, alphas, (len(labels), 2)
-        )
+        rng = np.random.default_rng([options.seed, epoch])
+        return samples, rng.beta(alphas, alphas, (len(labels), 2))
 
     def _views(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         seed, samples, flips = self.options.seed, self._epoch(epoch)[0][positions], None
         if self.frame.augment.flip == "alternating":
-            flips = (Dice(random.derive(seed, FLIPS, samples)).unit("flip", 3) < 0.5) ^ bool(
-                epoch % 2
-            )
+            flips_first = Dice(random.derive(seed, FLIPS, samples)).unit("flip", 3) < 0.5
+            flips = ~flips_first if epoch % 2 else flips_first
         views = draw_views(self.frame, random.derive(seed, KEYS, epoch, positions), flips)
         views["image"] = self.split.rows[samples]
         return views

@@ -27,7 +27,7 @@ def accepted_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
         if old.get(key) != new.get(key)
     }
     record = checkpoint.record
-    fixed = FIXED + FIXED_FOR_SDCA * ("sdca" in record.optimizers.values())
+    fixed = FIXED + FIXED_FOR_SDCA if "sdca" in record.optimizers.values() else FIXED
     for key, change in changes.items():
         reshapes = key.startswith("network") and key.split(".")[-1] not in FREE_IN_A_LAYER
         if reshapes or key.startswith(fixed):

@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from cudacnn.config import Config
+from cudacnn.history import Row
 from cudacnn.layers.base import Activated
-
-Row = dict[str, int | float]
 
 
 def epoch_line(row: Row, epochs: int, is_best: bool) -> str:
@@ -21,7 +20,9 @@ def epoch_line(row: Row, epochs: int, is_best: bool) -> str:
     if "val_vote_accuracy" in row:
         parts.append(f"voted {row['val_vote_accuracy']:7.2%}")
     parts += [f"lr {row['lr']:.2e}", f"{row['seconds']:.2f} s"]
-    return "  ".join(parts + ["best"] * is_best)
+    if is_best:
+        parts.append("best")
+    return "  ".join(parts)
 
 
 def divergence_cause(config: Config, steps_taken: int) -> str:

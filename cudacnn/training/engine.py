@@ -1,5 +1,6 @@
 """A config's plan on a device: what fits, what is loaded, and the queue of steps."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,12 +10,13 @@ import numpy as np
 from cudacnn.config import Config
 from cudacnn.console import quantity
 from cudacnn.data import Dataset
+from cudacnn.devices import USABLE
 from cudacnn.evaluator import Evaluator, even_batch
 from cudacnn.images import Resident, Streamed
 from cudacnn.kernels.backend import Backend, TooLarge
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.ops import Program
-from cudacnn.layers.plan import State, StepOptions, TrainingPlan
+from cudacnn.layers.plan import Phase, State, StepOptions, TrainingPlan
 from cudacnn.team import SOLO, Solo
 from cudacnn.training.batches import Batches
 from cudacnn.training.timetable import Timetable
@@ -23,7 +25,6 @@ from cudacnn.views import Frame, build_network
 LONGEST_BURST = 64  # steps that the host queues at once
 BURST_IMAGES = 16_384
 BURST_BYTES = 64 << 20  # of streamed images
-USABLE = 0.9  # of the free memory
 HOST_COPIES = 5  # of a checkpoint's tensors: those we start from, and four on the way to the disk
 
 
@@ -51,7 +52,7 @@ class Engine:
             self.network, narrow, timetable.learners, bool(train.average), timetable.steps
         )
 
-        size, views = self.batches.size, 1 + config.augment.mixes
+        size, views = self.batches.size, 2 if config.augment.mixes else 1
         a_step = size * train.accumulate * views
         room = min(BURST_IMAGES, BURST_BYTES // images[0].nbytes) if streams else BURST_IMAGES
         self.longest_burst = max(min(LONGEST_BURST, room // a_step), 1)
@@ -75,11 +76,15 @@ class Engine:
         ]
         self.evaluator = None
         if validation := dataset.validation:
-            batch = even_batch(-(-len(validation) // team.size), size)
+            batch = even_batch(math.ceil(len(validation) / team.size), size)
             shared = not streams and validation.images is images
             store = self.store if shared else Streamed(validation.images, batch)
             self.evaluator = Evaluator(self.state, self.frame, store, batch)
             self.programs += self.evaluator.programs
+
+    @property
+    def last_phase(self) -> Phase:
+        return self.phases[self.timetable.phase_starts[-1]]
 
     def load(self, backend: Backend, arrays: dict[str, np.ndarray]) -> None:
         self.backend, self._half = backend, 0
@@ -149,9 +154,8 @@ class Engine:
         names = [name for name, p in self.network.parameters.items() if p.kind == "statistic"]
         tensors = [w.full[name] for w in (self.state.trained, self.state.tested) for name in names]
         reads = [self.backend.read(tensor) for tensor in tensors]
-        for tensor, array in zip(
-            tensors, self.team.broadcast([read() for read in reads]), strict=True
-        ):
+        arrays = self.team.broadcast([read() for read in reads])
+        for tensor, array in zip(tensors, arrays, strict=True):
             self.backend.write(tensor, array)
 
 
@@ -161,7 +165,9 @@ def fitting_engine(config: Config, dataset: Dataset, backend: Backend, team: Sol
     room = min(team.gather(USABLE * backend.free_bytes() / (team.local_size if on_cpu else 1)))
 
     wish, refusals = config.data.stream, list[str]()
-    choices = [wish] if wish is not None else [True] if on_cpu else [False, True]
+    choices = [True] if on_cpu else [False, True]
+    if wish is not None:
+        choices = [wish]
 
     def planned(accumulate: int) -> tuple[Engine, float]:
         """The first way to hold the images that fits, or else the smallest; and its bytes."""

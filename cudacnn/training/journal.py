@@ -8,7 +8,8 @@ from typing import Any
 from cudacnn import runs
 from cudacnn.console import printable, say
 from cudacnn.errors import Failure
-from cudacnn.training.diagnosis import Row, epoch_line
+from cudacnn.history import Row
+from cudacnn.training.diagnosis import epoch_line
 
 
 class Journal:

@@ -9,7 +9,7 @@ from cudacnn import runs
 from cudacnn.checkpoint import Checkpoint, read_checkpoint
 from cudacnn.config import Config, load_config, parse_config
 from cudacnn.errors import InputError
-from cudacnn.training.trainer import best_row
+from cudacnn.history import best_row
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _config(
     if name and Path(name).resolve() != (home / runs.CONFIG).resolve():
         return load_config(name, overrides, origin.overrides)
     if checkpoint and not name:
-        config = parse_config(checkpoint.record.config, origin.name, overrides, origin.source)
+        config = parse_config(checkpoint.config.to_yaml(), origin.name, overrides, origin.source)
     else:
         config = load_config(home / runs.CONFIG, overrides)
     applied = origin.overrides + config.overrides

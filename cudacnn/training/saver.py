@@ -12,6 +12,7 @@ from cudacnn import runs
 from cudacnn.checkpoint import Record, encode
 from cudacnn.errors import Failure
 from cudacnn.files import replace_file, write_csv
+from cudacnn.history import Row
 
 
 class NotFinite(Failure):
@@ -38,7 +39,9 @@ class Saver:
         """Raises what went wrong with an earlier save."""
         self._check()
         with self._lock:
-            self._waiting |= dict.fromkeys([runs.BEST] * is_best + [runs.LAST], snapshot)
+            self._waiting[runs.LAST] = snapshot
+            if is_best:
+                self._waiting[runs.BEST] = snapshot
         self._job = self._thread.submit(self._write, self._job)
 
     def close(self) -> None:
@@ -67,10 +70,9 @@ class Saver:
             write_metrics(self.folder, waiting[runs.LAST].record.progress.history)
 
 
-def write_metrics(folder: Path, history: list[dict[str, int | float]]) -> None:
+def write_metrics(folder: Path, history: list[Row]) -> None:
     """Always whole, from the checkpoint's history, so no stop can double or drop a row."""
     columns = list(dict.fromkeys(key for row in history for key in row))
     if history:
-        write_csv(
-            folder / runs.METRICS, [columns, *([row.get(c) for c in columns] for row in history)]
-        )
+        rows = [[row.get(column) for column in columns] for row in history]
+        write_csv(folder / runs.METRICS, [columns, *rows])

@@ -10,10 +10,12 @@ import numpy as np
 from cudacnn import runs
 from cudacnn.checkpoint import HELD_OUT, SEEN, Checkpoint, Progress, Record, read_checkpoint
 from cudacnn.config import Config
+from cudacnn.console import counted
 from cudacnn.data import Dataset, load_dataset
 from cudacnn.devices import open_device
 from cudacnn.errors import Failure, InputError, Stopped
 from cudacnn.files import replace_file
+from cudacnn.history import best_row
 from cudacnn.model import Model
 from cudacnn.pretrained import Pretrained, load_pretrained
 from cudacnn.signals import Interrupt, on_stop_signal
@@ -23,7 +25,7 @@ from cudacnn.training.engine import Engine, fitting_engine
 from cudacnn.training.journal import Journal
 from cudacnn.training.saver import NotFinite, Saver, Snapshot, write_metrics
 from cudacnn.training.starting import starting_arrays, with_normalisation
-from cudacnn.training.trainer import Trainer, best_row
+from cudacnn.training.trainer import Trainer
 
 
 class Diverged(Failure):
@@ -113,11 +115,11 @@ class Session:
         note(f"data: {counts} images in {len(dataset.classes)} classes")
         for finding in dataset.findings:
             note(finding)
-        plan = f"{timetable.epochs} epochs of {timetable.steps} steps"
+        plan = f"{counted(timetable.epochs, 'epoch')} of {counted(timetable.steps, 'step')}"
         note(f"run: {self.folder}, {engine.network.parameter_count:,} parameters, {plan}")
         if self.pretrained:
             given = self.pretrained.fitted(self.config, engine.network, dataset.classes)
-            fresh = [n.rpartition(".")[0] for n in engine.network.parameters if n not in given]
+            fresh = [p.layer for p in engine.network.parameters.values() if p.name not in given]
             new_layers = ", ".join(dict.fromkeys(fresh)) or "none"
             note(f"weights: {self.config.train.weights}; new layers: {new_layers}")
         for change in self.changes:
@@ -153,8 +155,8 @@ class Session:
             raise self._diverged(engine) from None
         if number := trainer.agreed_signal():
             raise self._stopped(number)
-        if trainer.out_of_patience:
-            reason = f"{train.patience} epochs brought no better {train.metric}"
+        if train.patience and trainer.out_of_patience:
+            reason = f"{counted(train.patience, 'epoch')} brought no better {train.metric}"
             self.journal.note(f"stopping early: {reason}; a larger train.patience goes on")
 
     def _is_last(self, checkpoint: Checkpoint) -> bool:
@@ -184,9 +186,11 @@ class Session:
         )
 
     def _stopped(self, number: int) -> Stopped:
-        words = ["mpiexec", "-n", str(self.team.size)] * (self.team.size > 1)
-        words += ["cudacnn", "train", "--resume", str(self.folder.absolute() / runs.LAST)]
-        words += ["--device", self.device] * (self.device != "auto")
+        words = ["cudacnn", "train", "--resume", str(self.folder.absolute() / runs.LAST)]
+        if self.team.size > 1:
+            words = ["mpiexec", "-n", str(self.team.size), *words]
+        if self.device != "auto":
+            words += ["--device", self.device]
         where = self.progress.position
         return Stopped(number, f"stopped and saved {where}. To go on: {shlex.join(words)}")
 

@@ -1,5 +1,6 @@
 """What a new run starts from: drawn or pretrained weights, and the digests of its images."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -32,7 +33,7 @@ def starting_arrays(
 ) -> dict[str, np.ndarray]:
     def sample() -> np.ndarray:
         count = len(dataset.train)
-        stride = -(-count * dataset.train.images[0].size // SAMPLE_VALUES)
+        stride = math.ceil(count * dataset.train.images[0].size / SAMPLE_VALUES)
         return normalised(dataset, np.arange(0, count, stride))
 
     given = pretrained.fitted(config, network, dataset.classes) if pretrained else {}
@@ -43,4 +44,4 @@ def starting_arrays(
 
 
 def _digests(split: Split | None) -> np.ndarray:
-    return split.digests if split and split.digests is not None else np.zeros(0, np.uint64)
+    return split.digests if split else np.zeros(0, np.uint64)

@@ -39,7 +39,7 @@ def step_seconds(engine: Engine, repeats: int) -> float:
 
 def kernel_timings(engine: Engine) -> list[Timing]:
     """Call it after `step_seconds`, which fills the queue's first row."""
-    *_, phase = engine.phases.values()
+    phase = engine.last_phase
     engine.backend.write(engine.plan.cursor, np.zeros(1, np.int32))
     programs = filter(None, (phase.step, phase.update))
     return [timing for program in programs for timing in engine.backend.profile(program)]

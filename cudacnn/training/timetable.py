@@ -2,7 +2,9 @@
 
 import fnmatch
 import itertools
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,6 @@ from cudacnn.layers.parameters import Parameter
 from cudacnn.layers.plan import Learner
 
 USUAL_EPOCHS = 10
-GROUP_KEYS = {*Tuning.model_fields, "start", "stop"}
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Timetable:
     def _default_epochs(self) -> int:
         schedule = self.options.schedule
         usual = sum(s.epochs for s in schedule) if isinstance(schedule, list) else USUAL_EPOCHS
-        return max(usual, -(-self.options.min_steps // self.steps))
+        return max(usual, math.ceil(self.options.min_steps / self.steps))
 
     def _enrol(self, config: Config, parameter: Parameter) -> None:
         """Groups overrule the `train` section, and a layer has the last word."""
@@ -62,15 +63,13 @@ class Timetable:
         own = {key: getattr(parameter.tuning, key) for key in Tuning.model_fields}
         if parameter.kind == "bias":
             own["weight_decay"] = None
-        layers = [dict(group) for group in train.groups if _matches(group, parameter)] + [own]
-        chosen = {
-            k: v for keys in layers for k, v in keys.items() if k in GROUP_KEYS and v is not None
-        }
+        chosen: dict[str, Any] = {}
+        for settings in (*(dict(g) for g in train.groups if _matches(g, parameter)), own):
+            chosen |= {key: value for key, value in settings.items() if value is not None}
         if chosen.get("frozen"):
             return
-        start, stop = (
-            round(chosen.get(*default) * self.total) for default in (("start", 0), ("stop", 1))
-        )
+        start = round(chosen.get("start", 0) * self.total)
+        stop = round(chosen.get("stop", 1) * self.total)
         self._spans[parameter.name] = range(start, stop)
         if parameter.kind == "statistic":
             return
@@ -78,7 +77,7 @@ class Timetable:
         if optimizer == "muon" and not (parameter.is_matrix and parameter.kind == "weight"):
             optimizer = "nesterov"
         decays = parameter.kind == "weight" or optimizer == "sdca"
-        decay = chosen.get("weight_decay", train.weight_decay * decays)
+        decay = chosen.get("weight_decay", train.weight_decay if decays else 0.0)
         if optimizer == "sdca" and not decay:
             raise config.error("train.optimizer", f"`sdca` needs a decay for `{parameter.name}`")
         rate = chosen.get("lr", train.base_rate) * chosen.get("lr_scale", 1)
@@ -135,7 +134,7 @@ class Timetable:
 
 def _matches(group: Group, parameter: Parameter) -> bool:
     patterns = [group.match] if isinstance(group.match, str) else group.match
-    names = parameter.name, parameter.name.rpartition(".")[0]
+    names = parameter.name, parameter.layer
     named = any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)
     return named and group.kind in (None, parameter.kind)
 

@@ -4,16 +4,17 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from cudacnn.checkpoint import Progress
 from cudacnn.config import Config
-from cudacnn.config.schema import Metric
 from cudacnn.console import progress_bar
 from cudacnn.data import Split
+from cudacnn.evaluator import Evaluator
+from cudacnn.history import Row, best_row
 from cudacnn.metrics import Scores
-from cudacnn.training.diagnosis import Row
 from cudacnn.training.engine import Burst, Engine
 from cudacnn.training.saver import NotFinite
 from cudacnn.voting import Ballot, Tally
@@ -25,11 +26,13 @@ class Interrupted(Exception):
     pass
 
 
-def best_row(history: list[Row], metric: Metric) -> Row | None:
-    """Ties go to the lower loss."""
-    sign = -1 if metric == "loss" else 1
-    scored = [row for row in history if "val_loss" in row]
-    return max(scored, key=lambda r: (sign * r[f"val_{metric}"], -r["val_loss"]), default=None)
+class Lap(NamedTuple):
+    """What one rank tells the others after a burst. All go by rank 0's clock."""
+
+    results: np.ndarray
+    signal: int
+    seconds: float
+    unsaved_seconds: float
 
 
 class Trainer:
@@ -56,9 +59,9 @@ class Trainer:
     def out_of_patience(self) -> bool:
         train = self.config.train
         best = best_row(self.progress.history, train.metric)
-        return bool(
-            best and train.patience and self.progress.epoch - best["epoch"] >= train.patience
-        )
+        if not (best and train.patience):
+            return False
+        return self.progress.epoch - best["epoch"] >= train.patience
 
     def ask_to_stop(self, signal: int) -> None:
         self._own_signal = signal
@@ -107,24 +110,22 @@ class Trainer:
 
     def _settle(self, burst: Burst) -> None:
         progress, results = self.progress, burst.results()
-        own = results, self._own_signal, self._tick(), self._ticked_at - self._saved_at
-        everyone, signals, (seconds, *_), (unsaved_seconds, *_) = zip(
-            *self.team.gather(own), strict=True
-        )
+        own = Lap(results, self._own_signal, self._tick(), self._ticked_at - self._saved_at)
+        laps: list[Lap] = self.team.gather(own)
+        totals = np.sum([lap.results for lap in laps], 0)
         sizes = np.diff(self.engine.timetable.bounds[burst.steps.start : burst.steps.stop + 1])
-        for (loss, right), size in zip(np.sum(everyone, 0).tolist(), sizes.tolist(), strict=True):
+        for (loss, right), size in zip(totals.tolist(), sizes.tolist(), strict=True):
             if not math.isfinite(loss):
                 raise NotFinite
             progress.loss_sum += loss * size
             progress.right += right
             progress.step += 1
         progress.feed_seconds += burst.feed_seconds
-        self._stop_signal = max(signals)
-        self._save_is_due = unsaved_seconds >= self.config.train.save_every
-        affordable = int(len(burst.steps) * BURST_SECONDS / max(seconds, 1e-6))
-        self._burst_length = max(
-            min(affordable, 2 * self._burst_length, self.engine.longest_burst), 1
-        )
+        self._stop_signal = max(lap.signal for lap in laps)
+        self._save_is_due = laps[0].unsaved_seconds >= self.config.train.save_every
+        affordable = int(len(burst.steps) * BURST_SECONDS / max(laps[0].seconds, 1e-6))
+        longest = min(2 * self._burst_length, self.engine.longest_burst)
+        self._burst_length = max(min(affordable, longest), 1)
 
     def _finish_epoch(self) -> Row:
         progress, timetable = self.progress, self.engine.timetable
@@ -134,12 +135,12 @@ class Trainer:
             "train_loss": progress.loss_sum / timetable.images,
             "train_accuracy": progress.right / timetable.images,
         }
-        if self.validation:
-            scores, vote = self._validate(self.validation, vote=False), self.config.vote
+        if (split := self.validation) and (evaluator := self.engine.evaluator):
+            scores, every = self._validate(evaluator, split, vote=False), self.config.vote.every
             for metric in "loss", "accuracy", "balanced_accuracy", "f1":
                 row[f"val_{metric}"] = getattr(scores, metric)
-            if vote.every and row["epoch"] % vote.every == 0:
-                row["val_vote_accuracy"] = self._validate(self.validation, vote=True).accuracy
+            if every and row["epoch"] % every == 0:
+                row["val_vote_accuracy"] = self._validate(evaluator, split, vote=True).accuracy
         self._tick()
         row |= {
             "seconds": round(progress.seconds, 3),
@@ -150,18 +151,17 @@ class Trainer:
         progress.loss_sum = progress.right = progress.seconds = progress.feed_seconds = 0.0
         return row
 
-    def _validate(self, split: Split, vote: bool) -> Scores:
+    def _validate(self, evaluator: Evaluator, split: Split, vote: bool) -> Scores:
         def unless_stopping(images: int) -> None:
             if self._own_signal:
                 raise Interrupted
 
         engine, options, tally = self.engine, self.config.vote, None
-        assert engine.evaluator
         engine.share_statistics()
         rows = np.array_split(split.rows, self.team.size)[self.team.rank]
         ballot = Ballot.of(engine.frame, options if vote else None)
         with contextlib.suppress(Interrupted):
-            tally = engine.evaluator.tally(rows, ballot, unless_stopping)
+            tally = evaluator.tally(rows, ballot, unless_stopping)
         tallies = self.team.gather(tally)
         if self.agreed_signal():
             raise Interrupted

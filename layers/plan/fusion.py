@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from typing import Any
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
@@ -33,7 +34,7 @@ def fuse(program: ops.Program, needs_gradient: Collection[Tensor]) -> list[ops.O
     return _with_moments(fused)
 
 
-def _stages(op: ops.Op) -> dict[str, object]:
+def _stages(op: ops.Op) -> dict[str, Any]:
     values = {stage: getattr(op, stage, None) for stage in STAGES}
     if isinstance(op, ops.Conv):
         values["shift"] = op.bias
@@ -65,7 +66,7 @@ def _chain(
     )
     if not _in_order(earlier.keys() - ({"function"} if commutes else set()), later):
         return []
-    merged = replace(first, y=second.y, winners=first.winners or second.winners, **later)  # type: ignore[arg-type]
+    merged = replace(first, y=second.y, winners=first.winners or second.winners, **later)
     return [merged] if merged.function.monotonic or not merged.pooling else []
 
 
@@ -101,25 +102,25 @@ def _into_conv(conv: ops.Conv, second: ops.Pointwise, needs_gradient: bool) -> l
         scaled, later["shift"] = conv.bias.like(conv.bias.name), conv.bias.like(conv.bias.name)
         before = [
             ops.Merge(conv.bias, second.scale, scaled, "product"),
-            ops.Merge(scaled, second.shift, later["shift"]),  # type: ignore[arg-type]
+            ops.Merge(scaled, second.shift, later["shift"]),
         ]
     elif not _in_order(earlier, later):
         return []
     later["bias"] = later.pop("shift", conv.bias)
-    return [*before, replace(conv, y=second.y, **later)]  # type: ignore[arg-type]
+    return [*before, replace(conv, y=second.y, **later)]
 
 
 def _with_moments(program: list[ops.Op]) -> list[ops.Op]:
     """Has each batch norm's moments summed by whatever writes its input."""
     fused: list[ops.Op] = []
-    written_in: dict[Tensor, int] = {}
+    written_in: dict[Tensor, tuple[int, ops.Conv | ops.Pointwise]] = {}
     for op in program:
         if isinstance(op, ops.Statistics) and op.x in written_in:
-            index = written_in.pop(op.x)
-            fused[index] = replace(fused[index], statistics=op)  # type: ignore[call-arg]
+            index, writer = written_in.pop(op.x)
+            fused[index] = replace(writer, statistics=op)
             continue
         if isinstance(op, ops.Conv | ops.Pointwise):
-            written_in[op.y] = len(fused)
+            written_in[op.y] = len(fused), op
         fused.append(op)
     return fused
 

@@ -39,9 +39,9 @@ class Backward:
                 self._differentiate(op, dy)
 
     def _fresh(self, x: Tensor | None) -> Tensor | None:
-        return (
-            x.like(f"{x.name}:gradient", Real.WORKING) if x in self.needs_gradient and x else None
-        )
+        if not (x and x in self.needs_gradient):
+            return None
+        return x.like(f"{x.name}:gradient", Real.WORKING)
 
     def _add(self, x: Tensor | None, share: Tensor | None) -> None:
         """One reader's share of the gradient of x."""
@@ -149,11 +149,9 @@ class Backward:
         for source, table in zip(op.sources, np.split(inverse, np.cumsum(sizes)), strict=False):
             table = table.reshape(source.shape[1:])
             if source in self.destinations:
-                destination, again = self._destination(source)
-                assert destination
-                self.ops.append(
-                    ops.Gather((dy,), destination, table, destination if again else None)
-                )
+                total, again = self._destination(source)
+                if total:
+                    self.ops.append(ops.Gather((dy,), total, table, total if again else None))
             elif dx := self._fresh(source):
                 self.ops.append(ops.Gather((dy,), dx, table))
                 self._add(source, dx)

@@ -44,14 +44,8 @@ class State:
         optimizers = {name: learner.optimizer for name, learner in self.learners.items()}
         self.second = self.trained.arena_like(":second") if "adamw" in optimizers.values() else None
         self.duals = {
-            name: Tensor(
-                f"{name}:duals",
-                (batches, *t.shape),
-                Real.FULL,
-                tuple(a + 1 for a in t.padded),
-                True,
-            )
-            for name, t in self.trained.full.items()
+            name: _duals_of(tensor, batches)
+            for name, tensor in self.trained.full.items()
             if optimizers.get(name) == "sdca"
         }
 
@@ -124,3 +118,8 @@ class State:
             return arrays
 
         return finish
+
+
+def _duals_of(parameter: Tensor, batches: int) -> Tensor:
+    shape, padded = (batches, *parameter.shape), tuple(axis + 1 for axis in parameter.padded)
+    return Tensor(f"{parameter.name}:duals", shape, Real.FULL, padded, kept=True)

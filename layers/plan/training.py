@@ -1,12 +1,13 @@
 """The programs of a training step: next batch, augment, forward, loss, backward, update."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from cudacnn.kernels import ops, records
-from cudacnn.kernels.tensor import Arena, Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor
 from cudacnn.layers.plan.fusion import fuse, hoist
 from cudacnn.layers.plan.gradients import Backward
 from cudacnn.layers.plan.inference import Source
@@ -117,11 +118,15 @@ class TrainingPlan:
                 sum(t.size for t in buckets[-1]) >= BUCKET_ELEMENTS or part is not buckets[-1][0]
             ):
                 buckets.append([])
-        timed = [(index + 0.0, op) for index, op in enumerate(program)]
+        ready: dict[int, list[ops.Op]] = defaultdict(list)  # by the operation that they follow
         for bucket in filter(None, buckets):
-            ready = max(finished.get(part, -1) for part in bucket)
-            timed.append((ready + 0.5, ops.AllReduce(tuple(bucket))))
-        return [op for _, op in sorted(timed, key=lambda pair: pair[0])]
+            ready[max(finished.get(part, -1) for part in bucket)].append(
+                ops.AllReduce(tuple(bucket))
+            )
+        reduced = ready[-1]
+        for index, op in enumerate(program):
+            reduced += [op, *ready[index]]
+        return reduced
 
     def _update(self, learners: Mapping[str, Learner]) -> list[ops.Op]:
         state, options, step = self.state, self.options, self.step
@@ -152,10 +157,11 @@ class TrainingPlan:
                     rules[name] = ops.Rule(kind, group, decay, options.beta2)
         if matrices:
             program.append(ops.Orthogonalize(tuple(matrices), self.rates, options.muon_iterations))
-        arenas: tuple[Arena, Arena, Arena | None, Arena, Arena | None, Arena | None] = (
-            self.totals, state.values, state.working, state.first, state.second, state.average
+        update = ops.Update(
+            tuple(rules.values()), self.rates, step,
+            self.totals, state.values, state.working, state.first, state.second, state.average,
         )  # fmt: skip
-        return [*program, ops.Update(tuple(rules.values()), self.rates, step, *arenas)]
+        return [*program, update]
 
 
 def _kept(name: str, shape: tuple[int, ...], dtype: Real | np.dtype = Real.FULL) -> Tensor:

@@ -78,11 +78,11 @@ def test_files_as_editors_save_them(tmp_path, encoding):
 
 def test_scalars_mean_what_they_look_like():
     config = parse_config(GOOD, overrides=[
-        "train={lr: 5E-4, epochs: 010, batch_size: 1e2, min_steps: 1_000}",
+        "train={lr: 5E-4, epochs: 010, batch_size: 1e2, seed: 1_000}",
         "data.classes=[no, 007, 1e3, 2026-01-01]", "augment.flip=yes",
     ])  # fmt: skip
     train = config.train
-    assert (train.lr, train.epochs, train.batch_size, train.min_steps) == (5e-4, 10, 100, 1000)
+    assert (train.lr, train.epochs, train.batch_size, train.seed) == (5e-4, 10, 100, 1000)
     assert config.data.classes == ["no", "007", "1e3", "2026-01-01"]
     assert config.augment.flip is True
     assert parse_config(config.to_yaml()).resolved() == config.resolved()

@@ -192,7 +192,7 @@ def test_schedules(tmp_path, options, rates):
 
 
 @pytest.mark.parametrize("options, cause", [
-    ({"groups": [{"match": "cnov"}]}, "matches no parameter"),
+    ({"groups": [{"match": "cnov", "lr": 1}]}, "matches no parameter"),
     ({"groups": [{"frozen": True}]}, "nothing to train"),
     ({"class_weights": {"11": 2}}, "no class is called `11`"),
 ])  # fmt: skip
