@@ -1,11 +1,13 @@
 """All that touches CuPy. The tests swap this one class for an emulator with the same methods."""
 
+import contextlib
 import ctypes
+import functools
 import hashlib
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import cupy
 import numpy as np
@@ -18,12 +20,48 @@ from cudacnn.kernels.cuda.device import Card, Enqueue, Span
 from cudacnn.kernels.cuda.opening import install_hint, nvidia_driver
 
 Axes = Sequence[int]  # innermost first
+Class = TypeVar("Class", bound=type)
 
 
+@contextlib.contextmanager
+def _on_gpu(index: int) -> Iterator[None]:
+    """Another thread, or another back end, may have a different GPU current."""
+    try:
+        runtime.setDevice(index)
+        yield
+    except RuntimeError as error:  # as CuPy reports CUDA's errors, and its libraries'
+        if "out of memory" in str(error):
+            raise MemoryError(f"cuda:{index} answered {error}.") from error
+        failure = DeviceError(
+            f"cuda:{index} failed with {error}. `cudacnn doctor` checks each kernel on this GPU, "
+            "and --device cpu does without it."
+        )
+        # After a fault, every destructor would fail aloud. The traceback keeps them from running.
+        _keep_for_ever(failure)
+        raise failure from error
+
+
+def _all_on_its_gpu(driver: Class) -> Class:
+    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(self: "Driver", *arguments: Any) -> Any:
+            with _on_gpu(self.index):
+                return method(self, *arguments)
+
+        return call
+
+    for name, method in vars(driver).items():
+        if not name.startswith("_"):
+            setattr(driver, name, guarded(method))
+    return driver
+
+
+@_all_on_its_gpu
 class Driver:
     def __init__(self, index: int) -> None:
         runtime.setDevice(index)
-        runtime.free(0)  # starts the context, so that a busy GPU fails here
+        # An earlier back end may still be using memory that it has given back to CuPy's pools.
+        runtime.deviceSynchronize()  # a busy GPU fails here
         compiler.nvrtc_version()  # and so does a missing NVRTC
 
         def attribute(name: str) -> int:
@@ -78,7 +116,6 @@ class Driver:
         return event.done
 
     def synchronize(self, event: Event) -> None:
-        runtime.setDevice(self.index)  # another thread would start a context on GPU 0
         event.synchronize()
 
     def timestamp(self, stream: Stream) -> Event:
@@ -95,9 +132,12 @@ class Driver:
         stream.begin_capture(runtime.streamCaptureModeRelaxed)
         try:
             queue()
-        finally:
-            graph = stream.end_capture()
-        return lambda: graph.launch(stream)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # it would hide the cause
+                stream.end_capture()
+            raise
+        graph = stream.end_capture()
+        return _on_gpu(self.index)(lambda: graph.launch(stream))
 
     def load(self, variants: Sequence[compiler.Variant]) -> list[cupy.RawModule]:
         """RawModule takes a cubin only by its path, and remembers modules by that path."""
@@ -173,11 +213,15 @@ class Driver:
             name = team.broadcast(nccl.get_unique_id() if team.rank == 0 else None)
             self._communicator = nccl.NcclCommunicator(team.size, name, team.rank)
             # Never destroyed: that blocks while a graph still uses it, or if a rank has died.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._communicator))
+            _keep_for_ever(self._communicator)
         buffers = floats.address, floats.address, floats.size // 4
         return lambda stream: self._communicator.allReduce(
             *buffers, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr
         )
+
+
+def _keep_for_ever(value: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def _missing(library: str, extra: str) -> DeviceError:

@@ -1,11 +1,14 @@
 """What can be checked of the real driver without a GPU, and how opening one fails."""
 
+import contextlib
 import ctypes
 import dataclasses
+import gc
 import inspect
 import os
 import subprocess
 import sys
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -30,7 +33,8 @@ def module():
 
 
 @pytest.fixture
-def driver(module):
+def driver(module, monkeypatch):
+    monkeypatch.setattr(module.runtime, "setDevice", mock.Mock())
     unopened = object.__new__(module.Driver)
     unopened.index = 0
     return unopened
@@ -54,9 +58,50 @@ def test_the_emulator_has_the_methods_of_the_driver(module):
     ("download", (np.zeros(1024, np.uint8), SPAN, STREAM)),
     ("seconds", (STREAM, STREAM)),
 ])  # fmt: skip
-def test_cupy_accepts_the_arguments_and_only_then_misses_a_gpu(module, driver, method, arguments):
-    with pytest.raises(module.runtime.CUDARuntimeError):
+def test_cupy_accepts_the_arguments_and_only_then_misses_a_gpu(driver, method, arguments):
+    with pytest.raises(DeviceError, match="cuda:0 failed with cudaError"):
         getattr(driver, method)(*arguments)
+
+
+def test_every_call_selects_its_own_gpu(module, driver):
+    driver.index, stream = 1, mock.Mock()
+    replay = driver.capture(stream, mock.Mock())
+    replay()
+    stream.end_capture().launch.assert_called_once_with(stream)
+    assert module.runtime.setDevice.call_args_list == [mock.call(1)] * 2
+
+
+@pytest.mark.parametrize("status, kind, message", [
+    (2, MemoryError, "out of memory"),
+    (700, DeviceError, "illegal memory access.*cudacnn doctor"),
+])  # fmt: skip
+def test_errors_of_cuda_become_ours(module, driver, status, kind, message):
+    stream = mock.Mock()
+    stream.end_capture().launch.side_effect = module.runtime.CUDARuntimeError(status)
+    replay = driver.capture(stream, mock.Mock())
+    with pytest.raises(kind, match=message):
+        replay()
+
+
+def test_a_failed_capture_ends_and_names_its_first_error(module, driver):
+    stream, error = mock.Mock(), module.runtime.CUDARuntimeError
+    stream.end_capture.side_effect = error(904)  # streams left unjoined
+    with pytest.raises(DeviceError, match="cudaErrorInvalidValue"):
+        driver.capture(stream, mock.Mock(side_effect=error(1)))
+    stream.end_capture.assert_called_once()
+
+
+def test_nothing_is_destroyed_after_a_fault(module, driver):
+    class Faulted:
+        def synchronize(self):
+            raise module.runtime.CUDARuntimeError(700)
+
+    event = Faulted()
+    with contextlib.suppress(DeviceError):
+        driver.synchronize(event)
+    event = weakref.ref(event)
+    gc.collect()
+    assert event()
 
 
 def test_a_card_is_described_by_attributes_that_cupy_has(module):
@@ -70,7 +115,7 @@ def test_a_card_is_described_by_attributes_that_cupy_has(module):
     }
     calls = {
         "setDevice": mock.Mock(),
-        "free": mock.Mock(),
+        "deviceSynchronize": mock.Mock(),
         "deviceGetAttribute": lambda attribute, index: answers[attribute],
         "getDeviceProperties": lambda index: {"name": b"H100"},
     }
