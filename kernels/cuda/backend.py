@@ -138,10 +138,6 @@ class CudaBackend:
         if isinstance(argument, WindowMap):
             walk = argument.lower[::-1], argument.upper[::-1], argument.stride[::-1]
             return self.driver.window_map(span, sizes, strides, *walk, argument.pixels)
-        if argument.strides:
-            strides = [BF16_BYTES * stride for stride in argument.strides[len(sizes) - 2 :: -1]]
-        skipped = BF16_BYTES * argument.offset
-        span = span.part(skipped, span.size - skipped)
         return self.driver.tiled_map(span, sizes, strides, argument.box[::-1])
 
     def _queue(self, plan: Schedule, calls: list[list[Enqueue]]) -> None:

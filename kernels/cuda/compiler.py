@@ -88,6 +88,8 @@ def _options(capability: int) -> list[str]:
         "-default-device",
         "-ftz=true",
         "-Xptxas=-v",
+        # Where there is a GPU, NVRTC has a cache of its own, and a hit leaves the log empty.
+        *(["--no-cache"] if nvrtc_version() >= (12, 9) else []),
     ]
 
 

@@ -44,17 +44,11 @@ class Target:
 
 @dataclass(frozen=True)
 class TiledMap:
-    """A TMA map of boxes, with the 128-byte swizzle, over bf16 data seen as `shape`.
-
-    Axes are outermost first. `strides` (in elements; None for dense) and `offset` pick a
-    sub-lattice of the tensor.
-    """
+    """A TMA map of boxes, with the 128-byte swizzle, over bf16 data. Axes are outermost first."""
 
     tensor: Tensor
     shape: tuple[int, ...]
     box: tuple[int, ...]
-    strides: tuple[int, ...] | None = None
-    offset: int = 0
 
 
 @dataclass(frozen=True)

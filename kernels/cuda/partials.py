@@ -5,7 +5,7 @@ from cudacnn.kernels.cuda.packs import PACK, Defines
 from cudacnn.kernels.tensor import Real, Tensor
 
 THREADS = 512
-MOST_PARTS = 1024  # a convolution can leave so many that a block a pack would idle the GPU
+MOST_PARTS = 1536  # more than one wave of a convolution leaves; past it, a block a pack is too few
 PARTS_A_SLICE = 256
 
 

@@ -65,20 +65,12 @@ template <class A, class B> constexpr auto min(A a, B b) { return b < a || a != 
 template <class A, class B> constexpr auto max(A a, B b) { return b > a || a != a ? b : a; }
 template <class T> T __ldg(const T* from) { return *from; }
 template <class T> T __ldcg(const T* from) { return *from; }
-template <class T> T __ldcs(const T* from) { return *from; }
-template <class T> void __stcg(T* to, T value) { *to = value; }
-template <class T> void __stcs(T* to, T value) { *to = value; }
 
-#define ATOMIC(name, result)                                                      \
-  template <class T, class U> T name(T* to, U operand) {                          \
-    static_assert(T(0.5) == 0, "float atomics would make runs differ");           \
-    const T old = *to, value = operand;                                           \
-    return *to = result, old;                                                     \
-  }
-ATOMIC(atomicAdd, old + value) ATOMIC(atomicExch, value) ATOMIC(atomicOr, old | value)
-ATOMIC(atomicMin, min(old, value)) ATOMIC(atomicMax, max(old, value))
-ATOMIC(atomicInc, old >= value ? 0 : old + 1)
-#undef ATOMIC
+template <class T, class U> T atomicAdd(T* to, U value) {
+  static_assert(T(0.5) == 0, "float atomics would make runs differ");
+  const T old = *to;
+  return *to += value, old;
+}
 
 [[noreturn]] void __trap();
 inline void __threadfence() {}
@@ -113,7 +105,6 @@ constexpr int first_of(int threads, int = 0) { return threads; }
     return emulator::shuffle(mask, &value, sizeof(T), source), value;       \
   }
 SHUFFLE(__shfl_sync, first + (n & (width - 1)))
-SHUFFLE(__shfl_up_sync, lane - n < first ? lane : lane - n)
 SHUFFLE(__shfl_down_sync, lane + n < first + width ? lane + n : lane)
 SHUFFLE(__shfl_xor_sync, (lane ^ n) < first + width ? lane ^ n : lane)
 #undef SHUFFLE

@@ -43,6 +43,15 @@ def backends(tier):
     return [backend]
 
 
+def require_cufft():
+    """The emulator has its own transforms."""
+    if device_count():
+        try:
+            from cupy.cuda import cufft  # noqa: F401  (only this form finds pip's library)
+        except ImportError:
+            pytest.skip("needs the fft extra")
+
+
 def as_stored(tensor, array, tier):
     """`array`, rounded to what the device can hold."""
     array = np.asarray(array)

@@ -7,15 +7,30 @@ from unittest import mock
 import pytest
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.cuda import compiler, hopper, tiles
+from cudacnn.kernels.cuda import compiler, device_count, hopper, tiles
 from cudacnn.kernels.cuda.conv_geometry import Geometry
 from cudacnn.kernels.cuda.hopper import HopperTile
 from cudacnn.kernels.cuda.launch import Target, calls
 from cudacnn.kernels.cuda.strip import StripTile
 from cudacnn.kernels.cuda.tiles import Split, Tile
 from tests.emulator import KernelError, cuda_backend
-from tests.kernels.convolutions import Layer, random_inputs
-from tests.kernels.harness import WrongResult, as_stored, bank_conflicts, compare
+from tests.kernels.convolutions import (
+    MNIST,
+    NIN,
+    RESNET,
+    SPEEDRUN,
+    Layer,
+    as_trained,
+    random_inputs,
+)
+from tests.kernels.harness import (
+    FP32_SUMS,
+    WrongResult,
+    as_stored,
+    backends,
+    bank_conflicts,
+    compare,
+)
 
 HOPPER = Target(90, 3, 227 * 1024, "wgmma")
 IMAGES = {
@@ -42,10 +57,11 @@ LAYERS = IMAGES | OTHERS
 LONG = Layer(9, (13, 14), 40, 56, 2, padding=1)
 
 
-def check(program, tier, **options):
+def check(program, tier, sums=FP32_SUMS, **options):
     """Statistics are of the rounded output, which the reference does not round."""
     moments = [op.statistics for op in program if getattr(op, "statistics", None)]
-    noise = {tensor: 1e-5 if tier == "plain" else 4e-3 for op in moments for tensor in op.writes()}
+    noise = {tensor: sums for op in program for tensor in op.writes()}
+    noise |= {tensor: 1e-5 if tier == "plain" else 4e-3 for op in moments for tensor in op.writes()}
     return compare(program, random_inputs(program), tier=tier, noise=noise, **options)
 
 
@@ -167,7 +183,20 @@ def test_tile_is_right_and_free_of_bank_conflicts(tier, tile):
     program = [layer.forward(), layer.input_gradient(gate=gate), layer.weight_gradient(bias=True)]
     with cut_into(tile):
         conflicts = bank_conflicts(program, random_inputs(program), tier)
-    assert conflicts and not any(conflicts.values())
+        assert conflicts and not any(conflicts.values())
+        if device_count() and tile.ring_bytes(gpu := backends(tier)[0].target) <= gpu.shared_bytes:
+            check(program, tier)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not device_count(), reason="needs a GPU")
+@pytest.mark.parametrize("tier", ["mma", "wgmma"])
+@pytest.mark.parametrize("layer", [
+    *MNIST, *NIN, *(replace(layer, batch=layer.batch // 16) for layer in SPEEDRUN + RESNET)
+])  # fmt: skip
+def test_real_layers_with_blocks_side_by_side(layer, tier):
+    """Tensor cores round their sums towards zero, which adds up at these depths."""
+    check(as_trained(layer), tier, sums=1e-4)
 
 
 @pytest.mark.parametrize("tier, tile", [

@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from cudacnn.kernels.backend import TooLarge
-from cudacnn.kernels.cuda import device_count, memory
+from cudacnn.kernels.cuda import memory
 from cudacnn.kernels.cuda.device import Card
 from cudacnn.kernels.cuda.launch import Fft
 from cudacnn.kernels.records import TARGET
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 from tests.emulator import cuda_backend
-from tests.kernels.harness import backends
+from tests.kernels.harness import backends, require_cufft
 from tests.kernels.toys import Given, add, vector
 
 
@@ -96,8 +96,7 @@ def test_a_profile_runs_the_program_once(backend):
 
 
 def test_transforms_are_unscaled(backend):
-    if device_count():
-        pytest.importorskip("cupy.cuda.cufft", exc_type=ImportError)
+    require_cufft()
     values = np.random.default_rng(0).standard_normal((2, 1, 4, 6))
     planes = Tensor("planes", values.shape, Real.FULL, (), kept=True, initial=values)
     spectrum = Tensor("spectrum", (2, 1, 4, 4), np.dtype(np.complex64), ())

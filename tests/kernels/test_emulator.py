@@ -114,12 +114,12 @@ def tma_rows(snippet, make_map, call, rows):
     return snippet(code, extra=(make_map(images),), **launch)[:rows].tolist()
 
 
-def test_a_tiled_map_can_pick_a_sub_lattice(snippet):
-    def odd_rows_and_columns(images):
-        return TiledMap(images, (3, 3, 64), (2, 4, 64), (14 * 64, 2 * 64, 1), offset=8 * 64)
+def test_a_tiled_map_brings_zeros_past_the_edge(snippet):
+    def boxes(images):
+        return TiledMap(images, (6, 7, 64), (2, 4, 64))
 
-    rows = tma_rows(snippet, odd_rows_and_columns, "tma_load(d, map, barrier, 0, 0, 1)", 8)
-    assert rows == [23, 25, 27, 0, 37, 39, 41, 0]
+    rows = tma_rows(snippet, boxes, "tma_load(d, map, barrier, 0, 4, 1)", 8)
+    assert rows == [12, 13, 14, 0, 19, 20, 21, 0]
 
 
 def test_a_window_map_walks_each_axis_by_its_own_corners_and_stride(snippet):

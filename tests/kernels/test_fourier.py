@@ -7,6 +7,7 @@ import pytest
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real, Tensor
+from tests.kernels.harness import require_cufft
 from tests.kernels.samples import maps, normal, quickly_bf16, unpadded
 
 
@@ -35,4 +36,5 @@ VOLUMES = (
 @quickly_bf16
 @pytest.mark.parametrize("case", [pytest.param(IMAGES, marks=pytest.mark.slow), VOLUMES])
 def test_fft_conv(check, case):
+    require_cufft()
     check(*fft_conv_of(*case))

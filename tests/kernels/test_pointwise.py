@@ -214,8 +214,8 @@ def test_statistics_of_one_value_leave_the_running_ones(check):
 
 
 def test_thousands_of_partial_sums_are_folded_first():
-    x = maps("x", (1100, 4, 4, 128), Real.FULL)
-    statistics = statistics_of(x, step_of(live=1090))
+    x = maps("x", (1600, 4, 4, 128), Real.FULL)
+    statistics = statistics_of(x, step_of(live=1590))
     inputs = channel_inputs(statistics)
     backend = cuda_backend("plain", card=replace(CARD, multiprocessors=600))
     assert "fold_partials" in [call.kernel for call in calls(statistics, backend.target)]
