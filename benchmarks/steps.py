@@ -51,6 +51,7 @@ def race(name: str, device: str, repeats: int, batch: int | None) -> list[list[s
     measure = torch_steps.on_cpu if device == "cpu" else torch_steps.on_gpu
     modes = torch_steps.CPU_MODES if device == "cpu" else torch_steps.GPU_MODES
     theirs = {mode: measure(yardstick, mode, repeats) for mode in modes}
+    torch_steps.release_gpu_memory()
     fastest, their_bytes = min(theirs.values(), key=lambda pair: pair[0])
     return [
         [

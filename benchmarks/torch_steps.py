@@ -5,6 +5,7 @@ run, `graph` replays that as a CUDA graph, and `compiled` replays torch.compile'
 fp32, in each memory format.
 """
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -61,11 +62,17 @@ def on_cpu(yardstick: Yardstick, mode: str, repeats: int) -> tuple[float, None]:
     return _median_seconds(step, lambda: None, repeats, 1), None
 
 
+def release_gpu_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def on_gpu(yardstick: Yardstick, mode: str, repeats: int) -> tuple[float, int]:
     """Seconds a step, and peak bytes."""
     torch.backends.cudnn.benchmark = True
     torch.compiler.reset()
-    torch.cuda.empty_cache()
+    release_gpu_memory()
+    left_over = torch.cuda.memory_allocated()  # such as earlier modes' cuBLAS work areas
     step = _step(yardstick, "cuda", mode)
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
@@ -75,7 +82,7 @@ def on_gpu(yardstick: Yardstick, mode: str, repeats: int) -> tuple[float, int]:
         torch.cuda.reset_peak_memory_stats()  # leaves out cuDNN's autotuning scratch
         step()
     torch.cuda.synchronize()
-    peak, run = torch.cuda.max_memory_allocated(), step
+    peak, run = torch.cuda.max_memory_allocated() - left_over, step
     if mode != "eager":
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
