@@ -9,4 +9,6 @@ def best_row(history: list[Row], metric: Metric) -> Row | None:
     """None without a validation split. Ties go to the lower loss."""
     sign = -1 if metric == "loss" else 1
     scored = [row for row in history if "val_loss" in row]
+    if metric == "last":
+        return scored[-1] if scored else None
     return max(scored, key=lambda r: (sign * r[f"val_{metric}"], -r["val_loss"]), default=None)

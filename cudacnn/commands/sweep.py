@@ -32,7 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
     ]
     output = arguments.output or runs.RESULTS / f"{configs[0].name}-sweep"
     varied = [key for key in axes if len(axes[key]) > 1 and key != SEED]
-    metric, speaks = configs[0].train.metric, join_team().rank == 0
+    metric = "accuracy" if configs[0].train.metric == "last" else configs[0].train.metric
+    speaks = join_team().rank == 0
     scores: dict[tuple[str, ...], list[float | None]] = defaultdict(list)
     for number, (point, config) in enumerate(zip(points, configs, strict=True), 1):
         folder = output / folder_name(point, config)

@@ -28,7 +28,7 @@ from cudacnn.layers.options import (
 )
 from cudacnn.layers.parameters import Kind
 
-Metric = Literal["accuracy", "balanced_accuracy", "f1", "loss"]
+Metric = Literal["accuracy", "balanced_accuracy", "f1", "loss", "last"]
 VoteMode = Literal["soft", "logits", "hard"]
 TWO = Field(min_length=2, max_length=2)
 Stretch = Annotated[float, Field(gt=-1)]
@@ -131,6 +131,7 @@ class TrainOptions(Options):
         return (
             idle(isinstance(self.schedule, list), "beside stages, which have their own rates", "lr")
             | idle(self.optimizer == "sdca", "with sdca", "momentum")
+            | idle(self.metric == "last", "while the `metric` is last", "patience")
             | idle(self.precision == "fp32", "in fp32", "hopper")
         )
 

@@ -16,7 +16,7 @@ from cudacnn.layers.options import Tuning
 from cudacnn.layers.parameters import Parameter
 from cudacnn.layers.plan import Learner
 
-USUAL_EPOCHS = 10
+USUAL_EPOCHS, FEWEST_EPOCHS = 10, 5
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,10 @@ class Timetable:
         self.phase_starts = sorted({0, *changes} - {self.total})
 
     def _default_epochs(self) -> int:
-        schedule = self.options.schedule
-        usual = sum(s.epochs for s in schedule) if isinstance(schedule, list) else USUAL_EPOCHS
-        return max(usual, math.ceil(self.options.min_steps / self.steps))
+        schedule, min_steps = self.options.schedule, self.options.min_steps
+        if min_steps:
+            return max(FEWEST_EPOCHS, math.ceil(min_steps / self.steps))
+        return sum(s.epochs for s in schedule) if isinstance(schedule, list) else USUAL_EPOCHS
 
     def _enrol(self, config: Config, parameter: Parameter) -> None:
         """Groups overrule the `train` section, and a layer has the last word."""

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import cudacnn
+from cudacnn.history import best_row
 from cudacnn.metrics import Scores
 from tests import tiny
 
@@ -225,3 +226,19 @@ def test_gradcheck_and_doctor_find_a_planted_fault(cli, tmp_path, monkeypatch):
         in cli("gradcheck", tiny.write_config(tmp_path), "--device", "cpu", status=1).stderr
     )
     assert "PointwiseGradient" in cli("doctor", "--device", "cpu", status=1).stderr
+
+
+@pytest.mark.parametrize("metric, epoch", [("accuracy", 2), ("f1", 1), ("loss", 3), ("last", 4)])
+def test_the_metric_chooses_the_best_epoch(metric, epoch):
+    figures = [(0.9, 0.9, 0.5), (0.9, 0.8, 0.4), (0.8, 0.7, 0.3), (0.7, 0.6, 0.6)]
+    history = [
+        {"epoch": number, "val_accuracy": accuracy, "val_f1": f1, "val_loss": loss}
+        for number, (accuracy, f1, loss) in enumerate(figures, 1)
+    ]
+    assert best_row(history, metric)["epoch"] == epoch
+
+
+@pytest.mark.parametrize("min_steps, plan", [(3, "5 epochs of 4"), (25, "7 epochs of 4")])
+def test_a_small_set_gets_enough_steps(cli, tmp_path, min_steps, plan):
+    config = tiny.write_config(tmp_path, train={"epochs": None, "min_steps": min_steps})
+    assert plan in cli("train", config).stderr

@@ -105,4 +105,4 @@ def test_a_frozen_trunk_costs_no_backward_pass(cli, tmp_path):
     assert not gradients(head_first, ops.ConvInputGradient | ops.PointwiseGradient)
     assert gradients(then, ops.ConvWeightGradient) == {"fc", "layer3", "layer4"}
     assert gradients(then, ops.ConvInputGradient) == {"avgpool", "layer3", "layer4"}
-    assert json.loads(cli("check", "finetune", *overrides, "--json").stdout)["input"] == "3x32x32"
+    assert json.loads(cli("check", "finetune", *overrides, "--json").stdout)["input"] == "3x48x48"
