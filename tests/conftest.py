@@ -11,6 +11,15 @@ def _own_cache(tmp_path_factory):
     os.environ["CUDACNN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def _hidden_gpu(request, monkeypatch):
+    """Tests of the application pin their figures to the CPU, even on a machine with a GPU."""
+    of_kernels = request.path.parent.name in ("kernels", "layers")
+    if not (of_kernels or request.node.get_closest_marker("uses_gpu")):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr("cudacnn.kernels.cuda.opening._ask_driver", lambda question: None)
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Runs a command in this process, in an empty folder, and requires that exit status."""

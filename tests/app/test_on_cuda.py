@@ -10,6 +10,7 @@ from cudacnn.kernels.cuda import device_count
 from tests import tiny
 from tests.emulator import emulated
 
+pytestmark = pytest.mark.uses_gpu
 AUGMENT = {"flip": True, "crop": 1, "rotate": 8, "scale": 0.1, "elastic": 4, "noise": 0.02}
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests import tiny
 
+pytestmark = pytest.mark.uses_gpu
 SLOW = pytest.mark.slow
 
 

@@ -152,6 +152,7 @@ def test_buckets_are_summed_while_the_backward_pass_goes_on(plain, monkeypatch):
     assert min(sums) < first_layers < max(sums)
 
 
+@pytest.mark.uses_gpu
 @pytest.mark.skipif(not device_count(), reason="needs a GPU")
 def test_nccl_sums_over_one_rank_within_a_graph():
     if not pytest.importorskip("cupy.cuda.nccl").available:
