@@ -10,7 +10,7 @@ from cudacnn.console import quantity, say, table
 from cudacnn.data import load_dataset
 from cudacnn.devices import open_device
 from cudacnn.kernels.backend import Ceilings, Timing
-from cudacnn.training.engine import fitting_engine
+from cudacnn.training.fitting import fitting_engine
 from cudacnn.training.starting import starting_arrays
 from cudacnn.training.stopwatch import kernel_timings, step_seconds
 

@@ -14,7 +14,8 @@ from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.launch import Tier
 from cudacnn.kernels.cuda.survey import H100, survey
 from cudacnn.layers.geometry import describe
-from cudacnn.training.engine import Engine, fitting_engine
+from cudacnn.training.engine import Engine
+from cudacnn.training.fitting import fitting_engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

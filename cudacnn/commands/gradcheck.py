@@ -10,7 +10,7 @@ from cudacnn.devices import open_device
 from cudacnn.errors import Failure
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.probe import Probe, Slope, finite_differences, shaken
-from cudacnn.training.engine import fitting_engine
+from cudacnn.training.fitting import fitting_engine
 from cudacnn.training.starting import normalised
 
 IMAGES = 4

@@ -21,7 +21,8 @@ from cudacnn.pretrained import Pretrained, load_pretrained
 from cudacnn.signals import Interrupt, on_stop_signal
 from cudacnn.team import join_team
 from cudacnn.training import changes, diagnosis, resuming
-from cudacnn.training.engine import Engine, fitting_engine
+from cudacnn.training.engine import Engine
+from cudacnn.training.fitting import fitting_engine
 from cudacnn.training.journal import Journal
 from cudacnn.training.saver import NotFinite, Saver, Snapshot, write_metrics
 from cudacnn.training.starting import starting_arrays, with_normalisation

@@ -1,0 +1,62 @@
+"""Finds a plan that fits the device's memory, or says what would."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from cudacnn.config import Config
+from cudacnn.console import quantity
+from cudacnn.data import Dataset
+from cudacnn.devices import USABLE
+from cudacnn.kernels.backend import Backend, TooLarge
+from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.team import SOLO, Solo
+from cudacnn.training.engine import Engine
+
+HOST_COPIES = 5  # of a checkpoint's tensors: those we start from, and four on the way to the disk
+
+
+def fitting_engine(config: Config, dataset: Dataset, backend: Backend, team: Solo = SOLO) -> Engine:
+    """Keeps the images on a GPU if there is room. Refuses a plan that cannot fit at all."""
+    on_cpu = isinstance(backend, CpuBackend)
+    room = min(team.gather(USABLE * backend.free_bytes() / (team.local_size if on_cpu else 1)))
+
+    wish, refusals = config.data.stream, list[str]()
+    choices = [True] if on_cpu else [False, True]
+    if wish is not None:
+        choices = [wish]
+
+    def planned(accumulate: int) -> tuple[Engine, float]:
+        """The first way to hold the images that fits, or else the smallest; and its bytes."""
+        trial = replace(config, train=config.train.model_copy(update={"accumulate": accumulate}))
+        plans: list[tuple[Engine, float]] = []
+        for streams in choices:
+            engine = Engine(trial, dataset, backend.precision == "bf16", streams, team)
+            on_host = HOST_COPIES * engine.state.saved_bytes if on_cpu else 0
+            try:
+                plans.append((engine, backend.footprint(engine.programs) + on_host))
+            except TooLarge as refusal:
+                refusals.append(str(refusal).partition(". ")[0].rstrip("."))
+                plans.append((engine, np.inf))
+            if plans[-1][1] <= room:
+                break
+        return min(plans, key=lambda plan: plan[1])
+
+    accumulate = config.train.accumulate
+    engine, needed = planned(accumulate)
+    if needed <= room:
+        return engine
+    shortfall = (
+        f"this plan needs {quantity(needed, 'B')} of memory, and {quantity(room, 'B')} is free"
+        if needed < np.inf
+        else refusals[-1]
+    )
+    while engine.batches.size > 1:
+        accumulate *= 2
+        engine, needed = planned(accumulate)
+        if needed <= room:
+            cures = f"train.batch_size={engine.batches.size * team.size} fits"
+            cures += f", or keep the batch and add train.accumulate={accumulate}"
+            raise config.error("train.batch_size", f"{shortfall}: {cures}")
+    cure = "remove `data.stream: false`" if wish is False else "use a smaller network or image"
+    raise config.error("network", f"{shortfall}; no batch size fits, so {cure}")
