@@ -1,4 +1,4 @@
-"""Shows how loading a photo folder scales: python benchmarks/data_scale.py [COUNT ...]"""
+"""How loading and training on a photo folder scale: python -m benchmarks.data_scale [COUNT ...]"""
 
 import os
 import resource
@@ -12,11 +12,12 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+import cudacnn
 from cudacnn.data import DataOptions, load_dataset
 
 SIZE = 64
 CLASSES = 10
-BATCH = 128
+NETWORK = [{"type": "Conv", "channels": 8, "kernel": 4, "stride": 4}, {"type": "SoftMax"}]
 
 
 def generate(folder: Path, count: int) -> None:
@@ -34,19 +35,17 @@ def measure(folder: Path) -> str:
     for _ in ("decoding", "from the cache"):
         load_dataset(options)
         marks.append(time.perf_counter())
-    train = load_dataset(options).train
-    order = np.random.default_rng(0).permutation(train.rows)
-    start = time.perf_counter()
-    for first in range(0, len(order), BATCH):
-        train.read(order[first : first + BATCH])
-    seconds = [*np.diff(marks), time.perf_counter() - start]
+    config = {"data": options.resolved(), "network": NETWORK, "report": False}
+    cudacnn.train(config, "train.epochs=1", output=folder.with_name("run"))
+    seconds = np.diff([*marks, time.perf_counter()])
+    images = load_dataset(options).train.images
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts KiB
-    cells = [f"{len(train.images):,}", f"{train.images.nbytes / 1e6:,.0f} MB"]
+    cells = [f"{len(images):,}", f"{images.nbytes / 1e6:,.0f} MB"]
     return " | ".join([*cells, *(f"{s:.2f} s" for s in seconds), f"{peak / 1e6:.0f} MB"])
 
 
 def main() -> None:
-    print("| Photos | Pixels | First load | Later loads | Reading a shuffled epoch | Peak memory |")
+    print("| Photos | Pixels | First load | Later loads | A one-epoch run | Peak memory |")
     print("|---|---|---|---|---|---|")
     for count in map(int, sys.argv[1:] or (10_000, 100_000)):
         with tempfile.TemporaryDirectory() as scratch:
