@@ -1,5 +1,6 @@
 """What a user should know about a data set before trusting a score on it."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -50,7 +51,8 @@ def _class_findings(counts: np.ndarray, classes: Sequence[str]) -> Iterator[str]
         )
     spellings = defaultdict(list)
     for name in classes:
-        spellings[name.casefold().removesuffix(".0")].append(name)
+        plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".")
+        spellings[" ".join(plain.replace("_", " ").split())].append(name)
     for names in spellings.values():
         if len(names) > 1:
             yield f"These are separate classes, though spelt almost alike: {some(names)}"

@@ -28,6 +28,20 @@ def test_tables_as_people_save_them(tmp_path, text):
     assert data.findings == ()
 
 
+@pytest.mark.parametrize("first, second, alike", [
+    ("cat", "CAT", True),
+    ("cat", "cat.", True),
+    ("cat", "\uff43\uff41\uff54", True),  # full-width letters
+    ("big cat", "big_cat", True),
+    ("big cat", "big  cat", True),
+    ("1", "1.0", True),
+    ("1", "10", False),
+])  # fmt: skip
+def test_labels_spelt_almost_alike_are_named(tmp_path, first, second, alike):
+    data = load_table(tmp_path, f"path,label\nimg/0.png,{first}\nimg/1.png,{second}")
+    assert [first in finding and second in finding for finding in data.findings] == [True] * alike
+
+
 def test_optional_columns_and_skipped_rows(tmp_path):
     data = load_table(
         tmp_path,
