@@ -8,7 +8,7 @@ import statistics
 
 from benchmarks.yardsticks import noise
 from cudacnn.config import parse_config
-from cudacnn.devices import open_device
+from cudacnn.system.devices import open_device
 from cudacnn.training.engine import Engine
 from cudacnn.training.starting import starting_arrays
 from cudacnn.training.stopwatch import kernel_timings, step_seconds

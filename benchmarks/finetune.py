@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 import cudacnn
 from benchmarks.torch_networks import resnet
 from cudacnn.data import DataOptions, find_images, load_dataset
-from cudacnn.examination import Examination
+from cudacnn.inference.ensemble import Examination
 
 DECAYS = (1e-4, 1e-3, 1e-2, 1e-1)
 

@@ -13,8 +13,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from cudacnn.checkpoint import read_checkpoint
 from cudacnn.errors import InputError
+from cudacnn.runs.checkpoint import read_checkpoint
 from tests import tiny
 from tests.faults.running import await_line, command, finished, metrics, outcome, started
 

@@ -14,9 +14,9 @@ from dataclasses import replace
 
 from benchmarks import torch_steps
 from benchmarks.yardsticks import YARDSTICKS, Yardstick, noise
-from cudacnn.commands.check import gpu_step
-from cudacnn.console import quantity
-from cudacnn.devices import open_device
+from cudacnn.cli.check import gpu_step
+from cudacnn.system.console import quantity
+from cudacnn.system.devices import open_device
 from cudacnn.training.engine import Engine
 from cudacnn.training.starting import starting_arrays
 from cudacnn.training.stopwatch import step_seconds

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cudacnn.model import Model
+    from cudacnn.inference.model import Model
 
 __all__ = ["load", "train"]
 __version__ = "0.1.0"
@@ -40,6 +40,6 @@ def _plain(value: Any) -> Any:
 
 def load(model: str | Path | None = None, device: str = "auto") -> "Model":
     """Opens a run's folder, a checkpoint, or a config's newest run; by default the newest run."""
-    from cudacnn.model import Model
+    from cudacnn.inference.model import Model
 
     return Model.open(model, device)

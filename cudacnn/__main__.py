@@ -1,5 +1,5 @@
 import sys
 
-from cudacnn.cli import main
+from cudacnn.cli.main import main
 
 sys.exit(main())

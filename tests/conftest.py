@@ -1,8 +1,10 @@
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
+TESTS = Path(__file__).parent
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, on small matrices
 
 
@@ -14,16 +16,18 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _hidden_gpu(request, monkeypatch):
     """Tests of the application pin their figures to the CPU, even on a machine with a GPU."""
-    of_kernels = request.path.parent.name in ("kernels", "layers")
+    of_kernels = request.path.relative_to(TESTS).parts[0] in ("emulator", "kernels", "layers")
     if not (of_kernels or request.node.get_closest_marker("uses_gpu")):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setattr("cudacnn.kernels.cuda.opening._ask_driver", lambda question: None)
+        monkeypatch.setattr(
+            "cudacnn.kernels.cuda.runtime.opening._ask_driver", lambda question: None
+        )
 
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Runs a command in this process, in an empty folder, and requires that exit status."""
-    from cudacnn.cli import main
+    from cudacnn.cli.main import main
 
     monkeypatch.chdir(tmp_path)
 

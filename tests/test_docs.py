@@ -15,13 +15,13 @@ import yaml
 from safetensors.torch import save_file
 
 from benchmarks.torch_networks import resnet
-from cudacnn.cli import COMMANDS
+from cudacnn.cli.main import COMMANDS
 from cudacnn.config import parse_config, recipe_names
 from cudacnn.config.schema import Sections
 from cudacnn.layers import LAYER_TYPES, Network
 from cudacnn.layers.options import Options
-from tests.app.test_commands import save_photos
 from tests.layers import cases, test_contract
+from tests.tiny import save_photos
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -72,7 +72,7 @@ def test_every_key_command_and_recipe_is_documented():
     assert set(recipe_names()) <= words("results.md")
     for name in COMMANDS:
         parser = argparse.ArgumentParser(add_help=False)
-        importlib.import_module(f"cudacnn.commands.{name}").add_arguments(parser)
+        importlib.import_module(f"cudacnn.cli.{name}").add_arguments(parser)
         assert {name, *re.findall(r"--[\w-]+", parser.format_usage())} <= words(
             "commands.md", "converting.md"
         )

@@ -1,5 +1,6 @@
 """A data set and a config that train in a fraction of a second."""
 
+import cv2
 import numpy as np
 import yaml
 from safetensors.numpy import load_file
@@ -57,3 +58,12 @@ def assert_close(run, other, tolerance):
     assert ours.keys() == theirs.keys()
     for name in ours:
         np.testing.assert_allclose(ours[name], theirs[name], tolerance, tolerance, False, name)
+
+
+def save_photos(folder, count, seed, names=("a", "b", "c")):
+    for index, (image, label) in enumerate(zip(*stripes(count, seed), strict=True)):
+        (folder / names[label]).mkdir(parents=True, exist_ok=True)
+        cv2.imencode(".png", image[..., ::-1])[1].tofile(
+            folder / names[label] / f"{seed}-{index}.png"
+        )
+    return folder

@@ -15,7 +15,7 @@ from cudacnn.convert.network import Translator
 from cudacnn.convert.syntax import read_blocks
 from cudacnn.data.limits import MAX_CLASSES
 from cudacnn.layers import Network
-from cudacnn.views import Frame, build_network
+from cudacnn.pipeline.transforms import Frame, build_network
 
 MOST_CHANNELS = 4096
 

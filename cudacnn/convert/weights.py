@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from cudacnn.checkpoint import HELD_OUT, SEEN, Progress, Record, encode
 from cudacnn.convert.conversion import Conversion
 from cudacnn.convert.graph import execution_order
 from cudacnn.convert.network import WEIGHTED
@@ -15,6 +14,7 @@ from cudacnn.errors import InputError
 from cudacnn.layers import Network
 from cudacnn.layers.dense import FC, Linear
 from cudacnn.layers.joining import Branch, Combine
+from cudacnn.runs.checkpoint import HELD_OUT, SEEN, Progress, Record, encode
 
 MOST_BYTES = 1 << 30
 INTERLEAVED = ("CONVCFM", "CONV", "NIN", "LOCAL")  # each filter is followed by its own bias

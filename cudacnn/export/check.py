@@ -9,8 +9,8 @@ from cudacnn.data import Preprocessing, load_dataset, prepare
 from cudacnn.data.download import REMOTES, folder_of
 from cudacnn.errors import Failure
 from cudacnn.export.model import INPUT, OUTPUT
-from cudacnn.model import Model
-from cudacnn.voting import Tally
+from cudacnn.inference.model import Model
+from cudacnn.inference.voting import Tally
 
 TOLERANCE = 1e-3  # in a probability; both sides sum in float32, in different orders
 REAL_IMAGES, RANDOM_IMAGES, BATCH = 32, 4, 8

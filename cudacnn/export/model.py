@@ -10,7 +10,7 @@ from cudacnn.export import movement, pointwise, sliding  # noqa: F401 (they regi
 from cudacnn.export.graph import IMAGE, VOLUME, Graph, along, per_channel, translate
 from cudacnn.layers import DATA, Network
 from cudacnn.layers.parameters import Shape, Weights
-from cudacnn.views import Frame
+from cudacnn.pipeline.transforms import Frame
 
 INPUT, OUTPUT = "images", "probabilities"
 OPSET, IR_VERSION = 17, 8  # old enough for most runtimes

@@ -9,8 +9,8 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from cudacnn.history import Row
 from cudacnn.report.pictures import data_uri
+from cudacnn.runs.history import Row
 
 INK, FAINT = "#59636e", "#e4e8ec"
 STYLE: dict[Any, Any] = {

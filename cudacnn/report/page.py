@@ -7,14 +7,14 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from cudacnn.console import printable, quantity
 from cudacnn.data import Dataset, Split
-from cudacnn.files import replace_file
-from cudacnn.history import Row
-from cudacnn.metrics import Scores
-from cudacnn.model import Model
+from cudacnn.inference.metrics import Scores
+from cudacnn.inference.model import Model
 from cudacnn.report import charts, diagram, pictures
-from cudacnn.report.evidence import Evidence
+from cudacnn.report.activation_maps import Evidence
+from cudacnn.runs.history import Row
+from cudacnn.system.console import printable, quantity
+from cudacnn.system.files import replace_file
 
 MISTAKES, PAIRS = 12, 10
 LABELLED_CLASSES = 20  # past this, a confusion matrix has no room for names and counts

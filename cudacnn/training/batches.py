@@ -9,13 +9,13 @@ import math
 
 import numpy as np
 
-from cudacnn.augmentation import Dice, draw_views, mix_in
 from cudacnn.config import Config
 from cudacnn.config.document import suggestion
 from cudacnn.data import Dataset
 from cudacnn.kernels import random, records
-from cudacnn.training.timetable import Timetable
-from cudacnn.views import Frame
+from cudacnn.pipeline.augmentation import Dice, draw_views, mix_in
+from cudacnn.pipeline.transforms import Frame
+from cudacnn.training.lr_schedule import Timetable
 
 ORDER, KEYS, FLIPS = range(3)
 

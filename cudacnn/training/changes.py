@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from cudacnn.checkpoint import Checkpoint
 from cudacnn.config import Config
 from cudacnn.data import Dataset
 from cudacnn.errors import InputError
 from cudacnn.layers.options import Tuning
-from cudacnn.training.timetable import Timetable
+from cudacnn.runs.checkpoint import Checkpoint
+from cudacnn.training.lr_schedule import Timetable
 
 FIXED = ("augment.crop", "data.normalize", "train.weights", "train.metric")
 FIXED_WITHIN_AN_EPOCH = ("train.batch_size", "train.seed", "train.sampling")

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from cudacnn.config import Config
-from cudacnn.history import Row
 from cudacnn.layers.base import Activated
+from cudacnn.runs.history import Row
 
 
 def epoch_line(row: Row, epochs: int, is_best: bool) -> str:

@@ -9,15 +9,15 @@ import numpy as np
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset
-from cudacnn.evaluator import Evaluator, even_batch
-from cudacnn.images import Resident, Streamed
+from cudacnn.inference.evaluator import Evaluator, even_batch
 from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.ops import Program
 from cudacnn.layers.plan import Phase, State, StepOptions, TrainingPlan
-from cudacnn.team import SOLO, Solo
+from cudacnn.pipeline.image_store import Resident, Streamed
+from cudacnn.pipeline.transforms import Frame, build_network
+from cudacnn.system.distributed import SOLO, Solo
 from cudacnn.training.batches import Batches
-from cudacnn.training.timetable import Timetable
-from cudacnn.views import Frame, build_network
+from cudacnn.training.lr_schedule import Timetable
 
 LONGEST_BURST = 64  # steps that the host queues at once
 BURST_IMAGES = 16_384

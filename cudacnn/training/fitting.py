@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from cudacnn.config import Config
-from cudacnn.console import quantity
 from cudacnn.data import Dataset
-from cudacnn.devices import USABLE
 from cudacnn.kernels.backend import Backend, TooLarge
 from cudacnn.kernels.cpu import CpuBackend
-from cudacnn.team import SOLO, Solo
+from cudacnn.system.console import quantity
+from cudacnn.system.devices import USABLE
+from cudacnn.system.distributed import SOLO, Solo
 from cudacnn.training.engine import Engine
 
 HOST_COPIES = 5  # of a checkpoint's tensors: those we start from, and four on the way to the disk

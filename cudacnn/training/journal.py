@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cudacnn import runs
-from cudacnn.console import printable, say
 from cudacnn.errors import Failure
-from cudacnn.history import Row
+from cudacnn.runs import folders
+from cudacnn.runs.history import Row
+from cudacnn.system.console import printable, say
 from cudacnn.training.diagnosis import epoch_line
 
 
@@ -33,7 +33,7 @@ class Journal:
 
     @contextlib.contextmanager
     def writing_in(self, folder: Path, epochs_done: int) -> Iterator[None]:
-        self._log = folder / runs.LOG
+        self._log = folder / folders.LOG
         if self._open_board:
             self._board = self._open_board(str(folder / "tensorboard"), purge_step=epochs_done + 1)
         try:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cudacnn import runs
-from cudacnn.checkpoint import Record, encode
 from cudacnn.errors import Failure
-from cudacnn.files import replace_file, write_csv
-from cudacnn.history import Row
+from cudacnn.runs import folders
+from cudacnn.runs.checkpoint import Record, encode
+from cudacnn.runs.history import Row
+from cudacnn.system.files import replace_file, write_csv
 
 
 class NotFinite(Failure):
@@ -39,9 +39,9 @@ class Saver:
         """Raises what went wrong with an earlier save."""
         self._check()
         with self._lock:
-            self._waiting[runs.LAST] = snapshot
+            self._waiting[folders.LAST] = snapshot
             if is_best:
-                self._waiting[runs.BEST] = snapshot
+                self._waiting[folders.BEST] = snapshot
         self._job = self._thread.submit(self._write, self._job)
 
     def close(self) -> None:
@@ -67,7 +67,7 @@ class Saver:
             for name in sorted(name for name in waiting if waiting[name] is snapshot):
                 replace_file(self.folder / name, content)
         if waiting:
-            write_metrics(self.folder, waiting[runs.LAST].record.progress.history)
+            write_metrics(self.folder, waiting[folders.LAST].record.progress.history)
 
 
 def write_metrics(folder: Path, history: list[Row]) -> None:
@@ -75,4 +75,4 @@ def write_metrics(folder: Path, history: list[Row]) -> None:
     columns = list(dict.fromkeys(key for row in history for key in row))
     if history:
         rows = [[row.get(column) for column in columns] for row in history]
-        write_csv(folder / runs.METRICS, [columns, *rows])
+        write_csv(folder / folders.METRICS, [columns, *rows])

@@ -7,23 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from cudacnn import runs
-from cudacnn.checkpoint import HELD_OUT, SEEN, Checkpoint, Progress, Record, read_checkpoint
 from cudacnn.config import Config
-from cudacnn.console import counted
 from cudacnn.data import Dataset, load_dataset
-from cudacnn.devices import open_device
 from cudacnn.errors import Failure, InputError, Stopped
-from cudacnn.files import replace_file
-from cudacnn.history import best_row
-from cudacnn.model import Model
-from cudacnn.pretrained import Pretrained, load_pretrained
-from cudacnn.signals import Interrupt, on_stop_signal
-from cudacnn.team import join_team
+from cudacnn.inference.model import Model
+from cudacnn.runs import folders
+from cudacnn.runs.checkpoint import HELD_OUT, SEEN, Checkpoint, Progress, Record, read_checkpoint
+from cudacnn.runs.history import best_row
+from cudacnn.system.console import counted
+from cudacnn.system.devices import open_device
+from cudacnn.system.distributed import join_team
+from cudacnn.system.files import replace_file
+from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, resuming
 from cudacnn.training.engine import Engine
 from cudacnn.training.fitting import fitting_engine
 from cudacnn.training.journal import Journal
+from cudacnn.training.pretrained import Pretrained, load_pretrained
 from cudacnn.training.saver import NotFinite, Saver, Snapshot, write_metrics
 from cudacnn.training.starting import starting_arrays, with_normalisation
 from cudacnn.training.trainer import Trainer
@@ -51,7 +51,7 @@ class Session:
         self.team = join_team()
         self.at_home = bool(checkpoint and output and resuming.is_own(checkpoint, output))
         if output:
-            runs.require_free(output, self.at_home)
+            folders.require_free(output, self.at_home)
         self.changes = changes.accepted_changes(checkpoint, config) if checkpoint else []
         self.journal = Journal(self.team.rank > 0, config.tensorboard)
         self.backend = open_device(device, config.train, self.team)
@@ -97,15 +97,15 @@ class Session:
 
     def _move_in(self, held: contextlib.ExitStack) -> Path:
         """Another process may have written there since we looked, so look again under the lock."""
-        folder = held.enter_context(runs.claim(self.output, self.config.name))
-        runs.require_free(folder, self.at_home)
+        folder = held.enter_context(folders.claim(self.output, self.config.name))
+        folders.require_free(folder, self.at_home)
         if self.checkpoint and resuming.is_behind(self.checkpoint, folder):
-            later = f"{folder / runs.LAST} is later than the checkpoint to resume"
+            later = f"{folder / folders.LAST} is later than the checkpoint to resume"
             raise InputError(f"{later}: resume that, or choose another --output")
-        runs.write_config(folder, self.config)
+        folders.write_config(folder, self.config)
         write_metrics(folder, self.progress.history)
         if self.checkpoint and not self.at_home and (best := resuming.best_so_far(self.checkpoint)):
-            replace_file(folder / runs.BEST, best.read_bytes())
+            replace_file(folder / folders.BEST, best.read_bytes())
         held.enter_context(self.journal.writing_in(folder, self.progress.epoch))
         return folder
 
@@ -161,7 +161,7 @@ class Session:
             self.journal.note(f"stopping early: {reason}; a larger train.patience goes on")
 
     def _is_last(self, checkpoint: Checkpoint) -> bool:
-        return self.at_home and checkpoint.path.name == runs.LAST
+        return self.at_home and checkpoint.path.name == folders.LAST
 
     def _record(self, engine: Engine) -> Record:
         config, dataset = self.config, self.dataset
@@ -179,7 +179,7 @@ class Session:
 
     def _diverged(self, engine: Engine) -> Diverged:
         taken = self.progress.epoch * engine.timetable.steps + self.progress.step
-        kept = runs.checkpoint_in(self.folder, (runs.LAST, runs.BEST))
+        kept = folders.checkpoint_in(self.folder, (folders.LAST, folders.BEST))
         return Diverged(
             f"the loss or the weights became NaN or infinite by step {taken + 1}: "
             f"{diagnosis.divergence_cause(self.config, taken)}"
@@ -187,7 +187,7 @@ class Session:
         )
 
     def _stopped(self, number: int) -> Stopped:
-        words = ["cudacnn", "train", "--resume", str(self.folder.absolute() / runs.LAST)]
+        words = ["cudacnn", "train", "--resume", str(self.folder.absolute() / folders.LAST)]
         if self.team.size > 1:
             words = ["mpiexec", "-n", str(self.team.size), *words]
         if self.device != "auto":
@@ -200,10 +200,10 @@ class Session:
         row = best_row(history, self.config.train.metric) or history[-1]
         if warning := diagnosis.chance_warning(row, (dataset.validation or dataset.train).labels):
             self.journal.note(warning)
-        report, last = self.folder / runs.REPORT, self.folder / runs.LAST
+        report, last = self.folder / folders.REPORT, self.folder / folders.LAST
         is_reported = report.exists() and report.stat().st_mtime_ns >= last.stat().st_mtime_ns
         if self.config.report and not is_reported:
             from cudacnn.report import write_report
 
-            model = Model(read_checkpoint(runs.find_model(self.folder)), self.backend)
+            model = Model(read_checkpoint(folders.find_model(self.folder)), self.backend)
             write_report(report, model, dataset, history)

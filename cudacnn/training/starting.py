@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from cudacnn.checkpoint import HELD_OUT, SEEN
 from cudacnn.config import Config
 from cudacnn.data import Dataset, Split
 from cudacnn.layers import Network
-from cudacnn.pretrained import Pretrained
+from cudacnn.runs.checkpoint import HELD_OUT, SEEN
+from cudacnn.training.pretrained import Pretrained
 
 SAMPLE_VALUES = 1 << 22  # for whitening: over a million patches
 

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cudacnn.checkpoint import Progress
 from cudacnn.config import Config
-from cudacnn.console import progress_bar
 from cudacnn.data import Split
-from cudacnn.evaluator import Evaluator
-from cudacnn.history import Row, best_row
-from cudacnn.metrics import Scores
+from cudacnn.inference.evaluator import Evaluator
+from cudacnn.inference.metrics import Scores
+from cudacnn.inference.voting import Ballot, Tally
+from cudacnn.runs.checkpoint import Progress
+from cudacnn.runs.history import Row, best_row
+from cudacnn.system.console import progress_bar
 from cudacnn.training.engine import Burst, Engine
 from cudacnn.training.saver import NotFinite
-from cudacnn.voting import Ballot, Tally
 
 BURST_SECONDS = 0.1  # long enough to hide the host, short enough to answer Ctrl-C
 

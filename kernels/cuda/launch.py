@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +14,8 @@ CHANNEL_MULTIPLE = 8  # 16 bytes of bf16: one vector access, one row of an ldmat
 ARENA_MULTIPLE = 128  # elements, so that each part is 256-byte aligned at either width
 
 Tier = Literal["plain", "mma", "wgmma"]
+Define = int | float | str
+Defines = Mapping[str, Define]
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Launch:
 
     file: str
     kernel: str
-    defines: Mapping[str, int | float | str]
+    defines: Defines
     grid: tuple[int, ...]
     block: tuple[int, ...]
     arguments: tuple[Argument, ...]

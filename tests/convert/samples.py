@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cudacnn.cli import main
+from cudacnn.cli.main import main
 
 HERE = Path(__file__).parent
 MNIST = (HERE / "mnist.txt").read_text()

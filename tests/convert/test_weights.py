@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from cudacnn import load
-from cudacnn.checkpoint import read_checkpoint
 from cudacnn.convert import convert_config
 from cudacnn.convert.graph import connect, execution_order
 from cudacnn.convert.syntax import read_blocks
+from cudacnn.runs.checkpoint import read_checkpoint
 from tests.convert import original
 from tests.convert.samples import EVERY_LAYER, HEAD, chain, convert, cudacnn
 

@@ -8,8 +8,8 @@ python -m tests.emulator ARGS     the same for a whole cudacnn command
 import contextlib
 from unittest import mock
 
-from cudacnn.kernels.cuda import opening
-from cudacnn.kernels.cuda.backend import CudaBackend
+from cudacnn.kernels.cuda.runtime import opening
+from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 from tests.emulator.driver import CARD, Driver
 from tests.emulator.streams import KernelError
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from cudacnn.cli import main
+from cudacnn.cli.main import main
 from tests.emulator import emulated
 
 with emulated():

@@ -16,7 +16,7 @@ HERE = Path(__file__).parent
 CACHE = Path(
     os.environ.get("CUDACNN_EMULATOR_CACHE") or platformdirs.user_cache_dir("cudacnn-emulator")
 )
-COMMON = "g++ -std=c++20 -shared -fPIC -pipe -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-psabi"
+COMMON = "g++ -std=c++20 -I. -shared -fPIC -pipe -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-psabi"
 RUNTIME = "-O2 -fvect-cost-model=dynamic -fno-semantic-interposition -Wl,-Bsymbolic launch.cpp"
 # Unoptimised, each access keeps the width it has in the source. The sanitizers only insert
 # calls, which memory.hpp answers.
@@ -36,6 +36,7 @@ def _library(sources, options):
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             for name, text in sources.items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_text(text)
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
             if done.returncode:
@@ -68,6 +69,6 @@ def _describe_kernels(text):
 
 def kernel_library(variant):
     sources = {name: _describe_kernels(text) for name, text in variant.sources().items()}
-    sources |= _texts("cuda.hpp", "ptx.cuh")
+    sources |= _texts("cuda.hpp") | {"common/ptx.cuh": (HERE / "ptx.cuh").read_text()}
     sources["entry.cpp"] = f'#include "cuda.hpp"\n{variant.main()}'
     return ctypes.PyDLL(_library(sources, KERNEL.split()))

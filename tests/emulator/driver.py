@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudacnn.kernels.cuda.compiler import in_parallel
-from cudacnn.kernels.cuda.device import Card, Span
+from cudacnn.kernels.cuda.runtime.compiler import in_parallel
+from cudacnn.kernels.cuda.runtime.device import Card, Span
 from tests.emulator import build
 from tests.emulator.streams import Graph, Stream, finish, require
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cudacnn.checkpoint import read_checkpoint
+from cudacnn.runs.checkpoint import read_checkpoint
 from tests import tiny
 from tests.faults import traps
 

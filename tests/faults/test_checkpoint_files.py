@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cudacnn
-from cudacnn.checkpoint import read_checkpoint
 from cudacnn.errors import InputError
+from cudacnn.runs.checkpoint import read_checkpoint
 from tests.faults.running import ROOT, assert_same_run, capped, command, contents, metrics, stop_at
 
 VERSION_1 = ROOT / "tests/fixtures/version1"  # never regenerate: it stands for users' old runs

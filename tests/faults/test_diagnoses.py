@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 
-from cudacnn.kernels.cuda import opening
+from cudacnn.kernels.cuda.runtime import opening
 from tests import tiny
 from tests.emulator import CARD, emulated
 from tests.faults.running import command, metrics, progress
@@ -71,7 +71,7 @@ def test_no_driver(config):
 def test_a_cupy_for_another_cuda(config, device):
     Path("cupy.py").write_text("raise ImportError('libcudart.so.13: cannot open shared object')")
     driver_12 = """
-from cudacnn.kernels.cuda import opening
+from cudacnn.kernels.cuda.runtime import opening
 opening._ask_driver = {'cuDriverGetVersion': 12080, 'cuDeviceGetCount': 1}.get"""
     failure = command("train", config, "--device", device, prelude=driver_12, status=1).stderr
     assert "libcudart.so.13" in failure and 'pip install ".[cuda12]"' in failure

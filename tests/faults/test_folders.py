@@ -116,6 +116,6 @@ def test_a_run_that_another_overtook_while_it_started_is_refused(cli, config, un
     if resumes:
         stop_at(cli, 2, "train", config, "--output", "run")
     overtake = lambda: shutil.copytree(unbroken, "run", dirs_exist_ok=True)  # noqa: E731
-    with traps.before("cudacnn.runs.claim", overtake):
+    with traps.before("cudacnn.runs.folders.claim", overtake):
         cli("train", config, "train.lr=0.5", "--output", "run", *["--resume"] * resumes, status=2)
     assert_same_run("run", unbroken)

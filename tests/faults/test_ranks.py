@@ -14,7 +14,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import device_count, open_cuda
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 from cudacnn.layers.plan import training
-from cudacnn.team import SOLO, Solo
+from cudacnn.system.distributed import SOLO, Solo
 from cudacnn.training.engine import Engine
 from tests import tiny
 from tests.emulator import cuda_backend
@@ -103,8 +103,8 @@ def test_a_signal_to_mpiexec_saves(plain, number):
     (1, "fail(OSError('the disk is gone'))"),
 ])  # fmt: skip
 def test_a_rank_that_dies_ends_the_job(plain, rank, action):
-    trap = f"arm(before('cudacnn.evaluator.Evaluator.tally', {action}), {rank})"
-    trap += "; import cudacnn.team; cudacnn.team.GRACE_SECONDS = 0.1"
+    trap = f"arm(before('cudacnn.inference.evaluator.Evaluator.tally', {action}), {rank})"
+    trap += "; import cudacnn.system.distributed; cudacnn.system.distributed.GRACE_SECONDS = 0.1"
     with started("train", plain, "--device", "cpu", prelude=trap, ranks=2) as job:
         message = finished(job, None).stderr
     assert "SIGKILL" in action or "rank 1: error: the disk is gone" in message
@@ -115,7 +115,7 @@ def test_a_rank_that_dies_ends_the_job(plain, rank, action):
     ("--output tiny.npz", "cannot write in"),  # which only rank 0 finds out
 ])  # fmt: skip
 def test_bad_input_gets_one_message(plain, words, complaint):
-    patient = "import cudacnn.team; cudacnn.team.GRACE_SECONDS = 500"
+    patient = "import cudacnn.system.distributed; cudacnn.system.distributed.GRACE_SECONDS = 500"
     refusal = command("train", plain, *words.split(), prelude=patient, ranks=2, status=2)
     assert refusal.stderr.count("error:") == 1 and complaint in refusal.stderr.splitlines()[-1]
 

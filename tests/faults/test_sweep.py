@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cudacnn.sweep import grid
+from cudacnn.training.sweep import grid
 from tests.faults.running import BIN, assert_same_run, command, contents, metrics, stop_at
 
 GRID = "train.lr=0.0001,0.02", "train.seed=0,1,2"

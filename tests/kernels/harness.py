@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from cudacnn.kernels.cpu import CpuBackend
-from cudacnn.kernels.cuda import compiler, device_count, open_cuda
+from cudacnn.kernels.cuda import device_count, open_cuda
 from cudacnn.kernels.cuda.launch import Launch, Target, stored_shape
-from cudacnn.kernels.cuda.memory import corner, from_bf16, to_bf16
-from cudacnn.kernels.cuda.tasks import lower
+from cudacnn.kernels.cuda.runtime import compiler
+from cudacnn.kernels.cuda.runtime.memory import corner, from_bf16, to_bf16
+from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.kernels.tensor import Real
 from tests.emulator import cuda_backend
 

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 
-from cudacnn.kernels.cuda import tasks
 from cudacnn.kernels.cuda.launch import Launch
+from cudacnn.kernels.cuda.runtime import tasks
 from cudacnn.kernels.ops import Merge
 from cudacnn.kernels.tensor import Tensor, constant
 from tests.kernels.harness import WrongResult, compare
@@ -21,7 +21,7 @@ from tests.kernels.harness import WrongResult, compare
     ("if (t == 0) value = runs[0]++ * 1e-9f;", "second run"),
 ])  # fmt: skip
 def test_a_fault_is_caught(fault, symptom, tmp_path, monkeypatch):
-    (tmp_path / "k.cu").write_text(f"""#include "numbers.cuh"
+    (tmp_path / "k.cu").write_text(f"""#include "common/numbers.cuh"
         extern "C" __global__ void k(const bf16* x, bf16* y, int* runs) {{
           const int t = threadIdx.x; float value = 3 * load(x + t); {fault} store(y + t, value);
         }}""")

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from cudacnn.config import parse_config
+from cudacnn.diagnostics.gradcheck import shaken
 from cudacnn.layers import Network
-from cudacnn.probe import shaken
 
 CLASSES = 3
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from cudacnn.diagnostics.gradcheck import Probe, finite_differences
+from cudacnn.diagnostics.selftest import compare_operations
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers import LAYER_TYPES
 from cudacnn.layers.plan import InferencePlan
-from cudacnn.probe import Probe, finite_differences
-from cudacnn.selftest import compare_operations
 from tests.kernels.harness import backends
 from tests.layers.cases import CASES, linear
 

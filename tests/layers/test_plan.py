@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from benchmarks.yardsticks import YARDSTICKS, noise
 from cudacnn.config import load_config
+from cudacnn.diagnostics.gradcheck import Probe, finite_differences
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
-from cudacnn.kernels.cuda.survey import H100, survey
+from cudacnn.kernels.cuda.runtime.survey import H100, survey
 from cudacnn.layers.plan import TrainingPlan
-from cudacnn.probe import Probe, finite_differences
 from cudacnn.training.engine import Engine
 from tests.kernels.harness import backends
 from tests.layers.cases import Case

@@ -1,0 +1,1 @@
+"""The command line: `main`, and a module for each command, with its `add_arguments` and `run`."""

@@ -1,0 +1,112 @@
+import argparse
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cudacnn.cli.arguments import add_config, add_device, add_json
+from cudacnn.config import Config, load_config
+from cudacnn.data import Dataset, load_dataset
+from cudacnn.kernels.backend import TooLarge
+from cudacnn.kernels.cuda.launch import Tier
+from cudacnn.kernels.cuda.runtime.survey import H100, survey
+from cudacnn.layers.geometry import describe
+from cudacnn.system.console import printable, quantity, table
+from cudacnn.system.devices import open_device
+from cudacnn.training.engine import Engine
+from cudacnn.training.fitting import fitting_engine
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    add_json(parser)
+    add_device(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.config, arguments.overrides)
+    backend = open_device(arguments.device, config.train)
+    dataset = load_dataset(config.data)
+    engine = Engine(config, dataset, backend.precision == "bf16", streams=True)
+    network = engine.network
+    result = {
+        "device": backend.description,
+        "parameters": network.parameter_count,
+        "flops": sum(network.flops.values()),
+        "memory": backend.footprint(engine.programs),
+        "gpu_step": gpu_step(config, dataset),
+        "input": describe(network.shape),
+        "layers": [
+            {
+                "name": layer.name,
+                "type": type(layer).__name__,
+                "inputs": layer.inputs,
+                "shape": describe(network.shapes[layer.name]),
+                "parameters": network.counts[layer.name],
+                "flops": network.flops[layer.name],
+            }
+            for layer in network.layers
+        ],
+        "classes": dataset.classes,
+        "images": {
+            name: np.bincount(split.labels, minlength=len(dataset.classes)).tolist()
+            for name, split in dataset.splits.items()
+        },
+        "findings": dataset.findings,
+    }
+    print(json.dumps(result) if arguments.json else _as_text(result))
+    fitting_engine(config, dataset, backend)  # refuses what `train` would, with the figures shown
+
+
+def gpu_step(config: Config, dataset: Dataset) -> dict[str, int] | None:
+    """The last phase's step on an H100, counted from its plan; None if that cannot be indexed."""
+    train = config.train
+    tier: Tier = "wgmma" if train.hopper else "mma"
+    if train.precision == "fp32":
+        tier = "plain"
+    engine = Engine(config, dataset, narrow=tier != "plain", streams=True)
+    phase = engine.last_phase
+    try:
+        counted = survey([phase.step, phase.update], replace(H100, tier=tier))
+    except TooLarge:
+        return None
+    one_pass, update = map(vars, counted.programs)
+    totals = {key: train.accumulate * one_pass[key] + update[key] for key in update}
+    return totals | {"memory": counted.footprint}
+
+
+def _as_text(result: dict[str, Any]) -> str:
+    images = result["images"]
+    by_class = [
+        *zip(result["classes"], *images.values(), strict=True),
+        ("all", *map(sum, images.values())),
+    ]
+    layers = [["data", "", "", result["input"], "", ""]] + [
+        [
+            row["name"],
+            row["type"],
+            ", ".join(row["inputs"]),
+            row["shape"],
+            f"{row['parameters']:,}",
+            f"{row['flops']:,}",
+        ]
+        for row in result["layers"]
+    ]
+    lines = [
+        f"device: {result['device']}\n",
+        table(["class", *images], by_class),
+        *map(printable, result["findings"]),
+        "",
+        table(["layer", "type", "input", "output", "parameters", "FLOPs"], layers, left=4),
+        f"\n{result['parameters']:,} parameters; "
+        f"{quantity(result['flops'], 'FLOP')} to label an image; "
+        f"{quantity(result['memory'], 'B')} to train on this device",
+    ]
+    if step := result["gpu_step"]:
+        lines.append(
+            f"a step on an H100: {step['launches']} launches, "
+            f"{quantity(step['bytes_moved'], 'B')} moved, "
+            f"{quantity(step['flops'], 'FLOP')}, {quantity(step['memory'], 'B')} of memory"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,55 @@
+import argparse
+
+import numpy as np
+
+from cudacnn.cli.arguments import add_config, add_device
+from cudacnn.config import load_config
+from cudacnn.data import load_dataset
+from cudacnn.diagnostics.gradcheck import Probe, Slope, finite_differences, shaken
+from cudacnn.errors import Failure
+from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.system.console import progress_bar, say, table
+from cudacnn.system.devices import open_device
+from cudacnn.training.fitting import fitting_engine
+from cudacnn.training.starting import normalised
+
+IMAGES = 4
+TOLERANCES = {"fp64": 1e-4, "fp32": 2e-2}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    add_device(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    overrides = [*arguments.overrides, f"train.batch_size={IMAGES}"]
+    config = load_config(arguments.config, overrides)
+    exact = CpuBackend("fp64")
+    device = open_device(arguments.device, config.train.model_copy(update={"precision": "fp32"}))
+    device = exact if isinstance(device, CpuBackend) else device
+    say(f"device: {device.description}")
+    dataset = load_dataset(config.data)
+    engine = fitting_engine(config, dataset, exact)
+    network, samples = engine.network, dataset.train.spread(IMAGES)
+    images = normalised(dataset, samples)[:, *map(slice, engine.frame.grid)]
+    # A flat background ties in max pooling, where the loss has no one slope.
+    images += np.random.default_rng(0).normal(0, 0.01, images.shape)
+    values = shaken(network, network.initial_values(config.train.seed, lambda: images))
+    labels = dataset.train.labels[samples]
+    reference, tested = (Probe(network, backend, images, labels) for backend in (exact, device))
+    gradients, tolerance, slopes = tested.gradients(values), TOLERANCES[device.precision], []
+    with progress_bar(len(gradients), "parameters") as bar:
+        for slope in finite_differences(reference, values, gradients, tolerance):
+            slopes.append(slope)
+            bar.update()
+    rows = [_row(slope, tolerance) for slope in slopes]
+    print(table(["parameter", "gradient", "finite difference", "error", ""], rows))
+    if wrong := [row[0] for row in rows if row[-1] != "ok"]:
+        raise Failure(f"the gradients of {', '.join(wrong)} are off by more than {tolerance:g}")
+    print(f"all {len(rows)} gradients agree with finite differences")
+
+
+def _row(slope: Slope, tolerance: float) -> list[str]:
+    figures = f"{slope.analytic:.6e}", f"{slope.numeric:.6e}", f"{slope.error:.1e}"
+    return [slope.name, *figures, "ok" if slope.error <= tolerance else "WRONG"]

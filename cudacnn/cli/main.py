@@ -1,0 +1,106 @@
+"""The `cudacnn` command. Each subcommand's module is imported only when it runs."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from cudacnn import __version__
+from cudacnn.errors import Failure, InputError, Stopped
+from cudacnn.system.distributed import SOLO, join_team, launched_ranks
+from cudacnn.system.signals import Interrupt, on_stop_signal
+
+COMMANDS = {
+    "train": "train a config or a recipe, or resume a run",
+    "test": "score the test split, plainly or by voting",
+    "predict": "label image files and folders",
+    "export": "write a model as ONNX, and check the result",
+    "check": "validate a config and its data; show shapes, parameters and costs",
+    "sweep": "train every combination of some values, and rank them",
+    "preview": "draw a sheet of augmented training images",
+    "gradcheck": "compare a network's gradients with finite differences",
+    "bench": "time each kernel of a training step",
+    "doctor": "check this machine's device against the reference",
+    "convert": "translate a CUDA-CNN config, and its checkpoint",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    name = _top_parser().parse_args(arguments[:1]).command
+    team, signals = SOLO, []
+
+    def interrupt(number: int) -> None:
+        signals.append(number)
+        raise Interrupt(number)
+
+    try:
+        with on_stop_signal(interrupt):
+            if name in ("train", "sweep") and launched_ranks() > 1:
+                team = join_team()
+                os.environ.setdefault("OMP_NUM_THREADS", str(team.cores))  # before NumPy loads
+            _run(name, arguments[1:])
+        return 0
+    except (Exception, KeyboardInterrupt) as error:
+        status, message = _verdict(error, max(signals, default=0))
+    from cudacnn.system.console import say  # slow, and no handler guards this module's own imports
+
+    if message and team.rank == 0:
+        say(message)
+    if not team.all_failed():
+        if message and team.rank > 0:
+            say(f"rank {team.rank}: {message}")
+        team.abort(status)
+    return status
+
+
+def _verdict(error: BaseException, signal: int) -> tuple[int, str]:
+    """The exit status and the last words."""
+    if isinstance(error, Stopped):
+        return error.exit_status, str(error)
+    if signal:  # whatever a library turned the Interrupt into; an import makes it an ImportError
+        return 128 + signal, "stopped"
+    if isinstance(error, Failure):
+        return error.exit_status, f"error: {error}"
+    if isinstance(error, BrokenPipeError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the exit flushes again
+        return 1, ""
+    return 1, traceback.format_exc().rstrip()
+
+
+def _run(name: str, arguments: list[str]) -> None:
+    from cudacnn.kernels.backend import DeviceError, TooLarge
+
+    command = importlib.import_module(f"cudacnn.cli.{name}")
+    parser = argparse.ArgumentParser(
+        f"cudacnn {name}", description=COMMANDS[name], allow_abbrev=False
+    )
+    command.add_arguments(parser)
+    try:
+        command.run(parser.parse_intermixed_args(arguments))
+    except DeviceError as error:
+        raise Failure(error) from None
+    except (TooLarge, MemoryError) as error:
+        raise InputError(f"too large for this device's memory. {error}") from None
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Failure(error) from None
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "cudacnn",
+        description="Trains image classifiers from a YAML file. Try: cudacnn train quickstart",
+    )
+    parser.add_argument("--version", action="version", version=f"cudacnn {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

@@ -1,0 +1,88 @@
+import argparse
+import itertools
+import json
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from cudacnn.cli.arguments import add_config, add_device, add_json
+from cudacnn.config import load_config
+from cudacnn.errors import Failure, Stopped
+from cudacnn.runs import folders
+from cudacnn.system.console import say, table
+from cudacnn.system.distributed import join_team
+from cudacnn.training.session import Diverged
+from cudacnn.training.sweep import SEED, folder_name, grid, train_point
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--output", metavar="DIR", type=Path, help="by default Result/NAME-sweep")
+    add_json(parser)
+    add_device(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    axes = grid(arguments.overrides)
+    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    configs = [
+        load_config(arguments.config, [f"{key}={value}" for key, value in point.items()])
+        for point in points
+    ]
+    output = arguments.output or folders.RESULTS / f"{configs[0].name}-sweep"
+    varied = [key for key in axes if len(axes[key]) > 1 and key != SEED]
+    metric = "accuracy" if configs[0].train.metric == "last" else configs[0].train.metric
+    speaks = join_team().rank == 0
+    scores: dict[tuple[str, ...], list[float | None]] = defaultdict(list)
+    for number, (point, config) in enumerate(zip(points, configs, strict=True), 1):
+        folder = output / folder_name(point, config)
+        if speaks:
+            say(f"run {number} of {len(points)}: {folder}")
+        try:
+            score = train_point(config, folder, arguments.device)[f"val_{metric}"]
+        except Diverged as failure:
+            score = None
+            if speaks:
+                say(failure)
+        except Stopped as stop:
+            raise Stopped(stop.signal, "stopped and saved. To go on, repeat this command") from None
+        scores[tuple(point[key] for key in varied)].append(score)
+
+    rows = [_summary(dict(zip(varied, key, strict=True)), found) for key, found in scores.items()]
+    sign = 1 if metric == "loss" else -1
+    rows.sort(key=lambda row: (row["diverged"] > 0, sign * (row["mean"] or 0)))
+    if speaks:
+        result = {"metric": metric, "rows": rows}
+        print(json.dumps(result) if arguments.json else _as_text(rows, metric))
+    if not any(row["runs"] for row in rows):
+        raise Failure("every run diverged")
+
+
+def _summary(settings: dict[str, str], scores: list[float | None]) -> dict[str, Any]:
+    finished = [score for score in scores if score is not None]
+    return {
+        "settings": settings,
+        "mean": statistics.mean(finished) if finished else None,
+        "spread": statistics.stdev(finished) if len(finished) > 1 else None,
+        "runs": len(finished),
+        "diverged": len(scores) - len(finished),
+    }
+
+
+def _as_text(rows: list[dict[str, Any]], metric: str) -> str:
+    def shown(value: float | None) -> str:
+        return "-" if value is None else format(value, ".4f" if metric == "loss" else ".2%")
+
+    keys = list(rows[0]["settings"])
+    cells = [
+        [
+            *row["settings"].values(),
+            shown(row["mean"]),
+            shown(row["spread"]),
+            row["runs"],
+            row["diverged"],
+        ]
+        for row in rows
+    ]
+    return table([*keys, f"mean val {metric}", "std", "runs", "diverged"], cells, len(keys))

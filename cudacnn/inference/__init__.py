@@ -1,0 +1,1 @@
+"""Using a trained model: prediction, voting over views, ensembles and metrics."""

@@ -1,0 +1,68 @@
+"""Scores one model, or several together, on images that none of them has learned from."""
+
+from pathlib import Path
+
+import numpy as np
+
+from cudacnn.config.schema import VoteMode
+from cudacnn.data import Split, load_labelled, load_test_split
+from cudacnn.errors import InputError
+from cudacnn.inference.metrics import Scores
+from cudacnn.inference.model import Model
+from cudacnn.inference.voting import Tally
+from cudacnn.runs.checkpoint import HELD_OUT, SEEN
+
+
+class Examination:
+    """On `data`, or else on the models' own test split. Each model prepares the images its way."""
+
+    def __init__(self, models: list[Model], data: Path | None, batch: int | None = None) -> None:
+        self.models, self.batch, self.classes = models, batch, models[0].classes
+        first = models[0].checkpoint.path
+        self.splits: list[Split] = []
+        for model in models:
+            if set(model.classes) != set(self.classes):
+                raise InputError(f"{first} and {model.checkpoint.path} know different classes")
+            split, findings = (
+                load_labelled(data, model.preprocessing, self.classes)
+                if data
+                else load_test_split(model.config.data, model.preprocessing, self.classes)
+            )
+            self.splits.append(split)
+            if not np.array_equal(split.digests, self.splits[0].digests):
+                problem = f"{first} and {model.checkpoint.path} have different test splits"
+                raise InputError(f"{problem}; name images that neither has seen with --data")
+        self.findings = list(findings)
+        if not data:
+            self._drop_newly_leaked()
+        self.seen = int(self._among(SEEN).sum())
+        if self.seen:
+            share = f"{self.seen:,} of these {len(self.splits[0]):,} images"
+            self.findings.append(f"{share} were used in training, which flatters the score")
+
+    def _among(self, digests: str) -> np.ndarray:
+        known = np.concatenate([model.checkpoint.arrays[digests] for model in self.models])
+        return np.isin(self.splits[0].digests, known)
+
+    def _drop_newly_leaked(self) -> None:
+        """Once files are added or removed, a split that is carved again holds other images."""
+        leaked = self._among(SEEN) & ~self._among(HELD_OUT)
+        if leaked.all():
+            raise InputError("the data has changed, and all of its test split was used in training")
+        if leaked.any():
+            self.splits = [split.select(~leaked) for split in self.splits]
+            self.findings.append(
+                f"the data has changed: left out {leaked.sum():,} images that were used in training"
+            )
+
+    def scores(self, vote: bool, mode: VoteMode) -> tuple[list[Scores], Scores]:
+        """Of each model, and of all together."""
+        tallies = []
+        for model, split in zip(self.models, self.splits, strict=True):
+            tally = model.tally(split.images, split.rows, vote, self.batch)
+            position = {name: index for index, name in enumerate(model.classes)}
+            order = [position[name] for name in self.classes]
+            tallies.append(Tally(*(field[:, order] for field in tally.fields)))
+        labels = self.splits[0].labels
+        together = Scores(Tally.mean(tallies).scores(mode), labels)
+        return [Scores(tally.scores(), labels) for tally in tallies], together

@@ -1,0 +1,71 @@
+"""Runs a network over images, each exactly once and from every view."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from cudacnn.inference.voting import Ballot, Tally
+from cudacnn.kernels.backend import Backend
+from cudacnn.kernels.ops import Program
+from cudacnn.layers.plan import InferencePlan, State
+from cudacnn.pipeline.image_store import Resident
+from cudacnn.pipeline.transforms import Frame
+
+
+def even_batch(images: int, most: int) -> int:
+    """A short last batch costs as much as a full one, so spread the images evenly."""
+    return math.ceil(images / math.ceil(images / most)) if images else 1
+
+
+class Evaluator:
+    """Load its `programs` and `bind` the results before use."""
+
+    def __init__(
+        self, state: State, frame: Frame, store: Resident, batch: int, keep: Sequence[str] = ()
+    ) -> None:
+        self.store, self.classes = store, state.network.classes
+        self.plan = InferencePlan(state, frame.source(store.tensor, training=False), batch, keep)
+        self.programs: list[Program] = [self.plan.prepare, self.plan.forward]
+
+    def bind(self, backend: Backend, loaded: Sequence[Callable[[], None]]) -> None:
+        self.backend = backend
+        self._prepare, self._forward = loaded
+
+    def outputs(self, rows: np.ndarray, views: np.ndarray) -> Iterator[list[np.ndarray]]:
+        """For each batch, each head's logits and then each kept layer: views x images x shape."""
+        plan, backend = self.plan, self.backend
+        self._prepare()
+        queued = []
+        for number, start in enumerate(range(0, len(rows), plan.batch)):
+            chosen = rows[start : start + plan.batch]
+            places = np.resize(self.store.place(backend, chosen, number % 2), plan.batch)
+            reads = []
+            for view in views:
+                batch = np.full((plan.batch, 1), view)
+                batch["image"][:, 0] = places
+                backend.write(plan.views, batch)
+                self._forward()
+                reads.append(
+                    [backend.read(t, slice(len(chosen))) for t in plan.logits + plan.features]
+                )
+            queued.append(reads)
+            if len(queued) == 2:  # the device stays one batch ahead
+                yield _collect(queued.pop(0))
+        yield from map(_collect, queued)
+
+    def tally(
+        self, rows: np.ndarray, ballot: Ballot, on_batch: Callable[[int], object] = int
+    ) -> Tally:
+        heads = len(self.plan.logits)
+        weights = np.tile(ballot.weights, heads)
+        tallies = [Tally.of(np.zeros((1, 0, self.classes), np.float32), np.ones(1))]
+        for outputs in self.outputs(rows, ballot.views):
+            logits = np.concatenate(outputs[:heads]).reshape(len(weights), -1, self.classes)
+            tallies.append(Tally.of(logits, weights))
+            on_batch(logits.shape[1])
+        return Tally.joined(tallies)
+
+
+def _collect(reads: list[list[Callable[[], np.ndarray]]]) -> list[np.ndarray]:
+    return [np.stack([read() for read in of_tensor]) for of_tensor in zip(*reads, strict=True)]

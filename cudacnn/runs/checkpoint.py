@@ -1,0 +1,108 @@
+"""The checkpoint format: one safetensors file that stands alone. See docs/checkpoints.md."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from pydantic import BaseModel
+
+from cudacnn.config import Config, saved_config
+from cudacnn.config.schema import Override
+from cudacnn.data import Preprocessing
+from cudacnn.errors import InputError
+from cudacnn.kernels.cpu.host import free_bytes
+from cudacnn.runs.history import Row
+
+FORMAT_VERSION = 1
+SEEN, HELD_OUT = "data:train", "data:test"  # tensors of images' digests
+
+
+class Progress(BaseModel):
+    epoch: int = 0  # how many are complete
+    step: int = 0  # within the next
+    loss_sum: float = 0.0  # these four cover that epoch so far
+    right: float = 0.0
+    seconds: float = 0.0
+    feed_seconds: float = 0.0
+    history: list[Row] = []
+
+    @property
+    def position(self) -> str:
+        within = f"at epoch {self.epoch + 1}, step {self.step}"
+        return within if self.step or not self.epoch else f"after epoch {self.epoch}"
+
+
+class Record(BaseModel):
+    """All of a checkpoint that is not a tensor."""
+
+    name: str
+    source: str
+    config: str
+    overrides: list[Override]
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    fingerprint: dict[str, str]
+    optimizers: dict[str, str]
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    record: Record
+    arrays: dict[str, np.ndarray]
+
+    @functools.cached_property
+    def config(self) -> Config:
+        return saved_config(self.record.config, self.record.name, self.record.source)
+
+
+def encode(record: Record, arrays: dict[str, np.ndarray]) -> bytes:
+    metadata = {key: json.dumps(value) for key, value in record.model_dump().items()}
+    metadata |= {"format": "cudacnn", "format_version": str(FORMAT_VERSION)}
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    return safetensors.numpy.save(arrays, metadata | {"sha256": _digest(metadata, arrays)})
+
+
+def read_tensors(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    """The library refuses a header of over 100 MB, or one that claims more than the file holds."""
+    try:
+        if 2 * path.stat().st_size > free_bytes():  # it is mapped, and then copied
+            raise InputError(f"{path} is too large for the memory that is free")
+        with safetensors.safe_open(path, "np") as file:
+            return file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is truncated, damaged or not a checkpoint ({error})") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    return verified(path, *read_tensors(path))
+
+
+def verified(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Checkpoint:
+    if metadata.get("format") != "cudacnn":
+        raise InputError(f"{path} is not a cudacnn checkpoint; `train.weights` can start from it")
+    if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+        raise InputError(f"{path} has format version {version}: open it with a newer cudacnn")
+    if metadata.pop("sha256", None) != _digest(metadata, arrays):
+        raise InputError(f"{path} is damaged or was altered: its checksum does not match")
+    try:
+        fields = {key: json.loads(metadata[key]) for key in Record.model_fields}
+        fields["preprocessing"] = Preprocessing.model_validate_json(metadata["preprocessing"])
+        return Checkpoint(path, Record(**fields), arrays)
+    except (KeyError, ValueError):
+        raise InputError(f"{path} is damaged: its metadata cannot be read") from None
+
+
+def _digest(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+    layout = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
+    digest = hashlib.sha256(json.dumps([metadata, layout], sort_keys=True).encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].ravel().view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,135 @@
+"""Run folders: finding them, and claiming one to write in."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from cudacnn.config import Config, find_config, recipe_names, source_of
+from cudacnn.config.document import suggestion
+from cudacnn.config.schema import Override
+from cudacnn.errors import InputError
+from cudacnn.system.files import replace_file
+
+RESULTS = Path("Result")
+CONFIG, LOG, METRICS, REPORT = "config.yaml", "log.txt", "metrics.csv", "report.html"
+LAST, BEST = "last.safetensors", "best.safetensors"
+SOURCE_LINE, OVERRIDES_LINE = "# cudacnn resolved this from ", "# with the overrides "
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run's config.yaml says of where it came from, in its first lines."""
+
+    source: str
+    overrides: list[Override]
+
+    @property
+    def name(self) -> str:
+        return Path(self.source).stem
+
+
+def origin_of(folder: Path) -> Origin | None:
+    """None if the folder is not a run's."""
+    try:
+        with (folder / CONFIG).open(encoding="utf-8") as file:
+            first, second = file.readline(), file.readline()
+        if not first.startswith(SOURCE_LINE):
+            return None
+        listed = second.removeprefix(OVERRIDES_LINE) if second.startswith(OVERRIDES_LINE) else "[]"
+        overrides = [Override.model_validate(each) for each in json.loads(listed)]
+        return Origin(json.loads(first.removeprefix(SOURCE_LINE)), overrides)
+    except (OSError, ValueError):
+        return None
+
+
+def write_config(folder: Path, config: Config) -> None:
+    lines = [SOURCE_LINE + json.dumps(config.source)]
+    if config.overrides:
+        lines.append(OVERRIDES_LINE + json.dumps([each.model_dump() for each in config.overrides]))
+    replace_file(folder / CONFIG, "\n".join([*lines, config.to_yaml()]).encode())
+
+
+def checkpoint_in(folder: Path, names: tuple[str, str] = (BEST, LAST)) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def newest_run(config: str | Path | None, trained: bool) -> Path:
+    """Of that config, or of any. A `trained` one has a checkpoint."""
+    if config is not None and Path(config).name == CONFIG and origin_of(Path(config).parent):
+        return Path(config).parent
+    wanted = None if config is None else source_of(find_config(config))
+    folders = [
+        folder
+        for folder in RESULTS.glob("*")
+        if (origin := origin_of(folder)) and wanted in (None, origin.source)
+        if not trained or checkpoint_in(folder)
+    ]
+    if not folders:
+        whose = "" if config is None else f" of {config}"
+        raise InputError(f"there is no run{whose} in {RESULTS}/; train one, or name its folder")
+    return max(folders, key=_last_written)
+
+
+def _last_written(folder: Path) -> int:
+    return (checkpoint_in(folder, (LAST, BEST)) or folder / CONFIG).stat().st_mtime_ns
+
+
+def find_model(model: str | Path | None) -> Path:
+    """The checkpoint that a run's folder, a file, or a config stands for."""
+    path = Path(model or "")
+    if path.is_file() and path.suffix.lower() not in (".yaml", ".yml"):
+        return path
+    if model and not path.exists() and (path.suffix == ".safetensors" or len(path.parts) > 1):
+        raise InputError(f"{path} does not exist")
+    if model is not None and not path.exists() and str(model) not in recipe_names():
+        nearest = suggestion(model, [*map(str, RESULTS.glob("*/")), *recipe_names()])
+        raise InputError(f"`{model}` is not a run's folder, a checkpoint or a config{nearest}")
+    is_run = model and path.is_dir() and (checkpoint_in(path) or str(model) not in recipe_names())
+    folder = path if is_run else newest_run(model, trained=True)
+    if not (checkpoint := checkpoint_in(folder)):
+        raise InputError(f"{folder} holds no checkpoint")
+    return checkpoint
+
+
+def users_file(folder: Path) -> Path | None:
+    """A file that a run would overwrite there, and that no run wrote."""
+    paths = () if origin_of(folder) else (folder / n for n in (CONFIG, LOG, METRICS, REPORT))
+    return next((path for path in paths if path.exists()), None)
+
+
+def require_free(folder: Path, resuming_its_run: bool) -> None:
+    """A run that died before its first checkpoint has nothing to lose."""
+    if checkpoint_in(folder) and not resuming_its_run:
+        cure = "go on with it by --resume, or choose another --output"
+        raise InputError(f"{folder} already holds a run: {cure}")
+    if path := users_file(folder):
+        raise InputError(f"{path} would be overwritten: choose another --output")
+
+
+@contextlib.contextmanager
+def claim(folder: Path | None, name: str) -> Iterator[Path]:
+    """Holds the folder's lock. With none given, takes the first free one of NAME, NAME-2, ..."""
+    try:
+        folder = folder or _fresh_folder(name)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another process is training in {folder}") from None
+    except OSError as error:
+        raise InputError(f"cannot write in {folder or RESULTS}: {error.strerror}") from None
+    with lock:
+        yield folder
+
+
+def _fresh_folder(name: str) -> Path:
+    RESULTS.mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
+            (folder := RESULTS / (name if number == 1 else f"{name}-{number}")).mkdir()
+            break
+    return folder

@@ -1,0 +1,1 @@
+"""The machine: devices, MPI ranks, signals, files and the terminal."""

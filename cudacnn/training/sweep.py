@@ -1,0 +1,59 @@
+"""A grid of runs, each in a folder that its whole config names, so that a sweep can start again."""
+
+import hashlib
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from cudacnn.config import Config
+from cudacnn.errors import InputError
+from cudacnn.runs import folders
+from cudacnn.runs.checkpoint import read_checkpoint
+from cudacnn.runs.history import Row, best_row
+from cudacnn.system.distributed import join_team
+from cudacnn.training.session import Session
+
+SEED = "train.seed"
+MOST_RUNS = 10_000
+
+
+def grid(overrides: Sequence[str]) -> dict[str, list[str]]:
+    """Commas separate a key's values, except within brackets or quotes."""
+    axes: dict[str, list[str]] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or key in axes:
+            raise InputError(f"`{override}` must give one new key its values, as train.lr=0.1,0.05")
+        values, depth = [""], 0
+        for token in re.findall(r"\"[^\"]*\"|'[^']*'|.", text):
+            depth += (token in "[{") - (token in "]}")
+            if token == "," and not depth:
+                values.append("")
+            else:
+                values[-1] += token
+        axes[key] = list(dict.fromkeys(map(str.strip, values)))
+    if (count := math.prod(map(len, axes.values()))) > MOST_RUNS:
+        raise InputError(f"that is {count:,} runs; a sweep may have {MOST_RUNS:,}")
+    return axes
+
+
+def folder_name(point: dict[str, str], config: Config) -> str:
+    words = [
+        f"{key.rpartition('.')[2]}-{value}"
+        for key, value in sorted(point.items())
+        if key != "data.path"
+    ]
+    readable = re.sub(r"[^\w.-]+", "", "_".join(words), flags=re.ASCII)[:100]
+    return f"{readable or 'run'}_{hashlib.sha256(config.to_yaml().encode()).hexdigest()[:8]}"
+
+
+def train_point(config: Config, folder: Path, device: str) -> Row:
+    """Trains what is left of one run, and returns its best epoch."""
+    path = join_team().broadcast(folders.checkpoint_in(folder, (folders.LAST, folders.BEST)))
+    session = Session(config, device, folder, read_checkpoint(path) if path else None)
+    if not session.dataset.validation:
+        raise config.error("data.validation", "a sweep needs a validation split to be ranked on")
+    session.run()
+    history = session.progress.history
+    return best_row(history, config.train.metric) or history[-1]

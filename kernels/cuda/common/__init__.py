@@ -1,0 +1,1 @@
+"""What the kernels share: PTX wrappers, number types, reductions and activations."""

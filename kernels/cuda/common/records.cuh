@@ -1,0 +1,18 @@
+// The records of kernels/records.py, which says what each field means.
+#pragma once
+#include "common/ptx.cuh"
+
+struct Step { int live, slot, batch; float keep, average; };
+struct Rate { float rate, momentum, first_correction, second_correction; };
+struct Target { int labels[2]; float weights[2]; u32 key; };
+
+enum Tone { TONE_NONE, TONE_STRETCH, TONE_EQUALIZE, TONE_POSTERIZE, TONE_SOLARIZE };
+
+struct View {
+  int image;
+  u32 key;
+  float warp[3][4], colour[3][4];
+  int tone, tone_level;
+  float sharpen, share;
+  int top, bottom, left, right;
+};

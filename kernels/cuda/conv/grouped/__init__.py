@@ -1,0 +1,1 @@
+"""Grouped, depthwise and unshared convolutions."""

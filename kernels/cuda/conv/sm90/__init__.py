@@ -1,0 +1,1 @@
+"""Convolution on Hopper, by TMA and wgmma."""

@@ -1,0 +1,1 @@
+"""Memory-bound kernels: activations, pooling, merges and gathers."""

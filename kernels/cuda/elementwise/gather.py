@@ -1,0 +1,56 @@
+"""Launches table-driven moves, turning tables of logical elements into stored offsets."""
+
+import numpy as np
+
+from cudacnn.kernels.cuda.common.packs import PACK, element_types, filled, flat_launch, listed
+from cudacnn.kernels.cuda.launch import Call, Launch, Target, calls, stored_shape, stored_size
+from cudacnn.kernels.ops import Gather
+from cudacnn.kernels.tensor import Tensor, constant
+
+SOURCES = 8  # that the kernel takes; each further launch adds to y in place
+
+
+@calls.register
+def _gather(op: Gather, target: Target) -> list[Call]:
+    launches: list[Call] = []
+    table, addend = op.table.ravel().astype(np.int64), op.addend
+    for first in range(0, len(op.sources), SOURCES):
+        sources = op.sources[first : first + SOURCES]
+        launches.append(_launch(sources, table, addend, op.y, target))
+        table, addend = table - sum(source.size for source in sources) // op.y.shape[0], op.y
+    return launches
+
+
+def _launch(
+    sources: tuple[Tensor, ...], table: np.ndarray, addend: Tensor | None, y: Tensor, target: Target
+) -> Launch:
+    rows = y.shape[0]
+    lengths = [stored_size(source) // rows for source in sources]
+    is_real = np.concatenate([_real_elements(source) for source in sources])
+    offsets = np.flatnonzero(is_real)
+    found = (table >= 0) & (table < len(offsets))
+    stored = np.full(stored_size(y) // rows, -1, np.int32)
+    stored[_real_elements(y)] = np.where(found, offsets.take(table, mode="clip"), -1)
+
+    # A source's padding is as good as a -1.
+    packs, starts = stored.reshape(-1, PACK), stored[::PACK, None]
+    runs = starts // PACK * PACK + np.arange(PACK)
+    whole = np.array_equal(packs, np.where((starts >= 0) & is_real[runs], runs, -1))
+    defines: dict[str, int | str] = {
+        **element_types(target, source=sources[0], addend=addend, y=y),
+        "LENGTHS": listed(*lengths),
+        "ROWS": rows,
+        "ROW_PACKS": len(packs),
+        "WHOLE_PACKS": int(whole),
+        "IN_PLACE": int(addend is y),
+    }
+    entries = constant(f"{y.name}.table", starts.ravel() if whole else stored)
+    arguments = (entries, addend, y, *filled(sources, SOURCES))
+    return flat_launch("elementwise/gather.cu", "gather", defines, rows * len(packs), *arguments)
+
+
+def _real_elements(tensor: Tensor) -> np.ndarray:
+    """Which elements of a stored row are not padding."""
+    is_real = np.zeros(stored_shape(tensor)[1:], bool)
+    is_real[tuple(map(slice, tensor.shape[1:]))] = True
+    return is_real.ravel()

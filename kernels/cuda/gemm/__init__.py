@@ -1,0 +1,1 @@
+"""The GEMM main loop, split-K, and the choice of tiles."""

@@ -1,0 +1,1 @@
+"""Kernels that fetch and augment a batch."""

@@ -1,0 +1,104 @@
+"""Launches the making of a batch."""
+
+import math
+
+import numpy as np
+
+from cudacnn.kernels.backend import TooLarge
+from cudacnn.kernels.cuda.common.packs import element_types
+from cudacnn.kernels.cuda.launch import Call, Defines, Launch, Target, calls, ceil_div
+from cudacnn.kernels.ops import ELASTIC_RADIUS, ELASTIC_SIGMA, NOISE_SALT, Augment, Unfold
+from cudacnn.kernels.tensor import Tensor, constant
+
+IMAGE_TYPES = {"uint8": "u8", "uint16": "u16", "float32": "float"}
+LEVELS = 256
+SHARED_BYTES = 48 << 10  # so that several blocks share a multiprocessor
+
+# A tile's pixels and threads. The elastic field's margin is paid for each tile, so those are
+# square, and have more threads to share it.
+STRIP_PIXELS, STRIP_THREADS = 1024, 256
+SQUARE_SIDE, SQUARE_THREADS = 32, 512
+
+
+@calls.register
+def _augment(op: Augment, target: Target) -> list[Call]:
+    count, depth, height, columns, _ = op.y.shape
+    *stored, channels = op.images.shape[1:]
+    unfold = op.unfold or Unfold(columns, taps=1, stride=1, padding=0)
+    tile_rows, tile_columns = _tile(op, unfold)
+    threads = SQUARE_THREADS if op.elastic else STRIP_THREADS
+    pixel: Defines = {
+        "IMAGE_TYPE": IMAGE_TYPES[target.storage(op.images).name],
+        "FULL_SCALE": float(op.full_scale),
+        "CHANNELS": channels,
+    }
+    defines: Defines = {
+        **pixel,
+        **element_types(target, y=op.y),
+        **dict(zip(("STORED_DEPTH", "STORED_HEIGHT", "STORED_WIDTH"), stored, strict=True)),
+        "DEPTH": depth,
+        "HEIGHT": height,
+        "WIDTH": unfold.width,
+        "COLUMNS": columns,
+        "TAPS": unfold.taps,
+        "STRIDE": unfold.stride,
+        "PADDING": unfold.padding,
+        "TILE_ROWS": tile_rows,
+        "TILE_COLUMNS": tile_columns,
+        "THREADS": threads,
+        "VIEWS": op.views.shape[1],
+        "FILL": op.fill,
+        "ELASTIC": int(bool(op.elastic)),
+        "RADIUS": ELASTIC_RADIUS,
+        "NOISY": int(bool(op.noise)),
+        "NOISE_SALT": NOISE_SALT,
+        "RETOUCH": int(op.retouch),
+        "RECOLOUR": int(op.recolour),
+    }
+
+    launches: list[Call] = []
+    curves = None
+    if op.retouch:
+        grid = (op.views.size, channels)
+        curves = Tensor("augment.curves", (*grid, LEVELS), np.dtype(np.uint8))
+        sizes, tensors = {**pixel, "PIXELS": math.prod(stored)}, (op.images, op.views, curves)
+        launches.append(
+            Launch("input/tone_curves.cu", "tone_curves", sizes, grid, (LEVELS,), tensors)
+        )
+
+    bell = np.exp(-0.5 * (np.arange(-ELASTIC_RADIUS, ELASTIC_RADIUS + 1) / ELASTIC_SIGMA) ** 2)
+    normal = np.empty((channels, 2))
+    normal[:, 0], normal[:, 1] = op.mean, 1 / np.array(op.std)
+    tables = (constant("augment.bell", bell / bell.sum()), constant("augment.normal", normal))
+    amounts = (np.float32(op.elastic), np.float32(op.noise))
+    arguments = (op.images, op.views, op.targets, curves, *tables, op.y, *amounts)
+    tiles = count * depth * ceil_div(height, tile_rows) * ceil_div(columns, tile_columns)
+    shared = _shared_bytes(op, unfold, tile_rows, tile_columns)
+    main = Launch("input/augment.cu", "augment", defines, (tiles,), (threads,), arguments, shared)
+    return [*launches, main]
+
+
+def _tile(op: Augment, unfold: Unfold) -> tuple[int, int]:
+    _, _, height, width, _ = op.y.shape
+    columns = _evenly(width, (SQUARE_SIDE if op.elastic else STRIP_PIXELS) // unfold.stride)
+    rows = _evenly(height, SQUARE_SIDE if op.elastic else STRIP_PIXELS // (columns * unfold.stride))
+    while _shared_bytes(op, unfold, rows, columns) > SHARED_BYTES:
+        if rows == columns == 1:
+            raise TooLarge(f"images of {op.images.channels} channels are too deep for the GPU")
+        if rows > columns:
+            rows = ceil_div(rows, 2)
+        else:
+            columns = ceil_div(columns, 2)
+    return rows, columns
+
+
+def _evenly(size: int, most: int) -> int:
+    """The length of the fewest equal pieces that are at most `most` long."""
+    return ceil_div(size, ceil_div(size, max(most, 1)))
+
+
+def _shared_bytes(op: Augment, unfold: Unfold, rows: int, columns: int) -> int:
+    span, margin = (columns - 1) * unfold.stride + unfold.taps, 2 * ELASTIC_RADIUS
+    field_rows = 2 * op.views.shape[1] * (rows + margin) if op.elastic else 0
+    stage = rows * span * op.images.channels
+    return 4 * (field_rows * span + max(field_rows * (span + margin), stage))

@@ -1,0 +1,28 @@
+"""Launches the copy of a batch's records."""
+
+from cudacnn.kernels.cuda.common.packs import filled, listed
+from cudacnn.kernels.cuda.launch import Call, Launch, Target, calls, ceil_div
+from cudacnn.kernels.ops import NextBatch
+
+QUEUES = 4  # that the kernel takes
+MOST_THREADS = 1024
+
+
+@calls.register
+def _next_batch(op: NextBatch, target: Target) -> list[Call]:
+    launches: list[Call] = []
+    for first in range(0, len(op.queues), QUEUES):
+        queues, currents = op.queues[first : first + QUEUES], op.currents[first : first + QUEUES]
+        words = [target.bytes(current) // 4 for current in currents]
+        threads = min(MOST_THREADS, 32 * ceil_div(sum(words), 32))
+        defines: dict[str, int | str] = {
+            "LENGTHS": listed(*words),
+            "WORDS": sum(words),
+            "THREADS": threads,
+            "ADVANCES": int(first + QUEUES >= len(op.queues)),
+        }
+        arguments = (op.cursor, *filled(queues, QUEUES), *filled(currents, QUEUES))
+        launches.append(
+            Launch("input/next_batch.cu", "next_batch", defines, (1,), (threads,), arguments)
+        )
+    return launches

@@ -1,0 +1,1 @@
+"""Losses and penalties, with their gradients."""

@@ -1,0 +1,21 @@
+"""Launches a head's loss."""
+
+import numpy as np
+
+from cudacnn.kernels.cuda.common.packs import PACK, THREADS, element_types
+from cudacnn.kernels.cuda.launch import Call, Launch, Target, calls, ceil_div
+from cudacnn.kernels.ops import Loss
+
+
+@calls.register
+def _loss(op: Loss, target: Target) -> list[Call]:
+    threads = min(THREADS, 32 * ceil_div(op.logits.channels, 32 * PACK))
+    defines: dict[str, int | str] = {
+        **element_types(target, d_logits=op.d_logits),
+        "CLASSES": op.logits.channels,
+        "SQUARED_ERROR": int(op.kind == "mse"),
+        "THREADS": threads,
+    }
+    tensors = (op.logits, op.targets, op.step, op.d_logits, op.log)
+    arguments = (*tensors, np.float32(op.smoothing), np.float32(op.weight))
+    return [Launch("loss/loss.cu", "loss", defines, op.logits.shape[:1], (threads,), arguments)]

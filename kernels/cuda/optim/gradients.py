@@ -1,0 +1,54 @@
+"""Launches what may happen to gradients before the optimiser sees them."""
+
+import numpy as np
+
+from cudacnn.kernels.cuda.common.columns import SUMMING_BLOCKS
+from cudacnn.kernels.cuda.common.packs import PACK, THREADS, flat_launch
+from cudacnn.kernels.cuda.launch import (
+    Call,
+    Collective,
+    Target,
+    arena_offsets,
+    calls,
+    ceil_div,
+    stored_size,
+)
+from cudacnn.kernels.ops import Accumulate, AllReduce, DualStep, LimitNorm
+from cudacnn.kernels.tensor import Real, Tensor
+
+FILE = "optim/gradients.cu"
+
+
+@calls.register
+def _accumulate(op: Accumulate, target: Target) -> list[Call]:
+    packs = arena_offsets(op.totals)[-1] // PACK
+    arguments = (op.gradients, op.totals, op.step, np.int32(packs))
+    return [flat_launch(FILE, "accumulate", {}, packs, *arguments)]
+
+
+@calls.register
+def _dual_step(op: DualStep, target: Target) -> list[Call]:
+    packs = stored_size(op.gradient) // PACK
+    numbers = (np.int32(op.group), np.float32(op.pull), np.int32(packs))
+    tensors = (op.gradient, op.duals, op.step, op.rates)
+    return [flat_launch(FILE, "dual_step", {}, packs, *tensors, *numbers)]
+
+
+@calls.register
+def _limit_norm(op: LimitNorm, target: Target) -> list[Call]:
+    packs = arena_offsets(op.gradients)[-1] // PACK
+    blocks = min(ceil_div(packs, THREADS), SUMMING_BLOCKS * target.multiprocessors)
+    shared = (op.gradients, Tensor("norm.partials", (blocks,), Real.FULL), np.int32(packs))
+    limit = (np.float32(op.norm), np.int32(op.exactly))
+    return [
+        flat_launch(FILE, "sum_squares", {}, blocks * THREADS, *shared),
+        flat_launch(FILE, "limit_norm", {}, blocks * THREADS, *shared, *limit),
+    ]
+
+
+@calls.register
+def _all_reduce(op: AllReduce, target: Target) -> list[Call]:
+    first, last = op.parts[0], op.parts[-1]
+    assert first.arena
+    starts = dict(zip(first.arena.parts, arena_offsets(first.arena), strict=False))
+    return [Collective(first, starts[last] + stored_size(last) - starts[first])]

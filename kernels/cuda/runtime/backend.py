@@ -1,0 +1,185 @@
+"""Runs each program as one CUDA graph."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from cudacnn.kernels.backend import Ceilings, Precision, Team, Timing
+from cudacnn.kernels.cuda.launch import (
+    Argument,
+    Call,
+    Collective,
+    Fft,
+    Launch,
+    Tier,
+    TiledMap,
+    WindowMap,
+)
+from cudacnn.kernels.cuda.runtime import survey
+from cudacnn.kernels.cuda.runtime.compiler import Variant
+from cudacnn.kernels.cuda.runtime.device import Enqueue, Span
+from cudacnn.kernels.cuda.runtime.memory import Memory, allocation_bytes
+from cudacnn.kernels.cuda.runtime.schedule import STREAMS, Schedule, schedule
+from cudacnn.kernels.ops import Op, Program
+from cudacnn.kernels.tensor import Arena, Tensor
+
+if TYPE_CHECKING:
+    from cudacnn.kernels.cuda.runtime.driver import Driver
+
+ARITHMETIC = {"plain": "fp32", "mma": "bf16 on mma.sync", "wgmma": "bf16 on wgmma"}
+BF16_BYTES = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Loaded:
+    """A captured program. Its calls keep alive the memory and the code that the graph points to."""
+
+    plan: Schedule
+    calls: list[list[Enqueue]]
+    replay: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.replay()
+
+
+class CudaBackend:
+    def __init__(self, driver: "Driver", tier: Tier, team: Team | None = None) -> None:
+        self.driver, self.target = driver, driver.card.target(tier)
+        self.precision: Precision = "fp32" if tier == "plain" else "bf16"
+        self.description = f"cuda:{driver.index}, {driver.card.name}, {ARITHMETIC[tier]}"
+        self._team = team
+        self.stream = driver.stream()
+        self._branches = [driver.stream() for _ in range(STREAMS)]  # used only in captures
+        self.memory = Memory(driver, self.target, self.stream)
+        self._modules: dict[Variant, Any] = {}
+        self._planned: dict[tuple[Op, ...], Schedule] = {}  # by `footprint`, for the next `load`
+        self._loaded: WeakValueDictionary[tuple[Op, ...], Loaded] = WeakValueDictionary()
+
+    def free_bytes(self) -> int:
+        return self.driver.free_bytes()
+
+    def ceilings(self) -> Ceilings:
+        return self.driver.card.ceilings(self.target.tier)
+
+    def footprint(self, programs: Sequence[Program]) -> int:
+        plans = [schedule(program, self.target) for program in programs]
+        self._planned = dict(zip(map(tuple, programs), plans, strict=True))
+        new = (whole for whole in survey.kept_allocations(plans) if not self.memory.holds(whole))
+        return survey.scratch_bytes(plans) + sum(allocation_bytes(w, self.target) for w in new)
+
+    def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:
+        self.memory.write(tensor, array, first_row)
+
+    def write_ahead(self, tensor: Tensor, array: np.ndarray, first_row: int) -> None:
+        self.memory.write_ahead(tensor, array, first_row)
+
+    def read(self, tensor: Tensor, rows: slice = slice(None)) -> Callable[[], np.ndarray]:
+        return self.memory.read(tensor, rows)
+
+    def load(self, programs: Sequence[Program]) -> list[Callable[[], None]]:
+        return list(self._load(programs))
+
+    def _load(self, programs: Sequence[Program]) -> list[Loaded]:
+        planned, self._planned = self._planned, {}
+        plans = [planned.get(tuple(p)) or schedule(p, self.target) for p in programs]
+        pool = self.memory.allocate(survey.scratch_bytes(plans), "the activations")
+        self._compile([call for plan in plans for task in plan.tasks for call in task.calls])
+        loaded = []
+        for program, plan in zip(programs, plans, strict=True):
+            place = functools.partial(self._place, plan, pool)
+            calls = [[self._bind(call, place) for call in task.calls] for task in plan.tasks]
+            replay = self.driver.capture(self.stream, functools.partial(self._queue, plan, calls))
+            loaded.append(Loaded(plan, calls, replay))
+            self._loaded[tuple(program)] = loaded[-1]
+        return loaded
+
+    def _compile(self, calls: list[Call]) -> None:
+        variants = dict.fromkeys(Variant.of(call) for call in calls if isinstance(call, Launch))
+        new = [variant for variant in variants if variant not in self._modules]
+        self._modules.update(zip(new, self.driver.load(new), strict=True))
+
+    def _place(self, plan: Schedule, pool: Span, tensor: Tensor | Arena) -> Span:
+        if isinstance(tensor, Arena) or tensor.kept:
+            return self.memory.span(tensor)
+        return pool.part(plan.offsets[tensor], self.target.bytes(tensor))
+
+    def _bind(self, call: Call, place: Callable[[Tensor | Arena], Span]) -> Enqueue:
+        """Does all that a capture forbids, and returns the rest."""
+        if isinstance(call, Fft):
+            planes, spectrum = place(call.planes), place(call.spectrum)
+            return self.driver.fft(call.planes.shape, planes, spectrum, call.inverse)
+        if isinstance(call, Collective):
+            if self._team is None:
+                return lambda stream: None  # the sum over one rank
+            whole = place(call.first.arena or call.first)
+            floats = whole.part(place(call.first).address - whole.address, 4 * call.count)
+            return self.driver.all_reduce(self._team, floats)
+        arguments = [self._argument(argument, place) for argument in call.arguments]
+        module = self._modules[Variant.of(call)]
+        return self.driver.kernel(
+            module, call.kernel, call.grid, call.block, arguments, call.shared_bytes
+        )
+
+    def _argument(self, argument: Argument, place: Callable[[Tensor | Arena], Span]) -> Any:
+        if argument is None:
+            return np.uint64(0)
+        if isinstance(argument, Tensor | Arena):
+            return place(argument)
+        if not isinstance(argument, TiledMap | WindowMap):
+            return argument
+        # The hardware counts axes from the innermost, whose stride it takes for granted.
+        span, sizes = place(argument.tensor), argument.shape[::-1]
+        strides = [BF16_BYTES * math.prod(sizes[:axis]) for axis in range(1, len(sizes))]
+        if isinstance(argument, WindowMap):
+            walk = argument.lower[::-1], argument.upper[::-1], argument.stride[::-1]
+            return self.driver.window_map(span, sizes, strides, *walk, argument.pixels)
+        return self.driver.tiled_map(span, sizes, strides, argument.box[::-1])
+
+    def _queue(self, plan: Schedule, calls: list[list[Enqueue]]) -> None:
+        """Forks the branches from the capturing stream, fills them, and joins them again."""
+        driver, branches = self.driver, [self._branches[s] for s in sorted(set(plan.streams))]
+        awaited = {index for waits in plan.waits for index in waits}
+        finished: dict[int, Any] = {}  # events, by task
+        forked = driver.record(self.stream)
+        for branch in branches:
+            driver.wait(branch, forked)
+        for index, stream in enumerate(self._branches[s] for s in plan.streams):
+            for earlier in plan.waits[index]:
+                driver.wait(stream, finished[earlier])
+            for enqueue in calls[index]:
+                enqueue(stream)
+            if index in awaited:
+                finished[index] = driver.record(stream)
+        for branch in branches:
+            driver.wait(self.stream, driver.record(branch))
+
+    def profile(self, program: Program) -> list[Timing]:
+        """Runs the program once, on one stream, in a graph so that Python's pace does not count."""
+        loaded = self._loaded.get(tuple(program)) or self._load([program])[0]
+        stamps = []
+
+        def queue() -> None:
+            stamps.append(self.driver.timestamp(self.stream))
+            for enqueue in (enqueue for task in loaded.calls for enqueue in task):
+                enqueue(self.stream)
+                stamps.append(self.driver.timestamp(self.stream))
+
+        replay = self.driver.capture(self.stream, queue)
+        replay()
+        self.driver.synchronize(self.driver.record(self.stream))
+        steps = [(task, call) for task in loaded.plan.tasks for call in task.calls]
+        return [
+            Timing(
+                survey.kernel_name(call),
+                task.writes[0].name,
+                self.driver.seconds(start, end),
+                survey.flops(call),
+                survey.bytes_moved(task, call, self.target),
+            )
+            for (task, call), start, end in zip(steps, stamps, stamps[1:], strict=False)
+        ]

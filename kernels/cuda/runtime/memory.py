@@ -1,0 +1,167 @@
+"""Where kept tensors lie on the device, and how arrays get there and back."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from cudacnn.kernels.backend import TooLarge
+from cudacnn.kernels.cuda.launch import Target, arena_offsets, stored_shape
+from cudacnn.kernels.cuda.runtime.device import Span
+from cudacnn.kernels.tensor import Arena, Real, Tensor
+
+if TYPE_CHECKING:
+    from cudacnn.kernels.cuda.runtime.driver import Driver
+
+PIECE_BYTES = 32 << 20
+PINNED_BYTES = 256 << 20  # past this much in flight, the host waits for the device
+
+
+def to_bf16(values: np.ndarray) -> np.ndarray:
+    """The bits of the nearest bf16, ties to even."""
+    bits = values.astype(np.float32).view(np.uint32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return np.where(np.isnan(values), 0x7FFF, rounded).astype(np.uint16)
+
+
+def from_bf16(bits: np.ndarray) -> np.ndarray:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def allocation_bytes(whole: Tensor | Arena, target: Target) -> int:
+    if isinstance(whole, Tensor):
+        return target.bytes(whole)
+    return arena_offsets(whole)[-1] * target.storage(whole.parts[0]).itemsize if whole.parts else 0
+
+
+def corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """Where an array of this shape lies in its padded form."""
+    return tuple(slice(length) for length in shape)
+
+
+class Memory:
+    """Copies go through pinned buffers, so that the host need not wait for them."""
+
+    def __init__(self, driver: "Driver", target: Target, stream: Any) -> None:
+        self._driver, self._target = driver, target
+        self._stream, self._copy_stream = stream, driver.stream()
+        self._spans: WeakKeyDictionary[Tensor | Arena, Span] = WeakKeyDictionary()
+        self._initialised: WeakKeyDictionary[Tensor, Any] = WeakKeyDictionary()  # events
+        self._in_flight: deque[tuple[Any, np.ndarray]] = deque()
+        self._in_flight_bytes = 0
+
+    def holds(self, whole: Tensor | Arena) -> bool:
+        return whole in self._spans
+
+    def allocate(self, size: int, purpose: str) -> Span:
+        try:
+            return self._driver.allocate(size)
+        except MemoryError as error:
+            raise TooLarge(
+                f"The GPU has {self._driver.free_bytes() / 2**30:.1f} GiB free, too little for "
+                f"{purpose} ({size / 2**30:.1f} GiB). Use a smaller batch, image or network, "
+                "or stop other programs that use the GPU."
+            ) from error
+
+    def span(self, kept: Tensor | Arena) -> Span:
+        """Allocates and initialises on first use."""
+        if kept not in self._spans:
+            self._create(kept if isinstance(kept, Arena) else kept.arena or kept)
+        return self._spans[kept]
+
+    def _create(self, whole: Tensor | Arena) -> None:
+        parts = whole.parts if isinstance(whole, Arena) else (whole,)
+        if not all(part.kept for part in parts):
+            raise ValueError(f"{parts[0].name} is scratch: only its program can reach it")
+        purpose = parts[0].name if parts else "an empty arena"
+        self._spans[whole] = span = self.allocate(allocation_bytes(whole, self._target), purpose)
+        self._driver.zero(span, self._stream)
+        if isinstance(whole, Arena):
+            for part, offset in zip(parts, arena_offsets(whole), strict=False):
+                itemsize = self._target.storage(part).itemsize
+                self._spans[part] = span.part(offset * itemsize, self._target.bytes(part))
+        for part in parts:
+            if part.initial is not None:
+                self.write(part, part.initial, 0)
+        self._initialised.update(dict.fromkeys(parts, self._driver.record(self._stream)))
+
+    def write(self, tensor: Tensor, array: np.ndarray, first_row: int) -> None:
+        self._upload(tensor, array, first_row, self._stream)
+
+    def write_ahead(self, tensor: Tensor, array: np.ndarray, first_row: int) -> None:
+        self.span(tensor)
+        self._driver.wait(self._copy_stream, self._initialised[tensor])
+        self._upload(tensor, array, first_row, self._copy_stream)
+        self._driver.wait(self._stream, self._driver.record(self._copy_stream))
+
+    def _upload(self, tensor: Tensor, array: np.ndarray, first_row: int, stream: Any) -> None:
+        array = np.atleast_1d(array)
+        row_shape, storage = stored_shape(tensor)[1:], self._target.storage(tensor)
+        if array.shape[1:] != tensor.shape[1:] or first_row + len(array) > _rows(tensor):
+            raise ValueError(f"{array.shape} from row {first_row} does not fit {tensor}")
+        span, row_bytes = self.span(tensor), math.prod(row_shape) * storage.itemsize
+        step = max(1, PIECE_BYTES // max(1, row_bytes))
+        for row in range(0, len(array) if row_bytes else 0, step):
+            piece = array[row : row + step]
+            pinned = self._driver.pinned(len(piece) * row_bytes)
+            if row_shape != tensor.shape[1:]:
+                pinned.fill(0)
+            stored = pinned.view(storage).reshape(len(piece), *row_shape)
+            stored[corner(piece.shape)] = to_bf16(piece) if self._is_bf16(tensor) else piece
+            destination = span.part((first_row + row) * row_bytes, pinned.size)
+            self._driver.upload(destination, pinned, stream)
+            self._hold(pinned, stream)
+
+    def read(self, tensor: Tensor, rows: slice) -> Callable[[], np.ndarray]:
+        wanted = range(_rows(tensor))[rows]
+        first, last = (
+            (min(wanted[0], wanted[-1]), max(wanted[0], wanted[-1])) if wanted else (0, -1)
+        )
+        stored = self.read_stored(tensor, first, last + 1 - first)
+
+        def result() -> np.ndarray:
+            values = stored()[(slice(None, None, wanted.step), *corner(tensor.shape[1:]))]
+            values = from_bf16(values) if self._is_bf16(tensor) else values.copy()
+            return values if tensor.shape else values.reshape(())
+
+        return result
+
+    def read_stored(self, tensor: Tensor, first_row: int, count: int) -> Callable[[], np.ndarray]:
+        """Rows as the device holds them: padded, and bf16 as bits."""
+        row_shape, storage = stored_shape(tensor)[1:], self._target.storage(tensor)
+        row_bytes = math.prod(row_shape) * storage.itemsize
+        source = self.span(tensor).part(first_row * row_bytes, count * row_bytes)
+        pinned = self._driver.pinned(source.size)
+        self._driver.download(pinned, source, self._stream)
+        copied = self._hold(pinned, self._stream)
+
+        def result() -> np.ndarray:
+            self._driver.synchronize(copied)
+            return pinned.view(storage).reshape(count, *row_shape)
+
+        return result
+
+    def _is_bf16(self, tensor: Tensor) -> bool:
+        return tensor.dtype is Real.WORKING and self._target.tier != "plain"
+
+    def _hold(self, pinned: np.ndarray, stream: Any) -> Any:
+        """Keeps a buffer from reuse until the copy just queued is over; returns that event."""
+        while self._in_flight:
+            event, oldest = self._in_flight[0]
+            if self._in_flight_bytes > PINNED_BYTES:
+                self._driver.synchronize(event)
+            elif not self._driver.is_done(event):
+                break
+            self._in_flight.popleft()
+            self._in_flight_bytes -= oldest.size
+        copied = self._driver.record(stream)
+        self._in_flight.append((copied, pinned))
+        self._in_flight_bytes += pinned.size
+        return copied
+
+
+def _rows(tensor: Tensor) -> int:
+    return tensor.shape[0] if tensor.shape else 1

@@ -1,0 +1,81 @@
+"""What programs would cost on a GPU, counted without one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cudacnn.kernels.cuda.launch import Call, Collective, Fft, Launch, Target
+from cudacnn.kernels.cuda.runtime.memory import allocation_bytes
+from cudacnn.kernels.cuda.runtime.schedule import Schedule, schedule
+from cudacnn.kernels.cuda.runtime.tasks import Task, tensors_of
+from cudacnn.kernels.ops import Augment, DualStep, Loss, NextBatch, Op, Program, SparsityPenalty
+from cudacnn.kernels.tensor import Arena, Tensor
+
+H100 = Target(capability=90, multiprocessors=132, shared_bytes=227 * 1024, tier="mma")
+
+
+@dataclass(frozen=True)
+class Cost:
+    launches: int
+    bytes_moved: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    programs: list[Cost]
+    kept_bytes: int
+    scratch_bytes: int
+
+    @property
+    def footprint(self) -> int:
+        return self.kept_bytes + self.scratch_bytes
+
+
+def survey(programs: Sequence[Program], target: Target) -> Survey:
+    schedules = [schedule(program, target) for program in programs]
+    costs = []
+    for plan in schedules:
+        steps = [(task, call) for task in plan.tasks for call in task.calls]
+        moved = sum(bytes_moved(task, call, target) for task, call in steps)
+        costs.append(Cost(len(steps), moved, sum(flops(call) for _, call in steps)))
+    kept = sum(allocation_bytes(whole, target) for whole in kept_allocations(schedules))
+    return Survey(costs, kept, scratch_bytes(schedules))
+
+
+def kept_allocations(schedules: Sequence[Schedule]) -> list[Tensor | Arena]:
+    tensors = (tensor for plan in schedules for task in plan.tasks for tensor in task.tensors)
+    return list(dict.fromkeys(tensor.arena or tensor for tensor in tensors if tensor.kept))
+
+
+def scratch_bytes(schedules: Sequence[Schedule]) -> int:
+    return max((plan.scratch_bytes for plan in schedules), default=0)
+
+
+def kernel_name(call: Call) -> str:
+    return call.kernel if isinstance(call, Launch) else "cuFFT" if isinstance(call, Fft) else "NCCL"
+
+
+def flops(call: Call) -> int:
+    return call.flops if isinstance(call, Launch) else 0
+
+
+def bytes_moved(task: Task, call: Call, target: Target) -> int:
+    """Each tensor that the call is given counts once, or as many of its rows as a step visits."""
+    if isinstance(call, Collective):
+        return 4 * call.count
+    sizes = {tensor: target.bytes(tensor) for tensor in tensors_of(call)}
+    rows = _rows_visited(task.op)
+    return sum(size // t.shape[0] * rows[t] if t in rows else size for t, size in sizes.items())
+
+
+def _rows_visited(op: Op) -> dict[Tensor, int]:
+    match op:
+        case Augment():
+            return {op.images: op.views.size}
+        case NextBatch():
+            return dict.fromkeys(op.queues, 1)
+        case Loss() | SparsityPenalty():
+            return {op.log: 1}
+        case DualStep():
+            return {op.duals: 1}
+    return {}

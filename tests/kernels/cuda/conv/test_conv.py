@@ -1,0 +1,293 @@
+"""Convolutions and their gradients, in every tier, against the NumPy back end."""
+
+import shutil
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.cuda import device_count
+from cudacnn.kernels.cuda.conv.geometry import Geometry
+from cudacnn.kernels.cuda.conv.sm90 import hopper
+from cudacnn.kernels.cuda.conv.sm90.hopper import HopperTile
+from cudacnn.kernels.cuda.conv.sm90.strip import StripTile
+from cudacnn.kernels.cuda.gemm import tiles
+from cudacnn.kernels.cuda.gemm.tiles import Split, Tile
+from cudacnn.kernels.cuda.launch import Target, calls
+from cudacnn.kernels.cuda.runtime import compiler
+from tests.emulator import KernelError, cuda_backend
+from tests.kernels.convolutions import (
+    MNIST,
+    NIN,
+    RESNET,
+    SPEEDRUN,
+    Layer,
+    as_trained,
+    random_inputs,
+)
+from tests.kernels.harness import (
+    FP32_SUMS,
+    WrongResult,
+    as_stored,
+    backends,
+    bank_conflicts,
+    compare,
+)
+
+HOPPER = Target(90, 3, 227 * 1024, "wgmma")
+IMAGES = {
+    "odd channels": Layer(3, (7, 5), 13, 21, 3, padding=1),
+    "strided": Layer(2, (9, 8), 8, 24, 3, stride=2, padding=1),
+    "strided past its taps": Layer(2, (7, 8), 16, 8, (1, 2), stride=(2, 3)),
+    "dilated and strided": Layer(2, (11, 13), 8, 8, 3, (2, 3), (2, 4), (2, 2)),
+    "unfolded stem": Layer(2, (14, 6), 21, 16, (7, 1), (2, 1), (3, 0)),
+    "long filter": Layer(2, (1, 50), 3, 4, (1, 37), padding=(0, 9)),
+    "padded past the filter": Layer(2, 3, 8, 8, 1, padding=2),
+    "fully connected": Layer(5, (3, 2), 20, 10, (3, 2)),
+}
+OTHERS = {
+    "volume": Layer(2, (5, 4, 6), 5, 9, (3, 2, 3), (2, 1, 2), (1, 0, 2), (1, 2, 1)),
+    "depthwise": Layer(3, (7, 6), 12, 12, 3, padding=1, groups=12),
+    "strided depthwise": Layer(3, (9, 8), 16, 16, 3, stride=2, padding=1, groups=16),
+    "multiplied depthwise": Layer(2, 5, 5, 15, 2, groups=5),
+    "wide groups": Layer(2, 5, 6, 32, 3, stride=2, padding=1, groups=2),
+    "unshared": Layer(3, (5, 4), 3, 10, 3, stride=(2, 1), padding=1, unshared=True),
+    "unshared depthwise": Layer(70, 3, 9, 9, 2, groups=9, unshared=True),
+}
+LAYERS = IMAGES | OTHERS
+# Enough work that every stage, slab and walker is used again, and ragged in every direction.
+LONG = Layer(9, (13, 14), 40, 56, 2, padding=1)
+
+
+def check(program, tier, sums=FP32_SUMS, **options):
+    """Statistics are of the rounded output, which the reference does not round."""
+    moments = [op.statistics for op in program if getattr(op, "statistics", None)]
+    noise = {tensor: sums for op in program for tensor in op.writes()}
+    noise |= {tensor: 1e-5 if tier == "plain" else 4e-3 for op in moments for tensor in op.writes()}
+    return compare(program, random_inputs(program), tier=tier, noise=noise, **options)
+
+
+def cut_into(tile):
+    """Overrules the choice of tile, and with it that of the kernel."""
+
+    def choose(options, _):
+        product = next(product for product, rival in options if type(rival) is type(tile))
+        if getattr(tile, "kept_bytes", 0):
+            return product, replace(tile, kept_bytes=2 * product.depth * tile.n)
+        return product, tile
+
+    return mock.patch.object(tiles, "choose", choose)
+
+
+def by_strips(index):
+    """Picks among the strip tiles on offer."""
+
+    def choose(options, _):
+        strips = [option for option in options if isinstance(option[1], StripTile)]
+        return strips[index]
+
+    return mock.patch.object(tiles, "choose", choose)
+
+
+def hopper_tile(m, n, groups, parts=1, keeps_weights=False):
+    return HopperTile(m, n, 4 * groups, 1, 64, 3, 1, Split(parts), int(keeps_weights))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("tier", ["mma", slow("plain")])
+@pytest.mark.parametrize("name", LAYERS)
+def test_fused_passes(name, tier):
+    check(LAYERS[name].fused(), tier)
+
+
+@pytest.mark.parametrize("name", ["strided", "fully connected", "depthwise", "unshared"])
+def test_bare_passes_in_fp32(name):
+    check(LAYERS[name].bare(), "plain")
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_fused_passes_on_hopper(name):
+    with cut_into(hopper_tile(64, 64, 1)):
+        check(IMAGES[name].fused(), "wgmma")
+
+
+def test_hopper_takes_what_suits_it():
+    program = Layer(6, 12, 64, 128, 3, padding=1).bare()
+    assert all(calls(op, HOPPER)[0].kernel.endswith(("hopper", "strip")) for op in program)
+    check(program, "wgmma")
+
+
+@pytest.mark.parametrize("layer", [
+    OTHERS["volume"], Layer(2, 20, 64, 64, 2, stride=9), Layer(2, 4, 64, 64, 3, 1, 130, 130),
+])  # fmt: skip
+def test_hopper_leaves_what_tma_cannot_describe(layer):
+    for backward in False, True:
+        assert not hopper.suits(Geometry.of(layer.x, layer.y, layer.window, backward), HOPPER)
+
+
+@pytest.mark.parametrize("layer, index", [
+    (Layer(4, (19, 20), 40, 56, 3, padding=1), 0),
+    (Layer(3, (9, 17), 24, 20, 3, padding=(2, 0)), 1),
+    (Layer(2, (12, 11), 64, 64, 3, padding=(1, 4), dilation=(1, 2)), -1),
+    slow(Layer(2, (5, 56), 64, 64, 3, padding=1), 0),
+    slow(Layer(9, (2, 1), 8, 8, 3, padding=1), -1),
+])  # fmt: skip
+def test_strips(layer, index):
+    program = [
+        layer.forward(moments=True),
+        layer.fused()[1],
+        layer.weight_gradient(accumulate=True),
+    ]
+    with by_strips(index):
+        check(program, "wgmma")
+
+
+def test_strips_are_free_of_bank_conflicts():
+    program = Layer(2, 14, 64, 64, 3, padding=1).bare()
+    with by_strips(0):
+        conflicts = bank_conflicts(program, random_inputs(program), "wgmma")
+    assert conflicts == {"conv_strip": 0, "wgrad_strip": 0}
+
+
+def test_strips_over_several_blocks_of_channels():
+    with by_strips(-1):
+        check([Layer(2, 6, 72, 136, 3, padding=1).weight_gradient()], "wgmma")
+        check([Layer(7, 6, 16, 136, 3, padding=1).fused()[0]], "wgmma")
+
+
+def every_tile():
+    quick = {(128, 128), (192, 64), (256, 32), (64, 16)}
+    for tier, shapes, depths in (
+        ("mma", tiles.MMA_SHAPES, (64, 32)),
+        ("plain", tiles.PLAIN_SHAPES, (16,)),
+    ):
+        for shape in shapes:
+            for k in depths:
+                case = tier, Tile(*shape, k, 3)
+                wanted = shape[:2] in quick and (k == 64) == (shape[1] >= 64) and tier == "mma"
+                yield case if wanted or shape[:2] == (32, 32) else slow(*case)
+    for shape in hopper.WGRAD_SHAPES:
+        case = "wgmma", hopper_tile(*shape)
+        yield case if shape[0] == 256 or shape[1] == 256 else slow(*case)
+
+
+def label(value):
+    return f"{value.m}x{value.n}x{value.k}" if isinstance(value, Tile) else None
+
+
+@pytest.mark.parametrize("tier, tile", list(every_tile()), ids=label)
+def test_tile_is_right_and_free_of_bank_conflicts(tier, tile):
+    layer = Layer(3, (10, 9), 72, 136, (1, 2), padding=(0, 1))
+    gate = ops.Gate(ops.Function("relu"), None, layer.x.like("gate"))
+    program = [layer.forward(), layer.input_gradient(gate=gate), layer.weight_gradient(bias=True)]
+    with cut_into(tile):
+        conflicts = bank_conflicts(program, random_inputs(program), tier)
+        assert conflicts and not any(conflicts.values())
+        if device_count() and tile.ring_bytes(gpu := backends(tier)[0].target) <= gpu.shared_bytes:
+            check(program, tier)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not device_count(), reason="needs a GPU")
+@pytest.mark.parametrize("tier", ["mma", "wgmma"])
+@pytest.mark.parametrize("layer", [
+    *MNIST, *NIN, *(replace(layer, batch=layer.batch // 16) for layer in SPEEDRUN + RESNET)
+])  # fmt: skip
+def test_real_layers_with_blocks_side_by_side(layer, tier):
+    """Tensor cores round their sums towards zero, which adds up at these depths."""
+    check(as_trained(layer), tier, sums=1e-4)
+
+
+@pytest.mark.parametrize("tier, tile", [
+    ("plain", Tile(64, 32, 2, 2, 16, 3)),
+    ("mma", Tile(128, 64, 2, 2, 32, 4)),
+    ("mma", Tile(128, 128, 2, 2, 64, 3, split=Split(2))),
+    ("wgmma", hopper_tile(128, 256, 2)),
+    ("wgmma", hopper_tile(128, 64, 1, keeps_weights=True)),
+], ids=label)  # fmt: skip
+def test_moments_are_of_the_live_images_as_stored(tier, tile):
+    op = LONG.forward(moments=True, bias=tile.m == 128 and tile.n == 64)
+    with cut_into(tile):
+        results = check([op], tier)
+    live = results[op.y][:-1].reshape(-1, LONG.outputs).astype(float)
+    assert results[op.statistics.mean] == pytest.approx(live.mean(0), abs=1e-5)
+    assert results[op.statistics.inverse_std] == pytest.approx((live.var(0) + 1e-5) ** -0.5, 1e-5)
+
+
+def test_moments_after_a_direct_kernel():
+    check([OTHERS["depthwise"].forward(moments=True)], "mma")
+
+
+@pytest.mark.parametrize("parts", [3, 10, slow(65)])
+def test_split_sums(parts):
+    """Ten parts leave a short node in the tree, and 65 a lone member; some have no slices."""
+    with cut_into(Tile(32, 32, 2, 2, 32, 3, split=Split(parts))):
+        check(Layer(2, (9, 8), 24, 40, 3, stride=2, padding=1).fused(), "mma")
+
+
+@pytest.mark.parametrize("parts", [3, 10, 37])
+def test_deferred_sums(parts):
+    with cut_into(Tile(32, 32, 2, 2, 32, 3, split=Split(parts, deferred=True))):
+        check([Layer(9, 8, 8, 20, 3, padding=1).weight_gradient(bias=True, accumulate=True)], "mma")
+
+
+def test_split_sums_on_hopper():
+    with cut_into(hopper_tile(192, 64, 3, parts=10)):
+        check([LONG.weight_gradient(bias=True)], "wgmma")
+
+
+def test_hopper_walks_through_classes():
+    with cut_into(hopper_tile(64, 64, 1)):
+        check([Layer(4, (13, 14), 16, 72, 3, stride=2, padding=1).input_gradient()], "wgmma")
+
+
+@pytest.mark.parametrize("name", ["fully connected", "unshared"])
+def test_logits_and_lone_gradients(name):
+    layer = LAYERS[name]
+    check([layer.forward(full=True, bias=True), layer.weight_gradient(False, bias=True)], "mma")
+
+
+def test_coordinates_wider_than_a_word():
+    """Padding so far out would not fit the reference's memory, but only the middle tap counts."""
+    far = (1100, 1100, 1100)
+    op = Layer(1, (2, 3, 4), 8, 8, (3, 3, 3), padding=far, dilation=far).forward(full=True)
+    inputs = {t: as_stored(t, array, "mma") for t, array in random_inputs([op]).items()}
+    backend = cuda_backend("mma")
+    for tensor in (*inputs, op.y):
+        tensor.kept = True
+    (run,) = backend.load([[op]])
+    for tensor, array in inputs.items():
+        backend.write(tensor, array)
+    run()
+    expected = inputs[op.x] @ inputs[op.weights][0, 13]
+    assert backend.read(op.y)() == pytest.approx(expected, abs=1e-5)
+
+
+MMA, SPLIT = Tile(64, 64, 2, 2, 32, 3), Tile(64, 64, 2, 2, 32, 3, split=Split(3))
+WGMMA = hopper_tile(128, 64, 2)
+
+
+@pytest.mark.parametrize("tile, file, old, new", [
+    (MMA, "gemm/gemm.cuh", "    __syncthreads();", ""),
+    (MMA, "gemm/gemm.cuh", "copy_wait<STAGES - 2>", "copy_wait<STAGES - 1>"),
+    (MMA, "conv/fprop_dgrad.cu", "__syncthreads();", ""),
+    (MMA, "conv/tile_writer.cuh", "    }\n    __syncwarp();", "}"),
+    (SPLIT, "gemm/split_k.cuh", "if (lane == 0) *counter = 0;", ""),
+    (WGMMA, "conv/sm90/hopper.cuh", "barrier_wait(empty(), parity ^ 1);", ""),
+    (WGMMA, "conv/sm90/hopper.cuh", "wgmma_wait<1>();", ""),
+    (WGMMA, "conv/sm90/hopper.cuh", "1ull << 62", "2ull << 62"),
+], ids=label)  # fmt: skip
+def test_planted_fault_is_found(tile, file, old, new, tmp_path, monkeypatch):
+    shutil.copytree(compiler.SOURCES, tmp_path, dirs_exist_ok=True)
+    text = (tmp_path / file).read_text()
+    assert text.count(old) == 1
+    (tmp_path / file).write_text(text.replace(old, new))
+    monkeypatch.setattr(compiler, "SOURCES", tmp_path)
+    tier = "wgmma" if tile is WGMMA else "mma"
+    emulators = [cuda_backend(tier, reverse=reverse) for reverse in (False, True)]
+    with cut_into(tile), pytest.raises((WrongResult, KernelError)):
+        check([LONG.forward(moments=True)], tier, on=emulators)

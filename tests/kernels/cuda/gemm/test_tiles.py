@@ -1,0 +1,102 @@
+"""What can be counted of the convolutions that benchmarks/ times, with no GPU."""
+
+import math
+
+import pytest
+
+from cudacnn.kernels.cuda.gemm.tiles import RESERVED_BYTES, split_tree
+from cudacnn.kernels.cuda.launch import Target
+from cudacnn.kernels.cuda.runtime import compiler
+from cudacnn.kernels.cuda.runtime.tasks import lower
+from tests.kernels.convolutions import MNIST, NIN, RESNET, SPEEDRUN, Layer, as_trained
+from tests.kernels.harness import TARGETS, compile_everywhere
+
+MMA, WGMMA = (Target(90, 132, 227 * 1024, tier) for tier in ("mma", "wgmma"))
+BY_TMA = "hopper", "strip"
+YARDSTICKS = MNIST + NIN + SPEEDRUN + RESNET
+
+
+def products(layers, target):
+    """The first launch of each pass."""
+    program = [op for layer in layers for op in as_trained(layer)]
+    return [task.calls[0] for task in lower(program, target)]
+
+
+def name(value):
+    if isinstance(value, Target):
+        return f"sm_{value.capability}-{value.tier}"
+    return f"{value.size}-{value.inputs}-{value.outputs}-{value.kernel}"
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=name)
+def test_resident_blocks_fit_in_shared_memory(target):
+    for launch in products(YARDSTICKS, target):
+        taken = launch.defines["RESIDENT"] * (launch.shared_bytes + RESERVED_BYTES)
+        assert taken <= target.shared_bytes + RESERVED_BYTES
+
+
+@pytest.mark.parametrize("target", [MMA, WGMMA], ids=name)
+def test_mnist_takes_one_launch_a_pass(target):
+    program = [op for layer in MNIST for op in as_trained(layer)]
+    assert [len(task.calls) for task in lower(program, target)] == [1] * len(program)
+
+
+@pytest.mark.parametrize("target", [MMA, WGMMA], ids=name)
+def test_large_products_fill_the_chip(target):
+    for launch in products(SPEEDRUN + RESNET, target):
+        assert math.prod(launch.grid) >= 0.9 * target.multiprocessors
+
+
+@pytest.mark.parametrize(
+    "layer", [Layer(128, 6, 128, 1024, 6), Layer(128, 1, 5632, 10, 1)], ids=name
+)
+def test_fully_connected_layers_are_plain_products_on_most_of_the_chip(layer):
+    for launch in products([layer], MMA):
+        assert {launch.defines[f"AXIS_{axis}"] for axis in "DHW"} == {"1,1,1,1,0,1"}
+        assert math.prod(launch.grid) > MMA.multiprocessors / 2
+
+
+def test_wgmma_takes_the_wide_layers_and_leaves_the_stem():
+    wide = [layer for layer in SPEEDRUN + RESNET if layer.inputs >= 64 and layer.size != 1]
+    assert all(launch.kernel.endswith(BY_TMA) for launch in products(wide, WGMMA))
+    assert not any(launch.kernel.endswith(BY_TMA) for launch in products(RESNET[:1], WGMMA))
+
+
+def test_walkers_meet_every_class():
+    count = products([RESNET[4]], WGMMA)[1].defines["WALKERS"]
+    assert count > 128 and {job % 4 for job in range(0, 4000, count)} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("parts, levels, fan_in", [(1, 0, 1), (8, 1, 8), (9, 2, 3), (264, 3, 7)])
+def test_split_trees_are_shallow_and_even(parts, levels, fan_in):
+    assert split_tree(parts) == (levels, fan_in)
+
+
+def compiled_cases():
+    quick = (RESNET[1], MMA), (RESNET[1], WGMMA), (RESNET[7], WGMMA)
+    for target in TARGETS:
+        for layer in YARDSTICKS:
+            wanted = (layer, target) in quick or (layer is RESNET[4] and target != TARGETS[3])
+            yield pytest.param(layer, target, marks=() if wanted else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("layer, target", list(compiled_cases()), ids=name)
+def test_hot_kernels_stay_in_registers(layer, target):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    for launch in products([layer], target):
+        _, log = compiler.run_nvrtc(compiler.Variant.of(launch), target.capability)
+        assert " 0 bytes stack frame" in log
+        assert "warning" not in log and "C75" not in log  # such as wgmma that ptxas serialised
+        if launch.kernel.endswith(BY_TMA):
+            # With fewer at the start, take_registers would wait for ever.
+            assert f"Used {168 if launch.block == (384,) else 128} registers" in log
+
+
+@pytest.mark.parametrize("layer", [
+    Layer(64, 56, 96, 96, 3, stride=2, padding=1, groups=96),
+    pytest.param(Layer(64, 14, 256, 256, 3, padding=1, groups=32), marks=pytest.mark.slow),
+    pytest.param(Layer(128, 6, 64, 32, 3, unshared=True), marks=pytest.mark.slow),
+], ids=name)  # fmt: skip
+def test_direct_kernels_stay_in_registers(layer):
+    usages = compile_everywhere(layer.fused(), [TARGETS[0], MMA])
+    assert usages and not any(usage.stack_bytes for usage in usages)

@@ -1,0 +1,132 @@
+"""Arrays cross to the device and back whole and in order, on the emulator or on a GPU."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from cudacnn.kernels.backend import TooLarge
+from cudacnn.kernels.cuda.launch import Fft
+from cudacnn.kernels.cuda.runtime import memory
+from cudacnn.kernels.cuda.runtime.device import Card
+from cudacnn.kernels.records import TARGET
+from cudacnn.kernels.tensor import Arena, Real, Tensor
+from tests.emulator import cuda_backend
+from tests.kernels.harness import backends, require_cufft
+from tests.kernels.toys import Given, add, vector
+
+
+@pytest.fixture
+def backend():
+    return backends("mma")[0]
+
+
+def test_rounding_to_bf16_agrees_with_pytorch():
+    bits = np.random.default_rng(0).integers(0, 2**32, 20000, np.uint32)
+    ties = bits & 0xFFFF0000 | 0x8000
+    values = np.append(np.concatenate([bits, ties]).view(np.float32), np.float32([np.inf, 3.4e38]))
+    expected = torch.from_numpy(values).bfloat16().float().numpy()
+    np.testing.assert_array_equal(memory.from_bf16(memory.to_bf16(values)), expected)
+
+
+@pytest.mark.parametrize("dtype", [Real.WORKING, Real.FULL, np.dtype(np.uint16)])
+@pytest.mark.parametrize("padded", [(), (-1,), (0, 2)])
+def test_rows_come_back_as_written_and_padding_is_zero(backend, dtype, padded, monkeypatch):
+    monkeypatch.setattr(memory, "PIECE_BYTES", 100)
+    monkeypatch.setattr(memory, "PINNED_BYTES", 200)
+    tensor, values = (
+        Tensor("t", (7, 2, 5), dtype, padded, kept=True),
+        np.arange(70).reshape(7, 2, 5),
+    )
+    values[:2] = 0
+    backend.write(tensor, values[2:], first_row=2)
+    for rows in np.s_[:, 3:5, 4:4, -2:, 5:0:-2]:
+        np.testing.assert_array_equal(backend.read(tensor, rows)(), values[rows], strict=False)
+    assert np.count_nonzero(backend.memory.read_stored(tensor, 0, 7)()) == 50
+
+
+def test_records_cross_unchanged(backend):
+    tensor, records = Tensor("targets", (3,), TARGET, (), kept=True), np.ones(3, TARGET)
+    backend.write(tensor, records)
+    assert (backend.read(tensor)() == records).all()
+
+
+def test_a_write_that_does_not_fit_is_refused(backend):
+    with pytest.raises(ValueError, match="does not fit"):
+        backend.write(vector("x", 5, kept=True), np.ones(3), first_row=3)
+
+
+def test_the_host_runs_ahead_and_reads_on_another_thread(backend):
+    x, total, reused = vector("x", kept=True), vector("total", kept=True), np.empty(64)
+    (step,) = backend.load([[add(total, x, total)]])
+    reads = []
+    for value in range(1, 5):
+        reused[:] = value
+        backend.write(x, reused)
+        step()
+        reads.append(backend.read(total))
+    with ThreadPoolExecutor(1) as pool:
+        assert [pool.submit(read).result()[0] for read in reversed(reads)] == [20, 12, 6, 2]
+
+
+def test_a_write_ahead_follows_initialisation_and_precedes_later_work(backend):
+    x = vector("x", kept=True, initial=np.ones(64))
+    backend.write_ahead(x, np.full(32, 5.0), 32)
+    assert backend.read(x)().tolist() == [1] * 32 + [5] * 32
+
+
+def test_kept_tensors_are_the_same_memory_in_every_load(backend):
+    x, y = Arena([vector("x", initial=np.ones(64)), vector("y")]).parts
+    backend.load([[add(x, x, y)]])[0]()
+    backend.load([[add(y, y, x)]])[0]()
+    assert (backend.read(x)() == 9).all()
+
+
+def test_a_profile_runs_the_program_once(backend):
+    x, y = vector("x", kept=True, initial=np.ones(64)), vector("y")
+    timings = backend.profile([add(x, x, y), add(x, y, x)])
+    assert [(t.kernel, t.tensor, t.flops, t.bytes_moved) for t in timings] == [
+        ("add", "y", 7, 512),
+        ("add", "x", 7, 512),
+    ]
+    assert all(timing.seconds > 0 for timing in timings)
+    assert (backend.read(x)() == 7).all()
+
+
+def test_transforms_are_unscaled(backend):
+    require_cufft()
+    values = np.random.default_rng(0).standard_normal((2, 1, 4, 6))
+    planes = Tensor("planes", values.shape, Real.FULL, (), kept=True, initial=values)
+    spectrum = Tensor("spectrum", (2, 1, 4, 4), np.dtype(np.complex64), ())
+    there_and_back = [Fft(planes, spectrum, inverse) for inverse in (False, True)]
+    backend.load([[Given((), (planes,), there_and_back)]])[0]()
+    np.testing.assert_allclose(backend.read(planes)(), 24 * values, atol=1e-4)
+
+
+def test_running_out_of_memory_names_the_tensor(backend):
+    with pytest.raises(TooLarge, match=r"too little for images \(1024.0 GiB\)"):
+        backend.read(Tensor("images", (2**40,), np.dtype(np.uint8), kept=True))
+
+
+def test_memory_is_given_back_when_its_tensor_goes():
+    backend, tensor = cuda_backend("mma"), vector("x", 2**16, kept=True)
+    before = backend.free_bytes()
+    backend.read(tensor)()
+    assert backend.free_bytes() <= before - 2**18
+    del tensor
+    gc.collect()
+    assert backend.free_bytes() == before
+
+
+@pytest.mark.parametrize("name, capability, count, megahertz, tier, published", [
+    ("NVIDIA A100", 80, 108, 1410, "mma", 312),
+    ("NVIDIA A100", 80, 108, 1410, "plain", 19.5),
+    ("NVIDIA H100", 90, 132, 1830, "wgmma", 989.4),
+    ("NVIDIA GeForce RTX 4090", 89, 128, 2520, "mma", 165.2),
+    ("Tesla T4", 75, 40, 1590, "plain", 8.1),
+])  # fmt: skip
+def test_ceilings_match_the_data_sheets(name, capability, count, megahertz, tier, published):
+    card = Card(name, capability, count, 0, megahertz * 1e6, 0)
+    assert card.ceilings(tier).flops_per_second == pytest.approx(published * 1e12, rel=0.01)

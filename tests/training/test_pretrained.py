@@ -1,0 +1,108 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import cudacnn
+from benchmarks.torch_networks import resnet
+from cudacnn.config import load_config
+from cudacnn.data import load_dataset
+from cudacnn.diagnostics.gradcheck import Probe
+from cudacnn.kernels import ops
+from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.layers import Network
+from cudacnn.training.engine import Engine
+from cudacnn.training.pretrained import load_pretrained
+from tests import tiny
+from tests.layers.test_contract import logits_for_testing
+
+
+def assert_gives_pytorchs_logits(depth, weights):
+    config = load_config(f"resnet{depth}", [f"train.weights={weights}"])
+    network = Network(config.layers, (1, 40, 40, 3), 1000)
+    pretrained = load_pretrained(config, config.train.weights)
+    values = pretrained.fitted(config, network, tuple(map(str, range(1000))))
+    theirs = resnet(depth).eval()
+    theirs.load_state_dict({name: torch.tensor(array) for name, array in pretrained.arrays.items()})
+    images = np.random.default_rng(0).standard_normal((2, 1, 40, 40, 3), np.float32)
+    expected = theirs(torch.tensor(images)[:, 0].movedim(3, 1)).detach().numpy()
+    found = logits_for_testing(Probe(network, CpuBackend(), images, np.zeros(2, int)), values)
+    np.testing.assert_allclose(found, expected, atol=1e-4 * abs(expected).max())
+    return pretrained
+
+
+@pytest.mark.parametrize("depth", [18, 50])
+def test_an_imported_resnet_gives_pytorchs_logits(tmp_path, depth):
+    torch.manual_seed(0)
+    network = resnet(depth)
+    network(torch.randn(4, 3, 40, 40))  # moves the running statistics
+    save_file(network.state_dict(), tmp_path / "weights.safetensors")
+    assert_gives_pytorchs_logits(depth, tmp_path / "weights.safetensors")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("depth", [18, 50])
+def test_so_does_one_from_the_hub(depth):
+    assert assert_gives_pytorchs_logits(depth, f"timm/resnet{depth}.a1_in1k").mean == (
+        0.485,
+        0.456,
+        0.406,
+    )
+
+
+def test_fine_tuning_keeps_what_is_frozen_and_renews_the_head(cli, tmp_path):
+    config = tiny.write_config(tmp_path, network=tiny.WITH_NORM)
+    cli("train", config, "--output", "first")
+    images, labels = tiny.stripes(40, 3)
+    np.savez(
+        "two.npz",
+        train_images=images // 2,
+        train_labels=labels == 0,
+        test_images=images[:1],
+        test_labels=[True],
+    )
+    frozen = "train.groups=[{match: [conv, norm], frozen: true}]"
+    done = cli(
+        "train", config, "data.path=two.npz", "train.weights=first", frozen, "--output", "second"
+    )
+    assert "new layers: head" in done.stderr
+    first, second = load_file("first/best.safetensors"), load_file("second/last.safetensors")
+    same = {name for name in second if ":" not in name and torch.equal(first[name], second[name])}
+    assert same == {name for name in first if name.startswith(("conv", "norm")) and ":" not in name}
+    assert second["head.weight"].shape == (2, 12)
+    assert cudacnn.load("second").preprocessing.mean == cudacnn.load("first").preprocessing.mean
+
+
+def test_weights_for_another_network_are_refused(cli, tmp_path):
+    config = tiny.write_config(tmp_path)
+    cli("train", config, "--output", "first")
+    for change, cause in (
+        ("network.conv.name=other", "no place for `conv.weight`"),
+        ("network.dense.units=5", "(5,"),
+    ):
+        assert cause in cli("train", config, "train.weights=first", change, status=2).stderr
+    assert (
+        "neither a file nor"
+        in cli("train", config, "train.weights=a/b.safetensors", status=2).stderr
+    )
+
+
+def test_a_frozen_trunk_costs_no_backward_pass(cli, tmp_path):
+    overrides = f"data.path={tiny.write_config(tmp_path).with_suffix('.npz')}", "data.size=48"
+    config = load_config("finetune", overrides)
+    head_first, then = Engine(config, load_dataset(config.data), True, True).phases.values()
+
+    def gradients(phase, kind):
+        return {
+            op.writes()[0].name.split(".")[0].split(":")[0]
+            for op in phase.step
+            if isinstance(op, kind)
+        }
+
+    assert gradients(head_first, ops.ConvWeightGradient) == {"fc"}
+    assert not gradients(head_first, ops.ConvInputGradient | ops.PointwiseGradient)
+    assert gradients(then, ops.ConvWeightGradient) == {"fc", "layer3", "layer4"}
+    assert gradients(then, ops.ConvInputGradient) == {"avgpool", "layer3", "layer4"}
+    assert json.loads(cli("check", "finetune", *overrides, "--json").stdout)["input"] == "3x48x48"
