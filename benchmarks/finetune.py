@@ -22,7 +22,7 @@ from safetensors.torch import load_file
 import cudacnn
 from benchmarks.torch_networks import resnet
 from cudacnn.data import DataOptions, find_images, load_dataset
-from cudacnn.inference.ensemble import Examination
+from cudacnn.inference.ensemble import EnsembleEvaluation
 
 DECAYS = (1e-4, 1e-3, 1e-2, 1e-1)
 
@@ -107,7 +107,7 @@ def main() -> None:
             keys += ("data.test=0",) * bool(held)
             run = cudacnn.train("finetune", *keys, output=Path(scratch, "run"))
             seconds = time.perf_counter() - started
-            exam = Examination([cudacnn.load(run)], held)
+            exam = EnsembleEvaluation([cudacnn.load(run)], held)
             held_out = [rows_by_name[_name(path)] for path in exam.splits[0].paths]
             results.append(
                 {

@@ -42,36 +42,38 @@ def survive(folder: Path, kills: int, epochs: int) -> Counter[str]:
         finished(process, 0)
     training = time.perf_counter() - began - starting
 
-    dice, tally = random.Random(0), Counter[str]()
-    while tally["kills"] < kills:
-        run, ended = folder / f"run-{tally['runs']}", False
+    rng, vote_totals = random.Random(0), Counter[str]()
+    while vote_totals["kills"] < kills:
+        run, ended = folder / f"run-{vote_totals['runs']}", False
         while not ended:
             arguments = ["train", config, "--output", run]
             arguments += ["--resume"] * (run / "config.yaml").exists()
-            if tally["kills"] == kills:
+            if vote_totals["kills"] == kills:
                 command(*arguments)
                 break
             before = positions(run)
             with started(*arguments) as process:
-                if is_early := dice.random() < EARLY_SHARE:
-                    delay = dice.uniform(0, starting)
+                if is_early := rng.random() < EARLY_SHARE:
+                    delay = rng.uniform(0, starting)
                 else:
                     await_line(process, "run:")
-                    delay = dice.uniform(0, 2 * training / KILLS_A_RUN)
+                    delay = rng.uniform(0, 2 * training / KILLS_A_RUN)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(delay)
                     ended = finished(process, 0)
                     continue
             after = positions(run)
-            tally["kills"] += 1
-            tally["while starting"] += is_early
-            tally["left a partial file"] += any(run.glob("*.partial")) and not is_early
-            tally["lost"] += len(after) < len(list(run.glob("*.safetensors"))) or any(
+            vote_totals["kills"] += 1
+            vote_totals["while starting"] += is_early
+            vote_totals["left a partial file"] += any(run.glob("*.partial")) and not is_early
+            vote_totals["lost"] += len(after) < len(list(run.glob("*.safetensors"))) or any(
                 after.get(name, (-1, 0)) < position for name, position in before.items()
             )
-        tally["runs"] += 1
-        tally["different runs"] += any(read(run) != read(unbroken) for read in (outcome, metrics))
-    return tally
+        vote_totals["runs"] += 1
+        vote_totals["different runs"] += any(
+            read(run) != read(unbroken) for read in (outcome, metrics)
+        )
+    return vote_totals
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from torch import nn
 
 from benchmarks import torch_networks
 from cudacnn.config import Config, parse_config
-from cudacnn.data import Dataset, Preprocessing, Split
+from cudacnn.data import Dataset, DataSplit, Preprocessing
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def noise(images: int, side: int, channels: int, classes: int) -> Dataset:
         shape=shape, dtype="uint8", full_scale=255.0, fit="crop",
         mean=(0.5,) * channels, std=(0.29,) * channels,
     )  # fmt: skip
-    split = Split(pixels, np.arange(images), rng.integers(classes, size=images))
+    split = DataSplit(pixels, np.arange(images), rng.integers(classes, size=images))
     return Dataset(tuple(map(str, range(classes))), numbers, split, None, None, {})
 
 

@@ -20,7 +20,7 @@ class TooLarge(Exception):
     """A plan is past what the kernels can index, or what the device can hold."""
 
 
-class Team(Protocol):
+class Communicator(Protocol):
     """The ranks that train one model together."""
 
     rank: int
@@ -65,18 +65,18 @@ class Backend(Protocol):
     def load(self, programs: Sequence[Program]) -> list[Callable[[], None]]:
         """Returns a function that queues each program.
 
-        Programs loaded together share scratch memory. A kept tensor outlives them, and is the
-        same memory in every load. It may be written or read before any load names it.
+        Programs loaded together share scratch memory. A persistent tensor outlives them, and is
+        the same memory in every load. It may be written or read before any load names it.
         """
 
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:
-        """Sets rows of a kept tensor, after the queued work. `array` is free on return."""
+        """Sets rows of a persistent tensor, after the queued work. `array` is free on return."""
 
     def write_ahead(self, tensor: Tensor, array: np.ndarray, first_row: int) -> None:
         """The same for rows that no queued work touches, so the copy runs beside that work."""
 
     def read(self, tensor: Tensor, rows: slice = slice(None)) -> Callable[[], np.ndarray]:
-        """Queues a copy of a kept tensor. The result waits for it, on any thread, and no more."""
+        """Queues a copy of a persistent tensor. The result waits for it alone, on any thread."""
 
     def profile(self, program: Program) -> list[Timing]:
         """Times each kernel of a loaded program."""

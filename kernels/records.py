@@ -21,8 +21,8 @@ RATE = np.dtype(
     [
         ("rate", np.float32),
         ("momentum", np.float32),
-        ("first_correction", np.float32),  # Adam's 1 / (1 - beta1^t)
-        ("second_correction", np.float32),
+        ("bias_correction1", np.float32),  # Adam's 1 / (1 - beta1^t)
+        ("bias_correction2", np.float32),
     ]
 )
 

@@ -20,15 +20,15 @@ class Tensor:
     """Feature maps are N x D x H x W x C; a vector a sample is N x 1 x 1 x 1 x C.
 
     A back end may lengthen the `padded` axes. What it adds holds zeros, and every operation
-    keeps it so. A `kept` tensor starts as `initial`, or as zeros, and has memory of its own. Any
-    other is written by one operation and lives until its last reader in the same program.
+    keeps it so. A `persistent` tensor starts as `initial`, or as zeros, and has memory of its own.
+    Any other is written by one operation and lives until its last reader in the same program.
     """
 
     name: str
     shape: tuple[int, ...]
     dtype: Real | np.dtype = Real.WORKING
     padded: tuple[int, ...] = (-1,)
-    kept: bool = False
+    persistent: bool = False
     initial: np.ndarray | None = field(default=None, repr=False)
     arena: "Arena | None" = field(default=None, repr=False)
 
@@ -53,9 +53,9 @@ class Arena:
     def __init__(self, parts: Iterable[Tensor]) -> None:
         self.parts = tuple(parts)
         for part in self.parts:
-            part.arena, part.kept = self, True
+            part.arena, part.persistent = self, True
 
 
 def constant(name: str, values: np.ndarray, padded: tuple[int, ...] = ()) -> Tensor:
     dtype = Real.FULL if values.dtype.kind == "f" else values.dtype
-    return Tensor(name, values.shape, dtype, padded, kept=True, initial=values)
+    return Tensor(name, values.shape, dtype, padded, persistent=True, initial=values)

@@ -45,8 +45,8 @@ class Builder:
         learning: Collection[str] | None = None,
     ) -> None:
         self.images = Tensor("data", shape)
-        self.step = Tensor("step", (1,), records.STEP, (), kept=True)
-        self.targets = Tensor("targets", shape[:1], records.TARGET, (), kept=True)
+        self.step = Tensor("step", (1,), records.STEP, (), persistent=True)
+        self.targets = Tensor("targets", shape[:1], records.TARGET, (), persistent=True)
         self.classes, self.weights = classes, weights
         self.training, self.learning = learning is not None, learning or ()
         self.layer = ""
@@ -138,11 +138,11 @@ class Builder:
         return self.pointwise(x, dropout=ops.Dropout(rate, salt, self.targets))
 
     def pool(self, x: Tensor, pooling: ops.Pooling, grid: Sequence[int]) -> Tensor:
-        y, winners = self.maps(grid, x.channels), None
+        y, argmax = self.maps(grid, x.channels), None
         if pooling.mode in ("max", "min") and x in self.needs_gradient:
             index = np.dtype(np.uint8 if pooling.window.taps <= 256 else np.int32)
-            winners = y.like(f"{y.name}:winners", index)
-        self.emit(ops.Pointwise(x, y, pooling=pooling, winners=winners))
+            argmax = y.like(f"{y.name}:argmax", index)
+        self.emit(ops.Pointwise(x, y, pooling=pooling, argmax=argmax))
         return y
 
     def merge(

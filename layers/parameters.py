@@ -56,7 +56,9 @@ class Weights:
 
     def declare(self, name: str, shape: Shape, padded: Shape) -> None:
         if name not in self.full:
-            full = self.full[name] = Tensor(self.prefix + name, shape, Real.FULL, padded, kept=True)
+            full = self.full[name] = Tensor(
+                self.prefix + name, shape, Real.FULL, padded, persistent=True
+            )
             self.working[name] = _twin(full, ":working", Real.WORKING) if self.narrow else full
 
     def fill(self, parameters: Mapping[str, Parameter], saved: Mapping[str, np.ndarray]) -> None:
@@ -72,4 +74,4 @@ class Weights:
 
 
 def _twin(tensor: Tensor, suffix: str, width: Real) -> Tensor:
-    return Tensor(tensor.name + suffix, tensor.shape, width, tensor.padded, kept=True)
+    return Tensor(tensor.name + suffix, tensor.shape, width, tensor.padded, persistent=True)

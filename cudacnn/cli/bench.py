@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     result = {
         "device": backend.description,
         "step_seconds": seconds,
-        "images_per_second": engine.timetable.batch / seconds,
+        "images_per_second": engine.lr_schedule.batch / seconds,
         "ceilings": vars(ceilings),
         "kernels": [vars(timing) | _distance(timing, ceilings) for timing in timings],
     }

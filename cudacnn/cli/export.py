@@ -24,7 +24,9 @@ def run(arguments: argparse.Namespace) -> None:
     model = Model.open(arguments.model, "cpu")  # a GPU's bf16 would blur the check
     if file.exists() and file.samefile(model.checkpoint.path):
         raise InputError(f"{file} is the checkpoint itself: choose another name")
-    exported = export.to_onnx(model.network, model.checkpoint.arrays, model.frame, model.classes)
+    exported = export.to_onnx(
+        model.network, model.checkpoint.arrays, model.transform, model.classes
+    )
 
     images = {"random": export.random_images(model.preprocessing)}
     try:

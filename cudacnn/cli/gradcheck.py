@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     dataset = load_dataset(config.data)
     engine = fitting_engine(config, dataset, exact)
     network, samples = engine.network, dataset.train.spread(IMAGES)
-    images = normalised(dataset, samples)[:, *map(slice, engine.frame.grid)]
+    images = normalised(dataset, samples)[:, *map(slice, engine.transform.grid)]
     # A flat background ties in max pooling, where the loss has no one slope.
     images += np.random.default_rng(0).normal(0, 0.01, images.shape)
     values = shaken(network, network.initial_values(config.train.seed, lambda: images))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from cudacnn import __version__
 from cudacnn.errors import Failure, InputError, Stopped
-from cudacnn.system.distributed import SOLO, join_team, launched_ranks
+from cudacnn.system.distributed import SINGLE_PROCESS, init_process_group, launched_ranks
 from cudacnn.system.signals import Interrupt, on_stop_signal
 
 COMMANDS = {
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     name = _top_parser().parse_args(arguments[:1]).command
-    team, signals = SOLO, []
+    world, signals = SINGLE_PROCESS, []
 
     def interrupt(number: int) -> None:
         signals.append(number)
@@ -43,20 +43,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with on_stop_signal(interrupt):
             if name in ("train", "sweep") and launched_ranks() > 1:
-                team = join_team()
-                os.environ.setdefault("OMP_NUM_THREADS", str(team.cores))  # before NumPy loads
+                world = init_process_group()
+                os.environ.setdefault("OMP_NUM_THREADS", str(world.cores))  # before NumPy loads
             _run(name, arguments[1:])
         return 0
     except (Exception, KeyboardInterrupt) as error:
         status, message = _verdict(error, max(signals, default=0))
     from cudacnn.system.console import say  # slow, and no handler guards this module's own imports
 
-    if message and team.rank == 0:
+    if message and world.rank == 0:
         say(message)
-    if not team.all_failed():
-        if message and team.rank > 0:
-            say(f"rank {team.rank}: {message}")
-        team.abort(status)
+    if not world.all_failed():
+        if message and world.rank > 0:
+            say(f"rank {world.rank}: {message}")
+        world.abort(status)
     return status
 
 

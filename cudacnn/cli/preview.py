@@ -8,7 +8,7 @@ from cudacnn.cli.arguments import add_config, add_device
 from cudacnn.config import load_config
 from cudacnn.data import Dataset, load_dataset
 from cudacnn.errors import InputError
-from cudacnn.inference.voting import Ballot
+from cudacnn.inference.voting import VotingViews
 from cudacnn.kernels import records
 from cudacnn.kernels.tensor import Tensor, constant
 from cudacnn.system.console import printable, say
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     if _is_among(output, dataset):
         raise InputError(f"{output} is one of the data's images: choose another --output")
     engine = Engine(config, dataset, narrow=False, streams=True)
-    frame, numbers = engine.frame, dataset.preprocessing
+    transform, numbers = engine.transform, dataset.preprocessing
     samples = dataset.train.spread(ROWS)
 
     def render(views: np.ndarray, training: bool) -> np.ndarray:
@@ -52,12 +52,12 @@ def run(arguments: argparse.Namespace) -> None:
         images = constant("images", dataset.train.read(rows))
         given = constant("views", views), constant("targets", targets)
         images.dtype = np.dtype(numbers.dtype)
-        batch = Tensor("batch", (len(views), *engine.network.shape), kept=True)
-        [augment] = backend.load([[frame.source(images, training)(*given, batch)]])
+        batch = Tensor("batch", (len(views), *engine.network.shape), persistent=True)
+        [augment] = backend.load([[transform.source(images, training)(*given, batch)]])
         augment()
         return backend.read(batch)() * numbers.std + numbers.mean
 
-    plain = np.full((len(samples), 1), Ballot.of(frame, None).views[0])
+    plain = np.full((len(samples), 1), VotingViews.of(transform, None).views[0])
     plain["image"][:, 0] = dataset.train.rows[samples]
     columns = [render(plain, training=False)]
     columns += [render(engine.batches.views_of(e, samples), training=True) for e in range(EPOCHS)]

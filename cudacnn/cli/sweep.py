@@ -11,7 +11,7 @@ from cudacnn.config import load_config
 from cudacnn.errors import Failure, Stopped
 from cudacnn.runs import folders
 from cudacnn.system.console import say, table
-from cudacnn.system.distributed import join_team
+from cudacnn.system.distributed import init_process_group
 from cudacnn.training.session import Diverged
 from cudacnn.training.sweep import SEED, folder_name, grid, train_point
 
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     output = arguments.output or folders.RESULTS / f"{configs[0].name}-sweep"
     varied = [key for key in axes if len(axes[key]) > 1 and key != SEED]
     metric = "accuracy" if configs[0].train.metric == "last" else configs[0].train.metric
-    speaks = join_team().rank == 0
+    speaks = init_process_group().rank == 0
     scores: dict[tuple[str, ...], list[float | None]] = defaultdict(list)
     for number, (point, config) in enumerate(zip(points, configs, strict=True), 1):
         folder = output / folder_name(point, config)

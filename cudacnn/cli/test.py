@@ -7,7 +7,7 @@ from typing import Any, get_args
 from cudacnn.cli.arguments import MODEL_HELP, add_device, add_json, count
 from cudacnn.config.schema import VoteMode
 from cudacnn.errors import InputError
-from cudacnn.inference.ensemble import Examination
+from cudacnn.inference.ensemble import EnsembleEvaluation
 from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Model
 from cudacnn.system.console import counted, printable, say, table
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         _require_replaceable(arguments.csv)
     models = [Model.open(name, arguments.device) for name in arguments.models or [None]]
     say(f"device: {models[0].backend.description}")
-    exam = Examination(models, arguments.data, arguments.batch_size)
+    exam = EnsembleEvaluation(models, arguments.data, arguments.batch_size)
     for finding in exam.findings:
         say(finding)
     mode = arguments.mode or models[0].config.vote.mode
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     final = plain
     if arguments.vote:
         _, final = exam.scores(True, mode)
-        views = max(len(model.ballot(True).views) for model in models)
+        views = max(len(model.voting(True).views) for model in models)
         gain = final.accuracy - plain.accuracy
         result["vote"] = {
             "views": views,
@@ -118,7 +118,7 @@ def _require_replaceable(path: Path) -> None:
             raise InputError(f"{path} holds something other than predictions: choose another --csv")
 
 
-def _write_predictions(path: Path, exam: Examination, scores: Scores) -> None:
+def _write_predictions(path: Path, exam: EnsembleEvaluation, scores: Scores) -> None:
     split, classes = exam.splits[0], exam.classes
     rows: list[list[object]] = [["path" if split.paths else "index", *COLUMNS]]
     for sample, image in enumerate(split.paths or range(len(split))):

@@ -9,7 +9,7 @@ from cudacnn.errors import InputError
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import read_checkpoint
 from cudacnn.system.console import printable
-from cudacnn.system.distributed import join_team
+from cudacnn.system.distributed import init_process_group
 from cudacnn.training import session
 from cudacnn.training.resuming import find_resumption
 
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         folder = session.start(load_config(name, overrides), arguments.output, arguments.device)
     else:
         raise InputError(f"name a config file, or a recipe: {', '.join(recipe_names())}")
-    if join_team().rank == 0:
+    if init_process_group().rank == 0:
         print(printable(_summary(folder)))
 
 

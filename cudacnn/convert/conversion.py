@@ -15,7 +15,7 @@ from cudacnn.convert.network import Translator
 from cudacnn.convert.syntax import read_blocks
 from cudacnn.data.limits import MAX_CLASSES
 from cudacnn.layers import Network
-from cudacnn.pipeline.transforms import Frame, build_network
+from cudacnn.pipeline.transforms import InputTransform, build_network
 
 MOST_CHANNELS = 4096
 
@@ -73,7 +73,9 @@ def convert_config(
     )
     places = {f"network.{index}": place for index, place in enumerate(translated.places)}
     config = replace(parse_config(text, new.stem, source=str(new.resolve())), places=places)
-    network = build_network(config, Frame(data.preprocessing, config.augment), len(data.classes))
+    network = build_network(
+        config, InputTransform(data.preprocessing, config.augment), len(data.classes)
+    )
     return Conversion(text, config, network, data, layers, notes)
 
 

@@ -1,6 +1,6 @@
 """Turns a user's files into labelled, split and normalised images."""
 
-from cudacnn.data.dataset import Dataset, Preprocessing, Split
+from cudacnn.data.dataset import Dataset, DataSplit, Preprocessing
 from cudacnn.data.decode import prepare
 from cudacnn.data.folders import find_images
 from cudacnn.data.load import load_dataset, load_labelled, load_test_split
@@ -8,9 +8,9 @@ from cudacnn.data.options import DataOptions
 
 __all__ = [
     "DataOptions",
+    "DataSplit",
     "Dataset",
     "Preprocessing",
-    "Split",
     "find_images",
     "load_dataset",
     "load_labelled",

@@ -38,7 +38,7 @@ class Preprocessing(Layout):
 
 
 @dataclass(frozen=True)
-class Split:
+class DataSplit:
     """Sample i is `images[rows[i]]`, so splits share one array and carving copies nothing."""
 
     images: np.ndarray  # N x D x H x W x C, perhaps memory-mapped
@@ -60,10 +60,10 @@ class Split:
         """The positions of that many samples, evenly spaced."""
         return np.linspace(0, len(self) - 1, min(most, len(self))).astype(int)
 
-    def select(self, samples: np.ndarray) -> "Split":
+    def select(self, samples: np.ndarray) -> "DataSplit":
         """The samples that a mask or an array of positions picks."""
         kept = np.arange(len(self))[samples]
-        return Split(
+        return DataSplit(
             self.images,
             self.rows[kept],
             self.labels[kept],
@@ -77,14 +77,14 @@ class Split:
 class Dataset:
     classes: tuple[str, ...]
     preprocessing: Preprocessing
-    train: Split
-    validation: Split | None
-    test: Split | None
+    train: DataSplit
+    validation: DataSplit | None
+    test: DataSplit | None
     fingerprint: dict[str, str]  # a digest of each split's pixels, labels, weights and order
     findings: tuple[str, ...] = ()  # for the user: skipped files, empty classes, leaks, imbalance
 
     @property
-    def splits(self) -> dict[str, Split]:
+    def splits(self) -> dict[str, DataSplit]:
         """Those that it has, by name."""
         named = {"train": self.train, "validation": self.validation, "test": self.test}
         return {name: split for name, split in named.items() if split}

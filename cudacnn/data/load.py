@@ -10,7 +10,7 @@ import numpy as np
 
 from cudacnn.data.carve import carve
 from cudacnn.data.classes import classes_of, label_indices
-from cudacnn.data.dataset import Dataset, Layout, Preprocessing, Split
+from cudacnn.data.dataset import Dataset, DataSplit, Layout, Preprocessing
 from cudacnn.data.download import QUICKSTART, REMOTES, fetch
 from cudacnn.data.findings import review
 from cudacnn.data.options import DataOptions
@@ -59,7 +59,7 @@ def load_dataset(options: DataOptions) -> Dataset:
 @_within_memory()
 def load_test_split(
     options: DataOptions, preprocessing: Preprocessing, classes: Sequence[str]
-) -> tuple[Split, Findings]:
+) -> tuple[DataSplit, Findings]:
     """The test split of the data that a model was trained on, as that model must see it."""
     if options.path and not Path(options.path).exists():
         cure = "name the images to score with --data"
@@ -78,7 +78,7 @@ def load_test_split(
 @_within_memory()
 def load_labelled(
     path: str | Path, preprocessing: Preprocessing, classes: Sequence[str]
-) -> tuple[Split, Findings]:
+) -> tuple[DataSplit, Findings]:
     """Every image at the path, unless the data itself sets some aside for scoring."""
     source = open_source(Path(path).absolute())
     splits = source.samples.splits
@@ -125,7 +125,7 @@ def _store_and_carve(
 
 def _prepared(
     source: Source, preprocessing: Preprocessing, classes: Sequence[str]
-) -> tuple[Split, Findings]:
+) -> tuple[DataSplit, Findings]:
     _, height, width, channels = preprocessing.shape
     request = Request((height, width), preprocessing.fit, channels, preprocessing.layout)
     stored = store(source, request)
@@ -133,10 +133,10 @@ def _prepared(
     return replace(split, weights=None), tuple(map(spelt_out, stored.samples.findings))
 
 
-def _split(stored: Stored, classes: Sequence[str], split: int) -> Split:
+def _split(stored: Stored, classes: Sequence[str], split: int) -> DataSplit:
     rows = np.flatnonzero(stored.samples.splits == split)
     samples = stored.samples.select(rows)
-    return Split(
+    return DataSplit(
         stored.images,
         rows,
         label_indices(samples, classes),
@@ -146,7 +146,7 @@ def _split(stored: Stored, classes: Sequence[str], split: int) -> Split:
     )
 
 
-def _fingerprint(split: Split, layout: Layout) -> str:
+def _fingerprint(split: DataSplit, layout: Layout) -> str:
     digest = hashlib.sha256(layout.model_dump_json().encode())
     for column in (split.digests, split.labels, split.weights):
         if column is not None:

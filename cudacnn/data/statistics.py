@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cudacnn.data.dataset import Layout, Preprocessing, Split
+from cudacnn.data.dataset import DataSplit, Layout, Preprocessing
 from cudacnn.data.options import Normalize
 from cudacnn.errors import InputError
 
@@ -13,7 +13,7 @@ CHUNK_VALUES = 2**18
 EXACT_FLOAT32_ROWS = 256  # so many squares of bytes add up without rounding
 
 
-def normalisation(layout: Layout, train: Split, given: Normalize | None) -> Preprocessing:
+def normalisation(layout: Layout, train: DataSplit, given: Normalize | None) -> Preprocessing:
     channels = layout.shape[3]
     if given is None:
         mean, std = (moment / layout.full_scale for moment in _moments(train))
@@ -29,7 +29,7 @@ def normalisation(layout: Layout, train: Split, given: Normalize | None) -> Prep
     return Preprocessing(**layout.model_dump(), mean=mean_each, std=std_each)
 
 
-def _moments(train: Split) -> tuple[np.ndarray, np.ndarray]:
+def _moments(train: DataSplit) -> tuple[np.ndarray, np.ndarray]:
     values, channels = math.prod(train.images.shape[1:]), train.images.shape[-1]
     rows = train.rows[:: math.ceil(len(train) * values / MAX_MEASURED_VALUES)]
     step = min(EXACT_FLOAT32_ROWS, max(1, CHUNK_VALUES // values))

@@ -7,14 +7,14 @@ import numpy as np
 
 from cudacnn.config import AugmentOptions
 from cudacnn.data import Preprocessing
-from cudacnn.inference.voting import Ballot
+from cudacnn.inference.voting import VotingViews
 from cudacnn.kernels import random
 from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.ops import Program
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers import Network
-from cudacnn.layers.plan import Learner, State, StepOptions, TrainingPlan
-from cudacnn.pipeline.transforms import Frame
+from cudacnn.layers.plan import OptimizerSpec, State, StepOptions, TrainingPlan
+from cudacnn.pipeline.transforms import InputTransform
 
 Arrays = Mapping[str, np.ndarray]
 NUDGES = (1e-6, 1e-7, 1e-8)  # a smaller one steps over fewer kinks, a larger one rounds less
@@ -33,16 +33,16 @@ class Probe:
     ) -> None:
         self.backend, count, channels = backend, len(images), images.shape[4]
         self.names = [name for name, p in network.parameters.items() if p.kind != "statistic"]
-        learners = dict.fromkeys(self.names, Learner("sgd", 0))
-        self.state = State(network, backend.precision == "bf16", learners)
+        optimizer_specs = dict.fromkeys(self.names, OptimizerSpec("sgd", 0))
+        self.state = State(network, backend.precision == "bf16", optimizer_specs)
         as_is = Preprocessing(
             shape=images.shape[1:], dtype="float32", full_scale=1.0, fit="crop",
             mean=(0.0,) * channels, std=(1.0,) * channels,
         )  # fmt: skip
-        frame = Frame(as_is, AugmentOptions())
+        transform = InputTransform(as_is, AugmentOptions())
         stored = Tensor("images", images.shape, np.dtype(np.float32), (), True, images)
         self.plan = TrainingPlan(
-            self.state, frame.source(stored, False), StepOptions(count, 1, fused=fused)
+            self.state, transform.source(stored, False), StepOptions(count, 1, fused=fused)
         )
         self.program: Program = self.state.casts + self.plan.gradients(network.parameters)
         [self._run] = backend.load([self.program])
@@ -51,7 +51,7 @@ class Probe:
         step, targets, views, _ = rows
         step["live"], targets["key"] = count, random.derive(0, np.arange(count))
         targets["labels"][..., 0], targets["weights"][..., 0] = labels, 1 / count
-        views[...] = Ballot.of(frame, None).views[0]
+        views[...] = VotingViews.of(transform, None).views[0]
         views["image"][..., 0] = np.arange(count)
         for queue, row in zip(self.plan.queues, rows, strict=True):
             backend.write(queue, row)

@@ -30,7 +30,7 @@ def compare_operations(
     """`reference` holds the program's inputs. Each operation starts from the same values on both,
     as the device stores them, so that no rounding carries over. Every tensor becomes kept."""
     for tensor in (tensor for op in program for tensor in op.writes()):
-        tensor.kept = True
+        tensor.persistent = True
     singly = [[op] for op in program]
     for op, *runs in zip(program, reference.load(singly), device.load(singly), strict=True):
         for tensor in op.reads() + op.writes():

@@ -10,7 +10,7 @@ from cudacnn.data.download import REMOTES, folder_of
 from cudacnn.errors import Failure
 from cudacnn.export.model import INPUT, OUTPUT
 from cudacnn.inference.model import Model
-from cudacnn.inference.voting import Tally
+from cudacnn.inference.voting import VoteTotals
 
 TOLERANCE = 1e-3  # in a probability; both sides sum in float32, in different orders
 REAL_IMAGES, RANDOM_IMAGES, BATCH = 32, 4, 8
@@ -45,7 +45,7 @@ def open_session(exported: bytes) -> Any:
 def largest_difference(exported: bytes, model: Model, stored: np.ndarray) -> float:
     """In any probability. Noise may lie outside a `log` or a `sqrt`, and then proves nothing."""
     logits = np.stack(model.activations(stored, ())).reshape(-1, len(stored), len(model.classes))
-    expected = Tally.of(logits, np.ones(len(logits))).probabilities
+    expected = VoteTotals.of(logits, np.ones(len(logits))).probabilities
     if not (defined := np.isfinite(expected).all(1)).any():
         raise Failure(f"{model.checkpoint.path} gives outputs that are not finite")
     images = np.moveaxis(stored, -1, 1).astype(np.float32) / model.preprocessing.full_scale

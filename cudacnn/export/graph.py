@@ -59,7 +59,7 @@ class Graph:
         fixed = [op for op in net.ops if op.writes()[0] not in features]
         self.norms = {op.scale: op for op in fixed if isinstance(op, ops.FrozenStatistics)}
         for tensor in (tensor for op in fixed for tensor in op.writes()):
-            tensor.kept = True
+            tensor.persistent = True
         self._backend.load([fixed])[0]()
 
     def array(self, tensor: Tensor) -> np.ndarray:

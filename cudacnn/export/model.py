@@ -10,7 +10,7 @@ from cudacnn.export import movement, pointwise, sliding  # noqa: F401 (they regi
 from cudacnn.export.graph import IMAGE, VOLUME, Graph, along, per_channel, translate
 from cudacnn.layers import DATA, Network
 from cudacnn.layers.parameters import Shape, Weights
-from cudacnn.pipeline.transforms import Frame
+from cudacnn.pipeline.transforms import InputTransform
 
 INPUT, OUTPUT = "images", "probabilities"
 OPSET, IR_VERSION = 17, 8  # old enough for most runtimes
@@ -22,14 +22,17 @@ FITS = {
 
 
 def to_onnx(
-    network: Network, arrays: Mapping[str, np.ndarray], frame: Frame, classes: Sequence[str]
+    network: Network,
+    arrays: Mapping[str, np.ndarray],
+    transform: InputTransform,
+    classes: Sequence[str],
 ) -> bytes:
     net = network.lower(1, Weights())
     net.weights.fill(net.parameters, arrays)
-    graph, (depth, height, width, channels) = Graph(net), frame.preprocessing.shape
+    graph, (depth, height, width, channels) = Graph(net), transform.preprocessing.shape
     axes = VOLUME if depth > 1 else IMAGE
     graph.layer = DATA
-    graph.write(net.images, _plain_view(frame, axes, graph), axes)
+    graph.write(net.images, _plain_view(transform, axes, graph), axes)
     for op in graph.program:
         graph.layer = op.writes()[0].name
         translate(op, graph)
@@ -47,25 +50,27 @@ def to_onnx(
         ir_version=IR_VERSION,
         producer_name="cudacnn",
     )
-    onnx.helper.set_model_props(model, _metadata(frame, shape, classes))
+    onnx.helper.set_model_props(model, _metadata(transform, shape, classes))
     return model.SerializeToString()
 
 
-def _plain_view(frame: Frame, axes: Shape, graph: Graph) -> str:
+def _plain_view(transform: InputTransform, axes: Shape, graph: Graph) -> str:
     x, spatial = INPUT, slice(1 - len(axes), None)
-    if frame.crop.any():
-        starts = frame.crop[spatial] // 2
-        x = graph.node("Slice", x, starts, starts + frame.grid[spatial], range(2, 1 + len(axes)))
-    x = graph.node("Sub", x, per_channel(frame.preprocessing.mean, axes))
-    return graph.node("Div", x, per_channel(frame.preprocessing.std, axes))
+    if transform.crop.any():
+        starts = transform.crop[spatial] // 2
+        x = graph.node(
+            "Slice", x, starts, starts + transform.grid[spatial], range(2, 1 + len(axes))
+        )
+    x = graph.node("Sub", x, per_channel(transform.preprocessing.mean, axes))
+    return graph.node("Div", x, per_channel(transform.preprocessing.std, axes))
 
 
 def _batch(name: str, shape: Shape) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
 
 
-def _metadata(frame: Frame, shape: Shape, classes: Sequence[str]) -> dict[str, str]:
-    numbers = frame.preprocessing
+def _metadata(transform: InputTransform, shape: Shape, classes: Sequence[str]) -> dict[str, str]:
+    numbers = transform.preprocessing
     return {
         "classes": json.dumps(classes),
         "input_shape": json.dumps(shape),

@@ -5,21 +5,21 @@ from pathlib import Path
 import numpy as np
 
 from cudacnn.config.schema import VoteMode
-from cudacnn.data import Split, load_labelled, load_test_split
+from cudacnn.data import DataSplit, load_labelled, load_test_split
 from cudacnn.errors import InputError
 from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Model
-from cudacnn.inference.voting import Tally
+from cudacnn.inference.voting import VoteTotals
 from cudacnn.runs.checkpoint import HELD_OUT, SEEN
 
 
-class Examination:
+class EnsembleEvaluation:
     """On `data`, or else on the models' own test split. Each model prepares the images its way."""
 
     def __init__(self, models: list[Model], data: Path | None, batch: int | None = None) -> None:
         self.models, self.batch, self.classes = models, batch, models[0].classes
         first = models[0].checkpoint.path
-        self.splits: list[Split] = []
+        self.splits: list[DataSplit] = []
         for model in models:
             if set(model.classes) != set(self.classes):
                 raise InputError(f"{first} and {model.checkpoint.path} know different classes")
@@ -57,12 +57,12 @@ class Examination:
 
     def scores(self, vote: bool, mode: VoteMode) -> tuple[list[Scores], Scores]:
         """Of each model, and of all together."""
-        tallies = []
+        all_totals = []
         for model, split in zip(self.models, self.splits, strict=True):
-            tally = model.tally(split.images, split.rows, vote, self.batch)
+            vote_totals = model.vote_totals(split.images, split.rows, vote, self.batch)
             position = {name: index for index, name in enumerate(model.classes)}
             order = [position[name] for name in self.classes]
-            tallies.append(Tally(*(field[:, order] for field in tally.fields)))
+            all_totals.append(VoteTotals(*(field[:, order] for field in vote_totals.fields)))
         labels = self.splits[0].labels
-        together = Scores(Tally.mean(tallies).scores(mode), labels)
-        return [Scores(tally.scores(), labels) for tally in tallies], together
+        together = Scores(VoteTotals.mean(all_totals).scores(mode), labels)
+        return [Scores(vote_totals.scores(), labels) for vote_totals in all_totals], together

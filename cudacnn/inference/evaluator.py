@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from cudacnn.inference.voting import Ballot, Tally
+from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.ops import Program
 from cudacnn.layers.plan import InferencePlan, State
 from cudacnn.pipeline.image_store import Resident
-from cudacnn.pipeline.transforms import Frame
+from cudacnn.pipeline.transforms import InputTransform
 
 
 def even_batch(images: int, most: int) -> int:
@@ -22,10 +22,17 @@ class Evaluator:
     """Load its `programs` and `bind` the results before use."""
 
     def __init__(
-        self, state: State, frame: Frame, store: Resident, batch: int, keep: Sequence[str] = ()
+        self,
+        state: State,
+        transform: InputTransform,
+        store: Resident,
+        batch: int,
+        keep: Sequence[str] = (),
     ) -> None:
         self.store, self.classes = store, state.network.classes
-        self.plan = InferencePlan(state, frame.source(store.tensor, training=False), batch, keep)
+        self.plan = InferencePlan(
+            state, transform.source(store.tensor, training=False), batch, keep
+        )
         self.programs: list[Program] = [self.plan.prepare, self.plan.forward]
 
     def bind(self, backend: Backend, loaded: Sequence[Callable[[], None]]) -> None:
@@ -54,17 +61,17 @@ class Evaluator:
                 yield _collect(queued.pop(0))
         yield from map(_collect, queued)
 
-    def tally(
-        self, rows: np.ndarray, ballot: Ballot, on_batch: Callable[[int], object] = int
-    ) -> Tally:
+    def vote_totals(
+        self, rows: np.ndarray, voting: VotingViews, on_batch: Callable[[int], object] = int
+    ) -> VoteTotals:
         heads = len(self.plan.logits)
-        weights = np.tile(ballot.weights, heads)
-        tallies = [Tally.of(np.zeros((1, 0, self.classes), np.float32), np.ones(1))]
-        for outputs in self.outputs(rows, ballot.views):
+        weights = np.tile(voting.weights, heads)
+        all_totals = [VoteTotals.of(np.zeros((1, 0, self.classes), np.float32), np.ones(1))]
+        for outputs in self.outputs(rows, voting.views):
             logits = np.concatenate(outputs[:heads]).reshape(len(weights), -1, self.classes)
-            tallies.append(Tally.of(logits, weights))
+            all_totals.append(VoteTotals.of(logits, weights))
             on_batch(logits.shape[1])
-        return Tally.joined(tallies)
+        return VoteTotals.joined(all_totals)
 
 
 def _collect(reads: list[list[Callable[[], np.ndarray]]]) -> list[np.ndarray]:

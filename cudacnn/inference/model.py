@@ -11,11 +11,11 @@ import numpy as np
 from cudacnn.data import prepare
 from cudacnn.errors import Failure, InputError
 from cudacnn.inference.evaluator import Evaluator, even_batch
-from cudacnn.inference.voting import Ballot, Tally
+from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
 from cudacnn.layers.plan import State
 from cudacnn.pipeline.image_store import Streamed
-from cudacnn.pipeline.transforms import Frame, build_network
+from cudacnn.pipeline.transforms import InputTransform, build_network
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
 from cudacnn.runs.folders import find_model
 from cudacnn.system.console import progress_bar
@@ -36,8 +36,8 @@ class Model:
         self.checkpoint, self.backend = checkpoint, backend
         self.config, self.classes = checkpoint.config, checkpoint.record.classes
         self.preprocessing = checkpoint.record.preprocessing
-        self.frame = Frame(self.preprocessing, self.config.augment)
-        self.network = build_network(self.config, self.frame, len(self.classes))
+        self.transform = InputTransform(self.preprocessing, self.config.augment)
+        self.network = build_network(self.config, self.transform, len(self.classes))
         for name, parameter in self.network.parameters.items():
             if name not in checkpoint.arrays or checkpoint.arrays[name].shape != parameter.shape:
                 raise InputError(f"{checkpoint.path} is damaged: `{name}` does not fit its network")
@@ -63,30 +63,30 @@ class Model:
     def predict_stored(self, stored: Sequence[np.ndarray], vote: bool = False) -> list[Prediction]:
         if not len(stored):
             return []
-        tally = self.tally(np.stack(stored), np.arange(len(stored)), vote)
+        vote_totals = self.vote_totals(np.stack(stored), np.arange(len(stored)), vote)
         predictions = []
-        for row in tally.scores(self.config.vote.mode if vote else "soft"):
+        for row in vote_totals.scores(self.config.vote.mode if vote else "soft"):
             probabilities = dict(zip(self.classes, row.tolist(), strict=True))
             predictions.append(Prediction(self.classes[row.argmax()], probabilities))
         return predictions
 
-    def ballot(self, vote: bool) -> Ballot:
-        return Ballot.of(self.frame, self.config.vote if vote else None)
+    def voting(self, vote: bool) -> VotingViews:
+        return VotingViews.of(self.transform, self.config.vote if vote else None)
 
-    def tally(
+    def vote_totals(
         self, images: np.ndarray, rows: np.ndarray, vote: bool = False, batch: int | None = None
-    ) -> Tally:
+    ) -> VoteTotals:
         with progress_bar(len(rows), "scoring") as bar:
             evaluator = self._evaluator(images, len(rows), batch)
-            tally = evaluator.tally(rows, self.ballot(vote), bar.update)
-        if not np.isfinite(tally.probabilities).all():
+            vote_totals = evaluator.vote_totals(rows, self.voting(vote), bar.update)
+        if not np.isfinite(vote_totals.probabilities).all():
             raise Failure(f"{self.checkpoint.path} gives outputs that are not finite")
-        return tally
+        return vote_totals
 
     def activations(self, images: np.ndarray, layers: Sequence[str]) -> list[np.ndarray]:
         """Each head's logits, then those layers' outputs, for stored images: N x D x H x W x C."""
         evaluator = self._evaluator(images, len(images), None, tuple(layers))
-        batches = evaluator.outputs(np.arange(len(images)), self.ballot(False).views)
+        batches = evaluator.outputs(np.arange(len(images)), self.voting(False).views)
         return [np.concatenate(parts, axis=1)[0] for parts in zip(*batches, strict=True)]
 
     def _unstacked(self, array: np.ndarray) -> list[np.ndarray]:
@@ -117,7 +117,7 @@ class Model:
 
     def _fitting(self, images: np.ndarray, batch: int, keep: tuple[str, ...]) -> Evaluator:
         """Results do not depend on the batch size, so it may shrink to fit."""
-        evaluator = Evaluator(self._state, self.frame, Streamed(images, batch), batch, keep)
+        evaluator = Evaluator(self._state, self.transform, Streamed(images, batch), batch, keep)
         room = USABLE * self.backend.free_bytes()
         if batch > 1 and self.backend.footprint(evaluator.programs) > room:
             return self._fitting(images, batch // 2, keep)

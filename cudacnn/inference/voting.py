@@ -6,32 +6,34 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudacnn.config.schema import View, VoteMode, VoteOptions
-from cudacnn.pipeline.transforms import Frame, rotations
+from cudacnn.pipeline.transforms import InputTransform, rotations
 
 
 @dataclass(frozen=True)
-class Ballot:
+class VotingViews:
     """VIEW records, with the image left open, and each one's weight."""
 
     views: np.ndarray
     weights: np.ndarray
 
     @staticmethod
-    def of(frame: Frame, vote: VoteOptions | None) -> "Ballot":
+    def of(transform: InputTransform, vote: VoteOptions | None) -> "VotingViews":
         """With no `vote`, just the plain view."""
-        views = (vote.views or _following(frame)) if vote else [View()]
+        views = (vote.views or _following(transform)) if vote else [View()]
         steps = np.array([[1, *1 / (1 + np.broadcast_to(v.scale, 2))] for v in views])
-        steps[np.outer([v.flip for v in views], frame.mirror)] *= -1
+        steps[np.outer([v.flip for v in views], transform.mirror)] *= -1
         linear = rotations(np.array([v.rotate for v in views])) * steps[:, None, :]
-        centres = frame.centre + np.array([[0, *v.shift] for v in views])
-        return Ballot(frame.views(linear, centres), np.array([v.weight for v in views]))
+        centres = transform.centre + np.array([[0, *v.shift] for v in views])
+        return VotingViews(transform.views(linear, centres), np.array([v.weight for v in views]))
 
 
-def _following(frame: Frame) -> list[View]:
+def _following(transform: InputTransform) -> list[View]:
     """Each augmentation that is on, at its extremes and at rest, in every combination."""
-    augment = frame.augment
-    before = frame.crop[1:] // 2
-    extremes = zip(-before - augment.shift, frame.crop[1:] - before + augment.shift, strict=True)
+    augment = transform.augment
+    before = transform.crop[1:] // 2
+    extremes = zip(
+        -before - augment.shift, transform.crop[1:] - before + augment.shift, strict=True
+    )
     shifts = dict.fromkeys([(0, 0), *itertools.product(*extremes)])
     scales, angles = (dict.fromkeys([0.0, -most, most]) for most in (augment.scale, augment.rotate))
     flips = [False, True] if augment.flip else [False]
@@ -44,7 +46,7 @@ def _following(frame: Frame) -> list[View]:
 
 
 @dataclass(frozen=True)
-class Tally:
+class VoteTotals:
     """Weighted means over heads, views and models, each images x classes."""
 
     probabilities: np.ndarray
@@ -52,26 +54,28 @@ class Tally:
     votes: np.ndarray
 
     @staticmethod
-    def of(logits: np.ndarray, weights: np.ndarray) -> "Tally":
+    def of(logits: np.ndarray, weights: np.ndarray) -> "VoteTotals":
         """From voters x images x classes."""
         with np.errstate(invalid="ignore"):  # a NaN stays one, for the caller to find
             shifted = logits - logits.max(2, keepdims=True)
         logs = shifted - np.log(np.exp(shifted).sum(2, keepdims=True))
         votes = logits.argmax(2)[..., None] == np.arange(logits.shape[2])
         shares = (weights / weights.sum()).astype(np.float32)
-        return Tally(
+        return VoteTotals(
             *(np.einsum("v,vnk->nk", shares, each) for each in (np.exp(logs), logs, votes))
         )
 
     @staticmethod
-    def joined(tallies: list["Tally"]) -> "Tally":
+    def joined(all_totals: list["VoteTotals"]) -> "VoteTotals":
         """Of different images."""
-        return Tally(*map(np.concatenate, zip(*(t.fields for t in tallies), strict=True)))
+        return VoteTotals(*map(np.concatenate, zip(*(t.fields for t in all_totals), strict=True)))
 
     @staticmethod
-    def mean(tallies: list["Tally"]) -> "Tally":
+    def mean(all_totals: list["VoteTotals"]) -> "VoteTotals":
         """Of different models."""
-        return Tally(*(np.mean(each, 0) for each in zip(*(t.fields for t in tallies), strict=True)))
+        return VoteTotals(
+            *(np.mean(each, 0) for each in zip(*(t.fields for t in all_totals), strict=True))
+        )
 
     @property
     def fields(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

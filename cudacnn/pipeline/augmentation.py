@@ -7,7 +7,7 @@ import numpy as np
 from cudacnn.config.schema import RandAugment
 from cudacnn.data.pixels import LUMA
 from cudacnn.kernels import random, records
-from cudacnn.pipeline.transforms import Frame, rotations
+from cudacnn.pipeline.transforms import InputTransform, rotations
 
 WIDEST_ASPECT = 4 / 3
 OPERATIONS = (
@@ -16,7 +16,7 @@ OPERATIONS = (
 )  # fmt: skip
 
 
-class Dice:
+class Rng:
     """Each purpose has its own numbers, so switching one augmentation on changes no other."""
 
     def __init__(self, keys: np.ndarray) -> None:
@@ -31,77 +31,85 @@ class Dice:
         return 2.0 * self.unit(purpose, count) - 1
 
 
-def draw_views(frame: Frame, keys: np.ndarray, flips: np.ndarray | None = None) -> np.ndarray:
+def draw_views(
+    transform: InputTransform, keys: np.ndarray, flips: np.ndarray | None = None
+) -> np.ndarray:
     """`flips` (n x 3) decides the mirroring, where it is not drawn afresh."""
-    augment, dice, count = frame.augment, Dice(keys), len(keys)
+    augment, rng, count = transform.augment, Rng(keys), len(keys)
     steps = np.ones((count, 3))
-    centres = np.floor(dice.unit("crop", 3) * (frame.crop + 1)) + (frame.grid - 1) / 2
+    centres = np.floor(rng.unit("crop", 3) * (transform.crop + 1)) + (transform.grid - 1) / 2
     if augment.resized_crop:
-        steps[:, 1:], centres[:, 1:] = _resized_crop(frame, dice, augment.resized_crop)
+        steps[:, 1:], centres[:, 1:] = _resized_crop(transform, rng, augment.resized_crop)
     if augment.shift:
-        shifts = np.floor(dice.unit("shift", 3) * (2 * augment.shift + 1)) - augment.shift
-        centres += shifts * (frame.stored > 1)
+        shifts = np.floor(rng.unit("shift", 3) * (2 * augment.shift + 1)) - augment.shift
+        centres += shifts * (transform.stored > 1)
     if augment.scale:
-        steps[:, 1:] /= 1 + augment.scale * dice.signed("scale", 2)
+        steps[:, 1:] /= 1 + augment.scale * rng.signed("scale", 2)
     if augment.flip:
-        steps[(dice.unit("flip", 3) < 0.5 if flips is None else flips) & frame.mirror] *= -1
+        steps[(rng.unit("flip", 3) < 0.5 if flips is None else flips) & transform.mirror] *= -1
 
     amounts = {
-        key: getattr(augment, key) * dice.signed(key) if getattr(augment, key) else np.zeros(count)
+        key: getattr(augment, key) * rng.signed(key) if getattr(augment, key) else np.zeros(count)
         for key in ("rotate", "brightness", "contrast", "saturation", "hue")
     }
-    chosen = _randaugment(dice, augment.randaugment) if augment.randaugment else {}
+    chosen = _randaugment(rng, augment.randaugment) if augment.randaugment else {}
     for key, largest in ("rotate", 30), ("brightness", 0.9), ("contrast", 0.9), ("saturation", 0.9):
         amounts[key] += largest * chosen.get(key, 0)
     linear = rotations(amounts["rotate"]) * steps[:, None, :]
     if chosen:
         linear[:, :, 1] += 0.3 * chosen["shear_x"][:, None] * linear[:, :, 2]
         linear[:, :, 2] += 0.3 * chosen["shear_y"][:, None] * linear[:, :, 1]
-        centres[:, 1:] += 0.45 * np.stack([chosen["move_y"], chosen["move_x"]], 1) * frame.grid[1:]
+        centres[:, 1:] += (
+            0.45 * np.stack([chosen["move_y"], chosen["move_x"]], 1) * transform.grid[1:]
+        )
 
-    views = frame.views(linear, centres)
+    views = transform.views(linear, centres)
     views["key"] = keys
     if any(amounts[key].any() for key in ("brightness", "contrast", "saturation", "hue")):
-        views["colour"] = _colours(frame, amounts)
+        views["colour"] = _colours(transform, amounts)
     if chosen:
         _retouch(views, chosen)
     if augment.cutout:
-        views["box"] = boxes(frame, dice, "cutout", np.full((count, 2), augment.cutout))
+        views["box"] = boxes(transform, rng, "cutout", np.full((count, 2), augment.cutout))
     return views
 
 
-def mix_in(frame: Frame, keys: np.ndarray, partners: np.ndarray, draws: np.ndarray) -> np.ndarray:
+def mix_in(
+    transform: InputTransform, keys: np.ndarray, partners: np.ndarray, draws: np.ndarray
+) -> np.ndarray:
     """Sets the partners' boxes and shares, from beta draws (n x 2: mixup's and CutMix's).
 
     Returns how much of each result is the partner.
     """
-    augment, dice, plane = frame.augment, Dice(keys), frame.grid[1:]
-    cuts = dice.unit("cut") < (0.5 if augment.mixup and augment.cutmix else bool(augment.cutmix))
-    patches = boxes(frame, dice, "cutmix", np.rint(np.sqrt(draws[:, 1:]) * plane))
+    augment, rng, plane = transform.augment, Rng(keys), transform.grid[1:]
+    cuts = rng.unit("cut") < (0.5 if augment.mixup and augment.cutmix else bool(augment.cutmix))
+    patches = boxes(transform, rng, "cutmix", np.rint(np.sqrt(draws[:, 1:]) * plane))
     partners["box"] = box = np.where(cuts[:, None], patches, [0, plane[0], 0, plane[1]])
     partners["share"] = np.where(cuts, 1, draws[:, 0])
     return partners["share"] * (box[:, 1] - box[:, 0]) * (box[:, 3] - box[:, 2]) / plane.prod()
 
 
-def boxes(frame: Frame, dice: Dice, purpose: str, sizes: np.ndarray) -> np.ndarray:
+def boxes(transform: InputTransform, rng: Rng, purpose: str, sizes: np.ndarray) -> np.ndarray:
     """Centred anywhere in the picture, and clipped to it."""
-    plane = frame.grid[1:]
-    starts = np.floor(dice.unit(purpose, 2) * plane) - sizes // 2
+    plane = transform.grid[1:]
+    starts = np.floor(rng.unit(purpose, 2) * plane) - sizes // 2
     return np.stack([starts.clip(0, plane), (starts + sizes).clip(0, plane)], 2).reshape(-1, 4)
 
 
-def _resized_crop(frame: Frame, dice: Dice, least: float) -> tuple[np.ndarray, np.ndarray]:
-    side = np.sqrt(least + (1 - least) * dice.unit("area"))
-    aspect = np.sqrt(WIDEST_ASPECT ** dice.signed("aspect"))
-    sizes = np.minimum(np.stack([side / aspect, side * aspect], 1), 1) * frame.stored[1:]
-    corners = dice.unit("corner", 2) * (frame.stored[1:] - sizes)
-    return sizes / frame.grid[1:], corners + (sizes - 1) / 2
+def _resized_crop(
+    transform: InputTransform, rng: Rng, least: float
+) -> tuple[np.ndarray, np.ndarray]:
+    side = np.sqrt(least + (1 - least) * rng.unit("area"))
+    aspect = np.sqrt(WIDEST_ASPECT ** rng.signed("aspect"))
+    sizes = np.minimum(np.stack([side / aspect, side * aspect], 1), 1) * transform.stored[1:]
+    corners = rng.unit("corner", 2) * (transform.stored[1:] - sizes)
+    return sizes / transform.grid[1:], corners + (sizes - 1) / 2
 
 
-def _randaugment(dice: Dice, options: RandAugment) -> dict[str, np.ndarray]:
+def _randaugment(rng: Rng, options: RandAugment) -> dict[str, np.ndarray]:
     """Each operation's strength for each image, as a signed share of the strongest."""
-    picks = (dice.unit("operation", options.operations) * len(OPERATIONS)).astype(int)
-    signs = np.copysign(options.magnitude / 30, dice.signed("direction", len(OPERATIONS)))
+    picks = (rng.unit("operation", options.operations) * len(OPERATIONS)).astype(int)
+    signs = np.copysign(options.magnitude / 30, rng.signed("direction", len(OPERATIONS)))
     return {name: signs[:, i] * (picks == i).any(1) for i, name in enumerate(OPERATIONS)}
 
 
@@ -118,16 +126,16 @@ def _retouch(views: np.ndarray, chosen: dict[str, np.ndarray]) -> None:
         views["tone_level"][picked] = np.rint(weakest - reach * abs(chosen[name][picked]))
 
 
-def _colours(frame: Frame, amounts: dict[str, np.ndarray]) -> np.ndarray:
+def _colours(transform: InputTransform, amounts: dict[str, np.ndarray]) -> np.ndarray:
     """Hue turns about the grey axis; contrast pivots on the mean of the whole data set."""
     hue, saturation, brightness, contrast = (
         amounts[key][:, None, None] for key in ("hue", "saturation", "brightness", "contrast")
     )
     mixing = np.eye(3)
-    if frame.preprocessing.shape[3] == 3:
+    if transform.preprocessing.shape[3] == 3:
         cos, sin = np.cos(2 * np.pi * hue), np.sin(2 * np.pi * hue)
         turn = cos * np.eye(3) + (1 - cos) / 3 + sin * np.cross(np.eye(3), np.full(3, 3**-0.5))
         mixing = (np.eye(3) + np.maximum(saturation, -1) * (np.eye(3) - LUMA)) @ turn
     gain, slope = np.maximum(1 + brightness, 0), np.maximum(1 + contrast, 0)
-    offset = gain * (1 - slope) * np.mean(frame.preprocessing.mean)
+    offset = gain * (1 - slope) * np.mean(transform.preprocessing.mean)
     return np.concatenate([gain * slope * mixing, offset.repeat(3, 1)], axis=2)

@@ -15,7 +15,7 @@ READERS = 4  # one core cannot copy photos as fast as a large GPU uses them
 class Resident:
     def __init__(self, images: np.ndarray) -> None:
         self.images, self._uploaded = images, False
-        self.tensor = Tensor("images", images.shape, images.dtype, (), kept=True)
+        self.tensor = Tensor("images", images.shape, images.dtype, (), persistent=True)
 
     def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
         """Makes those rows of `images` available, and returns their rows in `tensor`.
@@ -46,7 +46,7 @@ class Streamed(Resident):
     def __init__(self, images: np.ndarray, capacity: int) -> None:
         self.images, self.capacity = images, capacity
         shape = (2 * capacity, *images.shape[1:])
-        self.tensor = Tensor("images", shape, images.dtype, (), kept=True)
+        self.tensor = Tensor("images", shape, images.dtype, (), persistent=True)
 
     def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
         needed, places = np.unique(rows, return_inverse=True)

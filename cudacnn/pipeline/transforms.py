@@ -15,7 +15,7 @@ from cudacnn.layers.plan.inference import Source
 
 
 @dataclass(frozen=True)
-class Frame:
+class InputTransform:
     """Triples are (depth, height, width)."""
 
     preprocessing: Preprocessing
@@ -81,9 +81,9 @@ def rotations(degrees: np.ndarray) -> np.ndarray:
     return matrices
 
 
-def build_network(config: Config, frame: Frame, classes: int) -> Network:
-    shape, augment = frame.preprocessing.shape, config.augment
-    if (frame.grid < 1).any():
+def build_network(config: Config, transform: InputTransform, classes: int) -> Network:
+    shape, augment = transform.preprocessing.shape, config.augment
+    if (transform.grid < 1).any():
         raise config.error("augment.crop", f"`crop` leaves nothing of images of {describe(shape)}")
     for key in ("saturation", "hue"):
         if getattr(augment, key) and shape[3] != 3:
@@ -95,6 +95,6 @@ def build_network(config: Config, frame: Frame, classes: int) -> Network:
             problem = f"`{key}` is as large as images of {describe(shape)}"
             raise config.error(f"augment.{key}", problem)
     try:
-        return Network(config.layers, (*frame.grid.tolist(), shape[3]), classes)
+        return Network(config.layers, (*transform.grid.tolist(), shape[3]), classes)
     except NetworkError as error:
         raise config.network_error(error) from None

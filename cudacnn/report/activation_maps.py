@@ -28,13 +28,13 @@ class Placement(NamedTuple):
     step: np.ndarray
 
 
-class Evidence:
+class ActivationMap:
     """Runs on the CPU, an image at a time. `layers` is empty where no map would mean anything."""
 
     def __init__(self, network: Network, arrays: Mapping[str, np.ndarray]) -> None:
         self._net = net = network.lower(1, Weights())
         net.weights.fill(net.parameters, arrays)
-        forward, maps = [*map(_with_winners, net.ops)], net.features()
+        forward, maps = [*map(_with_argmax, net.ops)], net.features()
         self._backend, self._placements = CpuBackend(), _placements(net, maps)
         self._seeds = [head.logits.like("seed") for head in net.heads]
         above_cut = [op for op in forward if op.writes()[0] not in self._placements]
@@ -50,7 +50,7 @@ class Evidence:
         }
         self.layers = sorted({x.name for x in self._cut})
         for tensor in net.images, *self._seeds, *self._cut, *self._cut.values():
-            tensor.kept = True
+            tensor.persistent = True
         [self._run] = self._backend.load([forward + backward.ops])
 
     def heat(self, image: np.ndarray, label: int) -> np.ndarray | None:
@@ -68,10 +68,10 @@ class Evidence:
         return heat.clip(0) / max(heat.max(), 1e-30)
 
 
-def _with_winners(op: ops.Op) -> ops.Op:
+def _with_argmax(op: ops.Op) -> ops.Op:
     """A pass for testing leaves out what the gradient of max pooling needs."""
     if isinstance(op, ops.Pointwise) and op.pooling and op.pooling.mode in ("max", "min"):
-        return replace(op, winners=op.y.like("winners", np.dtype(np.int32)))
+        return replace(op, argmax=op.y.like("argmax", np.dtype(np.int32)))
     return op
 
 

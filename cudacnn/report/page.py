@@ -7,11 +7,11 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from cudacnn.data import Dataset, Split
+from cudacnn.data import Dataset, DataSplit
 from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Model
 from cudacnn.report import charts, diagram, pictures
-from cudacnn.report.activation_maps import Evidence
+from cudacnn.report.activation_maps import ActivationMap
 from cudacnn.runs.history import Row
 from cudacnn.system.console import printable, quantity
 from cudacnn.system.files import replace_file
@@ -33,8 +33,8 @@ class Mistake:
 def write_report(path: Path, model: Model, dataset: Dataset, history: list[Row]) -> None:
     splits = {"validation": dataset.validation, "test": dataset.test, "training": dataset.train}
     split_name, split = next((name, split) for name, split in splits.items() if split)
-    scores = Scores(model.tally(split.images, split.rows).scores(), split.labels)
-    evidence = Evidence(model.network, model.checkpoint.arrays)
+    scores = Scores(model.vote_totals(split.images, split.rows).scores(), split.labels)
+    evidence = ActivationMap(model.network, model.checkpoint.arrays)
     epoch = model.checkpoint.record.progress.epoch
     page = _template().render(
         record=model.checkpoint.record,
@@ -56,12 +56,14 @@ def write_report(path: Path, model: Model, dataset: Dataset, history: list[Row])
     replace_file(path, page.encode(errors="backslashreplace"))
 
 
-def _mistakes(model: Model, split: Split, scores: Scores, evidence: Evidence) -> list[Mistake]:
+def _mistakes(
+    model: Model, split: DataSplit, scores: Scores, evidence: ActivationMap
+) -> list[Mistake]:
     confidence, numbers = scores.probabilities.max(1), model.preprocessing
     wrong = np.flatnonzero(scores.predictions != scores.labels)
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
-    start = model.frame.crop // 2
-    seen = tuple(map(slice, start, start + model.frame.grid))
+    start = model.transform.crop // 2
+    seen = tuple(map(slice, start, start + model.transform.grid))
     mistakes = []
     for sample, stored in zip(worst, split.read(split.rows[worst]), strict=True):
         view, answer = stored[seen] / numbers.full_scale, scores.predictions[sample]

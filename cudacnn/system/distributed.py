@@ -23,7 +23,9 @@ def launched_ranks() -> int:
     return next((int(os.environ[name]) for name in SIZE_VARIABLES if name in os.environ), 1)
 
 
-class Solo:
+class ProcessGroup:
+    """The base is the group of one process, whose collectives are trivial."""
+
     rank, size, local_rank, local_size = 0, 1, 0, 1
     cores: int  # a rank's share of its machine's, where there are several
 
@@ -56,18 +58,18 @@ class Solo:
         """Ends the other ranks, which would otherwise wait for this one for ever."""
 
 
-class MpiTeam(Solo):
+class MpiProcessGroup(ProcessGroup):
     def __init__(self) -> None:
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             cure = 'run `pip install ".[mpi]"` in the cudacnn checkout'
             raise Failure(f"training on several ranks needs mpi4py: {cure} ({error})") from None
-        self._world, self._in_place = MPI.COMM_WORLD, MPI.IN_PLACE
-        machine = self._world.Split_type(MPI.COMM_TYPE_SHARED)
-        self.rank, self.size = self._world.rank, self._world.size
+        self._comm, self._in_place = MPI.COMM_WORLD, MPI.IN_PLACE
+        machine = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
+        self.rank, self.size = self._comm.rank, self._comm.size
         self.local_rank, self.local_size = machine.rank, machine.size
-        self._failures = self._world.Dup()
+        self._failures = self._comm.Dup()
         self.cores = max(len(set().union(*machine.allgather(_own_cores()))) // machine.size, 1)
         if self.size != launched_ranks():
             raise Failure(
@@ -76,13 +78,13 @@ class MpiTeam(Solo):
             )
 
     def broadcast(self, value: Any) -> Any:
-        return self._world.bcast(value)
+        return self._comm.bcast(value)
 
     def gather(self, value: Any) -> list[Any]:
-        return self._world.allgather(value)
+        return self._comm.allgather(value)
 
     def sum_in_place(self, array: "np.ndarray") -> None:
-        self._world.Allreduce(self._in_place, array)
+        self._comm.Allreduce(self._in_place, array)
 
     def all_failed(self) -> bool:
         meeting, deadline = self._failures.Ibarrier(), time.monotonic() + GRACE_SECONDS
@@ -91,7 +93,7 @@ class MpiTeam(Solo):
         return met
 
     def abort(self, status: int) -> None:
-        self._world.Abort(status)
+        self._comm.Abort(status)
 
 
 def _own_cores() -> set[int]:
@@ -99,9 +101,9 @@ def _own_cores() -> set[int]:
     return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
 
 
-SOLO = Solo()
+SINGLE_PROCESS = ProcessGroup()
 
 
 @functools.cache
-def join_team() -> Solo:
-    return MpiTeam() if launched_ranks() > 1 else SOLO
+def init_process_group() -> ProcessGroup:
+    return MpiProcessGroup() if launched_ranks() > 1 else SINGLE_PROCESS

@@ -13,9 +13,9 @@ from cudacnn.config import Config
 from cudacnn.config.document import suggestion
 from cudacnn.data import Dataset
 from cudacnn.kernels import random, records
-from cudacnn.pipeline.augmentation import Dice, draw_views, mix_in
-from cudacnn.pipeline.transforms import Frame
-from cudacnn.training.lr_schedule import Timetable
+from cudacnn.pipeline.augmentation import Rng, draw_views, mix_in
+from cudacnn.pipeline.transforms import InputTransform
+from cudacnn.training.lr_schedule import LrSchedule
 
 ORDER, KEYS, FLIPS = range(3)
 
@@ -25,15 +25,15 @@ class Batches:
         self,
         config: Config,
         dataset: Dataset,
-        frame: Frame,
-        timetable: Timetable,
+        transform: InputTransform,
+        lr_schedule: LrSchedule,
         rank: int,
         ranks: int,
     ) -> None:
-        self.options, self.split, self.frame = config.train, dataset.train, frame
-        self.timetable, self.rank, self.ranks = timetable, rank, ranks
+        self.options, self.split, self.transform = config.train, dataset.train, transform
+        self.lr_schedule, self.rank, self.ranks = lr_schedule, rank, ranks
         self.passes = config.train.accumulate  # a step
-        self.size = math.ceil(timetable.batch / (self.passes * ranks))  # of one pass on one rank
+        self.size = math.ceil(lr_schedule.batch / (self.passes * ranks))  # of one pass on one rank
         self.weights = _sample_weights(config, dataset)
         self._epoch = functools.lru_cache(1)(self._draw_epoch)
 
@@ -42,7 +42,7 @@ class Batches:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """STEP, TARGET, VIEW and RATE records, a row for each of this rank's passes."""
         numbers = np.repeat(steps, self.passes)
-        first, end = self.timetable.bounds[numbers], self.timetable.bounds[numbers + 1]
+        first, end = self.lr_schedule.bounds[numbers], self.lr_schedule.bounds[numbers + 1]
         turn = np.tile(np.arange(self.passes), len(steps))
         piece, pieces = turn * self.ranks + self.rank, self.passes * self.ranks
         edges = np.ceil((end - first) * np.stack([piece, piece + 1]) / pieces)
@@ -57,12 +57,12 @@ class Batches:
         each = (live / (end - first)[:, None]).reshape(-1, 1)
         targets["weights"] = self.weights[pairs] * np.stack([1 - shares, shares], 1) * each
 
-        taken = epoch * self.timetable.steps + numbers
+        taken = epoch * self.lr_schedule.steps + numbers
         headers = np.zeros((len(numbers), 1), records.STEP)
         headers["live"][:, 0], headers["batch"][:, 0] = live.sum(1), numbers
         headers["keep"][:, 0] = turn > 0
-        headers["average"][:, 0] = self.timetable.average_shares(taken)
-        rates = self.timetable.rates(taken)
+        headers["average"][:, 0] = self.lr_schedule.average_shares(taken)
+        rates = self.lr_schedule.rates(taken)
         return headers, targets.reshape(live.shape), views.reshape(*live.shape, -1), rates
 
     def views_of(self, epoch: int, samples: np.ndarray) -> np.ndarray:
@@ -78,15 +78,15 @@ class Batches:
         samples, mix_draws = self._epoch(epoch)
         views = [self._views(epoch, positions)]
         partners, shares = positions, np.zeros(len(positions))
-        if self.frame.augment.mixes:
+        if self.transform.augment.mixes:
             partners = (positions + 1) % len(samples)
             views.append(self._views(epoch, partners))
-            shares = mix_in(self.frame, views[0]["key"], views[1], mix_draws[positions])
+            shares = mix_in(self.transform, views[0]["key"], views[1], mix_draws[positions])
         return np.stack(views, 1), samples[np.stack([positions, partners], 1)], shares
 
     def _draw_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The sample at each position, and its draws for mixup and CutMix."""
-        options, labels, augment = self.options, self.split.labels, self.frame.augment
+        options, labels, augment = self.options, self.split.labels, self.transform.augment
         shuffle = 0 if options.optimizer == "sdca" else epoch  # its batches are fixed
         keys = random.derive(options.seed, ORDER, shuffle, np.arange(len(labels)))
         samples = np.argsort(keys)
@@ -100,10 +100,10 @@ class Batches:
 
     def _views(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         seed, samples, flips = self.options.seed, self._epoch(epoch)[0][positions], None
-        if self.frame.augment.flip == "alternating":
-            flips_first = Dice(random.derive(seed, FLIPS, samples)).unit("flip", 3) < 0.5
+        if self.transform.augment.flip == "alternating":
+            flips_first = Rng(random.derive(seed, FLIPS, samples)).unit("flip", 3) < 0.5
             flips = ~flips_first if epoch % 2 else flips_first
-        views = draw_views(self.frame, random.derive(seed, KEYS, epoch, positions), flips)
+        views = draw_views(self.transform, random.derive(seed, KEYS, epoch, positions), flips)
         views["image"] = self.split.rows[samples]
         return views
 

@@ -10,7 +10,7 @@ from cudacnn.data import Dataset
 from cudacnn.errors import InputError
 from cudacnn.layers.options import Tuning
 from cudacnn.runs.checkpoint import Checkpoint
-from cudacnn.training.lr_schedule import Timetable
+from cudacnn.training.lr_schedule import LrSchedule
 
 FIXED = ("augment.crop", "data.normalize", "train.weights", "train.metric")
 FIXED_WITHIN_AN_EPOCH = ("train.batch_size", "train.seed", "train.sampling")
@@ -54,17 +54,17 @@ def require_same_data(checkpoint: Checkpoint, dataset: Dataset) -> None:
             raise _refusal(checkpoint, reason)
 
 
-def continued_arrays(checkpoint: Checkpoint, timetable: Timetable) -> dict[str, np.ndarray]:
+def continued_arrays(checkpoint: Checkpoint, lr_schedule: LrSchedule) -> dict[str, np.ndarray]:
     """The state from which that timetable goes on. Refuses one that cannot."""
     record, arrays = checkpoint.record, checkpoint.arrays
-    for name, learner in timetable.learners.items():
-        if (before := record.optimizers.get(name, learner.optimizer)) != learner.optimizer:
-            reason = f"the optimizer of `{name}` has changed ({before} -> {learner.optimizer})"
+    for name, spec in lr_schedule.optimizer_specs.items():
+        if (before := record.optimizers.get(name, spec.optimizer)) != spec.optimizer:
+            reason = f"the optimizer of `{name}` has changed ({before} -> {spec.optimizer})"
             raise _refusal(checkpoint, reason)
-    if (begun := record.progress.epoch + bool(record.progress.step)) > timetable.epochs:
-        reason = f"it has reached epoch {begun}, past train.epochs={timetable.epochs}"
+    if (begun := record.progress.epoch + bool(record.progress.step)) > lr_schedule.epochs:
+        reason = f"it has reached epoch {begun}, past train.epochs={lr_schedule.epochs}"
         raise _refusal(checkpoint, reason)
-    if timetable.options.average:
+    if lr_schedule.options.average:
         return arrays
     return {name: arrays.get(f"{name}:unaveraged", array) for name, array in arrays.items()}
 

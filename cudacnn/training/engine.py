@@ -14,10 +14,10 @@ from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.ops import Program
 from cudacnn.layers.plan import Phase, State, StepOptions, TrainingPlan
 from cudacnn.pipeline.image_store import Resident, Streamed
-from cudacnn.pipeline.transforms import Frame, build_network
-from cudacnn.system.distributed import SOLO, Solo
+from cudacnn.pipeline.transforms import InputTransform, build_network
+from cudacnn.system.distributed import SINGLE_PROCESS, ProcessGroup
 from cudacnn.training.batches import Batches
-from cudacnn.training.lr_schedule import Timetable
+from cudacnn.training.lr_schedule import LrSchedule
 
 LONGEST_BURST = 64  # steps that the host queues at once
 BURST_IMAGES = 16_384
@@ -37,15 +37,24 @@ class Engine:
     """Building one only plans; nothing is allocated before `load`."""
 
     def __init__(
-        self, config: Config, dataset: Dataset, narrow: bool, streams: bool, team: Solo = SOLO
+        self,
+        config: Config,
+        dataset: Dataset,
+        narrow: bool,
+        streams: bool,
+        world: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         train, images = config.train, dataset.train.images
-        self.team, self.frame = team, Frame(dataset.preprocessing, config.augment)
-        self.network = build_network(config, self.frame, len(dataset.classes))
-        self.timetable = timetable = Timetable(config, self.network, len(dataset.train))
-        self.batches = Batches(config, dataset, self.frame, timetable, team.rank, team.size)
+        self.world, self.transform = world, InputTransform(dataset.preprocessing, config.augment)
+        self.network = build_network(config, self.transform, len(dataset.classes))
+        self.lr_schedule = lr_schedule = LrSchedule(config, self.network, len(dataset.train))
+        self.batches = Batches(config, dataset, self.transform, lr_schedule, world.rank, world.size)
         self.state = State(
-            self.network, narrow, timetable.learners, bool(train.average), timetable.steps
+            self.network,
+            narrow,
+            lr_schedule.optimizer_specs,
+            bool(train.average),
+            lr_schedule.steps,
         )
 
         size, views = self.batches.size, 2 if config.augment.mixes else 1
@@ -57,7 +66,7 @@ class Engine:
             batch=size,
             slots=2 * self.longest_burst * train.accumulate,
             views=views,
-            ranks=team.size,
+            ranks=world.size,
             accumulates=train.accumulate > 1,
             smoothing=train.label_smoothing,
             clip=train.clip,
@@ -65,22 +74,26 @@ class Engine:
             muon_iterations=train.muon.iterations,
             muon_renormalize=train.muon.renormalize,
         )
-        self.plan = TrainingPlan(self.state, self.frame.source(self.store.tensor, True), options)
-        self.phases = {s: self.plan.phase(timetable.learning(s)) for s in timetable.phase_starts}
+        self.plan = TrainingPlan(
+            self.state, self.transform.source(self.store.tensor, True), options
+        )
+        self.phases = {
+            s: self.plan.phase(lr_schedule.learning(s)) for s in lr_schedule.phase_starts
+        }
         self.programs: list[Program] = [
             program for p in self.phases.values() for program in (p.prepare, p.step, p.update)
         ]
         self.evaluator = None
         if validation := dataset.validation:
-            batch = even_batch(math.ceil(len(validation) / team.size), size)
+            batch = even_batch(math.ceil(len(validation) / world.size), size)
             shared = not streams and validation.images is images
             store = self.store if shared else Streamed(validation.images, batch)
-            self.evaluator = Evaluator(self.state, self.frame, store, batch)
+            self.evaluator = Evaluator(self.state, self.transform, store, batch)
             self.programs += self.evaluator.programs
 
     @property
     def last_phase(self) -> Phase:
-        return self.phases[self.timetable.phase_starts[-1]]
+        return self.phases[self.lr_schedule.phase_starts[-1]]
 
     def load(self, backend: Backend, arrays: dict[str, np.ndarray]) -> None:
         self.backend, self._half = backend, 0
@@ -104,7 +117,7 @@ class Engine:
             backend.write_ahead(queue, records, first)
         feed_seconds = time.perf_counter() - started
 
-        one_pass, update = self._enter_phase(epoch * self.timetable.steps + steps.start)
+        one_pass, update = self._enter_phase(epoch * self.lr_schedule.steps + steps.start)
         backend.write(plan.cursor, np.array([first], np.int32))
         for _ in steps:
             for _ in range(self.batches.passes):
@@ -124,13 +137,13 @@ class Engine:
         return Burst(steps, results, feed_seconds)
 
     def _enter_phase(self, step: int) -> list[Callable[[], None]]:
-        start = self.timetable.phase(step).start
+        start = self.lr_schedule.phase(step).start
         prepare, *programs = self._loaded[start]
         if self._phase != start:
             if self._phase is not None:
                 self.share_statistics()
                 self._forget_gradients(
-                    self.timetable.learning(self._phase) - self.timetable.learning(start)
+                    self.lr_schedule.learning(self._phase) - self.lr_schedule.learning(start)
                 )
             self._phase = start
             prepare()
@@ -145,11 +158,11 @@ class Engine:
 
     def share_statistics(self) -> None:
         """Each rank has seen its own share of the batches; rank 0's running statistics hold."""
-        if self.team.size == 1:
+        if self.world.size == 1:
             return
         names = [name for name, p in self.network.parameters.items() if p.kind == "statistic"]
         tensors = [w.full[name] for w in (self.state.trained, self.state.tested) for name in names]
         reads = [self.backend.read(tensor) for tensor in tensors]
-        arrays = self.team.broadcast([read() for read in reads])
+        arrays = self.world.broadcast([read() for read in reads])
         for tensor, array in zip(tensors, arrays, strict=True):
             self.backend.write(tensor, array)

@@ -10,16 +10,18 @@ from cudacnn.kernels.backend import Backend, TooLarge
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.system.console import quantity
 from cudacnn.system.devices import USABLE
-from cudacnn.system.distributed import SOLO, Solo
+from cudacnn.system.distributed import SINGLE_PROCESS, ProcessGroup
 from cudacnn.training.engine import Engine
 
 HOST_COPIES = 5  # of a checkpoint's tensors: those we start from, and four on the way to the disk
 
 
-def fitting_engine(config: Config, dataset: Dataset, backend: Backend, team: Solo = SOLO) -> Engine:
+def fitting_engine(
+    config: Config, dataset: Dataset, backend: Backend, world: ProcessGroup = SINGLE_PROCESS
+) -> Engine:
     """Keeps the images on a GPU if there is room. Refuses a plan that cannot fit at all."""
     on_cpu = isinstance(backend, CpuBackend)
-    room = min(team.gather(USABLE * backend.free_bytes() / (team.local_size if on_cpu else 1)))
+    room = min(world.gather(USABLE * backend.free_bytes() / (world.local_size if on_cpu else 1)))
 
     wish, refusals = config.data.stream, list[str]()
     choices = [True] if on_cpu else [False, True]
@@ -31,7 +33,7 @@ def fitting_engine(config: Config, dataset: Dataset, backend: Backend, team: Sol
         trial = replace(config, train=config.train.model_copy(update={"accumulate": accumulate}))
         plans: list[tuple[Engine, float]] = []
         for streams in choices:
-            engine = Engine(trial, dataset, backend.precision == "bf16", streams, team)
+            engine = Engine(trial, dataset, backend.precision == "bf16", streams, world)
             on_host = HOST_COPIES * engine.state.saved_bytes if on_cpu else 0
             try:
                 plans.append((engine, backend.footprint(engine.programs) + on_host))
@@ -55,7 +57,7 @@ def fitting_engine(config: Config, dataset: Dataset, backend: Backend, team: Sol
         accumulate *= 2
         engine, needed = planned(accumulate)
         if needed <= room:
-            cures = f"train.batch_size={engine.batches.size * team.size} fits"
+            cures = f"train.batch_size={engine.batches.size * world.size} fits"
             cures += f", or keep the batch and add train.accumulate={accumulate}"
             raise config.error("train.batch_size", f"{shortfall}: {cures}")
     cure = "remove `data.stream: false`" if wish is False else "use a smaller network or image"

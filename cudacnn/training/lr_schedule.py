@@ -14,13 +14,13 @@ from cudacnn.kernels import records
 from cudacnn.layers import Network
 from cudacnn.layers.options import Tuning
 from cudacnn.layers.parameters import Parameter
-from cudacnn.layers.plan import Learner
+from cudacnn.layers.plan import OptimizerSpec
 
 USUAL_EPOCHS, FEWEST_EPOCHS = 10, 5
 
 
 @dataclass(frozen=True)
-class Pace:
+class ParameterGroup:
     """A rate and momentum (None for the schedule's), over the steps from `start` up to `stop`."""
 
     rate: float
@@ -29,7 +29,7 @@ class Pace:
     stop: int
 
 
-class Timetable:
+class LrSchedule:
     def __init__(self, config: Config, network: Network, images: int) -> None:
         self.options = train = config.train
         self.images, self.batch = images, min(train.batch_size, images)
@@ -37,8 +37,8 @@ class Timetable:
         self.steps = len(self.bounds) - 1  # an epoch
         self.epochs = train.epochs or self._default_epochs()
         self.total = self.epochs * self.steps
-        self.paces: list[Pace] = []
-        self.learners: dict[str, Learner] = {}
+        self.paces: list[ParameterGroup] = []
+        self.optimizer_specs: dict[str, OptimizerSpec] = {}
         self._spans: dict[str, range] = {}
         for index, group in enumerate(train.groups):
             if not any(_matches(group, parameter) for parameter in network.parameters.values()):
@@ -47,7 +47,7 @@ class Timetable:
                 raise config.error(f"train.groups.{index}", problem)
         for parameter in network.parameters.values():
             self._enrol(config, parameter)
-        if not self.learners:
+        if not self.optimizer_specs:
             raise config.error("train", "every parameter is frozen, so there is nothing to train")
         changes = {step for span in self._spans.values() for step in (span.start, span.stop)}
         self.phase_starts = sorted({0, *changes} - {self.total})
@@ -82,10 +82,12 @@ class Timetable:
         if optimizer == "sdca" and not decay:
             raise config.error("train.optimizer", f"`sdca` needs a decay for `{parameter.name}`")
         rate = chosen.get("lr", train.base_rate) * chosen.get("lr_scale", 1)
-        pace = Pace(rate, chosen.get("momentum"), start, stop)
+        pace = ParameterGroup(rate, chosen.get("momentum"), start, stop)
         if pace not in self.paces:
             self.paces.append(pace)
-        self.learners[parameter.name] = Learner(optimizer, self.paces.index(pace), decay)
+        self.optimizer_specs[parameter.name] = OptimizerSpec(
+            optimizer, self.paces.index(pace), decay
+        )
 
     def learning(self, step: int) -> set[str]:
         return {name for name, span in self._spans.items() if step in span}
@@ -109,8 +111,8 @@ class Timetable:
             factor, momentum = self.schedule(taken, length)
             column["rate"] = pace.rate * factor
             column["momentum"] = momentum = momentum if pace.momentum is None else pace.momentum
-            column["first_correction"] = 1 / (1 - momentum ** (taken + 1))
-            column["second_correction"] = 1 / (1 - self.options.beta2 ** (taken + 1))
+            column["bias_correction1"] = 1 / (1 - momentum ** (taken + 1))
+            column["bias_correction2"] = 1 / (1 - self.options.beta2 ** (taken + 1))
         return rates
 
     def schedule(self, taken: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray | float]:

@@ -16,7 +16,7 @@ from cudacnn.runs.checkpoint import HELD_OUT, SEEN, Checkpoint, Progress, Record
 from cudacnn.runs.history import best_row
 from cudacnn.system.console import counted
 from cudacnn.system.devices import open_device
-from cudacnn.system.distributed import join_team
+from cudacnn.system.distributed import init_process_group
 from cudacnn.system.files import replace_file
 from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, resuming
@@ -48,14 +48,14 @@ class Session:
         self, config: Config, device: str, output: Path | None, checkpoint: Checkpoint | None = None
     ) -> None:
         self.config, self.device, self.output, self.checkpoint = config, device, output, checkpoint
-        self.team = join_team()
+        self.world = init_process_group()
         self.at_home = bool(checkpoint and output and resuming.is_own(checkpoint, output))
         if output:
             folders.require_free(output, self.at_home)
         self.changes = changes.accepted_changes(checkpoint, config) if checkpoint else []
-        self.journal = Journal(self.team.rank > 0, config.tensorboard)
-        self.backend = open_device(device, config.train, self.team)
-        ranks = f", on {self.team.size} ranks" if self.team.size > 1 else ""
+        self.journal = Journal(self.world.rank > 0, config.tensorboard)
+        self.backend = open_device(device, config.train, self.world)
+        ranks = f", on {self.world.size} ranks" if self.world.size > 1 else ""
         self.journal.note(f"device: {self.backend.description}{ranks}")
         self.pretrained: Pretrained | None = None
         self.dataset = self._load_data()
@@ -78,19 +78,19 @@ class Session:
         return dataset
 
     def run(self) -> Path:
-        engine = fitting_engine(self.config, self.dataset, self.backend, self.team)
+        engine = fitting_engine(self.config, self.dataset, self.backend, self.world)
         if self.checkpoint:
-            arrays = changes.continued_arrays(self.checkpoint, engine.timetable)
+            arrays = changes.continued_arrays(self.checkpoint, engine.lr_schedule)
         else:
             arrays = starting_arrays(self.config, self.dataset, engine.network, self.pretrained)
         engine.load(self.backend, arrays)
         with contextlib.ExitStack() as held:
-            self.folder = self.team.lead(lambda: self._move_in(held))
+            self.folder = self.world.lead(lambda: self._move_in(held))
             self._introduce(engine)
             self._train(engine, {key: arrays[key] for key in (SEEN, HELD_OUT)})
             del engine  # the report needs the device's memory
             try:
-                self.team.lead(self._conclude)
+                self.world.lead(self._conclude)
             except Interrupt as interrupt:
                 raise self._stopped(interrupt.number) from None
         return self.folder
@@ -110,13 +110,13 @@ class Session:
         return folder
 
     def _introduce(self, engine: Engine) -> None:
-        dataset, timetable, note = self.dataset, engine.timetable, self.journal.note
+        dataset, lr_schedule, note = self.dataset, engine.lr_schedule, self.journal.note
         splits = {"training": dataset.train, "validation": dataset.validation, "test": dataset.test}
         counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
         note(f"data: {counts} images in {len(dataset.classes)} classes")
         for finding in dataset.findings:
             note(finding)
-        plan = f"{counted(timetable.epochs, 'epoch')} of {counted(timetable.steps, 'step')}"
+        plan = f"{counted(lr_schedule.epochs, 'epoch')} of {counted(lr_schedule.steps, 'step')}"
         note(f"run: {self.folder}, {engine.network.parameter_count:,} parameters, {plan}")
         if self.pretrained:
             given = self.pretrained.fitted(self.config, engine.network, dataset.classes)
@@ -125,14 +125,14 @@ class Session:
             note(f"weights: {self.config.train.weights}; new layers: {new_layers}")
         for change in self.changes:
             note(f"applying the change {change}")
-        if self.checkpoint and self.progress.epoch < timetable.epochs:
-            rate = timetable.rate(self.progress.epoch * timetable.steps + self.progress.step)
+        if self.checkpoint and self.progress.epoch < lr_schedule.epochs:
+            rate = lr_schedule.rate(self.progress.epoch * lr_schedule.steps + self.progress.step)
             note(f"resuming {self.progress.position}, where this schedule's rate is {rate:.2e}")
         elif self.checkpoint:
             note("this run has finished; a larger train.epochs extends it")
 
     def _train(self, engine: Engine, digests: dict[str, np.ndarray]) -> None:
-        train, team, saver = self.config.train, self.team, Saver(self.folder)
+        train, world, saver = self.config.train, self.world, Saver(self.folder)
         record, progress = self._record(engine), self.progress
 
         def snapshot() -> Snapshot:
@@ -142,7 +142,7 @@ class Session:
             return Snapshot(then, lambda: download() | digests)
 
         def save(is_best: bool) -> None:
-            team.lead(lambda: saver.save(snapshot(), is_best))
+            world.lead(lambda: saver.save(snapshot(), is_best))
 
         trainer = Trainer(self.config, engine, self.dataset.validation, progress, save)
         try:
@@ -150,8 +150,8 @@ class Session:
                 if self.checkpoint and (self.changes or not self._is_last(self.checkpoint)):
                     save(False)  # so that a kill in the first epoch does not undo the resume
                 for row, is_best in trainer.epochs():
-                    self.journal.epoch(row, engine.timetable.epochs, is_best)
-                team.lead(saver.close)
+                    self.journal.epoch(row, engine.lr_schedule.epochs, is_best)
+                world.lead(saver.close)
         except NotFinite:
             raise self._diverged(engine) from None
         if number := trainer.agreed_signal():
@@ -173,12 +173,14 @@ class Session:
             classes=dataset.classes,
             preprocessing=dataset.preprocessing,
             fingerprint=dataset.fingerprint,
-            optimizers={name: each.optimizer for name, each in engine.timetable.learners.items()},
+            optimizers={
+                name: each.optimizer for name, each in engine.lr_schedule.optimizer_specs.items()
+            },
             progress=self.progress,
         )
 
     def _diverged(self, engine: Engine) -> Diverged:
-        taken = self.progress.epoch * engine.timetable.steps + self.progress.step
+        taken = self.progress.epoch * engine.lr_schedule.steps + self.progress.step
         kept = folders.checkpoint_in(self.folder, (folders.LAST, folders.BEST))
         return Diverged(
             f"the loss or the weights became NaN or infinite by step {taken + 1}: "
@@ -188,8 +190,8 @@ class Session:
 
     def _stopped(self, number: int) -> Stopped:
         words = ["cudacnn", "train", "--resume", str(self.folder.absolute() / folders.LAST)]
-        if self.team.size > 1:
-            words = ["mpiexec", "-n", str(self.team.size), *words]
+        if self.world.size > 1:
+            words = ["mpiexec", "-n", str(self.world.size), *words]
         if self.device != "auto":
             words += ["--device", self.device]
         where = self.progress.position

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cudacnn.config import Config
-from cudacnn.data import Dataset, Split
+from cudacnn.data import Dataset, DataSplit
 from cudacnn.layers import Network
 from cudacnn.runs.checkpoint import HELD_OUT, SEEN
 from cudacnn.training.pretrained import Pretrained
@@ -43,5 +43,5 @@ def starting_arrays(
     return given | drawn | {SEEN: np.concatenate(seen), HELD_OUT: _digests(dataset.test)}
 
 
-def _digests(split: Split | None) -> np.ndarray:
+def _digests(split: DataSplit | None) -> np.ndarray:
     return split.digests if split else np.zeros(0, np.uint64)

@@ -13,8 +13,8 @@ LEAST_SECONDS = 0.1  # of one measurement
 
 def _run(engine: Engine, steps: int) -> None:
     """As training does: in bursts, with the host one burst ahead."""
-    epoch, first = divmod(engine.timetable.phase_starts[-1], engine.timetable.steps)
-    longest = min(engine.longest_burst, engine.timetable.steps - first)
+    epoch, first = divmod(engine.lr_schedule.phase_starts[-1], engine.lr_schedule.steps)
+    longest = min(engine.longest_burst, engine.lr_schedule.steps - first)
     pending = []
     for done in range(0, steps, longest):
         pending.append(engine.queue(epoch, range(first, first + min(longest, steps - done))))

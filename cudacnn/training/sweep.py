@@ -11,7 +11,7 @@ from cudacnn.errors import InputError
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import read_checkpoint
 from cudacnn.runs.history import Row, best_row
-from cudacnn.system.distributed import join_team
+from cudacnn.system.distributed import init_process_group
 from cudacnn.training.session import Session
 
 SEED = "train.seed"
@@ -50,7 +50,9 @@ def folder_name(point: dict[str, str], config: Config) -> str:
 
 def train_point(config: Config, folder: Path, device: str) -> Row:
     """Trains what is left of one run, and returns its best epoch."""
-    path = join_team().broadcast(folders.checkpoint_in(folder, (folders.LAST, folders.BEST)))
+    path = init_process_group().broadcast(
+        folders.checkpoint_in(folder, (folders.LAST, folders.BEST))
+    )
     session = Session(config, device, folder, read_checkpoint(path) if path else None)
     if not session.dataset.validation:
         raise config.error("data.validation", "a sweep needs a validation split to be ranked on")

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cudacnn.config import Config
-from cudacnn.data import Split
+from cudacnn.data import DataSplit
 from cudacnn.inference.evaluator import Evaluator
 from cudacnn.inference.metrics import Scores
-from cudacnn.inference.voting import Ballot, Tally
+from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.runs.checkpoint import Progress
 from cudacnn.runs.history import Row, best_row
 from cudacnn.system.console import progress_bar
@@ -45,12 +45,12 @@ class Trainer:
         self,
         config: Config,
         engine: Engine,
-        validation: Split | None,
+        validation: DataSplit | None,
         progress: Progress,
         save: Callable[[bool], None],
     ) -> None:
         self.config, self.engine, self.validation = config, engine, validation
-        self.progress, self.save, self.team = progress, save, engine.team
+        self.progress, self.save, self.world = progress, save, engine.world
         self._stop_signal = self._own_signal = 0
         self._burst_length, self._save_is_due = 1, False
         self._saved_at = self._ticked_at = time.perf_counter()
@@ -68,7 +68,7 @@ class Trainer:
 
     def agreed_signal(self) -> int:
         """The signal that any rank has had so far, or 0."""
-        return max(self.team.gather(self._own_signal))
+        return max(self.world.gather(self._own_signal))
 
     def epochs(self) -> Iterator[tuple[Row, bool]]:
         """Yields each epoch's figures, and whether they are the best so far.
@@ -76,7 +76,7 @@ class Trainer:
         Ends early, with everything saved, after `ask_to_stop`. Raises NotFinite.
         """
         progress = self.progress
-        while progress.epoch < self.engine.timetable.epochs and not self.out_of_patience:
+        while progress.epoch < self.engine.lr_schedule.epochs and not self.out_of_patience:
             try:
                 self._train_epoch()
                 row = self._finish_epoch()
@@ -88,16 +88,16 @@ class Trainer:
             yield row, is_best
 
     def _train_epoch(self) -> None:
-        engine, progress, timetable = self.engine, self.progress, self.engine.timetable
-        offset, queued = progress.epoch * timetable.steps, progress.step
+        engine, progress, lr_schedule = self.engine, self.progress, self.engine.lr_schedule
+        offset, queued = progress.epoch * lr_schedule.steps, progress.step
         pending: list[Burst] = []
-        label = f"epoch {progress.epoch + 1}/{timetable.epochs}"
-        with progress_bar(timetable.steps, label, progress.step, self.team.rank > 0) as bar:
-            while progress.step < timetable.steps:
+        label = f"epoch {progress.epoch + 1}/{lr_schedule.epochs}"
+        with progress_bar(lr_schedule.steps, label, progress.step, self.world.rank > 0) as bar:
+            while progress.step < lr_schedule.steps:
                 pausing = self._stop_signal or self._save_is_due
-                if queued < timetable.steps and not pausing and len(pending) < 2:
-                    phase_end = timetable.phase(offset + queued).stop - offset
-                    end = min(queued + self._burst_length, timetable.steps, phase_end)
+                if queued < lr_schedule.steps and not pausing and len(pending) < 2:
+                    phase_end = lr_schedule.phase(offset + queued).stop - offset
+                    end = min(queued + self._burst_length, lr_schedule.steps, phase_end)
                     pending.append(engine.queue(progress.epoch, range(queued, end)))
                     queued = end
                 elif pending:
@@ -111,9 +111,9 @@ class Trainer:
     def _settle(self, burst: Burst) -> None:
         progress, results = self.progress, burst.results()
         own = Lap(results, self._own_signal, self._tick(), self._ticked_at - self._saved_at)
-        laps: list[Lap] = self.team.gather(own)
+        laps: list[Lap] = self.world.gather(own)
         totals = np.sum([lap.results for lap in laps], 0)
-        sizes = np.diff(self.engine.timetable.bounds[burst.steps.start : burst.steps.stop + 1])
+        sizes = np.diff(self.engine.lr_schedule.bounds[burst.steps.start : burst.steps.stop + 1])
         for (loss, right), size in zip(totals.tolist(), sizes.tolist(), strict=True):
             if not math.isfinite(loss):
                 raise NotFinite
@@ -128,12 +128,12 @@ class Trainer:
         self._burst_length = max(min(affordable, longest), 1)
 
     def _finish_epoch(self) -> Row:
-        progress, timetable = self.progress, self.engine.timetable
+        progress, lr_schedule = self.progress, self.engine.lr_schedule
         row: Row = {
             "epoch": progress.epoch + 1,
-            "lr": timetable.rate((progress.epoch + 1) * timetable.steps - 1),
-            "train_loss": progress.loss_sum / timetable.images,
-            "train_accuracy": progress.right / timetable.images,
+            "lr": lr_schedule.rate((progress.epoch + 1) * lr_schedule.steps - 1),
+            "train_loss": progress.loss_sum / lr_schedule.images,
+            "train_accuracy": progress.right / lr_schedule.images,
         }
         if (split := self.validation) and (evaluator := self.engine.evaluator):
             scores, every = self._validate(evaluator, split, vote=False), self.config.vote.every
@@ -151,21 +151,21 @@ class Trainer:
         progress.loss_sum = progress.right = progress.seconds = progress.feed_seconds = 0.0
         return row
 
-    def _validate(self, evaluator: Evaluator, split: Split, vote: bool) -> Scores:
+    def _validate(self, evaluator: Evaluator, split: DataSplit, vote: bool) -> Scores:
         def unless_stopping(images: int) -> None:
             if self._own_signal:
                 raise Interrupted
 
-        engine, options, tally = self.engine, self.config.vote, None
+        engine, options, vote_totals = self.engine, self.config.vote, None
         engine.share_statistics()
-        rows = np.array_split(split.rows, self.team.size)[self.team.rank]
-        ballot = Ballot.of(engine.frame, options if vote else None)
+        rows = np.array_split(split.rows, self.world.size)[self.world.rank]
+        voting = VotingViews.of(engine.transform, options if vote else None)
         with contextlib.suppress(Interrupted):
-            tally = evaluator.tally(rows, ballot, unless_stopping)
-        tallies = self.team.gather(tally)
+            vote_totals = evaluator.vote_totals(rows, voting, unless_stopping)
+        all_totals = self.world.gather(vote_totals)
         if self.agreed_signal():
             raise Interrupted
-        probabilities = Tally.joined(tallies).scores(options.mode if vote else "soft")
+        probabilities = VoteTotals.joined(all_totals).scores(options.mode if vote else "soft")
         if not np.isfinite(probabilities).all():
             raise NotFinite
         return Scores(probabilities, split.labels)

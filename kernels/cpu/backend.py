@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cudacnn.kernels.backend import Ceilings, Precision, Team, Timing
+from cudacnn.kernels.backend import Ceilings, Communicator, Precision, Timing
 from cudacnn.kernels.cpu import host
 from cudacnn.kernels.cpu.memory import Memory, run
 from cudacnn.kernels.ops import Op, Program, multiply_flops
@@ -17,10 +17,10 @@ TEMPORARIES = 3  # arrays as large as its largest tensor that an operation may h
 
 
 class CpuBackend:
-    def __init__(self, precision: Precision = "fp32", team: Team | None = None) -> None:
+    def __init__(self, precision: Precision = "fp32", world: Communicator | None = None) -> None:
         self.precision: Precision = "fp64" if precision == "fp64" else "fp32"
         self.description = f"cpu, NumPy in {self.precision}"
-        self.memory = Memory(np.float64 if precision == "fp64" else np.float32, team)
+        self.memory = Memory(np.float64 if precision == "fp64" else np.float32, world)
 
     def free_bytes(self) -> int:
         return host.free_bytes()
@@ -34,7 +34,7 @@ class CpuBackend:
         return Ceilings(2 * source.nbytes / copying, 2 * len(square) ** 3 / multiplying)
 
     def footprint(self, programs: Sequence[Program]) -> int:
-        kept = {t for program in programs for op in program for t in _named(op) if t.kept}
+        kept = {t for program in programs for op in program for t in _named(op) if t.persistent}
         return sum(map(self._bytes, kept)) + max(map(self._peak_scratch, programs))
 
     def load(self, programs: Sequence[Program]) -> list[Callable[[], None]]:
@@ -73,7 +73,7 @@ class CpuBackend:
     def _peak_scratch(self, program: Program) -> int:
         live = peak = 0
         for op, dead in _with_last_uses(program):
-            sizes = [self._bytes(tensor) for tensor in op.writes() if not tensor.kept]
+            sizes = [self._bytes(tensor) for tensor in op.writes() if not tensor.persistent]
             live += sum(sizes)
             peak = max(peak, live + TEMPORARIES * max(sizes, default=0))
             live -= sum(map(self._bytes, dead))
@@ -85,7 +85,9 @@ def _named(op: Op) -> list[Tensor]:
 
 
 def _with_last_uses(program: Program) -> list[tuple[Op, list[Tensor]]]:
-    last_use = {t: index for index, op in enumerate(program) for t in _named(op) if not t.kept}
+    last_use = {
+        t: index for index, op in enumerate(program) for t in _named(op) if not t.persistent
+    }
     steps: list[tuple[Op, list[Tensor]]] = [(op, []) for op in program]
     for tensor, index in last_use.items():
         steps[index][1].append(tensor)

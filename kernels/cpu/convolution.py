@@ -7,7 +7,7 @@ import operator
 import numpy as np
 
 from cudacnn.kernels.cpu import windows, winograd
-from cudacnn.kernels.cpu.functions import activate, through_gate
+from cudacnn.kernels.cpu.functions import activate, activation_backward
 from cudacnn.kernels.cpu.memory import Memory, run
 from cudacnn.kernels.cpu.pointwise import affine, channel_sums
 from cudacnn.kernels.ops import (
@@ -52,7 +52,9 @@ def _correlate(op: Conv, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
 @run.register
 def _input_gradient(op: ConvInputGradient, memory: Memory) -> None:
     dx = _spread_back(op, memory[op.dy], memory[op.weights])
-    memory[op.dx] = through_gate(affine(dx, None, None, memory.get(op.addend)), op.gate, memory)
+    memory[op.dx] = activation_backward(
+        affine(dx, None, None, memory.get(op.addend)), op.activation, memory
+    )
 
 
 def _spread_back(op: ConvInputGradient, dy: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cudacnn.kernels import random
 from cudacnn.kernels.cpu.memory import Memory
-from cudacnn.kernels.ops import IDENTITY, Dropout, Function, Gate
+from cudacnn.kernels.ops import IDENTITY, ActivationBackward, Dropout, Function
 
 TANH_HEIGHT, TANH_RATE = 1.7159, 2 / 3
 BLOCK = 1 << 14
@@ -86,17 +86,21 @@ def activate(
     return y * _dropout_factors(dropout, x.shape, memory) if dropout else y
 
 
-def through_gate(
-    dy: np.ndarray, gate: Gate, memory: Memory, inputs: np.ndarray | None = None
+def activation_backward(
+    dy: np.ndarray, activation: ActivationBackward, memory: Memory, inputs: np.ndarray | None = None
 ) -> np.ndarray:
     """`inputs` are the function's, for one that is not monotonic."""
-    if gate.dropout:
-        dy = dy * _dropout_factors(gate.dropout, dy.shape, memory)
-    if gate.y is not None:
-        inputs = memory[gate.y] * (1 - gate.dropout.rate) if gate.dropout else memory[gate.y]
+    if activation.dropout:
+        dy = dy * _dropout_factors(activation.dropout, dy.shape, memory)
+    if activation.y is not None:
+        inputs = (
+            memory[activation.y] * (1 - activation.dropout.rate)
+            if activation.dropout
+            else memory[activation.y]
+        )
     if inputs is None:
         return dy
-    return dy * _blockwise(FORMULAS[gate.function.name].slope, inputs, gate.function)
+    return dy * _blockwise(FORMULAS[activation.function.name].slope, inputs, activation.function)
 
 
 def _dropout_factors(dropout: Dropout, shape: tuple[int, ...], memory: Memory) -> np.ndarray:

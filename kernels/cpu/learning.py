@@ -58,16 +58,16 @@ def _accumulate(op: ops.Accumulate, memory: Memory) -> None:
 
 @run.register
 def _all_reduce(op: ops.AllReduce, memory: Memory) -> None:
-    assert memory.team
+    assert memory.world
     flat = np.concatenate([memory[part].ravel() for part in op.parts])
-    memory.team.sum_in_place(flat)
+    memory.world.sum_in_place(flat)
     ends = np.cumsum([part.size for part in op.parts])
     for part, total in zip(op.parts, np.split(flat, ends[:-1]), strict=True):
         memory[part] = total
 
 
 @run.register
-def _limit_norm(op: ops.LimitNorm, memory: Memory) -> None:
+def _limit_norm(op: ops.ClipGradNorm, memory: Memory) -> None:
     gradients = [memory[part] for part in op.gradients.parts]
     factor = op.norm / (math.hypot(*map(np.linalg.norm, gradients)) + 1e-6)
     if op.exactly or factor < 1:
@@ -125,16 +125,16 @@ def _direction(op: ops.Update, index: int, rates: np.void, memory: Memory) -> np
     gradient = memory[op.gradients.parts[index]]
     if rule.kind == "descend":
         return gradient
-    first = memory[op.first.parts[index]]
+    first = memory[op.momentum.parts[index]]
     first *= momentum
     if rule.kind == "adamw":
-        assert op.second
-        second = memory[op.second.parts[index]]
+        assert op.second_moment
+        second = memory[op.second_moment.parts[index]]
         first += (1 - momentum) * gradient
         second *= rule.beta2
         second += (1 - rule.beta2) * gradient * gradient
-        spread = np.sqrt(second * rates["second_correction"]) + ops.ADAM_EPSILON
-        return first * rates["first_correction"] / spread
+        spread = np.sqrt(second * rates["bias_correction2"]) + ops.ADAM_EPSILON
+        return first * rates["bias_correction1"] / spread
     if rule.decay:
         gradient = gradient + rule.decay * memory[op.values.parts[index]]
     first += gradient

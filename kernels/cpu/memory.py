@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from cudacnn.kernels.backend import Team
+from cudacnn.kernels.backend import Communicator
 from cudacnn.kernels.ops import Op
 from cudacnn.kernels.tensor import Real, Tensor
 
@@ -12,9 +12,9 @@ from cudacnn.kernels.tensor import Real, Tensor
 class Memory:
     """Scratch arrays may alias each other, so an operation changes only kept ones in place."""
 
-    def __init__(self, real: type[np.floating], team: Team | None) -> None:
+    def __init__(self, real: type[np.floating], world: Communicator | None) -> None:
         self.real = np.dtype(real)
-        self.team = team
+        self.world = world
         self.arrays: dict[Tensor, np.ndarray] = {}
 
     def dtype(self, tensor: Tensor) -> np.dtype:
@@ -23,7 +23,7 @@ class Memory:
         return np.result_type(self.real, tensor.dtype) if tensor.dtype.kind == "c" else tensor.dtype
 
     def __getitem__(self, tensor: Tensor) -> np.ndarray:
-        if tensor.kept and tensor not in self.arrays:
+        if tensor.persistent and tensor not in self.arrays:
             self.arrays[tensor] = np.zeros(tensor.shape, self.dtype(tensor))
             if tensor.initial is not None:
                 self.arrays[tensor][...] = tensor.initial
@@ -33,7 +33,7 @@ class Memory:
         """None stands for an output that nobody wants."""
         if tensor is None:
             return
-        if tensor.kept:
+        if tensor.persistent:
             self[tensor][...] = array.reshape(tensor.shape)
         else:
             self.arrays[tensor] = np.ascontiguousarray(array, self.dtype(tensor)).reshape(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cudacnn.kernels.cpu.functions import activate, through_gate
+from cudacnn.kernels.cpu.functions import activate, activation_backward
 from cudacnn.kernels.cpu.memory import Memory, run
 from cudacnn.kernels.cpu.pooling import pool, unpool
 from cudacnn.kernels.ops import (
@@ -87,9 +87,9 @@ def _affine_of(op: Pointwise | PointwiseGradient, memory: Memory) -> np.ndarray:
 def _pointwise(op: Pointwise, memory: Memory) -> None:
     values = _affine_of(op, memory)
     if op.pooling:
-        if op.winners:
-            memory[op.winners] = np.zeros(op.winners.shape, memory.dtype(op.winners))
-        values = pool(values, op.pooling, op.y.shape, memory.get(op.winners))
+        if op.argmax:
+            memory[op.argmax] = np.zeros(op.argmax.shape, memory.dtype(op.argmax))
+        values = pool(values, op.pooling, op.y.shape, memory.get(op.argmax))
     memory[op.y] = activate(values, op.function, op.dropout, memory)
     if op.statistics:
         run(op.statistics, memory)
@@ -97,12 +97,12 @@ def _pointwise(op: Pointwise, memory: Memory) -> None:
 
 @run.register
 def _pointwise_gradient(op: PointwiseGradient, memory: Memory) -> None:
-    inputs = None if op.gate.function.monotonic else _affine_of(op, memory)
-    g = through_gate(memory[op.dy], op.gate, memory, inputs)
+    inputs = None if op.activation.function.backward_from_output else _affine_of(op, memory)
+    g = activation_backward(memory[op.dy], op.activation, memory, inputs)
     if op.pooling:
         like_x = op.x or op.dx or op.d_addend
         assert like_x
-        g = unpool(g, op.pooling, like_x.shape, memory.get(op.winners))
+        g = unpool(g, op.pooling, like_x.shape, memory.get(op.argmax))
     memory[op.d_addend] = g
     if op.d_shift or op.step:
         memory[op.d_shift] = d_shift = channel_sums(g)

@@ -9,8 +9,8 @@ from cudacnn.kernels.ops import Pooling
 ELEMENTS_A_RUN = 1 << 16
 
 
-def pool(x: np.ndarray, pooling: Pooling, shape: Shape, winners: np.ndarray | None) -> np.ndarray:
-    """Fills in `winners`, which start as zeros, if they are given."""
+def pool(x: np.ndarray, pooling: Pooling, shape: Shape, argmax: np.ndarray | None) -> np.ndarray:
+    """Fills in `argmax`, which start as zeros, if they are given."""
     window = pooling.window
     if pooling.mode in ("sum", "average"):
         total = windows.patches(windows.pad(x, window, shape), window, shape).sum((4, 5, 6))
@@ -23,17 +23,15 @@ def pool(x: np.ndarray, pooling: Pooling, shape: Shape, winners: np.ndarray | No
         taps, best = windows.taps(padded, window, shape), y[images]
         best[...] = next(taps)
         for number, tap in enumerate(taps, 1):
-            if winners is not None:
+            if argmax is not None:
                 tap = np.ascontiguousarray(tap)  # read twice, and quicker so
-                claims = beats(tap, best).view(np.uint8) * winners.dtype.type(number)
-                np.maximum(winners[images], claims, out=winners[images])
+                claims = beats(tap, best).view(np.uint8) * argmax.dtype.type(number)
+                np.maximum(argmax[images], claims, out=argmax[images])
             choose(best, tap, out=best)
     return y
 
 
-def unpool(
-    dy: np.ndarray, pooling: Pooling, shape: Shape, winners: np.ndarray | None
-) -> np.ndarray:
+def unpool(dy: np.ndarray, pooling: Pooling, shape: Shape, argmax: np.ndarray | None) -> np.ndarray:
     window = pooling.window
     overlapping = any(np.greater(window.span, window.stride))
     if pooling.mode == "average":
@@ -41,7 +39,7 @@ def unpool(
     padded = windows.canvas(shape, window, dy.shape, dy.dtype)
     for images in windows.image_runs(len(dy), ELEMENTS_A_RUN // dy[0].size):
         for number, tap in enumerate(windows.taps(padded[images], window, dy.shape)):
-            share = dy[images] if winners is None else dy[images] * (winners[images] == number)
+            share = dy[images] if argmax is None else dy[images] * (argmax[images] == number)
             if overlapping:
                 tap += share
             else:

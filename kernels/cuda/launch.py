@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,7 +20,7 @@ Defines = Mapping[str, Define]
 
 
 @dataclass(frozen=True)
-class Target:
+class GpuTarget:
     """All that the choice of a kernel may depend on. The plain tier works in fp32."""
 
     capability: int  # 90 for Hopper
@@ -107,7 +108,7 @@ Call = Launch | Fft | Collective
 
 
 @functools.singledispatch
-def calls(op: Op, target: Target) -> list[Call]:
+def calls(op: Op, target: GpuTarget) -> list[Call]:
     """What runs `op`, in order. Each launcher module registers its operations here."""
     raise NotImplementedError(type(op).__name__)
 

@@ -9,7 +9,14 @@ whose window is its whole input. Weights are WORKING; their gradients and biases
 from dataclasses import dataclass
 
 from cudacnn.kernels.ops.base import Op
-from cudacnn.kernels.ops.pointwise import IDENTITY, OPEN_GATE, Dropout, Function, Gate, Statistics
+from cudacnn.kernels.ops.pointwise import (
+    IDENTITY,
+    NO_ACTIVATION,
+    ActivationBackward,
+    Dropout,
+    Function,
+    Statistics,
+)
 from cudacnn.kernels.ops.window import Triple, Window
 from cudacnn.kernels.tensor import Tensor
 
@@ -43,7 +50,7 @@ class ConvInputGradient(Op):
     window: Window
     groups: int = 1
     addend: Tensor | None = None
-    gate: Gate = OPEN_GATE
+    activation: ActivationBackward = NO_ACTIVATION
 
 
 @dataclass(frozen=True, eq=False)

@@ -78,7 +78,7 @@ class AllReduce(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class LimitNorm(Op):
+class ClipGradNorm(Op):
     """Scales gradients by norm / (their norm + 1e-6); unless `exactly`, never by more than 1."""
 
     WRITES = ("gradients",)
@@ -152,16 +152,16 @@ class Update(Op):
     """Applies one rule to each part of `values`, and copies what changed to `working`.
 
     Then, for every part, average += (1 - step.average) * (value - average). There is no `working`
-    where it would be as wide as `values`, and no `second` without adamw.
+    where it would be as wide as `values`, and no `second_moment` without adamw.
     """
 
-    WRITES = ("values", "working", "first", "second", "average")
+    WRITES = ("values", "working", "momentum", "second_moment", "average")
     rules: tuple[Rule, ...]
     rates: Tensor
     step: Tensor
     gradients: Arena
     values: Arena
     working: Arena | None
-    first: Arena
-    second: Arena | None
+    momentum: Arena
+    second_moment: Arena | None
     average: Arena | None

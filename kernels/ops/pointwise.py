@@ -23,7 +23,7 @@ class Function:
     b: float = 0.0
 
     @property
-    def monotonic(self) -> bool:
+    def backward_from_output(self) -> bool:
         """Such a function commutes with max pooling, and its output tells its slope."""
         return self.name in ("identity", "relu", "leaky_relu", "tanh", "scaled_tanh", "sigmoid")
 
@@ -47,7 +47,7 @@ class Dropout:
 class Pooling:
     """Taps outside the input take no part: `average` divides by the number of the others.
 
-    For max and min, the first best tap wins, or a NaN; `winners` (uint8, or int32 for over 256
+    For max and min, the first best tap wins, or a NaN; `argmax` (uint8, or int32 for over 256
     taps) records its number where a gradient will need it.
     """
 
@@ -102,21 +102,21 @@ class Pointwise(Op):
     `scale` and `shift` are per channel. With pooling, the function is monotonic.
     """
 
-    WRITES = ("y", "winners")
+    WRITES = ("y", "argmax")
     x: Tensor
     y: Tensor
     scale: Tensor | None = None
     shift: Tensor | None = None
     addend: Tensor | None = None
     pooling: Pooling | None = None
-    winners: Tensor | None = None
+    argmax: Tensor | None = None
     function: Function = IDENTITY
     dropout: Dropout | None = None
     statistics: Statistics | None = None
 
 
 @dataclass(frozen=True)
-class Gate:
+class ActivationBackward:
     """The factor that a function and its dropout put on a gradient, told from their output y.
 
     `y` is None for the identity, and for a function that is not monotonic.
@@ -127,7 +127,7 @@ class Gate:
     y: Tensor | None = None
 
 
-OPEN_GATE = Gate()
+NO_ACTIVATION = ActivationBackward()
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,9 +147,9 @@ class PointwiseGradient(Op):
 
     WRITES = ("dx", "d_addend", "d_scale", "d_shift")
     dy: Tensor
-    gate: Gate = OPEN_GATE
+    activation: ActivationBackward = NO_ACTIVATION
     pooling: Pooling | None = None
-    winners: Tensor | None = None
+    argmax: Tensor | None = None
     x: Tensor | None = None
     scale: Tensor | None = None
     shift: Tensor | None = None

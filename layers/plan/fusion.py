@@ -22,7 +22,7 @@ def fuse(program: ops.Program, needs_gradient: Collection[Tensor]) -> list[ops.O
         for op in fused:
             slot = [op]
             for link in op.reads():
-                if readers[link] == 1 and link in written_in and not link.kept:
+                if readers[link] == 1 and link in written_in and not link.persistent:
                     earlier = slots[written_in[link]]
                     if merged := rule(earlier[-1], op, link, needs_gradient):
                         earlier.pop()
@@ -66,8 +66,8 @@ def _chain(
     )
     if not _in_order(earlier.keys() - ({"function"} if commutes else set()), later):
         return []
-    merged = replace(first, y=second.y, winners=first.winners or second.winners, **later)
-    return [merged] if merged.function.monotonic or not merged.pooling else []
+    merged = replace(first, y=second.y, argmax=first.argmax or second.argmax, **later)
+    return [merged] if merged.function.backward_from_output or not merged.pooling else []
 
 
 def _into_product(
@@ -77,23 +77,27 @@ def _into_product(
     match first, consumer:
         case ops.Conv(), _ if second and not second.pooling:
             return _into_conv(first, second, second.y in needs_gradient)
-        case ops.ConvInputGradient(addend=None, gate=ops.OPEN_GATE), ops.Pointwise() if second:
+        case ops.ConvInputGradient(addend=None, activation=ops.NO_ACTIVATION), ops.Pointwise() if (
+            second
+        ):
             return [replace(first, dx=second.y, addend=second.addend)]
         case ops.Gather(addend=None), ops.Pointwise() if second and type(first) is ops.Gather:
             return [replace(first, y=second.y, addend=second.addend)]
         case (
-            ops.ConvInputGradient(gate=ops.OPEN_GATE),
+            ops.ConvInputGradient(activation=ops.NO_ACTIVATION),
             ops.PointwiseGradient(
                 dx=Tensor() as dx, x=None, scale=None, pooling=None, d_addend=None, d_shift=None
             ),
         ):
-            return [replace(first, dx=dx, gate=consumer.gate)]
+            return [replace(first, dx=dx, activation=consumer.activation)]
     return []
 
 
 def _into_conv(conv: ops.Conv, second: ops.Pointwise, needs_gradient: bool) -> list[ops.Op]:
     # A gradient would need the product itself, which fusing never stores.
-    if needs_gradient and (second.scale or second.shift or not second.function.monotonic):
+    if needs_gradient and (
+        second.scale or second.shift or not second.function.backward_from_output
+    ):
         return []
     earlier, later, before = _stages(conv), _stages(second), []
     if conv.bias and second.scale and second.shift and list(earlier) == ["shift"]:
@@ -131,7 +135,7 @@ def hoist(program: ops.Program, fixed: Iterable[Tensor]) -> tuple[list[ops.Op], 
     for op in program:
         if all(tensor in known or tensor.initial is not None for tensor in op.reads()):
             for tensor in op.writes():
-                tensor.kept = True
+                tensor.persistent = True
                 known.add(tensor)
             once.append(op)
         else:

@@ -71,9 +71,9 @@ class Backward:
 
     @_differentiate.register
     def _conv(self, op: ops.Conv, dy: Tensor) -> None:
-        if (gate := _gate(op)) != ops.OPEN_GATE:
+        if (activation := _gate(op)) != ops.NO_ACTIVATION:
             gated = dy.like(dy.name)
-            self.ops.append(ops.PointwiseGradient(dy, gate, dx=gated))
+            self.ops.append(ops.PointwiseGradient(dy, activation, dx=gated))
             dy = gated
         self._add(op.addend, dy)
         if dx := self._fresh(op.x):
@@ -91,8 +91,8 @@ class Backward:
 
     @_differentiate.register
     def _pointwise(self, op: ops.Pointwise, dy: Tensor) -> None:
-        gate = _gate(op)
-        if gate == ops.OPEN_GATE and not (op.scale or op.shift or op.pooling):
+        activation = _gate(op)
+        if activation == ops.NO_ACTIVATION and not (op.scale or op.shift or op.pooling):
             self._add(op.x, dy)
             self._add(op.addend, dy)
             return
@@ -102,14 +102,14 @@ class Backward:
         dx, d_addend = self._fresh(op.x), self._fresh(op.addend)
         shared = dx and d_addend and not op.scale
         step = norm.step if isinstance(norm, ops.Statistics) and dx else None
-        recomputes = not op.function.monotonic
+        recomputes = not op.function.backward_from_output
         reads_x = recomputes or d_scale or step or (op.pooling and not dx)
         self.ops.append(
             ops.PointwiseGradient(
                 dy,
-                gate,
+                activation,
                 op.pooling,
-                op.winners,
+                op.argmax,
                 x=op.x if reads_x else None,
                 scale=op.scale,
                 shift=op.shift if reads_x else None,
@@ -177,6 +177,6 @@ class Backward:
         self._add(op.x, dx)
 
 
-def _gate(op: ops.Conv | ops.Pointwise) -> ops.Gate:
-    told_by_output = op.function.monotonic and op.function != ops.IDENTITY
-    return ops.Gate(op.function, op.dropout, op.y if told_by_output else None)
+def _gate(op: ops.Conv | ops.Pointwise) -> ops.ActivationBackward:
+    told_by_output = op.function.backward_from_output and op.function != ops.IDENTITY
+    return ops.ActivationBackward(op.function, op.dropout, op.y if told_by_output else None)

@@ -20,11 +20,11 @@ class InferencePlan:
     ) -> None:
         net = state.network.lower(batch, state.tested, unfold=True)
         self.batch = batch
-        self.views = Tensor("views", (batch, 1), records.VIEW, (), kept=True)
+        self.views = Tensor("views", (batch, 1), records.VIEW, (), persistent=True)
         self.logits = [head.logits for head in net.heads]
         self.features = [net.outputs[name].like(name, Real.FULL) for name in keep]
         for tensor in self.logits + self.features:
-            tensor.kept = True
+            tensor.persistent = True
         program = [
             source(views=self.views, targets=net.targets, y=net.images, unfold=net.unfold),
             *net.ops,

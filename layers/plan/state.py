@@ -15,7 +15,7 @@ from cudacnn.layers.parameters import Weights
 
 
 @dataclass(frozen=True)
-class Learner:
+class OptimizerSpec:
     """How one parameter learns. `group` is its row of the step's rates."""
 
     optimizer: Optimizer
@@ -31,18 +31,20 @@ class State:
         self,
         network: Network,
         narrow: bool,
-        learners: Mapping[str, Learner] | None = None,
+        optimizer_specs: Mapping[str, OptimizerSpec] | None = None,
         averaged: bool = False,
         batches: int = 1,
     ) -> None:
-        self.network, self.learners = network, learners or {}
+        self.network, self.optimizer_specs = network, optimizer_specs or {}
         self.casts: list[ops.Op] = []
         self.trained, self.values, self.working = self._weights(narrow, "")
         self.tested, self.average = self.trained, None
         if averaged:
             self.tested, self.average, _ = self._weights(narrow, "average/")
-        optimizers = {name: learner.optimizer for name, learner in self.learners.items()}
-        self.second = self.trained.arena_like(":second") if "adamw" in optimizers.values() else None
+        optimizers = {name: spec.optimizer for name, spec in self.optimizer_specs.items()}
+        self.second_moment = (
+            self.trained.arena_like(":second") if "adamw" in optimizers.values() else None
+        )
         self.duals = {
             name: _duals_of(tensor, batches)
             for name, tensor in self.trained.full.items()
@@ -63,7 +65,7 @@ class State:
         return self.trained.arena_like(":gradient")
 
     @functools.cached_property
-    def first(self) -> Arena:
+    def momentum(self) -> Arena:
         return self.trained.arena_like(":first")
 
     def by_name(self, arena: Arena) -> dict[str, Tensor]:
@@ -76,10 +78,10 @@ class State:
         """
         roles = {"": self.tested.full, ":unaveraged": self.trained.full if self.average else {}}
         for role, arena, users in (
-            (":first", self.first, ("sgd", "nesterov", "adamw", "muon", "normalized")),
-            (":second", self.second, ("adamw",)),
+            (":first", self.momentum, ("sgd", "nesterov", "adamw", "muon", "normalized")),
+            (":second", self.second_moment, ("adamw",)),
         ):
-            names = [name for name, learner in self.learners.items() if learner.optimizer in users]
+            names = [name for name, spec in self.optimizer_specs.items() if spec.optimizer in users]
             parts = self.by_name(arena) if arena else {}
             roles[role] = {name: parts[name] for name in names}
         return {
@@ -100,7 +102,7 @@ class State:
                 backend.write(tensor, parameters[name].to_stored(array, tensor.shape))
         for name, tensor in self.duals.items():
             # SDCA keeps w = mean(duals) / decay.
-            fresh = [self.learners[name].decay * arrays[name]] * tensor.shape[0]
+            fresh = [self.optimizer_specs[name].decay * arrays[name]] * tensor.shape[0]
             saved = arrays.get(f"{name}:duals", fresh)
             rows = [parameters[name].to_stored(dual, tensor.shape[1:]) for dual in saved]
             backend.write(tensor, np.stack(rows))
@@ -122,4 +124,4 @@ class State:
 
 def _duals_of(parameter: Tensor, batches: int) -> Tensor:
     shape, padded = (batches, *parameter.shape), tuple(axis + 1 for axis in parameter.padded)
-    return Tensor(f"{parameter.name}:duals", shape, Real.FULL, padded, kept=True)
+    return Tensor(f"{parameter.name}:duals", shape, Real.FULL, padded, persistent=True)

@@ -11,7 +11,7 @@ from cudacnn.kernels.tensor import Real, Tensor
 from cudacnn.layers.plan.fusion import fuse, hoist
 from cudacnn.layers.plan.gradients import Backward
 from cudacnn.layers.plan.inference import Source
-from cudacnn.layers.plan.state import Learner, State
+from cudacnn.layers.plan.state import OptimizerSpec, State
 
 BUCKET_ELEMENTS = 1 << 21  # large enough to fill the links, small enough to start early
 
@@ -47,7 +47,7 @@ class TrainingPlan:
 
     def __init__(self, state: State, source: Source, options: StepOptions) -> None:
         self.state, self.source, self.options = state, source, options
-        groups = max((learner.group for learner in state.learners.values()), default=0) + 1
+        groups = max((spec.group for spec in state.optimizer_specs.values()), default=0) + 1
         self.cursor = _kept("cursor", (1,), np.dtype(np.int32))
         self.views = _kept("views", (options.batch, options.views), records.VIEW)
         self.rates = _kept("rates", (groups,), records.RATE)
@@ -68,11 +68,17 @@ class TrainingPlan:
         fixed = state.trained.tensors(state.network.parameters.keys() - set(learning))
         once, passes = hoist(self.gradients(learning), fixed)
         prepare = [*state.casts[:1], *once]
-        learners = {name: state.learners[name] for name in state.learners if name in learning}
+        optimizer_specs = {
+            name: state.optimizer_specs[name] for name in state.optimizer_specs if name in learning
+        }
         if not self.options.accumulates:
-            return Phase(prepare, self._reduced(passes, learners) + self._update(learners))
+            return Phase(
+                prepare, self._reduced(passes, optimizer_specs) + self._update(optimizer_specs)
+            )
         passes.append(ops.Accumulate(state.gradients, self.totals, self.step))
-        return Phase(prepare, passes, self._reduced([], learners) + self._update(learners))
+        return Phase(
+            prepare, passes, self._reduced([], optimizer_specs) + self._update(optimizer_specs)
+        )
 
     def gradients(self, learning: Collection[str]) -> list[ops.Op]:
         """One pass, up to the gradients of those parameters."""
@@ -128,18 +134,18 @@ class TrainingPlan:
             reduced += [op, *ready[index]]
         return reduced
 
-    def _update(self, learners: Mapping[str, Learner]) -> list[ops.Op]:
+    def _update(self, optimizer_specs: Mapping[str, OptimizerSpec]) -> list[ops.Op]:
         state, options, step = self.state, self.options, self.step
-        gradients, velocities = state.by_name(self.totals), state.by_name(state.first)
+        gradients, velocities = state.by_name(self.totals), state.by_name(state.momentum)
         program: list[ops.Op] = []
-        if any(learner.optimizer == "normalized" for learner in learners.values()):
-            program.append(ops.LimitNorm(self.totals, 1.0, exactly=True))
+        if any(spec.optimizer == "normalized" for spec in optimizer_specs.values()):
+            program.append(ops.ClipGradNorm(self.totals, 1.0, exactly=True))
         if options.clip:
-            program.append(ops.LimitNorm(self.totals, options.clip))
+            program.append(ops.ClipGradNorm(self.totals, options.clip))
         matrices, rules = [], dict.fromkeys(gradients, ops.Rule())
-        for name, learner in learners.items():
-            group, decay = learner.group, learner.decay
-            match learner.optimizer:
+        for name, spec in optimizer_specs.items():
+            group, decay = spec.group, spec.decay
+            match spec.optimizer:
                 case "muon":
                     tensors = state.trained.full[name], gradients[name], velocities[name]
                     matrices.append(ops.MuonMatrix(*tensors, group, options.muon_renormalize))
@@ -159,10 +165,11 @@ class TrainingPlan:
             program.append(ops.Orthogonalize(tuple(matrices), self.rates, options.muon_iterations))
         update = ops.Update(
             tuple(rules.values()), self.rates, step,
-            self.totals, state.values, state.working, state.first, state.second, state.average,
+            self.totals, state.values, state.working,
+            state.momentum, state.second_moment, state.average,
         )  # fmt: skip
         return [*program, update]
 
 
 def _kept(name: str, shape: tuple[int, ...], dtype: Real | np.dtype = Real.FULL) -> Tensor:
-    return Tensor(name, shape, dtype, (), kept=True)
+    return Tensor(name, shape, dtype, (), persistent=True)

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from cudacnn.data import Split, photos
+from cudacnn.data import DataSplit, photos
 from cudacnn.errors import Failure
 from tests.data.files import load, noise, pixels_of, save_folder, save_photo
 
@@ -99,7 +99,7 @@ def test_full_disk(folder, cache, monkeypatch):
 def test_reading_does_not_keep_the_pixels_in_memory(tmp_path):
     (tmp_path / "pixels").write_bytes(bytes(2**26))
     images = np.memmap(tmp_path / "pixels", np.uint8, "r", shape=(1024, 1, 256, 256, 1))
-    split = Split(images, np.arange(1024), np.zeros(1024, int))
+    split = DataSplit(images, np.arange(1024), np.zeros(1024, int))
     before = psutil.Process().memory_info().rss
     for rows in np.split(split.rows, 64):
         split.read(rows)

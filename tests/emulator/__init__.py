@@ -16,9 +16,9 @@ from tests.emulator.streams import KernelError
 __all__ = ["CARD", "Driver", "KernelError", "cuda_backend", "emulated"]
 
 
-def cuda_backend(tier, team=None, reverse=False, card=CARD):
+def cuda_backend(tier, world=None, reverse=False, card=CARD):
     """`reverse` runs the last block and its last thread first; a race may show in one order."""
-    return CudaBackend(Driver(0, card, reverse), tier, team)
+    return CudaBackend(Driver(0, card, reverse), tier, world)
 
 
 @contextlib.contextmanager

@@ -179,12 +179,12 @@ class Driver:
 
         return lambda stream: stream.add("cuFFT", backward if inverse else forward)
 
-    def all_reduce(self, team, floats):
+    def all_reduce(self, world, floats):
         self._outside_capture("joining a team")
         self._communicates = True
 
         def work():
-            team.sum_in_place(_bytes(floats).view(np.float32))
+            world.sum_in_place(_bytes(floats).view(np.float32))
             return [], [floats, order]
 
         order = Span(0, 1, None)  # all collectives write it, so any two out of order are a race

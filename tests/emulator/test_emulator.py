@@ -21,7 +21,7 @@ def snippet(tmp_path):
         (tmp_path / "k.cu").write_text(f"""#include "common/ptx.cuh"
             extern "C" __global__ void __launch_bounds__(64) k(float* out{parameters}) {{
               __shared__ __align__(16) float s[64]; const int t = threadIdx.x; {code} }}""")
-        out, backend = vector("out", kept=True), backend or cuda_backend("mma")
+        out, backend = vector("out", persistent=True), backend or cuda_backend("mma")
         launch = Launch(str(tmp_path / "k.cu"), "k", {}, grid, block, (out, *extra), shared)
         backend.load([[Given((), (out,), [launch])]])[0]()
         return backend.read(out)()
@@ -105,7 +105,7 @@ def test_bank_conflicts(snippet, code, conflicts):
 def tma_rows(snippet, make_map, call, rows):
     """Which pixels of a 1 x 6 x 7 image a TMA load brings; each holds its number plus one."""
     pixels = np.broadcast_to(np.arange(1.0, 43).reshape(1, 6, 7, 1), (1, 6, 7, 64))
-    images = Tensor("images", pixels.shape, kept=True, initial=pixels)
+    images = Tensor("images", pixels.shape, persistent=True, initial=pixels)
     code = f"""u64* barrier = (u64*)s; char* d = dynamic_shared();
         barrier_init(barrier, 1); barrier_arrive_expecting(barrier, 128 * {rows});
         {call}; barrier_wait(barrier, 0);

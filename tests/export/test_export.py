@@ -15,12 +15,12 @@ from cudacnn import export
 from cudacnn.config import AugmentOptions, load_config
 from cudacnn.data import Preprocessing, download
 from cudacnn.export.check import open_session
-from cudacnn.inference.voting import Tally
+from cudacnn.inference.voting import VoteTotals
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.ops import FunctionName
 from cudacnn.layers import LAYER_TYPES, Network
 from cudacnn.layers.parameters import Weights
-from cudacnn.pipeline.transforms import Frame
+from cudacnn.pipeline.transforms import InputTransform
 from tests import tiny
 from tests.layers.cases import CASES, VOLUME, Case, a
 
@@ -62,7 +62,7 @@ def exported(network, values):
         shape=network.shape, dtype="float32", full_scale=1.0, fit="crop",
         mean=(0.0,) * channels, std=(1.0,) * channels,
     )  # fmt: skip
-    return export.to_onnx(network, values, Frame(as_is, AugmentOptions()), "abc")
+    return export.to_onnx(network, values, InputTransform(as_is, AugmentOptions()), "abc")
 
 
 def onnx_answers(model, images):
@@ -75,11 +75,11 @@ def cpu_answers(network, values, images):
     net, backend = network.lower(len(images), Weights()), CpuBackend("fp64")
     net.weights.fill(net.parameters, values)
     for tensor in net.images, *(head.logits for head in net.heads):
-        tensor.kept = True
+        tensor.persistent = True
     backend.write(net.images, images)
     backend.load([net.ops])[0]()
     logits = np.stack([backend.read(head.logits)()[:, 0, 0, 0] for head in net.heads])
-    return Tally.of(logits, np.ones(len(logits))).probabilities
+    return VoteTotals.of(logits, np.ones(len(logits))).probabilities
 
 
 @pytest.mark.parametrize("name", CASES | AWKWARD)

@@ -14,7 +14,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import device_count, open_cuda
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 from cudacnn.layers.plan import training
-from cudacnn.system.distributed import SOLO, Solo
+from cudacnn.system.distributed import SINGLE_PROCESS, ProcessGroup
 from cudacnn.training.engine import Engine
 from tests import tiny
 from tests.emulator import cuda_backend
@@ -73,7 +73,9 @@ def test_batch_norm_resumes_exactly_and_is_scored_as_it_is_saved(cli, config):
     assert_same_run("run", "unbroken")
 
     split = load_dataset(load_config(config).data).validation
-    scores = load("run/last.safetensors", "cpu").tally(split.images, split.rows).scores("soft")
+    scores = (
+        load("run/last.safetensors", "cpu").vote_totals(split.images, split.rows).scores("soft")
+    )
     loss = -np.log(scores[np.arange(len(split)), split.labels]).mean()
     assert metrics("run")[-1]["val_loss"] == pytest.approx(loss, rel=1e-4)
 
@@ -103,7 +105,7 @@ def test_a_signal_to_mpiexec_saves(plain, number):
     (1, "fail(OSError('the disk is gone'))"),
 ])  # fmt: skip
 def test_a_rank_that_dies_ends_the_job(plain, rank, action):
-    trap = f"arm(before('cudacnn.inference.evaluator.Evaluator.tally', {action}), {rank})"
+    trap = f"arm(before('cudacnn.inference.evaluator.Evaluator.vote_totals', {action}), {rank})"
     trap += "; import cudacnn.system.distributed; cudacnn.system.distributed.GRACE_SECONDS = 0.1"
     with started("train", plain, "--device", "cpu", prelude=trap, ranks=2) as job:
         message = finished(job, None).stderr
@@ -141,7 +143,7 @@ def test_two_emulated_gpus_train_the_model_that_one_cpu_does(cli, plain):
 
 def test_buckets_are_summed_while_the_backward_pass_goes_on(plain, monkeypatch):
     monkeypatch.setattr(training, "BUCKET_ELEMENTS", 30)
-    config, pair = load_config(plain), Solo()
+    config, pair = load_config(plain), ProcessGroup()
     pair.size = 2
     engine = Engine(config, load_dataset(config.data), False, False, pair)
     step, gradients = engine.phases[0].step, engine.state.gradients.parts
@@ -157,15 +159,15 @@ def test_buckets_are_summed_while_the_backward_pass_goes_on(plain, monkeypatch):
 def test_nccl_sums_over_one_rank_within_a_graph():
     if not pytest.importorskip("cupy.cuda.nccl").available:
         pytest.skip("needs the nccl extra")
-    check_a_sum_over_one_rank(open_cuda(0, "fp32", team=SOLO))
+    check_a_sum_over_one_rank(open_cuda(0, "fp32", world=SINGLE_PROCESS))
 
 
 def test_the_emulator_does_too():
-    check_a_sum_over_one_rank(cuda_backend("plain", SOLO))
+    check_a_sum_over_one_rank(cuda_backend("plain", SINGLE_PROCESS))
 
 
 def check_a_sum_over_one_rank(backend):
-    parts = Arena(Tensor(name, (1000,), Real.FULL, (), kept=True) for name in "ab").parts
+    parts = Arena(Tensor(name, (1000,), Real.FULL, (), persistent=True) for name in "ab").parts
     (replay,) = backend.load([[ops.AllReduce(tuple(parts))]])
     for values in np.random.default_rng(0).random((2, 1000), np.float32):
         backend.write(parts[1], values)

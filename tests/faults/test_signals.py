@@ -63,7 +63,7 @@ arm(before('cudacnn.training.session.load_dataset', importing))"""
 @pytest.mark.parametrize(
     "moment, call, saved",
     [
-        ("cudacnn.inference.evaluator.Evaluator.tally", 2, (1, 7)),
+        ("cudacnn.inference.evaluator.Evaluator.vote_totals", 2, (1, 7)),
         ("cudacnn.training.saver.Saver.save", 3, (3, 0)),
         ("cudacnn.training.saver.Saver.close", 1, (3, 0)),
     ],

@@ -75,13 +75,13 @@ class Layer:
 
     def fused(self):
         """The passes with all that they can take on. The sigmoid would fill padding with 0.5."""
-        gate = ops.Gate(ops.Function("tanh"), self.dropout, self.x.like("gate"))
+        activation = ops.ActivationBackward(ops.Function("tanh"), self.dropout, self.x.like("gate"))
         return [
             self.forward(
                 bias=True, scale=self.vector("scale"), addend=self.y.like("addend"),
                 function=ops.Function("sigmoid"), dropout=self.dropout,
             ),
-            self.input_gradient(addend=self.x.like("addend"), gate=gate),
+            self.input_gradient(addend=self.x.like("addend"), activation=activation),
             self.weight_gradient(bias=True, accumulate=True),
         ]  # fmt: skip
 
@@ -151,7 +151,9 @@ def as_trained(layer):
     relu = ops.Function("relu")
     if layer in MNIST + NIN:
         forward = layer.forward(bias=True, function=relu)
-        backward = layer.input_gradient(gate=ops.Gate(relu, None, layer.x.like("gate")))
+        backward = layer.input_gradient(
+            activation=ops.ActivationBackward(relu, None, layer.x.like("gate"))
+        )
     else:
         forward = layer.forward(moments=True)
         backward = layer.input_gradient(addend=layer.x.like("addend"))

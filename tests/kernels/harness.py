@@ -10,7 +10,7 @@ import pytest
 
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda import device_count, open_cuda
-from cudacnn.kernels.cuda.launch import Launch, Target, stored_shape
+from cudacnn.kernels.cuda.launch import GpuTarget, Launch, stored_shape
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.memory import corner, from_bf16, to_bf16
 from cudacnn.kernels.cuda.runtime.tasks import lower
@@ -19,13 +19,13 @@ from tests.emulator import cuda_backend
 
 TIERS = ("plain", "mma", "wgmma")
 TARGETS = (
-    Target(75, 40, 64 * 1024, "plain"),
-    Target(80, 108, 163 * 1024, "mma"),
-    Target(89, 128, 99 * 1024, "mma"),
-    Target(90, 132, 227 * 1024, "plain"),
-    Target(90, 132, 227 * 1024, "mma"),
-    Target(90, 132, 227 * 1024, "wgmma"),
-    Target(120, 170, 99 * 1024, "mma"),
+    GpuTarget(75, 40, 64 * 1024, "plain"),
+    GpuTarget(80, 108, 163 * 1024, "mma"),
+    GpuTarget(89, 128, 99 * 1024, "mma"),
+    GpuTarget(90, 132, 227 * 1024, "plain"),
+    GpuTarget(90, 132, 227 * 1024, "mma"),
+    GpuTarget(90, 132, 227 * 1024, "wgmma"),
+    GpuTarget(120, 170, 99 * 1024, "mma"),
 )
 BF16_ROUNDING, FP32_SUMS = 2**-8, 1e-5
 
@@ -67,14 +67,14 @@ def _is_bf16(tensor, tier):
 
 @contextlib.contextmanager
 def _keeping(tensors):
-    scratch = [tensor for tensor in tensors if not tensor.kept]
+    scratch = [tensor for tensor in tensors if not tensor.persistent]
     for tensor in scratch:
-        tensor.kept = True
+        tensor.persistent = True
     try:
         yield scratch
     finally:
         for tensor in scratch:
-            tensor.kept = False
+            tensor.persistent = False
 
 
 def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=None):
@@ -101,7 +101,7 @@ def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=No
             (run,) = backend.load([program])
             runs = []
             for _ in range(2):
-                for tensor in (t for t in written if t.kept and t not in inputs):
+                for tensor in (t for t in written if t.persistent and t not in inputs):
                     _reset(backend, tensor, 0xFF if tensor in scratch else 0)
                 for tensor, array in inputs.items():
                     backend.write(tensor, array)
@@ -165,7 +165,7 @@ def _require_zero_padding(tensor, stored, tier):
 @dataclass(frozen=True)
 class Usage:
     kernel: str
-    target: Target
+    target: GpuTarget
     registers: int
     spill_bytes: int
     stack_bytes: int  # local memory: spills, and arrays that are indexed at run time

@@ -46,7 +46,7 @@ def record(name, dtype, shape=(1,), **fields):
     values = np.zeros(shape, dtype)
     for field, value in fields.items():
         values[field] = value
-    return Tensor(name, shape, dtype, padded=(), kept=True, initial=values)
+    return Tensor(name, shape, dtype, padded=(), persistent=True, initial=values)
 
 
 def step_of(**fields):

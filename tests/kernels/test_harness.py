@@ -35,4 +35,4 @@ def test_a_fault_is_caught(fault, symptom, tmp_path, monkeypatch):
             compare(program, {x: values})
     else:
         np.testing.assert_allclose(compare(program, {x: values})[y], 3 * values, rtol=2**-7)
-    assert not x.kept and not y.kept
+    assert not x.persistent and not y.persistent

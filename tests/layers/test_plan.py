@@ -47,7 +47,7 @@ def test_a_resnet_fuses_each_norm_with_its_neighbours():
     unfused = TrainingPlan(
         engine.state, engine.plan.source, replace(engine.plan.options, fused=False)
     )
-    fused, plain = survey([step, unfused.phase(engine.timetable.learning(0)).step], H100).programs
+    fused, plain = survey([step, unfused.phase(engine.lr_schedule.learning(0)).step], H100).programs
     assert fused.bytes_moved < 0.7 * plain.bytes_moved
 
 
@@ -90,7 +90,7 @@ def test_dropout_keeps_its_share_and_the_mean():
     ).problem(60)
     probe = Probe(network, CpuBackend(), np.ones_like(images), labels)
     [dropout] = [op for op in probe.program if getattr(op, "dropout", None)]
-    dropout.y.kept = True
+    dropout.y.persistent = True
     probe.state.upload(probe.backend, values)
     probe.backend.load([probe.program])[0]()
     kept = probe.backend.read(dropout.y)().reshape(60, -1)

@@ -7,38 +7,40 @@ import pytest
 from cudacnn.config import AugmentOptions, VoteOptions, load_config
 from cudacnn.config.schema import View
 from cudacnn.data import Preprocessing, load_dataset
-from cudacnn.inference.voting import Ballot, Tally
+from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels import random, records
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.tensor import Tensor, constant
 from cudacnn.pipeline.augmentation import draw_views
-from cudacnn.pipeline.transforms import Frame
+from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.training.engine import Engine
 from tests.tiny import write_config
 
 IMAGE = np.random.default_rng(0).integers(1, 256, (1, 12, 10, 3), np.uint8)
 
 
-def frame_of(image=IMAGE, mean=0.0, **augment):
+def transform_of(image=IMAGE, mean=0.0, **augment):
     channels = image.shape[3]
     numbers = Preprocessing(shape=image.shape, dtype="uint8", full_scale=255.0, fit="crop",
                             mean=(mean,) * channels, std=(1 / 255,) * channels)  # fmt: skip
-    return Frame(numbers, AugmentOptions.model_validate(augment))
+    return InputTransform(numbers, AugmentOptions.model_validate(augment))
 
 
-def render(frame, views, image=IMAGE, training=True):
+def render(transform, views, image=IMAGE, training=True):
     """In levels from 0 to 255."""
     backend, targets = CpuBackend("fp64"), np.zeros(len(views), records.TARGET)
     targets["key"] = views["key"]
-    batch = Tensor("batch", (len(views), *frame.grid, image.shape[3]), kept=True)
+    batch = Tensor("batch", (len(views), *transform.grid, image.shape[3]), persistent=True)
     given = constant("views", views[:, None]), constant("targets", targets)
-    backend.load([[frame.source(constant("images", image[None]), training)(*given, batch)]])[0]()
+    backend.load([[transform.source(constant("images", image[None]), training)(*given, batch)]])[
+        0
+    ]()
     return backend.read(batch)()
 
 
 def draws(count=400, image=IMAGE, **augment):
-    frame = frame_of(image, **augment)
-    return render(frame, draw_views(frame, random.derive(1, np.arange(count))), image)
+    transform = transform_of(image, **augment)
+    return render(transform, draw_views(transform, random.derive(1, np.arange(count))), image)
 
 
 def distinct(pictures):
@@ -49,7 +51,7 @@ def epoch_of(tmp_path, epoch=0, **sections):
     config = load_config(write_config(tmp_path, 50, data={"validation": 0}, **sections))
     dataset = load_dataset(config.data)
     engine = Engine(config, dataset, narrow=False, streams=True)
-    headers, targets, views, _ = engine.batches.draw(epoch, range(engine.timetable.steps))
+    headers, targets, views, _ = engine.batches.draw(epoch, range(engine.lr_schedule.steps))
     live = np.arange(views.shape[1]) < headers["live"]
     return dataset.train, headers["live"].ravel(), targets[live], views[live], targets[~live]
 
@@ -128,7 +130,9 @@ def test_volumes_flip_and_crop_along_their_depth():
 
 
 def test_scale_and_rotation_are_independent_and_fill_their_ranges():
-    warps = draw_views(frame_of(scale=0.2, rotate=15), random.derive(0, np.arange(4000)))["warp"]
+    warps = draw_views(transform_of(scale=0.2, rotate=15), random.derive(0, np.arange(4000)))[
+        "warp"
+    ]
     tall, wide = (1 / np.linalg.norm(warps[:, :, axis], axis=1) - 1 for axis in (1, 2))
     angle = np.degrees(np.arctan2(warps[:, 1, 2], warps[:, 2, 2]))
     for values, most in (tall, 0.2), (wide, 0.2), (angle, 15):
@@ -137,8 +141,8 @@ def test_scale_and_rotation_are_independent_and_fill_their_ranges():
 
 
 def test_a_turned_and_enlarged_view_matches_opencv():
-    frame, vote = frame_of(fill="black"), VoteOptions(views=[View(rotate=30.0, scale=0.25)])
-    [[found]] = render(frame, Ballot.of(frame, vote).views, training=False)
+    transform, vote = transform_of(fill="black"), VoteOptions(views=[View(rotate=30.0, scale=0.25)])
+    [[found]] = render(transform, VotingViews.of(transform, vote).views, training=False)
     expected = cv2.warpAffine(
         IMAGE[0].astype(np.float32), cv2.getRotationMatrix2D((4.5, 5.5), 30, 1.25), (10, 12)
     )
@@ -152,7 +156,7 @@ def test_elastic_is_simards_alpha():
 
 
 def test_resized_crops_stay_inside_and_span_their_areas():
-    warps = draw_views(frame_of(resized_crop=0.3, crop=2), random.derive(0, np.arange(4000)))[
+    warps = draw_views(transform_of(resized_crop=0.3, crop=2), random.derive(0, np.arange(4000)))[
         "warp"
     ]
     first, last = warps @ [0, -0.5, -0.5, 1], warps @ [0, 9.5, 7.5, 1]
@@ -186,8 +190,8 @@ def test_every_option_acts(option, least):
     ({}, 1), ({"scale": 0.12, "rotate": 12, "elastic": 5}, 27), ({"crop": 3, "flip": True}, 10),
 ])  # fmt: skip
 def test_the_views_that_vote_follow_the_augmentation(augment, views):
-    frame = frame_of(**augment)
-    seen = render(frame, Ballot.of(frame, VoteOptions()).views, training=False)
+    transform = transform_of(**augment)
+    seen = render(transform, VotingViews.of(transform, VoteOptions()).views, training=False)
     assert len(seen) == len(distinct(seen)) == views
     if "crop" in augment:
         crops = [
@@ -200,7 +204,9 @@ def test_the_three_ways_of_counting_votes():
     views = np.log(
         [[[0.5, 0.1, 0.4]], [[0.5, 0.1, 0.4]], [[1e-4, 0.9499, 0.05]], [[1e-4, 0.4, 0.5999]]]
     )
-    tally = Tally.of(views, np.ones(4))
-    assert [tally.scores(mode).argmax() for mode in ("hard", "soft", "logits")] == [0, 1, 2]
-    assert Tally.of(views, np.array([1, 1, 1, 3])).scores("hard").argmax() == 2
-    assert Tally.of(views[[0, 2]], np.ones(2)).scores("hard").argmax() == 1  # a tie: the surer wins
+    vote_totals = VoteTotals.of(views, np.ones(4))
+    assert [vote_totals.scores(mode).argmax() for mode in ("hard", "soft", "logits")] == [0, 1, 2]
+    assert VoteTotals.of(views, np.array([1, 1, 1, 3])).scores("hard").argmax() == 2
+    assert (
+        VoteTotals.of(views[[0, 2]], np.ones(2)).scores("hard").argmax() == 1
+    )  # a tie: the surer wins

@@ -184,7 +184,7 @@ STAGES = [{"lr": 0.4, "epochs": 10, "momentum": 0.5}, {"lr": 0.1, "epochs": 20}]
     ({"schedule": STAGES}, [0.4, 0.4, 0.1, 0.1, 0.1, 0.1]),
 ])  # fmt: skip
 def test_schedules(tmp_path, options, rates):
-    found = Pair(tmp_path, **options).engine.timetable.rates(np.arange(6))[:, 0]
+    found = Pair(tmp_path, **options).engine.lr_schedule.rates(np.arange(6))[:, 0]
     assert found["rate"] == pytest.approx(rates)
     assert found["momentum"] == pytest.approx(
         [0.5 if options["schedule"] is STAGES else 0.9] * 2 + [0.9] * 4

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS
-from cudacnn.kernels.cuda.launch import Argument, Defines, Launch, Target, ceil_div
+from cudacnn.kernels.cuda.launch import Argument, Defines, GpuTarget, Launch, ceil_div
 from cudacnn.kernels.tensor import Real, Tensor
 
 MOST_LANES = 16  # two cache lines of a row; wider blocks would only write more partial sums
@@ -33,7 +33,7 @@ class Columns:
 
 
 def columns(
-    tensor: Tensor, target: Target, *, sums: bool, loads: int = 1, split: int = 1
+    tensor: Tensor, target: GpuTarget, *, sums: bool, loads: int = 1, split: int = 1
 ) -> Columns:
     """A pixel takes `loads` packs from each input, and is shared by `split` threads."""
     rows, packs = tensor.size // tensor.channels, ceil_div(tensor.channels, PACK)

@@ -1,13 +1,13 @@
 """What the launchers of memory-bound kernels share: element types, and a thread for each pack."""
 
-from cudacnn.kernels.cuda.launch import Argument, Defines, Launch, Target, ceil_div
+from cudacnn.kernels.cuda.launch import Argument, Defines, GpuTarget, Launch, ceil_div
 from cudacnn.kernels.tensor import Tensor
 
 PACK = 8  # the elements of numbers.cuh's Pack
 THREADS = 256
 
 
-def element_types(target: Target, **tensors: Tensor | None) -> dict[str, str]:
+def element_types(target: GpuTarget, **tensors: Tensor | None) -> dict[str, str]:
     """X_TYPE for x, and so on."""
     return {
         f"{name.upper()}_TYPE": target.type_name(tensor) if tensor else "Absent"

@@ -3,7 +3,7 @@
 #include "common/ptx.cuh"
 
 struct Step { int live, slot, batch; float keep, average; };
-struct Rate { float rate, momentum, first_correction, second_correction; };
+struct Rate { float rate, momentum, bias_correction1, bias_correction2; };
 struct Target { int labels[2]; float weights[2]; u32 key; };
 
 enum Tone { TONE_NONE, TONE_STRETCH, TONE_EQUALIZE, TONE_POSTERIZE, TONE_SOLARIZE };

@@ -8,12 +8,12 @@ from cudacnn.kernels.cuda.conv.problem import Pass
 from cudacnn.kernels.cuda.conv.sm90 import hopper, strip
 from cudacnn.kernels.cuda.conv.sm90.hopper import HopperTile
 from cudacnn.kernels.cuda.gemm import tiles
-from cudacnn.kernels.cuda.gemm.tiles import Product, Tile
+from cudacnn.kernels.cuda.gemm.tiles import GemmShape, Tile
 from cudacnn.kernels.cuda.launch import (
     CHANNEL_MULTIPLE,
     Call,
+    GpuTarget,
     Launch,
-    Target,
     TiledMap,
     calls,
     ceil_div,
@@ -24,7 +24,7 @@ from cudacnn.kernels.tensor import Tensor
 
 
 @calls.register
-def _forward(op: Conv, target: Target) -> list[Call]:
+def _forward(op: Conv, target: GpuTarget) -> list[Call]:
     if _is_sparse(op):
         launch = _direct(replace(Pass.forward(op), step=None), op.x, op.y, op.groups, target)
         return [launch, *(statistics_calls(op.statistics, target) if op.statistics else [])]
@@ -35,7 +35,7 @@ def _forward(op: Conv, target: Target) -> list[Call]:
 
 
 @calls.register
-def _input_gradient(op: ConvInputGradient, target: Target) -> list[Call]:
+def _input_gradient(op: ConvInputGradient, target: GpuTarget) -> list[Call]:
     if _is_sparse(op):
         return [_direct(Pass.backward(op), op.dx, op.dy, op.groups, target)]
     return [_dense(Pass.backward(op), target)[0]]
@@ -45,12 +45,12 @@ def _is_sparse(op: Conv | ConvInputGradient) -> bool:
     return op.groups > 1 or op.weights.shape[0] > 1
 
 
-def _dense(work: Pass, target: Target) -> tuple[Launch, Tensor | None]:
+def _dense(work: Pass, target: GpuTarget) -> tuple[Launch, Tensor | None]:
     """The launch, and the partial moments that it leaves."""
     geometry = work.geometry.flattened()
     work = replace(work, geometry=geometry)
     depth = ceil_div(geometry.taps * geometry.source_channels, geometry.classes)
-    product = Product(
+    product = GemmShape(
         geometry.pixels, geometry.columns, depth, geometry.classes, work.slab_width(target)
     )
     options = [(product, tile) for tile in tiles.gemm_tiles(product, target)]
@@ -65,7 +65,7 @@ def _dense(work: Pass, target: Target) -> tuple[Launch, Tensor | None]:
 
 
 def _by_threads(
-    work: Pass, product: Product, tile: Tile, target: Target
+    work: Pass, product: GemmShape, tile: Tile, target: GpuTarget
 ) -> tuple[Launch, Tensor | None]:
     walkers = ceil_div(product.rows, tile.m)
     teams = tile.count(product) // walkers
@@ -86,7 +86,7 @@ def _by_threads(
 
 
 def _by_tma(
-    work: Pass, product: Product, tile: HopperTile, target: Target
+    work: Pass, product: GemmShape, tile: HopperTile, target: GpuTarget
 ) -> tuple[Launch, Tensor | None]:
     geometry = work.geometry
     column_tiles = ceil_div(geometry.columns, tile.n)
@@ -111,7 +111,7 @@ def _by_tma(
     ), moments
 
 
-def _direct(work: Pass, x: Tensor, y: Tensor, groups: int, target: Target) -> Launch:
+def _direct(work: Pass, x: Tensor, y: Tensor, groups: int, target: GpuTarget) -> Launch:
     geometry = work.geometry
     packs = geometry.classes * geometry.pixels * geometry.columns // CHANNEL_MULTIPLE
     return Launch(

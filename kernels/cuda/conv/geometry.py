@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cudacnn.kernels.cuda.launch import Define, Target, ceil_div, stored_shape
+from cudacnn.kernels.cuda.launch import Define, GpuTarget, ceil_div, stored_shape
 from cudacnn.kernels.ops import Window
 from cudacnn.kernels.tensor import Tensor
 
@@ -97,7 +97,7 @@ class Geometry:
 
 
 def group_defines(
-    x: Tensor, y: Tensor, groups: int, positions: int, target: Target
+    x: Tensor, y: Tensor, groups: int, positions: int, target: GpuTarget
 ) -> dict[str, Define]:
     """What conv/grouped/groups.cuh reads."""
     return {

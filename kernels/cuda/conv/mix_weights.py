@@ -1,25 +1,25 @@
 """Launches the mixing of feature maps' filters."""
 
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, element_types
-from cudacnn.kernels.cuda.launch import Call, Defines, Launch, Target, calls, stored_shape
+from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, Launch, calls, stored_shape
 from cudacnn.kernels.ops import MixWeights, MixWeightsGradient
 from cudacnn.kernels.tensor import Tensor
 
 
 @calls.register
-def _mix_weights(op: MixWeights, target: Target) -> list[Call]:
+def _mix_weights(op: MixWeights, target: GpuTarget) -> list[Call]:
     return [_launch("mix_weights", op, target, op.mixed)]
 
 
 @calls.register
-def _mix_weights_gradient(op: MixWeightsGradient, target: Target) -> list[Call]:
+def _mix_weights_gradient(op: MixWeightsGradient, target: GpuTarget) -> list[Call]:
     return [_launch("mix_weights_gradient", op, target, op.d_mixed, op.d_weights, op.d_mix)]
 
 
 def _launch(
     kernel: str,
     op: MixWeights | MixWeightsGradient,
-    target: Target,
+    target: GpuTarget,
     mixed: Tensor,
     *gradients: Tensor | None,
 ) -> Launch:

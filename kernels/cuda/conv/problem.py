@@ -9,7 +9,7 @@ from cudacnn.kernels.cuda.launch import (
     CHANNEL_MULTIPLE,
     Argument,
     Define,
-    Target,
+    GpuTarget,
     stored_shape,
 )
 from cudacnn.kernels.ops import IDENTITY, Conv, ConvInputGradient, Dropout, Function, multiply_flops
@@ -18,7 +18,7 @@ from cudacnn.kernels.tensor import Real, Tensor
 
 @dataclass(frozen=True)
 class Pass:
-    """Backward, `gate` is the output of the function and dropout whose slope is applied."""
+    """Backward, `activated` is the output of the function and dropout whose slope is applied."""
 
     geometry: Geometry
     flops: int
@@ -30,7 +30,7 @@ class Pass:
     dropout: Dropout | None
     scale: Tensor | None = None
     bias: Tensor | None = None
-    gate: Tensor | None = None
+    activated: Tensor | None = None
     step: Tensor | None = None  # given where the output's moments are wanted
 
     @classmethod
@@ -45,10 +45,11 @@ class Pass:
     def backward(cls, op: ConvInputGradient) -> "Pass":
         return cls(
             Geometry.of(op.dx, op.dy, op.window, backward=True), multiply_flops(op),
-            op.dy, op.weights, op.dx, op.addend, op.gate.function, op.gate.dropout, gate=op.gate.y,
+            op.dy, op.weights, op.dx, op.addend, op.activation.function, op.activation.dropout,
+            activated=op.activation.y,
         )  # fmt: skip
 
-    def slab_width(self, target: Target) -> int:
+    def slab_width(self, target: GpuTarget) -> int:
         """The bytes of a sum on its way out: 2 if it needs only rounding, which can come first."""
         extras = self.scale or self.bias or self.addend or self.dropout or self.function != IDENTITY
         padded = self.output.channels % CHANNEL_MULTIPLE
@@ -58,18 +59,18 @@ class Pass:
         shape = parts, 2, self.output.channels
         return Tensor("partial moments", shape, Real.FULL) if self.step else None
 
-    def defines(self, target: Target) -> dict[str, Define]:
+    def defines(self, target: GpuTarget) -> dict[str, Define]:
         """What conv/epilogue.cuh reads."""
         return {
             **self.geometry.defines(),
             **function_defines(self.function, self.dropout),
             "OUTPUT": target.type_name(self.output),
             "ADDEND": target.type_name(self.addend),
-            "GATE": target.type_name(self.gate),
+            "ACTIVATED": target.type_name(self.activated),
             "SCALED": self.scale is not None,
             "BIASED": self.bias is not None,
             "ADDED": self.addend is not None,
-            "GATED": self.gate is not None,
+            "HAS_ACTIVATED": self.activated is not None,
             "MOMENTS": self.step is not None,
             "BARE": self.slab_width(target) == 2,
             "CHANNELS": self.output.channels,
@@ -81,4 +82,4 @@ class Pass:
     def epilogue(self) -> tuple[Argument, ...]:
         """The arguments for EPILOGUE_PARAMETERS."""
         targets = self.dropout.targets if self.dropout else None
-        return self.output, self.scale, self.bias, self.addend, self.gate, targets
+        return self.output, self.scale, self.bias, self.addend, self.activated, targets

@@ -27,12 +27,12 @@ template <int Blocks, int RowStep, int Columns> struct Writer {
   // Brings what the epilogue reads into L2 while the sums are made.
   template <class Pixels> DEVICE void prefetch(Pixels pixels, int first_pixel) const {
 #pragma unroll
-    for (int i = lane(); i < (ADDED || GATED) * 16 * Blocks * PANELS; i += 32) {
+    for (int i = lane(); i < (ADDED || HAS_ACTIVATED) * 16 * Blocks * PANELS; i += 32) {
       const int row = i / PANELS, left = first_column + i % PANELS * WIDTH;
       const int pixel = pixels.destination(first_pixel + row / 16 * RowStep + row % 16);
       if (pixel < 0 || left >= COLUMNS) continue;
       if (ADDED) prefetch_l2(epilogue.addend + (pixel * COLUMNS + left));
-      if (GATED) prefetch_l2(epilogue.gate + (pixel * COLUMNS + left));
+      if (HAS_ACTIVATED) prefetch_l2(epilogue.activated + (pixel * COLUMNS + left));
     }
   }
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 from cudacnn.kernels.cuda.conv.geometry import DIRECT_THREADS, Geometry, group_defines
 from cudacnn.kernels.cuda.conv.sm90 import hopper, strip
 from cudacnn.kernels.cuda.gemm import tiles
-from cudacnn.kernels.cuda.gemm.tiles import Product, Split
+from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK
 from cudacnn.kernels.cuda.launch import (
     CHANNEL_MULTIPLE,
     Argument,
     Call,
     Define,
     Defines,
+    GpuTarget,
     Launch,
-    Target,
     calls,
     ceil_div,
     stored_shape,
@@ -27,7 +27,7 @@ DIRECT_FEWEST_PIXELS = 32  # that repay a part of their own
 
 
 @calls.register
-def _weight_gradient(op: ConvWeightGradient, target: Target) -> list[Call]:
+def _weight_gradient(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
     if op.d_weights:
         positions, taps, inputs, _ = stored_shape(op.d_weights)
     elif op.d_bias:
@@ -47,9 +47,9 @@ def _weight_gradient(op: ConvWeightGradient, target: Target) -> list[Call]:
 
 
 def _dense(
-    op: ConvWeightGradient, geometry: Geometry, rows: int, defines: Defines, target: Target
+    op: ConvWeightGradient, geometry: Geometry, rows: int, defines: Defines, target: GpuTarget
 ) -> list[Call]:
-    product = Product(rows, geometry.out_channels, geometry.pixels)
+    product = GemmShape(rows, geometry.out_channels, geometry.pixels)
     options = [(product, tile) for tile in tiles.gemm_tiles(product, target)]
     if op.d_weights and hopper.suits(geometry, target):
         blocked = replace(product, rows=hopper.blocked_depth(geometry) + (op.d_bias is not None))
@@ -57,7 +57,7 @@ def _dense(
         if not op.d_bias:
             options += [(blocked, tile) for tile in strip.wgrad_tiles(geometry, blocked, target)]
     options += [
-        (padded, replace(tile, split=Split(tile.split.parts, deferred=True)))
+        (padded, replace(tile, split=SplitK(tile.split.parts, deferred=True)))
         for padded, tile in options
         if tile.split.parts > 1 and 2 * rows * product.columns * product.depth >= LARGE_FLOPS
     ]
@@ -105,12 +105,12 @@ def _direct(
     positions: int,
     rows: int,
     defines: Defines,
-    target: Target,
+    target: GpuTarget,
 ) -> Launch:
     packs = positions * rows * geometry.out_channels // CHANNEL_MULTIPLE
     blocks = ceil_div(packs, DIRECT_THREADS)
     wanted = DIRECT_RESIDENT * target.multiprocessors // blocks
-    split = Split(max(min(wanted, geometry.pixels // positions // DIRECT_FEWEST_PIXELS), 1))
+    split = SplitK(max(min(wanted, geometry.pixels // positions // DIRECT_FEWEST_PIXELS), 1))
     threads = blocks * DIRECT_THREADS
     groups = group_defines(op.x, op.dy, op.groups, positions, target)
     return Launch(

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import PACK, element_types, filled, flat_launch, listed
-from cudacnn.kernels.cuda.launch import Call, Launch, Target, calls, stored_shape, stored_size
+from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls, stored_shape, stored_size
 from cudacnn.kernels.ops import Gather
 from cudacnn.kernels.tensor import Tensor, constant
 
@@ -11,7 +11,7 @@ SOURCES = 8  # that the kernel takes; each further launch adds to y in place
 
 
 @calls.register
-def _gather(op: Gather, target: Target) -> list[Call]:
+def _gather(op: Gather, target: GpuTarget) -> list[Call]:
     launches: list[Call] = []
     table, addend = op.table.ravel().astype(np.int64), op.addend
     for first in range(0, len(op.sources), SOURCES):
@@ -22,7 +22,11 @@ def _gather(op: Gather, target: Target) -> list[Call]:
 
 
 def _launch(
-    sources: tuple[Tensor, ...], table: np.ndarray, addend: Tensor | None, y: Tensor, target: Target
+    sources: tuple[Tensor, ...],
+    table: np.ndarray,
+    addend: Tensor | None,
+    y: Tensor,
+    target: GpuTarget,
 ) -> Launch:
     rows = y.shape[0]
     lengths = [stored_size(source) // rows for source in sources]

@@ -1,6 +1,6 @@
 // y = dropout(function(pool(x * scale + shift + addend))), and the moments of y, in one pass.
 //
-// Layout: N x D x H x W x PADDED throughout; winners are shaped like y.
+// Layout: N x D x H x W x PADDED throughout; argmax are shaped like y.
 // Threads: columns.cuh, over the pixels of y. Where those are few and windows large, SPLIT threads
 // (a power of two up to 32) share a window's taps.
 #include "common/columns.cuh"
@@ -18,19 +18,19 @@ DEVICE bool beats(float value, float best) {
 
 struct Pool {
   Pack values;
-  int winners[8];
+  int argmax[8];
   bool empty = true;
 
   DEVICE Pool() {
     const float infinity = __uint_as_float(0x7F800000);
     FOR_PACK(k) values[k] = !SELECTS ? -0.0f : MODE == Pooling::max ? -infinity : infinity;
-    FOR_PACK(k) winners[k] = TAPS;
+    FOR_PACK(k) argmax[k] = TAPS;
   }
 
   DEVICE void take(const Link& link, const Pack& tap) {
     FOR_PACK(k) {
       if (!SELECTS) values[k] += link.exists ? tap[k] : 0;
-      else if (link.exists & (empty | beats(tap[k], values[k]))) values[k] = tap[k], winners[k] = link.tap;
+      else if (link.exists & (empty | beats(tap[k], values[k]))) values[k] = tap[k], argmax[k] = link.tap;
     }
     empty &= !link.exists;
   }
@@ -40,9 +40,9 @@ struct Pool {
     UNROLLED for (int distance = 1; distance < SPLIT; distance *= 2) FOR_PACK(k) {
       const float value = __shfl_xor_sync(WHOLE_WARP, values[k], distance);
       if constexpr (SELECTS) {
-        const int tap = __shfl_xor_sync(WHOLE_WARP, winners[k], distance);
-        if (tap < winners[k] ? !beats(values[k], value) : beats(value, values[k]))
-          values[k] = value, winners[k] = tap;
+        const int tap = __shfl_xor_sync(WHOLE_WARP, argmax[k], distance);
+        if (tap < argmax[k] ? !beats(values[k], value) : beats(value, values[k]))
+          values[k] = value, argmax[k] = tap;
       } else {
         values[k] += value;
       }
@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
 pointwise(const X_TYPE* __restrict__ x, const SCALE_TYPE* __restrict__ scales,
           const SHIFT_TYPE* __restrict__ shifts, const ADDEND_TYPE* __restrict__ addend,
           const Target* __restrict__ targets, const Step* __restrict__ step,
-          Y_TYPE* __restrict__ y, Winner* __restrict__ winners, float* __restrict__ partials) {
+          Y_TYPE* __restrict__ y, ArgmaxIndex* __restrict__ argmax, float* __restrict__ partials) {
   const Column column;
   const Pack scale = load_pack(scales + column.channel), shift = load_pack(shifts + column.channel);
   const int live_rows = MOMENTS ? step->live * PIXELS : 0;
@@ -86,14 +86,14 @@ pointwise(const X_TYPE* __restrict__ x, const SCALE_TYPE* __restrict__ scales,
       pools[u].join_shares();
       const float weight = tap_weight(row.pixel());
       Pack values;
-      Winners won = {};
+      ArgmaxPack won = {};
       FOR_PACK(k) {
         const float factor = dropout_factor(targets, row.image(), row.pixel() * CHANNELS + column.channel + k);
         values[k] = column.real(k) ? activate(pools[u].values[k] * weight) * factor : 0;
-        won.add(k, column.real(k) ? pools[u].winners[k] : 0);
+        won.add(k, column.real(k) ? pools[u].argmax[k] : 0);
       }
       store_pack(y + column.at(row.index), values);
-      if (KEEPS_WINNERS) *(Winners*)(winners + column.at(row.index)) = won;
+      if (STORES_ARGMAX) *(ArgmaxPack*)(argmax + column.at(row.index)) = won;
       if (MOMENTS) moments.add_moments(row.own && row.index < live_rows, as_stored(y, values));
     }
   }

@@ -7,9 +7,16 @@ from cudacnn.kernels.cuda.common.columns import columns
 from cudacnn.kernels.cuda.common.functions import function_defines
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, axis_defines, element_types
 from cudacnn.kernels.cuda.common.partials import finish
-from cudacnn.kernels.cuda.launch import Call, Defines, Target, calls, ceil_div, stored_size
+from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, calls, ceil_div, stored_size
 from cudacnn.kernels.cuda.norm.statistics import finish_statistics
-from cudacnn.kernels.ops import IDENTITY, OPEN_GATE, Pointwise, PointwiseGradient, Pooling, Window
+from cudacnn.kernels.ops import (
+    IDENTITY,
+    NO_ACTIVATION,
+    Pointwise,
+    PointwiseGradient,
+    Pooling,
+    Window,
+)
 from cudacnn.kernels.tensor import Real, Tensor
 
 NO_POOLING = Pooling("sum", Window())
@@ -18,7 +25,7 @@ FEWEST_TAPS = 6  # that make a thread's share of a window worth the shuffles
 
 
 @calls.register
-def _pointwise(op: Pointwise, target: Target) -> list[Call]:
+def _pointwise(op: Pointwise, target: GpuTarget) -> list[Call]:
     pooling, statistics = op.pooling or NO_POOLING, op.statistics
     taps, split = pooling.window.taps, 1
     threads, wanted = stored_size(op.y) // PACK, 2 * THREADS * target.multiprocessors
@@ -31,11 +38,11 @@ def _pointwise(op: Pointwise, target: Target) -> list[Call]:
         **element_types(target, **inputs, y=op.y),
         **function_defines(op.function, op.dropout),
         **_pooling_defines(pooling, op.x, op.y),
-        "KEEPS_WINNERS": int(bool(op.winners)),
+        "STORES_ARGMAX": int(bool(op.argmax)),
         "MOMENTS": int(bool(statistics)),
     }
     targets = op.dropout.targets if op.dropout else None
-    arguments = (*inputs.values(), targets, step, op.y, op.winners, partials)
+    arguments = (*inputs.values(), targets, step, op.y, op.argmax, partials)
     launch = sweep.launch("elementwise/pointwise.cu", "pointwise", defines, *arguments)
     if statistics and partials:
         return [launch, *finish_statistics(statistics, partials, target)]
@@ -43,7 +50,7 @@ def _pointwise(op: Pointwise, target: Target) -> list[Call]:
 
 
 @calls.register
-def _pointwise_gradient(op: PointwiseGradient, target: Target) -> list[Call]:
+def _pointwise_gradient(op: PointwiseGradient, target: GpuTarget) -> list[Call]:
     if not (op.step and op.dx):
         return _gradient_pass(replace(op, step=None), target)
     # Batch normalisation's dx needs both sums, wanted or not, and so a second pass.
@@ -52,17 +59,19 @@ def _pointwise_gradient(op: PointwiseGradient, target: Target) -> list[Call]:
     op = replace(op, d_shift=d_shift, d_scale=d_scale)
     first = _gradient_pass(replace(op, step=None, dx=None), target)
     if op.d_addend:  # which is g
-        op = replace(op, dy=op.d_addend, gate=OPEN_GATE, pooling=None, winners=None, d_addend=None)
+        op = replace(
+            op, dy=op.d_addend, activation=NO_ACTIVATION, pooling=None, argmax=None, d_addend=None
+        )
     return first + _gradient_pass(op, target)
 
 
-def _gradient_pass(op: PointwiseGradient, target: Target) -> list[Call]:
+def _gradient_pass(op: PointwiseGradient, target: GpuTarget) -> list[Call]:
     """Reads d_shift and d_scale if there is a `step`, and otherwise writes them."""
-    pooling, gate = op.pooling or NO_POOLING, op.gate
+    pooling, activation = op.pooling or NO_POOLING, op.activation
     like_x = op.x or op.dx or op.d_addend or op.dy
     sums = not op.step and bool(op.d_shift or op.d_scale)
-    y = None if _slope_is_cheaper_from_x(op) else gate.y
-    slope_from_x = not y and gate.function != IDENTITY
+    y = None if _slope_is_cheaper_from_x(op) else activation.y
+    slope_from_x = not y and activation.function != IDENTITY
     x = op.x if slope_from_x or op.d_scale else None
     shift, addend = (op.shift, op.addend) if slope_from_x else (None, None)
     mean = op.mean if op.d_scale else None
@@ -74,12 +83,12 @@ def _gradient_pass(op: PointwiseGradient, target: Target) -> list[Call]:
     inputs = {"x": x, "addend": addend, "scale": op.scale, "shift": shift, "mean": mean}
     defines = {
         **element_types(target, dy=op.dy, y=y, **inputs, dx=op.dx, d_addend=op.d_addend),
-        **function_defines(gate.function, gate.dropout),
+        **function_defines(activation.function, activation.dropout),
         **_pooling_defines(pooling, like_x, op.dy),
         "SUMS": int(sums),
         "CENTRES": int(bool(op.step)),
     }
-    upstream = (op.dy, y, op.winners, gate.dropout.targets if gate.dropout else None)
+    upstream = (op.dy, y, op.argmax, activation.dropout.targets if activation.dropout else None)
     totals = (op.step, op.d_shift, op.d_scale) if op.step else (None, None, None)
     outputs = (op.dx, op.d_addend, partials)
     arguments = (*upstream, *inputs.values(), op.inverse_std, *totals, *outputs)
@@ -109,5 +118,5 @@ def _pooling_defines(pooling: Pooling, x: Tensor, y: Tensor) -> Defines:
     return {
         **axis_defines(x.shape[1:4], y.shape[1:4], *geometry),
         "POOLING": pooling.mode,
-        "WINNER_TYPE": "int" if window.taps > 256 else "u8",
+        "INDEX_TYPE": "int" if window.taps > 256 else "u8",
     }

@@ -2,7 +2,7 @@
 // d_addend, dx, and partial sums of g and g * z (with SUMS). With CENTRES, dx is that of batch
 // normalisation, and needs those sums finished by an earlier pass.
 //
-// Layout: N x D x H x W x PADDED throughout; y and winners are shaped like dy.
+// Layout: N x D x H x W x PADDED throughout; y and argmax are shaped like dy.
 // Threads: columns.cuh, over the pixels of x. Each gathers from the windows that hold its pixel,
 // so nothing is added to memory. The function's slope comes from y if that is given, else from x.
 #include "common/columns.cuh"
@@ -12,7 +12,7 @@
 constexpr int HOLDERS_IN_FLIGHT = HOLDERS <= 4 ? HOLDERS : 3;
 
 DEVICE Pack unpool(const Column& column, Row row, const DY_TYPE* dy, const Y_TYPE* y,
-                   const Winner* winners, const Target* targets) {
+                   const ArgmaxIndex* argmax, const Target* targets) {
   Pack g;
   FOR_PACK(k) g[k] = -0.0f;  // adding to this, unlike to 0, compiles to nothing
 #pragma unroll HOLDERS_IN_FLIGHT
@@ -20,7 +20,7 @@ DEVICE Pack unpool(const Column& column, Row row, const DY_TYPE* dy, const Y_TYP
     const Link link = holder_of(row.pixel(), number);
     const int at = column.at(POOLS ? row.image() * OUTPUT_PIXELS + link.at : row.index);
     const Pack upstream = load_pack(dy + at), output = load_pack(y + at);
-    const Winners won = SELECTS ? *(const Winners*)(winners + at) : Winners{};
+    const ArgmaxPack won = SELECTS ? *(const ArgmaxPack*)(argmax + at) : ArgmaxPack{};
     const int tap = link.exists ? link.tap : -1;
     const float weight = tap_weight(link.at);
     FOR_PACK(k) {
@@ -35,7 +35,7 @@ DEVICE Pack unpool(const Column& column, Row row, const DY_TYPE* dy, const Y_TYP
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 pointwise_gradient(const DY_TYPE* __restrict__ dy, const Y_TYPE* __restrict__ y,
-                   const Winner* __restrict__ winners, const Target* __restrict__ targets,
+                   const ArgmaxIndex* __restrict__ argmax, const Target* __restrict__ targets,
                    const X_TYPE* __restrict__ x, const ADDEND_TYPE* __restrict__ addend,
                    const SCALE_TYPE* __restrict__ scales, const SHIFT_TYPE* __restrict__ shifts,
                    const MEAN_TYPE* __restrict__ means, const float* __restrict__ inverse_stds,
@@ -63,7 +63,7 @@ pointwise_gradient(const DY_TYPE* __restrict__ dy, const Y_TYPE* __restrict__ y,
       const Row row = column.row(tile, u);
       xs[u] = load_pack(x + column.at(row.index));
       added[u] = load_pack(addend + column.at(row.index));
-      gs[u] = unpool(column, row, dy, y, winners, targets);
+      gs[u] = unpool(column, row, dy, y, argmax, targets);
     }
     FOR_ROWS(u) {
       const Row row = column.row(tile, u);

@@ -1,5 +1,5 @@
 // The geometry of pooling, seen from an output and from an input.
-// Defines: POOLING, WINNER_TYPE, and DEPTH_AXIS, HEIGHT_AXIS and WIDTH_AXIS for the template below.
+// Defines: POOLING, INDEX_TYPE, and DEPTH_AXIS, HEIGHT_AXIS and WIDTH_AXIS for the template below.
 // No pooling is a sum over one tap, which compiles to nothing.
 #pragma once
 #include "common/numbers.cuh"
@@ -86,11 +86,11 @@ DEVICE float tap_weight(int output) {
 }
 
 // The winning taps of a pack of channels, packed by hand so that they move in one access.
-using Winner = WINNER_TYPE;
+using ArgmaxIndex = INDEX_TYPE;
 
-struct alignas(8 * sizeof(Winner)) Winners {
-  static constexpr int BITS = 8 * sizeof(Winner), A_WORD = 32 / BITS;
+struct alignas(8 * sizeof(ArgmaxIndex)) ArgmaxPack {
+  static constexpr int BITS = 8 * sizeof(ArgmaxIndex), A_WORD = 32 / BITS;
   u32 words[8 / A_WORD];
-  DEVICE int operator[](int k) const { return Winner(words[k / A_WORD] >> k % A_WORD * BITS); }
+  DEVICE int operator[](int k) const { return ArgmaxIndex(words[k / A_WORD] >> k % A_WORD * BITS); }
   DEVICE void add(int k, u32 tap) { words[k / A_WORD] |= tap << k % A_WORD * BITS; }
 };

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudacnn.kernels.cuda.launch import Define, Target, ceil_div
+from cudacnn.kernels.cuda.launch import Define, GpuTarget, ceil_div
 from cudacnn.kernels.tensor import Real, Tensor
 
 LATENCY = 800  # of a load that misses L1
@@ -33,7 +33,7 @@ MMA_SHAPES = (
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmShape:
     """`count` products of rows x depth by depth x columns.
 
     `slab_width` is the bytes of a sum in conv/tile_writer.cuh's slabs, or 0 where none are used.
@@ -47,7 +47,7 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Split:
+class SplitK:
     """Split-K over `parts` blocks; see split_k.cuh. If `deferred`, a second launch adds them."""
 
     parts: int = 1
@@ -68,7 +68,9 @@ class Split:
         if self.parts == 1 or self.deferred:
             return None, None
         partials = Tensor("partial sums", (self.parts * sums,), Real.FULL, ())
-        return partials, Tensor("arrivals", (self.parts * warps,), np.dtype("i4"), (), kept=True)
+        return partials, Tensor(
+            "arrivals", (self.parts * warps,), np.dtype("i4"), (), persistent=True
+        )
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Tile:
     k: int
     stages: int
     resident: int = 1
-    split: Split = Split()
+    split: SplitK = SplitK()
 
     @property
     def warps(self) -> int:
@@ -92,23 +94,23 @@ class Tile:
     def threads(self) -> int:
         return 32 * self.warps
 
-    def count(self, product: Product) -> int:
+    def count(self, product: GemmShape) -> int:
         return ceil_div(product.rows, self.m) * ceil_div(product.columns, self.n) * product.count
 
-    def shared_bytes(self, product: Product, target: Target) -> int:
+    def shared_bytes(self, product: GemmShape, target: GpuTarget) -> int:
         return max(self.ring_bytes(target), self.slab_bytes(product))
 
-    def ring_bytes(self, target: Target) -> int:
+    def ring_bytes(self, target: GpuTarget) -> int:
         return self.stages * (self.m + self.n) * self.k * element_bytes(target)
 
-    def slab_bytes(self, product: Product) -> int:
+    def slab_bytes(self, product: GemmShape) -> int:
         return self.warps * 16 * min(self.n // self.warps_n, 64) * product.slab_width
 
-    def split_arguments(self, product: Product) -> tuple[Tensor | None, Tensor | None]:
+    def split_arguments(self, product: GemmShape) -> tuple[Tensor | None, Tensor | None]:
         tiles = self.count(product)
         return self.split.arguments(tiles * self.warps, tiles * self.m * self.n)
 
-    def defines(self, target: Target) -> dict[str, Define]:
+    def defines(self, target: GpuTarget) -> dict[str, Define]:
         return {
             "WORKING": target.type_name(None),
             "TILE_M": self.m,
@@ -121,12 +123,12 @@ class Tile:
             **self.split.defines(),
         }
 
-    def ending_cycles(self, product: Product) -> float:
+    def ending_cycles(self, product: GemmShape) -> float:
         """To send the sums through the epilogue, or off as a part of a split."""
         width = 8 if self.split.parts > 1 else 2 + max(product.slab_width, 2)
         return self.m * self.n * width / L2_BYTES
 
-    def cycles(self, product: Product, target: Target) -> float:
+    def cycles(self, product: GemmShape, target: GpuTarget) -> float:
         sums, line = self.m * self.n, self.k * element_bytes(target)
         copied = (self.m + self.n) * line
         read = (self.m * self.warps_n + self.n * self.warps_m) * line
@@ -151,28 +153,28 @@ def split_tree(parts: int) -> tuple[int, int]:
     return levels, next(n for n in range(1, MOST_FAN_IN + 1) if n**levels >= parts)
 
 
-def element_bytes(target: Target) -> int:
+def element_bytes(target: GpuTarget) -> int:
     return 4 if target.tier == "plain" else 2
 
 
-def block_room(target: Target, resident: int) -> int:
+def block_room(target: GpuTarget, resident: int) -> int:
     """The shared memory that each of `resident` blocks can have."""
     return (target.shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES
 
 
-def splits(tiles: int, slices: int, places: int) -> list[Split]:
+def splits(tiles: int, slices: int, places: int) -> list[SplitK]:
     """Ways to fill up to one wave of `places` blocks, or exactly two, with some work in each."""
     full = places // tiles
     counts = {2 * places // tiles, full, *(2**n for n in range(full.bit_length()))}
-    return [Split(parts) for parts in sorted({1} | counts) if 1 <= parts <= max(slices // 2, 1)]
+    return [SplitK(parts) for parts in sorted({1} | counts) if 1 <= parts <= max(slices // 2, 1)]
 
 
-def choose(options: Iterable[tuple[Product, Tile]], target: Target) -> tuple[Product, Tile]:
+def choose(options: Iterable[tuple[GemmShape, Tile]], target: GpuTarget) -> tuple[GemmShape, Tile]:
     """Each tile comes with the product as its kernel pads it."""
     return min(options, key=lambda option: option[1].cycles(option[0], target))
 
 
-def gemm_tiles(product: Product, target: Target) -> Iterator[Tile]:
+def gemm_tiles(product: GemmShape, target: GpuTarget) -> Iterator[Tile]:
     """For gemm.cuh."""
     plain = target.tier == "plain"
     for m, n, warps_m, warps_n in PLAIN_SHAPES if plain else MMA_SHAPES:
@@ -196,7 +198,7 @@ def gemm_tiles(product: Product, target: Target) -> Iterator[Tile]:
                         yield Tile(m, n, warps_m, warps_n, k, stages, resident, split)
 
 
-def _products_a_cycle(target: Target) -> int:
+def _products_a_cycle(target: GpuTarget) -> int:
     if target.tier == "plain":
         return 64
     return {80: 1024, 90: 2048, 100: 2048}.get(target.capability, 256)

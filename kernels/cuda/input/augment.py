@@ -6,7 +6,7 @@ import numpy as np
 
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.common.packs import element_types
-from cudacnn.kernels.cuda.launch import Call, Defines, Launch, Target, calls, ceil_div
+from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, Launch, calls, ceil_div
 from cudacnn.kernels.ops import ELASTIC_RADIUS, ELASTIC_SIGMA, NOISE_SALT, Augment, Unfold
 from cudacnn.kernels.tensor import Tensor, constant
 
@@ -21,7 +21,7 @@ SQUARE_SIDE, SQUARE_THREADS = 32, 512
 
 
 @calls.register
-def _augment(op: Augment, target: Target) -> list[Call]:
+def _augment(op: Augment, target: GpuTarget) -> list[Call]:
     count, depth, height, columns, _ = op.y.shape
     *stored, channels = op.images.shape[1:]
     unfold = op.unfold or Unfold(columns, taps=1, stride=1, padding=0)

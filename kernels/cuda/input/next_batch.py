@@ -1,7 +1,7 @@
 """Launches the copy of a batch's records."""
 
 from cudacnn.kernels.cuda.common.packs import filled, listed
-from cudacnn.kernels.cuda.launch import Call, Launch, Target, calls, ceil_div
+from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls, ceil_div
 from cudacnn.kernels.ops import NextBatch
 
 QUEUES = 4  # that the kernel takes
@@ -9,7 +9,7 @@ MOST_THREADS = 1024
 
 
 @calls.register
-def _next_batch(op: NextBatch, target: Target) -> list[Call]:
+def _next_batch(op: NextBatch, target: GpuTarget) -> list[Call]:
     launches: list[Call] = []
     for first in range(0, len(op.queues), QUEUES):
         queues, currents = op.queues[first : first + QUEUES], op.currents[first : first + QUEUES]

@@ -6,14 +6,14 @@ import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import PACK, element_types, flat_launch
 from cudacnn.kernels.cuda.common.partials import finish
-from cudacnn.kernels.cuda.launch import Call, Defines, Target, calls, stored_size
+from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, calls, stored_size
 from cudacnn.kernels.cuda.norm.statistics import moments
 from cudacnn.kernels.ops import SparsityPenalty
 from cudacnn.kernels.tensor import Real, Tensor
 
 
 @calls.register
-def _sparsity_penalty(op: SparsityPenalty, target: Target) -> list[Call]:
+def _sparsity_penalty(op: SparsityPenalty, target: GpuTarget) -> list[Call]:
     images, *grid, channels = op.x.shape
     sums, partials = moments(op.x, op.step, target)
     slopes = Tensor(f"{op.dx.name}.slopes", (channels,), Real.FULL)

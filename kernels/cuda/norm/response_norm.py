@@ -2,7 +2,15 @@
 
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, element_types
-from cudacnn.kernels.cuda.launch import Call, Defines, Launch, Target, calls, ceil_div, stored_size
+from cudacnn.kernels.cuda.launch import (
+    Call,
+    Defines,
+    GpuTarget,
+    Launch,
+    calls,
+    ceil_div,
+    stored_size,
+)
 from cudacnn.kernels.ops import ResponseNorm, ResponseNormGradient
 from cudacnn.kernels.tensor import Tensor
 
@@ -10,12 +18,12 @@ MOST_THREADS = 512
 
 
 @calls.register
-def _response_norm(op: ResponseNorm, target: Target) -> list[Call]:
+def _response_norm(op: ResponseNorm, target: GpuTarget) -> list[Call]:
     return [_launch("response_norm", op, op.y, None, target)]
 
 
 @calls.register
-def _response_norm_gradient(op: ResponseNormGradient, target: Target) -> list[Call]:
+def _response_norm_gradient(op: ResponseNormGradient, target: GpuTarget) -> list[Call]:
     return [_launch("response_norm_gradient", op, op.dy, op.dx, target)]
 
 
@@ -24,7 +32,7 @@ def _launch(
     op: ResponseNorm | ResponseNormGradient,
     y: Tensor,
     dx: Tensor | None,
-    target: Target,
+    target: GpuTarget,
 ) -> Launch:
     response, channels, packs = op.response, y.channels, stored_size(y) // PACK
     before, after = (min(side // 2, channels - 1) for side in (response.size - 1, response.size))

@@ -7,12 +7,12 @@ import numpy as np
 from cudacnn.kernels.cuda.common.columns import columns
 from cudacnn.kernels.cuda.common.packs import element_types, flat_launch
 from cudacnn.kernels.cuda.common.partials import finish
-from cudacnn.kernels.cuda.launch import Call, Launch, Target, calls, stored_size
+from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls, stored_size
 from cudacnn.kernels.ops import FrozenStatistics, Statistics
 from cudacnn.kernels.tensor import Tensor
 
 
-def moments(x: Tensor, step: Tensor, target: Target) -> tuple[Launch, Tensor]:
+def moments(x: Tensor, step: Tensor, target: GpuTarget) -> tuple[Launch, Tensor]:
     """A pass over x, and the partial sums that it leaves."""
     sweep = columns(x, target, sums=True)
     partials = sweep.partials()
@@ -21,12 +21,12 @@ def moments(x: Tensor, step: Tensor, target: Target) -> tuple[Launch, Tensor]:
 
 
 @calls.register
-def statistics_calls(op: Statistics, target: Target) -> list[Call]:
+def statistics_calls(op: Statistics, target: GpuTarget) -> list[Call]:
     launch, partials = moments(op.x, op.step, target)
     return [launch, *finish_statistics(op, partials, target)]
 
 
-def finish_statistics(op: Statistics, partials: Tensor, target: Target) -> list[Call]:
+def finish_statistics(op: Statistics, partials: Tensor, target: GpuTarget) -> list[Call]:
     """`partials` is parts x 2 x C: sums and sums of squares of the live images, as stored."""
     inputs = (op.step, op.gamma, op.beta, op.running_mean, op.running_variance)
     outputs = (op.mean, op.inverse_std, op.scale, op.shift)
@@ -38,7 +38,7 @@ def finish_statistics(op: Statistics, partials: Tensor, target: Target) -> list[
 
 
 @calls.register
-def _frozen_statistics(op: FrozenStatistics, target: Target) -> list[Call]:
+def _frozen_statistics(op: FrozenStatistics, target: GpuTarget) -> list[Call]:
     defines = {"CHANNELS": op.scale.channels}
     tensors = (op.gamma, op.beta, op.mean, op.variance, op.inverse_std, op.scale, op.shift)
     count, epsilon = stored_size(op.scale), np.float32(op.epsilon)

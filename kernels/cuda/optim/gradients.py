@@ -7,27 +7,27 @@ from cudacnn.kernels.cuda.common.packs import PACK, THREADS, flat_launch
 from cudacnn.kernels.cuda.launch import (
     Call,
     Collective,
-    Target,
+    GpuTarget,
     arena_offsets,
     calls,
     ceil_div,
     stored_size,
 )
-from cudacnn.kernels.ops import Accumulate, AllReduce, DualStep, LimitNorm
+from cudacnn.kernels.ops import Accumulate, AllReduce, ClipGradNorm, DualStep
 from cudacnn.kernels.tensor import Real, Tensor
 
 FILE = "optim/gradients.cu"
 
 
 @calls.register
-def _accumulate(op: Accumulate, target: Target) -> list[Call]:
+def _accumulate(op: Accumulate, target: GpuTarget) -> list[Call]:
     packs = arena_offsets(op.totals)[-1] // PACK
     arguments = (op.gradients, op.totals, op.step, np.int32(packs))
     return [flat_launch(FILE, "accumulate", {}, packs, *arguments)]
 
 
 @calls.register
-def _dual_step(op: DualStep, target: Target) -> list[Call]:
+def _dual_step(op: DualStep, target: GpuTarget) -> list[Call]:
     packs = stored_size(op.gradient) // PACK
     numbers = (np.int32(op.group), np.float32(op.pull), np.int32(packs))
     tensors = (op.gradient, op.duals, op.step, op.rates)
@@ -35,7 +35,7 @@ def _dual_step(op: DualStep, target: Target) -> list[Call]:
 
 
 @calls.register
-def _limit_norm(op: LimitNorm, target: Target) -> list[Call]:
+def _limit_norm(op: ClipGradNorm, target: GpuTarget) -> list[Call]:
     packs = arena_offsets(op.gradients)[-1] // PACK
     blocks = min(ceil_div(packs, THREADS), SUMMING_BLOCKS * target.multiprocessors)
     shared = (op.gradients, Tensor("norm.partials", (blocks,), Real.FULL), np.int32(packs))
@@ -47,7 +47,7 @@ def _limit_norm(op: LimitNorm, target: Target) -> list[Call]:
 
 
 @calls.register
-def _all_reduce(op: AllReduce, target: Target) -> list[Call]:
+def _all_reduce(op: AllReduce, target: GpuTarget) -> list[Call]:
     first, last = op.parts[0], op.parts[-1]
     assert first.arena
     starts = dict(zip(first.arena.parts, arena_offsets(first.arena), strict=False))

@@ -9,8 +9,8 @@ from cudacnn.kernels.cuda.gemm.tiles import Tile
 from cudacnn.kernels.cuda.launch import (
     Argument,
     Call,
+    GpuTarget,
     Launch,
-    Target,
     arena_offsets,
     calls,
     ceil_div,
@@ -27,7 +27,7 @@ Homes = tuple[Arena | Tensor, ...]
 
 
 @calls.register
-def _orthogonalize(op: Orthogonalize, target: Target) -> list[Call]:
+def _orthogonalize(op: Orthogonalize, target: GpuTarget) -> list[Call]:
     batches: dict[Homes, list[MuonMatrix]] = {}
     for matrix in op.matrices:
         batches.setdefault(tuple(t.arena or t for t in _tensors(matrix)), []).append(matrix)
@@ -43,7 +43,7 @@ def _offset(tensor: Tensor) -> int:
 
 
 def _batch(
-    op: Orthogonalize, homes: Homes, matrices: list[MuonMatrix], target: Target
+    op: Orthogonalize, homes: Homes, matrices: list[MuonMatrix], target: GpuTarget
 ) -> list[Call]:
     """The matrices' values share one arena, and so do their gradients and velocities."""
     records: list[tuple[int, ...]] = []
@@ -94,7 +94,7 @@ def _sides(value: Tensor) -> tuple[int, int]:
 
 
 def _launch(
-    target: Target, table: Tensor, name: str, jobs: Tensor, *arguments: Argument, flops: int = 0
+    target: GpuTarget, table: Tensor, name: str, jobs: Tensor, *arguments: Argument, flops: int = 0
 ) -> Launch:
     tile = Tile(SIDE, SIDE, 2, 2, 16 if target.tier == "plain" else 64, stages=4)
     newton = {f"NEWTON_{letter}": value for letter, value in zip("ABC", NEWTON_SCHULZ, strict=True)}

@@ -38,8 +38,8 @@ update(const Chunk* __restrict__ chunks, const Rate* __restrict__ rates,
       if (adapts) {
         first[k] = rate.momentum * first[k] + (1 - rate.momentum) * g;
         second[k] += chunk.forgetting * (g * g - second[k]);
-        const float spread = sqrtf(second[k] * rate.second_correction) + ADAM_EPSILON;
-        direction = __fdividef(first[k] * rate.first_correction, spread) + decay;
+        const float spread = sqrtf(second[k] * rate.bias_correction2) + ADAM_EPSILON;
+        direction = __fdividef(first[k] * rate.bias_correction1, spread) + decay;
       } else if (remembers) {
         first[k] = rate.momentum * first[k] + direction;
         direction = chunk.rule == Rule::nesterov ? direction + rate.momentum * first[k] : first[k];

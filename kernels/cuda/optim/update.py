@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, element_types, flat_launch
-from cudacnn.kernels.cuda.launch import Call, Defines, Target, arena_offsets, calls
+from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, arena_offsets, calls
 from cudacnn.kernels.ops import ADAM_EPSILON, Update
 from cudacnn.kernels.tensor import constant
 
@@ -14,7 +14,7 @@ CHUNK = np.dtype("i4, i4, i4, i4, f4, f4")  # update.cu's Chunk
 
 
 @calls.register
-def _update(op: Update, target: Target) -> list[Call]:
+def _update(op: Update, target: GpuTarget) -> list[Call]:
     parts = zip(op.rules, itertools.pairwise(arena_offsets(op.values)), strict=True)
     chunks = [
         (start, end, RULES.index(rule.kind), rule.group, rule.decay, 1 - rule.beta2)
@@ -24,11 +24,11 @@ def _update(op: Update, target: Target) -> list[Call]:
     ]
     if not chunks:
         return []
-    optional = {"working": op.working, "second": op.second, "average": op.average}
+    optional = {"working": op.working, "second": op.second_moment, "average": op.average}
     samples = {name: arena.parts[0] if arena else None for name, arena in optional.items()}
     defines: Defines = {**element_types(target, **samples), "ADAM_EPSILON": ADAM_EPSILON}
     table = constant("update.chunks", np.array(chunks, CHUNK))
-    arenas = (op.gradients, op.values, op.working, op.first, op.second, op.average)
+    arenas = (op.gradients, op.values, op.working, op.momentum, op.second_moment, op.average)
     count = len(chunks) * THREADS
     return [
         flat_launch("optim/update.cu", "update", defines, count, table, op.rates, op.step, *arenas)

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from cudacnn.kernels.backend import Ceilings, Precision, Team, Timing
+from cudacnn.kernels.backend import Ceilings, Communicator, Precision, Timing
 from cudacnn.kernels.cuda.launch import (
     Argument,
     Call,
@@ -48,11 +48,11 @@ class Loaded:
 
 
 class CudaBackend:
-    def __init__(self, driver: "Driver", tier: Tier, team: Team | None = None) -> None:
+    def __init__(self, driver: "Driver", tier: Tier, world: Communicator | None = None) -> None:
         self.driver, self.target = driver, driver.card.target(tier)
         self.precision: Precision = "fp32" if tier == "plain" else "bf16"
         self.description = f"cuda:{driver.index}, {driver.card.name}, {ARITHMETIC[tier]}"
-        self._team = team
+        self._world = world
         self.stream = driver.stream()
         self._branches = [driver.stream() for _ in range(STREAMS)]  # used only in captures
         self.memory = Memory(driver, self.target, self.stream)
@@ -69,7 +69,9 @@ class CudaBackend:
     def footprint(self, programs: Sequence[Program]) -> int:
         plans = [schedule(program, self.target) for program in programs]
         self._planned = dict(zip(map(tuple, programs), plans, strict=True))
-        new = (whole for whole in survey.kept_allocations(plans) if not self.memory.holds(whole))
+        new = (
+            whole for whole in survey.persistent_allocations(plans) if not self.memory.holds(whole)
+        )
         return survey.scratch_bytes(plans) + sum(allocation_bytes(w, self.target) for w in new)
 
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:
@@ -104,7 +106,7 @@ class CudaBackend:
         self._modules.update(zip(new, self.driver.load(new), strict=True))
 
     def _place(self, plan: Schedule, pool: Span, tensor: Tensor | Arena) -> Span:
-        if isinstance(tensor, Arena) or tensor.kept:
+        if isinstance(tensor, Arena) or tensor.persistent:
             return self.memory.span(tensor)
         return pool.part(plan.offsets[tensor], self.target.bytes(tensor))
 
@@ -114,11 +116,11 @@ class CudaBackend:
             planes, spectrum = place(call.planes), place(call.spectrum)
             return self.driver.fft(call.planes.shape, planes, spectrum, call.inverse)
         if isinstance(call, Collective):
-            if self._team is None:
+            if self._world is None:
                 return lambda stream: None  # the sum over one rank
             whole = place(call.first.arena or call.first)
             floats = whole.part(place(call.first).address - whole.address, 4 * call.count)
-            return self.driver.all_reduce(self._team, floats)
+            return self.driver.all_reduce(self._world, floats)
         arguments = [self._argument(argument, place) for argument in call.arguments]
         module = self._modules[Variant.of(call)]
         return self.driver.kernel(

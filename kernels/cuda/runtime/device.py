@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cudacnn.kernels.backend import Ceilings
-from cudacnn.kernels.cuda.launch import Target, Tier
+from cudacnn.kernels.cuda.launch import GpuTarget, Tier
 
 Enqueue = Callable[[Any], object]  # queues one call on a stream
 
@@ -23,8 +23,8 @@ class Card:
     clock_hertz: float
     bytes_per_second: float
 
-    def target(self, tier: Tier) -> Target:
-        return Target(self.capability, self.multiprocessors, self.shared_bytes, tier)
+    def target(self, tier: Tier) -> GpuTarget:
+        return GpuTarget(self.capability, self.multiprocessors, self.shared_bytes, tier)
 
     def ceilings(self, tier: Tier) -> Ceilings:
         """Peaks on paper, at the top clock. GeForce tensor cores sum in fp32 at half rate."""

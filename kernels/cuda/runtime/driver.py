@@ -14,7 +14,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 from cupy.cuda import Event, Stream, runtime
 
-from cudacnn.kernels.backend import DeviceError, Team
+from cudacnn.kernels.backend import Communicator, DeviceError
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.device import Card, Enqueue, Span
 from cudacnn.kernels.cuda.runtime.opening import install_hint, nvidia_driver
@@ -204,14 +204,14 @@ class Driver:
 
         return enqueue
 
-    def all_reduce(self, team: Team, floats: Span) -> Enqueue:
+    def all_reduce(self, world: Communicator, floats: Span) -> Enqueue:
         from cupy.cuda import nccl
 
         if not nccl.available:
             raise _missing("NCCL", "nccl")
         if self._communicator is None:
-            name = team.broadcast(nccl.get_unique_id() if team.rank == 0 else None)
-            self._communicator = nccl.NcclCommunicator(team.size, name, team.rank)
+            name = world.broadcast(nccl.get_unique_id() if world.rank == 0 else None)
+            self._communicator = nccl.NcclCommunicator(world.size, name, world.rank)
             # Never destroyed: that blocks while a graph still uses it, or if a rank has died.
             _keep_for_ever(self._communicator)
         buffers = floats.address, floats.address, floats.size // 4

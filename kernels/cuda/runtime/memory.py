@@ -1,4 +1,4 @@
-"""Where kept tensors lie on the device, and how arrays get there and back."""
+"""Where persistent tensors lie on the device, and how arrays get there and back."""
 
 import math
 from collections import deque
@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from cudacnn.kernels.backend import TooLarge
-from cudacnn.kernels.cuda.launch import Target, arena_offsets, stored_shape
+from cudacnn.kernels.cuda.launch import GpuTarget, arena_offsets, stored_shape
 from cudacnn.kernels.cuda.runtime.device import Span
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 
@@ -31,7 +31,7 @@ def from_bf16(bits: np.ndarray) -> np.ndarray:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
-def allocation_bytes(whole: Tensor | Arena, target: Target) -> int:
+def allocation_bytes(whole: Tensor | Arena, target: GpuTarget) -> int:
     if isinstance(whole, Tensor):
         return target.bytes(whole)
     return arena_offsets(whole)[-1] * target.storage(whole.parts[0]).itemsize if whole.parts else 0
@@ -45,7 +45,7 @@ def corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
 class Memory:
     """Copies go through pinned buffers, so that the host need not wait for them."""
 
-    def __init__(self, driver: "Driver", target: Target, stream: Any) -> None:
+    def __init__(self, driver: "Driver", target: GpuTarget, stream: Any) -> None:
         self._driver, self._target = driver, target
         self._stream, self._copy_stream = stream, driver.stream()
         self._spans: WeakKeyDictionary[Tensor | Arena, Span] = WeakKeyDictionary()
@@ -74,7 +74,7 @@ class Memory:
 
     def _create(self, whole: Tensor | Arena) -> None:
         parts = whole.parts if isinstance(whole, Arena) else (whole,)
-        if not all(part.kept for part in parts):
+        if not all(part.persistent for part in parts):
             raise ValueError(f"{parts[0].name} is scratch: only its program can reach it")
         purpose = parts[0].name if parts else "an empty arena"
         self._spans[whole] = span = self.allocate(allocation_bytes(whole, self._target), purpose)

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from typing import TYPE_CHECKING
 
-from cudacnn.kernels.backend import DeviceError, Precision, Team
+from cudacnn.kernels.backend import Communicator, DeviceError, Precision
 
 if TYPE_CHECKING:
     from cudacnn.kernels.cuda.launch import Tier
@@ -71,7 +71,7 @@ def choose_tier(capability: int, precision: Precision, hopper: bool) -> "Tier":
 
 
 def open_cuda(
-    index: int, precision: Precision, hopper: bool = False, team: Team | None = None
+    index: int, precision: Precision, hopper: bool = False, world: Communicator | None = None
 ) -> "CudaBackend":
     """`hopper` allows the wgmma kernels. Turing has no bf16, so it always works in fp32."""
     from cudacnn.kernels.cuda.runtime.backend import CudaBackend
@@ -93,4 +93,4 @@ def open_cuda(
             f"{driver.card.name} has compute capability {driver.card.capability / 10}, and the "
             f"kernels need {TURING / 10} or later. Use another GPU, or --device cpu."
         )
-    return CudaBackend(driver, choose_tier(driver.card.capability, precision, hopper), team)
+    return CudaBackend(driver, choose_tier(driver.card.capability, precision, hopper), world)

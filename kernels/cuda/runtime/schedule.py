@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudacnn.kernels.cuda.launch import Target, ceil_div
+from cudacnn.kernels.cuda.launch import GpuTarget, ceil_div
 from cudacnn.kernels.cuda.runtime.tasks import Task, lower
 from cudacnn.kernels.ops import Program
 from cudacnn.kernels.tensor import Tensor
@@ -32,14 +32,14 @@ class Schedule:
     scratch_bytes: int
 
 
-def schedule(program: Program, target: Target) -> Schedule:
+def schedule(program: Program, target: GpuTarget) -> Schedule:
     tasks = lower(program, target)
     needs = _dependencies(tasks)
     streams = _choose_streams(tasks, needs)
     users: dict[Tensor, list[int]] = defaultdict(list)
     for index, task in enumerate(tasks):
         for tensor in task.tensors:
-            if not tensor.kept:
+            if not tensor.persistent:
                 users[tensor].append(index)
 
     # Tensors are rectangles: tasks [born, dead) by bytes [start, end).

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cudacnn.kernels.cuda.launch import Call, Collective, Fft, Launch, Target
+from cudacnn.kernels.cuda.launch import Call, Collective, Fft, GpuTarget, Launch
 from cudacnn.kernels.cuda.runtime.memory import allocation_bytes
 from cudacnn.kernels.cuda.runtime.schedule import Schedule, schedule
 from cudacnn.kernels.cuda.runtime.tasks import Task, tensors_of
 from cudacnn.kernels.ops import Augment, DualStep, Loss, NextBatch, Op, Program, SparsityPenalty
 from cudacnn.kernels.tensor import Arena, Tensor
 
-H100 = Target(capability=90, multiprocessors=132, shared_bytes=227 * 1024, tier="mma")
+H100 = GpuTarget(capability=90, multiprocessors=132, shared_bytes=227 * 1024, tier="mma")
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,20 @@ class Survey:
         return self.kept_bytes + self.scratch_bytes
 
 
-def survey(programs: Sequence[Program], target: Target) -> Survey:
+def survey(programs: Sequence[Program], target: GpuTarget) -> Survey:
     schedules = [schedule(program, target) for program in programs]
     costs = []
     for plan in schedules:
         steps = [(task, call) for task in plan.tasks for call in task.calls]
         moved = sum(bytes_moved(task, call, target) for task, call in steps)
         costs.append(Cost(len(steps), moved, sum(flops(call) for _, call in steps)))
-    kept = sum(allocation_bytes(whole, target) for whole in kept_allocations(schedules))
+    kept = sum(allocation_bytes(whole, target) for whole in persistent_allocations(schedules))
     return Survey(costs, kept, scratch_bytes(schedules))
 
 
-def kept_allocations(schedules: Sequence[Schedule]) -> list[Tensor | Arena]:
+def persistent_allocations(schedules: Sequence[Schedule]) -> list[Tensor | Arena]:
     tensors = (tensor for plan in schedules for task in plan.tasks for tensor in task.tensors)
-    return list(dict.fromkeys(tensor.arena or tensor for tensor in tensors if tensor.kept))
+    return list(dict.fromkeys(tensor.arena or tensor for tensor in tensors if tensor.persistent))
 
 
 def scratch_bytes(schedules: Sequence[Schedule]) -> int:
@@ -59,7 +59,7 @@ def flops(call: Call) -> int:
     return call.flops if isinstance(call, Launch) else 0
 
 
-def bytes_moved(task: Task, call: Call, target: Target) -> int:
+def bytes_moved(task: Task, call: Call, target: GpuTarget) -> int:
     """Each tensor that the call is given counts once, or as many of its rows as a step visits."""
     if isinstance(call, Collective):
         return 4 * call.count

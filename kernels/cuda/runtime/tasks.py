@@ -8,7 +8,7 @@ from cudacnn.kernels.cuda.launch import (
     Call,
     Collective,
     Fft,
-    Target,
+    GpuTarget,
     TiledMap,
     WindowMap,
     arena_offsets,
@@ -70,7 +70,7 @@ def _require_indexable(op: Op, tensors: list[Tensor]) -> None:
             )
 
 
-def lower(program: Program, target: Target) -> list[Task]:
+def lower(program: Program, target: GpuTarget) -> list[Task]:
     tasks = []
     for op in program:
         reads, writes = op.reads(), op.writes()

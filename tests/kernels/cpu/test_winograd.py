@@ -23,7 +23,7 @@ def test_all_three_passes_agree_with_pytorch(plane, padding, precision, toleranc
         return values.detach().permute(2, 3, 1, 0).reshape(1, 9, 48, 50).numpy()
 
     arrays = maps(x), filters(w), maps(dy), maps(y), maps(x.grad), filters(w.grad)
-    tensors = x, w, dy, y, dx, dw = [Tensor("t", array.shape, kept=True) for array in arrays]
+    tensors = x, w, dy, y, dx, dw = [Tensor("t", array.shape, persistent=True) for array in arrays]
     backend, window = CpuBackend(precision), ops.Window((1, 3, 3), padding=(0, *padding))
     assert winograd.pays(window, 48, y.shape)
     for tensor, array in zip(tensors[:3], arrays, strict=False):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import PACK, axis_defines, element_types, flat_launch
-from cudacnn.kernels.cuda.launch import Call, Defines, Fft, Target, calls, ceil_div, stored_shape
+from cudacnn.kernels.cuda.launch import Call, Defines, Fft, GpuTarget, calls, ceil_div, stored_shape
 from cudacnn.kernels.ops import FftConv, FftConvGradient, Triple, Window, spectrum_shape
 from cudacnn.kernels.tensor import Real, Tensor
 
@@ -38,7 +38,9 @@ class Placed:
         shape = spectrum_shape(self.outers * self.tensor.channels, self.grid)
         return Tensor(f"{self.tensor.name}.spectrum", shape, np.dtype(np.complex64), padded=())
 
-    def transform(self, spectrum: Tensor, target: Target, *, inverse: bool = False) -> list[Call]:
+    def transform(
+        self, spectrum: Tensor, target: GpuTarget, *, inverse: bool = False
+    ) -> list[Call]:
         shape = (self.outers * self.tensor.channels, *self.grid)
         planes = Tensor(f"{self.tensor.name}.planes", shape, Real.FULL, padded=())
         stored, counts = stored_shape(self.tensor), self.filter_size or self.tensor.shape[1:4]
@@ -79,7 +81,7 @@ class Matrix(NamedTuple):
 
 
 @calls.register
-def _fft_conv(op: FftConv, target: Target) -> list[Call]:
+def _fft_conv(op: FftConv, target: GpuTarget) -> list[Call]:
     x = Placed(op.x, op.grid, op.window.padding, UNIT)
     weights = Placed.filters(op.weights, op.grid, op.window)
     y = Placed(op.y, op.grid, ORIGIN, op.window.stride)
@@ -92,7 +94,7 @@ def _fft_conv(op: FftConv, target: Target) -> list[Call]:
 
 
 @calls.register
-def _fft_conv_gradient(op: FftConvGradient, target: Target) -> list[Call]:
+def _fft_conv_gradient(op: FftConvGradient, target: GpuTarget) -> list[Call]:
     placed = Placed(op.dy, op.grid, ORIGIN, op.window.stride)
     dy = Matrix.of(placed.new_spectrum(), placed.outers)
     x = Matrix.of(op.x_spectrum, placed.outers)
@@ -108,7 +110,7 @@ def _fft_conv_gradient(op: FftConvGradient, target: Target) -> list[Call]:
 
 
 def _multiply_into(
-    result: Placed, a: Matrix, b: Matrix, target: Target, *, conjugate: bool
+    result: Placed, a: Matrix, b: Matrix, target: GpuTarget, *, conjugate: bool
 ) -> list[Call]:
     (rows, inner), columns, product = a.shape, b.shape[1], result.new_spectrum()
     frequencies = math.prod(product.shape[1:])

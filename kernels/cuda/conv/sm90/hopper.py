@@ -10,7 +10,7 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     L2_BYTES,
     LATENCY,
     SHARED_BYTES,
-    Product,
+    GemmShape,
     Tile,
     block_room,
     splits,
@@ -18,7 +18,7 @@ from cudacnn.kernels.cuda.gemm.tiles import (
 from cudacnn.kernels.cuda.launch import (
     Argument,
     Define,
-    Target,
+    GpuTarget,
     TiledMap,
     WindowMap,
     ceil_div,
@@ -56,7 +56,7 @@ class HopperTile(Tile):
     def stage_bytes(self) -> int:
         return (self.m + (0 if self.kept_bytes else self.n)) * ROW_BYTES
 
-    def shared_bytes(self, product: Product, target: Target) -> int:
+    def shared_bytes(self, product: GemmShape, target: GpuTarget) -> int:
         ring = self.stages * self.stage_bytes
         return ring + self.kept_bytes + self.slab_bytes(product) + BARRIER_BYTES
 
@@ -67,7 +67,7 @@ class HopperTile(Tile):
     def gradient_map(self, geometry: Geometry, dy: Tensor) -> Argument:
         return TiledMap(dy, (1, geometry.pixels, geometry.out_channels), (1, BLOCK, BLOCK))
 
-    def defines(self, target: Target) -> dict[str, Define]:
+    def defines(self, target: GpuTarget) -> dict[str, Define]:
         return super().defines(target) | {
             "GROUPS": self.warps // 4,
             "ROW_BLOCKS": self.m // (16 * self.warps),
@@ -79,7 +79,7 @@ class HopperTile(Tile):
         read = self.m // BLOCK * (BLOCK + self.n) * 2 * depth
         return max(self.m * self.n * depth / PRODUCTS_A_CYCLE, (read + copied) / SHARED_BYTES)
 
-    def cycles(self, product: Product, target: Target) -> float:
+    def cycles(self, product: GemmShape, target: GpuTarget) -> float:
         multiplying = self.multiplying_cycles(self.k, self.stage_bytes)
         copying = self.stage_bytes / L2_BYTES
         a_slice = max(multiplying, copying) + min(multiplying, copying) / 8 + BARRIER_CYCLES
@@ -93,7 +93,7 @@ class HopperTile(Tile):
         return 4 * LATENCY + working + self.split.cycles(self.m * self.n)
 
 
-def conv_tiles(product: Product, target: Target) -> Iterator[HopperTile]:
+def conv_tiles(product: GemmShape, target: GpuTarget) -> Iterator[HopperTile]:
     """A product's depth counts whole blocks of channels."""
     tiles = (
         replace(tile, kept_bytes=kept)
@@ -103,7 +103,7 @@ def conv_tiles(product: Product, target: Target) -> Iterator[HopperTile]:
     return fitted(tiles, product, target)
 
 
-def wgrad_tiles(product: Product, target: Target) -> Iterator[HopperTile]:
+def wgrad_tiles(product: GemmShape, target: GpuTarget) -> Iterator[HopperTile]:
     """A product's rows count whole blocks of channels."""
     slices = ceil_div(product.depth, BLOCK)
     for tile in fitted(_shapes(WGRAD_SHAPES), product, target):
@@ -117,7 +117,9 @@ def _shapes(shapes: Iterable[tuple[int, int, int]]) -> Iterator[HopperTile]:
             yield HopperTile(m, n, 4 * groups, 1, BLOCK, 0, resident)
 
 
-def fitted(tiles: Iterable[HopperTile], product: Product, target: Target) -> Iterator[HopperTile]:
+def fitted(
+    tiles: Iterable[HopperTile], product: GemmShape, target: GpuTarget
+) -> Iterator[HopperTile]:
     """Gives tiles of no stages as many as fit, and drops those with too few to hide a load."""
     for tile in tiles:
         room = block_room(target, tile.resident) - tile.shared_bytes(product, target)
@@ -125,7 +127,7 @@ def fitted(tiles: Iterable[HopperTile], product: Product, target: Target) -> Ite
             yield replace(tile, stages=stages)
 
 
-def suits(geometry: Geometry, target: Target) -> bool:
+def suits(geometry: Geometry, target: GpuTarget) -> bool:
     """Whether an im2col map can describe these windows."""
     depth, *plane = geometry.axes
     flat = depth.inputs == depth.outputs == depth.size == depth.stride == 1 and not depth.padding

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.sm90.hopper import BLOCK, ROW_BYTES, HopperTile, corners, fitted
-from cudacnn.kernels.cuda.gemm.tiles import L2_BYTES, LATENCY, SHARED_BYTES, Product, splits
-from cudacnn.kernels.cuda.launch import Argument, Define, Target, TiledMap, ceil_div
+from cudacnn.kernels.cuda.gemm.tiles import L2_BYTES, LATENCY, SHARED_BYTES, GemmShape, splits
+from cudacnn.kernels.cuda.launch import Argument, Define, GpuTarget, TiledMap, ceil_div
 from cudacnn.kernels.tensor import Tensor
 
 TAPS = 9
@@ -38,7 +38,7 @@ class StripTile(HopperTile):
     def stage_bytes(self) -> int:
         return self.strip_bytes(self.m)
 
-    def count(self, product: Product) -> int:
+    def count(self, product: GemmShape) -> int:
         return self.jobs * ceil_div(product.columns, self.n)
 
     def source_map(self, geometry: Geometry, source: Tensor, pixels: int) -> Argument:
@@ -48,7 +48,7 @@ class StripTile(HopperTile):
     def _box(self, tensor: Tensor, shape: tuple[int, ...], rows: int) -> TiledMap:
         return TiledMap(tensor, shape, (1, rows, _pitch(self.geometry), BLOCK))
 
-    def defines(self, target: Target) -> dict[str, Define]:
+    def defines(self, target: GpuTarget) -> dict[str, Define]:
         return super().defines(target) | {
             "ROW_BLOCKS": self.m // BLOCK,
             "STRIP_ROWS": self.rows,
@@ -56,7 +56,7 @@ class StripTile(HopperTile):
             "STRIP_BYTES": self.stage_bytes,
         }
 
-    def cycles(self, product: Product, target: Target) -> float:
+    def cycles(self, product: GemmShape, target: GpuTarget) -> float:
         depth = TAPS * ceil_div(self.geometry.source_channels, 16) * 16
         slabs = 2 * self.m * self.n * product.slab_width
         multiplying = self.multiplying_cycles(depth, self.stage_bytes) + slabs / SHARED_BYTES
@@ -74,7 +74,7 @@ class GradientStripTile(StripTile):
     def stage_bytes(self) -> int:
         return self.strip_bytes(self.k) + self.k * ROW_BYTES
 
-    def count(self, product: Product) -> int:
+    def count(self, product: GemmShape) -> int:
         return HopperTile.count(self, product)
 
     def gradient_map(self, geometry: Geometry, dy: Tensor) -> Argument:
@@ -82,14 +82,14 @@ class GradientStripTile(StripTile):
             dy, (geometry.batch, *geometry.counts[1:], geometry.out_channels), self.rows
         )
 
-    def defines(self, target: Target) -> dict[str, Define]:
+    def defines(self, target: GpuTarget) -> dict[str, Define]:
         return super().defines(target) | {"ROW_BLOCKS": 3, "STRIP_BYTES": self.strip_bytes(self.k)}
 
-    def cycles(self, product: Product, target: Target) -> float:
+    def cycles(self, product: GemmShape, target: GpuTarget) -> float:
         return HopperTile.cycles(self, replace(product, depth=self.jobs * self.k), target)
 
 
-def conv_tiles(geometry: Geometry, product: Product, target: Target) -> Iterator[HopperTile]:
+def conv_tiles(geometry: Geometry, product: GemmShape, target: GpuTarget) -> Iterator[HopperTile]:
     if not _suits(geometry) or geometry.source_channels > BLOCK:
         return
     _, height, width = geometry.counts
@@ -101,7 +101,7 @@ def conv_tiles(geometry: Geometry, product: Product, target: Target) -> Iterator
             yield tile
 
 
-def wgrad_tiles(geometry: Geometry, product: Product, target: Target) -> Iterator[HopperTile]:
+def wgrad_tiles(geometry: Geometry, product: GemmShape, target: GpuTarget) -> Iterator[HopperTile]:
     # Wider layers reuse their operands enough without strips, and waste nothing on padding.
     if not _suits(geometry) or min(geometry.in_channels, geometry.out_channels) > 2 * BLOCK:
         return

@@ -13,8 +13,8 @@ from cudacnn.kernels.cuda.conv.sm90 import hopper
 from cudacnn.kernels.cuda.conv.sm90.hopper import HopperTile
 from cudacnn.kernels.cuda.conv.sm90.strip import StripTile
 from cudacnn.kernels.cuda.gemm import tiles
-from cudacnn.kernels.cuda.gemm.tiles import Split, Tile
-from cudacnn.kernels.cuda.launch import Target, calls
+from cudacnn.kernels.cuda.gemm.tiles import SplitK, Tile
+from cudacnn.kernels.cuda.launch import GpuTarget, calls
 from cudacnn.kernels.cuda.runtime import compiler
 from tests.emulator import KernelError, cuda_backend
 from tests.kernels.convolutions import (
@@ -35,7 +35,7 @@ from tests.kernels.harness import (
     compare,
 )
 
-HOPPER = Target(90, 3, 227 * 1024, "wgmma")
+HOPPER = GpuTarget(90, 3, 227 * 1024, "wgmma")
 IMAGES = {
     "odd channels": Layer(3, (7, 5), 13, 21, 3, padding=1),
     "strided": Layer(2, (9, 8), 8, 24, 3, stride=2, padding=1),
@@ -91,7 +91,7 @@ def by_strips(index):
 
 
 def hopper_tile(m, n, groups, parts=1, keeps_weights=False):
-    return HopperTile(m, n, 4 * groups, 1, 64, 3, 1, Split(parts), int(keeps_weights))
+    return HopperTile(m, n, 4 * groups, 1, 64, 3, 1, SplitK(parts), int(keeps_weights))
 
 
 def slow(*values):
@@ -182,8 +182,12 @@ def label(value):
 @pytest.mark.parametrize("tier, tile", list(every_tile()), ids=label)
 def test_tile_is_right_and_free_of_bank_conflicts(tier, tile):
     layer = Layer(3, (10, 9), 72, 136, (1, 2), padding=(0, 1))
-    gate = ops.Gate(ops.Function("relu"), None, layer.x.like("gate"))
-    program = [layer.forward(), layer.input_gradient(gate=gate), layer.weight_gradient(bias=True)]
+    activation = ops.ActivationBackward(ops.Function("relu"), None, layer.x.like("gate"))
+    program = [
+        layer.forward(),
+        layer.input_gradient(activation=activation),
+        layer.weight_gradient(bias=True),
+    ]
     with cut_into(tile):
         conflicts = bank_conflicts(program, random_inputs(program), tier)
         assert conflicts and not any(conflicts.values())
@@ -205,7 +209,7 @@ def test_real_layers_with_blocks_side_by_side(layer, tier):
 @pytest.mark.parametrize("tier, tile", [
     ("plain", Tile(64, 32, 2, 2, 16, 3)),
     ("mma", Tile(128, 64, 2, 2, 32, 4)),
-    ("mma", Tile(128, 128, 2, 2, 64, 3, split=Split(2))),
+    ("mma", Tile(128, 128, 2, 2, 64, 3, split=SplitK(2))),
     ("wgmma", hopper_tile(128, 256, 2)),
     ("wgmma", hopper_tile(128, 64, 1, keeps_weights=True)),
 ], ids=label)  # fmt: skip
@@ -225,13 +229,13 @@ def test_moments_after_a_direct_kernel():
 @pytest.mark.parametrize("parts", [3, 10, slow(65)])
 def test_split_sums(parts):
     """Ten parts leave a short node in the tree, and 65 a lone member; some have no slices."""
-    with cut_into(Tile(32, 32, 2, 2, 32, 3, split=Split(parts))):
+    with cut_into(Tile(32, 32, 2, 2, 32, 3, split=SplitK(parts))):
         check(Layer(2, (9, 8), 24, 40, 3, stride=2, padding=1).fused(), "mma")
 
 
 @pytest.mark.parametrize("parts", [3, 10, 37])
 def test_deferred_sums(parts):
-    with cut_into(Tile(32, 32, 2, 2, 32, 3, split=Split(parts, deferred=True))):
+    with cut_into(Tile(32, 32, 2, 2, 32, 3, split=SplitK(parts, deferred=True))):
         check([Layer(9, 8, 8, 20, 3, padding=1).weight_gradient(bias=True, accumulate=True)], "mma")
 
 
@@ -258,7 +262,7 @@ def test_coordinates_wider_than_a_word():
     inputs = {t: as_stored(t, array, "mma") for t, array in random_inputs([op]).items()}
     backend = cuda_backend("mma")
     for tensor in (*inputs, op.y):
-        tensor.kept = True
+        tensor.persistent = True
     (run,) = backend.load([[op]])
     for tensor, array in inputs.items():
         backend.write(tensor, array)
@@ -267,7 +271,7 @@ def test_coordinates_wider_than_a_word():
     assert backend.read(op.y)() == pytest.approx(expected, abs=1e-5)
 
 
-MMA, SPLIT = Tile(64, 64, 2, 2, 32, 3), Tile(64, 64, 2, 2, 32, 3, split=Split(3))
+MMA, SPLIT = Tile(64, 64, 2, 2, 32, 3), Tile(64, 64, 2, 2, 32, 3, split=SplitK(3))
 WGMMA = hopper_tile(128, 64, 2)
 
 

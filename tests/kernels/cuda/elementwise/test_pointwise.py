@@ -8,7 +8,7 @@ import pytest
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.launch import calls
-from cudacnn.kernels.ops import IDENTITY, Function, Gate, Pooling, Window
+from cudacnn.kernels.ops import IDENTITY, ActivationBackward, Function, Pooling, Window
 from cudacnn.kernels.tensor import Real
 from tests.emulator import CARD, cuda_backend
 from tests.kernels.harness import BF16_ROUNDING, FP32_SUMS, TARGETS, bank_conflicts, compare
@@ -40,15 +40,17 @@ def channel_inputs(op):
 def layer(shape, pooled=None, pooling=None, function=IDENTITY, dropout=0.0, dtype=Real.WORKING):
     """A forward pass, and the gradient that gives its dx."""
     x, y = maps("x", shape, dtype), maps("y", pooled or shape, dtype)
-    winners = None
+    argmax = None
     if pooling and pooling.mode in ("max", "min"):
-        winners = y.like("winners", np.dtype(np.int32 if pooling.window.taps > 256 else np.uint8))
+        argmax = y.like("argmax", np.dtype(np.int32 if pooling.window.taps > 256 else np.uint8))
     drop = ops.Dropout(dropout, 5, targets_of(shape[0])) if dropout else None
-    forward = ops.Pointwise(x, y, pooling=pooling, winners=winners, function=function, dropout=drop)
-    gate = Gate(function, drop, y if function.monotonic and function != IDENTITY else None)
-    needed = None if function.monotonic else x
+    forward = ops.Pointwise(x, y, pooling=pooling, argmax=argmax, function=function, dropout=drop)
+    activation = ActivationBackward(
+        function, drop, y if function.backward_from_output and function != IDENTITY else None
+    )
+    needed = None if function.backward_from_output else x
     return forward, ops.PointwiseGradient(
-        y.like("dy"), gate, pooling, winners, needed, dx=x.like("dx")
+        y.like("dy"), activation, pooling, argmax, needed, dx=x.like("dx")
     )
 
 
@@ -102,7 +104,7 @@ POOLS = {
     ),
     "dilated": ("max", Window((1, 2, 3), dilation=(1, 3, 2)), (2, 9, 9, 5), (2, 6, 5, 5)),
     "global": ("sum", Window((1, 7, 5)), (2, 7, 5, 24), (2, 24)),
-    "wide winners": ("max", Window((1, 17, 16), padding=(0, 1, 0)), (1, 17, 16, 3), (1, 2, 1, 3)),
+    "wide argmax": ("max", Window((1, 17, 16), padding=(0, 1, 0)), (1, 17, 16, 3), (1, 2, 1, 3)),
 }
 
 

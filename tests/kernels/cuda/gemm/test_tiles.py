@@ -5,13 +5,13 @@ import math
 import pytest
 
 from cudacnn.kernels.cuda.gemm.tiles import RESERVED_BYTES, split_tree
-from cudacnn.kernels.cuda.launch import Target
+from cudacnn.kernels.cuda.launch import GpuTarget
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from tests.kernels.convolutions import MNIST, NIN, RESNET, SPEEDRUN, Layer, as_trained
 from tests.kernels.harness import TARGETS, compile_everywhere
 
-MMA, WGMMA = (Target(90, 132, 227 * 1024, tier) for tier in ("mma", "wgmma"))
+MMA, WGMMA = (GpuTarget(90, 132, 227 * 1024, tier) for tier in ("mma", "wgmma"))
 BY_TMA = "hopper", "strip"
 YARDSTICKS = MNIST + NIN + SPEEDRUN + RESNET
 
@@ -23,7 +23,7 @@ def products(layers, target):
 
 
 def name(value):
-    if isinstance(value, Target):
+    if isinstance(value, GpuTarget):
         return f"sm_{value.capability}-{value.tier}"
     return f"{value.size}-{value.inputs}-{value.outputs}-{value.kernel}"
 

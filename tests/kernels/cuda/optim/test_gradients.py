@@ -23,7 +23,7 @@ def test_accumulate(check, keep):
 @pytest.mark.parametrize(("norm", "exactly"), [(2, False), (500, False), (500, True)])
 def test_limit_norm(check, norm, exactly):
     gradients = Arena([*vectors("long", 30_001), *vectors("short", 3)])
-    check([ops.LimitNorm(gradients, norm, exactly)], normal(*gradients.parts))
+    check([ops.ClipGradNorm(gradients, norm, exactly)], normal(*gradients.parts))
 
 
 @quickly_bf16

@@ -12,8 +12,8 @@ from tests.kernels.samples import arena, both_widths, normal, positive, record, 
 RATES = {
     "rate": [0.1, 0.3],
     "momentum": [0.9, 0.5],
-    "first_correction": [1.5, 2],
-    "second_correction": [30, 40],
+    "bias_correction1": [1.5, 2],
+    "bias_correction2": [30, 40],
 }
 
 

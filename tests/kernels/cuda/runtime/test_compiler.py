@@ -60,7 +60,7 @@ def test_a_gpu_that_nvrtc_does_not_know_gets_its_cure(compilations):
 
 def kernel(tmp_path, code, defines, shared_bytes=0):
     (tmp_path / "k.cu").write_text(f'extern "C" __global__ void k(float* out) {{ {code} }}')
-    out = vector("out", 8, kept=True)
+    out = vector("out", 8, persistent=True)
     launch = Launch(str(tmp_path / "k.cu"), "k", defines, (1,), (1,), (out,), shared_bytes)
     return [Given((), (out,), [launch])], out
 

@@ -37,7 +37,7 @@ def test_rows_come_back_as_written_and_padding_is_zero(backend, dtype, padded, m
     monkeypatch.setattr(memory, "PIECE_BYTES", 100)
     monkeypatch.setattr(memory, "PINNED_BYTES", 200)
     tensor, values = (
-        Tensor("t", (7, 2, 5), dtype, padded, kept=True),
+        Tensor("t", (7, 2, 5), dtype, padded, persistent=True),
         np.arange(70).reshape(7, 2, 5),
     )
     values[:2] = 0
@@ -48,18 +48,18 @@ def test_rows_come_back_as_written_and_padding_is_zero(backend, dtype, padded, m
 
 
 def test_records_cross_unchanged(backend):
-    tensor, records = Tensor("targets", (3,), TARGET, (), kept=True), np.ones(3, TARGET)
+    tensor, records = Tensor("targets", (3,), TARGET, (), persistent=True), np.ones(3, TARGET)
     backend.write(tensor, records)
     assert (backend.read(tensor)() == records).all()
 
 
 def test_a_write_that_does_not_fit_is_refused(backend):
     with pytest.raises(ValueError, match="does not fit"):
-        backend.write(vector("x", 5, kept=True), np.ones(3), first_row=3)
+        backend.write(vector("x", 5, persistent=True), np.ones(3), first_row=3)
 
 
 def test_the_host_runs_ahead_and_reads_on_another_thread(backend):
-    x, total, reused = vector("x", kept=True), vector("total", kept=True), np.empty(64)
+    x, total, reused = vector("x", persistent=True), vector("total", persistent=True), np.empty(64)
     (step,) = backend.load([[add(total, x, total)]])
     reads = []
     for value in range(1, 5):
@@ -72,7 +72,7 @@ def test_the_host_runs_ahead_and_reads_on_another_thread(backend):
 
 
 def test_a_write_ahead_follows_initialisation_and_precedes_later_work(backend):
-    x = vector("x", kept=True, initial=np.ones(64))
+    x = vector("x", persistent=True, initial=np.ones(64))
     backend.write_ahead(x, np.full(32, 5.0), 32)
     assert backend.read(x)().tolist() == [1] * 32 + [5] * 32
 
@@ -85,7 +85,7 @@ def test_kept_tensors_are_the_same_memory_in_every_load(backend):
 
 
 def test_a_profile_runs_the_program_once(backend):
-    x, y = vector("x", kept=True, initial=np.ones(64)), vector("y")
+    x, y = vector("x", persistent=True, initial=np.ones(64)), vector("y")
     timings = backend.profile([add(x, x, y), add(x, y, x)])
     assert [(t.kernel, t.tensor, t.flops, t.bytes_moved) for t in timings] == [
         ("add", "y", 7, 512),
@@ -98,7 +98,7 @@ def test_a_profile_runs_the_program_once(backend):
 def test_transforms_are_unscaled(backend):
     require_cufft()
     values = np.random.default_rng(0).standard_normal((2, 1, 4, 6))
-    planes = Tensor("planes", values.shape, Real.FULL, (), kept=True, initial=values)
+    planes = Tensor("planes", values.shape, Real.FULL, (), persistent=True, initial=values)
     spectrum = Tensor("spectrum", (2, 1, 4, 4), np.dtype(np.complex64), ())
     there_and_back = [Fft(planes, spectrum, inverse) for inverse in (False, True)]
     backend.load([[Given((), (planes,), there_and_back)]])[0]()
@@ -107,11 +107,11 @@ def test_transforms_are_unscaled(backend):
 
 def test_running_out_of_memory_names_the_tensor(backend):
     with pytest.raises(TooLarge, match=r"too little for images \(1024.0 GiB\)"):
-        backend.read(Tensor("images", (2**40,), np.dtype(np.uint8), kept=True))
+        backend.read(Tensor("images", (2**40,), np.dtype(np.uint8), persistent=True))
 
 
 def test_memory_is_given_back_when_its_tensor_goes():
-    backend, tensor = cuda_backend("mma"), vector("x", 2**16, kept=True)
+    backend, tensor = cuda_backend("mma"), vector("x", 2**16, persistent=True)
     before = backend.free_bytes()
     backend.read(tensor)()
     assert backend.free_bytes() <= before - 2**18

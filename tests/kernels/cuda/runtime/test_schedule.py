@@ -20,7 +20,7 @@ from tests.kernels.toys import Given, add, vector
 
 def random_program(seed):
     random = np.random.default_rng(seed)
-    kept = [vector(f"k{i}", kept=True, initial=random.uniform(-1, 1, 64)) for i in range(6)]
+    kept = [vector(f"k{i}", persistent=True, initial=random.uniform(-1, 1, 64)) for i in range(6)]
     live, program = kept.copy(), []
     for step in range(60):
         a, b = (random.choice(live[-8:] + kept[:2]) for _ in "ab")
@@ -66,11 +66,11 @@ def test_the_emulator_sees_a_missing_wait_or_wrongly_shared_memory(fault, monkey
 
 def backward_pass(layers):
     """Each layer's gradient feeds its weight gradient, and the next layer's."""
-    weights, program = vector("weights", kept=True), []
+    weights, program = vector("weights", persistent=True), []
     dy = weights
     for layer in range(layers):
         dx = vector(f"dx{layer}")
-        program += [add(dy, dy, vector(f"dw{layer}", kept=True)), add(dy, weights, dx)]
+        program += [add(dy, dy, vector(f"dw{layer}", persistent=True)), add(dy, weights, dx)]
         dy = dx
     return program
 
@@ -93,7 +93,7 @@ def test_weight_gradients_run_beside_the_next_layer_in_bounded_memory():
 
 
 def test_a_chain_stays_on_one_stream_in_two_buffers():
-    chain = [vector("x", kept=True), *(vector(f"t{i}") for i in range(2000))]
+    chain = [vector("x", persistent=True), *(vector(f"t{i}") for i in range(2000))]
     plan = schedule([add(x, x, y) for x, y in itertools.pairwise(chain)], H100)
     assert (set(plan.streams), any(plan.waits), plan.scratch_bytes) == ({0}, False, 2 * 256)
 
@@ -106,7 +106,7 @@ class TwoAlikeRanks:
 
 
 def test_collectives_keep_their_order_and_hold_up_no_other_work():
-    x = vector("x", kept=True, initial=np.ones(64))
+    x = vector("x", persistent=True, initial=np.ones(64))
     a, b, c = Arena(vector(name) for name in "abc").parts
     sums = [Given((), (c,), [Collective(c, 64)]), Given((), (a, b), [Collective(a, 128 + 64)])]
     program = [add(x, x, c), sums[0], add(x, x, a), add(a, x, b), sums[1]]
@@ -120,7 +120,7 @@ def test_collectives_keep_their_order_and_hold_up_no_other_work():
 
 
 def test_a_survey_counts_each_program_and_the_pool_that_they_share():
-    x, small, large = vector("x", kept=True), vector("small"), vector("large", 128)
+    x, small, large = vector("x", persistent=True), vector("small"), vector("large", 128)
     programs = [[add(x, x, small), add(small, x, x)], [add(x, x, large)]]
     result = survey(programs, H100)
     assert result.programs == [Cost(2, 1024, 14), Cost(1, 768, 7)]
@@ -128,16 +128,19 @@ def test_a_survey_counts_each_program_and_the_pool_that_they_share():
 
 
 def test_a_tensor_past_32_bit_indices_is_refused():
-    x = vector("x", kept=True)
+    x = vector("x", persistent=True)
     with pytest.raises(TooLarge, match="huge has 2,147,483,648 elements"):
         survey([[add(x, x, vector("huge", 2**31))]], H100)
 
 
 def test_stored_images_may_pass_32_bit_indices_and_only_a_batch_of_them_moves():
     def step(count):
-        images = Tensor("images", (count, 1, 32, 32, 3), np.dtype(np.uint8), (), kept=True)
-        views = Tensor("views", (4, 1), VIEW, (), kept=True)
-        targets, y = Tensor("targets", (4,), TARGET, (), kept=True), Tensor("y", (4, 1, 32, 32, 3))
+        images = Tensor("images", (count, 1, 32, 32, 3), np.dtype(np.uint8), (), persistent=True)
+        views = Tensor("views", (4, 1), VIEW, (), persistent=True)
+        targets, y = (
+            Tensor("targets", (4,), TARGET, (), persistent=True),
+            Tensor("y", (4, 1, 32, 32, 3)),
+        )
         return survey([[Augment(images, views, targets, y, 255.0, (0.0,) * 3, (1.0,) * 3)]], H100)
 
     assert step(2**22).kept_bytes > 2**33
