@@ -11,7 +11,6 @@ from cudacnn.kernels.cuda.launch import (
     Argument,
     Call,
     Define,
-    Defines,
     GpuTarget,
     Launch,
     calls,
@@ -47,7 +46,11 @@ def _weight_gradient(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
 
 
 def _dense(
-    op: ConvWeightGradient, geometry: Geometry, rows: int, defines: Defines, target: GpuTarget
+    op: ConvWeightGradient,
+    geometry: Geometry,
+    rows: int,
+    defines: dict[str, Define],
+    target: GpuTarget,
 ) -> list[Call]:
     product = GemmShape(rows, geometry.out_channels, geometry.pixels)
     options = [(product, tile) for tile in tiles.gemm_tiles(product, target)]
@@ -85,7 +88,7 @@ def _dense(
     return [launch, _sum(op, parts, defines)] if tile.split.deferred else [launch]
 
 
-def _sum(op: ConvWeightGradient, parts: Tensor, defines: Defines) -> Launch:
+def _sum(op: ConvWeightGradient, parts: Tensor, defines: dict[str, Define]) -> Launch:
     count = parts.shape[0]
     vectors = 32 if count <= 8 else 16 if count <= 32 else 4  # a lane has a few parts at least
     warps = ceil_div(parts.size // count, 4 * vectors)
@@ -104,7 +107,7 @@ def _direct(
     geometry: Geometry,
     positions: int,
     rows: int,
-    defines: Defines,
+    defines: dict[str, Define],
     target: GpuTarget,
 ) -> Launch:
     packs = positions * rows * geometry.out_channels // CHANNEL_MULTIPLE
