@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from cudacnn.kernels.backend import TooLarge
-from cudacnn.kernels.cuda import backend as cuda
 from cudacnn.kernels.cuda.launch import Collective
+from cudacnn.kernels.cuda.runtime import backend as cuda
 from cudacnn.kernels.cuda.runtime.schedule import COLLECTIVE_STREAM, OVERLAP, schedule
 from cudacnn.kernels.cuda.runtime.survey import H100, Cost, survey
 from cudacnn.kernels.ops import Augment
