@@ -32,7 +32,7 @@ def seconds(arguments: argparse.Namespace, kernel: int, method: str) -> float:
         open_device(arguments.device, config.train),
         noise(arguments.batch, arguments.side, 3, 10),
     )
-    engine = Engine(config, dataset, backend.precision == "bf16", streams=False)
+    engine = Engine(config, dataset, backend.precision, streams=False)
     engine.load(backend, starting_arrays(config, dataset, engine.network))
     step_seconds(engine, 1)
     repeats = (kernel_timings(engine) for _ in range(5))

@@ -37,7 +37,7 @@ def ours(yardstick: Yardstick, device: str, repeats: int) -> dict[str, tuple[flo
         config = yardstick.config(tier)
         backend = open_device(device, config.train)
         if backend.description not in results:
-            engine = Engine(config, dataset, backend.precision == "bf16", streams=False)
+            engine = Engine(config, dataset, backend.precision, streams=False)
             size = backend.footprint(engine.programs) - dataset.train.images.nbytes
             engine.load(backend, starting_arrays(config, dataset, engine.network))
             results[backend.description] = step_seconds(engine, repeats), size

@@ -9,7 +9,9 @@ import numpy as np
 from cudacnn.kernels.ops import Program
 from cudacnn.kernels.tensor import Tensor
 
-Precision = Literal["bf16", "fp32", "fp64"]
+# The dtype of activations, and of weights as they are multiplied: what `Real.WORKING` stands for.
+Precision = Literal["bf16", "fp16", "fp32", "fp64"]
+HALF_PRECISIONS: tuple[Precision, ...] = ("bf16", "fp16")
 
 
 class DeviceError(Exception):

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from cudacnn.kernels.backend import HALF_PRECISIONS, Precision
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 from cudacnn.layers.options import Tuning
 
@@ -47,10 +48,10 @@ def to_stored(saved: np.ndarray, factors: Shape) -> np.ndarray:
 
 
 class Weights:
-    """One tensor for each parameter, by name, and where products are in bf16 a narrow twin."""
+    """Each parameter's master tensor, by name, and in half precision its working copy too."""
 
-    def __init__(self, narrow: bool = False, prefix: str = "") -> None:
-        self.narrow, self.prefix = narrow, prefix
+    def __init__(self, precision: Precision = "fp32", prefix: str = "") -> None:
+        self.precision, self.prefix = precision, prefix
         self.full: dict[str, Tensor] = {}
         self.working: dict[str, Tensor] = {}
 
@@ -59,7 +60,8 @@ class Weights:
             full = self.full[name] = Tensor(
                 self.prefix + name, shape, Real.FULL, padded, persistent=True
             )
-            self.working[name] = _twin(full, ":working", Real.WORKING) if self.narrow else full
+            is_half = self.precision in HALF_PRECISIONS
+            self.working[name] = _twin(full, ":working", Real.WORKING) if is_half else full
 
     def fill(self, parameters: Mapping[str, Parameter], saved: Mapping[str, np.ndarray]) -> None:
         """Makes the master copies start as a checkpoint's, for a plan that has no `State`."""

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     backend = open_device(arguments.device, config.train)
     dataset = load_dataset(config.data)
-    engine = Engine(config, dataset, backend.precision == "bf16", streams=True)
+    engine = Engine(config, dataset, backend.precision, streams=True)
     network = engine.network
     result = {
         "device": backend.description,
@@ -65,7 +65,7 @@ def gpu_step(config: Config, dataset: Dataset) -> dict[str, int] | None:
     tier: Tier = "wgmma" if train.hopper else "mma"
     if train.precision == "fp32":
         tier = "plain"
-    engine = Engine(config, dataset, narrow=tier != "plain", streams=True)
+    engine = Engine(config, dataset, train.precision, streams=True)
     phase = engine.last_phase
     try:
         counted = survey([phase.step, phase.update], replace(H100, tier=tier))

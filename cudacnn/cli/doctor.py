@@ -59,7 +59,7 @@ def _findings(config: Config, dataset: Dataset, device: Backend) -> list[Finding
     """Whole steps first, as captured graphs; then, from where they ended, each operation alone."""
     reference, losses = CpuBackend("fp64"), []
     for backend in device, reference:
-        engine = Engine(config, dataset, narrow=device.precision == "bf16", streams=False)
+        engine = Engine(config, dataset, device.precision, streams=False)
         engine.load(backend, starting_arrays(config, dataset, engine.network))
         losses.append(engine.queue(0, range(STEPS)).results()[:, 0])
     drift = float(abs(losses[0] / losses[1] - 1).max())

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     dataset = load_dataset(config.data)
     if _is_among(output, dataset):
         raise InputError(f"{output} is one of the data's images: choose another --output")
-    engine = Engine(config, dataset, narrow=False, streams=True)
+    engine = Engine(config, dataset, "fp32", streams=True)
     transform, numbers = engine.transform, dataset.preprocessing
     samples = dataset.train.spread(ROWS)
 

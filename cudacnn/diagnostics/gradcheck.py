@@ -34,7 +34,7 @@ class Probe:
         self.backend, count, channels = backend, len(images), images.shape[4]
         self.names = [name for name, p in network.parameters.items() if p.kind != "statistic"]
         optimizer_specs = dict.fromkeys(self.names, OptimizerSpec("sgd", 0))
-        self.state = State(network, backend.precision == "bf16", optimizer_specs)
+        self.state = State(network, backend.precision, optimizer_specs)
         as_is = Preprocessing(
             shape=images.shape[1:], dtype="float32", full_scale=1.0, fit="crop",
             mean=(0.0,) * channels, std=(1.0,) * channels,

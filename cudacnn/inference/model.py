@@ -41,7 +41,7 @@ class Model:
         for name, parameter in self.network.parameters.items():
             if name not in checkpoint.arrays or checkpoint.arrays[name].shape != parameter.shape:
                 raise InputError(f"{checkpoint.path} is damaged: `{name}` does not fit its network")
-        self._state = State(self.network, narrow=backend.precision == "bf16")
+        self._state = State(self.network, backend.precision)
         self._state.upload(backend, checkpoint.arrays)
         self._evaluators: dict[tuple[int, tuple[str, ...]], Evaluator] = {}
 

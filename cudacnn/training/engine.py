@@ -10,7 +10,7 @@ import numpy as np
 from cudacnn.config import Config
 from cudacnn.data import Dataset
 from cudacnn.inference.evaluator import Evaluator, even_batch
-from cudacnn.kernels.backend import Backend
+from cudacnn.kernels.backend import Backend, Precision
 from cudacnn.kernels.ops import Program
 from cudacnn.layers.plan import Phase, State, StepOptions, TrainingPlan
 from cudacnn.pipeline.image_store import Resident, Streamed
@@ -40,7 +40,7 @@ class Engine:
         self,
         config: Config,
         dataset: Dataset,
-        narrow: bool,
+        precision: Precision,
         streams: bool,
         world: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
@@ -51,7 +51,7 @@ class Engine:
         self.batches = Batches(config, dataset, self.transform, lr_schedule, world.rank, world.size)
         self.state = State(
             self.network,
-            narrow,
+            precision,
             lr_schedule.optimizer_specs,
             bool(train.average),
             lr_schedule.steps,

@@ -33,7 +33,7 @@ def fitting_engine(
         trial = replace(config, train=config.train.model_copy(update={"accumulate": accumulate}))
         plans: list[tuple[Engine, float]] = []
         for streams in choices:
-            engine = Engine(trial, dataset, backend.precision == "bf16", streams, world)
+            engine = Engine(trial, dataset, backend.precision, streams, world)
             on_host = HOST_COPIES * engine.state.saved_bytes if on_cpu else 0
             try:
                 plans.append((engine, backend.footprint(engine.programs) + on_host))

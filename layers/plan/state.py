@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.backend import Backend
+from cudacnn.kernels.backend import HALF_PRECISIONS, Backend, Precision
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 from cudacnn.layers.network import Network
 from cudacnn.layers.options import Optimizer
@@ -30,17 +30,18 @@ class State:
     def __init__(
         self,
         network: Network,
-        narrow: bool,
+        precision: Precision,
         optimizer_specs: Mapping[str, OptimizerSpec] | None = None,
         averaged: bool = False,
         batches: int = 1,
     ) -> None:
         self.network, self.optimizer_specs = network, optimizer_specs or {}
+        self.precision = precision
         self.casts: list[ops.Op] = []
-        self.trained, self.values, self.working = self._weights(narrow, "")
+        self.trained, self.values, self.working = self._weights("")
         self.tested, self.average = self.trained, None
         if averaged:
-            self.tested, self.average, _ = self._weights(narrow, "average/")
+            self.tested, self.average, _ = self._weights("average/")
         optimizers = {name: spec.optimizer for name, spec in self.optimizer_specs.items()}
         self.second_moment = (
             self.trained.arena_like(":second") if "adamw" in optimizers.values() else None
@@ -51,11 +52,11 @@ class State:
             if optimizers.get(name) == "sdca"
         }
 
-    def _weights(self, narrow: bool, prefix: str) -> tuple[Weights, Arena, Arena | None]:
-        weights = Weights(narrow, prefix)
+    def _weights(self, prefix: str) -> tuple[Weights, Arena, Arena | None]:
+        weights = Weights(self.precision, prefix)
         self.network.lower(1, weights, unfold=True)
         full, working = Arena(weights.full.values()), None
-        if narrow:
+        if self.precision in HALF_PRECISIONS:
             working = Arena(weights.working.values())
             self.casts.append(ops.Cast(full, working))
         return weights, full, working

@@ -145,7 +145,7 @@ def test_buckets_are_summed_while_the_backward_pass_goes_on(plain, monkeypatch):
     monkeypatch.setattr(training, "BUCKET_ELEMENTS", 30)
     config, pair = load_config(plain), ProcessGroup()
     pair.size = 2
-    engine = Engine(config, load_dataset(config.data), False, False, pair)
+    engine = Engine(config, load_dataset(config.data), "fp32", False, pair)
     step, gradients = engine.phases[0].step, engine.state.gradients.parts
     sums = {place: op for place, op in enumerate(step) if isinstance(op, ops.AllReduce)}
     summed = [part.name for op in sums.values() for part in op.parts]

@@ -106,7 +106,7 @@ def test_the_captured_step_agrees_with_numpy(name):
 def test_each_bf16_operation_agrees_with_numpy(name):
     network, values, images, labels = CASES[name].problem()
     device, reference = next(iter(backends("mma"))), CpuBackend("fp64")
-    reference.precision = "bf16"  # so that it plans the same narrow copies of the weights
+    reference.precision = "bf16"  # so that it plans the same bf16 copies of the weights
     probe = Probe(network, reference, images, labels)
     probe.state.upload(reference, values)
     findings = list(compare_operations(probe.program, reference, device))

@@ -25,7 +25,7 @@ def engine_of(name, config=None):
     yardstick = YARDSTICKS[name]
     dataset = noise(yardstick.batch, yardstick.side, yardstick.channels, yardstick.classes)
     return Engine(
-        config or yardstick.config(), replace(dataset, validation=dataset.train), True, False
+        config or yardstick.config(), replace(dataset, validation=dataset.train), "bf16", False
     )
 
 

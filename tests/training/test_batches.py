@@ -50,7 +50,7 @@ def distinct(pictures):
 def epoch_of(tmp_path, epoch=0, **sections):
     config = load_config(write_config(tmp_path, 50, data={"validation": 0}, **sections))
     dataset = load_dataset(config.data)
-    engine = Engine(config, dataset, narrow=False, streams=True)
+    engine = Engine(config, dataset, "fp32", streams=True)
     headers, targets, views, _ = engine.batches.draw(epoch, range(engine.lr_schedule.steps))
     live = np.arange(views.shape[1]) < headers["live"]
     return dataset.train, headers["live"].ravel(), targets[live], views[live], targets[~live]
@@ -85,7 +85,7 @@ def test_balanced_sampling_evens_out_the_classes(tmp_path):
     tests = {"test_images": -images[:1], "test_labels": [False]}
     np.savez(tmp_path / "tiny.npz", train_images=images, train_labels=labels, **tests)
     config = load_config(path)
-    engine = Engine(config, load_dataset(config.data), narrow=False, streams=True)
+    engine = Engine(config, load_dataset(config.data), "fp32", streams=True)
     _, targets, views, _ = engine.batches.draw(0, range(4))
     live = targets["weights"][..., 0] > 0
     assert np.bincount(targets["labels"][live][:, 0]).tolist() == [30, 30]

@@ -31,7 +31,7 @@ class Pair:
             write_config(folder, IMAGES, network=network, train=train, data={"validation": 0})
         )
         self.dataset, self.backend = load_dataset(self.config.data), CpuBackend("fp64")
-        self.engine = Engine(self.config, self.dataset, narrow=False, streams=False)
+        self.engine = Engine(self.config, self.dataset, "fp32", streams=False)
         start = starting_arrays(self.config, self.dataset, self.engine.network)
         self.engine.load(self.backend, start)
         self.p = {

@@ -92,7 +92,7 @@ def test_weights_for_another_network_are_refused(cli, tmp_path):
 def test_a_frozen_trunk_costs_no_backward_pass(cli, tmp_path):
     overrides = f"data.path={tiny.write_config(tmp_path).with_suffix('.npz')}", "data.size=48"
     config = load_config("finetune", overrides)
-    head_first, then = Engine(config, load_dataset(config.data), True, True).phases.values()
+    head_first, then = Engine(config, load_dataset(config.data), "bf16", True).phases.values()
 
     def gradients(phase, kind):
         return {

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudacnn.kernels.cuda.launch import GpuTarget, ceil_div
+from cudacnn.kernels.buffers import plan_buffers
+from cudacnn.kernels.cuda.launch import GpuTarget
 from cudacnn.kernels.cuda.runtime.tasks import Task, lower
 from cudacnn.kernels.ops import Program
 from cudacnn.kernels.tensor import Tensor
@@ -17,7 +18,6 @@ from cudacnn.kernels.tensor import Tensor
 COMPUTE_STREAMS = 4
 COLLECTIVE_STREAM = COMPUTE_STREAMS  # every rank must run its collectives in the same order
 STREAMS = COMPUTE_STREAMS + 1
-ALIGNMENT = 256
 # How many tasks may start while an earlier one, which none of them needs, still holds its memory.
 # A weight gradient then runs beside the next layer's work; more would only grow the pool.
 OVERLAP = 3
@@ -36,30 +36,19 @@ def schedule(program: Program, target: GpuTarget) -> Schedule:
     tasks = lower(program, target)
     needs = _dependencies(tasks)
     streams = _choose_streams(tasks, needs)
-    users: dict[Tensor, list[int]] = defaultdict(list)
-    for index, task in enumerate(tasks):
-        for tensor in task.tensors:
-            if not tensor.persistent:
-                users[tensor].append(index)
+    buffers = plan_buffers((task.tensors for task in tasks), target.bytes, _expected_ends(needs))
 
-    # Tensors are rectangles: tasks [born, dead) by bytes [start, end).
-    finished = _expected_ends(needs)
-    born = np.array([indices[0] for indices in users.values()], int)
-    dead = np.array([max(finished[i] for i in indices) for indices in users.values()], int)
-    sizes = np.array([ceil_div(target.bytes(t), ALIGNMENT) * ALIGNMENT for t in users], np.int64)
-    start = _pack(born, dead, sizes)
-    end = start + sizes
-
-    last_users = np.full((len(users), STREAMS), -1)
-    for row, indices in enumerate(users.values()):
+    # A tensor's first writer waits for the last users, on each stream, of the bytes that it takes.
+    last_users = np.full((len(buffers.users), STREAMS), -1)
+    for row, indices in enumerate(buffers.users.values()):
         for index in indices:
             last_users[row, streams[index]] = index
-    for row, first in enumerate(born):
-        evicted = (dead <= first) & (start < end[row]) & (end > start[row])
-        needs[first].update(i for i in last_users[evicted].max(0, initial=-1).tolist() if i >= 0)
+    for row, first in enumerate(buffers.born):
+        latest = last_users[buffers.previous_occupants(row)].max(0, initial=-1)
+        needs[first].update(i for i in latest.tolist() if i >= 0)
 
-    offsets = dict(zip(users, start.tolist(), strict=True))
-    return Schedule(tasks, streams, _fewest_waits(needs, streams), offsets, int(end.max(initial=0)))
+    waits = _fewest_waits(needs, streams)
+    return Schedule(tasks, streams, waits, buffers.offsets, buffers.pool_bytes)
 
 
 def _dependencies(tasks: Sequence[Task]) -> list[set[int]]:
@@ -108,18 +97,6 @@ def _expected_ends(needs: list[set[int]]) -> list[int]:
         for need in earlier:
             ends[need] = min(ends[need], index)
     return ends
-
-
-def _pack(born: np.ndarray, dead: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Largest first, each at the lowest offset that is free throughout its life."""
-    start = np.full(len(sizes), -1, np.int64)
-    for row in np.argsort(-sizes, kind="stable"):
-        rivals = np.flatnonzero((start >= 0) & (born < dead[row]) & (dead > born[row]))
-        rivals = rivals[np.argsort(start[rivals])]
-        floors = np.maximum.accumulate(np.append(0, start[rivals] + sizes[rivals]))
-        fits = np.append(start[rivals] - floors[:-1] >= sizes[row], True)
-        start[row] = floors[fits.argmax()]
-    return start
 
 
 def _fewest_waits(needs: list[set[int]], streams: list[int]) -> list[list[int]]:
