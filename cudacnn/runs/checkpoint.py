@@ -16,8 +16,9 @@ from cudacnn.data import Preprocessing
 from cudacnn.errors import InputError
 from cudacnn.kernels.cpu.host import free_bytes
 from cudacnn.runs.history import Row
+from cudacnn.runs.migration import upgrade_version1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SEEN, HELD_OUT = "data:train", "data:test"  # tensors of images' digests
 
 
@@ -88,11 +89,13 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def verified(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Checkpoint:
     if metadata.get("format") != "cudacnn":
         raise InputError(f"{path} is not a cudacnn checkpoint; `train.weights` can start from it")
-    if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+    if (version := metadata.get("format_version")) not in ("1", str(FORMAT_VERSION)):
         raise InputError(f"{path} has format version {version}: open it with a newer cudacnn")
     if metadata.pop("sha256", None) != _digest(metadata, arrays):
         raise InputError(f"{path} is damaged or was altered: its checksum does not match")
     try:
+        if version == "1":
+            metadata = upgrade_version1(metadata)
         fields = {key: json.loads(metadata[key]) for key in Record.model_fields}
         fields["preprocessing"] = Preprocessing.model_validate_json(metadata["preprocessing"])
         return Checkpoint(path, Record(**fields), arrays)

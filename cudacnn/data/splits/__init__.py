@@ -1,0 +1,1 @@
+"""Decides which images are trained on and which are scored, so that no score is flattered."""

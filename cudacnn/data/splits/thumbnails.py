@@ -1,0 +1,21 @@
+"""Small grey pictures of whole images, from which copies are recognised."""
+
+import numpy as np
+
+SIDE = 32
+OVERSAMPLING = 8  # this many pixels a side are enough to average into each of the thumbnail's
+
+
+def thumbnail(pixels: np.ndarray) -> np.ndarray:
+    """SIDE x SIDE uint8, from H x W x C pixels of any type, as they are before any resizing.
+
+    It does not depend on `data.size` or `data.fit`, so neither moves an image to another split.
+    """
+    import cv2
+
+    rows, columns = (max(length // (SIDE * OVERSAMPLING), 1) for length in pixels.shape[:2])
+    # The middle band is green in a colour photo: most of its brightness, at a third of the cost.
+    band = pixels[::rows, ::columns, (pixels.shape[2] - 1) // 2].astype(np.float32)
+    method = cv2.INTER_AREA if min(band.shape) >= SIDE else cv2.INTER_LINEAR
+    small = cv2.resize(band, (SIDE, SIDE), interpolation=method)
+    return cv2.normalize(small, small, 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)
