@@ -19,9 +19,7 @@ def _hidden_gpu(request, monkeypatch):
     of_kernels = request.path.relative_to(TESTS).parts[0] in ("emulator", "kernels", "layers")
     if not (of_kernels or request.node.get_closest_marker("uses_gpu")):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setattr(
-            "cudacnn.kernels.cuda.runtime.opening._ask_driver", lambda question: None
-        )
+        monkeypatch.setattr("cudacnn.kernels.cuda.runtime.libcuda._query", lambda question: None)
 
 
 @pytest.fixture

@@ -9,14 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cudacnn.errors import Failure
+from cudacnn.kernels.cache import cache_root
 
 KEEP_SECONDS = 30 * 24 * 3600
-
-
-def cache_root() -> Path:
-    import platformdirs
-
-    return Path(os.environ.get("CUDACNN_CACHE") or platformdirs.user_cache_dir("cudacnn"))
 
 
 @contextmanager

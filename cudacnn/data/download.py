@@ -6,9 +6,10 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from cudacnn.data.cache import cache_root, locked_entry
+from cudacnn.data.cache import locked_entry
 from cudacnn.data.limits import check_claim
 from cudacnn.errors import Failure
+from cudacnn.kernels.cache import cache_root
 
 QUICKSTART = Path(__file__).with_name("quickstart.npz")
 

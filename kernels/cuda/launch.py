@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from cudacnn.kernels.ops import Op
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 
 CHANNEL_MULTIPLE = 8  # 16 bytes of bf16: one vector access, one row of an ldmatrix tile
-ARENA_MULTIPLE = 128  # elements, so that each part is 256-byte aligned at either width
+ARENA_MULTIPLE = 128  # elements, so that each part is 256-byte aligned in 16 or 32 bits
 
 Tier = Literal["plain", "mma", "wgmma"]
 Define = int | float | str
@@ -21,7 +22,7 @@ Defines = Mapping[str, Define]
 
 @dataclass(frozen=True)
 class GpuTarget:
-    """All that the choice of a kernel may depend on. The plain tier works in fp32."""
+    """Everything that kernel selection may depend on. The plain tier works in fp32."""
 
     capability: int  # 90 for Hopper
     multiprocessors: int
@@ -29,11 +30,11 @@ class GpuTarget:
     tier: Tier
 
     def storage(self, tensor: Tensor) -> np.dtype:
-        """bf16 is held as uint16."""
+        """The type of a tensor's elements in device memory."""
         if not isinstance(tensor.dtype, Real):
             return tensor.dtype
-        narrow = tensor.dtype is Real.WORKING and self.tier != "plain"
-        return np.dtype(np.uint16 if narrow else np.float32)
+        is_bf16 = tensor.dtype is Real.WORKING and self.tier != "plain"
+        return np.dtype(bfloat16 if is_bf16 else np.float32)
 
     def type_name(self, tensor: Tensor | None) -> str:
         """The C++ type of a real tensor's elements; for None, that of WORKING ones."""
@@ -74,8 +75,11 @@ Argument = Tensor | Arena | None | np.generic | TiledMap | WindowMap
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """Arguments may include tensors that the operation does not name: scratch, which lives while
-    the operation runs, or kept ones such as tables and counters."""
+    """One kernel launch.
+
+    Its arguments may include tensors that the operation does not name: a workspace, which lives
+    only while the operation runs, or persistent ones such as lookup tables and counters.
+    """
 
     file: str
     kernel: str
@@ -84,7 +88,7 @@ class Launch:
     block: tuple[int, ...]
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0
-    flops: int = 0  # of matrix products, without padding
+    flops: int = 0  # of GEMMs, not counting padding
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +102,7 @@ class Fft:
 
 @dataclass(frozen=True, eq=False)
 class Collective:
-    """NCCL's sum, in place, of `count` floats from the start of `first` on."""
+    """An in-place NCCL all-reduce (sum) of `count` floats, starting at the tensor `first`."""
 
     first: Tensor
     count: int
@@ -109,7 +113,7 @@ Call = Launch | Fft | Collective
 
 @functools.singledispatch
 def calls(op: Op, target: GpuTarget) -> list[Call]:
-    """What runs `op`, in order. Each launcher module registers its operations here."""
+    """The calls that run `op`, in order. Each launcher module registers its operations here."""
     raise NotImplementedError(type(op).__name__)
 
 
@@ -129,7 +133,7 @@ def stored_size(tensor: Tensor) -> int:
 
 
 def arena_offsets(arena: Arena) -> list[int]:
-    """Where each part starts, in elements, and last where the arena ends. Gaps hold zeros."""
+    """Each part's offset in elements, followed by the arena's length. Gaps hold zeros."""
     offsets = [0]
     for part in arena.parts:
         offsets.append(offsets[-1] + ceil_div(stored_size(part), ARENA_MULTIPLE) * ARENA_MULTIPLE)

@@ -8,24 +8,24 @@ python -m tests.emulator ARGS     the same for a whole cudacnn command
 import contextlib
 from unittest import mock
 
-from cudacnn.kernels.cuda.runtime import opening
+from cudacnn.kernels.cuda.runtime import libcuda, opening
 from cudacnn.kernels.cuda.runtime.backend import CudaBackend
-from tests.emulator.driver import CARD, Driver
+from tests.emulator.driver import CARD, EmulatedDriver
 from tests.emulator.streams import KernelError
 
-__all__ = ["CARD", "Driver", "KernelError", "cuda_backend", "emulated"]
+__all__ = ["CARD", "EmulatedDriver", "KernelError", "cuda_backend", "emulated"]
 
 
 def cuda_backend(tier, world=None, reverse=False, card=CARD):
     """`reverse` runs the last block and its last thread first; a race may show in one order."""
-    return CudaBackend(Driver(0, card, reverse), tier, world)
+    return CudaBackend(EmulatedDriver(0, card, reverse), tier, world)
 
 
 @contextlib.contextmanager
 def emulated(card=CARD, gpus=2):
     answers = {"cuDriverGetVersion": 13000, "cuDeviceGetCount": gpus}
     with (
-        mock.patch.object(opening, "_ask_driver", answers.get),
-        mock.patch.object(opening, "_open_driver", lambda index: Driver(index, card)),
+        mock.patch.object(libcuda, "_query", answers.get),
+        mock.patch.object(opening, "_open_driver", lambda index: EmulatedDriver(index, card)),
     ):
         yield

@@ -1,4 +1,4 @@
-"""The methods of kernels/cuda/driver.py, on host memory."""
+"""A `Driver` that runs kernels on the CPU, in host memory."""
 
 import ctypes
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudacnn.kernels.cuda.runtime.compiler import in_parallel
-from cudacnn.kernels.cuda.runtime.device import Card, Span
+from cudacnn.kernels.cuda.runtime.device import Card, Driver, Span
 from tests.emulator import build
 from tests.emulator.streams import Graph, Stream, finish, require
 
@@ -27,7 +27,7 @@ def _bytes(span):
     return np.frombuffer((ctypes.c_char * span.size).from_address(span.address), np.uint8)
 
 
-class Driver:
+class EmulatedDriver(Driver):
     def __init__(self, index, card=CARD, reverse=False):
         self.index, self.card, self.reverse = index, card, reverse
         self.bank_conflicts = None  # set it to a Counter to have them counted, by kernel

@@ -7,7 +7,7 @@ import pytest
 
 from cudacnn.kernels.cuda.launch import Launch, TiledMap, WindowMap
 from cudacnn.kernels.tensor import Tensor
-from tests.emulator import Driver, KernelError, cuda_backend
+from tests.emulator import EmulatedDriver, KernelError, cuda_backend
 from tests.kernels.toys import Given, vector
 
 T = np.arange(64)
@@ -137,13 +137,13 @@ def test_a_window_map_walks_each_axis_by_its_own_corners_and_stride(snippet):
     ((64, 9), (128,), (64, 8), "past its tensor"),
 ])  # fmt: skip
 def test_bad_tensor_map(sizes, strides, box, symptom):
-    driver = Driver(0)
+    driver = EmulatedDriver(0)
     with pytest.raises(KernelError, match=symptom):
         driver.tiled_map(driver.allocate(1024), sizes, strides, box)
 
 
 def test_what_a_capture_forbids():
-    driver = Driver(0)
+    driver = EmulatedDriver(0)
     stream, branch, span, pinned = *(driver.stream() for _ in "ab"), driver.allocate(8), np.ones(8)
     earlier = driver.record(stream)
 
@@ -163,7 +163,7 @@ def test_what_a_capture_forbids():
 
 
 def test_a_pinned_buffer_must_outlive_its_copy():
-    driver = Driver(0)
+    driver = EmulatedDriver(0)
     stream = driver.stream()
     driver.upload(driver.allocate(8), driver.pinned(8), stream)
     with pytest.raises(KernelError, match="released before its copy"):

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 
-from cudacnn.kernels.cuda.runtime import opening
+from cudacnn.kernels.cuda.runtime import libcuda
 from tests import tiny
 from tests.emulator import CARD, emulated
 from tests.faults.running import command, metrics, progress
@@ -58,7 +58,7 @@ def test_a_model_at_chance_is_called_that_and_a_good_one_is_not(cli, config, spl
     assert "at chance" not in cli("train", config, split).stderr
 
 
-@pytest.mark.skipif(opening.has_nvidia_driver(), reason="this machine has one")
+@pytest.mark.skipif(libcuda.has_nvidia_driver(), reason="this machine has one")
 def test_no_driver(config):
     assert re.search(
         "No NVIDIA driver.*--device cpu",
@@ -71,8 +71,8 @@ def test_no_driver(config):
 def test_a_cupy_for_another_cuda(config, device):
     Path("cupy.py").write_text("raise ImportError('libcudart.so.13: cannot open shared object')")
     driver_12 = """
-from cudacnn.kernels.cuda.runtime import opening
-opening._ask_driver = {'cuDriverGetVersion': 12080, 'cuDeviceGetCount': 1}.get"""
+from cudacnn.kernels.cuda.runtime import libcuda
+libcuda._query = {'cuDriverGetVersion': 12080, 'cuDeviceGetCount': 1}.get"""
     failure = command("train", config, "--device", device, prelude=driver_12, status=1).stderr
     assert "libcudart.so.13" in failure and 'pip install ".[cuda12]"' in failure
 

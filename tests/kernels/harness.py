@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda import device_count, open_cuda
 from cudacnn.kernels.cuda.launch import GpuTarget, Launch, stored_shape
 from cudacnn.kernels.cuda.runtime import compiler
-from cudacnn.kernels.cuda.runtime.memory import corner, from_bf16, to_bf16
+from cudacnn.kernels.cuda.runtime.memory import corner
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.kernels.tensor import Real
 from tests.emulator import cuda_backend
@@ -58,7 +59,7 @@ def as_stored(tensor, array, tier):
     array = np.asarray(array)
     if not isinstance(tensor.dtype, Real):
         return array.astype(tensor.dtype)
-    return from_bf16(to_bf16(array)) if _is_bf16(tensor, tier) else array.astype(np.float32)
+    return array.astype(bfloat16 if _is_bf16(tensor, tier) else np.float32).astype(np.float32)
 
 
 def _is_bf16(tensor, tier):
@@ -112,7 +113,7 @@ def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=No
                 rounding = BF16_ROUNDING if _is_bf16(tensor, tier) else 0
                 allowed = noise.get(tensor, FP32_SUMS) if isinstance(noise, dict) else noise
                 require_close(tensor.name, results[tensor], expected[tensor], rounding, allowed)
-                _require_zero_padding(tensor, runs[0][tensor], tier)
+                _require_zero_padding(tensor, runs[0][tensor])
                 if runs[0][tensor].tobytes() != runs[1][tensor].tobytes():
                     raise WrongResult(f"{tensor.name} differs on a second run")
     return results
@@ -154,9 +155,9 @@ def require_close(name, result, expected, rounding, noise):
         )
 
 
-def _require_zero_padding(tensor, stored, tier):
+def _require_zero_padding(tensor, stored):
     if stored.shape != tensor.shape:
-        padding = from_bf16(stored) if _is_bf16(tensor, tier) else stored.copy()
+        padding = stored.copy()
         padding[corner(tensor.shape)] = 0
         if padding.any():
             raise WrongResult(f"{tensor.name} is wrong in its padding, which must hold zeros")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudacnn.kernels.cuda.launch import Define, GpuTarget, ceil_div
+from cudacnn.kernels.cuda.peaks import peaks
 from cudacnn.kernels.tensor import Real, Tensor
 
 LATENCY = 800  # of a load that misses L1
@@ -132,7 +133,7 @@ class Tile:
         sums, line = self.m * self.n, self.k * element_bytes(target)
         copied = (self.m + self.n) * line
         read = (self.m * self.warps_n + self.n * self.warps_m) * line
-        units = sums * self.k / _products_a_cycle(target), (copied + read) / SHARED_BYTES
+        units = sums * self.k / _fmas_per_cycle(target), (copied + read) / SHARED_BYTES
         # The units overlap, but never perfectly.
         a_slice = math.hypot(*units, copied / L2_BYTES) + BARRIER_CYCLES
         slices = ceil_div(ceil_div(product.depth, self.k), self.split.parts)
@@ -198,7 +199,6 @@ def gemm_tiles(product: GemmShape, target: GpuTarget) -> Iterator[Tile]:
                         yield Tile(m, n, warps_m, warps_n, k, stages, resident, split)
 
 
-def _products_a_cycle(target: GpuTarget) -> int:
-    if target.tier == "plain":
-        return 64
-    return {80: 1024, 90: 2048, 100: 2048}.get(target.capability, 256)
+def _fmas_per_cycle(target: GpuTarget) -> int:
+    rates = peaks(target.capability)
+    return (rates.fp32 if target.tier == "plain" else rates.mma_sync) // 2

@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -22,14 +21,11 @@ from cudacnn.kernels.cuda.launch import (
 )
 from cudacnn.kernels.cuda.runtime import survey
 from cudacnn.kernels.cuda.runtime.compiler import Variant
-from cudacnn.kernels.cuda.runtime.device import Enqueue, Span
+from cudacnn.kernels.cuda.runtime.device import Driver, Enqueue, Event, KernelArgument, Module, Span
 from cudacnn.kernels.cuda.runtime.memory import Memory, allocation_bytes
 from cudacnn.kernels.cuda.runtime.schedule import STREAMS, Schedule, schedule
 from cudacnn.kernels.ops import Op, Program
 from cudacnn.kernels.tensor import Arena, Tensor
-
-if TYPE_CHECKING:
-    from cudacnn.kernels.cuda.runtime.driver import Driver
 
 ARITHMETIC = {"plain": "fp32", "mma": "bf16 on mma.sync", "wgmma": "bf16 on wgmma"}
 BF16_BYTES = 2
@@ -48,7 +44,7 @@ class Loaded:
 
 
 class CudaBackend:
-    def __init__(self, driver: "Driver", tier: Tier, world: Communicator | None = None) -> None:
+    def __init__(self, driver: Driver, tier: Tier, world: Communicator | None = None) -> None:
         self.driver, self.target = driver, driver.card.target(tier)
         self.precision: Precision = "fp32" if tier == "plain" else "bf16"
         self.description = f"cuda:{driver.index}, {driver.card.name}, {ARITHMETIC[tier]}"
@@ -56,7 +52,7 @@ class CudaBackend:
         self.stream = driver.stream()
         self._branches = [driver.stream() for _ in range(STREAMS)]  # used only in captures
         self.memory = Memory(driver, self.target, self.stream)
-        self._modules: dict[Variant, Any] = {}
+        self._modules: dict[Variant, Module] = {}
         self._planned: dict[tuple[Op, ...], Schedule] = {}  # by `footprint`, for the next `load`
         self._loaded: WeakValueDictionary[tuple[Op, ...], Loaded] = WeakValueDictionary()
 
@@ -127,7 +123,9 @@ class CudaBackend:
             module, call.kernel, call.grid, call.block, arguments, call.shared_bytes
         )
 
-    def _argument(self, argument: Argument, place: Callable[[Tensor | Arena], Span]) -> Any:
+    def _argument(
+        self, argument: Argument, place: Callable[[Tensor | Arena], Span]
+    ) -> KernelArgument:
         if argument is None:
             return np.uint64(0)
         if isinstance(argument, Tensor | Arena):
@@ -146,7 +144,7 @@ class CudaBackend:
         """Forks the branches from the capturing stream, fills them, and joins them again."""
         driver, branches = self.driver, [self._branches[s] for s in sorted(set(plan.streams))]
         awaited = {index for waits in plan.waits for index in waits}
-        finished: dict[int, Any] = {}  # events, by task
+        finished: dict[int, Event] = {}  # events, by task
         forked = driver.record(self.stream)
         for branch in branches:
             driver.wait(branch, forked)

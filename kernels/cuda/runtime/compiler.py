@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import platformdirs
 
 from cudacnn.kernels.backend import DeviceError
+from cudacnn.kernels.cache import cache_root
 from cudacnn.kernels.cuda.launch import Launch
 
 SOURCES = Path(__file__).parents[1]
@@ -121,14 +121,10 @@ def run_nvrtc(variant: Variant, capability: int) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("CUDACNN_CACHE") or platformdirs.user_cache_dir("cudacnn"))
-
-
 def cubin(variant: Variant, capability: int) -> bytes:
     """An entry starts with its own digest, so a damaged one is compiled again."""
     key = repr((variant.main(), variant.sources(), _options(capability), nvrtc_version()))
-    path = cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
+    path = cache_root() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if hashlib.sha256(entry[DIGEST_BYTES:]).digest() == entry[:DIGEST_BYTES]:

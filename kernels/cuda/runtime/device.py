@@ -1,17 +1,23 @@
-"""The plain data that crosses between the back end and its driver."""
+"""What the back end needs of a driver, and the plain data that passes between them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NewType, Protocol
 
-from cudacnn.kernels.backend import Ceilings
+import numpy as np
+
+from cudacnn.kernels.backend import Ceilings, Communicator
 from cudacnn.kernels.cuda.launch import GpuTarget, Tier
+from cudacnn.kernels.cuda.peaks import peaks
+from cudacnn.kernels.cuda.runtime.compiler import Variant
 
-Enqueue = Callable[[Any], object]  # queues one call on a stream
+# Opaque handles: only the driver that made one looks inside it.
+Stream = NewType("Stream", object)
+Event = NewType("Event", object)
+Module = NewType("Module", object)
 
-# FLOPs a multiprocessor and cycle, by capability, from NVIDIA's descriptions of each architecture.
-FP32_FLOPS, OTHER_FP32_FLOPS = {75: 128, 80: 128}, 256
-BF16_FLOPS, OTHER_BF16_FLOPS = {80: 2048, 90: 4096, 100: 8192, 103: 8192}, 1024
+Axes = Sequence[int]  # innermost first, as CUDA counts them
+Enqueue = Callable[[Stream], object]  # queues one prepared call on a stream
 
 
 @dataclass(frozen=True)
@@ -27,18 +33,16 @@ class Card:
         return GpuTarget(self.capability, self.multiprocessors, self.shared_bytes, tier)
 
     def ceilings(self, tier: Tier) -> Ceilings:
-        """Peaks on paper, at the top clock. GeForce tensor cores sum in fp32 at half rate."""
-        if tier == "plain":
-            flops = FP32_FLOPS.get(self.capability, OTHER_FP32_FLOPS)
-        else:
-            flops = BF16_FLOPS.get(self.capability, OTHER_BF16_FLOPS)
-            flops //= 2 if "GeForce" in self.name else 1
+        """Data-sheet peaks, at the boost clock."""
+        rates = peaks(self.capability)
+        tensor_cores = rates.tensor_cores // (2 if "GeForce" in self.name else 1)
+        flops = rates.fp32 if tier == "plain" else tensor_cores
         return Ceilings(self.bytes_per_second, flops * self.multiprocessors * self.clock_hertz)
 
 
 @dataclass(frozen=True)
 class Span:
-    """Bytes on the device. They stay allocated for as long as `owner` lives."""
+    """A range of device memory, which stays allocated for as long as `owner` lives."""
 
     address: int
     size: int
@@ -48,3 +52,83 @@ class Span:
         if not 0 <= offset <= offset + size <= self.size:
             raise IndexError(f"bytes {offset} to {offset + size} are not among {self.size}")
         return Span(self.address + offset, size, self.owner)
+
+
+KernelArgument = Span | np.generic | np.ndarray  # a pointer, a scalar or a tensor map
+
+
+class Driver(Protocol):
+    """One GPU. driver.py implements this over CuPy, and tests/emulator on the CPU.
+
+    Methods that return an `Enqueue` do the set-up that stream capture forbids, and leave only the
+    launch. A lack of memory raises MemoryError, and any other failure DeviceError.
+    """
+
+    index: int
+    card: Card
+
+    def free_bytes(self) -> int: ...
+
+    def allocate(self, size: int) -> Span: ...
+
+    def pinned(self, size: int) -> np.ndarray:
+        """Page-locked host bytes. Keep the array alive until every copy of it has finished."""
+
+    def zero(self, span: Span, stream: Stream) -> None: ...
+
+    def upload(self, span: Span, pinned: np.ndarray, stream: Stream) -> None: ...
+
+    def download(self, pinned: np.ndarray, span: Span, stream: Stream) -> None: ...
+
+    def stream(self) -> Stream: ...
+
+    def record(self, stream: Stream) -> Event: ...
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        """Makes the stream, not the host, wait."""
+
+    def is_done(self, event: Event) -> bool: ...
+
+    def synchronize(self, event: Event) -> None:
+        """Makes the host wait."""
+
+    def timestamp(self, stream: Stream) -> Event:
+        """During a capture, adds a timing event to the graph."""
+
+    def seconds(self, start: Event, end: Event) -> float: ...
+
+    def capture(self, stream: Stream, queue: Callable[[], None]) -> Callable[[], None]:
+        """Captures what `queue` queues as a CUDA graph, and returns a function that launches it."""
+
+    def load(self, variants: Sequence[Variant]) -> list[Module]: ...
+
+    def kernel(
+        self,
+        module: Module,
+        name: str,
+        grid: Axes,
+        block: Axes,
+        arguments: Sequence[KernelArgument],
+        shared_bytes: int,
+    ) -> Enqueue: ...
+
+    def tiled_map(self, span: Span, sizes: Axes, strides: Axes, box: Axes) -> np.ndarray:
+        """A TMA tensor map, as a kernel argument."""
+
+    def window_map(
+        self,
+        span: Span,
+        sizes: Axes,
+        strides: Axes,
+        lower: Axes,
+        upper: Axes,
+        steps: Axes,
+        pixels: int,
+    ) -> np.ndarray:
+        """A TMA tensor map in im2col mode."""
+
+    def fft(
+        self, shape: tuple[int, ...], planes: Span, spectrum: Span, inverse: bool
+    ) -> Enqueue: ...
+
+    def all_reduce(self, world: Communicator, floats: Span) -> Enqueue: ...

@@ -1,4 +1,4 @@
-"""All that touches CuPy. The tests swap this one class for an emulator with the same methods."""
+"""The `Driver` of a real GPU, and the only module that imports CuPy."""
 
 import contextlib
 import ctypes
@@ -15,11 +15,9 @@ from cuda.bindings import driver as cu
 from cupy.cuda import Event, Stream, runtime
 
 from cudacnn.kernels.backend import Communicator, DeviceError
-from cudacnn.kernels.cuda.runtime import compiler
-from cudacnn.kernels.cuda.runtime.device import Card, Enqueue, Span
-from cudacnn.kernels.cuda.runtime.opening import install_hint, nvidia_driver
+from cudacnn.kernels.cuda.runtime import compiler, libcuda
+from cudacnn.kernels.cuda.runtime.device import Axes, Card, Enqueue, KernelArgument, Span
 
-Axes = Sequence[int]  # innermost first
 Class = TypeVar("Class", bound=type)
 
 
@@ -44,7 +42,7 @@ def _on_gpu(index: int) -> Iterator[None]:
 def _all_on_its_gpu(driver: Class) -> Class:
     def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
-        def call(self: "Driver", *arguments: Any) -> Any:
+        def call(self: "CupyDriver", *arguments: Any) -> Any:
             with _on_gpu(self.index):
                 return method(self, *arguments)
 
@@ -57,7 +55,7 @@ def _all_on_its_gpu(driver: Class) -> Class:
 
 
 @_all_on_its_gpu
-class Driver:
+class CupyDriver:
     def __init__(self, index: int) -> None:
         runtime.setDevice(index)
         # An earlier back end may still be using memory that it has given back to CuPy's pools.
@@ -156,7 +154,7 @@ class Driver:
         name: str,
         grid: Axes,
         block: Axes,
-        arguments: Sequence[Span | np.generic | np.ndarray],
+        arguments: Sequence[KernelArgument],
         shared_bytes: int,
     ) -> Enqueue:
         kernel: cupy.RawKernel = module.get_function(name)
@@ -225,8 +223,7 @@ def _keep_for_ever(value: object) -> None:
 
 
 def _missing(library: str, extra: str) -> DeviceError:
-    major = runtime.runtimeGetVersion() // 1000
-    return DeviceError(f"This run needs {library}: {install_hint(extra, major)}.")
+    return DeviceError(f"This run needs {library}: {libcuda.install_hint(extra)}.")
 
 
 def _check(status: int) -> None:
@@ -247,7 +244,7 @@ def _encode(kind: str, span: Span, sizes: Axes, strides: Axes, *shape: Any) -> n
     """Calls the driver itself, as cuda-bindings does not give a map the alignment it needs."""
     raw = np.zeros(256, np.uint8)
     encoded = raw[-raw.ctypes.data % 128 :][:128]
-    status = getattr(nvidia_driver(), f"cuTensorMapEncode{kind}")(
+    status = getattr(libcuda.library(), f"cuTensorMapEncode{kind}")(
         ctypes.c_void_p(encoded.ctypes.data),
         int(cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
         len(sizes),

@@ -1,34 +1,19 @@
-"""Where persistent tensors lie on the device, and how arrays get there and back."""
+"""Allocates persistent tensors on the device, and copies arrays to and from them."""
 
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.launch import GpuTarget, arena_offsets, stored_shape
-from cudacnn.kernels.cuda.runtime.device import Span
+from cudacnn.kernels.cuda.runtime.device import Driver, Event, Span, Stream
 from cudacnn.kernels.tensor import Arena, Real, Tensor
-
-if TYPE_CHECKING:
-    from cudacnn.kernels.cuda.runtime.driver import Driver
 
 PIECE_BYTES = 32 << 20
 PINNED_BYTES = 256 << 20  # past this much in flight, the host waits for the device
-
-
-def to_bf16(values: np.ndarray) -> np.ndarray:
-    """The bits of the nearest bf16, ties to even."""
-    bits = values.astype(np.float32).view(np.uint32)
-    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return np.where(np.isnan(values), 0x7FFF, rounded).astype(np.uint16)
-
-
-def from_bf16(bits: np.ndarray) -> np.ndarray:
-    return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
 def allocation_bytes(whole: Tensor | Arena, target: GpuTarget) -> int:
@@ -38,19 +23,19 @@ def allocation_bytes(whole: Tensor | Arena, target: GpuTarget) -> int:
 
 
 def corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    """Where an array of this shape lies in its padded form."""
+    """The slices that select an array of this shape from its padded form."""
     return tuple(slice(length) for length in shape)
 
 
 class Memory:
     """Copies go through pinned buffers, so that the host need not wait for them."""
 
-    def __init__(self, driver: "Driver", target: GpuTarget, stream: Any) -> None:
+    def __init__(self, driver: Driver, target: GpuTarget, stream: Stream) -> None:
         self._driver, self._target = driver, target
         self._stream, self._copy_stream = stream, driver.stream()
         self._spans: WeakKeyDictionary[Tensor | Arena, Span] = WeakKeyDictionary()
-        self._initialised: WeakKeyDictionary[Tensor, Any] = WeakKeyDictionary()  # events
-        self._in_flight: deque[tuple[Any, np.ndarray]] = deque()
+        self._initialised: WeakKeyDictionary[Tensor, Event] = WeakKeyDictionary()
+        self._in_flight: deque[tuple[Event, np.ndarray]] = deque()
         self._in_flight_bytes = 0
 
     def holds(self, whole: Tensor | Arena) -> bool:
@@ -66,11 +51,12 @@ class Memory:
                 "or stop other programs that use the GPU."
             ) from error
 
-    def span(self, kept: Tensor | Arena) -> Span:
+    def span(self, persistent: Tensor | Arena) -> Span:
         """Allocates and initialises on first use."""
-        if kept not in self._spans:
-            self._create(kept if isinstance(kept, Arena) else kept.arena or kept)
-        return self._spans[kept]
+        if persistent not in self._spans:
+            in_arena = isinstance(persistent, Tensor) and persistent.arena
+            self._create(in_arena or persistent)
+        return self._spans[persistent]
 
     def _create(self, whole: Tensor | Arena) -> None:
         parts = whole.parts if isinstance(whole, Arena) else (whole,)
@@ -97,7 +83,7 @@ class Memory:
         self._upload(tensor, array, first_row, self._copy_stream)
         self._driver.wait(self._stream, self._driver.record(self._copy_stream))
 
-    def _upload(self, tensor: Tensor, array: np.ndarray, first_row: int, stream: Any) -> None:
+    def _upload(self, tensor: Tensor, array: np.ndarray, first_row: int, stream: Stream) -> None:
         array = np.atleast_1d(array)
         row_shape, storage = stored_shape(tensor)[1:], self._target.storage(tensor)
         if array.shape[1:] != tensor.shape[1:] or first_row + len(array) > _rows(tensor):
@@ -110,7 +96,7 @@ class Memory:
             if row_shape != tensor.shape[1:]:
                 pinned.fill(0)
             stored = pinned.view(storage).reshape(len(piece), *row_shape)
-            stored[corner(piece.shape)] = to_bf16(piece) if self._is_bf16(tensor) else piece
+            stored[corner(piece.shape)] = piece
             destination = span.part((first_row + row) * row_bytes, pinned.size)
             self._driver.upload(destination, pinned, stream)
             self._hold(pinned, stream)
@@ -124,13 +110,13 @@ class Memory:
 
         def result() -> np.ndarray:
             values = stored()[(slice(None, None, wanted.step), *corner(tensor.shape[1:]))]
-            values = from_bf16(values) if self._is_bf16(tensor) else values.copy()
+            values = values.astype(np.float32 if isinstance(tensor.dtype, Real) else tensor.dtype)
             return values if tensor.shape else values.reshape(())
 
         return result
 
     def read_stored(self, tensor: Tensor, first_row: int, count: int) -> Callable[[], np.ndarray]:
-        """Rows as the device holds them: padded, and bf16 as bits."""
+        """Rows as the device holds them: padded, and in their storage type."""
         row_shape, storage = stored_shape(tensor)[1:], self._target.storage(tensor)
         row_bytes = math.prod(row_shape) * storage.itemsize
         source = self.span(tensor).part(first_row * row_bytes, count * row_bytes)
@@ -144,11 +130,8 @@ class Memory:
 
         return result
 
-    def _is_bf16(self, tensor: Tensor) -> bool:
-        return tensor.dtype is Real.WORKING and self._target.tier != "plain"
-
-    def _hold(self, pinned: np.ndarray, stream: Any) -> Any:
-        """Keeps a buffer from reuse until the copy just queued is over; returns that event."""
+    def _hold(self, pinned: np.ndarray, stream: Stream) -> Event:
+        """Keeps `pinned` alive until the copy just queued ends, and returns that copy's event."""
         while self._in_flight:
             event, oldest = self._in_flight[0]
             if self._in_flight_bytes > PINNED_BYTES:

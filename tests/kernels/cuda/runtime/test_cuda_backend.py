@@ -23,12 +23,15 @@ def backend():
     return backends("mma")[0]
 
 
-def test_rounding_to_bf16_agrees_with_pytorch():
+def test_rounding_to_bf16_agrees_with_pytorch(backend):
     bits = np.random.default_rng(0).integers(0, 2**32, 20000, np.uint32)
     ties = bits & 0xFFFF0000 | 0x8000
     values = np.append(np.concatenate([bits, ties]).view(np.float32), np.float32([np.inf, 3.4e38]))
     expected = torch.from_numpy(values).bfloat16().float().numpy()
-    np.testing.assert_array_equal(memory.from_bf16(memory.to_bf16(values)), expected)
+    tensor = Tensor("t", values.shape, persistent=True)
+    with np.errstate(invalid="ignore"):  # some of the values are signalling NaNs
+        backend.write(tensor, values)
+    np.testing.assert_array_equal(backend.read(tensor)(), expected)
 
 
 @pytest.mark.parametrize("dtype", [Real.WORKING, Real.FULL, np.dtype(np.uint16)])

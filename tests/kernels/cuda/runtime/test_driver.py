@@ -17,8 +17,8 @@ import pytest
 
 from cudacnn.kernels.backend import DeviceError
 from cudacnn.kernels.cuda import device_count, open_cuda
-from cudacnn.kernels.cuda.runtime import opening
-from cudacnn.kernels.cuda.runtime.device import Span
+from cudacnn.kernels.cuda.runtime import libcuda
+from cudacnn.kernels.cuda.runtime.device import Driver, Span
 from tests import emulator
 
 without_gpu = pytest.mark.skipif(device_count() > 0, reason="the other tests use the GPU itself")
@@ -36,17 +36,17 @@ def module():
 @pytest.fixture
 def driver(module, monkeypatch):
     monkeypatch.setattr(module.runtime, "setDevice", mock.Mock())
-    unopened = object.__new__(module.Driver)
+    unopened = object.__new__(module.CupyDriver)
     unopened.index = 0
     return unopened
 
 
-def test_the_emulator_has_the_methods_of_the_driver(module):
+def test_both_drivers_meet_the_protocol(module):
     def methods(kind):
         public = {name: value for name, value in vars(kind).items() if not name.startswith("_")}
         return {name: list(inspect.signature(value).parameters) for name, value in public.items()}
 
-    assert methods(emulator.Driver) == methods(module.Driver)
+    assert methods(emulator.EmulatedDriver) == methods(Driver) == methods(module.CupyDriver)
 
 
 @without_gpu
@@ -122,7 +122,7 @@ def test_a_card_is_described_by_attributes_that_cupy_has(module):
     }
     with mock.patch.multiple(runtime, **calls), mock.patch("cupy.cuda.Device") as device:
         device().compute_capability = "90"
-        card = module.Driver(0).card
+        card = module.CupyDriver(0).card
     assert dataclasses.astuple(card) == ("H100", 90, 132, 232448, 1.98e9, 3.35232e12)
 
 
@@ -169,7 +169,7 @@ def test_tensor_maps_are_encoded_as_cuda_h_declares(module, driver, tmp_path, mo
     library, headers = tmp_path / "encoders.so", find_nvidia_header_directory("cudart")
     command = ["gcc", "-shared", "-fPIC", f"-I{headers}", "-o", library, "-xc", "-"]
     subprocess.run(command, input=ENCODERS, text=True, check=True)
-    monkeypatch.setattr(module, "nvidia_driver", lambda: ctypes.CDLL(library))
+    monkeypatch.setattr(libcuda, "library", lambda: ctypes.CDLL(library))
 
     tiled = driver.tiled_map(SPAN, (72, 5, 3), (144, 720), (64, 8, 1))
     assert tiled.shape == (1,)
@@ -184,7 +184,8 @@ def test_tensor_maps_are_encoded_as_cuda_h_declares(module, driver, tmp_path, mo
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_missing_library_names_its_extra(driver, monkeypatch):
     monkeypatch.setattr("cupy.cuda.nccl.available", False)
-    with pytest.raises(DeviceError, match=r'NCCL: run `pip install ".\[nccl1[23]\]"`'):
+    monkeypatch.setattr(libcuda, "driver_major", lambda: 12)
+    with pytest.raises(DeviceError, match=r'NCCL: run `pip install ".\[nccl12\]"`'):
         driver.all_reduce(None, SPAN)
 
 
@@ -219,7 +220,7 @@ def test_an_old_or_absent_gpu_is_refused():
 ])  # fmt: skip
 def test_a_missing_driver_or_cupy_gets_its_cure(version, symptom, monkeypatch):
     answers = {"cuDriverGetVersion": version, "cuDeviceGetCount": 1}
-    monkeypatch.setattr(opening, "_ask_driver", answers.get)
+    monkeypatch.setattr(libcuda, "_query", answers.get)
     monkeypatch.setenv("CUPY_CACHE_DIR", "")
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.delitem(sys.modules, "cudacnn.kernels.cuda.runtime.driver", raising=False)
@@ -231,10 +232,9 @@ def test_a_missing_driver_or_cupy_gets_its_cure(version, symptom, monkeypatch):
 def test_cupy_loads_late_and_survives_an_unwritable_cache(module, tmp_path):
     script = """if True:
         import sys
-        from cudacnn.kernels.cuda.runtime import opening
-        from cudacnn.kernels.cuda.runtime import survey
+        from cudacnn.kernels.cuda.runtime import libcuda, opening, survey
         assert "cupy" not in sys.modules
-        opening._ask_driver = {"cuDriverGetVersion": 12040, "cuDeviceGetCount": 1}.get
+        libcuda._query = {"cuDriverGetVersion": 12040, "cuDeviceGetCount": 1}.get
         opening.open_cuda(0, "bf16")"""
     (tmp_path / "file").touch()
     environment = os.environ | {"CUPY_CACHE_DIR": str(tmp_path / "file/cache")}
