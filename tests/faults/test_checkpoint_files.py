@@ -56,7 +56,7 @@ DAMAGED = {
     "a byte long": WHOLE + b"\0",
     "a weight": WHOLE[:-1] + bytes([WHOLE[-1] ^ 1]),
     "metadata": WHOLE.replace(b"lr: 0.005", b"lr: 0.006"),
-    "a later version": WHOLE.replace(b'"format_version":"1"', b'"format_version":"2"'),
+    "a later version": WHOLE.replace(b'"format_version":"1"', b'"format_version":"9"'),
     "another type": with_tensor(dtype="I32"),
     "a type that NumPy lacks": with_tensor(dtype="BF16", shape=[6]),
     "too many axes": with_tensor(shape=[3] + [1] * 99),
