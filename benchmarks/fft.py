@@ -11,7 +11,7 @@ from cudacnn.config import parse_config
 from cudacnn.system.devices import open_device
 from cudacnn.training.engine import Engine
 from cudacnn.training.starting import starting_arrays
-from cudacnn.training.stopwatch import kernel_timings, step_seconds
+from cudacnn.training.timing import kernel_timings, step_seconds
 
 CONFIG = """
 data: {{}}

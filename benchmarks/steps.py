@@ -19,7 +19,7 @@ from cudacnn.system.console import quantity
 from cudacnn.system.devices import open_device
 from cudacnn.training.engine import Engine
 from cudacnn.training.starting import starting_arrays
-from cudacnn.training.stopwatch import step_seconds
+from cudacnn.training.timing import step_seconds
 
 TIERS = "train.hopper=false", "train.hopper=true"
 DATA_BYTES = 300e6  # far past the cache

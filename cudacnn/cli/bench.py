@@ -10,9 +10,9 @@ from cudacnn.data import load_dataset
 from cudacnn.kernels.backend import Ceilings, Timing
 from cudacnn.system.console import quantity, say, table
 from cudacnn.system.devices import open_device
-from cudacnn.training.fitting import fitting_engine
+from cudacnn.training.planning import plan_engine
 from cudacnn.training.starting import starting_arrays
-from cudacnn.training.stopwatch import kernel_timings, step_seconds
+from cudacnn.training.timing import kernel_timings, step_seconds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     backend = open_device(arguments.device, config.train)
     say(f"device: {backend.description}")
     dataset = load_dataset(config.data)
-    engine = fitting_engine(config, dataset, backend)
+    engine = plan_engine(config, dataset, backend)
     engine.load(backend, starting_arrays(config, dataset, engine.network))
     seconds = step_seconds(engine, arguments.repeats)
     repeats = zip(*(kernel_timings(engine) for _ in range(arguments.repeats)), strict=True)

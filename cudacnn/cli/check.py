@@ -15,7 +15,7 @@ from cudacnn.layers.geometry import describe
 from cudacnn.system.console import printable, quantity, table
 from cudacnn.system.devices import open_device
 from cudacnn.training.engine import Engine
-from cudacnn.training.fitting import fitting_engine
+from cudacnn.training.planning import plan_engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         "findings": dataset.findings,
     }
     print(json.dumps(result) if arguments.json else _as_text(result))
-    fitting_engine(config, dataset, backend)  # refuses what `train` would, with the figures shown
+    plan_engine(config, dataset, backend)  # refuses what `train` would, with the figures shown
 
 
 def gpu_step(config: Config, dataset: Dataset) -> dict[str, int] | None:

@@ -10,7 +10,7 @@ from cudacnn.errors import Failure
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.system.console import progress_bar, say, table
 from cudacnn.system.devices import open_device
-from cudacnn.training.fitting import fitting_engine
+from cudacnn.training.planning import plan_engine
 from cudacnn.training.starting import normalised
 
 IMAGES = 4
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     device = exact if isinstance(device, CpuBackend) else device
     say(f"device: {device.description}")
     dataset = load_dataset(config.data)
-    engine = fitting_engine(config, dataset, exact)
+    engine = plan_engine(config, dataset, exact)
     network, samples = engine.network, dataset.train.spread(IMAGES)
     images = normalised(dataset, samples)[:, *map(slice, engine.transform.grid)]
     # A flat background ties in max pooling, where the loss has no one slope.

@@ -10,7 +10,12 @@ from collections.abc import Sequence
 
 from cudacnn import __version__
 from cudacnn.errors import Failure, InputError, Stopped
-from cudacnn.system.distributed import SINGLE_PROCESS, init_process_group, launched_ranks
+from cudacnn.system.distributed import (
+    SINGLE_PROCESS,
+    ProcessGroup,
+    init_process_group,
+    launched_ranks,
+)
 from cudacnn.system.signals import Interrupt, on_stop_signal
 
 COMMANDS = {
@@ -34,7 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     name = _top_parser().parse_args(arguments[:1]).command
-    world, signals = SINGLE_PROCESS, []
+    world: ProcessGroup = SINGLE_PROCESS
+    signals: list[int] = []
 
     def interrupt(number: int) -> None:
         signals.append(number)
@@ -44,11 +50,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with on_stop_signal(interrupt):
             if name in ("train", "sweep") and launched_ranks() > 1:
                 world = init_process_group()
-                os.environ.setdefault("OMP_NUM_THREADS", str(world.cores))  # before NumPy loads
             _run(name, arguments[1:])
         return 0
     except (Exception, KeyboardInterrupt) as error:
-        status, message = _verdict(error, max(signals, default=0))
+        status, message = _exit_status_and_message(error, max(signals, default=0))
     from cudacnn.system.console import say  # slow, and no handler guards this module's own imports
 
     if message and world.rank == 0:
@@ -60,8 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
-def _verdict(error: BaseException, signal: int) -> tuple[int, str]:
-    """The exit status and the last words."""
+def _exit_status_and_message(error: BaseException, signal: int) -> tuple[int, str]:
     if isinstance(error, Stopped):
         return error.exit_status, str(error)
     if signal:  # whatever a library turned the Interrupt into; an import makes it an ImportError

@@ -15,7 +15,8 @@ from cudacnn.convert.network import Translator
 from cudacnn.convert.syntax import read_blocks
 from cudacnn.data.limits import MAX_CLASSES
 from cudacnn.layers import Network
-from cudacnn.pipeline.transforms import InputTransform, build_network
+from cudacnn.pipeline.network import build_network
+from cudacnn.pipeline.transforms import InputTransform
 
 MOST_CHANNELS = 4096
 

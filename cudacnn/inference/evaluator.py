@@ -9,7 +9,7 @@ from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.ops import Program
 from cudacnn.layers.plan import InferencePlan, State
-from cudacnn.pipeline.image_store import Resident
+from cudacnn.pipeline.image_store import ImageStore
 from cudacnn.pipeline.transforms import InputTransform
 
 
@@ -25,7 +25,7 @@ class Evaluator:
         self,
         state: State,
         transform: InputTransform,
-        store: Resident,
+        store: ImageStore,
         batch: int,
         keep: Sequence[str] = (),
     ) -> None:

@@ -15,7 +15,8 @@ from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
 from cudacnn.layers.plan import State
 from cudacnn.pipeline.image_store import Streamed
-from cudacnn.pipeline.transforms import InputTransform, build_network
+from cudacnn.pipeline.network import build_network
+from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
 from cudacnn.runs.folders import find_model
 from cudacnn.system.console import progress_bar

@@ -9,7 +9,7 @@ from cudacnn.data.pixels import LUMA
 from cudacnn.kernels import random, records
 from cudacnn.pipeline.transforms import InputTransform, rotations
 
-WIDEST_ASPECT = 4 / 3
+MAX_ASPECT = 4 / 3
 OPERATIONS = (
     "none", "shear_x", "shear_y", "move_x", "move_y", "rotate", "brightness",
     "saturation", "contrast", "sharpen", "posterize", "solarize", "stretch", "equalize",
@@ -17,7 +17,7 @@ OPERATIONS = (
 
 
 class Rng:
-    """Each purpose has its own numbers, so switching one augmentation on changes no other."""
+    """A counter-based RNG. Each purpose has its own stream, so augmentations are independent."""
 
     def __init__(self, keys: np.ndarray) -> None:
         self.keys = keys
@@ -34,7 +34,7 @@ class Rng:
 def draw_views(
     transform: InputTransform, keys: np.ndarray, flips: np.ndarray | None = None
 ) -> np.ndarray:
-    """`flips` (n x 3) decides the mirroring, where it is not drawn afresh."""
+    """`flips` (n x 3) gives each axis's flip; without it, flips are drawn at random."""
     augment, rng, count = transform.augment, Rng(keys), len(keys)
     steps = np.ones((count, 3))
     centres = np.floor(rng.unit("crop", 3) * (transform.crop + 1)) + (transform.grid - 1) / 2
@@ -79,7 +79,7 @@ def mix_in(
 ) -> np.ndarray:
     """Sets the partners' boxes and shares, from beta draws (n x 2: mixup's and CutMix's).
 
-    Returns how much of each result is the partner.
+    Returns the fraction of each mixed image that comes from its partner.
     """
     augment, rng, plane = transform.augment, Rng(keys), transform.grid[1:]
     cuts = rng.unit("cut") < (0.5 if augment.mixup and augment.cutmix else bool(augment.cutmix))
@@ -90,7 +90,7 @@ def mix_in(
 
 
 def boxes(transform: InputTransform, rng: Rng, purpose: str, sizes: np.ndarray) -> np.ndarray:
-    """Centred anywhere in the picture, and clipped to it."""
+    """Boxes of those sizes, centred at random pixels and clipped to the image."""
     plane = transform.grid[1:]
     starts = np.floor(rng.unit(purpose, 2) * plane) - sizes // 2
     return np.stack([starts.clip(0, plane), (starts + sizes).clip(0, plane)], 2).reshape(-1, 4)
@@ -100,14 +100,14 @@ def _resized_crop(
     transform: InputTransform, rng: Rng, least: float
 ) -> tuple[np.ndarray, np.ndarray]:
     side = np.sqrt(least + (1 - least) * rng.unit("area"))
-    aspect = np.sqrt(WIDEST_ASPECT ** rng.signed("aspect"))
+    aspect = np.sqrt(MAX_ASPECT ** rng.signed("aspect"))
     sizes = np.minimum(np.stack([side / aspect, side * aspect], 1), 1) * transform.stored[1:]
     corners = rng.unit("corner", 2) * (transform.stored[1:] - sizes)
     return sizes / transform.grid[1:], corners + (sizes - 1) / 2
 
 
 def _randaugment(rng: Rng, options: RandAugment) -> dict[str, np.ndarray]:
-    """Each operation's strength for each image, as a signed share of the strongest."""
+    """Each operation's strength for each image, as a signed fraction of its maximum."""
     picks = (rng.unit("operation", options.operations) * len(OPERATIONS)).astype(int)
     signs = np.copysign(options.magnitude / 30, rng.signed("direction", len(OPERATIONS)))
     return {name: signs[:, i] * (picks == i).any(1) for i, name in enumerate(OPERATIONS)}
@@ -127,7 +127,7 @@ def _retouch(views: np.ndarray, chosen: dict[str, np.ndarray]) -> None:
 
 
 def _colours(transform: InputTransform, amounts: dict[str, np.ndarray]) -> np.ndarray:
-    """Hue turns about the grey axis; contrast pivots on the mean of the whole data set."""
+    """Hue rotates about the grey axis; contrast pivots on the mean of the whole data set."""
     hue, saturation, brightness, contrast = (
         amounts[key][:, None, None] for key in ("hue", "saturation", "brightness", "contrast")
     )

@@ -1,5 +1,6 @@
 """Gets stored images to the device: all at once where they fit, else a batch at a time."""
 
+from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,20 +13,19 @@ PIECE_BYTES = 8 << 20
 READERS = 4  # one core cannot copy photos as fast as a large GPU uses them
 
 
-class Resident:
-    def __init__(self, images: np.ndarray) -> None:
-        self.images, self._uploaded = images, False
-        self.tensor = Tensor("images", images.shape, images.dtype, (), persistent=True)
+class ImageStore(ABC):
+    """`tensor` is the device's buffer for rows of `images`."""
 
+    def __init__(self, images: np.ndarray, rows: int) -> None:
+        self.images = images
+        self.tensor = Tensor("images", (rows, *images.shape[1:]), images.dtype, (), persistent=True)
+
+    @abstractmethod
     def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
         """Makes those rows of `images` available, and returns their rows in `tensor`.
 
         Callers alternate `half`, and wait for the work that used it last.
         """
-        if not self._uploaded:
-            self._copy(backend, np.arange(len(self.images)), 0)
-            self._uploaded = True
-        return rows
 
     def _copy(self, backend: Backend, rows: np.ndarray, first_row: int) -> None:
         length = max(PIECE_BYTES // self.images[0].nbytes, 1)
@@ -40,13 +40,26 @@ class Resident:
                     backend.write_ahead(self.tensor, piece, first_row + start)
 
 
-class Streamed(Resident):
-    """Two halves of `capacity` images: the host fills one while the device reads the other."""
+class Resident(ImageStore):
+    """The whole data set, uploaded on first use."""
+
+    def __init__(self, images: np.ndarray) -> None:
+        super().__init__(images, len(images))
+        self._uploaded = False
+
+    def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
+        if not self._uploaded:
+            self._copy(backend, np.arange(len(self.images)), 0)
+            self._uploaded = True
+        return rows
+
+
+class Streamed(ImageStore):
+    """A double buffer: the host fills `capacity` images while the device reads the other half."""
 
     def __init__(self, images: np.ndarray, capacity: int) -> None:
-        self.images, self.capacity = images, capacity
-        shape = (2 * capacity, *images.shape[1:])
-        self.tensor = Tensor("images", shape, images.dtype, (), persistent=True)
+        super().__init__(images, 2 * capacity)
+        self.capacity = capacity
 
     def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
         needed, places = np.unique(rows, return_inverse=True)

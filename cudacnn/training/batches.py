@@ -1,4 +1,4 @@
-"""The records of each step: who is in the batch, how they are seen, and what they weigh.
+"""The records of each step: the batch's samples, their augmentation and their loss weights.
 
 All of it follows from (seed, epoch, position in the epoch), so it is the same on any device, for
 any number of ranks, and after a resume.
@@ -32,7 +32,7 @@ class Batches:
     ) -> None:
         self.options, self.split, self.transform = config.train, dataset.train, transform
         self.lr_schedule, self.rank, self.ranks = lr_schedule, rank, ranks
-        self.passes = config.train.accumulate  # a step
+        self.passes = config.train.accumulate  # per step
         self.size = math.ceil(lr_schedule.batch / (self.passes * ranks))  # of one pass on one rank
         self.weights = _sample_weights(config, dataset)
         self._epoch = functools.lru_cache(1)(self._draw_epoch)
@@ -51,7 +51,7 @@ class Batches:
         live = positions < stop[:, None]
         positions = np.where(live, positions, np.minimum(start, end - 1)[:, None])
 
-        views, pairs, shares = self._seen_at(epoch, positions.ravel())
+        views, pairs, shares = self._views_at(epoch, positions.ravel())
         targets = np.zeros(positions.size, records.TARGET)
         targets["key"], targets["labels"] = views["key"][:, 0], self.split.labels[pairs]
         each = (live / (end - first)[:, None]).reshape(-1, 1)
@@ -61,20 +61,20 @@ class Batches:
         headers = np.zeros((len(numbers), 1), records.STEP)
         headers["live"][:, 0], headers["batch"][:, 0] = live.sum(1), numbers
         headers["keep"][:, 0] = turn > 0
-        headers["average"][:, 0] = self.lr_schedule.average_shares(taken)
+        headers["average"][:, 0] = self.lr_schedule.ema_decays(taken)
         rates = self.lr_schedule.rates(taken)
         return headers, targets.reshape(live.shape), views.reshape(*live.shape, -1), rates
 
     def views_of(self, epoch: int, samples: np.ndarray) -> np.ndarray:
-        """As that epoch shows them. A sample that balancing leaves out has another in its place."""
+        """Those samples' views in that epoch. One that balanced sampling skips is replaced."""
         order, positions = self._epoch(epoch)[0], np.arange(len(self.split))
         positions[order] = np.arange(len(order))
-        return self._seen_at(epoch, positions[samples])[0]
+        return self._views_at(epoch, positions[samples])[0]
 
-    def _seen_at(
+    def _views_at(
         self, epoch: int, positions: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The views there, the two samples in each, and how much of it is the second."""
+        """The views at those positions, the pair of samples in each, and the second's weight."""
         samples, mix_draws = self._epoch(epoch)
         views = [self._views(epoch, positions)]
         partners, shares = positions, np.zeros(len(positions))
@@ -109,7 +109,7 @@ class Batches:
 
 
 def _balanced(shuffled: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """As many samples, with each class taking turns; rare classes start over."""
+    """Draws as many samples, round-robin over the classes. Rare classes repeat."""
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     _, starts, counts = np.unique(labels[by_class], return_index=True, return_counts=True)
     rounds, classes = divmod(np.arange(len(labels)), len(counts))
@@ -117,7 +117,7 @@ def _balanced(shuffled: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _sample_weights(config: Config, dataset: Dataset) -> np.ndarray:
-    """They average 1, so that a rate means the same with them as without."""
+    """Normalised to a mean of 1, so that weighting does not change the effective rate."""
     split, wanted = dataset.train, config.train.class_weights
     by_class = np.ones(len(dataset.classes))
     if wanted == "balanced":

@@ -1,4 +1,4 @@
-"""Whether what has changed since a checkpoint can apply to its run."""
+"""Decides which changes of config or data a resumed run can take."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ from cudacnn.training.lr_schedule import LrSchedule
 FIXED = ("augment.crop", "data.normalize", "train.weights", "train.metric")
 FIXED_WITHIN_AN_EPOCH = ("train.batch_size", "train.seed", "train.sampling")
 FIXED_FOR_SDCA = (*FIXED_WITHIN_AN_EPOCH, "train.weight_decay")  # it keeps a dual for each batch
-FREE_IN_A_LAYER = (*Tuning.model_fields, "dropout", "rate", "method", "loss_weight")
+MUTABLE_LAYER_KEYS = (*Tuning.model_fields, "dropout", "rate", "method", "loss_weight")
 
 
 def accepted_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
@@ -29,12 +29,12 @@ def accepted_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     record = checkpoint.record
     fixed = FIXED + FIXED_FOR_SDCA if "sdca" in record.optimizers.values() else FIXED
     for key, change in changes.items():
-        reshapes = key.startswith("network") and key.split(".")[-1] not in FREE_IN_A_LAYER
+        reshapes = key.startswith("network") and key.split(".")[-1] not in MUTABLE_LAYER_KEYS
         if reshapes or key.startswith(fixed):
-            raise _refusal(checkpoint, f"the config has changed ({change})")
+            raise _cannot_resume(checkpoint, f"the config has changed ({change})")
         if key.startswith(FIXED_WITHIN_AN_EPOCH) and record.progress.step:
             reason = f"it stopped within an epoch, whose batches would change ({change})"
-            raise _refusal(checkpoint, reason)
+            raise _cannot_resume(checkpoint, reason)
     return list(changes.values())
 
 
@@ -44,34 +44,34 @@ def require_same_data(checkpoint: Checkpoint, dataset: Dataset) -> None:
         old, new = set(record.classes), set(dataset.classes)
         words = [f"`{name}` is {'gone' if name in old else 'new'}" for name in sorted(old ^ new)]
         difference = ", ".join(words[:10]) or "their order"
-        raise _refusal(checkpoint, f"the classes have changed ({difference})")
+        raise _cannot_resume(checkpoint, f"the classes have changed ({difference})")
     if record.preprocessing.layout != dataset.preprocessing.layout:
         layouts = f"{record.preprocessing.layout} -> {dataset.preprocessing.layout}"
-        raise _refusal(checkpoint, f"the data is stored differently ({layouts})")
+        raise _cannot_resume(checkpoint, f"the data is stored differently ({layouts})")
     for split in "train", "validation":
         if record.fingerprint.get(split) != dataset.fingerprint.get(split):
             reason = f"the data has changed: the {split} split has other images or labels"
-            raise _refusal(checkpoint, reason)
+            raise _cannot_resume(checkpoint, reason)
 
 
 def continued_arrays(checkpoint: Checkpoint, lr_schedule: LrSchedule) -> dict[str, np.ndarray]:
-    """The state from which that timetable goes on. Refuses one that cannot."""
+    """The checkpoint's tensors, for that schedule. Refuses one that they cannot continue."""
     record, arrays = checkpoint.record, checkpoint.arrays
     for name, spec in lr_schedule.optimizer_specs.items():
         if (before := record.optimizers.get(name, spec.optimizer)) != spec.optimizer:
             reason = f"the optimizer of `{name}` has changed ({before} -> {spec.optimizer})"
-            raise _refusal(checkpoint, reason)
+            raise _cannot_resume(checkpoint, reason)
     if (begun := record.progress.epoch + bool(record.progress.step)) > lr_schedule.epochs:
         reason = f"it has reached epoch {begun}, past train.epochs={lr_schedule.epochs}"
-        raise _refusal(checkpoint, reason)
+        raise _cannot_resume(checkpoint, reason)
     if lr_schedule.options.average:
         return arrays
     return {name: arrays.get(f"{name}:unaveraged", array) for name, array in arrays.items()}
 
 
-def _refusal(checkpoint: Checkpoint, reason: str) -> InputError:
-    cure = f"undo that, or start a new run from it with train.weights={checkpoint.path}"
-    return InputError(f"cannot resume {checkpoint.path}: {reason}; {cure}")
+def _cannot_resume(checkpoint: Checkpoint, reason: str) -> InputError:
+    advice = f"undo that, or start a new run from it with train.weights={checkpoint.path}"
+    return InputError(f"cannot resume {checkpoint.path}: {reason}; {advice}")
 
 
 def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:

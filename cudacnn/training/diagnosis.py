@@ -1,4 +1,4 @@
-"""Words for how a run is going, and for what went wrong with it."""
+"""Explains why a run diverged, or learned nothing."""
 
 import math
 
@@ -7,22 +7,6 @@ import numpy as np
 from cudacnn.config import Config
 from cudacnn.layers.base import Activated
 from cudacnn.runs.history import Row
-
-
-def epoch_line(row: Row, epochs: int, is_best: bool) -> str:
-    parts = [
-        f"epoch {row['epoch']:{len(str(epochs))}}/{epochs}",
-        f"loss {row['train_loss']:.4f}",
-        f"accuracy {row['train_accuracy']:7.2%}",
-    ]
-    if "val_loss" in row:
-        parts += [f"val loss {row['val_loss']:.4f}", f"val accuracy {row['val_accuracy']:7.2%}"]
-    if "val_vote_accuracy" in row:
-        parts.append(f"voted {row['val_vote_accuracy']:7.2%}")
-    parts += [f"lr {row['lr']:.2e}", f"{row['seconds']:.2f} s"]
-    if is_best:
-        parts.append("best")
-    return "  ".join(parts)
 
 
 def divergence_cause(config: Config, steps_taken: int) -> str:

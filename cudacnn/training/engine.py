@@ -14,19 +14,20 @@ from cudacnn.kernels.backend import Backend, Precision
 from cudacnn.kernels.ops import Program
 from cudacnn.layers.plan import Phase, State, StepOptions, TrainingPlan
 from cudacnn.pipeline.image_store import Resident, Streamed
-from cudacnn.pipeline.transforms import InputTransform, build_network
+from cudacnn.pipeline.network import build_network
+from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.system.distributed import SINGLE_PROCESS, ProcessGroup
 from cudacnn.training.batches import Batches
 from cudacnn.training.lr_schedule import LrSchedule
 
-LONGEST_BURST = 64  # steps that the host queues at once
-BURST_IMAGES = 16_384
-BURST_BYTES = 64 << 20  # of streamed images
+MAX_CHUNK_STEPS = 64  # steps that the host queues at once
+CHUNK_IMAGES = 16_384
+CHUNK_BYTES = 64 << 20  # of streamed images
 
 
 @dataclass(frozen=True)
-class Burst:
-    """Steps that are queued. `results` waits for them: steps x (mean loss, right answers)."""
+class StepChunk:
+    """Queued steps. `results` waits for them, and gives steps x (mean loss, correct count)."""
 
     steps: range
     results: Callable[[], np.ndarray]
@@ -34,7 +35,7 @@ class Burst:
 
 
 class Engine:
-    """Building one only plans; nothing is allocated before `load`."""
+    """The constructor only plans. Nothing is allocated on the device before `load`."""
 
     def __init__(
         self,
@@ -58,13 +59,17 @@ class Engine:
         )
 
         size, views = self.batches.size, 2 if config.augment.mixes else 1
-        a_step = size * train.accumulate * views
-        room = min(BURST_IMAGES, BURST_BYTES // images[0].nbytes) if streams else BURST_IMAGES
-        self.longest_burst = max(min(LONGEST_BURST, room // a_step), 1)
-        self.store = Streamed(images, self.longest_burst * a_step) if streams else Resident(images)
+        images_per_step = size * train.accumulate * views
+        max_images = min(CHUNK_IMAGES, CHUNK_BYTES // images[0].nbytes) if streams else CHUNK_IMAGES
+        self.max_chunk_steps = max(min(MAX_CHUNK_STEPS, max_images // images_per_step), 1)
+        self.store = (
+            Streamed(images, self.max_chunk_steps * images_per_step)
+            if streams
+            else Resident(images)
+        )
         options = StepOptions(
             batch=size,
-            slots=2 * self.longest_burst * train.accumulate,
+            slots=2 * self.max_chunk_steps * train.accumulate,
             views=views,
             ranks=world.size,
             accumulates=train.accumulate > 1,
@@ -78,7 +83,7 @@ class Engine:
             self.state, self.transform.source(self.store.tensor, True), options
         )
         self.phases = {
-            s: self.plan.phase(lr_schedule.learning(s)) for s in lr_schedule.phase_starts
+            s: self.plan.phase(lr_schedule.trainable(s)) for s in lr_schedule.phase_starts
         }
         self.programs: list[Program] = [
             program for p in self.phases.values() for program in (p.prepare, p.step, p.update)
@@ -104,8 +109,8 @@ class Engine:
             self.evaluator.bind(backend, loaded[3 * len(self.phases) :])
         self.state.upload(backend, arrays)
 
-    def queue(self, epoch: int, steps: range) -> Burst:
-        """The steps lie in one phase. At most one earlier burst may be unfinished."""
+    def queue(self, epoch: int, steps: range) -> StepChunk:
+        """The steps lie in one phase. At most one earlier chunk may be unfinished."""
         backend, plan, started = self.backend, self.plan, time.perf_counter()
         self._half ^= 1
         rows = headers, _, views, _ = self.batches.draw(epoch, steps)
@@ -134,30 +139,30 @@ class Engine:
             passes = np.stack([np.hstack(terms).sum(1), (logs[-1][..., 1] * live).sum(1)], 1)
             return passes.reshape(len(steps), -1, 2).sum(1)
 
-        return Burst(steps, results, feed_seconds)
+        return StepChunk(steps, results, feed_seconds)
 
     def _enter_phase(self, step: int) -> list[Callable[[], None]]:
         start = self.lr_schedule.phase(step).start
         prepare, *programs = self._loaded[start]
         if self._phase != start:
             if self._phase is not None:
-                self.share_statistics()
-                self._forget_gradients(
-                    self.lr_schedule.learning(self._phase) - self.lr_schedule.learning(start)
+                self.broadcast_statistics()
+                self._zero_gradients(
+                    self.lr_schedule.trainable(self._phase) - self.lr_schedule.trainable(start)
                 )
             self._phase = start
             prepare()
         return programs
 
-    def _forget_gradients(self, names: set[str]) -> None:
-        """Nothing will overwrite them, and clipping measures the whole arena."""
+    def _zero_gradients(self, names: set[str]) -> None:
+        """A newly frozen parameter's stale gradient would count towards the clipped norm."""
         for arena in {self.state.gradients, self.plan.totals}:
             for name, tensor in self.state.by_name(arena).items():
                 if name in names:
                     self.backend.write(tensor, np.zeros(tensor.shape, np.float32))
 
-    def share_statistics(self) -> None:
-        """Each rank has seen its own share of the batches; rank 0's running statistics hold."""
+    def broadcast_statistics(self) -> None:
+        """Batch norm's running statistics differ by rank, so all take rank 0's, as in DDP."""
         if self.world.size == 1:
             return
         names = [name for name, p in self.network.parameters.items() if p.kind == "statistic"]

@@ -1,4 +1,4 @@
-"""What happens at each step of a run: which images, which parameters, at what rates."""
+"""The LR schedule and parameter groups: which parameters train at each step, at what rate."""
 
 import fnmatch
 import itertools
@@ -16,7 +16,7 @@ from cudacnn.layers.options import Tuning
 from cudacnn.layers.parameters import Parameter
 from cudacnn.layers.plan import OptimizerSpec
 
-USUAL_EPOCHS, FEWEST_EPOCHS = 10, 5
+DEFAULT_EPOCHS, MIN_EPOCHS = 10, 5
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class LrSchedule:
         self.options = train = config.train
         self.images, self.batch = images, min(train.batch_size, images)
         self.bounds = _batch_bounds(images, self.batch)
-        self.steps = len(self.bounds) - 1  # an epoch
+        self.steps = len(self.bounds) - 1  # per epoch
         self.epochs = train.epochs or self._default_epochs()
         self.total = self.epochs * self.steps
-        self.paces: list[ParameterGroup] = []
+        self.groups: list[ParameterGroup] = []
         self.optimizer_specs: dict[str, OptimizerSpec] = {}
         self._spans: dict[str, range] = {}
         for index, group in enumerate(train.groups):
@@ -46,7 +46,7 @@ class LrSchedule:
                 problem = f"this group matches no parameter; their names are like `{example}`"
                 raise config.error(f"train.groups.{index}", problem)
         for parameter in network.parameters.values():
-            self._enrol(config, parameter)
+            self._add_parameter(config, parameter)
         if not self.optimizer_specs:
             raise config.error("train", "every parameter is frozen, so there is nothing to train")
         changes = {step for span in self._spans.values() for step in (span.start, span.stop)}
@@ -55,11 +55,11 @@ class LrSchedule:
     def _default_epochs(self) -> int:
         schedule, min_steps = self.options.schedule, self.options.min_steps
         if min_steps:
-            return max(FEWEST_EPOCHS, math.ceil(min_steps / self.steps))
-        return sum(s.epochs for s in schedule) if isinstance(schedule, list) else USUAL_EPOCHS
+            return max(MIN_EPOCHS, math.ceil(min_steps / self.steps))
+        return sum(s.epochs for s in schedule) if isinstance(schedule, list) else DEFAULT_EPOCHS
 
-    def _enrol(self, config: Config, parameter: Parameter) -> None:
-        """Groups overrule the `train` section, and a layer has the last word."""
+    def _add_parameter(self, config: Config, parameter: Parameter) -> None:
+        """A group's settings override the `train` section's, and a layer's override both."""
         train = self.options
         own = {key: getattr(parameter.tuning, key) for key in Tuning.model_fields}
         if parameter.kind == "bias":
@@ -82,41 +82,41 @@ class LrSchedule:
         if optimizer == "sdca" and not decay:
             raise config.error("train.optimizer", f"`sdca` needs a decay for `{parameter.name}`")
         rate = chosen.get("lr", train.base_rate) * chosen.get("lr_scale", 1)
-        pace = ParameterGroup(rate, chosen.get("momentum"), start, stop)
-        if pace not in self.paces:
-            self.paces.append(pace)
+        group = ParameterGroup(rate, chosen.get("momentum"), start, stop)
+        if group not in self.groups:
+            self.groups.append(group)
         self.optimizer_specs[parameter.name] = OptimizerSpec(
-            optimizer, self.paces.index(pace), decay
+            optimizer, self.groups.index(group), decay
         )
 
-    def learning(self, step: int) -> set[str]:
+    def trainable(self, step: int) -> set[str]:
         return {name for name, span in self._spans.items() if step in span}
 
     def phase(self, step: int) -> range:
-        """The steps around this one in which the same parameters learn."""
+        """The span of steps around this one over which the set of trainable parameters is fixed."""
         spans = itertools.pairwise([*self.phase_starts, self.total])
         return next(range(start, stop) for start, stop in spans if step < stop)
 
     def rate(self, step: int) -> float:
-        """Of parameters that no group or layer gives a pace of their own."""
-        share, _ = self.schedule(np.array([step]), self.total)
-        return float(share[0]) * self.options.base_rate
+        """The learning rate of parameters whose rate no group or layer overrides."""
+        factor, _ = self.schedule(np.array([step]), self.total)
+        return float(factor[0]) * self.options.base_rate
 
     def rates(self, steps: np.ndarray) -> np.ndarray:
         """Steps x groups of RATE records."""
-        rates = np.zeros((len(steps), len(self.paces)), records.RATE)
-        for column, pace in zip(rates.T, self.paces, strict=True):
-            length = max(pace.stop - pace.start, 1)
-            taken = (steps - pace.start).clip(0, length - 1)
+        rates = np.zeros((len(steps), len(self.groups)), records.RATE)
+        for column, group in zip(rates.T, self.groups, strict=True):
+            length = max(group.stop - group.start, 1)
+            taken = (steps - group.start).clip(0, length - 1)
             factor, momentum = self.schedule(taken, length)
-            column["rate"] = pace.rate * factor
-            column["momentum"] = momentum = momentum if pace.momentum is None else pace.momentum
+            column["rate"] = group.rate * factor
+            column["momentum"] = momentum = momentum if group.momentum is None else group.momentum
             column["bias_correction1"] = 1 / (1 - momentum ** (taken + 1))
             column["bias_correction2"] = 1 / (1 - self.options.beta2 ** (taken + 1))
         return rates
 
     def schedule(self, taken: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray | float]:
-        """The share of the base rate, and the momentum, after `taken` of `length` steps."""
+        """The multiplier of the base rate, and the momentum, after `taken` of `length` steps."""
         train = self.options
         warm = round(train.warmup * length)
         ramp = np.minimum((taken + 1) / max(warm, 1), 1)
@@ -130,8 +130,8 @@ class LrSchedule:
         shapes = {"cosine": (1 + np.cos(np.pi * elapsed)) / 2, "linear": 1 - elapsed}
         return ramp * shapes.get(train.schedule, 1), train.momentum
 
-    def average_shares(self, steps: np.ndarray) -> np.ndarray:
-        """The average forgets quickly at first, or it would long remember the random start."""
+    def ema_decays(self, steps: np.ndarray) -> np.ndarray:
+        """The EMA's decay warms up, so that the random initial weights soon leave the average."""
         return np.minimum(self.options.average, steps / (steps + 9))
 
 
@@ -143,8 +143,8 @@ def _matches(group: Group, parameter: Parameter) -> bool:
 
 
 def _batch_bounds(images: int, batch: int) -> np.ndarray:
-    """A last batch of a few images would be a noisy step, and a worse batch norm: where it is
-    under half full, it shares evenly with the one before."""
+    """A tiny last batch would give a noisy gradient and poor batch-norm statistics. So if it is
+    under half full, the last two batches split their images evenly."""
     bounds = np.append(np.arange(0, images, batch), images)
     if len(bounds) > 2 and 2 * (images - bounds[-2]) < batch:
         bounds[-2] = (bounds[-3] + images + 1) // 2

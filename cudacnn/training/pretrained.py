@@ -25,12 +25,12 @@ class Pretrained:
     classes: tuple[str, ...] | None = None
     seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
 
-    def fitted(
+    def parameters_for(
         self, config: Config, network: Network, classes: tuple[str, ...]
     ) -> dict[str, np.ndarray]:
         """The parameters that it supplies. A head for other classes is left out."""
         heads = {layer.name for layer in network.layers if isinstance(layer, SoftMax)}
-        fitted, other_classes = {}, self.classes not in (None, classes)
+        matched, other_classes = {}, self.classes not in (None, classes)
         for name in network.parameters.keys() & self.arrays.keys():
             array, shape = self.arrays[name].astype(np.float32), network.parameters[name].shape
             if network.parameters[name].layer in heads and (other_classes or array.shape != shape):
@@ -44,15 +44,15 @@ class Pretrained:
             if array.shape != shape:
                 problem = f"`{name}` is {array.shape} in the weights, but {shape} in the network"
                 raise config.error("train.weights", problem)
-            fitted[name] = array
+            matched[name] = array
         # ResNet-18's names are all among ResNet-34's, so what is left over matters too.
         filters = {name for name, array in self.arrays.items() if array.ndim > 2}
         unused = sorted(filters - network.parameters.keys())
-        if unused or not fitted:
+        if unused or not matched:
             example = (unused or sorted(self.arrays) or ["any tensor"])[0]
             problem = f"these weights are another network's: this one has no place for `{example}`"
             raise config.error("train.weights", problem)
-        return fitted
+        return matched
 
 
 def load_pretrained(config: Config, name: str) -> Pretrained:
@@ -84,5 +84,5 @@ def _from_file(path: Path) -> Pretrained:
         return Pretrained(arrays)
     record = verified(path, metadata, arrays).record
     weights = {name: array for name, array in arrays.items() if ":" not in name}
-    numbers = record.preprocessing
-    return Pretrained(weights, numbers.mean, numbers.std, record.classes, arrays[SEEN])
+    preprocessing = record.preprocessing
+    return Pretrained(weights, preprocessing.mean, preprocessing.std, record.classes, arrays[SEEN])

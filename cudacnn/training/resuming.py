@@ -14,7 +14,7 @@ from cudacnn.runs.history import best_row
 
 @dataclass(frozen=True)
 class Resumption:
-    """With no checkpoint, the run died before its first. With no folder, it moves to a new one."""
+    """`checkpoint` is None if the run died before saving. `folder` is None for a new one."""
 
     config: Config
     checkpoint: Checkpoint | None
@@ -27,18 +27,18 @@ def find_resumption(
     if given and not given.exists():
         raise InputError(f"{given} does not exist")
     if given and given.is_file():
-        home, path = given.parent, given
+        folder, path = given.parent, given
     else:
-        home = given or output or folders.newest_run(name, trained=False)
-        if not (newest := folders.checkpoint_in(home, (folders.LAST, folders.BEST))):
-            return Resumption(_config(name, overrides, home, None), None, output or home)
+        folder = given or output or folders.newest_run(name, trained=False)
+        if not (newest := folders.checkpoint_in(folder, (folders.LAST, folders.BEST))):
+            return Resumption(_config(name, overrides, folder, None), None, output or folder)
         path = newest
     checkpoint = _resumable(path)
-    stays = is_own(checkpoint, home) and not (
-        folders.users_file(home) or is_behind(checkpoint, home)
+    in_place = is_own(checkpoint, folder) and not (
+        folders.users_file(folder) or is_behind(checkpoint, folder)
     )
-    config = _config(name, overrides, home, checkpoint)
-    return Resumption(config, checkpoint, output or (home if stays else None))
+    config = _config(name, overrides, folder, checkpoint)
+    return Resumption(config, checkpoint, output or (folder if in_place else None))
 
 
 def is_own(checkpoint: Checkpoint, folder: Path) -> bool:
@@ -47,7 +47,7 @@ def is_own(checkpoint: Checkpoint, folder: Path) -> bool:
 
 
 def is_behind(checkpoint: Checkpoint, folder: Path) -> bool:
-    """Whether going on from it in that folder would overwrite later work."""
+    """Whether resuming it in that folder would overwrite a later checkpoint."""
     try:
         last, ours = (
             read_checkpoint(folder / folders.LAST).record.progress,
@@ -59,7 +59,7 @@ def is_behind(checkpoint: Checkpoint, folder: Path) -> bool:
 
 
 def best_so_far(checkpoint: Checkpoint) -> Path | None:
-    """The file that holds the best epoch of its history, if that is at hand."""
+    """The file that holds the best epoch of its history, if one still exists."""
     best = best_row(checkpoint.record.progress.history, checkpoint.config.train.metric)
     for path in checkpoint.path.with_name(folders.BEST), checkpoint.path:
         with contextlib.suppress(InputError):
@@ -77,23 +77,23 @@ def _resumable(path: Path) -> Checkpoint:
             raise InputError(f"{error}; you can resume from {best} instead") from None
         raise
     if not checkpoint.record.optimizers:
-        cure = f"start a new run from it with train.weights={path}"
-        raise InputError(f"cannot resume {path}: it holds weights, but no training state; {cure}")
+        advice = f"start a new run from it with train.weights={path}"
+        raise InputError(f"cannot resume {path}: it holds weights, but no training state; {advice}")
     return checkpoint
 
 
 def _config(
-    name: str | None, overrides: Sequence[str], home: Path, checkpoint: Checkpoint | None
+    name: str | None, overrides: Sequence[str], folder: Path, checkpoint: Checkpoint | None
 ) -> Config:
-    """The run's own, or else that of `name` under the overrides that the run has had."""
-    origin = checkpoint.record if checkpoint else folders.origin_of(home)
+    """The run's saved config or, given `name`, that config with the run's earlier overrides."""
+    origin = checkpoint.record if checkpoint else folders.origin_of(folder)
     if not origin:
-        raise InputError(f"{home} holds no run to resume")
-    if name and Path(name).resolve() != (home / folders.CONFIG).resolve():
+        raise InputError(f"{folder} holds no run to resume")
+    if name and Path(name).resolve() != (folder / folders.CONFIG).resolve():
         return load_config(name, overrides, origin.overrides)
     if checkpoint and not name:
         config = parse_config(checkpoint.config.to_yaml(), origin.name, overrides, origin.source)
     else:
-        config = load_config(home / folders.CONFIG, overrides)
+        config = load_config(folder / folders.CONFIG, overrides)
     applied = origin.overrides + config.overrides
     return replace(config, name=origin.name, source=origin.source, overrides=applied)

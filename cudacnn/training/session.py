@@ -20,11 +20,11 @@ from cudacnn.system.distributed import init_process_group
 from cudacnn.system.files import replace_file
 from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, resuming
+from cudacnn.training.checkpoint_writer import CheckpointWriter, NotFinite, Snapshot, write_metrics
 from cudacnn.training.engine import Engine
-from cudacnn.training.fitting import fitting_engine
-from cudacnn.training.journal import Journal
+from cudacnn.training.logger import RunLogger
+from cudacnn.training.planning import plan_engine
 from cudacnn.training.pretrained import Pretrained, load_pretrained
-from cudacnn.training.saver import NotFinite, Saver, Snapshot, write_metrics
 from cudacnn.training.starting import starting_arrays, with_normalisation
 from cudacnn.training.trainer import Trainer
 
@@ -42,21 +42,21 @@ def resume(resumption: resuming.Resumption, device: str) -> Path:
 
 
 class Session:
-    """Nothing is written until all that can refuse the run has passed."""
+    """Every check that can refuse the run comes before anything is written to disk."""
 
     def __init__(
         self, config: Config, device: str, output: Path | None, checkpoint: Checkpoint | None = None
     ) -> None:
         self.config, self.device, self.output, self.checkpoint = config, device, output, checkpoint
         self.world = init_process_group()
-        self.at_home = bool(checkpoint and output and resuming.is_own(checkpoint, output))
+        self.in_place = bool(checkpoint and output and resuming.is_own(checkpoint, output))
         if output:
-            folders.require_free(output, self.at_home)
+            folders.require_free(output, self.in_place)
         self.changes = changes.accepted_changes(checkpoint, config) if checkpoint else []
-        self.journal = Journal(self.world.rank > 0, config.tensorboard)
+        self.logger = RunLogger(self.world.rank > 0, config.tensorboard)
         self.backend = open_device(device, config.train, self.world)
         ranks = f", on {self.world.size} ranks" if self.world.size > 1 else ""
-        self.journal.note(f"device: {self.backend.description}{ranks}")
+        self.logger.info(f"device: {self.backend.description}{ranks}")
         self.pretrained: Pretrained | None = None
         self.dataset = self._load_data()
         saved = checkpoint.record.progress if checkpoint else Progress()
@@ -78,90 +78,94 @@ class Session:
         return dataset
 
     def run(self) -> Path:
-        engine = fitting_engine(self.config, self.dataset, self.backend, self.world)
+        engine = plan_engine(self.config, self.dataset, self.backend, self.world)
         if self.checkpoint:
             arrays = changes.continued_arrays(self.checkpoint, engine.lr_schedule)
         else:
             arrays = starting_arrays(self.config, self.dataset, engine.network, self.pretrained)
         engine.load(self.backend, arrays)
-        with contextlib.ExitStack() as held:
-            self.folder = self.world.lead(lambda: self._move_in(held))
-            self._introduce(engine)
+        with contextlib.ExitStack() as stack:
+            self.folder = self.world.on_rank_zero(lambda: self._prepare_folder(stack))
+            self._log_setup(engine)
             self._train(engine, {key: arrays[key] for key in (SEEN, HELD_OUT)})
             del engine  # the report needs the device's memory
             try:
-                self.world.lead(self._conclude)
+                self.world.on_rank_zero(self._finish)
             except Interrupt as interrupt:
                 raise self._stopped(interrupt.number) from None
         return self.folder
 
-    def _move_in(self, held: contextlib.ExitStack) -> Path:
-        """Another process may have written there since we looked, so look again under the lock."""
-        folder = held.enter_context(folders.claim(self.output, self.config.name))
-        folders.require_free(folder, self.at_home)
+    def _prepare_folder(self, stack: contextlib.ExitStack) -> Path:
+        """Locks the folder and checks it again, since another process may have written there."""
+        folder = stack.enter_context(folders.claim(self.output, self.config.name))
+        folders.require_free(folder, self.in_place)
         if self.checkpoint and resuming.is_behind(self.checkpoint, folder):
             later = f"{folder / folders.LAST} is later than the checkpoint to resume"
             raise InputError(f"{later}: resume that, or choose another --output")
         folders.write_config(folder, self.config)
         write_metrics(folder, self.progress.history)
-        if self.checkpoint and not self.at_home and (best := resuming.best_so_far(self.checkpoint)):
+        if (
+            self.checkpoint
+            and not self.in_place
+            and (best := resuming.best_so_far(self.checkpoint))
+        ):
             replace_file(folder / folders.BEST, best.read_bytes())
-        held.enter_context(self.journal.writing_in(folder, self.progress.epoch))
+        stack.enter_context(self.logger.log_to(folder, self.progress.epoch))
         return folder
 
-    def _introduce(self, engine: Engine) -> None:
-        dataset, lr_schedule, note = self.dataset, engine.lr_schedule, self.journal.note
+    def _log_setup(self, engine: Engine) -> None:
+        dataset, lr_schedule, info = self.dataset, engine.lr_schedule, self.logger.info
         splits = {"training": dataset.train, "validation": dataset.validation, "test": dataset.test}
         counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
-        note(f"data: {counts} images in {len(dataset.classes)} classes")
+        info(f"data: {counts} images in {len(dataset.classes)} classes")
         for finding in dataset.findings:
-            note(finding)
+            info(finding)
         plan = f"{counted(lr_schedule.epochs, 'epoch')} of {counted(lr_schedule.steps, 'step')}"
-        note(f"run: {self.folder}, {engine.network.parameter_count:,} parameters, {plan}")
+        info(f"run: {self.folder}, {engine.network.parameter_count:,} parameters, {plan}")
         if self.pretrained:
-            given = self.pretrained.fitted(self.config, engine.network, dataset.classes)
+            given = self.pretrained.parameters_for(self.config, engine.network, dataset.classes)
             fresh = [p.layer for p in engine.network.parameters.values() if p.name not in given]
             new_layers = ", ".join(dict.fromkeys(fresh)) or "none"
-            note(f"weights: {self.config.train.weights}; new layers: {new_layers}")
+            info(f"weights: {self.config.train.weights}; new layers: {new_layers}")
         for change in self.changes:
-            note(f"applying the change {change}")
+            info(f"applying the change {change}")
         if self.checkpoint and self.progress.epoch < lr_schedule.epochs:
             rate = lr_schedule.rate(self.progress.epoch * lr_schedule.steps + self.progress.step)
-            note(f"resuming {self.progress.position}, where this schedule's rate is {rate:.2e}")
+            info(f"resuming {self.progress.position}, where this schedule's rate is {rate:.2e}")
         elif self.checkpoint:
-            note("this run has finished; a larger train.epochs extends it")
+            info("this run has finished; a larger train.epochs extends it")
 
     def _train(self, engine: Engine, digests: dict[str, np.ndarray]) -> None:
-        train, world, saver = self.config.train, self.world, Saver(self.folder)
+        train, world, writer = self.config.train, self.world, CheckpointWriter(self.folder)
         record, progress = self._record(engine), self.progress
 
         def snapshot() -> Snapshot:
             download = engine.state.download(self.backend)
-            now = progress.model_copy(update={"history": list(progress.history)})
-            then = record.model_copy(update={"progress": now})
-            return Snapshot(then, lambda: download() | digests)
+            frozen = progress.model_copy(update={"history": list(progress.history)})
+            current = record.model_copy(update={"progress": frozen})
+            return Snapshot(current, lambda: download() | digests)
 
         def save(is_best: bool) -> None:
-            world.lead(lambda: saver.save(snapshot(), is_best))
+            world.on_rank_zero(lambda: writer.save(snapshot(), is_best))
 
         trainer = Trainer(self.config, engine, self.dataset.validation, progress, save)
         try:
-            with on_stop_signal(trainer.ask_to_stop), contextlib.closing(saver):
+            with on_stop_signal(trainer.request_stop), contextlib.closing(writer):
                 if self.checkpoint and (self.changes or not self._is_last(self.checkpoint)):
                     save(False)  # so that a kill in the first epoch does not undo the resume
                 for row, is_best in trainer.epochs():
-                    self.journal.epoch(row, engine.lr_schedule.epochs, is_best)
-                world.lead(saver.close)
+                    self.logger.log_epoch(row, engine.lr_schedule.epochs, is_best)
+                world.on_rank_zero(writer.close)
         except NotFinite:
             raise self._diverged(engine) from None
         if number := trainer.agreed_signal():
             raise self._stopped(number)
         if train.patience and trainer.out_of_patience:
             reason = f"{counted(train.patience, 'epoch')} brought no better {train.metric}"
-            self.journal.note(f"stopping early: {reason}; a larger train.patience goes on")
+            self.logger.info(f"stopping early: {reason}; a larger train.patience goes on")
 
     def _is_last(self, checkpoint: Checkpoint) -> bool:
-        return self.at_home and checkpoint.path.name == folders.LAST
+        return self.in_place and checkpoint.path.name == folders.LAST
 
     def _record(self, engine: Engine) -> Record:
         config, dataset = self.config, self.dataset
@@ -181,11 +185,11 @@ class Session:
 
     def _diverged(self, engine: Engine) -> Diverged:
         taken = self.progress.epoch * engine.lr_schedule.steps + self.progress.step
-        kept = folders.checkpoint_in(self.folder, (folders.LAST, folders.BEST))
+        last_good = folders.checkpoint_in(self.folder, (folders.LAST, folders.BEST))
         return Diverged(
             f"the loss or the weights became NaN or infinite by step {taken + 1}: "
             f"{diagnosis.divergence_cause(self.config, taken)}"
-            + (f". The last good checkpoint is {kept}" if kept else "")
+            + (f". The last good checkpoint is {last_good}" if last_good else "")
         )
 
     def _stopped(self, number: int) -> Stopped:
@@ -197,11 +201,11 @@ class Session:
         where = self.progress.position
         return Stopped(number, f"stopped and saved {where}. To go on: {shlex.join(words)}")
 
-    def _conclude(self) -> None:
+    def _finish(self) -> None:
         dataset, history = self.dataset, self.progress.history
         row = best_row(history, self.config.train.metric) or history[-1]
         if warning := diagnosis.chance_warning(row, (dataset.validation or dataset.train).labels):
-            self.journal.note(warning)
+            self.logger.info(warning)
         report, last = self.folder / folders.REPORT, self.folder / folders.LAST
         is_reported = report.exists() and report.stat().st_mtime_ns >= last.stat().st_mtime_ns
         if self.config.report and not is_reported:

@@ -23,9 +23,11 @@ def with_normalisation(dataset: Dataset, pretrained: Pretrained) -> Dataset:
 
 
 def normalised(dataset: Dataset, samples: np.ndarray) -> np.ndarray:
-    split, numbers = dataset.train, dataset.preprocessing
-    images = split.read(split.rows[samples]) / np.float32(numbers.full_scale)
-    return (images - np.array(numbers.mean, np.float32)) / np.array(numbers.std, np.float32)
+    split, preprocessing = dataset.train, dataset.preprocessing
+    images = split.read(split.rows[samples]) / np.float32(preprocessing.full_scale)
+    return (images - np.array(preprocessing.mean, np.float32)) / np.array(
+        preprocessing.std, np.float32
+    )
 
 
 def starting_arrays(
@@ -36,7 +38,7 @@ def starting_arrays(
         stride = math.ceil(count * dataset.train.images[0].size / SAMPLE_VALUES)
         return normalised(dataset, np.arange(0, count, stride))
 
-    given = pretrained.fitted(config, network, dataset.classes) if pretrained else {}
+    given = pretrained.parameters_for(config, network, dataset.classes) if pretrained else {}
     drawn = network.initial_values(config.train.seed, sample, network.parameters.keys() - given)
     seen = [_digests(dataset.train), _digests(dataset.validation)]
     seen += [pretrained.seen] if pretrained else []

@@ -15,7 +15,7 @@ from cudacnn.system.distributed import init_process_group
 from cudacnn.training.session import Session
 
 SEED = "train.seed"
-MOST_RUNS = 10_000
+MAX_RUNS = 10_000
 
 
 def grid(overrides: Sequence[str]) -> dict[str, list[str]]:
@@ -33,8 +33,8 @@ def grid(overrides: Sequence[str]) -> dict[str, list[str]]:
             else:
                 values[-1] += token
         axes[key] = list(dict.fromkeys(map(str.strip, values)))
-    if (count := math.prod(map(len, axes.values()))) > MOST_RUNS:
-        raise InputError(f"that is {count:,} runs; a sweep may have {MOST_RUNS:,}")
+    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise InputError(f"that is {count:,} runs; a sweep may have {MAX_RUNS:,}")
     return axes
 
 

@@ -1,4 +1,4 @@
-"""The training loop. The host queues a burst of steps, then reads the results of the one before."""
+"""The training loop. The host queues a chunk of steps, then reads the results of the one before."""
 
 import contextlib
 import math
@@ -16,18 +16,18 @@ from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.runs.checkpoint import Progress
 from cudacnn.runs.history import Row, best_row
 from cudacnn.system.console import progress_bar
-from cudacnn.training.engine import Burst, Engine
-from cudacnn.training.saver import NotFinite
+from cudacnn.training.checkpoint_writer import NotFinite
+from cudacnn.training.engine import Engine, StepChunk
 
-BURST_SECONDS = 0.1  # long enough to hide the host, short enough to answer Ctrl-C
+CHUNK_SECONDS = 0.1  # long enough to hide host overhead, short enough to notice Ctrl-C
 
 
 class Interrupted(Exception):
     pass
 
 
-class Lap(NamedTuple):
-    """What one rank tells the others after a burst. All go by rank 0's clock."""
+class RankResult(NamedTuple):
+    """What each rank reports after a chunk. Decisions use rank 0's times, so that all agree."""
 
     results: np.ndarray
     signal: int
@@ -36,9 +36,9 @@ class Lap(NamedTuple):
 
 
 class Trainer:
-    """`save(is_best)` is called whenever the device's state matches `progress` and should be kept.
+    """Calls `save(is_best)` when a checkpoint is due and the device's state matches `progress`.
 
-    Every rank takes each decision from the same gathered figures, so that all stay in step.
+    Every rank makes each decision from the same all-gathered values, so none can diverge.
     """
 
     def __init__(
@@ -52,8 +52,8 @@ class Trainer:
         self.config, self.engine, self.validation = config, engine, validation
         self.progress, self.save, self.world = progress, save, engine.world
         self._stop_signal = self._own_signal = 0
-        self._burst_length, self._save_is_due = 1, False
-        self._saved_at = self._ticked_at = time.perf_counter()
+        self._chunk_steps, self._save_is_due = 1, False
+        self._saved_at = self._clock = time.perf_counter()
 
     @property
     def out_of_patience(self) -> bool:
@@ -63,17 +63,17 @@ class Trainer:
             return False
         return self.progress.epoch - best["epoch"] >= train.patience
 
-    def ask_to_stop(self, signal: int) -> None:
+    def request_stop(self, signal: int) -> None:
         self._own_signal = signal
 
     def agreed_signal(self) -> int:
-        """The signal that any rank has had so far, or 0."""
-        return max(self.world.gather(self._own_signal))
+        """The stop signal that any rank has received, or 0. It is a collective call."""
+        return max(self.world.all_gather(self._own_signal))
 
     def epochs(self) -> Iterator[tuple[Row, bool]]:
-        """Yields each epoch's figures, and whether they are the best so far.
+        """Yields each epoch's metrics, and whether they are the best so far.
 
-        Ends early, with everything saved, after `ask_to_stop`. Raises NotFinite.
+        Ends early, with everything saved, after `request_stop`. Raises NotFinite.
         """
         progress = self.progress
         while progress.epoch < self.engine.lr_schedule.epochs and not self.out_of_patience:
@@ -90,42 +90,44 @@ class Trainer:
     def _train_epoch(self) -> None:
         engine, progress, lr_schedule = self.engine, self.progress, self.engine.lr_schedule
         offset, queued = progress.epoch * lr_schedule.steps, progress.step
-        pending: list[Burst] = []
+        pending: list[StepChunk] = []
         label = f"epoch {progress.epoch + 1}/{lr_schedule.epochs}"
         with progress_bar(lr_schedule.steps, label, progress.step, self.world.rank > 0) as bar:
             while progress.step < lr_schedule.steps:
                 pausing = self._stop_signal or self._save_is_due
                 if queued < lr_schedule.steps and not pausing and len(pending) < 2:
                     phase_end = lr_schedule.phase(offset + queued).stop - offset
-                    end = min(queued + self._burst_length, lr_schedule.steps, phase_end)
+                    end = min(queued + self._chunk_steps, lr_schedule.steps, phase_end)
                     pending.append(engine.queue(progress.epoch, range(queued, end)))
                     queued = end
                 elif pending:
                     bar.update(len(pending[0].steps))
-                    self._settle(pending.pop(0))
+                    self._collect(pending.pop(0))
                 elif self._stop_signal:
                     raise Interrupted
                 else:
                     self._save(False)
 
-    def _settle(self, burst: Burst) -> None:
-        progress, results = self.progress, burst.results()
-        own = Lap(results, self._own_signal, self._tick(), self._ticked_at - self._saved_at)
-        laps: list[Lap] = self.world.gather(own)
-        totals = np.sum([lap.results for lap in laps], 0)
-        sizes = np.diff(self.engine.lr_schedule.bounds[burst.steps.start : burst.steps.stop + 1])
-        for (loss, right), size in zip(totals.tolist(), sizes.tolist(), strict=True):
+    def _collect(self, chunk: StepChunk) -> None:
+        progress, results = self.progress, chunk.results()
+        own = RankResult(
+            results, self._own_signal, self._advance_clock(), self._clock - self._saved_at
+        )
+        ranks: list[RankResult] = self.world.all_gather(own)
+        totals = np.sum([rank.results for rank in ranks], 0)
+        sizes = np.diff(self.engine.lr_schedule.bounds[chunk.steps.start : chunk.steps.stop + 1])
+        for (loss, correct), size in zip(totals.tolist(), sizes.tolist(), strict=True):
             if not math.isfinite(loss):
                 raise NotFinite
             progress.loss_sum += loss * size
-            progress.right += right
+            progress.right += correct
             progress.step += 1
-        progress.feed_seconds += burst.feed_seconds
-        self._stop_signal = max(lap.signal for lap in laps)
-        self._save_is_due = laps[0].unsaved_seconds >= self.config.train.save_every
-        affordable = int(len(burst.steps) * BURST_SECONDS / max(laps[0].seconds, 1e-6))
-        longest = min(2 * self._burst_length, self.engine.longest_burst)
-        self._burst_length = max(min(affordable, longest), 1)
+        progress.feed_seconds += chunk.feed_seconds
+        self._stop_signal = max(rank.signal for rank in ranks)
+        self._save_is_due = ranks[0].unsaved_seconds >= self.config.train.save_every
+        affordable = int(len(chunk.steps) * CHUNK_SECONDS / max(ranks[0].seconds, 1e-6))
+        longest = min(2 * self._chunk_steps, self.engine.max_chunk_steps)
+        self._chunk_steps = max(min(affordable, longest), 1)
 
     def _finish_epoch(self) -> Row:
         progress, lr_schedule = self.progress, self.engine.lr_schedule
@@ -141,7 +143,7 @@ class Trainer:
                 row[f"val_{metric}"] = getattr(scores, metric)
             if every and row["epoch"] % every == 0:
                 row["val_vote_accuracy"] = self._validate(evaluator, split, vote=True).accuracy
-        self._tick()
+        self._advance_clock()
         row |= {
             "seconds": round(progress.seconds, 3),
             "feed_seconds": round(progress.feed_seconds, 3),
@@ -157,12 +159,12 @@ class Trainer:
                 raise Interrupted
 
         engine, options, vote_totals = self.engine, self.config.vote, None
-        engine.share_statistics()
+        engine.broadcast_statistics()
         rows = np.array_split(split.rows, self.world.size)[self.world.rank]
         voting = VotingViews.of(engine.transform, options if vote else None)
         with contextlib.suppress(Interrupted):
             vote_totals = evaluator.vote_totals(rows, voting, unless_stopping)
-        all_totals = self.world.gather(vote_totals)
+        all_totals = self.world.all_gather(vote_totals)
         if self.agreed_signal():
             raise Interrupted
         probabilities = VoteTotals.joined(all_totals).scores(options.mode if vote else "soft")
@@ -174,7 +176,7 @@ class Trainer:
         self.save(is_best)
         self._saved_at, self._save_is_due = time.perf_counter(), False
 
-    def _tick(self) -> float:
-        before, self._ticked_at = self._ticked_at, time.perf_counter()
-        self.progress.seconds += self._ticked_at - before
-        return self._ticked_at - before
+    def _advance_clock(self) -> float:
+        before, self._clock = self._clock, time.perf_counter()
+        self.progress.seconds += self._clock - before
+        return self._clock - before

@@ -14,7 +14,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import device_count, open_cuda
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 from cudacnn.layers.plan import training
-from cudacnn.system.distributed import SINGLE_PROCESS, ProcessGroup
+from cudacnn.system.distributed import SINGLE_PROCESS, SingleProcessGroup
 from cudacnn.training.engine import Engine
 from tests import tiny
 from tests.emulator import cuda_backend
@@ -143,7 +143,7 @@ def test_two_emulated_gpus_train_the_model_that_one_cpu_does(cli, plain):
 
 def test_buckets_are_summed_while_the_backward_pass_goes_on(plain, monkeypatch):
     monkeypatch.setattr(training, "BUCKET_ELEMENTS", 30)
-    config, pair = load_config(plain), ProcessGroup()
+    config, pair = load_config(plain), SingleProcessGroup()
     pair.size = 2
     engine = Engine(config, load_dataset(config.data), "fp32", False, pair)
     step, gradients = engine.phases[0].step, engine.state.gradients.parts

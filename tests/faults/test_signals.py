@@ -64,8 +64,8 @@ arm(before('cudacnn.training.session.load_dataset', importing))"""
     "moment, call, saved",
     [
         ("cudacnn.inference.evaluator.Evaluator.vote_totals", 2, (1, 7)),
-        ("cudacnn.training.saver.Saver.save", 3, (3, 0)),
-        ("cudacnn.training.saver.Saver.close", 1, (3, 0)),
+        ("cudacnn.training.checkpoint_writer.CheckpointWriter.save", 3, (3, 0)),
+        ("cudacnn.training.checkpoint_writer.CheckpointWriter.close", 1, (3, 0)),
     ],
     ids=["validation", "last save", "waiting for the disk"],
 )
@@ -80,7 +80,7 @@ def test_a_signal_between_steps_is_not_lost(cli, config, unbroken, moment, call,
 def test_a_second_signal_does_not_cut_the_save_short(config):
     trap = """
 arm(at_step(2, send('SIGINT')))
-arm(before('cudacnn.training.saver.Saver.close', send('SIGINT')))"""
+arm(before('cudacnn.training.checkpoint_writer.CheckpointWriter.close', send('SIGINT')))"""
     command("train", config, "--output", "run", prelude=trap, status=130)
     assert progress("run").step >= 2
 

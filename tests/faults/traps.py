@@ -23,20 +23,20 @@ def single_steps():
     from cudacnn.training.trainer import Trainer
 
     always_one = property(lambda self: 1, lambda self, length: None)
-    return mock.patch.object(Trainer, "_burst_length", always_one, create=True)
+    return mock.patch.object(Trainer, "_chunk_steps", always_one, create=True)
 
 
 def every_save():
     """Training waits for the disk, so that no save is skipped for a newer one."""
-    from cudacnn.training.saver import Saver
+    from cudacnn.training.checkpoint_writer import CheckpointWriter
 
-    save = Saver.save
+    save = CheckpointWriter.save
 
-    def waiting(saver, *arguments):
-        save(saver, *arguments)
-        saver._job.exception()
+    def waiting(writer, *arguments):
+        save(writer, *arguments)
+        writer._job.exception()
 
-    return mock.patch.object(Saver, "save", waiting)
+    return mock.patch.object(CheckpointWriter, "save", waiting)
 
 
 def at_step(step, action):

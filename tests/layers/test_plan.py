@@ -47,7 +47,9 @@ def test_a_resnet_fuses_each_norm_with_its_neighbours():
     unfused = TrainingPlan(
         engine.state, engine.plan.source, replace(engine.plan.options, fused=False)
     )
-    fused, plain = survey([step, unfused.phase(engine.lr_schedule.learning(0)).step], H100).programs
+    fused, plain = survey(
+        [step, unfused.phase(engine.lr_schedule.trainable(0)).step], H100
+    ).programs
     assert fused.bytes_moved < 0.7 * plain.bytes_moved
 
 

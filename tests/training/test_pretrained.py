@@ -23,7 +23,7 @@ def assert_gives_pytorchs_logits(depth, weights):
     config = load_config(f"resnet{depth}", [f"train.weights={weights}"])
     network = Network(config.layers, (1, 40, 40, 3), 1000)
     pretrained = load_pretrained(config, config.train.weights)
-    values = pretrained.fitted(config, network, tuple(map(str, range(1000))))
+    values = pretrained.parameters_for(config, network, tuple(map(str, range(1000))))
     theirs = resnet(depth).eval()
     theirs.load_state_dict({name: torch.tensor(array) for name, array in pretrained.arrays.items()})
     images = np.random.default_rng(0).standard_normal((2, 1, 40, 40, 3), np.float32)

@@ -13,23 +13,25 @@ from cudacnn.system.devices import USABLE
 from cudacnn.system.distributed import SINGLE_PROCESS, ProcessGroup
 from cudacnn.training.engine import Engine
 
-HOST_COPIES = 5  # of a checkpoint's tensors: those we start from, and four on the way to the disk
+HOST_COPIES = 5  # of a checkpoint's tensors: the initial ones, and four while saving
 
 
-def fitting_engine(
+def plan_engine(
     config: Config, dataset: Dataset, backend: Backend, world: ProcessGroup = SINGLE_PROCESS
 ) -> Engine:
     """Keeps the images on a GPU if there is room. Refuses a plan that cannot fit at all."""
     on_cpu = isinstance(backend, CpuBackend)
-    room = min(world.gather(USABLE * backend.free_bytes() / (world.local_size if on_cpu else 1)))
+    available = min(
+        world.all_gather(USABLE * backend.free_bytes() / (world.local_size if on_cpu else 1))
+    )
 
-    wish, refusals = config.data.stream, list[str]()
+    requested, errors = config.data.stream, list[str]()
     choices = [True] if on_cpu else [False, True]
-    if wish is not None:
-        choices = [wish]
+    if requested is not None:
+        choices = [requested]
 
-    def planned(accumulate: int) -> tuple[Engine, float]:
-        """The first way to hold the images that fits, or else the smallest; and its bytes."""
+    def plan_with(accumulate: int) -> tuple[Engine, float]:
+        """The first of resident and streamed images that fits, or the smaller; and its size."""
         trial = replace(config, train=config.train.model_copy(update={"accumulate": accumulate}))
         plans: list[tuple[Engine, float]] = []
         for streams in choices:
@@ -37,28 +39,30 @@ def fitting_engine(
             on_host = HOST_COPIES * engine.state.saved_bytes if on_cpu else 0
             try:
                 plans.append((engine, backend.footprint(engine.programs) + on_host))
-            except TooLarge as refusal:
-                refusals.append(str(refusal).partition(". ")[0].rstrip("."))
+            except TooLarge as error:
+                errors.append(str(error).partition(". ")[0].rstrip("."))
                 plans.append((engine, np.inf))
-            if plans[-1][1] <= room:
+            if plans[-1][1] <= available:
                 break
         return min(plans, key=lambda plan: plan[1])
 
     accumulate = config.train.accumulate
-    engine, needed = planned(accumulate)
-    if needed <= room:
+    engine, needed = plan_with(accumulate)
+    if needed <= available:
         return engine
     shortfall = (
-        f"this plan needs {quantity(needed, 'B')} of memory, and {quantity(room, 'B')} is free"
+        f"this plan needs {quantity(needed, 'B')} of memory, and {quantity(available, 'B')} is free"
         if needed < np.inf
-        else refusals[-1]
+        else errors[-1]
     )
     while engine.batches.size > 1:
         accumulate *= 2
-        engine, needed = planned(accumulate)
-        if needed <= room:
-            cures = f"train.batch_size={engine.batches.size * world.size} fits"
-            cures += f", or keep the batch and add train.accumulate={accumulate}"
-            raise config.error("train.batch_size", f"{shortfall}: {cures}")
-    cure = "remove `data.stream: false`" if wish is False else "use a smaller network or image"
-    raise config.error("network", f"{shortfall}; no batch size fits, so {cure}")
+        engine, needed = plan_with(accumulate)
+        if needed <= available:
+            advice = f"train.batch_size={engine.batches.size * world.size} fits"
+            advice += f", or keep the batch and add train.accumulate={accumulate}"
+            raise config.error("train.batch_size", f"{shortfall}: {advice}")
+    advice = (
+        "remove `data.stream: false`" if requested is False else "use a smaller network or image"
+    )
+    raise config.error("network", f"{shortfall}; no batch size fits, so {advice}")

@@ -25,8 +25,8 @@ class Snapshot:
     arrays: Callable[[], dict[str, np.ndarray]]
 
 
-class Saver:
-    """When saves come quicker than the disk takes them, only the newest of each file is written."""
+class CheckpointWriter:
+    """If saves arrive faster than the disk takes them, each file gets only the newest."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -36,7 +36,7 @@ class Saver:
         self._waiting: dict[str, Snapshot] = {}
 
     def save(self, snapshot: Snapshot, is_best: bool) -> None:
-        """Raises what went wrong with an earlier save."""
+        """Returns at once. Raises the error of an earlier save, if one failed."""
         self._check()
         with self._lock:
             self._waiting[folders.LAST] = snapshot
@@ -71,7 +71,7 @@ class Saver:
 
 
 def write_metrics(folder: Path, history: list[Row]) -> None:
-    """Always whole, from the checkpoint's history, so no stop can double or drop a row."""
+    """Rewritten whole from the checkpoint's history, so a kill cannot repeat or drop a row."""
     columns = list(dict.fromkeys(key for row in history for key in row))
     if history:
         rows = [[row.get(column) for column in columns] for row in history]

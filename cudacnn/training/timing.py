@@ -1,4 +1,4 @@
-"""Times the steps of a loaded engine, in the last phase of its run. Its weights change."""
+"""Times the steps of a loaded engine, in the last phase of its run. This changes its weights."""
 
 import statistics
 import time
@@ -8,13 +8,13 @@ import numpy as np
 from cudacnn.kernels.backend import Timing
 from cudacnn.training.engine import Engine
 
-LEAST_SECONDS = 0.1  # of one measurement
+MIN_SECONDS = 0.1  # of one measurement
 
 
 def _run(engine: Engine, steps: int) -> None:
-    """As training does: in bursts, with the host one burst ahead."""
+    """Queues the steps as training does: in chunks, with the host one chunk ahead."""
     epoch, first = divmod(engine.lr_schedule.phase_starts[-1], engine.lr_schedule.steps)
-    longest = min(engine.longest_burst, engine.lr_schedule.steps - first)
+    longest = min(engine.max_chunk_steps, engine.lr_schedule.steps - first)
     pending = []
     for done in range(0, steps, longest):
         pending.append(engine.queue(epoch, range(first, first + min(longest, steps - done))))
@@ -30,7 +30,7 @@ def step_seconds(engine: Engine, repeats: int) -> float:
     while len(times) < repeats:
         started = time.perf_counter()
         _run(engine, steps)
-        if (elapsed := time.perf_counter() - started) < LEAST_SECONDS:
+        if (elapsed := time.perf_counter() - started) < MIN_SECONDS:
             steps *= 2
         else:
             times.append(elapsed / steps)

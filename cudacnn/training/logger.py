@@ -1,0 +1,86 @@
+"""A run's messages: to the terminal, to log.txt, and to TensorBoard if it is wanted."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cudacnn.errors import Failure
+from cudacnn.runs import folders
+from cudacnn.runs.history import Row
+from cudacnn.system.console import printable, say
+
+if TYPE_CHECKING:
+    from tensorboardX import SummaryWriter
+
+
+class RunLogger:
+    def __init__(self, silent: bool, tensorboard: bool) -> None:
+        self._silent = silent
+        self._writer_class = _summary_writer() if tensorboard else None
+        self._unwritten: list[str] = []  # buffered until the run has a folder
+        self._log: Path | None = None
+        self._tensorboard: SummaryWriter | None = None
+
+    def info(self, message: str) -> None:
+        if not self._silent:
+            say(message)
+            self._write(message)
+
+    def log_epoch(self, row: Row, epochs: int, is_best: bool) -> None:
+        self.info(_epoch_line(row, epochs, is_best))
+        if self._tensorboard:
+            for key in row.keys() - {"epoch"}:
+                self._tensorboard.add_scalar(key, row[key], row["epoch"])
+
+    @contextlib.contextmanager
+    def log_to(self, folder: Path, epochs_done: int) -> Iterator[None]:
+        self._log = folder / folders.LOG
+        if self._writer_class:
+            self._tensorboard = self._writer_class(
+                str(folder / "tensorboard"), purge_step=epochs_done + 1
+            )
+        try:
+            yield
+        except Failure as failure:
+            with contextlib.suppress(Failure):  # a full disk may be the failure
+                self._write(str(failure))
+            raise
+        finally:
+            if self._tensorboard:
+                self._tensorboard.close()
+
+    def _write(self, message: str) -> None:
+        self._unwritten.append(printable(message) + "\n")
+        if self._log:
+            try:
+                with self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                    file.writelines(self._unwritten)
+            except OSError as error:
+                raise Failure(f"cannot write {self._log}: {error.strerror}") from error
+            self._unwritten = []
+
+
+def _epoch_line(row: Row, epochs: int, is_best: bool) -> str:
+    parts = [
+        f"epoch {row['epoch']:{len(str(epochs))}}/{epochs}",
+        f"loss {row['train_loss']:.4f}",
+        f"accuracy {row['train_accuracy']:7.2%}",
+    ]
+    if "val_loss" in row:
+        parts += [f"val loss {row['val_loss']:.4f}", f"val accuracy {row['val_accuracy']:7.2%}"]
+    if "val_vote_accuracy" in row:
+        parts.append(f"voted {row['val_vote_accuracy']:7.2%}")
+    parts += [f"lr {row['lr']:.2e}", f"{row['seconds']:.2f} s"]
+    if is_best:
+        parts.append("best")
+    return "  ".join(parts)
+
+
+def _summary_writer() -> "type[SummaryWriter]":
+    try:
+        from tensorboardX import SummaryWriter
+    except ImportError:
+        advice = 'run `pip install ".[tensorboard]"` in the cudacnn checkout'
+        raise Failure(f"`tensorboard: true` needs tensorboardX: {advice}") from None
+    return SummaryWriter
