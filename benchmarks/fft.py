@@ -6,8 +6,8 @@ python -m benchmarks.fft [--device cpu] [--side 64] [--channels 16] [--batch 16]
 import argparse
 import statistics
 
-from benchmarks.yardsticks import noise
 from cudacnn.config import parse_config
+from cudacnn.diagnostics.synthetic import noise
 from cudacnn.system.devices import open_device
 from cudacnn.training.engine import Engine
 from cudacnn.training.starting import starting_arrays

@@ -2,7 +2,6 @@
 
     python -m benchmarks.steps [NETWORK ...]                        on a GPU
     OMP_NUM_THREADS=1 python -m benchmarks.steps --device cpu ...   on one thread each
-    python -m benchmarks.steps --count                              what the plans cost, with no GPU
 
 Speed is PyTorch's fastest time over ours. Our step also gathers and normalises its batch.
 """
@@ -13,9 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from benchmarks import torch_steps
-from benchmarks.yardsticks import YARDSTICKS, Yardstick, noise
-from cudacnn.cli.check import gpu_step
-from cudacnn.system.console import quantity
+from benchmarks.yardsticks import YARDSTICKS, Yardstick
 from cudacnn.system.devices import open_device
 from cudacnn.training.engine import Engine
 from cudacnn.training.starting import starting_arrays
@@ -29,9 +26,7 @@ def ours(yardstick: Yardstick, device: str, repeats: int) -> dict[str, tuple[flo
     """Seconds a step and bytes (without the stored images), for each tier that the device has."""
     batch_bytes = yardstick.batch * yardstick.side**2 * yardstick.channels
     batches = min(max(int(DATA_BYTES // batch_bytes), 2), 64)
-    dataset = noise(
-        batches * yardstick.batch, yardstick.side, yardstick.channels, yardstick.classes
-    )
+    dataset = yardstick.dataset(batches)
     results = {}
     for tier in TIERS:
         config = yardstick.config(tier)
@@ -67,18 +62,6 @@ def race(name: str, device: str, repeats: int, batch: int | None) -> list[list[s
     ]
 
 
-def count(name: str) -> list[str]:
-    yardstick = YARDSTICKS[name]
-    dataset = noise(yardstick.batch, yardstick.side, yardstick.channels, yardstick.classes)
-    step = gpu_step(yardstick.config(), dataset)
-    assert step
-    sizes = [
-        quantity(step[key], unit)
-        for key, unit in (("bytes_moved", "B"), ("flops", "FLOP"), ("memory", "B"))
-    ]
-    return [name, str(yardstick.batch), str(step["launches"]), *sizes]
-
-
 def show(cells: Sequence[str]) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -89,19 +72,12 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--batch", type=int, help="instead of the yardstick's own")
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--count", action="store_true")
     arguments = parser.parse_args()
-    counted = ["Launches", "Bytes moved", "Arithmetic", "Memory"]
     timed = ["Device", "cudacnn, ms", "PyTorch, ms", "Speed", "Memory, ours over theirs"]
-    show(header := ["Network", "Batch", *(counted if arguments.count else timed)])
+    show(header := ["Network", "Batch", *timed])
     show(["---"] * len(header))
     for name in arguments.networks:
-        rows = (
-            [count(name)]
-            if arguments.count
-            else race(name, arguments.device, arguments.repeats, arguments.batch)
-        )
-        for row in rows:
+        for row in race(name, arguments.device, arguments.repeats, arguments.batch):
             show(row)
 
 

@@ -1,6 +1,8 @@
 """The yardstick networks in PyTorch."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import nn
@@ -105,3 +107,12 @@ def resnet(depth: int) -> nn.Sequential:
         avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(channels, 1000)
     )
     return nn.Sequential(layers)
+
+
+BY_RECIPE: dict[str, Callable[[], nn.Module]] = {
+    "mnist": mnist,
+    "cifar10": BranchedNin,
+    "cifar10-fast": speedrun,
+    "resnet18": partial(resnet, 18),
+    "resnet50": partial(resnet, 50),
+}

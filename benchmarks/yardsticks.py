@@ -1,21 +1,20 @@
 """The networks that speed is judged on, as cudacnn trains them and as PyTorch does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import TYPE_CHECKING
 
-import numpy as np
-from torch import nn
-
-from benchmarks import torch_networks
 from cudacnn.config import Config, parse_config
-from cudacnn.data import Dataset, DataSplit, Preprocessing
+from cudacnn.data import Dataset
+from cudacnn.diagnostics.synthetic import noise
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 @dataclass(frozen=True)
 class Yardstick:
     recipe: str
-    in_torch: Callable[[], nn.Module]
     batch: int
     side: int
     channels: int = 3
@@ -28,30 +27,25 @@ class Yardstick:
         text = f"{{data: {{}}, network: {self.recipe}, train: {train}}}"
         return parse_config(text, overrides=[*self.overrides, *overrides])
 
+    def dataset(self, batches: int = 1) -> Dataset:
+        return noise(batches * self.batch, self.side, self.channels, self.classes)
 
-def noise(images: int, side: int, channels: int, classes: int) -> Dataset:
-    """Never zeros, which can run faster than real data."""
-    rng, shape = np.random.default_rng(0), (1, side, side, channels)
-    pixels = rng.integers(0, 256, (images, *shape), np.uint8)
-    numbers = Preprocessing(
-        shape=shape, dtype="uint8", full_scale=255.0, fit="crop",
-        mean=(0.5,) * channels, std=(0.29,) * channels,
-    )  # fmt: skip
-    split = DataSplit(pixels, np.arange(images), rng.integers(classes, size=images))
-    return Dataset(tuple(map(str, range(classes))), numbers, split, None, None, {})
+    def in_torch(self) -> "nn.Module":
+        from benchmarks.torch_networks import BY_RECIPE  # PyTorch takes seconds to import
+
+        return BY_RECIPE[self.recipe]()
 
 
 YARDSTICKS = {
-    "mnist": Yardstick("mnist", torch_networks.mnist, 128, 28, channels=1),
-    "nin": Yardstick("cifar10", torch_networks.BranchedNin, 128, 24),
+    "mnist": Yardstick("mnist", 128, 28, channels=1),
+    "nin": Yardstick("cifar10", 128, 24),
     "speedrun": Yardstick(
         "cifar10-fast",
-        torch_networks.speedrun,
         2000,
         32,
         overrides=["network.stem.frozen=true"]
         + [f"blocks.Stage.layers.norm{n}.scale=true" for n in (1, 2)],
     ),
-    "resnet18": Yardstick("resnet18", partial(torch_networks.resnet, 18), 256, 224, classes=1000),
-    "resnet50": Yardstick("resnet50", partial(torch_networks.resnet, 50), 256, 224, classes=1000),
+    "resnet18": Yardstick("resnet18", 256, 224, classes=1000),
+    "resnet50": Yardstick("resnet50", 256, 224, classes=1000),
 }

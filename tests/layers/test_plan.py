@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.yardsticks import YARDSTICKS, noise
+from benchmarks.yardsticks import YARDSTICKS
 from cudacnn.config import load_config
 from cudacnn.diagnostics.gradcheck import Probe, finite_differences
 from cudacnn.kernels import ops
@@ -23,7 +23,7 @@ from tests.layers.test_contract import assert_same_gradients
 
 def engine_of(name, config=None):
     yardstick = YARDSTICKS[name]
-    dataset = noise(yardstick.batch, yardstick.side, yardstick.channels, yardstick.classes)
+    dataset = yardstick.dataset()
     return Engine(
         config or yardstick.config(), replace(dataset, validation=dataset.train), "bf16", False
     )
