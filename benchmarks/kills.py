@@ -42,13 +42,13 @@ def survive(folder: Path, kills: int, epochs: int) -> Counter[str]:
         finished(process, 0)
     training = time.perf_counter() - began - starting
 
-    rng, vote_totals = random.Random(0), Counter[str]()
-    while vote_totals["kills"] < kills:
-        run, ended = folder / f"run-{vote_totals['runs']}", False
+    rng, counts = random.Random(0), Counter[str]()
+    while counts["kills"] < kills:
+        run, ended = folder / f"run-{counts['runs']}", False
         while not ended:
             arguments = ["train", config, "--output", run]
             arguments += ["--resume"] * (run / "config.yaml").exists()
-            if vote_totals["kills"] == kills:
+            if counts["kills"] == kills:
                 command(*arguments)
                 break
             before = positions(run)
@@ -63,17 +63,15 @@ def survive(folder: Path, kills: int, epochs: int) -> Counter[str]:
                     ended = finished(process, 0)
                     continue
             after = positions(run)
-            vote_totals["kills"] += 1
-            vote_totals["while starting"] += is_early
-            vote_totals["left a partial file"] += any(run.glob("*.partial")) and not is_early
-            vote_totals["lost"] += len(after) < len(list(run.glob("*.safetensors"))) or any(
+            counts["kills"] += 1
+            counts["while starting"] += is_early
+            counts["left a partial file"] += any(run.glob("*.partial")) and not is_early
+            counts["lost"] += len(after) < len(list(run.glob("*.safetensors"))) or any(
                 after.get(name, (-1, 0)) < position for name, position in before.items()
             )
-        vote_totals["runs"] += 1
-        vote_totals["different runs"] += any(
-            read(run) != read(unbroken) for read in (outcome, metrics)
-        )
-    return vote_totals
+        counts["runs"] += 1
+        counts["different runs"] += any(read(run) != read(unbroken) for read in (outcome, metrics))
+    return counts
 
 
 if __name__ == "__main__":

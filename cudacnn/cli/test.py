@@ -123,6 +123,6 @@ def _write_predictions(path: Path, exam: EnsembleEvaluation, scores: Scores) -> 
     rows: list[list[object]] = [["path" if split.paths else "index", *COLUMNS]]
     for sample, image in enumerate(split.paths or range(len(split))):
         label, answer = scores.labels[sample], scores.predictions[sample]
-        probability = round(float(scores.probabilities[sample, answer]), 6)
+        probability = round(float(scores.confidence[sample]), 6)
         rows.append([image, classes[label], classes[answer], probability, int(label == answer)])
     write_csv(path, rows, "utf-8-sig")

@@ -7,7 +7,7 @@ import numpy as np
 from cudacnn.config.schema import VoteMode
 from cudacnn.data import DataSplit, load_labelled, load_test_split
 from cudacnn.errors import InputError
-from cudacnn.inference.metrics import Scores
+from cudacnn.inference.metrics import Scores, image_chunks
 from cudacnn.inference.model import Model
 from cudacnn.inference.voting import VoteTotals
 from cudacnn.runs.checkpoint import HELD_OUT, SEEN
@@ -57,12 +57,25 @@ class EnsembleEvaluation:
 
     def scores(self, vote: bool, mode: VoteMode) -> tuple[list[Scores], Scores]:
         """Of each model, and of all together."""
-        all_totals = []
-        for model, split in zip(self.models, self.splits, strict=True):
-            vote_totals = model.vote_totals(split.images, split.rows, vote, self.batch)
-            position = {name: index for index, name in enumerate(model.classes)}
-            order = [position[name] for name in self.classes]
-            all_totals.append(VoteTotals(*(field[:, order] for field in vote_totals.fields)))
-        labels = self.splits[0].labels
-        together = Scores(VoteTotals.mean(all_totals).scores(mode), labels)
-        return [Scores(vote_totals.scores(), labels) for vote_totals in all_totals], together
+        views = max(len(model.voting(vote).views) for model in self.models)
+        chunks = image_chunks(len(self.splits[0]), len(self.classes) * views)
+        orders = [_positions(self.classes, model.classes) for model in self.models]
+        scored = [self._chunk_scores(chunk, orders, vote, mode) for chunk in chunks]
+        *each, together = map(Scores.joined, zip(*scored, strict=True))
+        return each, together
+
+    def _chunk_scores(
+        self, chunk: np.ndarray, orders: list[np.ndarray], vote: bool, mode: VoteMode
+    ) -> list[Scores]:
+        """Of each model, and last of all together."""
+        totals = []
+        for model, split, order in zip(self.models, self.splits, orders, strict=True):
+            own = model.vote_totals(split.images, split.rows[chunk], vote, self.batch)
+            totals.append(VoteTotals(*(field[:, order] for field in own.fields)))
+        answers = [*(own.scores() for own in totals), VoteTotals.mean(totals).scores(mode)]
+        return [Scores.of(answer, self.splits[0].labels[chunk]) for answer in answers]
+
+
+def _positions(names: tuple[str, ...], among: tuple[str, ...]) -> np.ndarray:
+    position = {name: index for index, name in enumerate(among)}
+    return np.array([position[name] for name in names])

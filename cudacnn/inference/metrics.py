@@ -2,23 +2,54 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 Z_95 = 1.959964
+CHUNK_VALUES = 1 << 22
+
+
+def image_chunks(images: int, values_per_image: int) -> list[np.ndarray]:
+    """Splits range(images) evenly, so that an images x classes array stays small for each part.
+
+    With 100,000 classes and as many images, the whole of such an array would take 40 GB.
+    """
+    count = math.ceil(images / max(CHUNK_VALUES // values_per_image, 1))
+    return np.array_split(np.arange(images), max(count, 1))
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Per-class figures are NaN where they would divide by zero."""
+    """Keeps a few numbers for each image. Per-class metrics are NaN where they would be 0 / 0."""
 
-    probabilities: np.ndarray
+    classes: int
     labels: np.ndarray
+    predictions: np.ndarray
+    confidence: np.ndarray  # the prediction's probability
+    label_probability: np.ndarray
+    label_rank: np.ndarray  # from 1; a tie counts against the label
 
-    @functools.cached_property
-    def predictions(self) -> np.ndarray:
-        return self.probabilities.argmax(1)
+    @staticmethod
+    def of(probabilities: np.ndarray, labels: np.ndarray) -> "Scores":
+        """From images x classes."""
+        of_label = probabilities[np.arange(len(labels)), labels]
+        return Scores(
+            probabilities.shape[1],
+            labels,
+            probabilities.argmax(1),
+            probabilities.max(1),
+            of_label,
+            (probabilities >= of_label[:, None]).sum(1),
+        )
+
+    @staticmethod
+    def joined(parts: Sequence["Scores"]) -> "Scores":
+        """Of different images."""
+        arrays = (field.name for field in fields(Scores)[1:])
+        columns = (np.concatenate([getattr(part, name) for part in parts]) for name in arrays)
+        return Scores(parts[0].classes, *columns)
 
     @property
     def accuracy(self) -> float:
@@ -34,11 +65,10 @@ class Scores:
 
     @property
     def loss(self) -> float:
-        return float(-np.log(self._of_truth().astype(float).clip(1e-30)).mean())
+        return float(-np.log(self.label_probability.astype(float).clip(1e-30)).mean())
 
     def top(self, k: int) -> float:
-        """A tie counts against the true class."""
-        return float(((self.probabilities >= self._of_truth()[:, None]).sum(1) <= k).mean())
+        return float((self.label_rank <= k).mean())
 
     @functools.cached_property
     def support(self) -> np.ndarray:
@@ -64,11 +94,8 @@ class Scores:
     def f1(self) -> float:
         return float(np.nanmean(self.class_f1))
 
-    def _of_truth(self) -> np.ndarray:
-        return self.probabilities[np.arange(len(self.labels)), self.labels]
-
     def _count(self, classes: np.ndarray) -> np.ndarray:
-        return np.bincount(classes, minlength=self.probabilities.shape[1])
+        return np.bincount(classes, minlength=self.classes)
 
     def _hits_over(self, totals: np.ndarray) -> np.ndarray:
         hits = self._count(self.labels[self.predictions == self.labels])

@@ -1,4 +1,4 @@
-"""One self-contained page that says how a run went, and where its model goes wrong."""
+"""One self-contained page with a run's curves, scores and worst mistakes."""
 
 from cudacnn.report.page import write_report
 

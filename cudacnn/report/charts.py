@@ -1,6 +1,7 @@
-"""Plots. They hold numbers and our own words only, so no font or markup can spoil a name."""
+"""Plots. They hold no class or file names, which a font might lack or parse as markup."""
 
 import io
+import math
 from typing import Any
 
 import matplotlib
@@ -31,7 +32,7 @@ LINES = {
     "val_vote_": ("validation, voted", "#1a7f37"),
     "": (None, "#8250df"),
 }
-MOST_CELLS = 250  # along a side; any more would be thinner than a pixel or two
+MAX_CELLS = 250  # along a side; any more would be thinner than a pixel or two
 
 
 @matplotlib.rc_context(STYLE)
@@ -56,16 +57,18 @@ def curves(history: list[Row], chosen_epoch: int) -> str:
 
 
 @matplotlib.rc_context(STYLE)
-def confusion(counts: np.ndarray) -> str:
-    """Where classes outnumber the cells, a cell shows the largest share in its block."""
-    classes = len(counts)
-    shares = counts / counts.sum(1, keepdims=True).clip(1)
-    blocks = np.arange(0, classes, side := -(-classes // MOST_CELLS))
-    shares = np.maximum.reduceat(np.maximum.reduceat(shares, blocks, 0), blocks, 1)
+def confusion(cells: np.ndarray, shares: np.ndarray, classes: int) -> str:
+    """From a sparse matrix: `cells` is 2 x N labels and predictions, `shares` their values.
+
+    With more than MAX_CELLS classes, a pixel shows the largest share in its block of cells.
+    """
+    side = math.ceil(classes / MAX_CELLS)
+    blocks = np.zeros((math.ceil(classes / side),) * 2)
+    np.maximum.at(blocks, tuple(cells // side), shares)
     figure = Figure((6, 5.1), layout="constrained")
     axes, end = figure.subplots(), len(blocks) * side - 0.5
     image = axes.imshow(
-        shares, "Blues", PowerNorm(0.5, 0, 1), interpolation="none", extent=(-0.5, end, end, -0.5)
+        blocks, "Blues", PowerNorm(0.5, 0, 1), interpolation="none", extent=(-0.5, end, end, -0.5)
     )
     axes.set(xlabel="number of the predicted class", ylabel="number of the true class")
     axes.locator_params(integer=True)

@@ -1,4 +1,4 @@
-"""Lays a network out like a railway line: a row for each layer, a track for each live output."""
+"""Lays a network out as `git log --graph` does: a row per layer, a lane per live output."""
 
 import graphlib
 import itertools
@@ -15,41 +15,41 @@ ROWS_IN_ONE_PANEL = 24
 
 
 @dataclass(frozen=True)
-class Stop:
+class Node:
     name: str
     kind: str
     detail: str
     shape: str
     parameters: int
     row: int
-    track: int
-    inputs: list["Stop"]
+    lane: int
+    inputs: list["Node"]
 
 
 @dataclass(frozen=True)
 class Diagram:
-    stops: list[Stop]
+    nodes: list[Node]
     panels: list[range]  # of rows; a long network goes on in a second column
-    tracks: int
+    lanes: int
 
 
 def draw(network: Network, listed: Sequence[Layer]) -> Diagram:
     unread = Counter(name for layer in listed for name in set(layer.inputs))
-    stops = {DATA: Stop(DATA, "images", "", describe(network.shape), 0, 0, 0, [])}
+    nodes = {DATA: Node(DATA, "images", "", describe(network.shape), 0, 0, 0, [])}
     live = {DATA: 0}
     for row, layer in enumerate(_as_listed(listed), 1):
         name = layer.name
         unread.subtract(set(layer.inputs))
-        live = {source: track for source, track in live.items() if unread[source]}
-        live[name] = track = next(n for n in itertools.count() if n not in live.values())
+        live = {source: lane for source, lane in live.items() if unread[source]}
+        live[name] = lane = next(n for n in itertools.count() if n not in live.values())
         axes = 3 if network.shapes[layer.inputs[0]][0] > 1 else 2
         words = type(layer).__name__, _detail(layer, axes), describe(network.shapes[name])
-        inputs = [stops[source] for source in layer.inputs]
-        stops[name] = Stop(name, *words, network.counts[name], row, track, inputs)
-    rows = len(stops)
+        inputs = [nodes[source] for source in layer.inputs]
+        nodes[name] = Node(name, *words, network.counts[name], row, lane, inputs)
+    rows = len(nodes)
     half = (rows + 1) // 2
     panels = [range(rows)] if rows <= ROWS_IN_ONE_PANEL else [range(half), range(half, rows)]
-    return Diagram([*stops.values()], panels, 1 + max(stop.track for stop in stops.values()))
+    return Diagram([*nodes.values()], panels, 1 + max(node.lane for node in nodes.values()))
 
 
 def _as_listed(listed: Sequence[Layer]) -> list[Layer]:

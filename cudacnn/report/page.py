@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 
 from cudacnn.data import Dataset, DataSplit
-from cudacnn.inference.metrics import Scores
+from cudacnn.inference.metrics import Scores, image_chunks
 from cudacnn.inference.model import Model
 from cudacnn.report import charts, diagram, pictures
 from cudacnn.report.activation_maps import ActivationMap
@@ -18,6 +18,7 @@ from cudacnn.system.files import replace_file
 
 MISTAKES, PAIRS = 12, 10
 LABELLED_CLASSES = 20  # past this, a confusion matrix has no room for names and counts
+LISTED_CLASSES = 1000
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class Mistake:
 def write_report(path: Path, model: Model, dataset: Dataset, history: list[Row]) -> None:
     splits = {"validation": dataset.validation, "test": dataset.test, "training": dataset.train}
     split_name, split = next((name, split) for name, split in splits.items() if split)
-    scores = Scores(model.vote_totals(split.images, split.rows).scores(), split.labels)
-    evidence = ActivationMap(model.network, model.checkpoint.arrays)
+    scores = _scores(model, split)
+    activation_map = ActivationMap(model.network, model.checkpoint.arrays)
     epoch = model.checkpoint.record.progress.epoch
     page = _template().render(
         record=model.checkpoint.record,
@@ -46,50 +47,70 @@ def write_report(path: Path, model: Model, dataset: Dataset, history: list[Row])
         history=history,
         split_name=split_name,
         scores=scores,
+        metric=model.config.train.metric,
+        listed_classes=_listed_classes(scores),
         curves=charts.curves(history, epoch),
         diagram=diagram.draw(model.network, model.config.layers),
         filters=pictures.first_filters(model.network, model.checkpoint.arrays),
-        mapped_layers=evidence.layers,
-        mistakes=_mistakes(model, split, scores, evidence),
+        mapped_layers=activation_map.layers,
+        mistakes=_mistakes(model, split, scores, activation_map),
         **_confusion(scores),
     )
     replace_file(path, page.encode(errors="backslashreplace"))
 
 
 def _mistakes(
-    model: Model, split: DataSplit, scores: Scores, evidence: ActivationMap
+    model: Model, split: DataSplit, scores: Scores, activation_map: ActivationMap
 ) -> list[Mistake]:
-    confidence, numbers = scores.probabilities.max(1), model.preprocessing
+    confidence, preprocessing = scores.confidence, model.preprocessing
     wrong = np.flatnonzero(scores.predictions != scores.labels)
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
     start = model.transform.crop // 2
-    seen = tuple(map(slice, start, start + model.transform.grid))
+    crop = tuple(map(slice, start, start + model.transform.grid))
     mistakes = []
     for sample, stored in zip(worst, split.read(split.rows[worst]), strict=True):
-        view, answer = stored[seen] / numbers.full_scale, scores.predictions[sample]
-        heat = evidence.heat((view - numbers.mean) / numbers.std, answer)
+        view, answer = stored[crop] / preprocessing.full_scale, scores.predictions[sample]
+        heat = activation_map.heat((view - preprocessing.mean) / preprocessing.std, answer)
         mistakes.append(
             Mistake(
                 split.paths[sample] if split.paths else f"image {split.rows[sample]}",
                 model.classes[scores.labels[sample]],
                 model.classes[answer],
                 confidence[sample],
-                *pictures.view_and_heat(view, heat, numbers.dtype == "uint8"),
+                *pictures.view_and_heat(view, heat, preprocessing.dtype == "uint8"),
             )
         )
     return mistakes
 
 
+def _scores(model: Model, split: DataSplit) -> Scores:
+    def of_chunk(chunk: np.ndarray) -> Scores:
+        totals = model.vote_totals(split.images, split.rows[chunk])
+        return Scores.of(totals.scores(), split.labels[chunk])
+
+    return Scores.joined([*map(of_chunk, image_chunks(len(split), len(model.classes)))])
+
+
 def _confusion(scores: Scores) -> dict[str, object]:
-    """The matrix, as cells or as a chart, and the commonest (truth, answer, count) errors."""
-    classes = len(scores.support)
-    counts = np.zeros((classes, classes), np.int32)
-    np.add.at(counts, (scores.labels, scores.predictions), 1)
-    errors = [(t, a, counts[t, a]) for t, a in np.argwhere(counts) if t != a]
-    pairs = sorted(errors, key=lambda error: -error[2])[:PAIRS]
-    if classes <= LABELLED_CLASSES:
-        return {"pairs": pairs, "counts": counts.tolist()}
-    return {"pairs": pairs, "matrix": charts.confusion(counts)}
+    """The matrix, as cells or as a chart, and the commonest (label, prediction, count) errors."""
+    cells, counts = np.unique([scores.labels, scores.predictions], axis=1, return_counts=True)
+    errors = np.flatnonzero(cells[0] != cells[1])
+    commonest = errors[np.argsort(-counts[errors], kind="stable")[:PAIRS]]
+    pairs = [(*cells[:, error], counts[error]) for error in commonest]
+    if scores.classes > LABELLED_CLASSES:
+        shares = counts / scores.support[cells[0]]
+        return {"pairs": pairs, "matrix": charts.confusion(cells, shares, scores.classes)}
+    dense = np.zeros((scores.classes, scores.classes), int)
+    dense[*cells] = counts
+    return {"pairs": pairs, "counts": dense.tolist()}
+
+
+def _listed_classes(scores: Scores) -> list[int]:
+    """All of them in order or, if they are too many, those with the most mistakes."""
+    if scores.classes <= LISTED_CLASSES:
+        return list(range(scores.classes))
+    missed = np.bincount(scores.labels, scores.predictions != scores.labels, scores.classes)
+    return np.argsort(-missed, kind="stable")[:LISTED_CLASSES].tolist()
 
 
 def _template() -> jinja2.Template:

@@ -1,4 +1,4 @@
-"""Images, heat maps and filters, as addresses that hold their own pixels."""
+"""Images, heat maps and filters, as data URIs."""
 
 import base64
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import numpy as np
 from cudacnn.layers import Network
 
 LONGEST_SIDE = 224
-MOST_FILTERS = 64
+MAX_FILTERS = 64
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def data_uri(kind: str, content: bytes) -> str:
 def view_and_heat(
     view: np.ndarray, heat: np.ndarray | None, is_8_bit: bool
 ) -> tuple[str, str | None]:
-    """A volume shows its hottest slice. Wider pixels seldom fill their range, so are stretched."""
+    """A volume shows its hottest slice. Pixels of over 8 bits get their contrast stretched."""
     depth = int(heat.sum((1, 2)).argmax()) if heat is not None and heat.any() else len(view) // 2
     plane = _visible(view[depth])
     if not is_8_bit:
@@ -51,7 +51,7 @@ def first_filters(network: Network, arrays: Mapping[str, np.ndarray]) -> Filters
     if np.prod(size) != taps:  # a recurrent layer's, which reads one row at a time
         return None
     bank = np.moveaxis(arrays[first.name].reshape(outputs, inputs, *size), 1, -1)
-    planes = [_visible(each[size[0] // 2]) for each in bank[:MOST_FILTERS]]
+    planes = [_visible(each[size[0] // 2]) for each in bank[:MAX_FILTERS]]
     pictures = [_png(0.5 + 0.5 * plane / (np.abs(plane).max() or 1)) for plane in planes]
     return Filters(layer.name, outputs, bank.shape[1:], pictures)
 

@@ -154,7 +154,9 @@ class Session:
                 if self.checkpoint and (self.changes or not self._is_last(self.checkpoint)):
                     save(False)  # so that a kill in the first epoch does not undo the resume
                 for row, is_best in trainer.epochs():
-                    self.logger.log_epoch(row, engine.lr_schedule.epochs, is_best)
+                    self.logger.log_epoch(
+                        row, engine.lr_schedule.epochs, is_best and train.metric != "last"
+                    )
                 world.on_rank_zero(writer.close)
         except NotFinite:
             raise self._diverged(engine) from None

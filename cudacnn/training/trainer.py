@@ -11,8 +11,8 @@ import numpy as np
 from cudacnn.config import Config
 from cudacnn.data import DataSplit
 from cudacnn.inference.evaluator import Evaluator
-from cudacnn.inference.metrics import Scores
-from cudacnn.inference.voting import VoteTotals, VotingViews
+from cudacnn.inference.metrics import Scores, image_chunks
+from cudacnn.inference.voting import VotingViews
 from cudacnn.runs.checkpoint import Progress
 from cudacnn.runs.history import Row, best_row
 from cudacnn.system.console import progress_bar
@@ -154,23 +154,26 @@ class Trainer:
         return row
 
     def _validate(self, evaluator: Evaluator, split: DataSplit, vote: bool) -> Scores:
-        def unless_stopping(images: int) -> None:
+        def check_for_stop(images: int) -> None:
             if self._own_signal:
                 raise Interrupted
 
-        engine, options, vote_totals = self.engine, self.config.vote, None
+        engine, options = self.engine, self.config.vote
         engine.broadcast_statistics()
-        rows = np.array_split(split.rows, self.world.size)[self.world.rank]
+        shard = np.array_split(np.arange(len(split)), self.world.size)[self.world.rank]
         voting = VotingViews.of(engine.transform, options if vote else None)
+        parts = []
         with contextlib.suppress(Interrupted):
-            vote_totals = evaluator.vote_totals(rows, voting, unless_stopping)
-        all_totals = self.world.all_gather(vote_totals)
+            for chunk in image_chunks(len(shard), evaluator.classes * len(voting.views)):
+                totals = evaluator.vote_totals(split.rows[shard[chunk]], voting, check_for_stop)
+                probabilities = totals.scores(options.mode if vote else "soft")
+                parts.append(Scores.of(probabilities, split.labels[shard[chunk]]))
         if self.agreed_signal():
             raise Interrupted
-        probabilities = VoteTotals.joined(all_totals).scores(options.mode if vote else "soft")
-        if not np.isfinite(probabilities).all():
+        scores = Scores.joined(self.world.all_gather(Scores.joined(parts)))
+        if not np.isfinite(scores.confidence).all():
             raise NotFinite
-        return Scores(probabilities, split.labels)
+        return scores
 
     def _save(self, is_best: bool) -> None:
         self.save(is_best)

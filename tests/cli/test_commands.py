@@ -104,7 +104,7 @@ def test_several_models_vote_together(cli, run):
     runs, (images, labels) = [run, "Result/tiny-2"], tiny.stripes(23, 1)
     each = [[list(p.probabilities.values()) for p in cudacnn.load(r).predict(images)] for r in runs]
     result = json.loads(cli("test", *runs, "--json").stdout)
-    assert result["loss"] == pytest.approx(Scores(np.mean(each, 0), labels).loss, rel=1e-3)
+    assert result["loss"] == pytest.approx(Scores.of(np.mean(each, 0), labels).loss, rel=1e-3)
     assert len(result["models"]) == 2
 
 
@@ -153,7 +153,7 @@ def test_training_images_never_flatter_a_score_unannounced(cli, tmp_path):
 
 def test_the_figures_of_a_score():
     answers = np.eye(4)[[0, 0, 0, 1, 1, 0, 2, 0]] * 0.6 + [0.1, 0.15, 0.1, 0.05]
-    scores = Scores(answers, np.array([0, 0, 0, 0, 1, 1, 2, 2]))
+    scores = Scores.of(answers, np.array([0, 0, 0, 0, 1, 1, 2, 2]))
     np.testing.assert_allclose(scores.precision, [3 / 5, 1 / 2, 1, np.nan])
     np.testing.assert_allclose(scores.recall, [3 / 4, 1 / 2, 1 / 2, np.nan])
     np.testing.assert_allclose(scores.class_f1, [2 / 3, 1 / 2, 2 / 3, np.nan])

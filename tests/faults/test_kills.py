@@ -16,8 +16,8 @@ DISK_FULL = traps.fail(OSError(errno.ENOSPC, "No space left on device"))
 
 
 def test_a_few_random_kills_lose_nothing(tmp_path):
-    vote_totals = survive(tmp_path, kills=3, epochs=12)
-    assert vote_totals["kills"] >= 3 and vote_totals["lost"] == vote_totals["different runs"] == 0
+    counts = survive(tmp_path, kills=3, epochs=12)
+    assert counts["kills"] >= 3 and counts["lost"] == counts["different runs"] == 0
 
 
 @pytest.mark.parametrize("call", [1, 2, 3, 4], ids=["config", "best", "last", "metrics"])

@@ -99,6 +99,13 @@ def test_any_data_is_drawn(tmp_path, arrays):
     assert len(page.images("Confusion matrix")) == (arrays["train_labels"].max() > 20)
 
 
+@pytest.mark.parametrize("metric, chose", [("accuracy", True), ("last", False)])
+def test_it_says_whether_validation_chose_the_checkpoint(tmp_path, metric, chose):
+    page = report(tmp_path, train={"epochs": 2, "metric": metric})
+    assert ("It chose the checkpoint" in page.text) == chose
+    assert ("  best\n" in (tmp_path / "run/log.txt").read_text()) == chose
+
+
 @pytest.mark.parametrize("layer, filters", [("FC", 4), ("GRU", 0)])
 def test_a_network_with_no_feature_maps_has_no_heat_maps(tmp_path, layer, filters):
     network = [{"type": layer, "units": 4}, {"type": "SoftMax"}]
@@ -172,10 +179,10 @@ def test_every_layer_has_a_map_and_filters_or_does_without(name):
     assert bool(pictures.first_filters(network, values)) == CASES[name].first
 
 
-def test_a_resnet_takes_two_tracks_and_no_line_crosses_a_layer():
+def test_a_resnet_takes_two_lanes_and_no_line_crosses_a_layer():
     layers = load_config("resnet50", []).layers
     drawn = diagram.draw(Network(layers, (1, 64, 64, 3), 5), layers)
-    assert (len(drawn.stops), drawn.tracks) == (len(layers) + 1, 2)
-    for stop in drawn.stops:
-        for source in stop.inputs:
-            assert source.track not in [s.track for s in drawn.stops[source.row + 1 : stop.row]]
+    assert (len(drawn.nodes), drawn.lanes) == (len(layers) + 1, 2)
+    for node in drawn.nodes:
+        for source in node.inputs:
+            assert source.lane not in [s.lane for s in drawn.nodes[source.row + 1 : node.row]]
