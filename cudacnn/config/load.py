@@ -14,7 +14,7 @@ from cudacnn.errors import InputError
 from cudacnn.layers import LAYER_TYPES, NetworkError, breadth_first
 
 RECIPES = Path(__file__).parent.parent / "configs"
-PATH_KEYS = ("data.path", "train.weights", "network")
+PATH_KEYS = ("data.path", "data.images", "train.weights", "network")
 
 
 def recipe_names() -> list[str]:
@@ -79,7 +79,9 @@ def _anchor_paths(root: Node, folder: Path) -> None:
 def _anchored(key: str, text: str, folder: Path) -> str:
     """`train.weights` and `network` may also name a model on the hub or a recipe."""
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)
-    is_path = key == "data.path" or (os.path.isfile if key == "network" else os.path.exists)(path)
+    is_path = key.startswith("data.") or (os.path.isfile if key == "network" else os.path.exists)(
+        path
+    )
     return os.path.abspath(path) if is_path else text  # noqa: PTH100 (keeps the user's links)
 
 

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -66,14 +67,15 @@ def _read_idx_set(files: Sequence[Path]) -> Arrays:
         if len({file.name.partition("images")[0] for file in matching}) > 1:
             names = ", ".join(file.name for file in matching)
             raise InputError(f"{files[0].parent} holds several data sets ({names}); keep one there")
-        images = matching[0]  # where both are present, the unzipped copy sorts first
-        pattern = images.name.partition("images")[0] + "labels?idx*"
-        labels = min(filter(Path.is_file, images.parent.glob(pattern)), default=None)
+        file = matching[0]  # where both are present, the unzipped copy sorts first
+        pattern = file.name.partition("images")[0] + "labels?idx*"
+        labels = min(filter(Path.is_file, file.parent.glob(pattern)), default=None)
         if labels is None:
-            raise InputError(f"{images} has no labels beside it: no file matches {pattern}")
+            raise InputError(f"{file} has no labels beside it: no file matches {pattern}")
         split = SPLIT_SPELLINGS.get(prefix, TEST)
-        parts.append(_part(f"{images} and {labels.name}", split, _idx(images), _idx(labels)))
-    return _join(files[0].parent, parts)
+        parts.append(_part(f"{file} and {labels.name}", split, _idx(file), _idx(labels)))
+    images, samples = _join(files[0].parent, parts)
+    return images, replace(samples, published=True)
 
 
 def _idx(path: Path) -> np.ndarray:
@@ -111,7 +113,7 @@ def _read_cifar(batches: Sequence[Path]) -> Arrays:
     names = folder / ("fine_label_names.txt" if hundred else "batches.meta.txt")
     with _reading(names):
         classes = tuple(names.read_text("utf-8-sig").split()) if names.is_file() else None
-    return images, Samples(np.concatenate(labels), splits, classes=classes)
+    return images, Samples(np.concatenate(labels), splits, classes=classes, published=True)
 
 
 def _cifar_batch(hundred: bool, batch: Path, images: np.ndarray) -> np.ndarray:

@@ -18,9 +18,26 @@ class Normalize(Options):
     std: PositiveFloat | list[PositiveFloat]
 
 
+class Columns(Options):
+    """A table's columns, by heading or by number from 1. Those not given are detected."""
+
+    path: str | None = None
+    label: str | None = None
+    group: str | None = None
+    split: str | None = None
+    weight: str | None = None
+
+    def resolved(self) -> dict[str, str | None]:
+        """An explicit null is kept, since it turns detection off for that column."""
+        return self.model_dump(exclude_unset=True)
+
+
 class DataOptions(Options):
     dataset: Literal["quickstart", "mnist", "fashion-mnist", "cifar10", "cifar100"] | None = None
     path: str | None = None
+    layout: str = "auto"  # or plain, a pattern of folders, or the axes of an array
+    images: str | None = None
+    columns: Columns | None = None
     size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
     fit: Fit = "crop"
     channels: int | None = None

@@ -12,11 +12,12 @@ SPLIT_SPELLINGS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION),
     **dict.fromkeys(("test", "testing"), TEST),
 }
+Skipped = tuple[str, str]  # a file or a table's row, and why it is not used
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Each array has one entry a sample."""
+    """Each array has one entry per sample."""
 
     labels: np.ndarray  # class names for photos; integers for array data
     splits: np.ndarray  # TRAIN, unless the data says otherwise
@@ -24,7 +25,11 @@ class Samples:
     groups: np.ndarray | None = None  # "" for a sample in no group
     paths: np.ndarray | None = None
     classes: tuple[str, ...] | None = None  # the name of each integer label, where known
-    findings: list[str] = field(default_factory=list)
+    published: bool = False  # a benchmark in its own file format: idx or CIFAR
+    origins: dict[int, str] = field(default_factory=dict)  # where each given split came from
+    notes: list[str] = field(default_factory=list)  # how the data was read, such as its columns
+    skipped: list[Skipped] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)  # what may be wrong with the data
 
     def select(self, kept: np.ndarray) -> "Samples":
         columns = {name: v for name, v in vars(self).items() if isinstance(v, np.ndarray)}
@@ -32,10 +37,10 @@ class Samples:
 
 
 def spelt_out(text: str) -> str:
-    """Spells out the bytes of a file name that is not UTF-8."""
+    """Escapes the bytes of a file name that are not UTF-8, so that it can be printed."""
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def class_name(text: str) -> str:
-    """One spelling on every system: macOS stores accents apart from their letters."""
+    """Normalised to NFC, because macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", spelt_out(text)).strip()
