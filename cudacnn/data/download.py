@@ -3,6 +3,7 @@
 import shutil
 import sys
 import tarfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +11,11 @@ from cudacnn.data.cache import locked_entry
 from cudacnn.data.limits import check_claim
 from cudacnn.errors import Failure
 from cudacnn.kernels.cache import cache_root
+from cudacnn.system.console import say
 
 QUICKSTART = Path(__file__).with_name("quickstart.npz")
+RETRY_SECONDS = (1, 2, 4)
+PERMANENT_ERRORS = (401, 403, 404, 410)
 
 
 @dataclass(frozen=True)
@@ -61,10 +65,10 @@ def folder_of(name: str) -> Path:
 
 def fetch(name: str) -> Path:
     """The folder that holds the data set, which appears only when it is whole."""
-    ready = folder_of(name)
-    if ready.is_dir():
-        return ready
+    if folder_of(name).is_dir():
+        return folder_of(name)
     with locked_entry("datasets", name) as entry:
+        ready = entry / folder_of(name).name
         if not ready.is_dir():  # another process may have fetched it while this one waited
             partial = entry / "partial"
             partial.mkdir(exist_ok=True)
@@ -81,16 +85,23 @@ def _download(url: str, md5: str, target: Path) -> None:
     from requests import RequestException
 
     pooch.get_logger().setLevel("WARNING")
-    try:
-        pooch.retrieve(
-            url, f"md5:{md5}", target.name, target.parent, progressbar=sys.stderr.isatty()
-        )
-    except (RequestException, ValueError) as error:
-        network = isinstance(error, RequestException)
-        cause = str(error) if network else "its checksum is wrong"
-        raise Failure(
-            f"cannot download {url}: {cause}. Try again, or set data.path to a copy of the data."
-        ) from None
+    on_terminal = bool(sys.stderr and sys.stderr.isatty())
+    for pause in (*RETRY_SECONDS, None):
+        try:
+            pooch.retrieve(url, f"md5:{md5}", target.name, target.parent, progressbar=on_terminal)
+            return
+        except RequestException as error:
+            cause = str(error)
+            if error.response is not None and error.response.status_code in PERMANENT_ERRORS:
+                break
+        except ValueError:
+            cause = "its checksum is wrong"
+        if pause is not None:
+            say(f"downloading {url} failed ({cause}); trying again in {pause} s")
+            time.sleep(pause)
+    raise Failure(
+        f"cannot download {url}: {cause}. Try again, or set data.path to a copy of the data."
+    )
 
 
 def _unpack(archive: Path) -> None:

@@ -14,7 +14,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from cudacnn.data.cache import evict_unused, locked_entry
+from cudacnn.data.cache import cached
 from cudacnn.data.dataset import Fit, Layout, digest_of, read_rows
 from cudacnn.data.decode import decode
 from cudacnn.data.limits import MAX_UNRESIZED_PIXELS
@@ -54,16 +54,13 @@ class Photos:
 def load_photos(source: Path, paths: Sequence[str], request: Request) -> Photos:
     stamps = np.fromiter(map(_stamp, paths), np.uint64, len(paths))
     key = repr((DECODER_VERSION, source.resolve(), request))
-    with locked_entry("photos", hashlib.sha256(key.encode()).hexdigest()[:24]) as entry:
-        try:
-            old = _open(entry)
-        except (FileNotFoundError, ValueError, EOFError, BadZipFile):
-            old = None
-        if old and _is_current(old, paths, stamps):
-            return old
-        evict_unused("photos")
-        _build(entry, paths, stamps, request, old)
-        return _open(entry)
+    return cached(
+        "photos",
+        hashlib.sha256(key.encode()).hexdigest()[:24],
+        read=_open,
+        is_current=lambda photos: _is_current(photos, paths, stamps),
+        build=lambda folder, old: _build(folder, paths, stamps, request, old),
+    )
 
 
 def _stamp(path: str) -> int:
@@ -76,12 +73,15 @@ def _stamp(path: str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(state).encode(), digest_size=8).digest())
 
 
-def _open(entry: Path) -> Photos:
-    with np.load(entry / "index.npz") as index:
-        layout = Layout.model_validate_json(index["layout"].item())
-        records = index["records"]
-        problems = dict(zip(index["skipped"].tolist(), index["why"].tolist(), strict=True))
-    images = np.memmap(entry / "pixels", layout.dtype, "r", shape=(len(records), *layout.shape))
+def _open(entry: Path) -> Photos | None:
+    try:
+        with np.load(entry / "index.npz") as index:
+            layout = Layout.model_validate_json(index["layout"].item())
+            records = index["records"]
+            problems = dict(zip(index["skipped"].tolist(), index["why"].tolist(), strict=True))
+        images = np.memmap(entry / "pixels", layout.dtype, "r", shape=(len(records), *layout.shape))
+    except (OSError, ValueError, EOFError, BadZipFile):
+        return None
     return Photos(images, layout, records, problems)
 
 
@@ -123,30 +123,24 @@ def _build(
         extremes = pixels.min(), pixels.max()
         return pixels, (stamps[at], digest, pixels.shape[2], pixels.dtype.str, extremes)
 
-    partial = entry / "partial"
-    try:
-        with TemporaryFile(dir=entry) as spool:
-            size, records, problems = _spool(spool, paths, fetch)
-            layout = request.layout or _choose_layout(size, records, request)
-            spool.seek(0)
-            with partial.open("wb") as file:
-                for record in records:
-                    pixels = np.empty((1, *size, record["channels"]), record["dtype"].decode())
-                    spool.readinto(pixels.data)
-                    file.write(conform(pixels, layout).data)
-                file.flush()
-                os.fsync(file.fileno())
-        # The index vouches for the pixels, so it goes first and returns last.
-        (entry / "index.npz").unlink(missing_ok=True)
-        partial.replace(entry / "pixels")
-        with partial.open("wb") as file:
-            skipped, why = list(problems), list(problems.values())
-            np.savez(
-                file, layout=layout.model_dump_json(), records=records, skipped=skipped, why=why
-            )
-        partial.replace(entry / "index.npz")
-    finally:
-        partial.unlink(missing_ok=True)
+    with TemporaryFile(dir=entry) as spool, (entry / "pixels").open("wb") as file:
+        size, records, problems = _spool(spool, paths, fetch)
+        layout = request.layout or _choose_layout(size, records, request)
+        spool.seek(0)
+        for record in records:
+            pixels = np.empty((1, *size, record["channels"]), record["dtype"].decode())
+            spool.readinto(pixels.data)
+            file.write(conform(pixels, layout).data)
+        file.flush()
+        os.fsync(file.fileno())
+    skipped, why = list(problems), list(problems.values())
+    np.savez(
+        entry / "index.npz",
+        layout=layout.model_dump_json(),
+        records=records,
+        skipped=skipped,
+        why=why,
+    )
 
 
 def _reusable_rows(old: Photos) -> dict[int, int]:

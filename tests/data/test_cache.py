@@ -2,7 +2,10 @@ import errno
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
+import filelock
 import numpy as np
 import psutil
 import pytest
@@ -10,6 +13,7 @@ import pytest
 from cudacnn.data import DataSplit, photos
 from cudacnn.errors import Failure
 from tests.data.files import load, noise, pixels_of, save_folder, save_photo
+from tests.faults.windows import windows_sharing_rules
 
 LOAD = """
 import os, sys
@@ -32,12 +36,12 @@ def folder(tmp_path):
 
 def start(folder, setup=""):
     command = [sys.executable, "-c", LOAD.format(setup), folder]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def test_only_changed_files_are_decoded_again(folder, cache, monkeypatch):
     first = load(folder, validation=0, test=0)
-    before, files = pixels_of(first.train), sorted(cache.rglob("*"))
+    before, files = pixels_of(first.train), len([*cache.rglob("*")])
     decoded, decode = [], photos.decode
     monkeypatch.setattr(photos, "decode", lambda path: decoded.append(path) or decode(path))
     assert load(folder, validation=0, test=0).fingerprint == first.fingerprint
@@ -49,7 +53,7 @@ def test_only_changed_files_are_decoded_again(folder, cache, monkeypatch):
     assert decoded == [changed]
     assert np.array_equal(after[:-1], before[1:-1])
     assert np.array_equal(after[-1, 0], noise(6, 8, 3))
-    assert sorted(cache.rglob("*")) == files
+    assert len([*cache.rglob("*")]) == files
     assert np.array_equal(pixels_of(first.train), before)  # a running job keeps its pixels
 
 
@@ -72,7 +76,7 @@ def test_a_damaged_cache_is_rebuilt(folder, cache, name):
 
 def test_entries_unused_for_long_are_removed(folder, cache):
     load(folder, size=2)
-    stale = next(cache.rglob("pixels")).parent
+    stale = next(cache.rglob("pixels")).parents[1]
     os.utime(stale, (0, 0))
     load(folder, size=3)
     load(folder, size=4)
@@ -80,10 +84,65 @@ def test_entries_unused_for_long_are_removed(folder, cache):
     assert len(list(cache.rglob("pixels"))) == 2
 
 
-def test_unwritable_cache(folder, cache):
+def test_a_cache_that_cannot_be_made_only_costs_time(folder, cache, capsys):
     cache.touch()
-    with pytest.raises(Failure, match="writable, or set CUDACNN_CACHE"):
+    assert len(load(folder, validation=0, test=0).train) == 20
+    assert "a temporary folder is used" in capsys.readouterr().err
+
+
+@pytest.fixture
+def unprivileged():
+    """A folder, and a way to make it read-only. Root ignores permissions, so it becomes nobody."""
+    with tempfile.TemporaryDirectory() as name:
+        user = os.geteuid()
+
+        def make_read_only():
+            for path in Path(name), *Path(name).rglob("*"):
+                if path.stat().st_mode & 0o777 != 0o555:  # chmod would mark a photo as changed
+                    path.chmod(0o555)
+            os.seteuid(user or 65534)
+
+        yield Path(name), make_read_only
+        os.seteuid(user)
+
+
+@pytest.mark.parametrize("outdated", [False, True])
+def test_a_read_only_cache_is_read(unprivileged, monkeypatch, outdated):
+    root, make_read_only = unprivileged
+    monkeypatch.setenv("CUDACNN_CACHE", str(root / "cache"))
+    folder = save_folder(root / "photos", {"a": 10, "b": 10})
+    for path in folder.rglob("*"):
+        path.chmod(0o555)
+    before = pixels_of(load(folder, validation=0, test=0).train)
+    if outdated:
+        save_photo(folder / "b/new.png", noise(6, 8, 3))
+    decoded, decode = [], photos.decode
+    monkeypatch.setattr(photos, "decode", lambda path: decoded.append(path) or decode(path))
+    make_read_only()
+    after = pixels_of(load(folder, validation=0, test=0).train)
+    assert np.array_equal(after[:20], before) and len(after) == 20 + outdated
+    assert decoded == [folder / "b/new.png"] * outdated
+
+
+def test_on_windows_a_photo_can_be_added_while_the_cache_is_mapped(folder, cache):
+    with windows_sharing_rules():
+        running = load(folder, validation=0, test=0)
+        save_photo(folder / "a/new.png", noise(6, 8, 3))
+        assert len(load(folder, validation=0, test=0).train) == 21
+        assert len(pixels_of(running.train)) == 20 and len([*cache.rglob("pixels")]) == 2
+        del running
+        (folder / "a/new.png").unlink()
         load(folder)
+    assert len([*cache.rglob("pixels")]) == 1
+
+
+def test_waiting_for_another_process_is_announced(folder, cache):
+    load(folder)
+    save_photo(folder / "a/new.png", noise(6, 8, 3))
+    with filelock.FileLock(next(cache.rglob("*.lock"))):
+        process = start(folder)
+        assert process.stderr.readline().startswith("waiting for another process")
+    assert process.communicate()[0] == f"{load(folder).preprocessing.mean}\n"
 
 
 def test_full_disk(folder, cache, monkeypatch):

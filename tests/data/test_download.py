@@ -20,11 +20,28 @@ def site(tmp_path):
 
 
 @pytest.fixture
-def publish(site, tmp_path, monkeypatch):
+def faults():
+    """What goes wrong with each of the next requests: an HTTP status, or "cut" for a short body."""
+    return []
+
+
+@pytest.fixture
+def publish(site, faults, tmp_path, monkeypatch):
     """Points a data set's name at a loopback server for the files now in `site`."""
     monkeypatch.setenv("CUDACNN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site))
+    monkeypatch.setattr("cudacnn.data.download.RETRY_SECONDS", (0, 0, 0))
+
+    class Unreliable(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if not faults:
+                super().do_GET()
+            elif (fault := faults.pop(0)) == "cut":
+                self.send_head().close()
+            else:
+                self.send_error(fault)
+
+    server = HTTPServer(("127.0.0.1", 0), partial(Unreliable, directory=site))
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
 
     def publish(name, classes=None):
@@ -52,6 +69,18 @@ def test_downloads_once_and_recovers_from_failures(site, publish):
     assert load_dataset(options).classes == ("hat", "boot")
     labels.unlink()
     assert len(load_dataset(options).test) == 6
+
+
+def test_a_download_is_tried_four_times_unless_the_file_is_missing(site, publish, faults, capsys):
+    save_idx(site, zipped=True)
+    options = publish("mnist")
+    for faults[:], untried in ([404, 503], [503]), ([503] * 5, [503]):
+        with pytest.raises(Failure, match="cannot download"):
+            load_dataset(options)
+        assert faults == untried
+    faults[:] = 503, "cut", 429
+    assert len(load_dataset(options).test) == 6
+    assert capsys.readouterr().err.count("trying again") == 3 + 3
 
 
 def test_an_archive_unpacks_only_inside_its_folder(site, publish, tmp_path):
