@@ -21,6 +21,20 @@ class Layout(Options):
     dtype: StoredType
     full_scale: float  # the stored value of white: 255, 4095 for 12-bit data, 1 for unit floats
     fit: Fit
+    # The training set's lowest and highest values. None for 8-bit data, and from version 0.1.
+    value_range: tuple[float, float] | None = None
+
+    @property
+    def black(self) -> float | None:
+        """The stored value of black. None for data that has none, such as standardised floats."""
+        if self.dtype != "float32" or self.value_range is None:
+            return 0
+        low, high = (value / self.full_scale for value in self.value_range)
+        if high > 1.25:  # the margins allow for the overshoot of resampling
+            return None
+        if low >= -0.05:
+            return 0
+        return -1 if self.full_scale == 1 and -1.1 <= low <= -0.8 else None
 
 
 class Preprocessing(Layout):
@@ -34,7 +48,16 @@ class Preprocessing(Layout):
 
     @property
     def layout(self) -> Layout:
-        return Layout(shape=self.shape, dtype=self.dtype, full_scale=self.full_scale, fit=self.fit)
+        return Layout(**{name: getattr(self, name) for name in Layout.model_fields})
+
+    @property
+    def black(self) -> float | None:
+        if self.dtype == "float32" and self.value_range is None:
+            # Version 0.1 stored no range, but within [0, 1] variance <= mean * (1 - mean).
+            moments = zip(self.mean, self.std, strict=True)
+            if any(std != 1 and std**2 > mean * (1 - mean) + 1e-3 for mean, std in moments):
+                return None
+        return super().black
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,17 @@ from cudacnn.data.dataset import Dataset, DataSplit, Layout, Preprocessing
 from cudacnn.data.download import QUICKSTART, REMOTES, fetch
 from cudacnn.data.findings import review
 from cudacnn.data.options import DataOptions
-from cudacnn.data.photos import Request
 from cudacnn.data.samples import SPLITS, TEST, TRAIN, spelt_out
-from cudacnn.data.sources import Source, Stored, open_source, store
+from cudacnn.data.sources import Source, Stored, open_source, store, store_as_trained
 from cudacnn.data.statistics import normalisation
+from cudacnn.data.storage import Request
 from cudacnn.errors import InputError
 
 Findings = tuple[str, ...]
+PADDED = (
+    "The images are padded, since a centre crop would drop over half of a typical one; "
+    "data.size=[HEIGHT,WIDTH] or data.fit chooses otherwise"
+)
 
 
 @contextmanager
@@ -35,8 +39,9 @@ def _within_memory() -> Iterator[None]:
 
 
 @_within_memory()
-def load_dataset(options: DataOptions) -> Dataset:
-    stored, classes, findings = _store_and_carve(_open(options), options)
+def load_dataset(options: DataOptions, trained: Layout | None = None) -> Dataset:
+    """`trained` is the layout of a checkpoint that was trained on this data."""
+    stored, classes, findings = _store_and_carve(_open(options), options, trained)
     splits = {
         name: _split(stored, classes, split)
         for split, name in enumerate(SPLITS)
@@ -65,7 +70,7 @@ def load_test_split(
         cure = "name the images to score with --data"
         raise InputError(f"{options.path}, which the model was trained on, is gone; {cure}")
     source = _open(options)
-    stored, _, findings = _store_and_carve(source, options)
+    stored, _, findings = _store_and_carve(source, options, preprocessing.layout)
     testing = stored.samples.splits == TEST
     if not testing.any():
         raise InputError(f"{source.path} has no test split; name the images to score with --data")
@@ -111,24 +116,25 @@ def _open(options: DataOptions) -> Source:
 
 
 def _store_and_carve(
-    source: Source, options: DataOptions
+    source: Source, options: DataOptions, trained: Layout | None
 ) -> tuple[Stored, tuple[str, ...], Findings]:
-    stored = store(source, Request(options.height_width, options.fit, options.channels))
+    request = Request(options.height_width, options.fit, options.channels)
+    stored = store_as_trained(source, request, trained)
     if TRAIN not in stored.samples.splits:
         raise InputError(f"{source.path} has no training images")
     classes = classes_of(stored.samples)
     labels = label_indices(stored.samples, classes)
     samples = replace(stored.samples, splits=carve(stored.samples, labels, stored.digests, options))
     findings = *samples.findings, *review(samples, labels, classes, stored.digests, options)
+    if options.fit == "auto" and stored.layout.fit == "pad":
+        findings += (PADDED,)
     return replace(stored, samples=samples), classes, tuple(map(spelt_out, findings))
 
 
 def _prepared(
     source: Source, preprocessing: Preprocessing, classes: Sequence[str]
 ) -> tuple[DataSplit, Findings]:
-    _, height, width, channels = preprocessing.shape
-    request = Request((height, width), preprocessing.fit, channels, preprocessing.layout)
-    stored = store(source, request)
+    stored = store(source, Request.exactly(preprocessing.layout))
     split = _split(stored, classes, stored.samples.splits[0])
     return replace(split, weights=None), tuple(map(spelt_out, stored.samples.findings))
 
@@ -147,7 +153,7 @@ def _split(stored: Stored, classes: Sequence[str], split: int) -> DataSplit:
 
 
 def _fingerprint(split: DataSplit, layout: Layout) -> str:
-    digest = hashlib.sha256(layout.model_dump_json().encode())
+    digest = hashlib.sha256(layout.model_dump_json(exclude={"value_range"}).encode())
     for column in (split.digests, split.labels, split.weights):
         if column is not None:
             digest.update(column.tobytes())

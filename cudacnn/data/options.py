@@ -39,7 +39,7 @@ class DataOptions(Options):
     images: str | None = None
     columns: Columns | None = None
     size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
-    fit: Fit = "crop"
+    fit: Fit | Literal["auto"] = "auto"
     channels: int | None = None
     validation: Share = 0.1
     test: Share = 0.1

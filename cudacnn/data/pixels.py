@@ -1,12 +1,12 @@
-"""Brings pixels to a layout: `conform(resize(images))`, for training and prediction alike."""
+"""Brings pixels to a layout's size, channels and range, for training and prediction alike."""
 
 import numpy as np
 
-from cudacnn.data.dataset import Fit, Layout, StoredType
+from cudacnn.data.dataset import Fit, Layout
 from cudacnn.errors import InputError
 
 LUMA = (0.299, 0.587, 0.114)
-UNIT_FLOAT_PEAK = 16  # standardised floats stay below this, and floats that count to 255 do not
+MIN_SHARE_KEPT = 0.5  # of a typical image by the centre crop, below which `fit: auto` pads
 
 
 def check_pixels(pixels: np.ndarray) -> None:
@@ -20,19 +20,19 @@ def check_pixels(pixels: np.ndarray) -> None:
             raise InputError("some pixels are NaN or infinite")
 
 
-def storage_for(floating: bool, low: float, high: float) -> tuple[StoredType, float]:
-    """The narrowest type that keeps these values, and the value of white among them."""
-    peak = max(-low, high)
-    white = next((white for white in (255.0, 4095.0, 65535.0) if peak <= white), peak)
-    if floating or low < 0 or high > 65535:
-        return "float32", 1.0 if floating and peak <= UNIT_FLOAT_PEAK else white
-    return "uint8" if white == 255 else "uint16", white
+def automatic_fit(sizes: np.ndarray, size: tuple[int, int]) -> Fit:
+    """For images whose heights and widths are `sizes`, N x 2, on their way to `size`."""
+    tall, wide = sizes[:, 0] * float(size[1]), sizes[:, 1] * float(size[0])
+    kept = np.minimum(tall, wide) / np.maximum(tall, wide)
+    return "pad" if len(kept) and np.median(kept) < MIN_SHARE_KEPT else "crop"
 
 
-def storage_of(pixels: np.ndarray) -> tuple[StoredType, float]:
-    if pixels.dtype in (np.uint8, np.bool_):
-        return "uint8", 255.0
-    return storage_for(pixels.dtype.kind == "f", float(pixels.min()), float(pixels.max()))
+def to_layout(images: np.ndarray, layout: Layout, white: float | None) -> np.ndarray:
+    """Takes ... x D x H x W x C. `white` is None for values in the layout's units."""
+    size = layout.shape[1:3]
+    if white and layout.black:  # padding is zero in the layout's units, so convert first
+        return resize(conform(images, layout, white), size, layout.fit)
+    return conform(resize(images, size, layout.fit), layout, white)
 
 
 def resize(images: np.ndarray, size: tuple[int, int], fit: Fit) -> np.ndarray:
@@ -43,13 +43,16 @@ def resize(images: np.ndarray, size: tuple[int, int], fit: Fit) -> np.ndarray:
     import cv2
 
     if images.dtype == np.bool_:
-        images = images * np.uint8(255)
+        images = images.astype(np.float32)
     scales = size[0] / height, size[1] / width
-    source = _centre((height, width), np.divide(size, max(scales)) if fit == "crop" else None)
-    target = _centre(size, np.multiply((height, width), min(scales)) if fit == "pad" else None)
+    source = target = np.s_[:, :]
+    if fit == "crop":
+        source = _centre((height, width), size[0] / max(scales), size[1] / max(scales))
+    elif fit == "pad":
+        target = _centre(size, height * min(scales), width * min(scales))
     resized = np.zeros((*leading, *size, channels), images.dtype)
     native = images.dtype in (np.uint8, np.uint16, np.float32)
-    for index in np.ndindex(*leading):
+    for index in np.ndindex(*leading) if leading else [()]:
         old, new = images[index][source], resized[index][target]
         shrinking = new.shape[0] * new.shape[1] < old.shape[0] * old.shape[1]
         method = cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR
@@ -60,37 +63,31 @@ def resize(images: np.ndarray, size: tuple[int, int], fit: Fit) -> np.ndarray:
     return resized
 
 
-def _centre(whole: tuple[int, int], part: np.ndarray | None) -> tuple[slice, ...]:
-    lengths = whole if part is None else [max(1, round(length)) for length in part]
-    return tuple(slice((w - n) // 2, (w + n) // 2) for w, n in zip(whole, lengths, strict=True))
+def _centre(whole: tuple[int, int], height: float, width: float) -> tuple[slice, slice]:
+    rows, columns = max(1, round(height)), max(1, round(width))
+    top, left = (whole[0] - rows) // 2, (whole[1] - columns) // 2
+    return slice(top, top + rows), slice(left, left + columns)
 
 
-def conform(images: np.ndarray, layout: Layout) -> np.ndarray:
+def check_channels(channels: int, wanted: int) -> None:
+    if channels != wanted and {channels, wanted} != {1, 3}:
+        raise InputError(f"images of {channels} channels cannot be converted to {wanted}")
+
+
+def conform(images: np.ndarray, layout: Layout, white: float | None) -> np.ndarray:
     """Gives ... x D x H x W x C the layout's channels, type and range."""
     depth, channels = images.shape[-4], images.shape[-1]
     wanted = layout.shape[3]
     if depth != layout.shape[0]:
         raise InputError(f"the images are {depth} slices deep, not {layout.shape[0]}")
-    if channels != wanted and {channels, wanted} != {1, 3}:
-        raise InputError(f"images of {channels} channels cannot be converted to {wanted}")
-    gain = layout.full_scale / _white(images, layout)
+    check_channels(channels, wanted)
     if channels > wanted:
         red, green, blue = (images[..., c, None] * np.float32(LUMA[c]) for c in range(3))
         images = red + green + blue
-    if gain != 1:
-        images = images * np.float32(gain)
+    black = layout.black or 0
+    if white and (black, layout.full_scale) != (0, white):
+        images = images * np.float32((layout.full_scale - black) / white) + np.float32(black)
     if layout.dtype != "float32" and images.dtype != layout.dtype:
         images = images.astype(np.float32).round().clip(0, np.iinfo(layout.dtype).max)
     images = np.ascontiguousarray(images, layout.dtype)
     return images.repeat(3, axis=-1) if channels < wanted else images
-
-
-def _white(images: np.ndarray, layout: Layout) -> float:
-    if images.dtype == np.bool_:
-        return 1
-    if images.dtype == np.uint8:
-        return 255
-    # Wide pixels given to a wide layout are in its units already, however dark this image is.
-    wide = layout.dtype != "uint8" and layout.full_scale > 1
-    same_units = layout.dtype == "float32" if images.dtype.kind == "f" else wide
-    return layout.full_scale if same_units else storage_of(images)[1]

@@ -8,9 +8,9 @@ import numpy as np
 from cudacnn.data.arrays import read_arrays
 from cudacnn.data.dataset import Layout, digest_of
 from cudacnn.data.folders import list_folder, visible_entries
-from cudacnn.data.photos import Request, load_photos
-from cudacnn.data.pixels import conform, resize, storage_of
+from cudacnn.data.photos import load_photos
 from cudacnn.data.samples import Samples
+from cudacnn.data.storage import Request, store_arrays
 from cudacnn.data.table import list_table
 from cudacnn.errors import InputError
 
@@ -41,6 +41,7 @@ class Stored:
     images: np.ndarray
     layout: Layout
     digests: np.ndarray
+    thumbnails: np.ndarray | None = None  # of photos, for finding near-copies
 
 
 def open_source(path: Path) -> Source:
@@ -78,13 +79,20 @@ def store(source: Source, request: Request) -> Stored:
     if source.arrays is None:
         return _store_photos(source, request)
     digests = np.fromiter(map(digest_of, source.arrays), np.uint64, len(source.arrays))
-    _, depth, height, width, channels = source.arrays.shape
-    size = request.size or (height, width)
-    dtype, white = storage_of(source.arrays)
-    shape = depth, size[0], size[1], request.channels or channels
-    layout = request.layout or Layout(shape=shape, dtype=dtype, full_scale=white, fit=request.fit)
-    images = conform(resize(source.arrays, size, request.fit), layout)
+    images, layout = store_arrays(source.arrays, request)
     return Stored(source.samples, images, layout, digests)
+
+
+def store_as_trained(source: Source, request: Request, trained: Layout | None) -> Stored:
+    """A model's own data keeps that model's fit and white, whatever would be chosen today."""
+    stored = store(source, request)
+    if not trained or stored.layout.shape != trained.shape:
+        return stored
+    if stored.layout.model_copy(update={"value_range": trained.value_range}) == trained:
+        return replace(stored, layout=trained)
+    return (
+        store(source, Request.exactly(trained)) if request.fit in ("auto", trained.fit) else stored
+    )
 
 
 def _store_photos(source: Source, request: Request) -> Stored:
@@ -96,4 +104,5 @@ def _store_photos(source: Source, request: Request) -> Stored:
     lost = sorted(set(source.samples.labels) - set(readable.labels))
     findings += [f"Left out the class {name}: none of its images can be read" for name in lost]
     readable = replace(readable, findings=readable.findings + findings)
-    return Stored(readable, photos.images, photos.layout, photos.records["digest"].copy())
+    digests = photos.records["digest"].copy()
+    return Stored(readable, photos.images, photos.layout, digests, photos.thumbnails)

@@ -43,7 +43,9 @@ def test_only_changed_files_are_decoded_again(folder, cache, monkeypatch):
     first = load(folder, validation=0, test=0)
     before, files = pixels_of(first.train), len([*cache.rglob("*")])
     decoded, decode = [], photos.decode
-    monkeypatch.setattr(photos, "decode", lambda path: decoded.append(path) or decode(path))
+    monkeypatch.setattr(
+        photos, "decode", lambda path, *more: decoded.append(path) or decode(path, *more)
+    )
     assert load(folder, validation=0, test=0).fingerprint == first.fingerprint
     changed, status = folder / "b/9.png", (folder / "b/9.png").stat()
     save_photo(changed, noise(6, 8, 3))
@@ -117,7 +119,9 @@ def test_a_read_only_cache_is_read(unprivileged, monkeypatch, outdated):
     if outdated:
         save_photo(folder / "b/new.png", noise(6, 8, 3))
     decoded, decode = [], photos.decode
-    monkeypatch.setattr(photos, "decode", lambda path: decoded.append(path) or decode(path))
+    monkeypatch.setattr(
+        photos, "decode", lambda path, *more: decoded.append(path) or decode(path, *more)
+    )
     make_read_only()
     after = pixels_of(load(folder, validation=0, test=0).train)
     assert np.array_equal(after[:20], before) and len(after) == 20 + outdated

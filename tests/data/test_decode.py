@@ -3,11 +3,15 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from cudacnn.data import decode as decoding
 from cudacnn.data import prepare
 from cudacnn.data.dataset import Layout
-from cudacnn.data.decode import decode
 from cudacnn.errors import InputError
 from tests.data.files import noise, save_photo
+
+
+def decode(path):
+    return decoding.decode(path, lambda photo: photo.pixels)
 
 
 def layout(height, width, channels=3, fit="crop"):
@@ -49,10 +53,10 @@ def test_trailing_bytes_are_read_and_truncation_is_named(tmp_path):
         prepare(path, layout(4, 4))
 
 
-@pytest.mark.parametrize("white", [4095, 65535])
-def test_deep_photo_for_an_8_bit_model(tmp_path, white):
-    cv2.imwrite(str(tmp_path / "a.png"), np.array([[0, white // 3, white]], np.uint16))
-    assert prepare(tmp_path / "a.png", layout(1, 3, 1)).ravel().tolist() == [0, 85, 255]
+@pytest.mark.parametrize(("peak", "expected"), [(4000, 16), (4200, 16), (65535, 255)])
+def test_deep_photo_for_an_8_bit_model(tmp_path, peak, expected):
+    cv2.imwrite(str(tmp_path / "a.png"), np.array([[0, 771, peak]], np.uint16))
+    assert prepare(tmp_path / "a.png", layout(1, 3, 1)).ravel().tolist() == [0, 3, expected]
 
 
 @pytest.mark.parametrize(

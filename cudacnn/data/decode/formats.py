@@ -1,0 +1,239 @@
+"""Tells a file's format from its first bytes, and gives it to a library that reads it rightly.
+
+Each library is imported only when a file needs it.
+"""
+
+import contextlib
+import io
+import re
+import stat
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from cudacnn.data.decode.opencv import Undecodable, read_with_opencv
+from cudacnn.data.decode.parallel import OutOfMemory, within_memory
+from cudacnn.data.decode.photo import ORIENTATION_TAG, Photo, check_size, on_white, upright
+from cudacnn.data.limits import MAX_FILE_BYTES
+from cudacnn.data.pixels import check_pixels
+from cudacnn.data.samples import spelt_out
+from cudacnn.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG"
+SMALL_FILE_BYTES = 2**15  # reading such a file's header would cost a large part of decoding it
+BYTES_PER_PIXEL = 12  # a generous estimate of the memory that decoding and resizing take
+MIN_REDUCED_PIXELS = 4_000_000  # smaller JPEGs are always decoded in full
+OVERSAMPLING = 3  # a reduced JPEG stays this many times larger than the size that is wanted
+PNM_MAXIMUM = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(\d++)){3}|P7\s.*?MAXVAL\s+(\d+)", re.S)
+
+Result = TypeVar("Result")
+
+
+def decode(
+    source: Path | bytes, finish: Callable[[Photo], Result], shrink_to: int | None = None
+) -> Result:
+    """Passes the photo to `finish`, which should shrink it while its memory is still reserved.
+
+    A photo whose pixels are all grey has one channel. With `shrink_to`, the longest side that the
+    caller needs, a large JPEG is decoded at a fraction of its size.
+    """
+    try:
+        size = len(source) if isinstance(source, bytes) else _file_size(source)
+        memory, reduction = _plan(source, size, shrink_to) if size > SMALL_FILE_BYTES else (0, 1)
+        return within_memory(lambda: finish(_read(source, reduction)), memory)
+    except OSError as error:
+        raise InputError(error.strerror) from None
+    except MemoryError:
+        name = "an image" if isinstance(source, bytes) else spelt_out(str(source))
+        raise OutOfMemory(f"there is not enough free memory to decode {name}") from None
+
+
+def _file_size(path: Path) -> int:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError("not a file")
+    if status.st_size > MAX_FILE_BYTES:
+        raise InputError(f"past the limit of {MAX_FILE_BYTES:,} bytes")
+    return status.st_size
+
+
+def _open(source: Path | bytes) -> IO[bytes]:
+    return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+
+
+def _plan(source: Path | bytes, size: int, shrink_to: int | None) -> tuple[int, int]:
+    """The memory that decoding will take, and the factor by which to reduce the photo."""
+    from PIL.JpegImagePlugin import JpegImageFile
+    from PIL.PngImagePlugin import PngImageFile
+
+    with _open(source) as file:
+        start = file.read(12)
+        file.seek(0)
+        with contextlib.suppress(Exception):  # the decoder will say what is wrong with the header
+            if start.startswith(PNG):
+                width, height = PngImageFile(file).size
+                return size + width * height * BYTES_PER_PIXEL, 1
+            if start.startswith(JPEG):
+                header = JpegImageFile(file)
+                pixels, reduction = header.width * header.height, 1
+                if shrink_to and pixels >= MIN_REDUCED_PIXELS:
+                    most = min(header.size) / (OVERSAMPLING * shrink_to)
+                    reduction = next((factor for factor in (8, 4, 2) if factor <= most), 1)
+                # A progressive JPEG keeps every coefficient in memory, whatever the reduction.
+                kept = pixels if header.info.get("progressive") else pixels // reduction**2
+                return size + kept * BYTES_PER_PIXEL, reduction
+    compresses_well = start[4:8] == b"ftyp" or start.startswith(b"RIFF")  # HEIC, AVIF and WebP
+    return size * (100 if compresses_well else 10), 1
+
+
+def _read(source: Path | bytes, reduction: int) -> Photo:
+    with _open(source) as file:
+        encoded = file.read()
+    if not encoded:
+        raise InputError("the file is empty")
+    readers = (read for signature, read in READERS if signature.match(encoded))
+    read = partial(_jpeg, reduction=reduction) if reduction > 1 else next(readers, _other)
+    try:
+        pixels, white = read(encoded)
+    except (InputError, MemoryError, ImportError):
+        raise
+    except Exception as error:  # these libraries raise errors of every kind on broken files
+        raise Undecodable from error
+    check_pixels(pixels)
+    return Photo(np.ascontiguousarray(_without_redundant_colour(pixels)), white)
+
+
+def _without_redundant_colour(pixels: np.ndarray) -> np.ndarray:
+    def is_grey(part: np.ndarray) -> bool:
+        return all(np.array_equal(part[..., 0], part[..., channel]) for channel in (1, 2))
+
+    grey = pixels.shape[-1] == 3 and is_grey(pixels[..., ::16, ::16, :]) and is_grey(pixels)
+    return pixels[..., :1] if grey else pixels
+
+
+def _opaque(pixels: np.ndarray, white: float | None = None, premultiplied: bool = False) -> Photo:
+    has_alpha = pixels.shape[2] in (2, 4)
+    return Photo(on_white(pixels, white, premultiplied) if has_alpha else pixels, white)
+
+
+def _white_of_depth(bits: int) -> int | None:
+    return 2**bits - 1 if bits < 16 else None
+
+
+def from_pillow(image: "Image") -> Photo:
+    """The pixels that the image's file would give."""
+    if image.mode.startswith(("I", "F")):
+        pixels = np.asarray(image)
+    else:
+        pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+    pixels = upright(np.atleast_3d(pixels), image.getexif().get(ORIENTATION_TAG, 1))
+    return Photo(_without_redundant_colour(_opaque(pixels).pixels))
+
+
+def _jpeg(encoded: bytes, reduction: int = 1) -> Photo:
+    try:
+        return Photo(read_with_opencv(encoded, reduction))
+    except Undecodable:
+        from PIL.JpegImagePlugin import JpegImageFile
+
+        try:
+            JpegImageFile(io.BytesIO(encoded))
+        except SyntaxError as error:
+            if bits := re.search(r"\d+-bit", str(error)):
+                raise InputError(f"a {bits[0]} JPEG; save it as PNG or TIFF") from None
+        raise
+
+
+def _png(encoded: bytes) -> Photo:
+    pixels = read_with_opencv(encoded)
+    bits, is_grey = encoded[24], encoded[25] == 0
+    # OpenCV ignores the one level that a grey PNG can declare transparent.
+    if is_grey and (at := encoded.find(b"\0\0\0\2tRNS", 0, encoded.find(b"IDAT"))) > 0:
+        white = np.iinfo(pixels.dtype).max
+        pixels[pixels == int.from_bytes(encoded[at + 8 : at + 10]) * white // (2**bits - 1)] = white
+    return _opaque(pixels)
+
+
+def _tiff(encoded: bytes) -> Photo:
+    from cudacnn.data.decode.tiff import read_tiff
+
+    return read_tiff(encoded)
+
+
+def _bmp(encoded: bytes) -> Photo:
+    """OpenCV takes the unused byte of a 32-bit pixel for alpha, so Pillow reads these."""
+    from PIL.BmpImagePlugin import BmpImageFile
+
+    try:
+        image = BmpImageFile(io.BytesIO(encoded))
+    except OSError as error:
+        if str(error).startswith("Unsupported"):
+            raise InputError(f"{error}; save it as PNG") from None
+        raise
+    check_size(image.height, image.width)
+    return from_pillow(image)
+
+
+def _heif(encoded: bytes) -> Photo:
+    """HEIC, and AVIF, which has the same container. libheif has no AV1 decoder in pi-heif."""
+    import pi_heif
+
+    image = pi_heif.open_heif(encoded, convert_hdr_to_8bit=False, hdr_to_16bit=False)
+    check_size(*image.size)
+    brands = encoded[8 : int.from_bytes(encoded[:4])]
+    if b"avif" in brands or b"avis" in brands:
+        from PIL.AvifImagePlugin import AvifImageFile
+
+        # Pillow reports the container's rotation and mirroring, which OpenCV ignores.
+        orientation = AvifImageFile(io.BytesIO(encoded)).getexif().get(ORIENTATION_TAG, 1)
+        pixels = upright(read_with_opencv(encoded, apply_exif=False), orientation)
+    else:
+        pixels = np.atleast_3d(np.array(image))
+    return _opaque(pixels, _white_of_depth(image.info["bit_depth"]), image.premultiplied_alpha)
+
+
+def _pnm(encoded: bytes) -> Photo:
+    pixels, header = read_with_opencv(encoded), PNM_MAXIMUM.match(encoded)
+    maximum = int(header[1] or header[2]) if header else 255
+    if encoded.startswith((b"P2", b"P3")):
+        maximum = max(maximum, 255)  # OpenCV scales the text forms up to 8 bits
+    return _opaque(pixels, None if maximum == 65535 else maximum)
+
+
+def _jpeg2000(encoded: bytes) -> Photo:
+    bits = (encoded[encoded.index(b"\xff\x4f\xff\x51") + 42] & 0x7F) + 1  # in the SIZ marker
+    if not 8 <= bits <= 16:
+        raise InputError(f"a {bits}-bit JPEG 2000 file; save it as PNG or TIFF")
+    return _opaque(read_with_opencv(encoded), _white_of_depth(bits))
+
+
+def _webp_or_gif(encoded: bytes) -> Photo:
+    return _opaque(read_with_opencv(encoded))
+
+
+def _other(encoded: bytes) -> Photo:
+    try:
+        return _opaque(read_with_opencv(encoded))
+    except Undecodable:
+        raise InputError("not in an image format that cudacnn reads") from None
+
+
+READERS: list[tuple[re.Pattern[bytes], Callable[[bytes], Photo]]] = [
+    (re.compile(signature, re.S), read)
+    for signature, read in (
+        (JPEG, _jpeg),
+        (PNG, _png),
+        (rb"II[*+]\0|MM\0[*+]", _tiff),
+        (rb"BM", _bmp),
+        (rb"....ftyp(hei|hev|avi|mif|msf)", _heif),
+        (rb"P[1-7]\s", _pnm),
+        (rb"....jP  |\xff\x4f\xff\x51", _jpeg2000),
+        (rb"RIFF....WEBP|GIF8", _webp_or_gif),
+    )
+]

@@ -1,0 +1,104 @@
+"""Chooses the layout in which a set's images are stored, and stores arrays in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from cudacnn.data.dataset import Fit, Layout
+from cudacnn.data.levels import choose_storage, declared_white, robust_range, white_for
+from cudacnn.data.pixels import automatic_fit, check_channels, to_layout
+from cudacnn.data.samples import spelt_out
+from cudacnn.errors import InputError
+
+# What is known of a readable photo before the set's layout is chosen.
+RECORD = np.dtype(
+    [
+        ("stamp", "u8"),  # changes with the file
+        ("digest", "u8"),
+        ("size", "u4", 2),  # the height and width before resizing
+        ("channels", "u4"),
+        ("dtype", "S4"),
+        ("white", "f8"),  # as declared, or 0; only then are the two ranges measured
+        ("extremes", "f8", 2),
+        ("usual", "f8", 2),  # without hot pixels
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is asked of the layout. The images settle the rest."""
+
+    size: tuple[int, int] | None
+    fit: Fit | Literal["auto"]
+    channels: int | None
+    layout: Layout | None = None  # a trained model's, which leaves nothing open
+
+    @staticmethod
+    def exactly(layout: Layout) -> "Request":
+        return Request(layout.shape[1:3], layout.fit, layout.shape[3], layout)
+
+    def fit_for(self, sizes: np.ndarray) -> Fit:
+        if self.fit != "auto":
+            return self.fit
+        return automatic_fit(sizes, self.size) if self.size else "crop"
+
+
+def store_arrays(images: np.ndarray, request: Request) -> tuple[np.ndarray, Layout]:
+    """Takes and returns N x D x H x W x C."""
+    if layout := request.layout:
+        return to_layout(images, layout, white_for(layout, images)), layout
+    _, depth, height, width, channels = images.shape
+    white = declared_white(images)
+    extremes = usual = 0.0, 255.0
+    if white is None:
+        extremes, usual = (float(images.min()), float(images.max())), robust_range(images)
+    layout = Layout(
+        shape=(depth, *(request.size or (height, width)), request.channels or channels),
+        fit=request.fit_for(np.array([[height, width]])),
+        **choose_storage(images.dtype, extremes, usual),
+    )
+    return to_layout(images, layout, white), layout
+
+
+def layout_of_photos(
+    records: np.ndarray, paths: Sequence[str], request: Request, fit: Fit
+) -> tuple[Layout, np.ndarray]:
+    """The layout, and each photo's white, which is 0 if its values are in the layout's units."""
+    whites = records["white"].copy()
+    floats = np.char.find(records["dtype"], b"f") >= 0
+    if floats.any() or np.mean(whites > 0) > 0.5:
+        # A few 16-bit files among other kinds are no evidence of 12-bit data.
+        whites[(whites == 0) & np.char.endswith(records["dtype"], b"u2")] = 65535
+    if len(undeclared := records[floats if floats.any() else whites == 0]):
+        dtype = np.result_type(*np.unique(undeclared["dtype"]).astype(str))
+        extremes, usual = (
+            (float(undeclared[key].min()), float(undeclared[key].max()))
+            for key in ("extremes", "usual")
+        )
+        storage = choose_storage(dtype, extremes, usual)
+    elif (white := float(whites.max())) > 255:
+        storage = {"dtype": "uint16", "full_scale": white, "value_range": (0.0, white)}
+    else:
+        storage = {"dtype": "uint8", "full_scale": 255.0, "value_range": None}
+    size = request.size or records["size"][0].tolist()
+    layout = Layout(shape=(1, *size, _channels(records, paths, request)), fit=fit, **storage)
+    if layout.black is None and whites.any():
+        first, second = (spelt_out(paths[at]) for at in (whites.argmax(), whites.argmin()))
+        raise InputError(f"{first} and {second} have pixels in different units; save them alike")
+    return layout, whites
+
+
+def _channels(records: np.ndarray, paths: Sequence[str], request: Request) -> int:
+    counts, examples = np.unique(records["channels"], return_index=True)
+    wanted = request.channels or int(counts[-1])
+    for count, example in zip(counts.tolist(), examples, strict=True):
+        try:
+            check_channels(count, wanted)
+        except InputError as error:
+            most = f"{spelt_out(paths[examples[-1]])} has {wanted}"
+            hint = "data.channels=null keeps every band" if request.channels else most
+            raise InputError(f"{spelt_out(paths[example])}: {error}; {hint}") from None
+    return wanted
