@@ -1,4 +1,4 @@
-"""Counter-based randomness: a draw is a hash of what it is for, so there is no state to save.
+"""A counter-based RNG: each number is a hash of a key and counters, so there is no state to save.
 
 random.cuh computes the same bits.
 """
@@ -10,7 +10,7 @@ GOLDEN = np.uint32(0x9E3779B9)
 
 
 def derive(key: ArrayLike, *counters: ArrayLike) -> np.ndarray:
-    """A new 32-bit key from an old one and any counters, which broadcast."""
+    """Hashes a 32-bit key with each counter in turn into a new key. The arguments broadcast."""
     bits = np.atleast_1d(np.asarray(key, np.uint32))
     for counter in counters:
         bits = bits ^ (np.atleast_1d(np.asarray(counter, np.uint32)) + np.uint32(1)) * GOLDEN
@@ -23,5 +23,5 @@ def derive(key: ArrayLike, *counters: ArrayLike) -> np.ndarray:
 
 
 def uniform(key: ArrayLike, *counters: ArrayLike) -> np.ndarray:
-    """In [0, 1), and exact in float32."""
+    """Uniform numbers in [0, 1), with 24 bits so that they are exact in float32."""
     return (derive(key, *counters) >> 8).astype(np.float32) * np.float32(2**-24)

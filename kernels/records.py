@@ -1,18 +1,18 @@
-"""What the host tells a captured step: all that differs from one batch to the next.
+"""The structs that the host passes to a captured step: everything that varies between batches.
 
-The host draws every per-image choice, so the back ends share one source of randomness and a
-voting view is just another record. records.cuh repeats these layouts.
+The host samples every image's augmentation, so both back ends get the same random choices, and a
+test-time view needs only another VIEW record. records.cuh has the same layouts.
 """
 
 import numpy as np
 
 STEP = np.dtype(
     [
-        ("live", np.int32),  # images that count; the rest of the batch repeats one of them
+        ("live", np.int32),  # the real images; a short batch is filled with copies of one
         ("slot", np.int32),  # the row of the log that this step writes
-        ("batch", np.int32),  # its number within the epoch
-        ("keep", np.float32),  # 0 starts a new sum of gradients, 1 adds to it
-        ("average", np.float32),  # the share of the old weights in the moving average
+        ("batch", np.int32),  # the batch's index within the epoch
+        ("keep", np.float32),  # gradient accumulation: 0 starts a new sum, 1 adds to it
+        ("average", np.float32),  # the decay of the weights' EMA
     ]
 )
 
@@ -26,12 +26,12 @@ RATE = np.dtype(
     ]
 )
 
-# One for each image. Weights hold the batch mean's 1 / n, and are 0 past the live images.
+# One for each image. The weights include the 1 / n of the batch mean, and are 0 for filler images.
 TARGET = np.dtype(
     [
-        ("labels", np.int32, 2),  # its own, and that of the image mixed in
+        ("labels", np.int32, 2),  # the image's label, and that of the image mixed into it
         ("weights", np.float32, 2),
-        ("key", np.uint32),  # of its noise and dropout
+        ("key", np.uint32),  # the RNG key of its input noise and dropout
     ]
 )
 
@@ -39,13 +39,13 @@ TARGET = np.dtype(
 VIEW = np.dtype(
     [
         ("image", np.int32),
-        ("key", np.uint32),  # of its elastic field
+        ("key", np.uint32),  # the RNG key of its elastic distortion
         ("warp", np.float32, (3, 4)),  # stored (z, y, x) = warp @ output (z, y, x, 1)
         ("colour", np.float32, (3, 4)),  # (r, g, b) = colour @ (r, g, b, 1)
         ("tone", np.int32),  # one of the TONE_ numbers
         ("tone_level", np.int32),
         ("sharpen", np.float32),
-        ("share", np.float32),
+        ("share", np.float32),  # the second view's mixing weight
         ("box", np.int32, 4),  # top, bottom, left, right; half-open, in output pixels
     ]
 )

@@ -9,19 +9,19 @@ import numpy as np
 
 
 class Real(enum.Enum):
-    """The two widths of real numbers. For gradient checks, the CPU runs both in float64."""
+    """A floating-point dtype that the back end chooses. Gradient checks run both in float64."""
 
-    WORKING = enum.auto()  # activations, their gradients, weights as multiplied: bf16 or fp32
+    WORKING = enum.auto()  # activations, their gradients and GEMM weights: the run's precision
     FULL = enum.auto()  # master weights, their gradients, statistics, logits: fp32
 
 
 @dataclass(eq=False)
 class Tensor:
-    """Feature maps are N x D x H x W x C; a vector a sample is N x 1 x 1 x 1 x C.
+    """Feature maps are N x D x H x W x C; one vector per sample is N x 1 x 1 x 1 x C.
 
-    A back end may lengthen the `padded` axes. What it adds holds zeros, and every operation
-    keeps it so. A `persistent` tensor starts as `initial`, or as zeros, and has memory of its own.
-    Any other is written by one operation and lives until its last reader in the same program.
+    A back end may pad the `padded` axes. The padding holds zeros, and every operation preserves
+    that. A `persistent` tensor has its own allocation, and starts as `initial` or as zeros. Any
+    other tensor is scratch: it lives from its first writer to its last reader in the same program.
     """
 
     name: str
@@ -45,9 +45,9 @@ class Tensor:
 
 
 class Arena:
-    """Kept tensors of one type that lie end to end, so that one launch can sweep them all.
+    """Persistent tensors of one dtype in one flat buffer, so that one launch can process them all.
 
-    Arenas whose parts have the same shapes put them at the same offsets, whatever their types.
+    Arenas whose parts have the same shapes put them at the same offsets, whatever their dtypes.
     """
 
     def __init__(self, parts: Iterable[Tensor]) -> None:

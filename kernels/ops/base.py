@@ -1,4 +1,4 @@
-"""What all operations share: they name their tensors, so a plan can be analysed blind."""
+"""The base of all operations. Each lists what it reads and writes, so analyses can be generic."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -9,7 +9,7 @@ from cudacnn.kernels.tensor import Arena, Tensor
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """WRITES names the fields that it writes or changes in place; it reads all the others.
+    """WRITES names the fields that an operation writes or updates in place. It reads the others.
 
     An operation in a field of another is fused into it, and runs on the outer one's result.
     """

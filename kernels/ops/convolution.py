@@ -41,7 +41,7 @@ class Conv(Op):
 
 @dataclass(frozen=True, eq=False)
 class ConvInputGradient(Op):
-    """dx = (transposed correlation of dy + addend) * gate"""
+    """Dgrad: dx = (transposed correlation of dy + addend) * the activation's derivative."""
 
     WRITES = ("dx",)
     dy: Tensor
@@ -55,7 +55,7 @@ class ConvInputGradient(Op):
 
 @dataclass(frozen=True, eq=False)
 class ConvWeightGradient(Op):
-    """With `accumulate`, adds to what both gradients hold: the weights are used more than once."""
+    """Wgrad. With `accumulate` it adds to both outputs, for weights that are used repeatedly."""
 
     WRITES = ("d_weights", "d_bias")
     x: Tensor
@@ -69,10 +69,10 @@ class ConvWeightGradient(Op):
 
 @dataclass(frozen=True, eq=False)
 class MixWeights(Op):
-    """mixed[0, t, i, o] = weights[0, t, i, o] * share[i, o], from FULL weights to WORKING ones.
+    """mixed[0, t, i, o] = weights[0, t, i, o] * factor[i, o], from FULL weights to WORKING ones.
 
-    `connected` is inputs x outputs of uint8. With no `mix`, it is the share. Otherwise the share
-    is the softmax of `mix` over each output's connected inputs, times their number.
+    `connected` is inputs x outputs of uint8. With no `mix`, it is the factor. Otherwise the
+    factor is the softmax of `mix` over each output's connected inputs, times their number.
     """
 
     WRITES = ("mixed",)
@@ -94,7 +94,7 @@ class MixWeightsGradient(Op):
 
 
 def spectrum_shape(planes: int, grid: Triple) -> tuple[int, ...]:
-    """Of the real transforms of `planes` volumes: complex64, or complex128 in a gradient check."""
+    """The shape of the real FFTs of `planes` volumes, in complex64 (or 128, in gradient checks)."""
     return (planes, grid[0], grid[1], grid[2] // 2 + 1)
 
 
@@ -103,7 +103,7 @@ class FftConv(Op):
     """y = correlate(x, weights), with one group, as a product of spectra.
 
     `grid` is at least as large as the padded input, so nothing wraps around. The spectra of the
-    N x inputs planes of x and the inputs x outputs filters serve both gradients too.
+    N x inputs planes of x and the inputs x outputs filters are saved for the gradients.
     """
 
     WRITES = ("y", "x_spectrum", "weight_spectrum")
@@ -129,7 +129,7 @@ class FftConvGradient(Op):
 
 
 def multiply_flops(op: Op) -> int:
-    """The arithmetic of a convolution or one of its gradients, done directly; 0 for the rest."""
+    """The FLOPs of a direct convolution or one of its gradients, and 0 for other operations."""
     match op:
         case (
             Conv(weights=weights, y=maps)

@@ -16,7 +16,7 @@ class Loss(Op):
 
     An image's loss is `weight` times the sum, over its two labels, of the label's weight times
     the cross-entropy of softmax(logits), or the mean over classes of (logits - t)^2, where t is
-    one-hot with a `smoothing` share spread evenly. `log` is slots x N x 2, unpadded: row
+    one-hot with label `smoothing`. `log` is slots x N x 2, unpadded: row
     step.slot gets each image's loss, and 1 if its first largest logit is its own label, else 0.
     """
 
@@ -52,7 +52,7 @@ class SparsityPenalty(Op):
 
 @dataclass(frozen=True, eq=False)
 class Cast(Op):
-    """Copies an arena into one of the same shapes, of either width."""
+    """Copies an arena into one of the same shapes, in either precision."""
 
     WRITES = ("destination",)
     source: Arena
@@ -71,7 +71,7 @@ class Accumulate(Op):
 
 @dataclass(frozen=True, eq=False)
 class AllReduce(Op):
-    """Sums neighbouring parts of a FULL arena, listed in its order, over all ranks."""
+    """Sums a contiguous run of a FULL arena's parts, listed in the arena's order, over all ranks."""
 
     WRITES = ("parts",)
     parts: tuple[Tensor, ...]
@@ -79,7 +79,7 @@ class AllReduce(Op):
 
 @dataclass(frozen=True, eq=False)
 class ClipGradNorm(Op):
-    """Scales gradients by norm / (their norm + 1e-6); unless `exactly`, never by more than 1."""
+    """Scales gradients by norm / (their norm + 1e-6), which is capped at 1 unless `exactly`."""
 
     WRITES = ("gradients",)
     gradients: Arena
@@ -100,7 +100,7 @@ class MuonMatrix:
 
 @dataclass(frozen=True, eq=False)
 class Orthogonalize(Op):
-    """Turns each gradient g into Muon's direction, for `Update` to follow.
+    """Turns each gradient g into Muon's direction, which `Update` then applies.
 
     With m the group's momentum: velocity = m * velocity + g; X = g + m * velocity, over its
     Frobenius norm + 1e-7; then `iterations` times A = X X^T, X = a X + (b A + c A A) X, with
@@ -116,7 +116,7 @@ class Orthogonalize(Op):
 
 @dataclass(frozen=True, eq=False)
 class DualStep(Op):
-    """Dual-free SDCA's direction, for `Update` to follow. `duals` has a gradient's shape after an
+    """Dual-free SDCA's direction, which `Update` then applies. `duals` has a gradient's shape after an
     axis of n batches: gradient += duals[step.batch]; duals[step.batch] -= rate * pull * gradient.
     """
 
@@ -131,14 +131,16 @@ class DualStep(Op):
 
 @dataclass(frozen=True)
 class Rule:
-    """How one parameter w moves, with the rate r and momentum m of its group, as in PyTorch.
+    """How one parameter w is updated, with the rate r and momentum m of its group, as in PyTorch.
 
-    none      it stays
+    none      w is unchanged
     descend   w = w * (1 - r * decay) - r * g
-    sgd       g += decay * w; first = m * first + g; w -= r * first
-    nesterov  the same, but w -= r * (g + m * first)
-    adamw     first = m * first + (1 - m) * g; second = beta2 * second + (1 - beta2) * g^2;
-              w = w * (1 - r * decay) - r * first * c1 / (sqrt(second * c2) + ADAM_EPSILON)
+    sgd       g += decay * w; v = m * v + g; w -= r * v
+    nesterov  the same, but w -= r * (g + m * v)
+    adamw     v = m * v + (1 - m) * g; s = beta2 * s + (1 - beta2) * g^2;
+              w = w * (1 - r * decay) - r * v * c1 / (sqrt(s * c2) + ADAM_EPSILON)
+
+    v is the momentum buffer, s the second moment, and c1 and c2 are Adam's bias corrections.
     """
 
     kind: Literal["none", "descend", "sgd", "nesterov", "adamw"] = "none"
@@ -152,7 +154,7 @@ class Update(Op):
     """Applies one rule to each part of `values`, and copies what changed to `working`.
 
     Then, for every part, average += (1 - step.average) * (value - average). There is no `working`
-    where it would be as wide as `values`, and no `second_moment` without adamw.
+    in fp32, and no `second_moment` without adamw.
     """
 
     WRITES = ("values", "working", "momentum", "second_moment", "average")

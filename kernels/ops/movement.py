@@ -1,4 +1,4 @@
-"""Operations that bring a batch in, and that move elements about."""
+"""Operations that load a batch, and that rearrange elements."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,7 +9,7 @@ from cudacnn.kernels.ops.base import Op
 from cudacnn.kernels.tensor import Tensor
 
 ELASTIC_SIGMA, ELASTIC_RADIUS = 4.0, 10
-NOISE_SALT = 0xFFFF  # no dropout has it
+NOISE_SALT = 0xFFFF  # input noise's RNG salt; every dropout salt is larger
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,9 +86,10 @@ class Augment(Op):
 class Gather(Op):
     """Every reshape, permutation, slice, padding and concatenation, and their gradients.
 
-    Flatten each row (first index) of the sources, without padding, and put them side by side:
+    Flatten each row (first index) of the sources, without padding, and concatenate them:
     y[row].flat[i] is element table[i] of that, or 0 where table[i] is -1, plus addend[row].flat[i].
-    Sources share one width; y and the addend, which may be y itself, may have the other.
+    The table may repeat an element. The sources share one dtype, which may differ from that of y
+    and of the addend. The addend may be y itself.
     """
 
     WRITES = ("y",)

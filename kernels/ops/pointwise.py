@@ -1,4 +1,4 @@
-"""Operations that are bound by memory: activations, normalisation, pooling and merging."""
+"""Memory-bound operations: activations, normalisation, pooling and merging."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,7 +16,8 @@ FunctionName = Literal[
 @dataclass(frozen=True)
 class Function:
     """leaky_relu has slope `a` >= 0, clamp is to [a, b], scaled_tanh is 1.7159 tanh(2x / 3), and
-    gelu is the exact one. The slope at a kink is that of the flatter side. NaN stays NaN."""
+    gelu is the exact one. At a kink, the derivative is that of the flatter side. NaN stays NaN.
+    """
 
     name: FunctionName = "identity"
     a: float = 0.0
@@ -24,7 +25,7 @@ class Function:
 
     @property
     def backward_from_output(self) -> bool:
-        """Such a function commutes with max pooling, and its output tells its slope."""
+        """Whether its output determines its derivative. If so, it commutes with max pooling."""
         return self.name in ("identity", "relu", "leaky_relu", "tanh", "scaled_tanh", "sigmoid")
 
 
@@ -45,10 +46,10 @@ class Dropout:
 
 @dataclass(frozen=True)
 class Pooling:
-    """Taps outside the input take no part: `average` divides by the number of the others.
+    """Taps outside the input are ignored: `average` divides by the number of taps inside.
 
-    For max and min, the first best tap wins, or a NaN; `argmax` (uint8, or int32 for over 256
-    taps) records its number where a gradient will need it.
+    For max and min, the first extreme tap is chosen, or a NaN. `argmax` (uint8, or int32 for
+    over 256 taps) records its index, if a gradient will need it.
     """
 
     mode: Literal["max", "min", "average", "sum"]
@@ -57,9 +58,9 @@ class Pooling:
 
 @dataclass(frozen=True, eq=False)
 class Statistics(Op):
-    """Batch normalisation's per-channel map, which a `Pointwise` or a `Conv` then applies.
+    """Batch normalisation's scale and shift, which a `Pointwise` or a `Conv` then applies.
 
-    Takes the mean and biased variance of the live images of x, and moves the running ones (the
+    Takes the mean and biased variance of the live images of x, and updates the running ones (the
     variance unbiased) by `momentum`, unless there are under two values. With no live image,
     mean and variance are 0. inverse_std = 1 / sqrt(variance + epsilon);
     scale = gamma * inverse_std; shift = beta - mean * scale. No gamma is 1, no beta 0.
@@ -82,7 +83,7 @@ class Statistics(Op):
 
 @dataclass(frozen=True, eq=False)
 class FrozenStatistics(Op):
-    """The same map, from the running mean and variance."""
+    """The same scale and shift, from the running mean and variance."""
 
     WRITES = ("inverse_std", "scale", "shift")
     gamma: Tensor | None
@@ -99,7 +100,7 @@ class FrozenStatistics(Op):
 class Pointwise(Op):
     """y = dropout(function(pool(x * scale + shift + addend))), each stage optional.
 
-    `scale` and `shift` are per channel. With pooling, the function is monotonic.
+    `scale` and `shift` are per channel. With pooling, the function is `backward_from_output`.
     """
 
     WRITES = ("y", "argmax")
@@ -117,9 +118,9 @@ class Pointwise(Op):
 
 @dataclass(frozen=True)
 class ActivationBackward:
-    """The factor that a function and its dropout put on a gradient, told from their output y.
+    """Multiplies a gradient by the derivative of a function and its dropout, from their output y.
 
-    `y` is None for the identity, and for a function that is not monotonic.
+    `y` is None for the identity, and for a function whose derivative needs its input.
     """
 
     function: Function = IDENTITY
@@ -132,17 +133,17 @@ NO_ACTIVATION = ActivationBackward()
 
 @dataclass(frozen=True, eq=False)
 class PointwiseGradient(Op):
-    """With g = unpool(dy * gate), which has the shape of x, and z = (x - mean) * inverse_std:
+    """With g = unpool(dy * derivative), shaped like x, and z = (x - mean) * inverse_std:
 
         d_addend = g,   d_shift = sum(g),   d_scale = sum(g * z),   dx = scale * g
 
     Sums are over all but the channel, and z = x where there is no `mean`. `step` says that the
     statistics were the batch's own: then dx = scale * (g - (d_shift + z * d_scale) / count)
-    over the live images and 0 past them. Only the outputs that are given are wanted.
+    over the live images and 0 past them. Outputs that are None are not computed.
 
-    A function that is not monotonic takes its slope at x * scale + shift + addend. So may any
-    other: x comes with the forward pass's addend, unless d_addend is wanted. Other inputs that
-    nothing above needs are None.
+    Without `activation.y`, the derivative is taken at x * scale + shift + addend. A kernel may do
+    that for any function if x is given and d_addend is not, since the forward pass's addend is then
+    given too. Inputs that nothing above needs are None.
     """
 
     WRITES = ("dx", "d_addend", "d_scale", "d_shift")
@@ -165,10 +166,10 @@ class PointwiseGradient(Op):
 
 @dataclass(frozen=True, eq=False)
 class Merge(Op):
-    """y = a and b combined, element by element. Each of the three may be of either width.
+    """y = a and b combined, element by element. Each of the three may be in either precision.
 
-    `sum` is weights[0] * a + weights[1] * b, and may do without b. In max and min, a NaN wins,
-    and a wins a tie.
+    `sum` is weights[0] * a + weights[1] * b, and may do without b. Max and min propagate NaN,
+    and choose a on a tie. The three have the same size and channels, if not the same shape.
     """
 
     WRITES = ("y",)

@@ -10,8 +10,8 @@ Triple = tuple[int, int, int]
 class Window:
     """Each field is (depth, height, width). Taps are numbered in that order, width fastest.
 
-    Tap t of output o reads input o * stride - padding + t * dilation. The output's shape says
-    how far windows go, so `padding` is only what comes before the input.
+    Tap t of output o reads input o * stride - padding + t * dilation. The output's shape fixes
+    the number of windows, so `padding` gives only the padding before the input.
     """
 
     size: Triple = (1, 1, 1)
