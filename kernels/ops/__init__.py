@@ -1,6 +1,14 @@
 """The operations: each docstring is the contract that both back ends meet."""
 
 from cudacnn.kernels.ops.base import Op, Program
+from cudacnn.kernels.ops.broadcast import Broadcast, Reduce
+from cudacnn.kernels.ops.channel_norm import (
+    LayerNorm,
+    LayerNormGradient,
+    Response,
+    ResponseNorm,
+    ResponseNormGradient,
+)
 from cudacnn.kernels.ops.convolution import (
     Conv,
     ConvInputGradient,
@@ -46,12 +54,10 @@ from cudacnn.kernels.ops.pointwise import (
     FunctionName,
     Merge,
     MergeGradient,
+    MergeMode,
     Pointwise,
     PointwiseGradient,
     Pooling,
-    Response,
-    ResponseNorm,
-    ResponseNormGradient,
     Statistics,
 )
 from cudacnn.kernels.ops.window import Triple, Window
@@ -68,6 +74,7 @@ __all__ = [
     "ActivationBackward",
     "AllReduce",
     "Augment",
+    "Broadcast",
     "Cast",
     "ClipGradNorm",
     "Conv",
@@ -81,9 +88,12 @@ __all__ = [
     "Function",
     "FunctionName",
     "Gather",
+    "LayerNorm",
+    "LayerNormGradient",
     "Loss",
     "Merge",
     "MergeGradient",
+    "MergeMode",
     "MixWeights",
     "MixWeightsGradient",
     "MuonMatrix",
@@ -94,6 +104,7 @@ __all__ = [
     "PointwiseGradient",
     "Pooling",
     "Program",
+    "Reduce",
     "Response",
     "ResponseNorm",
     "ResponseNormGradient",

@@ -71,7 +71,7 @@ class Accumulate(Op):
 
 @dataclass(frozen=True, eq=False)
 class AllReduce(Op):
-    """Sums a contiguous run of a FULL arena's parts, listed in the arena's order, over all ranks."""
+    """Sums a contiguous run of a FULL arena's parts, in the arena's order, over all ranks."""
 
     WRITES = ("parts",)
     parts: tuple[Tensor, ...]
@@ -116,8 +116,10 @@ class Orthogonalize(Op):
 
 @dataclass(frozen=True, eq=False)
 class DualStep(Op):
-    """Dual-free SDCA's direction, which `Update` then applies. `duals` has a gradient's shape after an
-    axis of n batches: gradient += duals[step.batch]; duals[step.batch] -= rate * pull * gradient.
+    """Dual-free SDCA's direction, which `Update` then applies.
+
+    `duals` has a gradient's shape after an axis of n batches:
+    gradient += duals[step.batch]; duals[step.batch] -= rate * pull * gradient
     """
 
     WRITES = ("gradient", "duals")

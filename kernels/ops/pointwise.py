@@ -1,7 +1,7 @@
-"""Memory-bound operations: activations, normalisation, pooling and merging."""
+"""Memory-bound operations: activations, batch norm, pooling and merging."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from cudacnn.kernels.ops.base import Op
 from cudacnn.kernels.ops.window import Window
@@ -11,6 +11,7 @@ FunctionName = Literal[
     "identity", "relu", "leaky_relu", "tanh", "scaled_tanh", "sigmoid", "gelu", "silu",
     "clamp", "reciprocal", "sqrt", "log", "sin", "cos",
 ]  # fmt: skip
+MergeMode = Literal["sum", "product", "max", "min"]
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,11 @@ class ActivationBackward:
     dropout: Dropout | None = None
     y: Tensor | None = None
 
+    @classmethod
+    def of(cls, function: Function, dropout: Dropout | None, y: Tensor) -> Self:
+        reads_y = function.backward_from_output and function != IDENTITY
+        return cls(function, dropout, y if reads_y else None)
+
 
 NO_ACTIVATION = ActivationBackward()
 
@@ -176,7 +182,7 @@ class Merge(Op):
     a: Tensor
     b: Tensor | None
     y: Tensor
-    mode: Literal["sum", "product", "max", "min"] = "sum"
+    mode: MergeMode = "sum"
     weights: tuple[float, float] = (1.0, 1.0)
 
 
@@ -189,30 +195,3 @@ class MergeGradient(Op):
     da: Tensor | None
     db: Tensor | None
     mode: Literal["product", "max", "min"]
-
-
-@dataclass(frozen=True)
-class Response:
-    """y[c] = x[c] / (k + alpha / size * sum(x[c - (size - 1) // 2 ... c + size // 2]^2))^beta"""
-
-    size: int
-    alpha: float
-    beta: float
-    k: float
-
-
-@dataclass(frozen=True, eq=False)
-class ResponseNorm(Op):
-    WRITES = ("y",)
-    x: Tensor
-    y: Tensor
-    response: Response
-
-
-@dataclass(frozen=True, eq=False)
-class ResponseNormGradient(Op):
-    WRITES = ("dx",)
-    x: Tensor
-    dy: Tensor
-    dx: Tensor
-    response: Response

@@ -1,0 +1,62 @@
+"""Normalisation across the channels of each pixel: layer norm, and local response norm."""
+
+from dataclasses import dataclass
+
+from cudacnn.kernels.ops.base import Op
+from cudacnn.kernels.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm(Op):
+    """y = (x - mean) / sqrt(variance + epsilon) * gamma + beta
+
+    The mean and the biased variance are those of one pixel's channels. No gamma is 1, no beta 0.
+    """
+
+    WRITES = ("y",)
+    x: Tensor
+    gamma: Tensor | None
+    beta: Tensor | None
+    y: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNormGradient(Op):
+    """Recomputes the mean and variance, since it reads x anyway."""
+
+    WRITES = ("dx", "d_gamma", "d_beta")
+    x: Tensor
+    gamma: Tensor | None
+    dy: Tensor
+    dx: Tensor | None
+    d_gamma: Tensor | None
+    d_beta: Tensor | None
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Response:
+    """y[c] = x[c] / (k + alpha / size * sum(x[c - (size - 1) // 2 ... c + size // 2]^2))^beta"""
+
+    size: int
+    alpha: float
+    beta: float
+    k: float
+
+
+@dataclass(frozen=True, eq=False)
+class ResponseNorm(Op):
+    WRITES = ("y",)
+    x: Tensor
+    y: Tensor
+    response: Response
+
+
+@dataclass(frozen=True, eq=False)
+class ResponseNormGradient(Op):
+    WRITES = ("dx",)
+    x: Tensor
+    dy: Tensor
+    dx: Tensor
+    response: Response
