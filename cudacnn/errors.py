@@ -13,8 +13,11 @@ class InputError(Failure):
     exit_status = 2
 
 
-class Stopped(Failure):
-    """A signal asked for a stop, and the run is saved."""
+class Stopped(KeyboardInterrupt):
+    """A signal asked for a stop, and the run is saved.
+
+    It is not an Exception, so `except Exception` around one trial does not swallow Ctrl-C.
+    """
 
     def __init__(self, signal: int, message: str) -> None:
         super().__init__(message)

@@ -34,10 +34,25 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return _main(list(sys.argv[1:] if arguments is None else arguments))
+    finally:
+        _discard_unwritable_output()
+
+
+def _discard_unwritable_output() -> None:
+    """Python flushes again as it exits, and would then replace the exit status with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _main(arguments: list[str]) -> int:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
     name = _top_parser().parse_args(arguments[:1]).command
     world: ProcessGroup = SINGLE_PROCESS
     signals: list[int] = []
@@ -54,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     except (Exception, KeyboardInterrupt) as error:
         status, message = _exit_status_and_message(error, max(signals, default=0))
-    from cudacnn.system.console import say  # slow, and no handler guards this module's own imports
+    from cudacnn.system.console import say  # imported late, to install the handlers sooner
 
     if message and world.rank == 0:
         say(message)
@@ -68,12 +83,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _exit_status_and_message(error: BaseException, signal: int) -> tuple[int, str]:
     if isinstance(error, Stopped):
         return error.exit_status, str(error)
-    if signal:  # whatever a library turned the Interrupt into; an import makes it an ImportError
+    if signal:  # a library may have turned the Interrupt into another error, such as ImportError
         return 128 + signal, "stopped"
     if isinstance(error, Failure):
         return error.exit_status, f"error: {error}"
     if isinstance(error, BrokenPipeError):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the exit flushes again
         return 1, ""
     return 1, traceback.format_exc().rstrip()
 
@@ -88,6 +102,8 @@ def _run(name: str, arguments: list[str]) -> None:
     command.add_arguments(parser)
     try:
         command.run(parser.parse_intermixed_args(arguments))
+        if sys.stdout and name != "train":  # whose result is on disk, not in its last line
+            sys.stdout.flush()
     except DeviceError as error:
         raise Failure(error) from None
     except (TooLarge, MemoryError) as error:

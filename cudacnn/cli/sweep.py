@@ -10,10 +10,10 @@ from cudacnn.cli.arguments import add_config, add_device, add_json
 from cudacnn.config import load_config
 from cudacnn.errors import Failure, Stopped
 from cudacnn.runs import folders
-from cudacnn.system.console import say, table
+from cudacnn.system.console import progress_bar, say, table
 from cudacnn.system.distributed import init_process_group
 from cudacnn.training.session import Diverged
-from cudacnn.training.sweep import SEED, folder_name, grid, train_point
+from cudacnn.training.sweep import SEED, check_point, folder_name, grid, train_point
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,17 +33,26 @@ def run(arguments: argparse.Namespace) -> None:
     output = arguments.output or folders.RESULTS / f"{configs[0].name}-sweep"
     varied = [key for key in axes if len(axes[key]) > 1 and key != SEED]
     metric = "accuracy" if configs[0].train.metric == "last" else configs[0].train.metric
-    speaks = init_process_group().rank == 0
+    world = init_process_group()
+    world.require_same(grid=axes, folder=output.resolve())
+    is_rank_zero = world.rank == 0
+    runs = [
+        (config, output / folder_name(point, config))
+        for point, config in zip(points, configs, strict=True)
+    ]
+    with progress_bar(len(runs), "checking every run", hidden=not is_rank_zero) as bar:
+        for config, folder in runs:
+            check_point(config, folder, arguments.device)
+            bar.update()
     scores: dict[tuple[str, ...], list[float | None]] = defaultdict(list)
-    for number, (point, config) in enumerate(zip(points, configs, strict=True), 1):
-        folder = output / folder_name(point, config)
-        if speaks:
+    for number, (point, (config, folder)) in enumerate(zip(points, runs, strict=True), 1):
+        if is_rank_zero:
             say(f"run {number} of {len(points)}: {folder}")
         try:
             score = train_point(config, folder, arguments.device)[f"val_{metric}"]
         except Diverged as failure:
             score = None
-            if speaks:
+            if is_rank_zero:
                 say(failure)
         except Stopped as stop:
             raise Stopped(stop.signal, "stopped and saved. To go on, repeat this command") from None
@@ -52,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows = [_summary(dict(zip(varied, key, strict=True)), found) for key, found in scores.items()]
     sign = 1 if metric == "loss" else -1
     rows.sort(key=lambda row: (row["diverged"] > 0, sign * (row["mean"] or 0)))
-    if speaks:
+    if is_rank_zero:
         result = {"metric": metric, "rows": rows}
         print(json.dumps(result) if arguments.json else _as_text(rows, metric))
     if not any(row["runs"] for row in rows):

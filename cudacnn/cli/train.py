@@ -1,6 +1,6 @@
 import argparse
 import re
-import shlex
+import sys
 from pathlib import Path
 
 from cudacnn.cli.arguments import add_device
@@ -8,8 +8,9 @@ from cudacnn.config import load_config, recipe_names
 from cudacnn.errors import InputError
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import read_checkpoint
-from cudacnn.system.console import printable
+from cudacnn.system.console import say
 from cudacnn.system.distributed import init_process_group
+from cudacnn.system.shell import command_line
 from cudacnn.training import session
 from cudacnn.training.resuming import find_resumption
 
@@ -44,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         raise InputError(f"name a config file, or a recipe: {', '.join(recipe_names())}")
     if init_process_group().rank == 0:
-        print(printable(_summary(folder)))
+        say(_summary(folder), sys.stdout)
 
 
 def _is_override(word: str) -> bool:
@@ -59,5 +60,5 @@ def _summary(folder: Path) -> str:
     model = folders.find_model(folder)
     row = read_checkpoint(model).record.progress.history[-1]
     score = f", validation accuracy {row['val_accuracy']:.2%}" if "val_accuracy" in row else ""
-    command = shlex.join(["cudacnn", "test", str(folder)])
+    command = command_line("cudacnn", "test", folder)
     return f"{model}: epoch {row['epoch']}{score}. To score the test split: {command}"

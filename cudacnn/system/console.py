@@ -1,8 +1,10 @@
 """Text for people: messages on standard error, and tables."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -10,19 +12,21 @@ CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: object) -> str:
-    """A file or class name must not steer the terminal."""
+    """Escapes control characters, so that a file or class name cannot drive the terminal."""
     return CONTROL.sub(lambda found: repr(found[0])[1:-1], str(text))
 
 
-def say(message: object) -> None:
-    tqdm.write(printable(message), file=sys.stderr)
+def say(message: object, file: TextIO | None = None) -> None:
+    """By default to standard error. A closed terminal or pipe must not end the work."""
+    if file := file or sys.stderr:
+        with contextlib.suppress(OSError, ValueError):
+            tqdm.write(printable(message), file=file)
 
 
 def progress_bar(total: int, label: str, done: int = 0, hidden: bool = False) -> tqdm:
     """Shows only on a terminal, and only once the wait is long enough to notice."""
-    return tqdm(
-        total=total, initial=done, desc=label, leave=False, delay=0.5, disable=hidden or None
-    )
+    hidden = hidden or not sys.stderr or sys.stderr.closed or not sys.stderr.isatty()
+    return tqdm(total=total, initial=done, desc=label, leave=False, delay=0.5, disable=hidden)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:

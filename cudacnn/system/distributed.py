@@ -1,14 +1,17 @@
-"""The processes that train one model together: just this one, or the ranks of an MPI job."""
+"""Data-parallel jobs: what the launcher says of the ranks, and their process group over MPI."""
 
 import functools
+import math
 import os
 import sys
+import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar, cast
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
 
-from cudacnn.errors import Failure
+from cudacnn.errors import Failure, InputError
+from cudacnn.system.process_group import ALONE_ADVICE, SINGLE_PROCESS, ProcessGroup
 
 if TYPE_CHECKING:
     import numpy as np
@@ -16,69 +19,32 @@ if TYPE_CHECKING:
 # What Open MPI, MPICH's launchers and Slurm's srun tell their processes.
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 GRACE_SECONDS = 5  # how long a failed rank waits to see whether all the others fail too
+TIMEOUT_SECONDS = 1800  # how long a rank waits for the others, unless CUDACNN_RANK_TIMEOUT is set
 
 T = TypeVar("T")
 
 
 def launched_ranks() -> int:
+    if os.environ.get("CUDACNN_DISTRIBUTED") == "0":
+        return 1
     return next((int(os.environ[name]) for name in SIZE_VARIABLES if name in os.environ), 1)
 
 
-class ProcessGroup(ABC):
-    rank: int
-    size: int
-    local_rank: int  # among the ranks on this machine
-    local_size: int
-
-    @abstractmethod
-    def broadcast(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
-
-    @abstractmethod
-    def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-
-    @abstractmethod
-    def sum_in_place(self, array: "np.ndarray") -> None:
-        """An all-reduce."""
-
-    @abstractmethod
-    def all_failed(self) -> bool:
-        """Called by a rank that has failed: whether the others fail too, within a grace period."""
-
-    @abstractmethod
-    def abort(self, status: int) -> None:
-        """Ends the other ranks, which would otherwise wait for this one for ever."""
-
-    def on_rank_zero(self, work: Callable[[], T]) -> T:
-        """Runs `work` on rank 0 only. Every rank gets its result, or raises its Failure."""
-        outcome: T | Failure | None = None
-        try:
-            outcome = work() if self.rank == 0 else None
-        except Failure as failure:
-            outcome = failure
-        if isinstance(outcome := self.broadcast(outcome), Failure):
-            raise outcome
-        return cast(T, outcome)
+def launcher() -> str:
+    """The command that started the ranks. Under Slurm, mpiexec leaves its own variables too."""
+    by_mpiexec = "OMPI_COMM_WORLD_SIZE" in os.environ or "MPI_LOCALNRANKS" in os.environ
+    return "srun" if "SLURM_STEP_NUM_TASKS" in os.environ and not by_mpiexec else "mpiexec"
 
 
-class SingleProcessGroup(ProcessGroup):
-    rank, size, local_rank, local_size = 0, 1, 0, 1
-
-    def broadcast(self, value: T) -> T:
-        return value
-
-    def all_gather(self, value: T) -> list[T]:
-        return [value]
-
-    def sum_in_place(self, array: "np.ndarray") -> None:
-        pass
-
-    def all_failed(self) -> bool:
-        return True
-
-    def abort(self, status: int) -> None:
-        pass
+def stop_advice() -> str | None:
+    """How to stop and save, under a launcher whose Ctrl-C leaves no time for that."""
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        how = "send SIGUSR1 to mpiexec"
+    elif launcher() == "srun":
+        how = f"run `scancel --signal=USR1 {os.environ.get('SLURM_JOB_ID', 'JOB')}`"
+    else:
+        return None
+    return f"to stop and save, {how}: on Ctrl-C, this launcher kills the ranks before they can save"
 
 
 class MpiProcessGroup(ProcessGroup):
@@ -87,7 +53,8 @@ class MpiProcessGroup(ProcessGroup):
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             advice = 'run `pip install ".[mpi]"` in the cudacnn checkout'
-            raise Failure(f"training on several ranks needs mpi4py: {advice} ({error})") from None
+            problem = f"training on several ranks needs mpi4py: {advice} ({error})"
+            raise Failure(f"{problem}. {ALONE_ADVICE}") from None
         self._comm, self._in_place = MPI.COMM_WORLD, MPI.IN_PLACE
         machine = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
         self.rank, self.size = self._comm.rank, self._comm.size
@@ -98,17 +65,23 @@ class MpiProcessGroup(ProcessGroup):
         if self.size != launched_ranks():
             raise Failure(
                 f"{launched_ranks()} ranks were launched, but MPI sees {self.size}: "
-                "start the job with the mpiexec of the MPI that mpi4py loads"
+                f"start the job with the mpiexec of the MPI that mpi4py loads. {ALONE_ADVICE}"
             )
+        self._timeout = _timeout_seconds()
+        self._deadline = math.inf
+        threading.Thread(target=self._watchdog, daemon=True).start()
 
     def broadcast(self, value: T) -> T:
-        return self._comm.bcast(value)
+        with self.waiting():
+            return self._comm.bcast(value)
 
     def all_gather(self, value: T) -> list[T]:
-        return self._comm.allgather(value)
+        with self.waiting():
+            return self._comm.allgather(value)
 
     def sum_in_place(self, array: "np.ndarray") -> None:
-        self._comm.Allreduce(self._in_place, array)
+        with self.waiting():
+            self._comm.Allreduce(self._in_place, array)
 
     def all_failed(self) -> bool:
         barrier, deadline = self._failures.Ibarrier(), time.monotonic() + GRACE_SECONDS
@@ -119,13 +92,43 @@ class MpiProcessGroup(ProcessGroup):
     def abort(self, status: int) -> None:
         self._comm.Abort(status)
 
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        outer, self._deadline = self._deadline, time.monotonic() + self._timeout
+        try:
+            yield
+        finally:  # a wait that ends is progress, so it restarts the clock of one around it
+            self._deadline = time.monotonic() + self._timeout if outer < math.inf else outer
+
+    def _watchdog(self) -> None:
+        """Runs on its own thread, since the main one is stuck in MPI or in the CUDA driver."""
+        overdue_checks = 0
+        # Two checks in a row, so that a whole job that was suspended has time to wake.
+        while overdue_checks < 2:
+            time.sleep(min(self._timeout / 4, 5))
+            overdue_checks = overdue_checks + 1 if time.monotonic() > self._deadline else 0
+        message = (
+            f"rank {self.rank}: error: another rank has not answered for {self._timeout:g} s, so "
+            "the job ends; --resume goes on from its last checkpoint. CUDACNN_RANK_TIMEOUT sets "
+            "that time\n"
+        )
+        with suppress(OSError):
+            os.write(2, message.encode())
+        time.sleep(0.5)  # MPICH's launcher drops output that it has not yet forwarded
+        self.abort(1)
+
+
+def _timeout_seconds() -> float:
+    text = os.environ.get("CUDACNN_RANK_TIMEOUT") or str(TIMEOUT_SECONDS)
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise InputError(f"CUDACNN_RANK_TIMEOUT must be a positive number of seconds, not `{text}`")
+
 
 def _own_cores() -> set[int]:
     """The cores that this process may use, which a container or a scheduler may restrict."""
     return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
-
-
-SINGLE_PROCESS = SingleProcessGroup()
 
 
 @functools.cache

@@ -4,41 +4,84 @@ import contextlib
 import csv
 import io
 import os
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from cudacnn.errors import Failure, InputError
 
+MARK_BYTES = 4096
+IN_USE_SECONDS = 2  # a virus scanner or an indexer holds a new file for about this long
+
+
+class FileInUse(Failure):
+    """Windows does not replace a file that another program has open."""
+
 
 def require_place(path: Path) -> None:
-    """Refuses, before the work is done, a result's name that could never be written."""
+    """Refuses an output path that could never be written, before the work is done."""
     if not path.parent.is_dir():
         raise InputError(f"the folder {path.parent} does not exist")
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a file")
 
 
-def replace_file(path: Path, content: bytes) -> None:
+def require_replaceable(path: Path, mark: bytes, what: str) -> None:
+    """Also refuses to overwrite a file, unless it is an earlier `what`, which `mark` identifies.
+
+    The mark is looked for near both ends of the file.
+    """
+    require_place(path)
+    if path.exists() and (size := path.stat().st_size):
+        with path.open("rb") as file:
+            start = file.read(MARK_BYTES)
+            file.seek(max(size - MARK_BYTES, 0))
+            if mark not in start and mark not in file.read():
+                raise InputError(
+                    f"{path} exists and is not {what}: remove it, or choose another name"
+                )
+
+
+def replace_file(path: Path, content: bytes, wait_seconds: float = IN_USE_SECONDS) -> None:
+    """Writes atomically. Waits that long for another program to close the old file."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _rename(partial, path, time.monotonic() + wait_seconds)
     except OSError as error:
+        raise Failure(f"cannot write {path}: {error.strerror}") from error
+    finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-        raise Failure(f"cannot write {path}: {error.strerror}") from error
 
 
-def write_csv(path: Path, rows: Iterable[Sequence[object]], encoding: str = "utf-8") -> None:
+def _rename(source: Path, target: Path, deadline: float) -> None:
+    while True:
+        try:
+            source.replace(target)
+            return
+        except PermissionError as error:
+            if time.monotonic() >= deadline:
+                problem = f"{error.strerror}; another program may have it open"
+                raise FileInUse(f"cannot write {target}: {problem}") from error
+            time.sleep(0.05)
+
+
+def write_csv(
+    path: Path,
+    rows: Iterable[Sequence[object]],
+    encoding: str = "utf-8",
+    wait_seconds: float = IN_USE_SECONDS,
+) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
-    csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
-    replace_file(path, text.getvalue().encode(encoding, "backslashreplace"))
+    csv.writer(text).writerows([_escape_formula(cell) for cell in row] for row in rows)
+    replace_file(path, text.getvalue().encode(encoding, "backslashreplace"), wait_seconds)
 
 
-def _inert(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_formula else cell

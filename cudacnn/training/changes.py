@@ -1,6 +1,7 @@
 """Decides which changes of config or data a resumed run can take."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from cudacnn.data import Dataset
 from cudacnn.errors import InputError
 from cudacnn.layers.options import Tuning
 from cudacnn.runs.checkpoint import Checkpoint
+from cudacnn.system.shell import command_line
 from cudacnn.training.lr_schedule import LrSchedule
 
 FIXED = ("augment.crop", "data.normalize", "train.weights", "train.metric")
@@ -20,7 +22,7 @@ MUTABLE_LAYER_KEYS = (*Tuning.model_fields, "dropout", "rate", "method", "loss_w
 
 def accepted_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     """Describes each difference from the checkpoint's config, or refuses them."""
-    old, new = (dict(_flattened(c.resolved(), "")) for c in (checkpoint.config, config))
+    old, new = flattened(checkpoint.config), flattened(config)
     changes = {
         key: f"{key}: {old.get(key, 'none')} -> {new.get(key, 'none')}"
         for key in old | new
@@ -69,9 +71,18 @@ def continued_arrays(checkpoint: Checkpoint, lr_schedule: LrSchedule) -> dict[st
     return {name: arrays.get(f"{name}:unaveraged", array) for name, array in arrays.items()}
 
 
+def weights_override(path: Path) -> str:
+    return command_line(f"train.weights={path}")
+
+
 def _cannot_resume(checkpoint: Checkpoint, reason: str) -> InputError:
-    advice = f"undo that, or start a new run from it with train.weights={checkpoint.path}"
+    advice = f"undo that, or start a new run from it with {weights_override(checkpoint.path)}"
     return InputError(f"cannot resume {checkpoint.path}: {reason}; {advice}")
+
+
+def flattened(config: Config) -> dict[str, object]:
+    """Every value, by its dotted key."""
+    return dict(_flattened(config.resolved(), ""))
 
 
 def _flattened(value: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,9 @@ from cudacnn.errors import Failure
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import Record, encode
 from cudacnn.runs.history import Row
-from cudacnn.system.files import replace_file, write_csv
+from cudacnn.system.files import FileInUse, replace_file, write_csv
+
+CHECKPOINT_IN_USE_SECONDS = 60  # on Windows, for another process to finish reading the old one
 
 
 class NotFinite(Failure):
@@ -30,6 +32,7 @@ class CheckpointWriter:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.metrics_in_use = False  # a viewer kept metrics.csv from its last update
         self._thread = ThreadPoolExecutor(1)
         self._job: Future[None] | None = None
         self._lock = threading.Lock()
@@ -65,14 +68,18 @@ class CheckpointWriter:
                 raise NotFinite
             content = encode(snapshot.record, arrays)
             for name in sorted(name for name in waiting if waiting[name] is snapshot):
-                replace_file(self.folder / name, content)
+                replace_file(self.folder / name, content, CHECKPOINT_IN_USE_SECONDS)
         if waiting:
-            write_metrics(self.folder, waiting[folders.LAST].record.progress.history)
+            self.write_metrics(waiting[folders.LAST].record.progress.history)
 
-
-def write_metrics(folder: Path, history: list[Row]) -> None:
-    """Rewritten whole from the checkpoint's history, so a kill cannot repeat or drop a row."""
-    columns = list(dict.fromkeys(key for row in history for key in row))
-    if history:
+    def write_metrics(self, history: list[Row]) -> None:
+        """Rewrites the whole file from the history, so that a kill cannot repeat or drop a row."""
+        if not history:
+            return
+        columns = list(dict.fromkeys(key for row in history for key in row))
         rows = [[row.get(column) for column in columns] for row in history]
-        write_csv(folder / folders.METRICS, [columns, *rows])
+        try:
+            write_csv(self.folder / folders.METRICS, [columns, *rows], wait_seconds=0)
+            self.metrics_in_use = False
+        except FileInUse:
+            self.metrics_in_use = True

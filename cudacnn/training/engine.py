@@ -16,7 +16,7 @@ from cudacnn.layers.plan import Phase, State, StepOptions, TrainingPlan
 from cudacnn.pipeline.image_store import Resident, Streamed
 from cudacnn.pipeline.network import build_network
 from cudacnn.pipeline.transforms import InputTransform
-from cudacnn.system.distributed import SINGLE_PROCESS, ProcessGroup
+from cudacnn.system.process_group import SINGLE_PROCESS, ProcessGroup
 from cudacnn.training.batches import Batches
 from cudacnn.training.lr_schedule import LrSchedule
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cudacnn.errors import Failure
+from cudacnn.errors import Failure, Stopped
 from cudacnn.runs import folders
 from cudacnn.runs.history import Row
 from cudacnn.system.console import printable, say
@@ -42,9 +42,8 @@ class RunLogger:
             )
         try:
             yield
-        except Failure as failure:
-            with contextlib.suppress(Failure):  # a full disk may be the failure
-                self._write(str(failure))
+        except (Failure, Stopped) as ending:
+            self._write(str(ending))
             raise
         finally:
             if self._tensorboard:
@@ -53,12 +52,12 @@ class RunLogger:
     def _write(self, message: str) -> None:
         self._unwritten.append(printable(message) + "\n")
         if self._log:
-            try:
+            # A viewer may hold the file, so keep the lines for the next try. A full disk is
+            # reported by the next checkpoint.
+            with contextlib.suppress(OSError):
                 with self._log.open("a", encoding="utf-8", errors="backslashreplace") as file:
                     file.writelines(self._unwritten)
-            except OSError as error:
-                raise Failure(f"cannot write {self._log}: {error.strerror}") from error
-            self._unwritten = []
+                self._unwritten = []
 
 
 def _epoch_line(row: Row, epochs: int, is_best: bool) -> str:

@@ -10,7 +10,7 @@ from cudacnn.kernels.backend import Backend, TooLarge
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.system.console import quantity
 from cudacnn.system.devices import USABLE
-from cudacnn.system.distributed import SINGLE_PROCESS, ProcessGroup
+from cudacnn.system.process_group import SINGLE_PROCESS, ProcessGroup
 from cudacnn.training.engine import Engine
 
 HOST_COPIES = 5  # of a checkpoint's tensors: the initial ones, and four while saving

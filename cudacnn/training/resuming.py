@@ -10,6 +10,7 @@ from cudacnn.errors import InputError
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
 from cudacnn.runs.history import best_row
+from cudacnn.training.changes import weights_override
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _resumable(path: Path) -> Checkpoint:
             raise InputError(f"{error}; you can resume from {best} instead") from None
         raise
     if not checkpoint.record.optimizers:
-        advice = f"start a new run from it with train.weights={path}"
+        advice = f"start a new run from it with {weights_override(path)}"
         raise InputError(f"cannot resume {path}: it holds weights, but no training state; {advice}")
     return checkpoint
 

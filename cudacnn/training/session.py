@@ -1,7 +1,6 @@
 """One run, from its config to its folder of results."""
 
 import contextlib
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,11 +15,12 @@ from cudacnn.runs.checkpoint import HELD_OUT, SEEN, Checkpoint, Progress, Record
 from cudacnn.runs.history import best_row
 from cudacnn.system.console import counted
 from cudacnn.system.devices import open_device
-from cudacnn.system.distributed import init_process_group
+from cudacnn.system.distributed import init_process_group, launcher, stop_advice
 from cudacnn.system.files import replace_file
+from cudacnn.system.shell import command_line
 from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, resuming
-from cudacnn.training.checkpoint_writer import CheckpointWriter, NotFinite, Snapshot, write_metrics
+from cudacnn.training.checkpoint_writer import CheckpointWriter, NotFinite, Snapshot
 from cudacnn.training.engine import Engine
 from cudacnn.training.logger import RunLogger
 from cudacnn.training.planning import plan_engine
@@ -45,22 +45,40 @@ class Session:
     """Every check that can refuse the run comes before anything is written to disk."""
 
     def __init__(
-        self, config: Config, device: str, output: Path | None, checkpoint: Checkpoint | None = None
+        self,
+        config: Config,
+        device: str,
+        output: Path | None,
+        checkpoint: Checkpoint | None = None,
+        quiet: bool = False,
     ) -> None:
         self.config, self.device, self.output, self.checkpoint = config, device, output, checkpoint
         self.world = init_process_group()
+        self._require_one_run()
         self.in_place = bool(checkpoint and output and resuming.is_own(checkpoint, output))
         if output:
             folders.require_free(output, self.in_place)
         self.changes = changes.accepted_changes(checkpoint, config) if checkpoint else []
-        self.logger = RunLogger(self.world.rank > 0, config.tensorboard)
+        self.logger = RunLogger(quiet or self.world.rank > 0, config.tensorboard)
         self.backend = open_device(device, config.train, self.world)
         ranks = f", on {self.world.size} ranks" if self.world.size > 1 else ""
         self.logger.info(f"device: {self.backend.description}{ranks}")
         self.pretrained: Pretrained | None = None
         self.dataset = self._load_data()
+        self.world.require_same(device=type(self.backend).__name__, data=self.dataset.fingerprint)
         saved = checkpoint.record.progress if checkpoint else Progress()
         self.progress = saved.model_copy(deep=True)
+
+    def _require_one_run(self) -> None:
+        """A launcher may start tasks that are meant as separate runs, which must not merge."""
+        if self.world.size > 1:
+            settings = changes.flattened(self.config)
+            settings.pop("data.path", None)  # each machine may have its own copy
+            self.world.require_same(
+                **settings,
+                folder=(self.output or folders.RESULTS / self.config.name).resolve(),
+                checkpoint=self.checkpoint and self.checkpoint.record.progress.position,
+            )
 
     def _load_data(self) -> Dataset:
         config, dataset = self.config, load_dataset(self.config.data)
@@ -77,12 +95,17 @@ class Session:
                 return with_normalisation(dataset, self.pretrained)
         return dataset
 
-    def run(self) -> Path:
+    def plan(self) -> tuple[Engine, dict[str, np.ndarray]]:
+        """The engine and its initial tensors. This makes the last checks, and writes nothing."""
         engine = plan_engine(self.config, self.dataset, self.backend, self.world)
         if self.checkpoint:
             arrays = changes.continued_arrays(self.checkpoint, engine.lr_schedule)
         else:
             arrays = starting_arrays(self.config, self.dataset, engine.network, self.pretrained)
+        return engine, arrays
+
+    def run(self) -> Path:
+        engine, arrays = self.plan()
         engine.load(self.backend, arrays)
         with contextlib.ExitStack() as stack:
             self.folder = self.world.on_rank_zero(lambda: self._prepare_folder(stack))
@@ -103,7 +126,7 @@ class Session:
             later = f"{folder / folders.LAST} is later than the checkpoint to resume"
             raise InputError(f"{later}: resume that, or choose another --output")
         folders.write_config(folder, self.config)
-        write_metrics(folder, self.progress.history)
+        CheckpointWriter(folder).write_metrics(self.progress.history)
         if (
             self.checkpoint
             and not self.in_place
@@ -127,6 +150,8 @@ class Session:
             fresh = [p.layer for p in engine.network.parameters.values() if p.name not in given]
             new_layers = ", ".join(dict.fromkeys(fresh)) or "none"
             info(f"weights: {self.config.train.weights}; new layers: {new_layers}")
+        if self.world.size > 1 and (advice := stop_advice()):
+            info(advice)
         for change in self.changes:
             info(f"applying the change {change}")
         if self.checkpoint and self.progress.epoch < lr_schedule.epochs:
@@ -141,7 +166,8 @@ class Session:
 
         def snapshot() -> Snapshot:
             download = engine.state.download(self.backend)
-            frozen = progress.model_copy(update={"history": list(progress.history)})
+            now = {"history": list(progress.history)}
+            frozen = progress.model_copy(update=now)
             current = record.model_copy(update={"progress": frozen})
             return Snapshot(current, lambda: download() | digests)
 
@@ -160,6 +186,11 @@ class Session:
                 world.on_rank_zero(writer.close)
         except NotFinite:
             raise self._diverged(engine) from None
+        if writer.metrics_in_use:
+            self.logger.info(
+                f"{self.folder / folders.METRICS} is open in another program, so it lacks the last "
+                f"epochs. Close it, and then run: {self._resume_command()}"
+            )
         if number := trainer.agreed_signal():
             raise self._stopped(number)
         if train.patience and trainer.out_of_patience:
@@ -194,14 +225,17 @@ class Session:
             + (f". The last good checkpoint is {last_good}" if last_good else "")
         )
 
-    def _stopped(self, number: int) -> Stopped:
+    def _resume_command(self) -> str:
         words = ["cudacnn", "train", "--resume", str(self.folder.absolute() / folders.LAST)]
         if self.world.size > 1:
-            words = ["mpiexec", "-n", str(self.world.size), *words]
+            words = [launcher(), "-n", str(self.world.size), *words]
         if self.device != "auto":
             words += ["--device", self.device]
+        return command_line(*words)
+
+    def _stopped(self, number: int) -> Stopped:
         where = self.progress.position
-        return Stopped(number, f"stopped and saved {where}. To go on: {shlex.join(words)}")
+        return Stopped(number, f"stopped and saved {where}. To go on: {self._resume_command()}")
 
     def _finish(self) -> None:
         dataset, history = self.dataset, self.progress.history

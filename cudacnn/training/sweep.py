@@ -1,4 +1,4 @@
-"""A grid of runs, each in a folder that its whole config names, so that a sweep can start again."""
+"""A grid of runs, each in a folder named by a hash of its config, so that a sweep can resume."""
 
 import hashlib
 import math
@@ -48,14 +48,23 @@ def folder_name(point: dict[str, str], config: Config) -> str:
     return f"{readable or 'run'}_{hashlib.sha256(config.to_yaml().encode()).hexdigest()[:8]}"
 
 
-def train_point(config: Config, folder: Path, device: str) -> Row:
-    """Trains what is left of one run, and returns its best epoch."""
-    path = init_process_group().broadcast(
-        folders.checkpoint_in(folder, (folders.LAST, folders.BEST))
-    )
-    session = Session(config, device, folder, read_checkpoint(path) if path else None)
+def check_point(config: Config, folder: Path, device: str) -> None:
+    """Makes every check that training would: of the data, the network, the weights and memory."""
+    session = _session(config, folder, device, quiet=True)
     if not session.dataset.validation:
         raise config.error("data.validation", "a sweep needs a validation split to be ranked on")
+    session.plan()
+
+
+def train_point(config: Config, folder: Path, device: str) -> Row:
+    """Trains what is left of one run, and returns its best epoch."""
+    session = _session(config, folder, device, quiet=False)
     session.run()
     history = session.progress.history
     return best_row(history, config.train.metric) or history[-1]
+
+
+def _session(config: Config, folder: Path, device: str, quiet: bool) -> Session:
+    newest = folders.checkpoint_in(folder, (folders.LAST, folders.BEST))
+    path = init_process_group().broadcast(newest)
+    return Session(config, device, folder, read_checkpoint(path) if path else None, quiet)

@@ -63,6 +63,10 @@ class Trainer:
             return False
         return self.progress.epoch - best["epoch"] >= train.patience
 
+    @property
+    def is_finished(self) -> bool:
+        return self.progress.epoch >= self.engine.lr_schedule.epochs or self.out_of_patience
+
     def request_stop(self, signal: int) -> None:
         self._own_signal = signal
 
@@ -76,7 +80,7 @@ class Trainer:
         Ends early, with everything saved, after `request_stop`. Raises NotFinite.
         """
         progress = self.progress
-        while progress.epoch < self.engine.lr_schedule.epochs and not self.out_of_patience:
+        while not self.is_finished:
             try:
                 self._train_epoch()
                 row = self._finish_epoch()
@@ -98,7 +102,8 @@ class Trainer:
                 if queued < lr_schedule.steps and not pausing and len(pending) < 2:
                     phase_end = lr_schedule.phase(offset + queued).stop - offset
                     end = min(queued + self._chunk_steps, lr_schedule.steps, phase_end)
-                    pending.append(engine.queue(progress.epoch, range(queued, end)))
+                    with self.world.waiting():
+                        pending.append(engine.queue(progress.epoch, range(queued, end)))
                     queued = end
                 elif pending:
                     bar.update(len(pending[0].steps))
@@ -109,7 +114,8 @@ class Trainer:
                     self._save(False)
 
     def _collect(self, chunk: StepChunk) -> None:
-        progress, results = self.progress, chunk.results()
+        with self.world.waiting():  # on a GPU, the steps wait for NCCL
+            progress, results = self.progress, chunk.results()
         own = RankResult(
             results, self._own_signal, self._advance_clock(), self._clock - self._saved_at
         )

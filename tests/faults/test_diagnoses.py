@@ -88,7 +88,6 @@ def test_a_cache_that_cannot_be_written(cli, config):
         (folder := Path("photos", str(label))).mkdir(parents=True, exist_ok=True)
         cv2.imwrite(str(folder / f"{number}.png"), image)
     with mock.patch.dict("os.environ", CUDACNN_CACHE=str(config / "cache")):  # even root cannot
-        failure = cli("train", config, "data.path=photos", "data.size=8", status=1).stderr
-        cli("train", config, "--output", "run")  # which needs no cache
-    assert "cannot write to the cache" in failure and "set CUDACNN_CACHE" in failure
-    assert progress("run").epoch == 3
+        done = cli("train", config, "data.path=photos", "data.size=8", "--output", "run")
+        cli("test", "run")
+    assert "a temporary folder is used" in done.stderr and progress("run").epoch == 3
