@@ -73,7 +73,7 @@ def layout_of_photos(
         # A few 16-bit files among other kinds are no evidence of 12-bit data.
         whites[(whites == 0) & np.char.endswith(records["dtype"], b"u2")] = 65535
     if len(undeclared := records[floats if floats.any() else whites == 0]):
-        dtype = np.result_type(*np.unique(undeclared["dtype"]).astype(str))
+        dtype = np.result_type(*map(np.dtype, set(undeclared["dtype"].tolist())))
         extremes, usual = (
             (float(undeclared[key].min()), float(undeclared[key].max()))
             for key in ("extremes", "usual")

@@ -7,6 +7,7 @@ import contextlib
 import io
 import re
 import stat
+import struct
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -167,17 +168,29 @@ def _tiff(encoded: bytes) -> Photo:
 
 
 def _bmp(encoded: bytes) -> Photo:
-    """OpenCV takes the unused byte of a 32-bit pixel for alpha, so Pillow reads these."""
+    """Pillow reads these, since OpenCV takes the unused byte of a 32-bit pixel for alpha."""
     from PIL.BmpImagePlugin import BmpImageFile
 
     try:
         image = BmpImageFile(io.BytesIO(encoded))
     except OSError as error:
+        if "bitfields" in str(error):
+            return _bmp_with_rare_masks(encoded)
         if str(error).startswith("Unsupported"):
             raise InputError(f"{error}; save it as PNG") from None
         raise
     check_size(image.height, image.width)
     return from_pillow(image)
+
+
+def _bmp_with_rare_masks(encoded: bytes) -> Photo:
+    start, header_size, width, height, _, bits = struct.unpack_from("<IIiiHH", encoded, 10)
+    check_size(abs(height), width)
+    masks = struct.unpack_from("<4I" if header_size >= 56 else "<3I", encoded, 54)
+    strides = (width * bits + 31) // 32 * 4, bits // 8
+    words = np.ndarray((abs(height), width), f"<u{bits // 8}", encoded, start, strides)
+    pixels = np.dstack([((words & m) * (255 / m)).round().astype(np.uint8) for m in masks if m])
+    return _opaque(pixels[::-1] if height > 0 else pixels)
 
 
 def _heif(encoded: bytes) -> Photo:

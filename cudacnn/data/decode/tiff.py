@@ -84,6 +84,8 @@ def _is_plain(page: TiffPage) -> bool:
     samples = page.samplesperpixel
     if samples - is_rgba != COLOUR_SAMPLES.get(page.photometric) or page.imagedepth > 1:
         return False
+    if page.is_tiled and page.tags.valueof(ORIENTATION_TAG, 1) != 1:
+        return False  # it mirrors each tile on its own
     if page.bitspersample in (1, 4, 8) and page.sampleformat == SAMPLEFORMAT.UINT:
         return True
     interleaved = samples == 1 or page.planarconfig == PLANARCONFIG.CONTIG

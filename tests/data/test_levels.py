@@ -1,0 +1,125 @@
+"""Which value is white, in a training set and in the images that its model is given."""
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from cudacnn.data import Preprocessing, load_labelled, prepare
+from cudacnn.errors import InputError
+from tests.data.files import load, noise, pixels_of, save_npz, save_photo
+
+IMAGES, LABELS = noise(12, 8, 10, 3), np.arange(12) % 2
+WHOLE = {"validation": 0, "test": 0}
+UNITS = {
+    "bytes": lambda x: x,
+    "unit": lambda x: x / np.float32(255),
+    "signed": lambda x: x / np.float32(127.5) - 1,
+    "floats to 255": lambda x: x + np.float32(0.25),
+    "standardised": lambda x: (x - np.float32(100)) / 60,
+    "12-bit": lambda x: x * np.uint16(16),
+    "16-bit": lambda x: x * np.uint16(257),
+    "bytes in 16 bits": lambda x: x.astype(np.uint16),
+    "CT": lambda x: x * np.int16(12) - 1024,
+}
+
+
+def trained_on(folder, images, **options):
+    return load(save_npz(folder, train_images=images, train_labels=LABELS), **WHOLE, **options)
+
+
+def save_photos(folder, images, suffix=".png"):
+    for number, image in enumerate(images):
+        (folder / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        cv2.imwrite(str(folder / str(number % 2) / f"{number:02}{suffix}"), image[..., ::-1])
+    return folder
+
+
+@pytest.mark.parametrize("trained", UNITS)
+def test_a_model_converts_what_it_is_given_or_refuses_it(tmp_path, trained):
+    data = trained_on(tmp_path, UNITS[trained](IMAGES))
+    layout, expected = data.preprocessing, pixels_of(data.train)[0]
+    accepted = set()
+    for given, convert in UNITS.items():
+        try:
+            prepared = prepare(convert(IMAGES[0]), layout)
+        except InputError as error:
+            assert "trained on" in str(error)
+        else:
+            if np.abs(prepared - expected.astype(float)).max() <= 0.01 * layout.full_scale:
+                accepted.add(given)
+            else:  # only where one image cannot show that its units differ
+                assert given != "bytes" and given != trained
+                assert (given, trained) not in {
+                    ("signed", "unit"), ("signed", "bytes"), ("floats to 255", "unit"),
+                    ("floats to 255", "signed"), ("unit", "floats to 255"), ("16-bit", "unit"),
+                    ("standardised", "bytes"), ("standardised", "signed"), ("CT", "bytes"),
+                }  # fmt: skip
+    assert trained in accepted
+    assert ("bytes" in accepted) == (trained not in ("standardised", "CT"))
+
+
+@pytest.mark.parametrize("trained", ["bytes", "unit", "signed", "floats to 255", "12-bit"])
+def test_brightness_never_changes_an_images_white(tmp_path, trained):
+    layout = trained_on(tmp_path, UNITS[trained](IMAGES)).preprocessing
+    levels = np.array([200, 300, 4000, 4200, 60000])
+    seen = [prepare(np.full((8, 10), level, np.uint16), layout).max() for level in levels]
+    white = 4095 if trained == "12-bit" else 65535
+    expected = layout.black + levels / white * (layout.full_scale - layout.black)
+    assert seen == pytest.approx(expected, abs=0.5 if layout.dtype == "uint8" else 1e-3)
+
+
+def test_photos_are_padded_as_the_training_floats_were(tmp_path):
+    data = trained_on(tmp_path, UNITS["signed"](IMAGES), size=10, fit="pad")
+    photos, _ = load_labelled(save_photos(tmp_path / "new", IMAGES[:1]), data.preprocessing, "01")
+    assert np.allclose(pixels_of(photos)[0], pixels_of(data.train)[0], atol=1e-6)
+
+
+def test_a_set_in_other_units_is_refused_rather_than_skipped(tmp_path):
+    layout = trained_on(tmp_path, UNITS["standardised"](IMAGES)).preprocessing
+    with pytest.raises(InputError, match=r"00\.png: the model was trained on values from -1\.5"):
+        load_labelled(save_photos(tmp_path / "new", IMAGES), layout, "01")
+
+
+def test_a_model_of_version_one_has_only_its_moments_to_go_by():
+    shared = {"shape": (1, 8, 10, 3), "dtype": "float32", "full_scale": 1.0, "fit": "crop"}
+    unit = Preprocessing(**shared, mean=(0.4,) * 3, std=(0.3,) * 3)
+    assert np.allclose(prepare(IMAGES[0], unit)[0], IMAGES[0] / 255)
+    signed = Preprocessing(**shared, mean=(0.1,) * 3, std=(0.5,) * 3)
+    assert prepare(UNITS["signed"](IMAGES[0]), signed).min() < -0.9
+    with pytest.raises(InputError, match="values outside 0 to 1"):
+        prepare(IMAGES[0], signed)
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+@pytest.mark.parametrize(("units", "hot", "white"), [("12-bit", 65535, 4095), ("unit", 9e3, 1)])
+def test_a_hot_pixel_does_not_set_a_sets_white(tmp_path, units, hot, white, everywhere):
+    images = UNITS[units](IMAGES)
+    images[slice(None) if everywhere else 5, 2, 3] = hot
+    assert trained_on(tmp_path, images).preprocessing.full_scale == white
+    photos = save_photos(tmp_path / "photos", images, ".tif")
+    assert load(photos, size=16).preprocessing.full_scale == white
+
+
+def test_a_set_takes_the_white_that_its_files_declare(tmp_path):
+    (tmp_path / "a").mkdir()
+    dark = np.full(80, 200, ">u2").tobytes()
+    (tmp_path / "a/0.pgm").write_bytes(b"P5 10 8 1023\n" + dark)
+    save_photo(tmp_path / "b/0.png", np.full((8, 10), 255, np.uint8))
+    data = load(tmp_path, **WHOLE)
+    assert data.preprocessing.full_scale == 1023
+    assert pixels_of(data.train)[:, 0, 0, 0, 0].tolist() == [200, 1023]
+
+
+def test_one_dark_deep_photo_among_others_stays_dark(tmp_path):
+    save_photos(tmp_path, [*IMAGES[:3], np.full((8, 10, 3), 4000, np.uint16)])
+    data = load(tmp_path, **WHOLE)
+    assert pixels_of(data.train)[-1].max() / data.preprocessing.full_scale == 4000 / 65535
+
+
+@pytest.mark.parametrize("units", ["bytes", "unit", "16-bit"])
+def test_rgba_arrays_and_pillow_images_match_their_files(tmp_path, units):
+    layout, rgba = trained_on(tmp_path, IMAGES).preprocessing, noise(8, 10, 4)
+    path = save_photo(tmp_path / "a.png", rgba)
+    for image in UNITS[units](rgba), Image.open(path), path.read_bytes():
+        assert np.abs(prepare(image, layout) - prepare(path, layout).astype(int)).max() <= 1
