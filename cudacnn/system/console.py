@@ -4,9 +4,10 @@ import contextlib
 import re
 import sys
 from collections.abc import Sequence
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
@@ -16,17 +17,39 @@ def printable(text: object) -> str:
     return CONTROL.sub(lambda found: repr(found[0])[1:-1], str(text))
 
 
+def _in_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")
+
+
+def _message_stream() -> TextIO | None:
+    """Standard error, except in a notebook, which would show that in red, as a failure."""
+    return sys.stdout if _in_notebook() else sys.stderr
+
+
 def say(message: object, file: TextIO | None = None) -> None:
     """By default to standard error. A closed terminal or pipe must not end the work."""
-    if file := file or sys.stderr:
+    from tqdm import tqdm
+
+    if file := file or _message_stream():
         with contextlib.suppress(OSError, ValueError):
             tqdm.write(printable(message), file=file)
 
 
-def progress_bar(total: int, label: str, done: int = 0, hidden: bool = False) -> tqdm:
-    """Shows only on a terminal, and only once the wait is long enough to notice."""
-    hidden = hidden or not sys.stderr or sys.stderr.closed or not sys.stderr.isatty()
-    return tqdm(total=total, initial=done, desc=label, leave=False, delay=0.5, disable=hidden)
+def progress_bar(total: int, label: str, done: int = 0, hidden: bool = False) -> "tqdm":
+    """Shows on a terminal or in a notebook, once the wait is long enough to notice."""
+    from tqdm import tqdm
+
+    file = _message_stream()
+    is_watched = _in_notebook() or (file and not file.closed and file.isatty())
+    return tqdm(
+        total=total,
+        initial=done,
+        desc=label,
+        file=file,
+        leave=False,
+        delay=0.5,
+        disable=hidden or not is_watched,
+    )
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:
