@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise InputError(f"{path} exists already: remove it, or choose another name")
 
     data = arguments.dataset or arguments.data
-    conversion = convert_config(arguments.old, new, data, arguments.scaling)
+    conversion = convert_config(arguments.old, new, data, arguments.scaling, bool(weights))
     files, notes = {new: conversion.text.encode()}, conversion.notes
     if weights:
         files[model], more = convert_checkpoint(conversion, weights)

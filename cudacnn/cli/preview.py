@@ -6,19 +6,20 @@ import numpy as np
 
 from cudacnn.cli.arguments import add_config, add_device
 from cudacnn.config import load_config
-from cudacnn.data import Dataset, load_dataset
+from cudacnn.data import load_dataset
 from cudacnn.errors import InputError
 from cudacnn.inference.voting import VotingViews
 from cudacnn.kernels import records
 from cudacnn.kernels.tensor import Tensor, constant
 from cudacnn.system.console import printable, say
 from cudacnn.system.devices import open_device
-from cudacnn.system.files import replace_file, require_place
+from cudacnn.system.files import replace_file, require_replaceable
 from cudacnn.training.engine import Engine
 
 ROWS, EPOCHS = 8, 9
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 TILE_PIXELS, GAP = 96, 4
+MARK = b"cudacnn preview"  # follows the image data, where decoders ignore it
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,15 +34,13 @@ def run(arguments: argparse.Namespace) -> None:
     output = arguments.output
     if output.suffix.lower() not in SUFFIXES:
         raise InputError(f"{output} must end in an image format's suffix: {' '.join(SUFFIXES)}")
-    require_place(output)
+    require_replaceable(output, MARK, "a preview")
     config = load_config(arguments.config, arguments.overrides)
     backend = open_device(arguments.device, config.train)
     say(f"device: {backend.description}")
     dataset = load_dataset(config.data)
-    if _is_among(output, dataset):
-        raise InputError(f"{output} is one of the data's images: choose another --output")
     engine = Engine(config, dataset, "fp32", streams=True)
-    transform, numbers = engine.transform, dataset.preprocessing
+    transform, preprocessing = engine.transform, dataset.preprocessing
     samples = dataset.train.spread(ROWS)
 
     def render(views: np.ndarray, training: bool) -> np.ndarray:
@@ -51,25 +50,20 @@ def run(arguments: argparse.Namespace) -> None:
         targets["key"] = views["key"][:, 0]
         images = constant("images", dataset.train.read(rows))
         given = constant("views", views), constant("targets", targets)
-        images.dtype = np.dtype(numbers.dtype)
+        images.dtype = np.dtype(preprocessing.dtype)
         batch = Tensor("batch", (len(views), *engine.network.shape), persistent=True)
         [augment] = backend.load([[transform.source(images, training)(*given, batch)]])
         augment()
-        return backend.read(batch)() * numbers.std + numbers.mean
+        return backend.read(batch)() * preprocessing.std + preprocessing.mean
 
     plain = np.full((len(samples), 1), VotingViews.of(transform, None).views[0])
     plain["image"][:, 0] = dataset.train.rows[samples]
     columns = [render(plain, training=False)]
     columns += [render(engine.batches.views_of(e, samples), training=True) for e in range(EPOCHS)]
-    replace_file(output, cv2.imencode(output.suffix, _sheet(columns))[1].tobytes())
+    replace_file(output, cv2.imencode(output.suffix, _sheet(columns))[1].tobytes() + MARK)
     active = config.augment.model_dump(exclude_defaults=True)
     say(f"augmentation: {', '.join(f'{key} {value}' for key, value in active.items()) or 'none'}")
     print(printable(f"{output}: each row is an image as tested, then in {EPOCHS} epochs"))
-
-
-def _is_among(file: Path, dataset: Dataset) -> bool:
-    paths = (path for split in dataset.splits.values() for path in split.paths or ())
-    return file.exists() and any(map(file.samefile, paths))
 
 
 def _sheet(columns: list[np.ndarray]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""From one of the original's config files to YAML that is known to build."""
+"""Converts a CUDA-CNN config to YAML, and checks that the result builds."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from cudacnn.layers import Network
 from cudacnn.pipeline.network import build_network
 from cudacnn.pipeline.transforms import InputTransform
 
-MOST_CHANNELS = 4096
+MAX_CHANNELS = 4096
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,19 @@ class Conversion:
 
 
 def convert_config(
-    old: Path, new: Path, given_data: str | Path | None = None, reader: str | None = None
+    old: Path,
+    new: Path,
+    given_data: str | Path | None = None,
+    reader: str | None = None,
+    as_trained: bool = False,
 ) -> Conversion:
-    """Writes nothing: `new` only names the config."""
+    """Writes nothing: `new` only names the config. See Translator for `as_trained`."""
     top, blocks = read_blocks(old)
     layers = connect(top, blocks)
     notes: list[str] = []
     heads = [layer for layer in layers.values() if layer.kind == "SOFTMAX"]
     counts = [head.block.whole("NUM_CLASSES", 2, MAX_CLASSES + 1) for head in heads]
-    channels = top.whole("CHANNELS", below=MOST_CHANNELS)
+    channels = top.whole("CHANNELS", below=MAX_CHANNELS)
     data = choose_data(channels, counts[-1], given_data, reader, notes)
     depth, height, width, found = data.preprocessing.shape
     if (depth, found) != (1, channels) or (isinstance(given_data, str) and channels not in (1, 3)):
@@ -56,14 +60,14 @@ def convert_config(
 
     augment = settings.augment_section(top, data, notes)
     crop = augment.get("crop", 0)
-    translated = Translator(layers, (channels, height - crop, width - crop), notes)
+    translated = Translator(layers, (channels, height - crop, width - crop), notes, as_trained)
     train = settings.train_section(top, data, translated.entries, notes)
     vote = settings.vote_section(top, data, train["epochs"], notes)
     settings.note_switches(top, notes)
     notes += [
         f"{block.settings[key].place}: {block.subject}`{key}` is unknown there, and left out"
         for block in (top, *blocks)
-        for key in block.unasked()
+        for key in block.unused_keys()
     ]
 
     sections = {"augment": augment, "train": train, "vote": vote}
@@ -91,7 +95,7 @@ def _flow(mapping: dict[str, Any]) -> str:
 
 
 def _tidy(value: Any) -> Any:
-    """Numbers keep the digits that float32 does."""
+    """Rounds floats to float32's seven digits."""
     if isinstance(value, float):
         return int(value) if value.is_integer() else float(f"{value:.7g}")
     return [_tidy(item) for item in value] if isinstance(value, list) else value

@@ -24,7 +24,7 @@ CIFAR100 = """
 
 
 @dataclass(frozen=True)
-class Known:
+class DatasetInfo:
     """What a conversion needs of a data set, so that it downloads nothing."""
 
     side: int
@@ -34,19 +34,19 @@ class Known:
 
 
 DATASETS = {
-    "mnist": Known(28, DIGITS, (0.1307,), 0.31),
-    "fashion-mnist": Known(28, REMOTES["fashion-mnist"].classes or (), (0.2860,), 0.35),
-    "cifar10": Known(32, tuple(CIFAR10.split()), (0.4914, 0.4822, 0.4465), 0.25),
-    "cifar100": Known(32, tuple(CIFAR100.split()), (0.5071, 0.4865, 0.4409), 0.27),
+    "mnist": DatasetInfo(28, DIGITS, (0.1307,), 0.31),
+    "fashion-mnist": DatasetInfo(28, REMOTES["fashion-mnist"].classes or (), (0.2860,), 0.35),
+    "cifar10": DatasetInfo(32, tuple(CIFAR10.split()), (0.4914, 0.4822, 0.4465), 0.25),
+    "cifar100": DatasetInfo(32, tuple(CIFAR100.split()), (0.5071, 0.4865, 0.4409), 0.27),
 }
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """What one of the original's readers made of a byte v, and the same with white at 1."""
+    """How one of the original's readers scaled a byte v, and that as a mean and std of v / 255."""
 
     formula: str
-    mean: float | None  # None where it took off the mean image
+    mean: float | None  # None where it subtracted the mean image
     std: float
 
 
@@ -102,7 +102,7 @@ def choose_data(
     data = Data({"dataset": name} | section, known.classes, preprocessing, reader)
     clues = f"CHANNELS = {channels} and NUM_CLASSES = {classes}"
     if isinstance(given, Path):
-        return _measured(replace(data, section={"path": str(given.resolve())} | section))
+        return _with_loaded_data(replace(data, section={"path": str(given.resolve())} | section))
     if given:
         if len(known.mean) != channels:
             notes.append(f"data: {name}'s images are converted to suit CHANNELS = {channels}")
@@ -117,7 +117,7 @@ def choose_data(
     return replace(data, section=section, classes=tuple(map(str, range(classes))))
 
 
-def _measured(data: Data) -> Data:
+def _with_loaded_data(data: Data) -> Data:
     """Arrays keep their size. Photos shrink to the original's, which could not pass 32 pixels."""
     section = dict(data.section)
     if (arrays := open_source(Path(section["path"])).arrays) is not None:

@@ -1,4 +1,4 @@
-"""Each of the original's layers as ours, with a note wherever they differ."""
+"""Translates each of the original's layers, with a note wherever the result differs."""
 
 import math
 from typing import Any
@@ -20,35 +20,54 @@ WEIGHTED = ("CONVCFM", "CONV", "NIN", "LOCAL", "ONE", "FC", "SOFTMAX")
 
 
 class Translator:
-    """A method for each of the original's layer types adds its entries and returns its shape."""
+    """A method for each of the original's layer types adds its entries and returns its shape.
 
-    def __init__(self, layers: dict[str, OldLayer], shape: Shape, notes: list[str]) -> None:
+    With `as_trained`, the network is what the original really computed, defects included, which is
+    what its weights expect. Otherwise it is what the config says.
+    """
+
+    def __init__(
+        self, layers: dict[str, OldLayer], shape: Shape, notes: list[str], as_trained: bool
+    ) -> None:
         self.entries: list[Entry] = []
         self.places: list[str] = []  # of each entry, in the old file
-        self.notes = notes
-        self.is_early = any(
+        self.notes, self.as_trained = notes, as_trained
+        self._latest_non_linearity = "NULL"  # of the blocks so far, other than NIN
+        self.is_legacy_format = any(
             layer.kind == "NIN" and "KERNEL_AMOUNT" not in layer.block.settings
             for layer in layers.values()
         )
-        if self.is_early:
+        if self.is_legacy_format:
             notes.append(
                 "network: a NIN has no KERNEL_AMOUNT, on which the original aborts. This follows "
                 "the apparent intent: such a NIN keeps its width, and CONV is dense"
             )
+        images = DATA
+        if as_trained and shape[0] > 1:
+            images = self._first_channel_only(layers[DATA], shape[0])
         shapes = {DATA: shape}
         for self.layer in (layer for layer in layers.values() if layer.inputs):
-            self.block, self.inputs = self.layer.block, self.layer.inputs
-            shape = shapes[self.inputs[0]]
+            self.block, shape = self.layer.block, shapes[self.layer.inputs[0]]
+            self.inputs = [images if name == DATA else name for name in self.layer.inputs]
             if self.layer.kind in SPATIAL and not shape:
                 problem = f"{self.layer.kind} needs maps, but `{self.inputs[0]}` gives a vector"
                 raise self.block.error("INPUT", problem)
             shapes[self.layer.name] = getattr(self, f"_{self.layer.kind.lower()}")(shape)
             if self.layer.kind in WEIGHTED:
                 self.entries[-1]["weight_decay"] = self.block.number("WEIGHT_DECAY")
-                self.block.asked |= {"initW", "initType"}
+                self.block.used_keys |= {"initW", "initType"}
+
+    def _first_channel_only(self, data: OldLayer, channels: int) -> str:
+        """Copies channel 0 into every channel, and returns the name of the result."""
+        self.layer, self.block, self.inputs = data, data.block, [DATA]
+        self._add("Split", "first_channel", parts=channels, part=0)
+        self.inputs *= channels
+        self._add("Combine", "repeated")
+        self._note("every channel is a copy of the first, as it was when these weights trained")
+        return self.inputs[0]
 
     def _add(self, kind: str, step: str = "", **options: Any) -> None:
-        """A `step` leads up to the entry that has the original's name. None leaves a key out."""
+        """`step` names a helper layer, as NAME.step. An option of None is left out."""
         name = f"{self.layer.name}.{step}" if step else self.layer.name
         entry: Entry = {"name": name, "type": kind}
         if len(self.inputs) > 1:
@@ -64,6 +83,14 @@ class Translator:
 
     def _activation(self) -> str | None:
         word = self.block.word("NON_LINEARITY", "NULL")
+        if self.layer.kind != "NIN":
+            self._latest_non_linearity = word
+        elif self.as_trained and word != self._latest_non_linearity:
+            written, word = word[:60], self._latest_non_linearity
+            self._note(f"these weights trained with an earlier block's {word[:60]}, not {written}")
+        if word == "NL_SIGMOID" and self.as_trained:
+            self._note("no activation: NL_SIGMOID did nothing when these weights trained")
+            return None
         if word == "NL_TANH":
             self._note("NL_TANH is `scaled_tanh`, 1.7159 tanh(2x/3)")
         elif word == "NL_SIGMOID":
@@ -76,9 +103,9 @@ class Translator:
         return self._convolution("ConvCFM", shape, self.block.whole("KERNEL_AMOUNT"))
 
     def _conv(self, shape: Shape) -> Shape:
-        if self.is_early:
+        if self.is_legacy_format:
             return self._convolution("Conv", shape, self.block.whole("KERNEL_AMOUNT"))
-        self.block.asked.add("KERNEL_AMOUNT")
+        self.block.used_keys.add("KERNEL_AMOUNT")
         self._note(f"CONV is depthwise and ignores KERNEL_AMOUNT, so it has {shape[0]} channel(s)")
         return self._convolution("Conv", shape, shape[0], groups=shape[0] if shape[0] > 1 else None)
 
@@ -94,7 +121,7 @@ class Translator:
 
     def _nin(self, shape: Shape) -> Shape:
         channels = self.block.whole("KERNEL_AMOUNT", default=str(shape[0]))
-        if activation := self._activation():
+        if (activation := self._activation()) and not self.as_trained:
             self._note("its own NON_LINEARITY applies; the original used that of an earlier layer")
         self._add("NIN", channels=channels, activation=activation)
         return channels, *shape[1:]
@@ -126,7 +153,7 @@ class Translator:
                 f"the first and last {reach} channel(s) differ: their sum of squares is divided "
                 "as in the middle, where the original divided by their shorter window"
             )
-        beta, k = self.block.number("LRN_BALTA"), self.block.number("LRN_K", least=1e-30)
+        beta, k = self.block.number("LRN_BALTA"), self.block.number("LRN_K", minimum=1e-30)
         self._add("LRN", size=size, alpha=alpha, beta=beta, k=k, activation=self._activation())
         return shape
 
@@ -167,6 +194,7 @@ class Translator:
         return ()
 
     def _softmax(self, shape: Shape) -> Shape:
-        self.block.asked.add("NON_LINEARITY")  # the original read it, and applied none
+        # The original applied none here, but a later NIN inherited it.
+        self._latest_non_linearity = self.block.word("NON_LINEARITY", "NULL")
         self._add("SoftMax")
         return ()

@@ -15,52 +15,52 @@ STATEMENT = re.compile(r"(\s*)([^;\[\]]*)([;\[\]]|\Z)")
 
 @dataclass
 class Block:
-    """A layer's settings, or the global ones. It remembers which of them were asked for."""
+    """A layer's settings, or the global ones. It tracks which keys have been read."""
 
     place: str
     subject: str
     settings: dict[str, Node] = field(default_factory=dict)
-    asked: set[str] = field(default_factory=set)
+    used_keys: set[str] = field(default_factory=set)
 
     def error(self, key: str, problem: str) -> InputError:
         place = self.settings[key].place if key in self.settings else self.place
         return InputError(f"{place}: {self.subject}{problem}")
 
     def word(self, key: str, default: str | None = None) -> str:
-        self.asked.add(key)
+        self.used_keys.add(key)
         if key in self.settings:
             return self.settings[key].value
         if default is not None:
             return default
-        for typo in (word for word in self.unasked() if _resembles(word, key)):
+        for typo in (word for word in self.unused_keys() if _resembles(word, key)):
             raise self.error(typo, f"`{key}` is missing; is `{typo}` meant to be it?")
         raise self.error(key, f"`{key}` is missing")
 
     def number(
-        self, key: str, least: float = 0, below: float = LARGEST, default: str | None = None
+        self, key: str, minimum: float = 0, below: float = LARGEST, default: str | None = None
     ) -> float:
         text = self.word(key, default)
         if not REAL.fullmatch(text):
             raise self.error(key, f"`{key}` must be a number, not `{text[:60]}`")
-        if not least <= float(text) < below:
-            limit = f"at least {least:,}" if float(text) < least else f"under {below:,}"
+        if not minimum <= float(text) < below:
+            limit = f"at least {minimum:,}" if float(text) < minimum else f"under {below:,}"
             raise self.error(key, f"`{key}` must be {limit}, not {text[:60]}")
         return float(text)
 
     def whole(
-        self, key: str, least: int = 1, below: int = LARGEST, default: str | None = None
+        self, key: str, minimum: int = 1, below: int = LARGEST, default: str | None = None
     ) -> int:
-        value = self.number(key, least, below, default)
+        value = self.number(key, minimum, below, default)
         if value % 1:
             raise self.error(key, f"`{key}` must be a whole number, not {value}")
         return int(value)
 
-    def unasked(self) -> list[str]:
-        return [key for key in self.settings if key not in self.asked]
+    def unused_keys(self) -> list[str]:
+        return [key for key in self.settings if key not in self.used_keys]
 
 
 def read_text(path: Path, most: int) -> str:
-    """Bytes that are not UTF-8 do no harm inside comments, which is where they turn up."""
+    """Bytes that are not UTF-8 are tolerated, since old configs have them in comments."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             text = file.read(most + 1)

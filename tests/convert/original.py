@@ -17,10 +17,6 @@ def tanh(x):
     return 1.7159 * np.tanh(2 * x / 3)
 
 
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
-
-
 def softmax(x):
     return np.exp(x) / np.exp(x).sum()
 

@@ -43,18 +43,18 @@ def every_layer(image):
     fork = original.pool(wide, 3, 2, largest=True)
     dense = original.tanh(net.fc(fork, 7)) * (1 - 0.25)
     depthwise = original.relu(net.conv(fork, 3, 0))
-    mix = original.relu(net.nin(fork, 3))
+    mix = net.nin(fork, 3)  # it takes the NL_SIGMOID of `blur` above it, which does nothing
     even = net.local(mix, 2)
     side = net.fc(dense, 10)
     odd = original.tanh(net.local(original.lrn(depthwise, 2, 5, 0.7, 0.75), 3))
     gain = net.one(even)
-    blur = original.sigmoid(original.pool(odd, 3, 2, largest=False))
+    blur = original.pool(odd, 3, 2, largest=False)
     join = np.concatenate([blur.ravel(), dense, gain.ravel()])
     main = net.fc(original.leaky(net.fc(join, 6)) * (1 - 0.5), 10)
     return side, main, net.used
 
 
-def test_every_layer_computes_what_the_original_intends(tmp_path):
+def test_every_layer_computes_what_the_original_did(tmp_path):
     model = imported(tmp_path, EVERY_LAYER)
     logits = model.activations(GREY[:3, None], [])
     for index, answer in enumerate(model.predict(GREY[:3])):
@@ -101,9 +101,39 @@ def test_the_input_is_scaled_as_the_original_did(channels, reader, formula, tmp_
     model = imported(tmp_path, text, "--scaling", reader)
     image = np.resize(GREY, model.preprocessing.shape[1:])
     expected = formula(image.astype(float), 255 * np.array([0.4914, 0.4822, 0.4465]))
-    np.testing.assert_allclose(
-        output_of(model, "l0", image), expected.transpose(2, 0, 1), 1e-5, 1e-4
-    )
+    first_channel = expected[None, :, :, 0].repeat(channels, 0)
+    np.testing.assert_allclose(output_of(model, "l0", image), first_channel, 1e-5, 1e-4)
+
+
+@pytest.mark.parametrize("above, applied", [
+    ("LAYER = POOLING; SIZE = 1; SKIP = 1;", lambda x: x),
+    ("LAYER = POOLING; SIZE = 1; SKIP = 1; NON_LINEARITY = NL_TANH;", original.tanh),
+    ("LAYER = LOCAL; KERNEL_SIZE = 1; WEIGHT_DECAY = 0; NON_LINEARITY = NL_LRELU;", original.leaky),
+])  # fmt: skip
+def test_a_nin_has_the_activation_of_the_latest_block_that_can_have_one(above, applied, tmp_path):
+    nin = "LAYER = NIN; KERNEL_AMOUNT = 4; WEIGHT_DECAY = 0; NON_LINEARITY = NL_RELU;"
+    text = chain(above, nin, "LAYER = ONE; WEIGHT_DECAY = 0;", nin, top="CHANNELS = 1; CROP = 24;")
+    model = imported(tmp_path, text)
+    arrays, x = model.checkpoint.arrays, output_of(model, "l2", GREY[0])
+    linear = np.tensordot(arrays["l3.weight"][:, :, 0, 0], x, 1) + arrays["l3.bias"][:, None, None]
+    assert (linear < 0).any()
+    np.testing.assert_allclose(output_of(model, "l3", GREY[0]), applied(linear), atol=1e-5)
+
+
+def test_a_colour_network_sees_only_red_and_exports(tmp_path):
+    conv = "LAYER = CONVCFM; KERNEL_SIZE = 3; KERNEL_AMOUNT = 2; PADDING = 0; WEIGHT_DECAY = 0;"
+    model = imported(tmp_path, chain(conv, top="CHANNELS = 3;"), "--scaling", "mnist")
+    image = np.resize(GREY, (32, 32, 3))
+    expected = original.Weighted(NUMBERS).convcfm(scaled(image)[[0, 0, 0]], 3, 2, 0)
+    np.testing.assert_allclose(output_of(model, "l0", image), expected, atol=1e-5)
+    assert cudacnn("export", tmp_path / "new.safetensors", tmp_path / "new.onnx") == 0
+
+
+def test_without_a_checkpoint_the_network_is_as_it_was_written(tmp_path):
+    (old := tmp_path / "old.txt").write_text(EVERY_LAYER.replace("CHANNELS = 1", "CHANNELS = 3"))
+    layers = {layer.name: layer for layer in convert_config(old, old).config.layers}
+    assert layers["wide"].inputs == ["data"]
+    assert (layers["mix"].activation, layers["blur"].activation) == ("relu", "sigmoid")
 
 
 def test_a_combine_layer_keeps_the_place_that_its_first_input_gave_it(tmp_path):
