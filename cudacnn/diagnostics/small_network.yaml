@@ -1,4 +1,4 @@
-# What `cudacnn doctor` trains: not a good network, but one that reaches every family of kernels.
+# What `cudacnn doctor` trains: not a good network, but one that reaches most kernels.
 data: {dataset: quickstart, size: 12, channels: 3}
 network:
   - {name: stem, type: Conv, channels: 64, kernel: 3, padding: 1, bias: false}

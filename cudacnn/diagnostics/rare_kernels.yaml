@@ -1,0 +1,9 @@
+# Reaches the kernels that neither small_network.yaml nor any recipe does. `cudacnn doctor` plans it
+# as it plans the recipes, and never trains it.
+data: {dataset: quickstart, size: 12}
+network:
+  - {type: Conv, channels: 4, kernel: 3}
+  - {type: Conv, channels: 6, kernel: 5, method: fft}
+  - {type: Pooling, mode: average, global: true}
+  - {type: SoftMax}
+train: {batch_size: 32, accumulate: 2, optimizer: sdca, weight_decay: 1e-3}
