@@ -14,7 +14,41 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+
+
+def cudacnn(*words: object, variables: Mapping[str, str] | None = None) -> str:
+    """Runs a command in a process of its own, and returns its standard output."""
+    command = [sys.executable, "-m", "cudacnn", *map(str, words)]
+    return subprocess.check_output(command, env={**os.environ, **(variables or {})}, text=True)
+
+
+def each_seed(config: str, overrides: Sequence[str], seeds: int) -> Iterator[dict[str, float]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = {"CUDACNN_CACHE": scratch}
+        for seed in range(seeds):
+            run, started = Path(scratch, f"run{seed}"), time.perf_counter()
+            words = config, *overrides, f"train.seed={seed}", f"--output={run}"
+            cudacnn("train", *words, variables=cache)
+            seconds = time.perf_counter() - started
+            scored = json.loads(cudacnn("test", run, "--vote", "--json", variables=cache))
+            epochs = csv.DictReader((run / "metrics.csv").read_text().splitlines())
+            yield {
+                "accuracy": scored["accuracy"],
+                "voted": scored["vote"]["accuracy"],
+                "epochs_seconds": sum(float(row["seconds"]) for row in epochs),
+                "command_seconds": seconds,
+            }
+
+
+def summary(results: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Means over the seeds. The first command's time is given apart, since its cache was empty."""
+    scores = "accuracy", "voted", "epochs_seconds"
+    means = {key: statistics.mean(result[key] for result in results) for key in scores}
+    cold, *warm = (result["command_seconds"] for result in results)
+    times = {"cold_seconds": cold} | ({"warm_seconds": statistics.mean(warm)} if warm else {})
+    return {"seeds": len(results)} | means | times
 
 
 def main() -> None:
@@ -23,39 +57,12 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--seeds", type=int, default=5)
     arguments, results = parser.parse_intermixed_args(), []
-    with tempfile.TemporaryDirectory() as scratch:
-
-        def cudacnn(*words: str) -> bytes:
-            command, variables = (
-                [sys.executable, "-m", "cudacnn", *words],
-                {"CUDACNN_CACHE": scratch},
-            )
-            return subprocess.check_output(command, env=os.environ | variables)
-
-        for seed in range(arguments.seeds):
-            run, started = Path(scratch, f"run{seed}"), time.perf_counter()
-            cudacnn(
-                "train",
-                arguments.config,
-                *arguments.overrides,
-                f"train.seed={seed}",
-                f"--output={run}",
-            )
-            seconds = time.perf_counter() - started
-            scored = json.loads(cudacnn("test", str(run), "--vote", "--json"))
-            epochs = csv.DictReader((run / "metrics.csv").read_text().splitlines())
-            results.append(
-                {
-                    "accuracy": scored["accuracy"],
-                    "voted": scored["vote"]["accuracy"],
-                    "epochs_seconds": sum(float(row["seconds"]) for row in epochs),
-                    "command_seconds": seconds,
-                }
-            )
-            print(json.dumps({"seed": seed} | results[-1]), flush=True)
-    means = {key: statistics.mean(result[key] for result in results) for key in results[0]}
-    warm = [result["command_seconds"] for result in results[1:] or results]
-    print(json.dumps(means | {"command_seconds": statistics.mean(warm)}))
+    for seed, result in enumerate(
+        each_seed(arguments.config, arguments.overrides, arguments.seeds)
+    ):
+        results.append(result)
+        print(json.dumps({"seed": seed} | result), flush=True)
+    print(json.dumps(summary(results)))
 
 
 if __name__ == "__main__":

@@ -12,29 +12,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from benchmarks import torch_steps
+from benchmarks.our_steps import loaded_engine
 from benchmarks.yardsticks import YARDSTICKS, Yardstick
 from cudacnn.system.devices import open_device
-from cudacnn.training.engine import Engine
-from cudacnn.training.starting import starting_arrays
 from cudacnn.training.timing import step_seconds
 
 TIERS = "train.hopper=false", "train.hopper=true"
-DATA_BYTES = 300e6  # far past the cache
 
 
 def ours(yardstick: Yardstick, device: str, repeats: int) -> dict[str, tuple[float, int]]:
     """Seconds a step and bytes (without the stored images), for each tier that the device has."""
-    batch_bytes = yardstick.batch * yardstick.side**2 * yardstick.channels
-    batches = min(max(int(DATA_BYTES // batch_bytes), 2), 64)
-    dataset = yardstick.dataset(batches)
     results = {}
     for tier in TIERS:
         config = yardstick.config(tier)
         backend = open_device(device, config.train)
         if backend.description not in results:
-            engine = Engine(config, dataset, backend.precision, streams=False)
-            size = backend.footprint(engine.programs) - dataset.train.images.nbytes
-            engine.load(backend, starting_arrays(config, dataset, engine.network))
+            engine, size = loaded_engine(yardstick, config, backend)
             results[backend.description] = step_seconds(engine, repeats), size
             del engine
         gc.collect()

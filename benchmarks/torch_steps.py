@@ -1,6 +1,6 @@
 """PyTorch's time for one training step, on a batch that is already on the device.
 
-On a GPU: bf16 autocast, channels-last, cuDNN autotuning and fused SGD. `eager` is what most people
+On a GPU: 16-bit autocast, channels-last, cuDNN autotuning and fused SGD. `eager` is what most people
 run, `graph` replays that as a CUDA graph, and `compiled` replays torch.compile's code. On the CPU:
 fp32, in each memory format.
 """
@@ -18,7 +18,12 @@ from benchmarks.yardsticks import Yardstick
 GPU_MODES, CPU_MODES = ("eager", "graph", "compiled"), ("contiguous", "channels_last")
 
 
-def _median_seconds(
+def gpu_dtype() -> torch.dtype:
+    """Turing's tensor cores have no bf16. PyTorch is spared the loss scaling that fp16 needs."""
+    return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+
+
+def median_seconds(
     step: Callable[[], None], wait: Callable[[], None], repeats: int, steps: int
 ) -> float:
     times = []
@@ -34,16 +39,17 @@ def _median_seconds(
 
 def _step(yardstick: Yardstick, device: str, mode: str) -> Callable[[], None]:
     on_gpu = device == "cuda"
+    dtype = gpu_dtype() if on_gpu else torch.float32
     layout = torch.contiguous_format if mode == "contiguous" else torch.channels_last
     model = yardstick.in_torch().to(device, memory_format=layout)
     shape = yardstick.batch, yardstick.channels, yardstick.side, yardstick.side
-    images = torch.randn(shape, device=device, dtype=torch.bfloat16 if on_gpu else torch.float32)
+    images = torch.randn(shape, device=device, dtype=dtype)
     images = images.contiguous(memory_format=layout)
     labels = torch.randint(yardstick.classes, shape[:1], device=device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=True)
 
     def loss() -> torch.Tensor:
-        with torch.autocast(device, torch.bfloat16, enabled=on_gpu, cache_enabled=False):
+        with torch.autocast(device, dtype, enabled=on_gpu, cache_enabled=False):
             return nn.functional.cross_entropy(model(images), labels)
 
     forward = torch.compile(loss) if mode == "compiled" else loss
@@ -59,7 +65,7 @@ def _step(yardstick: Yardstick, device: str, mode: str) -> Callable[[], None]:
 def on_cpu(yardstick: Yardstick, mode: str, repeats: int) -> tuple[float, None]:
     step = _step(yardstick, "cpu", mode)
     step()
-    return _median_seconds(step, lambda: None, repeats, 1), None
+    return median_seconds(step, lambda: None, repeats, 1), None
 
 
 def release_gpu_memory() -> None:
@@ -88,4 +94,4 @@ def on_gpu(yardstick: Yardstick, mode: str, repeats: int) -> tuple[float, int]:
         with torch.cuda.graph(graph):
             step()
         run = graph.replay
-    return _median_seconds(run, torch.cuda.synchronize, repeats, 20), peak
+    return median_seconds(run, torch.cuda.synchronize, repeats, 20), peak
