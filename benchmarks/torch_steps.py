@@ -1,6 +1,6 @@
 """PyTorch's time for one training step, on a batch that is already on the device.
 
-On a GPU: 16-bit autocast, channels-last, cuDNN autotuning and fused SGD. `eager` is what most people
+On a GPU: autocast, channels-last, cuDNN autotuning and fused SGD. `eager` is what most people
 run, `graph` replays that as a CUDA graph, and `compiled` replays torch.compile's code. On the CPU:
 fp32, in each memory format.
 """
