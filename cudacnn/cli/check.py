@@ -1,6 +1,8 @@
 import argparse
 import json
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from cudacnn.cli.arguments import add_config, add_device, add_json
 from cudacnn.config import Config, load_config
 from cudacnn.data import Dataset, load_dataset
+from cudacnn.data.samples import some
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.launch import Tier
 from cudacnn.kernels.cuda.runtime.survey import H100, survey
@@ -16,6 +19,9 @@ from cudacnn.system.console import printable, quantity, table
 from cudacnn.system.devices import open_device
 from cudacnn.training.engine import Engine
 from cudacnn.training.planning import plan_engine
+from cudacnn.training.pretrained import load_pretrained
+
+SHOWN_GROUPS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     backend = open_device(arguments.device, config.train)
-    dataset = load_dataset(config.data)
+    weights = config.train.weights
+    earlier = load_pretrained(config, weights) if weights and Path(weights).exists() else None
+    dataset = load_dataset(config.data, ancestor=earlier.provenance if earlier else None)
     engine = Engine(config, dataset, backend.precision, streams=True)
     network = engine.network
     result = {
@@ -54,6 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
             for name, split in dataset.splits.items()
         },
         "findings": dataset.findings,
+        "copies": dataset.copies,
     }
     print(json.dumps(result) if arguments.json else _as_text(result))
     plan_engine(config, dataset, backend)  # refuses what `train` would, with the figures shown
@@ -74,6 +83,12 @@ def gpu_step(config: Config, dataset: Dataset) -> dict[str, int] | None:
     one_pass, update = map(vars, counted.programs)
     totals = {key: train.accumulate * one_pass[key] + update[key] for key in update}
     return totals | {"memory": counted.footprint}
+
+
+def _copies_as_text(copies: Sequence[Sequence[str]]) -> Iterator[str]:
+    yield from (printable(f"  copies: {some(group)}") for group in copies[:SHOWN_GROUPS])
+    if len(copies) > SHOWN_GROUPS:
+        yield f"  and {len(copies) - SHOWN_GROUPS:,} more groups of copies, which --json lists"
 
 
 def _as_text(result: dict[str, Any]) -> str:
@@ -97,6 +112,7 @@ def _as_text(result: dict[str, Any]) -> str:
         f"device: {result['device']}\n",
         table(["class", *images], by_class),
         *map(printable, result["findings"]),
+        *_copies_as_text(result["copies"]),
         "",
         table(["layer", "type", "input", "output", "parameters", "FLOPs"], layers, left=4),
         f"\n{result['parameters']:,} parameters; "

@@ -47,7 +47,11 @@ def run(arguments: argparse.Namespace) -> None:
         say(finding)
     mode = arguments.mode or models[0].config.vote.mode
     each, plain = exam.scores(False, mode if len(models) > 1 else "soft")
-    result = {"images": len(plain.labels), **_figures(plain, exam.classes), "seen": exam.seen}
+    result = {"images": len(plain.labels), **_figures(plain, exam.classes)}
+    result["seen"] = int(exam.seen.sum())
+    if exam.seen.any() and not exam.seen.all():
+        unseen = plain.select(~exam.seen)
+        result["unseen"] = {"images": len(unseen.labels), **_figures(unseen, exam.classes)}
     result["models"] = [
         {"path": str(model.checkpoint.path), "accuracy": scores.accuracy}
         for model, scores in zip(models, each, strict=True)
@@ -100,6 +104,8 @@ def _as_text(result: dict[str, Any]) -> str:
         alone = f": {model['accuracy']:.2%}" if len(result["models"]) > 1 else ""
         lines.append(printable(f"model     {model['path']}{alone}"))
     lines.append(f"accuracy  {accuracy(result)} on {counted(result['images'], 'image')}")
+    if unseen := result.get("unseen"):
+        lines.append(f"unseen    {accuracy(unseen)} on {counted(unseen['images'], 'image')}")
     if f"top{TOP}" in result:
         lines.append(f"top {TOP}     {result[f'top{TOP}']:.2%}")
     if vote := result.get("vote"):

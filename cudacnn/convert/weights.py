@@ -10,11 +10,12 @@ from cudacnn.convert.conversion import Conversion
 from cudacnn.convert.graph import execution_order
 from cudacnn.convert.network import WEIGHTED
 from cudacnn.convert.syntax import read_text
+from cudacnn.data.splits.run_images import RunImages
 from cudacnn.errors import InputError
 from cudacnn.layers import Network
 from cudacnn.layers.dense import FC, Linear
 from cudacnn.layers.joining import Branch, Combine
-from cudacnn.runs.checkpoint import HELD_OUT, SEEN, Progress, Record, encode
+from cudacnn.runs.checkpoint import Progress, Record, encode
 
 MOST_BYTES = 1 << 30
 INTERLEAVED = ("CONVCFM", "CONV", "NIN", "LOCAL")  # each filter is followed by its own bias
@@ -47,8 +48,7 @@ def convert_checkpoint(conversion: Conversion, path: Path) -> tuple[bytes, list[
         optimizers={},
         progress=Progress(),
     )
-    no_digests = dict.fromkeys([SEEN, HELD_OUT], np.zeros(0, np.uint64))
-    return encode(record, arrays | no_digests), _notes(conversion)
+    return encode(record, arrays | RunImages.unknown().tensors()), _notes(conversion)
 
 
 def _read_numbers(path: Path) -> np.ndarray:

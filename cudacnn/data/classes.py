@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cudacnn.data.findings import some
 from cudacnn.data.limits import MAX_CLASSES
-from cudacnn.data.samples import TRAIN, Samples, class_name
+from cudacnn.data.samples import TRAIN, Samples, class_name, some
 from cudacnn.errors import InputError
 
 

@@ -83,6 +83,14 @@ class DataSplit:
         """The positions of that many samples, evenly spaced."""
         return np.linspace(0, len(self) - 1, min(most, len(self))).astype(int)
 
+    def fingerprint(self, layout: Layout) -> str:
+        """A digest of its pixels, labels, weights and order."""
+        digest = hashlib.sha256(layout.model_dump_json(exclude={"value_range"}).encode())
+        for column in (self.digests, self.labels, self.weights):
+            if column is not None:
+                digest.update(column.tobytes())
+        return digest.hexdigest()[:16]
+
     def select(self, samples: np.ndarray) -> "DataSplit":
         """The samples that a mask or an array of positions picks."""
         kept = np.arange(len(self))[samples]
@@ -103,8 +111,10 @@ class Dataset:
     train: DataSplit
     validation: DataSplit | None
     test: DataSplit | None
-    fingerprint: dict[str, str]  # a digest of each split's pixels, labels, weights and order
+    fingerprint: dict[str, str]  # of each split
     findings: tuple[str, ...] = ()  # for the user: skipped files, empty classes, leaks, imbalance
+    copies: Sequence[Sequence[str]] = ()  # the names in each group of copies and near-copies
+    record: dict[str, np.ndarray] = field(default_factory=dict)  # of the splits, for checkpoints
 
     @property
     def splits(self) -> dict[str, DataSplit]:

@@ -1,6 +1,7 @@
 """What a data set says about its images, whichever format it came in."""
 
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,6 +13,7 @@ SPLIT_SPELLINGS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION),
     **dict.fromkeys(("test", "testing"), TEST),
 }
+EXAMPLES = 5  # names in a message
 Skipped = tuple[str, str]  # a file or a table's row, and why it is not used
 
 
@@ -31,9 +33,18 @@ class Samples:
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)  # what may be wrong with the data
 
+    def name(self, at: int) -> str:
+        return f"image {at}" if self.paths is None else spelt_out(self.paths[at])
+
     def select(self, kept: np.ndarray) -> "Samples":
         columns = {name: v for name, v in vars(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **{name: column[kept] for name, column in columns.items()})
+
+
+def some(names: Sequence[str], count: int | None = None) -> str:
+    """The first few of `count` names, for a message."""
+    more = (count or len(names)) - EXAMPLES
+    return ", ".join(names[:EXAMPLES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def spelt_out(text: str) -> str:

@@ -5,55 +5,42 @@ from pathlib import Path
 import numpy as np
 
 from cudacnn.config.schema import VoteMode
-from cudacnn.data import DataSplit, load_labelled, load_test_split
+from cudacnn.data import HeldOut, load_held_out, load_labelled
+from cudacnn.data.samples import SPLITS, TEST
 from cudacnn.errors import InputError
 from cudacnn.inference.metrics import Scores, image_chunks
 from cudacnn.inference.model import Model
 from cudacnn.inference.voting import VoteTotals
-from cudacnn.runs.checkpoint import HELD_OUT, SEEN
 
 
 class EnsembleEvaluation:
-    """On `data`, or else on the models' own test split. Each model prepares the images its way."""
+    """On `data`, or else on the models' own `split`. Each model prepares the images its way."""
 
-    def __init__(self, models: list[Model], data: Path | None, batch: int | None = None) -> None:
+    def __init__(
+        self, models: list[Model], data: Path | None, batch: int | None = None, split: int = TEST
+    ) -> None:
         self.models, self.batch, self.classes = models, batch, models[0].classes
         first = models[0].checkpoint.path
-        self.splits: list[DataSplit] = []
+        found: list[HeldOut] = []
         for model in models:
             if set(model.classes) != set(self.classes):
                 raise InputError(f"{first} and {model.checkpoint.path} know different classes")
-            split, findings = (
-                load_labelled(data, model.preprocessing, self.classes)
+            run = model.checkpoint.provenance
+            found.append(
+                load_labelled(data, run, self.classes)
                 if data
-                else load_test_split(model.config.data, model.preprocessing, self.classes)
+                else load_held_out(run, self.classes, split)
             )
-            self.splits.append(split)
-            if not np.array_equal(split.digests, self.splits[0].digests):
-                problem = f"{first} and {model.checkpoint.path} have different test splits"
+            if not np.array_equal(found[-1].split.digests, found[0].split.digests):
+                paths = f"{first} and {model.checkpoint.path}"
+                problem = f"{paths} have different {SPLITS[split]} splits"
                 raise InputError(f"{problem}; name images that neither has seen with --data")
-        self.findings = list(findings)
-        if not data:
-            self._drop_newly_leaked()
-        self.seen = int(self._among(SEEN).sum())
-        if self.seen:
-            share = f"{self.seen:,} of these {len(self.splits[0]):,} images"
+        self.splits = [each.split for each in found]
+        self.findings = list(found[0].findings)
+        self.seen = np.logical_or.reduce([each.seen for each in found])  # by any of the models
+        if self.seen.any():
+            share = f"{self.seen.sum():,} of these {len(self.seen):,} images, or copies of them,"
             self.findings.append(f"{share} were used in training, which flatters the score")
-
-    def _among(self, digests: str) -> np.ndarray:
-        known = np.concatenate([model.checkpoint.arrays[digests] for model in self.models])
-        return np.isin(self.splits[0].digests, known)
-
-    def _drop_newly_leaked(self) -> None:
-        """Once files are added or removed, a split that is carved again holds other images."""
-        leaked = self._among(SEEN) & ~self._among(HELD_OUT)
-        if leaked.all():
-            raise InputError("the data has changed, and all of its test split was used in training")
-        if leaked.any():
-            self.splits = [split.select(~leaked) for split in self.splits]
-            self.findings.append(
-                f"the data has changed: left out {leaked.sum():,} images that were used in training"
-            )
 
     def scores(self, vote: bool, mode: VoteMode) -> tuple[list[Scores], Scores]:
         """Of each model, and of all together."""

@@ -51,6 +51,10 @@ class Scores:
         columns = (np.concatenate([getattr(part, name) for part in parts]) for name in arrays)
         return Scores(parts[0].classes, *columns)
 
+    def select(self, images: np.ndarray) -> "Scores":
+        """Of the images that a mask picks."""
+        return Scores(self.classes, *(getattr(self, f.name)[images] for f in fields(Scores)[1:]))
+
     @property
     def accuracy(self) -> float:
         return float((self.predictions == self.labels).mean())

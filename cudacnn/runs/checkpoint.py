@@ -12,14 +12,14 @@ from pydantic import BaseModel
 
 from cudacnn.config import Config, saved_config
 from cudacnn.config.schema import Override
-from cudacnn.data import Preprocessing
+from cudacnn.data import Preprocessing, Provenance
+from cudacnn.data.splits.run_images import RunImages
 from cudacnn.errors import InputError
 from cudacnn.kernels.cpu.host import free_bytes
 from cudacnn.runs.history import Row
 from cudacnn.runs.migration import upgrade_version1
 
 FORMAT_VERSION = 2
-SEEN, HELD_OUT = "data:train", "data:test"  # tensors of images' digests
 
 
 class Progress(BaseModel):
@@ -30,6 +30,7 @@ class Progress(BaseModel):
     seconds: float = 0.0
     feed_seconds: float = 0.0
     history: list[Row] = []
+    finished: bool | None = None  # None in format version 1
 
     @property
     def position(self) -> str:
@@ -60,6 +61,13 @@ class Checkpoint:
     @functools.cached_property
     def config(self) -> Config:
         return saved_config(self.record.config, self.record.name, self.record.source)
+
+    @property
+    def provenance(self) -> Provenance:
+        record, images = self.record, RunImages.from_tensors(self.arrays)
+        return Provenance(
+            self.config.data, record.preprocessing, record.classes, record.fingerprint, images
+        )
 
 
 def encode(record: Record, arrays: dict[str, np.ndarray]) -> bytes:

@@ -2,16 +2,17 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from cudacnn.config import Config
+from cudacnn.data import Provenance
 from cudacnn.errors import Failure
 from cudacnn.layers import Network
 from cudacnn.layers.dense import SoftMax
-from cudacnn.runs.checkpoint import SEEN, read_tensors, verified
+from cudacnn.runs.checkpoint import read_tensors, verified
 from cudacnn.runs.folders import find_model
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)")
@@ -23,7 +24,7 @@ class Pretrained:
     mean: tuple[float, ...] = ()  # the normalisation that it was trained with, if that is known
     std: tuple[float, ...] = ()
     classes: tuple[str, ...] | None = None
-    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    provenance: Provenance | None = None  # known for a cudacnn run
 
     def parameters_for(
         self, config: Config, network: Network, classes: tuple[str, ...]
@@ -82,7 +83,10 @@ def _from_file(path: Path) -> Pretrained:
     metadata, arrays = read_tensors(path)
     if metadata.get("format") != "cudacnn":
         return Pretrained(arrays)
-    record = verified(path, metadata, arrays).record
+    checkpoint = verified(path, metadata, arrays)
+    record = checkpoint.record
     weights = {name: array for name, array in arrays.items() if ":" not in name}
     preprocessing = record.preprocessing
-    return Pretrained(weights, preprocessing.mean, preprocessing.std, record.classes, arrays[SEEN])
+    return Pretrained(
+        weights, preprocessing.mean, preprocessing.std, record.classes, checkpoint.provenance
+    )

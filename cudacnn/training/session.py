@@ -11,7 +11,7 @@ from cudacnn.data import Dataset, load_dataset
 from cudacnn.errors import Failure, InputError, Stopped
 from cudacnn.inference.model import Model
 from cudacnn.runs import folders
-from cudacnn.runs.checkpoint import HELD_OUT, SEEN, Checkpoint, Progress, Record, read_checkpoint
+from cudacnn.runs.checkpoint import Checkpoint, Progress, Record, read_checkpoint
 from cudacnn.runs.history import best_row
 from cudacnn.system.console import counted
 from cudacnn.system.devices import open_device
@@ -81,7 +81,14 @@ class Session:
             )
 
     def _load_data(self) -> Dataset:
-        config, dataset = self.config, load_dataset(self.config.data)
+        config = self.config
+        if config.train.weights and not self.checkpoint:
+            self.pretrained = load_pretrained(config, config.train.weights)
+        dataset = load_dataset(
+            config.data,
+            resumed=self.checkpoint.provenance if self.checkpoint else None,
+            ancestor=self.pretrained.provenance if self.pretrained else None,
+        )
         scored = {"train.patience": config.train.patience, "vote.every": config.vote.every}
         for key, value in scored.items():
             if value and not dataset.validation:
@@ -89,10 +96,8 @@ class Session:
         if self.checkpoint:
             changes.require_same_data(self.checkpoint, dataset)
             return replace(dataset, preprocessing=self.checkpoint.record.preprocessing)
-        if config.train.weights:
-            self.pretrained = load_pretrained(config, config.train.weights)
-            if not config.data.normalize:
-                return with_normalisation(dataset, self.pretrained)
+        if self.pretrained and not config.data.normalize:
+            return with_normalisation(dataset, self.pretrained)
         return dataset
 
     def plan(self) -> tuple[Engine, dict[str, np.ndarray]]:
@@ -110,7 +115,7 @@ class Session:
         with contextlib.ExitStack() as stack:
             self.folder = self.world.on_rank_zero(lambda: self._prepare_folder(stack))
             self._log_setup(engine)
-            self._train(engine, {key: arrays[key] for key in (SEEN, HELD_OUT)})
+            self._train(engine)
             del engine  # the report needs the device's memory
             try:
                 self.world.on_rank_zero(self._finish)
@@ -160,7 +165,7 @@ class Session:
         elif self.checkpoint:
             info("this run has finished; a larger train.epochs extends it")
 
-    def _train(self, engine: Engine, digests: dict[str, np.ndarray]) -> None:
+    def _train(self, engine: Engine) -> None:
         train, world, writer = self.config.train, self.world, CheckpointWriter(self.folder)
         record, progress = self._record(engine), self.progress
 
@@ -169,7 +174,7 @@ class Session:
             now = {"history": list(progress.history)}
             frozen = progress.model_copy(update=now)
             current = record.model_copy(update={"progress": frozen})
-            return Snapshot(current, lambda: download() | digests)
+            return Snapshot(current, lambda: download() | self.dataset.record)
 
         def save(is_best: bool) -> None:
             world.on_rank_zero(lambda: writer.save(snapshot(), is_best))

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from cudacnn.config import Config
-from cudacnn.data import Dataset, DataSplit
+from cudacnn.data import Dataset
 from cudacnn.layers import Network
-from cudacnn.runs.checkpoint import HELD_OUT, SEEN
 from cudacnn.training.pretrained import Pretrained
 
 SAMPLE_VALUES = 1 << 22  # for whitening: over a million patches
@@ -40,10 +39,4 @@ def starting_arrays(
 
     given = pretrained.parameters_for(config, network, dataset.classes) if pretrained else {}
     drawn = network.initial_values(config.train.seed, sample, network.parameters.keys() - given)
-    seen = [_digests(dataset.train), _digests(dataset.validation)]
-    seen += [pretrained.seen] if pretrained else []
-    return given | drawn | {SEEN: np.concatenate(seen), HELD_OUT: _digests(dataset.test)}
-
-
-def _digests(split: DataSplit | None) -> np.ndarray:
-    return split.digests if split else np.zeros(0, np.uint64)
+    return given | drawn

@@ -6,11 +6,19 @@ import struct
 import numpy as np
 from PIL import Image
 
-from cudacnn.data import DataOptions, load_dataset
+from cudacnn.data import DataOptions, Provenance, load_dataset
+from cudacnn.data.splits.run_images import RunImages
 
 
 def load(path, **options):
     return load_dataset(DataOptions(path=str(path), **options))
+
+
+def provenance_of(data, **options):
+    """As a checkpoint that was trained on `data` would give it."""
+    images = RunImages.from_tensors(data.record)
+    options = DataOptions(**options | {"path": str(options.get("path", "gone"))})
+    return Provenance(options, data.preprocessing, data.classes, data.fingerprint, images)
 
 
 def noise(*shape, seed=0):

@@ -4,9 +4,9 @@ import sys
 import numpy as np
 import pytest
 
-from cudacnn.data import DataOptions, load_dataset, load_labelled, load_test_split, prepare
+from cudacnn.data import DataOptions, load_dataset, load_held_out, load_labelled, prepare
 from cudacnn.errors import InputError
-from tests.data.files import cifar_bytes, load, noise, pixels_of, save_idx, save_npz
+from tests.data.files import cifar_bytes, load, noise, pixels_of, provenance_of, save_idx, save_npz
 
 WHOLE = {"validation": 0, "test": 0}
 LABELS = np.arange(20) % 2
@@ -86,16 +86,17 @@ def test_sparse_labels_are_matched_by_name(tmp_path):
     data = load(save_npz(tmp_path, train_images=noise(12, 4, 4), train_labels=labels))
     assert data.classes == ("1", "2", "10")
     other = save_npz(tmp_path, test_images=noise(2, 8, 8, 3), test_labels=[10, 2])
-    split, _ = load_labelled(other, data.preprocessing, data.classes)
+    split = load_labelled(other, provenance_of(data), data.classes).split
     assert split.labels.tolist() == [2, 1]
     assert pixels_of(split).shape == (2, 1, 4, 4, 1)
     with pytest.raises(InputError, match="unknown class 10"):
-        load_labelled(other, data.preprocessing, ("1", "2"))
+        load_labelled(other, provenance_of(data), ("1", "2"))
 
 
 def test_scoring_a_split_set_leaves_out_its_training_images(tmp_path):
     data = load(save_idx(tmp_path), classes=["odd", "even"])
-    split, findings = load_labelled(tmp_path, data.preprocessing, data.classes)
+    found = load_labelled(tmp_path, provenance_of(data), data.classes)
+    split, findings = found.split, found.findings
     assert np.array_equal(split.digests, data.test.digests)
     assert np.array_equal(split.labels, data.test.labels)
     assert "only its test split" in findings[0]
@@ -104,11 +105,11 @@ def test_scoring_a_split_set_leaves_out_its_training_images(tmp_path):
 def test_test_split_follows_the_model(tmp_path):
     path = save_npz(tmp_path, train_images=noise(20, 8, 8), train_labels=LABELS)
     model = load(path, size=4, channels=3)
-    split, _ = load_test_split(DataOptions(path=str(path)), model.preprocessing, ("1", "0"))
+    split = load_held_out(provenance_of(model, path=path), ("1", "0")).split
     assert np.array_equal(pixels_of(split), pixels_of(model.test))
     assert np.array_equal(split.labels, 1 - model.test.labels)
     with pytest.raises(InputError, match="no test split"):
-        load_test_split(DataOptions(path=str(path), test=0), model.preprocessing, model.classes)
+        load_held_out(provenance_of(load(path, test=0), path=path, test=0), model.classes)
 
 
 def test_statistics_come_from_training_images_alone(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from cudacnn.data import find_images, load_labelled, prepare
 from cudacnn.errors import InputError
-from tests.data.files import load, noise, pixels_of, save_folder, save_photo
+from tests.data.files import load, noise, pixels_of, provenance_of, save_folder, save_photo
 
 WHOLE = {"validation": 0, "test": 0}
 
@@ -70,12 +70,13 @@ def test_classes_are_matched_by_name(tmp_path):
     data = load(save_folder(tmp_path / "train", {"ant": 2, "bee": 2, "cow": 2}))
     other = save_folder(tmp_path / "other", {"cow": 2}, seed=1)
     (other / "cow/seen.png").write_bytes((tmp_path / "train/cow/0.png").read_bytes())
-    split, _ = load_labelled(other, data.preprocessing, data.classes)
+    found = load_labelled(other, provenance_of(data), data.classes)
+    split = found.split
     assert split.labels.tolist() == [2, 2, 2]
-    seen = split.select(np.isin(split.digests, data.train.digests))
+    seen = split.select(found.seen)
     assert seen.paths == [str(other / "cow/seen.png")]
     with pytest.raises(InputError, match="unknown class dog"):
-        load_labelled(save_folder(other, {"dog": 1}), data.preprocessing, data.classes)
+        load_labelled(save_folder(other, {"dog": 1}), provenance_of(data), data.classes)
 
 
 def test_unlabelled_test_folder_is_passed_over(tmp_path):

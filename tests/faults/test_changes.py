@@ -30,7 +30,7 @@ def refused(cli):
     ("train.seed=1", "train.seed: 0 -> 1"),
     ("train.metric=loss", "accuracy -> loss"),
     ("augment.crop=2", "augment.crop: 0 -> 2"),
-    ("data.validation=0.4", "the data has changed"),
+    ("data.validation=0.4", "data.validation: 0.2 -> 0.4"),
     ("data.size=8", "stored differently"),
     ("train.lrr=1", "lrr"),
 ])  # fmt: skip

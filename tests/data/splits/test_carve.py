@@ -49,10 +49,10 @@ def test_too_few_images_to_hold_any_out(tmp_path):
     assert "no validation split" in data.findings[0]
 
 
-def test_given_splits_are_kept_and_their_leaks_reported(tmp_path):
+def test_given_splits_are_kept_without_their_copies_of_training_images(tmp_path):
     save_folder(tmp_path, {"train/a": 10, "train/b": 10, "Valid/b": 2})
     (tmp_path / "Valid/b/copy.png").write_bytes((tmp_path / "train/b/3.png").read_bytes())
     data = load(tmp_path, test=0)
-    assert data.validation.labels.tolist() == [1, 1, 1]
+    assert data.validation.labels.tolist() == [1, 1]
     (leak,) = data.findings
-    assert "1 of its 3 images" in leak and "copy.png" in leak
+    assert "Left out 1 of the 3 validation images" in leak and "copy.png" in leak

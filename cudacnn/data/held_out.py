@@ -1,0 +1,87 @@
+"""Finds the images on which to score a trained model, and says which of them it has seen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from cudacnn.data.dataset import DataSplit
+from cudacnn.data.inventory import Inventory, read_inventory, within_memory
+from cudacnn.data.provenance import Provenance
+from cudacnn.data.samples import SPLITS, TEST, TRAIN, spelt_out
+from cudacnn.data.sources import Source, open_source, store
+from cudacnn.data.splits import groups
+from cudacnn.data.splits.run_images import UNUSED
+from cudacnn.data.storage import Request
+from cudacnn.errors import InputError
+
+USE_DATA = "name the images to score with --data"
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    split: DataSplit  # prepared as the model must see it
+    seen: np.ndarray  # whether the model has seen each image, or a copy of it
+    findings: tuple[str, ...]
+
+
+@within_memory()
+def load_held_out(run: Provenance, classes: Sequence[str], split: int = TEST) -> HeldOut:
+    """The run's own test or validation images, wherever in its data they now are."""
+    if run.options.path and not Path(run.options.path).exists():
+        raise InputError(f"{run.options.path}, which the model was trained on, is gone; {USE_DATA}")
+    data = read_inventory(run.options, run.preprocessing.layout)
+    record, images, given = run.images_among(data), data.identities, data.stored.samples.splits
+    own, uses, name = record.held_out(split), record.uses(images), SPLITS[split]
+    if len(record.seen) and (uses == UNUSED).all():
+        problem = f"{data.source.path} has changed: it holds none of the images that the run knew"
+        raise InputError(f"{problem}, so its {name} split cannot be found; {USE_DATA}")
+    seen = groups.lowest(images.copies, uses) < split
+
+    # The data's own split may have grown since. A carved one is only ever what the run held out.
+    offered = given == split
+    chosen = np.where(offered, np.isin(images.digests, own) | ~seen, uses == split)
+    chosen &= offered | (given == TRAIN)
+    findings = list(data.stored.samples.findings)
+    if copies := int((offered & ~chosen).sum()):
+        findings.append(f"Left out {copies:,} {name} images that are copies of training images")
+    if (missing := len(own) - int(chosen.sum())) > 0:
+        problem = f"{missing:,} of the run's {len(own):,} {name} images are gone or altered"
+        if not offered.any() and 2 * missing > len(own):
+            raise InputError(f"the data has changed: {problem}; {USE_DATA}")
+        findings.append(f"The data has changed: {problem}")
+    if not chosen.any():
+        raise InputError(f"the run has no {name} split; {USE_DATA}")
+
+    rows = np.flatnonzero(chosen)
+    part = replace(data.source, samples=data.stored.samples).select(rows)
+    if data.stored.layout == run.preprocessing.layout:
+        scored = Inventory(part, replace(data.stored, samples=part.samples), tuple(classes))
+        found = replace(data.split(rows), labels=scored.labels)
+    else:
+        found = _prepared(part, run, classes).split(np.arange(len(rows)))
+    return HeldOut(found, seen[rows], tuple(map(spelt_out, findings)))
+
+
+@within_memory()
+def load_labelled(path: str | Path, run: Provenance, classes: Sequence[str]) -> HeldOut:
+    """Every image at the path, unless the data itself sets some aside for scoring."""
+    source = open_source(Path(path).absolute())
+    splits = source.samples.splits
+    last = splits == splits.max()
+    if not last.all():
+        source = source.select(last)
+        source.samples.findings.append(
+            f"{path} is split already, so only its {SPLITS[splits.max()]} split is scored"
+        )
+    data = _prepared(source, run, classes)
+    seen = groups.lowest(data.identities.copies, run.uses(data)) < TEST
+    seen |= np.isin(data.stored.digests, run.images.left_out)
+    findings = tuple(map(spelt_out, data.stored.samples.findings))
+    return HeldOut(data.split(np.arange(len(seen))), seen, findings)
+
+
+def _prepared(source: Source, run: Provenance, classes: Sequence[str]) -> Inventory:
+    stored = store(source, Request.exactly(run.preprocessing.layout))
+    return Inventory(source, stored, tuple(classes))

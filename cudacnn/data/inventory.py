@@ -1,0 +1,104 @@
+"""A data set as it is read, before any image is held out."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from cudacnn.data.classes import classes_of, label_indices
+from cudacnn.data.dataset import DataSplit, Layout, read_rows
+from cudacnn.data.download import QUICKSTART, REMOTES, fetch
+from cudacnn.data.options import DataOptions
+from cudacnn.data.samples import TRAIN
+from cudacnn.data.sources import Source, Stored, open_source, store_as_trained
+from cudacnn.data.splits.identities import Identities, identify
+from cudacnn.data.splits.thumbnails import thumbnail
+from cudacnn.data.storage import Request
+from cudacnn.errors import InputError
+
+
+@dataclass(frozen=True)
+class Inventory:
+    source: Source
+    stored: Stored
+    classes: tuple[str, ...]
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        return label_indices(self.stored.samples, self.classes)
+
+    @functools.cached_property
+    def identities(self) -> Identities:
+        """A published benchmark has been curated, so is not searched for near-copies."""
+        read = None if self.stored.samples.published else self.thumbnails
+        return identify(self.stored.digests, self.labels, read)
+
+    def thumbnails(self, rows: np.ndarray) -> np.ndarray:
+        return read_rows(self._thumbnails, rows)
+
+    @functools.cached_property
+    def _thumbnails(self) -> np.ndarray:
+        if self.stored.thumbnails is not None:
+            return self.stored.thumbnails
+        assert self.source.arrays is not None
+        return np.stack([thumbnail(volume[len(volume) // 2]) for volume in self.source.arrays])
+
+    def labels_among(self, classes: Sequence[str]) -> np.ndarray:
+        """The labels as positions in another list of classes, or -1."""
+        positions = {name: at for at, name in enumerate(classes)}
+        return np.array([positions.get(name, -1) for name in self.classes], np.int32)[self.labels]
+
+    def split(self, rows: np.ndarray, weighted: bool = False) -> DataSplit:
+        samples = self.stored.samples.select(rows)
+        return DataSplit(
+            self.stored.images,
+            rows,
+            self.labels[rows],
+            samples.weights if weighted else None,
+            None if samples.paths is None else samples.paths.tolist(),
+            self.stored.digests[rows],
+        )
+
+
+def read_inventory(options: DataOptions, trained: Layout | None = None) -> Inventory:
+    """`trained` is the layout of a checkpoint that was trained on this data."""
+    source = _open(options)
+    request = Request(options.height_width, options.fit, options.channels)
+    stored = store_as_trained(source, request, trained)
+    if TRAIN not in stored.samples.splits:
+        raise InputError(f"{source.path} has no training images")
+    return Inventory(source, stored, classes_of(stored.samples))
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise InputError(
+            "the data does not fit in memory; lower data.size, or keep the images as files, "
+            "which are streamed from the disk"
+        ) from None
+
+
+def _open(options: DataOptions) -> Source:
+    names = tuple(options.classes or ())
+    if options.path is not None:
+        path = Path(options.path)
+    elif options.dataset == "quickstart":
+        path = QUICKSTART
+    elif options.dataset is not None:
+        path = fetch(options.dataset)
+        names = names or REMOTES[options.dataset].classes or ()
+    else:
+        raise InputError(
+            "the config names no data; add data.path=FOLDER to the command, or set data.dataset"
+        )
+    source = open_source(path)
+    if names and source.arrays is None:
+        raise InputError("data.classes names integer labels, but these photos' classes have names")
+    samples = replace(source.samples, published=source.samples.published or options.path is None)
+    return replace(source, samples=replace(samples, classes=names) if names else samples)

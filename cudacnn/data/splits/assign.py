@@ -1,0 +1,62 @@
+"""Gives each image its split: afresh for a new run, or as a resumed run had them."""
+
+import numpy as np
+
+from cudacnn.data.options import DataOptions
+from cudacnn.data.samples import TEST, TRAIN, VALIDATION, Samples
+from cudacnn.data.splits import groups
+from cudacnn.data.splits.carve import carve
+from cudacnn.data.splits.identities import Identities
+from cudacnn.data.splits.run_images import LEFT_OUT, RunImages
+
+# A group with this share of its class, and this many images, is one long video.
+LONG_SHARE, LONG_IMAGES = 0.7, 30
+CLIPS = 10
+
+
+def new_splits(
+    samples: Samples,
+    labels: np.ndarray,
+    images: Identities,
+    earlier_uses: np.ndarray,
+    options: DataOptions,
+) -> np.ndarray:
+    """`earlier_uses` is what the run that the weights come from did with each image."""
+    splits = samples.splits.copy()
+    is_copy = groups.lowest(images.copies, splits) == TRAIN
+    was_seen = groups.lowest(images.copies, earlier_uses) < splits
+    # A published benchmark's scores are comparable only on its whole splits, duplicates and all.
+    unfit = was_seen & ~is_copy if samples.published else was_seen | is_copy
+    splits[unfit & (splits != TRAIN)] = LEFT_OUT
+
+    together = groups.merged(_clips(images.copies, labels), groups.equal_values(images.digests))
+    if samples.groups is not None:
+        named = groups.equal_values(samples.groups)
+        together = groups.merged(together, np.where(samples.groups == "", together, named))
+    uses = groups.lowest(together, earlier_uses)
+    return carve(splits, labels, images.digests, together, uses, options)
+
+
+def restored_splits(given: np.ndarray, digests: np.ndarray, run: RunImages) -> np.ndarray:
+    """New images stay where the data puts them, so that the fingerprints show a change."""
+    splits, pool = given.copy(), given == TRAIN
+    splits[~pool & np.isin(digests, run.left_out)] = LEFT_OUT
+    if VALIDATION not in splits:
+        splits[pool & np.isin(digests, run.held_out(VALIDATION))] = VALIDATION
+    splits[pool & np.isin(digests, run.test) & ~np.isin(digests, run.seen)] = TEST
+    return splits
+
+
+def long_videos(copies: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Marks the images of groups that are most of their class, and so cannot be held out whole."""
+    sizes = np.bincount(copies)[copies]
+    return (sizes >= LONG_IMAGES) & (sizes > LONG_SHARE * np.bincount(labels)[labels])
+
+
+def _clips(copies: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Cuts each long video into runs of frames, which is the least flattering way to divide it."""
+    clips, frames = copies.copy(), np.flatnonzero(long_videos(copies, labels))
+    for video in groups.members(copies[frames]):
+        for clip in np.array_split(frames[video], CLIPS):
+            clips[clip] = clip[0]
+    return clips

@@ -1,0 +1,98 @@
+"""Holds out validation and test images: stratified, seeded, and with each group on one side."""
+
+from collections import Counter
+
+import numpy as np
+
+from cudacnn.data.options import DataOptions
+from cudacnn.data.samples import TEST, TRAIN, VALIDATION
+from cudacnn.data.splits.groups import lowest
+
+
+def carve(
+    splits: np.ndarray,
+    labels: np.ndarray,
+    digests: np.ndarray,
+    groups: np.ndarray,
+    earlier_uses: np.ndarray,
+    options: DataOptions,
+) -> np.ndarray:
+    """Fills the splits that `splits` lacks from its training images.
+
+    An image is not held out for a later split than the one in `earlier_uses`, which is what the
+    starting weights used its group for. The draw depends on pixels, not on names or places.
+    """
+    splits, keys = splits.copy(), _group_keys(digests, groups, options.seed)
+    test, validation = (
+        0 if split in splits else share
+        for split, share in ((TEST, options.test), (VALIDATION, options.validation))
+    )
+    # The test split goes first, so that the validation share cannot change it.
+    for split, share in ((TEST, test), (VALIDATION, validation)):
+        if not share:
+            continue
+        pool = np.flatnonzero(splits == TRAIN)
+        totals = np.bincount(labels[pool])
+        quotas = np.minimum((totals * share + 0.5).astype(int), np.maximum(totals - 1, 0))
+        if split == TEST:  # where few images are unseen, validation must get its part of them
+            unseen = np.bincount(labels[pool], earlier_uses[pool] > TRAIN)
+            part = test / (test + validation * (1 - test))
+            quotas = np.minimum(quotas, np.ceil(unseen * part).astype(int))
+        pool = pool[earlier_uses[pool] >= split]
+        splits[pool[_hold_out(labels[pool], keys[pool], quotas.tolist(), totals.tolist())]] = split
+    return splits
+
+
+def _group_keys(digests: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarray:
+    """A seeded hash key for each image, the same throughout a group."""
+    keys = _mixed(digests + np.uint64(seed))
+    least = lowest(groups, keys)
+    # Mixed again, or large groups, whose lowest key is lower, would always be drawn first.
+    return np.where(np.isin(groups, groups[keys != least]), _mixed(least), least)
+
+
+def _mixed(keys: np.ndarray) -> np.ndarray:
+    """A one-to-one hash, so that distinct keys stay distinct."""
+    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0x9E3779B97F4A7C15):
+        keys = (keys ^ (keys >> np.uint64(31))) * np.uint64(multiplier)
+    return keys
+
+
+def _hold_out(
+    labels: np.ndarray, keys: np.ndarray, quotas: list[int], totals: list[int]
+) -> np.ndarray:
+    """Draws whole groups, in the order of their keys, while they bring classes nearer their quotas.
+
+    Every class keeps at least one of its `totals` for training.
+    """
+    order = np.argsort(keys, kind="stable")
+    _, starts, sizes = np.unique(keys[order], return_index=True, return_counts=True)
+    taken = [0] * len(totals)
+    short = {label for label, quota in enumerate(quotas) if quota}
+    held = np.zeros(len(labels), bool)
+
+    def members_of(group: int) -> tuple[np.ndarray, Counter[int]]:
+        members = order[starts[group] : starts[group] + sizes[group]]
+        return members, Counter(labels[members].tolist())
+
+    def take(members: np.ndarray, counts: Counter[int]) -> None:
+        if all(taken[label] + n < totals[label] for label, n in counts.items()):
+            held[members] = True
+            for label, n in counts.items():
+                taken[label] += n
+                if taken[label] >= quotas[label]:
+                    short.discard(label)
+
+    for group in range(len(starts)):
+        if not short:
+            return held
+        members, counts = members_of(group)
+        gaps = [(quotas[label] - taken[label], n) for label, n in counts.items()]
+        if sum(abs(gap - n) - abs(gap) for gap, n in gaps) < 0:
+            take(members, counts)
+    # Where every group overshoots, the smallest is still better than no image of the class.
+    for group in np.argsort(sizes, kind="stable").tolist():
+        members, counts = members_of(group)
+        if any(quotas[label] and not taken[label] for label in counts):
+            take(members, counts)
+    return held

@@ -1,0 +1,121 @@
+"""The record, kept in each checkpoint, of which images a run trained on and which it held out."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cudacnn.data.samples import TEST, TRAIN, VALIDATION
+from cudacnn.data.splits import hashes
+from cudacnn.data.splits.identities import Identities
+
+# These follow TRAIN, VALIDATION and TEST, so a use that is less than a split disqualifies from it.
+UNUSED = LEFT_OUT = TEST + 1
+NO_DIGESTS = np.zeros(0, np.uint64)
+
+
+@dataclass(frozen=True)
+class RunImages:
+    """Digests, and the perceptual hashes of `seen` and then `test`, if there are any."""
+
+    seen: np.ndarray  # trained or validated on, by the run or by one that its weights came from
+    validation: np.ndarray | None  # those of `seen`; format version 1 did not say
+    test: np.ndarray
+    left_out: np.ndarray  # of the data's own validation and test splits, as copies of seen images
+    hashes: np.ndarray
+
+    @staticmethod
+    def of(splits: np.ndarray, images: Identities, earlier: "RunImages | None") -> "RunImages":
+        train, validation, test, left_out = (
+            np.flatnonzero(splits == split) for split in (TRAIN, VALIDATION, TEST, LEFT_OUT)
+        )
+        own = np.concatenate([train, validation])
+        seen, perceptual = images.digests[own], images.hashes[own]
+        if earlier:
+            inherited = np.flatnonzero(~np.isin(earlier.seen, seen))
+            seen = np.concatenate([seen, earlier.seen[inherited]])
+            perceptual = np.concatenate([perceptual, earlier.all_hashes[inherited]])
+        perceptual = np.concatenate([perceptual, images.hashes[test]])
+        if not perceptual.any():
+            perceptual = perceptual[:0]
+        digests = images.digests
+        return RunImages(seen, digests[validation], digests[test], digests[left_out], perceptual)
+
+    @staticmethod
+    def unknown() -> "RunImages":
+        """For weights that were trained elsewhere."""
+        return RunImages.from_tensors({"data:train": NO_DIGESTS, "data:test": NO_DIGESTS})
+
+    @staticmethod
+    def from_tensors(tensors: Mapping[str, np.ndarray]) -> "RunImages":
+        return RunImages(
+            tensors["data:train"],
+            tensors.get("data:validation"),
+            tensors["data:test"],
+            tensors.get("data:left_out", NO_DIGESTS),
+            tensors.get("data:hashes", np.zeros((0, hashes.BYTES), np.uint8)),
+        )
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        return {
+            "data:train": self.seen,
+            "data:validation": self.held_out(VALIDATION),
+            "data:test": self.test,
+            "data:left_out": self.left_out,
+            "data:hashes": self.hashes,
+        }
+
+    @property
+    def all_hashes(self) -> np.ndarray:
+        count = len(self.seen) + len(self.test)
+        return self.hashes if len(self.hashes) else np.zeros((count, hashes.BYTES), np.uint8)
+
+    def held_out(self, split: int) -> np.ndarray:
+        digests = self.test if split == TEST else self.validation
+        return NO_DIGESTS if digests is None else digests
+
+    def uses(self, images: Identities) -> np.ndarray:
+        """What the run did with each of these images: a split, or UNUSED."""
+        uses = self._uses_by_digest(images.digests)
+        # A photo that was saved again has a new digest, and its old one has vanished.
+        known, known_hashes = np.concatenate([self.seen, self.test]), self.all_hashes
+        vanished = np.flatnonzero(~np.isin(known, images.digests) & known_hashes.any(1))
+        unknown = np.flatnonzero((uses == UNUSED) & images.hashes.any(1))
+        matches = hashes.match(images.hashes[unknown], known_hashes[vanished])
+        found = matches >= 0
+        uses[unknown[found]] = self._uses_by_digest(known[vanished[matches[found]]])
+        return uses
+
+    def _uses_by_digest(self, digests: np.ndarray) -> np.ndarray:
+        validation = self.held_out(VALIDATION)
+        tests = [np.isin(digests, each) for each in (validation, self.seen, self.test)]
+        return np.select(tests, [VALIDATION, TRAIN, TEST], UNUSED)
+
+    def with_validation(
+        self, digests: np.ndarray, given: np.ndarray, is_right: Callable[[np.ndarray], bool]
+    ) -> "RunImages":
+        """Completes a record of format version 1, if these images include its validation split.
+
+        `given` is the data's own splits, and `is_right` checks some rows against the run's
+        fingerprint of that split.
+        """
+        if self.validation is None:
+            for rows in self._possible_validation(digests, given):
+                if is_right(rows):
+                    return replace(self, validation=digests[rows])
+        return self
+
+    def _possible_validation(self, digests: np.ndarray, given: np.ndarray) -> Iterator[np.ndarray]:
+        """`seen` lists the training split and then the validation split, each in the data's order.
+
+        So a carved validation split starts where that order first goes backwards.
+        """
+        yield np.flatnonzero(given == VALIDATION)
+        pool = np.flatnonzero((given == TRAIN) & ~np.isin(digests, self.test))
+        distinct, firsts = np.unique(digests[pool], return_index=True)
+        listed = self.seen[np.sort(np.unique(self.seen, return_index=True)[1])]
+        listed = listed[np.isin(listed, distinct)]
+        backwards = np.flatnonzero(np.diff(firsts[np.searchsorted(distinct, listed)]) < 0) + 1
+        # In a tiny set, it may by chance be the last few images.
+        for start in backwards[:1] if len(backwards) else range(len(listed))[:-30:-1]:
+            yield pool[np.isin(digests[pool], listed[start:])]
