@@ -23,10 +23,10 @@ EMULATED = "from tests.emulator import emulated; (gpu := emulated()).__enter__()
 
 
 @contextlib.contextmanager
-def started(*arguments, prelude="", ranks=1, env=None):
+def started(*arguments, prelude="", ranks=1, env=None, mpiexec=(BIN / "mpiexec",)):
     """`prelude` is Python that runs first, with the names of `traps`. None in `env` unsets."""
     code = f"from tests.faults.traps import *\n{prelude}\nimport cudacnn.__main__"
-    launcher = [BIN / "mpiexec", "-n", ranks] if ranks > 1 else []
+    launcher = [*mpiexec, "-n", ranks] if ranks > 1 else []
     words = [str(word) for word in (*launcher, sys.executable, "-c", code, *arguments)]
     variables = os.environ | LOOPBACK | {"PYTHONPATH": str(ROOT)} | (env or {})
     with subprocess.Popen(

@@ -26,6 +26,7 @@ from tests.faults.running import (
     assert_same_run,
     await_line,
     command,
+    contents,
     finished,
     metrics,
     progress,
@@ -35,6 +36,7 @@ from tests.faults.running import (
 
 pytestmark = pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs the dev extra")
 slow = pytest.mark.slow
+OWN_ARGUMENTS = "import sys; sys.argv = [w.format(rank=os.environ['PMI_RANK']) for w in sys.argv]"
 
 
 @pytest.fixture
@@ -120,6 +122,64 @@ def test_bad_input_gets_one_message(plain, words, complaint):
     patient = "import cudacnn.system.distributed; cudacnn.system.distributed.GRACE_SECONDS = 500"
     refusal = command("train", plain, *words.split(), prelude=patient, ranks=2, status=2)
     assert refusal.stderr.count("error:") == 1 and complaint in refusal.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("word, complaint", [
+    ("train.seed={rank}", "differ in train.seed: rank 0 has 0, and rank 1 has 1"),
+    pytest.param("--output=run{rank}", "differ in folder", marks=slow),
+    pytest.param("data.path=data{rank}.npz", "differ in data:", marks=slow),
+])  # fmt: skip
+def test_tasks_that_are_not_one_run_are_refused(plain, word, complaint):
+    for rank in range(2):
+        images, labels = tiny.stripes(70, rank)
+        np.savez(f"data{rank}.npz", train_images=images, train_labels=labels)
+    before = contents(".")
+    refusal = command("train", plain, word, prelude=OWN_ARGUMENTS, ranks=2, status=2).stderr
+    assert complaint in refusal and refusal.count("CUDACNN_DISTRIBUTED=0") == 1
+    assert contents(".") == before
+
+
+def test_and_can_each_train_alone(cli, plain):
+    words = "train.seed={rank}", "--output=run{rank}"
+    alone = {"CUDACNN_DISTRIBUTED": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    command("train", plain, *words, prelude=OWN_ARGUMENTS, ranks=2, env=alone)
+    cli("train", plain, "train.seed=1", "--output", "expected")
+    assert_same_run("run1", "expected")
+    assert metrics("run0") != metrics("run1")
+
+
+@pytest.mark.parametrize("rank", [1, pytest.param(0, marks=slow)])
+def test_a_hung_rank_ends_the_job(plain, rank):
+    trap = f"""
+from cudacnn.system.distributed import init_process_group
+def hang():
+    import time
+    time.sleep(1000)
+def impatient():  # only now, so that a slow start cannot time out
+    init_process_group()._timeout = 1
+arm(before('cudacnn.training.trainer.Trainer._train_epoch', impatient, 2))
+arm(before('cudacnn.inference.evaluator.Evaluator.vote_totals', hang, 2), {rank})"""
+    with started("train", plain, "--output", "run", prelude=trap, ranks=2) as job:
+        assert "another rank has not answered for 1 s" in finished(job, None).stderr
+    assert progress("run").epoch == 1
+
+
+@slow
+@pytest.mark.skipif("OPENMPI" not in os.environ, reason="set OPENMPI to where it is installed")
+def test_under_open_mpi_the_printed_way_to_stop_saves(plain):
+    home = Path(os.environ["OPENMPI"])
+    env = {
+        "MPI4PY_LIBMPI": str(home / "lib/libmpi.so"),
+        "OMPI_MCA_btl": "self,sm",
+        "OMPI_MCA_pml": "ob1",
+    }
+    mpiexec = [home / "bin/mpiexec", "--allow-run-as-root", "--oversubscribe"]
+    with started("train", plain, "train.epochs=1000000", ranks=2, env=env, mpiexec=mpiexec) as job:
+        await_line(job, "to stop and save, send SIGUSR1 to mpiexec")
+        await_line(job, "epoch")
+        job.send_signal(signal.SIGUSR1)
+        assert "stopped and saved" in finished(job, None).stderr
+    assert len(metrics("Result/tiny")) == progress("Result/tiny").epoch
 
 
 def test_ranks_share_the_cores_before_numpy_loads(plain):

@@ -1,11 +1,17 @@
+import contextlib
 import os
+import pty
 import shlex
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import cudacnn
+from cudacnn.errors import Stopped
+from tests.faults import traps
 from tests.faults.running import (
     BIN,
     advised,
@@ -94,3 +100,50 @@ def test_a_report_that_was_interrupted_is_written_on_resume(cli, config, unbroke
     assert shlex.join(advised(stop)) in (unbroken / "log.txt").read_text()
     cli(*advised(stop)[1:])
     assert "<html" in report.read_text()
+
+
+def test_closing_the_terminal_saves_the_run(config):
+    terminal, line = pty.openpty()
+    adopt = "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY, 0); import cudacnn.__main__"
+    words = sys.executable, "-c", adopt, "train", config, "train.epochs=1000000", "--output", "run"
+    process = subprocess.Popen(words, stdin=line, stdout=line, stderr=line, start_new_session=True)
+    try:
+        os.close(line)
+        with os.fdopen(terminal, "rb") as screen:
+            assert any(text.startswith(b"epoch") for text in screen)
+        assert process.wait(60) == 128 + signal.SIGHUP
+    finally:
+        process.kill()
+    assert f"stopped and saved {progress('run').position}" in Path("run/log.txt").read_text()
+
+
+def test_under_nohup_a_hang_up_and_dead_output_do_not_stop_the_run(config, unbroken):
+    trap = """
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
+def hang_up():
+    terminal, line = os.openpty()
+    os.close(terminal)
+    os.dup2(line, 1), os.dup2(line, 2)
+    send('SIGHUP')()
+arm(at_step(2, hang_up))"""
+    command("train", config, "--output", "run", prelude=trap)
+    assert_same_run("run", unbroken)
+    assert "epoch 3/3" in Path("run/log.txt").read_text()
+
+
+def test_nor_does_a_pipe_that_its_reader_has_closed(config, unbroken):
+    with started("train", config, "--output", "run") as process:
+        process.stdout.close(), process.stderr.close()
+        assert process.wait(60) == 0
+    assert_same_run("run", unbroken)
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+def test_a_loop_of_trials_does_not_swallow_a_stop(config, name):
+    stop = traps.before("cudacnn.training.engine.Engine.queue", traps.send(name), 2)
+    with stop, pytest.raises(KeyboardInterrupt, match="To go on") as raised:
+        for seed in range(3):
+            with contextlib.suppress(Exception):
+                cudacnn.train(config, f"train.seed={seed}")
+    assert isinstance(raised.value, Stopped) and progress("Result/tiny").step
+    assert [path.name for path in Path("Result").iterdir()] == ["tiny"]

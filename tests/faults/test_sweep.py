@@ -71,9 +71,12 @@ def test_commas_within_brackets_and_quotes_do_not_separate(cli, config):
 @pytest.mark.parametrize("words, complaint", [
     ("train.lr=0.1,fast", "fast"),
     ("train.lr=0.1 train.lr=0.2", "one new key"),
-    ("data.validation=0", "validation split"),
+    ("data.validation=0.2,0", "validation split"),
+    ("network.conv.kernel=3,5,99", "conv"),
+    ("train.groups=[],[{match:\tnone,lr:\t1}]", "matches no parameter"),
+    ("data.path=tiny.npz,absent.npz", "absent.npz"),
 ])  # fmt: skip
 def test_a_bad_grid_is_refused_before_any_run(cli, config, words, complaint):
     before = contents(".")
-    assert complaint in cli("sweep", config, *words.split(), status=2).stderr
+    assert complaint in cli("sweep", config, *words.split(" "), status=2).stderr
     assert contents(".") == before
