@@ -7,18 +7,18 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cudacnn.config.document import MOST_VALUES, Node, parse, suggestion
+from cudacnn.config.document import MAX_VALUES, Node, parse, suggestion
 from cudacnn.layers import DATA, LAYER_TYPES
 
-MOST_LAYERS = 2000
-DEEPEST_BLOCK = 8
+MAX_LAYERS = 2000
+MAX_BLOCK_DEPTH = 8
 NAME = re.compile(r"\w[\w./ -]{0,199}")
 PRODUCT = re.compile(r"\s*(\$\w+|\d{1,9})(\s*\*\s*(\$\w+|\d{1,9}))*\s*")
 STRUCTURE = ("type", "name", "input", "inputs", "repeat", "first", "when")
 
 
 @dataclass
-class Flat:
+class FlatLayer:
     """One layer. `node` holds its options, its full name and its `inputs`."""
 
     type: str
@@ -29,7 +29,7 @@ class Flat:
 @dataclass
 class Expander:
     blocks: dict[str, Node]
-    layers: list[Flat] = field(default_factory=list)
+    layers: list[FlatLayer] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)  # of blocks, and of layers left out
     values: int = 0
 
@@ -73,17 +73,17 @@ class Expander:
         if not when.value:
             self._alias(entry, name, inputs[0])
         elif "repeat" not in keys:
-            self._one(entry, kind, name, inputs, options, depth)
-        elif type(repeat.value) is not int or not 1 <= repeat.value <= MOST_LAYERS:
-            raise repeat.error(f"`repeat` must be a whole number from 1 to {MOST_LAYERS:,}")
+            self._expand_one(entry, kind, name, inputs, options, depth)
+        elif type(repeat.value) is not int or not 1 <= repeat.value <= MAX_LAYERS:
+            raise repeat.error(f"`repeat` must be a whole number from 1 to {MAX_LAYERS:,}")
         else:
             first = keys["first"].mapping("`first`") if "first" in keys else {}
             for index in range(repeat.value):
-                self._one(entry, kind, f"{name}.{index}", inputs, options | first, depth)
+                self._expand_one(entry, kind, f"{name}.{index}", inputs, options | first, depth)
                 inputs, first = [f"{name}.{index}"], {}
             self._alias(entry, name, inputs[0])
 
-    def _one(
+    def _expand_one(
         self,
         entry: Node,
         kind: str,
@@ -95,15 +95,15 @@ class Expander:
         if kind in self.blocks:
             if len(inputs) > 1:
                 raise entry.error(f"block `{name}` takes one input")
-            if depth == DEEPEST_BLOCK:
+            if depth == MAX_BLOCK_DEPTH:
                 raise entry.error(
-                    f"blocks are nested more than {DEEPEST_BLOCK} deep; does `{kind}` use itself?"
+                    f"blocks are nested more than {MAX_BLOCK_DEPTH} deep; does `{kind}` use itself?"
                 )
             body = self._body(entry, kind, options)
             self._alias(entry, name, self.sequence(body, f"{name}.", inputs[0], depth + 1))
             return
-        if len(self.layers) == MOST_LAYERS:
-            raise entry.error(f"the network passes the limit of {MOST_LAYERS:,} layers")
+        if len(self.layers) == MAX_LAYERS:
+            raise entry.error(f"the network passes the limit of {MAX_LAYERS:,} layers")
         named_at, fed_at = (
             next((entry.value[key].place for key in keys if key in entry.value), entry.place)
             for keys in (["name"], ["input", "inputs"])
@@ -112,7 +112,7 @@ class Expander:
             "name": Node(name, named_at),
             "inputs": Node([Node(i, fed_at) for i in inputs], fed_at),
         }
-        self.layers.append(Flat(kind, name, Node(options | links, entry.place)))
+        self.layers.append(FlatLayer(kind, name, Node(options | links, entry.place)))
 
     def _alias(self, entry: Node, name: str, target: str) -> None:
         if name in self.aliases or name == DATA:
@@ -122,7 +122,9 @@ class Expander:
     def _body(self, entry: Node, kind: str, given: dict[str, Node]) -> list[Node]:
         definition = self.blocks[kind]
         if definition is _shipped_blocks().get(kind):
-            definition = _moved(definition, entry.place)  # errors name a line that the user has
+            definition = _with_place(
+                definition, entry.place
+            )  # errors name a line that the user has
         block = definition.mapping(f"block `{kind}`")
         for key in block.keys() - {"arguments", "layers"}:
             raise block[key].error(f"unknown key `{key}`{suggestion(key, ['arguments', 'layers'])}")
@@ -138,8 +140,8 @@ class Expander:
     def _substitute(self, node: Node, arguments: dict[str, Node] | None) -> Node:
         """A copy, with `$name` and products such as `4 * $name` filled in."""
         self.values += 1
-        if self.values > MOST_VALUES:
-            raise node.error(f"with its blocks, the config passes {MOST_VALUES:,} values")
+        if self.values > MAX_VALUES:
+            raise node.error(f"with its blocks, the config passes {MAX_VALUES:,} values")
         if isinstance(node.value, list):
             return Node([self._substitute(n, arguments) for n in node.value], node.place)
         if isinstance(node.value, dict):
@@ -160,7 +162,7 @@ class Expander:
         return Node(math.prod(factor.value for factor in factors), node.place)
 
 
-def expand(network: Node, blocks: Node | None) -> list[Flat]:
+def expand(network: Node, blocks: Node | None) -> list[FlatLayer]:
     own = blocks.mapping("`blocks`") if blocks else {}
     for name in own.keys() & LAYER_TYPES.keys():
         raise own[name].error(f"`{name}` is a layer type, so a block cannot have that name")
@@ -184,11 +186,11 @@ def _shipped_blocks() -> dict[str, Node]:
     return parse(Path(__file__).with_suffix(".yaml").read_bytes(), "the shipped blocks").value
 
 
-def _moved(node: Node, place: str) -> Node:
+def _with_place(node: Node, place: str) -> Node:
     if isinstance(node.value, list):
-        return Node([_moved(item, place) for item in node.value], place)
+        return Node([_with_place(item, place) for item in node.value], place)
     if isinstance(node.value, dict):
-        return Node({key: _moved(child, place) for key, child in node.value.items()}, place)
+        return Node({key: _with_place(child, place) for key, child in node.value.items()}, place)
     return Node(node.value, place, node.text)
 
 

@@ -12,9 +12,9 @@ import yaml
 
 from cudacnn.errors import InputError
 
-MOST_BYTES = 1 << 20
-MOST_VALUES = 100_000  # after aliases and blocks are expanded
-DEEPEST = 32
+MAX_BYTES = 1 << 20
+MAX_VALUES = 100_000  # after aliases and blocks are expanded
+MAX_DEPTH = 32
 
 # PyYAML's own rules read 1e-3 as text, 010 as 8 and 1:30 as 90.
 INTEGER = re.compile(r"[-+]?\d[\d_]{0,30}", re.ASCII)
@@ -73,8 +73,8 @@ def parse(source: bytes | str, name: str, numbered: bool = True) -> Node:
     def place(mark: Any) -> str:
         return f"{name}:{mark.line + 1}" if numbered else name
 
-    if len(source) > MOST_BYTES:
-        raise InputError(f"{name}: a config may be at most {MOST_BYTES >> 20} MiB")
+    if len(source) > MAX_BYTES:
+        raise InputError(f"{name}: a config may be at most {MAX_BYTES >> 20} MiB")
     try:
         _refuse_deep_nesting(yaml.parse(source, yaml.CSafeLoader), place)
         root = yaml.compose(source, yaml.CSafeLoader)
@@ -87,26 +87,28 @@ def parse(source: bytes | str, name: str, numbered: bool = True) -> Node:
         raise InputError(f"{name}: this is not UTF-8 text; save it as UTF-8") from None
     if root is None:
         return Node(None, name, "")
-    return _convert(root, place(root.start_mark), place, iter(range(MOST_VALUES)), 0)
+    return _convert(root, place(root.start_mark), place, iter(range(MAX_VALUES)), 0)
 
 
 def _refuse_deep_nesting(events: Iterable[yaml.Event], place: Callable[[Any], str]) -> None:
-    """The composer recurses in C, so it must not meet such a file."""
+    """libyaml's composer recurses in C, so deep nesting would overflow its stack."""
     depth = 0
     for event in events:
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > DEEPEST:
-            raise InputError(f"{place(event.start_mark)}: nested more than {DEEPEST} deep")
+        if depth > MAX_DEPTH:
+            raise InputError(f"{place(event.start_mark)}: nested more than {MAX_DEPTH} deep")
 
 
 def _convert(
     node: yaml.Node, here: str, place: Callable[[Any], str], budget: Iterator[int], depth: int
 ) -> Node:
     if next(budget, None) is None:
-        raise InputError(f"{here}: with its aliases, the config passes {MOST_VALUES:,} values")
-    if depth > DEEPEST:
-        raise InputError(f"{here}: with its aliases, the config is nested more than {DEEPEST} deep")
+        raise InputError(f"{here}: with its aliases, the config passes {MAX_VALUES:,} values")
+    if depth > MAX_DEPTH:
+        raise InputError(
+            f"{here}: with its aliases, the config is nested more than {MAX_DEPTH} deep"
+        )
     if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
         raise InputError(f"{here}: tags such as `{node.tag}` are not read")
     if isinstance(node, yaml.ScalarNode):

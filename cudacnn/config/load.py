@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cudacnn.config.blocks import expand
-from cudacnn.config.document import MOST_BYTES, Node, parse, suggestion
+from cudacnn.config.document import MAX_BYTES, Node, parse, suggestion
 from cudacnn.config.schema import Config, Override, Sections
 from cudacnn.config.validation import IdleKey, validate
 from cudacnn.errors import InputError
@@ -31,14 +31,14 @@ def find_config(name: str | Path) -> Path:
 
 
 def source_of(path: Path) -> str:
-    """What tells one config from another: a recipe's name, or a file's full path."""
+    """A config's identity: a recipe's name, or a file's full path."""
     return path.stem if path.resolve().parent == RECIPES.resolve() else str(path.resolve())
 
 
 def load_config(
     name: str | Path, overrides: Sequence[str] = (), earlier: Sequence[Override] = ()
 ) -> Config:
-    """`earlier` overrides, of a run that resumes, hold unless the file has a new value there."""
+    """`earlier` are a resumed run's overrides. Each holds unless the file's value has changed."""
     path = find_config(name)
     return _build(_read(path), path.stem, source_of(path), overrides, earlier)
 
@@ -48,35 +48,35 @@ def parse_config(
 ) -> Config:
     """Its paths are relative to the working folder."""
     root = parse(text, name)
-    _anchor_paths(root, Path())
+    _make_paths_absolute(root, Path())
     return _build(root, name, source or name, overrides, ())
 
 
 def saved_config(text: str, name: str, source: str) -> Config:
-    """A checkpoint's. It has trained, so a key that this release finds idle is only left out."""
+    """A checkpoint's config. A key that has no effect in this release is dropped, not refused."""
     root = parse(text, name)
-    _anchor_paths(root, Path())
-    return _without_idle_keys(root, name, source, is_fault=lambda idle: False)
+    _make_paths_absolute(root, Path())
+    return _without_idle_keys(root, name, source, is_error=lambda idle: False)
 
 
 def _read(path: Path) -> Node:
     try:
         with path.open("rb") as file:
-            root = parse(file.read(MOST_BYTES + 1), str(path))
+            root = parse(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    _anchor_paths(root, path.parent)
+    _make_paths_absolute(root, path.parent)
     return root
 
 
-def _anchor_paths(root: Node, folder: Path) -> None:
+def _make_paths_absolute(root: Node, folder: Path) -> None:
     root.mapping("a config, with its `data` and `network`,")
     for key in PATH_KEYS:
         if (node := _find(root, key)) and node.text and node.value is not None:
-            node.value = node.text = _anchored(key, node.text, folder)
+            node.value = node.text = _absolute(key, node.text, folder)
 
 
-def _anchored(key: str, text: str, folder: Path) -> str:
+def _absolute(key: str, text: str, folder: Path) -> str:
     """`train.weights` and `network` may also name a model on the hub or a recipe."""
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)
     is_path = key.startswith("data.") or (os.path.isfile if key == "network" else os.path.exists)(
@@ -124,7 +124,7 @@ def _parse_override(argument: str) -> Override:
     key, equals, text = argument.partition("=")
     if not (equals and all(key.split(".")) and key.count(".") < 16):
         raise InputError(f"`{argument}` is not an override, such as train.lr=0.1")
-    return Override(key=key, text=_anchored(key, text, Path()) if _is_path(key, text) else text)
+    return Override(key=key, text=_absolute(key, text, Path()) if _is_path(key, text) else text)
 
 
 def _is_path(key: str, text: str) -> bool:
@@ -141,28 +141,28 @@ def _apply(root: Node, override: Override) -> Override:
     node = _find_or_create(root, key, place)
     replaced = node.plain()
     node.value, node.place, node.text = given.value, place, given.text
-    _borrow_network(root)
+    _include_network(root)
     return override.model_copy(update={"replaced": replaced})
 
 
-def _borrow_network(root: Node) -> None:
+def _include_network(root: Node) -> None:
     """`network: resnet50` takes the layers and blocks of that recipe or file."""
     network = _find(root, "network")
     if network and isinstance(network.value, str):
         try:
-            lender = _read(find_config(network.value)).value
+            included = _read(find_config(network.value)).value
         except InputError as error:
             raise network.error(str(error)) from None
-        root.value["network"] = lender.get("network", network)
+        root.value["network"] = included.get("network", network)
         root.value["network"].items("the `network` that is borrowed")
-        if "blocks" in lender:
-            root.value["blocks"] = lender["blocks"]
+        if "blocks" in included:
+            root.value["blocks"] = included["blocks"]
 
 
 def _build(
     root: Node, name: str, source: str, overrides: Sequence[str], earlier: Sequence[Override]
 ) -> Config:
-    _borrow_network(root)
+    _include_network(root)
     as_written, applied = copy.deepcopy(root), []
     for override in earlier:
         node = _find(root, override.key)
@@ -170,8 +170,8 @@ def _build(
             applied.append(_apply(root, override))
     typed = [_apply(root, _parse_override(argument)) for argument in overrides]
 
-    def is_fault(idle: IdleKey) -> bool:
-        """An override that leaves one of the file's keys idle takes that key's place."""
+    def is_error(idle: IdleKey) -> bool:
+        """A key of the file that only an override made ineffective is dropped, not refused."""
         if idle.node.place in map(_place, typed):
             return True
         try:
@@ -180,17 +180,17 @@ def _build(
             return str(error) == str(idle)
         return False
 
-    return replace(_without_idle_keys(root, name, source, is_fault), overrides=applied + typed)
+    return replace(_without_idle_keys(root, name, source, is_error), overrides=applied + typed)
 
 
 def _without_idle_keys(
-    root: Node, name: str, source: str, is_fault: Callable[[IdleKey], bool]
+    root: Node, name: str, source: str, is_error: Callable[[IdleKey], bool]
 ) -> Config:
     while True:
         try:
             return _checked(root, name, source)
         except IdleKey as idle:
-            if is_fault(idle) or not root.remove(idle.node):
+            if is_error(idle) or not root.remove(idle.node):
                 raise
 
 

@@ -74,7 +74,7 @@ class Stage(Options):
 
 
 class Group(Tuning):
-    """Parameters chosen by name and kind. `start` and `stop` are shares of the whole run."""
+    """Parameters chosen by name and kind. `start` and `stop` are fractions of the whole run."""
 
     match: str | list[str] = "*"
     kind: Kind | None = None
@@ -195,7 +195,7 @@ class Config:
     places: dict[str, str] = field(default_factory=dict, repr=False)  # by dotted key
 
     def idle_keys(self) -> dict[str, str]:
-        """Those that only the whole config shows to do nothing. A default may always be stated."""
+        """Keys that another section makes ineffective. Stating a default is always allowed."""
         train, augment, usual = self.train, self.augment, TrainOptions()
         tuned = [each for each in (*train.groups, *self.layers) if isinstance(each, Tuning)]
         optimizers = {train.optimizer, *(each.optimizer for each in tuned)}
@@ -232,7 +232,7 @@ class Config:
         )
 
     def error(self, key: str, problem: str) -> InputError:
-        """For a fault that shows only once the data or the network is known."""
+        """For an error that is found only once the data or the network is known."""
         while key and key not in self.places:
             key = key.rpartition(".")[0]
         return InputError(f"{self.places.get(key, self.source)}: {problem}")

@@ -1,4 +1,4 @@
-"""Checks a node against a model, and words the first fault for the person who wrote it."""
+"""Checks a node against a model, and turns the first error into a message for the user."""
 
 import re
 import typing
@@ -14,7 +14,7 @@ from cudacnn.layers.options import IdleOption
 
 Model = TypeVar("Model", bound=BaseModel)
 
-WANTED = {
+EXPECTED_TYPES = {
     "int_type": "a whole number",
     "float_type": "a number",
     "bool_type": "true or false",
@@ -26,7 +26,7 @@ WANTED = {
 
 
 class IdleKey(InputError):
-    """The key of `node` does nothing."""
+    """The key of `node` has no effect, given the other keys."""
 
     def __init__(self, node: Node, problem: str) -> None:
         super().__init__(node.error(problem))
@@ -39,12 +39,12 @@ def validate(model: type[Model], node: Node, subject: str = "") -> Model:
             return model.model_validate(node.plain())
         except ValidationError as failure:
             errors = failure.errors()
-        mended = [_reread(_follow(node, error)[0], error) for error in errors]
-        if not any(mended):
+        coerced = [_coerce(_locate(node, error)[0], error) for error in errors]
+        if not any(coerced):
             raise _explain(model, node, errors, subject)
 
 
-def _follow(node: Node, error: ErrorDetails) -> tuple[Node, list[str]]:
+def _locate(node: Node, error: ErrorDetails) -> tuple[Node, list[str]]:
     """The node that an error is about, and its keys. Steps that name a union's arm are skipped."""
     keys = []
     for step in (*error["loc"], getattr(error.get("ctx", {}).get("error"), "key", None)):
@@ -56,8 +56,8 @@ def _follow(node: Node, error: ErrorDetails) -> tuple[Node, list[str]]:
     return node, keys
 
 
-def _reread(node: Node, error: ErrorDetails) -> bool:
-    """A class called `no` or `007` is text after all, and 1e3 is a whole number."""
+def _coerce(node: Node, error: ErrorDetails) -> bool:
+    """Converts a scalar to the expected type: a class name such as `007` to text, 1e3 to int."""
     if error["type"] == "string_type" and isinstance(node.value, int | float):
         node.value = node.text or str(node.value)
     elif error["type"] == "int_type" and isinstance(node.value, float) and node.value % 1 == 0:
@@ -74,10 +74,10 @@ def _explain(
     # error to show is the most specific.
     def rank(error: ErrorDetails) -> tuple[bool, bool, int]:
         depth = len(error["loc"])
-        return error["type"] != "extra_forbidden", error["type"] in WANTED, -depth
+        return error["type"] != "extra_forbidden", error["type"] in EXPECTED_TYPES, -depth
 
     error = min(errors, key=rank)
-    node, keys = _follow(root, error)
+    node, keys = _locate(root, error)
     key = ".".join(keys)
     match error["type"]:
         case "extra_forbidden":
@@ -88,8 +88,8 @@ def _explain(
         case "value_error":
             problem = str(error["ctx"]["error"])
             problem = problem if "`" in problem or not key else f"`{key}` {problem}"
-        case kind if kind in WANTED or kind == "literal_error":
-            arms = [arm for arm in errors if _follow(root, arm)[0] is node]
+        case kind if kind in EXPECTED_TYPES or kind == "literal_error":
+            arms = [arm for arm in errors if _locate(root, arm)[0] is node]
             problem = f"`{key}` {_wrong_kind(node, arms)}"
         case _:
             rule = re.sub(r"^\w+ should", "must", error["msg"]).split(" after validation")[0]
@@ -102,7 +102,9 @@ def _explain(
 def _wrong_kind(node: Node, arms: list[ErrorDetails]) -> str:
     choices = " ".join(arm["ctx"]["expected"] for arm in arms if arm["type"] == "literal_error")
     words = re.findall("'(.+?)'", choices)
-    *most, last = dict.fromkeys([WANTED[a["type"]] for a in arms if a["type"] in WANTED] + words)
+    *most, last = dict.fromkeys(
+        [EXPECTED_TYPES[a["type"]] for a in arms if a["type"] in EXPECTED_TYPES] + words
+    )
     wanted = f"{', '.join(most)} or {last}" if most else last
     if not isinstance(node.value, str):
         return f"must be {wanted}, not {_shown(node)}"

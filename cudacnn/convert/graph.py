@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from cudacnn.config.blocks import MOST_LAYERS, NAME
+from cudacnn.config.blocks import MAX_LAYERS, NAME
 from cudacnn.config.document import suggestion
 from cudacnn.convert.syntax import Block
 from cudacnn.layers import DATA
@@ -25,8 +25,8 @@ class OldLayer:
 
 def connect(top: Block, blocks: list[Block]) -> dict[str, OldLayer]:
     """In file order, where every layer follows its inputs."""
-    if not 1 < len(blocks) <= MOST_LAYERS:
-        problem = f"a CUDA-CNN config needs 2 to {MOST_LAYERS:,} `[ ... ]` layers"
+    if not 1 < len(blocks) <= MAX_LAYERS:
+        problem = f"a CUDA-CNN config needs 2 to {MAX_LAYERS:,} `[ ... ]` layers"
         raise top.error("", f"{problem}, and this has {len(blocks):,}")
     layers: dict[str, OldLayer] = {}
     for block in blocks:

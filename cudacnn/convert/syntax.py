@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cudacnn.config.document import MOST_BYTES, REAL, Node
+from cudacnn.config.document import MAX_BYTES, REAL, Node
 from cudacnn.errors import InputError
 from cudacnn.layers.options import LARGEST
 
@@ -59,23 +59,23 @@ class Block:
         return [key for key in self.settings if key not in self.used_keys]
 
 
-def read_text(path: Path, most: int) -> str:
+def read_text(path: Path, max_bytes: int) -> str:
     """Bytes that are not UTF-8 are tolerated, since old configs have them in comments."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(most + 1)
+            text = file.read(max_bytes + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if "\0" in text:
         raise InputError(f"{path}: this is not UTF-8 text; save it as UTF-8")
-    if len(text) > most:
-        raise InputError(f"{path}: the file may be at most {most >> 20:,} MiB")
+    if len(text) > max_bytes:
+        raise InputError(f"{path}: the file may be at most {max_bytes >> 20:,} MiB")
     return text
 
 
 def read_blocks(path: Path) -> tuple[Block, list[Block]]:
     """The globals, and the layers in file order."""
-    text = COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), read_text(path, MOST_BYTES))
+    text = COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), read_text(path, MAX_BYTES))
     if "#" in text:
         line = text.count("\n", 0, text.index("#")) + 1
         raise InputError(f"{path}:{line}: a comment is left open; each needs a `#` at both ends")

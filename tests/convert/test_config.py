@@ -110,14 +110,14 @@ def test_what_the_original_ignored_is_named(tmp_path, capsys):
         pytest.param(MNIST, "", ": a CUDA-CNN config needs 2 to", id="empty"),
     ],
 )
-def test_a_fault_gets_one_message(old, new, message, tmp_path, capsys):
+def test_an_error_gets_one_message(old, new, message, tmp_path, capsys):
     assert convert(tmp_path, MNIST.replace(old, new, 1)) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert f"old.txt{message}" in line
     assert not (tmp_path / "new.yaml").exists()
 
 
-def test_faults_of_wiring(tmp_path, capsys):
+def test_errors_in_the_connections(tmp_path, capsys):
     dense = "LAYER = FC; NUM_FULLCONNECT_NEURONS = 4; DROPOUT_RATE = 0; WEIGHT_DECAY = 0;"
     assert convert(tmp_path, chain(dense, "LAYER = POOLING; SIZE = 2; SKIP = 2;")) == 2
     assert convert(tmp_path, CIFAR.replace(b"SUBINPUT = b1b", b"SUBINPUT = b2b")) == 2

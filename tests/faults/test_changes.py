@@ -45,7 +45,7 @@ def test_a_new_rate_applies(cli, config):
     assert [row["lr"] for row in metrics("Result/tiny")] == [0.01, 0.002, 0.002]
 
 
-def test_a_layer_may_be_frozen_and_thawed(cli, config):
+def test_a_layer_may_be_frozen_and_unfrozen(cli, config):
     def filters():
         return tiny.tensors(Path("Result/tiny"))["conv.weight"]
 
@@ -98,7 +98,7 @@ def test_the_batch_size_may_change_between_epochs(cli, unbroken):
     assert "4 epochs of 2 steps" in longer.stderr and len(metrics(unbroken)) == 4
 
 
-def test_but_not_with_sdca(cli, config, refused):
+def test_the_batch_size_may_not_change_with_sdca(cli, config, refused):
     cli("train", config, "train.optimizer=sdca", "train.weight_decay=0.1")
     assert "train.batch_size: 8 -> 4" in refused("train.epochs=4", "train.batch_size=4")
 

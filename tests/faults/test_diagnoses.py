@@ -1,4 +1,4 @@
-"""Runs that go wrong, and devices that do not work, get a cause and a cure."""
+"""Runs that go wrong, and devices that do not work, get a cause and a fix."""
 
 import re
 from dataclasses import replace

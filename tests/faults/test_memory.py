@@ -1,4 +1,4 @@
-"""A plan that will not fit is refused before training, with a cure that works."""
+"""A plan that will not fit is refused before training, with advice that works."""
 
 import re
 from pathlib import Path

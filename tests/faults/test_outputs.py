@@ -22,7 +22,7 @@ def test_a_preview_replaces_only_a_preview(cli, config, suffix):
 
 
 @pytest.mark.parametrize("words", ["export unbroken mine.onnx", "test unbroken --csv mine.csv"])
-def test_so_do_the_other_commands(cli, unbroken, words):
+def test_export_and_test_replace_only_their_own_files(cli, unbroken, words):
     output = Path(words.split()[-1])
     output.write_text("mine")
     cli(*words.split(), status=2)

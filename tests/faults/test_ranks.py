@@ -139,7 +139,7 @@ def test_tasks_that_are_not_one_run_are_refused(plain, word, complaint):
     assert contents(".") == before
 
 
-def test_and_can_each_train_alone(cli, plain):
+def test_tasks_can_each_train_alone(cli, plain):
     words = "train.seed={rank}", "--output=run{rank}"
     alone = {"CUDACNN_DISTRIBUTED": "0", "SLURM_STEP_NUM_TASKS": "2"}
     command("train", plain, *words, prelude=OWN_ARGUMENTS, ranks=2, env=alone)
@@ -222,7 +222,7 @@ def test_nccl_sums_over_one_rank_within_a_graph():
     check_a_sum_over_one_rank(open_cuda(0, "fp32", world=SINGLE_PROCESS))
 
 
-def test_the_emulator_does_too():
+def test_the_emulator_sums_over_one_rank():
     check_a_sum_over_one_rank(cuda_backend("plain", SINGLE_PROCESS))
 
 

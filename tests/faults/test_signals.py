@@ -131,7 +131,7 @@ arm(at_step(2, hang_up))"""
     assert "epoch 3/3" in Path("run/log.txt").read_text()
 
 
-def test_nor_does_a_pipe_that_its_reader_has_closed(config, unbroken):
+def test_a_closed_pipe_does_not_stop_the_run(config, unbroken):
     with started("train", config, "--output", "run") as process:
         process.stdout.close(), process.stderr.close()
         assert process.wait(60) == 0

@@ -23,7 +23,7 @@ def test_viewers_of_the_metrics_and_the_log_do_not_end_the_run(cli, config, unbr
     assert_same_run("run", unbroken)
 
 
-def test_they_catch_up_once_the_viewer_has_closed(cli, config, unbroken):
+def test_the_metrics_and_the_log_catch_up_once_the_viewer_has_closed(cli, config, unbroken):
     with (
         windows_sharing_rules() as viewed,
         traps.before("cudacnn.training.trainer.Trainer._train_epoch", viewed.clear, 3),

@@ -1,4 +1,4 @@
-"""Who is in each batch, and what augmentation does to them."""
+"""Which images are in each batch, and what augmentation does to them."""
 
 import cv2
 import numpy as np
@@ -209,4 +209,4 @@ def test_the_three_ways_of_counting_votes():
     assert VoteTotals.of(views, np.array([1, 1, 1, 3])).scores("hard").argmax() == 2
     assert (
         VoteTotals.of(views[[0, 2]], np.ones(2)).scores("hard").argmax() == 1
-    )  # a tie: the surer wins
+    )  # a tie: the more confident wins
