@@ -19,7 +19,7 @@ from tests import tiny
 from tests.faults.running import await_line, command, finished, metrics, outcome, started
 
 KILLS_A_RUN = 10  # roughly
-EARLY_SHARE = 0.2  # of the kills fall while the command starts, rather than while it trains
+EARLY_SHARE = 0.2  # of the kills land during start-up, before training begins
 
 
 def positions(run: Path) -> dict[str, tuple[int, int]]:
@@ -31,7 +31,7 @@ def positions(run: Path) -> dict[str, tuple[int, int]]:
     return found
 
 
-def survive(folder: Path, kills: int, epochs: int) -> Counter[str]:
+def kill_and_resume(folder: Path, kills: int, epochs: int) -> Counter[str]:
     train = {"epochs": epochs, "batch_size": 8, "optimizer": "adamw", "average": 0.9}
     train["save_every"] = 0.002  # so that a save is nearly always under way
     config = tiny.write_config(folder, network=tiny.WITH_NORM, train=train, augment={"flip": True})
@@ -76,6 +76,8 @@ def survive(folder: Path, kills: int, epochs: int) -> Counter[str]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        result = survive(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 200, epochs=60)
+        result = kill_and_resume(
+            Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 200, epochs=60
+        )
     print(", ".join(f"{name}: {count}" for name, count in result.items()))
     sys.exit(bool(result["lost"] or result["different runs"]))

@@ -43,13 +43,13 @@ def run(arguments: argparse.Namespace) -> None:
         "step_seconds": seconds,
         "images_per_second": engine.lr_schedule.batch / seconds,
         "ceilings": vars(ceilings),
-        "kernels": [vars(timing) | _distance(timing, ceilings) for timing in timings],
+        "kernels": [vars(timing) | _roofline(timing, ceilings) for timing in timings],
     }
     print(json.dumps(result) if arguments.json else _as_text(result))
 
 
-def _distance(timing: Timing, ceilings: Ceilings) -> dict[str, Any]:
-    """The roofline: no kernel beats the slower of its arithmetic and its traffic."""
+def _roofline(timing: Timing, ceilings: Ceilings) -> dict[str, Any]:
+    """Whether arithmetic or memory traffic bounds a kernel, and how near it is to that bound."""
     arithmetic = timing.flops / ceilings.flops_per_second
     traffic = timing.bytes_moved / ceilings.bytes_per_second
     bound = "flops" if arithmetic > traffic else "bytes_moved"

@@ -5,7 +5,7 @@ import numpy as np
 from cudacnn.cli.arguments import add_config, add_device
 from cudacnn.config import load_config
 from cudacnn.data import load_dataset
-from cudacnn.diagnostics.gradcheck import Probe, Slope, finite_differences, shaken
+from cudacnn.diagnostics.gradcheck import Derivative, Probe, finite_differences, shaken
 from cudacnn.errors import Failure
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.system.console import progress_bar, say, table
@@ -33,23 +33,23 @@ def run(arguments: argparse.Namespace) -> None:
     engine = plan_engine(config, dataset, exact)
     network, samples = engine.network, dataset.train.spread(IMAGES)
     images = normalised(dataset, samples)[:, *map(slice, engine.transform.grid)]
-    # A flat background ties in max pooling, where the loss has no one slope.
+    # A flat background causes ties in max pooling, where the loss is not differentiable.
     images += np.random.default_rng(0).normal(0, 0.01, images.shape)
     values = shaken(network, network.initial_values(config.train.seed, lambda: images))
     labels = dataset.train.labels[samples]
     reference, tested = (Probe(network, backend, images, labels) for backend in (exact, device))
-    gradients, tolerance, slopes = tested.gradients(values), TOLERANCES[device.precision], []
+    gradients, tolerance, derivatives = tested.gradients(values), TOLERANCES[device.precision], []
     with progress_bar(len(gradients), "parameters") as bar:
-        for slope in finite_differences(reference, values, gradients, tolerance):
-            slopes.append(slope)
+        for derivative in finite_differences(reference, values, gradients, tolerance):
+            derivatives.append(derivative)
             bar.update()
-    rows = [_row(slope, tolerance) for slope in slopes]
+    rows = [_row(derivative, tolerance) for derivative in derivatives]
     print(table(["parameter", "gradient", "finite difference", "error", ""], rows))
     if wrong := [row[0] for row in rows if row[-1] != "ok"]:
         raise Failure(f"the gradients of {', '.join(wrong)} are off by more than {tolerance:g}")
     print(f"all {len(rows)} gradients agree with finite differences")
 
 
-def _row(slope: Slope, tolerance: float) -> list[str]:
-    figures = f"{slope.analytic:.6e}", f"{slope.numeric:.6e}", f"{slope.error:.1e}"
-    return [slope.name, *figures, "ok" if slope.error <= tolerance else "WRONG"]
+def _row(derivative: Derivative, tolerance: float) -> list[str]:
+    figures = f"{derivative.analytic:.6e}", f"{derivative.numeric:.6e}", f"{derivative.error:.1e}"
+    return [derivative.name, *figures, "ok" if derivative.error <= tolerance else "WRONG"]

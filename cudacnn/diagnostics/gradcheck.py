@@ -17,11 +17,12 @@ from cudacnn.layers.plan import OptimizerSpec, State, StepOptions, TrainingPlan
 from cudacnn.pipeline.transforms import InputTransform
 
 Arrays = Mapping[str, np.ndarray]
-NUDGES = (1e-6, 1e-7, 1e-8)  # a smaller one steps over fewer kinks, a larger one rounds less
+# Tried in turn. A smaller step is less likely to cross a kink, but has more rounding error.
+STEP_SIZES = (1e-6, 1e-7, 1e-8)
 
 
 class Probe:
-    """`images` go to the network as they are. Every parameter gets a gradient; none is updated."""
+    """Computes the loss and all gradients on `images`, with no preprocessing and no update."""
 
     def __init__(
         self,
@@ -35,11 +36,11 @@ class Probe:
         self.names = [name for name, p in network.parameters.items() if p.kind != "statistic"]
         optimizer_specs = dict.fromkeys(self.names, OptimizerSpec("sgd", 0))
         self.state = State(network, backend.precision, optimizer_specs)
-        as_is = Preprocessing(
+        unchanged = Preprocessing(
             shape=images.shape[1:], dtype="float32", full_scale=1.0, fit="crop",
             mean=(0.0,) * channels, std=(1.0,) * channels,
         )  # fmt: skip
-        transform = InputTransform(as_is, AugmentOptions())
+        transform = InputTransform(unchanged, AugmentOptions())
         stored = Tensor("images", images.shape, np.dtype(np.float32), (), True, images)
         self.plan = TrainingPlan(
             self.state, transform.source(stored, False), StepOptions(count, 1, fused=fused)
@@ -75,8 +76,8 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Slope:
-    """Of the loss, along one direction of one parameter."""
+class Derivative:
+    """The loss's directional derivative for one parameter, computed in two ways."""
 
     name: str
     analytic: float
@@ -84,28 +85,31 @@ class Slope:
 
     @property
     def error(self) -> float:
-        """Relative; below 1e-4, float64 differences no longer have the digits for that."""
+        """Relative, except below 1e-4, where finite differences have too few correct digits."""
         return abs(self.analytic - self.numeric) / max(abs(self.analytic), abs(self.numeric), 1e-4)
 
 
 def finite_differences(
     reference: Probe, values: Arrays, gradients: Arrays, tolerance: float
-) -> Iterator[Slope]:
-    """One direction a parameter, so the cost does not grow with its size. It is part random, to
-    find what a gradient leaves out, and part the gradient, so that the slope is never tiny."""
+) -> Iterator[Derivative]:
+    """Checks each parameter along one direction, so the cost does not grow with its size.
+
+    The direction mixes a random vector, which reveals terms that the gradient leaves out, with
+    the gradient itself, which keeps the derivative away from zero.
+    """
     rng = np.random.default_rng(0)
     for name, gradient in gradients.items():
         direction = _unit(_unit(rng.standard_normal(gradient.shape)) + 0.5 * _unit(gradient))
         analytic, tries = float((gradient * direction).sum()), []
-        for nudge in NUDGES:
+        for step_size in STEP_SIZES:
             up, down = (
                 reference.loss({**values, name: values[name] + s * direction})
-                for s in (nudge, -nudge)
+                for s in (step_size, -step_size)
             )
-            tries.append(Slope(name, analytic, (up - down) / (2 * nudge)))
+            tries.append(Derivative(name, analytic, (up - down) / (2 * step_size)))
             if tries[-1].error <= tolerance:
                 break
-        yield min(tries, key=lambda slope: slope.error)
+        yield min(tries, key=lambda derivative: derivative.error)
 
 
 def _unit(array: np.ndarray) -> np.ndarray:
@@ -113,12 +117,12 @@ def _unit(array: np.ndarray) -> np.ndarray:
 
 
 def shaken(network: Network, values: Arrays) -> dict[str, np.ndarray]:
-    """Starting values sit on kinks and hide faults: zero biases, zero scales, identities."""
+    """Adds noise, because zero biases, zero scales and identity filters hide wrong gradients."""
     rng = np.random.default_rng(0)
 
-    def shake(name: str, value: np.ndarray) -> np.ndarray:
+    def perturb(name: str, value: np.ndarray) -> np.ndarray:
         if network.parameters[name].kind == "statistic":
             return value + rng.random(value.shape) * 0.5  # a variance must stay positive
         return value + rng.standard_normal(value.shape) * 0.1 * (value.std() or 1)
 
-    return {name: shake(name, value) for name, value in values.items()}
+    return {name: perturb(name, value) for name, value in values.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.kills import survive
+from benchmarks.kills import kill_and_resume
 from tests.faults import traps
 from tests.faults.running import assert_same_run, capped, command, metrics, progress, stop_at
 
@@ -16,7 +16,7 @@ DISK_FULL = traps.fail(OSError(errno.ENOSPC, "No space left on device"))
 
 
 def test_a_few_random_kills_lose_nothing(tmp_path):
-    counts = survive(tmp_path, kills=3, epochs=12)
+    counts = kill_and_resume(tmp_path, kills=3, epochs=12)
     assert counts["kills"] >= 3 and counts["lost"] == counts["different runs"] == 0
 
 
