@@ -63,7 +63,7 @@ def count_launch(task: Task, launch: Launch, card: Card, target: GpuTarget, sass
         seconds["math"] = whole_waves * gemm.slices * gemm.slice_flops / peak
         seconds["L2"] = gemm.tiles * gemm.slices * gemm.slice_bytes / l2_rate
         row.notes["tile"] = "{TILE_M}x{TILE_N}x{TILE_K}".format(**defines)
-        row.notes |= {"stages": defines["STAGES"], "split-K": defines["PARTS"]}
+        row.notes |= {"stages": defines["STAGES"], "split-K": defines.get("SPLIT_K", 1)}
     if sass:
         cubin = Cubin.of(Variant.of(launch), card.capability)
         code = cubin.sass(launch.kernel)
@@ -99,7 +99,7 @@ def _gemm_of(op: Op, launch: Launch) -> Gemm | None:
         return None
     dgrad, wgrad = isinstance(op, ConvInputGradient), isinstance(op, ConvWeightGradient)
     m, n, k = defines["TILE_M"], defines["TILE_N"], defines["TILE_K"]
-    split, blocks = defines["PARTS"], math.prod(launch.grid)
+    split, blocks = defines.get("SPLIT_K", 1), math.prod(launch.grid)
     axes = [map(int, defines[f"AXIS_{axis}"].split(",")) for axis in "DHW"]
     inputs, outputs, sizes, strides, *_ = zip(*axes, strict=True)
     # dgrad runs one GEMM for each phase of the stride.
@@ -109,17 +109,20 @@ def _gemm_of(op: Op, launch: Launch) -> Gemm | None:
     source = defines["OUT_C" if dgrad else "IN_C"]
     column_tiles = ceil_div(defines["IN_C" if dgrad else "OUT_C"], n)
     k_used = min(ceil_div(source, 16) * 16, 64)  # wgmma skips the empty part of a block of channels
-    flops, copied = 2 * m * n * k, (m + n) * k * (4 if defines["WORKING"] == "float" else 2)
-    if "STRIP_ROWS" in defines:
-        strips = defines["BATCH"] * ceil_div(extent[1], defines["STRIP_ROWS"])
+    flops, copied = (
+        2 * m * n * k,
+        (m + n) * k * (4 if defines.get("WORKING_TYPE") == "float" else 2),
+    )
+    if "HALO_ROWS" in defines:
+        halos = defines["BATCH"] * ceil_div(extent[1], defines["HALO_ROWS"])
         if not wgrad:
-            return Gemm(strips * column_tiles, 1, 2 * m * n * taps * k_used, defines["STRIP_BYTES"])
-        return Gemm(blocks, ceil_div(strips, split), flops, defines["STRIP_BYTES"] + 128 * k)
+            return Gemm(halos * column_tiles, 1, 2 * m * n * taps * k_used, defines["HALO_BYTES"])
+        return Gemm(blocks, ceil_div(halos, split), flops, defines["HALO_BYTES"] + 128 * k)
     if wgrad:
         return Gemm(blocks, ceil_div(pixels, k * split), flops, copied)
     tiles = ceil_div(pixels, m) * phases * column_tiles * split
     if "/sm90/" in launch.file:
-        copied = (m + n * (not defines["KEEPS_WEIGHTS"])) * 2 * k_used
+        copied = (m + n * (not defines["WEIGHT_STATIONARY"])) * 2 * k_used
         return Gemm(tiles, taps * ceil_div(source, 64) / phases, 2 * m * n * k_used, copied)
     return Gemm(tiles, ceil_div(taps * source, k * split) / phases, flops, copied)
 
@@ -138,8 +141,9 @@ def _executed(
     elif launch.flops:
         flops = gemm.tiles * gemm.slices * gemm.slice_flops if gemm else launch.flops
         trips = flops / flops_of(loop)
-    elif "UNROLL" in defines and "LANES" in defines:  # a sweep by columns.cuh
-        rows = defines["THREADS"] // (defines["LANES"] * defines["SPLIT"]) * defines["UNROLL"]
+    elif "UNROLL" in defines and "BLOCK_PACKS" in defines:  # per_channel.cuh's mapping
+        row_threads = defines["BLOCK_PACKS"] * defines["THREADS_PER_PACK"]
+        rows = defines["THREADS"] // row_threads * defines["UNROLL"]
         trips = ceil_div(defines["ROWS"], rows) * launch.grid[0] * block_warps
     else:
         return Counter()

@@ -99,7 +99,7 @@ struct Phases {
 std::map<u64*, Phases> phases;
 
 Phases& phases_of(u64* barrier) {
-  if (!phases.count(barrier)) fail("a barrier is used before barrier_init");
+  if (!phases.count(barrier)) fail("a barrier is used before mbarrier_init");
   return signalled = true, phases[barrier];
 }
 
@@ -159,7 +159,7 @@ u32 pack_bf16(float low, float high) {
   return round(low) | round(high) << 16;
 }
 
-void copy_async(void* destination, const void* source, bool inside) {
+void cp_async(void* destination, const void* source, bool inside) {
   if (inside) check(source, 16, 16, false);
   check(destination, 16, 16, true, __builtin_return_address(0));
   memset(shared_at(shared_address(destination), 16), 0xFF, 16);
@@ -168,12 +168,12 @@ void copy_async(void* destination, const void* source, bool inside) {
     from ? memcpy(destination, from, 16) : memset(destination, 0, 16);
   });
 }
-void copy_commit() { ++threads[self].copies.group; }
+void cp_async_commit() { ++threads[self].copies.group; }
 
-void load_matrices(u32 (&r)[4], const void* row) { move_matrices("ldmatrix", r, row, false); }
-void load_matrices_transposed(u32 (&r)[4], const void* row) { move_matrices("ldmatrix.trans", r, row, true); }
+void ldmatrix_x4(u32 (&r)[4], const void* row) { move_matrices("ldmatrix", r, row, false); }
+void ldmatrix_x4_trans(u32 (&r)[4], const void* row) { move_matrices("ldmatrix.trans", r, row, true); }
 
-void mma_16x8x16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+void mma_m16n8k16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   struct Operands { float* d; const u32* a; u32 b[2]; } mine{d, a, {b0, b1}};
   meet("mma", ~0u, mine, [](auto of) {
     std::array<float*, 32> sums;
@@ -191,20 +191,20 @@ void mma_16x8x16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   });
 }
 
-void barrier_init(u64* barrier, int arrivals) {
-  if (shared_address(barrier) % 8 || arrivals < 1 || arrivals >> 20) fail("barrier_init: bad address or count");
+void mbarrier_init(u64* barrier, int arrivals) {
+  if (shared_address(barrier) % 8 || arrivals < 1 || arrivals >> 20) fail("mbarrier_init: bad address or count");
   memset(shared_at(shared_address(barrier), 8), 0xFF, 8);
   phases[barrier] = {arrivals, arrivals};
 }
-void barrier_arrive(u64* barrier) { barrier_arrive_expecting(barrier, 0); }
-void barrier_arrive_expecting(u64* barrier, int bytes) {
+void mbarrier_arrive(u64* barrier) { mbarrier_arrive_expect_tx(barrier, 0); }
+void mbarrier_arrive_expect_tx(u64* barrier, int bytes) {
   Phases& state = phases_of(barrier);
   if (--state.pending < 0 || (state.bytes += bytes) >= 1 << 20) fail("too many arrivals or bytes on a barrier");
   state.advance();
 }
-void barrier_wait(u64* barrier, int parity) {
+void mbarrier_wait(u64* barrier, int parity) {
   Phases& state = phases_of(barrier);
-  wait_until("barrier_wait", [&] {
+  wait_until("mbarrier_wait", [&] {
     for (; state.parity == parity && !state.pending && !state.loads.empty(); state.loads.pop_front())
       state.bytes -= state.loads.front()(), state.advance(), signalled = true;
     return state.parity != parity;

@@ -91,9 +91,9 @@ def test_float_atomics_do_not_compile(snippet):
     ("((float*)d)[2 * t] = 0;", 1),
     ("for (int i = 0; i < 3; ++i) ((float*)d)[32 * t + i] = 0;", 3 * 31),
     ("((float4*)d)[t] = make_float4(0, 0, 0, 0);", 0),
-    ("u32 r[4]; load_matrices(r, d + 128 * t);", 4 * 7),
-    ("u32 r[4]; load_matrices(r, d + 128 * t + 16 * (t % 8));", 0),
-    ("copy_async(d + 32 * t, out, true); copy_commit(); copy_wait<0>();", 4),
+    ("u32 r[4]; ldmatrix_x4(r, d + 128 * t);", 4 * 7),
+    ("u32 r[4]; ldmatrix_x4(r, d + 128 * t + 16 * (t % 8));", 0),
+    ("cp_async(d + 32 * t, out, true); cp_async_commit(); cp_async_wait<0>();", 4),
 ])  # fmt: skip
 def test_bank_conflicts(snippet, code, conflicts):
     backend = cuda_backend("mma")
@@ -107,8 +107,8 @@ def tma_rows(snippet, make_map, call, rows):
     pixels = np.broadcast_to(np.arange(1.0, 43).reshape(1, 6, 7, 1), (1, 6, 7, 64))
     images = Tensor("images", pixels.shape, persistent=True, initial=pixels)
     code = f"""u64* barrier = (u64*)s; char* d = dynamic_shared();
-        barrier_init(barrier, 1); barrier_arrive_expecting(barrier, 128 * {rows});
-        {call}; barrier_wait(barrier, 0);
+        mbarrier_init(barrier, 1); mbarrier_arrive_expect_tx(barrier, 128 * {rows});
+        {call}; mbarrier_wait(barrier, 0);
         for (int i = 0; i < {rows}; ++i) out[i] = __uint_as_float(((u16*)d)[64 * i] << 16);"""
     launch = {"block": (1,), "shared": 1024, "parameters": ", const TensorMap map"}
     return snippet(code, extra=(make_map(images),), **launch)[:rows].tolist()

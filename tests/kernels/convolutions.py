@@ -70,12 +70,14 @@ class Layer:
             self.x, self.y, d_weights, d_bias, self.window, self.groups, accumulate
         )
 
-    def bare(self):
+    def unfused(self):
         return [getattr(self, name)() for name in PASSES]
 
     def fused(self):
-        """The passes with all that they can take on. The sigmoid would fill padding with 0.5."""
-        activation = ops.ActivationBackward(ops.Function("tanh"), self.dropout, self.x.like("gate"))
+        """The passes with every epilogue option. A sigmoid shows any leak into the padding."""
+        activation = ops.ActivationBackward(
+            ops.Function("tanh"), self.dropout, self.x.like("activated")
+        )
         return [
             self.forward(
                 bias=True, scale=self.vector("scale"), addend=self.y.like("addend"),
@@ -147,12 +149,12 @@ RESNET = (
 
 
 def as_trained(layer):
-    """Its passes as those networks fuse them: bias, ReLU and gate, or else batch norm."""
+    """Its passes as those networks fuse them: with a bias and a ReLU, or else with batch norm."""
     relu = ops.Function("relu")
     if layer in MNIST + NIN:
         forward = layer.forward(bias=True, function=relu)
         backward = layer.input_gradient(
-            activation=ops.ActivationBackward(relu, None, layer.x.like("gate"))
+            activation=ops.ActivationBackward(relu, None, layer.x.like("activated"))
         )
     else:
         forward = layer.forward(moments=True)

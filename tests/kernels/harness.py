@@ -1,4 +1,4 @@
-"""Holds the CUDA kernels to the NumPy back end, and compiles them for every target."""
+"""Checks the CUDA kernels against the CPU back end, and compiles them for every target."""
 
 import contextlib
 import re
@@ -67,7 +67,7 @@ def _is_bf16(tensor, tier):
 
 
 @contextlib.contextmanager
-def _keeping(tensors):
+def _made_persistent(tensors):
     scratch = [tensor for tensor in tensors if not tensor.persistent]
     for tensor in scratch:
         tensor.persistent = True
@@ -91,7 +91,7 @@ def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=No
     named = [*written, *(tensor for op in program for tensor in op.reads())]
     initial = {tensor: tensor.initial for tensor in named if tensor.initial is not None}
     inputs = {t: as_stored(t, array, tier) for t, array in (initial | inputs).items()}
-    with _keeping([*inputs, *outputs]) as scratch:
+    with _made_persistent([*inputs, *outputs]) as scratch:
         reference = CpuBackend(precision="fp64")
         for tensor, array in inputs.items():
             reference.write(tensor, array)
@@ -120,7 +120,7 @@ def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=No
 
 
 def bank_conflicts(program, inputs, tier="mma", **tolerances):
-    """Compares on the emulator, and returns each kernel's extra passes over shared memory."""
+    """Compares on the emulator, and returns each kernel's count of bank conflicts."""
     backend = cuda_backend(tier)
     backend.driver.bank_conflicts = Counter()
     compare(program, inputs, tier=tier, on=[backend], **tolerances)

@@ -12,7 +12,7 @@ from tests.kernels.harness import TARGETS, compare, compile_everywhere
 
 
 def maps(name, shape, dtype=Real.WORKING):
-    """Leaves out the depth, or all but the batch and the channels, if `shape` does."""
+    """An N x D x H x W x C tensor. Spatial axes that `shape` leaves out have size 1."""
     return Tensor(name, (shape[0], *[1] * (5 - len(shape)), *shape[1:]), dtype)
 
 
@@ -77,5 +77,6 @@ def _checks(fp32_marks):
     return pytest.mark.parametrize("check", ways)
 
 
-# Each gives a test `check`, which is called like `compare`.
-both_widths, quickly_bf16 = _checks(()), _checks(pytest.mark.slow)
+# These decorators give a test a parameter `check`, which is called like `compare`. With the second,
+# only bf16 is in the quick tier.
+in_all_precisions, in_bf16_first = _checks(()), _checks(pytest.mark.slow)

@@ -1,4 +1,7 @@
-// Storage types. All arithmetic is in fp32, on packs of the 8 channels that padding guarantees.
+// Storage types, and vectorised loads and stores. All arithmetic is in fp32.
+//
+// Channels are padded to a multiple of 8, so a kernel can always move a pack of 8 at once. That is
+// one 16-byte access in a 16-bit type.
 #pragma once
 #include "common/ptx.cuh"
 
@@ -22,7 +25,8 @@ struct Pack {
 };
 
 DEVICE Pack load_pack(const float* from) {
-  const float4 a = ((const float4*)from)[0], b = ((const float4*)from)[1];
+  const float4 a = ((const float4*)from)[0];
+  const float4 b = ((const float4*)from)[1];
   return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
@@ -42,7 +46,8 @@ DEVICE void store_pack(bf16* to, const Pack& p) {
                            pack_bf16(p[4], p[5]), pack_bf16(p[6], p[7]));
 }
 
-// The element type of a tensor that was not given: it reads as zeros, and ignores writes.
+// The element type of an optional tensor that was not given. It reads as zeros and ignores writes,
+// so most kernels need no test for it.
 struct Absent {};
 template <class T> constexpr bool given = true;
 template <> constexpr bool given<Absent> = false;
@@ -52,7 +57,7 @@ DEVICE void store(Absent*, float) {}
 DEVICE Pack load_pack(const Absent*) { return {}; }
 DEVICE void store_pack(Absent*, const Pack&) {}
 
-// What a load would give after a store through such a pointer.
+// Rounds a pack to the pointer's element type: the result is what a store and a load would give.
 template <class T> DEVICE Pack as_stored(const T*, const Pack& p) {
   alignas(16) T stored[8];
   store_pack(stored, p);

@@ -1,18 +1,25 @@
-// Adds up partial sums, mapped by partials.cuh.
+// Kernels that only add up per-channel partial sums.
+//
+// Layout: as in partials.cuh.
+// Threads: as in partials.cuh.
+// Defines: only those of the headers.
 #include "common/partials.cuh"
 
-// Makes SLICES parts of many.
+// An extra stage for very many partials. `reduced` is REDUCE_BLOCKS x 2 x PADDED_CHANNELS.
 extern "C" __global__ void __launch_bounds__(THREADS)
-fold_partials(const float* __restrict__ partials, float* __restrict__ folded) {
-  const Totals totals = totals_of(partials);
-  if (threadIdx.x < 16) folded[(2 * blockIdx.y + threadIdx.x / 8) * PADDED + own_channel()] = totals.plain;
+prereduce_partials(const float* __restrict__ partials, float* __restrict__ reduced) {
+  // In threads 8 to 15, `totals.sum` is the second of the two sums.
+  const Totals totals = reduce_partials(partials);
+  if (threadIdx.x >= 16) return;
+  reduced[(2 * blockIdx.y + threadIdx.x / 8) * PADDED_CHANNELS + thread_channel()] = totals.sum;
 }
 
 // Either output may be null.
 extern "C" __global__ void __launch_bounds__(THREADS)
-finish_sums(const float* __restrict__ partials, float* __restrict__ plain, float* __restrict__ products) {
-  const Totals totals = totals_of(partials);
+finish_sums(const float* __restrict__ partials, float* __restrict__ sums,
+            float* __restrict__ dots) {
+  const Totals totals = reduce_partials(partials);
   if (threadIdx.x >= 8) return;
-  if (plain) plain[own_channel()] = totals.plain;
-  if (products) products[own_channel()] = totals.products;
+  if (sums) sums[thread_channel()] = totals.sum;
+  if (dots) dots[thread_channel()] = totals.dot;
 }

@@ -1,33 +1,39 @@
-// The second stage of a sum over pixels.
+// The second stage of a per-channel reduction: adds up the partial sums that blocks have left.
 //
-// Layout: partials are PARTS x 2 x PADDED, with CHANNELS of the columns real.
-// Threads: blockIdx.x picks a pack of channels, which is one 32-byte sector of each row. Sixteen
-// threads read a part; SLICES blocks share the parts. The first 8 threads own the channels.
+// Layout: `partials` is PARTIALS x 2 x PADDED_CHANNELS, with two sums for each channel.
+// Threads: blockIdx.x selects a pack of channels, which is one 32-byte sector of each row. Each
+// group of 16 threads reads both sums of one partial, and the groups stride over the partials.
+// Threads 0 to 7 end with the totals of the pack's channels.
+//
+// Defines:
+//   PARTIALS        the number of partial sums
+//   REDUCE_BLOCKS   gridDim.y: blocks that share the partials, each reducing its own subset
+//   CHANNELS        channels, without padding
+//   THREADS         threads in a block
 #pragma once
 #include "common/numbers.cuh"
 #include "common/reduce.cuh"
 
-#ifndef PARTS  // a kernel that only shares its file with those that sum
-#define PARTS 1
-#define SLICES 1
-#endif
+constexpr int PADDED_CHANNELS = 8 * ceil_div(CHANNELS, 8);
 
-constexpr int PADDED = 8 * ceil_div(CHANNELS, 8);
+// As in per_channel.cuh's ChannelSums. For moments, `dot` is the sum of squares.
+struct Totals {
+  double sum, dot;
+};
 
-struct Totals { double plain, products; };
+DEVICE int thread_channel() { return 8 * blockIdx.x + threadIdx.x % 8; }
 
-DEVICE int own_channel() { return 8 * blockIdx.x + threadIdx.x % 8; }
-
-// A thread adds its own few parts in fp32, since fp64 is slow on most cards.
-DEVICE Totals totals_of(const float* __restrict__ partials) {
+// Only the sum across threads is in fp64, which is slow on most GPUs. Each thread adds its own few
+// partials in fp32.
+DEVICE Totals reduce_partials(const float* __restrict__ partials) {
   constexpr int GROUPS = THREADS / 16;
-  const float* column = partials + threadIdx.x / 8 % 2 * PADDED + own_channel();
+  const float* column = partials + threadIdx.x / 8 % 2 * PADDED_CHANNELS + thread_channel();
   float sum = 0;
-#pragma unroll 8
-  for (int first = 0; first < PARTS; first += SLICES * GROUPS) {
-    const int part = first + blockIdx.y * GROUPS + threadIdx.x / 16;
-    sum += part < PARTS ? column[part * 2 * PADDED] : 0;
+  #pragma unroll 8
+  for (int first = 0; first < PARTIALS; first += REDUCE_BLOCKS * GROUPS) {
+    const int partial = first + blockIdx.y * GROUPS + threadIdx.x / 16;
+    sum += partial < PARTIALS ? column[partial * 2 * PADDED_CHANNELS] : 0;
   }
   const double total = block_sum<THREADS, 16>(double(sum));
-  return {total, __shfl_xor_sync(WHOLE_WARP, total, 8)};
+  return {total, __shfl_xor_sync(FULL_MASK, total, 8)};
 }

@@ -1,34 +1,27 @@
-"""Launches the kernels that finish a sum over pixels; see partials.cuh."""
+"""Launches the second stage of a per-channel reduction; see partials.cuh."""
 
 from cudacnn.kernels.cuda.common.packs import PACK
 from cudacnn.kernels.cuda.launch import Argument, Call, Defines, Launch, ceil_div
 from cudacnn.kernels.tensor import Real, Tensor
 
 THREADS = 512
-MOST_PARTS = 1536  # more than one wave of a convolution leaves; past it, a block a pack is too few
-PARTS_A_SLICE = 256
+# One wave of a convolution leaves fewer partials than this. With more, one block for each pack of
+# channels is too little parallelism, so an extra launch reduces them first.
+MAX_PARTIALS = 1536
+PARTIALS_PER_BLOCK = 256  # in that extra launch
 
 
-def finish(
+def finish_reduction(
     file: str, kernel: str, defines: Defines, partials: Tensor, *arguments: Argument
 ) -> list[Call]:
-    """Runs kernel(partials, *arguments)."""
-    parts, _, channels = partials.shape
-    packs = ceil_div(channels, PACK)
-    shape = {"PARTS": parts, "CHANNELS": channels, "THREADS": THREADS, "SLICES": 1}
-    if parts <= MOST_PARTS:
-        grid = (packs,)
-        return [
-            Launch(file, kernel, {**shape, **defines}, grid, (THREADS,), (partials, *arguments))
-        ]
-    shape["SLICES"] = slices = ceil_div(parts, PARTS_A_SLICE)
-    folded = Tensor(f"{partials.name}.folded", (slices, 2, channels), Real.FULL)
-    fold = Launch(
-        "common/partials.cu",
-        "fold_partials",
-        shape,
-        (packs, slices),
-        (THREADS,),
-        (partials, folded),
-    )
-    return [fold, *finish(file, kernel, defines, folded, *arguments)]
+    """Launches kernel(partials, *arguments), which calls `reduce_partials` itself."""
+    count, _, channels = partials.shape
+    packs, block = ceil_div(channels, PACK), (THREADS,)
+    shape = {"PARTIALS": count, "CHANNELS": channels, "THREADS": THREADS, "REDUCE_BLOCKS": 1}
+    if count <= MAX_PARTIALS:
+        return [Launch(file, kernel, {**shape, **defines}, (packs,), block, (partials, *arguments))]
+    shape["REDUCE_BLOCKS"] = blocks = ceil_div(count, PARTIALS_PER_BLOCK)
+    reduced = Tensor(f"{partials.name}.reduced", (blocks, 2, channels), Real.FULL)
+    grid, tensors = (packs, blocks), (partials, reduced)
+    first = Launch("common/partials.cu", "prereduce_partials", shape, grid, block, tensors)
+    return [first, *finish_reduction(file, kernel, defines, reduced, *arguments)]

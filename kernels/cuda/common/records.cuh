@@ -1,10 +1,21 @@
-// The records of kernels/records.py, which says what each field means.
+// The records that the host sends with each step. kernels/records.py describes their fields.
 #pragma once
 #include "common/ptx.cuh"
 
-struct Step { int live, slot, batch; float keep, average; };
-struct Rate { float rate, momentum, bias_correction1, bias_correction2; };
-struct Target { int labels[2]; float weights[2]; u32 key; };
+struct Step {
+  int live, slot, batch;
+  float keep, average;
+};
+
+struct Rate {
+  float rate, momentum, bias_correction1, bias_correction2;
+};
+
+struct Target {
+  int labels[2];
+  float weights[2];
+  u32 key;
+};
 
 enum Tone { TONE_NONE, TONE_STRETCH, TONE_EQUALIZE, TONE_POSTERIZE, TONE_SOLARIZE };
 

@@ -1,60 +1,73 @@
-// A convolution or its input gradient as an implicit GEMM, in the plain and mma tiers.
-// Images are NDHWC and weights taps x IN_C x OUT_C; channels are multiples of 8.
+// A convolution (fprop) or its input gradient (dgrad) as an implicit GEMM, in the plain and mma
+// tiers. A is the im2col matrix of the source, gathered straight into shared memory.
 //
-// blockIdx.x is (walker, class, column tile), so that blocks which run together read the same
-// pixels, and blockIdx.y is a part of the depth. A block takes every WALKERS-th tile of pixels:
-// just one, unless it sums moments and has the whole depth.
-#include "conv/tile_writer.cuh"
+// Layout: images are N x D x H x W x C, and weights are taps x IN_C x OUT_C.
+// Threads: blockIdx.x is (M block, phase, N tile), with the N tile fastest, so that blocks which
+// run together read the same pixels. blockIdx.y is the split of K. A block usually computes one
+// tile. If it sums moments and K is not split, it is persistent and loops over tiles along M.
+// Defines:
+//   BLOCKS_M   blocks along M; each takes every BLOCKS_M-th tile
+#include "conv/warp_epilogue.cuh"
 #include "gemm/gemm.cuh"
 #include "gemm/split_k.cuh"
 
-using Windows = Operand<Major::K, TILE_M>;
-using Weights = Operand<BACKWARD ? Major::K : Major::MN, TILE_N>;
-using WarpWriter = Writer<WARP_M / 16, 16, WARP_N>;
-constexpr int ROW_TILES = ceil_div(PIXELS, TILE_M), COLUMN_TILES = ceil_div(COLUMNS, TILE_N);
-static_assert(Windows::PANELS == 1 && (PARTS == 1 || WALKERS == ROW_TILES));
+using WindowTile = OperandTile<Major::K, TILE_M>;
+using WeightTile = OperandTile<DGRAD ? Major::K : Major::MN, TILE_N>;
+using Output = WarpEpilogue<WARP_M / 16, 16, WARP_N>;
+constexpr int TILES_M = ceil_div(PIXELS, TILE_M);
+constexpr int TILES_N = ceil_div(DESTINATION_C, TILE_N);
+static_assert(WindowTile::PANELS == 1 && (SPLIT_K == 1 || BLOCKS_M == TILES_M));
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-conv(const Working* source, const Working* weights, EPILOGUE_PARAMETERS, const Step* step,
-     float* moments, float4* partials, int* counters) {
-  const int warp = threadIdx.x / 32, walker = blockIdx.x / COLUMN_TILES / CLASSES;
-  const int left = blockIdx.x % COLUMN_TILES * TILE_N;
-  const PixelClass pixels(blockIdx.x / COLUMN_TILES % CLASSES);
-  const int depth = pixels.taps() * SOURCE_C, slices = ceil_div(depth, TILE_K);
-  WarpWriter writer{EPILOGUE, dynamic_shared() + warp * WarpWriter::SLAB_BYTES, int(left + warp_column()), step};
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+fprop_dgrad(const Working* source, const Working* weights, EPILOGUE_PARAMETERS, const Step* step,
+            float* moments, float4* workspace, int* counters) {
+  const int warp = threadIdx.x / 32;
+  const int block_m = blockIdx.x / TILES_N / PHASES;
+  const int n0 = blockIdx.x % TILES_N * TILE_N;
+  const Phase phase(blockIdx.x / TILES_N % PHASES);
+  const int gemm_k = phase.taps() * SOURCE_C;
+  const int k_tiles = ceil_div(gemm_k, TILE_K);
+  Output out{EPILOGUE, dynamic_shared() + warp * Output::STAGING_BYTES, int(n0 + warp_n0()), step};
 
-  for (int top = walker * TILE_M;;) {
-    Place corners[Windows::PASSES];  // rows past the end repeat the last, and are not written
-#pragma unroll
-    for (int pass = 0; pass < Windows::PASSES; ++pass)
-      corners[pass] = corner_of(min(top + Windows::row(pass), PIXELS - 1));
+  for (int m0 = block_m * TILE_M;;) {
+    // The windows that this thread copies from. Rows past the end repeat the last, unstored.
+    Position origins[WindowTile::PASSES];
+    UNROLLED for (int pass = 0; pass < WindowTile::PASSES; ++pass) {
+      origins[pass] = window_origin(min(m0 + WindowTile::row(pass), PIXELS - 1));
+    }
 
-    const auto fill = [&](char* windows, char* filters, int first) {
-      const u32 k = first + Windows::column(0);
-      const bool exists = SOURCE_C % TILE_K == 0 || k < depth;
-      const Place distance = pixels.distance(k);
-      Windows::fill(windows, [&](char* to, int pass, int) {
-        const Place place = corners[pass] + distance;
-        copy_async(to, source + place.offset, exists && place.inside());
+    const auto load_tiles = [&](char* window_tile, char* weight_tile, int k0) {
+      const u32 k = k0 + WindowTile::column(0);
+      const bool k_exists = SOURCE_C % TILE_K == 0 || k < gemm_k;
+      const Position displacement = phase.displacement(k);
+      WindowTile::for_each_chunk(window_tile, [&](char* to, int pass, int) {
+        const Position position = origins[pass] + displacement;
+        cp_async(to, source + position.offset, k_exists && position.in_bounds());
       });
-      if (!BACKWARD) return Weights::fill(filters, weights, depth, OUT_C, first, left);
-      const Working* tap = weights + ((pixels.tap(k / OUT_C).number * u32(IN_C) + left) * OUT_C + k % OUT_C);
-      Weights::fill(filters, [&](char* to, int pass, int) {
-        const int row = Weights::row(pass);
-        copy_async(to, tap + row * OUT_C, exists && (IN_C % TILE_N == 0 || left + row < IN_C));
+      if (!DGRAD) return WeightTile::load(weight_tile, weights, gemm_k, OUT_C, k0, n0);
+
+      // dgrad reads each tap's IN_C x OUT_C matrix transposed, which makes it K-major.
+      const u32 first_row = phase.tap(k / OUT_C).number * u32(IN_C) + n0;
+      const Working* first = weights + (first_row * OUT_C + k % OUT_C);
+      WeightTile::for_each_chunk(weight_tile, [&](char* to, int pass, int) {
+        const int row = WeightTile::row(pass);
+        cp_async(to, first + row * OUT_C, k_exists && (IN_C % TILE_N == 0 || n0 + row < IN_C));
       });
     };
 
-    Sums sums = {};
-    const int part = PARTS > 1 ? blockIdx.y : 0;
-    writer.prefetch(pixels, top + warp_row());
-    multiply<Windows, Weights>(sums, part_begin(slices, part), part_begin(slices, part + 1), fill);
-    if (!add_parts(sums, blockIdx.x * WARPS + warp, partials, counters)) return;
-    writer.write(sums, pixels, top + warp_row());
+    Accumulators acc = {};
+    const int split = SPLIT_K > 1 ? blockIdx.y : 0;
+    out.prefetch(phase, m0 + warp_m0());
+    gemm_main_loop<WindowTile, WeightTile>(acc, split_begin(k_tiles, split),
+                                           split_begin(k_tiles, split + 1), load_tiles);
+    if (!reduce_splits(acc, blockIdx.x * WARPS + warp, workspace, counters)) return;
+    out.store(acc, phase, m0 + warp_m0());
 
-    top += WALKERS * TILE_M;
-    if (WALKERS == ROW_TILES || top >= PIXELS) break;
-    __syncthreads();  // the slabs lie in the stages
+    m0 += BLOCKS_M * TILE_M;
+    if (BLOCKS_M == TILES_M || m0 >= PIXELS) break;
+    // The epilogue's staging buffers reuse the pipeline's shared memory, so wait before
+    // refilling it.
+    __syncthreads();
   }
-  writer.write_moments(moments, walker * WARPS_M + warp / WARPS_N);
+  out.store_moments(moments, block_m * WARPS_M + warp / WARPS_N);
 }

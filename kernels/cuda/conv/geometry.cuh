@@ -1,139 +1,187 @@
-// A convolution as a matrix product. Its rows are destination pixels; its depth runs through
-// the taps and, within each, the source's channels. The source is x, or dy when BACKWARD.
+// The index arithmetic of convolution as an implicit GEMM, for fprop and dgrad alike.
 //
-// Backward, pixels with the same remainder by the stride form a class. A class meets only every
-// so-manyth tap, and is a convolution of stride 1 with just those: no zeros are multiplied.
+// The kernel reads a source and writes a destination: x and y in fprop, and dy and dx in dgrad.
+// M counts the destination's pixels and N its channels. K runs over the taps and, within each tap,
+// over the source's channels.
 //
-// Defines, from conv/geometry.py: BACKWARD, BATCH, IN_C and OUT_C (as stored), AXIS_D, _H and _W.
+// A strided dgrad is decomposed into phases: the pixels of dx that have the same remainder modulo
+// the stride. Each phase uses only a subset of the taps, and is a convolution of stride 1 with that
+// subset, so no inserted zeros are multiplied. fprop has a single phase.
+//
+// Defines:
+//   DGRAD                    whether this is the input gradient
+//   BATCH                    images
+//   IN_C, OUT_C              the channels of x and of y, padded to multiples of 8
+//   AXIS_D, AXIS_H, AXIS_W   the template arguments of ConvAxis
 #pragma once
 #include "common/numbers.cuh"
 
-constexpr int larger(int a, int b) { return a > b ? a : b; }
-constexpr int common_factor(int a, int b) { return b ? common_factor(b, a % b) : a; }
+constexpr int static_max(int a, int b) { return a > b ? a : b; }
+constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 constexpr int bit_length(int x) { return x ? 1 + bit_length(x / 2) : 0; }
 
-// Tap t of a class's pixel i reads the source at i * STEP + origin + t * REACH, and is the
-// filter's tap first + t * TAP_STEP.
-template <int In, int Out, int Size, int Stride, int Padding, int Dilation> struct Axis {
-  static constexpr int SIZE = Size, SOURCE = BACKWARD ? Out : In, DESTINATION = BACKWARD ? In : Out;
-  static constexpr int CLASSES = BACKWARD ? Stride : 1, STEP = BACKWARD ? 1 : Stride;
-  static constexpr int COUNT = ceil_div(DESTINATION, CLASSES);
-  static constexpr int TAP_STEP = CLASSES / common_factor(CLASSES, Dilation);
-  static constexpr int REACH = BACKWARD ? -Dilation * TAP_STEP / Stride : Dilation;
+// One axis of one phase. Tap t of the phase's pixel i reads the source at
+// i * PIXEL_STRIDE + origin + t * TAP_STRIDE. In the filter, it is first_tap + t * FILTER_STRIDE.
+template <int In, int Out, int Size, int Stride, int Padding, int Dilation> struct ConvAxis {
+  static constexpr int SIZE = Size;
+  static constexpr int SOURCE = DGRAD ? Out : In;
+  static constexpr int DESTINATION = DGRAD ? In : Out;
+  static constexpr int PHASES = DGRAD ? Stride : 1;
+  static constexpr int COUNT = ceil_div(DESTINATION, PHASES);  // pixels in a phase
+  static constexpr int PIXEL_STRIDE = DGRAD ? 1 : Stride;
+  static constexpr int FILTER_STRIDE = PHASES / gcd(PHASES, Dilation);
+  static constexpr int TAP_STRIDE = DGRAD ? -Dilation * FILTER_STRIDE / Stride : Dilation;
 
-  // Bounds on the coordinates read. An axis that stays inside the source needs no test.
+  // The range of the coordinates that are read, and the width of the bit field that holds one.
+  // An axis that never leaves the source needs no bounds check, and so has no field.
   static constexpr int SPAN = (Size - 1) * Dilation;
-  static constexpr int LOWEST = BACKWARD ? (Padding - SPAN) / Stride : -Padding;
-  static constexpr int HIGHEST = (COUNT - 1) * STEP + (BACKWARD ? ceil_div(Padding, Stride) : SPAN - Padding);
-  static constexpr int BITS = LOWEST >= 0 && HIGHEST < SOURCE
-      ? 0 : 1 + bit_length(larger(HIGHEST, SOURCE) + larger(-LOWEST, 0));
+  static constexpr int LOWEST = DGRAD ? (Padding - SPAN) / Stride : -Padding;
+  static constexpr int HIGHEST =
+      (COUNT - 1) * PIXEL_STRIDE + (DGRAD ? ceil_div(Padding, Stride) : SPAN - Padding);
+  static constexpr bool STAYS_INSIDE = LOWEST >= 0 && HIGHEST < SOURCE;
+  static constexpr int BITS =
+      STAYS_INSIDE ? 0 : 1 + bit_length(static_max(HIGHEST, SOURCE) + static_max(-LOWEST, 0));
 
-  int phase, first = 0, taps = Size, origin = BACKWARD ? Padding : -Padding;
-  u32 reciprocal = 0;
+  int phase;
+  int first_tap = 0;
+  int taps = Size;
+  int origin = DGRAD ? Padding : -Padding;
+  u32 reciprocal = 0;  // 2^31 / taps, to divide by a multiplication
 
-  DEVICE Axis(u32 index) : phase(index % CLASSES) {
-    if constexpr (CLASSES > 1) {
-      while (first < TAP_STEP && (phase + Padding - first * Dilation) % Stride) ++first;
-      taps = first < TAP_STEP ? ceil_div(Size - first, TAP_STEP) : 0;
-      origin = (phase + Padding - first * Dilation) / Stride;
+  DEVICE ConvAxis(u32 index) : phase(index % PHASES) {
+    if constexpr (PHASES > 1) {
+      while (first_tap < FILTER_STRIDE && (phase + Padding - first_tap * Dilation) % Stride) {
+        ++first_tap;
+      }
+      taps = first_tap < FILTER_STRIDE ? ceil_div(Size - first_tap, FILTER_STRIDE) : 0;
+      origin = (phase + Padding - first_tap * Dilation) / Stride;
       reciprocal = (1u << 31) / max(taps, 1) + 1;
     }
   }
 
-  // Takes this axis's digit off a tap's number.
-  DEVICE int take_tap(u32& number) const {
-    const u32 whole = number;
-    number = CLASSES == 1 ? whole / Size : __umulhi(2 * whole, reciprocal);
-    return whole - number * taps;
+  // Divides `index` by this axis's number of taps, and returns the remainder.
+  DEVICE int divmod_taps(u32& index) const {
+    const u32 dividend = index;
+    index = PHASES == 1 ? dividend / Size : __umulhi(2 * dividend, reciprocal);
+    return dividend - index * taps;
   }
 };
 
-using AxisD = Axis<AXIS_D>;
-using AxisH = Axis<AXIS_H>;
-using AxisW = Axis<AXIS_W>;
+using AxisD = ConvAxis<AXIS_D>;
+using AxisH = ConvAxis<AXIS_H>;
+using AxisW = ConvAxis<AXIS_W>;
 
-constexpr int SOURCE_C = BACKWARD ? OUT_C : IN_C, COLUMNS = BACKWARD ? IN_C : OUT_C;
-constexpr int CLASSES = AxisD::CLASSES * AxisH::CLASSES * AxisW::CLASSES;
+constexpr int SOURCE_C = DGRAD ? OUT_C : IN_C;
+constexpr int DESTINATION_C = DGRAD ? IN_C : OUT_C;
+constexpr int PHASES = AxisD::PHASES * AxisH::PHASES * AxisW::PHASES;
 constexpr int TAPS = AxisD::SIZE * AxisH::SIZE * AxisW::SIZE;
-constexpr int PIXELS = BATCH * AxisD::COUNT * AxisH::COUNT * AxisW::COUNT;  // of one class
+constexpr int PIXELS = BATCH * AxisD::COUNT * AxisH::COUNT * AxisW::COUNT;  // in one phase
 
-struct Point { int n, d, h, w; };
+struct Point {
+  int n, d, h, w;
+};
 
-DEVICE Point point_of(u32 pixel) {
-  const u32 row = pixel / AxisW::COUNT, plane = row / AxisH::COUNT;
+DEVICE Point unravel(u32 pixel) {
+  const u32 row = pixel / AxisW::COUNT;
+  const u32 plane = row / AxisH::COUNT;
   return {int(plane / AxisD::COUNT), int(plane % AxisD::COUNT), int(row % AxisH::COUNT),
           int(pixel % AxisW::COUNT)};
 }
 
-// The three coordinates of a place share one word, each under a guard bit that a borrow clears,
-// so that two additions test all six bounds.
+// The three coordinates of a source pixel are packed as bit fields into one word. Each field has a
+// guard bit on top, which a borrow clears, so two additions check all six bounds.
 template <bool Wide> struct Word { using Type = u32; };
 template <> struct Word<true> { using Type = u64; };
-using Fields = Word<(AxisD::BITS + AxisH::BITS + AxisW::BITS > 32)>::Type;
+using Coordinates = Word<(AxisD::BITS + AxisH::BITS + AxisW::BITS > 32)>::Type;
 
-constexpr Fields fields(int d, int h, int w) {
-  return (((Fields(AxisD::BITS ? d : 0) << AxisH::BITS) + Fields(AxisH::BITS ? h : 0)) << AxisW::BITS) +
-         Fields(AxisW::BITS ? w : 0);
+constexpr Coordinates pack_coordinates(int d, int h, int w) {
+  const Coordinates depth = AxisD::BITS ? d : 0;
+  const Coordinates height = AxisH::BITS ? h : 0;
+  const Coordinates width = AxisW::BITS ? w : 0;
+  return (((depth << AxisH::BITS) + height) << AxisW::BITS) + width;
 }
-constexpr Fields GUARDS = fields(1ll << AxisD::BITS >> 1, 1ll << AxisH::BITS >> 1, 1ll << AxisW::BITS >> 1);
-constexpr Fields LIMITS = fields(AxisD::SOURCE - 1, AxisH::SOURCE - 1, AxisW::SOURCE - 1);
 
-// A window's corner, a tap's distance from it, or their sum. Offsets wrap around on the way.
-struct Place {
-  u32 offset;
-  Fields coordinates;
+constexpr Coordinates GUARD_BITS =
+    pack_coordinates(1ll << AxisD::BITS >> 1, 1ll << AxisH::BITS >> 1, 1ll << AxisW::BITS >> 1);
+constexpr Coordinates LAST_PIXEL =
+    pack_coordinates(AxisD::SOURCE - 1, AxisH::SOURCE - 1, AxisW::SOURCE - 1);
 
-  DEVICE Place operator+(Place other) const { return {offset + other.offset, coordinates + other.coordinates}; }
-  DEVICE bool inside() const {
-    return ((GUARDS + coordinates) & (GUARDS + LIMITS - coordinates) & GUARDS) == GUARDS;
+// A position in the source: a window's origin, a tap's displacement from it, or their sum.
+// Negative values wrap around, and come right again in a sum that is in bounds.
+struct Position {
+  u32 offset;  // in elements
+  Coordinates coordinates;
+
+  DEVICE Position operator+(Position other) const {
+    return {offset + other.offset, coordinates + other.coordinates};
+  }
+
+  DEVICE bool in_bounds() const {
+    const Coordinates not_before = GUARD_BITS + coordinates;
+    const Coordinates not_after = GUARD_BITS + LAST_PIXEL - coordinates;
+    return (not_before & not_after & GUARD_BITS) == GUARD_BITS;
   }
 };
 
-DEVICE Place place_of(u32 n, int d, int h, int w) {
-  return {(((n * AxisD::SOURCE + d) * AxisH::SOURCE + h) * AxisW::SOURCE + w) * SOURCE_C, fields(d, h, w)};
+DEVICE Position position_of(u32 n, int d, int h, int w) {
+  const u32 pixel = ((n * AxisD::SOURCE + d) * AxisH::SOURCE + h) * AxisW::SOURCE + w;
+  return {pixel * SOURCE_C, pack_coordinates(d, h, w)};
 }
 
-template <class A> constexpr bool KEEPS_SIZE = A::STEP == 1 && A::COUNT == A::SOURCE;
+template <class A> constexpr bool KEEPS_SIZE = A::PIXEL_STRIDE == 1 && A::COUNT == A::SOURCE;
 
-DEVICE Place corner_of(u32 pixel) {
-  const Point p = point_of(pixel);
-  Place corner = place_of(p.n, p.d * AxisD::STEP, p.h * AxisH::STEP, p.w * AxisW::STEP);
-  if (KEEPS_SIZE<AxisD> && KEEPS_SIZE<AxisH> && KEEPS_SIZE<AxisW>) corner.offset = pixel * SOURCE_C;
-  return corner;
+// The origin of the window of one of a phase's pixels. Padding is part of a tap's displacement.
+DEVICE Position window_origin(u32 pixel) {
+  const Point p = unravel(pixel);
+  Position origin = position_of(p.n, p.d * AxisD::PIXEL_STRIDE, p.h * AxisH::PIXEL_STRIDE,
+                                p.w * AxisW::PIXEL_STRIDE);
+  // The same value with fewer instructions, which the compiler does not find.
+  if (KEEPS_SIZE<AxisD> && KEEPS_SIZE<AxisH> && KEEPS_SIZE<AxisW>) origin.offset = pixel * SOURCE_C;
+  return origin;
 }
 
-struct Tap { int d, h, w, number; };  // its distance from the corner, and its number in the filter
+struct Tap {
+  int d, h, w;  // the displacement from the window's origin
+  int number;   // the index in the whole filter
+};
 
-struct PixelClass {
+struct Phase {
   AxisD d;
   AxisH h;
   AxisW w;
 
-  DEVICE PixelClass(u32 index)
-      : d(index / AxisW::CLASSES / AxisH::CLASSES), h(index / AxisW::CLASSES), w(index) {}
+  DEVICE Phase(u32 index)
+      : d(index / AxisW::PHASES / AxisH::PHASES), h(index / AxisW::PHASES), w(index) {}
 
   DEVICE int taps() const { return d.taps * h.taps * w.taps; }
 
   DEVICE Tap tap(u32 index) const {
-    const int k = w.take_tap(index), j = h.take_tap(index), i = AxisD::SIZE > 1 ? index : 0;
-    const int row = (d.first + i * AxisD::TAP_STEP) * AxisH::SIZE + h.first + j * AxisH::TAP_STEP;
-    return {d.origin + i * AxisD::REACH, h.origin + j * AxisH::REACH, w.origin + k * AxisW::REACH,
-            row * AxisW::SIZE + w.first + k * AxisW::TAP_STEP};
+    const int x = w.divmod_taps(index);
+    const int y = h.divmod_taps(index);
+    const int z = AxisD::SIZE > 1 ? index : 0;
+    const int plane = d.first_tap + z * AxisD::FILTER_STRIDE;
+    const int row = plane * AxisH::SIZE + h.first_tap + y * AxisH::FILTER_STRIDE;
+    return {d.origin + z * AxisD::TAP_STRIDE, h.origin + y * AxisH::TAP_STRIDE,
+            w.origin + x * AxisW::TAP_STRIDE,
+            row * AxisW::SIZE + w.first_tap + x * AxisW::FILTER_STRIDE};
   }
 
-  // How far index `k` of the product's depth lies from a window's corner.
-  DEVICE Place distance(u32 k) const {
+  // The displacement from a window's origin to the element at index `k` of the GEMM's K.
+  DEVICE Position displacement(u32 k) const {
     const Tap t = tap(k / SOURCE_C);
-    return place_of(0, t.d, t.h, t.w) + Place{k % SOURCE_C, 0};
+    return position_of(0, t.d, t.h, t.w) + Position{k % SOURCE_C, 0};
   }
 
-  // A pixel's number in the whole destination, or -1 past its end.
+  // The index in the whole destination of one of this phase's pixels, or -1 if it has none.
   DEVICE int destination(int pixel) const {
-    if (CLASSES == 1) return pixel < PIXELS ? pixel : -1;
-    const Point p = point_of(pixel);
-    const int i = p.d * AxisD::CLASSES + d.phase, j = p.h * AxisH::CLASSES + h.phase;
-    const int k = p.w * AxisW::CLASSES + w.phase;
-    const bool exists = pixel < PIXELS && i < AxisD::DESTINATION && j < AxisH::DESTINATION && k < AxisW::DESTINATION;
-    return exists ? ((p.n * AxisD::DESTINATION + i) * AxisH::DESTINATION + j) * AxisW::DESTINATION + k : -1;
+    if (PHASES == 1) return pixel < PIXELS ? pixel : -1;
+    const Point p = unravel(pixel);
+    const int z = p.d * AxisD::PHASES + d.phase;
+    const int y = p.h * AxisH::PHASES + h.phase;
+    const int x = p.w * AxisW::PHASES + w.phase;
+    const bool exists = pixel < PIXELS && z < AxisD::DESTINATION && y < AxisH::DESTINATION &&
+                        x < AxisW::DESTINATION;
+    if (!exists) return -1;
+    return ((p.n * AxisD::DESTINATION + z) * AxisH::DESTINATION + y) * AxisW::DESTINATION + x;
   }
 };

@@ -1,46 +1,73 @@
-// Scales each filter by the share of its input in its output, and the gradient of that.
+// Scales the filter from each input to each output by a mixing coefficient, and the gradient of
+// that. The coefficient is 0 where the two are not connected. Otherwise it is 1 or, if `mix` is
+// given, the softmax of `mix` over the output's connected inputs, times their number.
 //
-// Layout: weights are TAPS x PADDED_INPUTS x PADDED_OUTPUTS. `connected` and `mix` are INPUTS x
-// OUTPUTS, with rows CONNECTED_ROW and MIX_ROW long; d_mix is MIX_ROWS rows like those of mix.
-// Threads: a block for every 8 outputs, one 32-byte sector. A thread keeps one of them, and takes
-// every (THREADS / 8)-th input.
+// Layout: weights are TAPS x PADDED_INPUTS x PADDED_OUTPUTS. `connected`, `mix` and `d_mix` are
+// INPUTS x OUTPUTS, with the row strides below.
+// Threads: a block for every 8 outputs, which are one 32-byte sector. A thread keeps one output,
+// and takes every (THREADS / 8)-th input.
+// Defines:
+//   MIX_TYPE, MIXED_TYPE                  element types
+//   INPUTS, OUTPUTS                       channels, without padding
+//   TAPS, PADDED_INPUTS, PADDED_OUTPUTS   the shape of the weights
+//   CONNECTED_STRIDE, MIX_STRIDE          row strides
+//   MIX_ROWS                              rows of `d_mix`, with padding
+//   THREADS                               threads in a block
 #include "common/numbers.cuh"
 #include "common/reduce.cuh"
 
 #define FOR_INPUTS(i) for (int i = threadIdx.x / 8; i < PADDED_INPUTS; i += THREADS / 8)
 
-// The shares of one output's inputs.
-struct Shares {
+// The mixing coefficients of this thread's output. The whole block must construct it together.
+struct Coefficients {
   const u8* connected;
   const MIX_TYPE* mix;
   const int output = 8 * blockIdx.x + threadIdx.x % 8;
-  float top = -3.4e38f, factor = 1;
-  int count = 0;
+  float max_logit = -3.4e38f;
+  float normaliser = 1;
+  int count = 0;  // of connected inputs
 
-  DEVICE Shares(const u8* connected, const MIX_TYPE* mix) : connected(connected), mix(mix) {
+  DEVICE Coefficients(const u8* connected, const MIX_TYPE* mix) : connected(connected), mix(mix) {
     if (!given<MIX_TYPE>) return;
-    FOR_INPUTS(i) if (joined(i)) top = fmaxf(top, logit(i)), ++count;
-    top = block_reduce<THREADS, 8>(top, Largest());
+    FOR_INPUTS(i) {
+      if (!is_connected(i)) continue;
+      max_logit = fmaxf(max_logit, logit(i));
+      ++count;
+    }
+    max_logit = block_reduce<THREADS, 8>(max_logit, Max());
     count = block_sum<THREADS, 8>(count);
-    float odds = 0;
-    FOR_INPUTS(i) odds += of(i);
-    factor = count / block_sum<THREADS, 8>(odds);
+    float sum_exp = 0;
+    FOR_INPUTS(i) sum_exp += of(i);
+    normaliser = count / block_sum<THREADS, 8>(sum_exp);
   }
 
-  DEVICE bool joined(int i) const { return i < INPUTS && output < OUTPUTS && connected[i * CONNECTED_ROW + output]; }
-  DEVICE float logit(int i) const { return load(mix + i * MIX_ROW + output); }
-  DEVICE float of(int i) const { return !joined(i) ? 0 : given<MIX_TYPE> ? factor * expf(logit(i) - top) : 1; }
-  DEVICE int at(int tap, int i) const { return (tap * PADDED_INPUTS + i) * PADDED_OUTPUTS + output; }
+  DEVICE bool is_connected(int i) const {
+    return i < INPUTS && output < OUTPUTS && connected[i * CONNECTED_STRIDE + output];
+  }
+
+  DEVICE float logit(int i) const { return load(mix + i * MIX_STRIDE + output); }
+
+  DEVICE float of(int i) const {
+    if (!is_connected(i)) return 0;
+    return given<MIX_TYPE> ? normaliser * expf(logit(i) - max_logit) : 1;
+  }
+
+  DEVICE int weight_index(int tap, int i) const {
+    return (tap * PADDED_INPUTS + i) * PADDED_OUTPUTS + output;
+  }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 mix_weights(const float* __restrict__ weights, const u8* __restrict__ connected,
             const MIX_TYPE* __restrict__ mix, MIXED_TYPE* __restrict__ mixed) {
-  const Shares shares(connected, mix);
+  const Coefficients coefficients(connected, mix);
   FOR_INPUTS(i) {
-    const float share = shares.of(i);
-#pragma unroll 16
-    for (int tap = 0; tap < TAPS; ++tap) store(mixed + shares.at(tap, i), weights[shares.at(tap, i)] * share);
+    const float coefficient = coefficients.of(i);
+    #pragma unroll 16
+    for (int tap = 0; tap < TAPS; ++tap) {
+      const int at = coefficients.weight_index(tap, i);
+      store(mixed + at, weights[at] * coefficient);
+    }
   }
 }
 
@@ -49,24 +76,30 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 mix_weights_gradient(const float* __restrict__ weights, const u8* __restrict__ connected,
                      const MIX_TYPE* __restrict__ mix, const MIXED_TYPE* __restrict__ d_mixed,
                      float* __restrict__ d_weights, float* __restrict__ d_mix) {
-  const Shares shares(connected, mix);
-  const bool owns_mix = d_mix && shares.output < MIX_ROW;
-  float total = 0;
+  const Coefficients coefficients(connected, mix);
+  const bool writes_d_mix = d_mix && coefficients.output < MIX_STRIDE;
+  float weighted_sum = 0;
   FOR_INPUTS(i) {
-    const float share = shares.of(i);
-    float pull = 0;
-#pragma unroll 16
+    const float coefficient = coefficients.of(i);
+    float d_coefficient = 0;
+    #pragma unroll 16
     for (int tap = 0; tap < TAPS; ++tap) {
-      const float upstream = load(d_mixed + shares.at(tap, i));
-      if (d_weights) d_weights[shares.at(tap, i)] = upstream * share;
-      pull += upstream * weights[shares.at(tap, i)];
+      const int at = coefficients.weight_index(tap, i);
+      const float upstream = load(d_mixed + at);
+      if (d_weights) d_weights[at] = upstream * coefficient;
+      d_coefficient += upstream * weights[at];
     }
-    total += share * pull;
-    if (owns_mix && i < MIX_ROWS) d_mix[i * MIX_ROW + shares.output] = pull;  // until the mean is known
+    weighted_sum += coefficient * d_coefficient;
+    // d_mix holds the coefficients' gradients until their weighted mean is known.
+    if (writes_d_mix && i < MIX_ROWS) d_mix[i * MIX_STRIDE + coefficients.output] = d_coefficient;
   }
-  const float mean = block_sum<THREADS, 8>(total) / max(shares.count, 1);
-  FOR_INPUTS(i) if (owns_mix && i < MIX_ROWS) {
-    float& pull = d_mix[i * MIX_ROW + shares.output];
-    pull = shares.of(i) * (pull - mean);
+
+  // The backward pass of the softmax.
+  const float mean = block_sum<THREADS, 8>(weighted_sum) / max(coefficients.count, 1);
+  FOR_INPUTS(i) {
+    if (writes_d_mix && i < MIX_ROWS) {
+      float& gradient = d_mix[i * MIX_STRIDE + coefficients.output];
+      gradient = coefficients.of(i) * (gradient - mean);
+    }
   }
 }

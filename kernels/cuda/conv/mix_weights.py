@@ -1,4 +1,4 @@
-"""Launches the mixing of feature maps' filters."""
+"""Launches the scaling of filters by a connection table or by learned mixing coefficients."""
 
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, element_types
 from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, Launch, calls, stored_shape
@@ -24,7 +24,7 @@ def _launch(
     *gradients: Tensor | None,
 ) -> Launch:
     _, taps, inputs, outputs = stored_shape(op.weights)
-    mix_rows, mix_row = stored_shape(op.mix or op.connected)[-2:]
+    mix_rows, mix_stride = stored_shape(op.mix or op.connected)[-2:]
     defines: Defines = {
         **element_types(target, mix=op.mix, mixed=mixed),
         "TAPS": taps,
@@ -32,9 +32,9 @@ def _launch(
         "OUTPUTS": op.weights.channels,
         "PADDED_INPUTS": inputs,
         "PADDED_OUTPUTS": outputs,
-        "CONNECTED_ROW": stored_shape(op.connected)[-1],
+        "CONNECTED_STRIDE": stored_shape(op.connected)[-1],
         "MIX_ROWS": mix_rows,
-        "MIX_ROW": mix_row,
+        "MIX_STRIDE": mix_stride,
         "THREADS": THREADS,
     }
     arguments = (op.weights, op.connected, op.mix, mixed, *gradients)

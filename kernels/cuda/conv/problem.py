@@ -1,4 +1,4 @@
-"""A convolution and its input gradient as one thing: a product, then an epilogue."""
+"""What every convolution kernel is told about its pass, whichever algorithm it uses."""
 
 import math
 from dataclasses import dataclass
@@ -10,15 +10,31 @@ from cudacnn.kernels.cuda.launch import (
     Argument,
     Define,
     GpuTarget,
+    Launch,
+    ceil_div,
     stored_shape,
 )
-from cudacnn.kernels.ops import IDENTITY, Conv, ConvInputGradient, Dropout, Function, multiply_flops
+from cudacnn.kernels.ops import (
+    IDENTITY,
+    Conv,
+    ConvInputGradient,
+    ConvWeightGradient,
+    Dropout,
+    Function,
+    multiply_flops,
+)
 from cudacnn.kernels.tensor import Real, Tensor
+
+REDUCE_THREADS = 128
 
 
 @dataclass(frozen=True)
-class Pass:
-    """Backward, `activated` is the output of the function and dropout whose slope is applied."""
+class ConvProblem:
+    """An fprop or a dgrad: a convolution from `source` to `output`, and then an epilogue.
+
+    In a dgrad, the epilogue applies the derivative of `function` and `dropout`, whose output in
+    the forward pass was `activated`.
+    """
 
     geometry: Geometry
     flops: int
@@ -31,10 +47,10 @@ class Pass:
     scale: Tensor | None = None
     bias: Tensor | None = None
     activated: Tensor | None = None
-    step: Tensor | None = None  # given where the output's moments are wanted
+    step: Tensor | None = None  # given if the kernel is to sum the output's moments
 
     @classmethod
-    def forward(cls, op: Conv) -> "Pass":
+    def fprop(cls, op: Conv) -> "ConvProblem":
         return cls(
             Geometry.of(op.x, op.y, op.window), multiply_flops(op),
             op.x, op.weights, op.y, op.addend, op.function, op.dropout, op.scale, op.bias,
@@ -42,39 +58,42 @@ class Pass:
         )  # fmt: skip
 
     @classmethod
-    def backward(cls, op: ConvInputGradient) -> "Pass":
+    def dgrad(cls, op: ConvInputGradient) -> "ConvProblem":
         return cls(
-            Geometry.of(op.dx, op.dy, op.window, backward=True), multiply_flops(op),
+            Geometry.of(op.dx, op.dy, op.window, dgrad=True), multiply_flops(op),
             op.dy, op.weights, op.dx, op.addend, op.activation.function, op.activation.dropout,
             activated=op.activation.y,
         )  # fmt: skip
 
-    def slab_width(self, target: GpuTarget) -> int:
-        """The bytes of a sum on its way out: 2 if it needs only rounding, which can come first."""
-        extras = self.scale or self.bias or self.addend or self.dropout or self.function != IDENTITY
-        padded = self.output.channels % CHANNEL_MULTIPLE
-        return 4 if extras or padded else target.storage(self.output).itemsize
+    def staged_bytes(self, target: GpuTarget) -> int:
+        """The size of an element in the epilogue's staging buffer.
 
-    def moments(self, parts: int) -> Tensor | None:
-        shape = parts, 2, self.output.channels
+        It is fp32, unless the epilogue only rounds. Then the rounding can be done first.
+        """
+        fused = self.scale or self.bias or self.addend or self.dropout or self.function != IDENTITY
+        padded = self.output.channels % CHANNEL_MULTIPLE
+        return 4 if fused or padded else target.storage(self.output).itemsize
+
+    def partial_moments(self, count: int) -> Tensor | None:
+        shape = count, 2, self.output.channels
         return Tensor("partial moments", shape, Real.FULL) if self.step else None
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
-        """What conv/epilogue.cuh reads."""
+        """Those of epilogue.cuh and of the headers that it includes."""
         return {
             **self.geometry.defines(),
             **function_defines(self.function, self.dropout),
-            "OUTPUT": target.type_name(self.output),
-            "ADDEND": target.type_name(self.addend),
-            "ACTIVATED": target.type_name(self.activated),
-            "SCALED": self.scale is not None,
-            "BIASED": self.bias is not None,
-            "ADDED": self.addend is not None,
+            "OUTPUT_TYPE": target.type_name(self.output),
+            "ADDEND_TYPE": target.type_name(self.addend),
+            "ACTIVATED_TYPE": target.type_name(self.activated),
+            "HAS_SCALE": self.scale is not None,
+            "HAS_BIAS": self.bias is not None,
+            "HAS_ADDEND": self.addend is not None,
             "HAS_ACTIVATED": self.activated is not None,
             "MOMENTS": self.step is not None,
-            "BARE": self.slab_width(target) == 2,
+            "ROUND_ONLY": self.staged_bytes(target) == 2,
             "CHANNELS": self.output.channels,
-            "STORED_C": stored_shape(self.output)[-1],
+            "PADDED_CHANNELS": stored_shape(self.output)[-1],
             "IMAGE_PIXELS": math.prod(self.output.shape[1:4]),
         }
 
@@ -83,3 +102,52 @@ class Pass:
         """The arguments for EPILOGUE_PARAMETERS."""
         targets = self.dropout.targets if self.dropout else None
         return self.output, self.scale, self.bias, self.addend, self.activated, targets
+
+
+@dataclass(frozen=True)
+class WgradProblem:
+    """A wgrad. For each position, its result is a matrix with the bias gradient as its last row."""
+
+    op: ConvWeightGradient
+    geometry: Geometry
+    positions: int  # 1, unless filters are unshared
+    weight_rows: int  # taps x inputs, or 0 if only the bias has a gradient
+
+    @classmethod
+    def of(cls, op: ConvWeightGradient) -> "WgradProblem":
+        geometry = Geometry.of(op.x, op.dy, op.window)
+        if op.d_weights:
+            positions, taps, inputs, _ = stored_shape(op.d_weights)
+            return cls(op, geometry, positions, taps * inputs)
+        assert op.d_bias
+        return cls(op, geometry, op.d_bias.size // op.dy.channels, 0)
+
+    @property
+    def rows(self) -> int:
+        return self.weight_rows + (self.op.d_bias is not None)
+
+    def defines(self) -> dict[str, Define]:
+        return {
+            "WEIGHT_ROWS": self.weight_rows,
+            "HAS_BIAS": self.op.d_bias is not None,
+            "ACCUMULATE": self.op.accumulate,
+        }
+
+    def workspace(self, splits: int) -> Tensor:
+        """Holds a partial result for each split, which `reduce` then adds up."""
+        shape = splits, self.rows, self.geometry.out_channels
+        return Tensor("split-K workspace", shape, Real.FULL)
+
+    def reduce(self, workspace: Tensor) -> Launch:
+        splits, rows, columns = workspace.shape
+        vectors = 32 if splits <= 8 else 16 if splits <= 32 else 4  # leaves each lane a few splits
+        warps = ceil_div(rows * columns, 4 * vectors)
+        shape = {"SPLIT_K": splits, "OUT_C": columns, "VECTORS": vectors, "THREADS": REDUCE_THREADS}
+        return Launch(
+            "conv/wgrad_reduce.cu",
+            "wgrad_reduce",
+            self.defines() | shape,
+            (ceil_div(32 * warps, REDUCE_THREADS),),
+            (REDUCE_THREADS,),
+            (workspace, self.op.d_weights, self.op.d_bias),
+        )

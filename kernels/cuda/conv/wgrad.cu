@@ -1,38 +1,51 @@
-// A convolution's weight and bias gradients, in the plain and mma tiers: windows^T x dy.
-// Layouts as in conv/fprop_dgrad.cu. The product's rows are (tap, input channel), and its depth the pixels.
-// blockIdx.x is (row tile, column tile), and blockIdx.y a part of the pixels.
-#include "gemm/gemm.cuh"
-#include "gemm/split_k.cuh"
+// A convolution's weight and bias gradients (wgrad) as an implicit GEMM, in the plain and mma
+// tiers: im2col(x)^T dy. M is (tap, input channel), N the output channels, and K the pixels.
+//
+// Layout: as in fprop_dgrad.cu. The gradients are fp32.
+// Threads: blockIdx.x is (M tile, N tile), and blockIdx.y the split of K.
+// Defines: only those of the headers.
 #include "conv/wgrad.cuh"
+#include "gemm/gemm.cuh"
 
-using Windows = Operand<Major::MN, TILE_M>;
-using Gradients = Operand<Major::MN, TILE_N>;
-constexpr int COLUMN_TILES = ceil_div(OUT_C, TILE_N), SLICES = ceil_div(PIXELS, TILE_K);
+using WindowTile = OperandTile<Major::MN, TILE_M>;
+using GradientTile = OperandTile<Major::MN, TILE_N>;
+constexpr int TILES_N = ceil_div(OUT_C, TILE_N);
+constexpr int K_TILES = ceil_div(PIXELS, TILE_K);
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-wgrad(const Working* x, const Working* dy, float* d_weights, float* d_bias, float4* partials, int* counters) {
-  const int top = blockIdx.x / COLUMN_TILES * TILE_M, left = blockIdx.x % COLUMN_TILES * TILE_N;
-  Place distances[Windows::PANELS];
-#pragma unroll
-  for (int panel = 0; panel < Windows::PANELS; ++panel)
-    distances[panel] = PixelClass(0).distance(top + Windows::column(panel));
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+wgrad(const Working* x, const Working* dy, float* d_weights, float* d_bias, float4* workspace,
+      int* counters) {
+  const int m0 = blockIdx.x / TILES_N * TILE_M;
+  const int n0 = blockIdx.x % TILES_N * TILE_N;
 
-  const auto fill = [&](char* windows, char* gradients, int first) {
-    Windows::fill(windows, [&](char* to, int pass, int panel) {
-      const int pixel = first + Windows::row(pass), row = top + Windows::column(panel);
-      const Place place = corner_of(pixel) + distances[panel];
-      const bool exists = (PIXELS % TILE_K == 0 || pixel < PIXELS) && row < WEIGHT_ROWS;
-      if (BIASED && row == WEIGHT_ROWS) *(uint4*)to = chunk_of_ones<Working>();
-      else copy_async(to, x + place.offset, exists && place.inside());
+  // A thread copies the same taps and channels of every window.
+  Position displacements[WindowTile::PANELS];
+  UNROLLED for (int panel = 0; panel < WindowTile::PANELS; ++panel) {
+    displacements[panel] = Phase(0).displacement(m0 + WindowTile::column(panel));
+  }
+
+  const auto load_tiles = [&](char* window_tile, char* gradient_tile, int k0) {
+    WindowTile::for_each_chunk(window_tile, [&](char* to, int pass, int panel) {
+      const int pixel = k0 + WindowTile::row(pass);
+      const int m = m0 + WindowTile::column(panel);
+      const Position position = window_origin(pixel) + displacements[panel];
+      const bool exists = (PIXELS % TILE_K == 0 || pixel < PIXELS) && m < WEIGHT_ROWS;
+      if (HAS_BIAS && m == WEIGHT_ROWS) {
+        *(uint4*)to = chunk_of_ones<Working>();
+      } else {
+        cp_async(to, x + position.offset, exists && position.in_bounds());
+      }
     });
-    Gradients::fill(gradients, dy, PIXELS, OUT_C, first, left);
+    GradientTile::load(gradient_tile, dy, PIXELS, OUT_C, k0, n0);
   };
 
-  Sums sums = {};
-  multiply<Windows, Gradients>(sums, part_begin(SLICES, blockIdx.y), part_begin(SLICES, blockIdx.y + 1), fill);
-  if (top + warp_row() >= ROWS || left + warp_column() >= OUT_C) return;
-  if (!add_parts(sums, blockIdx.x * WARPS + threadIdx.x / 32, partials, counters)) return;
-#pragma unroll
-  for (int i = 0; i < WARP_M / 16; ++i)
-    store_gradient(sums[i], top + warp_row() + 16 * i, ROWS, left + warp_column(), d_weights, d_bias);
+  Accumulators acc = {};
+  gemm_main_loop<WindowTile, GradientTile>(acc, split_begin(K_TILES, blockIdx.y),
+                                           split_begin(K_TILES, blockIdx.y + 1), load_tiles);
+  if (m0 + warp_m0() >= GRADIENT_ROWS || n0 + warp_n0() >= OUT_C) return;
+  if (!reduce_splits(acc, blockIdx.x * WARPS + threadIdx.x / 32, workspace, counters)) return;
+  UNROLLED for (int i = 0; i < WARP_M / 16; ++i) {
+    store_gradient(acc[i], m0 + warp_m0() + 16 * i, GRADIENT_ROWS, n0 + warp_n0(), d_weights,
+                   d_bias);
+  }
 }

@@ -1,10 +1,16 @@
-// Moves elements by table from up to eight sources, whose rows lie side by side.
+// Gathers each row of y, through an index table, from the concatenated rows of up to 8 sources.
 //
-// Layout: rows of y are ROW_PACKS packs. The table has the stored offset of each element's
-// source, or -1; with WHOLE_PACKS, only that of each pack's first. It is an argument, so that
-// moves between the same shapes share a kernel.
-// Threads: one for each pack of y. With IN_PLACE, the addend is y.
-#include "common/lengths.cuh"
+// Layout: a row of y is ROW_PACKS packs. For each element of a row, `table` has its offset in the
+// concatenation, or -1 for a zero. The table is an argument, so that gathers between the same
+// shapes share one kernel.
+// Threads: one for each pack of y.
+// Defines:
+//   SOURCE_TYPE, ADDEND_TYPE, Y_TYPE   element types
+//   ROWS, ROW_PACKS                    the shape of y
+//   WHOLE_PACKS                        packs move whole, so the table has one entry for each
+//   IN_PLACE                           the addend is y, so packs that gain nothing are skipped
+//   THREADS                            threads in a block
+#include "common/segments.cuh"
 
 using Source = const SOURCE_TYPE*;
 
@@ -15,23 +21,32 @@ gather(const int* __restrict__ table, const ADDEND_TYPE* addend, Y_TYPE* y, Sour
   const Source sources[] = {source0, source1, source2, source3, source4, source5, source6, source7};
   const u32 pack = blockIdx.x * THREADS + threadIdx.x;
   if (pack >= ROWS * ROW_PACKS) return;
-  const int row = pack / ROW_PACKS, entry = pack % ROW_PACKS;
+  const int row = pack / ROW_PACKS;
+  const int entry = pack % ROW_PACKS;
 
   Pack values = {};
-  bool touched = false;
+  bool gathered = false;
   if constexpr (WHOLE_PACKS) {
-    touched = table[entry] >= 0;
-    if (touched) values = load_pack(locate(sources, row, table[entry]));
+    gathered = table[entry] >= 0;
+    if (gathered) values = load_pack(locate(sources, row, table[entry]));
   } else {
-    const int4 low = ((const int4*)table)[2 * entry], high = ((const int4*)table)[2 * entry + 1];
-    const int from[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    const int4 low = ((const int4*)table)[2 * entry];
+    const int4 high = ((const int4*)table)[2 * entry + 1];
+    const int offsets[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
     FOR_PACK(k) {
-      const float value = load(locate(sources, row, max(from[k], 0)));  // no branch: 8 in flight
-      if (from[k] >= 0) values[k] = value, touched = true;
+      // The load is outside the branch, so that all 8 are in flight together.
+      const float value = load(locate(sources, row, max(offsets[k], 0)));
+      if (offsets[k] >= 0) {
+        values[k] = value;
+        gathered = true;
+      }
     }
   }
-  if (IN_PLACE && !touched) return;
+  if (IN_PLACE && !gathered) return;
+
   const Pack added = load_pack(addend + 8 * pack);
-  if (given<ADDEND_TYPE>) FOR_PACK(k) values[k] += added[k];
+  if (given<ADDEND_TYPE>) {
+    FOR_PACK(k) values[k] += added[k];
+  }
   store_pack(y + 8 * pack, values);
 }

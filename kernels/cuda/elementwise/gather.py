@@ -1,13 +1,19 @@
-"""Launches table-driven moves, turning tables of logical elements into stored offsets."""
+"""Launches gathers. Their tables index unpadded tensors, and are converted to stored offsets."""
 
 import numpy as np
 
-from cudacnn.kernels.cuda.common.packs import PACK, element_types, filled, flat_launch, listed
+from cudacnn.kernels.cuda.common.packs import (
+    PACK,
+    element_types,
+    flat_launch,
+    listed,
+    padded_with_none,
+)
 from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls, stored_shape, stored_size
 from cudacnn.kernels.ops import Gather
 from cudacnn.kernels.tensor import Tensor, constant
 
-SOURCES = 8  # that the kernel takes; each further launch adds to y in place
+SOURCES = 8  # the most that one launch takes; each further launch adds to y in place
 
 
 @calls.register
@@ -36,7 +42,8 @@ def _launch(
     stored = np.full(stored_size(y) // rows, -1, np.int32)
     stored[_real_elements(y)] = np.where(found, offsets.take(table, mode="clip"), -1)
 
-    # A source's padding is as good as a -1.
+    # Packs can move whole if each reads one aligned pack in order. A source's padding holds zeros,
+    # so it may stand for a -1.
     packs, starts = stored.reshape(-1, PACK), stored[::PACK, None]
     runs = starts // PACK * PACK + np.arange(PACK)
     whole = np.array_equal(packs, np.where((starts >= 0) & is_real[runs], runs, -1))
@@ -49,7 +56,7 @@ def _launch(
         "IN_PLACE": int(addend is y),
     }
     entries = constant(f"{y.name}.table", starts.ravel() if whole else stored)
-    arguments = (entries, addend, y, *filled(sources, SOURCES))
+    arguments = (entries, addend, y, *padded_with_none(sources, SOURCES))
     return flat_launch("elementwise/gather.cu", "gather", defines, rows * len(packs), *arguments)
 
 

@@ -1,4 +1,4 @@
-"""Launches element-wise merges. A cast is the sum of one term."""
+"""Launches element-wise merges. A cast is a sum with one term."""
 
 import numpy as np
 

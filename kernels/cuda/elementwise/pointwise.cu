@@ -1,50 +1,65 @@
-// y = dropout(function(pool(x * scale + shift + addend))), and the moments of y, in one pass.
+// y = dropout(function(pool(x * scale + shift + addend))) and the moments of y, in one pass.
 //
-// Layout: N x D x H x W x PADDED throughout; argmax are shaped like y.
-// Threads: columns.cuh, over the pixels of y. Where those are few and windows large, SPLIT threads
-// (a power of two up to 32) share a window's taps.
-#include "common/columns.cuh"
+// Layout: every tensor is N x D x H x W x PADDED_CHANNELS. The argmax indices have the shape of y.
+// Threads: as in per_channel.cuh, over the pixels of y. Where those are few and the windows are
+// large, THREADS_PER_PACK threads (a power of two up to 32) divide a window's taps among them.
+// Defines:
+//   X_TYPE, SCALE_TYPE, SHIFT_TYPE, ADDEND_TYPE, Y_TYPE   element types
+//   STORES_ARGMAX   whether to save the argmax indices for the backward pass
+//   MOMENTS         whether to write partial moments of y, for a batch norm that follows
 #include "common/functions.cuh"
-#include "elementwise/pooling.cuh"
+#include "common/per_channel.cuh"
 #include "common/reduce.cuh"
+#include "elementwise/pooling.cuh"
 
-constexpr int TAPS_A_THREAD = ceil_div(TAPS, SPLIT);
-constexpr int TAPS_IN_FLIGHT = TAPS_A_THREAD <= 9 ? TAPS_A_THREAD : 4;
+constexpr int TAPS_PER_THREAD = ceil_div(TAPS, THREADS_PER_PACK);
+constexpr int TAPS_IN_FLIGHT = TAPS_PER_THREAD <= 9 ? TAPS_PER_THREAD : 4;
 
-// Nothing beats a NaN, and a NaN beats all else.
-DEVICE bool beats(float value, float best) {
+// Whether `value` replaces `best` in max or min pooling. The first NaN of a window is kept.
+DEVICE bool replaces(float value, float best) {
   return best == best && !(MODE == Pooling::max ? value <= best : value >= best);
 }
 
-struct Pool {
+// The running maximum, minimum or sum of one window.
+struct PoolAccumulator {
   Pack values;
   int argmax[8];
   bool empty = true;
 
-  DEVICE Pool() {
+  DEVICE PoolAccumulator() {
     const float infinity = __uint_as_float(0x7F800000);
-    FOR_PACK(k) values[k] = !SELECTS ? -0.0f : MODE == Pooling::max ? -infinity : infinity;
+    // A sum starts at -0, because adding to -0, unlike to +0, compiles to nothing.
+    FOR_PACK(k) values[k] = !HAS_ARGMAX ? -0.0f : MODE == Pooling::max ? -infinity : infinity;
     FOR_PACK(k) argmax[k] = TAPS;
   }
 
-  DEVICE void take(const Link& link, const Pack& tap) {
+  DEVICE void add(const PoolTap& input, const Pack& x) {
     FOR_PACK(k) {
-      if (!SELECTS) values[k] += link.exists ? tap[k] : 0;
-      else if (link.exists & (empty | beats(tap[k], values[k]))) values[k] = tap[k], argmax[k] = link.tap;
+      if (!HAS_ARGMAX) {
+        values[k] += input.valid ? x[k] : 0;
+      } else if (input.valid & (empty | replaces(x[k], values[k]))) {
+        values[k] = x[k];
+        argmax[k] = input.tap;
+      }
     }
-    empty &= !link.exists;
+    empty &= !input.valid;
   }
 
-  // Leaves the whole window's result in each of the threads that shared it.
-  DEVICE void join_shares() {
-    UNROLLED for (int distance = 1; distance < SPLIT; distance *= 2) FOR_PACK(k) {
-      const float value = __shfl_xor_sync(WHOLE_WARP, values[k], distance);
-      if constexpr (SELECTS) {
-        const int tap = __shfl_xor_sync(WHOLE_WARP, argmax[k], distance);
-        if (tap < argmax[k] ? !beats(values[k], value) : beats(value, values[k]))
-          values[k] = value, argmax[k] = tap;
-      } else {
-        values[k] += value;
+  // Leaves the result of the whole window in each of the threads that share it.
+  DEVICE void reduce_across_threads() {
+    UNROLLED for (int distance = 1; distance < THREADS_PER_PACK; distance *= 2) {
+      FOR_PACK(k) {
+        const float value = __shfl_xor_sync(FULL_MASK, values[k], distance);
+        if constexpr (HAS_ARGMAX) {
+          const int tap = __shfl_xor_sync(FULL_MASK, argmax[k], distance);
+          // A tie goes to the earlier tap.
+          if (tap < argmax[k] ? !replaces(values[k], value) : replaces(value, values[k])) {
+            values[k] = value;
+            argmax[k] = tap;
+          }
+        } else {
+          values[k] += value;
+        }
       }
     }
   }
@@ -55,46 +70,53 @@ pointwise(const X_TYPE* __restrict__ x, const SCALE_TYPE* __restrict__ scales,
           const SHIFT_TYPE* __restrict__ shifts, const ADDEND_TYPE* __restrict__ addend,
           const Target* __restrict__ targets, const Step* __restrict__ step,
           Y_TYPE* __restrict__ y, ArgmaxIndex* __restrict__ argmax, float* __restrict__ partials) {
-  const Column column;
-  const Pack scale = load_pack(scales + column.channel), shift = load_pack(shifts + column.channel);
+  const ChannelThread thread;
+  const Pack scale = load_pack(scales + thread.channel);
+  const Pack shift = load_pack(shifts + thread.channel);
   const int live_rows = MOMENTS ? step->live * PIXELS : 0;
-  ColumnSums moments;
+  ChannelSums moments;
 
-  FOR_TILES_DOWNWARDS(tile) {
-    Pool pools[UNROLL];
+  FOR_TILES_DESCENDING(tile) {
+    // Load, normalise and pool all of the tile's rows before storing any.
+    PoolAccumulator pools[UNROLL];
     FOR_ROWS(u) {
-      const Row row = column.row(tile, u);
-#pragma unroll TAPS_IN_FLIGHT
-      for (int i = 0; i < TAPS_A_THREAD; ++i) {
-        const int tap = i * SPLIT + column.share;
-        Link link = input_of(row.pixel(), min(tap, TAPS - 1));
-        link.exists &= TAPS % SPLIT == 0 || tap < TAPS;
-        const int at = column.at(POOLS ? row.image() * INPUT_PIXELS + link.at : row.index);
+      const Row row = thread.row(tile, u);
+      #pragma unroll TAPS_IN_FLIGHT
+      for (int i = 0; i < TAPS_PER_THREAD; ++i) {
+        const int tap = i * THREADS_PER_PACK + thread.rank_in_pack;
+        PoolTap input = input_of(row.pixel(), min(tap, TAPS - 1));
+        input.valid &= TAPS % THREADS_PER_PACK == 0 || tap < TAPS;
+        const int at = thread.offset(POOLS ? row.image() * INPUT_PIXELS + input.index : row.index);
         Pack values = load_pack(x + at);
         const Pack added = load_pack(addend + at);
         FOR_PACK(k) {
-          if (given<SCALE_TYPE>) values[k] = values[k] * scale[k] + shift[k];
-          else if (given<SHIFT_TYPE>) values[k] += shift[k];
+          if (given<SCALE_TYPE>) {
+            values[k] = values[k] * scale[k] + shift[k];
+          } else if (given<SHIFT_TYPE>) {
+            values[k] += shift[k];
+          }
           if (given<ADDEND_TYPE>) values[k] += added[k];
         }
-        pools[u].take(link, values);
+        pools[u].add(input, values);
       }
     }
 
+    // Activate, apply dropout and store.
     FOR_ROWS(u) {
-      const Row row = column.row(tile, u);
-      pools[u].join_shares();
+      const Row row = thread.row(tile, u);
+      pools[u].reduce_across_threads();
       const float weight = tap_weight(row.pixel());
       Pack values;
-      ArgmaxPack won = {};
+      ArgmaxPack indices = {};
       FOR_PACK(k) {
-        const float factor = dropout_factor(targets, row.image(), row.pixel() * CHANNELS + column.channel + k);
-        values[k] = column.real(k) ? activate(pools[u].values[k] * weight) * factor : 0;
-        won.add(k, column.real(k) ? pools[u].argmax[k] : 0);
+        const int element = row.pixel() * CHANNELS + thread.channel + k;
+        const float dropout = dropout_factor(targets, row.image(), element);
+        values[k] = thread.is_channel(k) ? activate(pools[u].values[k] * weight) * dropout : 0;
+        indices.set(k, thread.is_channel(k) ? pools[u].argmax[k] : 0);
       }
-      store_pack(y + column.at(row.index), values);
-      if (STORES_ARGMAX) *(ArgmaxPack*)(argmax + column.at(row.index)) = won;
-      if (MOMENTS) moments.add_moments(row.own && row.index < live_rows, as_stored(y, values));
+      store_pack(y + thread.offset(row.index), values);
+      if (STORES_ARGMAX) *(ArgmaxPack*)(argmax + thread.offset(row.index)) = indices;
+      if (MOMENTS) moments.add_moments(row.in_range && row.index < live_rows, as_stored(y, values));
     }
   }
   if constexpr (MOMENTS) moments.write(partials);

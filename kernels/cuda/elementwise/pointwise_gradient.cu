@@ -1,33 +1,44 @@
-// One pass of ops.PointwiseGradient. It makes g = unpool(dy * gate), and from that any of
-// d_addend, dx, and partial sums of g and g * z (with SUMS). With CENTRES, dx is that of batch
-// normalisation, and needs those sums finished by an earlier pass.
+// One backward pass of pointwise.cu; ops.PointwiseGradient has the formulas.
 //
-// Layout: N x D x H x W x PADDED throughout; y and argmax are shaped like dy.
-// Threads: columns.cuh, over the pixels of x. Each gathers from the windows that hold its pixel,
-// so nothing is added to memory. The function's slope comes from y if that is given, else from x.
-#include "common/columns.cuh"
+// It computes g, the gradient before pooling: dy times the derivatives of dropout and of the
+// activation, unpooled. From g it writes any of d_addend, dx and the per-channel sums of g and
+// g * (x - mean) * inverse_std. The activation's derivative comes from y if that is given, and
+// otherwise from x.
+//
+// Layout: every tensor is N x D x H x W x PADDED_CHANNELS. y and argmax have the shape of dy.
+// Threads: as in per_channel.cuh, over the pixels of x. Each thread gathers from the windows that
+// cover its pixel, so no atomics are needed.
+// Defines:
+//   DY_TYPE, Y_TYPE, X_TYPE, ADDEND_TYPE, SCALE_TYPE, SHIFT_TYPE, MEAN_TYPE   the inputs' types
+//   DX_TYPE, D_ADDEND_TYPE   the outputs' types
+//   REDUCES                  whether to write partial sums for d_shift and d_scale
+//   BATCH_STATISTICS         whether dx includes the gradient through the batch's mean and
+//                            variance, for which an earlier pass has computed d_shift and d_scale
 #include "common/functions.cuh"
+#include "common/per_channel.cuh"
 #include "elementwise/pooling.cuh"
 
-constexpr int HOLDERS_IN_FLIGHT = HOLDERS <= 4 ? HOLDERS : 3;
+constexpr int WINDOWS_IN_FLIGHT = CANDIDATES <= 4 ? CANDIDATES : 3;
 
-DEVICE Pack unpool(const Column& column, Row row, const DY_TYPE* dy, const Y_TYPE* y,
+// Sums the gradients that one input pixel gets from the windows that cover it.
+DEVICE Pack unpool(const ChannelThread& thread, Row row, const DY_TYPE* dy, const Y_TYPE* y,
                    const ArgmaxIndex* argmax, const Target* targets) {
   Pack g;
-  FOR_PACK(k) g[k] = -0.0f;  // adding to this, unlike to 0, compiles to nothing
-#pragma unroll HOLDERS_IN_FLIGHT
-  for (int number = 0; number < HOLDERS; ++number) {
-    const Link link = holder_of(row.pixel(), number);
-    const int at = column.at(POOLS ? row.image() * OUTPUT_PIXELS + link.at : row.index);
-    const Pack upstream = load_pack(dy + at), output = load_pack(y + at);
-    const ArgmaxPack won = SELECTS ? *(const ArgmaxPack*)(argmax + at) : ArgmaxPack{};
-    const int tap = link.exists ? link.tap : -1;
-    const float weight = tap_weight(link.at);
+  FOR_PACK(k) g[k] = -0.0f;  // adding to -0, unlike to +0, compiles to nothing
+  #pragma unroll WINDOWS_IN_FLIGHT
+  for (int candidate = 0; candidate < CANDIDATES; ++candidate) {
+    const PoolTap window = output_of(row.pixel(), candidate);
+    const int at = thread.offset(POOLS ? row.image() * OUTPUT_PIXELS + window.index : row.index);
+    const Pack upstream = load_pack(dy + at);
+    const Pack output = load_pack(y + at);
+    const ArgmaxPack indices = HAS_ARGMAX ? *(const ArgmaxPack*)(argmax + at) : ArgmaxPack{};
+    const int tap = window.valid ? window.tap : -1;
+    const float weight = tap_weight(window.index);
     FOR_PACK(k) {
-      float share = upstream[k] * weight;
-      share *= dropout_factor(targets, row.image(), link.at * CHANNELS + column.channel + k);
-      if (given<Y_TYPE>) share *= slope_from_output(output[k]);
-      if (SELECTS ? won[k] == tap : link.exists) g[k] += share;
+      float term = upstream[k] * weight;
+      term *= dropout_factor(targets, row.image(), window.index * CHANNELS + thread.channel + k);
+      if (given<Y_TYPE>) term *= derivative_from_output(output[k]);
+      if (HAS_ARGMAX ? indices[k] == tap : window.valid) g[k] += term;
     }
   }
   return g;
@@ -42,54 +53,71 @@ pointwise_gradient(const DY_TYPE* __restrict__ dy, const Y_TYPE* __restrict__ y,
                    const Step* __restrict__ step, const float* __restrict__ d_shift,
                    const float* __restrict__ d_scale, DX_TYPE* __restrict__ dx,
                    D_ADDEND_TYPE* __restrict__ d_addend, float* __restrict__ partials) {
-  const Column column;
-  const int c = column.channel, live_rows = CENTRES ? step->live * PIXELS : 0;
-  const Pack shift = load_pack(shifts + c), mean = load_pack(means + c);
+  const ChannelThread thread;
+  const int c = thread.channel;
+  const int live_rows = BATCH_STATISTICS ? step->live * PIXELS : 0;
+  const Pack shift = load_pack(shifts + c);
+  const Pack mean = load_pack(means + c);
   Pack scale = load_pack(scales + c);
-  if (!given<SCALE_TYPE>) FOR_PACK(k) scale[k] = 1;
-
-  Pack tilt = {}, offset = {};  // dx = scale * g + tilt * (x - mean) + offset
-  if (CENTRES) {
-    tilt = load_pack(d_scale + c), offset = load_pack(d_shift + c);
-    const Pack inverse_std = load_pack(inverse_stds + c);
-    const float each = -1.0f / max(live_rows, 1);
-    FOR_PACK(k) tilt[k] *= each * scale[k] * inverse_std[k], offset[k] *= each * scale[k];
+  if (!given<SCALE_TYPE>) {
+    FOR_PACK(k) scale[k] = 1;
   }
-  ColumnSums sums;
 
-  const auto sweep = [&](int tile) {
+  // dx = scale * g + variance_term * (x - mean) + mean_term
+  Pack variance_term = {};
+  Pack mean_term = {};
+  if (BATCH_STATISTICS) {
+    variance_term = load_pack(d_scale + c);
+    mean_term = load_pack(d_shift + c);
+    const Pack inverse_std = load_pack(inverse_stds + c);
+    const float factor = -1.0f / max(live_rows, 1);
+    FOR_PACK(k) {
+      variance_term[k] *= factor * scale[k] * inverse_std[k];
+      mean_term[k] *= factor * scale[k];
+    }
+  }
+  ChannelSums sums;
+
+  const auto process = [&](int tile) {
+    // Load all of the tile's rows before storing any.
     Pack gs[UNROLL], xs[UNROLL], added[UNROLL];
     FOR_ROWS(u) {
-      const Row row = column.row(tile, u);
-      xs[u] = load_pack(x + column.at(row.index));
-      added[u] = load_pack(addend + column.at(row.index));
-      gs[u] = unpool(column, row, dy, y, argmax, targets);
+      const Row row = thread.row(tile, u);
+      xs[u] = load_pack(x + thread.offset(row.index));
+      added[u] = load_pack(addend + thread.offset(row.index));
+      gs[u] = unpool(thread, row, dy, y, argmax, targets);
     }
     FOR_ROWS(u) {
-      const Row row = column.row(tile, u);
-      Pack g = gs[u], centred, result;
+      const Row row = thread.row(tile, u);
+      Pack g = gs[u];
+      Pack centred, result;
       FOR_PACK(k) {
-        const float input = xs[u][k] * scale[k] + shift[k];
-        if (!given<Y_TYPE>) g[k] *= slope_from_input(given<ADDEND_TYPE> ? input + added[u][k] : input);
-        if (!column.real(k)) g[k] = 0;
+        if (!given<Y_TYPE>) {
+          const float normalised = xs[u][k] * scale[k] + shift[k];
+          g[k] *= derivative_from_input(given<ADDEND_TYPE> ? normalised + added[u][k] : normalised);
+        }
+        if (!thread.is_channel(k)) g[k] = 0;
         centred[k] = xs[u][k] - mean[k];
         result[k] = scale[k] * g[k];
-        if (CENTRES) result[k] = row.index < live_rows ? result[k] + (tilt[k] * centred[k] + offset[k]) : 0;
+        if (BATCH_STATISTICS) {
+          const bool live = row.index < live_rows;
+          result[k] = live ? result[k] + (variance_term[k] * centred[k] + mean_term[k]) : 0;
+        }
       }
-      store_pack(d_addend + column.at(row.index), g);
-      store_pack(dx + column.at(row.index), result);
-      if (SUMS) sums.add(row.own, g, centred);
+      store_pack(d_addend + thread.offset(row.index), g);
+      store_pack(dx + thread.offset(row.index), result);
+      if (REDUCES) sums.add(row.in_range, g, centred);
     }
   };
 
-  if constexpr (SUMS) {
-    FOR_TILES_UPWARDS(tile) sweep(tile);
+  if constexpr (REDUCES) {
+    FOR_TILES_ASCENDING(tile) process(tile);
     if (given<MEAN_TYPE>) {
       const Pack inverse_std = load_pack(inverse_stds + c);
-      FOR_PACK(k) sums.products[k] *= inverse_std[k];
+      FOR_PACK(k) sums.dot[k] *= inverse_std[k];
     }
     sums.write(partials);
   } else {
-    FOR_TILES_DOWNWARDS(tile) sweep(tile);
+    FOR_TILES_DESCENDING(tile) process(tile);
   }
 }

@@ -1,96 +1,124 @@
-// The geometry of pooling, seen from an output and from an input.
-// Defines: POOLING, INDEX_TYPE, and DEPTH_AXIS, HEIGHT_AXIS and WIDTH_AXIS for the template below.
-// No pooling is a sum over one tap, which compiles to nothing.
+// The index arithmetic of pooling: the inputs of a window, and the windows that cover an input.
+// A kernel without pooling uses a sum over a 1 x 1 x 1 window, which compiles to nothing.
+//
+// Defines:
+//   POOLING                               a member of Pooling
+//   DEPTH_AXIS, HEIGHT_AXIS, WIDTH_AXIS   the template arguments of PoolAxis
+//   INDEX_TYPE                            the element type of the argmax indices
 #pragma once
 #include "common/numbers.cuh"
 
 enum class Pooling { max, min, average, sum };
 constexpr Pooling MODE = Pooling::POOLING;
-constexpr bool SELECTS = MODE == Pooling::max || MODE == Pooling::min;
+constexpr bool HAS_ARGMAX = MODE == Pooling::max || MODE == Pooling::min;
 
-// One end of a tap: a coordinate or a pixel, safe to read even where the tap does not exist.
-struct Link { int at, tap; bool exists; };
+// The input or the output that a tap connects to, as a coordinate on one axis or as a pixel.
+// Where the tap is not valid, `index` is still safe to read, so loads need no branch.
+struct PoolTap {
+  int index;
+  int tap;  // its number in the window
+  bool valid;
+};
 
-template <int Inputs, int Outputs, int Size, int Stride, int Padding, int Dilation> struct Axis {
-  static constexpr int INPUTS = Inputs, OUTPUTS = Outputs, TAPS = Size;
-  static constexpr int SPAN = (Size - 1) * Dilation + 1, REACH = (Outputs - 1) * Stride + SPAN;
-  static constexpr bool OVERHANGS = Padding > 0 || REACH - Padding > Inputs;
-  static constexpr bool TRIVIAL = Size == 1 && Stride == 1 && Padding == 0 && Inputs == Outputs;
+template <int Inputs, int Outputs, int Size, int Stride, int Padding, int Dilation>
+struct PoolAxis {
+  static constexpr int INPUTS = Inputs;
+  static constexpr int OUTPUTS = Outputs;
+  static constexpr int TAPS = Size;
+  static constexpr int SPAN = (Size - 1) * Dilation + 1;
+  static constexpr int EXTENT = (Outputs - 1) * Stride + SPAN;  // of all the windows together
+  static constexpr bool NEEDS_BOUNDS_CHECK = Padding > 0 || EXTENT - Padding > Inputs;
+  static constexpr bool IS_IDENTITY = Size == 1 && Stride == 1 && Padding == 0 && Inputs == Outputs;
 
-  // The windows that may hold a given input: the nearest few, STEP apart, or else all of them.
-  static constexpr int STEP = Stride == 1 ? Dilation : 1, NEAREST = ceil_div(SPAN, Stride * STEP);
-  static constexpr int HOLDERS = NEAREST < Outputs ? NEAREST : Outputs;
+  // The backward pass tries CANDIDATES windows for each input: the NEARBY ones, which are
+  // CANDIDATE_STEP outputs apart, or every window if there are no more than that.
+  static constexpr int CANDIDATE_STEP = Stride == 1 ? Dilation : 1;
+  static constexpr int NEARBY = ceil_div(SPAN, Stride * CANDIDATE_STEP);
+  static constexpr int CANDIDATES = NEARBY < Outputs ? NEARBY : Outputs;
 
-  static DEVICE Link input(int output, int tap) {
-    const int at = output * Stride - Padding + tap * Dilation;
-    const bool exists = !OVERHANGS || u32(at) < Inputs;
-    return {exists ? at : 0, tap, exists};
+  static DEVICE PoolTap input(int output, int tap) {
+    const int index = output * Stride - Padding + tap * Dilation;
+    const bool valid = !NEEDS_BOUNDS_CHECK || u32(index) < Inputs;
+    return {valid ? index : 0, tap, valid};
   }
 
-  static DEVICE Link holder(int input, int number) {
-    const int at = NEAREST < Outputs ? int(u32(input + Padding) / Stride) - number * STEP : number;
-    const u32 offset = input + Padding - at * Stride;
-    const bool exists = u32(at) < Outputs && offset < SPAN && offset % Dilation == 0;
-    return {exists ? at : 0, int(offset / Dilation), exists};
+  static DEVICE PoolTap output(int input, int candidate) {
+    const int last_window = u32(input + Padding) / Stride;
+    const int index = NEARBY < Outputs ? last_window - candidate * CANDIDATE_STEP : candidate;
+    const u32 offset = input + Padding - index * Stride;
+    const bool valid = u32(index) < Outputs && offset < SPAN && offset % Dilation == 0;
+    return {valid ? index : 0, int(offset / Dilation), valid};
   }
 
-  static DEVICE int taps_inside(int output) {
-    if (!OVERHANGS) return Size;
+  static DEVICE int valid_taps(int output) {
+    if (!NEEDS_BOUNDS_CHECK) return Size;
     const int start = output * Stride - Padding;
-    const int before = (max(-start, 0) + Dilation - 1) / Dilation;
-    return min(Size, (Inputs - start + Dilation - 1) / Dilation) - before;
+    const int in_padding = (max(-start, 0) + Dilation - 1) / Dilation;
+    return min(Size, (Inputs - start + Dilation - 1) / Dilation) - in_padding;
   }
 };
 
-using Depth = Axis<DEPTH_AXIS>;
-using Height = Axis<HEIGHT_AXIS>;
-using Width = Axis<WIDTH_AXIS>;
+using Depth = PoolAxis<DEPTH_AXIS>;
+using Height = PoolAxis<HEIGHT_AXIS>;
+using Width = PoolAxis<WIDTH_AXIS>;
 
 constexpr int TAPS = Depth::TAPS * Height::TAPS * Width::TAPS;
-constexpr int HOLDERS = Depth::HOLDERS * Height::HOLDERS * Width::HOLDERS;
+constexpr int CANDIDATES = Depth::CANDIDATES * Height::CANDIDATES * Width::CANDIDATES;
 constexpr int INPUT_PIXELS = Depth::INPUTS * Height::INPUTS * Width::INPUTS;
 constexpr int OUTPUT_PIXELS = Depth::OUTPUTS * Height::OUTPUTS * Width::OUTPUTS;
-constexpr bool POOLS = !(Depth::TRIVIAL && Height::TRIVIAL && Width::TRIVIAL);
+constexpr bool POOLS = !(Depth::IS_IDENTITY && Height::IS_IDENTITY && Width::IS_IDENTITY);
 
-struct Point { int z, y, x; };
+struct Point {
+  int z, y, x;
+};
 
-template <int Rows, int Columns> DEVICE Point point(u32 index) {
-  return {int(index / (Rows * Columns)), int(index / Columns % Rows), int(index % Columns)};
+template <int H, int W> DEVICE Point unravel(u32 index) {
+  return {int(index / (H * W)), int(index / W % H), int(index % W)};
 }
 
-template <int Rows, int Columns> DEVICE Link joined(Link z, Link y, Link x) {
-  return {(z.at * Rows + y.at) * Columns + x.at, (z.tap * Height::TAPS + y.tap) * Width::TAPS + x.tap,
-          z.exists && y.exists && x.exists};
+template <int H, int W> DEVICE PoolTap combine_axes(PoolTap z, PoolTap y, PoolTap x) {
+  const int pixel = (z.index * H + y.index) * W + x.index;
+  const int tap = (z.tap * Height::TAPS + y.tap) * Width::TAPS + x.tap;
+  return {pixel, tap, z.valid && y.valid && x.valid};
 }
 
-// These take and give pixels within one image.
-DEVICE Link input_of(int output, int tap) {
+// The input pixel that a tap of an output pixel reads. Pixels are numbered within one image.
+DEVICE PoolTap input_of(int output, int tap) {
   if (!POOLS) return {output, 0, true};
-  const Point o = point<Height::OUTPUTS, Width::OUTPUTS>(output), t = point<Height::TAPS, Width::TAPS>(tap);
-  return joined<Height::INPUTS, Width::INPUTS>(
+  const Point o = unravel<Height::OUTPUTS, Width::OUTPUTS>(output);
+  const Point t = unravel<Height::TAPS, Width::TAPS>(tap);
+  return combine_axes<Height::INPUTS, Width::INPUTS>(
       Depth::input(o.z, t.z), Height::input(o.y, t.y), Width::input(o.x, t.x));
 }
 
-DEVICE Link holder_of(int input, int number) {
+// One of the CANDIDATES output pixels whose window may cover an input pixel.
+DEVICE PoolTap output_of(int input, int candidate) {
   if (!POOLS) return {input, 0, true};
-  const Point i = point<Height::INPUTS, Width::INPUTS>(input);
-  const Point n = point<Height::HOLDERS, Width::HOLDERS>(number);
-  return joined<Height::OUTPUTS, Width::OUTPUTS>(
-      Depth::holder(i.z, n.z), Height::holder(i.y, n.y), Width::holder(i.x, n.x));
+  const Point i = unravel<Height::INPUTS, Width::INPUTS>(input);
+  const Point c = unravel<Height::CANDIDATES, Width::CANDIDATES>(candidate);
+  return combine_axes<Height::OUTPUTS, Width::OUTPUTS>(
+      Depth::output(i.z, c.z), Height::output(i.y, c.y), Width::output(i.x, c.x));
 }
 
+// Average pooling divides by the number of taps that are inside the input.
 DEVICE float tap_weight(int output) {
   if (MODE != Pooling::average) return 1;
-  const Point o = point<Height::OUTPUTS, Width::OUTPUTS>(output);
-  return 1.0f / (Depth::taps_inside(o.z) * Height::taps_inside(o.y) * Width::taps_inside(o.x));
+  const Point o = unravel<Height::OUTPUTS, Width::OUTPUTS>(output);
+  return 1.0f / (Depth::valid_taps(o.z) * Height::valid_taps(o.y) * Width::valid_taps(o.x));
 }
 
-// The winning taps of a pack of channels, packed by hand so that they move in one access.
 using ArgmaxIndex = INDEX_TYPE;
 
+// The argmax indices of 8 channels, packed into words so that they move in one access.
 struct alignas(8 * sizeof(ArgmaxIndex)) ArgmaxPack {
-  static constexpr int BITS = 8 * sizeof(ArgmaxIndex), A_WORD = 32 / BITS;
-  u32 words[8 / A_WORD];
-  DEVICE int operator[](int k) const { return ArgmaxIndex(words[k / A_WORD] >> k % A_WORD * BITS); }
-  DEVICE void add(int k, u32 tap) { words[k / A_WORD] |= tap << k % A_WORD * BITS; }
+  static constexpr int BITS = 8 * sizeof(ArgmaxIndex);
+  static constexpr int PER_WORD = 32 / BITS;
+  u32 words[8 / PER_WORD];
+
+  DEVICE int operator[](int k) const {
+    return ArgmaxIndex(words[k / PER_WORD] >> k % PER_WORD * BITS);
+  }
+
+  // The element must be 0 so far.
+  DEVICE void set(int k, u32 tap) { words[k / PER_WORD] |= tap << k % PER_WORD * BITS; }
 };

@@ -1,152 +1,189 @@
-// The main loop of the plain and mma tiers: a block multiplies TILE_M x K by K x TILE_N, in
-// slices of TILE_K that pass through a ring of STAGES in shared memory.
+// The GEMM main loop of the plain (FMA) and mma (mma.sync) tiers. A block computes a TILE_M x
+// TILE_N tile of A B. Its operands pass through shared memory in k-tiles of TILE_K, by a cp.async
+// pipeline that is STAGES deep. The caller supplies the function that loads a k-tile.
 //
-// The block is WARPS_M x WARPS_N warps. In both tiers a warp holds its sums as mma.sync does: of
-// every 16 x 8 block, lane l has rows l / 4 and l / 4 + 8, at columns 2 (l % 4) and the next.
-// Defines, from tiles.py: those named, RESIDENT blocks a multiprocessor, and the type WORKING.
+// A block is WARPS_M x WARPS_N warps. In both tiers the accumulators have mma.sync's layout: of
+// each 16 x 8 block, lane l holds rows l / 4 and l / 4 + 8, at columns 2 (l % 4) and 2 (l % 4) + 1.
+//
+// Defines:
+//   WORKING_TYPE             the operands' element type; float selects the plain tier
+//   TILE_M, TILE_N, TILE_K   the block's tile
+//   WARPS_M, WARPS_N         how its warps divide the tile
+//   STAGES                   k-tiles in shared memory
+//   BLOCKS_PER_SM            the occupancy that the tile was chosen for
 #pragma once
 #include "gemm/swizzle.cuh"
 
-using Working = WORKING;
+using Working = WORKING_TYPE;
 constexpr bool TENSOR_CORES = sizeof(Working) == 2;
-constexpr int WARPS = WARPS_M * WARPS_N, THREADS = 32 * WARPS;
-constexpr int WARP_M = TILE_M / WARPS_M, WARP_N = TILE_N / WARPS_N;
-constexpr int STEP_K = TENSOR_CORES ? 16 : 2, STEPS = TILE_K / STEP_K;
-static_assert(WARP_M % 16 == 0 && WARP_N % 16 == 0 && STEPS % 2 == 0 && STAGES >= 2);
+constexpr int WARPS = WARPS_M * WARPS_N;
+constexpr int THREADS = 32 * WARPS;
+constexpr int WARP_M = TILE_M / WARPS_M;
+constexpr int WARP_N = TILE_N / WARPS_N;
+constexpr int STEP_K = TENSOR_CORES ? 16 : 2;  // the K of one set of fragments
+constexpr int K_STEPS = TILE_K / STEP_K;
+static_assert(WARP_M % 16 == 0 && WARP_N % 16 == 0 && K_STEPS % 2 == 0 && STAGES >= 2);
 
-using Sums = float[WARP_M / 16][WARP_N / 2];
+// For each 16 rows, the 4 values of each 16 x 8 block in turn.
+using Accumulators = float[WARP_M / 16][WARP_N / 2];
 
-DEVICE u32 warp_row() { return threadIdx.x / 32 / WARPS_N * WARP_M; }
-DEVICE u32 warp_column() { return threadIdx.x / 32 % WARPS_N * WARP_N; }
+// Where this warp's part of the block's tile starts.
+DEVICE u32 warp_m0() { return threadIdx.x / 32 / WARPS_N * WARP_M; }
+DEVICE u32 warp_n0() { return threadIdx.x / 32 % WARPS_N * WARP_N; }
 
-// One operand's part of a stage; rows and columns are as in global memory. Neighbouring threads
-// copy neighbouring chunks of a row, and each keeps its place in every pass and panel.
+// One operand's k-tile in shared memory. `Extent` is TILE_M or TILE_N, and rows and columns are
+// those of global memory. Consecutive threads copy consecutive 16-byte chunks of a row, and each
+// thread copies the chunk at the same position in every pass over the rows and in every panel.
 template <Major M, int Extent, int Rows = M == Major::K ? Extent : TILE_K,
           int Columns = M == Major::K ? TILE_K : Extent>
-struct Operand : Swizzled<Working, Rows, Columns> {
+struct OperandTile : Swizzled<Working, Rows, Columns> {
   using Layout = Swizzled<Working, Rows, Columns>;
   static constexpr bool K_MAJOR = M == Major::K;
-  static constexpr int CHUNKS = Layout::ROW_BYTES / 16, PASS_ROWS = THREADS / CHUNKS;
-  static constexpr int PASSES = ceil_div(Rows, PASS_ROWS), PANELS = Columns / Layout::WIDTH;
+  static constexpr int ROW_CHUNKS = Layout::ROW_BYTES / 16;
+  static constexpr int PASS_ROWS = THREADS / ROW_CHUNKS;
+  static constexpr int PASSES = ceil_div(Rows, PASS_ROWS);
+  static constexpr int PANELS = Columns / Layout::PANEL_WIDTH;
 
-  static DEVICE int row(int pass) { return threadIdx.x / CHUNKS + pass * PASS_ROWS; }
-  static DEVICE int column(int panel) { return threadIdx.x % CHUNKS * Layout::CHUNK + panel * Layout::WIDTH; }
-
-  // Calls copy(destination, pass, panel) for each of this thread's chunks.
-  template <class Copy> static DEVICE void fill(char* tile, Copy copy) {
-    char* first = tile + Layout::offset(row(0), column(0));
-#pragma unroll
-    for (int pass = 0; pass < PASSES; ++pass)
-#pragma unroll
-      for (int panel = 0; panel < PANELS; ++panel)
-        if (Rows % PASS_ROWS == 0 || row(pass) < Rows)
-          copy(first + Layout::offset(pass * PASS_ROWS, panel * Layout::WIDTH), pass, panel);
+  // The position of this thread's chunk.
+  static DEVICE int row(int pass) { return threadIdx.x / ROW_CHUNKS + pass * PASS_ROWS; }
+  static DEVICE int column(int panel) {
+    return threadIdx.x % ROW_CHUNKS * Layout::CHUNK + panel * Layout::PANEL_WIDTH;
   }
 
-  // Copies from (top, left) on in a dense matrix, with zeros past its edges.
-  static DEVICE void fill(char* tile, const Working* matrix, int height, int width, int top, int left) {
+  // Calls copy(destination, pass, panel) for each of this thread's chunks.
+  template <class Copy> static DEVICE void for_each_chunk(char* tile, Copy copy) {
+    char* first = tile + Layout::offset(row(0), column(0));
+    UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
+      UNROLLED for (int panel = 0; panel < PANELS; ++panel) {
+        if (Rows % PASS_ROWS == 0 || row(pass) < Rows) {
+          copy(first + Layout::offset(pass * PASS_ROWS, panel * Layout::PANEL_WIDTH), pass, panel);
+        }
+      }
+    }
+  }
+
+  // Copies the tile that starts at (top, left) in a row-major matrix, with zeros past its edges.
+  static DEVICE void load(char* tile, const Working* matrix, int height, int width, int top,
+                          int left) {
     const Working* first = matrix + (u32(top + row(0)) * width + left + column(0));
-    fill(tile, [&](char* to, int pass, int panel) {
-      copy_async(to, first + (u32(pass * PASS_ROWS) * width + panel * Layout::WIDTH),
-                 top + row(pass) < height && left + column(panel) < width);
+    for_each_chunk(tile, [&](char* to, int pass, int panel) {
+      const Working* from = first + (u32(pass * PASS_ROWS) * width + panel * Layout::PANEL_WIDTH);
+      cp_async(to, from, top + row(pass) < height && left + column(panel) < width);
     });
   }
 
-  static DEVICE const char* at(const char* tile, u32 index, u32 k) {
-    return tile + (K_MAJOR ? Layout::offset(index, k) : Layout::offset(k, index));
+  // `mn` is the index along M for A, and along N for B.
+  static DEVICE const char* at(const char* tile, u32 mn, u32 k) {
+    return tile + (K_MAJOR ? Layout::offset(mn, k) : Layout::offset(k, mn));
   }
 };
 
-// What a warp holds in registers for one step of STEP_K.
+// A warp's operands in registers, for one step of STEP_K. A stage holds A's tile and then B's.
 template <class A, class B, bool TensorCores = TENSOR_CORES> struct Fragments {
-  u32 a[WARP_M / 16][4], b[WARP_N / 16][4];
+  u32 a[WARP_M / 16][4];
+  u32 b[WARP_N / 16][4];
 
-  template <class Tile> static DEVICE void load_block(u32 (&to)[4], const char* tile, u32 index, u32 k) {
+  // Loads 16 x 16 elements. Each group of 8 lanes names one 8 x 8 matrix, by its (mn, k).
+  template <class Tile>
+  static DEVICE void load_16x16(u32 (&to)[4], const char* tile, u32 mn, u32 k) {
     const u32 row = threadIdx.x % 8;
-    if (Tile::K_MAJOR) load_matrices(to, Tile::at(tile, index + row, k));
-    else load_matrices_transposed(to, Tile::at(tile, index, k + row));
+    if (Tile::K_MAJOR) {
+      ldmatrix_x4(to, Tile::at(tile, mn + row, k));
+    } else {
+      ldmatrix_x4_trans(to, Tile::at(tile, mn, k + row));
+    }
   }
 
   DEVICE void load(const char* stage, int k) {
-    const u32 minor = threadIdx.x / 8 % 2 * 8, major = threadIdx.x / 16 % 2 * 8;
-#pragma unroll
-    for (int i = 0; i < WARP_M / 16; ++i) load_block<A>(a[i], stage, warp_row() + 16 * i + minor, k + major);
-#pragma unroll
-    for (int j = 0; j < WARP_N / 16; ++j)
-      load_block<B>(b[j], stage + A::BYTES, warp_column() + 16 * j + major, k + minor);
+    // mma.sync orders A's four matrices with M fastest, and B's with K fastest.
+    const u32 fast = threadIdx.x / 8 % 2 * 8;
+    const u32 slow = threadIdx.x / 16 % 2 * 8;
+    UNROLLED for (int i = 0; i < WARP_M / 16; ++i) {
+      load_16x16<A>(a[i], stage, warp_m0() + 16 * i + fast, k + slow);
+    }
+    UNROLLED for (int j = 0; j < WARP_N / 16; ++j) {
+      load_16x16<B>(b[j], stage + A::BYTES, warp_n0() + 16 * j + slow, k + fast);
+    }
   }
 
-  DEVICE void multiply(Sums& sums) const {
-#pragma unroll
-    for (int i = 0; i < WARP_M / 16; ++i)
-#pragma unroll
-      for (int j = 0; j < WARP_N / 8; ++j)
-        mma_16x8x16((float (&)[4])sums[i][4 * j], a[i], b[j / 2][j % 2 * 2], b[j / 2][j % 2 * 2 + 1]);
+  DEVICE void multiply(Accumulators& acc) const {
+    UNROLLED for (int i = 0; i < WARP_M / 16; ++i) {
+      UNROLLED for (int j = 0; j < WARP_N / 8; ++j) {
+        const u32* b_pair = &b[j / 2][j % 2 * 2];
+        mma_m16n8k16((float (&)[4])acc[i][4 * j], a[i], b_pair[0], b_pair[1]);
+      }
+    }
   }
 };
 
+// The plain tier: each lane loads the rows of A and the columns of B that its accumulators need.
 template <class A, class B> struct Fragments<A, B, false> {
-  float2 a[WARP_M / 8], b[WARP_N / 4];  // each at k and k + 1
+  float2 a[WARP_M / 8];  // x is at k, and y at k + 1
+  float2 b[WARP_N / 4];
 
-  template <class Tile> static DEVICE float2 load_pair(const char* tile, u32 index, u32 k) {
-    if (Tile::K_MAJOR) return *(const float2*)Tile::at(tile, index, k);
-    return make_float2(*(const float*)Tile::at(tile, index, k), *(const float*)Tile::at(tile, index, k + 1));
+  template <class Tile> static DEVICE float2 load_pair(const char* tile, u32 mn, u32 k) {
+    if (Tile::K_MAJOR) return *(const float2*)Tile::at(tile, mn, k);
+    return make_float2(*(const float*)Tile::at(tile, mn, k),
+                       *(const float*)Tile::at(tile, mn, k + 1));
   }
 
   DEVICE void load(const char* stage, int k) {
-#pragma unroll
-    for (int i = 0; i < WARP_M / 8; ++i) a[i] = load_pair<A>(stage, warp_row() + 8 * i + threadIdx.x % 32 / 4, k);
-#pragma unroll
-    for (int j = 0; j < WARP_N / 4; ++j)
-      b[j] = load_pair<B>(stage + A::BYTES, warp_column() + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2, k);
+    UNROLLED for (int i = 0; i < WARP_M / 8; ++i) {
+      a[i] = load_pair<A>(stage, warp_m0() + 8 * i + threadIdx.x % 32 / 4, k);
+    }
+    UNROLLED for (int j = 0; j < WARP_N / 4; ++j) {
+      b[j] = load_pair<B>(stage + A::BYTES, warp_n0() + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2, k);
+    }
   }
 
-  DEVICE void multiply(Sums& sums) const {
-#pragma unroll
-    for (int i = 0; i < WARP_M / 8; ++i)
-#pragma unroll
-      for (int j = 0; j < WARP_N / 4; ++j) {
-        float& sum = sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
+  DEVICE void multiply(Accumulators& acc) const {
+    UNROLLED for (int i = 0; i < WARP_M / 8; ++i) {
+      UNROLLED for (int j = 0; j < WARP_N / 4; ++j) {
+        float& sum = acc[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
         sum = fmaf(a[i].y, b[j].y, fmaf(a[i].x, b[j].x, sum));
       }
+    }
   }
 };
 
-// Adds slices [begin, end) to the sums; fill(a, b, k) starts the copies of the one from k on.
-// On return, no warp needs the stages any more.
-template <class A, class B, class Fill> DEVICE void multiply(Sums& sums, int begin, int end, Fill fill) {
+// Accumulates k-tiles [begin, end). load_tiles(a, b, k0) must start the copies of the k-tile that
+// begins at k0. On return, the block may reuse the pipeline's shared memory.
+template <class A, class B, class LoadTiles>
+DEVICE void gemm_main_loop(Accumulators& acc, int begin, int end, LoadTiles load_tiles) {
   constexpr int STAGE_BYTES = A::BYTES + B::BYTES;
-  char* const ring = dynamic_shared();
-  const auto start = [&](int slice, int stage) {
-    if (slice < end) fill(ring + stage, ring + stage + A::BYTES, slice * TILE_K);
-    copy_commit();
+  char* const shared = dynamic_shared();
+  // Commits a group even past the end, so that the number of groups in flight stays constant.
+  const auto prefetch = [&](int k_tile, int stage) {
+    if (k_tile < end) load_tiles(shared + stage, shared + stage + A::BYTES, k_tile * TILE_K);
+    cp_async_commit();
   };
-  const auto await_next = [] {
-    copy_wait<STAGES - 2>();
+  const auto wait_for_next_tile = [] {
+    cp_async_wait<STAGES - 2>();
     __syncthreads();
   };
 
-#pragma unroll 1
-  for (int i = 0; i < STAGES - 1; ++i) start(begin + i, i * STAGE_BYTES);
-  await_next();
-  int stage = 0, spare = (STAGES - 1) * STAGE_BYTES;
+  #pragma unroll 1
+  for (int i = 0; i < STAGES - 1; ++i) prefetch(begin + i, i * STAGE_BYTES);
+  wait_for_next_tile();
+  int read_stage = 0;  // both in bytes
+  int write_stage = (STAGES - 1) * STAGE_BYTES;
   Fragments<A, B> fragments[2];
-  fragments[0].load(ring, 0);
+  fragments[0].load(shared, 0);
 
-  // Fragments are loaded a step ahead, even across slices, so the barrier has products to hide behind.
-#pragma unroll 1
-  for (int slice = begin; slice < end; ++slice) {
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step) {
-      if (step == STEPS - 1) {
-        await_next();
-        spare = stage;
-        stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
+  // Fragments are double-buffered, and loaded one step ahead even across k-tiles. So the last
+  // step's MMAs hide the latency of the barrier and of the next k-tile's first loads.
+  #pragma unroll 1
+  for (int k_tile = begin; k_tile < end; ++k_tile) {
+    UNROLLED for (int step = 0; step < K_STEPS; ++step) {
+      if (step == K_STEPS - 1) {
+        wait_for_next_tile();
+        write_stage = read_stage;
+        read_stage = read_stage == (STAGES - 1) * STAGE_BYTES ? 0 : read_stage + STAGE_BYTES;
       }
-      fragments[(step + 1) % 2].load(ring + stage, (step + 1) % STEPS * STEP_K);
-      fragments[step % 2].multiply(sums);
-      if (step == 0) start(slice + STAGES - 1, spare);
+      fragments[(step + 1) % 2].load(shared + read_stage, (step + 1) % K_STEPS * STEP_K);
+      fragments[step % 2].multiply(acc);
+      if (step == 0) prefetch(k_tile + STAGES - 1, write_stage);
     }
   }
-  __syncthreads();  // the last step loaded fragments that nothing uses
+  __syncthreads();  // other warps may still be loading the fragments past the last step
 }

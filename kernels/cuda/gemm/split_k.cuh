@@ -1,51 +1,70 @@
-// Finishes a sum that PARTS blocks share (blockIdx.y), in the same launch and in a fixed order.
+// Deterministic split-K: SPLIT_K blocks (blockIdx.y) each accumulate a range of K, and their
+// results are added in a fixed order within the same launch.
 //
-// Warps with the same place in those blocks meet in a tree, FAN_IN at a node. Each leaves its sums
-// in `partials` and counts itself in; the last to arrive adds them all up, from the first to the
-// last, and climbs on. Nobody waits. Counters start at 0 and are left at 0.
-// One block then reads a whole node, so large sums are DEFERRED to a launch of their own instead.
+// The warps that hold the same outputs in those blocks form a reduction tree. At each node a warp
+// writes its accumulators to the workspace and increments the node's counter. The last to arrive
+// adds up all the children in index order and goes on to the parent; the others exit. No warp ever
+// waits, so the blocks need not be resident together. Counters start at 0, and are reset to 0.
+//
+// Defines:
+//   SPLIT_K           the number of splits
+//   FAN_IN            the children of a node
+//   SEPARATE_REDUCE   whether a second launch adds up the splits instead. That is quicker for large
+//                     tiles, because in the tree a single block reads all of a node's children.
 #pragma once
-#include "common/ptx.cuh"
+#include "common/reduce.cuh"
 
-DEVICE int part_begin(int count, int part) { return u64(count) * part / PARTS; }
+// The first of `count` k-tiles that belongs to the given split.
+DEVICE int split_begin(int count, int split) { return u64(count) * split / SPLIT_K; }
 
-// True in the one warp of each `team` that now holds the whole sums, or in all if DEFERRED.
+// `tree` numbers the warps of one split. Returns whether this warp is to store its accumulators:
+// they are the total, or else SEPARATE_REDUCE is set.
 template <int Rows, int Columns>
-DEVICE bool add_parts(float (&sums)[Rows][Columns], int team, float4* partials, int* counters) {
-  constexpr int VECTORS = Rows * Columns / 4, AT_ONCE = VECTORS < 32 ? 32 / VECTORS : 1;
-  if (PARTS == 1 || DEFERRED) return true;
+DEVICE bool reduce_splits(float (&acc)[Rows][Columns], int tree, float4* workspace, int* counters) {
+  constexpr int VECTORS = Rows * Columns / 4;
+  constexpr int CHILDREN_IN_FLIGHT = VECTORS < 32 ? 32 / VECTORS : 1;
+  if (SPLIT_K == 1 || SEPARATE_REDUCE) return true;
   const int lane = threadIdx.x % 32;
-  const auto slot = [&](int part) { return partials + u64(team * PARTS + part) * VECTORS * 32 + lane; };
-  const auto vector = [&](int i) { return &sums[4 * i / Columns][4 * i % Columns]; };
+  const auto slot = [&](int split) {
+    return workspace + u64(tree * SPLIT_K + split) * VECTORS * 32 + lane;
+  };
+  const auto vector = [&](int i) { return &acc[4 * i / Columns][4 * i % Columns]; };
 
-#pragma unroll 1
-  for (int part = blockIdx.y, spacing = 1; spacing < PARTS; spacing *= FAN_IN) {
-    const int first = part - part % (spacing * FAN_IN);
-    const int members = min(FAN_IN, (PARTS - first + spacing - 1) / spacing);
-    if (members == 1) continue;
-#pragma unroll
-    for (int i = 0; i < VECTORS; ++i) {
+  // At each level, a node's children are `spacing` splits apart.
+  #pragma unroll 1
+  for (int split = blockIdx.y, spacing = 1; spacing < SPLIT_K; spacing *= FAN_IN) {
+    const int first = split - split % (spacing * FAN_IN);
+    const int children = min(FAN_IN, (SPLIT_K - first + spacing - 1) / spacing);
+    if (children == 1) continue;
+
+    UNROLLED for (int i = 0; i < VECTORS; ++i) {
       float* v = vector(i);
-      slot(part)[32 * i] = make_float4(v[0], v[1], v[2], v[3]);
+      slot(split)[32 * i] = make_float4(v[0], v[1], v[2], v[3]);
       v[0] = v[1] = v[2] = v[3] = 0;
     }
-    __threadfence();
+    __threadfence();  // release: the stores above are visible before the counter moves
     __syncwarp();
-    int* counter = counters + team * PARTS + first + spacing;  // no other node has this second member
-    const int earlier = lane == 0 ? atomicAdd(counter, 1) : 0;
-    if (__shfl_sync(~0u, earlier, 0) != members - 1) return false;
+
+    // A node's counter has the index of its second child, which is second in no other node.
+    int* counter = counters + tree * SPLIT_K + first + spacing;
+    const int arrived = lane == 0 ? atomicAdd(counter, 1) : 0;
+    if (__shfl_sync(FULL_MASK, arrived, 0) != children - 1) return false;
     if (lane == 0) *counter = 0;
-    __threadfence();
+    __threadfence();  // acquire
     __syncwarp();
-#pragma unroll AT_ONCE
-    for (int member = 0; member < members; ++member)
-#pragma unroll
-      for (int i = 0; i < VECTORS; ++i) {
-        const float4 more = __ldcg(slot(first + member * spacing) + 32 * i);
+
+    #pragma unroll CHILDREN_IN_FLIGHT
+    for (int child = 0; child < children; ++child) {
+      UNROLLED for (int i = 0; i < VECTORS; ++i) {
+        const float4 term = __ldcg(slot(first + child * spacing) + 32 * i);  // L1 may be stale
         float* v = vector(i);
-        v[0] += more.x, v[1] += more.y, v[2] += more.z, v[3] += more.w;
+        v[0] += term.x;
+        v[1] += term.y;
+        v[2] += term.z;
+        v[3] += term.w;
       }
-    part = first;
+    }
+    split = first;
   }
   return true;
 }

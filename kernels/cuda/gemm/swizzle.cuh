@@ -1,16 +1,23 @@
-// How a matrix lies in shared memory, so that neither its rows nor its columns meet in a bank.
+// The XOR-swizzled layout of a matrix in shared memory. It lets both cp.async (along rows) and
+// ldmatrix (down columns) run without bank conflicts.
 #pragma once
 #include "common/numbers.cuh"
 
-// Panels of at most 128 bytes a row, side by side. The 16-byte chunks of a row are permuted, so
-// that one chunk of eight neighbouring rows covers all 32 banks.
+// The matrix is cut into panels of at most 128 bytes a row, which are stored one after another.
+// Within a panel the 16-byte chunks of each row are permuted, so that the same chunk of 8
+// consecutive rows covers all 32 banks.
 template <class T, int Rows, int Columns> struct Swizzled {
-  static constexpr int SIZE = sizeof(T), BYTES = Rows * Columns * SIZE, CHUNK = 16 / SIZE;
-  static constexpr int WIDTH = Columns * SIZE < 128 ? Columns : 128 / SIZE, ROW_BYTES = WIDTH * SIZE;
-  static_assert(Columns % WIDTH == 0 && 128 % ROW_BYTES == 0);
+  static constexpr int ELEMENT_BYTES = sizeof(T);
+  static constexpr int BYTES = Rows * Columns * ELEMENT_BYTES;
+  static constexpr int CHUNK = 16 / ELEMENT_BYTES;  // elements
+  static constexpr int PANEL_WIDTH = Columns * ELEMENT_BYTES < 128 ? Columns : 128 / ELEMENT_BYTES;
+  static constexpr int ROW_BYTES = PANEL_WIDTH * ELEMENT_BYTES;
+  static_assert(Columns % PANEL_WIDTH == 0 && 128 % ROW_BYTES == 0);
 
+  // In bytes.
   static DEVICE u32 offset(u32 row, u32 column) {
-    const u32 key = row * ROW_BYTES / 8 & (ROW_BYTES - 16);
-    return (column / WIDTH * Rows + row) * ROW_BYTES + (column % WIDTH * SIZE ^ key);
+    const u32 mask = row * ROW_BYTES / 8 & (ROW_BYTES - 16);
+    const u32 row_start = (column / PANEL_WIDTH * Rows + row) * ROW_BYTES;
+    return row_start + (column % PANEL_WIDTH * ELEMENT_BYTES ^ mask);
   }
 };

@@ -1,7 +1,7 @@
-"""Chooses how a matrix product is cut up, from its shape and the GPU alone, so results repeat.
+"""Chooses a GEMM's tile from its shape and the GPU alone, so a run always gets the same kernels.
 
-The model counts one multiprocessor's clock cycles. Its rates are data-sheet figures and its
-latencies round numbers: it ranks tiles, and does not predict times.
+The cost model counts the clock cycles of one SM. Its rates are data-sheet figures and its
+latencies are round numbers, so it ranks tiles but does not predict times.
 """
 
 import functools
@@ -15,13 +15,14 @@ from cudacnn.kernels.cuda.launch import Define, GpuTarget, ceil_div
 from cudacnn.kernels.cuda.peaks import peaks
 from cudacnn.kernels.tensor import Real, Tensor
 
-LATENCY = 800  # of a load that misses L1
+LATENCY = 800  # cycles, for a load that misses L1
 BARRIER_CYCLES, LAUNCH_CYCLES = 40, 5000
-L2_BYTES, SHARED_BYTES = 40, 128  # a cycle, for each multiprocessor
-RESERVED_BYTES = 1024  # of shared memory, that the driver takes for each block
-MOST_FAN_IN = 8
+L2_BANDWIDTH, SHARED_BANDWIDTH = 40, 128  # bytes per cycle, for one SM
+RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
+REGISTERS_PER_SM = 65536
+MAX_FAN_IN = 8
 
-# Rows, columns, and the warps along each.
+# (m, n, warps along m, warps along n)
 SMALL_SHAPES = (
     (128, 64, 2, 2), (64, 128, 2, 2), (128, 32, 4, 1), (32, 128, 1, 4), (64, 64, 2, 2),
     (128, 16, 4, 1), (64, 32, 2, 2), (32, 64, 2, 2), (64, 16, 4, 1), (32, 32, 2, 2),
@@ -35,48 +36,52 @@ MMA_SHAPES = (
 
 @dataclass(frozen=True)
 class GemmShape:
-    """`count` products of rows x depth by depth x columns.
+    """`batch` GEMMs of m x k by k x n.
 
-    `slab_width` is the bytes of a sum in conv/tile_writer.cuh's slabs, or 0 where none are used.
+    `staged_bytes` is the size of an element in the staging buffers of conv/warp_epilogue.cuh, or
+    0 for a kernel that has none.
     """
 
-    rows: int
-    columns: int
-    depth: int
-    count: int = 1
-    slab_width: int = 0
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    staged_bytes: int = 0
 
 
 @dataclass(frozen=True)
 class SplitK:
-    """Split-K over `parts` blocks; see split_k.cuh. If `deferred`, a second launch adds them."""
+    """Splits K among several blocks; see split_k.cuh."""
 
-    parts: int = 1
-    deferred: bool = False
+    splits: int = 1
+    separate_reduce: bool = False
 
-    def cycles(self, sums: int) -> float:
-        """For one tile's sums. A level is a store, a count and the members' loads, in turn."""
-        if self.deferred:
-            return LAUNCH_CYCLES + 8 * sums / L2_BYTES
-        levels, fan_in = split_tree(self.parts)
-        return levels * (3 * LATENCY + (fan_in + 1) * 4 * sums / L2_BYTES)
+    def cycles(self, elements: int) -> float:
+        """To reduce one tile. A level of the tree is a store, an atomic and loads, in series."""
+        if self.separate_reduce:
+            return LAUNCH_CYCLES + 8 * elements / L2_BANDWIDTH
+        levels, fan_in = reduction_tree(self.splits)
+        return levels * (3 * LATENCY + (fan_in + 1) * 4 * elements / L2_BANDWIDTH)
 
     def defines(self) -> dict[str, Define]:
-        return {"PARTS": self.parts, "FAN_IN": split_tree(self.parts)[1], "DEFERRED": self.deferred}
+        return {
+            "SPLIT_K": self.splits,
+            "FAN_IN": reduction_tree(self.splits)[1],
+            "SEPARATE_REDUCE": self.separate_reduce,
+        }
 
-    def arguments(self, warps: int, sums: int) -> tuple[Tensor | None, Tensor | None]:
-        """Partial sums and counters, for `warps` in each part that hold `sums` between them."""
-        if self.parts == 1 or self.deferred:
+    def arguments(self, warps: int, elements: int) -> tuple[Tensor | None, Tensor | None]:
+        """The workspace and the counters, given the warps and the accumulators of one split."""
+        if self.splits == 1 or self.separate_reduce:
             return None, None
-        partials = Tensor("partial sums", (self.parts * sums,), Real.FULL, ())
-        return partials, Tensor(
-            "arrivals", (self.parts * warps,), np.dtype("i4"), (), persistent=True
-        )
+        workspace = Tensor("split-K workspace", (self.splits * elements,), Real.FULL, ())
+        shape = (self.splits * warps,)
+        return workspace, Tensor("split-K counters", shape, np.dtype("i4"), (), persistent=True)
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A block's share of a product, and how many such blocks a multiprocessor holds."""
+    """A block's part of a GEMM, and the configuration of the kernel that computes it."""
 
     m: int
     n: int
@@ -84,8 +89,8 @@ class Tile:
     warps_n: int
     k: int
     stages: int
-    resident: int = 1
-    split: SplitK = SplitK()
+    blocks_per_sm: int = 1
+    split_k: SplitK = SplitK()
 
     @property
     def warps(self) -> int:
@@ -95,108 +100,116 @@ class Tile:
     def threads(self) -> int:
         return 32 * self.warps
 
-    def count(self, product: GemmShape) -> int:
-        return ceil_div(product.rows, self.m) * ceil_div(product.columns, self.n) * product.count
+    def count(self, gemm: GemmShape) -> int:
+        """The number of output tiles."""
+        return ceil_div(gemm.m, self.m) * ceil_div(gemm.n, self.n) * gemm.batch
 
-    def shared_bytes(self, product: GemmShape, target: GpuTarget) -> int:
-        return max(self.ring_bytes(target), self.slab_bytes(product))
+    def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:
+        return max(self.pipeline_bytes(target), self.staging_bytes(gemm))
 
-    def ring_bytes(self, target: GpuTarget) -> int:
+    def pipeline_bytes(self, target: GpuTarget) -> int:
         return self.stages * (self.m + self.n) * self.k * element_bytes(target)
 
-    def slab_bytes(self, product: GemmShape) -> int:
-        return self.warps * 16 * min(self.n // self.warps_n, 64) * product.slab_width
+    def staging_bytes(self, gemm: GemmShape) -> int:
+        return self.warps * 16 * min(self.n // self.warps_n, 64) * gemm.staged_bytes
 
-    def split_arguments(self, product: GemmShape) -> tuple[Tensor | None, Tensor | None]:
-        tiles = self.count(product)
-        return self.split.arguments(tiles * self.warps, tiles * self.m * self.n)
+    def split_k_arguments(self, gemm: GemmShape) -> tuple[Tensor | None, Tensor | None]:
+        tiles = self.count(gemm)
+        return self.split_k.arguments(tiles * self.warps, tiles * self.m * self.n)
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
         return {
-            "WORKING": target.type_name(None),
+            "WORKING_TYPE": target.type_name(None),
             "TILE_M": self.m,
             "TILE_N": self.n,
             "TILE_K": self.k,
             "WARPS_M": self.warps_m,
             "WARPS_N": self.warps_n,
             "STAGES": self.stages,
-            "RESIDENT": self.resident,
-            **self.split.defines(),
+            "BLOCKS_PER_SM": self.blocks_per_sm,
         }
 
-    def ending_cycles(self, product: GemmShape) -> float:
-        """To send the sums through the epilogue, or off as a part of a split."""
-        width = 8 if self.split.parts > 1 else 2 + max(product.slab_width, 2)
-        return self.m * self.n * width / L2_BYTES
+    def epilogue_cycles(self, gemm: GemmShape) -> float:
+        """To store the accumulators, through the epilogue or to split-K's workspace."""
+        bytes_each = 8 if self.split_k.splits > 1 else 2 + max(gemm.staged_bytes, 2)
+        return self.m * self.n * bytes_each / L2_BANDWIDTH
 
-    def cycles(self, product: GemmShape, target: GpuTarget) -> float:
-        sums, line = self.m * self.n, self.k * element_bytes(target)
-        copied = (self.m + self.n) * line
-        read = (self.m * self.warps_n + self.n * self.warps_m) * line
-        units = sums * self.k / _fmas_per_cycle(target), (copied + read) / SHARED_BYTES
-        # The units overlap, but never perfectly.
-        a_slice = math.hypot(*units, copied / L2_BYTES) + BARRIER_CYCLES
-        slices = ceil_div(ceil_div(product.depth, self.k), self.split.parts)
-        waiting = max(LATENCY / (self.stages - 1) - a_slice, a_slice / self.warps)
-        busy = slices * a_slice + self.ending_cycles(product) / 2
-        stalled = 2 * LATENCY + slices * waiting + self.ending_cycles(product)
-        blocks = ceil_div(self.count(product) * self.split.parts, target.multiprocessors)
-        together = min(blocks, self.resident)  # they fill each other's stalls
-        waves = ceil_div(blocks, together)
-        working = max(blocks * busy + waves * stalled / together, waves * (busy + stalled))
-        return working + self.split.cycles(sums)
+    def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
+        # One k-tile. Arithmetic, shared memory and L2 overlap, but never perfectly.
+        elements, row_bytes = self.m * self.n, self.k * element_bytes(target)
+        copied = (self.m + self.n) * row_bytes
+        read = (self.m * self.warps_n + self.n * self.warps_m) * row_bytes
+        arithmetic = elements * self.k / _fmas_per_cycle(target)
+        shared, l2 = (copied + read) / SHARED_BANDWIDTH, copied / L2_BANDWIDTH
+        k_tile = math.hypot(arithmetic, shared, l2) + BARRIER_CYCLES
+        k_tile_stall = max(LATENCY / (self.stages - 1) - k_tile, k_tile / self.warps)
+
+        # One block.
+        k_tiles = ceil_div(ceil_div(gemm.k, self.k), self.split_k.splits)
+        busy = k_tiles * k_tile + self.epilogue_cycles(gemm) / 2
+        stalled = 2 * LATENCY + k_tiles * k_tile_stall + self.epilogue_cycles(gemm)
+
+        # One SM. Blocks that are resident together hide each other's stalls.
+        blocks = ceil_div(self.count(gemm) * self.split_k.splits, target.multiprocessors)
+        resident = min(blocks, self.blocks_per_sm)
+        waves = ceil_div(blocks, resident)
+        total = max(blocks * busy + waves * stalled / resident, waves * (busy + stalled))
+        return total + self.split_k.cycles(elements)
 
 
 @functools.cache
-def split_tree(parts: int) -> tuple[int, int]:
-    """The fewest levels that add up so many parts, and the members that a node then needs."""
-    levels = next(n for n in range(parts) if MOST_FAN_IN**n >= parts)
-    return levels, next(n for n in range(1, MOST_FAN_IN + 1) if n**levels >= parts)
+def reduction_tree(splits: int) -> tuple[int, int]:
+    """The fewest levels that can reduce the splits, and the smallest fan-in that then suffices."""
+    levels = next(n for n in range(splits) if MAX_FAN_IN**n >= splits)
+    return levels, next(n for n in range(1, MAX_FAN_IN + 1) if n**levels >= splits)
 
 
 def element_bytes(target: GpuTarget) -> int:
     return 4 if target.tier == "plain" else 2
 
 
-def block_room(target: GpuTarget, resident: int) -> int:
-    """The shared memory that each of `resident` blocks can have."""
-    return (target.shared_bytes + RESERVED_BYTES) // resident - RESERVED_BYTES
+def shared_bytes_per_block(target: GpuTarget, blocks_per_sm: int) -> int:
+    """The most shared memory that a block can use at the given occupancy."""
+    return (target.shared_bytes + RESERVED_BYTES) // blocks_per_sm - RESERVED_BYTES
 
 
-def splits(tiles: int, slices: int, places: int) -> list[SplitK]:
-    """Ways to fill up to one wave of `places` blocks, or exactly two, with some work in each."""
-    full = places // tiles
-    counts = {2 * places // tiles, full, *(2**n for n in range(full.bit_length()))}
-    return [SplitK(parts) for parts in sorted({1} | counts) if 1 <= parts <= max(slices // 2, 1)]
+def split_k_options(tiles: int, k_tiles: int, wave: int) -> list[SplitK]:
+    """Splits that fill at most one wave of `wave` blocks, or two, with at least 2 k-tiles each."""
+    one_wave = wave // tiles
+    counts = {1, 2 * wave // tiles, one_wave, *(2**n for n in range(one_wave.bit_length()))}
+    return [SplitK(splits) for splits in sorted(counts) if 1 <= splits <= max(k_tiles // 2, 1)]
 
 
 def choose(options: Iterable[tuple[GemmShape, Tile]], target: GpuTarget) -> tuple[GemmShape, Tile]:
-    """Each tile comes with the product as its kernel pads it."""
+    """The cheapest option. Each pairs a tile with the GEMM's shape as that kernel pads it."""
     return min(options, key=lambda option: option[1].cycles(option[0], target))
 
 
-def gemm_tiles(product: GemmShape, target: GpuTarget) -> Iterator[Tile]:
-    """For gemm.cuh."""
+def gemm_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
+    """Every configuration of gemm.cuh that fits the GPU."""
     plain = target.tier == "plain"
     for m, n, warps_m, warps_n in PLAIN_SHAPES if plain else MMA_SHAPES:
         threads = 32 * warps_m * warps_n
-        sums = m * n // threads
-        crowded = sums > 96  # so few registers are left that ptxas spills in two cases
-        if crowded and target.capability >= 120:
+        accumulators = m * n // threads
+        # With this many, ptxas spills on sm_120, and wherever split-K meets the staged epilogue.
+        near_register_limit = accumulators > 96
+        if near_register_limit and target.capability >= 120:
             continue
-        demand = 4 * sums if plain else sums  # fp32 fragments take far more registers
-        registers = 255 if demand > 64 else 168 if demand > 16 else 128
+        pressure = 4 * accumulators if plain else accumulators  # fp32 fragments are far larger
+        registers = 255 if pressure > 64 else 168 if pressure > 16 else 128
         for k in (16,) if plain else (64, 32):
-            slices = ceil_div(product.depth, k)
-            for resident in range(65536 // (registers * threads), 0, -1):
-                room = block_room(target, resident) // ((m + n) * k * element_bytes(target))
-                stages = min(room, 3 if plain else 5, max(slices + 1, 2))
-                if stages < min(3, max(slices + 1, 2)):
+            k_tiles, stage_bytes = ceil_div(gemm.k, k), (m + n) * k * element_bytes(target)
+            useful_stages = max(k_tiles + 1, 2)
+            for blocks_per_sm in range(REGISTERS_PER_SM // (registers * threads), 0, -1):
+                fitting_stages = shared_bytes_per_block(target, blocks_per_sm) // stage_bytes
+                stages = min(fitting_stages, 3 if plain else 5, useful_stages)
+                if stages < min(3, useful_stages):
                     continue
-                tiles = Tile(m, n, warps_m, warps_n, k, stages).count(product)
-                for split in splits(tiles, slices, resident * target.multiprocessors):
-                    if not (crowded and product.slab_width and split.parts > 1):
-                        yield Tile(m, n, warps_m, warps_n, k, stages, resident, split)
+                tiles = Tile(m, n, warps_m, warps_n, k, stages).count(gemm)
+                wave = blocks_per_sm * target.multiprocessors
+                for split_k in split_k_options(tiles, k_tiles, wave):
+                    if not (near_register_limit and gemm.staged_bytes and split_k.splits > 1):
+                        yield Tile(m, n, warps_m, warps_n, k, stages, blocks_per_sm, split_k)
 
 
 def _fmas_per_cycle(target: GpuTarget) -> int:

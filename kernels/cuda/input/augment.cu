@@ -1,168 +1,226 @@
-// Makes a batch from stored images, as ops.Augment describes.
+// Gathers, augments and normalises a batch from the stored images. ops.Augment lists the steps.
 //
-// Layout: images are M x STORED_DEPTH x STORED_HEIGHT x STORED_WIDTH x CHANNELS, unpadded; y is
-// N x DEPTH x HEIGHT x COLUMNS x PADDED, unfolded from images WIDTH wide. Without unfolding
-// there is one tap.
-// Threads: a block for each tile of TILE_ROWS x TILE_COLUMNS of one plane of y. It makes each pixel
-// once, in shared memory, where a column's taps already lie side by side, and then writes packs.
-// It also blurs its own part of the elastic field, so no field ever reaches device memory.
-#include "input/levels.cuh"
+// Layout: `images` is M x STORED_DEPTH x STORED_HEIGHT x STORED_WIDTH x CHANNELS, unpadded.
+// y is N x DEPTH x HEIGHT x COLUMNS x PADDED_CHANNELS. For a first layer with few channels, y is
+// unfolded along its width (im2col on one axis): each column holds TAPS neighbouring pixels.
+// Threads: a block for each TILE_ROWS x TILE_COLUMNS tile of one plane of y. It computes each pixel
+// once, into shared memory, where the taps of a column are already contiguous, and then stores
+// whole packs. It also blurs its own part of the elastic field, which never reaches global memory.
+// Defines:
+//   Y_TYPE                                      the element type of y
+//   STORED_DEPTH, STORED_HEIGHT, STORED_WIDTH   the size of a stored image
+//   DEPTH, HEIGHT, WIDTH                        the size of an augmented image, before unfolding
+//   COLUMNS, TAPS, STRIDE, PADDING              the unfolding; without it, WIDTH, 1, 1 and 0
+//   TILE_ROWS, TILE_COLUMNS, THREADS            a block's tile and its threads
+//   VIEWS               source images for each output: 2 with mixup or CutMix, otherwise 1
+//   FILL                a member of Fill: what lies outside a stored image
+//   ELASTIC, RADIUS     whether to distort elastically, and the radius of the field's blur
+//   NOISY, NOISE_SALT   whether to add uniform noise, and its hash salt
+//   RETOUCH             whether to apply tone curves and sharpening
+//   RECOLOUR            whether to apply the colour matrix
 #include "common/random.cuh"
 #include "common/records.cuh"
+#include "input/pixels.cuh"
 
 enum class Fill { reflect, edge, black };
 
-constexpr int PACKS = ceil_div(TAPS * CHANNELS, 8), PADDED = 8 * PACKS;
-constexpr int SPAN = (TILE_COLUMNS - 1) * STRIDE + TAPS;  // the pixels behind a row of a tile
-constexpr int TILES_ACROSS = ceil_div(COLUMNS, TILE_COLUMNS), TILES_DOWN = ceil_div(HEIGHT, TILE_ROWS);
-constexpr int GROUP = CHANNELS <= 4 ? CHANNELS : 1;  // the channels that a thread makes together
-constexpr int BLUR_TAPS = 2 * RADIUS + 1, BLUR_ROWS = TILE_ROWS + 2 * RADIUS;
+constexpr int PACKS = ceil_div(TAPS * CHANNELS, 8);
+constexpr int PADDED_CHANNELS = 8 * PACKS;
+constexpr int TILE_WIDTH = (TILE_COLUMNS - 1) * STRIDE + TAPS;  // in pixels, before unfolding
+constexpr int TILES_X = ceil_div(COLUMNS, TILE_COLUMNS);
+constexpr int TILES_Y = ceil_div(HEIGHT, TILE_ROWS);
+constexpr int GROUP = CHANNELS <= 4 ? CHANNELS : 1;  // channels that one thread computes together
+constexpr int BLUR_TAPS = 2 * RADIUS + 1;
+constexpr int BLUR_ROWS = TILE_ROWS + 2 * RADIUS;
+
+#define FOR_GROUP(c) UNROLLED for (int c = 0; c < GROUP; ++c)
+#define BLOCK_STRIDE_LOOP(i, count) for (u32 i = threadIdx.x; i < (count); i += THREADS)
 
 struct Colour {
   float values[GROUP];
   DEVICE float& operator[](int c) { return values[c]; }
 };
-#define FOR_GROUP(c) UNROLLED for (int c = 0; c < GROUP; ++c)
-#define FOR_BLOCK(i, count) for (u32 i = threadIdx.x; i < (count); i += THREADS)
 
-// A stored index that is safe to read, and the share that it has in a sample.
-struct Neighbour { int at; float share; };
+// An index that is inside the stored image, and its interpolation weight.
+struct Texel {
+  int index;
+  float weight;
+};
 
-template <int Size> DEVICE Neighbour neighbour(int at, float share) {
+// Applies the FILL mode to an index along an axis of `Size` pixels.
+template <int Size> DEVICE Texel texel(int index, float weight) {
   if (Fill::FILL == Fill::reflect && Size > 1) {
     constexpr int PERIOD = Size > 1 ? 2 * Size - 2 : 1;
-    const int phase = u32(max(at, -at)) % PERIOD;
-    return {min(phase, PERIOD - phase), share};
+    const int phase = u32(max(index, -index)) % PERIOD;
+    return {min(phase, PERIOD - phase), weight};
   }
-  return {min(max(at, 0), Size - 1), Fill::FILL == Fill::black && u32(at) >= Size ? 0 : share};
+  const bool is_black = Fill::FILL == Fill::black && u32(index) >= Size;
+  return {min(max(index, 0), Size - 1), is_black ? 0 : weight};
 }
 
-// One group of channels of one view's stored image.
-struct Source {
+// Samples one group of channels of a stored image: nearest in z, and bilinear in y and x.
+struct Sampler {
   const IMAGE_TYPE* image;
   const u8* curves;
-  bool toned;
+  bool has_curves;
 
   DEVICE Colour sample(float z, float y, float x) const {
-    const Neighbour plane = neighbour<STORED_DEPTH>(floorf(z + 0.5f), 1);
-    const float top = floorf(y), left = floorf(x);
+    const Texel plane = texel<STORED_DEPTH>(floorf(z + 0.5f), 1);
+    const float top = floorf(y);
+    const float left = floorf(x);
     Colour colour = {};
-    UNROLLED for (int down = 0; down < 2; ++down) UNROLLED for (int right = 0; right < 2; ++right) {
-      const Neighbour row = neighbour<STORED_HEIGHT>(int(top) + down, down ? y - top : 1 - (y - top));
-      const Neighbour column = neighbour<STORED_WIDTH>(int(left) + right, right ? x - left : 1 - (x - left));
-      const IMAGE_TYPE* pixel = image + ((plane.at * STORED_HEIGHT + row.at) * STORED_WIDTH + column.at) * CHANNELS;
-      FOR_GROUP(c) {
-        const float value = toned ? curves[c * LEVELS + level_of(pixel[c])] * (1.0f / 255) : fraction_of(pixel[c]);
-        colour[c] += plane.share * row.share * column.share * value;
+    UNROLLED for (int dy = 0; dy < 2; ++dy) {
+      UNROLLED for (int dx = 0; dx < 2; ++dx) {
+        const Texel row = texel<STORED_HEIGHT>(int(top) + dy, dy ? y - top : 1 - (y - top));
+        const Texel column = texel<STORED_WIDTH>(int(left) + dx, dx ? x - left : 1 - (x - left));
+        const int index = (plane.index * STORED_HEIGHT + row.index) * STORED_WIDTH + column.index;
+        const IMAGE_TYPE* pixel = image + index * CHANNELS;
+        FOR_GROUP(c) {
+          const float value = has_curves ? curves[c * LEVELS + to_level(pixel[c])] * (1.0f / 255)
+                                         : to_unit(pixel[c]);
+          colour[c] += plane.weight * row.weight * column.weight * value;
+        }
       }
     }
     return colour;
   }
 };
 
+// One row of a 3 x 4 affine matrix, applied to (a, b, c, 1).
 DEVICE float affine(const float (&row)[4], float a, float b, float c) {
   return row[0] * a + row[1] * b + row[2] * c + row[3];
 }
 
-// Steps 2 to 4, at stored coordinates.
-DEVICE Colour render(const View& view, const Source& source, float z, float y, float x) {
-  Colour colour = source.sample(z, y, x);
+// Samples, sharpens and recolours at the stored image's coordinates: steps 2 to 4 of ops.Augment.
+DEVICE Colour render(const View& view, const Sampler& sampler, float z, float y, float x) {
+  Colour colour = sampler.sample(z, y, x);
   if (RETOUCH && view.sharpen != 0) {
-    Colour blur = {};
-#pragma unroll 1
+    Colour blurred = {};
+    #pragma unroll 1
     for (int corner = 0; corner < 4; ++corner) {
-      Colour near = source.sample(z, y + (corner / 2 - 0.5f), x + (corner % 2 - 0.5f));
-      FOR_GROUP(c) blur[c] += 0.25f * near[c];
+      Colour diagonal = sampler.sample(z, y + (corner / 2 - 0.5f), x + (corner % 2 - 0.5f));
+      FOR_GROUP(c) blurred[c] += 0.25f * diagonal[c];
     }
-    FOR_GROUP(c) colour[c] += view.sharpen * (colour[c] - blur[c]);
+    FOR_GROUP(c) colour[c] += view.sharpen * (colour[c] - blurred[c]);
   }
   if (RECOLOUR) {
     Colour old = colour;
     FOR_GROUP(c) {
-      if constexpr (CHANNELS == 3) colour[c] = affine(view.colour[c % 3], old[0], old[1 % GROUP], old[2 % GROUP]);
-      else colour[c] = view.colour[0][0] * old[c] + view.colour[0][3];
+      if constexpr (CHANNELS == 3) {
+        // The remainders change nothing here. They keep the compiler from warning of indices out
+        // of range when it parses this branch for another number of channels.
+        colour[c] = affine(view.colour[c % 3], old[0], old[1 % GROUP], old[2 % GROUP]);
+      } else {
+        colour[c] = view.colour[0][0] * old[c] + view.colour[0][3];
+      }
       if (sizeof(IMAGE_TYPE) < sizeof(float)) colour[c] = fminf(fmaxf(colour[c], 0), 1);
     }
   }
   return colour;
 }
 
-// Leaves two fields for each view, VIEWS x 2 x BLUR_ROWS x SPAN, blurred along rows only.
-DEVICE void start_fields(const View* views, const float* bell, int top, int left, float* fields, float* draws) {
-  constexpr int DRAWN = SPAN + 2 * RADIUS;
-  FOR_BLOCK(i, VIEWS * 2 * BLUR_ROWS * DRAWN) {
-    const int field = i / (BLUR_ROWS * DRAWN);
-    const u32 row = top - RADIUS + i / DRAWN % BLUR_ROWS, column = left - RADIUS + i % DRAWN;
+// The first half of the elastic field's separable blur. Draws uniform noise into `draws` and blurs
+// it horizontally into `fields`, which is VIEWS x 2 (y and x) x BLUR_ROWS x TILE_WIDTH.
+DEVICE void blur_fields_horizontally(const View* views, const float* gaussian, int top, int left,
+                                     float* fields, float* draws) {
+  constexpr int DRAW_WIDTH = TILE_WIDTH + 2 * RADIUS;
+  BLOCK_STRIDE_LOOP(i, VIEWS * 2 * BLUR_ROWS * DRAW_WIDTH) {
+    const int field = i / (BLUR_ROWS * DRAW_WIDTH);
+    const u32 row = top - RADIUS + i / DRAW_WIDTH % BLUR_ROWS;
+    const u32 column = left - RADIUS + i % DRAW_WIDTH;
     const u32 key = derive(views[field / 2].key, field % 2);
     draws[i] = row < HEIGHT && column < WIDTH ? 2 * uniform(key, row * WIDTH + column) - 1 : 0;
   }
   __syncthreads();
-  FOR_BLOCK(i, VIEWS * 2 * BLUR_ROWS * SPAN) {
+  BLOCK_STRIDE_LOOP(i, VIEWS * 2 * BLUR_ROWS * TILE_WIDTH) {
     float sum = 0;
-    UNROLLED for (int t = 0; t < BLUR_TAPS; ++t) sum += bell[t] * draws[i / SPAN * DRAWN + i % SPAN + t];
+    UNROLLED for (int t = 0; t < BLUR_TAPS; ++t) {
+      sum += gaussian[t] * draws[i / TILE_WIDTH * DRAW_WIDTH + i % TILE_WIDTH + t];
+    }
     fields[i] = sum;
   }
   __syncthreads();
 }
 
-DEVICE float finish_field(const float* field, const float* bell) {
+// The second half of the blur, for the one pixel at which `field` points.
+DEVICE float blur_vertically(const float* field, const float* gaussian) {
   float sum = 0;
-  UNROLLED for (int t = 0; t < BLUR_TAPS; ++t) sum += bell[t] * field[t * SPAN];
+  UNROLLED for (int t = 0; t < BLUR_TAPS; ++t) sum += gaussian[t] * field[t * TILE_WIDTH];
   return sum;
 }
 
-// `bell` is the Gaussian; `normal` holds each channel's mean and 1 / std.
+// `normalisation` holds each channel's mean and 1 / std.
 extern "C" __global__ void __launch_bounds__(THREADS)
 augment(const IMAGE_TYPE* __restrict__ images, const View* __restrict__ views,
         const Target* __restrict__ targets, const u8* __restrict__ curves,
-        const float* __restrict__ bell, const float2* __restrict__ normal, Y_TYPE* __restrict__ y,
-        float elastic, float noise) {
+        const float* __restrict__ gaussian, const float2* __restrict__ normalisation,
+        Y_TYPE* __restrict__ y, float elastic, float noise) {
+  constexpr int FIELD_SIZE = BLUR_ROWS * TILE_WIDTH;
   float* const fields = (float*)dynamic_shared();
-  float* const stage = fields + ELASTIC * VIEWS * 2 * BLUR_ROWS * SPAN;  // the draws go here first
-  const int plane = blockIdx.x / (TILES_DOWN * TILES_ACROSS), n = plane / DEPTH, z = plane % DEPTH;
-  const int top = blockIdx.x / TILES_ACROSS % TILES_DOWN * TILE_ROWS;
-  const int first_column = blockIdx.x % TILES_ACROSS * TILE_COLUMNS, left = first_column * STRIDE - PADDING;
-  const u32 noise_key = NOISY ? derive(targets[n].key, NOISE_SALT) : 0;
-  if (ELASTIC) start_fields(views + n * VIEWS, bell, top, left, fields, stage);
+  // The tile's pixels. Until they are computed, the same memory holds the field's random draws.
+  float* const staged = fields + ELASTIC * VIEWS * 2 * FIELD_SIZE;
 
-  FOR_BLOCK(i, TILE_ROWS * SPAN * (CHANNELS / GROUP)) {
-    const u32 pixel = i / (CHANNELS / GROUP), channel = i % (CHANNELS / GROUP) * GROUP;
-    const int row = top + pixel / SPAN, column = left + pixel % SPAN;
+  const int plane = blockIdx.x / (TILES_Y * TILES_X);
+  const int n = plane / DEPTH;
+  const int z = plane % DEPTH;
+  const int top = blockIdx.x / TILES_X % TILES_Y * TILE_ROWS;
+  const int first_column = blockIdx.x % TILES_X * TILE_COLUMNS;
+  const int left = first_column * STRIDE - PADDING;
+  const u32 noise_key = NOISY ? derive(targets[n].key, NOISE_SALT) : 0;
+  if (ELASTIC) blur_fields_horizontally(views + n * VIEWS, gaussian, top, left, fields, staged);
+
+  // Compute the tile's pixels.
+  BLOCK_STRIDE_LOOP(i, TILE_ROWS * TILE_WIDTH * (CHANNELS / GROUP)) {
+    const u32 pixel = i / (CHANNELS / GROUP);
+    const u32 channel = i % (CHANNELS / GROUP) * GROUP;
+    const int row = top + pixel / TILE_WIDTH;
+    const int column = left + pixel % TILE_WIDTH;
     const bool inside = row < HEIGHT && u32(column) < WIDTH;
     Colour result = {};
     UNROLLED for (int v = 0; v < VIEWS; ++v) {
       const View& view = views[n * VIEWS + v];
-      const bool boxed = row >= view.top && row < view.bottom && column >= view.left && column < view.right;
-      if (!inside || boxed != (v == 1)) continue;
-      float at[3];
+      // The first view shows outside its box (cutout), and the second inside its own (CutMix).
+      const bool in_box =
+          row >= view.top && row < view.bottom && column >= view.left && column < view.right;
+      if (!inside || in_box != (v == 1)) continue;
+
+      float source[3];  // (z, y, x) in the stored image
       UNROLLED for (int axis = 0; axis < 3; ++axis) {
-        at[axis] = affine(view.warp[axis], z, row, column);
-        if (ELASTIC && axis > 0)
-          at[axis] += elastic * finish_field(fields + (2 * v + axis - 1) * BLUR_ROWS * SPAN + pixel, bell);
+        source[axis] = affine(view.warp[axis], z, row, column);
+        if (ELASTIC && axis > 0) {
+          const float* field = fields + (2 * v + axis - 1) * FIELD_SIZE;
+          source[axis] += elastic * blur_vertically(field + pixel, gaussian);
+        }
       }
-      const Source source = {
-          images + u64(view.image) * STORED_DEPTH * STORED_HEIGHT * STORED_WIDTH * CHANNELS + channel,
-          curves + ((n * VIEWS + v) * CHANNELS + channel) * LEVELS, RETOUCH && view.tone != TONE_NONE};
-      Colour colour = render(view, source, at[0], at[1], at[2]);
+      const u64 start = u64(view.image) * STORED_DEPTH * STORED_HEIGHT * STORED_WIDTH * CHANNELS;
+      const Sampler sampler = {images + start + channel,
+                               curves + ((n * VIEWS + v) * CHANNELS + channel) * LEVELS,
+                               RETOUCH && view.tone != TONE_NONE};
+      Colour colour = render(view, sampler, source[0], source[1], source[2]);
       FOR_GROUP(c) {
-        const float value = (colour[c] - normal[channel + c].x) * normal[channel + c].y;
+        const float centred = colour[c] - normalisation[channel + c].x;
+        const float value = centred * normalisation[channel + c].y;
         result[c] = v == 0 ? value : result[c] + view.share * (value - result[c]);
       }
     }
     FOR_GROUP(c) {
       const int element = ((z * HEIGHT + row) * WIDTH + column) * CHANNELS + channel + c;
       if (NOISY && inside) result[c] += noise * (2 * uniform(noise_key, element) - 1);
-      stage[i * GROUP + c] = result[c];
+      staged[i * GROUP + c] = result[c];
     }
   }
   __syncthreads();
 
-  FOR_BLOCK(i, TILE_ROWS * TILE_COLUMNS * PACKS) {
-    const int channel = i % PACKS * 8, column = i / PACKS % TILE_COLUMNS, row = i / (PACKS * TILE_COLUMNS);
+  // Unfold the tile, and store it in packs.
+  BLOCK_STRIDE_LOOP(i, TILE_ROWS * TILE_COLUMNS * PACKS) {
+    const int channel = i % PACKS * 8;
+    const int column = i / PACKS % TILE_COLUMNS;
+    const int row = i / (PACKS * TILE_COLUMNS);
     if (top + row >= HEIGHT || first_column + column >= COLUMNS) continue;
-    const float* taps = stage + (row * SPAN + column * STRIDE) * CHANNELS;
+    const float* taps = staged + (row * TILE_WIDTH + column * STRIDE) * CHANNELS;
     Pack values;
     FOR_PACK(k) values[k] = channel + k < TAPS * CHANNELS ? taps[channel + k] : 0;
-    store_pack(y + ((plane * HEIGHT + top + row) * COLUMNS + first_column + column) * PADDED + channel, values);
+    const int pixel = (plane * HEIGHT + top + row) * COLUMNS + first_column + column;
+    store_pack(y + pixel * PADDED_CHANNELS + channel, values);
   }
 }

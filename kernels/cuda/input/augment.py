@@ -1,4 +1,4 @@
-"""Launches the making of a batch."""
+"""Launches the kernels that gather and augment a batch."""
 
 import math
 
@@ -12,11 +12,11 @@ from cudacnn.kernels.tensor import Tensor, constant
 
 IMAGE_TYPES = {"uint8": "u8", "uint16": "u16", "float32": "float"}
 LEVELS = 256
-SHARED_BYTES = 48 << 10  # so that several blocks share a multiprocessor
+SHARED_BYTES = 48 << 10  # so that several blocks fit on an SM
 
-# A tile's pixels and threads. The elastic field's margin is paid for each tile, so those are
-# square, and have more threads to share it.
-STRIP_PIXELS, STRIP_THREADS = 1024, 256
+# Tiles are as wide as the image, unless there is elastic distortion. Each tile blurs a halo around
+# its own part of the field, so those tiles are square and have more threads.
+WIDE_PIXELS, WIDE_THREADS = 1024, 256
 SQUARE_SIDE, SQUARE_THREADS = 32, 512
 
 
@@ -26,7 +26,7 @@ def _augment(op: Augment, target: GpuTarget) -> list[Call]:
     *stored, channels = op.images.shape[1:]
     unfold = op.unfold or Unfold(columns, taps=1, stride=1, padding=0)
     tile_rows, tile_columns = _tile(op, unfold)
-    threads = SQUARE_THREADS if op.elastic else STRIP_THREADS
+    threads = SQUARE_THREADS if op.elastic else WIDE_THREADS
     pixel: Defines = {
         "IMAGE_TYPE": IMAGE_TYPES[target.storage(op.images).name],
         "FULL_SCALE": float(op.full_scale),
@@ -66,10 +66,14 @@ def _augment(op: Augment, target: GpuTarget) -> list[Call]:
             Launch("input/tone_curves.cu", "tone_curves", sizes, grid, (LEVELS,), tensors)
         )
 
-    bell = np.exp(-0.5 * (np.arange(-ELASTIC_RADIUS, ELASTIC_RADIUS + 1) / ELASTIC_SIGMA) ** 2)
-    normal = np.empty((channels, 2))
-    normal[:, 0], normal[:, 1] = op.mean, 1 / np.array(op.std)
-    tables = (constant("augment.bell", bell / bell.sum()), constant("augment.normal", normal))
+    distances = np.arange(-ELASTIC_RADIUS, ELASTIC_RADIUS + 1)
+    gaussian = np.exp(-0.5 * (distances / ELASTIC_SIGMA) ** 2)
+    normalisation = np.empty((channels, 2))
+    normalisation[:, 0], normalisation[:, 1] = op.mean, 1 / np.array(op.std)
+    tables = (
+        constant("augment.gaussian", gaussian / gaussian.sum()),
+        constant("augment.normalisation", normalisation),
+    )
     amounts = (np.float32(op.elastic), np.float32(op.noise))
     arguments = (op.images, op.views, op.targets, curves, *tables, op.y, *amounts)
     tiles = count * depth * ceil_div(height, tile_rows) * ceil_div(columns, tile_columns)
@@ -80,8 +84,10 @@ def _augment(op: Augment, target: GpuTarget) -> list[Call]:
 
 def _tile(op: Augment, unfold: Unfold) -> tuple[int, int]:
     _, _, height, width, _ = op.y.shape
-    columns = _evenly(width, (SQUARE_SIDE if op.elastic else STRIP_PIXELS) // unfold.stride)
-    rows = _evenly(height, SQUARE_SIDE if op.elastic else STRIP_PIXELS // (columns * unfold.stride))
+    columns = _even_piece(width, (SQUARE_SIDE if op.elastic else WIDE_PIXELS) // unfold.stride)
+    rows = _even_piece(
+        height, SQUARE_SIDE if op.elastic else WIDE_PIXELS // (columns * unfold.stride)
+    )
     while _shared_bytes(op, unfold, rows, columns) > SHARED_BYTES:
         if rows == columns == 1:
             raise TooLarge(f"images of {op.images.channels} channels are too deep for the GPU")
@@ -92,13 +98,13 @@ def _tile(op: Augment, unfold: Unfold) -> tuple[int, int]:
     return rows, columns
 
 
-def _evenly(size: int, most: int) -> int:
-    """The length of the fewest equal pieces that are at most `most` long."""
-    return ceil_div(size, ceil_div(size, max(most, 1)))
+def _even_piece(size: int, limit: int) -> int:
+    """The length of the fewest equal pieces that are at limit `limit` long."""
+    return ceil_div(size, ceil_div(size, max(limit, 1)))
 
 
 def _shared_bytes(op: Augment, unfold: Unfold, rows: int, columns: int) -> int:
-    span, margin = (columns - 1) * unfold.stride + unfold.taps, 2 * ELASTIC_RADIUS
-    field_rows = 2 * op.views.shape[1] * (rows + margin) if op.elastic else 0
-    stage = rows * span * op.images.channels
-    return 4 * (field_rows * span + max(field_rows * (span + margin), stage))
+    width, halo = (columns - 1) * unfold.stride + unfold.taps, 2 * ELASTIC_RADIUS
+    field_rows = 2 * op.views.shape[1] * (rows + halo) if op.elastic else 0
+    staged = rows * width * op.images.channels
+    return 4 * (field_rows * width + max(field_rows * (width + halo), staged))

@@ -1,8 +1,12 @@
-// Copies row `cursor` of up to four queues to where the step's kernels read it.
+// Copies row `cursor` of up to four queues to the fixed buffers that a captured step reads.
 //
-// Layout: the rows, end to end, are WORDS 4-byte words.
-// Threads: a single block, so that a barrier is enough to keep the cursor still until all have it.
-#include "common/lengths.cuh"
+// Layout: the four rows together are WORDS 4-byte words.
+// Threads: a single block, so that one barrier lets every thread read the cursor before it moves.
+// Defines:
+//   WORDS      the words to copy
+//   ADVANCES   whether this launch increments the cursor
+//   THREADS    threads in the block
+#include "common/segments.cuh"
 
 constexpr int IN_FLIGHT = WORDS < 16 * THREADS ? ceil_div(WORDS, THREADS) : 16;
 
@@ -14,12 +18,14 @@ next_batch(int* cursor, const u32* queue0, const u32* queue1, const u32* queue2,
   const int row = *cursor;
   __syncthreads();
   if (ADVANCES && threadIdx.x == 0) *cursor = row + 1;
-#pragma unroll 1
+  #pragma unroll 1
   for (int first = threadIdx.x; first < WORDS; first += IN_FLIGHT * THREADS) {
     u32 words[IN_FLIGHT];
-    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i)
+    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
       words[i] = *locate(queues, row, min(first + i * THREADS, WORDS - 1));
-    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i)
+    }
+    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
       if (first + i * THREADS < WORDS) *locate(currents, 0, first + i * THREADS) = words[i];
+    }
   }
 }

@@ -12,7 +12,7 @@ def _loss(op: Loss, target: GpuTarget) -> list[Call]:
     threads = min(THREADS, 32 * ceil_div(op.logits.channels, 32 * PACK))
     defines: dict[str, int | str] = {
         **element_types(target, d_logits=op.d_logits),
-        "CLASSES": op.logits.channels,
+        "NUM_CLASSES": op.logits.channels,
         "SQUARED_ERROR": int(op.kind == "mse"),
         "THREADS": threads,
     }

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import PACK, element_types, flat_launch
-from cudacnn.kernels.cuda.common.partials import finish
+from cudacnn.kernels.cuda.common.partials import finish_reduction
 from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, calls, stored_size
 from cudacnn.kernels.cuda.norm.statistics import moments
 from cudacnn.kernels.ops import SparsityPenalty
@@ -16,17 +16,19 @@ from cudacnn.kernels.tensor import Real, Tensor
 def _sparsity_penalty(op: SparsityPenalty, target: GpuTarget) -> list[Call]:
     images, *grid, channels = op.x.shape
     sums, partials = moments(op.x, op.step, target)
-    slopes = Tensor(f"{op.dx.name}.slopes", (channels,), Real.FULL)
-    defines: Defines = {
-        **element_types(target, dx=op.dx),
-        "IMAGES": images,
-        "PIXELS": math.prod(grid),
-        "CHANNELS": channels,
-    }
-    arguments = (op.targets, op.step, op.log, slopes, np.float32(op.target), np.float32(op.weight))
-    packs = stored_size(op.dx) // PACK
-    return [
-        sums,
-        *finish("loss/sparsity.cu", "sparsity_penalty", defines, partials, *arguments),
-        flat_launch("loss/sparsity.cu", "spread_slopes", defines, packs, slopes, op.step, op.dx),
-    ]
+    gradients = Tensor(f"{op.dx.name}.gradients", (channels,), Real.FULL)
+    shape = {"IMAGES": images, "PIXELS": math.prod(grid), "CHANNELS": channels}
+    arguments = (
+        op.targets,
+        op.step,
+        op.log,
+        gradients,
+        np.float32(op.target),
+        np.float32(op.weight),
+    )
+    penalty = finish_reduction("loss/sparsity.cu", "sparsity_penalty", shape, partials, *arguments)
+
+    defines: Defines = {**shape, **element_types(target, dx=op.dx)}
+    packs, tensors = stored_size(op.dx) // PACK, (gradients, op.step, op.dx)
+    file = "loss/sparsity_gradient.cu"
+    return [sums, *penalty, flat_launch(file, "sparsity_gradient", defines, packs, *tensors)]

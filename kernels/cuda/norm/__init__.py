@@ -1,1 +1,1 @@
-"""Normalisation."""
+"""Normalisation layers: their statistics, and local response normalisation."""

@@ -14,7 +14,7 @@ from cudacnn.kernels.cuda.launch import (
 from cudacnn.kernels.ops import ResponseNorm, ResponseNormGradient
 from cudacnn.kernels.tensor import Tensor
 
-MOST_THREADS = 512
+MAX_THREADS = 512
 
 
 @calls.register
@@ -36,20 +36,20 @@ def _launch(
 ) -> Launch:
     response, channels, packs = op.response, y.channels, stored_size(y) // PACK
     before, after = (min(side // 2, channels - 1) for side in (response.size - 1, response.size))
-    halo = ceil_div(after, PACK) * (2 if dx else 1)  # the gradient sums over sums
-    threads = THREADS if 4 * halo <= THREADS else MOST_THREADS
+    halo = ceil_div(after, PACK) * (2 if dx else 1)  # the gradient nests two window sums
+    threads = THREADS if 4 * halo <= THREADS else MAX_THREADS
     if 2 * halo >= threads:
         raise TooLarge(f"{y.name}: a window of {response.size} channels is too wide for the GPU.")
     defines: Defines = {
         **element_types(target, x=op.x, y=y, dx=dx),
-        "ALL_PACKS": packs,
+        "TOTAL_PACKS": packs,
         "CHANNELS": channels,
         "BEFORE": before,
         "AFTER": after,
         "HALO": halo,
         "THREADS": threads,
         "OFFSET": float(response.k),
-        "ALPHA_EACH": response.alpha / response.size,
+        "ALPHA_OVER_SIZE": response.alpha / response.size,
         "BETA": float(response.beta),
     }
     grid, tensors = (ceil_div(packs, threads - 2 * halo),), (op.x, y, dx) if dx else (op.x, y)

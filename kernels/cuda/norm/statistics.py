@@ -4,20 +4,20 @@ import math
 
 import numpy as np
 
-from cudacnn.kernels.cuda.common.columns import columns
 from cudacnn.kernels.cuda.common.packs import element_types, flat_launch
-from cudacnn.kernels.cuda.common.partials import finish
+from cudacnn.kernels.cuda.common.partials import finish_reduction
+from cudacnn.kernels.cuda.common.per_channel import per_channel_grid
 from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls, stored_size
 from cudacnn.kernels.ops import FrozenStatistics, Statistics
 from cudacnn.kernels.tensor import Tensor
 
 
 def moments(x: Tensor, step: Tensor, target: GpuTarget) -> tuple[Launch, Tensor]:
-    """A pass over x, and the partial sums that it leaves."""
-    sweep = columns(x, target, sums=True)
-    partials = sweep.partials()
+    """The launch that reads x, and the partial sums and sums of squares that it writes."""
+    grid = per_channel_grid(x, target, reduces=True)
+    partials = grid.partials()
     types = element_types(target, x=x)
-    return sweep.launch("norm/moments.cu", "moments", types, x, step, partials), partials
+    return grid.launch("norm/moments.cu", "moments", types, x, step, partials), partials
 
 
 @calls.register
@@ -27,12 +27,12 @@ def statistics_calls(op: Statistics, target: GpuTarget) -> list[Call]:
 
 
 def finish_statistics(op: Statistics, partials: Tensor, target: GpuTarget) -> list[Call]:
-    """`partials` is parts x 2 x C: sums and sums of squares of the live images, as stored."""
+    """`partials` is count x 2 x C: the sums and sums of squares of x over the live images."""
     inputs = (op.step, op.gamma, op.beta, op.running_mean, op.running_variance)
     outputs = (op.mean, op.inverse_std, op.scale, op.shift)
     pixels = np.int32(math.prod(op.x.shape[1:-1]))
     numbers = (pixels, np.float32(op.epsilon), np.float32(op.momentum))
-    return finish(
+    return finish_reduction(
         "norm/statistics.cu", "finish_statistics", {}, partials, *inputs, *outputs, *numbers
     )
 
@@ -42,6 +42,5 @@ def _frozen_statistics(op: FrozenStatistics, target: GpuTarget) -> list[Call]:
     defines = {"CHANNELS": op.scale.channels}
     tensors = (op.gamma, op.beta, op.mean, op.variance, op.inverse_std, op.scale, op.shift)
     count, epsilon = stored_size(op.scale), np.float32(op.epsilon)
-    return [
-        flat_launch("norm/statistics.cu", "frozen_statistics", defines, count, *tensors, epsilon)
-    ]
+    file = "norm/frozen_statistics.cu"
+    return [flat_launch(file, "frozen_statistics", defines, count, *tensors, epsilon)]

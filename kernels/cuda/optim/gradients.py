@@ -1,9 +1,9 @@
-"""Launches what may happen to gradients before the optimiser sees them."""
+"""Launches the steps between the backward pass and the optimiser, such as clipping."""
 
 import numpy as np
 
-from cudacnn.kernels.cuda.common.columns import SUMMING_BLOCKS
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, flat_launch
+from cudacnn.kernels.cuda.common.per_channel import REDUCING_BLOCKS_PER_SM
 from cudacnn.kernels.cuda.launch import (
     Call,
     Collective,
@@ -35,14 +35,14 @@ def _dual_step(op: DualStep, target: GpuTarget) -> list[Call]:
 
 
 @calls.register
-def _limit_norm(op: ClipGradNorm, target: GpuTarget) -> list[Call]:
+def _clip_grad_norm(op: ClipGradNorm, target: GpuTarget) -> list[Call]:
     packs = arena_offsets(op.gradients)[-1] // PACK
-    blocks = min(ceil_div(packs, THREADS), SUMMING_BLOCKS * target.multiprocessors)
+    blocks = min(ceil_div(packs, THREADS), REDUCING_BLOCKS_PER_SM * target.multiprocessors)
     shared = (op.gradients, Tensor("norm.partials", (blocks,), Real.FULL), np.int32(packs))
     limit = (np.float32(op.norm), np.int32(op.exactly))
     return [
         flat_launch(FILE, "sum_squares", {}, blocks * THREADS, *shared),
-        flat_launch(FILE, "limit_norm", {}, blocks * THREADS, *shared, *limit),
+        flat_launch(FILE, "clip_grad_norm", {}, blocks * THREADS, *shared, *limit),
     ]
 
 

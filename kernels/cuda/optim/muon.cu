@@ -1,124 +1,164 @@
-// Muon's Newton-Schulz iteration, for many matrices in each launch; muon.py lists the launches.
+// Muon's Newton-Schulz orthogonalisation, batched over all matrices; muon.py lists the launches.
+// An iteration is A = X^T X, B = b A + c A A, and X = a X + X B.
 //
-// X is kept tall, transposed if need be, and padded with zeros to whole tiles. An iteration is
-// A = X^T X, B = b A + c A A and X = a X + X B, where A and B are as wide as the shorter side.
-// A block does the one square tile that its job names.
-// Defines: those of gemm.cuh, SWEEPERS, and NEWTON_A, _B and _C.
-#include "gemm/gemm.cuh"
+// Layout: X is the update's direction, transposed if need be so that it is at least as tall as it
+// is wide, and padded with zeros to whole tiles. A and B are square, with the width of X.
+// Threads: a block for each entry of `tiles`, which names one square tile of one matrix. The three
+// GEMM kernels are mapped as in gemm.cuh.
+// Defines:
+//   NEWTON_A, NEWTON_B, NEWTON_C   the coefficients a, b and c
+//   ELEMENTWISE_THREADS            threads in a block of the two kernels that have no GEMM
 #include "common/records.cuh"
 #include "common/reduce.cuh"
+#include "gemm/gemm.cuh"
 
 struct Matrix {
   int value, gradient, velocity;  // offsets in their arenas
-  int rows, columns, outputs;     // rows and columns as stored there
+  int rows, columns;              // the shape there, with padding
+  int outputs;                    // the columns, without padding
   int group, renormalize;
-  int tall, square;               // offsets in the scratch for X, and in that for A or B
-  int height, width;              // of X
-  int first_job;
+  int x_offset, square_offset;    // in the workspace for X, and in those for A and B
+  int height, width;              // the shape of X
+  int first_tile;                 // of X, in `tiles`
 };
 
-struct Job { int matrix, top, left; };
+struct MatrixTile {
+  int matrix, m0, n0;
+};
 
-// Where an element of X lies in the matrix as stored, or -1 in the padding.
-DEVICE int stored_index(const Matrix& m, int i, int j) {
+// The index in the parameter of element (i, j) of X, or -1 if that is padding.
+DEVICE int parameter_index(const Matrix& m, int i, int j) {
   const bool transposed = m.rows < m.columns;
-  const int row = transposed ? j : i, column = transposed ? i : j;
+  const int row = transposed ? j : i;
+  const int column = transposed ? i : j;
   return row < m.rows && column < m.columns ? row * m.columns + column : -1;
 }
 
-// Calls visit(stored index, index in X) on this block's tile, along the rows as stored.
-template <class Visit> DEVICE void sweep(const Matrix& m, const Job& job, Visit visit) {
-#pragma unroll 8
-  for (int n = threadIdx.x; n < TILE_M * TILE_N; n += SWEEPERS) {
-    const int i = job.top + (m.rows < m.columns ? n % TILE_M : n / TILE_N);
-    const int j = job.left + (m.rows < m.columns ? n / TILE_M : n % TILE_N);
-    visit(stored_index(m, i, j), m.tall + i * m.width + j);
+// Calls visit(index in the parameter, index in X) for each element of this block's tile, in the
+// order that coalesces the accesses to the parameter.
+template <class Visit>
+DEVICE void for_each_element(const Matrix& m, const MatrixTile& tile, Visit visit) {
+  #pragma unroll 8
+  for (int n = threadIdx.x; n < TILE_M * TILE_N; n += ELEMENTWISE_THREADS) {
+    const int i = tile.m0 + (m.rows < m.columns ? n % TILE_M : n / TILE_N);
+    const int j = tile.n0 + (m.rows < m.columns ? n / TILE_M : n % TILE_N);
+    visit(parameter_index(m, i, j), m.x_offset + i * m.width + j);
   }
 }
 
-// Applies the momentum, and leaves each tile's sums of squares: of its direction and its values.
-extern "C" __global__ void __launch_bounds__(SWEEPERS)
-muon_momentum(const Matrix* matrices, const Job* jobs, const Rate* rates, const float* __restrict__ values,
-              float* __restrict__ gradients, float* __restrict__ velocities, float2* squares) {
-  const Job job = jobs[blockIdx.x];
-  const Matrix m = matrices[job.matrix];
+// Replaces each gradient by its Nesterov direction. Writes two sums of squares for each tile: of
+// the direction, and of the parameter's values.
+extern "C" __global__ void __launch_bounds__(ELEMENTWISE_THREADS)
+muon_momentum(const Matrix* matrices, const MatrixTile* tiles, const Rate* rates,
+              const float* __restrict__ values, float* __restrict__ gradients,
+              float* __restrict__ velocities, float2* squares) {
+  const MatrixTile tile = tiles[blockIdx.x];
+  const Matrix m = matrices[tile.matrix];
   const float momentum = rates[m.group].momentum;
-  float of_direction = 0, of_values = 0;
-  sweep(m, job, [&](int at, int) {
+  float direction_squares = 0;
+  float value_squares = 0;
+  for_each_element(m, tile, [&](int at, int) {
     if (at < 0) return;
-    const float gradient = gradients[m.gradient + at], value = m.renormalize ? values[m.value + at] : 0;
+    const float gradient = gradients[m.gradient + at];
+    const float value = m.renormalize ? values[m.value + at] : 0;
     const float velocity = momentum * velocities[m.velocity + at] + gradient;
     const float direction = gradient + momentum * velocity;
-    velocities[m.velocity + at] = velocity, gradients[m.gradient + at] = direction;
-    of_direction += direction * direction, of_values += value * value;
+    velocities[m.velocity + at] = velocity;
+    gradients[m.gradient + at] = direction;
+    direction_squares += direction * direction;
+    value_squares += value * value;
   });
-  of_direction = block_sum<SWEEPERS>(of_direction), of_values = block_sum<SWEEPERS>(of_values);
-  if (threadIdx.x == 0) squares[blockIdx.x] = make_float2(of_direction, of_values);
+  direction_squares = block_sum<ELEMENTWISE_THREADS>(direction_squares);
+  value_squares = block_sum<ELEMENTWISE_THREADS>(value_squares);
+  if (threadIdx.x == 0) squares[blockIdx.x] = make_float2(direction_squares, value_squares);
 }
 
-extern "C" __global__ void __launch_bounds__(SWEEPERS)
-muon_normalize(const Matrix* matrices, const Job* jobs, const float2* squares, float* __restrict__ values,
-               const float* __restrict__ gradients, Working* __restrict__ x) {
-  const Job job = jobs[blockIdx.x];
-  const Matrix m = matrices[job.matrix];
-  float of_direction = 0, of_values = 0;
-  for (int i = threadIdx.x; i < m.height / TILE_M * (m.width / TILE_N); i += SWEEPERS)
-    of_direction += squares[m.first_job + i].x, of_values += squares[m.first_job + i].y;
-  const float to_unit = 1 / (sqrtf(block_sum<SWEEPERS>(of_direction)) + 1e-7f);
-  const float to_outputs = sqrtf(m.outputs / block_sum<SWEEPERS>(of_values));
-  sweep(m, job, [&](int at, int in_x) {
-    store(x + in_x, at < 0 ? 0 : gradients[m.gradient + at] * to_unit);
-    if (at >= 0 && m.renormalize) values[m.value + at] *= to_outputs;
+// X = the direction over its Frobenius norm. Also renormalises the values that ask for it.
+extern "C" __global__ void __launch_bounds__(ELEMENTWISE_THREADS)
+muon_normalize(const Matrix* matrices, const MatrixTile* tiles, const float2* squares,
+               float* __restrict__ values, const float* __restrict__ gradients,
+               Working* __restrict__ x) {
+  const MatrixTile tile = tiles[blockIdx.x];
+  const Matrix m = matrices[tile.matrix];
+  float direction_squares = 0;
+  float value_squares = 0;
+  for (int i = threadIdx.x; i < m.height / TILE_M * (m.width / TILE_N); i += ELEMENTWISE_THREADS) {
+    direction_squares += squares[m.first_tile + i].x;
+    value_squares += squares[m.first_tile + i].y;
+  }
+  const float x_scale = 1 / (sqrtf(block_sum<ELEMENTWISE_THREADS>(direction_squares)) + 1e-7f);
+  const float value_scale = sqrtf(m.outputs / block_sum<ELEMENTWISE_THREADS>(value_squares));
+  for_each_element(m, tile, [&](int at, int in_x) {
+    store(x + in_x, at < 0 ? 0 : gradients[m.gradient + at] * x_scale);
+    if (at >= 0 && m.renormalize) values[m.value + at] *= value_scale;
   });
 }
 
-// Calls finish(row, column, sum) on the job's tile of a b, or of a^T b where A is MN-major.
-template <Major A, class Finish>
-DEVICE void product(const Job& job, const Working* a, const Working* b, int depth, int width, Finish finish) {
-  using Left = Operand<A, TILE_M>;
-  using Right = Operand<Major::MN, TILE_N>;
-  constexpr int NO_EDGE = 0x7FFFFFFF;
-  Sums sums = {};
-  multiply<Left, Right>(sums, 0, depth / TILE_K, [&](char* left, char* right, int k) {
-    Left::fill(left, a, NO_EDGE, width, Left::K_MAJOR ? job.top : k, Left::K_MAJOR ? k : job.top);
-    Right::fill(right, b, NO_EDGE, width, k, job.left);
+// Computes one tile of a b, or of a^T b if `A` is MN-major. Both have rows of `width` elements.
+// Calls epilogue(row, column, value) for each element of the tile.
+template <Major A, class Epilogue>
+DEVICE void gemm_tile(const MatrixTile& tile, const Working* a, const Working* b, int k, int width,
+                      Epilogue epilogue) {
+  using ATile = OperandTile<A, TILE_M>;
+  using BTile = OperandTile<Major::MN, TILE_N>;
+  constexpr int UNBOUNDED = 0x7FFFFFFF;  // the operands are padded, so rows need no bounds check
+  Accumulators acc = {};
+  gemm_main_loop<ATile, BTile>(acc, 0, k / TILE_K, [&](char* a_tile, char* b_tile, int k0) {
+    const int top = ATile::K_MAJOR ? tile.m0 : k0;
+    const int left = ATile::K_MAJOR ? k0 : tile.m0;
+    ATile::load(a_tile, a, UNBOUNDED, width, top, left);
+    BTile::load(b_tile, b, UNBOUNDED, width, k0, tile.n0);
   });
-#pragma unroll
-  for (int block = 0; block < WARP_M / 16; ++block)
-#pragma unroll
-    for (int i = 0; i < WARP_N / 2; ++i)
-      finish(job.top + warp_row() + 16 * block + i / 2 % 2 * 8 + threadIdx.x % 32 / 4,
-             job.left + warp_column() + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, sums[block][i]);
+  UNROLLED for (int block = 0; block < WARP_M / 16; ++block) {
+    UNROLLED for (int i = 0; i < WARP_N / 2; ++i) {
+      const int row = tile.m0 + warp_m0() + 16 * block + i / 2 % 2 * 8 + threadIdx.x % 32 / 4;
+      const int column = tile.n0 + warp_n0() + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      epilogue(row, column, acc[block][i]);
+    }
+  }
 }
 
+// A = X^T X
 extern "C" __global__ void __launch_bounds__(THREADS)
-muon_gram(const Matrix* matrices, const Job* jobs, const Working* __restrict__ x, Working* __restrict__ a) {
-  const Job job = jobs[blockIdx.x];
-  const Matrix m = matrices[job.matrix];
-  product<Major::MN>(job, x + m.tall, x + m.tall, m.height, m.width,
-                     [&](int i, int j, float sum) { store(a + m.square + i * m.width + j, sum); });
+muon_gram(const Matrix* matrices, const MatrixTile* tiles, const Working* __restrict__ x,
+          Working* __restrict__ a) {
+  const MatrixTile tile = tiles[blockIdx.x];
+  const Matrix m = matrices[tile.matrix];
+  const auto epilogue = [&](int i, int j, float value) {
+    store(a + m.square_offset + i * m.width + j, value);
+  };
+  gemm_tile<Major::MN>(tile, x + m.x_offset, x + m.x_offset, m.height, m.width, epilogue);
 }
 
+// B = b A + c A A
 extern "C" __global__ void __launch_bounds__(THREADS)
-muon_polynomial(const Matrix* matrices, const Job* jobs, const Working* __restrict__ a, Working* __restrict__ b) {
-  const Job job = jobs[blockIdx.x];
-  const Matrix m = matrices[job.matrix];
-  product<Major::K>(job, a + m.square, a + m.square, m.width, m.width, [&](int i, int j, float sum) {
-    const int at = m.square + i * m.width + j;
-    store(b + at, NEWTON_B * load(a + at) + NEWTON_C * sum);
-  });
+muon_polynomial(const Matrix* matrices, const MatrixTile* tiles, const Working* __restrict__ a,
+                Working* __restrict__ b) {
+  const MatrixTile tile = tiles[blockIdx.x];
+  const Matrix m = matrices[tile.matrix];
+  const auto epilogue = [&](int i, int j, float value) {
+    const int at = m.square_offset + i * m.width + j;
+    store(b + at, NEWTON_B * load(a + at) + NEWTON_C * value);
+  };
+  gemm_tile<Major::K>(tile, a + m.square_offset, a + m.square_offset, m.width, m.width, epilogue);
 }
 
-// Writes the next X, or the gradients where there is none.
+// next_x = a X + X B. In the last iteration `next_x` is null, and the result replaces the gradient.
 extern "C" __global__ void __launch_bounds__(THREADS)
-muon_step(const Matrix* matrices, const Job* jobs, const Working* __restrict__ x, const Working* __restrict__ b,
-          Working* __restrict__ next, float* __restrict__ gradients) {
-  const Job job = jobs[blockIdx.x];
-  const Matrix m = matrices[job.matrix];
-  product<Major::K>(job, x + m.tall, b + m.square, m.width, m.width, [&](int i, int j, float sum) {
-    const int in_x = m.tall + i * m.width + j, at = stored_index(m, i, j);
-    const float result = NEWTON_A * load(x + in_x) + sum;
-    if (next) store(next + in_x, result);
-    else if (at >= 0) gradients[m.gradient + at] = result;
-  });
+muon_step(const Matrix* matrices, const MatrixTile* tiles, const Working* __restrict__ x,
+          const Working* __restrict__ b, Working* __restrict__ next_x,
+          float* __restrict__ gradients) {
+  const MatrixTile tile = tiles[blockIdx.x];
+  const Matrix m = matrices[tile.matrix];
+  const auto epilogue = [&](int i, int j, float value) {
+    const int in_x = m.x_offset + i * m.width + j;
+    const int at = parameter_index(m, i, j);
+    const float result = NEWTON_A * load(x + in_x) + value;
+    if (next_x) {
+      store(next_x + in_x, result);
+    } else if (at >= 0) {
+      gradients[m.gradient + at] = result;
+    }
+  };
+  gemm_tile<Major::K>(tile, x + m.x_offset, b + m.square_offset, m.width, m.width, epilogue);
 }

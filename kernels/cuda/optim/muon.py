@@ -1,4 +1,4 @@
-"""Launches Muon's orthogonalisation: two launches, then three an iteration, for all matrices."""
+"""Launches Muon's orthogonalisation: for all matrices, two launches and three per iteration."""
 
 import functools
 import itertools
@@ -20,15 +20,15 @@ from cudacnn.kernels.cuda.launch import (
 from cudacnn.kernels.ops import NEWTON_SCHULZ, MuonMatrix, Orthogonalize
 from cudacnn.kernels.tensor import Arena, Real, Tensor, constant
 
-SIDE = 64  # small, as the Gram matrices of a whole network hardly fill a GPU
-SWEEPERS = 512  # threads of a block that only passes over memory
+TILE = 64  # small, since even a whole network's Gram matrices hardly fill a GPU
+ELEMENTWISE_THREADS = 512  # in a block of the two kernels that have no GEMM
 
-Homes = tuple[Arena | Tensor, ...]
+Buffers = tuple[Arena | Tensor, ...]
 
 
 @calls.register
 def _orthogonalize(op: Orthogonalize, target: GpuTarget) -> list[Call]:
-    batches: dict[Homes, list[MuonMatrix]] = {}
+    batches: dict[Buffers, list[MuonMatrix]] = {}
     for matrix in op.matrices:
         batches.setdefault(tuple(t.arena or t for t in _tensors(matrix)), []).append(matrix)
     return [call for batch in batches.items() for call in _batch(op, *batch, target)]
@@ -43,68 +43,75 @@ def _offset(tensor: Tensor) -> int:
 
 
 def _batch(
-    op: Orthogonalize, homes: Homes, matrices: list[MuonMatrix], target: GpuTarget
+    op: Orthogonalize, buffers: Buffers, matrices: list[MuonMatrix], target: GpuTarget
 ) -> list[Call]:
     """The matrices' values share one arena, and so do their gradients and velocities."""
     records: list[tuple[int, ...]] = []
-    tall_jobs: list[tuple[int, ...]] = []
-    square_jobs: list[tuple[int, ...]] = []
-    flops = np.zeros(2, np.int64)  # of a product with X, and of one without
-    # The tallest first: their Gram tiles take longest.
-    for index, matrix in enumerate(sorted(matrices, key=lambda m: -max(_sides(m.value)))):
-        width, height = sorted(ceil_div(side, SIDE) * SIDE for side in _sides(matrix.value))
-        records.append((
-            *map(_offset, _tensors(matrix)), *_sides(matrix.value), matrix.value.channels,
-            matrix.group, matrix.renormalize, len(tall_jobs) * SIDE**2, len(square_jobs) * SIDE**2,
-            height, width, len(tall_jobs),
+    x_tiles: list[tuple[int, ...]] = []
+    square_tiles: list[tuple[int, ...]] = []
+    flops = np.zeros(2, np.int64)  # of one GEMM that involves X, and of one that does not
+    # The tallest go first, since their Gram tiles take longest.
+    for index, matrix in enumerate(sorted(matrices, key=lambda m: -max(_matrix_shape(m.value)))):
+        width, height = sorted(ceil_div(side, TILE) * TILE for side in _matrix_shape(matrix.value))
+        records.append((  # muon.cu's Matrix
+            *map(_offset, _tensors(matrix)),
+            *_matrix_shape(matrix.value), matrix.value.channels,
+            matrix.group, matrix.renormalize,
+            len(x_tiles) * TILE**2, len(square_tiles) * TILE**2,
+            height, width, len(x_tiles),
         ))  # fmt: skip
-        tall_jobs += itertools.product([index], range(0, height, SIDE), range(0, width, SIDE))
-        square_jobs += itertools.product([index], range(0, width, SIDE), range(0, width, SIDE))
+        x_tiles += itertools.product([index], range(0, height, TILE), range(0, width, TILE))
+        square_tiles += itertools.product([index], range(0, width, TILE), range(0, width, TILE))
         short, long = sorted((matrix.value.size // matrix.value.channels, matrix.value.channels))
         flops += 2 * short**2 * long, 2 * short**3
 
-    table, tall, square = (
+    matrix_table, x_table, square_table = (
         constant("muon table", np.array(rows, np.int32))
-        for rows in (records, tall_jobs, square_jobs)
+        for rows in (records, x_tiles, square_tiles)
     )
-    x, spare = (Tensor("muon x", (len(tall_jobs) * SIDE**2,)) for _ in range(2))
-    a, b = (Tensor("muon gram", (len(square_jobs) * SIDE**2,)) for _ in range(2))
-    squares = Tensor("muon squares", (len(tall_jobs), 2), Real.FULL, ())
-    values, gradients, velocities = homes
-    launch = functools.partial(_launch, target, table)
-    tall_flops, square_flops = flops.tolist()
+    x, next_x = (Tensor("muon x", (len(x_tiles) * TILE**2,)) for _ in range(2))
+    a, b = (Tensor("muon gram", (len(square_tiles) * TILE**2,)) for _ in range(2))
+    squares = Tensor("muon squares", (len(x_tiles), 2), Real.FULL, ())
+    values, gradients, velocities = buffers
+    launch = functools.partial(_launch, target, matrix_table)
+    x_flops, square_flops = flops.tolist()
 
     launches: list[Call] = [
-        launch("momentum", tall, op.rates, values, gradients, velocities, squares),
-        launch("normalize", tall, squares, values, gradients, x),
+        launch("momentum", x_table, op.rates, values, gradients, velocities, squares),
+        launch("normalize", x_table, squares, values, gradients, x),
     ]
-    for left in reversed(range(op.iterations)):
+    for remaining in reversed(range(op.iterations)):
         launches += [
-            launch("gram", square, x, a, flops=tall_flops),
-            launch("polynomial", square, a, b, flops=square_flops),
-            launch("step", tall, x, b, spare if left else None, gradients, flops=tall_flops),
+            launch("gram", square_table, x, a, flops=x_flops),
+            launch("polynomial", square_table, a, b, flops=square_flops),
+            launch("step", x_table, x, b, next_x if remaining else None, gradients, flops=x_flops),
         ]
-        x, spare = spare, x
+        x, next_x = next_x, x
     return launches
 
 
-def _sides(value: Tensor) -> tuple[int, int]:
+def _matrix_shape(value: Tensor) -> tuple[int, int]:
     columns = stored_shape(value)[-1]
     return stored_size(value) // columns, columns
 
 
 def _launch(
-    target: GpuTarget, table: Tensor, name: str, jobs: Tensor, *arguments: Argument, flops: int = 0
+    target: GpuTarget,
+    matrix_table: Tensor,
+    name: str,
+    tiles: Tensor,
+    *arguments: Argument,
+    flops: int = 0,
 ) -> Launch:
-    tile = Tile(SIDE, SIDE, 2, 2, 16 if target.tier == "plain" else 64, stages=4)
+    tile = Tile(TILE, TILE, 2, 2, 16 if target.tier == "plain" else 64, stages=4)
     newton = {f"NEWTON_{letter}": value for letter, value in zip("ABC", NEWTON_SCHULZ, strict=True)}
     return Launch(
         "optim/muon.cu",
         f"muon_{name}",
-        tile.defines(target) | newton | {"SWEEPERS": SWEEPERS},
-        jobs.shape[:1],
-        (tile.threads if flops else SWEEPERS,),
-        (table, jobs, *arguments),
-        tile.ring_bytes(target) if flops else 0,
+        tile.defines(target) | newton | {"ELEMENTWISE_THREADS": ELEMENTWISE_THREADS},
+        tiles.shape[:1],
+        (tile.threads if flops else ELEMENTWISE_THREADS,),
+        (matrix_table, tiles, *arguments),
+        tile.pipeline_bytes(target) if flops else 0,
         flops,
     )

@@ -9,7 +9,7 @@ from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, arena_offsets,
 from cudacnn.kernels.ops import ADAM_EPSILON, Update
 from cudacnn.kernels.tensor import constant
 
-RULES = ("none", "descend", "sgd", "nesterov", "adamw")  # as update.cu numbers them
+RULES = ("none", "descend", "sgd", "nesterov", "adamw")  # in the order of update.cu's Rule
 CHUNK = np.dtype("i4, i4, i4, i4, f4, f4")  # update.cu's Chunk
 
 
@@ -24,7 +24,7 @@ def _update(op: Update, target: GpuTarget) -> list[Call]:
     ]
     if not chunks:
         return []
-    optional = {"working": op.working, "second": op.second_moment, "average": op.average}
+    optional = {"working": op.working, "second_moment": op.second_moment, "average": op.average}
     samples = {name: arena.parts[0] if arena else None for name, arena in optional.items()}
     defines: Defines = {**element_types(target, **samples), "ADAM_EPSILON": ADAM_EPSILON}
     table = constant("update.chunks", np.array(chunks, CHUNK))

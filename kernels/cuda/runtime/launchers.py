@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from cudacnn.kernels.cuda.conv import fprop_dgrad, mix_weights, wgrad
-from cudacnn.kernels.cuda.conv.fft import fourier
+from cudacnn.kernels.cuda.conv.fft import fft_conv
 from cudacnn.kernels.cuda.elementwise import gather, merge, pointwise
 from cudacnn.kernels.cuda.input import augment, next_batch
 from cudacnn.kernels.cuda.loss import loss, sparsity

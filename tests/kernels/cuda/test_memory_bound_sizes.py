@@ -1,35 +1,40 @@
 """The memory-bound kernels at the sizes of real networks: they compile, and stay in registers."""
 
+import math
 from dataclasses import replace
 
 import pytest
 
 from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.ops import Pooling, Rule, Window
-from tests.kernels.cuda.conv.test_fourier import IMAGES, fft_conv_of
-from tests.kernels.cuda.conv.test_mix_weights import mixing_of
-from tests.kernels.cuda.elementwise.test_movement import concatenation, next_batch_of
-from tests.kernels.cuda.elementwise.test_pointwise import (
+from tests.kernels.harness import TARGETS
+from tests.kernels.pointwise import (
     GELU,
-    HALVE,
-    OVERLAP,
+    POOL_2X2,
+    POOL_3X3,
     RELU,
     batch_norm_program,
     layer,
     statistics_of,
 )
-from tests.kernels.cuda.input.test_augment import augment_of
-from tests.kernels.cuda.loss.test_loss import loss_of
-from tests.kernels.cuda.norm.test_response_norm import response_norm_of
-from tests.kernels.cuda.optim.test_update import update_of
-from tests.kernels.harness import TARGETS
+from tests.kernels.programs import (
+    FFT_IMAGES,
+    augment_of,
+    concatenation,
+    fft_conv_of,
+    loss_of,
+    mixing_of,
+    next_batch_of,
+    response_norm_of,
+    update_of,
+)
 from tests.kernels.samples import require_registers_only, step_of
 
 H100 = next(target for target in TARGETS if (target.capability, target.tier) == (90, "mma"))
 
 
 def pool_with_moments():
-    forward, backward = layer((2000, 31, 31, 64), (2000, 15, 15, 64), Pooling("max", HALVE))
+    forward, backward = layer((2000, 31, 31, 64), (2000, 15, 15, 64), Pooling("max", POOL_2X2))
     return [replace(forward, statistics=statistics_of(forward.y, step_of())), backward]
 
 
@@ -44,7 +49,7 @@ def photos():
 
 PROGRAMS = {
     "stem": lambda: batch_norm_program(
-        (256, 112, 112, 64), 256, (256, 56, 56, 64), Pooling("max", OVERLAP), RELU
+        (256, 112, 112, 64), 256, (256, 56, 56, 64), Pooling("max", POOL_3X3), RELU
     ),
     "relu": lambda: batch_norm_program((256, 28, 28, 128), 256, function=RELU),
     "residual": lambda: batch_norm_program((256, 56, 56, 256), 256, function=RELU, residual=True),
@@ -59,7 +64,7 @@ PROGRAMS = {
     "gather": lambda: [concatenation((5, 8, 3))],
     "response norm": lambda: response_norm_of((128, 12, 12, 64), 5),
     "mixing": lambda: mixing_of(learned=True)[0],
-    "fourier": lambda: fft_conv_of(*IMAGES)[0],
+    "fft": lambda: fft_conv_of(*FFT_IMAGES)[0],
 }
 
 
@@ -73,5 +78,4 @@ def test_no_local_memory(name, targets):
 
 def test_a_global_pool_fills_the_gpu():
     for op in global_pool():
-        strips, parts = calls(op, H100)[0].grid
-        assert strips * parts >= H100.multiprocessors
+        assert math.prod(calls(op, H100)[0].grid) >= H100.multiprocessors

@@ -9,9 +9,9 @@ import pytest
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import device_count
 from cudacnn.kernels.cuda.conv.geometry import Geometry
-from cudacnn.kernels.cuda.conv.sm90 import hopper
-from cudacnn.kernels.cuda.conv.sm90.hopper import HopperTile
-from cudacnn.kernels.cuda.conv.sm90.strip import StripTile
+from cudacnn.kernels.cuda.conv.sm90 import im2col
+from cudacnn.kernels.cuda.conv.sm90.halo import HaloTile
+from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import SplitK, Tile
 from cudacnn.kernels.cuda.launch import GpuTarget, calls
@@ -56,42 +56,43 @@ OTHERS = {
     "unshared depthwise": Layer(70, 3, 9, 9, 2, groups=9, unshared=True),
 }
 LAYERS = IMAGES | OTHERS
-# Enough work that every stage, slab and walker is used again, and ragged in every direction.
+# Enough work that every stage, staging buffer and persistent block is reused. No size divides
+# evenly into tiles.
 LONG = Layer(9, (13, 14), 40, 56, 2, padding=1)
 
 
-def check(program, tier, sums=FP32_SUMS, **options):
+def check(program, tier, accumulation_error=FP32_SUMS, **options):
     """Statistics are of the rounded output, which the reference does not round."""
     moments = [op.statistics for op in program if getattr(op, "statistics", None)]
-    noise = {tensor: sums for op in program for tensor in op.writes()}
+    noise = {tensor: accumulation_error for op in program for tensor in op.writes()}
     noise |= {tensor: 1e-5 if tier == "plain" else 4e-3 for op in moments for tensor in op.writes()}
     return compare(program, random_inputs(program), tier=tier, noise=noise, **options)
 
 
-def cut_into(tile):
-    """Overrules the choice of tile, and with it that of the kernel."""
+def forced_tile(tile):
+    """Forces the choice of a tile, and so of the kernel."""
 
     def choose(options, _):
-        product = next(product for product, rival in options if type(rival) is type(tile))
-        if getattr(tile, "kept_bytes", 0):
-            return product, replace(tile, kept_bytes=2 * product.depth * tile.n)
-        return product, tile
+        gemm = next(gemm for gemm, offered in options if type(offered) is type(tile))
+        if getattr(tile, "stationary_bytes", 0):
+            return gemm, replace(tile, stationary_bytes=2 * gemm.k * tile.n)
+        return gemm, tile
 
     return mock.patch.object(tiles, "choose", choose)
 
 
-def by_strips(index):
-    """Picks among the strip tiles on offer."""
+def forced_halo_tile(index):
+    """Forces the choice of one of the halo tiles."""
 
     def choose(options, _):
-        strips = [option for option in options if isinstance(option[1], StripTile)]
-        return strips[index]
+        halos = [option for option in options if isinstance(option[1], HaloTile)]
+        return halos[index]
 
     return mock.patch.object(tiles, "choose", choose)
 
 
-def hopper_tile(m, n, groups, parts=1, keeps_weights=False):
-    return HopperTile(m, n, 4 * groups, 1, 64, 3, 1, SplitK(parts), int(keeps_weights))
+def wgmma_tile(m, n, consumers, splits=1, weight_stationary=False):
+    return WgmmaTile(m, n, 4 * consumers, 1, 64, 3, 1, SplitK(splits), int(weight_stationary))
 
 
 def slow(*values):
@@ -105,28 +106,28 @@ def test_fused_passes(name, tier):
 
 
 @pytest.mark.parametrize("name", ["strided", "fully connected", "depthwise", "unshared"])
-def test_bare_passes_in_fp32(name):
-    check(LAYERS[name].bare(), "plain")
+def test_unfused_passes_in_fp32(name):
+    check(LAYERS[name].unfused(), "plain")
 
 
 @pytest.mark.parametrize("name", IMAGES)
 def test_fused_passes_on_hopper(name):
-    with cut_into(hopper_tile(64, 64, 1)):
+    with forced_tile(wgmma_tile(64, 64, 1)):
         check(IMAGES[name].fused(), "wgmma")
 
 
-def test_hopper_takes_what_suits_it():
-    program = Layer(6, 12, 64, 128, 3, padding=1).bare()
-    assert all(calls(op, HOPPER)[0].kernel.endswith(("hopper", "strip")) for op in program)
+def test_wgmma_is_chosen_for_a_wide_layer():
+    program = Layer(6, 12, 64, 128, 3, padding=1).unfused()
+    assert all(calls(op, HOPPER)[0].kernel.endswith(("im2col", "halo")) for op in program)
     check(program, "wgmma")
 
 
 @pytest.mark.parametrize("layer", [
     OTHERS["volume"], Layer(2, 20, 64, 64, 2, stride=9), Layer(2, 4, 64, 64, 3, 1, 130, 130),
 ])  # fmt: skip
-def test_hopper_leaves_what_tma_cannot_describe(layer):
-    for backward in False, True:
-        assert not hopper.suits(Geometry.of(layer.x, layer.y, layer.window, backward), HOPPER)
+def test_wgmma_refuses_windows_that_tma_cannot_describe(layer):
+    for dgrad in False, True:
+        assert not im2col.supports(Geometry.of(layer.x, layer.y, layer.window, dgrad), HOPPER)
 
 
 @pytest.mark.parametrize("layer, index", [
@@ -136,42 +137,42 @@ def test_hopper_leaves_what_tma_cannot_describe(layer):
     slow(Layer(2, (5, 56), 64, 64, 3, padding=1), 0),
     slow(Layer(9, (2, 1), 8, 8, 3, padding=1), -1),
 ])  # fmt: skip
-def test_strips(layer, index):
+def test_halo_tiles(layer, index):
     program = [
         layer.forward(moments=True),
         layer.fused()[1],
         layer.weight_gradient(accumulate=True),
     ]
-    with by_strips(index):
+    with forced_halo_tile(index):
         check(program, "wgmma")
 
 
-def test_strips_are_free_of_bank_conflicts():
-    program = Layer(2, 14, 64, 64, 3, padding=1).bare()
-    with by_strips(0):
+def test_halo_tiles_are_free_of_bank_conflicts():
+    program = Layer(2, 14, 64, 64, 3, padding=1).unfused()
+    with forced_halo_tile(0):
         conflicts = bank_conflicts(program, random_inputs(program), "wgmma")
-    assert conflicts == {"conv_strip": 0, "wgrad_strip": 0}
+    assert conflicts == {"fprop_dgrad_halo": 0, "wgrad_halo": 0}
 
 
-def test_strips_over_several_blocks_of_channels():
-    with by_strips(-1):
+def test_halo_tiles_over_several_blocks_of_channels():
+    with forced_halo_tile(-1):
         check([Layer(2, 6, 72, 136, 3, padding=1).weight_gradient()], "wgmma")
         check([Layer(7, 6, 16, 136, 3, padding=1).fused()[0]], "wgmma")
 
 
 def every_tile():
     quick = {(128, 128), (192, 64), (256, 32), (64, 16)}
-    for tier, shapes, depths in (
+    for tier, shapes, k_sizes in (
         ("mma", tiles.MMA_SHAPES, (64, 32)),
         ("plain", tiles.PLAIN_SHAPES, (16,)),
     ):
         for shape in shapes:
-            for k in depths:
+            for k in k_sizes:
                 case = tier, Tile(*shape, k, 3)
                 wanted = shape[:2] in quick and (k == 64) == (shape[1] >= 64) and tier == "mma"
                 yield case if wanted or shape[:2] == (32, 32) else slow(*case)
-    for shape in hopper.WGRAD_SHAPES:
-        case = "wgmma", hopper_tile(*shape)
+    for shape in im2col.WGRAD_SHAPES:
+        case = "wgmma", wgmma_tile(*shape)
         yield case if shape[0] == 256 or shape[1] == 256 else slow(*case)
 
 
@@ -182,16 +183,19 @@ def label(value):
 @pytest.mark.parametrize("tier, tile", list(every_tile()), ids=label)
 def test_tile_is_right_and_free_of_bank_conflicts(tier, tile):
     layer = Layer(3, (10, 9), 72, 136, (1, 2), padding=(0, 1))
-    activation = ops.ActivationBackward(ops.Function("relu"), None, layer.x.like("gate"))
+    activation = ops.ActivationBackward(ops.Function("relu"), None, layer.x.like("activated"))
     program = [
         layer.forward(),
         layer.input_gradient(activation=activation),
         layer.weight_gradient(bias=True),
     ]
-    with cut_into(tile):
+    with forced_tile(tile):
         conflicts = bank_conflicts(program, random_inputs(program), tier)
         assert conflicts and not any(conflicts.values())
-        if device_count() and tile.ring_bytes(gpu := backends(tier)[0].target) <= gpu.shared_bytes:
+        if (
+            device_count()
+            and tile.pipeline_bytes(gpu := backends(tier)[0].target) <= gpu.shared_bytes
+        ):
             check(program, tier)
 
 
@@ -201,21 +205,21 @@ def test_tile_is_right_and_free_of_bank_conflicts(tier, tile):
 @pytest.mark.parametrize("layer", [
     *MNIST, *NIN, *(replace(layer, batch=layer.batch // 16) for layer in SPEEDRUN + RESNET)
 ])  # fmt: skip
-def test_real_layers_with_blocks_side_by_side(layer, tier):
-    """Tensor cores round their sums towards zero, which adds up at these depths."""
-    check(as_trained(layer), tier, sums=1e-4)
+def test_real_layers_with_concurrent_blocks(layer, tier):
+    """Tensor cores round towards zero as they accumulate, which adds up over a long K."""
+    check(as_trained(layer), tier, accumulation_error=1e-4)
 
 
 @pytest.mark.parametrize("tier, tile", [
     ("plain", Tile(64, 32, 2, 2, 16, 3)),
     ("mma", Tile(128, 64, 2, 2, 32, 4)),
-    ("mma", Tile(128, 128, 2, 2, 64, 3, split=SplitK(2))),
-    ("wgmma", hopper_tile(128, 256, 2)),
-    ("wgmma", hopper_tile(128, 64, 1, keeps_weights=True)),
+    ("mma", Tile(128, 128, 2, 2, 64, 3, split_k=SplitK(2))),
+    ("wgmma", wgmma_tile(128, 256, 2)),
+    ("wgmma", wgmma_tile(128, 64, 1, weight_stationary=True)),
 ], ids=label)  # fmt: skip
 def test_moments_are_of_the_live_images_as_stored(tier, tile):
     op = LONG.forward(moments=True, bias=tile.m == 128 and tile.n == 64)
-    with cut_into(tile):
+    with forced_tile(tile):
         results = check([op], tier)
     live = results[op.y][:-1].reshape(-1, LONG.outputs).astype(float)
     assert results[op.statistics.mean] == pytest.approx(live.mean(0), abs=1e-5)
@@ -226,31 +230,31 @@ def test_moments_after_a_direct_kernel():
     check([OTHERS["depthwise"].forward(moments=True)], "mma")
 
 
-@pytest.mark.parametrize("parts", [3, 10, slow(65)])
-def test_split_sums(parts):
-    """Ten parts leave a short node in the tree, and 65 a lone member; some have no slices."""
-    with cut_into(Tile(32, 32, 2, 2, 32, 3, split=SplitK(parts))):
+@pytest.mark.parametrize("splits", [3, 10, slow(65)])
+def test_split_k(splits):
+    """10 splits leave a node short of children, and 65 one with a single child. Some get no K."""
+    with forced_tile(Tile(32, 32, 2, 2, 32, 3, split_k=SplitK(splits))):
         check(Layer(2, (9, 8), 24, 40, 3, stride=2, padding=1).fused(), "mma")
 
 
-@pytest.mark.parametrize("parts", [3, 10, 37])
-def test_deferred_sums(parts):
-    with cut_into(Tile(32, 32, 2, 2, 32, 3, split=SplitK(parts, deferred=True))):
+@pytest.mark.parametrize("splits", [3, 10, 37])
+def test_split_k_with_a_separate_reduction(splits):
+    with forced_tile(Tile(32, 32, 2, 2, 32, 3, split_k=SplitK(splits, separate_reduce=True))):
         check([Layer(9, 8, 8, 20, 3, padding=1).weight_gradient(bias=True, accumulate=True)], "mma")
 
 
-def test_split_sums_on_hopper():
-    with cut_into(hopper_tile(192, 64, 3, parts=10)):
+def test_split_k_on_hopper():
+    with forced_tile(wgmma_tile(192, 64, 3, splits=10)):
         check([LONG.weight_gradient(bias=True)], "wgmma")
 
 
-def test_hopper_walks_through_classes():
-    with cut_into(hopper_tile(64, 64, 1)):
+def test_persistent_blocks_cycle_through_dgrad_phases():
+    with forced_tile(wgmma_tile(64, 64, 1)):
         check([Layer(4, (13, 14), 16, 72, 3, stride=2, padding=1).input_gradient()], "wgmma")
 
 
 @pytest.mark.parametrize("name", ["fully connected", "unshared"])
-def test_logits_and_lone_gradients(name):
+def test_fp32_logits_and_a_bias_gradient_alone(name):
     layer = LAYERS[name]
     check([layer.forward(full=True, bias=True), layer.weight_gradient(False, bias=True)], "mma")
 
@@ -271,19 +275,19 @@ def test_coordinates_wider_than_a_word():
     assert backend.read(op.y)() == pytest.approx(expected, abs=1e-5)
 
 
-MMA, SPLIT = Tile(64, 64, 2, 2, 32, 3), Tile(64, 64, 2, 2, 32, 3, split=SplitK(3))
-WGMMA = hopper_tile(128, 64, 2)
+MMA, SPLIT = Tile(64, 64, 2, 2, 32, 3), Tile(64, 64, 2, 2, 32, 3, split_k=SplitK(3))
+WGMMA = wgmma_tile(128, 64, 2)
 
 
 @pytest.mark.parametrize("tile, file, old, new", [
     (MMA, "gemm/gemm.cuh", "    __syncthreads();", ""),
-    (MMA, "gemm/gemm.cuh", "copy_wait<STAGES - 2>", "copy_wait<STAGES - 1>"),
+    (MMA, "gemm/gemm.cuh", "cp_async_wait<STAGES - 2>", "cp_async_wait<STAGES - 1>"),
     (MMA, "conv/fprop_dgrad.cu", "__syncthreads();", ""),
-    (MMA, "conv/tile_writer.cuh", "    }\n    __syncwarp();", "}"),
+    (MMA, "conv/warp_epilogue.cuh", "    }\n    __syncwarp();", "}"),
     (SPLIT, "gemm/split_k.cuh", "if (lane == 0) *counter = 0;", ""),
-    (WGMMA, "conv/sm90/hopper.cuh", "barrier_wait(empty(), parity ^ 1);", ""),
-    (WGMMA, "conv/sm90/hopper.cuh", "wgmma_wait<1>();", ""),
-    (WGMMA, "conv/sm90/hopper.cuh", "1ull << 62", "2ull << 62"),
+    (WGMMA, "conv/sm90/pipeline.cuh", "mbarrier_wait(empty(), parity ^ 1);", ""),
+    (WGMMA, "conv/sm90/pipeline.cuh", "wgmma_wait<1>();", ""),
+    (WGMMA, "conv/sm90/pipeline.cuh", "1ull << 62", "2ull << 62"),
 ], ids=label)  # fmt: skip
 def test_planted_fault_is_found(tile, file, old, new, tmp_path, monkeypatch):
     shutil.copytree(compiler.SOURCES, tmp_path, dirs_exist_ok=True)
@@ -293,5 +297,5 @@ def test_planted_fault_is_found(tile, file, old, new, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "SOURCES", tmp_path)
     tier = "wgmma" if tile is WGMMA else "mma"
     emulators = [cuda_backend(tier, reverse=reverse) for reverse in (False, True)]
-    with cut_into(tile), pytest.raises((WrongResult, KernelError)):
+    with forced_tile(tile), pytest.raises((WrongResult, KernelError)):
         check([LONG.forward(moments=True)], tier, on=emulators)

@@ -5,19 +5,19 @@ import pytest
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real
-from tests.kernels.samples import arena, both_widths, maps, normal, quickly_bf16
+from tests.kernels.samples import arena, in_all_precisions, in_bf16_first, maps, normal
 
 SHAPE = (3, 7, 9, 13)
 
 
-@both_widths
-def test_weighted_sums_across_widths(check):
+@in_all_precisions
+def test_weighted_sums_across_dtypes(check):
     a, b = maps("a", SHAPE), maps("b", SHAPE, Real.FULL)
     both = ops.Merge(a, b, a.like("y"), weights=(0.5, -2))
     check([both, ops.Merge(a, None, b.like("wide"), weights=(3, 1))], normal(a, b))
 
 
-@quickly_bf16
+@in_bf16_first
 @pytest.mark.parametrize("mode", ["product", "max", "min"])
 def test_merges_and_their_gradients(check, mode):
     a = maps("a", SHAPE)
@@ -27,7 +27,7 @@ def test_merges_and_their_gradients(check, mode):
     check([ops.Merge(a, b, y, mode), ops.MergeGradient(a, b, dy, da, db, mode)], inputs)
 
 
-@quickly_bf16
+@in_bf16_first
 def test_cast(check):
     source = arena("source")
     check([ops.Cast(source, arena("destination", Real.WORKING))], normal(*source.parts))

@@ -7,31 +7,23 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.tensor import Real, Tensor
 from tests.kernels.harness import TARGETS
-from tests.kernels.samples import both_widths, generator, maps, normal, quickly_bf16, unpadded
+from tests.kernels.programs import concatenation, next_batch_of
+from tests.kernels.samples import (
+    generator,
+    in_all_precisions,
+    in_bf16_first,
+    maps,
+    normal,
+)
 
 
-def next_batch_of(lengths):
-    cursor = unpadded("cursor", (1,), np.int32)
-    queues = tuple(unpadded(f"queue{i}", (3, n), np.int32) for i, n in enumerate(lengths))
-    currents = tuple(unpadded(f"current{i}", (n,), np.int32) for i, n in enumerate(lengths))
-    inputs = {queue: generator(queue).integers(1 << 30, size=queue.shape) for queue in queues}
-    return [ops.NextBatch(cursor, queues, currents)], inputs | {cursor: [1]}
-
-
-@quickly_bf16
+@in_bf16_first
 @pytest.mark.parametrize("lengths", [(5, 8, 35, 17_001), (1, 2, 3, 4, 5)])
 def test_next_batch(check, lengths):
     check(*next_batch_of(lengths))
 
 
-def concatenation(channels):
-    sources = tuple(maps(f"source{i}", (3, 2, 3, count)) for i, count in enumerate(channels))
-    starts = np.cumsum([0, *channels]) * 6
-    tables = [at + np.arange(6 * n).reshape(6, n) for at, n in zip(starts, channels, strict=False)]
-    return ops.Gather(sources, maps("y", (3, 2, 3, sum(channels))), np.hstack(tables))
-
-
-@quickly_bf16
+@in_bf16_first
 @pytest.mark.parametrize(
     ("channels", "whole_packs"), [((8, 16, 5), 1), ((5, 8), 0), (tuple(range(1, 11)), 0)]
 )
@@ -41,13 +33,13 @@ def test_concatenation(check, channels, whole_packs):
     check([op], normal(*op.sources))
 
 
-@quickly_bf16
+@in_bf16_first
 def test_a_slice_does_not_leak_into_padding(check):
     x, y = maps("x", (2, 3, 1, 8)), maps("y", (2, 3, 1, 5))
     check([ops.Gather((x,), y, np.arange(24).reshape(3, 8)[:, :5])], normal(x))
 
 
-@both_widths
+@in_all_precisions
 def test_weights_with_holes_and_an_addend(check):
     source = Tensor("source", (1, 4, 3, 10), Real.FULL, (-2, -1))
     y = Tensor("y", (1, 5, 9, 6), Real.WORKING, (-2, -1))
@@ -55,7 +47,7 @@ def test_weights_with_holes_and_an_addend(check):
     check([ops.Gather((source,), y, table, addend)], normal(source, addend))
 
 
-@quickly_bf16
+@in_bf16_first
 def test_slices_add_in_place_with_one_kernel(check):
     y, rows = maps("y", (2, 3, 1, 11), Real.FULL), [maps(f"row{i}", (2, 11)) for i in range(2)]
     tables = [np.where(np.arange(3)[:, None] == i, np.arange(11), -1) for i in range(2)]

@@ -8,70 +8,31 @@ import pytest
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.launch import calls
-from cudacnn.kernels.ops import IDENTITY, ActivationBackward, Function, Pooling, Window
+from cudacnn.kernels.ops import IDENTITY, Function, Pooling, Window
 from cudacnn.kernels.tensor import Real
 from tests.emulator import CARD, cuda_backend
 from tests.kernels.harness import BF16_ROUNDING, FP32_SUMS, TARGETS, bank_conflicts, compare
+from tests.kernels.pointwise import (
+    GELU,
+    POOL_2X2,
+    POOL_3X3,
+    RELU,
+    batch_norm_program,
+    layer,
+    statistics_of,
+)
 from tests.kernels.samples import (
-    both_widths,
+    in_all_precisions,
+    in_bf16_first,
     maps,
     normal,
     positive,
-    quickly_bf16,
     step_of,
-    targets_of,
-    vectors,
 )
-
-RELU, GELU = Function("relu"), Function("gelu")
-HALVE = Window((1, 2, 2), (1, 2, 2))
-OVERLAP = Window((1, 3, 3), (1, 2, 2), (0, 1, 1))
-
-
-def statistics_of(x, step):
-    names = "gamma beta running_mean running_variance mean inverse_std scale shift"
-    return ops.Statistics(x, step, *vectors(names, x.channels), epsilon=1e-3, momentum=0.1)
 
 
 def channel_inputs(op):
     return normal(op.gamma, op.beta, op.running_mean) | positive(op.running_variance)
-
-
-def layer(shape, pooled=None, pooling=None, function=IDENTITY, dropout=0.0, dtype=Real.WORKING):
-    """A forward pass, and the gradient that gives its dx."""
-    x, y = maps("x", shape, dtype), maps("y", pooled or shape, dtype)
-    argmax = None
-    if pooling and pooling.mode in ("max", "min"):
-        argmax = y.like("argmax", np.dtype(np.int32 if pooling.window.taps > 256 else np.uint8))
-    drop = ops.Dropout(dropout, 5, targets_of(shape[0])) if dropout else None
-    forward = ops.Pointwise(x, y, pooling=pooling, argmax=argmax, function=function, dropout=drop)
-    activation = ActivationBackward(
-        function, drop, y if function.backward_from_output and function != IDENTITY else None
-    )
-    needed = None if function.backward_from_output else x
-    return forward, ops.PointwiseGradient(
-        y.like("dy"), activation, pooling, argmax, needed, dx=x.like("dx")
-    )
-
-
-def batch_norm_program(shape, live, *arguments, residual=False, **options):
-    forward, backward = layer(shape, *arguments, **options)
-    x = forward.x
-    statistics = statistics_of(x, step_of(live=live))
-    addend, d_addend = (x.like("addend"), x.like("d_addend")) if residual else (None, None)
-    shared = {"x": x, "scale": statistics.scale, "shift": statistics.shift, "addend": addend}
-    d_scale, d_shift = vectors("d_scale d_shift", x.channels)
-    backward = replace(
-        backward,
-        **shared,
-        mean=statistics.mean,
-        inverse_std=statistics.inverse_std,
-        step=statistics.step,
-        d_addend=d_addend,
-        d_scale=d_scale,
-        d_shift=d_shift,
-    )
-    return [statistics, replace(forward, **shared), backward]
 
 
 def batch_norm(*arguments, **options):
@@ -84,7 +45,7 @@ def function_case(name):
     return pytest.param(name, marks=() if default else pytest.mark.slow)
 
 
-@quickly_bf16
+@in_bf16_first
 @pytest.mark.parametrize("name", [function_case(name) for name in get_args(ops.FunctionName)])
 def test_functions_and_dropout(check, name):
     function = Function(name, a=0.25, b=0.75) if name != "identity" else IDENTITY
@@ -94,8 +55,8 @@ def test_functions_and_dropout(check, name):
 
 
 POOLS = {
-    "leftover row": ("max", HALVE, (3, 5, 6, 9), (3, 2, 3, 9)),
-    "overlapping": ("min", OVERLAP, (2, 7, 6, 20), (2, 4, 4, 20)),
+    "leftover row": ("max", POOL_2X2, (3, 5, 6, 9), (3, 2, 3, 9)),
+    "overlapping": ("min", POOL_3X3, (2, 7, 6, 20), (2, 4, 4, 20)),
     "clipped volume": (
         "average",
         Window((2, 3, 2), (1, 2, 3), (1, 1, 1), (1, 2, 1)),
@@ -108,7 +69,7 @@ POOLS = {
 }
 
 
-@quickly_bf16
+@in_bf16_first
 @pytest.mark.parametrize("case", POOLS)
 def test_pooling(check, case):
     mode, window, shape, pooled = POOLS[case]
@@ -118,7 +79,7 @@ def test_pooling(check, case):
 
 
 @pytest.mark.parametrize("side", [2, 6])
-def test_a_nan_wins_its_window(side):
+def test_max_pooling_passes_on_a_nan(side):
     forward, _ = layer((1, side, side, 3), (1, 3), Pooling("max", Window((1, side, side))), RELU)
     inputs = normal(forward.x)
     inputs[forward.x][0, 0, 1, 0, 1] = np.nan
@@ -128,26 +89,26 @@ def test_a_nan_wins_its_window(side):
 NORMS = {
     "relu": ((5, 3, 4, 13), 4, None, None, RELU),
     "no live image": ((5, 3, 4, 13), 0, None, None, RELU),
-    "two strips of gelu": ((3, 2, 3, 150), 3, None, None, GELU),
-    "stem": ((3, 6, 5, 10), 2, (3, 3, 3, 10), Pooling("max", OVERLAP), RELU),
-    "averaged volume": ((2, 2, 4, 4, 3), 2, (2, 2, 2, 2, 3), Pooling("average", HALVE), RELU),
+    "gelu, two blocks wide": ((3, 2, 3, 150), 3, None, None, GELU),
+    "stem": ((3, 6, 5, 10), 2, (3, 3, 3, 10), Pooling("max", POOL_3X3), RELU),
+    "averaged volume": ((2, 2, 4, 4, 3), 2, (2, 2, 2, 2, 3), Pooling("average", POOL_2X2), RELU),
 }
 
 
-@quickly_bf16
+@in_bf16_first
 @pytest.mark.parametrize("case", NORMS)
 def test_batch_norm(check, case):
     check(*batch_norm(*NORMS[case]))
 
 
-@both_widths
+@in_all_precisions
 @pytest.mark.parametrize("function", [RELU, pytest.param(GELU, marks=pytest.mark.slow)])
 def test_batch_norm_with_a_residual(check, function):
     program, inputs = batch_norm((4, 3, 5, 21), 3, function=function, residual=True)
     check(program, inputs, noise={program[-1].dx: BF16_ROUNDING})  # made from the stored d_addend
 
 
-def test_an_addend_that_needs_no_gradient_still_counts_in_the_slope():
+def test_an_addend_that_needs_no_gradient_still_counts_in_the_derivative():
     (*forward, backward), inputs = batch_norm((4, 3, 5, 21), 3, function=RELU, residual=True)
     compare([*forward, replace(backward, d_addend=None)], inputs)
 
@@ -157,24 +118,24 @@ def test_sums_have_no_bank_conflicts():
 
 
 @pytest.mark.parametrize("tier", ["plain", "mma"])
-def test_blocks_that_sweep_several_unrolled_tiles(tier):
+def test_blocks_that_loop_over_several_unrolled_tiles(tier):
     program, inputs = batch_norm((9, 11, 9, 120), 7, function=RELU)
     backend = cuda_backend(tier, card=replace(CARD, multiprocessors=1))
     for op in program:
         launch = calls(op, backend.target)[0]
-        rows = launch.defines["UNROLL"] * 256 // launch.defines["LANES"]
+        rows = launch.defines["UNROLL"] * 256 // launch.defines["BLOCK_PACKS"]
         assert launch.defines["UNROLL"] > 1 and launch.grid[1] * rows < launch.defines["ROWS"]
     compare(program, inputs, tier=tier, on=[backend])
 
 
-@quickly_bf16
+@in_bf16_first
 def test_batch_norm_without_gamma_or_beta(check):
     (statistics, forward, backward), inputs = batch_norm((5, 3, 4, 13), 4, function=RELU)
     statistics = replace(statistics, gamma=None, beta=None)
     check([statistics, forward, replace(backward, d_scale=None, d_shift=None)], inputs)
 
 
-@quickly_bf16
+@in_bf16_first
 def test_frozen_batch_norm_takes_one_pass(check):
     (statistics, forward, backward), inputs = batch_norm((5, 3, 4, 13), 4, function=RELU)
     given = (statistics.gamma, statistics.beta, statistics.mean, statistics.running_variance)
@@ -185,8 +146,8 @@ def test_frozen_batch_norm_takes_one_pass(check):
     check(program, inputs | normal(statistics.mean))
 
 
-@quickly_bf16
-@pytest.mark.parametrize(("pooled", "window"), [((3, 3), HALVE), ((1, 1), Window((1, 6, 6)))])
+@in_bf16_first
+@pytest.mark.parametrize(("pooled", "window"), [((3, 3), POOL_2X2), ((1, 1), Window((1, 6, 6)))])
 def test_moments_of_the_pooled_output(check, pooled, window):
     forward, _ = layer((4, 6, 6, 19), (4, *pooled, 19), Pooling("max", window))
     statistics = statistics_of(forward.y, step_of(live=3))
@@ -206,7 +167,7 @@ def test_moments_are_those_of_the_stored_values():
     np.testing.assert_allclose(mean, y[:3].mean((0, 1, 2, 3)), FP32_SUMS)
 
 
-@quickly_bf16
+@in_bf16_first
 def test_statistics_of_one_value_leave_the_running_ones(check):
     x = maps("x", (3, 5))
     statistics = statistics_of(x, step_of(live=1))
@@ -215,10 +176,10 @@ def test_statistics_of_one_value_leave_the_running_ones(check):
     check([statistics], inputs)
 
 
-def test_thousands_of_partial_sums_are_folded_first():
+def test_thousands_of_partial_sums_get_an_extra_stage():
     x = maps("x", (1600, 4, 4, 128), Real.FULL)
     statistics = statistics_of(x, step_of(live=1590))
     inputs = channel_inputs(statistics)
     backend = cuda_backend("plain", card=replace(CARD, multiprocessors=600))
-    assert "fold_partials" in [call.kernel for call in calls(statistics, backend.target)]
+    assert "prereduce_partials" in [call.kernel for call in calls(statistics, backend.target)]
     compare([statistics], inputs | normal(x), tier="plain", on=[backend])

@@ -1,10 +1,10 @@
-"""What can be counted of the convolutions that benchmarks/ times, with no GPU."""
+"""The tiles that are chosen for the benchmark networks' convolutions, and how they compile."""
 
 import math
 
 import pytest
 
-from cudacnn.kernels.cuda.gemm.tiles import RESERVED_BYTES, split_tree
+from cudacnn.kernels.cuda.gemm.tiles import RESERVED_BYTES, reduction_tree
 from cudacnn.kernels.cuda.launch import GpuTarget
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.tasks import lower
@@ -12,11 +12,11 @@ from tests.kernels.convolutions import MNIST, NIN, RESNET, SPEEDRUN, Layer, as_t
 from tests.kernels.harness import TARGETS, compile_everywhere
 
 MMA, WGMMA = (GpuTarget(90, 132, 227 * 1024, tier) for tier in ("mma", "wgmma"))
-BY_TMA = "hopper", "strip"
-YARDSTICKS = MNIST + NIN + SPEEDRUN + RESNET
+WGMMA_KERNELS = "im2col", "halo"
+BENCHMARK_LAYERS = MNIST + NIN + SPEEDRUN + RESNET
 
 
-def products(layers, target):
+def gemm_launches(layers, target):
     """The first launch of each pass."""
     program = [op for layer in layers for op in as_trained(layer)]
     return [task.calls[0] for task in lower(program, target)]
@@ -30,8 +30,8 @@ def name(value):
 
 @pytest.mark.parametrize("target", TARGETS, ids=name)
 def test_resident_blocks_fit_in_shared_memory(target):
-    for launch in products(YARDSTICKS, target):
-        taken = launch.defines["RESIDENT"] * (launch.shared_bytes + RESERVED_BYTES)
+    for launch in gemm_launches(BENCHMARK_LAYERS, target):
+        taken = launch.defines["BLOCKS_PER_SM"] * (launch.shared_bytes + RESERVED_BYTES)
         assert taken <= target.shared_bytes + RESERVED_BYTES
 
 
@@ -42,40 +42,42 @@ def test_mnist_takes_one_launch_a_pass(target):
 
 
 @pytest.mark.parametrize("target", [MMA, WGMMA], ids=name)
-def test_large_products_fill_the_chip(target):
-    for launch in products(SPEEDRUN + RESNET, target):
+def test_large_gemms_fill_the_chip(target):
+    for launch in gemm_launches(SPEEDRUN + RESNET, target):
         assert math.prod(launch.grid) >= 0.9 * target.multiprocessors
 
 
 @pytest.mark.parametrize(
     "layer", [Layer(128, 6, 128, 1024, 6), Layer(128, 1, 5632, 10, 1)], ids=name
 )
-def test_fully_connected_layers_are_plain_products_on_most_of_the_chip(layer):
-    for launch in products([layer], MMA):
+def test_fully_connected_layers_are_plain_gemms_on_most_of_the_chip(layer):
+    for launch in gemm_launches([layer], MMA):
         assert {launch.defines[f"AXIS_{axis}"] for axis in "DHW"} == {"1,1,1,1,0,1"}
         assert math.prod(launch.grid) > MMA.multiprocessors / 2
 
 
 def test_wgmma_takes_the_wide_layers_and_leaves_the_stem():
     wide = [layer for layer in SPEEDRUN + RESNET if layer.inputs >= 64 and layer.size != 1]
-    assert all(launch.kernel.endswith(BY_TMA) for launch in products(wide, WGMMA))
-    assert not any(launch.kernel.endswith(BY_TMA) for launch in products(RESNET[:1], WGMMA))
+    assert all(launch.kernel.endswith(WGMMA_KERNELS) for launch in gemm_launches(wide, WGMMA))
+    assert not any(
+        launch.kernel.endswith(WGMMA_KERNELS) for launch in gemm_launches(RESNET[:1], WGMMA)
+    )
 
 
-def test_walkers_meet_every_class():
-    count = products([RESNET[4]], WGMMA)[1].defines["WALKERS"]
-    assert count > 128 and {job % 4 for job in range(0, 4000, count)} == {0, 1, 2, 3}
+def test_persistent_blocks_meet_every_phase():
+    count = gemm_launches([RESNET[4]], WGMMA)[1].defines["BLOCKS_M"]
+    assert count > 128 and {tile % 4 for tile in range(0, 4000, count)} == {0, 1, 2, 3}
 
 
-@pytest.mark.parametrize("parts, levels, fan_in", [(1, 0, 1), (8, 1, 8), (9, 2, 3), (264, 3, 7)])
-def test_split_trees_are_shallow_and_even(parts, levels, fan_in):
-    assert split_tree(parts) == (levels, fan_in)
+@pytest.mark.parametrize("splits, levels, fan_in", [(1, 0, 1), (8, 1, 8), (9, 2, 3), (264, 3, 7)])
+def test_reduction_trees_are_shallow_and_even(splits, levels, fan_in):
+    assert reduction_tree(splits) == (levels, fan_in)
 
 
 def compiled_cases():
     quick = (RESNET[1], MMA), (RESNET[1], WGMMA), (RESNET[7], WGMMA)
     for target in TARGETS:
-        for layer in YARDSTICKS:
+        for layer in BENCHMARK_LAYERS:
             wanted = (layer, target) in quick or (layer is RESNET[4] and target != TARGETS[3])
             yield pytest.param(layer, target, marks=() if wanted else pytest.mark.slow)
 
@@ -83,12 +85,12 @@ def compiled_cases():
 @pytest.mark.parametrize("layer, target", list(compiled_cases()), ids=name)
 def test_hot_kernels_stay_in_registers(layer, target):
     pytest.importorskip("cuda.bindings.nvrtc")
-    for launch in products([layer], target):
+    for launch in gemm_launches([layer], target):
         _, log = compiler.run_nvrtc(compiler.Variant.of(launch), target.capability)
         assert " 0 bytes stack frame" in log
         assert "warning" not in log and "C75" not in log  # such as wgmma that ptxas serialised
-        if launch.kernel.endswith(BY_TMA):
-            # With fewer at the start, take_registers would wait for ever.
+        if launch.kernel.endswith(WGMMA_KERNELS):
+            # With fewer at the start, setmaxnreg_inc would wait for ever.
             assert f"Used {168 if launch.block == (384,) else 128} registers" in log
 
 

@@ -3,51 +3,18 @@
 import numpy as np
 import pytest
 
-from cudacnn.kernels import ops, records
 from cudacnn.kernels.cuda.launch import calls
 from tests.kernels.harness import TARGETS
-from tests.kernels.samples import both_widths, maps, quickly_bf16, record, targets_of, unpadded
+from tests.kernels.programs import augment_of
+from tests.kernels.samples import (
+    in_all_precisions,
+    in_bf16_first,
+)
 
 COORDINATE_ERROR = 1e-4  # fp32 places a sample to about 1e-5 of a pixel, between random values
-SCALES = {np.uint8: 255, np.uint16: 65535, np.float32: 1}
 
 
-def augment_of(stored, grid, dtype=np.uint8, count=2, views=1, unfold=None, **options):
-    """Views that turn and shift far enough to pass the edges."""
-    random, channels = np.random.default_rng(0), stored[-1]
-    images, shape = unpadded("images", (3, *stored), dtype), (count, views)
-    values = random.uniform(0.1, 0.9, images.shape) ** 2 * SCALES[dtype]
-    values[1, ..., 0] = values[1].flat[0]  # a flat channel
-    warp = np.eye(3, 4) + random.normal(0, [0.1, 0.1, 0.1, 2], (*shape, 3, 4))
-    warp[..., 0, :] = [-1, 0, 0, stored[0] - 0.25] if stored[0] > 1 else 0
-    view_records = record(
-        "views",
-        records.VIEW,
-        shape,
-        image=np.arange(count * views).reshape(shape) % 3,
-        key=random.integers(1 << 32, size=shape),
-        warp=warp,
-        colour=np.eye(3, 4) + random.normal(0, 0.3, (*shape, 3, 4)),
-        tone=np.arange(count * views).reshape(shape) % 5,
-        tone_level=np.where(np.arange(count * views).reshape(shape) % 5 == 3, 3, 100),
-        sharpen=random.choice([0, 0.7], shape),
-        share=0.3,
-        box=[[1, 3, 2, 4], [2, 99, 0, 5]][:views],
-    )
-    depth, height, width = grid
-    y = maps("y", (count, *grid, channels))
-    if unfold:
-        taps, stride, padding = unfold
-        columns = (width + 2 * padding - taps) // stride + 1
-        y = maps("y", (count, depth, height, columns, taps * channels))
-        unfold = ops.Unfold(width, *unfold)
-    mean, std = (tuple(random.uniform(0.2, 0.6, channels)) for _ in range(2))
-    tensors = (images, view_records, targets_of(count), y)
-    op = ops.Augment(*tensors, SCALES[dtype], mean, std, unfold=unfold, **options)
-    return [op], {images: values}
-
-
-@both_widths
+@in_all_precisions
 def test_elastic_digits_take_one_launch(check):
     program, inputs = augment_of((1, 28, 28, 1), (1, 28, 28), elastic=13.6, unfold=(5, 1, 0))
     assert len(calls(program[0], TARGETS[0])) == 1
@@ -72,7 +39,7 @@ CASES = {
 }
 
 
-@quickly_bf16
+@in_bf16_first
 @pytest.mark.parametrize("case", CASES)
 def test_augment(check, case):
     arguments, options = CASES[case]
@@ -80,7 +47,7 @@ def test_augment(check, case):
 
 
 @pytest.mark.slow
-@both_widths
+@in_all_precisions
 def test_photos(check):
     case = augment_of((1, 256, 256, 3), (1, 224, 224), count=1, unfold=(7, 2, 3))
     check(*case, noise=COORDINATE_ERROR)

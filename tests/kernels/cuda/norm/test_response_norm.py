@@ -2,20 +2,14 @@
 
 import pytest
 
-from cudacnn.kernels import ops
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.launch import calls
 from tests.kernels.harness import TARGETS
-from tests.kernels.samples import maps, normal, quickly_bf16
+from tests.kernels.programs import response_norm_of
+from tests.kernels.samples import in_bf16_first, normal
 
 
-def response_norm_of(shape, size, k=1.0):
-    x, response = maps("x", shape), ops.Response(size, alpha=0.8, beta=0.75, k=k)
-    y, dy, dx = map(x.like, ("y", "dy", "dx"))
-    return [ops.ResponseNorm(x, y, response), ops.ResponseNormGradient(x, dy, dx, response)]
-
-
-@quickly_bf16
+@in_bf16_first
 @pytest.mark.parametrize(
     ("shape", "size", "k"),
     [((2, 7, 9, 35), 5, 0), ((3, 2, 5, 4, 43), 20, 2), ((2, 3), 9, 1), ((7, 700), 601, 1)],

@@ -1,4 +1,4 @@
-"""What may happen to gradients before the optimiser sees them."""
+"""Gradient accumulation, clipping, dual-free SDCA and the all-reduce."""
 
 import numpy as np
 import pytest
@@ -7,10 +7,10 @@ from cudacnn.kernels import ops, records
 from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 from tests.kernels.harness import TARGETS
-from tests.kernels.samples import arena, normal, quickly_bf16, record, step_of, vectors
+from tests.kernels.samples import arena, in_bf16_first, normal, record, step_of, vectors
 
 
-@quickly_bf16
+@in_bf16_first
 @pytest.mark.parametrize("keep", [0, 1])
 def test_accumulate(check, keep):
     gradients, totals = arena("gradients"), arena("totals")
@@ -19,14 +19,14 @@ def test_accumulate(check, keep):
     check([ops.Accumulate(gradients, totals, step_of(keep=keep))], inputs)
 
 
-@quickly_bf16
+@in_bf16_first
 @pytest.mark.parametrize(("norm", "exactly"), [(2, False), (500, False), (500, True)])
-def test_limit_norm(check, norm, exactly):
+def test_clip_grad_norm(check, norm, exactly):
     gradients = Arena([*vectors("long", 30_001), *vectors("short", 3)])
     check([ops.ClipGradNorm(gradients, norm, exactly)], normal(*gradients.parts))
 
 
-@quickly_bf16
+@in_bf16_first
 def test_dual_step(check):
     gradient = arena("gradients").parts[0]
     duals = Tensor("duals", (3, *gradient.shape), Real.FULL, gradient.padded)

@@ -4,27 +4,12 @@ import numpy as np
 import pytest
 
 from cudacnn.kernels.cuda.launch import calls
-from cudacnn.kernels.ops import MuonMatrix, Orthogonalize
 from cudacnn.kernels.records import RATE
-from cudacnn.kernels.tensor import Arena, Real, Tensor
 from tests.kernels.harness import TARGETS, compare, compile_everywhere
+from tests.kernels.programs import orthogonalize
 
 # Tall with padded inputs, wide, square and several tiles across, and depthwise.
 SHAPES = ((1, 9, 13, 21), (1, 1, 20, 150), (1, 1, 72, 72), (1, 9, 1, 12))
-
-
-def orthogonalize(shapes, iterations, in_arenas=True):
-    kinds = [
-        [Tensor(name, shape, Real.FULL, (-2, -1) if shape[2] > 1 else (-1,)) for shape in shapes]
-        for name in ("value", "gradient", "velocity")
-    ]
-    if in_arenas:
-        for offset, tensors in enumerate(kinds):
-            Arena([Tensor("other", (200 * offset + 1,), Real.FULL), *tensors])
-    matrices = (
-        MuonMatrix(*three, i % 2, i < 2) for i, three in enumerate(zip(*kinds, strict=True))
-    )
-    return Orthogonalize(tuple(matrices), Tensor("rates", (2,), RATE, ()), iterations)
 
 
 # Each iteration rounds X, A and B to bf16, and can multiply an earlier error by up to 3.4.

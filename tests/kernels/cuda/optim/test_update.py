@@ -2,32 +2,14 @@
 
 import pytest
 
-from cudacnn.kernels import ops, records
 from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.ops import Rule
-from cudacnn.kernels.tensor import Real
 from tests.kernels.harness import TARGETS
-from tests.kernels.samples import arena, both_widths, normal, positive, record, step_of
-
-RATES = {
-    "rate": [0.1, 0.3],
-    "momentum": [0.9, 0.5],
-    "bias_correction1": [1.5, 2],
-    "bias_correction2": [30, 40],
-}
+from tests.kernels.programs import update_of
+from tests.kernels.samples import in_all_precisions
 
 
-def update_of(rules, averages=False):
-    gradients, values, first = map(arena, ("gradients", "values", "first"))
-    second = arena("second") if any(rule.kind == "adamw" for rule in rules) else None
-    average, working = arena("average") if averages else None, arena("working", Real.WORKING)
-    rates, step = record("rates", records.RATE, (2,), **RATES), step_of(average=0.8)
-    op = ops.Update(rules, rates, step, gradients, values, working, first, second, average)
-    filled = [part for a in (gradients, values, first, working, average) if a for part in a.parts]
-    return op, normal(*filled) | positive(*second.parts if second else ())
-
-
-@both_widths
+@in_all_precisions
 @pytest.mark.parametrize(
     ("rules", "averages"),
     [

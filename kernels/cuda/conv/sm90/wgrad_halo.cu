@@ -1,0 +1,56 @@
+// wgrad of a 3 x 3 convolution without a bias, by halo tiles (see halo.cuh).
+//
+// Layout: as in conv/wgrad.cu. A stage holds a halo tile of x, and then TILE_K pixels of dy at the
+// same pitch. Those of the pixels that are not in the image, or not in the tile, are zero.
+// Threads: as in pipeline.cuh. blockIdx.x is (64 inputs, 64 outputs), and blockIdx.y splits the
+// halo tiles. Each of the three consumers accumulates the three taps of one row of the filter.
+// Defines: only those of the headers.
+#include "conv/sm90/halo.cuh"
+#include "conv/wgrad.cuh"
+
+constexpr int TILES_N = ceil_div(OUT_C, 64);
+constexpr int STAGE_BYTES = HALO_BYTES + TILE_K * ROW_BYTES;
+constexpr int DY_BYTES = HALO_ROWS * PITCH * ROW_BYTES;
+static_assert(CONSUMERS == AxisH::SIZE && MMAS_M == AxisW::SIZE && TILE_N == 64 && !HAS_BIAS);
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS_PER_SM)
+wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
+           float* d_weights, float* d_bias, float4* workspace, int* counters) {
+  const int first_input = blockIdx.x / TILES_N * 64;
+  const int n0 = blockIdx.x % TILES_N * 64;
+  const int begin = split_begin(HALO_TILES, blockIdx.y);
+  const int end = split_begin(HALO_TILES, blockIdx.y + 1);
+
+  Pipeline<STAGE_BYTES> pipeline{(u64*)(dynamic_shared() + Pipeline<STAGE_BYTES>::BYTES)};
+  pipeline.prefill(LOADED_BYTES, HALO_BYTES, {});
+  pipeline.prefill(HALO_BYTES + DY_BYTES, STAGE_BYTES, {});
+  pipeline.init(CONSUMER_WARPS);
+  const int warp = warp_index();
+
+  if (warp >= CONSUMER_WARPS) {
+    if (!become_producer()) return;
+    #pragma unroll 1
+    for (int index = begin; index < end; ++index) {
+      const HaloTile tile(index);
+      pipeline.acquire(LOADED_BYTES + DY_BYTES);
+      tile.load(pipeline.stage(), x, pipeline.full(), first_input);
+      tma_load(pipeline.stage() + HALO_BYTES, dy, pipeline.full(), n0, 0, tile.top, tile.image);
+      pipeline.advance();
+    }
+  } else {
+    become_consumer();
+    const int first_tap = warp / 4 * MMAS_M;
+    const int a_offset = tap_offset(Phase(0).tap(first_tap));
+    Accumulators acc = {};
+    pipeline.consume(acc, end - begin, [&](const char* stage, int) {
+      issue_wgmmas<Major::MN, Major::MN, TILE_K / 16>(acc, stage + a_offset, stage + HALO_BYTES,
+                                                      AxisW::TAP_STRIDE * ROW_BYTES);
+    });
+    if (!reduce_splits(acc, blockIdx.x * CONSUMER_WARPS + warp, workspace, counters)) return;
+    UNROLLED for (int m = 0; m < MMAS_M; ++m) {
+      const int tap_start = (first_tap + m) * IN_C;
+      const int m0 = tap_start + first_input + warp % 4 * 16;
+      store_gradient(acc[m], m0, tap_start + IN_C, n0, d_weights, d_bias);
+    }
+  }
+}

@@ -1,0 +1,34 @@
+"""A few operations that between them launch every .cu file."""
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.tensor import Real
+from tests.kernels import programs
+from tests.kernels.convolutions import RESNET, Layer, as_trained
+from tests.kernels.pointwise import RELU, batch_norm_program
+from tests.kernels.samples import arena, maps, step_of, targets_of, unpadded, vectors
+
+
+def every_kind_of_operation():
+    x = maps("x", (4, 3, 5, 11))
+    gamma, beta, mean, variance, *affine = vectors("gamma beta mean variance inverse a b", 11)
+    log = unpadded("log", (3, 11))
+    return [
+        *as_trained(RESNET[1]),
+        *as_trained(RESNET[7]),
+        *Layer(3, 5, 3, 10, 3, unshared=True).fused(),
+        *programs.fft_conv_of(*programs.FFT_IMAGES)[0],
+        *programs.mixing_of(learned=True)[0],
+        *batch_norm_program(x.shape, 3, function=RELU),
+        ops.FrozenStatistics(gamma, beta, mean, variance, *affine, epsilon=1e-3),
+        *programs.response_norm_of(x.shape, 5),
+        ops.Merge(x, x.like("b"), x.like("y")),
+        ops.Cast(arena("source"), arena("destination", Real.WORKING)),
+        programs.concatenation((5, 8, 3)),
+        *programs.next_batch_of((5, 8))[0],
+        *programs.augment_of((1, 9, 11, 3), (1, 7, 8), retouch=True)[0],
+        *programs.loss_of(4, 10)[0],
+        ops.SparsityPenalty(x, targets_of(4), step_of(), x.like("dx"), log, 0.1, 3.0),
+        ops.ClipGradNorm(arena("gradients"), 2.0),
+        programs.orthogonalize([(1, 9, 13, 21)], 1),
+        programs.update_of((ops.Rule("adamw"),) * 3, averages=True)[0],
+    ]
