@@ -9,8 +9,8 @@
 #include "common/records.cuh"
 
 enum class Function {
-  identity, relu, leaky_relu, tanh, scaled_tanh, sigmoid, gelu, silu,
-  clamp, reciprocal, sqrt, log, sin, cos
+  identity, relu, leaky_relu, tanh, scaled_tanh, sigmoid, gelu, silu, hard_sigmoid, hard_swish,
+  clamp, reciprocal, sqrt, exp, log, sin, cos
 };
 constexpr Function ACTIVATION = Function::FUNCTION;
 
@@ -20,6 +20,12 @@ constexpr float TANH_SLOPE = 2.0f / 3;
 constexpr float KEEP_RATE = 1 - DROPOUT_RATE;
 
 DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+// This and `activate` compare rather than call fmaxf, which would drop a NaN and so hide a run's
+// divergence from the trainer.
+DEVICE float clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+
+DEVICE float hard_sigmoid(float x) { return clamp(x * (1.0f / 6) + 0.5f, 0, 1); }
 
 // exp(-x^2 / 2) / sqrt(2 pi), written in base 2 because that is the GPU's native exponential.
 DEVICE float normal_pdf(float x) { return exp2f(-0.72134752f * x * x - 1.32574806f); }
@@ -33,7 +39,6 @@ DEVICE float normal_cdf(float x) {
   return x < 0 ? tail : 1 - tail;
 }
 
-// Uses comparisons rather than fmaxf, which would drop a NaN and hide divergence from the trainer.
 DEVICE float activate(float x) {
   switch (ACTIVATION) {
     case Function::relu: return x < 0 ? 0 : x;
@@ -43,9 +48,12 @@ DEVICE float activate(float x) {
     case Function::sigmoid: return sigmoid(x);
     case Function::gelu: return x * normal_cdf(x);
     case Function::silu: return x * sigmoid(x);
-    case Function::clamp: return x < FUNCTION_A ? FUNCTION_A : x > FUNCTION_B ? FUNCTION_B : x;
+    case Function::hard_sigmoid: return hard_sigmoid(x);
+    case Function::hard_swish: return x * hard_sigmoid(x);
+    case Function::clamp: return clamp(x, FUNCTION_A, FUNCTION_B);
     case Function::reciprocal: return 1 / x;
     case Function::sqrt: return sqrtf(x);
+    case Function::exp: return expf(x);
     case Function::log: return logf(x);
     case Function::sin: return sinf(x);
     case Function::cos: return cosf(x);
@@ -71,9 +79,12 @@ DEVICE float derivative_from_input(float x) {
     case Function::relu: return x > 0;
     case Function::gelu: return normal_cdf(x) + x * normal_pdf(x);
     case Function::silu: return sigmoid(x) * (1 + x * (1 - sigmoid(x)));
+    case Function::hard_sigmoid: return x > -3 && x < 3 ? 1.0f / 6 : 0;
+    case Function::hard_swish: return x <= -3 ? 0 : x >= 3 ? 1 : x * (1.0f / 3) + 0.5f;
     case Function::clamp: return x > FUNCTION_A && x < FUNCTION_B;
     case Function::reciprocal: return -1 / (x * x);
     case Function::sqrt: return 0.5f * rsqrtf(x);
+    case Function::exp: return expf(x);
     case Function::log: return 1 / x;
     case Function::sin: return cosf(x);
     case Function::cos: return -sinf(x);
