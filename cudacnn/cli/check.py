@@ -61,7 +61,9 @@ def run(arguments: argparse.Namespace) -> None:
             name: np.bincount(split.labels, minlength=len(dataset.classes)).tolist()
             for name, split in dataset.splits.items()
         },
+        "summary": dataset.summary,
         "findings": dataset.findings,
+        "skipped": [{"path": path, "reason": reason} for path, reason in dataset.skipped],
         "copies": dataset.copies,
     }
     print(json.dumps(result) if arguments.json else _as_text(result))
@@ -111,7 +113,7 @@ def _as_text(result: dict[str, Any]) -> str:
     lines = [
         f"device: {result['device']}\n",
         table(["class", *images], by_class),
-        *map(printable, result["findings"]),
+        *map(printable, result["summary"] + result["findings"]),
         *_copies_as_text(result["copies"]),
         "",
         table(["layer", "type", "input", "output", "parameters", "FLOPs"], layers, left=4),

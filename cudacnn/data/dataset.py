@@ -113,6 +113,8 @@ class Dataset:
     test: DataSplit | None
     fingerprint: dict[str, str]  # of each split
     findings: tuple[str, ...] = ()  # for the user: skipped files, empty classes, leaks, imbalance
+    summary: tuple[str, ...] = ()  # how the data was understood: its classes, columns and splits
+    skipped: Sequence[tuple[str, str]] = ()  # each file or row that is not used, and why
     copies: Sequence[Sequence[str]] = ()  # the names in each group of copies and near-copies
     record: dict[str, np.ndarray] = field(default_factory=dict)  # of the splits, for checkpoints
 

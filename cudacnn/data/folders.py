@@ -1,25 +1,97 @@
-"""Lists photos that are kept a folder to a class."""
+"""Walks a folder once, into a tree of the photos and other files in it."""
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
-import numpy as np
-
-from cudacnn.data.samples import SPLIT_SPELLINGS, TRAIN, Samples, class_name
 from cudacnn.errors import InputError
 
-# OpenCV cannot read HEIC, but such a photo should be named as unreadable, not passed over.
 IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff",
     ".avif", ".jp2", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif",
 )  # fmt: skip
 ARRAY_SUFFIX = ".npy"  # for labelling what no image format holds: volumes, and many channels
-LITTER = {"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "icon\r"}
+SYSTEM_FILES = {
+    "__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "@eadir", "icon\r",
+    "lost+found", "$recycle.bin", "system volume information",
+}  # fmt: skip
+
+
+@dataclass(eq=False)
+class Folder:
+    """The lists hold full paths, sorted by name, without hidden and system files."""
+
+    path: str
+    name: str
+    photos: list[str] = field(default_factory=list)
+    other_files: list[str] = field(default_factory=list)
+    subfolders: list["Folder"] = field(default_factory=list)
+    count: int = 0  # of the photos at any depth
+    error: str | None = None  # why it could not be listed
+
+    def walk(self) -> Iterator["Folder"]:
+        """This folder, and then every folder below it."""
+        yield self
+        for subfolder in self.subfolders:
+            yield from subfolder.walk()
+
+    def all_photos(self) -> list[str]:
+        return [photo for folder in self.walk() for photo in folder.photos]
 
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def stem_of(path: str) -> str:
+    """The file's name, without its extension if that is an image's."""
+    name = path.rpartition(os.sep)[2]
+    return name.rpartition(".")[0] if is_image_name(name) else name
+
+
+def in_name_order(paths: Iterable[str]) -> list[str]:
+    """Sorted by name within each folder, with its files and subfolders interleaved."""
+    return sorted(paths, key=lambda path: path.replace(os.sep, "\0"))
+
+
+def scan(root: Path) -> Folder:
+    """A subfolder that cannot be read is left empty, with its `error` set."""
+    tree = _scan(str(root), root.name, (root.resolve(),))
+    if tree.error:
+        raise InputError(f"cannot read {root}: {tree.error}")
+    return tree
+
+
+def _scan(path: str, name: str, real_ancestors: tuple[Path, ...]) -> Folder:
+    folder = Folder(path, name)
+    try:
+        with os.scandir(path) as listing:
+            entries = sorted(listing, key=attrgetter("name"))
+    except OSError as error:
+        folder.error = error.strerror
+        return folder
+    for entry in entries:
+        lower = entry.name.lower()
+        if lower[0] == "." or lower in SYSTEM_FILES:
+            continue
+        try:
+            is_folder = entry.is_dir()
+        except OSError:  # a link to itself, or to somewhere forbidden
+            is_folder = False
+        if not is_folder:
+            is_photo = lower.endswith(IMAGE_SUFFIXES)
+            (folder.photos if is_photo else folder.other_files).append(entry.path)
+            continue
+        real = real_ancestors[-1] / entry.name
+        if entry.is_symlink():
+            real = real.resolve()
+            if any(ancestor.is_relative_to(real) for ancestor in real_ancestors):
+                continue  # it leads back up, and would be walked for ever
+        folder.subfolders.append(_scan(entry.path, entry.name, (*real_ancestors, real)))
+    folder.count = len(folder.photos) + sum(subfolder.count for subfolder in folder.subfolders)
+    return folder
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
@@ -27,64 +99,17 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     found = []
     for path in map(Path, paths):
         try:
-            if path.is_dir():
-                files = _walk(str(path))
-                found += [Path(f) for f in files if is_image_name(f) or f.endswith(ARRAY_SUFFIX)]
-            else:
-                path.stat()
-                found.append(path)
+            path.stat()
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+        found += _images_in(scan(path)) if path.is_dir() else [path]
     return found
 
 
-def visible_entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        visible = [e for e in entries if e.name[0] != "." and e.name.lower() not in LITTER]
-    return sorted(visible, key=lambda entry: entry.name)
-
-
-def _walk(folder: str, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
-    real = Path(folder).resolve()
-    for entry in visible_entries(folder):
-        if not entry.is_dir():
-            yield entry.path
-        elif not any(up.is_relative_to(Path(entry).resolve()) for up in (real, *ancestors)):
-            yield from _walk(entry.path, (real, *ancestors))  # links are followed, but not upwards
-
-
-def list_folder(root: Path) -> Samples:
-    folders = [entry for entry in visible_entries(root) if entry.is_dir()]
-    named = {
-        e.path: SPLIT_SPELLINGS[n] for e in folders if (n := e.name.lower()) in SPLIT_SPELLINGS
-    }
-    # A lone folder called `test` among the classes is a class, unless it has classes of its own.
-    nested = any(entry.is_dir() for folder in named for entry in visible_entries(folder))
-    is_split = nested or len(named) == len(folders) > 1
-    paths: list[str] = []
-    labels: list[str] = []
-    splits: list[int] = []
-    findings = [
-        f"Left out {entry.path}: it is not a train, val or test folder"
-        for entry in folders
-        if is_split and entry.path not in named
-    ]
-    for folder, split in (named if is_split else {str(root): TRAIN}).items():
-        for entry in visible_entries(folder):
-            if not entry.is_dir():
-                if is_image_name(entry.name):
-                    findings.append(f"Skipped {entry.path}: it is in no class folder")
-                continue
-            files = list(_walk(entry.path))
-            images = [file for file in files if is_image_name(file)]
-            findings += [
-                f"Skipped {f}: not named as an image" for f in files if not is_image_name(f)
-            ]
-            if not images:
-                findings.append(f"Left out {entry.path}: the folder has no images")
-            paths += images
-            labels += [class_name(entry.name)] * len(images)
-            splits += [split] * len(images)
-    return Samples(
-        np.array(labels, object), np.array(splits), paths=np.array(paths, object), findings=findings
-    )
+def _images_in(tree: Folder) -> list[Path]:
+    files = tree.all_photos()
+    for folder in tree.walk():
+        if folder.error:
+            raise InputError(f"cannot read {folder.path}: {folder.error}")
+        files += [file for file in folder.other_files if file.endswith(ARRAY_SUFFIX)]
+    return list(map(Path, in_name_order(files)))

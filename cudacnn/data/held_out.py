@@ -10,10 +10,11 @@ from cudacnn.data.dataset import DataSplit
 from cudacnn.data.inventory import Inventory, read_inventory, within_memory
 from cudacnn.data.provenance import Provenance
 from cudacnn.data.samples import SPLITS, TEST, TRAIN, spelt_out
-from cudacnn.data.sources import Source, open_source, store
+from cudacnn.data.sources import Source, open_test_source, store
 from cudacnn.data.splits import groups
 from cudacnn.data.splits.run_images import UNUSED
 from cudacnn.data.storage import Request
+from cudacnn.data.summary import reading_findings
 from cudacnn.errors import InputError
 
 USE_DATA = "name the images to score with --data"
@@ -43,7 +44,7 @@ def load_held_out(run: Provenance, classes: Sequence[str], split: int = TEST) ->
     offered = given == split
     chosen = np.where(offered, np.isin(images.digests, own) | ~seen, uses == split)
     chosen &= offered | (given == TRAIN)
-    findings = list(data.stored.samples.findings)
+    findings = reading_findings(data.stored.samples)
     if copies := int((offered & ~chosen).sum()):
         findings.append(f"Left out {copies:,} {name} images that are copies of training images")
     if (missing := len(own) - int(chosen.sum())) > 0:
@@ -67,7 +68,7 @@ def load_held_out(run: Provenance, classes: Sequence[str], split: int = TEST) ->
 @within_memory()
 def load_labelled(path: str | Path, run: Provenance, classes: Sequence[str]) -> HeldOut:
     """Every image at the path, unless the data itself sets some aside for scoring."""
-    source = open_source(Path(path).absolute())
+    source = open_test_source(Path(path).absolute(), run.options, classes)
     splits = source.samples.splits
     last = splits == splits.max()
     if not last.all():
@@ -78,7 +79,7 @@ def load_labelled(path: str | Path, run: Provenance, classes: Sequence[str]) -> 
     data = _prepared(source, run, classes)
     seen = groups.lowest(data.identities.copies, run.uses(data)) < TEST
     seen |= np.isin(data.stored.digests, run.images.left_out)
-    findings = tuple(map(spelt_out, data.stored.samples.findings))
+    findings = tuple(map(spelt_out, reading_findings(data.stored.samples)))
     return HeldOut(data.split(np.arange(len(seen))), seen, findings)
 
 

@@ -85,20 +85,15 @@ def within_memory() -> Iterator[None]:
 
 
 def _open(options: DataOptions) -> Source:
-    names = tuple(options.classes or ())
     if options.path is not None:
-        path = Path(options.path)
-    elif options.dataset == "quickstart":
-        path = QUICKSTART
-    elif options.dataset is not None:
-        path = fetch(options.dataset)
-        names = names or REMOTES[options.dataset].classes or ()
-    else:
+        return open_source(Path(options.path), options)
+    if options.dataset is None:
         raise InputError(
             "the config names no data; add data.path=FOLDER to the command, or set data.dataset"
         )
-    source = open_source(path)
-    if names and source.arrays is None:
-        raise InputError("data.classes names integer labels, but these photos' classes have names")
-    samples = replace(source.samples, published=source.samples.published or options.path is None)
-    return replace(source, samples=replace(samples, classes=names) if names else samples)
+    if options.dataset == "quickstart":
+        source = open_source(QUICKSTART, options)
+    else:
+        names = options.classes or list(REMOTES[options.dataset].classes or ())
+        source = open_source(fetch(options.dataset), options.model_copy(update={"classes": names}))
+    return replace(source, samples=replace(source.samples, published=True))

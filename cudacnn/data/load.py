@@ -14,6 +14,7 @@ from cudacnn.data.splits.assign import new_splits, restored_splits
 from cudacnn.data.splits.findings import copy_groups, review_splits
 from cudacnn.data.splits.run_images import UNUSED, RunImages
 from cudacnn.data.statistics import normalisation
+from cudacnn.data.summary import reading_findings, summarise
 from cudacnn.errors import InputError
 
 PADDED = (
@@ -47,7 +48,7 @@ def load_dataset(
 
     samples = replace(given, splits=assigned)
     findings = [
-        *samples.findings,
+        *reading_findings(samples),
         *review(samples, data.labels, data.classes, images.digests),
         *review_splits(given, assigned, data.labels, images, uses, options),
         *([PADDED] if options.fit == "auto" and layout.fit == "pad" else []),
@@ -61,6 +62,8 @@ def load_dataset(
         splits.get("test"),
         fingerprint={name: split.fingerprint(layout) for name, split in splits.items()},
         findings=tuple(map(spelt_out, findings)),
+        summary=summarise(samples, data.classes),
+        skipped=[(spelt_out(file), spelt_out(why)) for file, why in samples.skipped],
         copies=copy_groups(samples, images.copies),
         record=RunImages.of(assigned, images, earlier.images if earlier else None).tensors(),
     )

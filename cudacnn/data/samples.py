@@ -14,6 +14,7 @@ SPLIT_SPELLINGS = {
     **dict.fromkeys(("test", "testing"), TEST),
 }
 EXAMPLES = 5  # names in a message
+ONE_LABEL = "cudacnn trains classifiers, so each image must have one label"
 Skipped = tuple[str, str]  # a file or a table's row, and why it is not used
 
 

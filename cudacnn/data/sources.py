@@ -1,23 +1,17 @@
-"""Tells a data set's format from its contents, and reads it."""
+"""Opens a data set, and stores its images in one array."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from cudacnn.data.arrays import read_arrays
 from cudacnn.data.dataset import Layout, digest_of
-from cudacnn.data.folders import list_folder, visible_entries
+from cudacnn.data.layouts.detect import list_test_data, list_training_data
+from cudacnn.data.options import DataOptions
 from cudacnn.data.photos import load_photos
 from cudacnn.data.samples import Samples
 from cudacnn.data.storage import Request, store_arrays
-from cudacnn.data.table import list_table
-from cudacnn.errors import InputError
-
-EXPECTED = (
-    "a folder of photos for each class, a CSV of paths and labels, an .npz file, "
-    "or a folder of idx or binary CIFAR files"
-)
 
 
 @dataclass(frozen=True)
@@ -44,35 +38,15 @@ class Stored:
     thumbnails: np.ndarray | None = None  # of photos, for finding near-copies
 
 
-def open_source(path: Path) -> Source:
-    try:
-        source = _open(path)
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
-    if len(source.samples.labels) == 0:
-        raise InputError(f"found no labelled images in {path}; it should be {EXPECTED}")
-    return source
+def open_source(path: Path, options: DataOptions | None = None) -> Source:
+    arrays, samples = list_training_data(path, options or DataOptions())
+    return Source(path, samples, arrays)
 
 
-def _open(path: Path) -> Source:
-    if arrays := read_arrays(path):
-        return Source(path, arrays[1], arrays[0])
-    if path.is_file():
-        return Source(path, list_table(path))
-    samples = list_folder(path)
-    if len(set(samples.labels)) < 2:
-        # Perhaps the data set is one step further in, as an unpacked download leaves it.
-        entries = [Path(entry) for entry in visible_entries(path)]
-        files = [e for e in entries if e.suffix.lower() in (".csv", ".tsv", ".npz") and e.is_file()]
-        if len(files) == 1:
-            return _open(files[0])
-        if len(files) > 1:
-            names = ", ".join(file.name for file in files)
-            raise InputError(f"{path} holds several data files ({names}); give the path of one")
-        folders = [entry for entry in entries if entry.is_dir()]
-        if len(folders) == 1 and (arrays := read_arrays(folders[0])):
-            return Source(path, arrays[1], arrays[0])
-    return Source(path, samples)
+def open_test_source(path: Path, trained_on: DataOptions, classes: Iterable[str]) -> Source:
+    """Other data for a model that has those classes and was trained with that `data:` section."""
+    arrays, samples = list_test_data(path, trained_on, frozenset(classes))
+    return Source(path, samples, arrays)
 
 
 def store(source: Source, request: Request) -> Stored:
@@ -100,9 +74,9 @@ def _store_photos(source: Source, request: Request) -> Stored:
     paths = source.samples.paths.tolist()
     photos = load_photos(source.path, paths, request)
     readable = source.samples.select(np.delete(np.arange(len(paths)), list(photos.problems)))
-    findings = [f"Skipped {paths[at]}: {why}" for at, why in photos.problems.items()]
+    skipped = readable.skipped + [(paths[at], why) for at, why in photos.problems.items()]
     lost = sorted(set(source.samples.labels) - set(readable.labels))
-    findings += [f"Left out the class {name}: none of its images can be read" for name in lost]
-    readable = replace(readable, findings=readable.findings + findings)
+    findings = [f"Left out the class {name}: none of its images can be read" for name in lost]
+    readable = replace(readable, skipped=skipped, findings=readable.findings + findings)
     digests = photos.records["digest"].copy()
     return Stored(readable, photos.images, photos.layout, digests, photos.thumbnails)

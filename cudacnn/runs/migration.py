@@ -1,6 +1,15 @@
 """Reads checkpoints of earlier format versions as the current one, so that they mean the same."""
 
+import json
+import re
+
 
 def upgrade_version1(metadata: dict[str, str]) -> dict[str, str]:
     """Takes and returns a checkpoint's metadata, whose values are JSON."""
-    return metadata
+    return metadata | {"config": json.dumps(_with_plain_layout(json.loads(metadata["config"])))}
+
+
+def _with_plain_layout(config: str) -> str:
+    """Version 1 looked through no wrapper folders, and used no column without its exact heading."""
+    config = re.sub(r"\Adata: \{", "data: {layout: plain, ", config)
+    return re.sub(r"\Adata:\n", "data:\n  layout: plain\n", config)

@@ -38,7 +38,7 @@ def find_resumption(
     in_place = is_own(checkpoint, folder) and not (
         folders.users_file(folder) or is_behind(checkpoint, folder)
     )
-    config = _config(name, overrides, folder, checkpoint)
+    config = _with_saved_layout(_config(name, overrides, folder, checkpoint), checkpoint)
     return Resumption(config, checkpoint, output or (folder if in_place else None))
 
 
@@ -81,6 +81,13 @@ def _resumable(path: Path) -> Checkpoint:
         advice = f"start a new run from it with {weights_override(path)}"
         raise InputError(f"cannot resume {path}: it holds weights, but no training state; {advice}")
     return checkpoint
+
+
+def _with_saved_layout(config: Config, checkpoint: Checkpoint) -> Config:
+    """A run from before `data.layout` reads its data as it did then, unless its config has one."""
+    if checkpoint.config.data.layout != "plain" or "layout" in config.data.model_fields_set:
+        return config
+    return replace(config, data=config.data.model_copy(update={"layout": "plain"}))
 
 
 def _config(

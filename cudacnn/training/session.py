@@ -8,6 +8,7 @@ import numpy as np
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset, load_dataset
+from cudacnn.data.summary import MAX_SKIPPED_LINES, SKIPPED_FILE
 from cudacnn.errors import Failure, InputError, Stopped
 from cudacnn.inference.model import Model
 from cudacnn.runs import folders
@@ -16,7 +17,7 @@ from cudacnn.runs.history import best_row
 from cudacnn.system.console import counted
 from cudacnn.system.devices import open_device
 from cudacnn.system.distributed import init_process_group, launcher, stop_advice
-from cudacnn.system.files import replace_file
+from cudacnn.system.files import replace_file, write_csv
 from cudacnn.system.shell import command_line
 from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, resuming
@@ -131,6 +132,8 @@ class Session:
             later = f"{folder / folders.LAST} is later than the checkpoint to resume"
             raise InputError(f"{later}: resume that, or choose another --output")
         folders.write_config(folder, self.config)
+        if self.dataset.skipped:
+            write_csv(folder / SKIPPED_FILE, [("path", "reason"), *self.dataset.skipped])
         CheckpointWriter(folder).write_metrics(self.progress.history)
         if (
             self.checkpoint
@@ -146,8 +149,10 @@ class Session:
         splits = {"training": dataset.train, "validation": dataset.validation, "test": dataset.test}
         counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
         info(f"data: {counts} images in {len(dataset.classes)} classes")
-        for finding in dataset.findings:
-            info(finding)
+        for line in dataset.summary + dataset.findings:
+            info(line)
+        if len(dataset.skipped) > MAX_SKIPPED_LINES:
+            info(f"{self.folder / SKIPPED_FILE} lists every skipped file")
         plan = f"{counted(lr_schedule.epochs, 'epoch')} of {counted(lr_schedule.steps, 'step')}"
         info(f"run: {self.folder}, {engine.network.parameter_count:,} parameters, {plan}")
         if self.pretrained:

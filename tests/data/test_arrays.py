@@ -149,7 +149,7 @@ def test_weights_follow_their_images_and_the_fingerprint_sees_every_change(tmp_p
         ({"train_labels": LABELS - 1}, "label 0 is -1"),
         ({"train_labels": LABELS / 2}, "label 1 is 0.5"),
         ({"train_labels": LABELS[1:]}, "20 images but 19 labels"),
-        ({"train_labels": np.eye(20)}, "one class an image"),
+        ({"train_labels": np.tri(20)}, "image 19 has 20 labels, but .* one label"),
         ({"train_labels": LABELS * 0}, "two classes"),
         ({"train_labels": LABELS.astype(object)}, "never unpickled"),
         ({"train_weights": -LABELS}, "none negative"),

@@ -39,8 +39,10 @@ def test_claims_are_refused_under_a_memory_cap(tmp_path, monkeypatch):
     np.lib.format.write_array_header_1_0(claim, fields)
     with zipfile.ZipFile(tmp_path / "claim.npz", "w") as archive:
         archive.writestr("train_images.npy", claim.getvalue())
+        archive.writestr("train_labels.npy", b"")
     with zipfile.ZipFile(tmp_path / "bomb.npz", "w") as archive:
         archive.writestr("train_images.npy", claim.getvalue())
+        archive.writestr("train_labels.npy", b"")
         archive.infolist()[0].file_size = 2**31 - 1
     photo = save_photo(tmp_path / "photos/a/0.png", noise(1, 1, 3))
     png = bytearray(photo.read_bytes())

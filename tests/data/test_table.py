@@ -60,7 +60,7 @@ def test_optional_columns_and_skipped_rows(tmp_path):
         ("path,x,y\nimg/0.png,a,b", "which column is the label"),
         ("path,label\nimg/0.png,a,b", "line 2 has more cells"),
         ('path,label\nimg/0.png,"a\nimg/1.png,b', "never closed"),
-        ("path,label,split\nimg/0.png,a,holdout", "line 2: the split is 'holdout'"),
+        ("path,label,split\nimg/0.png,a,spare", "line 2: the split is 'spare'"),
         ("path,label,weight\nimg/0.png,a,nan", "line 2: the weight"),
         ("path;label;weight\nimg/0.png;a;1,250", "ambiguous"),
         ("path,label\nelsewhere/0.png,a", "none of the 1 photos"),

@@ -1,0 +1,168 @@
+"""Finds the level of a tree whose folders are the classes."""
+
+from collections import Counter
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
+
+from cudacnn.data.folders import Folder
+from cudacnn.data.layouts import names
+from cudacnn.data.layouts.patterns import (
+    ANY,
+    CLASS,
+    GROUP,
+    SPLIT,
+    Placement,
+    Reading,
+    classes_in,
+    read_class,
+)
+from cudacnn.data.layouts.split_folders import find_splits, inner_names, photo_folders
+from cudacnn.data.samples import TRAIN, class_name
+
+DOMINANT_SHARE = 0.9  # a folder with this share of the photos may be the whole set
+
+
+class AmbiguousFolders(Exception):
+    """More than one level may be the classes. Each pattern names one reading."""
+
+    def __init__(self, *patterns: Sequence[str]) -> None:
+        self.patterns = ["/".join(steps) for steps in patterns]
+
+
+@dataclass(frozen=True)
+class Level:
+    """Where the search has got to."""
+
+    origin: str
+    known: Set[str]  # a model's classes, or those of the training split
+    steps: tuple[str, ...] = ()  # the pattern that leads here
+    split: int | None = None
+
+    def inside(self, folder: Folder, split: int | None = None) -> "Level":
+        if split is not None:
+            return replace(self, origin=folder.path, steps=(*self.steps, SPLIT), split=split)
+        if self.split is not None:  # wrappers are named differently in each split
+            return replace(self, steps=(*self.steps, ANY))
+        return replace(self, origin=folder.path, steps=(*self.steps, folder.name))
+
+
+def find_classes(tree: Folder, known: Set[str]) -> Reading:
+    return _read(photo_folders(tree), Level(tree.path, known))
+
+
+def _read(folders: Sequence[Folder], level: Level) -> Reading:
+    may_split = len(folders) > 1 and level.split in (None, TRAIN)
+    if may_split and (splits := find_splits(folders, level.split is not None)):
+        return _read_splits(folders, splits, level)
+    if any(class_name(each.name) in level.known for each in folders):
+        return _as_classes(_without_copies(folders), level)
+    if len(folders) == 1:
+        return _read_wrapper(folders[0], level)
+    if level.known:
+        deeper = _merged(folders, level)
+        if classes_in(deeper) & level.known:
+            return deeper
+    return _read_siblings(_without_copies(folders), level) if folders else {}
+
+
+def _read_splits(folders: Sequence[Folder], splits: dict[Folder, int], level: Level) -> Reading:
+    """The training split goes first, since its classes show where those of the others are."""
+    reading: Reading = {}
+    for folder in (each for each, split in splits.items() if split == TRAIN):
+        reading |= _read(photo_folders(folder), level.inside(folder, TRAIN))
+    if TRAIN not in splits.values():
+        reading = _read([each for each in folders if each not in splits], level)
+    known = level.known | classes_in(reading)
+    for folder in (each for each, split in splits.items() if split != TRAIN):
+        inner = replace(level.inside(folder, splits[folder]), known=known)
+        reading |= _read(photo_folders(folder), inner)
+    # In cat_train, cat_test, dog_train and dog_test, each name gives a class and a split.
+    labels = {each: "_".join(name.rest) for each in splits if (name := names.split_name(each.name))}
+    if not reading and all(labels.values()) and len(set(labels.values())) > 1:
+        for folder, label in labels.items():
+            reading |= read_class(folder, Placement(label, splits[folder], folder.path))
+    return reading
+
+
+def _read_wrapper(folder: Folder, level: Level) -> Reading:
+    split = names.plain_split(folder.name) if level.split is None else None
+    if reading := _read(photo_folders(folder), level.inside(folder, split)):
+        return reading
+    # One folder of loose photos is unlabelled in a held-out split, as in test/unknown.
+    is_class = not (level.split or names.is_generic(folder.name) or names.split_name(folder.name))
+    return _as_classes([folder], level) if is_class else {}
+
+
+def _read_siblings(folders: Sequence[Folder], level: Level) -> Reading:
+    """They are the classes, unless they divide the set in some other way."""
+    inner = {each: {n for n in inner_names(each) if not names.is_source(n)} for each in folders}
+    nested = [each for each in folders if len(inner[each]) > 1]
+    if all(names.is_part(each.name) or names.is_generic(each.name) for each in folders):
+        if not nested:
+            return {}
+        # Folds that each have a test split hold the same photos, so only one may be used.
+        is_split = any(_is_split(each) for each in folders)
+        if not is_split and all(names.is_part(each.name) for each in folders):
+            return _merged(folders, level)
+    if not nested:
+        return _as_classes(folders, level)
+    largest, total = max(nested, key=lambda each: each.count), sum(each.count for each in folders)
+    below = _steps_to_classes(largest)
+    as_classes, only_largest = (*level.steps, CLASS), (*level.steps, largest.name, *below)
+    counts = Counter(name for each in nested for name in inner[each])
+    sharing = [each for each in nested if sum(counts[name] > 1 for name in inner[each]) > 1]
+    if 2 * sum(each.count for each in sharing) > total:
+        if SPLIT in below and all(names.is_part(each.name) for each in sharing):
+            raise AmbiguousFolders(*((*level.steps, each.name, *below) for each in sharing[:2]))
+        are_groups = len(sharing) > 2 and all(names.is_numbered(each.name) for each in sharing)
+        together = (*level.steps, GROUP if are_groups else ANY, *below)
+        raise AmbiguousFolders(as_classes, together, only_largest)
+    others = [each for each in folders if each is not largest]
+    if (
+        names.is_generic(largest.name)
+        or names.split_name(largest.name)
+        or (_is_split(largest) and not any(map(_is_split, others)))
+        or largest.count > DOMINANT_SHARE * total
+    ):
+        if all(names.is_extra(each.name) or names.split_name(each.name) for each in others):
+            return _read_wrapper(largest, level)
+        if len(nested) == 1 or not names.split_name(largest.name):
+            raise AmbiguousFolders(as_classes, only_largest)
+    return _as_classes(folders, level)
+
+
+def _as_classes(folders: Sequence[Folder], level: Level) -> Reading:
+    reading: Reading = {}
+    for folder in folders:
+        placement = Placement(class_name(folder.name), level.split or TRAIN, level.origin)
+        reading |= read_class(folder, placement)
+    return reading
+
+
+def _merged(folders: Sequence[Folder], level: Level) -> Reading:
+    reading: Reading = {}
+    for folder in folders:
+        reading |= _read(photo_folders(folder), replace(level, steps=(*level.steps, ANY)))
+    return reading
+
+
+def _without_copies(folders: Sequence[Folder]) -> list[Folder]:
+    """Drops a folder that holds its siblings again, as a set unzipped into itself does."""
+    siblings = {each.name for each in folders}
+    copies = {each for each in folders if len(inner_names(each) & siblings - {each.name}) > 1}
+    return [each for each in folders if each not in copies or 2 * len(copies) > len(folders)]
+
+
+def _is_split(folder: Folder) -> bool:
+    return SPLIT in _steps_to_classes(folder)
+
+
+def _steps_to_classes(folder: Folder) -> tuple[str, ...]:
+    """The pattern from inside a folder down to its `inner_names`."""
+    inner, subfolders = inner_names(folder), photo_folders(folder)
+    if not subfolders or any(each.name in inner for each in subfolders):
+        return (CLASS,)
+    largest = max(subfolders, key=lambda each: each.count)
+    is_common = len(subfolders) == 1 and names.is_generic(largest.name)
+    step = SPLIT if names.split_name(largest.name) else largest.name if is_common else ANY
+    return (step, *_steps_to_classes(largest))

@@ -1,0 +1,112 @@
+"""Finds the photos that a table names, where its paths lack their folder or their extension."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from cudacnn.data.folders import Folder, scan, stem_of
+from cudacnn.data.layouts.masks import remove_masks
+from cudacnn.data.layouts.split_folders import split_of_path
+from cudacnn.data.samples import TRAIN, class_name
+from cudacnn.errors import InputError
+
+SAMPLE_ROWS = 32
+
+
+def _key(path: str) -> str:
+    """A spreadsheet drops leading zeros, and Windows ignores case."""
+    stem = stem_of(path)
+    return (stem if stem.isascii() else class_name(stem)).casefold().lstrip("0") or stem[:1]
+
+
+@lru_cache(maxsize=4096)
+def _parts(folder: str) -> tuple[str, ...]:
+    return Path(folder).parts
+
+
+class PhotoFinder:
+    """Walks its folder only if some table's paths do not work as they are."""
+
+    def __init__(self, root: Path, tree: Folder | None = None) -> None:
+        self.root, self._tree = root, tree
+        self._splits: dict[str, int | None] = {}
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        if self._tree is None:
+            self._tree = scan(self.root)
+            remove_masks(self._tree)
+        photos = defaultdict(list)
+        for photo in self._tree.all_photos():
+            photos[_key(photo)].append(photo)
+        return dict(photos)
+
+    def folders_of(self, path: str) -> tuple[str, ...]:
+        """Those between the root and the file."""
+        return _parts(path.removeprefix(f"{self.root}{os.sep}").rpartition(os.sep)[0])
+
+    def split_of(self, path: str) -> int | None:
+        """The split that the file's folders are named after."""
+        folder = path.rpartition(os.sep)[0]
+        if folder not in self._splits:
+            self._splits[folder] = split_of_path(self.folders_of(path))
+        return self._splits[folder]
+
+    def matches(self, cell: str) -> list[str]:
+        """The photos of that name, whose folders agree with any that the cell gives."""
+        *folders, name = cell.replace("\\", "/").split("/")
+        photos = self._by_stem.get(_key(name), []) if name else []
+        wanted = [class_name(folder).casefold() for folder in folders if folder not in (".", "..")]
+
+        def agrees(photo: str) -> bool:
+            pairs = zip(reversed(wanted), reversed(self.folders_of(photo)), strict=False)
+            return all(want == class_name(folder).casefold() for want, folder in pairs)
+
+        return list(filter(agrees, photos)) if wanted else photos
+
+    def is_stem(self, cell: str) -> bool:
+        return bool(self.matches(cell))
+
+    def locate(
+        self, start: Path, cells: Sequence[str], splits: Sequence[int], labels: Sequence[str]
+    ) -> list[str]:
+        """Each cell's photo. Where there is none, the path as written, to be reported missing."""
+        written = as_written(start, cells)
+        sample = written[:: max(1, len(written) // SAMPLE_ROWS)]
+        if 2 * sum(map(os.path.isfile, sample)) > len(sample):
+            return written
+        found = list(map(self.matches, cells))
+        # If the splits number their photos alike, a row must never take another split's photo.
+        if any(len(set(map(self.split_of, photos))) > 1 for photos in found if len(photos) > 1):
+            present = {self.split_of(photo) for photos in found for photo in photos}
+            found = [
+                [p for p in photos if self.split_of(p) in (None, s if s in present else TRAIN)]
+                for photos, s in zip(found, splits, strict=True)
+            ]
+        return [
+            photos[0] if len(photos) == 1 else self._choose(photos, start, path, label)
+            for photos, path, label in zip(found, written, labels, strict=True)
+        ]
+
+    def _choose(self, photos: list[str], start: Path, written: str, label: str) -> str:
+        folder, _, name = written.rpartition(os.sep)
+        preferences = (
+            lambda photo: photo.rpartition(os.sep)[0] == folder,
+            lambda photo: photo.startswith(f"{start}{os.sep}"),
+            lambda photo: label in map(class_name, self.folders_of(photo)),
+            lambda photo: name in (stem_of(photo), photo.rpartition(os.sep)[2]),
+        )
+        for is_preferred in preferences:
+            photos = list(filter(is_preferred, photos)) or photos
+        if len(photos) > 1:
+            raise InputError(
+                f"the table's {name} may be {photos[0]} or {photos[1]}; set data.images to the "
+                "folder that is meant, or write the paths in full"
+            )
+        return photos[0] if photos else written
+
+
+def as_written(start: Path, cells: Sequence[str]) -> list[str]:
+    return [str(start / cell.replace("\\", "/")) for cell in cells]

@@ -1,0 +1,71 @@
+"""Refuses labels that are not one class for each image."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence, Set
+
+from cudacnn.data.layouts.names import vocabulary, words
+from cudacnn.data.samples import ONE_LABEL
+from cudacnn.errors import InputError
+
+# How spreadsheets, pandas, R and databases write an empty cell.
+MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "NULL", "null", "?"}
+FLAGS = {
+    **dict.fromkeys(("1", "1.0", "1,0", "True", "TRUE", "true", "yes", "Yes"), True),
+    **dict.fromkeys(("0", "0.0", "0,0", "-1", "False", "FALSE", "false", "no", "No"), False),
+}
+NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
+WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0*)?")
+LIST = re.compile(r"\[.*[,\s].*\]|.+[|;].+|\d+(\s+\d+)+")
+MEASUREMENTS = vocabulary("age price count score height width length size mass year value")
+MAX_GRADES = 20  # numbers such as 0.5, 1 and 1.5 may be classes, if they are few and they repeat
+LEAST_COMBINATIONS = 10
+REPEATED_SHARE = 0.05  # a few photos listed under two classes are slips, and are only reported
+
+
+def require_classes(where: str, heading: str, paths: Sequence[str], labels: Sequence[str]) -> None:
+    distinct = set(labels)
+    if example := _several_in_one(distinct):
+        raise InputError(
+            f"{where}: the label {example!r} is a list of several, but {ONE_LABEL}. "
+            "If it is one class, join its words with underscores"
+        )
+    if _are_continuous(distinct, len(labels), heading):
+        raise InputError(
+            f"{where}: the labels in column {heading} are continuous ({len(distinct):,} different "
+            f"numbers in {len(labels):,} rows), and cudacnn does no regression. Bin them into "
+            "classes, or choose another column with data.columns.label"
+        )
+    if len(set(paths)) < len(paths):
+        counts = Counter(path for path, _ in dict.fromkeys(zip(paths, labels, strict=True)))
+        repeated = [path for path, count in counts.items() if count > 1]
+        if len(repeated) > max(1, REPEATED_SHARE * len(counts)):
+            raise InputError(
+                f"{where}: {len(repeated):,} images have several labels, on separate rows, "
+                f"such as {repeated[0]}; {ONE_LABEL}"
+            )
+
+
+def _several_in_one(labels: Set[str]) -> str | None:
+    """A label that lists others. Names with spaces or commas, such as `polar bear`, are not."""
+    parts = {label: frozenset(re.split(r"[\s,+&/]+", label)) for label in sorted(labels)}
+    for label in (label for label in parts if not NUMBER.fullmatch(label)):
+        pieces = set(map(str.strip, label.split(","))), set(label.split())
+        if LIST.fullmatch(label) or any(len(each) > 1 and each <= labels for each in pieces):
+            return label
+    # Where tags seldom occur alone, most labels are still another label with one tag more.
+    combinations = set(parts.values())
+    longer = [
+        label
+        for label, own in parts.items()
+        if len(own) > 2 and any(own - {word} in combinations for word in own)
+    ]
+    return longer[0] if len(longer) >= max(LEAST_COMBINATIONS, len(labels) / 2) else None
+
+
+def _are_continuous(labels: Set[str], rows: int, heading: str) -> bool:
+    if not all(map(NUMBER.fullmatch, labels)):
+        return False
+    if not all(map(WHOLE_NUMBER.fullmatch, labels)):
+        return len(labels) > min(MAX_GRADES, max(2, rows / 4))
+    return len(labels) > MAX_GRADES and not MEASUREMENTS.isdisjoint(words(heading))

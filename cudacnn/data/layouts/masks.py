@@ -1,0 +1,74 @@
+"""Tells segmentation masks from photos, and from classes such as `mask` and `no_mask`."""
+
+import re
+from collections import defaultdict
+
+from cudacnn.data.folders import Folder, stem_of
+from cudacnn.data.layouts.names import is_generic, split_name, vocabulary, words
+
+MASK_WORDS = vocabulary(
+    "mask masks segmentation segmentations segmented trimap trimaps annotation annotations "
+    "labels gt groundtruth truth"
+)
+WORN_WORDS = vocabulary("with without no non not incorrect")  # of masks on faces
+MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt|superpixels)([-_ ]?\d+)?$", re.I)
+MASK_HINTS = ("mask", "seg", "gt", "superpixels")
+
+
+def remove_masks(tree: Folder) -> list[str]:
+    """Takes the masks out of the tree, and returns their paths."""
+    masks = []
+    for folder in tree.walk():
+        for subfolder in [each for each in folder.subfolders if _holds_masks(each, folder)]:
+            folder.subfolders.remove(subfolder)
+            masks += subfolder.all_photos()
+        if beside := _masks_beside_photos(folder):
+            folder.photos = [photo for photo in folder.photos if photo not in beside]
+            masks += sorted(beside)
+    for folder in reversed(list(tree.walk())):
+        folder.count = len(folder.photos) + sum(each.count for each in folder.subfolders)
+    return masks
+
+
+def _masks_beside_photos(folder: Folder) -> set[str]:
+    """Such as scan_mask.png beside scan.png."""
+    names = "".join(folder.photos).replace(folder.path, "").lower()
+    if not any(hint in names for hint in MASK_HINTS):
+        return set()
+    stems = {stem_of(photo) for photo in folder.photos}
+    return {
+        photo
+        for photo in folder.photos
+        if (stem := stem_of(photo)) != (bare := MASK_ENDING.sub("", stem)) and bare in stems
+    }
+
+
+def _is_mask_name(name: str) -> bool:
+    return not MASK_WORDS.isdisjoint(words(name)) and WORN_WORDS.isdisjoint(words(name))
+
+
+def _holds_masks(folder: Folder, parent: Folder) -> bool:
+    """The name is not enough: the photos that the masks belong to must be there too."""
+    if not (folder.count and _is_mask_name(folder.name)):
+        return False
+    siblings = [each for each in parent.subfolders if each.count and not _is_mask_name(each.name)]
+    if any("mask" in sibling.name.lower() for sibling in siblings):
+        return False
+    if any(is_generic(sibling.name) for sibling in siblings):
+        return True
+    if split_name(folder.name) and any(split_name(sibling.name) for sibling in siblings):
+        return True
+    # Otherwise most of its files must be named after photos.
+    stems = {MASK_ENDING.sub("", stem_of(photo)) for photo in folder.all_photos()}
+    if 2 * len(stems & set(map(stem_of, parent.photos))) > len(stems):
+        return True
+    photo_folders = [each for sibling in siblings for each in sibling.walk()]
+    if len({each.name for each in folder.walk()} & {each.name for each in photo_folders}) > 1:
+        return True  # it repeats their class folders
+    # Classes may all hold a 1.jpg, but a mask has exactly one photo, and masks span the classes.
+    homes = defaultdict(list)
+    for each in photo_folders:
+        for stem in stems.intersection(map(stem_of, each.photos)):
+            homes[stem].append(each)
+    paired = [found[0] for found in homes.values() if len(found) == 1]
+    return 2 * len(paired) > len(stems) and len(set(paired)) > 1

@@ -1,0 +1,114 @@
+"""Labels photos by their folders, as a `data.layout` pattern such as SPLIT/ANY/CLASS says."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from cudacnn.data.findings import some
+from cudacnn.data.folders import Folder, stem_of
+from cudacnn.data.layouts.names import split_name
+from cudacnn.data.layouts.split_folders import splits_within_class
+from cudacnn.data.samples import SPLIT_SPELLINGS, TRAIN, class_name
+from cudacnn.errors import InputError
+from cudacnn.system.shell import command_line
+
+CLASS, SPLIT, GROUP, ANY, FILENAME = "CLASS", "SPLIT", "GROUP", "ANY", "FILENAME"
+# A class and a serial number: cat.12, Abyssinian_100, cat (3), dog7, 0_153 or 0042_horse.
+NUMBERED_NAME = re.compile(r"(.*[^\W_])[\W_]+\d+\)?|(.*[^\W\d_])\d+|\d+[\W_]+(.+)")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a folder's place in the tree says of the photos directly in it."""
+
+    label: str | None = None  # None where each file's name gives its own
+    split: int = TRAIN
+    origin: str = ""  # the folder that gave the split, or else the one that holds the classes
+    group: str = ""
+
+
+Reading = dict[Folder, Placement]
+
+
+def label_in_name(photo: str) -> str:
+    found = NUMBERED_NAME.fullmatch(stem_of(photo))
+    return class_name(found[1] or found[2] or found[3]) if found else ""
+
+
+def labels_of(folder: Folder, placement: Placement) -> list[str]:
+    """Of each photo in it; empty for one whose name should give the label but does not."""
+    if placement.label is None:
+        return list(map(label_in_name, folder.photos))
+    return [placement.label] * len(folder.photos)
+
+
+def classes_in(reading: Reading) -> set[str]:
+    return {label for item in reading.items() for label in set(labels_of(*item))} - {""}
+
+
+def read_class(folder: Folder, placement: Placement) -> Reading:
+    """All the photos below a class folder, whose own subfolders may be splits."""
+    reading = {folder: placement} if folder.photos else {}
+    may_split = placement.split == TRAIN and placement.label is not None
+    splits = splits_within_class(folder, placement.label or "") if may_split else {}
+    for each in folder.subfolders:
+        inner = placement
+        if each in splits:
+            inner = replace(placement, split=splits[each], origin=each.path)
+        reading |= read_class(each, inner)
+    return reading
+
+
+def read_pattern(tree: Folder, pattern: str) -> Reading:
+    steps = pattern.replace("\\", "/").strip("/").split("/")
+    if steps.count(CLASS) + steps.count(FILENAME) != 1 or FILENAME in steps[:-1]:
+        raise InputError(
+            f"data.layout is `{pattern}`, but for a folder of photos it must be auto, plain, or "
+            f"a pattern that has one {CLASS} or ends in {FILENAME}, such as {SPLIT}/{ANY}/{CLASS}"
+        )
+    return _match(tree, steps, Placement(origin=tree.path))
+
+
+def _match(folder: Folder, steps: Sequence[str], placement: Placement) -> Reading:
+    if not steps or steps[0] == FILENAME:
+        return read_class(folder, placement)
+    reading: Reading = {}
+    for each in folder.subfolders:
+        if steps[0] == CLASS:
+            inner = replace(placement, label=class_name(each.name))
+        elif steps[0] == GROUP:
+            inner = replace(placement, group=each.name)
+        elif steps[0] == SPLIT and (name := split_name(each.name)):
+            inner = replace(placement, split=name.split, origin=each.path)
+        elif steps[0] == ANY or class_name(steps[0]) == class_name(each.name):
+            inner = placement
+        else:
+            continue
+        reading |= _match(each, steps[1:], inner)
+    return reading
+
+
+def read_plain(tree: Folder) -> Reading:
+    """`data.layout: plain`: the top folders are the classes, or exactly named splits of them."""
+    splits = {
+        each: SPLIT_SPELLINGS[name]
+        for each in tree.subfolders
+        if (name := each.name.lower()) in SPLIT_SPELLINGS
+    }
+    if not (any(each.subfolders for each in splits) or len(splits) == len(tree.subfolders) > 1):
+        splits = {tree: TRAIN}
+    return {
+        folder: Placement(class_name(top.name), split, parent.path)
+        for parent, split in splits.items()
+        for top in parent.subfolders
+        for folder in top.walk()
+        if folder.photos
+    }
+
+
+def choice(tree: Folder, pattern: str) -> str:
+    """A line of a refusal: the key to type, and what it would give."""
+    reading = read_pattern(tree, pattern)
+    classes, photos = sorted(classes_in(reading)), sum(len(folder.photos) for folder in reading)
+    typed = command_line(f"data.layout={pattern}")
+    return f"\n  {typed} gives {photos:,} photos in {len(classes):,} classes: {some(classes)}"
