@@ -7,7 +7,8 @@ from cudacnn.errors import InputError
 from cudacnn.kernels import cuda
 from cudacnn.kernels.backend import Backend, Precision
 from cudacnn.kernels.cpu import CpuBackend
-from cudacnn.system.distributed import SINGLE_PROCESS, ProcessGroup
+from cudacnn.kernels.cuda.runtime import libcuda
+from cudacnn.system.process_group import SINGLE_PROCESS, ProcessGroup
 
 USABLE = 0.9  # of a device's free memory
 
@@ -29,4 +30,17 @@ def open_device(name: str, options: DeviceOptions, world: ProcessGroup = SINGLE_
     if name == "cpu" or (name == "auto" and not cuda.device_count()):
         return CpuBackend("fp32", world)
     index = int(found[1]) if found[1] else world.local_rank % max(cuda.device_count(), 1)
-    return cuda.open_cuda(index, options.precision, options.hopper, world)
+    backend = cuda.open_cuda(index, options.precision, options.hopper, world)
+    if world.size > 1:
+        _require_own_gpus(world.all_gather(libcuda.device_uuid(index)))
+    return backend
+
+
+def _require_own_gpus(uuids: list[bytes]) -> None:
+    """NCCL cannot sum across ranks that share a GPU."""
+    for rank, uuid in enumerate(uuids):
+        if (first := uuids.index(uuid)) != rank:
+            raise InputError(
+                f"ranks {first} and {rank} would share one GPU. Start at most one rank for each "
+                "GPU of a machine, and use --device cuda rather than cuda:N"
+            )

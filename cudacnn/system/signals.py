@@ -5,6 +5,8 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
+from cudacnn.kernels import stopping
+
 # A closed terminal; the warnings that schedulers send, and Open MPI forwards; Windows' Ctrl-Break.
 OTHER_STOP_SIGNALS = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
 
@@ -35,6 +37,8 @@ def on_stop_signal(handler: Callable[[int], None]) -> Iterator[None]:
     finally:
         for number, earlier in before.items():
             signal.signal(number, earlier)
+        if numbers:
+            stopping.withdraw()
 
 
 class _Handler:
@@ -42,4 +46,5 @@ class _Handler:
         self.handler = handler
 
     def __call__(self, number: int, frame: object) -> None:
+        stopping.request()
         self.handler(number)

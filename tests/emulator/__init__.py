@@ -1,8 +1,9 @@
-"""A stand-in for kernels/cuda/driver.py that runs the real kernels and launchers on the CPU.
+"""Runs the real kernels and launchers on the CPU.
 
-backend = cuda_backend("mma")     a CudaBackend on the emulator
-with emulated(): ...              `open_cuda`, and so `--device cuda`, opens the emulator
-python -m tests.emulator ARGS     the same for a whole cudacnn command
+backend = cuda_backend("mma")                  a CudaBackend on the emulator
+with emulated(): ...                           `--device cuda` opens the emulator
+python -m tests.emulator ARGS                  the same for a whole cudacnn command
+python -m tests.emulator --through-cupy ARGS   under the real CuPy and driver.py; see standin/
 """
 
 import contextlib
@@ -26,6 +27,7 @@ def emulated(card=CARD, gpus=2):
     answers = {"cuDriverGetVersion": 13000, "cuDeviceGetCount": gpus}
     with (
         mock.patch.object(libcuda, "_query", answers.get),
+        mock.patch.object(libcuda, "device_uuid", lambda index: bytes([index])),
         mock.patch.object(opening, "_open_driver", lambda index: EmulatedDriver(index, card)),
     ):
         yield

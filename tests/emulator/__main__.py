@@ -1,9 +1,35 @@
-"""Runs a cudacnn command with the emulator as its GPU."""
+"""Runs a cudacnn command with an emulated GPU."""
 
+import argparse
+import os
 import sys
 
 from cudacnn.cli.main import main
-from tests.emulator import emulated
+from tests.emulator import emulated, standin
 
-with emulated():
-    sys.exit(main())
+parser = argparse.ArgumentParser("python -m tests.emulator", description=__doc__)
+parser.add_argument(
+    "--through-cupy",
+    action="store_true",
+    help="use the real CuPy, NVRTC and driver.py, over a stand-in for NVIDIA's libraries",
+)
+group = parser.add_argument_group("with --through-cupy", argument_default=argparse.SUPPRESS)
+group.add_argument("--card", choices=standin.CARDS, help="by default h100")
+group.add_argument("--dry", action="store_true", help="check each launch, but run no kernel")
+group.add_argument("--gpus", type=int, help="how many there are; by default 1")
+group.add_argument("--gib", type=float, help="each one's memory; by default 16")
+group.add_argument("--cuda", type=int, help="the driver's CUDA version; by default 13000")
+group.add_argument("--hang", metavar="KERNEL", help="this kernel never finishes")
+group.add_argument("--fail", metavar="FUNCTION:N:STATUS", help="fail its Nth call, or with * all")
+group.add_argument("--module", action="store_true", help="COMMAND is a module, such as pytest")
+parser.add_argument("command", metavar="COMMAND ...", nargs=argparse.REMAINDER)
+options = vars(parser.parse_args())
+command = options.pop("command")
+
+if not options.pop("through_cupy"):
+    if options:
+        parser.error(f"--{next(iter(options))} needs --through-cupy")
+    with emulated():
+        sys.exit(main(command))
+program = [sys.executable, "-m", *([] if options.pop("module", False) else ["cudacnn"]), *command]
+os.execve(sys.executable, program, standin.environment(**options))

@@ -29,7 +29,7 @@ def _texts(*patterns):
     return {path.name: path.read_text() for p in patterns for path in sorted(HERE.glob(p))}
 
 
-def _library(sources, options):
+def shared_library(sources, options):
     command = COMMON.split() + options
     path = CACHE / f"{hashlib.sha256(repr((sources, command)).encode()).hexdigest()[:32]}.so"
     if not path.exists():
@@ -48,7 +48,7 @@ def _library(sources, options):
 @functools.cache
 def runtime():
     """Calls hold the GIL: the runtime is not reentrant."""
-    path = _library(_texts("*.cpp", "*.hpp", "*.cuh"), RUNTIME.split())
+    path = shared_library(_texts("*.cpp", "*.hpp", "*.cuh"), RUNTIME.split())
     library = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)  # kernels find its symbols as they load
     library.run_grid.restype = ctypes.c_char_p
     return library
@@ -71,4 +71,4 @@ def kernel_library(variant):
     sources = {name: _describe_kernels(text) for name, text in variant.sources().items()}
     sources |= _texts("cuda.hpp") | {"common/ptx.cuh": (HERE / "ptx.cuh").read_text()}
     sources["entry.cpp"] = f'#include "cuda.hpp"\n{variant.main()}'
-    return ctypes.PyDLL(_library(sources, KERNEL.split()))
+    return ctypes.PyDLL(shared_library(sources, KERNEL.split()))

@@ -59,9 +59,9 @@ def finish(node):
 
 
 class Graph:
-    def __init__(self, origin):
+    def __init__(self, origin, checks_races=True):
         self.nodes, self.origin, self.earlier_tails, self.open = [], origin, {}, True
-        self.checked = False
+        self.checked = not checks_races
         self.enlist(origin)
 
     def enlist(self, stream):
@@ -78,6 +78,7 @@ class Graph:
             inherited = map(self.lineage.get, node.needs)
             self.lineage[node] = functools.reduce(operator.or_, inherited, 1 << index)
         working = [node for node in self.nodes if node.work]
+        self.names = {node.name for node in working}
         require(all(self.precedes(n, last) for n in working), "a capture ends with unjoined work")
         # The last work captured runs as early as it may, then the last of the rest, and so on.
         self.order = {}

@@ -19,11 +19,20 @@ from cudacnn.kernels.cuda.launch import (
     TiledMap,
     WindowMap,
 )
-from cudacnn.kernels.cuda.runtime import survey
+from cudacnn.kernels.cuda.runtime import compiler, survey
 from cudacnn.kernels.cuda.runtime.compiler import Variant
-from cudacnn.kernels.cuda.runtime.device import Driver, Enqueue, Event, KernelArgument, Module, Span
+from cudacnn.kernels.cuda.runtime.device import (
+    Driver,
+    Enqueue,
+    Event,
+    KernelArgument,
+    Module,
+    Span,
+    Stream,
+)
 from cudacnn.kernels.cuda.runtime.memory import Memory, allocation_bytes
 from cudacnn.kernels.cuda.runtime.schedule import STREAMS, Schedule, schedule
+from cudacnn.kernels.cuda.runtime.tasks import Task
 from cudacnn.kernels.ops import Op, Program
 from cudacnn.kernels.tensor import Arena, Tensor
 
@@ -33,7 +42,7 @@ BF16_BYTES = 2
 
 @dataclass(frozen=True, eq=False)
 class Loaded:
-    """A captured program. Its calls keep alive the memory and the code that the graph points to."""
+    """A captured program. `calls` keeps alive the memory that the graph points to."""
 
     plan: Schedule
     calls: list[list[Enqueue]]
@@ -50,7 +59,7 @@ class CudaBackend:
         self.description = f"cuda:{driver.index}, {driver.card.name}, {ARITHMETIC[tier]}"
         self._world = world
         self.stream = driver.stream()
-        self._branches = [driver.stream() for _ in range(STREAMS)]  # used only in captures
+        self._side_streams = [driver.stream() for _ in range(STREAMS)]
         self.memory = Memory(driver, self.target, self.stream)
         self._modules: dict[Variant, Module] = {}
         self._planned: dict[tuple[Op, ...], Schedule] = {}  # by `footprint`, for the next `load`
@@ -91,10 +100,25 @@ class CudaBackend:
         for program, plan in zip(programs, plans, strict=True):
             place = functools.partial(self._place, plan, pool)
             calls = [[self._bind(call, place) for call in task.calls] for task in plan.tasks]
-            replay = self.driver.capture(self.stream, functools.partial(self._queue, plan, calls))
+            if compiler.nsight_folder():
+                # Nsight ties NVTX ranges to launches, and a graph's kernels have none of their own.
+                named = zip(plan.tasks, calls, strict=True)
+                ranges: list[list[Enqueue]] = [[self._in_nvtx_range(*each)] for each in named]
+                replay: Callable[[], None] = functools.partial(self._queue, plan, ranges)
+            else:
+                queue = functools.partial(self._queue, plan, calls)
+                replay = self.driver.capture(self.stream, queue)
             loaded.append(Loaded(plan, calls, replay))
             self._loaded[tuple(program)] = loaded[-1]
         return loaded
+
+    def _in_nvtx_range(self, task: Task, calls: list[Enqueue]) -> Enqueue:
+        def enqueue(stream: Stream) -> None:
+            with self.driver.nvtx_range(f"{type(task.op).__name__} {task.writes[0].name}"):
+                for call in calls:
+                    call(stream)
+
+        return enqueue
 
     def _compile(self, calls: list[Call]) -> None:
         variants = dict.fromkeys(Variant.of(call) for call in calls if isinstance(call, Launch))
@@ -107,7 +131,7 @@ class CudaBackend:
         return pool.part(plan.offsets[tensor], self.target.bytes(tensor))
 
     def _bind(self, call: Call, place: Callable[[Tensor | Arena], Span]) -> Enqueue:
-        """Does all that a capture forbids, and returns the rest."""
+        """Does the set-up that a capture forbids, and returns the launch itself."""
         if isinstance(call, Fft):
             planes, spectrum = place(call.planes), place(call.spectrum)
             return self.driver.fft(call.planes.shape, planes, spectrum, call.inverse)
@@ -132,34 +156,37 @@ class CudaBackend:
             return place(argument)
         if not isinstance(argument, TiledMap | WindowMap):
             return argument
-        # The hardware counts axes from the innermost, whose stride it takes for granted.
+        # TMA lists axes from the innermost, and takes no stride for that one.
         span, sizes = place(argument.tensor), argument.shape[::-1]
         strides = [BF16_BYTES * math.prod(sizes[:axis]) for axis in range(1, len(sizes))]
         if isinstance(argument, WindowMap):
-            walk = argument.lower[::-1], argument.upper[::-1], argument.stride[::-1]
-            return self.driver.window_map(span, sizes, strides, *walk, argument.pixels)
+            traversal = argument.lower[::-1], argument.upper[::-1], argument.stride[::-1]
+            return self.driver.window_map(span, sizes, strides, *traversal, argument.pixels)
         return self.driver.tiled_map(span, sizes, strides, argument.box[::-1])
 
     def _queue(self, plan: Schedule, calls: list[list[Enqueue]]) -> None:
-        """Forks the branches from the capturing stream, fills them, and joins them again."""
-        driver, branches = self.driver, [self._branches[s] for s in sorted(set(plan.streams))]
+        """Forks the side streams from the main one, queues each task, and joins them again."""
+        driver, side_streams = (
+            self.driver,
+            [self._side_streams[s] for s in sorted(set(plan.streams))],
+        )
         awaited = {index for waits in plan.waits for index in waits}
         finished: dict[int, Event] = {}  # events, by task
         forked = driver.record(self.stream)
-        for branch in branches:
-            driver.wait(branch, forked)
-        for index, stream in enumerate(self._branches[s] for s in plan.streams):
+        for side in side_streams:
+            driver.wait(side, forked)
+        for index, stream in enumerate(self._side_streams[s] for s in plan.streams):
             for earlier in plan.waits[index]:
                 driver.wait(stream, finished[earlier])
             for enqueue in calls[index]:
                 enqueue(stream)
             if index in awaited:
                 finished[index] = driver.record(stream)
-        for branch in branches:
-            driver.wait(self.stream, driver.record(branch))
+        for side in side_streams:
+            driver.wait(self.stream, driver.record(side))
 
     def profile(self, program: Program) -> list[Timing]:
-        """Runs the program once, on one stream, in a graph so that Python's pace does not count."""
+        """Runs the program once on one stream, as a graph so that launch overhead is left out."""
         loaded = self._loaded.get(tuple(program)) or self._load([program])[0]
         stamps = []
 

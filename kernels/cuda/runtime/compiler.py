@@ -4,6 +4,7 @@ CuPy's own compile step cannot target sm_90a, and its cache does not see our hea
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -27,7 +28,7 @@ Built = TypeVar("Built")
 
 @dataclass(frozen=True)
 class Variant:
-    """A .cu file with its defines: what one run of a compiler turns into code."""
+    """A .cu file with its defines, which compiles to one cubin."""
 
     file: str
     defines: str
@@ -74,6 +75,7 @@ def in_parallel(build: Callable[[Variant], Built], variants: Sequence[Variant]) 
         return list(pool.map(build, variants))
 
 
+@functools.cache
 def nvrtc_version() -> tuple[int, int]:
     from cuda.bindings import nvrtc
 
@@ -88,18 +90,25 @@ def _options(capability: int) -> list[str]:
         "-default-device",
         "-ftz=true",
         "-Xptxas=-v",
+        *(["--minimal"] if nvrtc_version() >= (12, 4) else []),  # skips headers that we never use
         # Where there is a GPU, NVRTC has a cache of its own, and a hit leaves the log empty.
         *(["--no-cache"] if nvrtc_version() >= (12, 9) else []),
     ]
 
 
-def run_nvrtc(variant: Variant, capability: int) -> tuple[bytes, str]:
-    """The cubin, and the log, in which ptxas counts registers and spills."""
+def run_nvrtc(variant: Variant, capability: int, folder: Path | None = None) -> tuple[bytes, str]:
+    """Returns the cubin, and the log in which ptxas reports registers and spills.
+
+    Given the folder that holds a copy of the sources, the cubin gets line info that points there.
+    """
     from cuda.bindings import nvrtc
 
-    sources = variant.sources()
+    sources, flags = variant.sources(), _options(capability)
+    if folder:
+        flags.append("-lineinfo")
+        sources = {n: f'#line 1 "{(folder / n).as_posix()}"\n{text}' for n, text in sources.items()}
     names, texts = [name.encode() for name in sources], [text.encode() for text in sources.values()]
-    options = [option.encode() for option in _options(capability)]
+    options = [option.encode() for option in flags]
     _, program = nvrtc.nvrtcCreateProgram(
         variant.main().encode(), b"main.cu", len(names), texts, names
     )
@@ -121,10 +130,31 @@ def run_nvrtc(variant: Variant, capability: int) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def nsight_folder() -> Path | None:
+    """Where the user wants each kernel's source and cubin kept, if they are profiling."""
+    return Path(folder).absolute() if (folder := os.environ.get("CUDACNN_NSIGHT")) else None
+
+
 def cubin(variant: Variant, capability: int) -> bytes:
-    """An entry starts with its own digest, so a damaged one is compiled again."""
-    key = repr((variant.main(), variant.sources(), _options(capability), nvrtc_version()))
-    path = cache_root() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
+    inputs = variant.main(), variant.sources(), _options(capability), nvrtc_version()
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    if folder := nsight_folder():
+        return _compile_into(folder / f"{Path(variant.file).stem}-{key[:12]}", variant, capability)
+    return _compile_cached(cache_root() / "kernels" / key, variant, capability)
+
+
+def _compile_into(folder: Path, variant: Variant, capability: int) -> bytes:
+    for name, text in {"main.cu": variant.main(), **variant.sources()}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    code, log = run_nvrtc(variant, capability, folder)
+    (folder / "main.cubin").write_bytes(code)
+    (folder / "ptxas.log").write_text(log, encoding="utf-8")
+    return code
+
+
+def _compile_cached(path: Path, variant: Variant, capability: int) -> bytes:
+    """A cache entry starts with its own digest, so a damaged one is compiled again."""
     with contextlib.suppress(OSError):
         entry = path.read_bytes()
         if hashlib.sha256(entry[DIGEST_BYTES:]).digest() == entry[:DIGEST_BYTES]:

@@ -1,6 +1,7 @@
 """What the back end needs of a driver, and the plain data that passes between them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NewType, Protocol
 
@@ -90,7 +91,7 @@ class Driver(Protocol):
     def is_done(self, event: Event) -> bool: ...
 
     def synchronize(self, event: Event) -> None:
-        """Makes the host wait."""
+        """Makes the host wait, without keeping Python's signal handlers from running."""
 
     def timestamp(self, stream: Stream) -> Event:
         """During a capture, adds a timing event to the graph."""
@@ -99,6 +100,9 @@ class Driver(Protocol):
 
     def capture(self, stream: Stream, queue: Callable[[], None]) -> Callable[[], None]:
         """Captures what `queue` queues as a CUDA graph, and returns a function that launches it."""
+
+    def nvtx_range(self, name: str) -> AbstractContextManager[None]:
+        """Names the launches made inside it, for Nsight."""
 
     def load(self, variants: Sequence[Variant]) -> list[Module]: ...
 

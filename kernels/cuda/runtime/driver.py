@@ -3,27 +3,41 @@
 import contextlib
 import ctypes
 import functools
-import hashlib
-import tempfile
+import gc
+import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import cupy
 import numpy as np
 from cuda.bindings import driver as cu
-from cupy.cuda import Event, Stream, runtime
+from cupy.cuda import Event, Stream, nvtx, runtime
+from cupy.cuda.function import Module
 
+from cudacnn.kernels import stopping
 from cudacnn.kernels.backend import Communicator, DeviceError
-from cudacnn.kernels.cuda.runtime import compiler, libcuda
+from cudacnn.kernels.cuda.runtime import compiler, libcuda, tensor_maps
 from cudacnn.kernels.cuda.runtime.device import Axes, Card, Enqueue, KernelArgument, Span
 
 Class = TypeVar("Class", bound=type)
+LONGEST_POLL_SECONDS = 0.001
+NOT_READY = 600  # cudaErrorNotReady
+
+
+def _leak(value: object) -> None:
+    """Keeps an object's destructor from ever running, even at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+# Freeing memory or unloading a module waits for the GPU, so after a hung kernel the process would
+# never exit. The driver reclaims all of them when it does.
+_modules: dict[tuple[int, bytes], Module] = {}  # by GPU and cubin
+_leak((_modules, cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()))
 
 
 @contextlib.contextmanager
 def _on_gpu(index: int) -> Iterator[None]:
-    """Another thread, or another back end, may have a different GPU current."""
+    """Makes this GPU current on the calling thread, and translates CUDA's errors into ours."""
     try:
         runtime.setDevice(index)
         yield
@@ -34,15 +48,18 @@ def _on_gpu(index: int) -> Iterator[None]:
             f"cuda:{index} failed with {error}. `cudacnn doctor` checks each kernel on this GPU, "
             "and --device cpu does without it."
         )
-        # After a fault, every destructor would fail aloud. The traceback keeps them from running.
-        _keep_for_ever(failure)
+        # After a fault, every CuPy destructor would print an error. Leaking the traceback keeps
+        # their objects alive.
+        _leak(failure)
         raise failure from error
 
 
-def _all_on_its_gpu(driver: Class) -> Class:
-    def guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+def _methods_on_own_gpu(driver: Class) -> Class:
+    """Runs each public method under `_on_gpu`."""
+
+    def guarded(method: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(method)
-        def call(self: "CupyDriver", *arguments: Any) -> Any:
+        def call(self: "CupyDriver", *arguments: object) -> object:
             with _on_gpu(self.index):
                 return method(self, *arguments)
 
@@ -54,18 +71,17 @@ def _all_on_its_gpu(driver: Class) -> Class:
     return driver
 
 
-@_all_on_its_gpu
+@_methods_on_own_gpu
 class CupyDriver:
     def __init__(self, index: int) -> None:
         runtime.setDevice(index)
         # An earlier back end may still be using memory that it has given back to CuPy's pools.
         runtime.deviceSynchronize()  # a busy GPU fails here
-        compiler.nvrtc_version()  # and so does a missing NVRTC
 
         def attribute(name: str) -> int:
             return runtime.deviceGetAttribute(getattr(runtime, f"cudaDevAttr{name}"), index)
 
-        transfers_per_second = 2 * 1e3 * attribute("MemoryClockRate")  # two a cycle; in kHz
+        transfers_per_second = 2 * 1e3 * attribute("MemoryClockRate")  # double data rate; in kHz
         self.index = index
         self.card = Card(
             runtime.getDeviceProperties(index)["name"].decode(),
@@ -75,19 +91,21 @@ class CupyDriver:
             clock_hertz=1e3 * attribute("ClockRate"),
             bytes_per_second=transfers_per_second * attribute("GlobalMemoryBusWidth") / 8,
         )
-        self._cubins = tempfile.TemporaryDirectory()
-        self._communicator: Any = None
+        self._communicator: cupy.cuda.nccl.NcclCommunicator = None
 
     def free_bytes(self) -> int:
-        return runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
+        pool = cupy.get_default_memory_pool()
+        if pool.used_bytes():
+            gc.collect()  # the tensors of a finished run are in reference cycles
+        return runtime.memGetInfo()[0] + pool.free_bytes()
 
     def allocate(self, size: int) -> Span:
-        """From CuPy's pool, whose frees call no CUDA function, so cannot spoil a capture."""
+        """From CuPy's pool: a free calls no CUDA function, so it cannot break a capture."""
         pointer = cupy.cuda.alloc(max(size, 1))
         return Span(pointer.ptr, size, pointer)
 
     def pinned(self, size: int) -> np.ndarray:
-        """Goes back to a pool as soon as the array is dropped."""
+        """CuPy's pool reuses the memory as soon as the array is dropped."""
         return np.frombuffer(cupy.cuda.alloc_pinned_memory(max(size, 1)), np.uint8, size)
 
     def zero(self, span: Span, stream: Stream) -> None:
@@ -105,21 +123,30 @@ class CupyDriver:
         return Stream(non_blocking=True)
 
     def record(self, stream: Stream) -> Event:
-        return stream.record(Event(block=True, disable_timing=True))
+        return stream.record(Event(disable_timing=True))
 
     def wait(self, stream: Stream, event: Event) -> None:
         stream.wait_event(event)
 
     def is_done(self, event: Event) -> bool:
-        return event.done
+        return _is_done(event)
 
     def synchronize(self, event: Event) -> None:
-        event.synchronize()
+        """Polls, because Python cannot run a signal handler during cudaEventSynchronize."""
+        started = time.monotonic()
+        while not _is_done(event):
+            if stopping.is_overdue(started):
+                raise DeviceError(
+                    f"cuda:{self.index} was still busy {stopping.GRACE_SECONDS} s after the signal "
+                    "to stop, so the run ends without saving again. A kernel has probably hung: "
+                    "`cudacnn doctor` checks each one on this GPU."
+                )
+            time.sleep(min((time.monotonic() - started) / 16, LONGEST_POLL_SECONDS))
 
     def timestamp(self, stream: Stream) -> Event:
-        """In a capture, an event only becomes a node of the graph if it is called external."""
+        """A captured event becomes a node of the graph only with the external flag."""
         event, external = Event(), cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL
-        _check(*cu.cuEventRecordWithFlags(event.ptr, stream.ptr, int(external)))
+        libcuda.check(*cu.cuEventRecordWithFlags(event.ptr, stream.ptr, int(external)))
         return event
 
     def seconds(self, start: Event, end: Event) -> float:
@@ -137,40 +164,40 @@ class CupyDriver:
         graph = stream.end_capture()
         return _on_gpu(self.index)(lambda: graph.launch(stream))
 
-    def load(self, variants: Sequence[compiler.Variant]) -> list[cupy.RawModule]:
-        """RawModule takes a cubin only by its path, and remembers modules by that path."""
-        modules = []
-        for code in compiler.in_parallel(
-            lambda v: compiler.cubin(v, self.card.capability), variants
-        ):
-            path = Path(self._cubins.name, f"{hashlib.sha256(code).hexdigest()}.cubin")
-            path.write_bytes(code)
-            modules.append(cupy.RawModule(path=str(path)))
-        return modules
+    def nvtx_range(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return _nvtx_range(name)
+
+    def load(self, variants: Sequence[compiler.Variant]) -> list[Module]:
+        cubins = compiler.in_parallel(lambda v: compiler.cubin(v, self.card.capability), variants)
+        for cubin in cubins:
+            if (self.index, cubin) not in _modules:
+                module = Module()
+                module.load(cubin)
+                _modules[self.index, cubin] = module
+        return [_modules[self.index, cubin] for cubin in cubins]
 
     def kernel(
         self,
-        module: cupy.RawModule,
+        module: Module,
         name: str,
         grid: Axes,
         block: Axes,
         arguments: Sequence[KernelArgument],
         shared_bytes: int,
     ) -> Enqueue:
-        kernel: cupy.RawKernel = module.get_function(name)
-        if shared_bytes > kernel.max_dynamic_shared_size_bytes:  # 48 KB, unless asked
-            kernel.max_dynamic_shared_size_bytes = shared_bytes
+        function, api = module.get_function(name), cupy.cuda.driver
+        limit = api.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if shared_bytes > api.funcGetAttribute(limit, function.ptr):  # 48 KB without opting in
+            api.funcSetAttribute(function.ptr, limit, shared_bytes)
 
         def enqueue(stream: Stream) -> None:
             values = tuple(np.uint64(a.address) if isinstance(a, Span) else a for a in arguments)
-            with stream:
-                kernel(tuple(grid), tuple(block), values, shared_mem=shared_bytes)
+            function(tuple(grid), tuple(block), values, shared_mem=shared_bytes, stream=stream)
 
         return enqueue
 
     def tiled_map(self, span: Span, sizes: Axes, strides: Axes, box: Axes) -> np.ndarray:
-        steps = [1] * len(sizes)
-        return _encode("Tiled", span, sizes, strides, _ints(box), _ints(steps))
+        return tensor_maps.tiled(span, sizes, strides, box)
 
     def window_map(
         self,
@@ -182,23 +209,28 @@ class CupyDriver:
         steps: Axes,
         pixels: int,
     ) -> np.ndarray:
-        walk = _ints(lower), _ints(upper), 64, int(pixels), _ints([1, *steps, 1])
-        return _encode("Im2col", span, sizes, strides, *walk)
+        return tensor_maps.im2col(span, sizes, strides, lower, upper, steps, pixels)
 
     def fft(self, shape: tuple[int, ...], planes: Span, spectrum: Span, inverse: bool) -> Enqueue:
-        """Each call has its own plan, and so its own work area: two may run at once."""
+        """Each call gets its own plan and work area, because two may run at once."""
         try:
             from cupy.cuda import cufft
         except ImportError as error:
             raise _missing("cuFFT", "fft") from error
         axes = (*(length for length in shape[1:-1] if length > 1), shape[-1])
-        kind = cufft.CUFFT_C2R if inverse else cufft.CUFFT_R2C
-        plan = cufft.PlanNd(axes, None, 1, 0, None, 1, 0, kind, shape[0], "C", -1, None)
+        real, complex_ = np.dtype(np.float32), np.dtype(np.complex64)
+        source_type, result_type = (complex_, real) if inverse else (real, complex_)
+        dense = None, 1, 0  # cuFFT's embed, stride and distance
+        plan = cufft.XtPlanNd(
+            axes, *dense, source_type, *dense, result_type, shape[0], complex_,
+            order="C", last_axis=-1, last_size=None,
+        )  # fmt: skip
+        direction = cufft.CUFFT_INVERSE if inverse else cufft.CUFFT_FORWARD
         source, result = map(_array, (spectrum, planes) if inverse else (planes, spectrum))
 
         def enqueue(stream: Stream) -> None:
             with stream:
-                plan.fft(source, result, None)  # real transforms take no direction
+                plan.fft(source, result, direction)
 
         return enqueue
 
@@ -211,51 +243,33 @@ class CupyDriver:
             name = world.broadcast(nccl.get_unique_id() if world.rank == 0 else None)
             self._communicator = nccl.NcclCommunicator(world.size, name, world.rank)
             # Never destroyed: that blocks while a graph still uses it, or if a rank has died.
-            _keep_for_ever(self._communicator)
+            _leak(self._communicator)
         buffers = floats.address, floats.address, floats.size // 4
         return lambda stream: self._communicator.allReduce(
             *buffers, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr
         )
 
 
-def _keep_for_ever(value: object) -> None:
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+def _is_done(event: Event) -> bool:
+    """CuPy's `event.done` would report a faulted GPU as one that is still working."""
+    if (status := runtime.eventQuery(event.ptr)) not in (0, NOT_READY):
+        raise runtime.CUDARuntimeError(status)
+    return not status
 
 
 def _missing(library: str, extra: str) -> DeviceError:
     return DeviceError(f"This run needs {library}: {libcuda.install_hint(extra)}.")
 
 
-def _check(status: int) -> None:
-    if status:
-        raise DeviceError(f"The NVIDIA driver answered {cu.CUresult(status).name}.")
+@contextlib.contextmanager
+def _nvtx_range(name: str) -> Iterator[None]:
+    nvtx.RangePush(name)
+    try:
+        yield
+    finally:
+        nvtx.RangePop()
 
 
 def _array(span: Span) -> cupy.ndarray:
     memory = cupy.cuda.UnownedMemory(span.address, span.size, span.owner)
     return cupy.ndarray((span.size,), np.uint8, cupy.cuda.MemoryPointer(memory, 0))
-
-
-def _ints(values: Axes, kind: type = np.int32) -> Any:
-    return np.ctypeslib.as_ctypes(np.array(values, kind))
-
-
-def _encode(kind: str, span: Span, sizes: Axes, strides: Axes, *shape: Any) -> np.ndarray:
-    """Calls the driver itself, as cuda-bindings does not give a map the alignment it needs."""
-    raw = np.zeros(256, np.uint8)
-    encoded = raw[-raw.ctypes.data % 128 :][:128]
-    status = getattr(libcuda.library(), f"cuTensorMapEncode{kind}")(
-        ctypes.c_void_p(encoded.ctypes.data),
-        int(cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
-        len(sizes),
-        ctypes.c_void_p(span.address),
-        _ints(sizes, np.uint64),
-        _ints(strides, np.uint64),
-        *shape,
-        int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
-        int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
-        int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),  # that is, zeros
-    )
-    _check(status)
-    return encoded.view("V128")  # CuPy passes an array of one element by value

@@ -6,28 +6,41 @@ from typing import TYPE_CHECKING
 
 from cudacnn.kernels.backend import Communicator, DeviceError, Precision
 from cudacnn.kernels.cuda.launch import Tier
-from cudacnn.kernels.cuda.runtime import libcuda
+from cudacnn.kernels.cuda.runtime import compiler, libcuda
 from cudacnn.kernels.cuda.runtime.device import Driver
 
 if TYPE_CHECKING:
     from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 
 TURING, AMPERE, HOPPER = 75, 80, 90
+# Installing for CUDA 12 does not replace these builds for CUDA 13, or the reverse. The two CuPys
+# overwrite each other's files, and of two NVRTCs the newer is loaded, so all have to go first.
+CUDA_BUILDS = "cupy-cuda12x cupy-cuda13x nvidia-cuda-nvrtc-cu12 nvidia-cuda-nvrtc"
+
+
+def _reinstall_hint() -> str:
+    return f"run `pip uninstall {CUDA_BUILDS}`, then {libcuda.install_hint('cuda')}"
 
 
 def _open_driver(index: int) -> Driver:
     try:
+        nvrtc_major, _ = compiler.nvrtc_version()
         # Importing CuPy creates its cache folder, or fails. We do not use it, so any will do.
         os.environ["CUPY_CACHE_DIR"] = tempfile.gettempdir()
         from cudacnn.kernels.cuda.runtime.driver import CupyDriver
 
-        return CupyDriver(index)
+        driver = CupyDriver(index)
     except (ImportError, OSError, RuntimeError) as error:
         raise DeviceError(
             f"CUDA does not start: {str(error).strip()}\n"
-            f"Unless another program holds the GPU, {libcuda.install_hint('cuda')}, after "
-            "uninstalling any CuPy for another version of CUDA. Or use --device cpu."
+            f"Unless another program holds the GPU, {_reinstall_hint()}. Or use --device cpu."
         ) from error
+    if nvrtc_major > (driver_major := libcuda.driver_major()):
+        raise DeviceError(
+            f"NVRTC {nvrtc_major} is installed, and a CUDA {driver_major} driver cannot load its "
+            f"kernels. Update the driver, or {_reinstall_hint()}."
+        )
+    return driver
 
 
 def choose_tier(capability: int, precision: Precision, hopper: bool) -> Tier:

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.launch import Fft
@@ -24,6 +23,8 @@ def backend():
 
 
 def test_rounding_to_bf16_agrees_with_pytorch(backend):
+    import torch
+
     bits = np.random.default_rng(0).integers(0, 2**32, 20000, np.uint32)
     ties = bits & 0xFFFF0000 | 0x8000
     values = np.append(np.concatenate([bits, ties]).view(np.float32), np.float32([np.inf, 3.4e38]))

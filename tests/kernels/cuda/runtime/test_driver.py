@@ -1,4 +1,4 @@
-"""What can be checked of the real driver without a GPU, and how opening one fails."""
+"""The real driver's error handling and tensor maps, and how opening a GPU fails."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 import weakref
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -22,7 +21,7 @@ from cudacnn.kernels.cuda.runtime.device import Driver, Span
 from tests import emulator
 
 without_gpu = pytest.mark.skipif(device_count() > 0, reason="the other tests use the GPU itself")
-SPAN, STREAM = Span(0x7F0000001000, 1024, None), SimpleNamespace(ptr=0x7F0000002000)
+SPAN = Span(0x7F0000001000, 1024, None)
 
 
 @pytest.fixture
@@ -47,21 +46,6 @@ def test_both_drivers_meet_the_protocol(module):
         return {name: list(inspect.signature(value).parameters) for name, value in public.items()}
 
     assert methods(emulator.EmulatedDriver) == methods(Driver) == methods(module.CupyDriver)
-
-
-@without_gpu
-@pytest.mark.parametrize("method, arguments", [
-    ("free_bytes", ()),
-    ("allocate", (2**33,)),
-    ("pinned", (0,)),
-    ("zero", (SPAN, STREAM)),
-    ("upload", (SPAN, np.zeros(1024, np.uint8), STREAM)),
-    ("download", (np.zeros(1024, np.uint8), SPAN, STREAM)),
-    ("seconds", (STREAM, STREAM)),
-])  # fmt: skip
-def test_cupy_accepts_the_arguments_and_only_then_misses_a_gpu(driver, method, arguments):
-    with pytest.raises(DeviceError, match="cuda:0 failed with cudaError"):
-        getattr(driver, method)(*arguments)
 
 
 def test_every_call_selects_its_own_gpu(module, driver):
@@ -92,10 +76,11 @@ def test_a_failed_capture_ends_and_names_its_first_error(module, driver):
     stream.end_capture.assert_called_once()
 
 
-def test_nothing_is_destroyed_after_a_fault(module, driver):
+def test_nothing_is_destroyed_after_a_fault(module, driver, monkeypatch):
+    monkeypatch.setattr(module.runtime, "eventQuery", lambda event: 700)
+
     class Faulted:
-        def synchronize(self):
-            raise module.runtime.CUDARuntimeError(700)
+        ptr = 0
 
     event = Faulted()
     with contextlib.suppress(DeviceError):
@@ -103,41 +88,6 @@ def test_nothing_is_destroyed_after_a_fault(module, driver):
     event = weakref.ref(event)
     gc.collect()
     assert event()
-
-
-def test_a_card_is_described_by_attributes_that_cupy_has(module):
-    runtime = module.runtime
-    answers = {
-        runtime.cudaDevAttrMemoryClockRate: 2619000,
-        runtime.cudaDevAttrGlobalMemoryBusWidth: 5120,
-        runtime.cudaDevAttrMultiProcessorCount: 132,
-        runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin: 232448,
-        runtime.cudaDevAttrClockRate: 1980000,
-    }
-    calls = {
-        "setDevice": mock.Mock(),
-        "deviceSynchronize": mock.Mock(),
-        "deviceGetAttribute": lambda attribute, index: answers[attribute],
-        "getDeviceProperties": lambda index: {"name": b"H100"},
-    }
-    with mock.patch.multiple(runtime, **calls), mock.patch("cupy.cuda.Device") as device:
-        device().compute_capability = "90"
-        card = module.CupyDriver(0).card
-    assert dataclasses.astuple(card) == ("H100", 90, 132, 232448, 1.98e9, 3.35232e12)
-
-
-@without_gpu
-def test_cupy_takes_pointers_scalars_and_maps_by_value(module, driver):
-    function = module.cupy.cuda.function.Function
-    unloaded = function.__new__(function)
-    kernel = mock.Mock(max_dynamic_shared_size_bytes=48 * 1024)
-    kernel.side_effect = lambda *given, **options: unloaded(*given, **options, stream=STREAM)
-    arguments = [SPAN, np.uint64(0), np.float32(1), np.zeros(1, "V128")]
-    raw_module = SimpleNamespace(get_function=lambda name: kernel)
-    enqueue = driver.kernel(raw_module, "k", (2, np.int64(3)), (64,), arguments, 99 * 1024)
-    assert kernel.max_dynamic_shared_size_bytes == 99 * 1024
-    with pytest.raises(module.runtime.CUDARuntimeError):
-        enqueue(mock.MagicMock())
 
 
 # Defined against NVIDIA's own prototypes, these hand back what they were given.
@@ -170,6 +120,7 @@ def test_tensor_maps_are_encoded_as_cuda_h_declares(module, driver, tmp_path, mo
     command = ["gcc", "-shared", "-fPIC", f"-I{headers}", "-o", library, "-xc", "-"]
     subprocess.run(command, input=ENCODERS, text=True, check=True)
     monkeypatch.setattr(libcuda, "library", lambda: ctypes.CDLL(library))
+    monkeypatch.setattr(libcuda, "_error_name", lambda status: f"status {status}")
 
     tiled = driver.tiled_map(SPAN, (72, 5, 3), (144, 720), (64, 8, 1))
     assert tiled.shape == (1,)
@@ -177,7 +128,7 @@ def test_tensor_maps_are_encoded_as_cuda_h_declares(module, driver, tmp_path, mo
     window = driver.window_map(SPAN, (8, 5, 6, 2), (16, 80, 480), (-1, -2), (0, -3), (2, 3), 128)
     expected = [8, 5, 6, 2, 16, 80, 480, -1, -2, 0, -3, 64, 128, 1, 2, 3, 1]
     assert window.view(np.int32)[:17].tolist() == expected
-    with pytest.raises(DeviceError, match="CUDA_ERROR_INVALID_VALUE"):
+    with pytest.raises(DeviceError, match="status 1"):
         driver.tiled_map(Span(16, 16, None), (8, 1), (16,), (64, 1))
 
 

@@ -1,0 +1,77 @@
+"""Reads from a cubin what the driver would: each kernel's parameters and resources."""
+
+import io
+import math
+import re
+import struct
+from dataclasses import dataclass
+
+from elftools.elf.elffile import ELFFile
+
+from cudacnn.kernels.cuda.launch import ceil_div
+from tests.emulator.streams import require
+
+# Attributes in the .nv.info sections, named as nvdisasm prints them.
+MAX_THREADS, KPARAM_INFO, REGCOUNT, KPARAM_INFO_V2 = 0x05, 0x17, 0x2F, 0x45
+SIZED_FORMAT = 4
+REGISTERS_PER_SM = 65536
+RESERVED_SHARED_BYTES = 1024  # from sm_90 on, a kernel's shared section starts with these
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    parameter_sizes: list[int]
+    max_threads: int
+    static_shared_bytes: int
+    registers: int
+
+    def check_arguments(self, sizes):
+        wanted = self.parameter_sizes
+        require(sizes == wanted, f"{self.name} takes arguments of {wanted} bytes, not {sizes}")
+
+    def check_launch(self, threads, shared_bytes, card):
+        require(threads <= self.max_threads, f"{self.name}: over its launch bound")
+        shared_bytes += self.static_shared_bytes
+        require(shared_bytes <= card.shared_bytes, f"{self.name}: too much shared memory")
+        # Registers go to threads in eights, and warps are spread over four schedulers.
+        registers = 8 * ceil_div(self.registers, 8) * 128 * ceil_div(threads, 128)
+        require(registers <= REGISTERS_PER_SM, f"{self.name}: too many registers")
+
+
+def cuda_major(cubin):
+    """Of the compiler that built it."""
+    return int(re.search(rb"Cuda compilation tools, release (\d+)", cubin)[1])
+
+
+def read_kernels(cubin, capability):
+    elf = ELFFile(io.BytesIO(cubin))
+    sections = {section.name: section for section in elf.iter_sections()}
+    registers = {}
+    for attribute, data in _attributes(sections[".nv.info"]):
+        if attribute == REGCOUNT:
+            symbol, count = struct.unpack("II", data)
+            registers[sections[".symtab"].get_symbol(symbol).name] = count
+
+    kernels = {}
+    for name, count in registers.items():
+        sizes, max_threads = {}, 1024
+        for attribute, data in _attributes(sections[f".nv.info.{name}"]):
+            if attribute in (KPARAM_INFO, KPARAM_INFO_V2):
+                _, ordinal, _, word = struct.unpack("IHHI", data)
+                sizes[ordinal] = word >> 18 if attribute == KPARAM_INFO else word & 0xFFFF
+            elif attribute == MAX_THREADS:
+                max_threads = math.prod(struct.unpack("III", data))
+        shared = sections.get(f".nv.shared.{name}", {"sh_size": 0})["sh_size"]
+        shared = max(shared - RESERVED_SHARED_BYTES, 0) if capability >= 90 else shared
+        kernels[name] = Kernel(name, [sizes[i] for i in sorted(sizes)], max_threads, shared, count)
+    return kernels
+
+
+def _attributes(section):
+    data, offset = section.data(), 0
+    while offset < len(data):
+        form, attribute, size = struct.unpack_from("BBH", data, offset)
+        start = offset + 4
+        offset = start + (size if form == SIZED_FORMAT else 0)
+        yield attribute, data[start:offset]

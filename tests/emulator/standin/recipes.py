@@ -1,0 +1,28 @@
+"""Loads recipes on this process's GPU, without their data.
+
+Over the stand-in, capturing a program checks each of its launches against the real cubin:
+
+    python -m tests.emulator --through-cupy --dry --card t4 --module tests.emulator.standin.recipes
+"""
+
+import argparse
+
+from cudacnn.config import load_config
+from cudacnn.diagnostics.synthetic import dataset_like
+from cudacnn.system.devices import open_device
+from cudacnn.training.engine import Engine
+from tests.emulator.standin import HERE
+from tests.emulator.standin.install import install
+
+RECIPES = sorted(path.stem for path in (HERE.parents[2] / "configs").glob("*.yaml"))
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=RECIPES)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    arguments, calls = parser.parse_args(), install().calls
+    for recipe in arguments.recipes:
+        config, before = load_config(recipe, arguments.set), calls["cuLaunchKernel"]
+        backend = open_device("cuda", config.train)
+        backend.load(Engine(config, dataset_like(config), backend.precision, False).programs)
+        print(f"{recipe}: {calls['cuLaunchKernel'] - before} launches on {backend.description}")

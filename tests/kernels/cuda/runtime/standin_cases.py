@@ -1,0 +1,96 @@
+"""Tests that need the stand-in in their own process. test_through_cupy.py runs them there."""
+
+import gc
+
+import numpy as np
+import pytest
+
+from cudacnn.kernels.cuda import open_cuda
+from cudacnn.kernels.cuda.launch import Collective, Launch
+from cudacnn.kernels.cuda.runtime import driver
+from cudacnn.kernels.tensor import Arena
+from cudacnn.system.process_group import SINGLE_PROCESS
+from tests.emulator import KernelError
+from tests.emulator.standin.install import install
+from tests.kernels.toys import Given, add, vector
+
+
+@pytest.fixture
+def backend():
+    return open_cuda(0, "bf16", world=SINGLE_PROCESS)
+
+
+def ones(length=64):
+    return vector("x", length, persistent=True, initial=np.ones(length))
+
+
+def test_the_card_is_read_from_its_attributes(backend):
+    card, expected = backend.driver.card, install().card
+    assert card.name.endswith(expected.name)
+    assert list(vars(card).values())[1:] == pytest.approx(list(vars(expected).values())[1:], 1e-6)
+
+
+def test_cubins_load_from_bytes_and_only_once(backend):
+    x, calls = ones(72), install().calls
+    before = calls["cuModuleLoadData"]
+    backend.load([[add(x, x, x)]])
+    open_cuda(0, "bf16").load([[add(x, x, x)]])
+    assert calls["cuModuleLoadData"] == before + 1
+
+
+def test_side_streams_wait_for_each_other(backend):
+    x, a, b, y = ones(), vector("a"), vector("b"), vector("y", persistent=True)
+    (step,) = backend.load([[add(x, x, a), add(x, x, b), add(a, b, y)]])
+    step()
+    assert (backend.read(y)() == 9).all()
+
+
+def test_one_rank_sums_through_nccl(backend):
+    x = ones()
+    backend.load([[Given((), (x,), [Collective(x, 64)])]])[0]()
+    assert (backend.read(x)() == 1).all() and install().calls["ncclAllReduce"] == 1
+
+
+def test_memory_of_a_finished_run_counts_as_free(backend):
+    before = backend.free_bytes()
+    gc.disable()
+    try:
+        weights = Arena([vector("weights", 2**20)])  # it and its parts refer to each other
+        backend.read(weights.parts[0])()
+        assert backend.free_bytes() <= before - 2**22
+        del weights
+        assert backend.free_bytes() == before
+    finally:
+        gc.enable()
+
+
+def test_for_nsight_launches_are_named_and_sources_kept(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDACNN_NSIGHT", str(tmp_path))
+    ranges, push, calls = [], driver.nvtx.RangePush, install().calls
+
+    def noted_push(name):
+        ranges.append((name, calls["cuLaunchKernel"]))
+        push(name)
+
+    monkeypatch.setattr(driver.nvtx, "RangePush", noted_push)
+    x, y = ones(), vector("y")
+    (step,) = backend.load([[add(x, x, y), add(x, y, x)]])
+    before = calls["cuLaunchKernel"]
+    step()
+    assert (backend.read(x)() == 7).all()
+    assert ranges == [("Given y", before), ("Given x", before + 1)]
+    (folder,) = tmp_path.iterdir()
+    cubin = (folder / "main.cubin").read_bytes()
+    assert b".debug_line" in cubin and str(folder).encode() in cubin
+    assert "__global__" in (folder / "toys.cu").read_text()
+
+
+@pytest.mark.parametrize("change, symptom", [
+    (lambda launch: {"arguments": launch.arguments[:2]}, r"\[8, 8, 8\] bytes, not \[8, 8\]"),
+    (lambda launch: {"arguments": (*launch.arguments[:2], np.int32(0))}, r"not \[8, 8, 4\]"),
+])  # fmt: skip
+def test_arguments_are_checked_against_the_cubin(backend, change, symptom):
+    x = ones()
+    (launch,) = add(x, x, x).calls
+    with pytest.raises(KernelError, match=symptom):
+        backend.load([[Given((), (x,), [Launch(**vars(launch) | change(launch))])]])
