@@ -14,8 +14,8 @@ def thumbnail(pixels: np.ndarray) -> np.ndarray:
     import cv2
 
     rows, columns = (max(length // (SIDE * OVERSAMPLING), 1) for length in pixels.shape[:2])
-    # The middle band is green in a colour photo: most of its brightness, at a third of the cost.
-    band = pixels[::rows, ::columns, (pixels.shape[2] - 1) // 2].astype(np.float32)
-    method = cv2.INTER_AREA if min(band.shape) >= SIDE else cv2.INTER_LINEAR
-    small = cv2.resize(band, (SIDE, SIDE), interpolation=method)
+    sampled = pixels[::rows, ::columns].astype(np.float32)
+    grey = cv2.cvtColor(sampled, cv2.COLOR_RGB2GRAY) if pixels.shape[2] == 3 else sampled.mean(2)
+    method = cv2.INTER_AREA if min(grey.shape) >= SIDE else cv2.INTER_LINEAR
+    small = cv2.resize(grey, (SIDE, SIDE), interpolation=method)
     return cv2.normalize(small, small, 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)
