@@ -17,9 +17,11 @@ COARSE = 12  # the side of the pixels that descriptors are computed from
 FREQUENCIES = 32  # the length of a descriptor
 MIDDLE = 0.72  # the share of a side that a descriptor covers, so that it survives a crop
 EXHAUSTIVE = 640  # up to this many images are compared all against all
-BLOCK = 96  # among more, each image is compared with a few blocks of this many
-TREES = 2
-PAIRS_AT_ONCE = 2048  # whose cosines, under every warp, fit in a core's cache
+RUN = 48  # among more, each image is compared with this many consecutive files,
+LEAF = 128  # and with a leaf of up to this many images in each tree
+TREES = 3
+SLIGHT_WARPS = 18  # the first of `warps()`; a tree does not bring copies together under the rest
+COSINES_AT_ONCE = 1 << 18  # they fit in a core's cache
 FAR = 3  # further than any two descriptors are
 
 NEIGHBOUR = np.dtype([("position", np.int32), ("distance", np.float32)])
@@ -33,14 +35,14 @@ def warps() -> np.ndarray:
         cos, sin = scale * np.cos(np.radians(degrees)), scale * np.sin(np.radians(degrees))
         return np.array([[cos, -sin, x], [sin, cos, y], [0, 0, 1]], np.float32)
 
-    shifts = list(itertools.product((0, -0.14, 0.14), repeat=2))
-    plain = [warp(0, scale, *shift) for scale in (1, 0.83, 1.2) for shift in shifts]
-    plain += [warp(degrees, 1, *shift) for degrees in (-12, 12) for shift in shifts]
-    plain += [warp(degrees, scale) for degrees in (-12, 12) for scale in (0.83, 1.2)]
+    plain = [warp(degrees, scale) for degrees in (0, -12, 12) for scale in (1, 0.83, 1.2)]
     plain += [warp(-24), warp(24)]
     plain += [warp(turn + tilt) for turn in (90, 180, 270) for tilt in (0, -12, 12)]
+    for shift in list(itertools.product((0, -0.14, 0.14), repeat=2))[1:]:
+        plain += [warp(0, scale, *shift) for scale in (1, 0.83, 1.2)]
+        plain += [warp(degrees, 1, *shift) for degrees in (-12, 12)]
     mirror = np.diag(np.array([-1, 1, 1], np.float32))
-    return np.concatenate([plain, mirror @ np.array(plain)])
+    return np.stack([each for one in plain for each in (one, mirror @ one)])
 
 
 def coarsened(thumbnails: np.ndarray) -> np.ndarray:
@@ -57,8 +59,8 @@ def nearest(pixels: np.ndarray, count: int) -> np.ndarray:
     """
     best = np.zeros((len(pixels), count), NEIGHBOUR)
     best["position"], best["distance"] = -1, FAR
-    for block in _blocks(pixels):
-        found = _nearest_within(pixels[block], min(count, len(block) - 1))
+    for block, warp_count in _blocks(pixels):
+        found = _nearest_within(pixels[block], min(count, len(block) - 1), warp_count)
         found["position"] = block[found["position"]]
         known = best[block]
         repeats = (found["position"][:, :, None] == known["position"][:, None]).any(2)
@@ -72,19 +74,20 @@ def nearest(pixels: np.ndarray, count: int) -> np.ndarray:
 def best_warps(pixels: np.ndarray, others: np.ndarray) -> np.ndarray:
     """For each pair of coarsened images, the warp that makes the first most like the second."""
     unwarped = others @ _descriptor_weights()[:, :FREQUENCIES]
-    return warps()[np.vecdot(_descriptors(pixels), unwarped[:, None]).argmax(1)]
+    return warps()[np.vecdot(_descriptors(pixels, len(warps())), unwarped[:, None]).argmax(1)]
 
 
-def _descriptors(pixels: np.ndarray) -> np.ndarray:
+def _descriptors(pixels: np.ndarray, warp_count: int) -> np.ndarray:
     """Images x warps x FREQUENCIES."""
-    return _unit((pixels @ _descriptor_weights()).reshape(len(pixels), -1, FREQUENCIES))
+    weights = _descriptor_weights()[:, : warp_count * FREQUENCIES]
+    return _unit((pixels @ weights).reshape(len(pixels), warp_count, FREQUENCIES))
 
 
-def _nearest_within(pixels: np.ndarray, count: int) -> np.ndarray:
+def _nearest_within(pixels: np.ndarray, count: int, warp_count: int) -> np.ndarray:
     images, found = len(pixels), np.empty((len(pixels), count), NEIGHBOUR)
-    views = _descriptors(pixels)
+    views = _descriptors(pixels, warp_count)
     unwarped = np.ascontiguousarray(views[:, 0].T)
-    for part in np.array_split(np.arange(images), images**2 // PAIRS_AT_ONCE + 1):
+    for part in np.array_split(np.arange(images), images**2 * warp_count // COSINES_AT_ONCE + 1):
         cosines = (views[part].reshape(-1, FREQUENCIES) @ unwarped).reshape(len(part), -1, images)
         distances, rows = 1 - cosines.max(1), np.arange(len(part))[:, None]
         distances[rows, part[:, None]] = FAR
@@ -93,25 +96,27 @@ def _nearest_within(pixels: np.ndarray, count: int) -> np.ndarray:
     return found
 
 
-def _blocks(pixels: np.ndarray) -> Iterator[np.ndarray]:
-    """Sets of images among which copies are likely: runs of files, and leaves of random trees."""
-    everything = np.arange(len(pixels))
+def _blocks(pixels: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
+    """Sets of images among which copies are likely, each with the number of warps to try.
+
+    They are runs of files, since copies often have similar names, and leaves of random trees.
+    """
+    everything, overlap = np.arange(len(pixels)), RUN // 6
     if len(pixels) <= EXHAUSTIVE:
-        yield everything
+        yield everything, len(warps())
         return
-    overlap = BLOCK // 8
-    for start in range(0, len(pixels) - overlap, BLOCK - overlap):
-        yield everything[start : start + BLOCK]
+    for start in range(0, len(pixels) - overlap, RUN - overlap):
+        yield everything[start : start + RUN], len(warps())
     rng = np.random.default_rng(0)
     for _ in range(TREES):
-        yield from _leaves(pixels, everything, rng)
+        yield from ((leaf, SLIGHT_WARPS) for leaf in _leaves(pixels, everything, rng))
 
 
 def _leaves(
     pixels: np.ndarray, members: np.ndarray, rng: np.random.Generator
 ) -> Iterator[np.ndarray]:
     """Of a random projection tree. Its directions are symmetric, so mirror images stay together."""
-    if len(members) <= BLOCK:
+    if len(members) <= LEAF:
         yield members
         return
     a, b = pixels[rng.choice(members, 2, replace=False)].reshape(2, COARSE, COARSE)

@@ -60,12 +60,12 @@ def test_a_large_class_is_searched_in_linear_time(monkeypatch):
     monkeypatch.setattr(neighbours, "EXHAUSTIVE", 100)
     monkeypatch.setattr("cudacnn.data.splits.near_copies.LARGE_SET", 100)
     monkeypatch.setattr(
-        neighbours, "_nearest_within", lambda x, n: compared.append(len(x) ** 2) or search(x, n)
+        neighbours, "_nearest_within", lambda x, *n: compared.append(len(x) ** 2) or search(x, *n)
     )
     photos = [scene(seed) for seed in range(400)]
     found = grouped(photos + [recompressed(shrunk(photo))[:, ::-1] for photo in photos])
     assert (found[400:] == np.arange(400)).mean() > 0.98 and len(set(found[:400])) == 400
-    assert sum(compared) < 4 * neighbours.BLOCK * 800
+    assert sum(compared) < 4 * neighbours.LEAF * 800
 
 
 def test_blank_images_and_classes_of_one_are_left_alone():
