@@ -7,14 +7,15 @@ proportionally fewer SMs. The kernel then runs unchanged, on a smaller grid.
 
 import copy
 import functools
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from cudacnn.config import Config, load_config, recipe_names
 from cudacnn.diagnostics.synthetic import dataset_like
 from cudacnn.kernels.backend import Precision
-from cudacnn.kernels.cuda.launch import GpuTarget, Launch, ceil_div
+from cudacnn.kernels.cuda.launch import GpuTarget, Launch
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.kernels.ops import Op, multiply_flops
 from cudacnn.kernels.tensor import Arena, Real
@@ -122,7 +123,7 @@ def covering_cases(
         (cost(op) * batch / full, recipe, op, its_own, batch, batch / full)
         for recipe, op, its_own in wanted.values()
         for full in [recipes[recipe].train.batch_size]
-        for batch in _up_to(full, 2)
+        for batch in _batches(full)
     ]
     cases = []
     for _, recipe, op, its_own, batch, share in sorted(options, key=lambda option: option[0]):
@@ -147,14 +148,13 @@ def _form(op: Op) -> str:
     return re.sub(r"name='[^']*'", "", repr(op))
 
 
-def _up_to(limit: int, first: int) -> list[int]:
-    """Powers of two from `first`, and then the limit itself."""
-    return sorted({min(first << n, limit) for n in range(limit.bit_length() + 1)})
+def _batches(full: int) -> list[int]:
+    """2, 4, 8 and so on, and then the recipe's own."""
+    return sorted({min(2 << n, full) for n in range(full.bit_length())})
 
 
-def _smaller_targets(target: GpuTarget, share: float) -> Iterator[GpuTarget]:
-    """The GPU itself, and GPUs of about that share of its SMs or more."""
-    least = ceil_div(int(share * target.multiprocessors), 2)
-    for count in reversed(_up_to(target.multiprocessors, 1)):
-        if count >= least:
-            yield replace(target, multiprocessors=count)
+def _smaller_targets(target: GpuTarget, share: float) -> list[GpuTarget]:
+    """The GPU itself, and GPUs with a power of two of SMs, near that share of its own."""
+    near = 2 ** round(math.log2(max(share * target.multiprocessors, 1)))
+    counts = [count for count in (2 * near, near) if count < target.multiprocessors]
+    return [target, *(replace(target, multiprocessors=count) for count in counts)]
