@@ -1,10 +1,16 @@
-"""The mathematics: layers, the graph that they form, and its execution plan."""
+"""The mathematics: layers, the primitives that they lower to, and the execution plan."""
 
-from cudacnn.layers import convolution, dense, joining, normalization, pooling, recurrent, shaping
+from cudacnn.layers import (  # noqa: F401 (importing a module registers its layers)
+    convolution,
+    dense,
+    elementwise,
+    joining,
+    normalization,
+    pooling,
+    recurrent,
+    shaping,
+)
 from cudacnn.layers.base import LAYER_TYPES, Layer
 from cudacnn.layers.network import DATA, Network, NetworkError, breadth_first
 
-__all__ = [
-    "DATA", "LAYER_TYPES", "Layer", "Network", "NetworkError", "breadth_first",
-    "convolution", "dense", "joining", "normalization", "pooling", "recurrent", "shaping",
-]  # fmt: skip
+__all__ = ["DATA", "LAYER_TYPES", "Layer", "Network", "NetworkError", "breadth_first"]

@@ -42,7 +42,8 @@ class Layer(Options):
         tuning = self if isinstance(self, Tuning) else Tuning()
         factors = shape[0], math.prod(shape[1:]), 1, 1
         count = 0 if kind == "statistic" else math.prod(shape)
-        return Parameter(f"{self.name}.{role}", kind, shape, factors, initialize, tuning, count)
+        name = f"{self.name}.{role}"
+        return Parameter(name, self.name, kind, shape, factors, initialize, tuning, count)
 
 
 class Activated(Layer):
@@ -66,8 +67,6 @@ class Activated(Layer):
 
     def activate(self, net: Builder, x: Tensor) -> Tensor:
         match self.activation:
-            case "identity":
-                return x
             case "leaky_relu":
                 return net.apply(x, "leaky_relu", self.slope)
             case "clamp":
@@ -107,7 +106,9 @@ class Weighted(Layer, Tuning):
         gain = math.sqrt(2) if getattr(self, "activation", "") in RECTIFIERS else 1
         start = initializers.drawn(self.init, self.init_scale, gain, (fan_in, outputs * taps))
         name, count = f"{self.name}.{role}", outputs * positions * fan_in
-        return Parameter(name, "weight", shape, factors, start, self, count, positions == 1)
+        return Parameter(
+            name, self.name, "weight", shape, factors, start, self, count, positions == 1
+        )
 
     def declare_bias(self, net: Builder, shape: Shape, role: str = "bias") -> Tensor | None:
         start = initializers.filled(self.bias_init)

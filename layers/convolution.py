@@ -8,8 +8,8 @@ import numpy as np
 from pydantic import model_validator
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.tensor import Real, Tensor, constant
-from cudacnn.layers import initializers
+from cudacnn.kernels.tensor import Tensor, constant
+from cudacnn.layers import initializers, primitives
 from cudacnn.layers.base import Activated, Weighted
 from cudacnn.layers.builder import Builder
 from cudacnn.layers.geometry import slide
@@ -75,14 +75,9 @@ class Conv(Shared, Sliding):
         window, grid = self.window_on(x)
         if self.method == "direct":
             return self.convolve(net, x, window, grid, self.groups)
-        weights, y = net.filters(self.filter_bank(x, window)), net.maps(grid, self.channels)
-        padded = np.add(x.shape[1:4], window.padding) + window.padding_after(x.shape[1:4], grid)
-        depth, height, width = map(_smooth_length, padded.tolist())
-        size = depth, height, width
-        spectra = [net.spectrum((n, x.channels), size) for n in (x.shape[0], self.channels)]
-        net.emit(ops.FftConv(x, weights, y, window, size, *spectra))
-        bias = self.declare_bias(net, (self.channels,))
-        return self.activate(net, net.pointwise(y, shift=bias) if bias else y)
+        weights = net.filters(self.filter_bank(x, window))
+        y = net.record(primitives.FftConvolve(x, weights, None, window, grid))
+        return self.activate(net, net.pointwise(y, shift=self.declare_bias(net, (self.channels,))))
 
 
 class ConvCFM(Shared, Sliding):
@@ -105,12 +100,12 @@ class ConvCFM(Shared, Sliding):
         mask = table.T.reshape(*bank.shape[:2], *[1] * (len(bank.shape) - 2))
         masked = replace(bank, initialize=lambda *start: bank.initialize(*start) * mask)
         # Muon would fill in the missing connections.
-        weights, mix = net.declare(replace(masked, is_matrix=False)), None
+        weights, mix = net.master_filters(replace(masked, is_matrix=False)), None
         if self.mix == "learned":
             logits = self.vector("mix", "bias", table.T.shape, initializers.filled(0))
             mix = net.declare(replace(logits, count=self.channels * maps))
-        mixed = weights.like(f"{self.name}:mixed", Real.WORKING)
-        net.emit(ops.MixWeights(weights, constant(f"{self.name}:table", table), mix, mixed))
+        connected = constant(f"{self.name}:table", table)
+        mixed = net.record(primitives.MixFilters(weights, connected, mix))
         bias = self.declare_bias(net, (self.channels,))
         return self.activate(net, net.conv(x, mixed, bias, window, grid))
 
@@ -160,8 +155,3 @@ def _connections(inputs: int, outputs: int, maps: int) -> np.ndarray:
         raise ValueError(f"a table of {inputs} x {outputs} connections is too large")
     starts = np.arange(outputs) * max(inputs, outputs) // outputs
     return (np.subtract.outer(np.arange(inputs), starts) % inputs < maps).astype(np.uint8)
-
-
-def _smooth_length(least: int) -> int:
-    """FFTs are quick on lengths with no prime factor past 7."""
-    return next(n for n in range(least, 2 * least + 1) if pow(2 * 3 * 5 * 7, 32, n) == 0)

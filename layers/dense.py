@@ -6,25 +6,25 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real, Tensor
-from cudacnn.layers import initializers
+from cudacnn.layers import initializers, primitives
 from cudacnn.layers.base import Activated, Weighted
-from cudacnn.layers.builder import Builder, Head, Penalty
+from cudacnn.layers.builder import Builder
 from cudacnn.layers.geometry import slide
+from cudacnn.layers.graph import Head, Penalty
 from cudacnn.layers.options import Count, Options, Positive, Share, idle
 from cudacnn.layers.parameters import to_stored
 
 
 class Linear(Weighted):
-    def multiply(self, net: Builder, x: Tensor, units: int, is_head: bool = False) -> Tensor:
+    def project(self, net: Builder, x: Tensor, units: int, is_head: bool = False) -> Tensor:
         window, _ = slide(x, x.shape[1:4])
         taps, inputs = window.taps, x.channels
         matrix = self.weight((units, inputs * taps), (units, 1, inputs, taps))
         x, window = net.unfolded(x, window, 1)
         weights = net.filters(replace(matrix, is_matrix=not is_head), 1, taps // window.taps)
-        width = Real.FULL if is_head else Real.WORKING
-        return net.conv(x, weights, self.declare_bias(net, (units,)), window, width=width)
+        dtype = Real.FULL if is_head else Real.WORKING
+        return net.conv(x, weights, self.declare_bias(net, (units,)), window, dtype=dtype)
 
 
 class Sparsity(Options):
@@ -51,13 +51,13 @@ class FC(Linear, Activated):
         return self
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
-        y = self.multiply(net, x, self.units) if self.units else self._multiply_tied(net, x)
+        y = self.project(net, x, self.units) if self.units else self._project_tied(net, x)
         y = self.activate(net, y)
         if self.sparsity:
             net.penalties.append(Penalty(y, self.sparsity.target, self.sparsity.weight))
         return net.dropout(y, self.dropout)
 
-    def _multiply_tied(self, net: Builder, x: Tensor) -> Tensor:
+    def _project_tied(self, net: Builder, x: Tensor) -> Tensor:
         source = net.parameters.get(f"{self.tied}.weight")
         if not (source and isinstance(source.tuning, FC)):
             raise ValueError(f"`tied` must name an FC layer before it, and `{self.tied}` is none")
@@ -68,8 +68,7 @@ class FC(Linear, Activated):
         master = net.weights.full[source.name]
         numbers = source.to_saved(np.arange(master.size, dtype=np.int32).reshape(master.shape))
         table = to_stored(numbers.T, (units, 1, x.channels, window.taps))
-        weights = Tensor(f"{self.name}:tied", table.shape, padded=(2, 3))
-        net.emit(ops.Gather((master,), weights, np.ascontiguousarray(table[0])))
+        weights = net.record(primitives.Gather((master,), np.ascontiguousarray(table[0])))
         return net.conv(x, weights, self.declare_bias(net, (units,)), window)
 
 
@@ -82,8 +81,6 @@ class SoftMax(Linear):
     loss_weight: Positive = 1.0
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
-        logits = self.multiply(net, x, net.classes, is_head=True)
-        if self.scale != 1:
-            logits = net.merge(logits, None, weights=(self.scale, 0))
+        logits = net.multiply(self.project(net, x, net.classes, is_head=True), self.scale)
         net.heads.append(Head(logits, self.loss, self.loss_weight))
         return logits

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal, get_args
 
+import numpy as np
+
 from cudacnn.kernels.ops import Triple, Window
 from cudacnn.kernels.tensor import Tensor
 
@@ -21,6 +23,27 @@ def describe(shape: Sequence[int]) -> str:
 
 def channels_first(x: Tensor) -> tuple[int, ...]:
     return (x.channels, *x.shape[1:4])
+
+
+def grid_of(shape: Sequence[int]) -> Triple:
+    """The depth, height and width of a channel-first shape that may leave out the first of them."""
+    depth, height, width = (1, 1, 1, *shape[1:])[-3:]
+    return depth, height, width
+
+
+def broadcast_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    """Of two N x D x H x W x C shapes."""
+    if any(m != n and 1 not in (m, n) for m, n in zip(a, b, strict=True)):
+        raise ValueError(f"{describe(a[1:])} and {describe(b[1:])} do not broadcast")
+    return tuple(map(max, a, b))
+
+
+def require_windows_on_pixels(window: Window, inputs: Sequence[int], grid: Sequence[int]) -> None:
+    for axis, (length, count) in enumerate(zip(inputs, grid, strict=True)):
+        starts = np.arange(count) * window.stride[axis] - window.padding[axis]
+        first_inside = np.maximum(starts, starts % window.dilation[axis])
+        if count < 1 or (first_inside >= np.minimum(length, starts + window.span[axis])).any():
+            raise ValueError("with this padding, some windows would hold no pixel")
 
 
 def triple(value: int | Sequence[int], depth: int, neutral: int) -> Triple:

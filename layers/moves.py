@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudacnn.kernels.ops import Gather
 from cudacnn.kernels.tensor import Tensor
 
 LARGEST_TABLE = 1 << 26
@@ -48,13 +47,6 @@ Move = Reshape | Transpose | Pad | Slice | Concat
 FLATTEN = Reshape((-1, 1, 1, 1))
 
 
-@dataclass(frozen=True, eq=False)
-class Rearrange(Gather):
-    """A `Gather` that remembers how its table was made, for export."""
-
-    moves: tuple[Move, ...] = ()
-
-
 def table_of(sources: Sequence[Tensor], moves: Sequence[Move]) -> np.ndarray:
     """D x H x W x C element numbers."""
     ends = np.cumsum([0] + [math.prod(source.shape[1:]) for source in sources])
@@ -68,6 +60,8 @@ def table_of(sources: Sequence[Tensor], moves: Sequence[Move]) -> np.ndarray:
             samples = [np.concatenate(samples, move.axis)]
         else:
             samples = [_moved(sample, move) for sample in samples]
+    if len(samples) != 1 or samples[0].ndim != 4:
+        raise ValueError("the moves must leave one C x D x H x W sample; Concat joins several")
     return np.ascontiguousarray(np.moveaxis(samples[0], 0, -1))
 
 
@@ -81,6 +75,8 @@ def _moved(sample: np.ndarray, move: Reshape | Transpose | Pad | Slice) -> np.nd
             _require_small(math.prod(n + 2 * m for n, m in zip(sample.shape, margins, strict=True)))
             return np.pad(sample, [(m, m) for m in margins], constant_values=-1)
         case Slice(axis, start, stop):
+            if not 0 <= start < stop <= sample.shape[axis]:
+                raise ValueError(f"cannot slice {start}:{stop} from {sample.shape[axis]} values")
             return sample.take(np.arange(start, stop), axis)
 
 

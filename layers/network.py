@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from cudacnn.kernels.ops import multiply_flops
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.base import Layer, Weighted
 from cudacnn.layers.builder import Builder
 from cudacnn.layers.dense import SoftMax
 from cudacnn.layers.initializers import damping
 from cudacnn.layers.parameters import Shape, Weights
+from cudacnn.layers.primitives import Convolve
 
 DATA = "data"
 MOST_OPERATIONS = 50_000
@@ -86,11 +86,15 @@ class Network:
         self.parameters = traced.parameters
         self.shapes = {name: tensor.shape[1:] for name, tensor in traced.outputs.items()}
         self.flops: dict[str, int] = defaultdict(int)  # of each layer's forward pass, an image
-        for op in traced.ops:
-            self.flops[op.writes()[0].name] += multiply_flops(op)
+        for primitive in traced.primitives:
+            if isinstance(primitive, Convolve):
+                self.flops[primitive.y.name] += primitive.flops
         self.counts: dict[str, int] = defaultdict(int)  # of each layer's parameters
         for parameter in self.parameters.values():
             self.counts[parameter.layer] += parameter.count
+        reads = [x for primitive in traced.primitives for x in primitive.inputs]
+        links = [name for layer in self.layers for name in layer.inputs]
+        self._images_have_one_reader = reads.count(traced.images) == links.count(DATA) == 1
 
     @property
     def parameter_count(self) -> int:
@@ -111,15 +115,15 @@ class Network:
         net = Builder((batch, *self.shape), self.classes, weights, learning)
         net.step, net.targets = records or (net.step, net.targets)
         net.outputs[DATA] = net.images
-        one_reader = sum(layer.inputs.count(DATA) for layer in self.layers) == 1
+        unfold = unfold and self._images_have_one_reader
         for layer in self.layers:
-            net.layer, net.may_unfold = layer.name, unfold and one_reader and DATA in layer.inputs
+            net.layer, net.may_unfold = layer.name, unfold and DATA in layer.inputs
             inputs = [net.outputs[name] for name in layer.inputs]
             try:
-                net.outputs[layer.name] = layer.lower(net, *inputs)
+                net.outputs[layer.name] = net.per_image(layer.lower(net, *inputs))
             except ValueError as misfit:
                 raise NetworkError(layer, str(misfit)) from None
-            if len(net.ops) > MOST_OPERATIONS:
+            if len(net.primitives) > MOST_OPERATIONS:
                 raise NetworkError(layer, f"the network passes {MOST_OPERATIONS:,} operations here")
         return net
 

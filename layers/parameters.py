@@ -22,6 +22,7 @@ class Parameter:
     """`shape` is PyTorch's, as checkpoints hold it; `factors` relates that to the kernels'."""
 
     name: str
+    layer: str
     kind: Kind
     shape: Shape
     factors: Shape  # outputs, positions, inputs, taps
@@ -29,10 +30,6 @@ class Parameter:
     tuning: Tuning
     count: int  # fewer than its elements where connections are sparse
     is_matrix: bool = False  # hidden and shared, so that Muon suits it
-
-    @property
-    def layer(self) -> str:
-        return self.name.rpartition(".")[0]
 
     def to_stored(self, saved: np.ndarray, shape: Shape) -> np.ndarray:
         return to_stored(saved, self.factors).reshape(shape)
@@ -55,13 +52,14 @@ class Weights:
         self.full: dict[str, Tensor] = {}
         self.working: dict[str, Tensor] = {}
 
-    def declare(self, name: str, shape: Shape, padded: Shape) -> None:
+    def declare(self, name: str, shape: Shape, padded: Shape) -> Tensor:
         if name not in self.full:
             full = self.full[name] = Tensor(
                 self.prefix + name, shape, Real.FULL, padded, persistent=True
             )
             is_half = self.precision in HALF_PRECISIONS
             self.working[name] = _twin(full, ":working", Real.WORKING) if is_half else full
+        return self.full[name]
 
     def fill(self, parameters: Mapping[str, Parameter], saved: Mapping[str, np.ndarray]) -> None:
         """Makes the master copies start as a checkpoint's, for a plan that has no `State`."""

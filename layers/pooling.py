@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import numpy as np
 from pydantic import Field
 
 from cudacnn.kernels import ops
@@ -29,9 +28,4 @@ class Pooling(Activated):
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
         size = x.shape[1:4] if self.whole else self.size
         window, grid = slide(x, size, self.stride or size, self.padding, self.dilation, self.ceil)
-        for axis, length in enumerate(x.shape[1:4]):
-            starts = np.arange(grid[axis]) * window.stride[axis] - window.padding[axis]
-            first_inside = np.maximum(starts, starts % window.dilation[axis])
-            if (first_inside >= np.minimum(length, starts + window.span[axis])).any():
-                raise ValueError("with this padding, some windows would hold no pixel")
         return self.activate(net, net.pool(x, ops.Pooling(self.mode, window), grid))

@@ -32,7 +32,7 @@ class Recurrent(Weighted):
             item = net.rearrange([x], moves.Slice(axis, index, index + 1), moves.FLATTEN)
             fresh = self._project(net, item, gates, "ih")
             if not outputs:
-                hidden = cell = net.merge(self.part(net, fresh, 0), None, weights=(0, 0))
+                hidden = cell = net.multiply(self.part(net, fresh, 0), 0)
             hidden, cell = self.advance(net, fresh, self._project(net, hidden, gates, "hh"), cell)
             outputs.append(hidden)
         return hidden if self.output == "last" else net.rearrange(outputs, moves.Concat(axis))
@@ -74,9 +74,9 @@ class LSTM(Recurrent):
             return net.apply(total, "sigmoid")
 
         candidate = net.apply(self.part(net, gates, 2), "tanh")
-        written = net.merge(gate(0, "weight_ci", cell), candidate, "product")
-        cell = net.add(written, net.merge(gate(1, "weight_cf", cell), cell, "product"))
-        return net.merge(gate(3, "weight_co", cell), net.apply(cell, "tanh"), "product"), cell
+        written = net.multiply(gate(0, "weight_ci", cell), candidate)
+        cell = net.add(written, net.multiply(gate(1, "weight_cf", cell), cell))
+        return net.multiply(gate(3, "weight_co", cell), net.apply(cell, "tanh")), cell
 
 
 class GRU(Recurrent):
@@ -87,8 +87,8 @@ class GRU(Recurrent):
         self, net: Builder, fresh: Tensor, carried: Tensor, cell: Tensor
     ) -> tuple[Tensor, Tensor]:
         gates = net.apply(net.add(fresh, carried), "sigmoid")
-        recalled = net.merge(self.part(net, gates, 0), self.part(net, carried, 2), "product")
+        recalled = net.multiply(self.part(net, gates, 0), self.part(net, carried, 2))
         candidate = net.apply(net.add(self.part(net, fresh, 2), recalled), "tanh")
         change = net.merge(cell, candidate, weights=(1, -1))
-        hidden = net.add(candidate, net.merge(self.part(net, gates, 1), change, "product"))
+        hidden = net.add(candidate, net.multiply(self.part(net, gates, 1), change))
         return hidden, hidden

@@ -9,7 +9,7 @@ from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers import moves
 from cudacnn.layers.base import Layer
 from cudacnn.layers.builder import Builder
-from cudacnn.layers.geometry import AXES, Axis, channels_first, describe, triple
+from cudacnn.layers.geometry import AXES, Axis, channels_first, describe, grid_of, triple
 from cudacnn.layers.options import Count, Margin, Margins, Sizes
 
 
@@ -67,8 +67,7 @@ class Reshape(Layer):
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
         if (wanted := math.prod(self.shape)) != math.prod(x.shape[1:]):
             raise ValueError(f"its input is {describe(x.shape[1:])}, which is not {wanted} values")
-        channels, *grid = self.shape
-        return net.rearrange([x], moves.Reshape((channels, *(1, 1, 1, *grid)[-3:])))
+        return net.rearrange([x], moves.Reshape((self.shape[0], *grid_of(self.shape))))
 
 
 class Permute(Layer):

@@ -20,7 +20,7 @@ from cudacnn.config import parse_config, recipe_names
 from cudacnn.config.schema import Sections
 from cudacnn.layers import LAYER_TYPES, Network
 from cudacnn.layers.options import Options
-from tests.layers import cases, test_contract
+from tests.layers import cases, contract
 from tests.tiny import save_photos
 
 ROOT = Path(__file__).parent.parent
@@ -100,9 +100,9 @@ def test_the_new_layer_meets_the_contract(monkeypatch):
     layer, row = examples("python", "adding-a-layer.md")
     monkeypatch.setitem(LAYER_TYPES, "GLU", None)  # so that it is removed afterwards
     exec(layer, {"__name__": __name__})
-    monkeypatch.setitem(cases.CASES, "glu", eval(row, {"Case": cases.Case, "F": F}))
-    test_contract.test_agrees_with_pytorch("glu")
-    test_contract.test_agrees_with_finite_differences("glu")
+    case = eval(row, {"Case": cases.Case, "F": F})
+    contract.check_against_pytorch(case)
+    contract.check_against_finite_differences(case)
 
 
 def test_the_photo_guide(cli, tmp_path):

@@ -1,4 +1,4 @@
-"""The ONNX graph under construction, and the dispatch from an operation to its nodes."""
+"""The ONNX graph under construction, and the dispatch from a primitive to its nodes."""
 
 import functools
 import hashlib
@@ -10,12 +10,13 @@ import numpy as np
 import onnx
 
 from cudacnn.errors import InputError
-from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.tensor import Tensor
-from cudacnn.layers.builder import Builder
 from cudacnn.layers.geometry import channels_first
+from cudacnn.layers.graph import Graph
 from cudacnn.layers.parameters import Shape
+from cudacnn.layers.plan.lowering import PlanError, operations
+from cudacnn.layers.primitives import Primitive
 
 MOST_BYTES = 2**31 - 2**24  # of weights: protobuf's limit, less room for the nodes
 
@@ -44,23 +45,22 @@ class Value:
     shape: Shape  # of one sample
 
 
-class Graph:
-    """`program` is the part of the network that depends on the images. The rest, such as mixed or
-    tied weights, has already been run, and is found by `array`."""
+class OnnxGraph:
+    """`primitives` are the part of the network that depends on the images. The rest, such as mixed
+    or tied weights, has already been run, and `array` returns its results."""
 
-    def __init__(self, net: Builder) -> None:
+    def __init__(self, net: Graph) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[object, onnx.TensorProto] = {}
-        self.layer = ""
+        self.layer, self.images = "", net.images
         self._values: dict[Tensor, Value] = {}
         self._reshaped: dict[tuple[str, Shape], str] = {}
-        self._backend, self._bytes, features = CpuBackend(), 0, net.features()
-        self.program = [op for op in net.ops if op.writes()[0] in features]
-        fixed = [op for op in net.ops if op.writes()[0] not in features]
-        self.norms = {op.scale: op for op in fixed if isinstance(op, ops.FrozenStatistics)}
-        for tensor in (tensor for op in fixed for tensor in op.writes()):
-            tensor.persistent = True
-        self._backend.load([fixed])[0]()
+        self._backend, self._bytes = CpuBackend(), 0
+        self.primitives = [each for each in net.primitives if each.y in net.features]
+        fixed = [each for each in net.primitives if each.y not in net.features]
+        for primitive in fixed:
+            primitive.y.persistent = True
+        self._backend.load([operations(net, only=fixed)])[0]()
 
     def array(self, tensor: Tensor) -> np.ndarray:
         return self._backend.read(tensor)()
@@ -76,8 +76,12 @@ class Graph:
         return self._values[x]
 
     def read(self, x: Tensor, axes: Shape = ()) -> str:
+        """A map that does not depend on the images becomes a constant, with a batch of one."""
         shape = channels_first(x)
-        return self.reshaped(self._values[x], along(axes or axes_for(shape), shape))
+        wanted = along(axes or axes_for(shape), shape)
+        if x in self._values:
+            return self.reshaped(self._values[x], wanted)
+        return self._constant(np.moveaxis(self.array(x), -1, 1).reshape(1, *wanted))
 
     def write(self, y: Tensor, name: str, axes: Shape = ()) -> None:
         shape = channels_first(y)
@@ -125,6 +129,6 @@ def per_channel(values: Sequence[float] | np.ndarray, axes: Shape) -> np.ndarray
 
 
 @functools.singledispatch
-def translate(op: ops.Op, graph: Graph) -> None:
-    """Operations come as layers emit them for testing: unfused, and without dropout."""
-    raise NotImplementedError(type(op).__name__)
+def translate(p: Primitive, graph: OnnxGraph) -> None:
+    """Adds the nodes of one primitive. A network that is lowered for inference has no dropout."""
+    raise PlanError(p, "has no rule in cudacnn/export")

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx
 
-from cudacnn.export import movement, pointwise, sliding  # noqa: F401 (they register the rules)
-from cudacnn.export.graph import IMAGE, VOLUME, Graph, along, per_channel, translate
+from cudacnn.export import movement, normalization, pointwise, sliding  # noqa: F401 (they register the rules)
+from cudacnn.export.graph import IMAGE, VOLUME, OnnxGraph, along, per_channel, translate
 from cudacnn.layers import DATA, Network
 from cudacnn.layers.parameters import Shape, Weights
 from cudacnn.pipeline.transforms import InputTransform
@@ -29,13 +29,13 @@ def to_onnx(
 ) -> bytes:
     net = network.lower(1, Weights())
     net.weights.fill(net.parameters, arrays)
-    graph, (depth, height, width, channels) = Graph(net), transform.preprocessing.shape
+    graph, (depth, height, width, channels) = OnnxGraph(net), transform.preprocessing.shape
     axes = VOLUME if depth > 1 else IMAGE
     graph.layer = DATA
     graph.write(net.images, _plain_view(transform, axes, graph), axes)
-    for op in graph.program:
-        graph.layer = op.writes()[0].name
-        translate(op, graph)
+    for primitive in graph.primitives:
+        graph.layer = primitive.y.name
+        translate(primitive, graph)
     graph.layer = OUTPUT
     answers = [graph.node("Softmax", graph.read(head.logits)) for head in net.heads]
     if len(answers) > 1:
@@ -54,7 +54,7 @@ def to_onnx(
     return model.SerializeToString()
 
 
-def _plain_view(transform: InputTransform, axes: Shape, graph: Graph) -> str:
+def _plain_view(transform: InputTransform, axes: Shape, graph: OnnxGraph) -> str:
     x, spatial = INPUT, slice(1 - len(axes), None)
     if transform.crop.any():
         starts = transform.crop[spatial] // 2

@@ -1,12 +1,12 @@
-"""The rule for rearrangements, which replays their moves rather than gather by a table."""
+"""The rule for gathers. It replays the moves that made the table, where it knows them."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from cudacnn.export.graph import IMAGE, VOLUME, Graph, Value, along, axes_for, translate
-from cudacnn.layers import moves
+from cudacnn.export.graph import IMAGE, VOLUME, OnnxGraph, Value, along, axes_for, translate
+from cudacnn.layers import moves, primitives
 from cudacnn.layers.geometry import channels_first
 from cudacnn.layers.parameters import Shape
 
@@ -17,17 +17,33 @@ class Sample(NamedTuple):
 
 
 @translate.register
-def _rearrange(op: moves.Rearrange, graph: Graph) -> None:
-    samples = [Sample(graph.value(x), channels_first(x)) for x in op.sources]
-    for move in op.moves:
+def _gather(p: primitives.Gather, graph: OnnxGraph) -> None:
+    if p.moves is None:
+        _by_table(p, graph)
+        return
+    samples = [Sample(graph.value(x), channels_first(x)) for x in p.sources]
+    for move in p.moves:
         if isinstance(move, moves.Concat):
             samples = [_joined(samples, move.axis, graph)] if samples[1:] else samples
         else:
             samples = [_moved(sample, move, graph) for sample in samples]
-    graph.bind(op.y, samples[0].value)
+    graph.bind(p.y, samples[0].value)
 
 
-def _joined(samples: list[Sample], axis: int, graph: Graph) -> Sample:
+def _by_table(p: primitives.Gather, graph: OnnxGraph) -> None:
+    """The table numbers elements with the channels last, but ONNX values have them first."""
+    flat = [graph.reshaped(graph.value(x), (x.size,)) for x in p.sources]
+    joined = graph.padded(graph.node("Concat", *flat, axis=1), (0,), (1,))  # the zero that -1 finds
+    starts = np.cumsum([0, *(x.size for x in p.sources)])
+    places = [
+        start + np.arange(x.size).reshape(x.channels, -1).T.ravel()
+        for x, start in zip(p.sources, starts, strict=False)
+    ]
+    indices = np.moveaxis(np.concatenate([*places, [-1]])[p.table], -1, 0)
+    graph.write(p.y, graph.node("Gather", joined, indices, axis=1), VOLUME)
+
+
+def _joined(samples: list[Sample], axis: int, graph: OnnxGraph) -> Sample:
     shape = _with(samples[0].shape, axis, sum(sample.shape[axis] for sample in samples))
     axes = axes_for(shape)
     parts = [graph.reshaped(value, along(axes, part)) for value, part in samples]
@@ -35,7 +51,7 @@ def _joined(samples: list[Sample], axis: int, graph: Graph) -> Sample:
     return Sample(Value(name, along(axes, shape)), shape)
 
 
-def _moved(sample: Sample, move: moves.Move, graph: Graph) -> Sample:
+def _moved(sample: Sample, move: moves.Move, graph: OnnxGraph) -> Sample:
     value, old = sample
     match move:
         case moves.Reshape(shape):

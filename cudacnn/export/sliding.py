@@ -1,15 +1,14 @@
 """Rules for convolution and pooling."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from cudacnn.export.graph import IMAGE, VECTOR, VOLUME, Graph, Value, along, axes_for, translate
+from cudacnn.export.graph import IMAGE, VECTOR, VOLUME, OnnxGraph, Value, along, axes_for, translate
 from cudacnn.kernels import ops
-from cudacnn.kernels.cpu import windows
 from cudacnn.kernels.tensor import Tensor
+from cudacnn.layers import primitives
 from cudacnn.layers.geometry import channels_first
 from cudacnn.layers.parameters import Shape
 
@@ -52,39 +51,36 @@ class Slide:
 
     def cells(self) -> np.ndarray:
         """Positions x taps: the number of the input cell that each reads, or -1 in the padding."""
-        grid = self.x.shape[1:4]
-        numbers = np.arange(math.prod(grid)).reshape(1, *grid, 1)
-        padded = windows.pad(numbers, self.window, self.y.shape, -1)
-        return windows.patches(padded, self.window, self.y.shape).reshape(-1, self.window.taps)
+        window, grid = self.window, self.x.shape[1:4]
+        outputs = np.indices(self.y.shape[1:4]).reshape(3, -1, 1).T  # 1 x positions x axes
+        taps = np.indices(window.size).reshape(3, 1, -1).T  # taps x 1 x axes
+        cells = (outputs * window.stride - window.padding + taps * window.dilation).swapaxes(0, 1)
+        inside = ((cells >= 0) & (cells < grid)).all(-1)
+        return np.where(inside, cells @ [grid[1] * grid[2], grid[2], 1], -1)
 
 
 @translate.register
-def _fft_conv(op: ops.FftConv, graph: Graph) -> None:
-    translate(ops.Conv(op.x, op.weights, op.y, op.window), graph)
-
-
-@translate.register
-def _conv(op: ops.Conv, graph: Graph) -> None:
-    slide = Slide(op.x, op.y, op.window)
-    weights = graph.array(op.weights).transpose(3, 2, 0, 1)  # outputs, inputs, positions, taps
-    biases = [graph.array(op.bias).T] if op.bias else []  # outputs, positions
+def _convolve(p: primitives.Convolve, graph: OnnxGraph) -> None:
+    slide = Slide(p.x, p.y, p.window)
+    weights = graph.array(p.weights).transpose(3, 2, 0, 1)  # outputs, inputs, positions, taps
+    biases = [graph.array(p.bias).T] if p.bias else []  # outputs, positions
     if weights.shape[2] > 1:
-        _unshared(slide, weights, biases, op.groups, graph)
+        _unshared(slide, weights, biases, p.groups, graph)
         return
     biases = [bias.ravel() for bias in biases]
-    if slide.is_global and op.groups == 1:
-        x = graph.reshaped(graph.value(op.x), (op.x.size,))
+    if slide.is_global and p.groups == 1:
+        x = graph.reshaped(graph.value(p.x), (p.x.size,))
         y = graph.node("Gemm", x, weights.reshape(len(weights), -1), *biases, transB=1)
-        graph.write(op.y, y, VECTOR)
+        graph.write(p.y, y, VECTOR)
     else:
-        filters = weights.reshape(*weights.shape[:2], *slide.spatial(op.window.size))
-        x = graph.read(op.x, slide.axes)
-        y = graph.node("Conv", x, filters, *biases, group=op.groups, **slide.attributes())
-        graph.write(op.y, y, slide.axes)
+        filters = weights.reshape(*weights.shape[:2], *slide.spatial(p.window.size))
+        x = graph.read(p.x, slide.axes)
+        y = graph.node("Conv", x, filters, *biases, group=p.groups, **slide.attributes())
+        graph.write(p.y, y, slide.axes)
 
 
 def _unshared(
-    slide: Slide, weights: np.ndarray, biases: list[np.ndarray], groups: int, graph: Graph
+    slide: Slide, weights: np.ndarray, biases: list[np.ndarray], groups: int, graph: OnnxGraph
 ) -> None:
     """ONNX has no such layer: gather each position's patch, and multiply it by its own filter."""
     x, y = slide.x, slide.y
@@ -104,7 +100,9 @@ def _unshared(
     graph.write(y, result)
 
 
-def pool(x: Tensor, y: Tensor, pooling: ops.Pooling, graph: Graph) -> None:
+@translate.register
+def _pool(p: primitives.Pool, graph: OnnxGraph) -> None:
+    x, y, pooling = p.x, p.y, p.pooling
     slide, mode = Slide(x, y, pooling.window), pooling.mode
     maps, attributes = graph.read(x, slide.axes), slide.attributes()
     if mode == "max":
@@ -125,7 +123,7 @@ def pool(x: Tensor, y: Tensor, pooling: ops.Pooling, graph: Graph) -> None:
     graph.write(y, result, slide.axes)
 
 
-def _largest(maps: str, slide: Slide, graph: Graph) -> str:
+def _largest(maps: str, slide: Slide, graph: OnnxGraph) -> str:
     if slide.is_global:
         return graph.node("GlobalMaxPool", maps)
     attributes = slide.attributes()

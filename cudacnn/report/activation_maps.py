@@ -7,7 +7,6 @@ map, so it also holds under dense layers, whose weights differ from place to pla
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +14,11 @@ import numpy as np
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.tensor import Tensor
-from cudacnn.layers import Network, moves
-from cudacnn.layers.builder import Builder
+from cudacnn.layers import Network, moves, primitives
+from cudacnn.layers.graph import Graph
 from cudacnn.layers.parameters import Weights
-from cudacnn.layers.plan.gradients import Backward
+from cudacnn.layers.plan.autodiff import Backward
+from cudacnn.layers.plan.lowering import operations
 
 
 class Placement(NamedTuple):
@@ -34,24 +34,18 @@ class ActivationMap:
     def __init__(self, network: Network, arrays: Mapping[str, np.ndarray]) -> None:
         self._net = net = network.lower(1, Weights())
         net.weights.fill(net.parameters, arrays)
-        forward, maps = [*map(_with_argmax, net.ops)], net.features()
-        self._backend, self._placements = CpuBackend(), _placements(net, maps)
+        self._backend, self._placements = CpuBackend(), _placements(net)
         self._seeds = [head.logits.like("seed") for head in net.heads]
-        above_cut = [op for op in forward if op.writes()[0] not in self._placements]
-        losses = [
-            ops.Loss(head.logits, net.targets, net.step, seed, seed)
-            for head, seed in zip(net.heads, self._seeds, strict=True)
-        ]  # never run: they only tell `Backward` where to start
-        backward = Backward([*above_cut, *losses], maps, {})
-        self._cut = {
-            x: dx
-            for x, dx in backward.gradients.items()
-            if x in self._placements and x is not net.images
-        }
+        above_cut = [each for each in net.primitives if each.y not in self._placements]
+        gradients = {x: x.like("gradient") for x in self._placements if x is not net.images}
+        seeds = zip((head.logits for head in net.heads), self._seeds, strict=True)
+        backward = Backward(net, seeds, gradients, above_cut).ops
+        written = {tensor for op in backward for tensor in op.writes()}
+        self._cut = {x: dx for x, dx in gradients.items() if dx in written}
         self.layers = sorted({x.name for x in self._cut})
         for tensor in net.images, *self._seeds, *self._cut, *self._cut.values():
             tensor.persistent = True
-        [self._run] = self._backend.load([forward + backward.ops])
+        [self._run] = self._backend.load([operations(net, backward) + backward])
 
     def heat(self, image: np.ndarray, label: int) -> np.ndarray | None:
         """D x H x W from 0 to 1, for an image as the network takes it."""
@@ -68,13 +62,6 @@ class ActivationMap:
         return heat.clip(0) / max(heat.max(), 1e-30)
 
 
-def _with_argmax(op: ops.Op) -> ops.Op:
-    """A pass for testing leaves out what the gradient of max pooling needs."""
-    if isinstance(op, ops.Pointwise) and op.pooling and op.pooling.mode in ("max", "min"):
-        return replace(op, argmax=op.y.like("argmax", np.dtype(np.int32)))
-    return op
-
-
 def _spread(cells: np.ndarray, placement: Placement, grid: tuple[int, ...]) -> np.ndarray:
     """Evidence per pixel, interpolated between the cells' centres."""
     for axis, (origin, step, length) in enumerate(zip(*placement, grid, strict=True)):
@@ -84,12 +71,14 @@ def _spread(cells: np.ndarray, placement: Placement, grid: tuple[int, ...]) -> n
     return cells
 
 
-def _placements(net: Builder, maps: set[Tensor]) -> dict[Tensor, Placement]:
+def _placements(net: Graph) -> dict[Tensor, Placement]:
     """Of every map that has several cells, still in the image's order."""
     placements = {net.images: Placement(np.zeros(3), np.ones(3))}
-    for op in net.ops:
-        y = op.writes()[0]
-        sources = [placements.get(x) for x in op.reads() if x in maps]
+    for primitive in net.primitives:
+        y = primitive.y
+        # An input of one cell is a gate that is broadcast over the map, so it moves nothing.
+        maps = [x for x in primitive.inputs if x in net.features and x.shape[1:4] != (1, 1, 1)]
+        sources = [placements.get(x) for x in maps]
         placed = [source for source in sources if source]
         if not placed or len(placed) < len(sources) or y.shape[1:4] == (1, 1, 1):
             continue
@@ -98,22 +87,22 @@ def _placements(net: Builder, maps: set[Tensor]) -> dict[Tensor, Placement]:
             (other.step == step).all() and (abs(other.origin - origin) <= step).all()
             for other in placed
         )
-        if agree and (placement := _through(op, origin, step)):
+        if agree and (placement := _through(primitive, origin, step)):
             placements[y] = placement
     return placements
 
 
-def _through(op: ops.Op, origin: np.ndarray, step: np.ndarray) -> Placement | None:
-    match op:
+def _through(p: primitives.Primitive, origin: np.ndarray, step: np.ndarray) -> Placement | None:
+    match p:
         case (
-            ops.Conv(window=window)
-            | ops.FftConv(window=window)
-            | ops.Pointwise(pooling=ops.Pooling(window=window))
+            primitives.Convolve(window=window) | primitives.Pool(pooling=ops.Pooling(window=window))
         ):
             first_centre = np.subtract(window.span, 1) / 2 - window.padding
             return Placement(origin + step * first_centre, step * window.stride)
-        case moves.Rearrange():
-            for move in op.moves:
+        case primitives.Gather():
+            if p.moves is None:
+                return None
+            for move in p.moves:
                 match move:
                     case moves.Slice(axis, start):
                         origin = origin + step * start * (np.arange(1, 4) == axis)

@@ -1,4 +1,4 @@
-"""From a network to programs: lower, fuse, differentiate, fuse again, update."""
+"""From a network to programs: differentiate the primitives, lower them, fuse, and update."""
 
 from cudacnn.layers.plan.inference import InferencePlan
 from cudacnn.layers.plan.state import OptimizerSpec, State

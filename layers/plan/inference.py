@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.tensor import Real, Tensor
-from cudacnn.layers.plan.fusion import fuse, hoist
+from cudacnn.layers.plan.fusion import fuse
+from cudacnn.layers.plan.hoisting import hoist
+from cudacnn.layers.plan.lowering import operations
 from cudacnn.layers.plan.state import State
 
 # `ops.Augment`, with all but its views, targets, y and unfold already given.
@@ -27,9 +29,9 @@ class InferencePlan:
             tensor.persistent = True
         program = [
             source(views=self.views, targets=net.targets, y=net.images, unfold=net.unfold),
-            *net.ops,
+            *operations(net),
             *(ops.Merge(net.outputs[copy.name], None, copy) for copy in self.features),
         ]
-        program = fuse(program, ()) if fused else program
+        program = fuse(program) if fused else program
         once, self.forward = hoist(program, state.tested.tensors(state.network.parameters))
         self.prepare = [*state.casts[-1:], *once]

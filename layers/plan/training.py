@@ -8,9 +8,12 @@ import numpy as np
 
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.tensor import Real, Tensor
-from cudacnn.layers.plan.fusion import fuse, hoist
-from cudacnn.layers.plan.gradients import Backward
+from cudacnn.layers.graph import Graph
+from cudacnn.layers.plan.autodiff import Backward
+from cudacnn.layers.plan.fusion import fuse
+from cudacnn.layers.plan.hoisting import hoist
 from cudacnn.layers.plan.inference import Source
+from cudacnn.layers.plan.lowering import operations
 from cudacnn.layers.plan.state import OptimizerSpec, State
 
 BUCKET_ELEMENTS = 1 << 21  # large enough to fill the links, small enough to start early
@@ -86,29 +89,38 @@ class TrainingPlan:
         net = state.network.lower(
             options.batch, state.trained, learning, True, (self.step, self.targets)
         )
-        forward = [
-            ops.NextBatch(
-                self.cursor, self.queues, (net.step, net.targets, self.views, self.rates)
-            ),
-            self.source(views=self.views, targets=net.targets, y=net.images, unfold=net.unfold),
-            *net.ops,
+        losses = self._losses(net)
+        seeds = [
+            (loss.logits, loss.d_logits) if isinstance(loss, ops.Loss) else (loss.x, loss.dx)
+            for loss in reversed(losses)
         ]
-        for head, log in zip(net.heads, self.head_logs, strict=True):
-            d_logits = head.logits.like(f"{head.logits.name}:gradient", Real.WORKING)
-            tensors = head.logits, net.targets, net.step, d_logits, log
-            forward.append(ops.Loss(*tensors, head.loss, options.smoothing, head.weight))
-        for penalty, log in zip(net.penalties, self.penalty_logs, strict=True):
-            tensors = penalty.x, net.targets, net.step, penalty.x.like(penalty.x.name), log
-            forward.append(ops.SparsityPenalty(*tensors, penalty.target, penalty.weight))
-        if options.fused:
-            forward = fuse(forward, net.needs_gradient)
         destinations = {
             tensor: gradient
             for name, gradient in state.by_name(state.gradients).items()
+            if name in learning and net.parameters[name].kind != "statistic"
             for tensor in state.trained.tensors([name])
         }
-        backward = Backward(forward, net.needs_gradient, destinations).ops
-        return forward + (fuse(backward, ()) if options.fused else backward)
+        backward = Backward(net, seeds, destinations)
+        currents = net.step, net.targets, self.views, self.rates
+        forward = [
+            ops.NextBatch(self.cursor, self.queues, currents),
+            self.source(views=self.views, targets=net.targets, y=net.images, unfold=net.unfold),
+            *operations(net, backward.ops),
+            *losses,
+        ]
+        return fuse(forward, backward) if options.fused else forward + backward.ops
+
+    def _losses(self, net: Graph) -> list[ops.Loss | ops.SparsityPenalty]:
+        """Each also writes the gradient of its input, where the backward pass starts."""
+        losses: list[ops.Loss | ops.SparsityPenalty] = []
+        for head, log in zip(net.heads, self.head_logs, strict=True):
+            d_logits = head.logits.like(f"{head.logits.name}:gradient", Real.WORKING)
+            tensors = head.logits, net.targets, net.step, d_logits, log
+            losses.append(ops.Loss(*tensors, head.loss, self.options.smoothing, head.weight))
+        for penalty, log in zip(net.penalties, self.penalty_logs, strict=True):
+            tensors = penalty.x, net.targets, net.step, penalty.x.like(penalty.x.name), log
+            losses.append(ops.SparsityPenalty(*tensors, penalty.target, penalty.weight))
+        return losses
 
     def _reduced(self, program: list[ops.Op], learning: Collection[str]) -> list[ops.Op]:
         """Sums each bucket of gradients over the ranks as soon as the last of it is written."""

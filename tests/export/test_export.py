@@ -11,22 +11,17 @@ import onnx
 import pytest
 
 import cudacnn
-from cudacnn import export
-from cudacnn.config import AugmentOptions, load_config
-from cudacnn.data import Preprocessing, download
-from cudacnn.export.check import open_session
-from cudacnn.inference.voting import VoteTotals
-from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.config import load_config
+from cudacnn.data import download
 from cudacnn.kernels.ops import FunctionName
 from cudacnn.layers import LAYER_TYPES, Network
-from cudacnn.layers.parameters import Weights
-from cudacnn.pipeline.transforms import InputTransform
 from tests import tiny
+from tests.export.answers import check_export, exported, onnx_answers
 from tests.layers.cases import CASES, VOLUME, Case, a
 
 DOCS = Path(__file__).parents[2] / "docs" / "export.md"
 
-# Where ONNX, or ONNX Runtime's optimiser, is narrower than a layer.
+# Where ONNX, or ONNX Runtime's optimiser, is more restricted than a layer.
 AWKWARD = {
     "zeros before a max": Case("{type: Pad, padding: 1}, " + a("Pooling, size: 3")),
     "zeros before a mean": Case("{type: Pad, padding: 2}, " + a("Pooling, mode: average, size: 3")),
@@ -56,40 +51,9 @@ AWKWARD = {
 }
 
 
-def exported(network, values):
-    channels = network.shape[3]
-    as_is = Preprocessing(
-        shape=network.shape, dtype="float32", full_scale=1.0, fit="crop",
-        mean=(0.0,) * channels, std=(1.0,) * channels,
-    )  # fmt: skip
-    return export.to_onnx(network, values, InputTransform(as_is, AugmentOptions()), "abc")
-
-
-def onnx_answers(model, images):
-    batch = np.moveaxis(images, -1, 1).astype(np.float32)
-    batch = batch[:, :, 0] if batch.shape[2] == 1 else batch
-    return open_session(model).run(["probabilities"], {"images": batch})[0]
-
-
-def cpu_answers(network, values, images):
-    net, backend = network.lower(len(images), Weights()), CpuBackend("fp64")
-    net.weights.fill(net.parameters, values)
-    for tensor in net.images, *(head.logits for head in net.heads):
-        tensor.persistent = True
-    backend.write(net.images, images)
-    backend.load([net.ops])[0]()
-    logits = np.stack([backend.read(head.logits)()[:, 0, 0, 0] for head in net.heads])
-    return VoteTotals.of(logits, np.ones(len(logits))).probabilities
-
-
 @pytest.mark.parametrize("name", CASES | AWKWARD)
 def test_each_layer_matches_the_cpu(name):
-    network, values, images, _ = (CASES | AWKWARD)[name].problem()
-    model = exported(network, values)
-    onnx.checker.check_model(model, full_check=True)
-    expected = cpu_answers(network, values, images)
-    assert np.ptp(expected, axis=0).max() > 1e-3  # or the images would not matter
-    np.testing.assert_allclose(onnx_answers(model, images), expected, rtol=1e-4)
+    check_export((CASES | AWKWARD)[name])
 
 
 def test_the_cases_cover_every_layer_and_function():
@@ -163,10 +127,11 @@ def test_the_documented_script_reproduces_predict(
 
 
 def test_a_wrong_export_leaves_the_old_file(cli, run, monkeypatch):
-    Path("m.onnx").write_text("old")
+    cli("export", run, "m.onnx")
+    old = Path("m.onnx").read_bytes()
     monkeypatch.setattr("cudacnn.export.pointwise._apply", lambda function, x, graph: x)
     assert "nothing was written" in cli("export", run, "m.onnx", status=1).stderr
-    assert Path("m.onnx").read_text() == "old"
+    assert Path("m.onnx").read_bytes() == old
 
 
 def test_it_does_without_the_data(cli, run):

@@ -1,49 +1,21 @@
-"""Every layer is held to the same chain: PyTorch and finite differences, NumPy, CUDA."""
+"""Every layer is checked: the CPU against PyTorch and finite differences, then CUDA against it."""
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 
 from cudacnn.diagnostics.gradcheck import Probe, finite_differences
-from cudacnn.diagnostics.selftest import compare_operations
-from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers import LAYER_TYPES
-from cudacnn.layers.plan import InferencePlan
-from tests.kernels.harness import backends
-from tests.layers.cases import CASES, linear
+from tests.layers import contract
+from tests.layers.cases import CASES
 
 IN_TORCH = [name for name, case in CASES.items() if case.torch]
 ON_EVERY_RUN = [
     "conv first", "conv fft", "cfm learned", "fc tied", "fc sparse", "conv norm relu pool",
-    "residual block", "branch", "gru", "two heads",
+    "residual block", "branch", "gru", "two heads", "convnext block",
+    "squeeze and excitation",
 ]  # fmt: skip
 ON_CUDA = [pytest.param(n, marks=() if n in ON_EVERY_RUN else pytest.mark.slow) for n in CASES]
-
-
-def torch_logits(case, values, images, training):
-    p = {name: torch.tensor(value, requires_grad=True) for name, value in values.items()}
-    x = torch.tensor(images).double().movedim(4, 1).squeeze(2)
-    x = x if case.first else x * p["in.weight"] + p["in.bias"]
-    return linear(case.torch(x, p | {"training": training}), p, "head"), p
-
-
-def logits_for_testing(probe, values, fused=True):
-    backend = probe.backend
-    plan = InferencePlan(probe.state, probe.plan.source, probe.plan.options.batch, fused=fused)
-    probe.state.upload(backend, values)
-    backend.write(plan.views, backend.read(probe.plan.queues[2])()[0])
-    for run in backend.load([plan.prepare, plan.forward]):
-        run()
-    return backend.read(plan.logits[-1])().reshape(plan.batch, -1)
-
-
-def assert_same_gradients(found, expected, tolerance):
-    largest = max(abs(gradient).max() for gradient in expected.values())
-    for name, gradient in found.items():
-        floor = tolerance * max(abs(expected[name]).max(), 1e-2 * largest)
-        np.testing.assert_allclose(gradient, expected[name], tolerance, floor, False, name)
 
 
 def test_every_layer_type_has_a_case():
@@ -53,26 +25,12 @@ def test_every_layer_type_has_a_case():
 
 @pytest.mark.parametrize("name", IN_TORCH)
 def test_agrees_with_pytorch(name):
-    network, values, images, labels = CASES[name].problem()
-    probe = Probe(network, CpuBackend("fp64"), images, labels)
-    logits, p = torch_logits(CASES[name], values, images, training=True)
-    loss = F.cross_entropy(logits, torch.tensor(labels))
-    loss.backward()
-    assert probe.loss(values) == pytest.approx(loss.item(), rel=1e-6)
-    assert_same_gradients(
-        probe.gradients(values), {n: p[n].grad.numpy() for n in probe.names}, 1e-6
-    )
-    expected, _ = torch_logits(CASES[name], values, images, training=False)
-    np.testing.assert_allclose(logits_for_testing(probe, values), expected.detach(), 1e-9, 1e-11)
+    contract.check_against_pytorch(CASES[name])
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_finite_differences(name):
-    network, values, images, labels = CASES[name].problem()
-    probe = Probe(network, CpuBackend("fp64"), images, labels)
-    slopes = list(finite_differences(probe, values, probe.gradients(values), 1e-5))
-    assert [slope for slope in slopes if not slope.error <= 1e-5] == []
-    assert len(slopes) == len(probe.names)
+    contract.check_against_finite_differences(CASES[name])
 
 
 @pytest.mark.parametrize("wrong", [lambda g: 1.01 * g, np.zeros_like, lambda g: g[::-1]])
@@ -85,30 +43,14 @@ def test_finite_differences_catch_a_wrong_gradient(wrong):
 
 @pytest.mark.parametrize("name", CASES)
 def test_fusion_changes_nothing(name):
-    network, values, images, labels = CASES[name].problem()
-    fused, plain = (Probe(network, CpuBackend("fp64"), images, labels, f) for f in (True, False))
-    assert_same_gradients(fused.gradients(values), plain.gradients(values), 1e-10)
-    logits = logits_for_testing(fused, values), logits_for_testing(plain, values, fused=False)
-    np.testing.assert_allclose(*logits, 1e-10, 1e-12)
+    contract.check_fused_against_unfused(CASES[name])
 
 
 @pytest.mark.parametrize("name", ON_CUDA)
-def test_the_captured_step_agrees_with_numpy(name):
-    network, values, images, labels = CASES[name].problem()
-    reference = Probe(network, CpuBackend("fp64"), images, labels)
-    probe = Probe(network, next(iter(backends("plain"))), images, labels)
-    assert_same_gradients(probe.gradients(values), reference.gradients(values), 2e-4)
-    logits = (logits_for_testing(each, values) for each in (probe, reference))
-    np.testing.assert_allclose(*logits, 2e-4, 2e-5)
+def test_the_captured_step_agrees_with_the_cpu(name):
+    contract.check_cuda_step(CASES[name])
 
 
 @pytest.mark.parametrize("name", ON_CUDA)
-def test_each_bf16_operation_agrees_with_numpy(name):
-    network, values, images, labels = CASES[name].problem()
-    device, reference = next(iter(backends("mma"))), CpuBackend("fp64")
-    reference.precision = "bf16"  # so that it plans the same bf16 copies of the weights
-    probe = Probe(network, reference, images, labels)
-    probe.state.upload(reference, values)
-    findings = list(compare_operations(probe.program, reference, device))
-    assert [finding for finding in findings if not finding.passed] == []
-    assert ops.ConvWeightGradient.__name__ in {finding.operation for finding in findings}
+def test_each_bf16_operation_agrees_with_the_cpu(name):
+    contract.check_bf16_operations(CASES[name])

@@ -18,7 +18,7 @@ from cudacnn.layers.plan import TrainingPlan
 from cudacnn.training.engine import Engine
 from tests.kernels.harness import backends
 from tests.layers.cases import Case
-from tests.layers.test_contract import assert_same_gradients
+from tests.layers.contract import assert_same_gradients
 
 
 def engine_of(name, config=None):

@@ -1,0 +1,29 @@
+"""Merges neighbouring operations, so that fewer kernels run and fewer bytes move.
+
+The passes, in order:
+
+    chains        element-wise operations in a row become one Pointwise, and their gradients one
+                  PointwiseGradient
+    epilogues     a convolution, or another producer, takes over the Pointwise that follows it
+    statistics    whatever writes a batch norm's input also sums its moments
+    accumulation  weight gradients are summed in place, in their destination
+
+Chains come first, because an activation costs less after a pooling than in the convolution before.
+"""
+
+from cudacnn.kernels import ops
+from cudacnn.layers.plan.autodiff import Backward
+from cudacnn.layers.plan.fusion.accumulation import accumulate_in_place
+from cudacnn.layers.plan.fusion.chains import fuse_chains
+from cudacnn.layers.plan.fusion.epilogues import fuse_epilogues, fuse_statistics
+
+
+def fuse(forward: ops.Program, backward: Backward | None = None) -> list[ops.Op]:
+    """Returns one program, which does the work of both."""
+    program = accumulate_in_place(fuse_statistics(fuse_epilogues(fuse_chains(forward, backward))))
+    unfused = [*forward, *(backward.ops if backward else ())]
+    unwritten = {tensor for op in unfused for tensor in op.writes() if not tensor.persistent}
+    for op in program:
+        unwritten.difference_update(op.writes())
+        assert unwritten.isdisjoint(op.reads()), f"fusion lost an input of {type(op).__name__}"
+    return program

@@ -1,0 +1,77 @@
+"""Moves element-wise work into the operation that produces its input.
+
+These passes see the forward and the backward pass together. A tensor that a gradient reads has a
+second reader, so it is never fused away.
+"""
+
+from dataclasses import replace
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.tensor import Tensor
+from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, pointwise_of, stages
+
+
+def fuse_epilogues(program: ops.Program) -> list[ops.Op]:
+    return fuse_pairs(program, _epilogue)
+
+
+def _epilogue(first: ops.Op, consumer: ops.Op, link: Tensor) -> list[ops.Op]:
+    if second := pointwise_of(consumer, link):
+        if any(tensor and tensor.dtype is not link.dtype for tensor in (second.addend, second.y)):
+            return []
+        only_adds = list(stages(second)) == ["addend"]
+        match first:
+            case ops.Conv() if not second.pooling:
+                return _into_conv(first, second)
+            case ops.ConvInputGradient(addend=None, activation=ops.NO_ACTIVATION) if only_adds:
+                return [replace(first, dx=second.y, addend=second.addend)]
+            case ops.Gather(addend=None) | ops.Broadcast(addend=None) if only_adds:
+                return [replace(first, y=second.y, addend=second.addend)]
+    match first, consumer:
+        case (
+            ops.ConvInputGradient(activation=ops.NO_ACTIVATION),
+            ops.PointwiseGradient(
+                dx=Tensor() as dx, x=None, scale=None, pooling=None, d_addend=None, d_shift=None
+            ),
+        ):
+            return [replace(first, dx=dx, activation=consumer.activation)]
+    return []
+
+
+def _into_conv(conv: ops.Conv, second: ops.Pointwise) -> list[ops.Op]:
+    earlier, later = stages(conv), stages(second)
+    if conv.weights.shape[0] > 1 and (second.scale or second.shift):
+        return []  # unshared filters take a bias for each position
+    folding: list[ops.Op] = []
+    if conv.bias and list(earlier) == ["shift"] and (second.scale or second.shift):
+        # (product + bias) * scale + shift = product * scale + (bias * scale + shift)
+        bias = conv.bias
+        if second.scale:
+            folding.append(ops.Merge(bias, second.scale, bias := bias.like(bias.name), "product"))
+        if second.shift:
+            folding.append(ops.Merge(bias, second.shift, bias := bias.like(bias.name)))
+        later["shift"] = bias
+    elif not in_order(earlier, later):
+        return []
+    later["bias"] = later.pop("shift", conv.bias)
+    return [*folding, replace(conv, y=second.y, **later)]
+
+
+def fuse_statistics(program: ops.Program) -> list[ops.Op]:
+    """Has a convolution or a Pointwise sum the moments of its output, for the batch norm after."""
+    fused: list[ops.Op] = []
+    written_in: dict[Tensor, tuple[int, ops.Conv | ops.Pointwise]] = {}
+    for op in program:
+        if (
+            isinstance(op, ops.Statistics)
+            and op.x in written_in
+            # A computed gamma or beta might not be ready as early as x is.
+            and all(vector.persistent for vector in (op.gamma, op.beta) if vector)
+        ):
+            index, writer = written_in.pop(op.x)
+            fused[index] = replace(writer, statistics=op)
+            continue
+        if isinstance(op, ops.Conv | ops.Pointwise):
+            written_in[op.y] = len(fused), op
+        fused.append(op)
+    return fused

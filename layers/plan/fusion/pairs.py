@@ -1,0 +1,59 @@
+"""What fusion rules share: the walk over producers and consumers, and a Pointwise's stages."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.tensor import Tensor
+
+# The order in which both Pointwise and Conv apply their optional stages.
+STAGES = ("scale", "shift", "addend", "pooling", "function", "dropout")
+
+# Given a producer, a consumer and the tensor that links them, returns their replacement, or [].
+Rule = Callable[[ops.Op, ops.Op, Tensor], list[ops.Op]]
+
+
+def count_readers(program: Iterable[ops.Op]) -> Counter[Tensor]:
+    return Counter(tensor for op in program for tensor in op.reads())
+
+
+def fuse_pairs(program: ops.Program, rule: Rule) -> list[ops.Op]:
+    """Offers `rule` each scratch tensor with one reader. Its result runs in the reader's place."""
+    readers = count_readers(program)
+    slots: list[list[ops.Op]] = []
+    written_in: dict[Tensor, int] = {}
+    for op in program:
+        slot = [op]
+        for link in op.reads():
+            if readers[link] == 1 and link in written_in and not link.persistent:
+                earlier = slots[written_in[link]]
+                if fused := rule(earlier[-1], op, link):
+                    earlier.pop()
+                    slot = fused
+                    break
+        written_in.update(dict.fromkeys(slot[-1].writes(), len(slots)))
+        slots.append(slot)
+    return [op for slot in slots for op in slot]
+
+
+def stages(op: ops.Pointwise | ops.Conv) -> dict[str, Any]:
+    """The stages that are in use, by field. A convolution's bias is its shift."""
+    values = {stage: getattr(op, stage, None) for stage in STAGES}
+    if isinstance(op, ops.Conv):
+        values["shift"] = op.bias
+    return {stage: value for stage, value in values.items() if value not in (None, ops.IDENTITY)}
+
+
+def in_order(first: Iterable[str], second: Iterable[str]) -> bool:
+    return max(map(STAGES.index, first), default=-1) < min(map(STAGES.index, second))
+
+
+def pointwise_of(op: ops.Op, link: Tensor) -> ops.Pointwise | None:
+    """`op` as a Pointwise that reads `link` as its x and in no other way, if it can be one."""
+    if not isinstance(op, ops.Pointwise) or op.x is op.addend or link in (op.scale, op.shift):
+        return None
+    if op.addend is link and not (op.scale or op.shift):
+        return replace(op, x=link, addend=op.x)
+    return op if op.x is link else None
