@@ -34,7 +34,7 @@ class Layer(Options):
         return {"name": self.name, "type": type(self).__name__} | super().resolved()
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
-        """Emits the forward pass and returns its output; raises ValueError on a shape's misfit."""
+        """Records the forward pass and returns its output. A wrong shape raises ValueError."""
         raise NotImplementedError
 
     def vector(self, role: str, kind: Kind, shape: Shape, initialize: Initializer) -> Parameter:
@@ -100,16 +100,16 @@ class Weighted(Layer, Tuning):
     def weight(
         self, shape: Shape, factors: Shape, role: str = "weight", inputs: int = 0
     ) -> Parameter:
-        """`inputs` are those that each output is connected to, where that is not all of them."""
+        """`inputs` counts the channels that each output reads, if connections are sparse."""
         outputs, positions, all_inputs, taps = factors
         fan_in = (inputs or all_inputs) * taps
         gain = math.sqrt(2) if getattr(self, "activation", "") in RECTIFIERS else 1
-        start = initializers.drawn(self.init, self.init_scale, gain, (fan_in, outputs * taps))
+        initialize = initializers.drawn(self.init, self.init_scale, gain, (fan_in, outputs * taps))
         name, count = f"{self.name}.{role}", outputs * positions * fan_in
         return Parameter(
-            name, self.name, "weight", shape, factors, start, self, count, positions == 1
+            name, self.name, "weight", shape, factors, initialize, self, count, positions == 1
         )
 
     def declare_bias(self, net: Builder, shape: Shape, role: str = "bias") -> Tensor | None:
-        start = initializers.filled(self.bias_init)
-        return net.declare(self.vector(role, "bias", shape, start)) if self.bias else None
+        initialize = initializers.filled(self.bias_init)
+        return net.declare(self.vector(role, "bias", shape, initialize)) if self.bias else None

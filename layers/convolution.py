@@ -1,4 +1,4 @@
-"""Layers that slide filters: shared, sparsely connected, or one for each position."""
+"""Convolutions, whose filters are shared, sparsely connected, or one for each position."""
 
 import math
 from dataclasses import replace
@@ -28,7 +28,7 @@ class Sliding(Weighted, Activated):
 
 
 class Shared(Weighted, Activated):
-    """The convolution that Conv, ConvCFM and NIN have in common."""
+    """The base of Conv, ConvCFM and NIN, whose filters are shared by all positions."""
 
     CONVOLVES: ClassVar[bool] = True
     channels: Count
@@ -44,7 +44,7 @@ class Shared(Weighted, Activated):
                 raise ValueError("`init: whiten` needs a kernel that fits inside the images")
             if self.channels > (most := 2 * inputs * window.taps):
                 raise ValueError(f"`init: whiten` gives at most {most} channels for this kernel")
-        shape = (self.channels, inputs, *_axes(x, window.size))
+        shape = (self.channels, inputs, *_spatial_axes(x, window.size))
         return self.weight(shape, (self.channels, 1, inputs, window.taps), inputs=maps)
 
     def convolve(
@@ -123,10 +123,10 @@ class LocalConnect(Sliding):
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
         window, grid = self.window_on(x)
-        units = (self.channels or x.channels, *_axes(x, grid))
+        units = (self.channels or x.channels, *_spatial_axes(x, grid))
         groups, inputs = (1, (x.channels,)) if self.channels else (x.channels, ())
         factors = (units[0], math.prod(grid), x.channels // groups, window.taps)
-        bank = self.weight((*units, *inputs, *_axes(x, window.size)), factors)
+        bank = self.weight((*units, *inputs, *_spatial_axes(x, window.size)), factors)
         weights, bias = net.filters(bank, groups), self.declare_bias(net, units)
         return self.activate(net, net.conv(x, weights, bias, window, grid, groups))
 
@@ -135,7 +135,7 @@ class One(Activated, Tuning):
     """A scale and a shift for each element."""
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
-        units = (x.channels, *_axes(x, x.shape[1:4]))
+        units = (x.channels, *_spatial_axes(x, x.shape[1:4]))
         scales = self.vector("weight", "weight", units, initializers.filled(1))
         weights = net.filters(scales, x.channels)
         bias = net.declare(self.vector("bias", "bias", units, initializers.filled(0)))
@@ -144,8 +144,8 @@ class One(Activated, Tuning):
         )
 
 
-def _axes(x: Tensor, lengths: Shape) -> Shape:
-    """Leaves the depth out of a saved shape, unless there is one."""
+def _spatial_axes(x: Tensor, lengths: Shape) -> Shape:
+    """The spatial axes of a saved shape, which has a depth only for volumes."""
     return lengths[1:] if x.shape[1] == lengths[0] == 1 else lengths
 
 

@@ -1,4 +1,4 @@
-"""Layers that read their whole input: hidden ones, and heads."""
+"""Fully connected layers: hidden ones, and classifier heads."""
 
 from dataclasses import replace
 from typing import Annotated, Literal, Self

@@ -1,4 +1,4 @@
-"""From the sizes that users write to windows and output grids. A misfit is a ValueError."""
+"""Shape arithmetic: windows, output grids and broadcasting. A wrong shape raises ValueError."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ AXES: tuple[Axis, ...] = get_args(Axis)
 
 
 def describe(shape: Sequence[int]) -> str:
-    """One sample's D x H x W x C, as users read it: channels first, with no idle axes."""
+    """Formats a sample's D x H x W x C for users: channels first, without unused axes."""
     depth, height, width, channels = shape
     if depth > 1:
         return f"{channels}x{depth}x{height}x{width}"
@@ -32,7 +32,7 @@ def grid_of(shape: Sequence[int]) -> Triple:
 
 
 def broadcast_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
-    """Of two N x D x H x W x C shapes."""
+    """The shape that results from two N x D x H x W x C shapes."""
     if any(m != n and 1 not in (m, n) for m, n in zip(a, b, strict=True)):
         raise ValueError(f"{describe(a[1:])} and {describe(b[1:])} do not broadcast")
     return tuple(map(max, a, b))
@@ -47,7 +47,7 @@ def require_windows_on_pixels(window: Window, inputs: Sequence[int], grid: Seque
 
 
 def triple(value: int | Sequence[int], depth: int, neutral: int) -> Triple:
-    """A single number reaches the depth only in a volume."""
+    """Expands a size to depth, height and width. A single number sets the depth only in volumes."""
     if isinstance(value, int):
         return (value if depth > 1 else neutral, value, value)
     d, h, w = (neutral, *value)[-3:]
@@ -62,7 +62,7 @@ def slide(
     dilation: int | Sequence[int] = 1,
     ceil: bool = False,
 ) -> tuple[Window, tuple[int, ...]]:
-    """A window, and the grid of its positions on x. `end` pads like `same`, but only after x."""
+    """Returns the window and the output grid. `end` pads as much as `same`, but all after x."""
     depth = x.shape[1]
     sizes, strides, dilations = (triple(value, depth, 1) for value in (size, stride, dilation))
     spans = Window(sizes, dilation=dilations).span

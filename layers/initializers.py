@@ -1,4 +1,4 @@
-"""Starting values of weights, in PyTorch's layout: outputs first."""
+"""Initial values of weights, in PyTorch's layout: outputs first."""
 
 import math
 from collections.abc import Callable
@@ -12,11 +12,11 @@ Scheme = Literal[
     "auto", "he", "xavier", "orthogonal", "uniform", "normal", "zeros", "identity", "whiten"
 ]
 ATTENUATION = 0.1
-WHITENING_FLOOR = 5e-4  # keeps the faintest directions from being amplified without bound
+WHITENING_FLOOR = 5e-4  # keeps directions of tiny variance from being amplified without bound
 
 
 def damping(depth: int) -> float:
-    """What `auto` multiplies He's weights by, in a network with so many hidden layers in a row.
+    """The factor that `auto` applies to He initialisation, for `depth` hidden layers in a row.
 
     At He's scale, the features that reach a head are so large that the usual rates diverge in the
     first steps. A fixed factor for each layer would starve a deep network instead, so the layers
@@ -74,7 +74,7 @@ def _with_identity(weights: np.ndarray) -> np.ndarray:
 
 
 def _whitening(images: np.ndarray, shape: Shape) -> np.ndarray:
-    """The patches' principal directions at unit variance, and their negatives for ReLU's sake."""
+    """The patches' principal directions at unit variance, and their negatives, for ReLU."""
     size = (1, *shape[2:])[-3:]
     patches = np.lib.stride_tricks.sliding_window_view(images, size, axis=(1, 2, 3))
     patches = patches.reshape(-1, math.prod(shape[1:]))

@@ -1,4 +1,4 @@
-"""Where the graph forks, and where it meets again."""
+"""Layers that fork the graph, and that join its branches."""
 
 from typing import ClassVar, Literal, Self
 
@@ -13,7 +13,7 @@ from cudacnn.layers.options import Share, idle
 
 
 class Branch(Layer):
-    """Only a name: any layer may feed several others."""
+    """The identity. It only names a fork, since any layer may feed several others."""
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
         return x

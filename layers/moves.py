@@ -1,6 +1,6 @@
-"""Rearrangements, told as steps on channel-first samples (C x D x H x W).
+"""Rearrangements, written as steps on channel-first samples (C x D x H x W).
 
-Running the steps on element numbers gives the one table that a `Gather` needs.
+Applying the steps to an array of element indices gives the table for a single `Gather`.
 """
 
 import math
@@ -48,7 +48,7 @@ FLATTEN = Reshape((-1, 1, 1, 1))
 
 
 def table_of(sources: Sequence[Tensor], moves: Sequence[Move]) -> np.ndarray:
-    """D x H x W x C element numbers."""
+    """For each element of the D x H x W x C result, its index in the sources, or -1."""
     ends = np.cumsum([0] + [math.prod(source.shape[1:]) for source in sources])
     _require_small(int(ends[-1]))
     samples = [

@@ -26,7 +26,7 @@ class NetworkError(Exception):
 
 
 def breadth_first(layers: Sequence[Layer]) -> list[Layer]:
-    """From the images on, readers in file order; a layer waits for the last of its inputs."""
+    """A topological order that starts at the images and breaks ties by the order in the file."""
     readers = _readers(layers)
     waiting = {layer.name: set(layer.inputs) for layer in layers}
     order, queue = [], deque([DATA])
@@ -85,7 +85,7 @@ class Network:
         traced = self.lower(1, Weights())
         self.parameters = traced.parameters
         self.shapes = {name: tensor.shape[1:] for name, tensor in traced.outputs.items()}
-        self.flops: dict[str, int] = defaultdict(int)  # of each layer's forward pass, an image
+        self.flops: dict[str, int] = defaultdict(int)  # of each layer's forward pass, per image
         for primitive in traced.primitives:
             if isinstance(primitive, Convolve):
                 self.flops[primitive.y.name] += primitive.flops
@@ -108,7 +108,7 @@ class Network:
         unfold: bool = False,
         records: tuple[Tensor, Tensor] | None = None,
     ) -> Builder:
-        """`unfold` says that `Augment` makes the images, so they can take a handier layout.
+        """`unfold` says that `Augment` makes the images, so a layer may choose their layout.
 
         `records` are the step's and the targets' tensors, where several passes share them.
         """
@@ -121,8 +121,8 @@ class Network:
             inputs = [net.outputs[name] for name in layer.inputs]
             try:
                 net.outputs[layer.name] = net.per_image(layer.lower(net, *inputs))
-            except ValueError as misfit:
-                raise NetworkError(layer, str(misfit)) from None
+            except ValueError as error:
+                raise NetworkError(layer, str(error)) from None
             if len(net.primitives) > MOST_OPERATIONS:
                 raise NetworkError(layer, f"the network passes {MOST_OPERATIONS:,} operations here")
         return net
@@ -130,7 +130,7 @@ class Network:
     def initial_values(
         self, seed: int, images: Callable[[], np.ndarray], names: Collection[str] | None = None
     ) -> dict[str, np.ndarray]:
-        """Each parameter has a stream of its own, so that editing one layer redraws no other."""
+        """Each parameter has its own RNG stream, so editing one layer changes no other layer."""
         values, damped = {}, damping(self._depth())
         for name in self.parameters if names is None else names:
             parameter = self.parameters[name]

@@ -1,10 +1,10 @@
-"""The base of every group of options that a user writes, and the kinds of value in them."""
+"""The base class of every section of a config, and the types of its values."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-LARGEST = 1 << 24  # of any count or length; the plan's memory is checked on its own
+LARGEST = 1 << 24  # the limit on any count or length; total memory is checked separately
 
 Count = Annotated[int, Field(ge=1, le=LARGEST)]
 Margin = Annotated[int, Field(ge=0, le=LARGEST)]
@@ -21,7 +21,7 @@ Optimizer = Literal["sgd", "nesterov", "adamw", "muon", "normalized", "sdca"]
 
 
 class OptionError(ValueError):
-    """A fault that only shows beside other keys. `key` says which line to blame."""
+    """An error in a combination of keys. The message points to the line of `key`."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
@@ -34,7 +34,7 @@ class IdleOption(OptionError):
 
 
 class Options(BaseModel):
-    """Every key acts or is an error, and no value changes type: `true` is not the number 1."""
+    """Refuses keys that are unknown or have no effect, and coerces no type: `true` is not 1."""
 
     model_config = ConfigDict(
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
@@ -52,7 +52,7 @@ class Options(BaseModel):
         return self
 
     def resolved(self) -> dict[str, Any]:
-        """Every value that acts, defaults too, so that it means the same to a later release."""
+        """Every value in effect, with defaults, so that a later release reads the same config."""
         idle = self.idle_keys()
         return {
             field.alias or key: _plain(getattr(self, key))
@@ -72,7 +72,7 @@ def _plain(value: Any) -> Any:
 
 
 class Tuning(Options):
-    """How some parameters learn, where that differs from the `train` section."""
+    """Optimiser settings that override the `train` section for some parameters."""
 
     optimizer: Literal["sgd", "nesterov", "adamw", "muon"] | None = None
     lr: NonNegative | None = None

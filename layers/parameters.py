@@ -1,4 +1,4 @@
-"""What a network learns, and the buffers that hold it."""
+"""A network's parameters, and the tensors that hold them."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ from cudacnn.layers.options import Tuning
 Kind = Literal["weight", "bias", "scale", "statistic"]
 Shape = tuple[int, ...]
 
-# Given randomness, a shape and a way to get normalised training images.
+# Called with an RNG, the shape, and a function that returns normalised training images.
 Initializer = Callable[[np.random.Generator, Shape, Callable[[], np.ndarray]], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """`shape` is PyTorch's, as checkpoints hold it; `factors` relates that to the kernels'."""
+    """`shape` is PyTorch's, which checkpoints use. `factors` converts it to the kernels' layout."""
 
     name: str
     layer: str
@@ -28,8 +28,8 @@ class Parameter:
     factors: Shape  # outputs, positions, inputs, taps
     initialize: Initializer
     tuning: Tuning
-    count: int  # fewer than its elements where connections are sparse
-    is_matrix: bool = False  # hidden and shared, so that Muon suits it
+    count: int  # of learned values, which leaves out missing connections
+    is_matrix: bool = False  # whether Muon applies: shared weights of a hidden layer
 
     def to_stored(self, saved: np.ndarray, shape: Shape) -> np.ndarray:
         return to_stored(saved, self.factors).reshape(shape)
@@ -58,20 +58,20 @@ class Weights:
                 self.prefix + name, shape, Real.FULL, padded, persistent=True
             )
             is_half = self.precision in HALF_PRECISIONS
-            self.working[name] = _twin(full, ":working", Real.WORKING) if is_half else full
+            self.working[name] = _like(full, ":working", Real.WORKING) if is_half else full
         return self.full[name]
 
     def fill(self, parameters: Mapping[str, Parameter], saved: Mapping[str, np.ndarray]) -> None:
-        """Makes the master copies start as a checkpoint's, for a plan that has no `State`."""
+        """Initialises the master copies from a checkpoint, for a plan that has no `State`."""
         for name, tensor in self.full.items():
             tensor.initial = parameters[name].to_stored(saved[name], tensor.shape)
 
     def arena_like(self, suffix: str) -> Arena:
-        return Arena(_twin(tensor, suffix, Real.FULL) for tensor in self.full.values())
+        return Arena(_like(tensor, suffix, Real.FULL) for tensor in self.full.values())
 
     def tensors(self, names: Iterable[str]) -> set[Tensor]:
         return {group[name] for name in names for group in (self.full, self.working)}
 
 
-def _twin(tensor: Tensor, suffix: str, width: Real) -> Tensor:
-    return Tensor(tensor.name + suffix, tensor.shape, width, tensor.padded, persistent=True)
+def _like(tensor: Tensor, suffix: str, dtype: Real) -> Tensor:
+    return Tensor(tensor.name + suffix, tensor.shape, dtype, tensor.padded, persistent=True)

@@ -1,4 +1,4 @@
-"""Layers that read a feature map's rows or columns as a sequence, unrolled into plain operations.
+"""Layers that read a feature map's rows or columns as a sequence, unrolled into primitives.
 
 Gates and weights are ordered as in PyTorch.
 """
@@ -30,17 +30,19 @@ class Recurrent(Weighted):
         outputs: list[Tensor] = []
         for index in range(length):
             item = net.rearrange([x], moves.Slice(axis, index, index + 1), moves.FLATTEN)
-            fresh = self._project(net, item, gates, "ih")
+            from_input = self._project(net, item, gates, "ih")
             if not outputs:
-                hidden = cell = net.multiply(self.part(net, fresh, 0), 0)
-            hidden, cell = self.advance(net, fresh, self._project(net, hidden, gates, "hh"), cell)
+                hidden = cell = net.multiply(self.part(net, from_input, 0), 0)
+            hidden, cell = self.advance(
+                net, from_input, self._project(net, hidden, gates, "hh"), cell
+            )
             outputs.append(hidden)
         return hidden if self.output == "last" else net.rearrange(outputs, moves.Concat(axis))
 
     def advance(
-        self, net: Builder, fresh: Tensor, carried: Tensor, cell: Tensor
+        self, net: Builder, from_input: Tensor, from_hidden: Tensor, cell: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The next output and cell, from the projections of the input and of the last output."""
+        """Returns the next hidden and cell states, from the projected input and hidden state."""
         raise NotImplementedError
 
     def part(self, net: Builder, gates: Tensor, index: int) -> Tensor:
@@ -59,9 +61,9 @@ class LSTM(Recurrent):
         return self.unroll(net, x, gates=4)
 
     def advance(
-        self, net: Builder, fresh: Tensor, carried: Tensor, cell: Tensor
+        self, net: Builder, from_input: Tensor, from_hidden: Tensor, cell: Tensor
     ) -> tuple[Tensor, Tensor]:
-        gates = net.add(carried, fresh)
+        gates = net.add(from_hidden, from_input)
 
         def gate(index: int, role: str, cell: Tensor) -> Tensor:
             total = self.part(net, gates, index)
@@ -84,11 +86,11 @@ class GRU(Recurrent):
         return self.unroll(net, x, gates=3)
 
     def advance(
-        self, net: Builder, fresh: Tensor, carried: Tensor, cell: Tensor
+        self, net: Builder, from_input: Tensor, from_hidden: Tensor, cell: Tensor
     ) -> tuple[Tensor, Tensor]:
-        gates = net.apply(net.add(fresh, carried), "sigmoid")
-        recalled = net.multiply(self.part(net, gates, 0), self.part(net, carried, 2))
-        candidate = net.apply(net.add(self.part(net, fresh, 2), recalled), "tanh")
+        gates = net.apply(net.add(from_input, from_hidden), "sigmoid")
+        recalled = net.multiply(self.part(net, gates, 0), self.part(net, from_hidden, 2))
+        candidate = net.apply(net.add(self.part(net, from_input, 2), recalled), "tanh")
         change = net.merge(cell, candidate, weights=(1, -1))
         hidden = net.add(candidate, net.multiply(self.part(net, gates, 1), change))
         return hidden, hidden

@@ -1,4 +1,4 @@
-"""Holds an export, as ONNX Runtime runs it, to the model that it came from."""
+"""Compares an export, run by ONNX Runtime, with the model that it came from."""
 
 import os
 from typing import Any
@@ -43,7 +43,7 @@ def open_session(exported: bytes) -> Any:
 
 
 def largest_difference(exported: bytes, model: Model, stored: np.ndarray) -> float:
-    """In any probability. Noise may lie outside a `log` or a `sqrt`, and then proves nothing."""
+    """The largest difference in any probability, over the images whose outputs are finite."""
     logits = np.stack(model.activations(stored, ())).reshape(-1, len(stored), len(model.classes))
     expected = VoteTotals.of(logits, np.ones(len(logits))).probabilities
     if not (defined := np.isfinite(expected).all(1)).any():

@@ -27,7 +27,7 @@ VOLUME: Shape = (0, 1, 2, 3)
 
 
 def axes_for(*shapes: Shape) -> Shape:
-    """The fewest that can hold samples of all these C x D x H x W shapes."""
+    """The fewest axes that can hold samples of all these C x D x H x W shapes."""
     if any(shape[1] > 1 for shape in shapes):
         return VOLUME
     return IMAGE if any(shape[2:] != (1, 1) for shape in shapes) else VECTOR

@@ -32,7 +32,7 @@ def to_onnx(
     graph, (depth, height, width, channels) = OnnxGraph(net), transform.preprocessing.shape
     axes = VOLUME if depth > 1 else IMAGE
     graph.layer = DATA
-    graph.write(net.images, _plain_view(transform, axes, graph), axes)
+    graph.write(net.images, _cropped_and_normalised(transform, axes, graph), axes)
     for primitive in graph.primitives:
         graph.layer = primitive.y.name
         translate(primitive, graph)
@@ -54,7 +54,7 @@ def to_onnx(
     return model.SerializeToString()
 
 
-def _plain_view(transform: InputTransform, axes: Shape, graph: OnnxGraph) -> str:
+def _cropped_and_normalised(transform: InputTransform, axes: Shape, graph: OnnxGraph) -> str:
     x, spatial = INPUT, slice(1 - len(axes), None)
     if transform.crop.any():
         starts = transform.crop[spatial] // 2

@@ -15,7 +15,7 @@ from cudacnn.layers.parameters import Shape
 
 @dataclass(frozen=True)
 class Slide:
-    """A window from x to y, in ONNX's terms. Padding at the far end stands in for `ceil_mode`."""
+    """A sliding window's ONNX attributes. Extra padding at the far end replaces `ceil_mode`."""
 
     x: Tensor
     y: Tensor
@@ -50,7 +50,7 @@ class Slide:
         } | ({"dilations": self.spatial(window.dilation)} if max(window.dilation) > 1 else {})
 
     def cells(self) -> np.ndarray:
-        """Positions x taps: the number of the input cell that each reads, or -1 in the padding."""
+        """Positions x taps: the index of the input pixel that each reads, or -1 in the padding."""
         window, grid = self.window, self.x.shape[1:4]
         outputs = np.indices(self.y.shape[1:4]).reshape(3, -1, 1).T  # 1 x positions x axes
         taps = np.indices(window.size).reshape(3, 1, -1).T  # taps x 1 x axes

@@ -9,7 +9,7 @@ from cudacnn.layers.plan.hoisting import hoist
 from cudacnn.layers.plan.lowering import operations
 from cudacnn.layers.plan.state import State
 
-# `ops.Augment`, with all but its views, targets, y and unfold already given.
+# `ops.Augment` with every argument bound except views, targets, y and unfold.
 Source = Callable[..., ops.Augment]
 
 

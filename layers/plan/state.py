@@ -1,4 +1,4 @@
-"""All that training changes on the device, and its names in a checkpoint."""
+"""The tensors that training updates on the device, and their names in a checkpoint."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -24,8 +24,10 @@ class OptimizerSpec:
 
 
 class State:
-    """With no `learners`, it is just a model's weights. With `averaged`, the model that is tested
-    and saved is the moving average."""
+    """Weights and optimiser state; without `optimizer_specs`, the weights alone.
+
+    With `averaged`, the weights that are tested and saved are the EMA of the trained ones.
+    """
 
     def __init__(
         self,
@@ -73,9 +75,9 @@ class State:
         return dict(zip(self.trained.full, arena.parts, strict=True))
 
     def _saved(self) -> dict[str, tuple[str, Tensor]]:
-        """Each tensor that a checkpoint holds, with the parameter that it is shaped as.
+        """Each tensor that a checkpoint holds, with the name of its parameter.
 
-        What only resuming needs has a role after the parameter's name, as in `fc.weight:first`.
+        Tensors that only resuming needs have a suffix, as in `fc.weight:first` for momentum.
         """
         roles = {"": self.tested.full, ":unaveraged": self.trained.full if self.average else {}}
         for role, arena, users in (
@@ -95,7 +97,7 @@ class State:
         return 4 * sum(tensor.size for tensor in tensors)
 
     def upload(self, backend: Backend, arrays: Mapping[str, np.ndarray]) -> None:
-        """`arrays` has every parameter; what else it lacks starts afresh. Run `casts` next."""
+        """`arrays` must have every parameter, but may lack optimiser state. Run `casts` next."""
         parameters = self.network.parameters
         for key, (name, tensor) in self._saved().items():
             if key in arrays or tensor is self.trained.full[name]:
@@ -109,7 +111,7 @@ class State:
             backend.write(tensor, np.stack(rows))
 
     def download(self, backend: Backend) -> Callable[[], dict[str, np.ndarray]]:
-        """Queues a snapshot. The result finishes it, on any thread, while training goes on."""
+        """Queues a copy. The returned function waits for it, on any thread, as training goes on."""
         parameters = self.network.parameters
         reads = {key: (name, backend.read(t)) for key, (name, t) in self._saved().items()}
         duals = {name: backend.read(tensor) for name, tensor in self.duals.items()}

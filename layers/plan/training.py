@@ -16,13 +16,13 @@ from cudacnn.layers.plan.inference import Source
 from cudacnn.layers.plan.lowering import operations
 from cudacnn.layers.plan.state import OptimizerSpec, State
 
-BUCKET_ELEMENTS = 1 << 21  # large enough to fill the links, small enough to start early
+BUCKET_ELEMENTS = 1 << 21  # an all-reduce that saturates the links, yet overlaps with backward
 
 
 @dataclass(frozen=True)
 class StepOptions:
-    batch: int  # of one rank in one pass
-    slots: int = 2  # passes that the queues hold
+    batch: int  # images in one micro-batch of one rank
+    slots: int = 2  # micro-batches that the queues hold
     views: int = 1
     ranks: int = 1
     accumulates: bool = False
@@ -36,8 +36,11 @@ class StepOptions:
 
 @dataclass(frozen=True)
 class Phase:
-    """The programs for one set of learning parameters. `prepare` runs once, at its start. Where
-    gradients accumulate, `step` is one pass and `update` follows the last; else it is empty."""
+    """The programs for one set of trainable parameters. `prepare` runs once, at the start.
+
+    With gradient accumulation, `step` runs a micro-batch and `update` follows the last of them.
+    Otherwise `step` includes the update, and `update` is empty.
+    """
 
     prepare: list[ops.Op]
     step: list[ops.Op]
@@ -45,24 +48,28 @@ class Phase:
 
 
 class TrainingPlan:
-    """The host fills rows of the `queues` and points `cursor` at the first. Each pass then takes
-    one row, and leaves one in each of the `head_logs` and `penalty_logs`."""
+    """The host fills rows of the `queues`, and points `cursor` at the first.
+
+    Each micro-batch reads one row, and writes one in each of the `head_logs` and `penalty_logs`.
+    """
 
     def __init__(self, state: State, source: Source, options: StepOptions) -> None:
         self.state, self.source, self.options = state, source, options
         groups = max((spec.group for spec in state.optimizer_specs.values()), default=0) + 1
-        self.cursor = _kept("cursor", (1,), np.dtype(np.int32))
-        self.views = _kept("views", (options.batch, options.views), records.VIEW)
-        self.rates = _kept("rates", (groups,), records.RATE)
+        self.cursor = _persistent("cursor", (1,), np.dtype(np.int32))
+        self.views = _persistent("views", (options.batch, options.views), records.VIEW)
+        self.rates = _persistent("rates", (groups,), records.RATE)
         traced = state.network.lower(options.batch, state.trained, (), unfold=True)
         self.step, self.targets = traced.step, traced.targets
         currents = self.step, self.targets, self.views, self.rates
         self.queues = tuple(
-            _kept(f"{t.name}:queue", (options.slots, *t.shape), t.dtype) for t in currents
+            _persistent(f"{t.name}:queue", (options.slots, *t.shape), t.dtype) for t in currents
         )
-        self.head_logs = [_kept("loss", (options.slots, options.batch, 2)) for _ in traced.heads]
+        self.head_logs = [
+            _persistent("loss", (options.slots, options.batch, 2)) for _ in traced.heads
+        ]
         self.penalty_logs = [
-            _kept("penalty", (options.slots, p.x.channels)) for p in traced.penalties
+            _persistent("penalty", (options.slots, p.x.channels)) for p in traced.penalties
         ]
         self.totals = state.trained.arena_like(":total") if options.accumulates else state.gradients
 
@@ -84,7 +91,7 @@ class TrainingPlan:
         )
 
     def gradients(self, learning: Collection[str]) -> list[ops.Op]:
-        """One pass, up to the gradients of those parameters."""
+        """The forward and backward passes, with gradients for the `learning` parameters."""
         options, state = self.options, self.state
         net = state.network.lower(
             options.batch, state.trained, learning, True, (self.step, self.targets)
@@ -123,7 +130,7 @@ class TrainingPlan:
         return losses
 
     def _reduced(self, program: list[ops.Op], learning: Collection[str]) -> list[ops.Op]:
-        """Sums each bucket of gradients over the ranks as soon as the last of it is written."""
+        """All-reduces each bucket of gradients as soon as its last gradient is written."""
         if self.options.ranks == 1:
             return program
         finished = {tensor: index for index, op in enumerate(program) for tensor in op.writes()}
@@ -183,5 +190,5 @@ class TrainingPlan:
         return [*program, update]
 
 
-def _kept(name: str, shape: tuple[int, ...], dtype: Real | np.dtype = Real.FULL) -> Tensor:
+def _persistent(name: str, shape: tuple[int, ...], dtype: Real | np.dtype = Real.FULL) -> Tensor:
     return Tensor(name, shape, dtype, (), persistent=True)
