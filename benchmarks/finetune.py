@@ -107,7 +107,7 @@ def main() -> None:
             keys += ("data.test=0",) * bool(held)
             run = cudacnn.train("finetune", *keys, output=Path(scratch, "run"))
             seconds = time.perf_counter() - started
-            exam = EnsembleEvaluation([cudacnn.load(run)], held)
+            exam = EnsembleEvaluation(cudacnn.load(run).models, held)
             held_out = [rows_by_name[_name(path)] for path in exam.splits[0].paths]
             results.append(
                 {

@@ -1,45 +1,52 @@
 """Trains image classifiers from a YAML file.
 
-run = cudacnn.train("quickstart", "train.epochs=5")
+run = cudacnn.train("quickstart", {"train.epochs": 5})
 cudacnn.load(run).predict(["shirt.png"])
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cudacnn.inference.model import Model
+    from numpy.typing import ArrayLike
+
+    from cudacnn.api.classifier import Classifier
 
 __all__ = ["load", "train"]
 __version__ = "0.1.0"
 
 
 def train(
-    config: str | Path | Mapping[str, Any],
-    *overrides: str,
+    config: str | Path | Mapping[str, object],
+    *overrides: str | Mapping[str, object],
+    images: "ArrayLike | None" = None,
+    labels: "ArrayLike | None" = None,
     output: str | Path | None = None,
     device: str = "auto",
 ) -> Path:
-    """Trains from a file, a recipe's name or a dict, and returns the run's folder."""
-    import json
+    """Trains from a file, a recipe's name or a dict, and returns the run's folder.
 
-    from cudacnn.config import load_config, parse_config
-    from cudacnn.training.session import start
+    Overrides are strings such as "train.epochs=3", or dicts such as {"train.epochs": 3}.
+    `images` (N x H x W, or with channels last) and `labels` take the place of `data.path`.
+    """
+    from cudacnn.api import training
 
-    if isinstance(config, Mapping):
-        text = json.dumps(config, default=_plain, ensure_ascii=False)
-        return start(parse_config(text, overrides=overrides), output, device)
-    return start(load_config(config, overrides), output, device)
+    return training.train(config, overrides, images, labels, output, device)
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's numbers and arrays as Python's, and paths as text."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def load(
+    model: str | Path | Sequence[str | Path] | None = None, device: str = "auto"
+) -> "Classifier":
+    """Opens a run's folder, a checkpoint, or a config's newest run; by default the newest run.
 
+    A list of models votes as one.
+    """
+    from cudacnn.api.classifier import Classifier
+    from cudacnn.errors import InputError
 
-def load(model: str | Path | None = None, device: str = "auto") -> "Model":
-    """Opens a run's folder, a checkpoint, or a config's newest run; by default the newest run."""
-    from cudacnn.inference.model import Model
-
-    return Model.open(model, device)
+    if isinstance(model, list | tuple):
+        if not model:
+            raise InputError("the list of models is empty")
+        return Classifier.open(model, device)
+    return Classifier.open([None if model is None else str(model)], device)

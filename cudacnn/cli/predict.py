@@ -1,64 +1,98 @@
 import argparse
 import json
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
+from cudacnn.api.classifier import Classifier
 from cudacnn.cli.arguments import MODEL_HELP, add_device, add_json
-from cudacnn.data import find_images, prepare
-from cudacnn.errors import InputError
-from cudacnn.inference.model import Model, Prediction
-from cudacnn.system.console import printable, say
+from cudacnn.data import find_images
+from cudacnn.data.decode import OutOfMemory
+from cudacnn.errors import Failure, InputError
+from cudacnn.inference.prediction import Prediction, predict
+from cudacnn.runs.models import is_model
+from cudacnn.system.console import above_progress, counted, printable, say
+from cudacnn.system.files import require_replaceable, write_csv
 
-FILES_AT_ONCE = 512
+COLUMNS = ("path", "label", "probability")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}; several vote together")
     parser.add_argument(
-        "paths",
-        metavar="IMAGE_OR_FOLDER",
-        nargs="+",
-        type=Path,
-        help="folders are searched recursively",
+        "paths", metavar="IMAGE_OR_FOLDER", nargs="+", help="folders are searched recursively"
     )
-    parser.add_argument("--vote", action="store_true", help="vote over the model's views")
+    parser.add_argument("--vote", action="store_true", help="vote over each model's views")
+    parser.add_argument("--csv", metavar="FILE", type=Path, help="write the labels to a table")
+    parser.add_argument("--explain", metavar="DIR", type=Path, help="draw a heat map of each image")
     add_json(parser)
     add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    paths = find_images(arguments.paths)
+    models, places = [arguments.model], list(arguments.paths)
+    while len(places) > 1 and is_model(places[0]):
+        models.append(places.pop(0))
+    found = {place: _images_at(place, arguments.explain) for place in places}
+    paths = [path for names in found.values() for path in names]
+    if arguments.csv:
+        require_replaceable(arguments.csv, ",".join(COLUMNS).encode(), "a predictions file")
+    classifier = Classifier.open(models, arguments.device)
+    for line in classifier.description():
+        say(line)
+    explanations = None
+    if arguments.explain:
+        from cudacnn.report.explanations import Explanations
+
+        names = {path: name for names in found.values() for path, name in names.items()}
+        explanations = Explanations(classifier.models, arguments.explain, names)
+
+    failures: list[Failure] = []
+    rows = []
+    for answer, prepared in predict(classifier.models, paths, arguments.vote, failures):
+        path = str(answer.path)
+        rows.append((path, answer.label, round(answer.probability, 6)))
+        drawn = explanations.write(path, prepared.pixels, answer.label) if explanations else None
+        if arguments.json or not arguments.csv:
+            with above_progress(sys.stdout):
+                print(_line(answer, drawn, arguments.json))
+    for failure in failures:
+        say(f"skipped {failure}")
+    if arguments.csv and rows:
+        write_csv(arguments.csv, [COLUMNS, *rows])
+        say(f"wrote the labels of {counted(len(rows), 'image')} to {arguments.csv}")
+    if explanations and rows:
+        say(f"drew {counted(len(rows), 'heat map')} in {arguments.explain}")
+    _require_success(found, {row[0] for row in rows}, failures)
+
+
+def _images_at(place: str, heat_maps: Path | None) -> dict[str, Path]:
+    """Each image's path, and its name relative to that argument."""
+    root, paths = Path(place), find_images([place])
+    if not root.is_dir():
+        return {str(root): Path(root.name)}
+    if heat_maps and heat_maps.resolve().is_relative_to(root.resolve()):
+        # A later run would take the heat maps for images to label.
+        raise InputError(f"--explain {heat_maps} is within {place}; choose a folder outside it")
     if not paths:
-        raise InputError(f"there are no images in {', '.join(map(str, arguments.paths))}")
-    model = Model.open(arguments.model, arguments.device)
-    say(f"device: {model.backend.description}")
-
-    def read(path: Path) -> np.ndarray | None:
-        try:
-            return prepare(path, model.preprocessing)
-        except InputError as error:
-            say(f"skipped {error}")
-            return None
-
-    labelled: set[Path] = set()
-    with ThreadPoolExecutor(8) as pool:
-        for start in range(0, len(paths), FILES_AT_ONCE):
-            chosen = paths[start : start + FILES_AT_ONCE]
-            attempts = zip(chosen, pool.map(read, chosen), strict=True)
-            images = {path: image for path, image in attempts if image is not None}
-            answers = model.predict_stored(list(images.values()), arguments.vote)
-            for path, answer in zip(images, answers, strict=True):
-                print(_line(path, answer, arguments.json))
-            labelled.update(images)
-    # A stray file in a folder is only skipped; one that was asked for by name is an error.
-    named = (set(paths) & set(arguments.paths)) - labelled
-    if named or not labelled:
-        raise InputError(f"{len(set(paths) - labelled)} of {len(paths)} files could not be read")
+        hint = "; models go before the images" if is_model(place) else ""
+        raise InputError(f"there are no images in {place}{hint}")
+    return {str(path): path.relative_to(root) for path in paths}
 
 
-def _line(path: Path, answer: Prediction, as_json: bool) -> str:
+def _line(answer: Prediction, heat_map: Path | None, as_json: bool) -> str:
     if as_json:
-        return json.dumps({"path": str(path), **vars(answer)})
-    return printable(f"{path}: {answer.label} ({answer.probabilities[answer.label]:.1%})")
+        extra = {"heat_map": str(heat_map)} if heat_map else {}
+        return json.dumps({"path": answer.path, **vars(answer), **extra})
+    return printable(f"{answer.path}: {answer.label} ({answer.probability:.1%})")
+
+
+def _require_success(
+    found: dict[str, dict[str, Path]], labelled: set[str], failures: Sequence[Failure]
+) -> None:
+    """A stray file in a folder is only skipped, but every argument must yield an image."""
+    if too_large := sum(isinstance(failure, OutOfMemory) for failure in failures):
+        raise Failure(f"{counted(too_large, 'image')} did not fit in the free memory")
+    if fruitless := [place for place, paths in found.items() if labelled.isdisjoint(paths)]:
+        more = f", or {len(fruitless) - 1} more of the arguments" if len(fruitless) > 1 else ""
+        raise InputError(f"no image could be read from {fruitless[0]}{more}")

@@ -21,10 +21,9 @@ class EnsembleEvaluation:
     ) -> None:
         self.models, self.batch, self.classes = models, batch, models[0].classes
         first = models[0].checkpoint.path
+        self._orders = [model.class_order(models[0]) for model in models]
         found: list[HeldOut] = []
         for model in models:
-            if set(model.classes) != set(self.classes):
-                raise InputError(f"{first} and {model.checkpoint.path} know different classes")
             run = model.checkpoint.provenance
             found.append(
                 load_labelled(data, run, self.classes)
@@ -46,23 +45,15 @@ class EnsembleEvaluation:
         """Of each model, and of all together."""
         views = max(len(model.voting(vote).views) for model in self.models)
         chunks = image_chunks(len(self.splits[0]), len(self.classes) * views)
-        orders = [_positions(self.classes, model.classes) for model in self.models]
-        scored = [self._chunk_scores(chunk, orders, vote, mode) for chunk in chunks]
+        scored = [self._chunk_scores(chunk, vote, mode) for chunk in chunks]
         *each, together = map(Scores.joined, zip(*scored, strict=True))
         return each, together
 
-    def _chunk_scores(
-        self, chunk: np.ndarray, orders: list[np.ndarray], vote: bool, mode: VoteMode
-    ) -> list[Scores]:
+    def _chunk_scores(self, chunk: np.ndarray, vote: bool, mode: VoteMode) -> list[Scores]:
         """Of each model, and last of all together."""
         totals = []
-        for model, split, order in zip(self.models, self.splits, orders, strict=True):
+        for model, split, order in zip(self.models, self.splits, self._orders, strict=True):
             own = model.vote_totals(split.images, split.rows[chunk], vote, self.batch)
-            totals.append(VoteTotals(*(field[:, order] for field in own.fields)))
+            totals.append(own.reordered(order))
         answers = [*(own.scores() for own in totals), VoteTotals.mean(totals).scores(mode)]
         return [Scores.of(answer, self.splits[0].labels[chunk]) for answer in answers]
-
-
-def _positions(names: tuple[str, ...], among: tuple[str, ...]) -> np.ndarray:
-    position = {name: index for index, name in enumerate(among)}
-    return np.array([position[name] for name in names])

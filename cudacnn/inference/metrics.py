@@ -9,6 +9,7 @@ import numpy as np
 
 Z_95 = 1.959964
 CHUNK_VALUES = 1 << 22
+MAX_CLASSES_FOR_AUC = 256  # ROC AUC needs every image's probability for every class
 
 
 def image_chunks(images: int, values_per_image: int) -> list[np.ndarray]:
@@ -18,6 +19,11 @@ def image_chunks(images: int, values_per_image: int) -> list[np.ndarray]:
     """
     count = math.ceil(images / max(CHUNK_VALUES // values_per_image, 1))
     return np.array_split(np.arange(images), max(count, 1))
+
+
+def is_at_chance(score: float, chance: float, images: int) -> bool:
+    """Within two standard errors of guessing, but a few images never condemn a good score."""
+    return score <= chance + min(2 * math.sqrt(chance * (1 - chance) / images), (1 - chance) / 4)
 
 
 @dataclass(frozen=True)
@@ -30,11 +36,13 @@ class Scores:
     confidence: np.ndarray  # the prediction's probability
     label_probability: np.ndarray
     label_rank: np.ndarray  # from 1; a tie counts against the label
+    probabilities: np.ndarray  # images x classes, or images x 0 past MAX_CLASSES_FOR_AUC
 
     @staticmethod
     def of(probabilities: np.ndarray, labels: np.ndarray) -> "Scores":
         """From images x classes."""
         of_label = probabilities[np.arange(len(labels)), labels]
+        keeps_all = probabilities.shape[1] <= MAX_CLASSES_FOR_AUC
         return Scores(
             probabilities.shape[1],
             labels,
@@ -42,6 +50,7 @@ class Scores:
             probabilities.max(1),
             of_label,
             (probabilities >= of_label[:, None]).sum(1),
+            probabilities if keeps_all else np.zeros((len(labels), 0), np.float32),
         )
 
     @staticmethod
@@ -98,9 +107,43 @@ class Scores:
     def f1(self) -> float:
         return float(np.nanmean(self.class_f1))
 
+    @property
+    def class_specificity(self) -> np.ndarray:
+        """Of the other classes' images, the share that is not taken for this class."""
+        others = len(self.labels) - self.support
+        false_alarms = self._count(self.predictions[self.predictions != self.labels])
+        return _ratio(others - false_alarms, others)
+
+    @property
+    def specificity(self) -> float:
+        return _mean_of_defined(self.class_specificity[self.support > 0])
+
+    @functools.cached_property
+    def class_roc_auc(self) -> np.ndarray:
+        """Each class against the rest, by the Mann-Whitney statistic. A tie counts as half."""
+        areas = np.full(self.classes, np.nan)
+        for index, column in enumerate(self.probabilities.T):
+            own, others = column[self.labels == index], np.sort(column[self.labels != index])
+            if len(own) and len(others):
+                below = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
+                areas[index] = below.mean() / (2 * len(others))
+        return areas
+
+    @property
+    def roc_auc(self) -> float:
+        return _mean_of_defined(self.class_roc_auc)
+
     def _count(self, classes: np.ndarray) -> np.ndarray:
         return np.bincount(classes, minlength=self.classes)
 
     def _hits_over(self, totals: np.ndarray) -> np.ndarray:
         hits = self._count(self.labels[self.predictions == self.labels])
-        return np.divide(hits, totals, out=np.full(len(hits), np.nan), where=totals > 0)
+        return _ratio(hits, totals)
+
+
+def _ratio(counts: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    return np.divide(counts, totals, out=np.full(len(counts), np.nan), where=totals > 0)
+
+
+def _mean_of_defined(values: np.ndarray) -> float:
+    return math.nan if np.isnan(values).all() else float(np.nanmean(values))

@@ -81,6 +81,9 @@ class VoteTotals:
     def fields(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return self.probabilities, self.log_probabilities, self.votes
 
+    def reordered(self, classes: np.ndarray) -> "VoteTotals":
+        return VoteTotals(*(field[:, classes] for field in self.fields))
+
     def scores(self, mode: VoteMode = "soft") -> np.ndarray:
         """Each row sums to 1, and its largest entry is the answer."""
         if mode == "soft":

@@ -1,6 +1,7 @@
 """Gathers the report's parts. Users' names reach only the template, which escapes them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,10 +32,28 @@ class Mistake:
     heat: str | None
 
 
+@dataclass(frozen=True)
+class Scored:
+    """The images that a report is about."""
+
+    name: str  # of the split, or "given"
+    split: DataSplit
+    scores: Scores
+    warnings: Sequence[str] = ()
+    voters: Sequence[Path] = ()  # where several models gave the scores
+    over_views: bool = False
+
+
 def write_report(path: Path, model: Model, dataset: Dataset, history: list[Row]) -> None:
     splits = {"validation": dataset.validation, "test": dataset.test, "training": dataset.train}
     split_name, split = next((name, split) for name, split in splits.items() if split)
-    scores = _scores(model, split)
+    write_page(path, model, Scored(split_name, split, _scores(model, split)), history, dataset)
+
+
+def write_page(
+    path: Path, model: Model, scored: Scored, history: list[Row], dataset: Dataset | None = None
+) -> None:
+    split, scores = scored.split, scored.scores
     activation_map = ActivationMap(model.network, model.checkpoint.arrays)
     epoch = model.checkpoint.record.progress.epoch
     page = _template().render(
@@ -45,7 +64,8 @@ def write_report(path: Path, model: Model, dataset: Dataset, history: list[Row])
         classes=model.classes,
         dataset=dataset,
         history=history,
-        split_name=split_name,
+        scored=scored,
+        split_name=scored.name,
         scores=scores,
         metric=model.config.train.metric,
         listed_classes=_listed_classes(scores),
@@ -65,12 +85,10 @@ def _mistakes(
     confidence, preprocessing = scores.confidence, model.preprocessing
     wrong = np.flatnonzero(scores.predictions != scores.labels)
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
-    start = model.transform.crop // 2
-    crop = tuple(map(slice, start, start + model.transform.grid))
     mistakes = []
     for sample, stored in zip(worst, split.read(split.rows[worst]), strict=True):
-        view, answer = stored[crop] / preprocessing.full_scale, scores.predictions[sample]
-        heat = activation_map.heat((view - preprocessing.mean) / preprocessing.std, answer)
+        view, answer = model.view(stored), scores.predictions[sample]
+        heat = activation_map.heat(model.normalised(stored), answer)
         mistakes.append(
             Mistake(
                 split.paths[sample] if split.paths else f"image {split.rows[sample]}",

@@ -28,15 +28,20 @@ def data_uri(kind: str, content: bytes) -> str:
 def view_and_heat(
     view: np.ndarray, heat: np.ndarray | None, is_8_bit: bool
 ) -> tuple[str, str | None]:
+    picture, *overlay = map(_png, view_and_overlay(view, heat, is_8_bit))
+    return picture, overlay[0] if overlay else None
+
+
+def view_and_overlay(view: np.ndarray, heat: np.ndarray | None, is_8_bit: bool) -> list[np.ndarray]:
     """A volume shows its hottest slice. Pixels of over 8 bits get their contrast stretched."""
     depth = int(heat.sum((1, 2)).argmax()) if heat is not None and heat.any() else len(view) // 2
     plane = _visible(view[depth])
     if not is_8_bit:
         plane = (plane - plane.min()) / (np.ptp(plane) or 1)
     if heat is None:
-        return _png(plane), None
-    colours = cv2.applyColorMap(_levels(heat[depth]), cv2.COLORMAP_INFERNO)[..., ::-1] / 255
-    return _png(plane), _png(0.35 * plane.mean(2, keepdims=True) + 0.65 * colours)
+        return [plane]
+    colours = cv2.applyColorMap(to_bytes(heat[depth]), cv2.COLORMAP_INFERNO)[..., ::-1] / 255
+    return [plane, 0.35 * plane.mean(2, keepdims=True) + 0.65 * colours]
 
 
 def first_filters(network: Network, arrays: Mapping[str, np.ndarray]) -> Filters | None:
@@ -60,12 +65,12 @@ def _visible(plane: np.ndarray) -> np.ndarray:
     return plane if plane.shape[2] == 3 else plane.mean(2, keepdims=True)
 
 
-def _levels(values: np.ndarray) -> np.ndarray:
+def to_bytes(values: np.ndarray) -> np.ndarray:
     return np.rint(255 * values.clip(0, 1)).astype(np.uint8)
 
 
 def _png(plane: np.ndarray) -> str:
-    pixels = _levels(plane[..., ::-1])
+    pixels = to_bytes(plane[..., ::-1])
     if (shrink := LONGEST_SIDE / max(pixels.shape[:2])) < 1:
         size = [max(round(shrink * length), 1) for length in pixels.shape[1::-1]]
         pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)

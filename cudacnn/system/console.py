@@ -35,6 +35,13 @@ def say(message: object, file: TextIO | None = None) -> None:
             tqdm.write(printable(message), file=file)
 
 
+def above_progress(file: TextIO) -> contextlib.AbstractContextManager[None]:
+    """Clears any progress bar while the block prints to a terminal."""
+    from tqdm import tqdm
+
+    return tqdm.external_write_mode(file) if file.isatty() else contextlib.nullcontext()
+
+
 def progress_bar(total: int, label: str, done: int = 0, hidden: bool = False) -> "tqdm":
     """Shows on a terminal or in a notebook, once the wait is long enough to notice."""
     from tqdm import tqdm

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import os
+import re
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from cudacnn.errors import Failure, InputError
 
 MARK_BYTES = 4096
+SIGNED_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")  # a label such as -1 is no formula
 IN_USE_SECONDS = 2  # a virus scanner or an indexer holds a new file for about this long
 
 
@@ -71,17 +73,17 @@ def _rename(source: Path, target: Path, deadline: float) -> None:
 
 
 def write_csv(
-    path: Path,
-    rows: Iterable[Sequence[object]],
-    encoding: str = "utf-8",
-    wait_seconds: float = IN_USE_SECONDS,
+    path: Path, rows: Iterable[Sequence[object]], wait_seconds: float = IN_USE_SECONDS
 ) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    text = io.StringIO()
-    csv.writer(text).writerows([_escape_formula(cell) for cell in row] for row in rows)
-    replace_file(path, text.getvalue().encode(encoding, "backslashreplace"), wait_seconds)
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows([_escape_formula(cell) for cell in row] for row in rows)
+    text = buffer.getvalue()
+    # Spreadsheets need a byte-order mark to read UTF-8, but `csv` takes it for part of a heading.
+    encoding = "ascii" if text.isascii() else "utf-8-sig"
+    replace_file(path, text.encode(encoding, "backslashreplace"), wait_seconds)
 
 
 def _escape_formula(cell: object) -> object:
     is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if is_formula else cell
+    return f"'{cell}" if is_formula and not SIGNED_NUMBER.fullmatch(str(cell)) else cell

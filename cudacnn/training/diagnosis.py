@@ -1,10 +1,9 @@
 """Explains why a run diverged, or learned nothing."""
 
-import math
-
 import numpy as np
 
 from cudacnn.config import Config
+from cudacnn.inference.metrics import is_at_chance
 from cudacnn.layers.base import Activated
 from cudacnn.runs.history import Row
 
@@ -30,8 +29,7 @@ def chance_warning(row: Row, labels: np.ndarray) -> str | None:
         score, chance, what = row["val_balanced_accuracy"], 1 / classes, "balanced validation"
     else:
         score, chance, what = row["train_accuracy"], counts.max() / images, "training"
-    margin = min(2 * math.sqrt(chance * (1 - chance) / images), (1 - chance) / 4)
-    if score > chance + margin or classes == 1:
+    if not is_at_chance(score, chance, images) or classes == 1:
         return None
     return (
         f"this model is at chance: its {what} accuracy is {score:.1%}, and guessing gives "

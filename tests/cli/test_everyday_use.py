@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import cudacnn
@@ -151,7 +150,6 @@ def test_the_api_refuses_what_it_would_misread(run):
     assert model.predict(image / 255) == model.predict(image) == model.predict([image])
     for wrong in (
         image.transpose(2, 0, 1),
-        Image.fromarray(image),
         image.tolist(),
         None,
         image[0, 0],

@@ -76,7 +76,10 @@ def test_batch_norm_resumes_exactly_and_is_scored_as_it_is_saved(cli, config):
 
     split = load_dataset(load_config(config).data).validation
     scores = (
-        load("run/last.safetensors", "cpu").vote_totals(split.images, split.rows).scores("soft")
+        load("run/last.safetensors", "cpu")
+        .models[0]
+        .vote_totals(split.images, split.rows)
+        .scores("soft")
     )
     loss = -np.log(scores[np.arange(len(split)), split.labels]).mean()
     assert metrics("run")[-1]["val_loss"] == pytest.approx(loss, rel=1e-4)

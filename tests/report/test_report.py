@@ -60,7 +60,7 @@ def network_of(layers, shape=(1, 12, 12, 2)):
 
 def test_it_shows_the_scores_and_worst_mistakes_as_the_network_saw_them(tmp_path):
     page = report(tmp_path, noise((10, 8, 3), count=200), augment={"crop": [3, 2]})
-    model = cudacnn.load(tmp_path / "run", "cpu")
+    [model] = cudacnn.load(tmp_path / "run", "cpu").models
     split = load_dataset(model.config.data).validation
     images = split.read(split.rows)
     answers = model.vote_totals(images, np.arange(len(images))).probabilities
@@ -117,7 +117,7 @@ def test_a_network_with_no_feature_maps_has_no_heat_maps(tmp_path, layer, filter
 def test_names_stay_text(tmp_path):
     names = ['"><script>alert(1)</script>', "$x_$ {{ 7 * 7 }} 猫"]
     report(tmp_path, noise((8, 8)), data={"classes": names})
-    model = cudacnn.load(tmp_path / "run", "cpu")
+    [model] = cudacnn.load(tmp_path / "run", "cpu").models
     dataset = load_dataset(model.config.data)
     paths = ["<iframe>caf\udce9\x1b.png"] * len(dataset.validation)
     dataset = replace(

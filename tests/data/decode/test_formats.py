@@ -54,9 +54,9 @@ def test_exif_rotation(kind, orientation):
 )
 def test_colour_modes_look_as_they_do_on_white(tmp_path, name):
     Image.fromarray(np.dstack([RGB, ALPHA])).convert(name.split(".")[0]).save(tmp_path / name)
-    opened = Image.open(tmp_path / name).convert("RGBA")
-    if name == "YCbCr.tiff":  # Pillow cannot read back its own
-        opened = Image.fromarray(RGB).convert("RGBA")
+    # Pillow cannot read back its own YCbCr.
+    opened = Image.fromarray(RGB) if name == "YCbCr.tiff" else Image.open(tmp_path / name)
+    opened = opened.convert("RGBA")
     expected = Image.alpha_composite(Image.new("RGBA", opened.size, "white"), opened)
     prepared = prepare(tmp_path / name, layout(*RGB.shape))[0]
     assert np.abs(prepared - np.asarray(expected, int)[..., :3]).max() <= 3

@@ -1,0 +1,1 @@
+"""What `cudacnn.train` and `cudacnn.load` do. The commands use the same code."""

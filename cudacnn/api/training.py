@@ -1,0 +1,77 @@
+"""Turns the Python values that `cudacnn.train` takes into a config and its data."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cudacnn.api.arrays import LabelledArrays
+from cudacnn.config import Config, load_config, parse_config
+from cudacnn.config.load import PATH_KEYS
+from cudacnn.errors import InputError
+from cudacnn.runs.folders import RESULTS
+from cudacnn.training.session import start
+
+Settings = Mapping[str, object]
+SECTIONS = ("data", "augment", "train", "vote")
+
+
+def train(
+    config: str | Path | Settings,
+    overrides: Sequence[str | Settings],
+    images: ArrayLike | None,
+    labels: ArrayLike | None,
+    output: str | Path | None,
+    device: str,
+) -> Path:
+    texts = [text for override in overrides for text in _as_texts(override)]
+    if images is None and labels is None:
+        return start(_config(config, texts), output, device)
+    # The arrays go to a file, so that the run can be resumed and tested like any other.
+    arrays = LabelledArrays.of(images, labels)
+    file = Path(output or RESULTS).absolute() / f"arrays-{arrays.digest()}.npz"
+    resolved = _config(config, [*texts, f"data.path={file}"])
+    if is_new := not file.exists():
+        arrays.save(file)
+    try:
+        return start(resolved, output, device)
+    except InputError as error:
+        if is_new:
+            file.unlink()
+        raise InputError(str(error).replace(str(file), "the arrays")) from None
+
+
+def _config(config: str | Path | Settings, overrides: Sequence[str]) -> Config:
+    if isinstance(config, Mapping):
+        return parse_config(_as_yaml(config), overrides=overrides)
+    return load_config(config, overrides)
+
+
+def _as_texts(override: str | Settings) -> Iterator[str]:
+    """As KEY=VALUE arguments. A section's dict sets only the keys that it names."""
+    if isinstance(override, str):
+        yield override
+        return
+    if not isinstance(override, Mapping):
+        kind = type(override).__name__
+        raise InputError(f"an override is a KEY=VALUE string or a dict, not `{kind}`")
+    for key, value in override.items():
+        if key in SECTIONS and isinstance(value, Mapping):
+            yield from _as_texts({f"{key}.{inner}": each for inner, each in value.items()})
+        elif key in PATH_KEYS and isinstance(value, str | Path):
+            yield f"{key}={value}"
+        else:
+            yield f"{key}={_as_yaml(value)}"
+
+
+def _as_yaml(value: object) -> str:
+    """JSON, with NumPy's numbers and arrays as Python's, and paths as text."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, np.ndarray) and value.ndim > 2:
+            raise InputError("a config cannot hold images; pass them as images= and labels=")
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return json.dumps(value, default=plain, ensure_ascii=False)

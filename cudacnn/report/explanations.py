@@ -1,0 +1,76 @@
+"""Pictures for `predict --explain`: each image beside the heat map of its predicted class."""
+
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from cudacnn.errors import InputError
+from cudacnn.inference.model import Model
+from cudacnn.report.activation_maps import ActivationMap
+from cudacnn.report.pictures import to_bytes, view_and_overlay
+from cudacnn.system.files import replace_file, require_replaceable
+
+MARK = "cudacnn heat map"  # in each file's metadata, so that only such files are ever replaced
+SHORTEST_SIDE = 224  # smaller images are enlarged by a whole factor
+LONGEST_NAME = 50  # characters, so that the file's name is within 255 bytes in any script
+
+
+class Explanations:
+    """`names` gives each image's path relative to the folder that it was found in."""
+
+    def __init__(self, models: Sequence[Model], folder: Path, names: Mapping[str, Path]) -> None:
+        first, self._maps = models[0], {}
+        for index, model in enumerate(models):
+            # Heat maps can be averaged only over models that see the same part of the image.
+            if _field_of_view(model) == _field_of_view(first):
+                self._maps[index] = ActivationMap(model.network, model.checkpoint.arrays)
+        if not self._maps[0].layers:
+            problem = "no layer of its network keeps the image's layout"
+            raise InputError(f"--explain cannot draw for {first.checkpoint.path}: {problem}")
+        self._models, self._files = models, _file_names(folder, names)
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is not a folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in self._files.values():
+            require_replaceable(file, MARK.encode(), "a heat map")
+
+    def write(self, path: str, stored: Sequence[np.ndarray], label: str) -> Path:
+        """`stored` is the image as each model takes it."""
+        first = self._models[0]
+        heats = [
+            activation_map.heat(model.normalised(stored[index]), model.classes.index(label))
+            for index, activation_map in self._maps.items()
+            for model in [self._models[index]]
+        ]
+        heat = np.mean([each for each in heats if each is not None], 0)
+        heat /= max(heat.max(), 1e-30)
+        planes = view_and_overlay(first.view(stored[0]), heat, first.preprocessing.dtype == "uint8")
+        pixels = to_bytes(np.hstack(np.broadcast_arrays(*planes)))
+        zoom = max(SHORTEST_SIDE // len(pixels), 1)
+        metadata = PngImagePlugin.PngInfo()
+        metadata.add_text("Software", MARK)
+        picture = Image.fromarray(pixels.repeat(zoom, 0).repeat(zoom, 1))
+        picture.save(encoded := io.BytesIO(), "png", pnginfo=metadata, compress_level=1)
+        replace_file(self._files[path], encoded.getvalue())
+        return self._files[path]
+
+
+def _field_of_view(model: Model) -> tuple[object, ...]:
+    return model.preprocessing.shape[:3], model.preprocessing.fit, tuple(model.transform.grid)
+
+
+def _file_names(folder: Path, names: Mapping[str, Path]) -> dict[str, Path]:
+    """cats/a.jpg becomes cats-a.png, and the next image with that name cats-a-2.png."""
+    files, taken = {}, set()
+    for path, name in names.items():
+        unique = stem = "-".join(name.with_suffix("").parts)[-LONGEST_NAME:]
+        number = 1
+        while unique.casefold() in taken:
+            number += 1
+            unique = f"{stem}-{number}"
+        taken.add(unique.casefold())
+        files[path] = folder / f"{unique}.png"
+    return files

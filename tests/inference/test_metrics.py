@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+
+from cudacnn.inference.metrics import MAX_CLASSES_FOR_AUC, Scores
+
+
+def test_roc_auc_counts_the_pairs_that_are_ranked_rightly():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 3, 50)
+    probabilities = (rng.random((50, 4)) + np.eye(4)[labels] / 3).round(1)  # with many ties
+    scores = Scores.joined([Scores.of(probabilities[p], labels[p]) for p in np.s_[:20, 20:]])
+    expected = [
+        np.mean(np.sign(column[labels == c, None] - column[labels != c])) / 2 + 0.5
+        for c, column in enumerate(probabilities.T[:3])
+    ]
+    np.testing.assert_allclose(scores.class_roc_auc, [*expected, np.nan])
+    assert scores.roc_auc == pytest.approx(np.mean(expected))
+
+
+def test_specificity():
+    scores = Scores.of(np.eye(4)[[0, 0, 0, 1, 1, 0, 2, 0]], np.array([0, 0, 0, 0, 1, 1, 2, 2]))
+    np.testing.assert_allclose(scores.class_specificity, [2 / 4, 5 / 6, 1, 1])
+    assert scores.specificity == pytest.approx((2 / 4 + 5 / 6 + 1) / 3)
+
+
+def test_what_is_undefined_is_nan():
+    alone = Scores.of(np.eye(2)[[0, 1]], np.array([0, 0]))
+    many = Scores.of(np.eye(MAX_CLASSES_FOR_AUC + 1)[:2], np.array([0, 1]))
+    assert np.isnan([alone.roc_auc, alone.specificity, many.roc_auc]).all()
