@@ -1,7 +1,9 @@
+import contextlib
 import os
 import subprocess
 from pathlib import Path
 
+import platformdirs
 import pytest
 
 TESTS = Path(__file__).parent
@@ -10,7 +12,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, on smal
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["CUDACNN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Empty but for the CPU's kernels, which all runs share: their names are hashes of their IR."""
+    from cudacnn.kernels.cpu.jit.compiler import CACHE_FOLDER
+
+    cache, kernels = tmp_path_factory.mktemp("cache"), platformdirs.user_cache_path("cudacnn-tests")
+    with contextlib.suppress(OSError):  # Windows may refuse to make a link
+        kernels.mkdir(parents=True, exist_ok=True)
+        (cache / CACHE_FOLDER).symlink_to(kernels, target_is_directory=True)
+    os.environ["CUDACNN_CACHE"] = str(cache)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,19 @@
-"""The NumPy back end: a product where there is no GPU, and the reference for the CUDA kernels."""
+"""The CPU back end: a product where there is no GPU, and the reference for the CUDA kernels."""
 
-from cudacnn.kernels.cpu import augment, convolution, fourier, learning, movement, pointwise
+# Importing a module registers its operations.
+from cudacnn.kernels.cpu import (  # noqa: F401
+    augment,
+    batch_norm,
+    broadcast,
+    layer_norm,
+    learning,
+    merge,
+    movement,
+    pointwise,
+    response_norm,
+    update,
+)
 from cudacnn.kernels.cpu.backend import CpuBackend
+from cudacnn.kernels.cpu.conv import fourier, mix_weights, passes  # noqa: F401
 
-__all__ = ["CpuBackend", "augment", "convolution", "fourier", "learning", "movement", "pointwise"]
+__all__ = ["CpuBackend"]

@@ -5,7 +5,6 @@ import numpy as np
 from cudacnn.kernels import random, records
 from cudacnn.kernels.cpu import windows
 from cudacnn.kernels.cpu.memory import Memory, run
-from cudacnn.kernels.cpu.pointwise import affine
 from cudacnn.kernels.ops import ELASTIC_RADIUS, ELASTIC_SIGMA, NOISE_SALT, Augment, Unfold, Window
 
 PIXELS_A_RUN = 1 << 15
@@ -60,7 +59,7 @@ def _render(
         if images.dtype.kind != "f":
             values.clip(0, 1, out=values)
     mean, std = np.array(op.mean, real), np.array(op.std, real)
-    return affine(values, 1 / std, -mean / std, out=values)
+    return (values - mean) / std
 
 
 def _coordinates(row: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:

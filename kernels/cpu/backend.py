@@ -1,47 +1,81 @@
-"""Runs programs one operation after another, dropping each array after its last use."""
+"""Runs programs on the CPU, in planned buffers and on all the cores that the process may use."""
 
 import functools
-import time
 import timeit
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
 
 import numpy as np
 
 from cudacnn.kernels.backend import Ceilings, Communicator, Precision, Timing
 from cudacnn.kernels.cpu import host
-from cudacnn.kernels.cpu.memory import Memory, run
-from cudacnn.kernels.ops import Op, Program, multiply_flops
+from cudacnn.kernels.cpu.jit.kernel import allocate
+from cudacnn.kernels.cpu.jit.target import CpuTarget, host_target, processor
+from cudacnn.kernels.cpu.memory import Memory
+from cudacnn.kernels.cpu.program import LoadedProgram, LoweredProgram
+from cudacnn.kernels.ops import Conv, Merge, Op, Program, Window, multiply_flops
 from cudacnn.kernels.tensor import Tensor
-
-TEMPORARIES = 3  # arrays as large as its largest tensor that an operation may hold at once
 
 
 class CpuBackend:
-    def __init__(self, precision: Precision = "fp32", world: Communicator | None = None) -> None:
+    def __init__(
+        self,
+        precision: Precision = "fp32",
+        world: Communicator | None = None,
+        threads: int | None = None,
+    ) -> None:
         self.precision: Precision = "fp64" if precision == "fp64" else "fp32"
-        self.description = f"cpu, NumPy in {self.precision}"
-        self.memory = Memory(np.float64 if precision == "fp64" else np.float32, world)
+        self.threads = threads or host.thread_count()
+        self.description = (
+            f"cpu, {self.threads} thread{'s' * (self.threads > 1)} in {self.precision}"
+        )
+        self.memory = Memory(np.dtype(np.float64 if precision == "fp64" else np.float32), world)
+        self._loaded: MutableMapping[tuple[Op, ...], LoadedProgram] = weakref.WeakValueDictionary()
+
+    @functools.cached_property
+    def target(self) -> CpuTarget:
+        return host_target(self.memory.real)
 
     def free_bytes(self) -> int:
+        processor()  # loads LLVM, which takes some of it
         return host.free_bytes()
 
     def ceilings(self) -> Ceilings:
-        """Measured: a copy far larger than the cache, and a large product."""
-        source, copy = np.ones((2, 1 << 25), self.memory.real)
-        square = np.random.default_rng(0).random((1024, 1024)).astype(self.memory.real)
-        copying = min(timeit.repeat(lambda: np.copyto(copy, source), number=1))
-        multiplying = min(timeit.repeat(lambda: square @ square, number=1))
-        return Ceilings(2 * source.nbytes / copying, 2 * len(square) ** 3 / multiplying)
+        """Measured on all the threads: a copy far larger than the cache, and a large product."""
+        source, copy = (Tensor("probe", (1 << 25,), persistent=True) for _ in range(2))
+        x, y = (Tensor("probe", (8192, 1, 1, 1, 512), persistent=True) for _ in range(2))
+        weights = Tensor("probe", (1, 1, 512, 512), persistent=True)
+        for tensor in source, x, weights:
+            self.memory[tensor].fill(1 / 3)
+        product = Conv(x, weights, y, Window())
+        copying, multiplying = (
+            min(timeit.repeat(run, number=1))
+            for run in self.load([[Merge(source, None, copy)], [product]])
+        )
+        moved = 2 * self.memory.nbytes(source)
+        return Ceilings(moved / copying, multiply_flops(product) / multiplying)
 
     def footprint(self, programs: Sequence[Program]) -> int:
-        kept = {t for program in programs for op in program for t in _named(op) if t.persistent}
-        return sum(map(self._bytes, kept)) + max(map(self._peak_scratch, programs))
+        lowered = [LoweredProgram(program, self.target, self.memory) for program in programs]
+        persistent = {tensor for program in lowered for tensor in program.persistent}
+        return (
+            sum(map(self.memory.nbytes, persistent))
+            + max(program.buffers.pool_bytes + program.numpy_bytes for program in lowered)
+            + max(program.thread_bytes for program in lowered) * self.threads
+        )
 
     def load(self, programs: Sequence[Program]) -> list[Callable[[], None]]:
-        return [functools.partial(self._run, _with_last_uses(program)) for program in programs]
+        lowered = [LoweredProgram(program, self.target, self.memory) for program in programs]
+        pool = allocate(max(program.buffers.pool_bytes for program in lowered))
+        thread_bytes = max(program.thread_bytes for program in lowered)
+        scratches = [allocate(thread_bytes) for _ in range(self.threads)]
+        loaded = [LoadedProgram(program, self.memory, pool, scratches) for program in lowered]
+        self._loaded.update(zip(map(tuple, programs), loaded, strict=True))
+        return list(loaded)
 
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:
         self.memory[tensor][first_row : first_row + len(array)] = array
+        self.memory.note_writes([tensor])
 
     write_ahead = write
 
@@ -51,44 +85,8 @@ class CpuBackend:
 
     def profile(self, program: Program) -> list[Timing]:
         timings = []
-        for op, dead in _with_last_uses(program):
-            started = time.perf_counter()
-            self._run([(op, dead)])
-            seconds = time.perf_counter() - started
-            moved = sum(self._bytes(t) for t in _named(op) if t is not getattr(op, "images", None))
-            name = op.writes()[0].name
+        for op, seconds in zip(program, self._loaded[tuple(program)].time_each(), strict=True):
+            named = (t for t in op.reads() + op.writes() if t is not getattr(op, "images", None))
+            name, moved = op.writes()[0].name, sum(map(self.memory.nbytes, named))
             timings.append(Timing(type(op).__name__, name, seconds, multiply_flops(op), moved))
         return timings
-
-    def _run(self, steps: list[tuple[Op, list[Tensor]]]) -> None:
-        with np.errstate(all="ignore"):  # the trainer reports a NaN, once
-            for op, dead in steps:
-                run(op, self.memory)
-                for tensor in dead:
-                    self.memory.arrays.pop(tensor, None)
-
-    def _bytes(self, tensor: Tensor) -> int:
-        return tensor.size * self.memory.dtype(tensor).itemsize
-
-    def _peak_scratch(self, program: Program) -> int:
-        live = peak = 0
-        for op, dead in _with_last_uses(program):
-            sizes = [self._bytes(tensor) for tensor in op.writes() if not tensor.persistent]
-            live += sum(sizes)
-            peak = max(peak, live + TEMPORARIES * max(sizes, default=0))
-            live -= sum(map(self._bytes, dead))
-        return peak
-
-
-def _named(op: Op) -> list[Tensor]:
-    return op.reads() + op.writes()
-
-
-def _with_last_uses(program: Program) -> list[tuple[Op, list[Tensor]]]:
-    last_use = {
-        t: index for index, op in enumerate(program) for t in _named(op) if not t.persistent
-    }
-    steps: list[tuple[Op, list[Tensor]]] = [(op, []) for op in program]
-    for tensor, index in last_use.items():
-        steps[index][1].append(tensor)
-    return steps

@@ -1,6 +1,8 @@
-"""How much more memory this process may take."""
+"""How many cores and how much more memory this process may use."""
 
 import contextlib
+import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import psutil
 
 MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # in versions 2 and 1
+QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 def free_bytes() -> int:
@@ -19,15 +22,39 @@ def free_bytes() -> int:
         for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
             if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
                 rooms.append(limit - taken)
-        rooms += [limit - used.rss for limit in _cgroup_limits()]
+        rooms += [limit - used.rss for limit in _memory_limits()]
     return max(min(rooms), 0)
 
 
-def _cgroup_limits() -> Iterator[int]:
-    """Of this process's group, and of each above it."""
+def thread_count() -> int:
+    """OMP_NUM_THREADS, which MPI ranks set to their share; else the cores that can be kept busy."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    allowed = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
+    return min([allowed, *map(math.ceil, _cpu_quotas())])
+
+
+def _memory_limits() -> Iterator[int]:
+    for controller, folder in _cgroups("memory"):
+        with contextlib.suppress(OSError, ValueError):  # not mounted, or "max"
+            yield int((folder / LIMIT_FILES[controller]).read_text())
+
+
+def _cpu_quotas() -> Iterator[float]:
+    """In cores."""
+    for controller, folder in _cgroups("cpu"):
+        with contextlib.suppress(OSError, ValueError):
+            text = " ".join((folder / name).read_text() for name in QUOTA_FILES[controller])
+            quota, period = map(int, text.split())
+            if quota > 0:
+                yield quota / period
+
+
+def _cgroups(wanted: str) -> Iterator[tuple[str, Path]]:
+    """The folders of this process's group and of each above it. Version 2 names no controller."""
     for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else ():
-        _, controller, path = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)
         own = Path(path.lstrip("/"))
-        for group in (own, *own.parents) if controller in LIMIT_FILES else ():
-            with contextlib.suppress(OSError, ValueError):  # not mounted, or "max"
-                yield int((CGROUPS / controller / group / LIMIT_FILES[controller]).read_text())
+        for controller in {"", wanted} & set(controllers.split(",")):
+            yield from ((controller, CGROUPS / controller / group) for group in (own, *own.parents))

@@ -1,4 +1,4 @@
-"""Losses and optimisers."""
+"""Losses, and the steps before the update, in NumPy."""
 
 import math
 
@@ -13,7 +13,7 @@ def _loss(op: ops.Loss, memory: Memory) -> None:
     logits, targets = memory[op.logits].reshape(-1, op.logits.channels), memory[op.targets]
     count, classes = logits.shape
     shifted = logits - logits.max(1, keepdims=True)
-    log_odds = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    log_probabilities = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
     losses, gradient = np.zeros(count, logits.dtype), np.zeros_like(logits)
     for labels, weights in zip(targets["labels"].T, targets["weights"].T, strict=True):
         wanted = np.full_like(logits, op.smoothing / classes)
@@ -21,7 +21,7 @@ def _loss(op: ops.Loss, memory: Memory) -> None:
         if op.kind == "mse":
             loss, slope = ((logits - wanted) ** 2).mean(1), 2 * (logits - wanted) / classes
         else:
-            loss, slope = -(wanted * log_odds).sum(1), np.exp(log_odds) - wanted
+            loss, slope = -(wanted * log_probabilities).sum(1), np.exp(log_probabilities) - wanted
         losses += weights * loss
         gradient += weights[:, None] * slope
     memory[op.d_logits] = op.weight * gradient
@@ -50,13 +50,6 @@ def _cast(op: ops.Cast, memory: Memory) -> None:
 
 
 @run.register
-def _accumulate(op: ops.Accumulate, memory: Memory) -> None:
-    keep = memory.record(op.step)["keep"]
-    for gradient, total in zip(op.gradients.parts, op.totals.parts, strict=True):
-        memory[total] = memory[gradient] + memory[total] if keep else memory[gradient]
-
-
-@run.register
 def _all_reduce(op: ops.AllReduce, memory: Memory) -> None:
     assert memory.world
     flat = np.concatenate([memory[part].ravel() for part in op.parts])
@@ -64,15 +57,6 @@ def _all_reduce(op: ops.AllReduce, memory: Memory) -> None:
     ends = np.cumsum([part.size for part in op.parts])
     for part, total in zip(op.parts, np.split(flat, ends[:-1]), strict=True):
         memory[part] = total
-
-
-@run.register
-def _limit_norm(op: ops.ClipGradNorm, memory: Memory) -> None:
-    gradients = [memory[part] for part in op.gradients.parts]
-    factor = op.norm / (math.hypot(*map(np.linalg.norm, gradients)) + 1e-6)
-    if op.exactly or factor < 1:
-        for gradient in gradients:
-            gradient *= factor
 
 
 @run.register
@@ -101,41 +85,3 @@ def _dual_step(op: ops.DualStep, memory: Memory) -> None:
     gradient, dual = memory[op.gradient], memory[op.duals][memory.record(op.step)["batch"]]
     gradient += dual
     dual -= memory.record(op.rates, op.group)["rate"] * (op.pull * gradient)
-
-
-@run.register
-def _update(op: ops.Update, memory: Memory) -> None:
-    for index, (rule, part) in enumerate(zip(op.rules, op.values.parts, strict=True)):
-        value = memory[part]
-        if rule.kind != "none":
-            rates = memory.record(op.rates, rule.group)
-            direction = _direction(op, index, rates, memory)
-            if rule.decay and rule.kind in ("descend", "adamw"):
-                value *= 1 - float(rates["rate"]) * rule.decay
-            value -= rates["rate"] * direction
-            if op.working:
-                memory[op.working.parts[index]] = value
-        if op.average:
-            average = memory[op.average.parts[index]]
-            average += (1 - float(memory.record(op.step)["average"])) * (value - average)
-
-
-def _direction(op: ops.Update, index: int, rates: np.void, memory: Memory) -> np.ndarray:
-    rule, momentum = op.rules[index], float(rates["momentum"])
-    gradient = memory[op.gradients.parts[index]]
-    if rule.kind == "descend":
-        return gradient
-    first = memory[op.momentum.parts[index]]
-    first *= momentum
-    if rule.kind == "adamw":
-        assert op.second_moment
-        second = memory[op.second_moment.parts[index]]
-        first += (1 - momentum) * gradient
-        second *= rule.beta2
-        second += (1 - rule.beta2) * gradient * gradient
-        spread = np.sqrt(second * rates["bias_correction2"]) + ops.ADAM_EPSILON
-        return first * rates["bias_correction1"] / spread
-    if rule.decay:
-        gradient = gradient + rule.decay * memory[op.values.parts[index]]
-    first += gradient
-    return gradient + momentum * first if rule.kind == "nesterov" else first

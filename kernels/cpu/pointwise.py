@@ -1,164 +1,225 @@
-"""Normalising, activating, pooling and merging, and their gradients."""
+"""Scaling, adding, pooling, activating and dropout in one pass over memory, and their gradient."""
 
-import numpy as np
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from cudacnn.kernels.cpu.functions import activate, activation_backward
-from cudacnn.kernels.cpu.memory import Memory, run
-from cudacnn.kernels.cpu.pooling import pool, unpool
-from cudacnn.kernels.ops import (
-    FrozenStatistics,
-    Merge,
-    MergeGradient,
-    Pointwise,
-    PointwiseGradient,
-    Response,
-    ResponseNorm,
-    ResponseNormGradient,
-    Statistics,
-)
+from cudacnn.kernels.cpu import sums
+from cudacnn.kernels.cpu.epilogue import NO_AFFINE, ActivationGradient, Affine, Epilogue
+from cudacnn.kernels.cpu.grid import Grid, Line, pixels
+from cudacnn.kernels.cpu.jit.control import loop, vectors
+from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel, pointer
+from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.values import Value, maximum, real, where
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
+from cudacnn.kernels.cpu.pooling import Pool
+from cudacnn.kernels.ops import Pointwise, PointwiseGradient, Pooling
+from cudacnn.kernels.tensor import Tensor
 
 
-def affine(
-    x: np.ndarray,
-    scale: np.ndarray | None,
-    shift: np.ndarray | None,
-    addend: np.ndarray | None = None,
-    out: np.ndarray | None = None,
-) -> np.ndarray:
-    """x * scale + shift + addend; x itself where there is nothing to do."""
-    if scale is not None:
-        x = out = np.multiply(x, _spread(scale, x), out=out)
-    if shift is not None:
-        x = out = np.add(x, _spread(shift, x), out=out)
-    return x if addend is None else np.add(x, addend, out=out)
-
-
-def _spread(values: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Per-channel values, repeated along a row so that NumPy's inner loops are long."""
-    if values.size > x.shape[4]:
-        return values.reshape(x.shape[1:])
-    return values.reshape(1, -1).repeat(x.shape[3], 0)
-
-
-def channel_sums(a: np.ndarray, b: np.ndarray | None = None) -> np.ndarray:
-    """Of a, or of a * b. Two stages keep float32's error small."""
-    rows = a.reshape(-1, a.shape[3] * a.shape[4])
-    if b is None:
-        columns = np.ones(len(rows), a.dtype) @ rows
+@lower.register
+def _lower_forward(op: Pointwise, context: Context) -> list[Step]:
+    affine = Affine.of(op.scale, op.shift, op.addend)
+    if op.pooling:
+        rows = Chunks.of_rows(pixels(op.y), op.y.channels * op.pooling.window.taps)
+        geometry = Grid.of(op.x), Grid.of(op.y), op.y.channels, op.argmax
+        epilogue = Epilogue.forward(op, NO_AFFINE)
+        launch = _pool(rows.tasks, op.x, affine, geometry, epilogue, rows, pooling=op.pooling)
     else:
-        columns = np.einsum("ij,ij->j", rows, b.reshape(rows.shape))
-    return columns.reshape(a.shape[3:]).sum(0)
+        launch = apply_epilogue(op.x, Epilogue.forward(op, affine))
+    return [launch, *(lower(op.statistics, context) if op.statistics else [])]
 
 
-@run.register
-def _statistics(op: Statistics, memory: Memory) -> None:
-    x = memory[op.x][: memory.record(op.step)["live"]]
-    count = x.size // op.x.channels
-    mean = channel_sums(x) / max(count, 1)
-    centred = affine(x, None, -mean)
-    variance = channel_sums(centred, centred) / max(count, 1)
-    if count > 1:
-        unbiased = variance * count / (count - 1)
-        for running, value in (op.running_mean, mean), (op.running_variance, unbiased):
-            memory[running] += op.momentum * (value - memory[running])
-    memory[op.mean] = mean
-    _write_map(op, mean, variance, memory)
+def apply_epilogue(x: Tensor, epilogue: Epilogue) -> Launch:
+    """x may be the epilogue's own output."""
+    per_channel = epilogue.affine.scale or epilogue.affine.shift
+    width = x.channels if per_channel or len(x.shape) < 5 else x.shape[3] * x.channels
+    rows = Chunks.of_rows(x.size // width, width)
+    return _map(rows.tasks, x, epilogue, rows, width)
 
 
-@run.register
-def _frozen_statistics(op: FrozenStatistics, memory: Memory) -> None:
-    _write_map(op, memory[op.mean], memory[op.variance], memory)
+@kernel
+def _map(task: Value, x: Pointer, epilogue: Epilogue, rows: Chunks, width: Value) -> None:
+    for row in rows.items(task):
+        for channel in vectors(width):
+            index = row * width + channel
+            epilogue.store(x.load(index), index, channel, width - channel)
 
 
-def _write_map(
-    op: Statistics | FrozenStatistics, mean: np.ndarray, variance: np.ndarray, memory: Memory
+Geometry = tuple[Grid, Grid, Value, Pointer | None]
+
+
+@kernel
+def _pool(
+    task: Value,
+    x: Pointer,
+    affine: Affine,
+    geometry: Geometry,
+    epilogue: Epilogue,
+    rows: Chunks,
+    *,
+    pooling: Pooling,
 ) -> None:
-    memory[op.inverse_std] = inverse_std = 1 / np.sqrt(variance + op.epsilon)
-    memory[op.scale] = scale = inverse_std * (memory[op.gamma] if op.gamma else 1)
-    memory[op.shift] = (memory[op.beta] if op.beta else 0) - mean * scale
+    pool = Pool(pooling, *geometry)
+    for line, column, channel, index in _walk(pool.outputs, rows, task, pool.channels):
+        result = pool.forward(line, column, channel, lambda at: affine(x.load(at), at, channel))  # noqa: B023
+        epilogue.store(result, index, channel, pool.channels - channel)
 
 
-def _affine_of(op: Pointwise | PointwiseGradient, memory: Memory) -> np.ndarray:
-    assert op.x
-    return affine(memory[op.x], memory.get(op.scale), memory.get(op.shift), memory.get(op.addend))
+def _walk(
+    grid: Grid, rows: Chunks, task: Value, channels: Value
+) -> Iterator[tuple[Line, Value, Value, Value]]:
+    """Loops over a task's vectors, yielding the line, column, channel and index of each."""
+    for line in grid.lines(*rows.bounds(task)):
+        for column in loop(line.start, line.stop):
+            for channel in vectors(channels):
+                yield line, column, channel, (line.origin + column) * channels + channel
 
 
-@run.register
-def _pointwise(op: Pointwise, memory: Memory) -> None:
-    values = _affine_of(op, memory)
-    if op.pooling:
-        if op.argmax:
-            memory[op.argmax] = np.zeros(op.argmax.shape, memory.dtype(op.argmax))
-        values = pool(values, op.pooling, op.y.shape, memory.get(op.argmax))
-    memory[op.y] = activate(values, op.function, op.dropout, memory)
-    if op.statistics:
-        run(op.statistics, memory)
+class Sums(NamedTuple):
+    """Per channel, of g and of g * (x - mean): a thread's running sums, and each task's totals."""
+
+    running: Pointer
+    partials: Pointer
+    stride: int  # from the first kind to the second
+    x: Pointer | None
+    mean: Pointer | None
 
 
-@run.register
-def _pointwise_gradient(op: PointwiseGradient, memory: Memory) -> None:
-    inputs = None if op.activation.function.backward_from_output else _affine_of(op, memory)
-    g = activation_backward(memory[op.dy], op.activation, memory, inputs)
-    if op.pooling:
-        like_x = op.x or op.dx or op.d_addend
-        assert like_x
-        g = unpool(g, op.pooling, like_x.shape, memory.get(op.argmax))
-    memory[op.d_addend] = g
-    if op.d_shift or op.step:
-        memory[op.d_shift] = d_shift = channel_sums(g)
-    if op.d_scale or op.step:
-        assert op.x
-        centred = affine(memory[op.x], None, -memory[op.mean] if op.mean else None)
-        inverse_std = memory[op.inverse_std] if op.inverse_std else 1
-        memory[op.d_scale] = d_scale = channel_sums(g, centred) * inverse_std
-    if op.dx and op.step:
-        live = int(memory.record(op.step)["live"])
-        count = max(live * g[0].size // op.dx.channels, 1)
-        dx = affine(centred, -d_scale * inverse_std / count, -d_shift / count, g, out=centred)
-        dx[live:] = 0
-        memory[op.dx] = affine(dx, memory.get(op.scale), None, out=dx)
-    elif op.dx:
-        memory[op.dx] = affine(g, memory.get(op.scale), None)
+@lower.register
+def _lower_gradient(op: PointwiseGradient, context: Context) -> list[Step]:
+    like_x = op.x or op.dx or op.d_addend or op.dy
+    channels, stride = like_x.channels, context.target.whole_vectors(like_x.channels)
+    rows = Chunks.of_rows(pixels(like_x), channels)
+    totals = None
+    if op.d_shift or op.d_scale or op.step:
+        rows = rows._replace(size=max(rows.size, 16))
+        running, partials = Scratch(2 * stride), workspace(rows.tasks * 2 * stride)
+        x = op.x if op.d_scale or op.step else None
+        totals = Sums(pointer(running), pointer(partials), stride, pointer(x), pointer(op.mean))
+
+    # Reading y is spared where x is read anyway, and gives the same sign.
+    is_relu = op.activation.function.name == "relu" and not (op.pooling or op.d_addend or op.addend)
+    recomputes = not op.activation.function.backward_from_output or (is_relu and op.step)
+    # With the batch's own statistics, dx needs the sums, so g waits in dx for a second pass.
+    g = op.d_addend or (op.dx if op.step else None)
+    steps: list[Step] = [
+        _backward(
+            rows.tasks, op.dy, ActivationGradient.of(op.activation, op.dy),
+            (op.x, Affine.of(op.scale, op.shift, op.addend)) if recomputes else None,
+            (Grid.of(like_x), Grid.of(op.dy), channels, op.argmax),
+            g, (op.dx, op.scale) if op.dx and not op.step else None, totals, rows,
+            pooling=op.pooling,
+        )
+    ]  # fmt: skip
+    if totals:
+        columns, coefficients = Chunks(channels, 4 * context.target.lanes), workspace(2 * stride)
+        image_pixels = pixels(like_x) // like_x.shape[0]
+        steps.append(
+            _finish_sums(
+                columns.tasks, totals.partials, rows.tasks, stride, columns, op.inverse_std,
+                op.d_scale, op.d_shift, op.step, image_pixels, coefficients,
+            )
+        )  # fmt: skip
+        if op.step and op.dx:
+            steps.append(
+                _batch_norm_gradient(
+                    rows.tasks, g, op.x, op.mean, op.scale, coefficients, stride,
+                    op.step, image_pixels, op.dx, rows, channels,
+                )
+            )  # fmt: skip
+    return steps
 
 
-@run.register
-def _merge(op: Merge, memory: Memory) -> None:
-    a = memory[op.a]
-    if op.mode == "sum" or not op.b:
-        memory[op.y] = op.weights[0] * a + (op.weights[1] * memory[op.b] if op.b else 0)
-    else:
-        combine = {"product": np.multiply, "max": np.maximum, "min": np.minimum}[op.mode]
-        memory[op.y] = combine(a, memory[op.b])
+@kernel
+def _backward(
+    task: Value,
+    dy: Pointer,
+    activation: ActivationGradient,
+    recomputed: tuple[Pointer, Affine] | None,
+    geometry: Geometry,
+    g_out: Pointer | None,
+    scaled_out: tuple[Pointer, Pointer | None] | None,
+    totals: Sums | None,
+    rows: Chunks,
+    *,
+    pooling: Pooling | None,
+) -> None:
+    grid, _, channels, _ = geometry
+    if totals:
+        sums.clear(totals.running, 2 * totals.stride)
+    for line, column, channel, index in _walk(grid, rows, task, channels):
+        if pooling:
+            pool = Pool(pooling, *geometry)
+            g = pool.backward(line, column, channel, lambda at: activation(dy.load(at), at))
+        elif recomputed:
+            x, affine = recomputed
+            g = activation(dy.load(index), index, affine(x.load(index), index, channel))
+        else:
+            g = activation(dy.load(index), index)
+        if totals:
+            totals.running.add_to(channel, g)
+        if totals and totals.x:
+            centred = totals.x.load(index) - (totals.mean.load(channel) if totals.mean else 0)
+            totals.running.add_to(totals.stride + channel, g * centred)
+        if g_out:
+            g_out.store(index, g, channels - channel)
+        if scaled_out:
+            dx, scale = scaled_out
+            dx.store(index, g * scale.load(channel) if scale else g, channels - channel)
+    if totals:
+        sums.copy(totals.running, totals.partials + task * 2 * totals.stride, 2 * totals.stride)
 
 
-@run.register
-def _merge_gradient(op: MergeGradient, memory: Memory) -> None:
-    a, b, dy = memory[op.a], memory[op.b], memory[op.dy]
-    if op.mode == "product":
-        memory[op.da], memory[op.db] = dy * b, dy * a
-    else:
-        b_wins = ~(np.isnan(a) | (a >= b if op.mode == "max" else a <= b))
-        memory[op.da], memory[op.db] = dy * ~b_wins, dy * b_wins
+@kernel
+def _finish_sums(
+    task: Value,
+    partials: Pointer,
+    rows: Value,
+    stride: Value,
+    columns: Chunks,
+    inverse_std: Pointer | None,
+    d_scale: Pointer | None,
+    d_shift: Pointer | None,
+    step: Pointer | None,
+    image_pixels: Value,
+    coefficients: Pointer,
+) -> None:
+    """The coefficients are what g loses to the batch's statistics: a constant, and x's multiple."""
+    for channel in columns.vectors(task):
+        of_g, of_product = (
+            sums.sum_in_float64(partials + (channel + offset), rows, 2 * stride).to(real())
+            for offset in (0, stride)
+        )
+        factor = inverse_std.load(channel) if inverse_std else 1
+        for output, value in (d_shift, of_g), (d_scale, of_product * factor):
+            if output:
+                output.store(channel, value, columns.total - channel)
+        if step:
+            count = maximum(step.field("live")[0] * image_pixels, 1).to(real())
+            coefficients.store(channel, of_g / count)
+            coefficients.store(stride + channel, of_product * factor * factor / count)
 
 
-def _neighbours(channels: int, response: Response, dtype: np.dtype) -> np.ndarray:
-    """[j, c] is alpha / size where channel j is in the window of channel c."""
-    offsets = np.subtract.outer(np.arange(channels), np.arange(channels))
-    inside = (offsets >= -((response.size - 1) // 2)) & (offsets <= response.size // 2)
-    return inside * dtype.type(response.alpha / response.size)
-
-
-@run.register
-def _response_norm(op: ResponseNorm, memory: Memory) -> None:
-    x = memory[op.x].reshape(-1, op.x.channels)
-    energy = op.response.k + (x * x) @ _neighbours(op.x.channels, op.response, x.dtype)
-    memory[op.y] = x * energy**-op.response.beta
-
-
-@run.register
-def _response_norm_gradient(op: ResponseNormGradient, memory: Memory) -> None:
-    x, dy = (memory[tensor].reshape(-1, op.x.channels) for tensor in (op.x, op.dy))
-    neighbours = _neighbours(op.x.channels, op.response, x.dtype)
-    energy = op.response.k + (x * x) @ neighbours
-    direct = dy * energy**-op.response.beta
-    memory[op.dx] = direct - 2 * op.response.beta * x * ((direct * x / energy) @ neighbours.T)
+@kernel
+def _batch_norm_gradient(
+    task: Value,
+    g: Pointer,
+    x: Pointer,
+    mean: Pointer,
+    scale: Pointer,
+    coefficients: Pointer,
+    stride: Value,
+    step: Pointer,
+    image_pixels: Value,
+    dx: Pointer,
+    rows: Chunks,
+    channels: Value,
+) -> None:
+    live_rows = step.field("live")[0] * image_pixels
+    for row in rows.items(task):
+        for channel in vectors(channels):
+            index = row * channels + channel
+            centred = x.load(index) - mean.load(channel)
+            lost = coefficients.load(channel) + centred * coefficients.load(stride + channel)
+            result = where(row < live_rows, (g.load(index) - lost) * scale.load(channel), 0)
+            dx.store(index, result, channels - channel)

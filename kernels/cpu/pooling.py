@@ -1,54 +1,112 @@
-"""Pooling and its gradient, tap by tap."""
+"""Pooling and its gradient, for one vector of channels at one pixel."""
 
-import numpy as np
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from cudacnn.kernels.cpu import windows
-from cudacnn.kernels.cpu.windows import Shape
+from cudacnn.kernels.cpu.grid import Grid, Line
+from cudacnn.kernels.cpu.jit.control import loop, when
+from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.simd import splat
+from cudacnn.kernels.cpu.jit.values import (
+    Int,
+    Value,
+    Variable,
+    clamp,
+    constant,
+    inside,
+    real,
+    where,
+)
 from cudacnn.kernels.ops import Pooling
 
-ELEMENTS_A_RUN = 1 << 16
+UNROLLED = 9  # steps; more become loops
 
 
-def pool(x: np.ndarray, pooling: Pooling, shape: Shape, argmax: np.ndarray | None) -> np.ndarray:
-    """Fills in `argmax`, which start as zeros, if they are given."""
-    window = pooling.window
-    if pooling.mode in ("sum", "average"):
-        total = windows.patches(windows.pad(x, window, shape), window, shape).sum((4, 5, 6))
-        return total / _counts(pooling, x.shape, shape, x.dtype)
-    largest = pooling.mode == "max"
-    beats, choose = (np.greater, np.maximum) if largest else (np.less, np.minimum)
-    y = np.empty(shape, x.dtype)
-    for images in windows.image_runs(len(x), ELEMENTS_A_RUN // y[0].size):
-        padded = windows.pad(x[images], window, shape, -np.inf if largest else np.inf)
-        taps, best = windows.taps(padded, window, shape), y[images]
-        best[...] = next(taps)
-        for number, tap in enumerate(taps, 1):
-            if argmax is not None:
-                tap = np.ascontiguousarray(tap)  # read twice, and quicker so
-                claims = beats(tap, best).view(np.uint8) * argmax.dtype.type(number)
-                np.maximum(argmax[images], claims, out=argmax[images])
-            choose(best, tap, out=best)
-    return y
+class Pool(NamedTuple):
+    """The pooling is a compile-time constant, and the rest are a kernel's arguments."""
+
+    pooling: Pooling
+    inputs: Grid
+    outputs: Grid
+    channels: Value
+    argmax: Pointer | None
+
+    def forward(
+        self, line: Line, x: Value, channel: Value, read: Callable[[Value], Value]
+    ) -> Value:
+        """For an output pixel. `read` gives the vector at an index of the input."""
+        mode, window, at = self.pooling.mode, self.pooling.window, (line.z, line.y, x)
+        result = Variable(splat({"max": -float("inf"), "min": float("inf")}.get(mode, 0)))
+        argmax = Variable(constant(0, "i32", is_vector=True))
+        for tap in _steps(window.size):
+            axes = zip(at, tap, window.stride, window.padding, window.dilation, strict=True)
+            z, y, column = (o * stride - padding + t * d for o, t, stride, padding, d in axes)
+            with when(self.inputs.has_line(z, y) & inside(column, self.inputs.width)):
+                value = read(self.inputs.pixel(line.image, z, y, column) * self.channels + channel)
+                if mode in ("sum", "average"):
+                    result += value
+                else:
+                    best = result.value
+                    wins = (value > best if mode == "max" else value < best) | value.is_nan()
+                    result.value = where(wins, value, best)
+                    argmax.value = where(wins, self._number(tap), argmax.value)
+        if self.argmax:
+            index = (line.origin + x) * self.channels + channel
+            self.argmax.store(index, argmax.value, self.channels - channel)
+        return result.value / self._count(at) if mode == "average" else result.value
+
+    def backward(
+        self, line: Line, x: Value, channel: Value, read: Callable[[Value], Value]
+    ) -> Value:
+        """For an input pixel. `read` gives the gradient at an index of the output."""
+        window, total = self.pooling.window, Variable(splat(0))
+        overlaps = tuple(-(-span // s) for span, s in zip(window.span, window.stride, strict=True))
+        for back in _steps(overlaps):
+            at, tap, covers = [], [], constant(True)
+            for axis, position in enumerate((line.z, line.y, x)):
+                stride, dilation = window.stride[axis], window.dilation[axis]
+                padded = position + window.padding[axis]
+                distance = padded % stride + back[axis] * stride  # from the window's start
+                at.append(padded // stride - back[axis])
+                tap.append(distance // dilation)
+                covers &= inside(at[-1], self.outputs[axis]) & (distance < window.span[axis])
+                covers &= (distance % dilation).equals(0)
+            with when(covers):
+                index = self.outputs.pixel(line.image, *at) * self.channels + channel
+                share = read(index)
+                if self.argmax:
+                    chosen = self.argmax.load(index).to("i32").equals(self._number(tuple(tap)))
+                    share = where(chosen, share, 0)
+                total += share / self._count(tuple(at)) if self.pooling.mode == "average" else share
+        return total.value
+
+    def _number(self, tap: tuple[Int, ...]) -> Value:
+        _, height, width = self.pooling.window.size
+        return constant((tap[0] * height + tap[1]) * width + tap[2]).to("i32")
+
+    def _count(self, at: tuple[Value, ...]) -> Value:
+        """The taps of an output pixel that lie inside the input."""
+        window, count = self.pooling.window, constant(1)
+        for axis, position in enumerate(at):
+            dilation, start = (
+                window.dilation[axis],
+                position * window.stride[axis] - window.padding[axis],
+            )
+            before, before_end = (
+                (clamp(edge - start, 0, window.span[axis]) + (dilation - 1)) // dilation
+                for edge in (0, self.inputs[axis])
+            )
+            count *= before_end - before
+        return count.to(real())
 
 
-def unpool(dy: np.ndarray, pooling: Pooling, shape: Shape, argmax: np.ndarray | None) -> np.ndarray:
-    window = pooling.window
-    overlapping = any(np.greater(window.span, window.stride))
-    if pooling.mode == "average":
-        dy = dy / _counts(pooling, shape, dy.shape, dy.dtype)
-    padded = windows.canvas(shape, window, dy.shape, dy.dtype)
-    for images in windows.image_runs(len(dy), ELEMENTS_A_RUN // dy[0].size):
-        for number, tap in enumerate(windows.taps(padded[images], window, dy.shape)):
-            share = dy[images] if argmax is None else dy[images] * (argmax[images] == number)
-            if overlapping:
-                tap += share
-            else:
-                tap[...] = share
-    return np.ascontiguousarray(windows.interior(padded, shape, window))
-
-
-def _counts(pooling: Pooling, inputs: Shape, outputs: Shape, dtype: np.dtype) -> np.ndarray | int:
-    if pooling.mode == "sum":
-        return 1
-    inside = windows.pad(np.ones((1, *inputs[1:4], 1), dtype), pooling.window, outputs)
-    return windows.patches(inside, pooling.window, outputs).sum((4, 5, 6))
+def _steps(counts: tuple[int, ...]) -> Iterator[tuple[Int, ...]]:
+    depth, height, width = counts
+    if depth * height * width <= UNROLLED:
+        yield from itertools.product(*map(range, counts))
+    else:
+        for z in loop(depth):
+            for y in loop(height):
+                for x in loop(width):
+                    yield z, y, x

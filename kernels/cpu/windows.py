@@ -8,7 +8,6 @@ import numpy as np
 from cudacnn.kernels.ops import Window
 
 Shape = tuple[int, ...]
-SHORT_RUN = 16
 
 
 def canvas(shape: Shape, window: Window, outputs: Shape, dtype: np.dtype) -> np.ndarray:
@@ -40,19 +39,6 @@ def patches(padded: np.ndarray, window: Window, outputs: Shape) -> np.ndarray:
         (len(padded), *outputs[1:4], *window.size, padded.shape[4]),
         (image, *map(mul, grid, window.stride), *map(mul, grid, window.dilation), channel),
     )
-
-
-def patch_matrix(padded: np.ndarray, window: Window, outputs: Shape) -> np.ndarray:
-    """A row for each window."""
-    channels = padded.shape[4]
-    if window.taps == 1 or window.size[2] * channels >= SHORT_RUN:
-        return patches(padded, window, outputs).reshape(-1, window.taps * channels)
-    # NumPy pays for each contiguous run that it copies, so move a pixel as one element.
-    pixels = padded.view(f"V{channels * padded.itemsize}")
-    matrix = np.empty((len(padded), *outputs[1:4], window.taps), pixels.dtype)
-    for number, tap in enumerate(taps(pixels, window, outputs)):
-        matrix[..., number] = tap[..., 0]
-    return matrix.view(padded.dtype).reshape(-1, window.taps * channels)
 
 
 def taps(padded: np.ndarray, window: Window, outputs: Shape) -> Iterator[np.ndarray]:

@@ -205,14 +205,16 @@ def test_gradcheck_doctor_and_bench(cli, tmp_path):
 
 
 def test_gradcheck_and_doctor_find_a_planted_fault(cli, tmp_path, monkeypatch):
-    from cudacnn.kernels.cpu import pointwise
+    from cudacnn.kernels import ops
+    from cudacnn.kernels.cpu.lowering import lower
 
-    honest = pointwise.unpool
+    def faulty(op, context):
+        if not (isinstance(op, ops.PointwiseGradient) and op.pooling and op.dx):
+            return lower(op, context)
+        error = 1.1 if context.target.real == np.float32 else 1.05
+        return lower(op, context) + lower(ops.Merge(op.dx, None, op.dx, "sum", (error, 0)), context)
 
-    def faulty(dy, *rest):
-        return honest(dy, *rest) * (1.1 if dy.dtype == np.float32 else 1.05)
-
-    monkeypatch.setattr(pointwise, "unpool", faulty)
+    monkeypatch.setattr("cudacnn.kernels.cpu.program.lower", faulty)
     assert (
         "conv.weight"
         in cli("gradcheck", tiny.write_config(tmp_path), "--device", "cpu", status=1).stderr

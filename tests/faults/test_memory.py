@@ -12,7 +12,7 @@ from tests.faults.running import assert_same_but_for_rounding, command, progress
 
 # A cap of so much more than the libraries take, which differs between machines.
 HEADROOM = """
-import resource, psutil, cudacnn.cli.train
+import resource, psutil, cudacnn.cli.train, llvmlite.binding
 limit = psutil.Process().memory_info().vms + ({} << 20)
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))"""
 

@@ -1,0 +1,154 @@
+"""The matrix product that all dense convolutions share, and the packing of weights for it.
+
+A tile of ROWS x `width` results stays in registers. Each step along K broadcasts one element from
+each row of A, which may have any strides, and loads one row of a packed panel of B: K x `width`,
+contiguous. `width` is a compile-time constant, of one to four vectors.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from cudacnn.kernels.cpu.jit.control import loop, vectors, when
+from cudacnn.kernels.cpu.jit.kernel import CACHE_LINE, Launch, kernel
+from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, transpose
+from cudacnn.kernels.cpu.jit.target import CpuTarget
+from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, minimum, where
+from cudacnn.kernels.cpu.lowering import Chunks, ceil_div, workspace
+from cudacnn.kernels.tensor import Tensor
+
+ROWS = 6
+PACK_ROWS = 128  # of a panel, in one task
+
+
+def panel_width(columns: int, target: CpuTarget) -> int:
+    """The width that wastes the least, allowing for narrow tiles' lower speed."""
+    widest = (target.registers - 1) // (ROWS + 1)  # accumulators, a row of B and a broadcast
+    widths = [count * target.lanes for count in range(1, widest + 1)]
+    return min(widths, key=lambda width: ceil_div(columns, width) * (width + target.lanes / 4))
+
+
+def row_stride(count: int, target: CpuTarget) -> int:
+    """An odd number of cache lines, so that the rows of a matrix do not share cache sets."""
+    line = CACHE_LINE // target.real.itemsize
+    return (ceil_div(count, line) | 1) * line
+
+
+class Matrix(NamedTuple):
+    """The left operand."""
+
+    start: Pointer
+    row_stride: Int
+    k_stride: Int
+
+    def from_k(self, k: Int) -> "Matrix":
+        return self._replace(start=self.start + k * self.k_stride)
+
+
+def multiply_tile(
+    a: Matrix,
+    row: Value,
+    rows: Int,
+    b: Pointer,
+    depth: Int,
+    c: Pointer,
+    adds: Value | bool,
+    width: int,
+) -> None:
+    """ROWS rows of c (which is `width` wide), from `row` on, become or gain those of a @ b.
+
+    Past its last row, a repeats it, so c needs room for whole tiles. While the first tiles of a
+    block are multiplied, they prefetch the `depth` rows that follow b.
+    """
+    columns = range(0, width, lanes())
+    places = [[c + ((row + i) * width + j) for j in columns] for i in range(ROWS)]
+    tile = [[Variable(splat(0)) for _ in columns] for _ in range(ROWS)]
+    pairs = [pair for both in zip(tile, places, strict=True) for pair in zip(*both, strict=True)]
+    with when(adds):
+        for accumulator, place in pairs:
+            accumulator.value = place.load()
+    starts = [a.start + minimum(row + i, rows - 1) * a.row_stride for i in range(ROWS)]
+    upcoming = b + (depth * width + minimum(row // ROWS, len(columns) - 1) * depth * lanes())
+    for k in loop(depth):
+        upcoming.prefetch(k * lanes())
+        b_row = [b.load(k * width + j) for j in columns]
+        for start, accumulators in zip(starts, tile, strict=True):
+            element = start[k * a.k_stride].broadcast()
+            for accumulator, vector in zip(accumulators, b_row, strict=True):
+                accumulator += element * vector
+    for accumulator, place in pairs:
+        place.store(0, accumulator.value)
+
+
+def multiply(
+    a: Matrix, rows: Int, b: Pointer, depth: Int, c: Pointer, adds: Value | bool, width: int
+) -> None:
+    for row in loop(0, rows, ROWS):
+        multiply_tile(a, row, rows, b, depth, c, adds, width)
+
+
+class Filters(NamedTuple):
+    """Some taps of a weight tensor, as the right operand of a convolution or of its dgrad."""
+
+    weights: Tensor
+    taps: np.ndarray  # their numbers, in the order of K
+    groups: int
+    transposed: bool  # for dgrad, which sums over the outputs
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The channels that a group reads and writes."""
+        inputs, outputs = self.weights.shape[2], self.weights.shape[3] // self.groups
+        return (outputs, inputs) if self.transposed else (inputs, outputs)
+
+    def pack(self, width: int) -> tuple[Tensor, Launch]:
+        """As groups x panels x taps x channels read x `width`."""
+        depth, columns = self.shape
+        panels, blocks = ceil_div(columns, width), Chunks(depth, PACK_ROWS)
+        packed = workspace(self.groups * panels * len(self.taps) * depth * width)
+        launch = _pack(
+            self.groups * len(self.taps) * blocks.tasks,
+            self.weights, self.weights.shape[2:], self.taps, len(self.taps), blocks, blocks.tasks,
+            columns, panels, packed,
+            width=width, transposed=self.transposed,
+        )  # fmt: skip
+        return packed, launch
+
+
+@kernel
+def _pack(
+    task: Value,
+    weights: Pointer,
+    shape: tuple[Value, Value],
+    taps: Pointer,
+    tap_count: Value,
+    blocks: Chunks,
+    block_count: Value,
+    columns: Value,
+    panels: Value,
+    packed: Pointer,
+    *,
+    width: int,
+    transposed: bool,
+) -> None:
+    (inputs, outputs), depth = shape, blocks.total
+    tap, group = task // block_count % tap_count, task // block_count // tap_count
+    first, last = blocks.bounds(task % block_count)
+    source = weights + (taps[tap] * inputs * outputs + group * (depth if transposed else columns))
+    for panel in loop(panels):
+        target = packed + ((group * panels + panel) * tap_count + tap) * depth * width
+        if not transposed:
+            for k in loop(first, last):
+                for j in range(0, width, lanes()):
+                    column = panel * width + j
+                    vector = source.load(k * outputs + column)
+                    target.store(k * width + j, where(lanes_below(columns - column), vector, 0))
+            continue
+        for j in vectors(width):
+            column = panel * width + j
+            starts = [source + minimum(column + i, columns - 1) * outputs for i in range(lanes())]
+            for k in loop(first, last, lanes()):
+                for i, vector in enumerate(transpose([start.load(k) for start in starts])):
+                    with when(k + i < last):
+                        target.store((k + i) * width + j, vector)

@@ -1,0 +1,95 @@
+"""Turns a traced function into machine code, which is cached on disk.
+
+The key is a hash of the function's whole IR, the processor and LLVM's version, so an entry is never
+stale. LLVM is imported at the first call: a run on a GPU never loads it.
+"""
+
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cudacnn.kernels.cache import cached_code
+from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.target import CpuTarget, processor
+from cudacnn.kernels.cpu.jit.values import TRACING, FunctionText, Value
+
+if TYPE_CHECKING:
+    import llvmlite.binding as llvm
+
+# Every function is int64 f(int64 *words, int64 number, uint8 *scratch).
+Body = Callable[[Pointer, Value, Pointer], None]
+NAME = "@kernel("
+CACHE_FOLDER = "cpu-kernels"
+
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a call
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def compile_function(body: Body, target: CpuTarget) -> int:
+    """Returns its address, which stays valid for the life of the process."""
+    with _lock:
+        return _load(trace(body, target))
+
+
+def trace(body: Body, target: CpuTarget) -> str:
+    token = TRACING.set(function := FunctionText(target))
+    try:
+        words, scratch = Pointer("%words", np.dtype(np.int64)), Pointer("%scratch", np.dtype("u1"))
+        body(words, Value("%number", "i64"), scratch)
+    finally:
+        TRACING.reset(token)
+    header = f"define i64 {NAME}ptr %words, i64 %number, ptr %scratch) nounwind {{"
+    lines = *function.declarations, header, *function.allocations, *function.lines, "ret i64 0", "}"
+    return "\n".join(lines)
+
+
+def object_code(text: str, machine: "llvm.TargetMachine") -> bytes:
+    import llvmlite.binding as llvm
+
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # Kernels are vectorised and unrolled as they are written, so a few passes are enough.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_new_gvn_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return machine.emit_object(module)
+
+
+@functools.cache
+def _load(text: str) -> int:
+    import llvmlite.binding as llvm
+
+    machine, engine = _engine()
+    key = hashlib.sha256(repr((text, processor(), llvm.llvm_version_info)).encode()).hexdigest()
+    symbol = f"kernel_{key}"
+    code = cached_code(
+        CACHE_FOLDER, key, lambda: object_code(text.replace(NAME, f"@{symbol}("), machine)
+    )
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address(symbol)
+
+
+@functools.cache
+def _engine() -> tuple["llvm.TargetMachine", "llvm.ExecutionEngine"]:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, name, features = processor()
+    machine = llvm.Target.from_triple(triple).create_target_machine(name, features, jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    return machine, engine

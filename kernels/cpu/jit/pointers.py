@@ -1,0 +1,97 @@
+"""Loads and stores.
+
+A vector load always reads all its lanes, even past the end of a row or a tensor: every buffer is
+followed by `OVERREAD_BYTES`. What such lanes hold is arbitrary, so they must never be stored.
+"""
+
+import numpy as np
+
+from cudacnn.kernels.cpu.jit.control import when
+from cudacnn.kernels.cpu.jit.simd import lanes_below
+from cudacnn.kernels.cpu.jit.values import (
+    FLOATS,
+    TRACING,
+    Int,
+    Operand,
+    Value,
+    call,
+    constant,
+    element_of,
+    instruction,
+    lanes,
+    mangled,
+    real,
+    statement,
+    where,
+)
+
+OVERREAD_BYTES = 1024
+
+
+class Pointer:
+    """To elements of a NumPy dtype. Indexing reads or writes one scalar."""
+
+    def __init__(self, name: str, dtype: np.dtype) -> None:
+        self.address, self.dtype, self.element = Value(name, "ptr"), dtype, element_of(dtype)
+
+    def __add__(self, count: Int) -> "Pointer":
+        size = f"[{self.dtype.itemsize} x i8]"
+        moved = instruction(f"getelementptr {size}, {self.address}, {constant(count)}")
+        return Pointer(moved, self.dtype)
+
+    def field(self, name: str) -> "Pointer":
+        """Of the record that it points to."""
+        assert self.dtype.fields
+        dtype, offset, *_ = self.dtype.fields[name]
+        return Pointer(instruction(f"getelementptr i8, {self.address}, i64 {offset}"), dtype.base)
+
+    def or_else(self, valid: Value, other: "Pointer") -> "Pointer":
+        """Itself if `valid`, else `other`."""
+        return Pointer(where(valid, self.address, other.address).name, self.dtype)
+
+    def __getitem__(self, index: Int) -> Value:
+        return self._read(index, False).to(real() if self.element in FLOATS else "i64")
+
+    def __setitem__(self, index: Int, value: Operand) -> None:
+        self._write(index, self._converted(value))
+
+    def load(self, index: Int = 0) -> Value:
+        return self._read(index, True)
+
+    def store(self, index: Int, value: Operand, count: Int | None = None) -> None:
+        """Writes a vector, or only its first `count` lanes, if that is fewer than it has."""
+        vector = self._converted(value).broadcast()
+        if count is None:
+            return self._write(index, vector)
+        partial = constant(True) if TRACING.get().target.has_masks else constant(count) < lanes()
+        with when(~partial):
+            self._write(index, vector)
+        with when(partial):
+            operands = vector, (self + index).address, constant(1, "i32"), lanes_below(count)
+            call(f"llvm.masked.store.{mangled(vector)}.p0", None, *operands)
+
+    def add_to(self, index: Int, value: Value) -> None:
+        self.store(index, self.load(index) + value)
+
+    def gather(self, indices: Value) -> Value:
+        """The vector of the elements at a vector of indices."""
+        addresses = instruction(f"getelementptr {self.element}, {self.address}, {indices}")
+        result = Value("poison", self.element, True)
+        operands = Value(addresses, "ptr", True), constant(1, "i32"), constant(True, "i1", True)
+        return call(f"llvm.masked.gather.{mangled(result)}.v{lanes()}p0", result, *operands, result)
+
+    def prefetch(self, index: Int) -> None:
+        """Into the L2 cache. The address need not be valid."""
+        read, second_level, data = (constant(number, "i32") for number in (0, 2, 1))
+        call("llvm.prefetch.p0", None, (self + index).address, read, second_level, data)
+
+    def _converted(self, value: Operand) -> Value:
+        return constant(value, self.element).to(self.element)
+
+    def _read(self, index: Int, is_vector: bool) -> Value:
+        result = Value("", self.element, is_vector)
+        result.name = instruction(f"load {result.type}, {(self + index).address}, align 1")
+        return result
+
+    def _write(self, index: Int, value: Value) -> None:
+        statement(f"store {value}, {(self + index).address}, align 1")

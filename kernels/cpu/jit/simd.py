@@ -1,0 +1,69 @@
+"""Operations across the lanes of vectors."""
+
+from collections.abc import Iterable, Sequence
+
+from cudacnn.kernels.cpu.jit.values import (
+    Int,
+    Value,
+    call,
+    constant,
+    instruction,
+    lanes,
+    mangled,
+    minimum,
+    real,
+)
+
+
+def splat(number: float) -> Value:
+    """A vector of the real type."""
+    return constant(number, real(), is_vector=True)
+
+
+def _integers(numbers: Iterable[int]) -> Value:
+    return Value(f"<{', '.join(f'i32 {number}' for number in numbers)}>", "i32", True)
+
+
+def lane_numbers() -> Value:
+    """0, 1, 2 and so on, as 32-bit integers."""
+    return _integers(range(lanes()))
+
+
+def lanes_below(count: Int) -> Value:
+    return lane_numbers() < minimum(count, lanes()).to("i32")
+
+
+def lane(vector: Value, number: Int) -> Value:
+    return Value(instruction(f"extractelement {vector}, {constant(number)}"), vector.element)
+
+
+def with_lane(vector: Value, number: Int, scalar: Value) -> Value:
+    changed = instruction(f"insertelement {vector}, {scalar}, {constant(number)}")
+    return Value(changed, vector.element, True)
+
+
+def any_lane(mask: Value) -> Value:
+    return call(f"llvm.vector.reduce.or.{mangled(mask)}", constant(False), mask)
+
+
+def _shuffle(a: Value, b: Value, order: Iterable[int]) -> Value:
+    return Value(instruction(f"shufflevector {a}, {b}, {_integers(order)}"), a.element, True)
+
+
+def sum_of_lanes(vector: Value) -> Value:
+    distance = lanes()
+    while distance := distance // 2:
+        vector += _shuffle(vector, vector, (number ^ distance for number in range(lanes())))
+    return lane(vector, 0)
+
+
+def transpose(rows: Sequence[Value]) -> Sequence[Value]:
+    """Of a square matrix, by interleaving its two halves log2(lanes) times."""
+    count, half = lanes(), lanes() // 2
+    for _ in range(count.bit_length() - 1):
+        rows = [
+            _shuffle(a, b, (first + i // 2 + i % 2 * count for i in range(count)))
+            for a, b in zip(rows[:half], rows[half:], strict=True)
+            for first in (0, half)
+        ]
+    return rows

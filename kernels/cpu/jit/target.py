@@ -1,0 +1,44 @@
+"""What kernels are compiled for: a processor's vector unit, and a floating-point type."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    real: np.dtype
+    vector_bytes: int
+    registers: int  # vector registers
+
+    @property
+    def lanes(self) -> int:
+        return self.vector_bytes // self.real.itemsize
+
+    @property
+    def has_masks(self) -> bool:
+        """Only with AVX-512 is a masked store as cheap as a plain one."""
+        return self.vector_bytes == 64
+
+    def whole_vectors(self, count: int) -> int:
+        """`count` elements, rounded up to a multiple of the lanes."""
+        return -(-count // self.lanes) * self.lanes
+
+
+@functools.cache
+def processor() -> tuple[str, str, str]:
+    """This machine's LLVM triple, processor name and features."""
+    import llvmlite.binding as llvm
+
+    features = llvm.get_host_cpu_features().flatten()
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def host_target(real: np.dtype) -> CpuTarget:
+    triple, _, features = processor()
+    if "+avx512bw" in features.split(","):
+        return CpuTarget(real, 64, 32)
+    if triple.startswith("x86"):
+        return CpuTarget(real, 32 if "+avx" in features.split(",") else 16, 16)
+    return CpuTarget(real, 16, 32)

@@ -1,0 +1,119 @@
+"""Runs a list of launches on a pool of threads, without returning to Python between them.
+
+Each thread takes the next task from an atomic counter. When a launch has none left, the thread
+spins until all are finished, and goes on to the next launch. Threads wait for tasks and never for
+each other, so one that starts late, or not at all, holds nothing up.
+"""
+
+import ctypes
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from cudacnn.kernels.cpu.jit import compiler
+from cudacnn.kernels.cpu.jit.control import leave, loop, loop_while, when
+from cudacnn.kernels.cpu.jit.kernel import CACHE_LINE, Launch, allocate, entry_point
+from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.target import CpuTarget, processor
+from cudacnn.kernels.cpu.jit.values import Value, Variable, call, instruction, statement
+from cudacnn.kernels.tensor import Tensor
+
+SPINS = 1 << 14  # under a millisecond; then a thread sleeps, in case it keeps another off its core
+SLEEP_SECONDS = 2e-5
+MOST_THREADS = 1024
+
+# A row of the queue. It fills a cache line, so threads contend only for the current launch's.
+ROW = np.dtype(
+    {
+        "names": ["function", "words", "tasks", "taken", "finished"],
+        "formats": [np.int64] * 5,
+        "itemsize": CACHE_LINE,
+    }
+)
+
+
+class LaunchList:
+    """`scratches` has a buffer for each thread. `owners` hold the memory that the launches use."""
+
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        address_of: Callable[[Tensor], int],
+        target: CpuTarget,
+        scratches: Sequence[np.ndarray],
+        owners: object,
+    ) -> None:
+        self._words = [np.array(launch.words(address_of, target), np.int64) for launch in launches]
+        self._rows = np.zeros(len(launches) + 1, ROW)  # the last, with no function, ends the list
+        for index, (launch, words) in enumerate(zip(launches, self._words, strict=True)):
+            function = entry_point(launch.variant(target))
+            self._rows[index] = function, words.ctypes.data, launch.tasks, 0, 0
+        threads = max(1, *(launch.tasks for launch in launches))
+        self._scratches = [scratch.ctypes.data for scratch in scratches[:threads]]
+        self._worker, self._owners = _worker(target), (launches, scratches, owners)
+
+    def __call__(self) -> None:
+        # Each run has its own counters, because a thread may arrive after the run has ended.
+        queue = allocate(self._rows.nbytes, zeroed=False)
+        queue[:] = self._rows.view(np.uint8)
+        for scratch in self._scratches[1:]:
+            pool().submit(self._work, queue, scratch)
+        self._work(queue, self._scratches[0])
+
+    def _work(self, queue: np.ndarray, scratch: int) -> None:
+        address, position = queue.ctypes.data, 0
+        while (position := self._worker(address, position, scratch)) >= 0:
+            time.sleep(SLEEP_SECONDS)
+
+
+@functools.cache
+def pool() -> ThreadPoolExecutor:
+    """Starts threads only as they are needed."""
+    return ThreadPoolExecutor(MOST_THREADS, "cudacnn")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pool.cache_clear)
+
+
+@functools.cache
+def _worker(target: CpuTarget) -> Callable[[int, int, int], int]:
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+    return prototype(compiler.compile_function(_work, target))
+
+
+def _work(queue: Pointer, first: Value, scratch: Pointer) -> None:
+    """Returns -1 at the end of the queue, or the position at which it grew tired of spinning."""
+    for position in loop(first, 1 << 62):
+        row = Pointer(queue.address.name, ROW) + position
+        function, words, tasks = (row.field(name)[0] for name in ("function", "words", "tasks"))
+        with when(function.equals(0)):
+            leave(-1)
+        task = Variable(_increment(row.field("taken")))
+        for _ in loop_while(task, below=tasks):
+            operands = words.cast("inttoptr", "ptr"), task.value, scratch.address
+            callee = function.cast("inttoptr", "ptr").name
+            statement(f"call i64 {callee}({', '.join(map(str, operands))})")
+            _increment(row.field("finished"))
+            task.value = _increment(row.field("taken"))
+        finished, spins = Variable(_acquire(row.field("finished"))), Variable(0)
+        for _ in loop_while(finished, below=tasks):
+            with when(spins.value > SPINS):
+                leave(position)
+            if processor()[0].startswith("x86"):
+                call("llvm.x86.sse2.pause", None)
+            spins += 1
+            finished.value = _acquire(row.field("finished"))
+
+
+def _increment(counter: Pointer) -> Value:
+    """Returns its old value."""
+    return Value(instruction(f"atomicrmw add {counter.address}, i64 1 acq_rel"), "i64")
+
+
+def _acquire(counter: Pointer) -> Value:
+    return Value(instruction(f"load atomic i64, {counter.address} acquire, align 8"), "i64")

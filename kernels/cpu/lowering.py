@@ -1,0 +1,87 @@
+"""Turns an operation into the steps that compute it. This allocates and compiles nothing."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cudacnn.kernels.cpu.jit.control import loop
+from cudacnn.kernels.cpu.jit.kernel import Launch
+from cudacnn.kernels.cpu.jit.target import CpuTarget
+from cudacnn.kernels.cpu.jit.values import Value, lanes, minimum
+from cudacnn.kernels.cpu.memory import Memory, run
+from cudacnn.kernels.ops import Op
+from cudacnn.kernels.tensor import Real, Tensor
+
+TASK_ELEMENTS = 1 << 13  # the least that repays handing out a task
+MOST_TASKS = 256  # enough to balance 64 threads
+
+
+@dataclass(frozen=True)
+class Context:
+    target: CpuTarget
+    written: Collection[Tensor]  # by any operation of the program
+
+
+class Prepacking(NamedTuple):
+    """Launches that depend only on `source`, and so run only when it has changed."""
+
+    source: Tensor
+    launches: list[Launch]
+
+
+Step = Launch | Prepacking | Callable[[Memory], None]
+
+
+@functools.singledispatch
+def lower(op: Op, context: Context) -> list[Step]:
+    """Operations with compiled kernels register here. The others register with `run`."""
+    return [functools.partial(run, op)]
+
+
+def workspace(count: int, dtype: Real | np.dtype = Real.FULL) -> Tensor:
+    """Memory that one step of an operation leaves for another."""
+    return Tensor("workspace", (count,), dtype, ())
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+class Chunks(NamedTuple):
+    """Divides `total` items into tasks of `size` each. Inside a kernel, both are values."""
+
+    total: int
+    size: int
+
+    @classmethod
+    def of_rows(cls, rows: int, width: int) -> "Chunks":
+        """For work that is bound by memory, on rows of `width` elements."""
+        return cls(rows, max(ceil_div(TASK_ELEMENTS, width), ceil_div(rows, MOST_TASKS)))
+
+    @classmethod
+    def of_elements(cls, count: int) -> "Chunks":
+        return cls(count, ceil_div(count, MOST_TASKS * TASK_ELEMENTS) * TASK_ELEMENTS)
+
+    @classmethod
+    def evenly(cls, total: int, about: int, multiple: int = 1) -> "Chunks":
+        """As few as have `about` items or fewer, with their size rounded up to a `multiple`."""
+        size = ceil_div(total, ceil_div(total, about))
+        return cls(total, ceil_div(size, multiple) * multiple)
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.total, self.size)
+
+    def bounds(self, task: Value) -> tuple[Value, Value]:
+        first = task * self.size
+        return first, minimum(first + self.size, self.total)
+
+    def items(self, task: Value) -> Iterator[Value]:
+        return loop(*self.bounds(task))
+
+    def vectors(self, task: Value) -> Iterator[Value]:
+        """Loops over its items a vector at a time. `size` must be a multiple of the lanes."""
+        return loop(*self.bounds(task), lanes())

@@ -1,0 +1,128 @@
+"""A program's way from operations to calls: first lowered and planned, then bound to memory."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cudacnn.kernels.buffers import plan_buffers
+from cudacnn.kernels.cpu.jit.kernel import Launch
+from cudacnn.kernels.cpu.jit.target import CpuTarget
+from cudacnn.kernels.cpu.jit.threads import LaunchList
+from cudacnn.kernels.cpu.lowering import Context, Prepacking, Step, lower
+from cudacnn.kernels.cpu.memory import Memory
+from cudacnn.kernels.ops import Program
+
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
+
+NUMPY_TEMPORARIES = 3  # arrays as large as its largest output that NumPy code may hold at once
+LAUNCHES_PER_CALL = 64  # Python sees signals only between calls
+
+
+class LoweredProgram:
+    """Each operation's steps, and the memory that they need."""
+
+    def __init__(self, program: Program, target: CpuTarget, memory: Memory) -> None:
+        self.target = target
+        self.written = {tensor for op in program for tensor in op.writes()}
+        self.steps = [lower(op, Context(target, self.written)) for op in program]
+        self.thread_bytes = self.numpy_bytes = 0
+        named = []
+        for op, steps in zip(program, self.steps, strict=True):
+            named.append(op.reads() + op.writes())
+            for launch in _launches(steps):
+                named[-1] += launch.tensors()
+                self.thread_bytes = max(self.thread_bytes, launch.scratch_bytes(target))
+            if any(map(callable, steps)):
+                sizes = [memory.nbytes(tensor) for tensor in op.writes() if not tensor.persistent]
+                self.numpy_bytes = max(self.numpy_bytes, NUMPY_TEMPORARIES * max(sizes, default=0))
+        self.buffers = plan_buffers(named, memory.nbytes)
+        self.persistent = {tensor for tensors in named for tensor in tensors if tensor.persistent}
+
+
+class LoadedProgram:
+    def __init__(
+        self,
+        lowered: LoweredProgram,
+        memory: Memory,
+        pool: np.ndarray,
+        scratches: Sequence[np.ndarray],
+    ) -> None:
+        self._lowered, self._scratches = lowered, scratches
+        self._memory = memory.with_scratch(pool, lowered.buffers.offsets)
+        self._written = lowered.written & lowered.persistent
+        steps = list(itertools.chain(*lowered.steps))
+        self._calls = self._bind(steps)
+        self._prepackings = [
+            (step.source, self._launch_list(step.launches))
+            for step in steps
+            if isinstance(step, Prepacking)
+        ]
+        self._packed_versions = [-1] * len(self._prepackings)
+
+    def __call__(self) -> None:
+        with self._running():
+            for call in self._calls:
+                call()
+
+    def time_each(self) -> list[float]:
+        """Runs the program, and returns each operation's seconds."""
+        operations = [self._bind(steps) for steps in self._lowered.steps]
+        with self._running():
+            times = [time.perf_counter()]
+            for calls in operations:
+                for call in calls:
+                    call()
+                times.append(time.perf_counter())
+        return [end - start for start, end in itertools.pairwise(times)]
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        for index, (source, pack) in enumerate(self._prepackings):
+            if self._packed_versions[index] != (version := self._memory.version(source)):
+                pack()
+                self._packed_versions[index] = version
+        self._memory.note_writes(self._written)
+        # BLAS's results depend on its number of threads, and its idle threads spin on our cores.
+        with _thread_pools().limit(limits=1), np.errstate(all="ignore"):  # the trainer reports NaN
+            yield
+
+    def _bind(self, steps: Iterable[Step]) -> list[Callable[[], None]]:
+        calls: list[Callable[[], None]] = []
+        steps = (step for step in steps if not isinstance(step, Prepacking))
+        for in_numpy, neighbours in itertools.groupby(steps, callable):
+            if in_numpy:
+                calls += [
+                    functools.partial(step, self._memory) for step in neighbours if callable(step)
+                ]
+            else:
+                launches = _launches(neighbours)
+                for first in range(0, len(launches), LAUNCHES_PER_CALL):
+                    calls.append(self._launch_list(launches[first : first + LAUNCHES_PER_CALL]))
+        return calls
+
+    def _launch_list(self, launches: Sequence[Launch]) -> LaunchList:
+        memory = self._memory
+        return LaunchList(launches, memory.address, self._lowered.target, self._scratches, memory)
+
+
+def _launches(steps: Iterable[Step]) -> list[Launch]:
+    launches = []
+    for step in steps:
+        if isinstance(step, Launch):
+            launches.append(step)
+        elif isinstance(step, Prepacking):
+            launches += step.launches
+    return launches
+
+
+@functools.cache
+def _thread_pools() -> "ThreadpoolController":
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")

@@ -1,0 +1,129 @@
+"""The optimisers' update, and the other sweeps over all parameters."""
+
+import numpy as np
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.cpu.jit import maths
+from cudacnn.kernels.cpu.jit.control import loop, when
+from cudacnn.kernels.cpu.jit.kernel import kernel
+from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, sum_of_lanes
+from cudacnn.kernels.cpu.jit.values import Value, Variable, constant, real, where
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
+
+
+@lower.register
+def _lower_update(op: ops.Update, context: Context) -> list[Step]:
+    steps: list[Step] = []
+    arenas = op.gradients, op.values, op.working, op.momentum, op.second_moment, op.average
+    for index, rule in enumerate(op.rules):
+        if rule.kind != "none" or op.average:
+            chunks = Chunks.of_elements(op.values.parts[index].size)
+            parts = (arena.parts[index] if arena else None for arena in arenas)
+            numbers = rule.group, float(rule.decay), float(rule.beta2), 1.0 - rule.beta2
+            steps.append(
+                _update(chunks.tasks, *parts, op.rates, op.step, *numbers, chunks, kind=rule.kind)
+            )
+    return steps
+
+
+@kernel
+def _update(
+    task: Value,
+    gradients: Pointer,
+    values: Pointer,
+    working: Pointer | None,
+    firsts: Pointer,
+    seconds: Pointer,
+    averages: Pointer | None,
+    rates: Pointer,
+    step: Pointer,
+    group: Value,
+    decay: Value,
+    beta2: Value,
+    beta2_complement: Value,
+    chunks: Chunks,
+    *,
+    kind: str,
+) -> None:
+    names = "rate", "momentum", "bias_correction1", "bias_correction2"
+    rate, momentum, correction1, correction2 = ((rates + group).field(name)[0] for name in names)
+    new_share = 1 - step.field("average")[0]
+    for index in chunks.vectors(task):
+        value, direction, count = values.load(index), gradients.load(index), chunks.total - index
+        if kind in ("sgd", "nesterov"):
+            gradient = direction + decay * value
+            firsts.store(index, first := momentum * firsts.load(index) + gradient, count)
+            direction = gradient + momentum * first if kind == "nesterov" else first
+        elif kind == "adamw":
+            first = momentum * firsts.load(index) + (1 - momentum) * direction
+            second = beta2 * seconds.load(index) + beta2_complement * direction * direction
+            firsts.store(index, first, count)
+            seconds.store(index, second, count)
+            direction = first * correction1 / (maths.sqrt(second * correction2) + ops.ADAM_EPSILON)
+        if kind in ("descend", "adamw"):
+            value *= 1 - rate * decay
+        if kind != "none":
+            values.store(index, value := value - rate * direction, count)
+            if working:
+                working.store(index, value, count)
+        if averages:
+            average = averages.load(index)
+            averages.store(index, average + new_share * (value - average), count)
+
+
+@lower.register
+def _lower_accumulate(op: ops.Accumulate, context: Context) -> list[Step]:
+    return [
+        _accumulate((chunks := Chunks.of_elements(total.size)).tasks, part, total, op.step, chunks)
+        for part, total in zip(op.gradients.parts, op.totals.parts, strict=True)
+    ]
+
+
+@kernel
+def _accumulate(
+    task: Value, gradients: Pointer, totals: Pointer, step: Pointer, chunks: Chunks
+) -> None:
+    restarts = step.field("keep")[0].equals(0)
+    for index in chunks.vectors(task):
+        total = gradients.load(index) + where(restarts, 0, totals.load(index))
+        totals.store(index, total, chunks.total - index)
+
+
+@lower.register
+def _lower_clip(op: ops.ClipGradNorm, context: Context) -> list[Step]:
+    parts = [(part, Chunks.of_elements(part.size)) for part in op.gradients.parts]
+    starts = np.cumsum([0, *(chunks.tasks for _, chunks in parts)]).tolist()
+    squares, factor = workspace(starts[-1]), workspace(1)
+    return [
+        *(
+            _sum_squares(chunks.tasks, part, chunks, squares, start)
+            for (part, chunks), start in zip(parts, starts, strict=False)
+        ),
+        _clip_factor(1, squares, starts[-1], float(op.norm), factor),
+        *(_scale(chunks.tasks, part, chunks, factor, op.exactly) for part, chunks in parts),
+    ]
+
+
+@kernel
+def _sum_squares(task: Value, x: Pointer, chunks: Chunks, squares: Pointer, start: Value) -> None:
+    total = Variable(splat(0))
+    for index in chunks.vectors(task):
+        value = where(lanes_below(chunks.total - index), x.load(index), 0)
+        total += value * value
+    squares[start + task] = sum_of_lanes(total.value)
+
+
+@kernel
+def _clip_factor(task: Value, squares: Pointer, count: Value, norm: Value, factor: Pointer) -> None:
+    total = Variable(constant(0, "double"))
+    for index in loop(count):
+        total += squares[index].to("double")
+    factor[0] = norm / (maths.sqrt(total.value).to(real()) + 1e-6)
+
+
+@kernel
+def _scale(task: Value, x: Pointer, chunks: Chunks, factor: Pointer, always: bool) -> None:
+    with when((factor[0] < 1) | always):
+        for index in chunks.vectors(task):
+            x.store(index, x.load(index) * factor[0], chunks.total - index)
