@@ -91,7 +91,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_python_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    [code] = examples("python", "commands.md")
+    [code] = examples("python", "python.md")
     exec(code, names := {})
     assert capsys.readouterr().out.startswith(names["answer"].label)
 

@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx
 
+from cudacnn.data import Preprocessing
+from cudacnn.data.levels import white_for
+from cudacnn.errors import InputError
 from cudacnn.export import movement, normalization, pointwise, sliding  # noqa: F401 (they register the rules)
 from cudacnn.export.graph import IMAGE, VOLUME, OnnxGraph, along, per_channel, translate
 from cudacnn.layers import DATA, Network
@@ -14,6 +17,7 @@ from cudacnn.pipeline.transforms import InputTransform
 
 INPUT, OUTPUT = "images", "probabilities"
 OPSET, IR_VERSION = 17, 8  # old enough for most runtimes
+PIXEL_TYPES = ("uint8", "uint16", "float32")
 FITS = {
     "crop": "cut the largest centred part that has the input's proportions, then resize it",
     "pad": "resize the whole image to fit inside the input, and centre it on zeros",
@@ -69,6 +73,20 @@ def _batch(name: str, shape: Shape) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
 
 
+def _conversion(preprocessing: Preprocessing, dtype: str) -> tuple[float, float] | None:
+    """The gain and offset that `predict` applies to such pixels, or None if it refuses them."""
+    peak = max(preprocessing.value_range or [0])
+    typical = np.full((1, 1), peak if dtype == preprocessing.dtype else 0, dtype)
+    try:
+        white = white_for(preprocessing, typical)
+    except InputError:
+        return None
+    if white is None:
+        return 1 / preprocessing.full_scale, 0
+    black = (preprocessing.black or 0) / preprocessing.full_scale
+    return (1 - black) / white, black
+
+
 def _metadata(transform: InputTransform, shape: Shape, classes: Sequence[str]) -> dict[str, str]:
     numbers = transform.preprocessing
     return {
@@ -76,7 +94,9 @@ def _metadata(transform: InputTransform, shape: Shape, classes: Sequence[str]) -
         "input_shape": json.dumps(shape),
         "channels": {1: "grey", 3: "RGB"}.get(shape[0], "as in the training data"),
         "full_scale": json.dumps(numbers.full_scale),
-        "range": "pixels / full_scale, so 0 is black and 1 is white; normalisation is inside",
+        "dtype": numbers.dtype,
+        "conversions": json.dumps({kind: _conversion(numbers, kind) for kind in PIXEL_TYPES}),
+        "range": "pixels * gain + offset, from `conversions`; normalisation is inside",
         "fit": numbers.fit,
         "resize": FITS[numbers.fit],
         "interpolation": "OpenCV's INTER_AREA if that leaves fewer pixels, else INTER_LINEAR",

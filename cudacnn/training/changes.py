@@ -24,6 +24,8 @@ MUTABLE_LAYER_KEYS = (*Tuning.model_fields, "dropout", "rate", "method", "loss_w
 def accepted_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
     """Describes each difference from the checkpoint's config, or refuses them."""
     old, new = flattened(checkpoint.config), flattened(config)
+    if config.data.fit == "auto":  # a resumed run keeps the fit that it began with
+        new["data.fit"] = old["data.fit"]
     changes = {
         key: f"{key}: {old.get(key, 'none')} -> {new.get(key, 'none')}"
         for key in old | new

@@ -7,21 +7,11 @@ from PIL import Image
 
 from cudacnn.data import Preprocessing, load_labelled, prepare
 from cudacnn.errors import InputError
+from tests.data.decode.pictures import UNITS
 from tests.data.files import load, noise, pixels_of, save_npz, save_photo
 
 IMAGES, LABELS = noise(12, 8, 10, 3), np.arange(12) % 2
 WHOLE = {"validation": 0, "test": 0}
-UNITS = {
-    "bytes": lambda x: x,
-    "unit": lambda x: x / np.float32(255),
-    "signed": lambda x: x / np.float32(127.5) - 1,
-    "floats to 255": lambda x: x + np.float32(0.25),
-    "standardised": lambda x: (x - np.float32(100)) / 60,
-    "12-bit": lambda x: x * np.uint16(16),
-    "16-bit": lambda x: x * np.uint16(257),
-    "bytes in 16 bits": lambda x: x.astype(np.uint16),
-    "CT": lambda x: x * np.int16(12) - 1024,
-}
 
 
 def trained_on(folder, images, **options):

@@ -13,9 +13,11 @@ import pytest
 import cudacnn
 from cudacnn.config import load_config
 from cudacnn.data import download
+from cudacnn.errors import InputError
 from cudacnn.kernels.ops import FunctionName
 from cudacnn.layers import LAYER_TYPES, Network
 from tests import tiny
+from tests.data.decode.pictures import UNITS
 from tests.export.answers import check_export, exported, onnx_answers
 from tests.layers.cases import CASES, VOLUME, Case, a
 
@@ -124,6 +126,31 @@ def test_the_documented_script_reproduces_predict(
         monkeypatch.setattr(sys, "argv", ["label.py", "m.onnx", str(photo)])
         runpy.run_path("label.py")
         assert json.loads(capsys.readouterr().out) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("units", UNITS)
+def test_the_documented_script_converts_pixels_as_predict_does(cli, monkeypatch, capsys, units):
+    images, labels = tiny.stripes(30, 0)
+    config = tiny.write_config(Path(), data={"size": 10, "fit": "pad"})
+    run = cudacnn.train(config, images=UNITS[units](images), labels=labels)
+    model = cudacnn.load(run)
+    model.export("m.onnx")
+    Path("label.py").write_text(re.search("```python\n(.*?)```", DOCS.read_text("utf-8"), re.S)[1])
+    monkeypatch.setattr(sys, "argv", ["label.py", "m.onnx", "a.tif"])
+    for given in "bytes", "12-bit", "16-bit", "unit" if units == "CT" else units:
+        cv2.imwrite("a.tif", UNITS[given](images[0])[..., ::-1])
+        try:
+            [expected] = model.predict("a.tif")
+        except InputError:
+            if given == "bytes":
+                with pytest.raises(SystemExit):
+                    runpy.run_path("label.py")
+            continue
+        capsys.readouterr()
+        runpy.run_path("label.py")
+        assert json.loads(capsys.readouterr().out) == pytest.approx(
+            expected.probabilities, abs=1e-4
+        )
 
 
 def test_a_wrong_export_leaves_the_old_file(cli, run, monkeypatch):

@@ -10,6 +10,18 @@ ROWS, COLUMNS = np.indices((40, 56))
 RGB = np.dstack([4 * COLUMNS, 6 * ROWS, 255 - 2 * (ROWS + COLUMNS)]).astype(np.uint8)
 GREY = RGB[..., :1]
 ALPHA = (5 * ROWS + COLUMNS).astype(np.uint8)[..., None]
+# The ways in which people keep the same 8-bit pixels.
+UNITS = {
+    "bytes": lambda x: x,
+    "unit": lambda x: x / np.float32(255),
+    "signed": lambda x: x / np.float32(127.5) - 1,
+    "floats to 255": lambda x: x + np.float32(0.25),
+    "standardised": lambda x: (x - np.float32(100)) / 60,
+    "12-bit": lambda x: x * np.uint16(16),
+    "16-bit": lambda x: x * np.uint16(257),
+    "bytes in 16 bits": lambda x: x.astype(np.uint16),
+    "CT": lambda x: x * np.int16(12) - 1024,
+}
 
 
 def deep(pixels, white=65535):
