@@ -96,7 +96,8 @@ class CupyDriver:
     def free_bytes(self) -> int:
         pool = cupy.get_default_memory_pool()
         if pool.used_bytes():
-            gc.collect()  # the tensors of a finished run are in reference cycles
+            gc.collect()  # reference cycles may still hold the memory of a finished run
+        pool.free_all_blocks()  # or small allocations would split the large blocks
         return runtime.memGetInfo()[0] + pool.free_bytes()
 
     def allocate(self, size: int) -> Span:

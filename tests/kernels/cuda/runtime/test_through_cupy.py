@@ -124,9 +124,10 @@ def send():
 threading.Thread(target=send, daemon=True).start()"""
 
 
+@pytest.mark.slow
 def test_every_run_of_a_sweep_gets_the_whole_gpu(config):
     wide = "network=[{type: FC, units: 4096}, {type: SoftMax}]"  # needs about 15 MB
-    words = "sweep", config, wide, "train.seed=1,2,3"
+    words = "sweep", config, wide, "train.seed=1,2", "report=true"  # reports leave cycles
     command(*words, prelude="import gc; gc.disable()", env=dry(gib=0.024))
 
 
