@@ -1,0 +1,211 @@
+import os
+
+import pytest
+
+from tests.data.layouts.trees import (
+    CLASSES,
+    build,
+    listed,
+    listed_for_model,
+    offered_options,
+    refusal,
+    samples_at,
+    touch,
+)
+
+
+def in_splits(train, test, validation=None, below="{c}/{i}.jpg", **rest):
+    folders = {"train": train, "test": test, "validation": validation}
+    return {split: f"{name}/{below}" for split, name in folders.items() if name} | rest
+
+
+FLAT = "{c}/{i}.jpg"
+LAYOUTS = {
+    "wrappers": {"train": "archive/Animals v2/{c}/{i}.jpg"},
+    "named splits": in_splits("training_set", "test_set", unused="single_prediction/{n}.jpg"),
+    "capitals": in_splits("TrainData", "TESTSET", "Validation Images"),
+    "french": in_splits("entraînement", "essai", "validation"),
+    "spanish": in_splits("datos/entrenamiento", "datos/prueba", "datos/validación"),
+    "german": in_splits("Trainingsdaten", "Testdaten"),
+    "russian": in_splits("обучение", "тест"),
+    "chinese": in_splits("训练集", "测试集", "验证集"),
+    "korean": in_splits("학습", "테스트"),
+    "numbered splits": in_splits("1_train", "3_test", "2_val"),
+    "food-11": in_splits("training", "evaluation", "validation"),
+    "trainval": in_splits("trainval", "holdout"),
+    "intel scenes": in_splits(
+        "seg_train/seg_train", "seg_test/seg_test", unused="seg_pred/seg_pred/{n}.jpg"
+    ),
+    "one split doubled": in_splits("train/train", "test"),
+    "validation inside train": in_splits("train/train", "test", "train/val"),
+    "chest x-ray": in_splits(
+        "chest_xray/train",
+        "chest_xray/test",
+        "chest_xray/val",
+        unused="chest_xray/chest_xray/train/{c}/{i}.jpg|chest_xray/__MACOSX/train/{c}/{i}.jpg",
+    ),
+    "fruits-360": in_splits(
+        "fruits-360/Training",
+        "fruits-360/Test",
+        unused="fruits-360/test-multiple_fruits/{n}.jpg|fruits-360/papers/{n}.png",
+    ),
+    "augmented copy of train": in_splits("train", "test", unused="train_augmented/{c}/{i}.jpg"),
+    "split within class": {"train": "{c}/train/{i}.jpg", "test": "{c}/test/{i}.jpg"},
+    "split named with class": {"train": "{c}/{c}_train/{i}.jpg", "test": "{c}/{c}_test/{i}.jpg"},
+    "class and split in one name": {"train": "{c}_train/{i}.jpg", "test": "{c}_test/{i}.jpg"},
+    "test beside the classes": {"train": FLAT, "test": "test/{c}/{i}.jpg"},
+    "test beside the data": {"train": "data/{c}/{i}.jpg", "test": "test/{c}/{i}.jpg"},
+    "loose test photos": {"train": FLAT, "unused": "test/{n}.jpg"},
+    "loose test photos, wrapped": {"train": "train/" + FLAT, "unused": "test/unknown/{n}.jpg"},
+    "unlabelled": {"train": FLAT, "unused": "unlabeled/{n}.jpg|cover.jpg"},
+    "unzipped into itself": {"train": "flowers/" + FLAT, "unused": "flowers/flowers/" + FLAT},
+    "samples beside the set": {"train": "dataset/" + FLAT, "unused": "samples/{n}.jpg"},
+    "stanford dogs": {"train": "images/Images/" + FLAT, "unused": "annotations/Annotation/{c}/{i}"},
+    "numbered folds": {"train": "fold_0/{c}/{i}.jpg|fold_1/{c}/{i}.jpg|fold_2/{c}/{i}.jpg"},
+    "folds inside train": {
+        "train": "train/fold1/{c}/{i}.jpg|train/fold2/{c}/{i}.jpg",
+        "test": "test/{c}/{i}.jpg",
+    },
+    "covid radiography": {"train": "set/{c}/images/{i}.png", "unused": "set/{c}/masks/{i}.png"},
+    "masks that mirror the classes": {"train": "color/" + FLAT, "unused": "segmented/" + FLAT},
+    "masks inside each class": {"train": FLAT, "unused": "{c}/masks/{i}.png"},
+    "masks beside the classes": {"train": "{c}/{n}.jpg", "unused": "masks/{n}.png"},
+    "masks beside their photos": {
+        "train": "{c}/{c} ({i}).png",
+        "unused": "{c}/{c} ({i})_mask.png|{c}/{c} ({i})_mask_1.png",
+    },
+    "a mask folder for each class": {"train": FLAT, "unused": "{c}_masks/{i}.png"},
+    # Ordinary sets, which the rules above must leave alone.
+    "vehicles": {"train": FLAT, "classes": ("bus", "car", "train")},
+    "bus and train": {"train": FLAT, "classes": ("bus", "train")},
+    "vehicles in splits": in_splits("train", "test", classes=("bus", "car", "train")),
+    "vehicles with splits inside": {
+        "train": "{c}/train/{i}.jpg",
+        "test": "{c}/test/{i}.jpg",
+        "classes": ("bus", "car", "train"),
+    },
+    "vehicles with images": {"train": "{c}/images/{i}.jpg", "classes": ("bus", "car", "train")},
+    "vehicles with kinds": {
+        "train": "{c}/old {c}/{i}.jpg|{c}/fast {c}/{i}.jpg",
+        "classes": ("bus", "car", "train"),
+    },
+    "split words in classes": {"train": FLAT, "classes": ("bullet_train", "test_tube", "valid")},
+    "valid and invalid": {"train": FLAT, "classes": ("expired", "invalid", "valid")},
+    "test and control": in_splits("train", "test", classes=("control", "test", "x")),
+    "face masks": {"train": FLAT, "classes": ("mask", "no_mask"), "unused": "test/{n}.jpg"},
+    "masks as goods": {"train": FLAT, "classes": ("gloves", "hats", "masks")},
+    "face and face mask": {"train": FLAT, "classes": ("face", "face_mask")},
+    "photos as a class": {"train": FLAT, "classes": ("drawings", "photos")},
+    "digits": {"train": FLAT, "classes": ("0", "1", "2")},
+    "years": in_splits("train", "test", classes=("1990", "2000"), unused="misc/{n}.jpg"),
+    "batches in each class": {"train": "{c}/batch1/{i}.jpg|{c}/batch2/{i}.jpg"},
+    "dates in each class": {"train": "{c}/2023-05/{i}.jpg|{c}/2024-01/{i}.jpg"},
+    "patients in each class": {"train": "{c}/patient_1/{i}.jpg|{c}/patient_2/{i}.jpg"},
+    "kinds in each class": {"train": "{c}/big {c}/{i}.jpg|{c}/small {c}/{i}.jpg"},
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts(tmp_path, name):
+    right = build(tmp_path, **LAYOUTS[name])
+    assert listed(tmp_path) == right
+    assert listed_for_model(tmp_path, LAYOUTS[name].get("classes", CLASSES)) == right
+
+
+AMBIGUOUS = {
+    "source, then class": {"train": "shop/images/{c}/{i}.jpg|studio/images/{c}/{i}.jpg"},
+    "class, then source": {"train": "{c}/indoor/{i}.jpg|{c}/outdoor/{i}.jpg"},
+    "sources inside splits": {
+        "train": "train/shop/{c}/{i}.jpg|train/web/{c}/{i}.jpg",
+        "test": "test/shop/{c}/{i}.jpg",
+    },
+    "splits inside sources": {
+        "train": "shop/train/{c}/{i}.jpg|web/train/{c}/{i}.jpg",
+        "test": "shop/test/{c}/{i}.jpg|web/test/{c}/{i}.jpg",
+    },
+    "plant village": {
+        "train": "set/color/{c}/{i}.jpg",
+        "unused": "set/grayscale/{c}/{i}.jpg|set/segmented/{c}/{i}_final_masked.jpg",
+    },
+    "folds with their own splits": in_splits(
+        "fold1/train", "fold1/test", unused="fold2/train/{c}/{i}.jpg|fold2/test/{c}/{i}.jpg"
+    ),
+    "patient, then class": {"train": "8863/{c}/{i}.png|8864/{c}/{i}.png|9022/{c}/{i}.png"},
+    "images beside other photos": {"train": "images/" + FLAT, "unused": "logos/{n}.jpg"},
+    "train beside other photos": {"train": "train/" + FLAT, "unused": "a/{n}.jpg|b/{n}.jpg"},
+    "dogs vs cats": {"train": "train/train/{c}.{i}.jpg", "unused": "test1/test1/{n}.jpg"},
+    "oxford pets": {
+        "train": "images/{c}_{i}.jpg",
+        "unused": "annotations/trimaps/{c}_{i}.png",
+        "classes": ("Abyssinian", "great_pyrenees"),
+    },
+    "classes named as parts": {"train": FLAT, "classes": ("part1", "part2")},
+}
+
+
+@pytest.mark.parametrize("name", AMBIGUOUS)
+def test_a_refusal_offers_the_key_that_gives_the_right_reading(tmp_path, name):
+    right = build(tmp_path, **AMBIGUOUS[name])
+    offers = offered_options(refusal(tmp_path))
+    assert right in [listed(tmp_path, **options) for options in offers]
+
+
+@pytest.mark.parametrize(
+    "name", ["source, then class", "class, then source", "sources inside splits", "dogs vs cats"]
+)
+def test_a_models_classes_settle_the_doubt(tmp_path, name):
+    right = build(tmp_path, **AMBIGUOUS[name])
+    assert listed_for_model(tmp_path) == right
+
+
+def test_a_refusal_shows_the_classes_of_each_reading(tmp_path):
+    build(tmp_path, **AMBIGUOUS["source, then class"])
+    message = refusal(tmp_path)
+    assert "data.layout=CLASS gives 24 photos in 2 classes: shop, studio" in message
+    assert "data.layout=ANY/images/CLASS gives 24 photos in 3 classes: ant, bee, cow" in message
+
+
+def test_patient_folders_become_groups(tmp_path):
+    build(tmp_path, **AMBIGUOUS["patient, then class"])
+    assert {"layout": "GROUP/CLASS"} in offered_options(refusal(tmp_path))
+    assert set(samples_at(tmp_path, layout="GROUP/CLASS").groups) == {"8863", "8864", "9022"}
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [("SPLIT", "one CLASS"), ("NHWC", "one CLASS"), ("absent/CLASS", "no photo in")],
+)
+def test_wrong_patterns(tmp_path, layout, message):
+    build(tmp_path, train=FLAT)
+    assert message in refusal(tmp_path, layout=layout)
+
+
+def test_plain_infers_nothing(tmp_path):
+    build(tmp_path, **LAYOUTS["named splits"])
+    labels = samples_at(tmp_path, layout="plain").labels
+    assert set(labels) == {"training_set", "test_set", "single_prediction"}
+
+
+def test_photos_keep_the_order_of_their_names(tmp_path):
+    """A run's fingerprint depends on it."""
+    touch(tmp_path, "a/1.jpg|a/2/x.jpg|a/2.jpg|a/3.jpg|a b/1.jpg")
+    found = [os.path.relpath(path, tmp_path) for path in samples_at(tmp_path).paths]
+    assert found == ["a/1.jpg", "a/2/x.jpg", "a/2.jpg", "a/3.jpg", "a b/1.jpg"]
+
+
+def test_unreadable_folders_and_looping_links_do_not_refuse_the_set(tmp_path, monkeypatch):
+    right = build(tmp_path, train=FLAT)
+    for name in "lost+found", "private":
+        (tmp_path / name).mkdir()
+    for link, target in {"self": "self", "ant/self": "self", "ant/up": "..", "here": "."}.items():
+        (tmp_path / link).symlink_to(target)
+    scandir = os.scandir
+
+    def as_another_user(path):  # the tests may run as root, who can read anything
+        if str(path).endswith(("lost+found", "private")):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", as_another_user)
+    assert listed(tmp_path) == right
+    assert samples_at(tmp_path).findings == [f"Left out {tmp_path}/private: Permission denied"]

@@ -1,0 +1,259 @@
+import pytest
+
+from tests.data.layouts.trees import (
+    CLASSES,
+    build,
+    listed,
+    listed_for_model,
+    offered_options,
+    refusal,
+    samples_at,
+)
+
+FOLDERS, NUMBERS = "{c}/{i}.jpg", ("0", "1", "2")
+ONE_HOT = {"ant": "1,0,0", "bee": "0,1,0", "cow": "0,0,1"}
+
+
+def one_hot(root, name, header, path, ones=ONE_HOT):
+    rows = [f"{path.format(n=n)},{ones[CLASSES[n // 4]]}" for n in range(12)]
+    (root / name).write_text("\n".join([header, *rows]))
+
+
+LAYOUTS = {
+    "aptos": {
+        "train": "train_images/a{n}.png",
+        "unused": "test_images/b{n}.png",
+        "tables": {
+            "train.csv": ("id_code,diagnosis", "a{n},{c}"),
+            "test.csv": ("id_code", "b{n}"),
+            "sample_submission.csv": ("id_code,diagnosis", "b{n},ant"),
+        },
+    },
+    "train and test number their photos alike": {
+        "train": "train/train/{n}.png",
+        "unused": "test/test/{n}.png",
+        "tables": {
+            "trainLabels.csv": ("id,label", "{n},{c}"),
+            "sampleSubmission.csv": ("id,label", "{n},ant"),
+        },
+    },
+    "and both are labelled": {
+        "train": "train/{n}.png",
+        "test": "test/{n}.png",
+        "tables": {
+            "Training_set.csv": ("filename,label", "{n}.png,{c}"),
+            "Testing_set.csv": ("filename,label", "{n}.png,{c}"),
+        },
+    },
+    "validation rows among the training photos": {
+        "train": "train/a{n}.png",
+        "validation": "train/b{n}.png",
+        "tables": {"train.csv": ("", "a{n}.png,{c}"), "val.csv": ("", "b{n}.png,{c}")},
+    },
+    "ham10000": {
+        "train": "HAM10000_images_part_1/ISIC_{n}.jpg|HAM10000_images_part_2/ISIC_9{n}0.jpg",
+        "unused": "HAM10000_segmentations/ISIC_{n}_segmentation.png",
+        "tables": {
+            "HAM10000_metadata.csv": (
+                "lesion_id,image_id,dx,dx_type,age,sex",
+                "HAM_{n},ISIC_{n},{c},histo,{n}5.0,male|HAM_{n},ISIC_9{n}0,{c},histo,,female",
+            ),
+            "hmnist_8_8_L.csv": ("pixel0000,pixel0001,label", "{n},{i},{k}"),
+        },
+    },
+    "lost leading zeros": {
+        "train": "images/000{n}.jpg",
+        "tables": {"labels.csv": ("id;class", "{n};{c}")},
+    },
+    "paths from another machine": {
+        "train": "train/{c}/{i}.jpg",
+        "test": "test/{c}/{i}.jpg",
+        "tables": {
+            "all.csv": ("file,label", "/in/x/train/{c}/{i}.jpg,{c}|C:\\x\\test\\{c}\\{i}.jpg,{c}")
+        },
+    },
+    "splits in the paths": {
+        "train": "train/{n}.jpg",
+        "validation": "valid/{n}.jpg",
+        "tables": {"labels.csv": ("path,label", "train/{n}.jpg,{c}|valid/{n}.jpg,{c}")},
+    },
+    "table wins over folders": {
+        "train": "north/{n}.jpg|south/{n}.jpg",
+        "unused": "south/spare{n}.jpg",
+        "tables": {"survey.csv": ("path,species", "north/{n}.jpg,{c}|south/{n}.jpg,{c}")},
+    },
+    "table in its own folder": {
+        "train": "set/images/x{n}.jpg",
+        "tables": {"set/annotations/all.tsv": ("image\tclass\tnotes", "x{n}.jpg\t{c}\tok")},
+    },
+    "hugging face": {
+        "train": "train/{n}.png",
+        "test": "test/{n}.png",
+        "tables": {
+            "train/metadata.csv": ("file_name,label", "{n}.png,{c}"),
+            "test/metadata.jsonl": ("", '{{"file_name": "{n}.png", "label": "{c}"}}'),
+        },
+    },
+    "tiny imagenet": {
+        "train": "train/{c}/images/{c}_{i}.JPEG",
+        "validation": "val/images/val_{n}.JPEG",
+        "unused": "test/images/test_{n}.JPEG",
+        "tables": {
+            "val/val_annotations.txt": ("", "val_{n}.JPEG\t{c}\t0\t1\t{n}\t62"),
+            "train/ant/ant_boxes.txt": ("", "ant_{i}.JPEG\t0\t1\t{n}\t62"),
+            "words.txt": ("", "{c}\tan animal"),
+        },
+    },
+    "food-101": {
+        "train": "food/images/{c}/1{i}.jpg",
+        "test": "food/images/{c}/2{i}.jpg",
+        "tables": {
+            "food/meta/train.txt": ("", "{c}/1{i}"),
+            "food/meta/test.txt": ("", "{c}/2{i}"),
+            "food/meta/classes.txt": ("", "{c}"),
+        },
+    },
+    "only a list of test photos": {
+        "train": "{c}/a{i}.jpg",
+        "test": "{c}/b{i}.jpg",
+        "tables": {"test.txt": ("", "{c}/b{i}.jpg")},
+    },
+    "cub": {
+        "train": "CUB/images/{c}/a{n}.jpg",
+        "test": "CUB/images/{c}/b{n}.jpg",
+        "unused": "segmentations/{c}/a{n}.png",
+        "tables": {
+            "CUB/images.txt": ("", "1{n} {c}/a{n}.jpg|9{n} {c}/b{n}.jpg"),
+            "CUB/train_test_split.txt": ("", "1{n} 1|9{n} 0"),
+            "CUB/image_class_labels.txt": ("", "1{n} {k}|9{n} {k}"),
+        },
+    },
+    "gtsrb": {
+        "train": "Train/{c}/{n}.png",
+        "test": "Test/{n}.png",
+        "unused": "Meta/{k}.png",
+        "classes": NUMBERS,
+        "tables": {
+            "Train.csv": ("Width,Height,Roi.X1,ClassId,Path", "27,26,5,{k},Train/{c}/{n}.png"),
+            "Test.csv": ("Width,Height,Roi.X1,ClassId,Path", "27,26,5,{k},Test/{n}.png"),
+            "Meta.csv": ("Path,ClassId,ShapeId", "Meta/{k}.png,{k},1"),
+        },
+    },
+    "gtsrb as published": {
+        "train": "Final_Training/Images/{c}/{i}.ppm",
+        "test": "Final_Test/Images/t{n}.ppm",
+        "classes": ("00000", "00001", "00002"),
+        "tables": {"GT-final_test.csv": ("Filename;Width;ClassId", "t{n}.ppm;53;{k}")},
+    },
+    "numbers that stand for the folders": {
+        "train": "{c}/a{i}.jpg",
+        "validation": "{c}/b{i}.jpg",
+        "tables": {"train.txt": ("", "{c}/a{i}.jpg {k}"), "val.txt": ("", "{c}/b{i}.jpg {k}")},
+    },
+    "spaces in paths and labels": {
+        "train": "my photos/no {n}.png",
+        "classes": ("polar bear", "bear"),
+        "tables": {"list.txt": ("# file label", "my photos/no {n}.png {c}")},
+    },
+    # Tables that must leave the class folders alone.
+    "credits": {"train": FOLDERS, "tables": {"LICENSE.txt": ("", "{c}/{i}.jpg CC-BY by {i}")}},
+    "checksums": {"train": FOLDERS, "tables": {"sums.csv": ("file,md5", "{c}/{i}.jpg,a{n}")}},
+    "sizes": {"train": FOLDERS, "tables": {"info.csv": ("file,w,h", "{c}/{i}.jpg,{n},32")}},
+    "names": {"train": "{c}/{n}.jpg", "tables": {"classes.csv": ("id,name", "{k},{c}s")}},
+    "history": {"train": "{c}/{n}.jpg", "tables": {"log.csv": ("epoch,loss", "{n},0.{n}")}},
+    "predictions": {
+        "train": FOLDERS,
+        "tables": {"out.csv": ("path,label,probability", "{c}/{i}.jpg,ant,0.5")},
+    },
+    "a short list": {"train": FOLDERS, "tables": {"hard.csv": ("path,label", "ant/0.jpg,ant")}},
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_layouts(tmp_path, name):
+    right = build(tmp_path, **LAYOUTS[name])
+    assert sorted(set(listed(tmp_path))) == right
+    classes = LAYOUTS[name].get("classes", CLASSES)
+    assert sorted(set(listed_for_model(tmp_path, classes))) == right
+
+
+def test_roboflow(tmp_path):
+    splits = {"train": "train/{n}.jpg", "validation": "valid/{n}.jpg", "test": "test/{n}.jpg"}
+    right = build(tmp_path, **splits)
+    for folder in "train", "valid", "test":
+        one_hot(tmp_path, f"{folder}/_classes.csv", "filename, ant, bee, cow", "{n}.jpg")
+    assert listed(tmp_path) == right
+
+
+def test_isic_joins_its_ground_truth_with_its_metadata(tmp_path):
+    metadata = {"ISIC_Training_Metadata.csv": ("image,age,lesion_id,sex", "ISIC_{n},55,L{i},male")}
+    right = build(tmp_path, train="ISIC_Training_Input/ISIC_{n}.jpg", tables=metadata)
+    floats = {name: row.replace(",", ".0,") + ".0,0.0" for name, row in ONE_HOT.items()}
+    one_hot(tmp_path, "ISIC_Training_GroundTruth.csv", "image,ant,bee,cow,UNK", "ISIC_{n}", floats)
+    assert listed(tmp_path) == right
+    assert samples_at(tmp_path).groups.tolist() == ["L0", "L1", "L2", "L3"] * 3
+
+
+def test_a_table_of_patients_groups_the_class_folders(tmp_path):
+    tables = {"info.csv": ("file,Patient ID", "{c}/{i}.jpg,P{i}")}
+    right = build(tmp_path, train=FOLDERS, tables=tables)
+    assert listed(tmp_path) == right
+    assert samples_at(tmp_path).groups.tolist() == ["P0", "P1", "P2", "P3"] * 3
+
+
+def test_a_missing_photo_is_not_replaced_by_the_test_photo_of_that_name(tmp_path):
+    build(tmp_path, **LAYOUTS["train and test number their photos alike"])
+    (tmp_path / "train/train/5.png").unlink()
+    assert not [path for path in samples_at(tmp_path).paths if "test/test" in path]
+
+
+@pytest.mark.parametrize(
+    "table", [("file,author", "{c}/{i}.jpg,me{i}"), ("file,category", "ant/0.jpg,blurred")]
+)
+def test_a_table_that_may_be_notes_shows_both_readings(tmp_path, table):
+    right = build(tmp_path, train=FOLDERS)
+    rows = sorted({table[1].format(c=c, i=i) for c in CLASSES for i in range(4)})
+    (tmp_path / "notes.csv").write_text("\n".join([table[0], *rows]))
+    by_table, by_folders = offered_options(refusal(tmp_path))
+    assert listed(tmp_path, **by_folders) == right
+    labels = samples_at(tmp_path / by_table.pop("path", ""), **by_table).labels
+    assert set(labels) == {row.split(",")[1] for row in rows}
+
+
+def test_tables_that_disagree(tmp_path):
+    tables = {"a.csv": ("path,label", "{n}.jpg,{c}"), "b.csv": ("path,label", "{n}.jpg,x{i}")}
+    right = build(tmp_path, train="{n}.jpg", tables=tables)
+    assert "disagree about the label" in refusal(tmp_path)
+    assert listed(tmp_path / "a.csv") == right
+
+
+def test_two_folders_of_the_same_names_need_data_images(tmp_path):
+    tables = {"labels.csv": ("id,label", "x{n},{c}")}
+    right = build(tmp_path, train="large/x{n}.jpg", unused="small/x{n}.jpg", tables=tables)
+    for path in tmp_path, tmp_path / "labels.csv":
+        assert "data.images" in refusal(path)
+        assert listed(path, images=str(tmp_path / "large")) == right
+
+
+def test_photos_outside_the_tables_folder(tmp_path):
+    tables = {"csv/labels.csv": ("id,label", "x{n},{c}")}
+    right, images = build(tmp_path, train="jpg/x{n}.jpg", tables=tables), str(tmp_path / "jpg")
+    for path in tmp_path / "csv", tmp_path / "csv/labels.csv":
+        assert "data.images" in refusal(path)
+        assert listed(path, images=images) == listed_for_model(path, images=images) == right
+
+
+def test_a_list_without_a_header_names_its_columns_by_number(tmp_path):
+    tables = {
+        "annotations/trainval.txt": ("", "a_{n} {k} 1 {i}"),
+        "annotations/test.txt": ("", "b_{n} {k} 2 {i}"),
+    }
+    photos = {"train": "images/a_{n}.jpg", "test": "images/b_{n}.jpg"}
+    right = build(tmp_path, NUMBERS, "annotations/trimaps/a_{n}.png", tables, **photos)
+    assert "set data.columns.label to one of these: 2 (0), 3 (" in refusal(tmp_path)
+    assert listed(tmp_path, columns={"label": "2"}) == right
+
+
+def test_keys_for_tables_are_refused_without_one(tmp_path):
+    build(tmp_path, train=FOLDERS)
+    assert "need a table" in refusal(tmp_path, columns={"group": "patient"})

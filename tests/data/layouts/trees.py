@@ -1,0 +1,81 @@
+"""Builds data sets of empty files from templates, since listing them decodes nothing."""
+
+import itertools
+import re
+import shlex
+
+import pytest
+
+from cudacnn.data import DataOptions
+from cudacnn.data.samples import SPLITS
+from cudacnn.data.sources import open_source, open_test_source
+from cudacnn.errors import InputError
+
+CLASSES = ("ant", "bee", "cow")
+PHOTOS = 4  # of each class, for each template
+
+
+def expand(templates, classes=CLASSES):
+    """Yields text and its class, for each template of those that `|` separates.
+
+    {c} is the class and {k} its index; {i} counts within the class, and {n} across classes.
+    """
+    for template in filter(None, templates.split("|")):
+        for (k, c), i in itertools.product(enumerate(classes), range(PHOTOS)):
+            yield template.format(c=c, k=k, i=i, n=k * PHOTOS + i), c
+
+
+def touch(root, templates, classes=CLASSES):
+    for name, _ in expand(templates, classes):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def build(root, classes=CLASSES, unused="", tables=None, **splits):
+    """Returns the right listing. `tables` maps a file's name to its header and row templates."""
+    for templates in unused, *splits.values():
+        touch(root, templates, classes)
+    for name, (header, rows) in (tables or {}).items():
+        lines = [header] * bool(header) + [row for row, _ in expand(rows, classes)]
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("\n".join(lines) + "\n", "utf-8")
+    return sorted(
+        (str(root / name), label, split)
+        for split, templates in splits.items()
+        for name, label in expand(templates, classes)
+    )
+
+
+def rows_of(samples):
+    splits = [SPLITS[split] for split in samples.splits]
+    return sorted(zip(samples.paths, samples.labels, splits, strict=True))
+
+
+def samples_at(path, **options):
+    return open_source(path, DataOptions(**options)).samples
+
+
+def listed(path, **options):
+    return rows_of(samples_at(path, **options))
+
+
+def listed_for_model(path, known=CLASSES, **trained_on):
+    return rows_of(open_test_source(path, DataOptions(**trained_on), known).samples)
+
+
+def refusal(path, **options):
+    with pytest.raises(InputError) as refused:
+        samples_at(path, **options)
+    return str(refused.value)
+
+
+def offered_options(message):
+    """The `data:` section that each line of a refusal offers."""
+    offers = []
+    for typed in re.findall(r"^  (.+) gives ", message, re.M):
+        key, _, value = shlex.split(typed)[0].partition("=")
+        section = value
+        for step in reversed(key.split(".")[1:]):
+            section = {step: section}
+        offers.append(section)
+    return offers
