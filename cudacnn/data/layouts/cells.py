@@ -50,6 +50,8 @@ def read_cells(table: Path, is_stem: NamesPhoto) -> Cells:
     text = _text(table)
     if table.suffix.lower() == ".jsonl":
         text = _json_lines_as_csv(table, text)
+    elif table.name == "train_test_split.txt" and table.with_name("images.txt").is_file():
+        return _numbered_split(table, text, read_cells(table.with_name("images.txt"), is_stem))
     sample = text[:SAMPLE_CHARACTERS]
     samples = {separator: _rows(table, sample, separator) for separator in SEPARATORS + " "}
     for names_photo in is_image_name, is_stem:
@@ -89,6 +91,15 @@ def _json_lines_as_csv(table: Path, text: str) -> str:
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{table} must have one JSON object on each line") from None
     return output.getvalue()
+
+
+def _numbered_split(table: Path, text: str, images: Cells) -> Cells:
+    """CUB-200 and NABirds mark their training images by the numbers that images.txt gives them."""
+    paths = {cells[0]: cells[-1] for _, cells in images.rows}
+    rows = [(line, [paths.get(cells[0], ""), cells[-1]]) for line, cells in _rows(table, text, " ")]
+    if not rows:
+        raise NoPhotosListed(f"{table} is empty")
+    return Cells(table, ["path", "is_training_image"], rows)
 
 
 def _separator(samples: dict[str, list[Row]], names_photo: NamesPhoto) -> str | None:

@@ -35,15 +35,20 @@ def list_training_data(path: Path, options: DataOptions) -> Listing:
 
 def list_test_data(path: Path, trained_on: DataOptions, classes: Set[str]) -> Listing:
     """Data for a trained model, whose classes and `data:` section only settle what is in doubt."""
-    try:
-        arrays, samples = _list(path, trained_on.model_copy(update={"images": None}), classes)
-    except NoPhotosListed:
-        if not trained_on.images:
-            raise
-        arrays, samples = _list(path, trained_on, classes)
+    beside = trained_on.model_copy(update={"images": None})
+    is_elsewhere = trained_on.images and not _has_its_photos(path, beside, classes)
+    arrays, samples = _list(path, trained_on if is_elsewhere else beside, classes)
     if arrays is None and trained_on.classes and all(map(str.isdecimal, set(samples.labels))):
         samples = _with_class_names(samples, trained_on.classes)
     return arrays, samples
+
+
+def _has_its_photos(path: Path, options: DataOptions, classes: Set[str]) -> bool:
+    try:
+        paths = _list(path, options, classes)[1].paths
+    except NoPhotosListed:
+        return False
+    return paths is None or any(Path(photo).is_file() for photo in paths)
 
 
 def _list(path: Path, options: DataOptions, known: Set[str]) -> Listing:

@@ -11,7 +11,7 @@ MASK_WORDS = vocabulary(
     "labels gt groundtruth truth"
 )
 WORN_WORDS = vocabulary("with without no non not incorrect")  # of masks on faces
-MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt|superpixels)([-_ ]?\d+)?$", re.I)
+MASK_ENDING = re.compile(r"[-_. ](masks?|seg|segmentation|gt|superpixels)([-_ ]?\d+)?$", re.I)
 MASK_HINTS = ("mask", "seg", "gt", "superpixels")
 
 
@@ -20,8 +20,10 @@ def remove_masks(tree: Folder) -> list[str]:
     masks = []
     for folder in tree.walk():
         for subfolder in [each for each in folder.subfolders if _holds_masks(each, folder)]:
-            folder.subfolders.remove(subfolder)
             masks += subfolder.all_photos()
+            subfolder.photos, subfolder.subfolders = [], []
+            if not subfolder.other_files:  # `annotations` may hold tables too
+                folder.subfolders.remove(subfolder)
         if beside := _masks_beside_photos(folder):
             folder.photos = [photo for photo in folder.photos if photo not in beside]
             masks += sorted(beside)
@@ -58,6 +60,9 @@ def _holds_masks(folder: Folder, parent: Folder) -> bool:
         return True
     if split_name(folder.name) and any(split_name(sibling.name) for sibling in siblings):
         return True
+    twins = {MASK_ENDING.sub("", each.name) for each in parent.subfolders if each not in siblings}
+    if len(twins & {sibling.name for sibling in siblings}) > 1:
+        return True  # cat_masks beside cat, and dog_masks beside dog
     # Otherwise most of its files must be named after photos.
     stems = {MASK_ENDING.sub("", stem_of(photo)) for photo in folder.all_photos()}
     if 2 * len(stems & set(map(stem_of, parent.photos))) > len(stems):

@@ -94,7 +94,7 @@ def _without_class_folders(
         offers = [patterns.CLASS]
     lines = "".join(choice(tree, pattern) for pattern in offers)
     if table_errors:
-        raise InputError(f"{table_errors[0]}{lines}")
+        raise type(table_errors[0])(f"{table_errors[0]}{lines}")
     if by_name or (tree.count and not reading):
         raise InputError(
             f"found no labelled images in {tree.path}: its {tree.count:,} photos need a folder "

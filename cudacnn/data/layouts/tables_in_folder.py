@@ -42,7 +42,7 @@ def table_files(folder: Folder, any_text: bool) -> Iterator[str]:
 
 def _is_named_as_labels(file: str | Path) -> bool:
     stem = Path(file).stem
-    return bool(split_name(stem)) or not LABEL_WORDS.isdisjoint(words(stem))
+    return bool(split_name(stem)) or not (LABEL_WORDS | {"split"}).isdisjoint(words(stem))
 
 
 class FolderTables:
@@ -86,7 +86,7 @@ class FolderTables:
         """A table's only other column may as well be the author or a checksum as the label."""
         cells, at = table.cells, table.roles.columns["label"]
         values = set(cells.column(at))
-        do_repeat = 2 * len(values) <= len(cells.rows)
+        do_repeat = 2 * len(values) <= len(set(cells.column(table.roles.columns["path"])))
         if not (self.reading or has_sure_labels) or (do_repeat and _is_named_as_labels(cells.path)):
             return
         if has_sure_labels or not do_repeat:
@@ -120,6 +120,9 @@ class FolderTables:
     def join(self) -> list[Entry]:
         """The tables' rows, and then any photos for which the folders still speak."""
         entries = _merged(self.tables)
+        if any(entry.label and entry.split == TRAIN for entry in entries):
+            # Beside train.csv, a table that gives no split only adds columns to its rows.
+            entries = [entry for entry in entries if entry.split is not None]
         self._name_numbered_labels(entries)
         stated = [entry for entry in entries if entry.label or entry.split is not None]
         for entry in entries if self.reading else ():
@@ -131,7 +134,7 @@ class FolderTables:
             if any(not entry.split for entry in stated):
                 return stated  # the folders are not the classes, so they label nothing
         # A table that lists most photos selects them. A short one only corrects the folders.
-        is_selection = 2 * len(stated) >= sum(len(folder.photos) for folder in self.reading)
+        is_selection = 2 * _count(stated) >= sum(len(folder.photos) for folder in self.reading)
         covered = {entry.split or TRAIN for entry in stated if is_selection or entry.split}
         listed = {entry.path for entry in entries}.union(*(t.unlabelled for t in self.tables))
         for folder, placement in self.reading.items():
@@ -169,13 +172,17 @@ class FolderTables:
         """A few rows with other labels may be notes about the class folders."""
         rows = Counter(os.path.normpath(entry.path).rpartition(os.sep)[0] for entry in entries)
         photos = sum(len(folder.photos) for folder in self.reading if folder.path in rows)
-        if 2 * len(entries) < photos:
+        if 2 * _count(entries) < photos:
             path, labels = self.tables[0].cells.path, {entry.label or "" for entry in entries}
             key = command_line(f"data.path={path}")
             raise InputError(
                 f"the classes may be those of {path} or the folders beside it. Choose one:\n  "
                 f"{key} gives {len(entries):,} photos: {some(sorted(labels))}"
             )
+
+
+def _count(entries: Sequence[Entry]) -> int:
+    return len({entry.path for entry in entries})
 
 
 def _merged(tables: Sequence[Table]) -> list[Entry]:
