@@ -24,6 +24,12 @@ WORDS: dict[str, bool | None] = (
     | dict.fromkeys(["false", "no", "off"], False)
     | dict.fromkeys(["null", "~", ""])
 )
+# YAML takes a non-breaking space for a letter, even as an indent or after a colon or a dash.
+MISPLACED_SPACE = re.compile(r"(-|[\w.]+:)?\xa0|[\d.]+\xa0+$")
+NON_BREAKING_SPACE = (
+    "this line has a non-breaking space, as text copied from a web page often does; "
+    "type an ordinary space there"
+)
 
 
 @dataclass
@@ -81,13 +87,29 @@ def parse(source: bytes | str, name: str, numbered: bool = True) -> Node:
     except yaml.MarkedYAMLError as error:
         opened = error.context_mark
         context = f" {error.context} from line {opened.line + 1}" if opened and numbered else ""
-        tab = "; indent with spaces, not tabs" if "cannot start" in str(error.problem) else ""
-        raise InputError(f"{place(error.problem_mark)}: {error.problem}{context}{tab}") from None
+        line, problem = _invisible_fault(source, error) or (None, f"{error.problem}{context}")
+        where = f"{name}:{line}" if line and numbered else place(error.problem_mark)
+        raise InputError(f"{where}: {problem}") from None
     except (yaml.YAMLError, UnicodeError):
         raise InputError(f"{name}: this is not UTF-8 text; save it as UTF-8") from None
     if root is None:
         return Node(None, name, "")
     return _convert(root, place(root.start_mark), place, iter(range(MAX_VALUES)), 0)
+
+
+def _invisible_fault(source: bytes | str, error: yaml.MarkedYAMLError) -> tuple[int, str] | None:
+    """The line and the cause, where PyYAML's own message would puzzle the reader."""
+    text = source if isinstance(source, str) else source.decode(errors="replace")
+    at, lines = error.problem_mark.line if error.problem_mark else 0, text.split("\n")
+    # The parser may notice only on the next line.
+    for number, line in list(enumerate(lines, 1))[max(at - 1, 0) : at + 1]:
+        if re.match(" *\t", line):
+            return number, "this line is indented with a tab; YAML allows only spaces"
+        if line.startswith("```"):
+            return number, "``` is a Markdown fence, not YAML; delete this line"
+        if "\xa0" in line.partition("#")[0]:
+            return number, NON_BREAKING_SPACE
+    return None
 
 
 def _refuse_deep_nesting(events: Iterable[yaml.Event], place: Callable[[Any], str]) -> None:
@@ -114,6 +136,7 @@ def _convert(
     if isinstance(node, yaml.ScalarNode):
         if node.tag.endswith(":binary"):
             return _file_name(node.value, here)
+        _refuse_non_breaking_space(node, here)
         return Node(node.value if node.style else _scalar(node.value), here, node.value)
     if isinstance(node, yaml.SequenceNode):
         items = [_convert(n, place(n.start_mark), place, budget, depth + 1) for n in node.value]
@@ -123,6 +146,7 @@ def _convert(
         child = _convert(value, place(key.start_mark), place, budget, depth + 1)
         if not isinstance(key, yaml.ScalarNode):
             raise child.error("a key must be a word")
+        _refuse_non_breaking_space(key, child.place)
         if key.value in own:
             raise child.error(f"duplicate key `{key.value}`, first at {own[key.value].place}")
         own[key.value] = child
@@ -130,6 +154,11 @@ def _convert(
     for parent in merged.value if isinstance(merged.value, list) else [merged]:
         own = parent.mapping("what `<<` merges") | own
     return Node(own, here)
+
+
+def _refuse_non_breaking_space(scalar: yaml.ScalarNode, here: str) -> None:
+    if not scalar.style and MISPLACED_SPACE.match(scalar.value):
+        raise InputError(f"{here}: {NON_BREAKING_SPACE}")
 
 
 def _file_name(encoded: str, here: str) -> Node:

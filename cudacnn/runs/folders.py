@@ -12,6 +12,7 @@ import filelock
 from cudacnn.config import Config, find_config, recipe_names, source_of
 from cudacnn.config.document import suggestion
 from cudacnn.config.schema import Override
+from cudacnn.data.summary import SKIPPED_FILE
 from cudacnn.errors import InputError
 from cudacnn.system.files import replace_file
 
@@ -98,7 +99,8 @@ def find_model(model: str | Path | None) -> Path:
 
 def users_file(folder: Path) -> Path | None:
     """A file that a run would overwrite there, and that no run wrote."""
-    paths = () if origin_of(folder) else (folder / n for n in (CONFIG, LOG, METRICS, REPORT))
+    names = CONFIG, LOG, METRICS, REPORT, SKIPPED_FILE
+    paths = () if origin_of(folder) else (folder / name for name in names)
     return next((path for path in paths if path.exists()), None)
 
 

@@ -50,7 +50,12 @@ def layers_of(network, blocks="{}"):
     ("name: head,", "name: head, input: conv,", 4, "`pool`: its output is unused"),
     ("name: head,", "name: conv,", 7, "already taken"),
     ("name: head,", "inputs: [conv, pool],", 7, "takes one input"),
-    ("  lr:", "\tlr:", 9, "tab"),
+    ("  lr:", "\tlr:", 9, "indented with a tab"),
+    ("  lr:", "\xa0\xa0lr:", 9, "non-breaking space"),
+    ("lr: ", "lr:\xa0", 9, "non-breaking space"),
+    ("epochs: 2", "epochs: \xa02", 10, "non-breaking space"),
+    ("kernel: 3", "kernel:\xa03", 3, "non-breaking space"),
+    ("data:", "```yaml\ndata:", 1, "Markdown fence"),
     ("kernel: 3}", "kernel: 3", 4, "from line 3"),
     ("1e-3", "!!python/object/apply:os.getcwd []", 9, "are not read"),
 ])  # fmt: skip

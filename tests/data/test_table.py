@@ -58,6 +58,8 @@ def test_optional_columns_and_skipped_rows(tmp_path):
     ("text", "message"),
     [
         ("path,x,y\nimg/0.png,a,b", "which column is the label"),
+        ("path,label\nimg/0.png,\nimg/1.png,", "the column label is empty"),
+        ("", "is empty"),
         ("path,label\nimg/0.png,a,b", "line 2 has more cells"),
         ('path,label\nimg/0.png,"a\nimg/1.png,b', "never closed"),
         ("path,label,split\nimg/0.png,a,spare", "line 2: the split is 'spare'"),

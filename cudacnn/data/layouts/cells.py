@@ -48,6 +48,8 @@ class Cells:
 def read_cells(table: Path, is_stem: NamesPhoto) -> Cells:
     """`is_stem` says whether a cell is a photo's name without its extension."""
     text = _text(table)
+    if not text.strip():
+        raise NoPhotosListed(f"{table} is empty")
     if table.suffix.lower() == ".jsonl":
         text = _json_lines_as_csv(table, text)
     elif table.name == "train_test_split.txt" and table.with_name("images.txt").is_file():
@@ -97,8 +99,8 @@ def _numbered_split(table: Path, text: str, images: Cells) -> Cells:
     """CUB-200 and NABirds mark their training images by the numbers that images.txt gives them."""
     paths = {cells[0]: cells[-1] for _, cells in images.rows}
     rows = [(line, [paths.get(cells[0], ""), cells[-1]]) for line, cells in _rows(table, text, " ")]
-    if not rows:
-        raise NoPhotosListed(f"{table} is empty")
+    if not any(cells[0] for _, cells in rows):
+        raise NoPhotosListed(f"{table} has none of the numbers in {images.path}")
     return Cells(table, ["path", "is_training_image"], rows)
 
 

@@ -75,6 +75,9 @@ def list_table(path: Path, options: DataOptions, known: Set[str]) -> Samples:
     read_entries(table, finder, start, is_plain)
     if not is_plain:
         table.require_classes()
+    if not table.entries and "label" in table.roles.columns:
+        heading = table.cells.heading(table.roles.columns["label"])
+        raise InputError(f"{path}: the column {heading} is empty, so no photo has a label")
     return as_samples(table.entries, [table.note], table.skipped)
 
 
@@ -110,6 +113,8 @@ def read_entries(
     missing = {""} if is_plain else MISSING
     values = {role: cells.column(at) for role, at in roles.columns.items()}
     labels = _one_hot_labels(cells, roles.one_hot) if roles.one_hot else values.get("label")
+    if labels and not is_plain:
+        labels = [label.replace("\xa0", " ") for label in labels]  # as pasted from a web page
     flagged = _flagged_splits(cells, roles.split_flags)
     split_columns = [roles.columns["split"]] if "split" in values else roles.split_flags
     by_column = f"column {' and '.join(map(cells.heading, split_columns))} of {table.name}"

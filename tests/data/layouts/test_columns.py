@@ -142,3 +142,8 @@ def test_rows_without_a_label_are_skipped(tmp_path, cell, why):
     table = write_table(tmp_path, {"label": ["a", "b", cell]}, rows=3)
     assert samples_at(table).skipped == samples_at(tmp_path).skipped
     assert samples_at(table).skipped == [(f"{table}, line 4 (2.jpg)", why)]
+
+
+def test_a_non_breaking_space_in_a_label_is_a_space(tmp_path):
+    table = write_table(tmp_path, {"label": ["big cat", "big\xa0cat", "dog"]})
+    assert set(samples_at(table).labels) == {"big cat", "dog"}
