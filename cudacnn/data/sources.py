@@ -60,13 +60,15 @@ def store(source: Source, request: Request) -> Stored:
 def store_as_trained(source: Source, request: Request, trained: Layout | None) -> Stored:
     """A model's own data keeps that model's fit and white, whatever would be chosen today."""
     stored = store(source, request)
-    if not trained or stored.layout.shape != trained.shape:
+    if trained is None:
         return stored
-    if stored.layout.model_copy(update={"value_range": trained.value_range}) == trained:
+    if request.fit == "auto" and stored.layout.fit != trained.fit:
+        stored = store(source, replace(request, fit=trained.fit))
+    if (stored.layout.shape, stored.layout.fit) != (trained.shape, trained.fit):
+        return stored  # the config or the data has changed, which is for the caller to judge
+    if (stored.layout.dtype, stored.layout.full_scale) == (trained.dtype, trained.full_scale):
         return replace(stored, layout=trained)
-    return (
-        store(source, Request.exactly(trained)) if request.fit in ("auto", trained.fit) else stored
-    )
+    return store(source, Request.exactly(trained))
 
 
 def _store_photos(source: Source, request: Request) -> Stored:
