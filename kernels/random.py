@@ -24,4 +24,4 @@ def derive(key: ArrayLike, *counters: ArrayLike) -> np.ndarray:
 
 def uniform(key: ArrayLike, *counters: ArrayLike) -> np.ndarray:
     """Uniform numbers in [0, 1), with 24 bits so that they are exact in float32."""
-    return (derive(key, *counters) >> 8).astype(np.float32) * np.float32(2**-24)
+    return (derive(key, *counters) >> 8).view(np.int32).astype(np.float32) * np.float32(2**-24)

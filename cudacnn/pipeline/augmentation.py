@@ -14,6 +14,7 @@ OPERATIONS = (
     "none", "shear_x", "shear_y", "move_x", "move_y", "rotate", "brightness",
     "saturation", "contrast", "sharpen", "posterize", "solarize", "stretch", "equalize",
 )  # fmt: skip
+RANDAUGMENT_RANGES = {"rotate": 30, "brightness": 0.9, "contrast": 0.9, "saturation": 0.9}
 
 
 class Rng:
@@ -25,7 +26,9 @@ class Rng:
     def unit(self, purpose: str, count: int = 0) -> np.ndarray:
         """One number in [0, 1) for each key, or a row of `count`."""
         keys = random.derive(self.keys, zlib.crc32(purpose.encode()))
-        return random.uniform(keys[:, None], np.arange(count)) if count else random.uniform(keys, 0)
+        # Column-major, like the other n x 3 arrays here: NumPy is slow over a short inner axis.
+        numbers = random.uniform(keys, np.arange(count or 1)[:, None]).T
+        return numbers if count else numbers[:, 0]
 
     def signed(self, purpose: str, count: int = 0) -> np.ndarray:
         return 2.0 * self.unit(purpose, count) - 1
@@ -36,8 +39,10 @@ def draw_views(
 ) -> np.ndarray:
     """`flips` (n x 3) gives each axis's flip; without it, flips are drawn at random."""
     augment, rng, count = transform.augment, Rng(keys), len(keys)
-    steps = np.ones((count, 3))
-    centres = np.floor(rng.unit("crop", 3) * (transform.crop + 1)) + (transform.grid - 1) / 2
+    steps, centres = np.ones((count, 3), order="F"), np.empty((count, 3), order="F")
+    centres[:] = (transform.grid - 1) / 2
+    if transform.crop.any():
+        centres += np.floor(rng.unit("crop", 3) * (transform.crop + 1))
     if augment.resized_crop:
         steps[:, 1:], centres[:, 1:] = _resized_crop(transform, rng, augment.resized_crop)
     if augment.shift:
@@ -46,16 +51,18 @@ def draw_views(
     if augment.scale:
         steps[:, 1:] /= 1 + augment.scale * rng.signed("scale", 2)
     if augment.flip:
-        steps[(rng.unit("flip", 3) < 0.5 if flips is None else flips) & transform.mirror] *= -1
+        flipped = (rng.unit("flip", 3) < 0.5 if flips is None else flips) & transform.mirror
+        steps *= 1 - 2 * flipped.astype(np.int8)
 
     amounts = {
         key: getattr(augment, key) * rng.signed(key) if getattr(augment, key) else np.zeros(count)
         for key in ("rotate", "brightness", "contrast", "saturation", "hue")
     }
     chosen = _randaugment(rng, augment.randaugment) if augment.randaugment else {}
-    for key, largest in ("rotate", 30), ("brightness", 0.9), ("contrast", 0.9), ("saturation", 0.9):
-        amounts[key] += largest * chosen.get(key, 0)
-    linear = rotations(amounts["rotate"]) * steps[:, None, :]
+    for key in chosen.keys() & RANDAUGMENT_RANGES:
+        amounts[key] += RANDAUGMENT_RANGES[key] * chosen[key]
+    linear = rotations(amounts["rotate"])
+    linear *= steps[:, None, :]
     if chosen:
         linear[:, :, 1] += 0.3 * chosen["shear_x"][:, None] * linear[:, :, 2]
         linear[:, :, 2] += 0.3 * chosen["shear_y"][:, None] * linear[:, :, 1]
@@ -65,7 +72,7 @@ def draw_views(
 
     views = transform.views(linear, centres)
     views["key"] = keys
-    if any(amounts[key].any() for key in ("brightness", "contrast", "saturation", "hue")):
+    if chosen or augment.brightness or augment.contrast or augment.saturation or augment.hue:
         views["colour"] = _colours(transform, amounts)
     if chosen:
         _retouch(views, chosen)

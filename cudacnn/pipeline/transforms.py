@@ -44,10 +44,11 @@ class InputTransform:
 
     def views(self, linear: np.ndarray, centres: np.ndarray) -> np.ndarray:
         """Affine warps from output pixels to stored ones: `linear` (n x 3 x 3) about `centres`."""
-        views = np.zeros(len(linear), records.VIEW)
+        plain = np.zeros(1, records.VIEW)
+        plain["colour"] = np.eye(3, 4)
+        views = plain.repeat(len(linear))
         views["warp"][:, :, :3] = linear
-        views["warp"][:, :, 3] = centres - linear @ ((self.grid - 1) / 2)
-        views["colour"] = np.eye(3, 4)
+        views["warp"][:, :, 3] = centres - np.einsum("nij,j->ni", linear, (self.grid - 1) / 2)
         return views
 
     def source(self, images: Tensor, training: bool) -> Source:
@@ -75,7 +76,9 @@ class InputTransform:
 
 def rotations(degrees: np.ndarray) -> np.ndarray:
     """Rotation matrices in the height-width plane."""
-    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
-    matrices = np.tile(np.eye(3), (len(degrees), 1, 1))
+    radians = np.radians(degrees)
+    cos, sin = np.cos(radians), np.sin(radians)
+    matrices = np.zeros((len(degrees), 3, 3), order="F")  # so that each entry is contiguous
+    matrices[:, 0, 0] = 1
     matrices[:, 1, 1], matrices[:, 1, 2], matrices[:, 2, 1], matrices[:, 2, 2] = cos, sin, -sin, cos
     return matrices

@@ -49,17 +49,20 @@ class Batches:
         start, stop = first + edges.astype(int)
         positions = start[:, None] + np.arange(self.size)
         live = positions < stop[:, None]
-        positions = np.where(live, positions, np.minimum(start, end - 1)[:, None])
+        if not live.all():  # a short batch is filled up with copies of its first image
+            positions = np.where(live, positions, np.minimum(start, end - 1)[:, None])
 
         views, pairs, shares = self._views_at(epoch, positions.ravel())
         targets = np.zeros(positions.size, records.TARGET)
-        targets["key"], targets["labels"] = views["key"][:, 0], self.split.labels[pairs]
-        each = (live / (end - first)[:, None]).reshape(-1, 1)
-        targets["weights"] = self.weights[pairs] * np.stack([1 - shares, shares], 1) * each
+        targets["key"] = views["key"][:, 0]
+        mean = (live * (1 / (end - first))[:, None]).ravel()
+        for column, (samples, share) in enumerate(zip(pairs, (1 - shares, shares), strict=True)):
+            targets["labels"][:, column] = self.split.labels[samples]
+            targets["weights"][:, column] = self.weights[samples] * share * mean
 
         taken = epoch * self.lr_schedule.steps + numbers
         headers = np.zeros((len(numbers), 1), records.STEP)
-        headers["live"][:, 0], headers["batch"][:, 0] = live.sum(1), numbers
+        headers["live"][:, 0], headers["batch"][:, 0] = stop - start, numbers
         headers["keep"][:, 0] = turn > 0
         headers["average"][:, 0] = self.lr_schedule.ema_decays(taken)
         rates = self.lr_schedule.rates(taken)
@@ -73,39 +76,48 @@ class Batches:
 
     def _views_at(
         self, epoch: int, positions: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray], np.ndarray | float]:
         """The views at those positions, the pair of samples in each, and the second's weight."""
         samples, mix_draws = self._epoch(epoch)
-        views = [self._views(epoch, positions)]
-        partners, shares = positions, np.zeros(len(positions))
-        if self.transform.augment.mixes:
-            partners = (positions + 1) % len(samples)
-            views.append(self._views(epoch, partners))
-            shares = mix_in(self.transform, views[0]["key"], views[1], mix_draws[positions])
-        return np.stack(views, 1), samples[np.stack([positions, partners], 1)], shares
+        first = samples[positions]
+        views = self._views(epoch, positions, first)
+        if not self.transform.augment.mixes:
+            return views[:, None], (first, first), 0.0
+        partners = (positions + 1) % len(samples)
+        second = samples[partners]
+        mixed_in = self._views(epoch, partners, second)
+        shares = mix_in(self.transform, views["key"], mixed_in, mix_draws[positions])
+        return np.stack([views, mixed_in], 1), (first, second), shares
 
     def _draw_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The sample at each position, and its draws for mixup and CutMix."""
         options, labels, augment = self.options, self.split.labels, self.transform.augment
         shuffle = 0 if options.optimizer == "sdca" else epoch  # its batches are fixed
         keys = random.derive(options.seed, ORDER, shuffle, np.arange(len(labels)))
-        samples = np.argsort(keys)
+        samples = _argsort(keys)
         if options.sampling == "balanced":
-            samples = _balanced(samples, labels)[np.argsort(random.derive(keys, 0))]
+            samples = _balanced(samples, labels)[_argsort(random.derive(keys, 0))]
         if not augment.mixes:
             return samples, np.zeros(0)
         alphas = [augment.mixup or 1, augment.cutmix or 1]
         rng = np.random.default_rng([options.seed, epoch])
         return samples, rng.beta(alphas, alphas, (len(labels), 2))
 
-    def _views(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        seed, samples, flips = self.options.seed, self._epoch(epoch)[0][positions], None
+    def _views(self, epoch: int, positions: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        seed, flips = self.options.seed, None
         if self.transform.augment.flip == "alternating":
             flips_first = Rng(random.derive(seed, FLIPS, samples)).unit("flip", 3) < 0.5
             flips = ~flips_first if epoch % 2 else flips_first
         views = draw_views(self.transform, random.derive(seed, KEYS, epoch, positions), flips)
         views["image"] = self.split.rows[samples]
         return views
+
+
+def _argsort(keys: np.ndarray) -> np.ndarray:
+    """Sorts 32-bit keys with their indices attached, which is far quicker than `np.argsort`."""
+    pairs = keys.astype(np.uint64) << 32 | np.arange(len(keys), dtype=np.uint64)
+    pairs.sort()
+    return (pairs & 0xFFFFFFFF).view(np.int64)
 
 
 def _balanced(shuffled: np.ndarray, labels: np.ndarray) -> np.ndarray:
