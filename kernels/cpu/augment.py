@@ -1,142 +1,235 @@
-"""Makes a batch from stored images, as `ops.Augment` describes."""
+"""Makes a batch from stored images, as `ops.Augment` describes. Lanes are pixels of one row."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from cudacnn.kernels import random, records
-from cudacnn.kernels.cpu import windows
-from cudacnn.kernels.cpu.memory import Memory, run
-from cudacnn.kernels.ops import ELASTIC_RADIUS, ELASTIC_SIGMA, NOISE_SALT, Augment, Unfold, Window
+from cudacnn.kernels.cpu import random, sums
+from cudacnn.kernels.cpu.grid import Grid
+from cudacnn.kernels.cpu.jit.control import loop, vectors, when
+from cudacnn.kernels.cpu.jit.kernel import INDEX, Scratch, kernel, pointer
+from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.simd import any_lane, lane, lane_numbers, lanes_below, splat
+from cudacnn.kernels.cpu.jit.values import (
+    Int,
+    Operand,
+    Value,
+    Variable,
+    clamp,
+    constant,
+    lanes,
+    real,
+    where,
+)
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
+from cudacnn.kernels.cpu.sampling import LEVELS, Images, tone_curves
+from cudacnn.kernels.ops import ELASTIC_RADIUS, ELASTIC_SIGMA, NOISE_SALT, Augment, Unfold
 
-PIXELS_A_RUN = 1 << 15
-
-
-@run.register
-def _augment(op: Augment, memory: Memory) -> None:
-    images, views, keys = memory[op.images], memory[op.views], memory[op.targets]["key"]
-    count, depth, height, width, _ = op.y.shape
-    grid = (depth, height, op.unfold.width if op.unfold else width)
-    batch = np.empty((count, *grid, images.shape[4]), memory.real)
-    for chosen in windows.image_runs(count, PIXELS_A_RUN // (depth * height * grid[2])):
-        first, *others = views[chosen].T
-        pixels = _render(op, images, first, grid, memory.real)
-        for image, (top, bottom, left, right) in zip(pixels, first["box"], strict=True):
-            image[:, top:bottom, left:right] = 0
-        for second in others:
-            partners = _render(op, images, second, grid, memory.real)
-            for image, partner, view in zip(pixels, partners, second, strict=True):
-                box = np.s_[:, view["box"][0] : view["box"][1], view["box"][2] : view["box"][3]]
-                image[box] += view["share"] * (partner[box] - image[box])
-        if op.noise:
-            draws = random.uniform(keys[chosen, None], NOISE_SALT, np.arange(pixels[0].size))
-            pixels += op.noise * (2 * draws.reshape(pixels.shape) - 1)
-        batch[chosen] = pixels
-    memory[op.y] = _unfold(batch, op.unfold, op.y.shape) if op.unfold else batch
+_BELL = np.exp(-0.5 * (np.arange(-ELASTIC_RADIUS, ELASTIC_RADIUS + 1) / ELASTIC_SIGMA) ** 2)
+BLUR = (_BELL / _BELL.sum()).tolist()
 
 
-def _unfold(batch: np.ndarray, unfold: Unfold, shape: tuple[int, ...]) -> np.ndarray:
-    window = Window((1, 1, unfold.taps), (1, 1, unfold.stride), (0, 0, unfold.padding))
-    return windows.patches(windows.pad(batch, window, shape), window, shape)
+class Renderer(NamedTuple):
+    images: Images
+    views: Pointer
+    grid: Grid  # of the output, before it is unfolded
+    fields: Pointer | None  # views x 2 x height x width
+    elastic: Operand
+    recolour: bool
+    mean: Pointer
+    std: Pointer
+
+    def render(
+        self, number: Value, z: Value, y: Value, x: Value, channel: Value, count: int
+    ) -> list[Value]:
+        """`count` channels of a view, at the vector of pixels that starts at column x."""
+        view = self.views + number
+        point = z.to(real()), y.to(real()), (x.to("i32") + lane_numbers()).to(real())
+        at = [_affine(view.field("warp") + 4 * axis, point) for axis in range(3)]
+        if self.fields:
+            for axis in range(2):
+                row = (2 * number + axis) * self.grid.height + y
+                at[1 + axis] += self.elastic * self.fields.load(row * self.grid.width + x)
+        values = self._sharpened(number, at, channel, count)
+        if self.recolour:
+            colour = view.field("colour")
+            if count == 3:
+                values = [_affine(colour + 4 * c, values) for c in range(3)]
+            else:
+                values = [colour[0] * value + colour[3] for value in values]
+            if self.images.pixels.dtype.kind != "f":
+                values = [clamp(value, 0, 1) for value in values]
+        return [(v - self.mean[channel + c]) / self.std[channel + c] for c, v in enumerate(values)]
+
+    def _sharpened(self, number: Value, at: list[Value], channel: Value, count: int) -> list[Value]:
+        if not self.images.curves:  # the operation does not retouch
+            return self.images.sample(self.views, number, at, channel, count)
+        amount = (self.views + number).field("sharpen")[0]
+        totals = [Variable(splat(0)) for _ in range(count)]
+        for i in loop(where(amount.equals(0), 4, 0), 5):  # the four diagonals, then the centre
+            dy, dx = (where(i < 4, side.to(real()) - 0.5, 0) for side in (i // 2, i % 2))
+            values = self.images.sample(
+                self.views, number, [at[0], at[1] + dy, at[2] + dx], channel, count
+            )
+            for total, value in zip(totals, values, strict=True):
+                total += value * where(i < 4, -0.25 * amount, 1 + amount)
+        return [total.value for total in totals]
 
 
-def _render(
-    op: Augment, images: np.ndarray, views: np.ndarray, grid: tuple[int, ...], real: np.dtype
-) -> np.ndarray:
-    stored = images[views["image"]].astype(real) / real.type(op.full_scale)
-    z, y, x = (_coordinates(views["warp"][:, axis].astype(real), grid) for axis in range(3))
-    if op.elastic:
-        y, x = (q + op.elastic * _field(views["key"], a, grid, real) for a, q in enumerate((y, x)))
-    if op.retouch:
-        for image, view in zip(stored, views, strict=True):
-            if view["tone"] != records.TONE_NONE:
-                image[...] = _toned(image, view["tone"], int(view["tone_level"]))
-    values = _sample(stored, z, y, x, op.fill)
-    if op.retouch and views["sharpen"].any():
-        corners = [(dy, dx) for dy in (-0.5, 0.5) for dx in (-0.5, 0.5)]
-        blur = sum(_sample(stored, z, y + dy, x + dx, op.fill) for dy, dx in corners) / 4
-        values += views["sharpen"].reshape(-1, 1, 1, 1, 1) * (values - blur)
-    if op.recolour:
-        values = _recoloured(values, views["colour"].astype(real))
-        if images.dtype.kind != "f":
-            values.clip(0, 1, out=values)
-    mean, std = np.array(op.mean, real), np.array(op.std, real)
-    return (values - mean) / std
+def _affine(row: Pointer, point: Sequence[Value]) -> Value:
+    return sum((row[axis] * point[axis] for axis in range(3)), row[3])
 
 
-def _coordinates(row: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
-    """row @ (z, y, x, 1). Axes that it does not depend on stay 1 long, which spares most work."""
-    row = row.T.reshape(4, -1, 1, 1, 1)
-    steps = np.indices(grid, row.dtype, sparse=True)
-    return sum((row[axis] * steps[axis] for axis in range(3) if row[axis].any()), row[3])
+class Output(NamedTuple):
+    """Each row of y is `pieces` copies of `length` elements, `step` apart in the padded row."""
+
+    y: Pointer
+    pieces: Int
+    length: Int
+    step: Int
+    padding: Int
+    padded_length: Int
 
 
-def _field(keys: np.ndarray, axis: int, grid: tuple[int, ...], real: np.dtype) -> np.ndarray:
-    _, height, width = grid
-    draws = 2 * random.uniform(keys[:, None], axis, np.arange(height * width)) - 1
-    return _blur(height, real) @ draws.reshape(-1, 1, height, width) @ _blur(width, real)
-
-
-def _blur(size: int, real: np.dtype) -> np.ndarray:
-    def bell(offsets: np.ndarray) -> np.ndarray:
-        return np.exp(-0.5 * (offsets / ELASTIC_SIGMA) ** 2) * (abs(offsets) <= ELASTIC_RADIUS)
-
-    total = bell(np.arange(-ELASTIC_RADIUS, ELASTIC_RADIUS + 1)).sum()
-    return (bell(np.subtract.outer(np.arange(size), np.arange(size))) / total).astype(real)
-
-
-def _sample(
-    stored: np.ndarray, z: np.ndarray, y: np.ndarray, x: np.ndarray, fill: str
-) -> np.ndarray:
-    count, depth, height, width, channels = stored.shape
-    pixels = stored.reshape(-1, channels)
-    [(plane, present)] = _neighbours(np.floor(z + 0.5), depth, fill)
-    plane = plane + np.arange(count, dtype=np.int64).reshape(-1, 1, 1, 1) * depth
-    columns = _neighbours(x, width, fill)
-    first, *others = (
-        pixels.take((plane * height + row) * width + column, axis=0)
-        * (present * row_share * column_share)[..., None]
-        for row, row_share in _neighbours(y, height, fill)
-        for column, column_share in columns
+@lower.register
+def _lower(op: Augment, context: Context) -> list[Step]:
+    (batch, depth, height, columns, _), channels = op.y.shape, op.images.channels
+    unfold, views = op.unfold or Unfold(columns, columns, 1, 0), op.views.size
+    width, spare = unfold.width, context.target.lanes
+    curves = workspace(views * channels * LEVELS) if op.retouch else None
+    fields = workspace(views * 2 * height * width) if op.elastic else None
+    images = Images(
+        pointer(op.images),
+        Grid.of(op.images),
+        channels,
+        float(op.full_scale),
+        op.fill,
+        pointer(curves),
     )
-    return sum(others, first)
+    steps: list[Step] = []
+    if curves:
+        steps.append(tone_curves(views * channels, images, op.views, Scratch(LEVELS, INDEX)))
+    if fields:
+        reach = 2 * ELASTIC_RADIUS
+        scratches = Scratch(width + reach + spare), Scratch((height + reach) * (width + spare))
+        steps.append(_elastic_field(2 * views, op.views, height, width, fields, *scratches))
+
+    mean, std = (pointer(np.resize(np.array(each, float), channels)) for each in (op.mean, op.std))
+    renderer = Renderer(
+        images, pointer(op.views), Grid(depth, height, width), pointer(fields), float(op.elastic),
+        op.recolour, mean, std,
+    )  # fmt: skip
+    pieces = columns if op.unfold else 1
+    padded = max(unfold.padding + width + spare, (pieces - 1) * unfold.stride + unfold.taps)
+    lengths = (channels * n for n in (unfold.taps, unfold.stride, unfold.padding, padded))
+    output, lines = (
+        Output(pointer(op.y), pieces, *lengths),
+        Chunks.of_rows(batch * depth * height, 4 * width),
+    )
+    noise = (float(op.noise), op.targets) if op.noise else None
+    launch = _augment(
+        lines.tasks, renderer, op.views.shape[1], noise, output, lines, Scratch(padded * channels),
+        at_once=3 if channels == 3 else 1,
+    )  # fmt: skip
+    return [*steps, launch]
 
 
-def _neighbours(q: np.ndarray, size: int, fill: str) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The stored indices on either side of each coordinate, and the share of each."""
-    floor = np.floor(q)
-    beyond, below = q - floor, floor.astype(np.int32)
-    pairs = [(below, 1 - beyond)] + [(below + 1, beyond)] * bool(beyond.any())
-    if fill == "reflect" and size > 1:
-        low, high = int(below.min()), int(below.max()) + 2
-        mirror = size - 1 - abs(np.arange(low, high, dtype=np.int32) % (2 * size - 2) - size + 1)
-        return [(mirror.take(index - low), share) for index, share in pairs]
-    if fill == "black":
-        pairs = [(index, share * ((index >= 0) & (index < size))) for index, share in pairs]
-    return [(index.clip(0, size - 1), share) for index, share in pairs]
+@kernel
+def _elastic_field(
+    task: Value,
+    views: Pointer,
+    height: Value,
+    width: Value,
+    fields: Pointer,
+    draws: Pointer,
+    half_blurred: Pointer,
+) -> None:
+    """One task for each view and axis."""
+
+    def blurred(start: Pointer, step: Int) -> Value:
+        terms = (start.load(i * step) * weight for i, weight in enumerate(BLUR))
+        return functools.reduce(operator.add, terms)
+
+    key, stride = (views + task // 2).field("key")[0], width + lanes()
+    sums.clear(draws, width + 2 * ELASTIC_RADIUS + lanes())
+    sums.clear(half_blurred, (height + 2 * ELASTIC_RADIUS) * stride)
+    for y in loop(height):
+        for x in vectors(width):
+            draw = random.uniform(key, task % 2, (y * width + x).to("i32") + lane_numbers())
+            draws.store(ELASTIC_RADIUS + x, 2 * draw - 1, width - x)
+        for x in vectors(width):
+            half_blurred.store((ELASTIC_RADIUS + y) * stride + x, blurred(draws + x, 1))
+    for y in loop(height):
+        for x in vectors(width):
+            field = blurred(half_blurred + (y * stride + x), stride)
+            fields.store((task * height + y) * width + x, field, width - x)
 
 
-def _toned(image: np.ndarray, tone: int, tone_level: int) -> np.ndarray:
-    levels = np.rint(255 * image).clip(0, 255).astype(np.uint8)
-    planes = np.moveaxis(levels, -1, 0)
-    return np.stack([_curve(plane, tone, tone_level)[plane] / 255 for plane in planes], axis=-1)
+@kernel
+def _augment(
+    task: Value,
+    renderer: Renderer,
+    views: Value,
+    noise: tuple[Value, Pointer] | None,
+    output: Output,
+    lines: Chunks,
+    padded: Pointer,
+    *,
+    at_once: int,
+) -> None:
+    grid, channels = renderer.grid, renderer.images.channels
+    sums.clear(padded, output.padded_length)
+    for line in lines.items(task):
+        image, z, y = grid.locate(line)
+        for x in vectors(grid.width):
+            for channel in loop(0, channels, at_once):
+                values = _mixed(renderer, image * views, views, (z, y, x), channel, at_once)
+                for offset, value in enumerate(values):
+                    if noise:
+                        amplitude, targets = noise
+                        first = (
+                            ((z * grid.height + y) * grid.width + x) * channels + channel + offset
+                        )
+                        elements = first.to("i32") + lane_numbers() * constant(channels).to("i32")
+                        draw = random.uniform(
+                            (targets + image).field("key")[0], NOISE_SALT, elements
+                        )
+                        value += amplitude * (2 * draw.to(real()) - 1)
+                    value = where(lanes_below(grid.width - x), value, 0)
+                    target = padded + (output.padding + x * channels + channel + offset)
+                    for number in range(lanes()):
+                        target[number * (3 if at_once == 3 else channels)] = lane(value, number)
+        for piece in loop(output.pieces):
+            target = output.y + (line * output.pieces + piece) * output.length
+            sums.copy(padded + piece * output.step, target, output.length)
 
 
-def _curve(plane: np.ndarray, tone: int, tone_level: int) -> np.ndarray:
-    level = np.arange(256)
-    if tone == records.TONE_POSTERIZE:
-        return level & -(256 >> tone_level)
-    if tone == records.TONE_SOLARIZE:
-        return np.where(level >= tone_level, 255 - level, level)
-    lowest, highest = int(plane.min()), int(plane.max())
-    if lowest == highest:
-        return level
-    rank = level if tone == records.TONE_STRETCH else np.bincount(plane.ravel(), None, 256).cumsum()
-    return (rank - rank[lowest]) * 255 // (rank[highest] - rank[lowest])
-
-
-def _recoloured(values: np.ndarray, colour: np.ndarray) -> np.ndarray:
-    pixels = values.reshape(len(values), -1, values.shape[4])
-    if values.shape[4] == 3:
-        pixels = pixels @ colour[:, :, :3].swapaxes(1, 2) + colour[:, None, :, 3]
-    else:
-        pixels = pixels * colour[:, :1, :1] + colour[:, :1, 3:]
-    return pixels.reshape(values.shape)
+def _mixed(
+    renderer: Renderer,
+    first: Value,
+    views: Value,
+    at: tuple[Value, Value, Value],
+    channel: Value,
+    count: int,
+) -> list[Value]:
+    """The first view outside its box, moved towards the second inside that one's box."""
+    _, y, x = at
+    results, columns = [Variable(splat(0)) for _ in range(count)], x.to("i32") + lane_numbers()
+    for number in loop(first, first + views):
+        view, is_first = renderer.views + number, number.equals(first)
+        top, bottom, left, right = (view.field("box")[side] for side in range(4))
+        in_box = (
+            (columns >= left.to("i32")) & (columns < right.to("i32")) & (y >= top) & (y < bottom)
+        )
+        changes = in_box ^ is_first
+        with when(any_lane(changes)):
+            share = where(is_first, 1, view.field("share")[0])
+            for result, value in zip(
+                results, renderer.render(number, *at, channel, count), strict=True
+            ):
+                old = result.value
+                result.value = where(changes, old + share * (value - old), old)
+    return [result.value for result in results]

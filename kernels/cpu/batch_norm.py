@@ -52,8 +52,10 @@ def _frozen(task: Value, mean: Pointer, variance: Pointer, to: ChannelMap, chann
 @lower.register
 def _lower_statistics(op: Statistics, context: Context) -> list[Step]:
     channels, image_pixels = op.x.channels, pixels(op.x) // op.x.shape[0]
-    rows, stride = Chunks.of_rows(pixels(op.x), channels), context.target.whole_vectors(channels)
-    rows = rows._replace(size=max(rows.size, 4 * PIVOT_ROWS))
+    rows, stride = (
+        Chunks.for_column_sums(pixels(op.x), channels),
+        context.target.whole_vectors(channels),
+    )
     partials, columns = (
         workspace(rows.tasks * 3 * stride),
         Chunks(channels, 4 * context.target.lanes),

@@ -62,6 +62,11 @@ class Chunks(NamedTuple):
         return cls(rows, max(ceil_div(TASK_ELEMENTS, width), ceil_div(rows, MOST_TASKS)))
 
     @classmethod
+    def for_column_sums(cls, rows: int, width: int) -> "Chunks":
+        """With enough rows in each that its partial sums are much smaller than they."""
+        return cls(rows, max(cls.of_rows(rows, width).size, 64))
+
+    @classmethod
     def of_elements(cls, count: int) -> "Chunks":
         return cls(count, ceil_div(count, MOST_TASKS * TASK_ELEMENTS) * TASK_ELEMENTS)
 

@@ -2,6 +2,13 @@
 
 import numpy as np
 
+from cudacnn.kernels.cpu.grid import Grid
+from cudacnn.kernels.cpu.jit.control import loop, vectors, when
+from cudacnn.kernels.cpu.jit.kernel import kernel
+from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.simd import splat
+from cudacnn.kernels.cpu.jit.values import Value
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, lower
 from cudacnn.kernels.cpu.memory import Memory, run
 from cudacnn.kernels.ops import Gather, NextBatch
 
@@ -13,11 +20,53 @@ def _next_batch(op: NextBatch, memory: Memory) -> None:
     memory[op.cursor] += 1
 
 
-@run.register
-def _gather(op: Gather, memory: Memory) -> None:
-    count, table = op.y.shape[0], op.table.ravel()
-    rows = [memory[source].reshape(count, -1) for source in op.sources]
-    if table.min() < 0:
-        rows.append(np.zeros((count, 1), memory.real))  # what index -1 finds
-    y = (np.hstack(rows) if len(rows) > 1 else rows[0]).take(table, axis=1)
-    memory[op.y] = y + memory[op.addend].reshape(count, -1) if op.addend else y
+@lower.register
+def _lower_gather(op: Gather, context: Context) -> list[Step]:
+    """One launch for each source, and one for the zeros, copies runs of neighbouring elements."""
+    table, rows, steps = op.table.ravel().astype(np.int64), op.y.shape[0], list[Step]()
+    first = -1
+    for source in None, *op.sources:
+        size = source.size // rows if source else 1
+        places = np.flatnonzero((table >= first) & (table < first + size))
+        if places.size:
+            runs = _runs(places, table[places] - first if source else places)
+            chunks = Chunks.of_rows(rows * len(runs), ceil_div(places.size, len(runs)) + 8)
+            arguments = source, size, op.addend, op.y, table.size, runs, len(runs), chunks
+            steps.append(_copy_runs(chunks.tasks, *arguments))
+        first += size
+    return steps
+
+
+def _runs(targets: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    """A row for each run: where it starts in the target and in the source, and its length."""
+    starts = np.append(0, 1 + np.flatnonzero((np.diff(targets) != 1) | (np.diff(sources) != 1)))
+    return np.column_stack([targets[starts], sources[starts], np.diff(starts, append=len(targets))])
+
+
+@kernel
+def _copy_runs(
+    task: Value,
+    x: Pointer | None,
+    x_size: Value,
+    addend: Pointer | None,
+    y: Pointer,
+    y_size: Value,
+    runs: Pointer,
+    run_count: Value,
+    chunks: Chunks,
+) -> None:
+    for line in Grid(1, 1, run_count).lines(*chunks.bounds(task)):
+        for number in loop(line.start, line.stop):
+            target, source, length = (runs[3 * number + i] for i in range(3))
+            target, source = line.image * y_size + target, line.image * x_size + source
+            with when(length.equals(1)):
+                element = x[source] if x else 0.0
+                y[target] = element + addend[target] if addend else element
+            with when(length > 1):
+                for i in vectors(length):
+                    vector = x.load(source + i) if x else splat(0)
+                    y.store(
+                        target + i,
+                        vector + addend.load(target + i) if addend else vector,
+                        length - i,
+                    )

@@ -92,7 +92,7 @@ def _lower_gradient(op: PointwiseGradient, context: Context) -> list[Step]:
     rows = Chunks.of_rows(pixels(like_x), channels)
     totals = None
     if op.d_shift or op.d_scale or op.step:
-        rows = rows._replace(size=max(rows.size, 16))
+        rows = Chunks.for_column_sums(pixels(like_x), channels)
         running, partials = Scratch(2 * stride), workspace(rows.tasks * 2 * stride)
         x = op.x if op.d_scale or op.step else None
         totals = Sums(pointer(running), pointer(partials), stride, pointer(x), pointer(op.mean))

@@ -1,10 +1,12 @@
 """Sums over many tasks. Each writes a row of partial sums, and those are added in a fixed order."""
 
+from collections.abc import Callable
+
 from cudacnn.kernels.cpu.jit.control import loop, vectors
 from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
-from cudacnn.kernels.cpu.jit.simd import splat
-from cudacnn.kernels.cpu.jit.values import Int, Value, Variable
+from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, sum_of_lanes
+from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, where
 from cudacnn.kernels.cpu.lowering import TASK_ELEMENTS, Chunks, workspace
 from cudacnn.kernels.tensor import Tensor
 
@@ -36,6 +38,14 @@ def sum_in_float64(start: Pointer, count: Int, stride: Int) -> Value:
     return total.value
 
 
+def sum_of_row(count: Value, term: Callable[[Value], Value]) -> Value:
+    """Of `count` elements, which `term` gives a vector at a time."""
+    total = Variable(splat(0))
+    for index in vectors(count):
+        total += where(lanes_below(count - index), term(index), 0)
+    return sum_of_lanes(total.value)
+
+
 def clear(sums: Pointer, count: Int) -> None:
     for index in vectors(count):
         sums.store(index, 0)
@@ -59,8 +69,7 @@ def _add_rows(
 
 def column_sums(x: Tensor, total: Tensor, accumulate: bool) -> list[Launch]:
     """Of x, read as rows as long as `total`."""
-    rows = Chunks.of_rows(x.size // total.size, total.size)
-    rows = rows._replace(size=max(rows.size, 16))
+    rows = Chunks.for_column_sums(x.size // total.size, total.size)
     sums = PartialSums(total, rows.tasks, accumulate)
     launch = _sum_rows(rows.tasks, x, rows, total.size, sums.partials, Scratch(total.size))
     return [launch, *sums.launches()]

@@ -45,9 +45,3 @@ def taps(padded: np.ndarray, window: Window, outputs: Shape) -> Iterator[np.ndar
     """What each tap reads, in turn: N x output grid x C."""
     view = patches(padded, window, outputs)
     return (view[:, :, :, :, *tap] for tap in np.ndindex(window.size))
-
-
-def image_runs(images: int, run: int) -> list[slice]:
-    """Cuts a batch into runs of at least one image, whose work stays in the cache."""
-    run = max(run, 1)
-    return [slice(first, first + run) for first in range(0, images, run)]

@@ -73,10 +73,10 @@ class Pointer:
     def add_to(self, index: Int, value: Value) -> None:
         self.store(index, self.load(index) + value)
 
-    def gather(self, indices: Value) -> Value:
-        """The vector of the elements at a vector of indices."""
+    def gather(self, indices: Value, element: str = "") -> Value:
+        """What lies at a vector of indices, read as its own elements or as another type."""
         addresses = instruction(f"getelementptr {self.element}, {self.address}, {indices}")
-        result = Value("poison", self.element, True)
+        result = Value("poison", element or self.element, True)
         operands = Value(addresses, "ptr", True), constant(1, "i32"), constant(True, "i1", True)
         return call(f"llvm.masked.gather.{mangled(result)}.v{lanes()}p0", result, *operands, result)
 
