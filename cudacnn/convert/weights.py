@@ -1,4 +1,4 @@
-"""From the original's `checkPoint.txt`, a bare run of numbers, to a checkpoint."""
+"""Converts the original's `checkPoint.txt`, a flat list of numbers, to a checkpoint."""
 
 import math
 import re
@@ -17,7 +17,7 @@ from cudacnn.layers.dense import FC, Linear
 from cudacnn.layers.joining import Branch, Combine
 from cudacnn.runs.checkpoint import Progress, Record, encode
 
-MOST_BYTES = 1 << 30
+MAX_BYTES = 1 << 30
 INTERLEAVED = ("CONVCFM", "CONV", "NIN", "LOCAL")  # each filter is followed by its own bias
 
 
@@ -52,7 +52,7 @@ def convert_checkpoint(conversion: Conversion, path: Path) -> tuple[bytes, list[
 
 
 def _read_numbers(path: Path) -> np.ndarray:
-    words = (found[0] for found in re.finditer(r"\S+", read_text(path, MOST_BYTES)))
+    words = (found[0] for found in re.finditer(r"\S+", read_text(path, MAX_BYTES)))
     try:
         with np.errstate(over="ignore"):
             numbers = np.fromiter(map(float, words), np.float32)
@@ -78,23 +78,23 @@ def _unpack(conversion: Conversion, numbers: np.ndarray) -> dict[str, np.ndarray
 
 
 def _fold_dropout(network: Network, arrays: dict[str, np.ndarray]) -> None:
-    """The original tests with an FC's output times 1 - q. That follows the activation, so it goes
-    into the weights of the layers that read the output."""
-    shares: dict[str, np.ndarray] = {}
+    """At test time the original scales an FC's output by 1 - dropout. That comes after the
+    activation, so it is folded into the weights of the layers that read the output."""
+    scales: dict[str, np.ndarray] = {}
     for layer in network.layers:
         if isinstance(layer, Linear | Branch | Combine):
             incoming = np.concatenate(
                 [
-                    shares.get(name, np.ones(math.prod(network.shapes[name])))
+                    scales.get(name, np.ones(math.prod(network.shapes[name])))
                     for name in layer.inputs
                 ]
             )
             if isinstance(layer, Linear):
                 arrays[f"{layer.name}.weight"] *= incoming
             else:
-                shares[layer.name] = incoming
+                scales[layer.name] = incoming
         if isinstance(layer, FC):
-            shares[layer.name] = np.full(network.shapes[layer.name][-1], 1 - layer.dropout)
+            scales[layer.name] = np.full(network.shapes[layer.name][-1], 1 - layer.dropout)
 
 
 def _notes(conversion: Conversion) -> list[str]:
@@ -102,8 +102,9 @@ def _notes(conversion: Conversion) -> list[str]:
     notes = [
         f"pixels v enter as {data.scaling.formula}, as in the original's {data.reader} reader; "
         "--scaling names another",
-        "they compute what the original intended, so answers can differ from its own: its max "
-        "pooling missed some maxima, and it read only the first channel of colour images",
+        "max pooling is exact here, while the original's missed some maxima, so answers can differ",
+        "the YAML describes the network as it was trained, defects included; to train it afresh as "
+        "it was written, convert without --checkpoint",
     ]
     if data.scaling.mean is None:
         notes.append("the mean image was never saved, so each channel's mean stands in for it")

@@ -1,4 +1,4 @@
-"""Run folders: finding them, and claiming one to write in."""
+"""Run folders: finding them, and locking one to write in."""
 
 import contextlib
 import itertools
@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
+import safetensors
+import yaml
 
 from cudacnn.config import Config, find_config, recipe_names, source_of
 from cudacnn.config.document import suggestion
 from cudacnn.config.schema import Override
 from cudacnn.data.summary import SKIPPED_FILE
 from cudacnn.errors import InputError
+from cudacnn.runs.checkpoint import Progress
 from cudacnn.system.files import replace_file
 
 RESULTS = Path("Result")
@@ -60,7 +63,7 @@ def checkpoint_in(folder: Path, names: tuple[str, str] = (BEST, LAST)) -> Path |
 
 
 def newest_run(config: str | Path | None, trained: bool) -> Path:
-    """Of that config, or of any. A `trained` one has a checkpoint."""
+    """Of that config, or of any. A `trained` one has a checkpoint, and finished ones come first."""
     if config is not None and Path(config).name == CONFIG and origin_of(Path(config).parent):
         return Path(config).parent
     wanted = None if config is None else source_of(find_config(config))
@@ -73,7 +76,23 @@ def newest_run(config: str | Path | None, trained: bool) -> Path:
     if not folders:
         whose = "" if config is None else f" of {config}"
         raise InputError(f"there is no run{whose} in {RESULTS}/; train one, or name its folder")
-    return max(folders, key=_last_written)
+    folders.sort(key=_last_written, reverse=True)
+    return next(filter(is_finished, folders), folders[0]) if trained else folders[0]
+
+
+def is_finished(folder: Path) -> bool:
+    """Whether the run reached its last epoch, or stopped early for lack of patience."""
+    try:
+        with safetensors.safe_open(folder / LAST, "np") as file:
+            metadata = file.metadata()
+        progress = Progress.model_validate_json(metadata["progress"])
+        if progress.finished is not None:
+            return progress.finished
+        epochs = yaml.safe_load(json.loads(metadata["config"]))["train"].get("epochs")
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        return False
+    # Version 1 did not record it. Only a finished run has a report.
+    return not progress.step and (progress.epoch == epochs or (folder / REPORT).exists())
 
 
 def _last_written(folder: Path) -> int:
@@ -95,6 +114,15 @@ def find_model(model: str | Path | None) -> Path:
     if not (checkpoint := checkpoint_in(folder)):
         raise InputError(f"{folder} holds no checkpoint")
     return checkpoint
+
+
+def describe_model(checkpoint: Path) -> str:
+    """The path, with a warning if its run is unfinished."""
+    folder = checkpoint.parent
+    is_unfinished = (
+        checkpoint.name in (LAST, BEST) and origin_of(folder) and not is_finished(folder)
+    )
+    return f"{checkpoint}, of a run that has not finished" if is_unfinished else str(checkpoint)
 
 
 def users_file(folder: Path) -> Path | None:

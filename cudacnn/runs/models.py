@@ -4,16 +4,23 @@ from pathlib import Path
 
 from cudacnn.config import recipe_names
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
-from cudacnn.runs.folders import BEST, LAST, checkpoint_in, find_model, origin_of
+from cudacnn.runs.folders import BEST, LAST, checkpoint_in, describe_model, find_model, origin_of
 from cudacnn.runs.history import Row
+from cudacnn.system.console import say
 
 FOLD_FOLDERS = "fold-*"
 MODEL_SUFFIXES = (".safetensors", ".yaml", ".yml")
 
 
 def find_checkpoints(model: str | Path | None) -> list[Path]:
-    """One for each fold in a folder of folds; otherwise the one that `find_model` gives."""
-    return [find_model(run) for run in (model and _folds_in(Path(model))) or [model]]
+    """One for each fold in a folder of folds; otherwise the one that `find_model` gives.
+
+    Says which they are, since a config or a default may stand for any of several runs.
+    """
+    paths = [find_model(run) for run in (model and _folds_in(Path(model))) or [model]]
+    for path in paths:
+        say(f"model: {describe_model(path)}")
+    return paths
 
 
 def is_model(argument: str) -> bool:

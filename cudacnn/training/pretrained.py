@@ -2,34 +2,43 @@
 
 import json
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from cudacnn.config import Config
+from cudacnn.config import Config, load_config, recipe_names
 from cudacnn.data import Provenance
 from cudacnn.errors import Failure
 from cudacnn.layers import Network
+from cudacnn.layers.base import Layer
 from cudacnn.layers.dense import SoftMax
 from cudacnn.runs.checkpoint import read_tensors, verified
-from cudacnn.runs.folders import find_model
+from cudacnn.runs.folders import describe_model, find_model
+from cudacnn.training.architecture import first_difference, unfilled_trunk
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)")
 
 
 @dataclass(frozen=True)
 class Pretrained:
+    source: str
     arrays: dict[str, np.ndarray]
     mean: tuple[float, ...] = ()  # the normalisation that it was trained with, if that is known
     std: tuple[float, ...] = ()
     classes: tuple[str, ...] | None = None
-    provenance: Provenance | None = None  # known for a cudacnn run
+    provenance: Provenance | None = None  # this and `layers` are known for a cudacnn run
+    layers: Sequence[Layer] = ()
+    architecture: str | None = None  # timm's name, for a model on the hub
 
     def parameters_for(
         self, config: Config, network: Network, classes: tuple[str, ...]
     ) -> dict[str, np.ndarray]:
-        """The parameters that it supplies. A head for other classes is left out."""
+        """The parameters that it supplies. A head for other classes is left out.
+
+        Refuses weights of another architecture, and weights that fill only part of the trunk.
+        """
         heads = {layer.name for layer in network.layers if isinstance(layer, SoftMax)}
         matched, other_classes = {}, self.classes not in (None, classes)
         for name in network.parameters.keys() & self.arrays.keys():
@@ -46,14 +55,39 @@ class Pretrained:
                 problem = f"`{name}` is {array.shape} in the weights, but {shape} in the network"
                 raise config.error("train.weights", problem)
             matched[name] = array
-        # ResNet-18's names are all among ResNet-34's, so what is left over matters too.
-        filters = {name for name, array in self.arrays.items() if array.ndim > 2}
-        unused = sorted(filters - network.parameters.keys())
-        if unused or not matched:
-            example = (unused or sorted(self.arrays) or ["any tensor"])[0]
-            problem = f"these weights are another network's: this one has no place for `{example}`"
-            raise config.error("train.weights", problem)
+        if problem := self._misfit(network, matched):
+            raise config.error("train.weights", f"these weights are another network's: {problem}")
         return matched
+
+    def _misfit(self, network: Network, matched: Collection[str]) -> str | None:
+        layers = {network.parameters[name].layer for name in matched}
+        heads = {layer.name for layer in network.layers if isinstance(layer, SoftMax)}
+        for name in sorted(self.arrays.keys() - network.parameters.keys()):
+            layer, _, role = name.rpartition(".")
+            is_stray_bias = role == "bias" and layer in layers - heads
+            if self.arrays[name].ndim > 2 or role == "running_mean" or is_stray_bias:
+                return f"this one has no place for `{name}`"
+        if not matched:
+            return f"this one has no place for `{min(self.arrays, default='any tensor')}`"
+        if missing := unfilled_trunk(network, matched):
+            return f"they lack `{missing}`, and only a network's head may start untrained"
+        # A head that follows new layers is as good as new, whatever it is loaded with.
+        if any(p.layer not in layers | heads for p in network.parameters.values()):
+            layers -= heads
+        if self.layers:
+            return first_difference(network.layers, self.layers, layers)
+        if not self.architecture:
+            return None
+        if (recipe := self.architecture.removesuffix("_100")) in recipe_names():  # width 1.0
+            difference = first_difference(network.layers, load_config(recipe).layers, layers)
+            return difference and f"they are for {recipe}, and {difference}"
+        # Nothing is known of that architecture, so trust a network that was written for it.
+        for recipe in map(load_config, recipe_names()):
+            if not (
+                recipe.train.weights or first_difference(network.layers, recipe.layers, layers)
+            ):
+                return f"they are for {self.architecture}, and this is {recipe.name}"
+        return None
 
 
 def load_pretrained(config: Config, name: str) -> Pretrained:
@@ -73,20 +107,25 @@ def load_pretrained(config: Config, name: str) -> Pretrained:
         raise Failure(
             f"`{name}` is not a file, and the Hugging Face hub does not give it: {cause}"
         ) from error
-    known = settings.get("pretrained_cfg", {})
-    return Pretrained(
-        read_tensors(weights)[1], tuple(known.get("mean", ())), tuple(known.get("std", ()))
-    )
+    known, arrays = settings.get("pretrained_cfg", {}), read_tensors(weights)[1]
+    mean, std = tuple(known.get("mean", ())), tuple(known.get("std", ()))
+    return Pretrained(name, arrays, mean, std, architecture=settings.get("architecture"))
 
 
 def _from_file(path: Path) -> Pretrained:
     metadata, arrays = read_tensors(path)
     if metadata.get("format") != "cudacnn":
-        return Pretrained(arrays)
+        return Pretrained(str(path), arrays)
     checkpoint = verified(path, metadata, arrays)
     record = checkpoint.record
     weights = {name: array for name, array in arrays.items() if ":" not in name}
     preprocessing = record.preprocessing
     return Pretrained(
-        weights, preprocessing.mean, preprocessing.std, record.classes, checkpoint.provenance
+        describe_model(path),
+        weights,
+        preprocessing.mean,
+        preprocessing.std,
+        record.classes,
+        checkpoint.provenance,
+        checkpoint.config.layers,
     )

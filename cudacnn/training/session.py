@@ -159,7 +159,7 @@ class Session:
             given = self.pretrained.parameters_for(self.config, engine.network, dataset.classes)
             fresh = [p.layer for p in engine.network.parameters.values() if p.name not in given]
             new_layers = ", ".join(dict.fromkeys(fresh)) or "none"
-            info(f"weights: {self.config.train.weights}; new layers: {new_layers}")
+            info(f"weights: {self.pretrained.source}; new layers: {new_layers}")
         if self.world.size > 1 and (advice := stop_advice()):
             info(advice)
         for change in self.changes:
@@ -176,7 +176,7 @@ class Session:
 
         def snapshot() -> Snapshot:
             download = engine.state.download(self.backend)
-            now = {"history": list(progress.history)}
+            now = {"history": list(progress.history), "finished": trainer.is_finished}
             frozen = progress.model_copy(update=now)
             current = record.model_copy(update={"progress": frozen})
             return Snapshot(current, lambda: download() | self.dataset.record)

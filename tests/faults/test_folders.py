@@ -1,12 +1,19 @@
 """Which run a command means, and that it overwrites no other's work."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
+from safetensors.numpy import save_file
 
+from cudacnn.runs.checkpoint import read_tensors
+from cudacnn.runs.folders import is_finished
+from tests import tiny
 from tests.faults import traps
 from tests.faults.running import (
+    ROOT,
     assert_same_run,
     await_line,
     command,
@@ -46,6 +53,29 @@ def test_a_config_resumes_its_own_newest_run(cli, config):
         stop_at(cli, 2, "train", name)
     cli("train", config, "--resume")
     assert [progress(f"Result/{name}").epoch for name in ("tiny", "tiny-2", "other")] == [0, 3, 0]
+
+
+@pytest.mark.parametrize("ending", ["train.epochs=2", "train.patience=1 train.lr=0 train.epochs=9"])
+def test_a_finished_run_is_preferred_to_a_later_aborted_one(cli, config, ending):
+    cli("train", config, *ending.split(), "network.norm.statistics=running")
+    stop_at(cli, 9, "train", config)
+    photos = tiny.save_photos(Path("photos"), 3, 0)
+    for words in ["test"], ["predict", config, photos], ["export", config, "model.onnx"]:
+        assert "model: Result/tiny/best.safetensors\n" in cli(*words).stderr
+    named = cli("test", "Result/tiny-2").stderr
+    assert "model: Result/tiny-2/best.safetensors, of a run that has not finished" in named
+    cli("train", "--resume")
+    assert "model: Result/tiny-2/best.safetensors\n" in cli("test").stderr
+
+
+def test_a_run_of_format_version_1_has_finished_if_it_reached_its_last_epoch(tmp_path):
+    metadata, arrays = read_tensors(ROOT / "tests/fixtures/version1/stopped.safetensors")
+    stopped = json.loads(metadata["progress"])
+    epochs = yaml.safe_load(json.loads(metadata["config"]))["train"]["epochs"]
+    for epoch, step in (stopped["epoch"], stopped["step"]), (epochs - 1, 0), (epochs, 0):
+        moved = json.dumps(stopped | {"epoch": epoch, "step": step})
+        save_file(arrays, tmp_path / "last.safetensors", metadata | {"progress": moved})
+        assert is_finished(tmp_path) == (epoch == epochs)
 
 
 def test_a_run_that_moves_to_another_folder_takes_its_best_along(cli, config):

@@ -13,7 +13,7 @@ from tests.faults.running import metrics as metrics_of
 
 
 @pytest.mark.parametrize(
-    "classes, scored", [(21_000, 3000), pytest.param(100_000, 4000, marks=pytest.mark.slow)]
+    "classes, scored", [(21_000, 3000), pytest.param(100_000, 1000, marks=pytest.mark.slow)]
 )
 def test_training_the_report_and_test_stay_in_bounded_memory(cli, tmp_path, classes, scored):
     config = tiny.write_config(

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import numpy as np
@@ -10,13 +11,14 @@ from benchmarks.torch_networks import resnet
 from cudacnn.config import load_config
 from cudacnn.data import load_dataset
 from cudacnn.diagnostics.gradcheck import Probe
+from cudacnn.errors import InputError
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers import Network
 from cudacnn.training.engine import Engine
-from cudacnn.training.pretrained import load_pretrained
+from cudacnn.training.pretrained import Pretrained, load_pretrained
 from tests import tiny
-from tests.layers.test_contract import logits_for_testing
+from tests.layers.contract import inference_logits
 
 
 def assert_gives_pytorchs_logits(depth, weights):
@@ -28,7 +30,7 @@ def assert_gives_pytorchs_logits(depth, weights):
     theirs.load_state_dict({name: torch.tensor(array) for name, array in pretrained.arrays.items()})
     images = np.random.default_rng(0).standard_normal((2, 1, 40, 40, 3), np.float32)
     expected = theirs(torch.tensor(images)[:, 0].movedim(3, 1)).detach().numpy()
-    found = logits_for_testing(Probe(network, CpuBackend(), images, np.zeros(2, int)), values)
+    found = inference_logits(Probe(network, CpuBackend(), images, np.zeros(2, int)), values)
     np.testing.assert_allclose(found, expected, atol=1e-4 * abs(expected).max())
     return pretrained
 
@@ -44,7 +46,7 @@ def test_an_imported_resnet_gives_pytorchs_logits(tmp_path, depth):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("depth", [18, 50])
-def test_so_does_one_from_the_hub(depth):
+def test_a_resnet_from_the_hub_gives_pytorchs_logits(depth):
     assert assert_gives_pytorchs_logits(depth, f"timm/resnet{depth}.a1_in1k").mean == (
         0.485,
         0.456,
@@ -75,12 +77,58 @@ def test_fine_tuning_keeps_what_is_frozen_and_renews_the_head(cli, tmp_path):
     assert cudacnn.load("second").preprocessing.mean == cudacnn.load("first").preprocessing.mean
 
 
+def with_layer(position, **layer):
+    return f"network={json.dumps([*tiny.NETWORK[:position], layer, *tiny.NETWORK[position:]])}"
+
+
+def test_a_new_head_and_another_spelling_of_the_same_trunk_are_accepted(cli, tmp_path):
+    config = tiny.write_config(tmp_path, train={"epochs": 1})
+    cli("train", config, "--output", "first")
+    for changes, new_layers in (
+        ([with_layer(3, type="FC", name="new", units=12)], "new"),
+        ([with_layer(2, type="Dropout"), "network.dense.dropout=0", "network.conv.lr=0"], "none"),
+        (
+            [with_layer(1, type="Activation", function="relu"), "network.conv.activation=identity"],
+            "none",
+        ),
+        (
+            ["network.conv.kernel=[3,3]", "network.conv.padding=valid", "network.pool.stride=2"],
+            "none",
+        ),
+    ):
+        message = cli("train", config, "train.weights=first", *changes).stderr
+        assert f"/first/best.safetensors; new layers: {new_layers}\n" in message
+
+
+@pytest.mark.parametrize("architecture, changes, cause", [
+    ("resnet18", [], None),
+    ("resnet18", ["network=resnet34"], r"they lack `layer1\.2\.conv1\.weight`"),
+    ("resnet18", ["network.conv1.stride=1"], "for resnet18, and `conv1` has stride 1 here, but 2"),
+    ("resnetblur18", [], "for resnetblur18, and this is resnet18"),
+    ("resnetblur18", ["network.maxpool.mode=average"], None),
+])  # fmt: skip
+def test_a_hub_model_must_be_of_the_networks_architecture(architecture, changes, cause):
+    shapes = Network(load_config("resnet18").layers, (1, 64, 64, 3), 1000).parameters
+    arrays = {name: np.zeros(each.shape, np.float32) for name, each in shapes.items()}
+    config = load_config("resnet18", changes)
+    network = Network(config.layers, (1, 64, 64, 3), 2)
+    with pytest.raises(InputError, match=cause) if cause else contextlib.nullcontext():
+        Pretrained("hub", arrays, architecture=architecture).parameters_for(
+            config, network, ("a", "b")
+        )
+
+
 def test_weights_for_another_network_are_refused(cli, tmp_path):
     config = tiny.write_config(tmp_path)
     cli("train", config, "--output", "first")
     for change, cause in (
         ("network.conv.name=other", "no place for `conv.weight`"),
         ("network.dense.units=5", "(5,"),
+        ("network.conv.bias=false", "no place for `conv.bias`"),
+        ("network.conv.activation=tanh", "`conv` has activation tanh here, but relu there"),
+        ("network.pool.mode=average", "`pool` has mode average here, but max there"),
+        (with_layer(2, type="BatchNorm", name="new"), "they lack `new.weight`"),
+        (with_layer(2, type="Activation", function="tanh"), "the layers that lead to `dense`"),
     ):
         assert cause in cli("train", config, "train.weights=first", change, status=2).stderr
     assert (
