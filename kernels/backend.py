@@ -1,8 +1,8 @@
-"""What a device must do to run a plan."""
+"""The interface that the CPU and CUDA back ends implement."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 
@@ -12,31 +12,32 @@ from cudacnn.kernels.tensor import Tensor
 # The dtype of activations, and of weights as they are multiplied: what `Real.WORKING` stands for.
 Precision = Literal["bf16", "fp16", "fp32", "fp64"]
 HALF_PRECISIONS: tuple[Precision, ...] = ("bf16", "fp16")
+Value = TypeVar("Value")
 
 
 class DeviceError(Exception):
-    """The device cannot be used. The message gives the cause and the cure."""
+    """The device cannot be used. The message says why, and what to do about it."""
 
 
 class TooLarge(Exception):
-    """A plan is past what the kernels can index, or what the device can hold."""
+    """A plan exceeds the kernels' 32-bit indices or the device's memory."""
 
 
 class Communicator(Protocol):
-    """The ranks that train one model together."""
+    """The collectives of the process group that trains one model."""
 
     rank: int
     size: int
 
-    def broadcast(self, value: Any) -> Any:
-        """Rank 0's value."""
+    def broadcast(self, value: Value) -> Value:
+        """Returns rank 0's value on every rank."""
 
     def sum_in_place(self, array: np.ndarray) -> None: ...
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One kernel of a program; on the CPU, one operation."""
+    """The time of one kernel, or on the CPU of one operation."""
 
     kernel: str
     tensor: str
@@ -47,12 +48,14 @@ class Timing:
 
 @dataclass(frozen=True)
 class Ceilings:
+    """The peak rates of a roofline model."""
+
     bytes_per_second: float
     flops_per_second: float
 
 
 class Backend(Protocol):
-    """Work is queued in order, and may finish later. Arrays cross in their logical shapes."""
+    """Work runs asynchronously, in the order queued. Arrays have no padding on the host."""
 
     description: str  # such as "cuda:0, NVIDIA H100, bf16 on mma.sync"
     precision: Precision
@@ -72,13 +75,13 @@ class Backend(Protocol):
         """
 
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:
-        """Sets rows of a persistent tensor, after the queued work. `array` is free on return."""
+        """Sets rows of a persistent tensor after the queued work. The caller may reuse `array`."""
 
     def write_ahead(self, tensor: Tensor, array: np.ndarray, first_row: int) -> None:
-        """The same for rows that no queued work touches, so the copy runs beside that work."""
+        """Like `write`, but overlaps with the queued work, which must not touch these rows."""
 
     def read(self, tensor: Tensor, rows: slice = slice(None)) -> Callable[[], np.ndarray]:
-        """Queues a copy of a persistent tensor. The result waits for it alone, on any thread."""
+        """Queues a copy to the host. The returned function waits for it, on any thread."""
 
     def profile(self, program: Program) -> list[Timing]:
         """Times each kernel of a loaded program."""

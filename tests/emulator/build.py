@@ -18,8 +18,8 @@ CACHE = Path(
 )
 COMMON = "g++ -std=c++20 -I. -shared -fPIC -pipe -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-psabi"
 RUNTIME = "-O2 -fvect-cost-model=dynamic -fno-semantic-interposition -Wl,-Bsymbolic launch.cpp"
-# Unoptimised, each access keeps the width it has in the source. The sanitizers only insert
-# calls, which memory.hpp answers.
+# At -O0, each access keeps the width that it has in the source. The sanitizers only insert
+# calls to their hooks, which memory.hpp implements.
 KERNEL = """-O0 -nostdlib -fno-exceptions -fno-gnu-unique -Wl,-Bsymbolic entry.cpp
     -fsanitize=kernel-address --param=asan-instrumentation-with-call-threshold=0
     -fsanitize=bounds,integer-divide-by-zero"""
@@ -55,7 +55,7 @@ def runtime():
 
 
 def _describe_kernels(text):
-    """Follows each kernel's head with its `NAME_entry`, so that any #if around it covers both."""
+    """Puts a `NAME_entry` just before each kernel, so that any #if around it covers both."""
     head = r'extern "C"\s+__global__\s+((?:[^{;]*?))(\w+)\s*(\((?:[^(){;]|\([^()]*\))*\))\s*\{'
 
     def describe(found):

@@ -2,7 +2,7 @@
 uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
-// Asynchronous work in commit groups. Nothing happens until a wait demands it.
+// Asynchronous work in commit groups. It runs only when a wait needs it.
 struct Queue {
   std::list<std::pair<int, std::function<void()>>> work;
   int group = 0;
@@ -22,7 +22,7 @@ struct Thread {
 struct Warp { u32 live, arrived; bool fenced; Queue products; };
 struct Barrier { int arrived, round; };
 
-constexpr int MAX_THREADS = 1024, STACK_BYTES = 256 * 1024 + 320;  // uneven, to spread cache sets
+constexpr int MAX_THREADS = 1024, STACK_BYTES = 256 * 1024 + 320;  // the odd size avoids cache-set conflicts
 struct Fiber { jmp_buf start, resume; bool made; alignas(64) char stack[STACK_BYTES]; } fibers[MAX_THREADS];
 Thread threads[MAX_THREADS];
 Warp warps[32];
@@ -109,7 +109,7 @@ void fiber_main() {
   setcontext(&context);
 }
 
-// The first warp that can run always does, so warps drift as far apart as the barriers allow.
+// Always resumes the first runnable warp, so that warps drift as far apart as the barriers allow.
 void run_block(int count, bool reverse) {
   for (Warp& warp : warps) warp = {};
   block_barrier = {};

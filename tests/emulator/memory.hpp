@@ -24,7 +24,7 @@ char* shared_at(u32 address, u32 bytes) {
   return pointer;
 }
 
-// Sixteen bytes as TMA and wgmma see them: ordinary stores count only after their thread's fence.
+// A 16-byte access by TMA or wgmma, which see an ordinary store only after its thread's proxy fence.
 char* async_chunk(u32 address) {
   char* pointer = shared_at(address, 16);
   const Store& store = last_stores[address / 16];
@@ -33,7 +33,7 @@ char* async_chunk(u32 address) {
   return pointer;
 }
 
-// `place` names the instruction, for those whose bank conflicts count.
+// `place` identifies the instruction, if its bank conflicts are to be counted.
 void check(const void* pointer, u64 bytes, u64 alignment, bool is_store, const void* place = nullptr) {
   if (++accesses > 1 << 28) fail("deadlock: spins without ever waiting");
   if (Region{fibers[self].stack, STACK_BYTES}.holds(pointer, bytes)) return;

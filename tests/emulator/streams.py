@@ -20,7 +20,7 @@ def require(condition, problem):
 
 @dataclass(eq=False)
 class Node:
-    """An event is a node with no work. Work returns the spans that it read and that it wrote."""
+    """An event is a node with no work. `work` returns the spans that it read and wrote."""
 
     name: str
     work: object
@@ -36,7 +36,7 @@ class Stream:
 
     def add(self, name, work=None, after=None):
         if after and after.graph and not self.graph:
-            after.graph.enlist(self)
+            after.graph.join(self)
         require(not after or after.graph is self.graph, "a wait crosses the edge of a capture")
         self.tail = Node(name, work, [node for node in (self.tail, after) if node], self.graph)
         if self.graph:
@@ -62,9 +62,9 @@ class Graph:
     def __init__(self, origin, checks_races=True):
         self.nodes, self.origin, self.earlier_tails, self.open = [], origin, {}, True
         self.checked = not checks_races
-        self.enlist(origin)
+        self.join(origin)
 
-    def enlist(self, stream):
+    def join(self, stream):
         require(self.open, "a wait for an event of a capture that is over")
         self.earlier_tails[stream] = stream.tail
         stream.tail, stream.graph = None, self
@@ -73,14 +73,14 @@ class Graph:
         last, self.open = self.origin.add("end"), False
         for stream, tail in self.earlier_tails.items():
             stream.tail, stream.graph = tail, None
-        self.lineage = {}  # a node and all that it waits for, as bits
+        self.ancestors = {}  # for each node, a bit set of itself and all that it waits for
         for index, node in enumerate(self.nodes):
-            inherited = map(self.lineage.get, node.needs)
-            self.lineage[node] = functools.reduce(operator.or_, inherited, 1 << index)
+            inherited = map(self.ancestors.get, node.needs)
+            self.ancestors[node] = functools.reduce(operator.or_, inherited, 1 << index)
         working = [node for node in self.nodes if node.work]
         self.names = {node.name for node in working}
         require(all(self.precedes(n, last) for n in working), "a capture ends with unjoined work")
-        # The last work captured runs as early as it may, then the last of the rest, and so on.
+        # To expose missing waits, run the nodes as nearly in reverse order as the graph allows.
         self.order = {}
         stack = working.copy()
         while stack:
@@ -90,7 +90,7 @@ class Graph:
                 self.order[stack.pop()] = None
 
     def precedes(self, a, b):
-        return not self.lineage[a] & ~self.lineage[b]
+        return not self.ancestors[a] & ~self.ancestors[b]
 
     def run(self):
         touched = {node: node.work() or ((), ()) for node in self.order if node.work}

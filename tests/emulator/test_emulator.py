@@ -1,4 +1,4 @@
-"""The emulator keeps CUDA's rules, and notices when a kernel or the host breaks one."""
+"""The emulator follows CUDA's rules, and notices when a kernel or the host breaks one."""
 
 from collections import Counter
 
@@ -38,7 +38,7 @@ def test_scratch_memory_starts_as_nan(snippet):
     assert np.isnan(result).all()
 
 
-def test_a_barrier_does_not_wait_for_threads_that_have_left(snippet):
+def test_a_barrier_does_not_wait_for_threads_that_have_exited(snippet):
     assert snippet("if (t > 39) return; s[t] = t; __syncthreads(); out[t] = s[39 - t];")[0] == 39
 
 
@@ -103,7 +103,7 @@ def test_bank_conflicts(snippet, code, conflicts):
 
 
 def tma_rows(snippet, make_map, call, rows):
-    """Which pixels of a 1 x 6 x 7 image a TMA load brings; each holds its number plus one."""
+    """Which pixels of a 1 x 6 x 7 image a TMA load fetches; each holds its number plus one."""
     pixels = np.broadcast_to(np.arange(1.0, 43).reshape(1, 6, 7, 1), (1, 6, 7, 64))
     images = Tensor("images", pixels.shape, persistent=True, initial=pixels)
     code = f"""u64* barrier = (u64*)s; char* d = dynamic_shared();
@@ -114,7 +114,7 @@ def tma_rows(snippet, make_map, call, rows):
     return snippet(code, extra=(make_map(images),), **launch)[:rows].tolist()
 
 
-def test_a_tiled_map_brings_zeros_past_the_edge(snippet):
+def test_a_tiled_map_loads_zeros_out_of_bounds(snippet):
     def boxes(images):
         return TiledMap(images, (6, 7, 64), (2, 4, 64))
 
@@ -122,7 +122,7 @@ def test_a_tiled_map_brings_zeros_past_the_edge(snippet):
     assert rows == [12, 13, 14, 0, 19, 20, 21, 0]
 
 
-def test_a_window_map_walks_each_axis_by_its_own_corners_and_stride(snippet):
+def test_a_window_map_traverses_each_axis_with_its_own_corners_and_stride(snippet):
     def windows(images):
         return WindowMap(images, images.shape, (0, -1), (-2, -1), (2, 3), pixels=6)
 

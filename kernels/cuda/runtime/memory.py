@@ -13,13 +13,17 @@ from cudacnn.kernels.cuda.runtime.device import Driver, Event, Span, Stream
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 
 PIECE_BYTES = 32 << 20
-PINNED_BYTES = 256 << 20  # past this much in flight, the host waits for the device
+PINNED_BYTES = 256 << 20  # with more than this in flight, the host waits for the device
 
 
-def allocation_bytes(whole: Tensor | Arena, target: GpuTarget) -> int:
-    if isinstance(whole, Tensor):
-        return target.bytes(whole)
-    return arena_offsets(whole)[-1] * target.storage(whole.parts[0]).itemsize if whole.parts else 0
+def allocation_bytes(allocation: Tensor | Arena, target: GpuTarget) -> int:
+    if isinstance(allocation, Tensor):
+        return target.bytes(allocation)
+    return (
+        arena_offsets(allocation)[-1] * target.storage(allocation.parts[0]).itemsize
+        if allocation.parts
+        else 0
+    )
 
 
 def corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
@@ -38,8 +42,8 @@ class Memory:
         self._in_flight: deque[tuple[Event, np.ndarray]] = deque()
         self._in_flight_bytes = 0
 
-    def holds(self, whole: Tensor | Arena) -> bool:
-        return whole in self._spans
+    def holds(self, allocation: Tensor | Arena) -> bool:
+        return allocation in self._spans
 
     def allocate(self, size: int, purpose: str) -> Span:
         try:
@@ -58,15 +62,17 @@ class Memory:
             self._create(in_arena or persistent)
         return self._spans[persistent]
 
-    def _create(self, whole: Tensor | Arena) -> None:
-        parts = whole.parts if isinstance(whole, Arena) else (whole,)
+    def _create(self, allocation: Tensor | Arena) -> None:
+        parts = allocation.parts if isinstance(allocation, Arena) else (allocation,)
         if not all(part.persistent for part in parts):
             raise ValueError(f"{parts[0].name} is scratch: only its program can reach it")
         purpose = parts[0].name if parts else "an empty arena"
-        self._spans[whole] = span = self.allocate(allocation_bytes(whole, self._target), purpose)
+        self._spans[allocation] = span = self.allocate(
+            allocation_bytes(allocation, self._target), purpose
+        )
         self._driver.zero(span, self._stream)
-        if isinstance(whole, Arena):
-            for part, offset in zip(parts, arena_offsets(whole), strict=False):
+        if isinstance(allocation, Arena):
+            for part, offset in zip(parts, arena_offsets(allocation), strict=False):
                 itemsize = self._target.storage(part).itemsize
                 self._spans[part] = span.part(offset * itemsize, self._target.bytes(part))
         for part in parts:

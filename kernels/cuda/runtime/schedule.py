@@ -1,6 +1,6 @@
-"""Spreads a program over streams, and packs its scratch tensors into one pool.
+"""Assigns a program's tasks to streams, and its scratch tensors to offsets in one pool.
 
-Sharing memory orders tasks just as sharing a tensor does, so both come out as the same waits.
+Reusing memory is a dependency just as sharing a tensor is, so both become waits on events.
 """
 
 from collections import defaultdict
@@ -18,8 +18,8 @@ from cudacnn.kernels.tensor import Tensor
 COMPUTE_STREAMS = 4
 COLLECTIVE_STREAM = COMPUTE_STREAMS  # every rank must run its collectives in the same order
 STREAMS = COMPUTE_STREAMS + 1
-# How many tasks may start while an earlier one, which none of them needs, still holds its memory.
-# A weight gradient then runs beside the next layer's work; more would only grow the pool.
+# A task's memory is reused only this many tasks later, unless one of those depends on it anyway.
+# That lets wgrad overlap with the next layer's work; a larger number would only grow the pool.
 OVERLAP = 3
 
 
@@ -36,7 +36,9 @@ def schedule(program: Program, target: GpuTarget) -> Schedule:
     tasks = lower(program, target)
     needs = _dependencies(tasks)
     streams = _choose_streams(tasks, needs)
-    buffers = plan_buffers((task.tensors for task in tasks), target.bytes, _expected_ends(needs))
+    buffers = plan_buffers(
+        (task.tensors for task in tasks), target.bytes, _memory_release_points(needs)
+    )
 
     # A tensor's first writer waits for the last users, on each stream, of the bytes that it takes.
     last_users = np.full((len(buffers.users), STREAMS), -1)
@@ -52,7 +54,7 @@ def schedule(program: Program, target: GpuTarget) -> Schedule:
 
 
 def _dependencies(tasks: Sequence[Task]) -> list[set[int]]:
-    """A task follows the last writer of all it touches, and the readers of what it writes."""
+    """For each task, the earlier ones with which it has a RAW, WAW or WAR hazard."""
     writer: dict[Tensor, int] = {}
     readers: dict[Tensor, list[int]] = defaultdict(list)
     needs = []
@@ -67,10 +69,10 @@ def _dependencies(tasks: Sequence[Task]) -> list[set[int]]:
 
 
 def _choose_streams(tasks: Sequence[Task], needs: list[set[int]]) -> list[int]:
-    """Follows the latest task that it must follow anyway, or else joins the stalest stream."""
+    """Queues a task behind its latest ancestor, or else on the least recently used stream."""
     streams: list[int] = []
     tails = [-1] * STREAMS
-    ancestors: list[int] = []  # sets of tasks, as bits
+    ancestors: list[int] = []  # for each task, a bit set
     for index, task in enumerate(tasks):
         before = 0
         for need in needs[index]:
@@ -90,8 +92,8 @@ def _choose_streams(tasks: Sequence[Task], needs: list[set[int]]) -> list[int]:
     return streams
 
 
-def _expected_ends(needs: list[set[int]]) -> list[int]:
-    """For each task, the first later one that may take its memory."""
+def _memory_release_points(needs: list[set[int]]) -> list[int]:
+    """For each task, the index of the first task that may reuse its memory."""
     ends = [index + 1 + OVERLAP for index in range(len(needs))]
     for index, earlier in enumerate(needs):
         for need in earlier:
@@ -100,8 +102,8 @@ def _expected_ends(needs: list[set[int]]) -> list[int]:
 
 
 def _fewest_waits(needs: list[set[int]], streams: list[int]) -> list[list[int]]:
-    """Drops each need that the order of a stream, or another wait, already meets."""
-    # A clock holds, for each stream, the last of its tasks that is known to be over.
+    """Drops each dependency that stream order or another wait already implies."""
+    # Vector clocks: for each stream, the last of its tasks that is known to have finished.
     stream_clocks = [[-1] * STREAMS for _ in range(STREAMS)]
     task_clocks: list[list[int]] = []
     waits: list[list[int]] = [[] for _ in needs]

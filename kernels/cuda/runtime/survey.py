@@ -1,4 +1,4 @@
-"""What programs would cost on a GPU, counted without one."""
+"""Counts the launches, bytes, FLOPs and memory of programs on a GPU, without needing one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,12 +23,12 @@ class Cost:
 @dataclass(frozen=True)
 class Survey:
     programs: list[Cost]
-    kept_bytes: int
+    persistent_bytes: int
     scratch_bytes: int
 
     @property
     def footprint(self) -> int:
-        return self.kept_bytes + self.scratch_bytes
+        return self.persistent_bytes + self.scratch_bytes
 
 
 def survey(programs: Sequence[Program], target: GpuTarget) -> Survey:
@@ -38,8 +38,8 @@ def survey(programs: Sequence[Program], target: GpuTarget) -> Survey:
         steps = [(task, call) for task in plan.tasks for call in task.calls]
         moved = sum(bytes_moved(task, call, target) for task, call in steps)
         costs.append(Cost(len(steps), moved, sum(flops(call) for _, call in steps)))
-    kept = sum(allocation_bytes(whole, target) for whole in persistent_allocations(schedules))
-    return Survey(costs, kept, scratch_bytes(schedules))
+    persistent = sum(allocation_bytes(each, target) for each in persistent_allocations(schedules))
+    return Survey(costs, persistent, scratch_bytes(schedules))
 
 
 def persistent_allocations(schedules: Sequence[Schedule]) -> list[Tensor | Arena]:
@@ -60,7 +60,7 @@ def flops(call: Call) -> int:
 
 
 def bytes_moved(task: Task, call: Call, target: GpuTarget) -> int:
-    """Each tensor that the call is given counts once, or as many of its rows as a step visits."""
+    """Counts each tensor argument once. Of a data set, queue or log, only the rows in use count."""
     if isinstance(call, Collective):
         return 4 * call.count
     sizes = {tensor: target.bytes(tensor) for tensor in tensors_of(call)}

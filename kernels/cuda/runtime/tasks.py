@@ -1,4 +1,4 @@
-"""Operations lowered to calls, with all the tensors that those calls may touch."""
+"""Lowers operations to calls, and lists the tensors that those calls may read and write."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -57,10 +57,10 @@ def tensors_of(call: Call) -> Iterator[Tensor]:
 
 def _require_indexable(op: Op, tensors: list[Tensor]) -> None:
     """Kernels index in 32 bits, except into the stored images."""
-    wide = op.images if isinstance(op, Augment) else None
-    sizes = {tensor.name: stored_size(tensor) for tensor in tensors if tensor is not wide}
+    exempt = op.images if isinstance(op, Augment) else None
+    sizes = {tensor.name: stored_size(tensor) for tensor in tensors if tensor is not exempt}
     for arena in {tensor.arena for tensor in tensors if tensor.arena}:
-        if len(arena.parts) <= len(tensors):  # the operation may sweep all of it
+        if len(arena.parts) <= len(tensors):  # the operation may cover the whole arena
             sizes[f"The arena of {arena.parts[0].name}"] = arena_offsets(arena)[-1]
     for name, size in sizes.items():
         if size >= INDEX_LIMIT:
@@ -76,9 +76,9 @@ def lower(program: Program, target: GpuTarget) -> list[Task]:
         reads, writes = op.reads(), op.writes()
         _require_indexable(op, reads + writes)
         lowered, named = calls(op, target), {*reads, *writes}
-        # The launcher's own scratch, counters and tables. Any of them may be written.
-        own = list(dict.fromkeys(t for c in lowered for t in tensors_of(c) if t not in named))
-        _require_indexable(op, own)
+        # Workspaces, counters and tables that the launcher added. Assume that all are written.
+        workspace = list(dict.fromkeys(t for c in lowered for t in tensors_of(c) if t not in named))
+        _require_indexable(op, workspace)
         if lowered:
-            tasks.append(Task(op, lowered, reads, writes + own))
+            tasks.append(Task(op, lowered, reads, writes + workspace))
     return tasks

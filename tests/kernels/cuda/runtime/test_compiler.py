@@ -1,4 +1,4 @@
-"""Defines mean the same to both compilers, and the cubin cache is never stale or in the way."""
+"""Defines mean the same to both compilers, and the cubin cache is never stale or fatal."""
 
 import numpy as np
 import pytest
@@ -53,7 +53,7 @@ def test_a_cache_that_cannot_be_written_is_skipped(compilations, tmp_path):
     assert compiler.cubin(VARIANT, 80).startswith(b"\x7fELF")
 
 
-def test_a_gpu_that_nvrtc_does_not_know_gets_its_cure(compilations):
+def test_a_gpu_that_nvrtc_does_not_know_asks_for_a_newer_toolkit(compilations):
     with pytest.raises(DeviceError, match=r"sm_990\. A GPU newer than NVRTC"):
         compiler.cubin(VARIANT, 990)
 
@@ -76,7 +76,7 @@ def test_defines_keep_their_values(tmp_path):
     assert len(compile_everywhere(program)) == len(TARGETS)
 
 
-def test_compiling_everywhere_reports_local_memory_and_holds_to_the_limits(tmp_path):
+def test_compiling_everywhere_reports_local_memory_and_enforces_the_limits(tmp_path):
     code = "float a[99]; for (int i = 0; i < 99; ++i) a[int(out[i])] = i; *out = a[int(*out)];"
     (usage,) = compile_everywhere(kernel(tmp_path, code, {})[0], TARGETS[:1])
     assert usage.stack_bytes >= 4 * 99

@@ -1,4 +1,4 @@
-"""Arrays cross to the device and back whole and in order, on the emulator or on a GPU."""
+"""Arrays are copied to the device and back intact and in order, on the emulator or on a GPU."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -51,7 +51,7 @@ def test_rows_come_back_as_written_and_padding_is_zero(backend, dtype, padded, m
     assert np.count_nonzero(backend.memory.read_stored(tensor, 0, 7)()) == 50
 
 
-def test_records_cross_unchanged(backend):
+def test_records_are_copied_unchanged(backend):
     tensor, records = Tensor("targets", (3,), TARGET, (), persistent=True), np.ones(3, TARGET)
     backend.write(tensor, records)
     assert (backend.read(tensor)() == records).all()
@@ -81,7 +81,7 @@ def test_a_write_ahead_follows_initialisation_and_precedes_later_work(backend):
     assert backend.read(x)().tolist() == [1] * 32 + [5] * 32
 
 
-def test_kept_tensors_are_the_same_memory_in_every_load(backend):
+def test_persistent_tensors_are_the_same_memory_in_every_load(backend):
     x, y = Arena([vector("x", initial=np.ones(64)), vector("y")]).parts
     backend.load([[add(x, x, y)]])[0]()
     backend.load([[add(y, y, x)]])[0]()
@@ -114,7 +114,7 @@ def test_running_out_of_memory_names_the_tensor(backend):
         backend.read(Tensor("images", (2**40,), np.dtype(np.uint8), persistent=True))
 
 
-def test_memory_is_given_back_when_its_tensor_goes():
+def test_memory_is_freed_with_its_tensor():
     backend, tensor = cuda_backend("mma"), vector("x", 2**16, persistent=True)
     before = backend.free_bytes()
     backend.read(tensor)()

@@ -60,7 +60,7 @@ def test_every_call_selects_its_own_gpu(module, driver):
     (2, MemoryError, "out of memory"),
     (700, DeviceError, "illegal memory access.*cudacnn doctor"),
 ])  # fmt: skip
-def test_errors_of_cuda_become_ours(module, driver, status, kind, message):
+def test_cuda_errors_are_translated(module, driver, status, kind, message):
     stream = mock.Mock()
     stream.end_capture().launch.side_effect = module.runtime.CUDARuntimeError(status)
     replay = driver.capture(stream, mock.Mock())
@@ -90,7 +90,7 @@ def test_nothing_is_destroyed_after_a_fault(module, driver, monkeypatch):
     assert event()
 
 
-# Defined against NVIDIA's own prototypes, these hand back what they were given.
+# Defined against NVIDIA's own prototypes, these write their arguments into the map.
 ENCODERS = """
 #include <cuda.h>
 #define NOTE(value) *notes++ = (int)(value)
@@ -169,7 +169,7 @@ def test_an_old_or_absent_gpu_is_refused():
     (12040, r'(?s)cupy.*pip install ".\[cuda12\]"'),
     (14000, r'(?s)cupy.*pip install ".\[cuda13\]"'),
 ])  # fmt: skip
-def test_a_missing_driver_or_cupy_gets_its_cure(version, symptom, monkeypatch):
+def test_a_missing_driver_or_cupy_says_what_to_install(version, symptom, monkeypatch):
     answers = {"cuDriverGetVersion": version, "cuDeviceGetCount": 1}
     monkeypatch.setattr(libcuda, "_query", answers.get)
     monkeypatch.setenv("CUPY_CACHE_DIR", "")

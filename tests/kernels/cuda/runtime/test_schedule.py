@@ -84,7 +84,7 @@ def ancestors(plan):
     return before
 
 
-def test_weight_gradients_run_beside_the_next_layer_in_bounded_memory():
+def test_weight_gradients_overlap_with_the_next_layer_in_bounded_memory():
     plan = schedule(backward_pass(50), H100)
     before = ancestors(plan)
     for weight_gradient in range(0, 96, 2):
@@ -105,7 +105,7 @@ class TwoAlikeRanks:
         array *= 2
 
 
-def test_collectives_keep_their_order_and_hold_up_no_other_work():
+def test_collectives_keep_their_order_and_block_no_other_work():
     x = vector("x", persistent=True, initial=np.ones(64))
     a, b, c = Arena(vector(name) for name in "abc").parts
     sums = [Given((), (c,), [Collective(c, 64)]), Given((), (a, b), [Collective(a, 128 + 64)])]
@@ -143,5 +143,5 @@ def test_stored_images_may_pass_32_bit_indices_and_only_a_batch_of_them_moves():
         )
         return survey([[Augment(images, views, targets, y, 255.0, (0.0,) * 3, (1.0,) * 3)]], H100)
 
-    assert step(2**22).kept_bytes > 2**33
+    assert step(2**22).persistent_bytes > 2**33
     assert step(2**22).programs == step(4).programs
