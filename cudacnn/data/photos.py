@@ -26,6 +26,7 @@ from cudacnn.system.console import progress_bar
 
 DECODER_VERSION = 2  # raise it when a file would decode to other pixels, or RECORD changes
 INDEX, PIXELS, THUMBNAILS = "index.npz", "pixels", "thumbnails"
+BUFFER_BYTES = 2**20
 SAMPLED_FOR_FIT = 9
 SET_SIZE = "Set data.size, such as 224."
 
@@ -100,7 +101,7 @@ def _is_current(photos: Photos, paths: Sequence[str], stamps: np.ndarray) -> boo
 
 def _size_or_problem(path: str) -> tuple[int, ...] | str:
     try:
-        return decode(Path(path), lambda photo: _single_page(photo).shape[:2], shrink_to=1)
+        return decode(path, lambda photo: _single_page(photo).shape[:2], shrink_to=1)
     except InputError as error:
         return str(error)
 
@@ -156,13 +157,16 @@ def _build(
             pixels = read_rows(old.images, np.array([row]))[0, 0]
             return Row(pixels, old.thumbnails[row], old.records[row])
         try:
-            return decode(Path(paths[at]), partial(_row, request, fit, paths[at], stamp))
+            return decode(paths[at], partial(_row, request, fit, paths[at], stamp))
         except InputError as error:
             return str(error)
         except _Unusable as error:
             raise InputError(*error.args) from None
 
-    with (folder / PIXELS).open("wb") as images, (folder / THUMBNAILS).open("wb") as thumbnails:
+    with (
+        (folder / PIXELS).open("wb", BUFFER_BYTES) as images,
+        (folder / THUMBNAILS).open("wb", BUFFER_BYTES) as thumbnails,
+    ):
         records, problems = _decode_all(paths, fetch, images, thumbnails)
     if (layout := request.layout) is None:
         readable = [path for at, path in enumerate(paths) if at not in problems]

@@ -6,6 +6,7 @@ from cudacnn.data.dataset import Fit, Layout
 from cudacnn.errors import InputError
 
 LUMA = (0.299, 0.587, 0.114)
+OPENCV_TYPES = "BHf"  # uint8, uint16 and float32, which all of its functions take
 MIN_SHARE_KEPT = 0.5  # of a typical image by the centre crop, below which `fit: auto` pads
 
 
@@ -40,8 +41,6 @@ def resize(images: np.ndarray, size: tuple[int, int], fit: Fit) -> np.ndarray:
     *leading, height, width, channels = images.shape
     if (height, width) == size:
         return images
-    import cv2
-
     if images.dtype == np.bool_:
         images = images.astype(np.float32)
     scales = size[0] / height, size[1] / width
@@ -50,17 +49,27 @@ def resize(images: np.ndarray, size: tuple[int, int], fit: Fit) -> np.ndarray:
         source = _centre((height, width), size[0] / max(scales), size[1] / max(scales))
     elif fit == "pad":
         target = _centre(size, height * min(scales), width * min(scales))
+    if not leading and fit != "pad":
+        return _resampled(images[source], size)
     resized = np.zeros((*leading, *size, channels), images.dtype)
-    native = images.dtype in (np.uint8, np.uint16, np.float32)
-    for index in np.ndindex(*leading) if leading else [()]:
-        old, new = images[index][source], resized[index][target]
-        shrinking = new.shape[0] * new.shape[1] < old.shape[0] * old.shape[1]
-        method = cv2.INTER_AREA if shrinking else cv2.INTER_LINEAR
-        for first in range(0, channels, 4):  # OpenCV averages at most four channels at once
-            part = old[..., first : first + 4].astype(old.dtype if native else "f4", copy=False)
-            part = np.atleast_3d(cv2.resize(part, new.shape[1::-1], interpolation=method))
-            new[..., first : first + 4] = part if native or old.dtype.kind == "f" else part.round()
+    for index in np.ndindex(*leading):
+        new = resized[index][target]
+        new[:] = _resampled(images[index][source], new.shape[:2])
     return resized
+
+
+def _resampled(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    import cv2
+
+    height, width, channels = image.shape
+    if channels > 4:  # the most that OpenCV averages at once
+        groups = np.split(image, range(4, channels, 4), axis=2)
+        return np.dstack([_resampled(group, size) for group in groups])
+    if image.dtype.char not in OPENCV_TYPES or not image.dtype.isnative:
+        floats = _resampled(image.astype(np.float32), size)
+        return (floats if image.dtype.kind == "f" else floats.round()).astype(image.dtype)
+    method = cv2.INTER_AREA if size[0] * size[1] < height * width else cv2.INTER_LINEAR
+    return cv2.resize(image, size[::-1], interpolation=method).reshape(*size, channels)
 
 
 def _centre(whole: tuple[int, int], height: float, width: float) -> tuple[slice, slice]:

@@ -5,13 +5,12 @@ Each library is imported only when a file needs it.
 
 import contextlib
 import io
+import os
 import re
 import stat
 import struct
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -33,11 +32,13 @@ MIN_REDUCED_PIXELS = 4_000_000  # smaller JPEGs are always decoded in full
 OVERSAMPLING = 3  # a reduced JPEG stays this many times larger than the size that is wanted
 PNM_MAXIMUM = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(\d++)){3}|P7\s.*?MAXVAL\s+(\d+)", re.S)
 
+# Paths may be plain strings, since pathlib would add a tenth to the time that a small photo takes.
+Source = str | os.PathLike[str] | bytes
 Result = TypeVar("Result")
 
 
 def decode(
-    source: Path | bytes, finish: Callable[[Photo], Result], shrink_to: int | None = None
+    source: Source, finish: Callable[[Photo], Result], shrink_to: int | None = None
 ) -> Result:
     """Passes the photo to `finish`, which should shrink it while its memory is still reserved.
 
@@ -55,8 +56,8 @@ def decode(
         raise OutOfMemory(f"there is not enough free memory to decode {name}") from None
 
 
-def _file_size(path: Path) -> int:
-    status = path.stat()
+def _file_size(path: str | os.PathLike[str]) -> int:
+    status = os.stat(path)  # noqa: PTH116
     if not stat.S_ISREG(status.st_mode):
         raise InputError("not a file")
     if status.st_size > MAX_FILE_BYTES:
@@ -64,16 +65,18 @@ def _file_size(path: Path) -> int:
     return status.st_size
 
 
-def _open(source: Path | bytes) -> IO[bytes]:
-    return io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+def _open(source: Source) -> io.BytesIO | io.FileIO:
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    return io.FileIO(source)
 
 
-def _plan(source: Path | bytes, size: int, shrink_to: int | None) -> tuple[int, int]:
+def _plan(source: Source, size: int, shrink_to: int | None) -> tuple[int, int]:
     """The memory that decoding will take, and the factor by which to reduce the photo."""
     from PIL.JpegImagePlugin import JpegImageFile
     from PIL.PngImagePlugin import PngImageFile
 
-    with _open(source) as file:
+    with io.BufferedReader(_open(source)) as file:
         start = file.read(12)
         file.seek(0)
         with contextlib.suppress(Exception):  # the decoder will say what is wrong with the header
@@ -93,15 +96,17 @@ def _plan(source: Path | bytes, size: int, shrink_to: int | None) -> tuple[int, 
     return size * (100 if compresses_well else 10), 1
 
 
-def _read(source: Path | bytes, reduction: int) -> Photo:
+def _read(source: Source, reduction: int) -> Photo:
     with _open(source) as file:
         encoded = file.read()
     if not encoded:
         raise InputError("the file is empty")
-    readers = (read for signature, read in READERS if signature.match(encoded))
-    read = partial(_jpeg, reduction=reduction) if reduction > 1 else next(readers, _other)
     try:
-        pixels, white = read(encoded)
+        if encoded.startswith(JPEG):
+            pixels, white = _jpeg(encoded, reduction)
+        else:
+            read = next((read for start, read in READERS if start.match(encoded)), _other)
+            pixels, white = read(encoded)
     except (InputError, MemoryError, ImportError):
         raise
     except Exception as error:  # these libraries raise errors of every kind on broken files
@@ -111,11 +116,16 @@ def _read(source: Path | bytes, reduction: int) -> Photo:
 
 
 def _without_redundant_colour(pixels: np.ndarray) -> np.ndarray:
-    def is_grey(part: np.ndarray) -> bool:
-        return all(np.array_equal(part[..., 0], part[..., channel]) for channel in (1, 2))
-
-    grey = pixels.shape[-1] == 3 and is_grey(pixels[..., ::16, ::16, :]) and is_grey(pixels)
-    return pixels[..., :1] if grey else pixels
+    """One channel in place of three equal ones."""
+    if pixels.shape[-1] != 3:
+        return pixels
+    middle = pixels[tuple(length // 2 for length in pixels.shape[:-1])]
+    if len(set(middle.tolist())) > 1:  # settles most colour photos at once
+        return pixels
+    for part in pixels[..., ::16, ::16, :], pixels:
+        if not all(np.array_equal(part[..., 0], part[..., channel]) for channel in (1, 2)):
+            return pixels
+    return pixels[..., :1]
 
 
 def _opaque(pixels: np.ndarray, white: float | None = None, premultiplied: bool = False) -> Photo:
@@ -137,7 +147,7 @@ def from_pillow(image: "Image") -> Photo:
     return Photo(_without_redundant_colour(_opaque(pixels).pixels))
 
 
-def _jpeg(encoded: bytes, reduction: int = 1) -> Photo:
+def _jpeg(encoded: bytes, reduction: int) -> Photo:
     try:
         return Photo(read_with_opencv(encoded, reduction))
     except Undecodable:
@@ -240,7 +250,6 @@ def _other(encoded: bytes) -> Photo:
 READERS: list[tuple[re.Pattern[bytes], Callable[[bytes], Photo]]] = [
     (re.compile(signature, re.S), read)
     for signature, read in (
-        (JPEG, _jpeg),
         (PNG, _png),
         (rb"II[*+]\0|MM\0[*+]", _tiff),
         (rb"BM", _bmp),

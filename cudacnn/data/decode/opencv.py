@@ -6,6 +6,7 @@ import struct
 import numpy as np
 
 from cudacnn.data.decode.photo import ORIENTATION_TAG, TOO_MANY_PIXELS, check_size, upright
+from cudacnn.data.pixels import OPENCV_TYPES
 from cudacnn.errors import InputError
 
 
@@ -37,13 +38,13 @@ def read_with_opencv(encoded: bytes, reduction: int = 1, apply_exif: bool = True
     pixels = np.atleast_3d(pixels)
     check_size(*pixels.shape[:2])  # OpenCV has no limit if the program imported it before us
     if (channels := pixels.shape[2]) >= 3:
-        if pixels.dtype in (np.uint8, np.uint16, np.float32):
+        if pixels.dtype.char in OPENCV_TYPES:
             cv2.cvtColor(
                 pixels, cv2.COLOR_BGR2RGB if channels == 3 else cv2.COLOR_BGRA2RGBA, pixels
             )
         else:
             pixels = pixels[..., [2, 1, 0, 3][:channels]]
-    for kind, block in zip(np.ravel(kinds), blocks, strict=True):
+    for kind, block in zip(np.ravel(kinds), blocks, strict=True) if blocks else ():
         if kind == cv2.IMAGE_METADATA_EXIF and apply_exif:
             pixels = upright(pixels, _orientation(block.tobytes()))
     return pixels
