@@ -111,6 +111,16 @@ class ConvCFM(Shared, Sliding):
 
 
 class NIN(Shared):
+    """A 1 x 1 convolution. With `matrix`, it saves its weights as PyTorch's Linear does."""
+
+    matrix: bool = False
+
+    def filter_bank(
+        self, x: Tensor, window: ops.Window, groups: int = 1, maps: int = 0
+    ) -> Parameter:
+        bank = super().filter_bank(x, window, groups, maps)
+        return replace(bank, shape=bank.shape[:2]) if self.matrix else bank
+
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
         return self.convolve(net, x, ops.Window(), x.shape[1:4])
 

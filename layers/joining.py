@@ -56,11 +56,18 @@ class Combine(Activated):
         carried, *weights = self.weights or [1 / count if self.mode == "mean" else 1] * count
         for other, weight in zip(others, weights, strict=True):
             y, carried = net.merge(y, other, weights=(carried, weight)), 1
-        return y if carried == 1 else net.merge(y, None, weights=(carried, 0))
+        return net.multiply(y, carried)
 
     def _require_matching(self, tensors: list[Tensor]) -> None:
-        fixed = [i for i, axis in enumerate(AXES) if self.mode != "concat" or axis != self.axis]
-        if len({tuple(channels_first(x)[i] for i in fixed) for x in tensors}) > 1:
+        """Concatenation needs equal lengths on the other axes; the other modes broadcast."""
+        lengths = dict(
+            zip(AXES, map(set, zip(*map(channels_first, tensors), strict=True)), strict=True)
+        )
+        if self.mode == "concat":
+            matches = all(len(found) == 1 for axis, found in lengths.items() if axis != self.axis)
+        else:
+            matches = all(len(found - {1}) <= 1 for found in lengths.values())
+        if not matches:
             pairs = zip(self.inputs, tensors, strict=True)
             shapes = ", ".join(f"`{name}` is {describe(x.shape[1:])}" for name, x in pairs)
             hint = "; `mode: flatten` joins any shapes" if self.mode == "concat" else ""

@@ -48,6 +48,14 @@ class BatchNorm(Standardizing):
         return self.activate(net, net.record(norm))
 
 
+class LayerNorm(Standardizing):
+    """Normalises the channels of each pixel, as in ConvNeXt."""
+
+    def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
+        norm = primitives.LayerNorm(x, *self.declare_affine(net, x), self.epsilon)
+        return self.activate(net, net.record(norm))
+
+
 class LRN(Activated):
     size: Count = 5
     alpha: NonNegative = 1e-4

@@ -29,21 +29,21 @@ def onnx_answers(model, images):
     return open_session(model).run(["probabilities"], {"images": batch})[0]
 
 
-def cpu_answers(network, values, images):
+def cpu_logits(network, values, images):
     net, backend = network.lower(len(images), Weights()), CpuBackend("fp64")
     net.weights.fill(net.parameters, values)
     for tensor in net.images, *(head.logits for head in net.heads):
         tensor.persistent = True
     backend.write(net.images, images)
     backend.load([operations(net)])[0]()
-    logits = np.stack([backend.read(head.logits)()[:, 0, 0, 0] for head in net.heads])
-    return VoteTotals.of(logits, np.ones(len(logits))).probabilities
+    return np.stack([backend.read(head.logits)()[:, 0, 0, 0] for head in net.heads])
 
 
 def check_export(case):
     network, values, images, _ = case.problem()
     model = exported(network, values)
     onnx.checker.check_model(model, full_check=True)
-    expected = cpu_answers(network, values, images)
+    logits = cpu_logits(network, values, images)
+    expected = VoteTotals.of(logits, np.ones(len(logits))).probabilities
     assert np.ptp(expected, axis=0).max() > 1e-3  # or the images would not matter
     np.testing.assert_allclose(onnx_answers(model, images), expected, rtol=1e-4)

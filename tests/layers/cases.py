@@ -95,6 +95,17 @@ def basic_block(x, p):
     return (y + norm(conv(x, p, "a.downsample.0", stride=2), p, "a.downsample.1")).relu()
 
 
+def layer_norm(x, p, name="a", epsilon=1e-5):
+    learned = p.get(f"{name}.weight"), p.get(f"{name}.bias")
+    return F.layer_norm(x.movedim(1, -1), x.shape[1:2], *learned, epsilon).movedim(-1, 1)
+
+
+def convnext_block(x, p):
+    y = layer_norm(conv(x, p, "b", padding=1, groups=5), p).movedim(1, -1)
+    y = F.linear(y, p["c.weight"], p["c.bias"]) * p["gamma"]
+    return x + y.movedim(-1, 1)
+
+
 def a(options):
     return f"{{name: a, type: {options}}}"
 
@@ -103,6 +114,14 @@ def combine(options, merge):
     layers = "{name: b, type: NIN, channels: 5}, {name: c, type: NIN, input: in, channels: 5}, "
     layers += a(f"Combine, inputs: [b, in, c], {options}")
     return Case(layers, lambda x, p: merge([conv(x, p, "b"), x, conv(x, p, "c")]))
+
+
+def broadcasting(options, merge):
+    """Combines a map with one value for each channel, and with one for each pixel."""
+    layers = "{name: b, type: Pooling, mode: average, global: true}, "
+    layers += "{name: c, type: NIN, input: in, channels: 1}, "
+    layers += a(f"Combine, inputs: [b, c, in], {options}")
+    return Case(layers, lambda x, p: merge(x.mean((2, 3), True), conv(x, p, "c"), x))
 
 
 VOLUME, SHORT = (5, 6, 4, 2), (1, 3, 4, 2)
@@ -200,6 +219,35 @@ CASES = {
     ),
     "norm running": Case(a("BatchNorm, statistics: running"), lambda x, p: norm(x, p, batch=False)),
     "norm volume": Case(a("BatchNorm, activation: silu"), lambda x, p: F.silu(norm(x, p)), VOLUME),
+    "local norm": Case(
+        "{name: b, type: LocalConnect, kernel: 1, bias: false}, " + a("BatchNorm"),
+        lambda x, p: norm(x * p["b.weight"][..., 0, 0], p),
+    ),
+    "layer norm": Case(a("LayerNorm, epsilon: 0.1"), lambda x, p: layer_norm(x, p, epsilon=0.1)),
+    "layer norm plain": Case(
+        a("LayerNorm, scale: false, bias: false, activation: relu"),
+        lambda x, p: layer_norm(x, p).relu(),
+        (2, 3, 2, 9),
+    ),
+    "layer norm of a vector": Case(
+        "{name: b, type: FC, units: 7}, " + a("LayerNorm"),
+        lambda x, p: layer_norm(linear(x, p, "b"), p),
+    ),
+    "channel scale": Case(a("ChannelScale"), lambda x, p: x * p["a"][:, None, None]),
+    "drop path": Case(a("DropPath, rate: 0.4") + ", {type: Combine, inputs: [a, in], mode: sum}"),
+    "convnext block": Case(
+        "{name: b, type: Conv, channels: 5, kernel: 3, padding: 1, groups: 5}, "
+        + a("LayerNorm")
+        + ", {name: c, type: NIN, channels: 5, matrix: true}, {name: gamma, type: ChannelScale}, "
+        + "{type: Combine, inputs: [gamma, in], mode: sum}",
+        convnext_block,
+    ),
+    "squeeze and excitation": Case(
+        "{type: Pooling, mode: average, global: true}, "
+        "{name: b, type: NIN, channels: 5, activation: sigmoid}, "
+        + a("Combine, inputs: [in, b], mode: product"),
+        lambda x, p: x * conv(x.mean((2, 3), True), p, "b").sigmoid(),
+    ),
     "conv norm relu pool": Case(
         "{name: b, type: Conv, channels: 6, kernel: 3}, "
         + a("BatchNorm, activation: relu")
@@ -245,6 +293,9 @@ CASES = {
     "max": combine("mode: max", lambda xs: torch.stack(xs).amax(0)),
     "min": combine("mode: min", lambda xs: torch.stack(xs).amin(0)),
     "product": combine("mode: product", lambda xs: torch.stack(xs).prod(0)),
+    "broadcast sum": broadcasting("mode: sum, weights: [2, 1, -1]", lambda b, c, x: 2 * b + c - x),
+    "broadcast product": broadcasting("mode: product", lambda b, c, x: b * c * x),
+    "broadcast max": broadcasting("mode: max", lambda b, c, x: b.maximum(c).maximum(x)),
     "split": Case(a("Split, axis: width, parts: 3, part: 1"), lambda x, p: x[..., 2:4]),
     "pad": Case(a("Pad, padding: [1, 2]"), lambda x, p: F.pad(x, (2, 2, 1, 1))),
     "crop": Case(a("Crop, size: [3, 4, 2]"), lambda x, p: x[:, :, 1:4, 1:5, 1:3], VOLUME),
