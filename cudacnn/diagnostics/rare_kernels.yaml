@@ -3,7 +3,8 @@
 data: {dataset: quickstart, size: 12}
 network:
   - {type: Conv, channels: 4, kernel: 3}
+  - {type: BatchNorm}       # at this batch, with so many partial sums that they take an extra launch
   - {type: Conv, channels: 6, kernel: 5, method: fft}
   - {type: Pooling, mode: average, global: true}
   - {type: SoftMax}
-train: {batch_size: 32, accumulate: 2, optimizer: sdca, weight_decay: 1e-3}
+train: {batch_size: 2048, accumulate: 2, optimizer: sdca, weight_decay: 1e-3}

@@ -1,0 +1,133 @@
+"""Each distinct convolution of the yardsticks, in microseconds, in cudacnn and in cuDNN.
+
+The comparison favours cuDNN. Ours is timed inside a step, between two events, with all that is
+fused into it. cuDNN's is the bare convolution, repeated on inputs that may stay in the cache.
+"""
+
+import statistics
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from benchmarks.acceptance.checks import require_pytorch
+from benchmarks.acceptance.checks.steps import REPEATS, engine_on_gpu
+from benchmarks.acceptance.runner import Figures
+from benchmarks.yardsticks import YARDSTICKS
+from cudacnn.kernels import ops
+from cudacnn.kernels.cuda.runtime.tasks import lower
+from cudacnn.training.engine import Engine
+from cudacnn.training.timing import kernel_timings, step_seconds
+
+LAUNCHES_A_GRAPH = 10
+
+Pair = tuple[int, int]
+
+
+class Convolution(NamedTuple):
+    """One pass of a layer, as PyTorch sees it."""
+
+    direction: str
+    batch: int
+    plane: Pair
+    inputs: int
+    outputs: int
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+    groups: int
+
+    def __str__(self) -> str:
+        shape, kernel = ("x".join(map(str, n)) for n in ((self.batch, *self.plane), self.kernel))
+        window = f"{kernel} stride {self.stride[0]} padding {self.padding[0]}"
+        groups = f", {self.groups} groups" * (self.groups > 1)
+        return f"{self.direction} {shape}, {self.inputs} to {self.outputs}, {window}{groups}"
+
+
+def convolutions_of(program: ops.Program) -> dict[ops.Op, Convolution]:
+    """Leaves out fully connected layers, which PyTorch does not give to cuDNN."""
+    unfolds = {op.y: op.unfold for op in program if isinstance(op, ops.Augment)}
+    found = {}
+    for op in program:
+        match op:
+            case ops.Conv():
+                direction, x, y = "fprop", op.x, op.y
+            case ops.ConvInputGradient():
+                direction, x, y = "dgrad", op.dx, op.dy
+            case ops.ConvWeightGradient() if op.d_weights:
+                direction, x, y = "wgrad", op.x, op.dy
+            case _:
+                continue
+        batch, _, height, width, inputs = x.shape
+        kernel, stride, padding = op.window.size[1:], op.window.stride[1:], op.window.padding[1:]
+        if unfold := unfolds.get(x):  # cuDNN gets the first layer as it was written
+            width, inputs = unfold.width, inputs // unfold.taps
+            kernel, stride = (kernel[0], unfold.taps), (stride[0], unfold.stride)
+            padding = padding[0], unfold.padding
+        if y.shape[2:4] != (1, 1):
+            shape = batch, (height, width), inputs, y.channels
+            found[op] = Convolution(direction, *shape, kernel, stride, padding, op.groups)
+    return found
+
+
+def planned(network: str) -> list[Convolution]:
+    yardstick = YARDSTICKS[network]
+    engine = Engine(yardstick.config(), yardstick.dataset(), "bf16", streams=False)
+    return list(convolutions_of(engine.last_phase.step).values())
+
+
+def ours(networks: list[str], tier: str) -> Iterator[Figures]:
+    """A shape that occurs several times gets the mean of its times."""
+    seconds: dict[str, list[float]] = {}
+    for network in networks:
+        for convolution, time in _timed_in_a_step(engine_on_gpu(network, tier)[0]):
+            seconds.setdefault(str(convolution), []).append(time)
+        yield {name: 1e6 * statistics.mean(times) for name, times in seconds.items()}
+
+
+def _timed_in_a_step(engine: Engine) -> Iterator[tuple[Convolution, float]]:
+    step_seconds(engine, 1)
+    repeats = zip(*(kernel_timings(engine) for _ in range(REPEATS)), strict=True)
+    medians = (statistics.median(timing.seconds for timing in launch) for launch in repeats)
+    convolutions = convolutions_of(engine.last_phase.step)
+    for task in lower(engine.last_phase.step, engine.backend.target):
+        seconds = sum(next(medians) for _ in task.calls)
+        if task.op in convolutions:
+            yield convolutions[task.op], seconds
+
+
+def cudnn(networks: list[str]) -> Iterator[Figures]:
+    require_pytorch()
+    import torch
+
+    from benchmarks.torch_steps import gpu_dtype, median_seconds
+
+    torch.backends.cudnn.benchmark = True
+    for convolution in dict.fromkeys(each for network in networks for each in planned(network)):
+        run, graph = in_pytorch(convolution, "cuda", gpu_dtype()), torch.cuda.CUDAGraph()
+        run()  # autotunes, which a capture forbids
+        with torch.cuda.graph(graph):
+            for _ in range(LAUNCHES_A_GRAPH):
+                run()
+        seconds = median_seconds(graph.replay, torch.cuda.synchronize, REPEATS, 10)
+        yield {str(convolution): 1e6 * seconds / LAUNCHES_A_GRAPH}
+
+
+def in_pytorch(layer: Convolution, device: str, dtype: object) -> Callable[[], object]:
+    """A function that runs that pass alone on channels-last tensors, and returns its result."""
+    import torch
+
+    def drawn(*shape: int) -> torch.Tensor:
+        values = torch.randn(shape, device=device, dtype=dtype)
+        return values.contiguous(memory_format=torch.channels_last)
+
+    x = drawn(layer.batch, layer.inputs, *layer.plane)
+    weights = drawn(layer.outputs, layer.inputs // layer.groups, *layer.kernel)
+    window = layer.stride, layer.padding, (1, 1), False, (0, 0), layer.groups
+
+    def forward() -> torch.Tensor:
+        return torch.ops.aten.convolution(x, weights, None, *window)
+
+    if layer.direction == "fprop":
+        return forward
+    dy, wanted = drawn(*forward().shape), [layer.direction == d for d in ("dgrad", "wgrad", "")]
+    backward = torch.ops.aten.convolution_backward
+    return lambda: backward(dy, x, weights, None, *window, wanted)[wanted.index(True)]
