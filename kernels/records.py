@@ -26,6 +26,16 @@ RATE = np.dtype(
     ]
 )
 
+# The state of fp16's dynamic loss scaling. Unlike the others, the device changes it; see
+# `ops.UnscaleGradients`.
+LOSS_SCALE = np.dtype(
+    [
+        ("scale", np.float32),  # a power of two
+        ("good_steps", np.int32),  # without an overflow, since the scale last changed
+        ("skipped_steps", np.int32),  # in a row, up to and including the latest step
+    ]
+)
+
 # One for each image. The weights include the 1 / n of the batch mean, and are 0 for filler images.
 TARGET = np.dtype(
     [

@@ -9,37 +9,52 @@ from typing import Literal
 import numpy as np
 from ml_dtypes import bfloat16
 
+from cudacnn.kernels.backend import Precision
 from cudacnn.kernels.ops import Op
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 
-CHANNEL_MULTIPLE = 8  # 16 bytes of bf16: one vector access, one row of an ldmatrix tile
+CHANNEL_MULTIPLE = 8  # 16 bytes of a 16-bit type: one vector access, one row of an ldmatrix tile
 ARENA_MULTIPLE = 128  # elements, so that each part is 256-byte aligned in 16 or 32 bits
 
-Tier = Literal["plain", "mma", "wgmma"]
+Tier = Literal["plain", "mma", "mma-fp16", "wgmma"]
 Define = int | float | str
 Defines = Mapping[str, Define]
+
+PRECISIONS: dict[Tier, Precision] = {
+    "plain": "fp32", "mma": "bf16", "mma-fp16": "fp16", "wgmma": "bf16",
+}  # fmt: skip
+DTYPES = {"fp32": np.float32, "bf16": bfloat16, "fp16": np.float16}
+AMPERE = 80  # the first capability with bf16 and cp.async
 
 
 @dataclass(frozen=True)
 class GpuTarget:
-    """Everything that kernel selection may depend on. The plain tier works in fp32."""
+    """Everything that kernel selection may depend on."""
 
     capability: int  # 90 for Hopper
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
     tier: Tier
 
+    @property
+    def precision(self) -> Precision:
+        """That of WORKING tensors."""
+        return PRECISIONS[self.tier]
+
+    @property
+    def is_turing(self) -> bool:
+        return self.capability < AMPERE
+
     def storage(self, tensor: Tensor) -> np.dtype:
         """The type of a tensor's elements in device memory."""
         if not isinstance(tensor.dtype, Real):
             return tensor.dtype
-        is_bf16 = tensor.dtype is Real.WORKING and self.tier != "plain"
-        return np.dtype(bfloat16 if is_bf16 else np.float32)
+        return np.dtype(DTYPES[self.precision if tensor.dtype is Real.WORKING else "fp32"])
 
     def type_name(self, tensor: Tensor | None) -> str:
         """The C++ type of a real tensor's elements; for None, that of WORKING ones."""
         working = tensor is None or tensor.dtype is Real.WORKING
-        return "bf16" if working and self.tier != "plain" else "float"
+        return self.precision if working and self.tier != "plain" else "float"
 
     def bytes(self, tensor: Tensor) -> int:
         return stored_size(tensor) * self.storage(tensor).itemsize

@@ -22,6 +22,9 @@ from cudacnn.kernels.ops.convolution import (
 )
 from cudacnn.kernels.ops.learning import (
     ADAM_EPSILON,
+    LOSS_SCALE_GROWTH_STEPS,
+    MAX_LOSS_SCALE,
+    MIN_LOSS_SCALE,
     NEWTON_SCHULZ,
     Accumulate,
     AllReduce,
@@ -33,6 +36,7 @@ from cudacnn.kernels.ops.learning import (
     Orthogonalize,
     Rule,
     SparsityPenalty,
+    UnscaleGradients,
     Update,
 )
 from cudacnn.kernels.ops.movement import (
@@ -67,6 +71,9 @@ __all__ = [
     "ELASTIC_RADIUS",
     "ELASTIC_SIGMA",
     "IDENTITY",
+    "LOSS_SCALE_GROWTH_STEPS",
+    "MAX_LOSS_SCALE",
+    "MIN_LOSS_SCALE",
     "NEWTON_SCHULZ",
     "NOISE_SALT",
     "NO_ACTIVATION",
@@ -113,6 +120,7 @@ __all__ = [
     "Statistics",
     "Triple",
     "Unfold",
+    "UnscaleGradients",
     "Update",
     "Window",
     "multiply_flops",

@@ -8,6 +8,8 @@ from cudacnn.kernels.tensor import Arena, Tensor
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ADAM_EPSILON = 1e-8
+MIN_LOSS_SCALE, MAX_LOSS_SCALE = 1.0, 2.0**32
+LOSS_SCALE_GROWTH_STEPS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,7 @@ class Loss(Op):
     kind: Literal["cross_entropy", "mse"] = "cross_entropy"
     smoothing: float = 0.0
     weight: float = 1.0
+    loss_scale: Tensor | None = None  # multiplies d_logits, but not the log
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +51,7 @@ class SparsityPenalty(Op):
     log: Tensor
     target: float
     weight: float
+    loss_scale: Tensor | None = None  # multiplies dx, but not the log
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +79,24 @@ class AllReduce(Op):
 
     WRITES = ("parts",)
     parts: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class UnscaleGradients(Op):
+    """Ends a backward pass of dynamic loss scaling. `loss_scale` is one LOSS_SCALE record.
+
+    Divides the gradients by the scale, and replaces any that are not finite by 0. If there was
+    one, the step is skipped: skipped_steps += 1, good_steps = 0, and the scale halves. Otherwise
+    skipped_steps = 0 and good_steps += 1, and at LOSS_SCALE_GROWTH_STEPS the scale doubles and
+    good_steps = 0. The scale stays between MIN_LOSS_SCALE and MAX_LOSS_SCALE.
+
+    In a skipped step, a `DualStep`, `Orthogonalize` or `Update` that is given the record changes
+    nothing, except that the gradients may end with any finite values.
+    """
+
+    WRITES = ("gradients", "loss_scale")
+    gradients: Arena
+    loss_scale: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +134,7 @@ class Orthogonalize(Op):
     matrices: tuple[MuonMatrix, ...]
     rates: Tensor
     iterations: int
+    loss_scale: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +152,7 @@ class DualStep(Op):
     rates: Tensor
     group: int
     pull: float
+    loss_scale: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -169,3 +193,4 @@ class Update(Op):
     momentum: Arena
     second_moment: Arena | None
     average: Arena | None
+    loss_scale: Tensor | None = None

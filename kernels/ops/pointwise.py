@@ -62,9 +62,11 @@ class Statistics(Op):
     """Batch normalisation's scale and shift, which a `Pointwise` or a `Conv` then applies.
 
     Takes the mean and biased variance of the live images of x, and updates the running ones (the
-    variance unbiased) by `momentum`, unless there are under two values. With no live image,
-    mean and variance are 0. inverse_std = 1 / sqrt(variance + epsilon);
-    scale = gamma * inverse_std; shift = beta - mean * scale. No gamma is 1, no beta 0.
+    variance unbiased) by `momentum`, unless there are under two values or that channel's variance
+    is not finite. With no live image, mean and variance are 0. No gamma is 1, and no beta 0.
+
+    inverse_std = 1 / sqrt(variance + epsilon); scale = gamma * inverse_std;
+    shift = beta - mean * scale
     """
 
     WRITES = ("running_mean", "running_variance", "mean", "inverse_std", "scale", "shift")

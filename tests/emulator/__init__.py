@@ -7,6 +7,7 @@ python -m tests.emulator --through-cupy ARGS   under the real CuPy and driver.py
 """
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
 from cudacnn.kernels.cuda.runtime import libcuda, opening
@@ -14,7 +15,9 @@ from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 from tests.emulator.driver import CARD, EmulatedDriver
 from tests.emulator.streams import KernelError
 
-__all__ = ["CARD", "EmulatedDriver", "KernelError", "cuda_backend", "emulated"]
+__all__ = ["CARD", "TURING", "EmulatedDriver", "KernelError", "cuda_backend", "emulated"]
+
+TURING = replace(CARD, name="emulated Turing", capability=75, shared_bytes=64 * 1024)
 
 
 def cuda_backend(tier, world=None, reverse=False, card=CARD):

@@ -151,12 +151,21 @@ void wait_copies(int pending) { threads[self].copies.wait(pending); }
 }  // namespace emulator
 using namespace emulator;
 
-u32 pack_bf16(float low, float high) {
-  const auto round = [](float x) {
-    const u32 bits = __float_as_uint(x);
-    return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  };
-  return round(low) | round(high) << 16;
+float fp16_to_float(u16 bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float special = fraction ? __builtin_nanf("") : __builtin_inff();
+  const float finite = __builtin_ldexpf(fraction + (exponent ? 1024 : 0), max(exponent, 1) - 25);
+  return copysignf(exponent == 31 ? special : finite, bits >> 15 ? -1 : 1);
+}
+
+u32 emulator::round_to(Format format, float value) {
+  const u32 bits = __float_as_uint(value);
+  if (value != value) return 0x7FFF;
+  if (format == Format::bf16) return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  // The significand is counted in units of the last place. Its leading 1 carries into the exponent.
+  const int exponent = max(int(bits >> 23 & 255) - 127, -14);
+  const float units = rintf(__builtin_ldexpf(fabsf(value), 10 - exponent));
+  return bits >> 31 << 15 | (exponent > 15 ? 0x7C00 : (exponent + 14 << 10) + u32(units));
 }
 
 void cp_async(void* destination, const void* source, bool inside) {
@@ -173,18 +182,20 @@ void cp_async_commit() { ++threads[self].copies.group; }
 void ldmatrix_x4(u32 (&r)[4], const void* row) { move_matrices("ldmatrix", r, row, false); }
 void ldmatrix_x4_trans(u32 (&r)[4], const void* row) { move_matrices("ldmatrix.trans", r, row, true); }
 
-void mma_m16n8k16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+// m16n8k8's fragments are the first half of m16n8k16's.
+void emulator::mma(Format format, int depth, float* d, const u32* a, u32 b0, u32 b1) {
   struct Operands { float* d; const u32* a; u32 b[2]; } mine{d, a, {b0, b1}};
-  meet("mma", ~0u, mine, [](auto of) {
+  const auto value = [=](u32 half) { return format == Format::bf16 ? widen(half) : fp16_to_float(half); };
+  meet("mma", ~0u, mine, [=](auto of) {
     std::array<float*, 32> sums;
-    float left[16 * 16], right[16 * 8];
+    float left[16 * 16] = {}, right[16 * 8] = {};
     for (int i = 0; i < 32; ++i) {
       const Operands& held = of(i);
       sums[i] = held.d;
-      for (int j = 0; j < 4; ++j) {
+      for (int j = 0; j < depth / 4; ++j) {
         const int k = j / 2 * 8 + i % 4 * 2 + j % 2, shift = j % 2 * 16;
-        for (int low : {0, 1}) left[16 * k + 8 * low + i / 4] = widen(held.a[j / 2 * 2 + low] >> shift);
-        right[8 * k + i / 4] = widen(held.b[j / 2] >> shift);
+        for (int low : {0, 1}) left[16 * k + 8 * low + i / 4] = value(held.a[j / 2 * 2 + low] >> shift);
+        right[8 * k + i / 4] = value(held.b[j / 2] >> shift);
       }
     }
     multiply(sums, 8, left, right, true);

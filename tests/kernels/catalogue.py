@@ -5,7 +5,7 @@ from cudacnn.kernels.tensor import Real
 from tests.kernels import programs
 from tests.kernels.convolutions import RESNET, Layer, as_trained
 from tests.kernels.pointwise import RELU, batch_norm_program
-from tests.kernels.samples import arena, maps, step_of, targets_of, unpadded, vectors
+from tests.kernels.samples import arena, loss_scale_of, maps, step_of, targets_of, unpadded, vectors
 
 
 def every_kind_of_operation():
@@ -32,6 +32,7 @@ def every_kind_of_operation():
         *programs.augment_of((1, 9, 11, 3), (1, 7, 8), retouch=True)[0],
         *programs.loss_of(4, 10)[0],
         ops.SparsityPenalty(x, targets_of(4), step_of(), x.like("dx"), log, 0.1, 3.0),
+        ops.UnscaleGradients(arena("gradients"), loss_scale_of()),
         ops.ClipGradNorm(arena("gradients"), 2.0),
         programs.orthogonalize([(1, 9, 13, 21)], 1),
         programs.update_of((ops.Rule("adamw"),) * 3, averages=True)[0],

@@ -7,18 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
 
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda import device_count, open_cuda
-from cudacnn.kernels.cuda.launch import GpuTarget, Launch, stored_shape
+from cudacnn.kernels.cuda.launch import DTYPES, PRECISIONS, GpuTarget, Launch, stored_shape
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.memory import corner
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.kernels.tensor import Real
-from tests.emulator import cuda_backend
+from tests.emulator import CARD, TURING, cuda_backend
 
-TIERS = ("plain", "mma", "wgmma")
+TIERS = tuple(PRECISIONS)
 TARGETS = (
     GpuTarget(75, 40, 64 * 1024, "plain"),
     GpuTarget(80, 108, 163 * 1024, "mma"),
@@ -26,20 +25,28 @@ TARGETS = (
     GpuTarget(90, 132, 227 * 1024, "plain"),
     GpuTarget(90, 132, 227 * 1024, "mma"),
     GpuTarget(90, 132, 227 * 1024, "wgmma"),
+    GpuTarget(75, 40, 64 * 1024, "mma-fp16"),
+    GpuTarget(89, 128, 99 * 1024, "mma-fp16"),
+    GpuTarget(100, 148, 227 * 1024, "mma"),
     GpuTarget(120, 170, 99 * 1024, "mma"),
 )
 BF16_ROUNDING, FP32_SUMS = 2**-8, 1e-5
+ROUNDING = {"bf16": BF16_ROUNDING, "fp16": 2**-11, "fp32": 0}
 
 
 class WrongResult(AssertionError):
     pass
 
 
+def _emulator(tier, reverse=False):
+    return cuda_backend(tier, reverse=reverse, card=TURING if tier == "mma-fp16" else CARD)
+
+
 def backends(tier):
     """A GPU if there is one; else the emulator, in both orders of threads."""
     if not device_count():
-        return [cuda_backend(tier, reverse=reverse) for reverse in (False, True)]
-    backend = open_cuda(0, "fp32" if tier == "plain" else "bf16", hopper=tier == "wgmma")
+        return [_emulator(tier, reverse) for reverse in (False, True)]
+    backend = open_cuda(0, PRECISIONS[tier], hopper=tier == "wgmma")
     if backend.target.tier != tier:
         pytest.skip(f"this GPU has no {tier} tier")
     return [backend]
@@ -59,11 +66,11 @@ def as_stored(tensor, array, tier):
     array = np.asarray(array)
     if not isinstance(tensor.dtype, Real):
         return array.astype(tensor.dtype)
-    return array.astype(bfloat16 if _is_bf16(tensor, tier) else np.float32).astype(np.float32)
+    return array.astype(DTYPES[_precision(tensor, tier)]).astype(np.float32)
 
 
-def _is_bf16(tensor, tier):
-    return tensor.dtype is Real.WORKING and tier != "plain"
+def _precision(tensor, tier):
+    return PRECISIONS[tier] if tensor.dtype is Real.WORKING else "fp32"
 
 
 @contextlib.contextmanager
@@ -83,7 +90,7 @@ def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=No
 
     `outputs` defaults to all that the program writes. Integers must be equal. A real element may
     be off by the rounding of its type, plus `noise` (a number, or a dict by tensor) times the
-    largest of its tensor: the error of sums, and of any bf16 values between kernels. Padding must
+    largest of its tensor: the error of sums, and of any 16-bit values between kernels. Padding must
     hold zeros, and a second run must give the same bits. `on` lists other back ends to use.
     """
     written = list(dict.fromkeys(tensor for op in program for tensor in op.writes()))
@@ -110,7 +117,7 @@ def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=No
                 runs.append({tensor: _read_stored(backend, tensor) for tensor in outputs})
             results = {tensor: backend.read(tensor)() for tensor in outputs}
             for tensor in outputs:
-                rounding = BF16_ROUNDING if _is_bf16(tensor, tier) else 0
+                rounding = ROUNDING[_precision(tensor, tier)]
                 allowed = noise.get(tensor, FP32_SUMS) if isinstance(noise, dict) else noise
                 require_close(tensor.name, results[tensor], expected[tensor], rounding, allowed)
                 _require_zero_padding(tensor, runs[0][tensor])
@@ -121,7 +128,7 @@ def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=No
 
 def bank_conflicts(program, inputs, tier="mma", **tolerances):
     """Compares on the emulator, and returns each kernel's count of bank conflicts."""
-    backend = cuda_backend(tier)
+    backend = _emulator(tier)
     backend.driver.bank_conflicts = Counter()
     compare(program, inputs, tier=tier, on=[backend], **tolerances)
     return {kernel: count // 2 for kernel, count in backend.driver.bank_conflicts.items()}  # 2 runs

@@ -53,6 +53,10 @@ def step_of(**fields):
     return record("step", records.STEP, **fields)
 
 
+def loss_scale_of(scale=1024, **fields):
+    return record("loss_scale", records.LOSS_SCALE, scale=scale, **fields)
+
+
 def targets_of(count, **fields):
     return record("targets", records.TARGET, (count,), key=np.arange(count) * 7919 + 3, **fields)
 
@@ -65,12 +69,13 @@ def _compiles(program, *_, **__):
     require_registers_only(program)
 
 
-_FP32, _BF16 = (functools.partial(compare, tier=tier) for tier in ("plain", "mma"))
+_FP32, _BF16, _FP16 = (functools.partial(compare, tier=t) for t in ("plain", "mma", "mma-fp16"))
 
 
-def _checks(fp32_marks):
+def _checks(marks):
     ways = [
-        pytest.param(_FP32, id="fp32", marks=fp32_marks),
+        pytest.param(_FP32, id="fp32", marks=marks),
+        pytest.param(_FP16, id="fp16", marks=marks),
         pytest.param(_BF16, id="bf16"),
         pytest.param(_compiles, id="compiles", marks=pytest.mark.slow),
     ]

@@ -8,15 +8,41 @@
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 using u8 = unsigned char;
-struct bf16 { u16 bits; };
 
-DEVICE float low_half(u32 pair) { return __uint_as_float(pair << 16); }
-DEVICE float high_half(u32 pair) { return __uint_as_float(pair & 0xFFFF0000); }
+template <Format F> struct Half {
+  static constexpr Format FORMAT = F;
+  static constexpr u32 TWO_ONES = F == Format::bf16 ? 0x3F803F80 : 0x3C003C00;
+  u16 bits;
+
+  // The two values in a 32-bit word.
+  static DEVICE float low(u32 pair) {
+    return F == Format::bf16 ? __uint_as_float(pair << 16) : fp16_to_float(pair);
+  }
+  static DEVICE float high(u32 pair) {
+    return F == Format::bf16 ? __uint_as_float(pair & 0xFFFF0000) : fp16_to_float(pair >> 16);
+  }
+};
+
+using bf16 = Half<Format::bf16>;
+using fp16 = Half<Format::fp16>;
 
 DEVICE float load(const float* from) { return *from; }
-DEVICE float load(const bf16* from) { return low_half(from->bits); }
 DEVICE void store(float* to, float value) { *to = value; }
-DEVICE void store(bf16* to, float value) { to->bits = u16(pack_bf16(value, 0)); }
+template <Format F> DEVICE float load(const Half<F>* from) { return Half<F>::low(from->bits); }
+template <Format F> DEVICE void store(Half<F>* to, float value) {
+  to->bits = u16(round_pair<F>(value, 0));
+}
+
+// Two neighbouring elements, in one access.
+DEVICE float2 load_pair(const float* from) { return *(const float2*)from; }
+DEVICE void store_pair(float* to, float x, float y) { *(float2*)to = make_float2(x, y); }
+template <Format F> DEVICE float2 load_pair(const Half<F>* from) {
+  const u32 pair = *(const u32*)from;
+  return make_float2(Half<F>::low(pair), Half<F>::high(pair));
+}
+template <Format F> DEVICE void store_pair(Half<F>* to, float x, float y) {
+  *(u32*)to = round_pair<F>(x, y);
+}
 
 struct Pack {
   float values[8];
@@ -30,10 +56,11 @@ DEVICE Pack load_pack(const float* from) {
   return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
-DEVICE Pack load_pack(const bf16* from) {
+template <Format F> DEVICE Pack load_pack(const Half<F>* from) {
+  using H = Half<F>;
   const uint4 a = *(const uint4*)from;
-  return {{low_half(a.x), high_half(a.x), low_half(a.y), high_half(a.y),
-           low_half(a.z), high_half(a.z), low_half(a.w), high_half(a.w)}};
+  return {{H::low(a.x), H::high(a.x), H::low(a.y), H::high(a.y),
+           H::low(a.z), H::high(a.z), H::low(a.w), H::high(a.w)}};
 }
 
 DEVICE void store_pack(float* to, const Pack& p) {
@@ -41,9 +68,9 @@ DEVICE void store_pack(float* to, const Pack& p) {
   ((float4*)to)[1] = make_float4(p[4], p[5], p[6], p[7]);
 }
 
-DEVICE void store_pack(bf16* to, const Pack& p) {
-  *(uint4*)to = make_uint4(pack_bf16(p[0], p[1]), pack_bf16(p[2], p[3]),
-                           pack_bf16(p[4], p[5]), pack_bf16(p[6], p[7]));
+template <Format F> DEVICE void store_pack(Half<F>* to, const Pack& p) {
+  *(uint4*)to = make_uint4(round_pair<F>(p[0], p[1]), round_pair<F>(p[2], p[3]),
+                           round_pair<F>(p[4], p[5]), round_pair<F>(p[6], p[7]));
 }
 
 // The element type of an optional tensor that was not given. It reads as zeros and ignores writes,

@@ -11,6 +11,15 @@ struct Rate {
   float rate, momentum, bias_correction1, bias_correction2;
 };
 
+struct LossScale {
+  float scale;
+  int good_steps, skipped_steps;
+};
+
+// The pointer is null where the loss is not scaled.
+DEVICE float scale_of(const LossScale* state) { return state ? state->scale : 1; }
+DEVICE bool step_is_skipped(const LossScale* state) { return state && state->skipped_steps > 0; }
+
 struct Target {
   int labels[2];
   float weights[2];

@@ -36,22 +36,23 @@ fprop_dgrad(const Working* source, const Working* weights, EPILOGUE_PARAMETERS, 
       origins[pass] = window_origin(min(m0 + WindowTile::row(pass), PIXELS - 1));
     }
 
-    const auto load_tiles = [&](char* window_tile, char* weight_tile, int k0) {
+    const auto load_tiles = [&](WindowTile& window_tile, WeightTile& weight_tile, int k0) {
       const u32 k = k0 + WindowTile::column(0);
       const bool k_exists = SOURCE_C % TILE_K == 0 || k < gemm_k;
       const Position displacement = phase.displacement(k);
-      WindowTile::for_each_chunk(window_tile, [&](char* to, int pass, int) {
+      WindowTile::for_each_chunk([&](int pass, int panel) {
         const Position position = origins[pass] + displacement;
-        cp_async(to, source + position.offset, k_exists && position.in_bounds());
+        window_tile.copy(pass, panel, source + position.offset, k_exists && position.in_bounds());
       });
-      if (!DGRAD) return WeightTile::load(weight_tile, weights, gemm_k, OUT_C, k0, n0);
+      if (!DGRAD) return weight_tile.copy_from(weights, gemm_k, OUT_C, k0, n0);
 
       // dgrad reads each tap's IN_C x OUT_C matrix transposed, which makes it K-major.
       const u32 first_row = phase.tap(k / OUT_C).number * u32(IN_C) + n0;
       const Working* first = weights + (first_row * OUT_C + k % OUT_C);
-      WeightTile::for_each_chunk(weight_tile, [&](char* to, int pass, int) {
+      WeightTile::for_each_chunk([&](int pass, int panel) {
         const int row = WeightTile::row(pass);
-        cp_async(to, first + row * OUT_C, k_exists && (IN_C % TILE_N == 0 || n0 + row < IN_C));
+        const bool row_exists = IN_C % TILE_N == 0 || n0 + row < IN_C;
+        weight_tile.copy(pass, panel, first + row * OUT_C, k_exists && row_exists);
       });
     };
 

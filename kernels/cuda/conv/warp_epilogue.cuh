@@ -64,9 +64,9 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
       const u32 row = i % 2 * 8 + lane() / 4;
       const u32 pair = lane() % 4;
       if (ROUND_ONLY) {
-        ((u32*)staged(row, i / 2, 0))[pair] = pack_bf16(acc[2 * i], acc[2 * i + 1]);
+        store_pair((OUTPUT_TYPE*)staged(row, i / 2, 0) + 2 * pair, acc[2 * i], acc[2 * i + 1]);
       } else {
-        ((float2*)staged(row, i / 2, pair / 2))[pair % 2] = make_float2(acc[2 * i], acc[2 * i + 1]);
+        store_pair((float*)staged(row, i / 2, pair / 2) + pair % 2 * 2, acc[2 * i], acc[2 * i + 1]);
       }
     }
     __syncwarp();

@@ -24,19 +24,19 @@ wgrad(const Working* x, const Working* dy, float* d_weights, float* d_bias, floa
     displacements[panel] = Phase(0).displacement(m0 + WindowTile::column(panel));
   }
 
-  const auto load_tiles = [&](char* window_tile, char* gradient_tile, int k0) {
-    WindowTile::for_each_chunk(window_tile, [&](char* to, int pass, int panel) {
+  const auto load_tiles = [&](WindowTile& window_tile, GradientTile& gradient_tile, int k0) {
+    WindowTile::for_each_chunk([&](int pass, int panel) {
       const int pixel = k0 + WindowTile::row(pass);
       const int m = m0 + WindowTile::column(panel);
       const Position position = window_origin(pixel) + displacements[panel];
       const bool exists = (PIXELS % TILE_K == 0 || pixel < PIXELS) && m < WEIGHT_ROWS;
       if (HAS_BIAS && m == WEIGHT_ROWS) {
-        *(uint4*)to = chunk_of_ones<Working>();
+        window_tile.set(pass, panel, chunk_of_ones<Working>());
       } else {
-        cp_async(to, x + position.offset, exists && position.in_bounds());
+        window_tile.copy(pass, panel, x + position.offset, exists && position.in_bounds());
       }
     });
-    GradientTile::load(gradient_tile, dy, PIXELS, OUT_C, k0, n0);
+    gradient_tile.copy_from(dy, PIXELS, OUT_C, k0, n0);
   };
 
   Accumulators acc = {};

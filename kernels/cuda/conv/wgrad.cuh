@@ -16,7 +16,8 @@ constexpr int GRADIENT_ROWS = WEIGHT_ROWS + HAS_BIAS;
 
 // 16 bytes of ones.
 template <class T> DEVICE uint4 chunk_of_ones() {
-  const u32 ones = sizeof(T) == 2 ? 0x3F803F80 : 0x3F800000;
+  u32 ones = __float_as_uint(1);
+  if constexpr (sizeof(T) == 2) ones = T::TWO_ONES;
   return make_uint4(ones, ones, ones, ones);
 }
 

@@ -2,6 +2,9 @@
 // TILE_N tile of A B. Its operands pass through shared memory in k-tiles of TILE_K, by a cp.async
 // pipeline that is STAGES deep. The caller supplies the function that loads a k-tile.
 //
+// Turing has no cp.async. There, shared memory holds two k-tiles, and each thread holds its part
+// of a third in registers while the loads are in flight.
+//
 // A block is WARPS_M x WARPS_N warps. In both tiers the accumulators have mma.sync's layout: of
 // each 16 x 8 block, lane l holds rows l / 4 and l / 4 + 8, at columns 2 (l % 4) and 2 (l % 4) + 1.
 //
@@ -11,18 +14,19 @@
 //   WARPS_M, WARPS_N         how its warps divide the tile
 //   STAGES                   k-tiles in shared memory
 //   BLOCKS_PER_SM            the occupancy that the tile was chosen for
+//   TURING                   whether the GPU lacks cp.async and the m16n8k16 MMA
 #pragma once
 #include "gemm/swizzle.cuh"
 
 using Working = WORKING_TYPE;
-constexpr bool TENSOR_CORES = sizeof(Working) == 2;
 constexpr int WARPS = WARPS_M * WARPS_N;
 constexpr int THREADS = 32 * WARPS;
 constexpr int WARP_M = TILE_M / WARPS_M;
 constexpr int WARP_N = TILE_N / WARPS_N;
-constexpr int STEP_K = TENSOR_CORES ? 16 : 2;  // the K of one set of fragments
+constexpr int STEP_K = sizeof(Working) == 2 ? 16 : 2;  // the K of one set of fragments
 constexpr int K_STEPS = TILE_K / STEP_K;
-static_assert(WARP_M % 16 == 0 && WARP_N % 16 == 0 && K_STEPS % 2 == 0 && STAGES >= 2);
+static_assert(WARP_M % 16 == 0 && WARP_N % 16 == 0 && K_STEPS % 2 == 0);
+static_assert(TURING ? STAGES == 2 : STAGES >= 2);
 
 // For each 16 rows, the 4 values of each 16 x 8 block in turn.
 using Accumulators = float[WARP_M / 16][WARP_N / 2];
@@ -50,26 +54,48 @@ struct OperandTile : Swizzled<Working, Rows, Columns> {
     return threadIdx.x % ROW_CHUNKS * Layout::CHUNK + panel * Layout::PANEL_WIDTH;
   }
 
-  // Calls copy(destination, pass, panel) for each of this thread's chunks.
-  template <class Copy> static DEVICE void for_each_chunk(char* tile, Copy copy) {
-    char* first = tile + Layout::offset(row(0), column(0));
+  // Calls visit(pass, panel) for each of this thread's chunks.
+  template <class Visit> static DEVICE void for_each_chunk(Visit visit) {
     UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
       UNROLLED for (int panel = 0; panel < PANELS; ++panel) {
-        if (Rows % PASS_ROWS == 0 || row(pass) < Rows) {
-          copy(first + Layout::offset(pass * PASS_ROWS, panel * Layout::PANEL_WIDTH), pass, panel);
-        }
+        if (Rows % PASS_ROWS == 0 || row(pass) < Rows) visit(pass, panel);
       }
     }
   }
 
+  char* first_chunk;                // this thread's, in the stage that is being filled
+  uint4 held[PASSES][PANELS] = {};  // on Turing, the chunks on their way to shared memory
+
+  DEVICE void start_filling(char* tile) { first_chunk = tile + Layout::offset(row(0), column(0)); }
+
+  DEVICE uint4* chunk(int pass, int panel) const {
+    return (uint4*)(first_chunk + Layout::offset(pass * PASS_ROWS, panel * Layout::PANEL_WIDTH));
+  }
+
+  // Starts the copy of one chunk. Unless `valid`, it becomes zeros and `from` is not read.
+  DEVICE void copy(int pass, int panel, const Working* from, bool valid) {
+    if (TURING) {
+      held[pass][panel] = valid ? __ldg((const uint4*)from) : make_uint4(0, 0, 0, 0);
+    } else {
+      cp_async(chunk(pass, panel), from, valid);
+    }
+  }
+
+  DEVICE void set(int pass, int panel, uint4 value) {
+    (TURING ? held[pass][panel] : *chunk(pass, panel)) = value;
+  }
+
   // Copies the tile that starts at (top, left) in a row-major matrix, with zeros past its edges.
-  static DEVICE void load(char* tile, const Working* matrix, int height, int width, int top,
-                          int left) {
+  DEVICE void copy_from(const Working* matrix, int height, int width, int top, int left) {
     const Working* first = matrix + (u32(top + row(0)) * width + left + column(0));
-    for_each_chunk(tile, [&](char* to, int pass, int panel) {
+    for_each_chunk([&](int pass, int panel) {
       const Working* from = first + (u32(pass * PASS_ROWS) * width + panel * Layout::PANEL_WIDTH);
-      cp_async(to, from, top + row(pass) < height && left + column(panel) < width);
+      copy(pass, panel, from, top + row(pass) < height && left + column(panel) < width);
     });
+  }
+
+  DEVICE void store_held() const {
+    for_each_chunk([&](int pass, int panel) { *chunk(pass, panel) = held[pass][panel]; });
   }
 
   // `mn` is the index along M for A, and along N for B.
@@ -79,7 +105,7 @@ struct OperandTile : Swizzled<Working, Rows, Columns> {
 };
 
 // A warp's operands in registers, for one step of STEP_K. A stage holds A's tile and then B's.
-template <class A, class B, bool TensorCores = TENSOR_CORES> struct Fragments {
+template <class A, class B, class Element = Working> struct Fragments {
   u32 a[WARP_M / 16][4];
   u32 b[WARP_N / 16][4];
 
@@ -107,21 +133,29 @@ template <class A, class B, bool TensorCores = TENSOR_CORES> struct Fragments {
   }
 
   DEVICE void multiply(Accumulators& acc) const {
-    UNROLLED for (int i = 0; i < WARP_M / 16; ++i) {
-      UNROLLED for (int j = 0; j < WARP_N / 8; ++j) {
-        const u32* b_pair = &b[j / 2][j % 2 * 2];
-        mma_m16n8k16((float (&)[4])acc[i][4 * j], a[i], b_pair[0], b_pair[1]);
+    // Turing takes each half of K in its own sweep, so that consecutive MMAs stay independent.
+    UNROLLED for (int half = 0; half < (TURING ? 2 : 1); ++half) {
+      UNROLLED for (int i = 0; i < WARP_M / 16; ++i) {
+        UNROLLED for (int j = 0; j < WARP_N / 8; ++j) {
+          float (&d)[4] = (float (&)[4])acc[i][4 * j];
+          const u32* b_halves = &b[j / 2][j % 2 * 2];
+          if constexpr (TURING) {
+            mma_m16n8k8(d, a[i][2 * half], a[i][2 * half + 1], b_halves[half]);
+          } else {
+            mma_m16n8k16<Element::FORMAT>(d, a[i], b_halves[0], b_halves[1]);
+          }
+        }
       }
     }
   }
 };
 
 // The plain tier: each lane loads the rows of A and the columns of B that its accumulators need.
-template <class A, class B> struct Fragments<A, B, false> {
+template <class A, class B> struct Fragments<A, B, float> {
   float2 a[WARP_M / 8];  // x is at k, and y at k + 1
   float2 b[WARP_N / 4];
 
-  template <class Tile> static DEVICE float2 load_pair(const char* tile, u32 mn, u32 k) {
+  template <class Tile> static DEVICE float2 load_two_k(const char* tile, u32 mn, u32 k) {
     if (Tile::K_MAJOR) return *(const float2*)Tile::at(tile, mn, k);
     return make_float2(*(const float*)Tile::at(tile, mn, k),
                        *(const float*)Tile::at(tile, mn, k + 1));
@@ -129,10 +163,10 @@ template <class A, class B> struct Fragments<A, B, false> {
 
   DEVICE void load(const char* stage, int k) {
     UNROLLED for (int i = 0; i < WARP_M / 8; ++i) {
-      a[i] = load_pair<A>(stage, warp_m0() + 8 * i + threadIdx.x % 32 / 4, k);
+      a[i] = load_two_k<A>(stage, warp_m0() + 8 * i + threadIdx.x % 32 / 4, k);
     }
     UNROLLED for (int j = 0; j < WARP_N / 4; ++j) {
-      b[j] = load_pair<B>(stage + A::BYTES, warp_n0() + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2, k);
+      b[j] = load_two_k<B>(stage + A::BYTES, warp_n0() + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2, k);
     }
   }
 
@@ -146,19 +180,28 @@ template <class A, class B> struct Fragments<A, B, false> {
   }
 };
 
-// Accumulates k-tiles [begin, end). load_tiles(a, b, k0) must start the copies of the k-tile that
-// begins at k0. On return, the block may reuse the pipeline's shared memory.
+// Accumulates k-tiles [begin, end). load_tiles(a, b, k0) gets the two OperandTiles, and must start
+// the copies of the k-tile that begins at k0. On return, the block may reuse shared memory.
 template <class A, class B, class LoadTiles>
 DEVICE void gemm_main_loop(Accumulators& acc, int begin, int end, LoadTiles load_tiles) {
   constexpr int STAGE_BYTES = A::BYTES + B::BYTES;
   char* const shared = dynamic_shared();
-  // Commits a group even past the end, so that the number of groups in flight stays constant.
+  A a;
+  B b;
   const auto prefetch = [&](int k_tile, int stage) {
-    if (k_tile < end) load_tiles(shared + stage, shared + stage + A::BYTES, k_tile * TILE_K);
-    cp_async_commit();
+    a.start_filling(shared + stage);
+    b.start_filling(shared + stage + A::BYTES);
+    if (k_tile < end) load_tiles(a, b, k_tile * TILE_K);
+    // Commits even past the end, so that the number of groups in flight stays constant.
+    if (!TURING) cp_async_commit();
   };
-  const auto wait_for_next_tile = [] {
-    cp_async_wait<STAGES - 2>();
+  const auto wait_for_next_tile = [&] {
+    if (TURING) {
+      a.store_held();
+      b.store_held();
+    } else {
+      cp_async_wait<STAGES - 2>();
+    }
     __syncthreads();
   };
 
@@ -167,6 +210,7 @@ DEVICE void gemm_main_loop(Accumulators& acc, int begin, int end, LoadTiles load
   wait_for_next_tile();
   int read_stage = 0;  // both in bytes
   int write_stage = (STAGES - 1) * STAGE_BYTES;
+  if (TURING) prefetch(begin + 1, write_stage);
   Fragments<A, B> fragments[2];
   fragments[0].load(shared, 0);
 
@@ -179,10 +223,11 @@ DEVICE void gemm_main_loop(Accumulators& acc, int begin, int end, LoadTiles load
         wait_for_next_tile();
         write_stage = read_stage;
         read_stage = read_stage == (STAGES - 1) * STAGE_BYTES ? 0 : read_stage + STAGE_BYTES;
+        if (TURING) prefetch(k_tile + 2, write_stage);
       }
       fragments[(step + 1) % 2].load(shared + read_stage, (step + 1) % K_STEPS * STEP_K);
       fragments[step % 2].multiply(acc);
-      if (step == 0) prefetch(k_tile + STAGES - 1, write_stage);
+      if (!TURING && step == 0) prefetch(k_tile + STAGES - 1, write_stage);
     }
   }
   __syncthreads();  // other warps may still be loading the fragments past the last step

@@ -21,6 +21,8 @@ L2_BANDWIDTH, SHARED_BANDWIDTH = 40, 128  # bytes per cycle, for one SM
 RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 REGISTERS_PER_SM = 65536
 MAX_FAN_IN = 8
+TURING_STAGES = 2  # a third k-tile is in registers
+MAX_TURING_PRESSURE = 160  # registers for accumulators and that k-tile; with more, ptxas spills
 
 # (m, n, warps along m, warps along n)
 SMALL_SHAPES = (
@@ -127,6 +129,7 @@ class Tile:
             "WARPS_N": self.warps_n,
             "STAGES": self.stages,
             "BLOCKS_PER_SM": self.blocks_per_sm,
+            "TURING": target.is_turing,
         }
 
     def epilogue_cycles(self, gemm: GemmShape) -> float:
@@ -195,11 +198,15 @@ def gemm_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
         near_register_limit = accumulators > 96
         if near_register_limit and target.capability >= 120:
             continue
-        pressure = 4 * accumulators if plain else accumulators  # fp32 fragments are far larger
-        registers = 255 if pressure > 64 else 168 if pressure > 16 else 128
         for k in (16,) if plain else (64, 32):
             k_tiles, stage_bytes = ceil_div(gemm.k, k), (m + n) * k * element_bytes(target)
-            useful_stages = max(k_tiles + 1, 2)
+            useful_stages = TURING_STAGES if target.is_turing else max(k_tiles + 1, 2)
+            pressure = 4 * accumulators if plain else accumulators  # fp32 fragments are far larger
+            if target.is_turing and not plain:
+                pressure += stage_bytes // (4 * threads)  # the k-tile in registers
+                if pressure > MAX_TURING_PRESSURE:
+                    continue
+            registers = 255 if pressure > 64 else 168 if pressure > 16 else 128
             for blocks_per_sm in range(REGISTERS_PER_SM // (registers * threads), 0, -1):
                 fitting_stages = shared_bytes_per_block(target, blocks_per_sm) // stage_bytes
                 stages = min(fitting_stages, 3 if plain else 5, useful_stages)

@@ -27,12 +27,13 @@ template <class Visit> DEVICE void for_each_class(const float* logits, Visit vis
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 loss(const float* __restrict__ logits, const Target* __restrict__ targets,
-     const Step* __restrict__ step, D_LOGITS_TYPE* __restrict__ d_logits, float* __restrict__ log,
-     float smoothing, float weight) {
+     const Step* __restrict__ step, const LossScale* __restrict__ loss_scale,
+     D_LOGITS_TYPE* __restrict__ d_logits, float* __restrict__ log, float smoothing, float weight) {
   logits += blockIdx.x * PADDED_CLASSES;
   d_logits += blockIdx.x * PADDED_CLASSES;
   const Target target = targets[blockIdx.x];
   const int slot = step->slot;
+  const float scale = scale_of(loss_scale);
 
   float max_logit = logits[0];
   for_each_class(logits, [&](int, float logit) { max_logit = fmaxf(max_logit, logit); });
@@ -66,6 +67,7 @@ loss(const float* __restrict__ logits, const Target* __restrict__ targets,
         gradient[k] += factor * error * (SQUARED_ERROR ? 2.0f / NUM_CLASSES : 1);
       }
     }
+    FOR_PACK(k) gradient[k] *= scale;
     store_pack(d_logits + first, gradient);
   }
   total = block_sum<THREADS>(total);

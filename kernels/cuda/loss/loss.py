@@ -16,6 +16,6 @@ def _loss(op: Loss, target: GpuTarget) -> list[Call]:
         "SQUARED_ERROR": int(op.kind == "mse"),
         "THREADS": threads,
     }
-    tensors = (op.logits, op.targets, op.step, op.d_logits, op.log)
+    tensors = (op.logits, op.targets, op.step, op.loss_scale, op.d_logits, op.log)
     arguments = (*tensors, np.float32(op.smoothing), np.float32(op.weight))
     return [Launch("loss/loss.cu", "loss", defines, op.logits.shape[:1], (threads,), arguments)]

@@ -9,8 +9,9 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 sparsity_penalty(const float* __restrict__ partials, const Target* __restrict__ targets,
-                 const Step* __restrict__ step, float* __restrict__ log,
-                 float* __restrict__ gradients, float target_mean, float weight) {
+                 const Step* __restrict__ step, const LossScale* __restrict__ loss_scale,
+                 float* __restrict__ log, float* __restrict__ gradients, float target_mean,
+                 float weight) {
   float image_weights = 0;
   for (int n = threadIdx.x; n < IMAGES; n += THREADS) {
     image_weights += targets[n].weights[0] + targets[n].weights[1];
@@ -25,7 +26,8 @@ sparsity_penalty(const float* __restrict__ partials, const Target* __restrict__ 
   const double mean = unclipped < 1e-6 ? 1e-6 : unclipped > 1 - 1e-6 ? 1 - 1e-6 : unclipped;
   const float active_ratio = target_mean / mean;
   const float inactive_ratio = (1 - target_mean) / (1 - mean);
-  gradients[c] = c < CHANNELS ? weight * (inactive_ratio - active_ratio) / count : 0;
+  const float gradient = weight * (inactive_ratio - active_ratio) / count;
+  gradients[c] = c < CHANNELS ? gradient * scale_of(loss_scale) : 0;
   if (c < CHANNELS) {
     const float kl = target_mean * logf(active_ratio) + (1 - target_mean) * logf(inactive_ratio);
     log[step->slot * CHANNELS + c] = weight * kl;

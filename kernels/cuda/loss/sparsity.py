@@ -18,14 +18,8 @@ def _sparsity_penalty(op: SparsityPenalty, target: GpuTarget) -> list[Call]:
     sums, partials = moments(op.x, op.step, target)
     gradients = Tensor(f"{op.dx.name}.gradients", (channels,), Real.FULL)
     shape = {"IMAGES": images, "PIXELS": math.prod(grid), "CHANNELS": channels}
-    arguments = (
-        op.targets,
-        op.step,
-        op.log,
-        gradients,
-        np.float32(op.target),
-        np.float32(op.weight),
-    )
+    records = (op.targets, op.step, op.loss_scale)
+    arguments = (*records, op.log, gradients, np.float32(op.target), np.float32(op.weight))
     penalty = finish_reduction("loss/sparsity.cu", "sparsity_penalty", shape, partials, *arguments)
 
     defines: Defines = {**shape, **element_types(target, dx=op.dx)}

@@ -29,7 +29,8 @@ finish_statistics(const float* __restrict__ partials, const Step* __restrict__ s
   write_affine(c, mean, variance, epsilon, gamma, beta, inverse_std, scale, shift);
   batch_mean[c] = mean;
 
-  if (count < 2) return;  // the unbiased variance is undefined
+  // One value has no unbiased variance, and a batch that overflowed fp16 must leave no trace.
+  if (count < 2 || !isfinite(variance)) return;
   running_mean[c] = old_mean + momentum * (float(mean) - old_mean);
   running_variance[c] = old_variance + momentum * (variance * count / (count - 1) - old_variance);
 }

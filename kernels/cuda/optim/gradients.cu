@@ -28,9 +28,10 @@ accumulate(const float* __restrict__ gradients, float* __restrict__ totals,
 // ops.DualStep has the formulas.
 extern "C" __global__ void __launch_bounds__(THREADS)
 dual_step(float* __restrict__ gradients, float* __restrict__ duals, const Step* __restrict__ step,
-          const Rate* __restrict__ rates, int group, float pull, int packs) {
+          const Rate* __restrict__ rates, const LossScale* __restrict__ loss_scale, int group,
+          float pull, int packs) {
   const int pack = thread_index();
-  if (pack >= packs) return;
+  if (pack >= packs || step_is_skipped(loss_scale)) return;
   duals += 8 * (step->batch * packs + pack);
   Pack gradient = load_pack(gradients + 8 * pack);
   Pack dual = load_pack(duals);

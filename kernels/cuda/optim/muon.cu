@@ -49,11 +49,12 @@ DEVICE void for_each_element(const Matrix& m, const MatrixTile& tile, Visit visi
 // Replaces each gradient by its Nesterov direction. Writes two sums of squares for each tile: of
 // the direction, and of the parameter's values.
 extern "C" __global__ void __launch_bounds__(ELEMENTWISE_THREADS)
-muon_momentum(const Matrix* matrices, const MatrixTile* tiles, const Rate* rates,
-              const float* __restrict__ values, float* __restrict__ gradients,
+muon_momentum(const Matrix* matrices, const MatrixTile* tiles, const LossScale* loss_scale,
+              const Rate* rates, const float* __restrict__ values, float* __restrict__ gradients,
               float* __restrict__ velocities, float2* squares) {
   const MatrixTile tile = tiles[blockIdx.x];
   const Matrix m = matrices[tile.matrix];
+  const bool skipped = step_is_skipped(loss_scale);
   const float momentum = rates[m.group].momentum;
   float direction_squares = 0;
   float value_squares = 0;
@@ -63,7 +64,7 @@ muon_momentum(const Matrix* matrices, const MatrixTile* tiles, const Rate* rates
     const float value = m.renormalize ? values[m.value + at] : 0;
     const float velocity = momentum * velocities[m.velocity + at] + gradient;
     const float direction = gradient + momentum * velocity;
-    velocities[m.velocity + at] = velocity;
+    if (!skipped) velocities[m.velocity + at] = velocity;
     gradients[m.gradient + at] = direction;
     direction_squares += direction * direction;
     value_squares += value * value;
@@ -75,9 +76,9 @@ muon_momentum(const Matrix* matrices, const MatrixTile* tiles, const Rate* rates
 
 // X = the direction over its Frobenius norm. Also renormalises the values that ask for it.
 extern "C" __global__ void __launch_bounds__(ELEMENTWISE_THREADS)
-muon_normalize(const Matrix* matrices, const MatrixTile* tiles, const float2* squares,
-               float* __restrict__ values, const float* __restrict__ gradients,
-               Working* __restrict__ x) {
+muon_normalize(const Matrix* matrices, const MatrixTile* tiles, const LossScale* loss_scale,
+               const float2* squares, float* __restrict__ values,
+               const float* __restrict__ gradients, Working* __restrict__ x) {
   const MatrixTile tile = tiles[blockIdx.x];
   const Matrix m = matrices[tile.matrix];
   float direction_squares = 0;
@@ -88,9 +89,10 @@ muon_normalize(const Matrix* matrices, const MatrixTile* tiles, const float2* sq
   }
   const float x_scale = 1 / (sqrtf(block_sum<ELEMENTWISE_THREADS>(direction_squares)) + 1e-7f);
   const float value_scale = sqrtf(m.outputs / block_sum<ELEMENTWISE_THREADS>(value_squares));
+  const bool renormalizes = m.renormalize && !step_is_skipped(loss_scale);
   for_each_element(m, tile, [&](int at, int in_x) {
     store(x + in_x, at < 0 ? 0 : gradients[m.gradient + at] * x_scale);
-    if (at >= 0 && m.renormalize) values[m.value + at] *= value_scale;
+    if (at >= 0 && renormalizes) values[m.value + at] *= value_scale;
   });
 }
 
@@ -103,11 +105,11 @@ DEVICE void gemm_tile(const MatrixTile& tile, const Working* a, const Working* b
   using BTile = OperandTile<Major::MN, TILE_N>;
   constexpr int UNBOUNDED = 0x7FFFFFFF;  // the operands are padded, so rows need no bounds check
   Accumulators acc = {};
-  gemm_main_loop<ATile, BTile>(acc, 0, k / TILE_K, [&](char* a_tile, char* b_tile, int k0) {
+  gemm_main_loop<ATile, BTile>(acc, 0, k / TILE_K, [&](ATile& a_tile, BTile& b_tile, int k0) {
     const int top = ATile::K_MAJOR ? tile.m0 : k0;
     const int left = ATile::K_MAJOR ? k0 : tile.m0;
-    ATile::load(a_tile, a, UNBOUNDED, width, top, left);
-    BTile::load(b_tile, b, UNBOUNDED, width, k0, tile.n0);
+    a_tile.copy_from(a, UNBOUNDED, width, top, left);
+    b_tile.copy_from(b, UNBOUNDED, width, k0, tile.n0);
   });
   UNROLLED for (int block = 0; block < WARP_M / 16; ++block) {
     UNROLLED for (int i = 0; i < WARP_N / 2; ++i) {

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from cudacnn.kernels.cuda.gemm.tiles import Tile
+from cudacnn.kernels.cuda.gemm.tiles import TURING_STAGES, Tile
 from cudacnn.kernels.cuda.launch import (
     Argument,
     Call,
@@ -77,8 +77,10 @@ def _batch(
     x_flops, square_flops = flops.tolist()
 
     launches: list[Call] = [
-        launch("momentum", x_table, op.rates, values, gradients, velocities, squares),
-        launch("normalize", x_table, squares, values, gradients, x),
+        launch(
+            "momentum", x_table, op.loss_scale, op.rates, values, gradients, velocities, squares
+        ),
+        launch("normalize", x_table, op.loss_scale, squares, values, gradients, x),
     ]
     for remaining in reversed(range(op.iterations)):
         launches += [
@@ -103,7 +105,8 @@ def _launch(
     *arguments: Argument,
     flops: int = 0,
 ) -> Launch:
-    tile = Tile(TILE, TILE, 2, 2, 16 if target.tier == "plain" else 64, stages=4)
+    k = 16 if target.tier == "plain" else 64
+    tile = Tile(TILE, TILE, 2, 2, k, stages=TURING_STAGES if target.is_turing else 4)
     newton = {f"NEWTON_{letter}": value for letter, value in zip("ABC", NEWTON_SCHULZ, strict=True)}
     return Launch(
         "optim/muon.cu",

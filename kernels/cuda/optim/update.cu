@@ -23,12 +23,13 @@ struct Chunk {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 update(const Chunk* __restrict__ chunks, const Rate* __restrict__ rates,
-       const Step* __restrict__ step, const float* __restrict__ gradients,
-       float* __restrict__ values, WORKING_TYPE* __restrict__ working, float* __restrict__ momenta,
+       const Step* __restrict__ step, const LossScale* __restrict__ loss_scale,
+       const float* __restrict__ gradients, float* __restrict__ values,
+       WORKING_TYPE* __restrict__ working, float* __restrict__ momenta,
        SECOND_MOMENT_TYPE* __restrict__ second_moments, AVERAGE_TYPE* __restrict__ averages) {
   const Chunk chunk = chunks[blockIdx.x];
   const int at = chunk.start + 8 * threadIdx.x;
-  if (at >= chunk.end) return;
+  if (at >= chunk.end || step_is_skipped(loss_scale)) return;
   const bool trainable = chunk.rule != Rule::none;
   const bool has_momentum = trainable && chunk.rule != Rule::descend;
   const bool is_adam = given<SECOND_MOMENT_TYPE> && chunk.rule == Rule::adamw;

@@ -30,6 +30,5 @@ def _update(op: Update, target: GpuTarget) -> list[Call]:
     table = constant("update.chunks", np.array(chunks, CHUNK))
     arenas = (op.gradients, op.values, op.working, op.momentum, op.second_moment, op.average)
     count = len(chunks) * THREADS
-    return [
-        flat_launch("optim/update.cu", "update", defines, count, table, op.rates, op.step, *arenas)
-    ]
+    records = (op.rates, op.step, op.loss_scale)
+    return [flat_launch("optim/update.cu", "update", defines, count, table, *records, *arenas)]

@@ -36,7 +36,12 @@ from cudacnn.kernels.cuda.runtime.tasks import Task
 from cudacnn.kernels.ops import Op, Program
 from cudacnn.kernels.tensor import Arena, Tensor
 
-ARITHMETIC = {"plain": "fp32", "mma": "bf16 on mma.sync", "wgmma": "bf16 on wgmma"}
+ARITHMETIC = {
+    "plain": "fp32",
+    "mma": "bf16 on mma.sync",
+    "mma-fp16": "fp16 on mma.sync",
+    "wgmma": "bf16 on wgmma",
+}
 BF16_BYTES = 2
 
 
@@ -55,7 +60,7 @@ class Loaded:
 class CudaBackend:
     def __init__(self, driver: Driver, tier: Tier, world: Communicator | None = None) -> None:
         self.driver, self.target = driver, driver.card.target(tier)
-        self.precision: Precision = "fp32" if tier == "plain" else "bf16"
+        self.precision: Precision = self.target.precision
         self.description = f"cuda:{driver.index}, {driver.card.name}, {ARITHMETIC[tier]}"
         self._world = world
         self.stream = driver.stream()

@@ -16,7 +16,7 @@ from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import SplitK, Tile
 from cudacnn.kernels.cuda.launch import GpuTarget, calls
 from cudacnn.kernels.cuda.runtime import compiler
-from tests.emulator import KernelError, cuda_backend
+from tests.emulator import CARD, TURING, KernelError, cuda_backend
 from tests.kernels.convolutions import (
     MNIST,
     NIN,
@@ -99,7 +99,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-@pytest.mark.parametrize("tier", ["mma", slow("plain")])
+@pytest.mark.parametrize("tier", ["mma", slow("mma-fp16"), slow("plain")])
 @pytest.mark.parametrize("name", LAYERS)
 def test_fused_passes(name, tier):
     check(LAYERS[name].fused(), tier)
@@ -108,6 +108,16 @@ def test_fused_passes(name, tier):
 @pytest.mark.parametrize("name", ["strided", "fully connected", "depthwise", "unshared"])
 def test_unfused_passes_in_fp32(name):
     check(LAYERS[name].unfused(), "plain")
+
+
+@pytest.mark.parametrize("name", ["strided", "fully connected"])
+def test_fp16_on_turing(name):
+    check(LAYERS[name].fused(), "mma-fp16")
+
+
+@pytest.mark.parametrize("tier, card", [("mma-fp16", CARD), ("plain", TURING)])
+def test_fp16_past_turing_and_fp32_on_it(tier, card):
+    check(LAYERS["odd channels"].fused(), tier, on=[cuda_backend(tier, card=card)])
 
 
 @pytest.mark.parametrize("name", IMAGES)
@@ -171,6 +181,9 @@ def every_tile():
                 case = tier, Tile(*shape, k, 3)
                 wanted = shape[:2] in quick and (k == 64) == (shape[1] >= 64) and tier == "mma"
                 yield case if wanted or shape[:2] == (32, 32) else slow(*case)
+    for shape in tiles.MMA_SHAPES:
+        case = "mma-fp16", Tile(*shape, 32, tiles.TURING_STAGES)
+        yield case if shape[:2] == (256, 128) else slow(*case)
     for shape in im2col.WGRAD_SHAPES:
         case = "wgmma", wgmma_tile(*shape)
         yield case if shape[0] == 256 or shape[1] == 256 else slow(*case)
@@ -213,6 +226,7 @@ def test_real_layers_with_concurrent_blocks(layer, tier):
 @pytest.mark.parametrize("tier, tile", [
     ("plain", Tile(64, 32, 2, 2, 16, 3)),
     ("mma", Tile(128, 64, 2, 2, 32, 4)),
+    ("mma-fp16", Tile(64, 64, 2, 2, 64, 2)),
     ("mma", Tile(128, 128, 2, 2, 64, 3, split_k=SplitK(2))),
     ("wgmma", wgmma_tile(128, 256, 2)),
     ("wgmma", wgmma_tile(128, 64, 1, weight_stationary=True)),

@@ -15,6 +15,7 @@ SHAPES = ((1, 9, 13, 21), (1, 1, 20, 150), (1, 1, 72, 72), (1, 9, 1, 12))
 # Each iteration rounds X, A and B to bf16, and can multiply an earlier error by up to 3.4.
 @pytest.mark.parametrize("tier, iterations, in_arenas, noise", [
     ("plain", 3, True, 1e-4), ("mma", 1, False, 1e-2), ("mma", 5, True, 8e-2),
+    ("mma-fp16", 5, True, 1e-2),
 ])  # fmt: skip
 def test_directions(tier, iterations, in_arenas, noise):
     op, random = orthogonalize(SHAPES, iterations, in_arenas), np.random.default_rng(0)
