@@ -32,7 +32,8 @@ LOSS_SCALE = np.dtype(
     [
         ("scale", np.float32),  # a power of two
         ("good_steps", np.int32),  # without an overflow, since the scale last changed
-        ("skipped_steps", np.int32),  # in a row, up to and including the latest step
+        ("bad_steps", np.int32),  # with an overflow, in a row, up to and including the latest
+        ("skipped_steps", np.int32),  # with an overflow, in the whole run
     ]
 )
 

@@ -1,5 +1,6 @@
 """Batch normalisation's statistics."""
 
+import math
 from typing import NamedTuple
 
 from cudacnn.kernels.cpu import sums
@@ -9,7 +10,16 @@ from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import splat
-from cudacnn.kernels.cpu.jit.values import Operand, Value, Variable, clamp, maximum, minimum, real
+from cudacnn.kernels.cpu.jit.values import (
+    Operand,
+    Value,
+    Variable,
+    clamp,
+    maximum,
+    minimum,
+    real,
+    where,
+)
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
 from cudacnn.kernels.ops import FrozenStatistics, Statistics
 
@@ -132,6 +142,7 @@ def _combine(
             unbiased = (variance * count / (count - 1)).to(real())
             for average, value in zip(running, (mean, unbiased), strict=True):
                 old = average.load(channel)
-                average.store(channel, old + momentum * (value - old), remaining)
+                new = where(unbiased < math.inf, old + momentum * (value - old), old)
+                average.store(channel, new, remaining)
         means.store(channel, mean, remaining)
         to.store(channel, mean, variance.to(real()), remaining)

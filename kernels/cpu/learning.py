@@ -6,6 +6,15 @@ import numpy as np
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu.memory import Memory, run
+from cudacnn.kernels.tensor import Tensor
+
+
+def _loss_scale(state: Tensor | None, memory: Memory) -> float:
+    return float(memory.record(state)["scale"]) if state else 1.0
+
+
+def _step_is_skipped(state: Tensor | None, memory: Memory) -> bool:
+    return state is not None and bool(memory.record(state)["bad_steps"])
 
 
 @run.register
@@ -24,7 +33,7 @@ def _loss(op: ops.Loss, memory: Memory) -> None:
             loss, slope = -(wanted * log_probabilities).sum(1), np.exp(log_probabilities) - wanted
         losses += weights * loss
         gradient += weights[:, None] * slope
-    memory[op.d_logits] = op.weight * gradient
+    memory[op.d_logits] = op.weight * gradient * _loss_scale(op.loss_scale, memory)
     right = logits.argmax(1) == targets["labels"][:, 0]
     memory[op.log][memory.record(op.step)["slot"]] = np.stack([op.weight * losses, right], axis=1)
 
@@ -40,7 +49,7 @@ def _sparsity_penalty(op: ops.SparsityPenalty, memory: Memory) -> None:
     memory[op.log][step["slot"]] = weight * divergence
     dx = np.zeros(op.x.shape, memory.real)
     dx[: step["live"]] = weight * ((1 - p) / (1 - mean) - p / mean) / count
-    memory[op.dx] = dx
+    memory[op.dx] = dx * _loss_scale(op.loss_scale, memory)
 
 
 @run.register
@@ -60,7 +69,26 @@ def _all_reduce(op: ops.AllReduce, memory: Memory) -> None:
 
 
 @run.register
+def _unscale_gradients(op: ops.UnscaleGradients, memory: Memory) -> None:
+    scale, good_steps, bad_steps, skipped_steps = memory.record(op.loss_scale).item()
+    overflow = False
+    for part in op.gradients.parts:
+        finite = np.isfinite(memory[part])
+        memory[part] = np.where(finite, memory[part] / scale, 0)
+        overflow |= not finite.all()
+    if overflow:
+        state = max(scale / 2, ops.MIN_LOSS_SCALE), 0, bad_steps + 1, skipped_steps + 1
+    elif good_steps + 1 >= ops.LOSS_SCALE_GROWTH_STEPS:
+        state = min(scale * 2, ops.MAX_LOSS_SCALE), 0, 0, skipped_steps
+    else:
+        state = scale, good_steps + 1, 0, skipped_steps
+    memory[op.loss_scale][0] = state
+
+
+@run.register
 def _orthogonalize(op: ops.Orthogonalize, memory: Memory) -> None:
+    if _step_is_skipped(op.loss_scale, memory):
+        return
     a, b, c = ops.NEWTON_SCHULZ
     for matrix in op.matrices:
         momentum = memory.record(op.rates, matrix.group)["momentum"]
@@ -82,6 +110,8 @@ def _orthogonalize(op: ops.Orthogonalize, memory: Memory) -> None:
 
 @run.register
 def _dual_step(op: ops.DualStep, memory: Memory) -> None:
+    if _step_is_skipped(op.loss_scale, memory):
+        return
     gradient, dual = memory[op.gradient], memory[op.duals][memory.record(op.step)["batch"]]
     gradient += dual
     dual -= memory.record(op.rates, op.group)["rate"] * (op.pull * gradient)

@@ -8,7 +8,7 @@ from cudacnn.kernels.cpu.jit.control import loop, when
 from cudacnn.kernels.cpu.jit.kernel import kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, sum_of_lanes
-from cudacnn.kernels.cpu.jit.values import Value, Variable, constant, real, where
+from cudacnn.kernels.cpu.jit.values import Value, Variable, constant, lanes, real, where
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
 
 
@@ -21,9 +21,8 @@ def _lower_update(op: ops.Update, context: Context) -> list[Step]:
             chunks = Chunks.of_elements(op.values.parts[index].size)
             parts = (arena.parts[index] if arena else None for arena in arenas)
             numbers = rule.group, float(rule.decay), float(rule.beta2), 1.0 - rule.beta2
-            steps.append(
-                _update(chunks.tasks, *parts, op.rates, op.step, *numbers, chunks, kind=rule.kind)
-            )
+            records = op.rates, op.step, op.loss_scale
+            steps.append(_update(chunks.tasks, *parts, *records, *numbers, chunks, kind=rule.kind))
     return steps
 
 
@@ -38,6 +37,7 @@ def _update(
     averages: Pointer | None,
     rates: Pointer,
     step: Pointer,
+    loss_scale: Pointer | None,
     group: Value,
     decay: Value,
     beta2: Value,
@@ -49,7 +49,10 @@ def _update(
     names = "rate", "momentum", "bias_correction1", "bias_correction2"
     rate, momentum, correction1, correction2 = ((rates + group).field(name)[0] for name in names)
     new_share = 1 - step.field("average")[0]
-    for index in chunks.vectors(task):
+    start, stop = chunks.bounds(task)
+    if loss_scale:  # a skipped step changes nothing
+        stop = where(loss_scale.field("bad_steps")[0] > 0, start, stop)
+    for index in loop(start, stop, lanes()):
         value, direction, count = values.load(index), gradients.load(index), chunks.total - index
         if kind in ("sgd", "nesterov"):
             gradient = direction + decay * value

@@ -86,9 +86,9 @@ class UnscaleGradients(Op):
     """Ends a backward pass of dynamic loss scaling. `loss_scale` is one LOSS_SCALE record.
 
     Divides the gradients by the scale, and replaces any that are not finite by 0. If there was
-    one, the step is skipped: skipped_steps += 1, good_steps = 0, and the scale halves. Otherwise
-    skipped_steps = 0 and good_steps += 1, and at LOSS_SCALE_GROWTH_STEPS the scale doubles and
-    good_steps = 0. The scale stays between MIN_LOSS_SCALE and MAX_LOSS_SCALE.
+    one, the step is skipped: the scale halves, good_steps = 0, and the other two counts grow by 1.
+    Otherwise bad_steps = 0 and good_steps += 1, and at LOSS_SCALE_GROWTH_STEPS the scale doubles
+    and good_steps = 0. The scale stays between MIN_LOSS_SCALE and MAX_LOSS_SCALE.
 
     In a skipped step, a `DualStep`, `Orthogonalize` or `Update` that is given the record changes
     nothing, except that the gradients may end with any finite values.

@@ -9,7 +9,7 @@ from cudacnn.kernels.tensor import Tensor
 
 FunctionName = Literal[
     "identity", "relu", "leaky_relu", "tanh", "scaled_tanh", "sigmoid", "gelu", "silu",
-    "clamp", "reciprocal", "sqrt", "log", "sin", "cos",
+    "hard_sigmoid", "hard_swish", "clamp", "reciprocal", "sqrt", "exp", "log", "sin", "cos",
 ]  # fmt: skip
 MergeMode = Literal["sum", "product", "max", "min"]
 

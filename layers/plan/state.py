@@ -1,17 +1,23 @@
 """The tensors that training updates on the device, and their names in a checkpoint."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from cudacnn.kernels import ops
+from cudacnn.kernels import ops, records
 from cudacnn.kernels.backend import HALF_PRECISIONS, Backend, Precision
-from cudacnn.kernels.tensor import Arena, Real, Tensor
+from cudacnn.kernels.tensor import Arena, Real, Tensor, constant
 from cudacnn.layers.network import Network
 from cudacnn.layers.options import Optimizer
 from cudacnn.layers.parameters import Weights
+
+LOSS_SCALE_KEY = "loss_scale:state"
+# The loss is a mean, so the logits' gradients are at most about 1 / batch. Scaled to this size,
+# the gradients behind them can grow 256-fold before they overflow fp16.
+SCALED_LOGIT_GRADIENT = 256
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class State:
         optimizer_specs: Mapping[str, OptimizerSpec] | None = None,
         averaged: bool = False,
         batches: int = 1,
+        batch_size: int = 1,
     ) -> None:
         self.network, self.optimizer_specs = network, optimizer_specs or {}
         self.precision = precision
@@ -53,6 +60,8 @@ class State:
             for name, tensor in self.trained.full.items()
             if optimizers.get(name) == "sdca"
         }
+        scales_loss = precision == "fp16" and bool(optimizers)
+        self.loss_scale = _initial_loss_scale(batch_size) if scales_loss else None
 
     def _weights(self, prefix: str) -> tuple[Weights, Arena, Arena | None]:
         weights = Weights(self.precision, prefix)
@@ -109,20 +118,31 @@ class State:
             saved = arrays.get(f"{name}:duals", fresh)
             rows = [parameters[name].to_stored(dual, tensor.shape[1:]) for dual in saved]
             backend.write(tensor, np.stack(rows))
+        if self.loss_scale and LOSS_SCALE_KEY in arrays:
+            record = np.array([tuple(arrays[LOSS_SCALE_KEY])], records.LOSS_SCALE)
+            backend.write(self.loss_scale, record)
 
     def download(self, backend: Backend) -> Callable[[], dict[str, np.ndarray]]:
         """Queues a copy. The returned function waits for it, on any thread, as training goes on."""
         parameters = self.network.parameters
         reads = {key: (name, backend.read(t)) for key, (name, t) in self._saved().items()}
         duals = {name: backend.read(tensor) for name, tensor in self.duals.items()}
+        read_loss_scale = backend.read(self.loss_scale) if self.loss_scale else None
 
         def finish() -> dict[str, np.ndarray]:
             arrays = {key: parameters[name].to_saved(read()) for key, (name, read) in reads.items()}
             for name, read in duals.items():
                 arrays[f"{name}:duals"] = np.stack([parameters[name].to_saved(d) for d in read()])
+            if read_loss_scale:
+                arrays[LOSS_SCALE_KEY] = np.array(read_loss_scale().item(), np.float32)
             return arrays
 
         return finish
+
+
+def _initial_loss_scale(batch_size: int) -> Tensor:
+    scale = SCALED_LOGIT_GRADIENT * 2 ** round(math.log2(batch_size))
+    return constant("loss_scale", np.array([(scale, 0, 0, 0)], records.LOSS_SCALE))
 
 
 def _duals_of(parameter: Tensor, batches: int) -> Tensor:

@@ -120,13 +120,14 @@ class TrainingPlan:
     def _losses(self, net: Graph) -> list[ops.Loss | ops.SparsityPenalty]:
         """Each also writes the gradient of its input, where the backward pass starts."""
         losses: list[ops.Loss | ops.SparsityPenalty] = []
+        smoothing, scale = self.options.smoothing, self.state.loss_scale
         for head, log in zip(net.heads, self.head_logs, strict=True):
             d_logits = head.logits.like(f"{head.logits.name}:gradient", Real.WORKING)
             tensors = head.logits, net.targets, net.step, d_logits, log
-            losses.append(ops.Loss(*tensors, head.loss, self.options.smoothing, head.weight))
+            losses.append(ops.Loss(*tensors, head.loss, smoothing, head.weight, scale))
         for penalty, log in zip(net.penalties, self.penalty_logs, strict=True):
             tensors = penalty.x, net.targets, net.step, penalty.x.like(penalty.x.name), log
-            losses.append(ops.SparsityPenalty(*tensors, penalty.target, penalty.weight))
+            losses.append(ops.SparsityPenalty(*tensors, penalty.target, penalty.weight, scale))
         return losses
 
     def _reduced(self, program: list[ops.Op], learning: Collection[str]) -> list[ops.Op]:
@@ -156,7 +157,9 @@ class TrainingPlan:
     def _update(self, optimizer_specs: Mapping[str, OptimizerSpec]) -> list[ops.Op]:
         state, options, step = self.state, self.options, self.step
         gradients, velocities = state.by_name(self.totals), state.by_name(state.momentum)
-        program: list[ops.Op] = []
+        scale = state.loss_scale
+        # This follows the all-reduce, so an overflow on one rank skips the step on all of them.
+        program: list[ops.Op] = [ops.UnscaleGradients(self.totals, scale)] if scale else []
         if any(spec.optimizer == "normalized" for spec in optimizer_specs.values()):
             program.append(ops.ClipGradNorm(self.totals, 1.0, exactly=True))
         if options.clip:
@@ -173,7 +176,7 @@ class TrainingPlan:
                     duals = state.duals[name]
                     pull = decay * duals.shape[0]
                     program.append(
-                        ops.DualStep(gradients[name], duals, step, self.rates, group, pull)
+                        ops.DualStep(gradients[name], duals, step, self.rates, group, pull, scale)
                     )
                     rules[name] = ops.Rule("descend", group)
                 case "normalized":
@@ -181,11 +184,13 @@ class TrainingPlan:
                 case kind:
                     rules[name] = ops.Rule(kind, group, decay, options.beta2)
         if matrices:
-            program.append(ops.Orthogonalize(tuple(matrices), self.rates, options.muon_iterations))
+            program.append(
+                ops.Orthogonalize(tuple(matrices), self.rates, options.muon_iterations, scale)
+            )
         update = ops.Update(
             tuple(rules.values()), self.rates, step,
             self.totals, state.values, state.working,
-            state.momentum, state.second_moment, state.average,
+            state.momentum, state.second_moment, state.average, scale,
         )  # fmt: skip
         return [*program, update]
 

@@ -13,12 +13,12 @@ struct Rate {
 
 struct LossScale {
   float scale;
-  int good_steps, skipped_steps;
+  int good_steps, bad_steps, skipped_steps;
 };
 
 // The pointer is null where the loss is not scaled.
 DEVICE float scale_of(const LossScale* state) { return state ? state->scale : 1; }
-DEVICE bool step_is_skipped(const LossScale* state) { return state && state->skipped_steps > 0; }
+DEVICE bool step_is_skipped(const LossScale* state) { return state && state->bad_steps > 0; }
 
 struct Target {
   int labels[2];

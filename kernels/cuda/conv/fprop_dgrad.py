@@ -66,8 +66,10 @@ def _cp_async_launch(
 ) -> tuple[Launch, Tensor | None]:
     blocks_m = ceil_div(gemm.m, tile.m)
     blocks_per_m = tile.count(gemm) // blocks_m
-    if problem.step and tile.split_k.splits == 1:
-        # A single wave of persistent blocks leaves few partial moments to reduce.
+    # A single wave of persistent blocks leaves few partial moments to reduce. On Blackwell, though,
+    # ptxas spills if the largest tiles carry their moments around a loop.
+    would_spill = target.capability >= 100 and tile.accumulators > tiles.MANY_ACCUMULATORS
+    if problem.step and tile.split_k.splits == 1 and not would_spill:
         wave = tile.blocks_per_sm * target.multiprocessors
         blocks_m = min(blocks_m, max(wave // blocks_per_m, 1))
     moments = problem.partial_moments(blocks_m * tile.warps_m)

@@ -166,7 +166,8 @@ template <class A, class B> struct Fragments<A, B, float> {
       a[i] = load_two_k<A>(stage, warp_m0() + 8 * i + threadIdx.x % 32 / 4, k);
     }
     UNROLLED for (int j = 0; j < WARP_N / 4; ++j) {
-      b[j] = load_two_k<B>(stage + A::BYTES, warp_n0() + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2, k);
+      const u32 n = warp_n0() + j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2;
+      b[j] = load_two_k<B>(stage + A::BYTES, n, k);
     }
   }
 

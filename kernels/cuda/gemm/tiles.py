@@ -20,6 +20,7 @@ BARRIER_CYCLES, LAUNCH_CYCLES = 40, 5000
 L2_BANDWIDTH, SHARED_BANDWIDTH = 40, 128  # bytes per cycle, for one SM
 RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 REGISTERS_PER_SM = 65536
+MANY_ACCUMULATORS = 96  # for each thread; with more, a kernel is at the limit of 255 registers
 MAX_FAN_IN = 8
 TURING_STAGES = 2  # a third k-tile is in registers
 MAX_TURING_PRESSURE = 160  # registers for accumulators and that k-tile; with more, ptxas spills
@@ -101,6 +102,10 @@ class Tile:
     @property
     def threads(self) -> int:
         return 32 * self.warps
+
+    @property
+    def accumulators(self) -> int:
+        return self.m * self.n // self.threads
 
     def count(self, gemm: GemmShape) -> int:
         """The number of output tiles."""
@@ -195,7 +200,7 @@ def gemm_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
         threads = 32 * warps_m * warps_n
         accumulators = m * n // threads
         # With this many, ptxas spills on sm_120, and wherever split-K meets the staged epilogue.
-        near_register_limit = accumulators > 96
+        near_register_limit = accumulators > MANY_ACCUMULATORS
         if near_register_limit and target.capability >= 120:
             continue
         for k in (16,) if plain else (64, 32):

@@ -42,10 +42,10 @@ update_loss_scale(LossScale* __restrict__ state, const int* __restrict__ overflo
 
   const LossScale old = *state;
   if (overflow) {
-    *state = {fmaxf(old.scale / 2, MIN_SCALE), 0, old.skipped_steps + 1};
+    *state = {fmaxf(old.scale / 2, MIN_SCALE), 0, old.bad_steps + 1, old.skipped_steps + 1};
   } else if (old.good_steps + 1 >= GROWTH_STEPS) {
-    *state = {fminf(old.scale * 2, MAX_SCALE), 0, 0};
+    *state = {fminf(old.scale * 2, MAX_SCALE), 0, 0, old.skipped_steps};
   } else {
-    *state = {old.scale, old.good_steps + 1, 0};
+    *state = {old.scale, old.good_steps + 1, 0, old.skipped_steps};
   }
 }
