@@ -11,6 +11,7 @@ from cudacnn.kernels.tensor import Tensor
 
 # The dtype of activations, and of weights as they are multiplied: what `Real.WORKING` stands for.
 Precision = Literal["bf16", "fp16", "fp32", "fp64"]
+PrecisionChoice = Precision | Literal["auto"]  # auto is the quickest that the device has
 HALF_PRECISIONS: tuple[Precision, ...] = ("bf16", "fp16")
 Value = TypeVar("Value")
 

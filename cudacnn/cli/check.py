@@ -12,7 +12,7 @@ from cudacnn.config import Config, load_config
 from cudacnn.data import Dataset, load_dataset
 from cudacnn.data.samples import some
 from cudacnn.kernels.backend import TooLarge
-from cudacnn.kernels.cuda.launch import Tier
+from cudacnn.kernels.cuda import choose_tier
 from cudacnn.kernels.cuda.runtime.survey import H100, survey
 from cudacnn.layers.geometry import describe
 from cudacnn.system.console import printable, quantity, table
@@ -73,13 +73,11 @@ def run(arguments: argparse.Namespace) -> None:
 def gpu_step(config: Config, dataset: Dataset) -> dict[str, int] | None:
     """The last phase's step on an H100, counted from its plan; None if that cannot be indexed."""
     train = config.train
-    tier: Tier = "wgmma" if train.hopper else "mma"
-    if train.precision == "fp32":
-        tier = "plain"
-    engine = Engine(config, dataset, train.precision, streams=True)
+    target = replace(H100, tier=choose_tier(H100.capability, train.precision, train.hopper))
+    engine = Engine(config, dataset, target.precision, streams=True)
     phase = engine.last_phase
     try:
-        counted = survey([phase.step, phase.update], replace(H100, tier=tier))
+        counted = survey([phase.step, phase.update], target)
     except TooLarge:
         return None
     one_pass, update = map(vars, counted.programs)

@@ -15,7 +15,7 @@ from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 from cudacnn.system.console import counted, say
 from cudacnn.system.devices import open_device
 
-PRECISIONS = get_args(TrainOptions.model_fields["precision"].annotation)
+PRECISIONS = [p for p in get_args(TrainOptions.model_fields["precision"].annotation) if p != "auto"]
 
 
 class TierOptions(NamedTuple):

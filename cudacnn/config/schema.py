@@ -123,7 +123,7 @@ class TrainOptions(Options):
     metric: Metric = "accuracy"
     patience: Count | None = None
     save_every: Positive = 300.0
-    precision: Literal["bf16", "fp32"] = "bf16"
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     hopper: bool = False
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
@@ -132,7 +132,7 @@ class TrainOptions(Options):
             idle(isinstance(self.schedule, list), "beside stages, which have their own rates", "lr")
             | idle(self.optimizer == "sdca", "with sdca", "momentum")
             | idle(self.metric == "last", "while the `metric` is last", "patience")
-            | idle(self.precision == "fp32", "in fp32", "hopper")
+            | idle(self.precision in ("fp16", "fp32"), f"in {self.precision}", "hopper")
         )
 
     @model_validator(mode="after")

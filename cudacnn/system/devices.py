@@ -5,7 +5,7 @@ from typing import Protocol
 
 from cudacnn.errors import InputError
 from cudacnn.kernels import cuda
-from cudacnn.kernels.backend import Backend, Precision
+from cudacnn.kernels.backend import Backend, PrecisionChoice
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda.runtime import libcuda
 from cudacnn.system.process_group import SINGLE_PROCESS, ProcessGroup
@@ -17,7 +17,7 @@ class DeviceOptions(Protocol):
     """The keys of a config's `train` section that choose kernels."""
 
     @property
-    def precision(self) -> Precision: ...
+    def precision(self) -> PrecisionChoice: ...
 
     @property
     def hopper(self) -> bool: ...

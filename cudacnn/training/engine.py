@@ -56,6 +56,7 @@ class Engine:
             lr_schedule.optimizer_specs,
             bool(train.average),
             lr_schedule.steps,
+            lr_schedule.batch,
         )
 
         size, views = self.batches.size, 2 if config.augment.mixes else 1

@@ -4,15 +4,15 @@ import os
 import tempfile
 from typing import TYPE_CHECKING
 
-from cudacnn.kernels.backend import Communicator, DeviceError, Precision
-from cudacnn.kernels.cuda.launch import Tier
+from cudacnn.kernels.backend import Communicator, DeviceError, PrecisionChoice
+from cudacnn.kernels.cuda.launch import AMPERE, Tier
 from cudacnn.kernels.cuda.runtime import compiler, libcuda
 from cudacnn.kernels.cuda.runtime.device import Driver
 
 if TYPE_CHECKING:
     from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 
-TURING, AMPERE, HOPPER = 75, 80, 90
+TURING, HOPPER = 75, 90
 # Installing for CUDA 12 does not replace these builds for CUDA 13, or the reverse. The two CuPys
 # overwrite each other's files, and of two NVRTCs the newer is loaded, so all have to go first.
 CUDA_BUILDS = "cupy-cuda12x cupy-cuda13x nvidia-cuda-nvrtc-cu12 nvidia-cuda-nvrtc"
@@ -43,20 +43,23 @@ def _open_driver(index: int) -> Driver:
     return driver
 
 
-def choose_tier(capability: int, precision: Precision, hopper: bool) -> Tier:
+def choose_tier(capability: int, precision: PrecisionChoice, hopper: bool) -> Tier:
+    """Turing has no bf16. Where that is asked for by name, fp32 gives its range, as fp16 cannot."""
+    if precision == "fp16" or (precision == "auto" and capability < AMPERE):
+        return "mma-fp16"
     if precision == "fp32" or capability < AMPERE:
         return "plain"
     return "wgmma" if hopper and capability == HOPPER else "mma"
 
 
 def open_cuda(
-    index: int, precision: Precision, hopper: bool = False, world: Communicator | None = None
+    index: int, precision: PrecisionChoice, hopper: bool = False, world: Communicator | None = None
 ) -> "CudaBackend":
-    """`hopper` allows the wgmma kernels. Turing has no bf16, so it always works in fp32."""
+    """`hopper` allows the wgmma kernels."""
     from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 
     if precision == "fp64":
-        raise DeviceError("The CUDA kernels work in bf16 or fp32. For fp64, use --device cpu.")
+        raise DeviceError("The CUDA kernels work in bf16, fp16 or fp32. For fp64, use the CPU.")
     if not libcuda.has_nvidia_driver():
         raise DeviceError("No NVIDIA driver was found. Install one, or use --device cpu.")
     if not 0 <= index < (count := libcuda.device_count()):

@@ -52,7 +52,7 @@ def test_the_scale_multiplies_gradients_but_not_the_logged_losses():
     x, log = maps("x", (4, 3, 5, 11)), unpadded("log", (3, 11))
     targets = targets_of(4, weights=[0.2, 0.05])
     penalty = ops.SparsityPenalty(x, targets, step_of(live=3), x.like("dx"), log, 0.1, 3.0)
-    inputs |= {x: generator(x).random(x.shape)}
+    inputs |= {x: generator(x).random(x.shape)} | normal(log)
     plain, scaled = (
         compare([replace(op, loss_scale=state) for op in (loss, penalty)], inputs, tier="plain")
         for state in (None, loss_scale_of(1024))
