@@ -12,6 +12,8 @@ from cudacnn.layers.plan import InferencePlan, State
 from cudacnn.pipeline.image_store import ImageStore
 from cudacnn.pipeline.transforms import InputTransform
 
+Reads = list[list[Callable[[], np.ndarray]]]  # of one batch: views x output tensors
+
 
 def even_batch(images: int, most: int) -> int:
     """A short last batch costs as much as a full one, so spread the images evenly."""
@@ -41,38 +43,58 @@ class Evaluator:
 
     def outputs(self, rows: np.ndarray, views: np.ndarray) -> Iterator[list[np.ndarray]]:
         """For each batch, each head's logits and then each kept layer: views x images x shape."""
+        queued = []
+        for reads in self._queue_batches(rows, views):
+            queued.append(reads)
+            if len(queued) == 2:  # the device stays one batch ahead
+                yield _collect(queued.pop(0))
+        yield from map(_collect, queued)
+
+    def _queue_batches(self, rows: np.ndarray, views: np.ndarray) -> Iterator[Reads]:
+        """Queues one more batch each time it is advanced."""
         plan, backend = self.plan, self.backend
         self._prepare()
-        queued = []
+        batches = [view.repeat(plan.batch)[:, None] for view in views[:, None]]
         for number, start in enumerate(range(0, len(rows), plan.batch)):
             chosen = rows[start : start + plan.batch]
-            places = np.resize(self.store.place(backend, chosen, number % 2), plan.batch)
+            places = self.store.place(backend, chosen, number % 2)
+            if len(chosen) < plan.batch:
+                places = np.resize(places, plan.batch)
             reads = []
-            for view in views:
-                batch = np.full((plan.batch, 1), view)
+            for batch in batches:
                 batch["image"][:, 0] = places
                 backend.write(plan.views, batch)
                 self._forward()
                 reads.append(
                     [backend.read(t, slice(len(chosen))) for t in plan.logits + plan.features]
                 )
-            queued.append(reads)
-            if len(queued) == 2:  # the device stays one batch ahead
-                yield _collect(queued.pop(0))
-        yield from map(_collect, queued)
+            yield reads
+
+    def queue_vote_totals(self, rows: np.ndarray, voting: VotingViews) -> Callable[[], VoteTotals]:
+        """Queues every batch, which needs a resident store. The result waits for them."""
+        queued = list(self._queue_batches(rows, voting.views))
+
+        def result() -> VoteTotals:
+            by_output = zip(*map(_collect, queued), strict=True)
+            return self._totals([np.concatenate(parts, axis=1) for parts in by_output], voting)
+
+        return result
+
+    def _totals(self, outputs: list[np.ndarray], voting: VotingViews) -> VoteTotals:
+        heads = len(self.plan.logits)
+        weights = np.tile(voting.weights, heads)
+        logits = np.concatenate(outputs[:heads]).reshape(len(weights), -1, self.classes)
+        return VoteTotals.of(logits, weights)
 
     def vote_totals(
         self, rows: np.ndarray, voting: VotingViews, on_batch: Callable[[int], object] = int
     ) -> VoteTotals:
-        heads = len(self.plan.logits)
-        weights = np.tile(voting.weights, heads)
         all_totals = [VoteTotals.of(np.zeros((1, 0, self.classes), np.float32), np.ones(1))]
         for outputs in self.outputs(rows, voting.views):
-            logits = np.concatenate(outputs[:heads]).reshape(len(weights), -1, self.classes)
-            all_totals.append(VoteTotals.of(logits, weights))
-            on_batch(logits.shape[1])
+            all_totals.append(self._totals(outputs, voting))
+            on_batch(outputs[0].shape[1])
         return VoteTotals.joined(all_totals)
 
 
-def _collect(reads: list[list[Callable[[], np.ndarray]]]) -> list[np.ndarray]:
-    return [np.stack([read() for read in of_tensor]) for of_tensor in zip(*reads, strict=True)]
+def _collect(reads: Reads) -> list[np.ndarray]:
+    return [np.array([read() for read in of_tensor]) for of_tensor in zip(*reads, strict=True)]

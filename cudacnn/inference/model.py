@@ -11,6 +11,7 @@ from cudacnn.errors import Failure, InputError
 from cudacnn.inference.evaluator import Evaluator, even_batch
 from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
+from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers.dense import SoftMax
 from cudacnn.layers.plan import State
 from cudacnn.pipeline.image_store import Streamed
@@ -22,6 +23,7 @@ from cudacnn.system.console import progress_bar
 from cudacnn.system.devices import open_device
 
 LARGEST_BATCH = 512  # by default; more gains little, and the training batch may not fit here
+SMALL_GPU_BATCH = 16  # for a few images, where latency matters
 MEMORY_SHARE = 0.5  # of what is free; on the CPU, decoding needs the rest
 
 # A plan has one set of buffers, and models share the device's compiler and allocator. So threads
@@ -111,13 +113,19 @@ class Model:
     def _evaluator(
         self, images: np.ndarray, count: int, batch: int | None, keep: tuple[str, ...] = ()
     ) -> Evaluator:
-        size = even_batch(count, batch or self.batch_size)
+        size = self._batch_for(count, batch or self.batch_size)
         if (size, keep) not in self._evaluators:
             self._evaluators = {}  # frees the last one's memory first
             self._evaluators[size, keep] = self._evaluator_that_fits(images, size, keep)
         evaluator = self._evaluators[size, keep]
         evaluator.store.images = images
         return evaluator
+
+    def _batch_for(self, count: int, most: int) -> int:
+        """A GPU compiles its kernels for each batch size, so it gets only two sizes."""
+        if isinstance(self.backend, CpuBackend):
+            return even_batch(count, most)
+        return min(SMALL_GPU_BATCH, most) if count <= 2 * SMALL_GPU_BATCH else most
 
     def _evaluator_that_fits(
         self, images: np.ndarray, batch: int, keep: tuple[str, ...]

@@ -47,8 +47,10 @@ class InputTransform:
         plain = np.zeros(1, records.VIEW)
         plain["colour"] = np.eye(3, 4)
         views = plain.repeat(len(linear))
-        views["warp"][:, :, :3] = linear
-        views["warp"][:, :, 3] = centres - np.einsum("nij,j->ni", linear, (self.grid - 1) / 2)
+        offsets = centres - np.einsum("nij,j->ni", linear, (self.grid - 1) / 2)
+        for row in range(3):  # an entry at a time, since NumPy is slow over a short inner axis
+            for column, values in enumerate([*linear[:, row].T, offsets[:, row]]):
+                views["warp"][:, row, column] = values
         return views
 
     def source(self, images: Tensor, training: bool) -> Source:

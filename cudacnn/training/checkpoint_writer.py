@@ -1,6 +1,8 @@
 """Writes checkpoints off the training thread."""
 
+import math
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,6 +17,9 @@ from cudacnn.runs.history import Row
 from cudacnn.system.files import FileInUse, replace_file, write_csv
 
 CHECKPOINT_IN_USE_SECONDS = 60  # on Windows, for another process to finish reading the old one
+MIN_SECONDS_BETWEEN_WRITES = 2
+
+Download = Callable[[], dict[str, np.ndarray]]  # waits for a queued copy of a run's tensors
 
 
 class NotFinite(Failure):
@@ -24,14 +29,18 @@ class NotFinite(Failure):
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     record: Record
-    arrays: Callable[[], dict[str, np.ndarray]]
+    arrays: Download
 
 
 class CheckpointWriter:
-    """If saves arrive faster than the disk takes them, each file gets only the newest."""
+    """If saves arrive faster than they are written, each file gets only the newest.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    Writing holds the GIL, so a save after each of a small network's epochs would slow training.
+    """
+
+    def __init__(self, folder: Path, save_every: float = math.inf) -> None:
+        self.folder, self._interval = folder, min(MIN_SECONDS_BETWEEN_WRITES, save_every)
+        self._next_write, self._closing = 0.0, threading.Event()
         self.metrics_in_use = False  # a viewer kept metrics.csv from its last update
         self._thread = ThreadPoolExecutor(1)
         self._job: Future[None] | None = None
@@ -42,12 +51,16 @@ class CheckpointWriter:
         """Returns at once. Raises the error of an earlier save, if one failed."""
         self._check()
         with self._lock:
+            is_submitted = bool(self._waiting)
             self._waiting[folders.LAST] = snapshot
             if is_best:
                 self._waiting[folders.BEST] = snapshot
-        self._job = self._thread.submit(self._write, self._job)
+        if not is_submitted:
+            self._job = self._thread.submit(self._write, self._job)
 
     def close(self) -> None:
+        """Writes what is waiting without delay."""
+        self._closing.set()
         self._thread.shutdown()
         self._check()
 
@@ -58,6 +71,8 @@ class CheckpointWriter:
     def _write(self, earlier: Future[None] | None) -> None:
         if earlier:
             earlier.result()  # after a failure, write nothing more
+        self._closing.wait(self._next_write - time.monotonic())
+        self._next_write = time.monotonic() + self._interval
         with self._lock:
             waiting, self._waiting = self._waiting, {}
         # The best goes first: a kill between the two then repeats an epoch, rather than leaving a
@@ -69,8 +84,7 @@ class CheckpointWriter:
             content = encode(snapshot.record, arrays)
             for name in sorted(name for name in waiting if waiting[name] is snapshot):
                 replace_file(self.folder / name, content, CHECKPOINT_IN_USE_SECONDS)
-        if waiting:
-            self.write_metrics(waiting[folders.LAST].record.progress.history)
+        self.write_metrics(waiting[folders.LAST].record.progress.history)
 
     def write_metrics(self, history: list[Row]) -> None:
         """Rewrites the whole file from the history, so that a kill cannot repeat or drop a row."""

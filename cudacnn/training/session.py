@@ -21,7 +21,7 @@ from cudacnn.system.files import replace_file, write_csv
 from cudacnn.system.shell import command_line
 from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, resuming
-from cudacnn.training.checkpoint_writer import CheckpointWriter, NotFinite, Snapshot
+from cudacnn.training.checkpoint_writer import CheckpointWriter, Download, NotFinite, Snapshot
 from cudacnn.training.engine import Engine
 from cudacnn.training.logger import RunLogger
 from cudacnn.training.planning import plan_engine
@@ -171,18 +171,19 @@ class Session:
             info("this run has finished; a larger train.epochs extends it")
 
     def _train(self, engine: Engine) -> None:
-        train, world, writer = self.config.train, self.world, CheckpointWriter(self.folder)
+        train, world = self.config.train, self.world
+        writer = CheckpointWriter(self.folder, train.save_every)
         record, progress = self._record(engine), self.progress
 
-        def snapshot() -> Snapshot:
-            download = engine.state.download(self.backend)
+        def snapshot(queued: Download | None) -> Snapshot:
+            download = queued or engine.state.download(self.backend)
             now = {"history": list(progress.history), "finished": trainer.is_finished}
             frozen = progress.model_copy(update=now)
             current = record.model_copy(update={"progress": frozen})
             return Snapshot(current, lambda: download() | self.dataset.record)
 
-        def save(is_best: bool) -> None:
-            world.on_rank_zero(lambda: writer.save(snapshot(), is_best))
+        def save(is_best: bool, download: Download | None = None) -> None:
+            world.on_rank_zero(lambda: writer.save(snapshot(download), is_best))
 
         trainer = Trainer(self.config, engine, self.dataset.validation, progress, save)
         try:

@@ -1,7 +1,6 @@
 """The training loop. The host queues a chunk of steps, then reads the results of the one before."""
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -10,16 +9,17 @@ import numpy as np
 
 from cudacnn.config import Config
 from cudacnn.data import DataSplit
-from cudacnn.inference.evaluator import Evaluator
 from cudacnn.inference.metrics import Scores, image_chunks
-from cudacnn.inference.voting import VotingViews
+from cudacnn.inference.voting import VoteTotals, VotingViews
+from cudacnn.pipeline.image_store import Resident
 from cudacnn.runs.checkpoint import Progress
 from cudacnn.runs.history import Row, best_row
 from cudacnn.system.console import progress_bar
-from cudacnn.training.checkpoint_writer import NotFinite
+from cudacnn.training.checkpoint_writer import Download, NotFinite
 from cudacnn.training.engine import Engine, StepChunk
 
 CHUNK_SECONDS = 0.1  # long enough to hide host overhead, short enough to notice Ctrl-C
+SHORT_EPOCH_SECONDS = 1  # in a longer epoch, the host's work at its end is too little to matter
 
 
 class Interrupted(Exception):
@@ -36,7 +36,9 @@ class RankResult(NamedTuple):
 
 
 class Trainer:
-    """Calls `save(is_best)` when a checkpoint is due and the device's state matches `progress`.
+    """Calls `save(is_best, download)` when a checkpoint is due.
+
+    `download` gives the tensors that match `progress`. If it is None, the device holds them now.
 
     Every rank makes each decision from the same all-gathered values, so none can diverge.
     """
@@ -47,12 +49,13 @@ class Trainer:
         engine: Engine,
         validation: DataSplit | None,
         progress: Progress,
-        save: Callable[[bool], None],
+        save: Callable[[bool, Download | None], None],
     ) -> None:
         self.config, self.engine, self.validation = config, engine, validation
         self.progress, self.save, self.world = progress, save, engine.world
         self._stop_signal = self._own_signal = 0
         self._chunk_steps, self._save_is_due = 1, False
+        self._pending: list[StepChunk] = []  # queued but not yet collected
         self._saved_at = self._clock = time.perf_counter()
 
     @property
@@ -83,28 +86,32 @@ class Trainer:
         while not self.is_finished:
             try:
                 self._train_epoch()
-                row = self._finish_epoch()
+                if self._pending:
+                    scores, download = self._queue_past_the_epoch()
+                else:
+                    scores, download = [self._validate(vote) for vote in self._votes()], None
             except Interrupted:
                 self._save(False)
                 return
+            row = self._finish_epoch(scores)
             is_best = best_row(progress.history, self.config.train.metric) is row
-            self._save(is_best)
+            self._save(is_best, download)
             yield row, is_best
+        for chunk in self._pending:  # steps beyond an early stop, which no checkpoint includes
+            chunk.results()
 
     def _train_epoch(self) -> None:
-        engine, progress, lr_schedule = self.engine, self.progress, self.engine.lr_schedule
-        offset, queued = progress.epoch * lr_schedule.steps, progress.step
-        pending: list[StepChunk] = []
+        """Queues the epoch's steps and collects them; in a short epoch, all but the last chunk."""
+        progress, lr_schedule, pending = self.progress, self.engine.lr_schedule, self._pending
+        queued, overlaps = pending[-1].steps.stop if pending else progress.step, self._can_overlap()
         label = f"epoch {progress.epoch + 1}/{lr_schedule.epochs}"
         with progress_bar(lr_schedule.steps, label, progress.step, self.world.rank > 0) as bar:
             while progress.step < lr_schedule.steps:
                 pausing = self._stop_signal or self._save_is_due
                 if queued < lr_schedule.steps and not pausing and len(pending) < 2:
-                    phase_end = lr_schedule.phase(offset + queued).stop - offset
-                    end = min(queued + self._chunk_steps, lr_schedule.steps, phase_end)
-                    with self.world.waiting():
-                        pending.append(engine.queue(progress.epoch, range(queued, end)))
-                    queued = end
+                    queued = self._queue(progress.epoch, queued)
+                elif overlaps and not pausing and len(pending) == 1:
+                    return
                 elif pending:
                     bar.update(len(pending[0].steps))
                     self._collect(pending.pop(0))
@@ -112,6 +119,44 @@ class Trainer:
                     raise Interrupted
                 else:
                     self._save(False)
+
+    def _queue(self, epoch: int, start: int) -> int:
+        """Queues one chunk of an epoch, and returns the step after it."""
+        lr_schedule = self.engine.lr_schedule
+        offset = epoch * lr_schedule.steps
+        phase_end = lr_schedule.phase(offset + start).stop - offset
+        end = min(start + self._chunk_steps, lr_schedule.steps, phase_end)
+        with self.world.waiting():
+            self._pending.append(self.engine.queue(epoch, range(start, end)))
+        return end
+
+    def _can_overlap(self) -> bool:
+        """Whether to keep the device busy while the host finishes this epoch.
+
+        All of validation must be queued at once, so its images must already be on the device and
+        its outputs small. Several ranks have to wait for each other at that point anyway.
+        """
+        engine, history, split = self.engine, self.progress.history, self.validation
+        if self.world.size > 1 or not history or history[-1]["seconds"] >= SHORT_EPOCH_SECONDS:
+            return False
+        if not isinstance(engine.store, Resident):
+            return False
+        if not (split and engine.evaluator):
+            return True
+        outputs = engine.evaluator.classes * len(self._voting(any(self._votes())).views)
+        return (
+            engine.evaluator.store is engine.store and len(image_chunks(len(split), outputs)) == 1
+        )
+
+    def _queue_past_the_epoch(self) -> tuple[list[Scores], Download]:
+        """Queues validation, a copy of the state and the next epoch's first chunk, then waits."""
+        engine, epoch = self.engine, self.progress.epoch
+        validations = [self._queue_validation(vote) for vote in self._votes()]
+        download = engine.state.download(engine.backend)
+        if epoch + 1 < engine.lr_schedule.epochs:
+            self._queue(epoch + 1, 0)
+        self._collect(self._pending.pop(0))
+        return [_finite(scores()) for scores in validations], download
 
     def _collect(self, chunk: StepChunk) -> None:
         with self.world.waiting():  # on a GPU, the steps wait for NCCL
@@ -122,12 +167,14 @@ class Trainer:
         ranks: list[RankResult] = self.world.all_gather(own)
         totals = np.sum([rank.results for rank in ranks], 0)
         sizes = np.diff(self.engine.lr_schedule.bounds[chunk.steps.start : chunk.steps.stop + 1])
-        for (loss, correct), size in zip(totals.tolist(), sizes.tolist(), strict=True):
-            if not math.isfinite(loss):
-                raise NotFinite
-            progress.loss_sum += loss * size
-            progress.right += correct
-            progress.step += 1
+        finite = np.isfinite(totals[:, 0])
+        if not finite.all():
+            progress.step += int(finite.argmin())
+            raise NotFinite
+        # One step at a time, so that the rounding does not depend on the length of the chunks.
+        progress.loss_sum = float(np.append(progress.loss_sum, totals[:, 0] * sizes).cumsum()[-1])
+        progress.right += float(totals[:, 1].sum())
+        progress.step += len(totals)
         progress.feed_seconds += chunk.feed_seconds
         self._stop_signal = max(rank.signal for rank in ranks)
         self._save_is_due = ranks[0].unsaved_seconds >= self.config.train.save_every
@@ -135,7 +182,7 @@ class Trainer:
         longest = min(2 * self._chunk_steps, self.engine.max_chunk_steps)
         self._chunk_steps = max(min(affordable, longest), 1)
 
-    def _finish_epoch(self) -> Row:
+    def _finish_epoch(self, scores: list[Scores]) -> Row:
         progress, lr_schedule = self.progress, self.engine.lr_schedule
         row: Row = {
             "epoch": progress.epoch + 1,
@@ -143,12 +190,11 @@ class Trainer:
             "train_loss": progress.loss_sum / lr_schedule.images,
             "train_accuracy": progress.right / lr_schedule.images,
         }
-        if (split := self.validation) and (evaluator := self.engine.evaluator):
-            scores, every = self._validate(evaluator, split, vote=False), self.config.vote.every
+        if scores:
             for metric in "loss", "accuracy", "balanced_accuracy", "f1":
-                row[f"val_{metric}"] = getattr(scores, metric)
-            if every and row["epoch"] % every == 0:
-                row["val_vote_accuracy"] = self._validate(evaluator, split, vote=True).accuracy
+                row[f"val_{metric}"] = getattr(scores[0], metric)
+        if len(scores) > 1:
+            row["val_vote_accuracy"] = scores[1].accuracy
         self._advance_clock()
         row |= {
             "seconds": round(progress.seconds, 3),
@@ -159,33 +205,54 @@ class Trainer:
         progress.loss_sum = progress.right = progress.seconds = progress.feed_seconds = 0.0
         return row
 
-    def _validate(self, evaluator: Evaluator, split: DataSplit, vote: bool) -> Scores:
+    def _votes(self) -> list[bool]:
+        """For each validation pass that this epoch ends with, whether it votes."""
+        if not (self.validation and self.engine.evaluator):
+            return []
+        every = self.config.vote.every
+        return [False, True] if every and (self.progress.epoch + 1) % every == 0 else [False]
+
+    def _voting(self, vote: bool) -> VotingViews:
+        return VotingViews.of(self.engine.transform, self.config.vote if vote else None)
+
+    def _scores(self, totals: VoteTotals, labels: np.ndarray, vote: bool) -> Scores:
+        return Scores.of(totals.scores(self.config.vote.mode if vote else "soft"), labels)
+
+    def _queue_validation(self, vote: bool) -> Callable[[], Scores]:
+        split, evaluator = self.validation, self.engine.evaluator
+        assert split and evaluator
+        totals = evaluator.queue_vote_totals(split.rows, self._voting(vote))
+        return lambda: self._scores(totals(), split.labels, vote)
+
+    def _validate(self, vote: bool) -> Scores:
         def check_for_stop(images: int) -> None:
             if self._own_signal:
                 raise Interrupted
 
-        engine, options = self.engine, self.config.vote
-        engine.broadcast_statistics()
+        split, evaluator = self.validation, self.engine.evaluator
+        assert split and evaluator
+        self.engine.broadcast_statistics()
         shard = np.array_split(np.arange(len(split)), self.world.size)[self.world.rank]
-        voting = VotingViews.of(engine.transform, options if vote else None)
-        parts = []
+        voting, parts = self._voting(vote), []
         with contextlib.suppress(Interrupted):
             for chunk in image_chunks(len(shard), evaluator.classes * len(voting.views)):
                 totals = evaluator.vote_totals(split.rows[shard[chunk]], voting, check_for_stop)
-                probabilities = totals.scores(options.mode if vote else "soft")
-                parts.append(Scores.of(probabilities, split.labels[shard[chunk]]))
+                parts.append(self._scores(totals, split.labels[shard[chunk]], vote))
         if self.agreed_signal():
             raise Interrupted
-        scores = Scores.joined(self.world.all_gather(Scores.joined(parts)))
-        if not np.isfinite(scores.confidence).all():
-            raise NotFinite
-        return scores
+        return _finite(Scores.joined(self.world.all_gather(Scores.joined(parts))))
 
-    def _save(self, is_best: bool) -> None:
-        self.save(is_best)
+    def _save(self, is_best: bool, download: Download | None = None) -> None:
+        self.save(is_best, download)
         self._saved_at, self._save_is_due = time.perf_counter(), False
 
     def _advance_clock(self) -> float:
         before, self._clock = self._clock, time.perf_counter()
         self.progress.seconds += self._clock - before
         return self._clock - before
+
+
+def _finite(scores: Scores) -> Scores:
+    if not np.isfinite(scores.confidence).all():
+        raise NotFinite
+    return scores

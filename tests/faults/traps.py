@@ -33,6 +33,7 @@ def every_save():
     save = CheckpointWriter.save
 
     def waiting(writer, *arguments):
+        writer._interval = 0
         save(writer, *arguments)
         writer._job.exception()
 

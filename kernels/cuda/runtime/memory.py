@@ -99,10 +99,12 @@ class Memory:
         for row in range(0, len(array) if row_bytes else 0, step):
             piece = array[row : row + step]
             pinned = self._driver.pinned(len(piece) * row_bytes)
-            if row_shape != tensor.shape[1:]:
-                pinned.fill(0)
-            stored = pinned.view(storage).reshape(len(piece), *row_shape)
-            stored[corner(piece.shape)] = piece
+            if piece.dtype == storage and piece.shape[1:] == row_shape and piece.flags.c_contiguous:
+                pinned[:] = piece.reshape(-1).view(np.uint8)  # NumPy copies records field by field
+            else:
+                if row_shape != tensor.shape[1:]:
+                    pinned.fill(0)
+                pinned.view(storage).reshape(len(piece), *row_shape)[corner(piece.shape)] = piece
             destination = span.part((first_row + row) * row_bytes, pinned.size)
             self._driver.upload(destination, pinned, stream)
             self._hold(pinned, stream)
