@@ -17,7 +17,8 @@ def find_checkpoints(model: str | Path | None) -> list[Path]:
 
     Says which they are, since a config or a default may stand for any of several runs.
     """
-    paths = [find_model(run) for run in (model and _folds_in(Path(model))) or [model]]
+    folds = _folds_in(Path(model)) if model else []
+    paths = [find_model(fold) for fold in folds] or [find_model(model)]
     for path in paths:
         say(f"model: {describe_model(path)}")
     return paths

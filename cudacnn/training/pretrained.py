@@ -55,11 +55,11 @@ class Pretrained:
                 problem = f"`{name}` is {array.shape} in the weights, but {shape} in the network"
                 raise config.error("train.weights", problem)
             matched[name] = array
-        if problem := self._misfit(network, matched):
-            raise config.error("train.weights", f"these weights are another network's: {problem}")
+        if mismatch := self._mismatch(network, matched):
+            raise config.error("train.weights", f"these weights are another network's: {mismatch}")
         return matched
 
-    def _misfit(self, network: Network, matched: Collection[str]) -> str | None:
+    def _mismatch(self, network: Network, matched: Collection[str]) -> str | None:
         layers = {network.parameters[name].layer for name in matched}
         heads = {layer.name for layer in network.layers if isinstance(layer, SoftMax)}
         for name in sorted(self.arrays.keys() - network.parameters.keys()):
@@ -82,11 +82,9 @@ class Pretrained:
             difference = first_difference(network.layers, load_config(recipe).layers, layers)
             return difference and f"they are for {recipe}, and {difference}"
         # Nothing is known of that architecture, so trust a network that was written for it.
-        for recipe in map(load_config, recipe_names()):
-            if not (
-                recipe.train.weights or first_difference(network.layers, recipe.layers, layers)
-            ):
-                return f"they are for {self.architecture}, and this is {recipe.name}"
+        for other in map(load_config, recipe_names()):
+            if not (other.train.weights or first_difference(network.layers, other.layers, layers)):
+                return f"they are for {self.architecture}, and this is {other.name}"
         return None
 
 
