@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
 from pathlib import Path
 
 from cudacnn.errors import InputError
@@ -68,22 +67,20 @@ def _scan(path: str, name: str, real_ancestors: tuple[Path, ...]) -> Folder:
     folder = Folder(path, name)
     try:
         with os.scandir(path) as listing:
-            entries = sorted(listing, key=attrgetter("name"))
+            entries = list(listing)
     except OSError as error:
         folder.error = error.strerror
         return folder
-    for entry in entries:
-        lower = entry.name.lower()
-        if lower[0] == "." or lower in SYSTEM_FILES:
-            continue
-        try:
-            is_folder = entry.is_dir()
-        except OSError:  # a link to itself, or to somewhere forbidden
-            is_folder = False
-        if not is_folder:
-            is_photo = lower.endswith(IMAGE_SUFFIXES)
-            (folder.photos if is_photo else folder.other_files).append(entry.path)
-            continue
+    # Unlike an entry's own method, isdir does not raise for a link that leads to itself.
+    special = [entry for entry in entries if not entry.is_file(follow_symlinks=False)]
+    subfolders = {entry.name: entry for entry in special if os.path.isdir(entry)}  # noqa: PTH112
+    names = sorted(e.name for e in entries if e.name[0] != "." and e.name not in subfolders)
+    prefix = path.rstrip(os.sep) + os.sep
+    folder.photos = [prefix + each for each in names if each.lower().endswith(IMAGE_SUFFIXES)]
+    if len(folder.photos) < len(names):
+        others = (each for each in names if _is_visible(each) and not is_image_name(each))
+        folder.other_files = [prefix + each for each in others]
+    for entry in (subfolders[each] for each in sorted(subfolders) if _is_visible(each)):
         real = real_ancestors[-1] / entry.name
         if entry.is_symlink():
             real = real.resolve()
@@ -92,6 +89,10 @@ def _scan(path: str, name: str, real_ancestors: tuple[Path, ...]) -> Folder:
         folder.subfolders.append(_scan(entry.path, entry.name, (*real_ancestors, real)))
     folder.count = len(folder.photos) + sum(subfolder.count for subfolder in folder.subfolders)
     return folder
+
+
+def _is_visible(name: str) -> bool:
+    return name[0] != "." and name.lower() not in SYSTEM_FILES
 
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:

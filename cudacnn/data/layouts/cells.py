@@ -59,7 +59,8 @@ def read_cells(table: Path, is_stem: NamesPhoto) -> Cells:
     for names_photo in is_image_name, is_stem:
         if separator := _separator(samples, names_photo):
             rows = _rows(table, text, separator)
-            _require_closed_quotes(table, rows, separator)
+            if '"' in text:
+                _require_closed_quotes(table, rows, separator)
             return _below_header(table, rows, names_photo)
     raise NoPhotosListed(
         f"{table} has no row with an image file and its label, such as cat/1.jpg,cat. If its "
@@ -124,7 +125,7 @@ def _rows(table: Path, text: str, separator: str) -> list[Row]:
         return [(at, _split_at_spaces(line)) for at, line in lines if line and line[0] != "#"]
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        rows = [(reader.line_num, list(map(str.strip, cells))) for cells in reader]
     except csv.Error as error:
         raise InputError(f"{table}, line {reader.line_num}: {error}") from None
     return [(line, cells) for line, cells in rows if any(cells)]

@@ -85,7 +85,8 @@ def _read_splits(folders: Sequence[Folder], splits: dict[Folder, int], level: Le
 
 
 def _read_wrapper(folder: Folder, level: Level) -> Reading:
-    split = names.plain_split(folder.name) if level.split is None else None
+    may_be_split = level.split is None and not find_splits(photo_folders(folder), True)
+    split = names.plain_split(folder.name) if may_be_split else None
     if reading := _read(photo_folders(folder), level.inside(folder, split)):
         return reading
     # One folder of loose photos is unlabelled in a held-out split, as in test/unknown.
@@ -95,7 +96,7 @@ def _read_wrapper(folder: Folder, level: Level) -> Reading:
 
 def _read_siblings(folders: Sequence[Folder], level: Level) -> Reading:
     """They are the classes, unless they divide the set in some other way."""
-    inner = {each: {n for n in inner_names(each) if not names.is_source(n)} for each in folders}
+    inner = {each: _possible_classes(each) for each in folders}
     nested = [each for each in folders if len(inner[each]) > 1]
     if all(names.is_part(each.name) or names.is_generic(each.name) for each in folders):
         if not nested:
@@ -131,6 +132,12 @@ def _read_siblings(folders: Sequence[Folder], level: Level) -> Reading:
     return _as_classes(folders, level)
 
 
+def _possible_classes(folder: Folder) -> set[str]:
+    """None where most of its subfolders are batches, dates, patients or the like."""
+    inner = inner_names(folder)
+    return inner if 2 * sum(map(names.is_source, inner)) <= len(inner) else set()
+
+
 def _as_classes(folders: Sequence[Folder], level: Level) -> Reading:
     reading: Reading = {}
     for folder in folders:
@@ -149,7 +156,7 @@ def _merged(folders: Sequence[Folder], level: Level) -> Reading:
 def _without_copies(folders: Sequence[Folder]) -> list[Folder]:
     """Drops a folder that holds its siblings again, as a set unzipped into itself does."""
     siblings = {each.name for each in folders}
-    copies = {each for each in folders if len(inner_names(each) & siblings - {each.name}) > 1}
+    copies = {each for each in folders if len((inner_names(each) & siblings) - {each.name}) > 1}
     return [each for each in folders if each not in copies or 2 * len(copies) > len(folders)]
 
 

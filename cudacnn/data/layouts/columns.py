@@ -9,6 +9,7 @@ from cudacnn.data.layouts.cells import Cells, NamesPhoto, NoPhotosListed
 from cudacnn.data.layouts.headings import (
     ID_HEADINGS,
     LABEL_HEADINGS,
+    OTHER_HEADINGS,
     SPLIT_HEADINGS,
     first_of,
     named_columns,
@@ -133,20 +134,24 @@ def guess_label(table: Cells, roles: Roles, excluded: Set[int] = frozenset()) ->
 
 
 def _find_label(table: Cells, roles: Roles, known: Set[str], groups: list[int]) -> None:
-    values = {at: set(table.column(at)) - MISSING for at in roles.unused(table)}
+    # Beside class folders, a column such as `fold` or `width` is never taken for the label.
+    spare = {at for at in roles.unused(table) if plain_heading(table.heading(at)) in OTHER_HEADINGS}
+    excluded = set(groups) | (spare if known else set())
+    values = {at: set(table.column(at)) - MISSING for at in roles.unused(table) if at not in spare}
     flags = [at for at, cells in values.items() if cells and cells <= FLAGS.keys()]
     matching = [
         at for at, cells in values.items() if cells and set(map(class_name, cells)) <= known
     ]
     named = first_of(LABEL_HEADINGS, table.header)
     if named in values and not (named in flags and len(flags) > 1):
-        roles.columns["label"] = named if named in matching or not matching else matching[0]
+        roles.columns["label"] = named
     elif len(flags) > 1 and not set(matching) - set(flags):
         roles.one_hot = flags
     elif matching:
         roles.columns["label"] = matching[0]
+        roles.is_label_guessed = all(map(str.isdecimal, known))  # numbers match by chance
     else:
-        guess_label(table, roles, set(groups))
+        guess_label(table, roles, excluded)
 
 
 def _find_split(table: Cells, roles: Roles) -> None:

@@ -90,14 +90,15 @@ def _list_folder(tree: Folder, options: DataOptions, known: Set[str]) -> Listing
         if has_class_folders:
             break
         data = [file for file in files if file.suffix.lower() in (".csv", ".tsv", ".npz")]
-        if data and (is_plain or any(file.suffix.lower() == ".npz" for file in data)):
+        has_npz = any(file.suffix.lower() == ".npz" for file in data)
+        if data and (is_plain or has_npz) and (folder is tree or not tree.count):
             if len(data) == 1:
                 return _list_file(data[0], options, known)
             names = ", ".join(file.name for file in data)
             raise InputError(
                 f"{folder.path} holds several data files ({names}); give the path of one"
             )
-        if len(folder.subfolders) != 1 or tree.count:
+        if len(folder.subfolders) != 1:
             break
         folder = folder.subfolders[0]
     if not tree.count and not options.images:

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 from cudacnn.data.folders import Folder, scan, stem_of
@@ -109,4 +109,17 @@ class PhotoFinder:
 
 
 def as_written(start: Path, cells: Sequence[str]) -> list[str]:
-    return [str(start / cell.replace("\\", "/")) for cell in cells]
+    """Joins each folder once, since pathlib would take most of a long table's time."""
+
+    @cache
+    def joined(folder: str) -> str:
+        path = start / folder
+        if (
+            ".." in path.parts
+            and Path(normal := os.path.normpath(path)).resolve() == path.resolve()
+        ):
+            path = Path(normal)  # as the walk spells it
+        return str(path).rstrip(os.sep) + os.sep
+
+    parts = (cell.replace("\\", "/").rpartition("/") for cell in cells)
+    return [joined(folder + slash) + name for folder, slash, name in parts]

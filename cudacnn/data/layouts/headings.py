@@ -21,6 +21,7 @@ LABEL_HEADINGS = (
     "labelname", "classes", "dx", "diagnosis", "species", "breed", "finding", "findinglabels",
     "tags", "classid", "classindex", "labelid", "categoryid",
 )  # fmt: skip
+OTHER_HEADINGS = ("fold", "kfold", "index", "width", "height", "channels", "bytes", "date")
 SPLIT_HEADINGS = ("set", "subset", "dataset", "partition", "usage", "phase", "datasplit")
 
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from cudacnn.data.folders import Folder, stem_of
 from cudacnn.data.layouts.names import is_generic, split_name, vocabulary, words
+from cudacnn.data.layouts.split_folders import inner_names
 
 MASK_WORDS = vocabulary(
     "mask masks segmentation segmentations segmented trimap trimaps annotation annotations "
@@ -12,6 +13,7 @@ MASK_WORDS = vocabulary(
 )
 WORN_WORDS = vocabulary("with without no non not incorrect")  # of masks on faces
 MASK_ENDING = re.compile(r"[-_. ](masks?|seg|segmentation|gt|superpixels)([-_ ]?\d+)?$", re.I)
+MASKS_PER_PHOTO = 4  # at most
 MASK_HINTS = ("mask", "seg", "gt", "superpixels")
 
 
@@ -34,6 +36,7 @@ def remove_masks(tree: Folder) -> list[str]:
 
 def _masks_beside_photos(folder: Folder) -> set[str]:
     """Such as scan_mask.png beside scan.png."""
+    # Most folders have none, which one search through all their names shows quickly.
     names = "".join(folder.photos).replace(folder.path, "").lower()
     if not any(hint in names for hint in MASK_HINTS):
         return set()
@@ -56,6 +59,8 @@ def _holds_masks(folder: Folder, parent: Folder) -> bool:
     siblings = [each for each in parent.subfolders if each.count and not _is_mask_name(each.name)]
     if any("mask" in sibling.name.lower() for sibling in siblings):
         return False
+    if folder.count > MASKS_PER_PHOTO * (len(parent.photos) + sum(each.count for each in siblings)):
+        return False
     if any(is_generic(sibling.name) for sibling in siblings):
         return True
     if split_name(folder.name) and any(split_name(sibling.name) for sibling in siblings):
@@ -68,7 +73,7 @@ def _holds_masks(folder: Folder, parent: Folder) -> bool:
     if 2 * len(stems & set(map(stem_of, parent.photos))) > len(stems):
         return True
     photo_folders = [each for sibling in siblings for each in sibling.walk()]
-    if len({each.name for each in folder.walk()} & {each.name for each in photo_folders}) > 1:
+    if len(inner_names(folder) & {each.name for each in photo_folders}) > 1:
         return True  # it repeats their class folders
     # Classes may all hold a 1.jpg, but a mask has exactly one photo, and masks span the classes.
     homes = defaultdict(list)

@@ -43,7 +43,9 @@ def labels_of(folder: Folder, placement: Placement) -> list[str]:
 
 
 def classes_in(reading: Reading) -> set[str]:
-    return {label for item in reading.items() for label in set(labels_of(*item))} - {""}
+    by_name = (folder for folder, placement in reading.items() if placement.label is None)
+    labels = {label_in_name(photo) for folder in by_name for photo in folder.photos}
+    return (labels | {placement.label or "" for placement in reading.values()}) - {""}
 
 
 def read_class(folder: Folder, placement: Placement) -> Reading:

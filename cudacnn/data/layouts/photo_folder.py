@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Set
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -53,9 +54,9 @@ def _detect(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
         raise InputError(f"{error}{by_folders}") from None
     ignored = [f"ignored tables: {some(tables.ignored)}"] if tables.ignored else []
     if entries:
-        if not known and len({entry.split for entry in entries}) == 1:
+        if not known and entries[0].split and len({entry.split for entry in entries}) == 1:
             entries = [replace(entry, split=TRAIN) for entry in entries]  # a lone test.csv
-        listed = {os.path.normpath(entry.path) for entry in entries}
+        listed = {entry.path for entry in entries}
         listed = listed.union(*(table.unlabelled for table in tables.tables))
         skipped = [row for table in tables.tables for row in table.skipped]
         skipped += [
@@ -124,12 +125,12 @@ def _pattern_of(tree: Folder, reading: Reading) -> str:
 def _from_folders(tree: Folder, reading: Reading) -> Samples:
     folders = [folder for folder in tree.walk() if folder in reading]
     placements, counts = [reading[f] for f in folders], [len(f.photos) for f in folders]
-    paths = [photo for folder in folders for photo in folder.photos]
+    paths = list(chain.from_iterable(folder.photos for folder in folders))
     groups = np.repeat(np.array([p.group for p in placements], object), counts)
     origins = dict.fromkeys((p.split, os.path.relpath(p.origin, tree.path)) for p in placements)
     by_name = any(placement.label is None for placement in placements)
     samples = Samples(
-        np.array([label for f in folders for label in labels_of(f, reading[f])], object),
+        np.array(list(chain.from_iterable(labels_of(f, reading[f]) for f in folders)), object),
         np.repeat(np.array([p.split for p in placements], int), counts),
         groups=groups if any(p.group for p in placements) else None,
         paths=np.array(paths, object),

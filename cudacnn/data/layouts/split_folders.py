@@ -18,7 +18,10 @@ ALSO_CLASS_NAMES = {("valid",), ("dev",)}  # these are splits only beside a trai
 
 def photo_folders(parent: Folder) -> list[Folder]:
     """The subfolders that may hold labelled photos."""
-    return [each for each in parent.subfolders if each.count and not is_unlabelled(each.name)]
+    folders = [each for each in parent.subfolders if each.count]
+    if len(folders) == 1:  # a wrapper may well be called disease_prediction
+        return folders
+    return [each for each in folders if not is_unlabelled(each.name) or len(inner_names(each)) > 1]
 
 
 def inner_names(folder: Folder) -> set[str]:

@@ -25,6 +25,8 @@ from cudacnn.data.options import Columns, DataOptions
 from cudacnn.data.samples import ONE_LABEL, TEST, TRAIN, VALIDATION, Samples, Skipped, class_name
 from cudacnn.errors import InputError
 
+MAX_UNMARKED_SHARE = 0.2  # of one-hot rows that are all zeros; more may be a class of their own
+
 
 @dataclass(slots=True)
 class Entry:
@@ -68,7 +70,7 @@ def list_table(path: Path, options: DataOptions, known: Set[str]) -> Samples:
     table = open_table(path, path.name, finder, options, known)
     if not known:  # a model's columns are only a hint about another table's
         require_columns([table], options.columns)
-    if not table.roles.has_labels:
+    if not table.roles.has_labels and "label" not in (options.columns or Columns()).resolved():
         guess_label(table.cells, table.roles)
     if not table.roles.has_labels:
         raise table.no_label_error()
@@ -135,8 +137,10 @@ def read_entries(
                 continue
             entry.label = normalised(labels[at])
         try:
-            if "split" in values and values["split"][at]:
-                entry.split, entry.origin = split_in(values["split"][at]), by_column
+            if "split" in values:
+                cell = values["split"][at]
+                entry.split = split_in(cell) if cell else own_split or TRAIN
+                entry.origin = by_column
             elif flagged:
                 entry.split, entry.origin = flagged[at], by_column
             if "weight" in values:
@@ -184,6 +188,12 @@ def _one_hot_labels(cells: Cells, columns: Sequence[int]) -> list[str]:
                 "To learn one of these columns, name it in data.columns.label"
             )
         labels.append(ones[0] if ones else "")
+    if (zeros := labels.count("")) > MAX_UNMARKED_SHARE * len(labels):
+        raise InputError(
+            f"{cells.path}: {zeros:,} rows have a 1 in none of {some(names)}. If they are a class, "
+            "add its column; if they have no label, delete them; to learn one column as yes or "
+            "no, name it in data.columns.label"
+        )
     return labels
 
 

@@ -20,7 +20,8 @@ from cudacnn.errors import InputError
 from cudacnn.system.shell import command_line
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
-MAX_LISTS = 40  # a folder with more .txt files has one for each photo, such as its boxes
+UNREADABLE_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".mat", ".json")
+MAX_LISTS = 40  # a folder with more of these files has one for each photo, such as its boxes
 LABEL_WORDS = vocabulary("label labels annotation annotations classes gt truth groundtruth list")
 TABLE_FOLDER_WORDS = LABEL_WORDS | vocabulary("meta metadata lists splits csv tables")
 PREDICTION_WORDS = vocabulary("submission submissions prediction predictions preds")
@@ -29,7 +30,7 @@ PREDICTION_HEADINGS = ("prediction", "probability")
 
 def table_files(folder: Folder, any_text: bool) -> Iterator[str]:
     """In wrappers, splits and folders such as `meta`, but not in class folders."""
-    lists = [file for file in folder.other_files if file.lower().endswith(".txt")]
+    lists = [f for f in folder.other_files if f.lower().endswith((".txt", *UNREADABLE_SUFFIXES))]
     yield from (file for file in folder.other_files if file.lower().endswith(TABLE_SUFFIXES))
     if len(lists) <= MAX_LISTS:
         yield from (file for file in lists if any_text or _is_named_as_labels(file))
@@ -72,6 +73,9 @@ class FolderTables:
     def _open(self, path: Path, known: Set[str]) -> Table | None:
         name = str(path.relative_to(self.root))
         try:
+            if path.suffix.lower() in UNREADABLE_SUFFIXES:
+                problem = f"{self.root} has no class folders, and {name} cannot be read"
+                raise NoPhotosListed(f'{problem}; if it has the labels, save it as "CSV UTF-8"')
             if PREDICTION_WORDS.isdisjoint(words(path.stem)):
                 table = open_table(path, name, self.photo_finder, self.options, known)
                 if first_of(PREDICTION_HEADINGS, table.cells.header) is None:
@@ -87,6 +91,9 @@ class FolderTables:
         cells, at = table.cells, table.roles.columns["label"]
         values = set(cells.column(at))
         do_repeat = 2 * len(values) <= len(set(cells.column(table.roles.columns["path"])))
+        pairs = zip(cells.column(table.roles.columns["path"]), cells.column(at), strict=True)
+        if all(f"/{label}/" in f"/{path}" for path, label in pairs):
+            return  # it repeats the folders' names
         if not (self.reading or has_sure_labels) or (do_repeat and _is_named_as_labels(cells.path)):
             return
         if has_sure_labels or not do_repeat:
@@ -115,7 +122,7 @@ class FolderTables:
         self.tables.append(table)
 
     def placement_of(self, photo: str) -> Placement | None:
-        return self._placements.get(os.path.normpath(photo).rpartition(os.sep)[0])
+        return self._placements.get(photo.rpartition(os.sep)[0])
 
     def join(self) -> list[Entry]:
         """The tables' rows, and then any photos for which the folders still speak."""
@@ -156,9 +163,9 @@ class FolderTables:
 
     def _name_numbered_labels(self, entries: Sequence[Entry]) -> None:
         """Where a table's numbers stand for the class folders, the folders' names are kept."""
-        labelled = [(entry, entry.label) for entry in entries if entry.label]
-        if not self.reading or not all(label.isdecimal() for _, label in labelled):
+        if not self.reading or not all(entry.label.isdecimal() for entry in entries if entry.label):
             return
+        labelled = [(entry, entry.label) for entry in entries if entry.label]
         pairs = {
             (int(label), placement.label)
             for entry, label in labelled
@@ -170,7 +177,7 @@ class FolderTables:
 
     def _require_most_photos(self, entries: Sequence[Entry]) -> None:
         """A few rows with other labels may be notes about the class folders."""
-        rows = Counter(os.path.normpath(entry.path).rpartition(os.sep)[0] for entry in entries)
+        rows = Counter(entry.path.rpartition(os.sep)[0] for entry in entries)
         photos = sum(len(folder.photos) for folder in self.reading if folder.path in rows)
         if 2 * _count(entries) < photos:
             path, labels = self.tables[0].cells.path, {entry.label or "" for entry in entries}

@@ -22,6 +22,8 @@ def in_splits(train, test, validation=None, below="{c}/{i}.jpg", **rest):
 FLAT = "{c}/{i}.jpg"
 LAYOUTS = {
     "wrappers": {"train": "archive/Animals v2/{c}/{i}.jpg"},
+    "wrapper named for its task": {"train": "disease_prediction/" + FLAT},
+    "wrapper named as a split": in_splits("test_data/train", "test_data/test"),
     "named splits": in_splits("training_set", "test_set", unused="single_prediction/{n}.jpg"),
     "capitals": in_splits("TrainData", "TESTSET", "Validation Images"),
     "french": in_splits("entraînement", "essai", "validation"),
@@ -93,6 +95,11 @@ LAYOUTS = {
     "valid and invalid": {"train": FLAT, "classes": ("expired", "invalid", "valid")},
     "test and control": in_splits("train", "test", classes=("control", "test", "x")),
     "face masks": {"train": FLAT, "classes": ("mask", "no_mask"), "unused": "test/{n}.jpg"},
+    "face masks with splits inside": {
+        "train": "{c}/train/{i}.jpg",
+        "test": "{c}/test/{i}.jpg",
+        "classes": ("bare", "mask"),
+    },
     "masks as goods": {"train": FLAT, "classes": ("gloves", "hats", "masks")},
     "face and face mask": {"train": FLAT, "classes": ("face", "face_mask")},
     "photos as a class": {"train": FLAT, "classes": ("drawings", "photos")},
@@ -122,6 +129,10 @@ AMBIGUOUS = {
     "splits inside sources": {
         "train": "shop/train/{c}/{i}.jpg|web/train/{c}/{i}.jpg",
         "test": "shop/test/{c}/{i}.jpg|web/test/{c}/{i}.jpg",
+    },
+    "classes named as sources": {
+        "train": "bank/{c}/{i}.jpg|post/{c}/{i}.jpg",
+        "classes": ("forged", "original"),
     },
     "plant village": {
         "train": "set/color/{c}/{i}.jpg",

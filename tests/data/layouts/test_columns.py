@@ -104,6 +104,7 @@ TAGS += [f"{tag} {more}" for tag in TAGS for more in ("road", "water", "farm", "
     ("columns", "message"),
     [
         ({"ant": [1], "bee": [0, 1]}, "line 3 has several labels (ant, bee)"),
+        ({"ant": [1, 0, 0], "bee": [0, 1, 0]}, "8 rows have a 1 in none of ant, bee"),
         ({"labels": ["scab", "rust", "scab rust"]}, "'scab rust' is a list"),
         ({"labels": ["scab", "rust", "scab, rust"]}, "'scab, rust' is a list"),
         ({"Finding Labels": ["Mass|Edema", "No Finding"]}, "'Mass|Edema' is a list"),

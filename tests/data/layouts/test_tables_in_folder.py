@@ -82,6 +82,24 @@ LAYOUTS = {
         "unused": "south/spare{n}.jpg",
         "tables": {"survey.csv": ("path,species", "north/{n}.jpg,{c}|south/{n}.jpg,{c}")},
     },
+    "a column repeats the folders": {
+        "train": "north/{n}.jpg|south/{n}.jpg",
+        "tables": {
+            "t.csv": ("path,site,species", "north/{n}.jpg,north,{c}|south/{n}.jpg,south,{c}")
+        },
+    },
+    "blank splits": {
+        "train": "a{n}.jpg|b{n}.jpg",
+        "test": "c{n}.jpg",
+        "tables": {
+            "t.csv": ("path,label,set", "a{n}.jpg,{c},train|b{n}.jpg,{c},|c{n}.jpg,{c},test")
+        },
+    },
+    "paths that go up": {
+        "train": "images/{c}/a{i}.jpg",
+        "test": "images/{c}/b{i}.jpg",
+        "tables": {"lists/test.txt": ("", "../images/{c}/b{i}.jpg")},
+    },
     "table in its own folder": {
         "train": "set/images/x{n}.jpg",
         "tables": {"set/annotations/all.tsv": ("image\tclass\tnotes", "x{n}.jpg\t{c}\tok")},
@@ -160,6 +178,11 @@ LAYOUTS = {
     "checksums": {"train": FOLDERS, "tables": {"sums.csv": ("file,md5", "{c}/{i}.jpg,a{n}")}},
     "sizes": {"train": FOLDERS, "tables": {"info.csv": ("file,w,h", "{c}/{i}.jpg,{n},32")}},
     "names": {"train": "{c}/{n}.jpg", "tables": {"classes.csv": ("id,name", "{k},{c}s")}},
+    "folds": {
+        "train": FOLDERS,
+        "classes": ("0", "1", "2", "3"),
+        "tables": {"train.csv": ("file,fold", "{c}/{i}.jpg,{i}")},
+    },
     "history": {"train": "{c}/{n}.jpg", "tables": {"log.csv": ("epoch,loss", "{n},0.{n}")}},
     "predictions": {
         "train": FOLDERS,
@@ -218,6 +241,16 @@ def test_a_table_that_may_be_notes_shows_both_readings(tmp_path, table):
     assert listed(tmp_path, **by_folders) == right
     labels = samples_at(tmp_path / by_table.pop("path", ""), **by_table).labels
     assert set(labels) == {row.split(",")[1] for row in rows}
+
+
+def test_a_column_of_numbers_does_not_silently_replace_numbered_folders(tmp_path):
+    build(tmp_path, NUMBERS, train=FOLDERS, tables={"t.csv": ("file,blur", "{c}/{i}.jpg,1")})
+    assert len(offered_options(refusal(tmp_path))) == 2
+
+
+def test_labels_in_another_format_are_named(tmp_path):
+    build(tmp_path, train="jpg/image_{n}.jpg", unused="imagelabels.mat")
+    assert "imagelabels.mat cannot be read" in refusal(tmp_path)
 
 
 def test_tables_that_disagree(tmp_path):
