@@ -39,11 +39,6 @@ class Classifier:
         paths = ", ".join(str(model.checkpoint.path) for model in self.models)
         return f"<cudacnn model of {len(self.classes):,} classes: {paths}>"
 
-    def description(self) -> list[str]:
-        """Lines that name the device and each checkpoint."""
-        paths = [f"model: {model.checkpoint.path}" for model in self.models]
-        return [f"device: {self.models[0].backend.description}", *paths]
-
     def predict(self, images: "Image | Iterable[Image]", vote: bool = False) -> list[Prediction]:
         """Labels an image or several: paths, folders, files' bytes, PIL images or arrays.
 
@@ -103,9 +98,10 @@ class Classifier:
     def _each(self, images: "Image | Iterable[Image]") -> list[Image]:
         if isinstance(images, np.ndarray) and images.dtype.kind not in "OU":
             return self._unstacked(images)
-        is_one = isinstance(images, str | bytes | bytearray | memoryview)
+        if isinstance(images, str | bytes | bytearray) or not isinstance(images, Iterable):
+            images = [images]
         each: list[Image] = []
-        for image in [images] if is_one or not isinstance(images, Iterable) else images:
+        for image in images:
             if isinstance(image, str | os.PathLike) and Path(image).is_dir():
                 if not (found := find_images([image])):
                     raise InputError(f"there are no images in {image}")

@@ -6,9 +6,9 @@ import numpy as np
 
 from cudacnn import export
 from cudacnn.errors import Failure, InputError
-from cudacnn.export.weights import is_exported_weights, to_safetensors
 from cudacnn.inference.model import Model
 from cudacnn.runs.checkpoint import Checkpoint
+from cudacnn.runs.weights import encode_weights, holds_exported_weights
 from cudacnn.system.console import quantity, say
 from cudacnn.system.devices import open_device
 from cudacnn.system.files import replace_file, require_place, require_replaceable
@@ -28,10 +28,11 @@ def export_checkpoint(checkpoint: Checkpoint, file: Path) -> str:
 
 def _weights(model: Model, file: Path) -> tuple[bytes, str]:
     require_place(file)
-    if file.exists() and file.stat().st_size and not is_exported_weights(file):
+    if file.exists() and file.stat().st_size and not holds_exported_weights(file):
         problem = "exists and is not a model that cudacnn exported"
         raise InputError(f"{file} {problem}: remove it, or choose another name")
-    return to_safetensors(model), "The weights alone, in PyTorch's names and layouts"
+    encoded = encode_weights(model.checkpoint, model.network.parameters, file)
+    return encoded, "The weights alone, in PyTorch's names and layouts"
 
 
 def _onnx(model: Model, file: Path) -> tuple[bytes, str]:

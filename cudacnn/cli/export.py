@@ -3,7 +3,7 @@ from pathlib import Path
 
 from cudacnn.api.classifier import Classifier
 from cudacnn.cli.arguments import MODEL_HELP
-from cudacnn.system.console import printable, say
+from cudacnn.system.console import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +14,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    classifier = Classifier.open([arguments.model], "cpu")
-    say(f"model: {classifier.models[0].checkpoint.path}")
-    print(printable(classifier.export(arguments.file)))
+    print(printable(Classifier.open([arguments.model], "cpu").export(arguments.file)))

@@ -38,8 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.csv:
         require_replaceable(arguments.csv, ",".join(COLUMNS).encode(), "a predictions file")
     classifier = Classifier.open(models, arguments.device)
-    for line in classifier.description():
-        say(line)
+    say(f"device: {classifier.models[0].backend.description}")
     explanations = None
     if arguments.explain:
         from cudacnn.report.explanations import Explanations

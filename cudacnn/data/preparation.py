@@ -37,7 +37,7 @@ def prepare_for(image: Image, layouts: Sequence[Layout]) -> list[np.ndarray]:
     longest_side = max(max(layout.shape[1:3]) for layout in layouts)
     is_path = isinstance(image, str | os.PathLike)
     try:
-        if isinstance(image, bytes | bytearray | memoryview):
+        if isinstance(image, bytes | bytearray):
             return decode(bytes(image), finish, longest_side)
         if isinstance(image, str | os.PathLike) and Path(image).suffix != ARRAY_SUFFIX:
             return decode(Path(image), finish, longest_side)

@@ -55,8 +55,9 @@ def store_arrays(images: np.ndarray, request: Request) -> tuple[np.ndarray, Layo
     extremes = usual = 0.0, 255.0
     if white is None:
         extremes, usual = (float(images.min()), float(images.max())), robust_range(images)
+    size = request.size or (height, width)
     layout = Layout(
-        shape=(depth, *(request.size or (height, width)), request.channels or channels),
+        shape=(depth, *size, request.channels or channels),
         fit=request.fit_for(np.array([[height, width]])),
         **choose_storage(images.dtype, extremes, usual),
     )
@@ -83,10 +84,11 @@ def layout_of_photos(
         storage = {"dtype": "uint16", "full_scale": white, "value_range": (0.0, white)}
     else:
         storage = {"dtype": "uint8", "full_scale": 255.0, "value_range": None}
-    size = request.size or records["size"][0].tolist()
-    layout = Layout(shape=(1, *size, _channels(records, paths, request)), fit=fit, **storage)
+    height, width = request.size or records["size"][0].tolist()
+    shape = 1, height, width, _channels(records, paths, request)
+    layout = Layout(shape=shape, fit=fit, **storage)
     if layout.black is None and whites.any():
-        first, second = (spelt_out(paths[at]) for at in (whites.argmax(), whites.argmin()))
+        first, second = (spelt_out(paths[int(at)]) for at in (whites.argmax(), whites.argmin()))
         raise InputError(f"{first} and {second} have pixels in different units; save them alike")
     return layout, whites
 

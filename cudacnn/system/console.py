@@ -55,6 +55,7 @@ def progress_bar(total: int, label: str, done: int = 0, hidden: bool = False) ->
         file=file,
         leave=False,
         delay=0.5,
+        mininterval=0.5 if _in_notebook() else 0.1,  # a notebook stores every update
         disable=hidden or not is_watched,
     )
 

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cudacnn.data import Preprocessing, load_labelled, prepare
+from cudacnn.data import Preprocessing, prepare
+from cudacnn.data.sources import open_source, store
+from cudacnn.data.storage import Request
 from cudacnn.errors import InputError
 from tests.data.decode.pictures import UNITS
 from tests.data.files import load, noise, pixels_of, save_npz, save_photo
@@ -23,6 +25,10 @@ def save_photos(folder, images, suffix=".png"):
         (folder / str(number % 2)).mkdir(parents=True, exist_ok=True)
         cv2.imwrite(str(folder / str(number % 2) / f"{number:02}{suffix}"), image[..., ::-1])
     return folder
+
+
+def stored_for(preprocessing, folder):
+    return store(open_source(folder), Request.exactly(preprocessing.layout)).images
 
 
 @pytest.mark.parametrize("trained", UNITS)
@@ -61,14 +67,14 @@ def test_brightness_never_changes_an_images_white(tmp_path, trained):
 
 def test_photos_are_padded_as_the_training_floats_were(tmp_path):
     data = trained_on(tmp_path, UNITS["signed"](IMAGES), size=10, fit="pad")
-    photos, _ = load_labelled(save_photos(tmp_path / "new", IMAGES[:1]), data.preprocessing, "01")
-    assert np.allclose(pixels_of(photos)[0], pixels_of(data.train)[0], atol=1e-6)
+    photos = stored_for(data.preprocessing, save_photos(tmp_path / "new", IMAGES))
+    assert np.allclose(photos[0], pixels_of(data.train)[0], atol=1e-6)
 
 
 def test_a_set_in_other_units_is_refused_rather_than_skipped(tmp_path):
     layout = trained_on(tmp_path, UNITS["standardised"](IMAGES)).preprocessing
     with pytest.raises(InputError, match=r"00\.png: the model was trained on values from -1\.5"):
-        load_labelled(save_photos(tmp_path / "new", IMAGES), layout, "01")
+        stored_for(layout, save_photos(tmp_path / "new", IMAGES))
 
 
 def test_a_model_of_version_one_has_only_its_moments_to_go_by():

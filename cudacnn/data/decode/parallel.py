@@ -17,7 +17,8 @@ MAX_ITEMS_PER_TASK = 8
 BYTES_PER_THREAD = 2**28  # its stack and malloc arena count against `ulimit -v`
 ALL_MEMORY = 2**62
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class OutOfMemory(Failure):
@@ -81,12 +82,16 @@ def parallel_map(
     if threads < 2 or (threads := min(threads, free_bytes() // BYTES_PER_THREAD)) < 2:
         yield from map(work, items)
         return
+
+    def task(some: Sequence[Item]) -> list[Result]:
+        return [work(item) for item in some]
+
     per_task = min(MAX_ITEMS_PER_TASK, len(items) // (8 * threads) + 1)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[list[Result]]] = deque()
     try:
         for first in range(0, len(items), per_task):
-            pending.append(pool.submit(list, map(work, items[first : first + per_task])))
+            pending.append(pool.submit(task, items[first : first + per_task]))
             if len(pending) > 2 * threads:
                 yield from pending.popleft().result()
         for future in pending:

@@ -27,7 +27,7 @@ from cudacnn.errors import InputError
 
 BAND_AXES = "CES"  # tifffile's letters for channels, wavelengths and a pixel's samples
 MAX_VALUES = 4 * MAX_PIXELS
-COLOUR_SAMPLES = {
+COLOUR_SAMPLES: dict[int, int] = {
     PHOTOMETRIC.MINISWHITE: 1,
     PHOTOMETRIC.MINISBLACK: 1,
     PHOTOMETRIC.PALETTE: 1,

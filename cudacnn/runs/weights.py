@@ -1,0 +1,54 @@
+"""A model's weights alone, as safetensors in PyTorch's names and layouts."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from cudacnn.errors import InputError
+from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
+
+
+def encode_weights(checkpoint: Checkpoint, names: Iterable[str], file: Path) -> bytes:
+    """The named parameters, to be saved as `file`."""
+    arrays = {name: np.ascontiguousarray(checkpoint.arrays[name]) for name in names}
+    for name in [name for name in arrays if name.endswith(".running_mean")]:
+        # PyTorch's BatchNorm has this counter in its state, though a momentum leaves it unused.
+        arrays[name.removesuffix("running_mean") + "num_batches_tracked"] = np.zeros((), np.int64)
+    record, source = checkpoint.record, checkpoint.path.resolve()
+    with contextlib.suppress(ValueError):  # on another drive
+        source = Path(os.path.relpath(source, file.parent.resolve()))
+    metadata = {
+        "format": "pt",  # Hugging Face's loaders require it
+        "producer": "cudacnn",
+        "classes": json.dumps(record.classes),
+        "preprocessing": record.preprocessing.model_dump_json(),
+        "checkpoint": json.dumps(source.as_posix()),
+        "fingerprint": json.dumps(record.fingerprint),
+    }
+    return safetensors.numpy.save(arrays, metadata)
+
+
+def is_exported(metadata: Mapping[str, str]) -> bool:
+    return metadata.get("producer") == "cudacnn"
+
+
+def holds_exported_weights(file: Path) -> bool:
+    try:
+        with safetensors.safe_open(file, "np") as opened:
+            return is_exported(opened.metadata() or {})
+    except (safetensors.SafetensorError, OSError):
+        return False
+
+
+def source_checkpoint(file: Path, metadata: Mapping[str, str]) -> Checkpoint | None:
+    """The checkpoint that the weights came from, which knows the images that they have seen."""
+    with contextlib.suppress(InputError):
+        checkpoint = read_checkpoint(file.parent / json.loads(metadata["checkpoint"]))
+        if checkpoint.record.fingerprint == json.loads(metadata["fingerprint"]):
+            return checkpoint
+    return None
