@@ -37,7 +37,9 @@ class Builder(Graph):
             raise ValueError(f"`{function}` is not one of {', '.join(get_args(ops.FunctionName))}")
         if function == "identity":
             return x
-        return self.record(primitives.Apply(self._as_map(x), ops.Function(function, a, b)))
+        return self.record(
+            primitives.Apply(self._as_map(x), ops.Function(function, float(a), float(b)))
+        )
 
     def add(self, a: Tensor, b: Tensor | float) -> Tensor:
         if not isinstance(b, Tensor):

@@ -17,7 +17,7 @@ from cudacnn.kernels.cuda.runtime.survey import H100, survey
 from cudacnn.layers.plan import TrainingPlan
 from cudacnn.training.engine import Engine
 from tests.kernels.harness import backends
-from tests.layers.cases import Case
+from tests.layers.cases import CASES, Case
 from tests.layers.contract import assert_same_gradients
 
 
@@ -98,6 +98,34 @@ def test_dropout_keeps_its_share_and_the_mean():
     kept = probe.backend.read(dropout.y)().reshape(60, -1)
     assert np.unique(kept) == pytest.approx([0, 1 / 0.7])
     assert kept.mean() == pytest.approx(1, abs=0.02) and len(np.unique(kept, axis=0)) == 60
+
+
+@pytest.mark.parametrize(
+    "name", ["residual block", "conv norm relu pool", "convnext block", "prelu", "fc tied", "lstm"]
+)
+def test_freezing_other_parameters_leaves_a_gradient_as_it_was(name):
+    network, values, images, labels = CASES[name].problem()
+    probe = Probe(network, CpuBackend("fp64"), images, labels)
+
+    def gradients(learning):
+        tensors = probe.state.by_name(probe.state.gradients)
+        for tensor in tensors.values():
+            probe.backend.write(tensor, np.zeros(tensor.shape))
+        probe.state.upload(probe.backend, values)
+        probe.backend.write(probe.plan.cursor, np.zeros(1, np.int32))
+        probe.backend.load([probe.plan.gradients(learning)])[0]()
+        return {key: probe.backend.read(tensors[key])() for key in learning}
+
+    expected = gradients(probe.names)  # with frozen statistics, which fold into convolutions
+    for learning in probe.names:
+        assert_same_gradients(gradients([learning]), expected, 1e-10)
+
+
+def test_weights_that_are_used_at_every_step_are_summed_in_place():
+    network, _, images, labels = CASES["lstm"].problem()
+    program = Probe(network, CpuBackend(), images, labels).program
+    assert sum(isinstance(op, ops.ConvWeightGradient) and op.accumulate for op in program) == 4
+    assert not any(isinstance(op, ops.Merge) and len(op.y.shape) < 5 for op in program)
 
 
 KEEPING_THE_SHAPE = [
