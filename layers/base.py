@@ -13,7 +13,7 @@ from cudacnn.layers.options import NonNegative, OptionError, Options, Positive, 
 from cudacnn.layers.parameters import Initializer, Kind, Parameter, Shape
 
 ActivationName = Literal[FunctionName, "prelu"]
-RECTIFIERS = ("relu", "leaky_relu", "prelu", "gelu", "silu")
+RECTIFIERS = ("relu", "leaky_relu", "prelu", "gelu", "silu", "hard_swish")
 
 LAYER_TYPES: dict[str, type["Layer"]] = {}
 

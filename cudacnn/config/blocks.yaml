@@ -20,3 +20,44 @@ LowRankConv:
     - {name: mix, type: NIN, channels: $channels * $rank, bias: false}
     - {name: filter, type: Conv, channels: $channels, groups: $channels, kernel: $kernel,
        stride: $stride, padding: $padding, activation: $activation}
+
+# The units of EfficientNet and MobileNetV3 follow. Their names are those of timm's weights.
+
+# Scales each channel by a gate that is computed from the whole map.
+SqueezeExcite:
+  arguments: {channels: null, squeezed: null, activation: relu, gate: sigmoid}
+  layers:
+    - {name: pool, type: Pooling, mode: average, global: true}
+    - {name: conv_reduce, type: NIN, channels: $squeezed, activation: $activation}
+    - {name: conv_expand, type: NIN, channels: $channels, activation: $gate}
+    - {name: product, type: Combine, inputs: [input, conv_expand], mode: product}
+
+# Filters each of its `width` input channels, then mixes them.
+DepthwiseSeparable:
+  arguments: {width: null, channels: null, kernel: 3, stride: 1, residual: false, activation: relu,
+              se: false, squeezed: 8, se_activation: relu, gate: hard_sigmoid}
+  layers:
+    - {name: conv_dw, type: Conv, channels: $width, groups: $width,
+       kernel: $kernel, stride: $stride, padding: same, bias: false}
+    - {name: bn1, type: BatchNorm, activation: $activation}
+    - {name: se, when: $se, type: SqueezeExcite, channels: $width, squeezed: $squeezed,
+       activation: $se_activation, gate: $gate}
+    - {name: conv_pw, type: NIN, channels: $channels, bias: false}
+    - {name: bn2, type: BatchNorm}
+    - {name: sum, when: $residual, type: Combine, inputs: [bn2, input], mode: sum}
+
+# Expands to `width` channels, filters each of them, and projects to `channels`.
+InvertedResidual:
+  arguments: {width: null, channels: null, kernel: 3, stride: 1, residual: true,
+              activation: hard_swish, se: true, squeezed: 8, se_activation: relu, gate: hard_sigmoid}
+  layers:
+    - {name: conv_pw, type: NIN, channels: $width, bias: false}
+    - {name: bn1, type: BatchNorm, activation: $activation}
+    - {name: conv_dw, type: Conv, channels: $width, groups: $width,
+       kernel: $kernel, stride: $stride, padding: same, bias: false}
+    - {name: bn2, type: BatchNorm, activation: $activation}
+    - {name: se, when: $se, type: SqueezeExcite, channels: $width, squeezed: $squeezed,
+       activation: $se_activation, gate: $gate}
+    - {name: conv_pwl, type: NIN, channels: $channels, bias: false}
+    - {name: bn3, type: BatchNorm}
+    - {name: sum, when: $residual, type: Combine, inputs: [bn3, input], mode: sum}

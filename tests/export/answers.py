@@ -20,7 +20,8 @@ def exported(network, values):
         shape=network.shape, dtype="float32", full_scale=1.0, fit="crop",
         mean=(0.0,) * channels, std=(1.0,) * channels,
     )  # fmt: skip
-    return export.to_onnx(network, values, InputTransform(as_is, AugmentOptions()), "abc")
+    classes = [str(label) for label in range(network.classes)]
+    return export.to_onnx(network, values, InputTransform(as_is, AugmentOptions()), classes)
 
 
 def onnx_answers(model, images):

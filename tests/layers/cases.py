@@ -133,6 +133,7 @@ FUNCTIONS = {
     "sigmoid": torch.sigmoid,
     "gelu": F.gelu,
     "silu": F.silu,
+    "exp": torch.exp,
     "clamp": lambda x: x.clamp(0, 1),
     "sin": torch.sin,
     "cos": torch.cos,
@@ -321,6 +322,10 @@ CASES = {
 }
 for name, function in FUNCTIONS.items():
     CASES[name] = Case(a(f"Activation, function: {name}"), lambda x, p, f=function: f(x))
+for name, function in {"hard_sigmoid": F.hardsigmoid, "hard_swish": F.hardswish}.items():
+    layers = "{name: b, type: ChannelScale, scale_init: 3}, "  # to reach the kinks at -3 and 3
+    layers += a(f"Activation, function: {name}")
+    CASES[name] = Case(layers, lambda x, p, f=function: f(x * p["b"][:, None, None]))
 for name, function in OF_POSITIVES.items():
     layers = "{type: Activation, function: sigmoid}, " + a(f"Activation, function: {name}")
     CASES[name] = Case(layers, lambda x, p, f=function: f(x.sigmoid()))
