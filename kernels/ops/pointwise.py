@@ -17,7 +17,8 @@ MergeMode = Literal["sum", "product", "max", "min"]
 @dataclass(frozen=True)
 class Function:
     """leaky_relu has slope `a` >= 0, clamp is to [a, b], scaled_tanh is 1.7159 tanh(2x / 3), and
-    gelu is the exact one. At a kink, the derivative is that of the flatter side. NaN stays NaN.
+    gelu is the exact one. hard_sigmoid is x / 6 + 1 / 2 clamped to [0, 1], and hard_swish is x
+    times that. At a kink, the derivative is that of the flatter side. NaN stays NaN.
     """
 
     name: FunctionName = "identity"
