@@ -68,11 +68,14 @@ class Backend(Protocol):
     def footprint(self, programs: Sequence[Program]) -> int:
         """The bytes that `load` would take. Allocates and compiles nothing."""
 
-    def load(self, programs: Sequence[Program]) -> list[Callable[[], None]]:
+    def load(
+        self, programs: Sequence[Program], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Callable[[], None]]:
         """Returns a function that queues each program.
 
         Programs loaded together share scratch memory. A persistent tensor outlives them, and is
         the same memory in every load. It may be written or read before any load names it.
+        `meanwhile` is called while the kernels compile, and may do that.
         """
 
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:

@@ -1,13 +1,12 @@
 """Data-sheet figures of real cards, and a back end for each that needs no hardware."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from cudacnn.config import Config
 from cudacnn.kernels.cuda import choose_tier
 from cudacnn.kernels.cuda.runtime.backend import CudaBackend
-from cudacnn.kernels.cuda.runtime.compiler import Variant
 from cudacnn.kernels.cuda.runtime.device import Card, Span
 
 CARDS = {
@@ -42,9 +41,6 @@ class IdleDriver:
 
     def capture(self, stream: object, queue: Callable[[], None]) -> Callable[[], None]:
         return lambda: None
-
-    def load(self, variants: Sequence[Variant]) -> list[None]:
-        return [None] * len(variants)
 
 
 def idle_backend(card: Card, config: Config) -> CudaBackend:

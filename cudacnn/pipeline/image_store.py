@@ -27,6 +27,9 @@ class ImageStore(ABC):
         Callers alternate `half`, and wait for the work that used it last.
         """
 
+    def preload(self, backend: Backend) -> None:  # noqa: B027  (optional to override)
+        """Uploads whatever can be uploaded before it is asked for."""
+
     def _copy(self, backend: Backend, rows: np.ndarray, first_row: int) -> None:
         length = max(PIECE_BYTES // self.images[0].nbytes, 1)
         if len(rows) <= length:
@@ -41,16 +44,19 @@ class ImageStore(ABC):
 
 
 class Resident(ImageStore):
-    """The whole data set, uploaded on first use."""
+    """The whole data set, uploaded once."""
 
     def __init__(self, images: np.ndarray) -> None:
         super().__init__(images, len(images))
         self._uploaded = False
 
-    def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
+    def preload(self, backend: Backend) -> None:
         if not self._uploaded:
             self._copy(backend, np.arange(len(self.images)), 0)
             self._uploaded = True
+
+    def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
+        self.preload(backend)
         return rows
 
 

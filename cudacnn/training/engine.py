@@ -20,7 +20,7 @@ from cudacnn.system.process_group import SINGLE_PROCESS, ProcessGroup
 from cudacnn.training.batches import Batches
 from cudacnn.training.lr_schedule import LrSchedule
 
-MAX_CHUNK_STEPS = 64  # steps that the host queues at once
+MAX_CHUNK_STEPS = 128  # steps that the host queues at once
 CHUNK_IMAGES = 16_384
 CHUNK_BYTES = 64 << 20  # of streamed images
 
@@ -102,13 +102,16 @@ class Engine:
         return self.phases[self.lr_schedule.phase_starts[-1]]
 
     def load(self, backend: Backend, arrays: dict[str, np.ndarray]) -> None:
+        def upload() -> None:
+            self.state.upload(backend, arrays)
+            self.store.preload(backend)
+
         self.backend, self._half = backend, 0
         self._phase: int | None = None
-        loaded = backend.load(self.programs)
+        loaded = backend.load(self.programs, meanwhile=upload)
         self._loaded = {start: loaded[3 * i : 3 * i + 3] for i, start in enumerate(self.phases)}
         if self.evaluator:
             self.evaluator.bind(backend, loaded[3 * len(self.phases) :])
-        self.state.upload(backend, arrays)
 
     def queue(self, epoch: int, steps: range) -> StepChunk:
         """The steps lie in one phase. At most one earlier chunk may be unfinished."""

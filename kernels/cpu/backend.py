@@ -64,7 +64,10 @@ class CpuBackend:
             + max(program.thread_bytes for program in lowered) * self.threads
         )
 
-    def load(self, programs: Sequence[Program]) -> list[Callable[[], None]]:
+    def load(
+        self, programs: Sequence[Program], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Callable[[], None]]:
+        meanwhile()
         lowered = [LoweredProgram(program, self.target, self.memory) for program in programs]
         pool = allocate(max(program.buffers.pool_bytes for program in lowered))
         thread_bytes = max(program.thread_bytes for program in lowered)

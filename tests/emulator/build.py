@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 import platformdirs
@@ -23,6 +24,7 @@ RUNTIME = "-O2 -fvect-cost-model=dynamic -fno-semantic-interposition -Wl,-Bsymbo
 KERNEL = """-O0 -nostdlib -fno-exceptions -fno-gnu-unique -Wl,-Bsymbolic entry.cpp
     -fsanitize=kernel-address --param=asan-instrumentation-with-call-threshold=0
     -fsanitize=bounds,integer-divide-by-zero"""
+_RUNTIME_LOCK = threading.Lock()
 
 
 def _texts(*patterns):
@@ -71,4 +73,7 @@ def kernel_library(variant):
     sources = {name: _describe_kernels(text) for name, text in variant.sources().items()}
     sources |= _texts("cuda.hpp") | {"common/ptx.cuh": (HERE / "ptx.cuh").read_text()}
     sources["entry.cpp"] = f'#include "cuda.hpp"\n{variant.main()}'
-    return ctypes.PyDLL(shared_library(sources, KERNEL.split()))
+    path = shared_library(sources, KERNEL.split())
+    with _RUNTIME_LOCK:
+        runtime()  # the kernel links to it
+    return ctypes.PyDLL(path)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudacnn.kernels.cuda.runtime.compiler import in_parallel
 from cudacnn.kernels.cuda.runtime.device import Card, Driver, Span
 from tests.emulator import build, rules
 from tests.emulator.streams import Graph, Stream, finish, require
@@ -115,10 +114,9 @@ class EmulatedDriver(Driver):
     def nvtx_range(self, name):
         return contextlib.nullcontext()
 
-    def load(self, variants):
+    def load(self, variant):
         self._outside_capture("loading code")
-        build.runtime()
-        return in_parallel(build.kernel_library, variants)
+        return build.kernel_library(variant)
 
     def kernel(self, module, name, grid, block, arguments, shared_bytes):
         self._outside_capture("preparing a kernel")

@@ -1,5 +1,7 @@
 """Launches the second stage of a per-channel reduction; see partials.cuh."""
 
+import numpy as np
+
 from cudacnn.kernels.cuda.common.packs import PACK
 from cudacnn.kernels.cuda.launch import Argument, Call, Defines, Launch, ceil_div
 from cudacnn.kernels.tensor import Real, Tensor
@@ -14,14 +16,14 @@ PARTIALS_PER_BLOCK = 256  # in that extra launch
 def finish_reduction(
     file: str, kernel: str, defines: Defines, partials: Tensor, *arguments: Argument
 ) -> list[Call]:
-    """Launches kernel(partials, *arguments), which calls `reduce_partials` itself."""
+    """Launches kernel(partials, their count, *arguments), which calls `reduce_partials` itself."""
     count, _, channels = partials.shape
     packs, block = ceil_div(channels, PACK), (THREADS,)
-    shape = {"PARTIALS": count, "CHANNELS": channels, "THREADS": THREADS, "REDUCE_BLOCKS": 1}
+    size, inputs = {"THREADS": THREADS}, (partials, np.int32(count))
     if count <= MAX_PARTIALS:
-        return [Launch(file, kernel, {**shape, **defines}, (packs,), block, (partials, *arguments))]
-    shape["REDUCE_BLOCKS"] = blocks = ceil_div(count, PARTIALS_PER_BLOCK)
+        return [Launch(file, kernel, {**size, **defines}, (packs,), block, (*inputs, *arguments))]
+    blocks = ceil_div(count, PARTIALS_PER_BLOCK)
     reduced = Tensor(f"{partials.name}.reduced", (blocks, 2, channels), Real.FULL)
-    grid, tensors = (packs, blocks), (partials, reduced)
-    first = Launch("common/partials.cu", "prereduce_partials", shape, grid, block, tensors)
+    grid, tensors = (packs, blocks), (*inputs, reduced)
+    first = Launch("common/partials.cu", "prereduce_partials", size, grid, block, tensors)
     return [first, *finish_reduction(file, kernel, defines, reduced, *arguments)]

@@ -4,11 +4,12 @@
 // Threads: as in partials.cuh.
 // Defines:
 //   IMAGES, PIXELS   images in the batch, and pixels in an image
+//   CHANNELS         channels, without padding
 #include "common/partials.cuh"
 #include "common/records.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-sparsity_penalty(const float* __restrict__ partials, const Target* __restrict__ targets,
+sparsity_penalty(const float* __restrict__ partials, int parts, const Target* __restrict__ targets,
                  const Step* __restrict__ step, const LossScale* __restrict__ loss_scale,
                  float* __restrict__ log, float* __restrict__ gradients, float target_mean,
                  float weight) {
@@ -17,7 +18,7 @@ sparsity_penalty(const float* __restrict__ partials, const Target* __restrict__ 
     image_weights += targets[n].weights[0] + targets[n].weights[1];
   }
   weight *= block_sum<THREADS>(image_weights);
-  const Totals totals = reduce_partials(partials);
+  const Totals totals = reduce_partials(partials, parts);
   if (threadIdx.x >= 8) return;
 
   const int c = thread_channel();

@@ -9,16 +9,16 @@
 #include "norm/affine.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-finish_statistics(const float* __restrict__ partials, const Step* __restrict__ step,
+finish_statistics(const float* __restrict__ partials, int parts, const Step* __restrict__ step,
                   const float* __restrict__ gamma, const float* __restrict__ beta,
                   float* __restrict__ running_mean, float* __restrict__ running_variance,
                   float* __restrict__ batch_mean, float* inverse_std, float* scale, float* shift,
-                  int pixels, float epsilon, float momentum) {
+                  int channels, int pixels, float epsilon, float momentum) {
   const int c = thread_channel();
   const int count = step->live * pixels;
   const float old_mean = running_mean[c];
   const float old_variance = running_variance[c];
-  const Totals totals = reduce_partials(partials);
+  const Totals totals = reduce_partials(partials, parts);
   if (threadIdx.x >= 8) return;
 
   const double inverse_count = 1.0 / max(count, 1);
@@ -26,7 +26,7 @@ finish_statistics(const float* __restrict__ partials, const Step* __restrict__ s
   const float difference = totals.dot * inverse_count - mean * mean;
   // A negative difference, or any difference for a single value, is only rounding error.
   const float variance = difference < 0 || count == 1 ? 0 : difference;
-  write_affine(c, mean, variance, epsilon, gamma, beta, inverse_std, scale, shift);
+  write_affine(c, channels, mean, variance, epsilon, gamma, beta, inverse_std, scale, shift);
   batch_mean[c] = mean;
 
   // One value has no unbiased variance, and a batch that overflowed fp16 must leave no trace.

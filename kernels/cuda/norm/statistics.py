@@ -30,8 +30,8 @@ def finish_statistics(op: Statistics, partials: Tensor, target: GpuTarget) -> li
     """`partials` is count x 2 x C: the sums and sums of squares of x over the live images."""
     inputs = (op.step, op.gamma, op.beta, op.running_mean, op.running_variance)
     outputs = (op.mean, op.inverse_std, op.scale, op.shift)
-    pixels = np.int32(math.prod(op.x.shape[1:-1]))
-    numbers = (pixels, np.float32(op.epsilon), np.float32(op.momentum))
+    sizes = np.int32(op.x.channels), np.int32(math.prod(op.x.shape[1:-1]))
+    numbers = (*sizes, np.float32(op.epsilon), np.float32(op.momentum))
     return finish_reduction(
         "norm/statistics.cu", "finish_statistics", {}, partials, *inputs, *outputs, *numbers
     )
@@ -39,8 +39,7 @@ def finish_statistics(op: Statistics, partials: Tensor, target: GpuTarget) -> li
 
 @calls.register
 def _frozen_statistics(op: FrozenStatistics, target: GpuTarget) -> list[Call]:
-    defines = {"CHANNELS": op.scale.channels}
     tensors = (op.gamma, op.beta, op.mean, op.variance, op.inverse_std, op.scale, op.shift)
-    count, epsilon = stored_size(op.scale), np.float32(op.epsilon)
+    count, numbers = stored_size(op.scale), (np.int32(op.scale.channels), np.float32(op.epsilon))
     file = "norm/frozen_statistics.cu"
-    return [flat_launch(file, "frozen_statistics", defines, count, *tensors, epsilon)]
+    return [flat_launch(file, "frozen_statistics", {}, count, *tensors, *numbers)]

@@ -79,10 +79,8 @@ class CudaBackend:
     def footprint(self, programs: Sequence[Program]) -> int:
         plans = [schedule(program, self.target) for program in programs]
         self._planned = dict(zip(map(tuple, programs), plans, strict=True))
-        new = (
-            whole for whole in survey.persistent_allocations(plans) if not self.memory.holds(whole)
-        )
-        return survey.scratch_bytes(plans) + sum(allocation_bytes(w, self.target) for w in new)
+        new = (a for a in survey.persistent_allocations(plans) if not self.memory.holds(a))
+        return survey.scratch_bytes(plans) + sum(allocation_bytes(a, self.target) for a in new)
 
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:
         self.memory.write(tensor, array, first_row)
@@ -93,14 +91,18 @@ class CudaBackend:
     def read(self, tensor: Tensor, rows: slice = slice(None)) -> Callable[[], np.ndarray]:
         return self.memory.read(tensor, rows)
 
-    def load(self, programs: Sequence[Program]) -> list[Callable[[], None]]:
-        return list(self._load(programs))
+    def load(
+        self, programs: Sequence[Program], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Callable[[], None]]:
+        return list(self._load(programs, meanwhile))
 
-    def _load(self, programs: Sequence[Program]) -> list[Loaded]:
+    def _load(
+        self, programs: Sequence[Program], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Loaded]:
         planned, self._planned = self._planned, {}
         plans = [planned.get(tuple(p)) or schedule(p, self.target) for p in programs]
         pool = self.memory.allocate(survey.scratch_bytes(plans), "the activations")
-        self._compile([call for plan in plans for task in plan.tasks for call in task.calls])
+        self._compile(plans, meanwhile)
         loaded = []
         for program, plan in zip(programs, plans, strict=True):
             place = functools.partial(self._place, plan, pool)
@@ -125,10 +127,14 @@ class CudaBackend:
 
         return enqueue
 
-    def _compile(self, calls: list[Call]) -> None:
-        variants = dict.fromkeys(Variant.of(call) for call in calls if isinstance(call, Launch))
-        new = [variant for variant in variants if variant not in self._modules]
-        self._modules.update(zip(new, self.driver.load(new), strict=True))
+    def _compile(self, plans: list[Schedule], meanwhile: Callable[[], None]) -> None:
+        calls = (call for plan in plans for task in plan.tasks for call in task.calls)
+        launches = [call for call in calls if isinstance(call, Launch)]
+        # GEMMs take longest to compile, so they start first and the small kernels fill the gaps.
+        launches.sort(key=lambda launch: not launch.flops)
+        new = [v for v in dict.fromkeys(map(Variant.of, launches)) if v not in self._modules]
+        modules = compiler.in_parallel(self.driver.load, new, meanwhile)
+        self._modules.update(zip(new, modules, strict=True))
 
     def _place(self, plan: Schedule, pool: Span, tensor: Tensor | Arena) -> Span:
         if isinstance(tensor, Arena) or tensor.persistent:
@@ -143,8 +149,8 @@ class CudaBackend:
         if isinstance(call, Collective):
             if self._world is None:
                 return lambda stream: None  # the sum over one rank
-            whole = place(call.first.arena or call.first)
-            floats = whole.part(place(call.first).address - whole.address, 4 * call.count)
+            allocation = place(call.first.arena or call.first)
+            floats = allocation.part(place(call.first).address - allocation.address, 4 * call.count)
             return self.driver.all_reduce(self._world, floats)
         arguments = [self._argument(argument, place) for argument in call.arguments]
         module = self._modules[Variant.of(call)]

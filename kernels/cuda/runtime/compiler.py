@@ -70,9 +70,19 @@ def architecture(capability: int) -> str:
     return "sm_90a" if capability == 90 else f"sm_{capability}"
 
 
-def in_parallel(build: Callable[[Variant], Built], variants: Sequence[Variant]) -> list[Built]:
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(build, variants))
+def in_parallel(
+    build: Callable[[Variant], Built],
+    variants: Sequence[Variant],
+    meanwhile: Callable[[], None] = lambda: None,
+) -> list[Built]:
+    """Builds on every core, while this thread runs `meanwhile`. An error cancels the rest."""
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        results = pool.map(build, variants)
+        meanwhile()
+        return list(results)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 @functools.cache

@@ -104,7 +104,8 @@ class Driver(Protocol):
     def nvtx_range(self, name: str) -> AbstractContextManager[None]:
         """Names the launches made inside it, for Nsight."""
 
-    def load(self, variants: Sequence[Variant]) -> list[Module]: ...
+    def load(self, variant: Variant) -> Module:
+        """Compiles it if need be. Several threads may call this at once."""
 
     def kernel(
         self,

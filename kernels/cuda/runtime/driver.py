@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -32,6 +33,7 @@ def _leak(value: object) -> None:
 # Freeing memory or unloading a module waits for the GPU, so after a hung kernel the process would
 # never exit. The driver reclaims all of them when it does.
 _modules: dict[tuple[int, bytes], Module] = {}  # by GPU and cubin
+_modules_lock = threading.Lock()
 _leak((_modules, cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()))
 
 
@@ -168,14 +170,14 @@ class CupyDriver:
     def nvtx_range(self, name: str) -> contextlib.AbstractContextManager[None]:
         return _nvtx_range(name)
 
-    def load(self, variants: Sequence[compiler.Variant]) -> list[Module]:
-        cubins = compiler.in_parallel(lambda v: compiler.cubin(v, self.card.capability), variants)
-        for cubin in cubins:
+    def load(self, variant: compiler.Variant) -> Module:
+        cubin = compiler.cubin(variant, self.card.capability)
+        with _modules_lock:
             if (self.index, cubin) not in _modules:
                 module = Module()
                 module.load(cubin)
                 _modules[self.index, cubin] = module
-        return [_modules[self.index, cubin] for cubin in cubins]
+            return _modules[self.index, cubin]
 
     def kernel(
         self,

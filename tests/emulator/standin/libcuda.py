@@ -147,10 +147,7 @@ class Libcuda:
         return span, _ints(sizes, rank, np.uint64), _ints(strides, rank - 1, np.uint64)
 
 
-@functools.cache
-def _emulated_module(variant):
-    build.runtime()
-    return build.kernel_library(variant)
+_emulated_module = functools.cache(build.kernel_library)
 
 
 @functools.cache
