@@ -1,4 +1,4 @@
-"""The mean and the spread that normalise each channel."""
+"""The mean and standard deviation that normalise each channel."""
 
 import math
 
@@ -10,7 +10,7 @@ from cudacnn.errors import InputError
 
 MAX_MEASURED_VALUES = 2**28  # larger sets are sampled evenly
 CHUNK_VALUES = 2**18
-EXACT_FLOAT32_ROWS = 256  # so many squares of bytes add up without rounding
+EXACT_FLOAT32_ROWS = 256  # float32 sums this many squared bytes exactly: 256 * 255^2 < 2^24
 
 
 def normalisation(layout: Layout, train: DataSplit, given: Normalize | None) -> Preprocessing:
@@ -33,12 +33,13 @@ def _moments(train: DataSplit) -> tuple[np.ndarray, np.ndarray]:
     values, channels = math.prod(train.images.shape[1:]), train.images.shape[-1]
     rows = train.rows[:: math.ceil(len(train) * values / MAX_MEASURED_VALUES)]
     step = min(EXACT_FLOAT32_ROWS, max(1, CHUNK_VALUES // values))
-    exact = "float32" if train.images.dtype == np.uint8 else "float64"
+    accumulator = "float32" if train.images.dtype == np.uint8 else "float64"
     sums, squares = np.zeros((2, values))
     for first in range(0, len(rows), step):
-        chunk = train.read(rows[first : first + step]).reshape(-1, values).astype(exact)
+        chunk = train.read(rows[first : first + step]).reshape(-1, values).astype(accumulator)
         sums += np.einsum("ij->j", chunk)
         squares += np.einsum("ij,ij->j", chunk, chunk)
     mean, square = (total.reshape(-1, channels).mean(0) / len(rows) for total in (sums, squares))
     variance = square - mean**2
+    # A variance this small is rounding error in a constant channel.
     return mean, np.sqrt(np.where(variance > 1e-10 * square, variance, 0))

@@ -1,4 +1,4 @@
-"""The views that vote, and the count of their votes."""
+"""Test-time augmentation: the views of an image, and how their predictions are combined."""
 
 import itertools
 from dataclasses import dataclass
@@ -11,15 +11,15 @@ from cudacnn.pipeline.transforms import InputTransform, rotations
 
 @dataclass(frozen=True)
 class VotingViews:
-    """VIEW records, with the image left open, and each one's weight."""
+    """A VIEW record and a weight for each view. The evaluator fills in the records' `image`."""
 
     views: np.ndarray
     weights: np.ndarray
 
     @staticmethod
     def of(transform: InputTransform, vote: VoteOptions | None) -> "VotingViews":
-        """With no `vote`, just the plain view."""
-        views = (vote.views or _following(transform)) if vote else [View()]
+        """Without `vote`, there is one view: the centre crop."""
+        views = (vote.views or _views_of_augmentations(transform)) if vote else [View()]
         steps = np.array([[1, *1 / (1 + np.broadcast_to(v.scale, 2))] for v in views])
         steps[np.outer([v.flip for v in views], transform.mirror)] *= -1
         linear = rotations(np.array([v.rotate for v in views])) * steps[:, None, :]
@@ -27,8 +27,8 @@ class VotingViews:
         return VotingViews(transform.views(linear, centres), np.array([v.weight for v in views]))
 
 
-def _following(transform: InputTransform) -> list[View]:
-    """Each augmentation that is on, at its extremes and at rest, in every combination."""
+def _views_of_augmentations(transform: InputTransform) -> list[View]:
+    """Every combination of the training augmentations, each either off or at one of its limits."""
     augment = transform.augment
     before = transform.crop[1:] // 2
     extremes = zip(
@@ -55,8 +55,8 @@ class VoteTotals:
 
     @staticmethod
     def of(logits: np.ndarray, weights: np.ndarray) -> "VoteTotals":
-        """From voters x images x classes."""
-        with np.errstate(invalid="ignore"):  # a NaN stays one, for the caller to find
+        """From logits of voters x images x classes, where a voter is one head on one view."""
+        with np.errstate(invalid="ignore"):  # NaNs pass through, and the caller reports them
             shifted = logits - logits.max(2, keepdims=True)
         logs = shifted - np.log(np.exp(shifted).sum(2, keepdims=True))
         votes = logits.argmax(2)[..., None] == np.arange(logits.shape[2])
@@ -66,15 +66,15 @@ class VoteTotals:
         )
 
     @staticmethod
-    def joined(all_totals: list["VoteTotals"]) -> "VoteTotals":
-        """Of different images."""
-        return VoteTotals(*map(np.concatenate, zip(*(t.fields for t in all_totals), strict=True)))
+    def joined(parts: list["VoteTotals"]) -> "VoteTotals":
+        """Concatenates the totals of different images."""
+        return VoteTotals(*map(np.concatenate, zip(*(part.fields for part in parts), strict=True)))
 
     @staticmethod
-    def mean(all_totals: list["VoteTotals"]) -> "VoteTotals":
-        """Of different models."""
+    def mean(parts: list["VoteTotals"]) -> "VoteTotals":
+        """Averages several models' totals for the same images."""
         return VoteTotals(
-            *(np.mean(each, 0) for each in zip(*(t.fields for t in all_totals), strict=True))
+            *(np.mean(each, 0) for each in zip(*(part.fields for part in parts), strict=True))
         )
 
     @property
@@ -82,14 +82,15 @@ class VoteTotals:
         return self.probabilities, self.log_probabilities, self.votes
 
     def reordered(self, classes: np.ndarray) -> "VoteTotals":
+        """With the columns in the order of those class indices."""
         return VoteTotals(*(field[:, classes] for field in self.fields))
 
     def scores(self, mode: VoteMode = "soft") -> np.ndarray:
-        """Each row sums to 1, and its largest entry is the answer."""
+        """Images x classes. Each row sums to 1, and its largest entry is the prediction."""
         if mode == "soft":
             return self.probabilities
         if mode == "logits":
-            odds = np.exp(self.log_probabilities - self.log_probabilities.max(1, keepdims=True))
-        else:  # probabilities are too faint here to do more than break ties
-            odds = self.votes.astype(float).round(5) + 1e-6 * self.probabilities.astype(float)
-        return odds / odds.sum(1, keepdims=True)
+            weights = np.exp(self.log_probabilities - self.log_probabilities.max(1, keepdims=True))
+        else:  # a majority vote, in which the scaled-down probabilities only break ties
+            weights = self.votes.astype(float).round(5) + 1e-6 * self.probabilities.astype(float)
+        return weights / weights.sum(1, keepdims=True)
