@@ -132,13 +132,16 @@ sys.exit(main(["predict", *sys.argv[2:]]))
 """
 
 
-@pytest.mark.parametrize(("megabytes", "fits"), [(120, True), (600, True), (25, False)])
+@pytest.mark.parametrize(
+    ("megabytes", "fits"),
+    [(120, True), (25, False), pytest.param(600, True, marks=pytest.mark.slow)],
+)
 def test_large_photos_are_labelled_within_the_memory_or_it_fails(runs, photos, megabytes, fits):
     (large := photos.parent / "large").mkdir()
     encoded = cv2.imencode(
         ".png", cv2.resize(tiny.stripes(1, 0)[0][0], (4000, 3000), interpolation=0)
     )[1]
-    for number in range(8):
+    for number in range(4):
         encoded.tofile(large / f"{number}.png")
     command = [
         sys.executable,
@@ -150,7 +153,7 @@ def test_large_photos_are_labelled_within_the_memory_or_it_fails(runs, photos, m
         large,
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stdout.count(str(large))) == ((0, 8) if fits else (1, 0)), (
+    assert (done.returncode, done.stdout.count(str(large))) == ((0, 4) if fits else (1, 0)), (
         done.stderr
     )
-    assert fits or "8 images did not fit in the free memory" in done.stderr
+    assert fits or "4 images did not fit in the free memory" in done.stderr

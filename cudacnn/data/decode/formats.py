@@ -21,13 +21,15 @@ from cudacnn.data.limits import MAX_FILE_BYTES
 from cudacnn.data.pixels import check_pixels
 from cudacnn.data.samples import spelt_out
 from cudacnn.errors import InputError
+from cudacnn.kernels.cpu.host import free_bytes
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 JPEG, PNG = b"\xff\xd8\xff", b"\x89PNG"
-SMALL_FILE_BYTES = 2**15  # reading such a file's header would cost a large part of decoding it
+SMALL_FILE_BYTES = 2**17  # reading such a file's header would cost a large part of decoding it
 BYTES_PER_PIXEL = 12  # a generous estimate of the memory that decoding and resizing take
+UNKNOWN_SIZE_BYTES = 12_000_000 * BYTES_PER_PIXEL  # the least assumed without reading a header
 MIN_REDUCED_PIXELS = 4_000_000  # smaller JPEGs are always decoded in full
 OVERSAMPLING = 3  # a reduced JPEG stays this many times larger than the size that is wanted
 PNM_MAXIMUM = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(\d++)){3}|P7\s.*?MAXVAL\s+(\d+)", re.S)
@@ -48,7 +50,12 @@ def decode(
     try:
         size = len(source) if isinstance(source, bytes) else _file_size(source)
         memory, reduction = _plan(source, size, shrink_to) if size > SMALL_FILE_BYTES else (0, 1)
-        return within_memory(lambda: finish(_read(source, reduction)), memory)
+        try:
+            return within_memory(lambda: finish(_read(source, reduction)), memory)
+        except Undecodable:  # the libraries can report a failed allocation as they do damage
+            if _plan(source, size, shrink_to)[0] > free_bytes():
+                raise MemoryError from None
+            raise
     except OSError as error:
         raise InputError(error.strerror) from None
     except MemoryError:
@@ -92,8 +99,10 @@ def _plan(source: Source, size: int, shrink_to: int | None) -> tuple[int, int]:
                 # A progressive JPEG keeps every coefficient in memory, whatever the reduction.
                 kept = pixels if header.info.get("progressive") else pixels // reduction**2
                 return size + kept * BYTES_PER_PIXEL, reduction
+        if start.startswith((JPEG, PNG)):
+            return size, 1
     compresses_well = start[4:8] == b"ftyp" or start.startswith(b"RIFF")  # HEIC, AVIF and WebP
-    return size * (100 if compresses_well else 10), 1
+    return max(size * (100 if compresses_well else 10), UNKNOWN_SIZE_BYTES), 1
 
 
 def _read(source: Source, reduction: int) -> Photo:

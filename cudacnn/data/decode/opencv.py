@@ -30,6 +30,8 @@ def read_with_opencv(encoded: bytes, reduction: int = 1, apply_exif: bool = True
             np.frombuffer(encoded, np.uint8), flags=flags
         )
     except cv2.error as error:
+        if error.code == cv2.Error.StsNoMem:
+            raise MemoryError from None
         if "CV_IO_MAX_IMAGE" in str(error):
             raise InputError(TOO_MANY_PIXELS) from None
         pixels = None

@@ -15,6 +15,7 @@ from cudacnn.kernels.cpu.host import free_bytes
 MAX_THREADS = 32
 MAX_ITEMS_PER_TASK = 8
 BYTES_PER_THREAD = 2**28  # its stack and malloc arena count against `ulimit -v`
+UNBUDGETED_BYTES = BYTES_PER_THREAD // 16  # each thread has this much to itself
 ALL_MEMORY = 2**62
 
 Item = TypeVar("Item")
@@ -57,17 +58,13 @@ def within_memory(work: Callable[[], Result], size: int) -> Result:
     import cv2
 
     with suppress(MemoryError, Undecodable, cv2.error):
-        if not size:
+        if size < UNBUDGETED_BYTES:
             return work()
         with _budget.reserve(size):
             return work()
     with _budget.reserve(ALL_MEMORY):
         try:
             return work()
-        except Undecodable:
-            if size > free_bytes():
-                raise MemoryError from None
-            raise
         except cv2.error as error:
             if error.code == cv2.Error.StsNoMem:
                 raise MemoryError from None

@@ -146,7 +146,9 @@ def _to_colour(pixels: np.ndarray, page: TiffPage) -> tuple[np.ndarray, float | 
         pixels = (light[..., :3] * (light[..., 3:] / np.float32(white))).astype(pixels.dtype)
     elif kind != PHOTOMETRIC.MINISBLACK and not is_rgb:
         name = getattr(kind, "name", kind)
-        raise InputError(f"a {bits}-bit TIFF in the colour space {name}; save it as RGB or grey")
+        raise InputError(
+            f"a TIFF of {bits} bits in the colour space {name}; save it as RGB or grey"
+        )
     if opacity is not None:
         premultiplied = EXTRASAMPLE.ASSOCALPHA in page.extrasamples
         pixels = on_white(np.concatenate([pixels, opacity], -1), white, premultiplied)

@@ -147,7 +147,7 @@ def test_pages_are_a_volume_or_are_refused(tmp_path):
 
 
 def test_a_colour_space_that_cannot_be_converted_is_named():
-    with pytest.raises(InputError, match="16-bit TIFF in the colour space CIELAB"):
+    with pytest.raises(InputError, match="16 bits in the colour space CIELAB"):
         decoded(tiff(deep(RGB), photometric="cielab"))
 
 
