@@ -20,7 +20,7 @@ from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
 from cudacnn.runs.folders import find_model
 from cudacnn.system.console import progress_bar
-from cudacnn.system.devices import open_device
+from cudacnn.system.devices import in_fp32, open_device
 
 LARGEST_BATCH = 512  # by default; more gains little, and the training batch may not fit here
 SMALL_GPU_BATCH = 16  # for a few images, where latency matters
@@ -33,7 +33,7 @@ _device_lock = threading.Lock()
 
 class Model:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        self.checkpoint, self.backend = checkpoint, backend
+        self.checkpoint = checkpoint
         self.config, self.classes = checkpoint.config, checkpoint.record.classes
         self.preprocessing = checkpoint.record.preprocessing
         self.transform = InputTransform(self.preprocessing, self.config.augment)
@@ -41,9 +41,12 @@ class Model:
         for name, parameter in self.network.parameters.items():
             if name not in checkpoint.arrays or checkpoint.arrays[name].shape != parameter.shape:
                 raise InputError(f"{checkpoint.path} is damaged: `{name}` does not fit its network")
-        self._state = State(self.network, backend.precision)
         with _device_lock:
-            self._state.upload(backend, checkpoint.arrays)
+            self._load(backend)
+
+    def _load(self, backend: Backend) -> None:
+        self.backend, self._state = backend, State(self.network, backend.precision)
+        self._state.upload(backend, self.checkpoint.arrays)
         self._evaluators: dict[tuple[int, tuple[str, ...]], Evaluator] = {}
 
     @staticmethod
@@ -94,6 +97,8 @@ class Model:
         with _device_lock, progress_bar(len(rows), "scoring", hidden=quiet) as bar:
             evaluator = self._evaluator(images, len(rows), batch)
             vote_totals = evaluator.vote_totals(rows, self.voting(vote), bar.update)
+        if self._left_fp16(evaluator, [vote_totals.probabilities]):
+            return self.vote_totals(images, rows, vote, batch, quiet)
         if not np.isfinite(vote_totals.probabilities).all():
             raise Failure(f"{self.checkpoint.path} gives outputs that are not finite")
         return vote_totals
@@ -103,7 +108,19 @@ class Model:
         with _device_lock:
             evaluator = self._evaluator(images, len(images), None, tuple(layers))
             batches = list(evaluator.outputs(np.arange(len(images)), self.voting(False).views))
-        return [np.concatenate(parts, axis=1)[0] for parts in zip(*batches, strict=True)]
+        outputs = [np.concatenate(parts, axis=1)[0] for parts in zip(*batches, strict=True)]
+        return self.activations(images, layers) if self._left_fp16(evaluator, outputs) else outputs
+
+    def _left_fp16(self, evaluator: Evaluator, outputs: list[np.ndarray]) -> bool:
+        """If these outputs overflowed fp16, moves the model to fp32, where they can be repeated.
+
+        A model that was trained in another precision may have activations past fp16's range.
+        """
+        if evaluator.backend.precision != "fp16" or all(np.isfinite(a).all() for a in outputs):
+            return False
+        with _device_lock:
+            self._load(in_fp32(evaluator.backend))
+        return True
 
     def features(self, images: np.ndarray) -> np.ndarray:
         """The head's input, images x features, with a feature map flattened channels first."""

@@ -25,10 +25,12 @@ FORMAT_VERSION = 2
 class Progress(BaseModel):
     epoch: int = 0  # how many are complete
     step: int = 0  # within the next
-    loss_sum: float = 0.0  # these four cover that epoch so far
+    loss_sum: float = 0.0  # these five cover that epoch so far
     right: float = 0.0
+    overflowed: int = 0  # images that loss_sum leaves out, since their step overflowed fp16
     seconds: float = 0.0
     feed_seconds: float = 0.0
+    skipped_steps: int = 0  # by fp16's loss scaling, in the whole run
     history: list[Row] = []
     finished: bool | None = None  # None in format version 1
 

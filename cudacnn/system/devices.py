@@ -36,6 +36,14 @@ def open_device(name: str, options: DeviceOptions, world: ProcessGroup = SINGLE_
     return backend
 
 
+def in_fp32(gpu: Backend) -> Backend:
+    """A second back end on the same GPU."""
+    from cudacnn.kernels.cuda.runtime.backend import CudaBackend
+
+    assert isinstance(gpu, CudaBackend)
+    return CudaBackend(gpu.driver, "plain")
+
+
 def _require_own_gpus(uuids: list[bytes]) -> None:
     """NCCL cannot sum across ranks that share a GPU."""
     for rank, uuid in enumerate(uuids):

@@ -29,6 +29,8 @@ from cudacnn.training.pretrained import Pretrained, load_pretrained
 from cudacnn.training.starting import starting_arrays, with_normalisation
 from cudacnn.training.trainer import Trainer
 
+FP16_ADVICE = ". Values over 65,504 overflow fp16, so `train.precision=fp32` may also help"
+
 
 class Diverged(Failure):
     pass
@@ -233,6 +235,7 @@ class Session:
         return Diverged(
             f"the loss or the weights became NaN or infinite by step {taken + 1}: "
             f"{diagnosis.divergence_cause(self.config, taken)}"
+            + (FP16_ADVICE if engine.state.precision == "fp16" else "")
             + (f". The last good checkpoint is {last_good}" if last_good else "")
         )
 

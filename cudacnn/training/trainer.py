@@ -20,6 +20,7 @@ from cudacnn.training.engine import Engine, StepChunk
 
 CHUNK_SECONDS = 0.1  # long enough to hide host overhead, short enough to notice Ctrl-C
 SHORT_EPOCH_SECONDS = 1  # in a longer epoch, the host's work at its end is too little to matter
+MAX_BAD_STEPS = 50  # fp16 overflows in a row; no loss scale needs so many halvings
 
 
 class Interrupted(Exception):
@@ -56,6 +57,7 @@ class Trainer:
         self._stop_signal = self._own_signal = 0
         self._chunk_steps, self._save_is_due = 1, False
         self._pending: list[StepChunk] = []  # queued but not yet collected
+        self._loss_scales: list[Callable[[], np.ndarray]] = []  # in fp16, after each of those
         self._saved_at = self._clock = time.perf_counter()
 
     @property
@@ -128,6 +130,8 @@ class Trainer:
         end = min(start + self._chunk_steps, lr_schedule.steps, phase_end)
         with self.world.waiting():
             self._pending.append(self.engine.queue(epoch, range(start, end)))
+        if loss_scale := self.engine.state.loss_scale:
+            self._loss_scales.append(self.engine.backend.read(loss_scale))
         return end
 
     def _can_overlap(self) -> bool:
@@ -168,11 +172,15 @@ class Trainer:
         totals = np.sum([rank.results for rank in ranks], 0)
         sizes = np.diff(self.engine.lr_schedule.bounds[chunk.steps.start : chunk.steps.stop + 1])
         finite = np.isfinite(totals[:, 0])
-        if not finite.all():
+        if self._loss_scales:
+            self._check_loss_scale(self._loss_scales.pop(0)()[0])
+            progress.overflowed += int(sizes[~finite].sum())
+        elif not finite.all():
             progress.step += int(finite.argmin())
             raise NotFinite
+        losses = (totals[:, 0] * sizes)[finite]
         # One step at a time, so that the rounding does not depend on the length of the chunks.
-        progress.loss_sum = float(np.append(progress.loss_sum, totals[:, 0] * sizes).cumsum()[-1])
+        progress.loss_sum = float(np.append(progress.loss_sum, losses).cumsum()[-1])
         progress.right += float(totals[:, 1].sum())
         progress.step += len(totals)
         progress.feed_seconds += chunk.feed_seconds
@@ -182,12 +190,20 @@ class Trainer:
         longest = min(2 * self._chunk_steps, self.engine.max_chunk_steps)
         self._chunk_steps = max(min(affordable, longest), 1)
 
+    def _check_loss_scale(self, record: np.void) -> None:
+        """In fp16 the device skips a step that overflows, so only many in a row are divergence."""
+        if record["bad_steps"] >= MAX_BAD_STEPS:
+            raise NotFinite
+        self.progress.skipped_steps = int(record["skipped_steps"])
+
     def _finish_epoch(self, scores: list[Scores]) -> Row:
         progress, lr_schedule = self.progress, self.engine.lr_schedule
+        if progress.overflowed == lr_schedule.images:
+            raise NotFinite
         row: Row = {
             "epoch": progress.epoch + 1,
             "lr": lr_schedule.rate((progress.epoch + 1) * lr_schedule.steps - 1),
-            "train_loss": progress.loss_sum / lr_schedule.images,
+            "train_loss": progress.loss_sum / (lr_schedule.images - progress.overflowed),
             "train_accuracy": progress.right / lr_schedule.images,
         }
         if scores:
@@ -195,13 +211,15 @@ class Trainer:
                 row[f"val_{metric}"] = getattr(scores[0], metric)
         if len(scores) > 1:
             row["val_vote_accuracy"] = scores[1].accuracy
+        if self.engine.state.loss_scale:
+            row["skipped_steps"] = progress.skipped_steps
         self._advance_clock()
         row |= {
             "seconds": round(progress.seconds, 3),
             "feed_seconds": round(progress.feed_seconds, 3),
         }
         progress.history.append(row)
-        progress.epoch, progress.step = progress.epoch + 1, 0
+        progress.epoch, progress.step, progress.overflowed = progress.epoch + 1, 0, 0
         progress.loss_sum = progress.right = progress.seconds = progress.feed_seconds = 0.0
         return row
 
@@ -216,7 +234,12 @@ class Trainer:
         return VotingViews.of(self.engine.transform, self.config.vote if vote else None)
 
     def _scores(self, totals: VoteTotals, labels: np.ndarray, vote: bool) -> Scores:
-        return Scores.of(totals.scores(self.config.vote.mode if vote else "soft"), labels)
+        scores = totals.scores(self.config.vote.mode if vote else "soft")
+        if self.engine.state.precision == "fp16":
+            # Early running statistics can make a healthy network overflow. Such an image counts as
+            # a blind guess.
+            scores[~np.isfinite(totals.probabilities).all(1)] = 1 / scores.shape[1]
+        return Scores.of(scores, labels)
 
     def _queue_validation(self, vote: bool) -> Callable[[], Scores]:
         split, evaluator = self.validation, self.engine.evaluator

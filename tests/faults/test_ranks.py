@@ -204,6 +204,16 @@ def test_two_emulated_gpus_train_the_model_that_one_cpu_does(cli, plain):
     assert_same_but_for_rounding("Result/tiny", "alone")
 
 
+@slow
+def test_an_fp16_overflow_on_one_rank_skips_the_step_on_both(plain):
+    arguments = "train", plain, "train.epochs=1", "train.precision=fp16", "--output"
+    for run, rank in ("first", 0), ("second", 1):
+        prelude = f"{EMULATED}\narm(forward_overflows(1), rank={rank})"
+        command(*arguments, run, prelude=prelude, ranks=2)
+    assert_same_run("first", "second")
+    assert progress("first").skipped_steps == 1
+
+
 def test_buckets_are_summed_while_the_backward_pass_goes_on(plain, monkeypatch):
     monkeypatch.setattr(training, "BUCKET_ELEMENTS", 30)
     config, pair = load_config(plain), SingleProcessGroup()

@@ -5,6 +5,8 @@ import pkgutil
 import signal
 from unittest import mock
 
+import numpy as np
+
 
 def before(target, action, call=1):
     """A patch that runs `action` ahead of that call of `target`, a dotted name."""
@@ -43,6 +45,21 @@ def every_save():
 def at_step(step, action):
     """Runs `action` as this process queues that step, from 1. A stop comes within two more."""
     return [single_steps(), before("cudacnn.training.engine.Engine.queue", action, step)]
+
+
+def forward_overflows(*numbers):
+    """Puts a NaN into one image of those steps of the run, as a sum of two infinities would."""
+    from cudacnn.training.batches import Batches
+
+    draw = Batches.draw
+
+    def planted(batches, epoch, steps):
+        _, _, views, _ = records = draw(batches, epoch, steps)
+        chosen = np.isin(np.array(steps) + epoch * batches.lr_schedule.steps, numbers)
+        views["warp"][chosen, 0, 0, 1, 3] = np.nan
+        return records
+
+    return mock.patch.object(Batches, "draw", planted)
 
 
 def send(name):
