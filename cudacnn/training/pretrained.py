@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from cudacnn.config import Config, load_config, recipe_names
-from cudacnn.data import Provenance
+from cudacnn.data import Preprocessing, Provenance
 from cudacnn.errors import Failure
 from cudacnn.layers import Network
 from cudacnn.layers.base import Layer
 from cudacnn.layers.dense import SoftMax
 from cudacnn.runs.checkpoint import read_tensors, verified
 from cudacnn.runs.folders import describe_model, find_model
+from cudacnn.runs.weights import is_exported, source_checkpoint
+from cudacnn.system.console import say
 from cudacnn.training.architecture import first_difference, unfilled_trunk
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)")
@@ -110,8 +112,20 @@ def load_pretrained(config: Config, name: str) -> Pretrained:
     return Pretrained(name, arrays, mean, std, architecture=settings.get("architecture"))
 
 
+def _from_export(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Pretrained:
+    known = Preprocessing.model_validate_json(metadata["preprocessing"])
+    classes = tuple(json.loads(metadata["classes"]))
+    if run := source_checkpoint(path, metadata):
+        origin = run.provenance, run.config.layers
+        return Pretrained(str(path), arrays, known.mean, known.std, classes, *origin)
+    say(f"the run that made {path} is not here, so images that it has seen cannot be recognised")
+    return Pretrained(str(path), arrays, known.mean, known.std, classes)
+
+
 def _from_file(path: Path) -> Pretrained:
     metadata, arrays = read_tensors(path)
+    if is_exported(metadata):
+        return _from_export(path, metadata, arrays)
     if metadata.get("format") != "cudacnn":
         return Pretrained(str(path), arrays)
     checkpoint = verified(path, metadata, arrays)

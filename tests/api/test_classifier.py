@@ -121,6 +121,15 @@ def test_exported_weights_load_strictly_in_pytorch(cli, tmp_path):
     assert np.allclose(logits.softmax(1), probabilities(model.predict(images)), atol=1e-4)
 
 
+def test_a_run_from_exported_weights_knows_what_they_have_seen(cli, run):
+    cli("export", run, "m.safetensors")
+    settings = run / "config.yaml", "data.seed=5", "train.epochs=1"
+    direct = cudacnn.train(*settings, f"train.weights={run}")
+    tiny.assert_identical(direct, cudacnn.train(*settings, "train.weights=m.safetensors"))
+    moved = Path("m.safetensors").rename("Result/m.safetensors")
+    assert "cannot be recognised" in cli("train", *settings, f"train.weights={moved}").stderr
+
+
 def test_exported_weights_replace_only_their_own_kind(cli, run):
     for _ in range(2):
         cli("export", run, "m.safetensors")
