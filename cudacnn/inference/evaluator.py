@@ -21,7 +21,10 @@ def even_batch(images: int, most: int) -> int:
 
 
 class Evaluator:
-    """Load its `programs` and `bind` the results before use."""
+    """Before use, load its `programs` on a back end and pass the results to `bind`.
+
+    `keep` names layers whose outputs are wanted as well as the logits.
+    """
 
     def __init__(
         self,
@@ -42,7 +45,7 @@ class Evaluator:
         self._prepare, self._forward = loaded
 
     def outputs(self, rows: np.ndarray, views: np.ndarray) -> Iterator[list[np.ndarray]]:
-        """For each batch, each head's logits and then each kept layer: views x images x shape."""
+        """Yields each batch's logits by head, then its kept layers, as views x images x shape."""
         queued = []
         for reads in self._queue_batches(rows, views):
             queued.append(reads)
@@ -76,7 +79,7 @@ class Evaluator:
 
         def result() -> VoteTotals:
             by_output = zip(*map(_collect, queued), strict=True)
-            return self._totals([np.concatenate(parts, axis=1) for parts in by_output], voting)
+            return self._totals([np.concatenate(batches, axis=1) for batches in by_output], voting)
 
         return result
 
@@ -89,11 +92,11 @@ class Evaluator:
     def vote_totals(
         self, rows: np.ndarray, voting: VotingViews, on_batch: Callable[[int], object] = int
     ) -> VoteTotals:
-        all_totals = [VoteTotals.of(np.zeros((1, 0, self.classes), np.float32), np.ones(1))]
+        parts = [VoteTotals.of(np.zeros((1, 0, self.classes), np.float32), np.ones(1))]
         for outputs in self.outputs(rows, voting.views):
-            all_totals.append(self._totals(outputs, voting))
+            parts.append(self._totals(outputs, voting))
             on_batch(outputs[0].shape[1])
-        return VoteTotals.joined(all_totals)
+        return VoteTotals.joined(parts)
 
 
 def _collect(reads: Reads) -> list[np.ndarray]:
