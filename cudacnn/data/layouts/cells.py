@@ -17,7 +17,7 @@ SEPARATORS = ",;\t|"
 SAMPLE_CHARACTERS = 65536
 SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 # In a list separated by spaces, a path may have spaces too, so its extension marks its end.
-LISTED_PATH = re.compile(rf"(?:([0-9a-f]+)\s+)?(.+(?:{SUFFIX}))(?:\s+(.*))?", re.I)
+LISTED_PATH = re.compile(rf"(?:(\d+|[0-9a-f]{{32,}})\s+)?(.+(?:{SUFFIX}))(?:\s+(.*))?", re.I)
 
 Row = tuple[int, list[str]]  # its line, and its cells
 NamesPhoto = Callable[[str], bool]
@@ -47,7 +47,7 @@ class Cells:
 
 def read_cells(table: Path, is_stem: NamesPhoto) -> Cells:
     """`is_stem` says whether a cell is a photo's name without its extension."""
-    text = _text(table)
+    text = _text(table, is_stem)
     if not text.strip():
         raise NoPhotosListed(f"{table} is empty")
     if table.suffix.lower() == ".jsonl":
@@ -61,7 +61,11 @@ def read_cells(table: Path, is_stem: NamesPhoto) -> Cells:
             rows = _rows(table, text, separator)
             if '"' in text:
                 _require_closed_quotes(table, rows, separator)
-            return _below_header(table, rows, names_photo)
+            cells = _below_header(table, rows, names_photo)
+            if separator == " " and len(cells.header) > 2:  # then no cell but the path has spaces
+                rows = [(line, [row[0], *" ".join(row[1:]).split()]) for line, row in cells.rows]
+                return Cells(table, cells.header, rows)
+            return cells
     raise NoPhotosListed(
         f"{table} has no row with an image file and its label, such as cat/1.jpg,cat. If its "
         "photos are elsewhere, set data.images to their folder; if it holds the pixels "
@@ -69,7 +73,7 @@ def read_cells(table: Path, is_stem: NamesPhoto) -> Cells:
     )
 
 
-def _text(table: Path) -> str:
+def _text(table: Path, is_stem: NamesPhoto) -> str:
     if table.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{table} is past a table's limit of {MAX_FILE_BYTES:,} bytes")
     try:
@@ -77,7 +81,9 @@ def _text(table: Path) -> str:
             return text
     except UnicodeDecodeError:
         pass
-    lists_photos = re.search(SUFFIX.encode(), table.read_bytes().replace(b"\0", b""), re.I)
+    start = table.read_bytes()[:SAMPLE_CHARACTERS].replace(b"\0", b"")
+    names = {name.decode() for name in re.findall(rb"[\w.-]+", start)}
+    lists_photos = any(map(is_image_name, names)) or sum(map(is_stem, names)) > 1
     raise (InputError if lists_photos else NoPhotosListed)(
         f'{table} is neither an .npz file nor UTF-8 text. Save a table as "CSV UTF-8"; '
         "for idx and CIFAR files or photos, give their folder."

@@ -119,16 +119,16 @@ def _read_siblings(folders: Sequence[Folder], level: Level) -> Reading:
         together = (*level.steps, GROUP if are_groups else ANY, *below)
         raise AmbiguousFolders(as_classes, together, only_largest)
     others = [each for each in folders if each is not largest]
-    if (
+    if all(names.is_extra(each.name) or _is_loose_split(each) for each in others):
+        return _read_wrapper(largest, level)
+    may_be_the_set = (
         names.is_generic(largest.name)
-        or names.split_name(largest.name)
+        or (names.split_name(largest.name) and len(nested) == 1)
         or (_is_split(largest) and not any(map(_is_split, others)))
         or largest.count > DOMINANT_SHARE * total
-    ):
-        if all(names.is_extra(each.name) or names.split_name(each.name) for each in others):
-            return _read_wrapper(largest, level)
-        if len(nested) == 1 or not names.split_name(largest.name):
-            raise AmbiguousFolders(as_classes, only_largest)
+    )
+    if may_be_the_set:
+        raise AmbiguousFolders(as_classes, only_largest)
     return _as_classes(folders, level)
 
 
@@ -160,8 +160,13 @@ def _without_copies(folders: Sequence[Folder]) -> list[Folder]:
     return [each for each in folders if each not in copies or 2 * len(copies) > len(folders)]
 
 
+def _is_loose_split(folder: Folder) -> bool:
+    """Such as `test`, with no class folders inside."""
+    return bool(names.plain_split(folder.name)) and not inner_names(folder)
+
+
 def _is_split(folder: Folder) -> bool:
-    return SPLIT in _steps_to_classes(folder)
+    return bool(inner_names(folder)) and SPLIT in _steps_to_classes(folder)
 
 
 def _steps_to_classes(folder: Folder) -> tuple[str, ...]:

@@ -15,8 +15,8 @@ from cudacnn.data.layouts.headings import (
     named_columns,
     plain_heading,
 )
-from cudacnn.data.layouts.labels import FLAGS, MISSING
-from cudacnn.data.layouts.names import GROUP_WORDS, plain_split, split_name
+from cudacnn.data.layouts.labels import MISSING, are_flags, flag_of
+from cudacnn.data.layouts.names import GROUP_WORDS, plain_split, split_name, vocabulary, words
 from cudacnn.data.options import Columns
 from cudacnn.data.samples import TRAIN, class_name
 from cudacnn.errors import InputError
@@ -24,6 +24,7 @@ from cudacnn.errors import InputError
 SAMPLE_ROWS = 200
 ID_ENDINGS = ("id", "ids", "uid", "no", "nr", "num", "number", "code", "name", "instanceuid")
 PEOPLE = GROUP_WORDS[: GROUP_WORDS.index("case")]
+PHOTO_WORDS = vocabulary("image img photo picture file")
 LEAST_GROUPS = 10  # a bare `lesion` or `scan` with fewer values is a kind, not an identifier
 
 
@@ -86,13 +87,13 @@ def _path_column(table: Cells, named: int | None, taken: Set[int], is_stem: Name
     if len(files) > 1:
         files = [at for at in files if "mask" not in table.heading(at).lower()]
     if not files:
-        # Under a header, small numbers are photos' names only if the heading says so.
+        # Under a header, numbers are photos' names only if the heading says so.
         ids = first_of(ID_HEADINGS, table.header)
         hits = {
             at: sum(map(is_stem, cells))
             for at, cells in samples.items()
             if at not in taken
-            if at == ids or not table.header or not all(map(str.isdecimal, cells))
+            if at == ids or not table.header or _may_name_photos(table.header[at], cells)
         }
         most = max(hits.values(), default=0)
         if not most:
@@ -102,6 +103,11 @@ def _path_column(table: Cells, named: int | None, taken: Set[int], is_stem: Name
     if len(files) > 1:
         raise cannot_tell(table, "path", files)
     return files[0]
+
+
+def _may_name_photos(heading: str, cells: Set[str]) -> bool:
+    says_so = words(heading)[-1:] == ("id",) or not PHOTO_WORDS.isdisjoint(words(heading))
+    return says_so or not all(map(str.isdecimal, cells))
 
 
 def cannot_tell(table: Cells, role: str, candidates: list[int]) -> InputError:
@@ -134,11 +140,9 @@ def guess_label(table: Cells, roles: Roles, excluded: Set[int] = frozenset()) ->
 
 
 def _find_label(table: Cells, roles: Roles, known: Set[str], groups: list[int]) -> None:
-    # Beside class folders, a column such as `fold` or `width` is never taken for the label.
     spare = {at for at in roles.unused(table) if plain_heading(table.heading(at)) in OTHER_HEADINGS}
-    excluded = set(groups) | (spare if known else set())
     values = {at: set(table.column(at)) - MISSING for at in roles.unused(table) if at not in spare}
-    flags = [at for at, cells in values.items() if cells and cells <= FLAGS.keys()]
+    flags = [at for at, cells in values.items() if cells and are_flags(cells)]
     matching = [
         at for at, cells in values.items() if cells and set(map(class_name, cells)) <= known
     ]
@@ -146,21 +150,28 @@ def _find_label(table: Cells, roles: Roles, known: Set[str], groups: list[int]) 
     if named in values and not (named in flags and len(flags) > 1):
         roles.columns["label"] = named
     elif len(flags) > 1 and not set(matching) - set(flags):
-        roles.one_hot = flags
+        # A column with one slip is still a class, and reading it will name the slip.
+        roles.one_hot = [at for at in values if at in flags or _has_one_slip(table.column(at))]
     elif matching:
         roles.columns["label"] = matching[0]
         roles.is_label_guessed = all(map(str.isdecimal, known))  # numbers match by chance
     else:
-        guess_label(table, roles, excluded)
+        guess_label(table, roles, spare | set(groups))
+
+
+def _has_one_slip(cells: list[str]) -> bool:
+    flags = [flag_of(cell) for cell in cells if cell not in MISSING]
+    return flags.count(None) == 1 and len(flags) > 2
 
 
 def _find_split(table: Cells, roles: Roles) -> None:
     for at in roles.unused(table):
         heading, values = table.heading(at), set(table.column(at)) - {""}
         named = split_name(heading)
-        if named and named.rest == ("is",) and values <= FLAGS.keys():
+        is_flag = heading.lower() == "train" and "label" in roles.columns
+        if named and (is_flag or named.rest == ("is",)) and are_flags(values):
             # A mostly true `is_valid` marks sound records, not the validation split.
-            flagged = sum(FLAGS.get(cell, False) for cell in table.column(at))
+            flagged = sum(bool(flag_of(cell)) for cell in table.column(at))
             if named.split == TRAIN or 2 * flagged <= len(table.rows):
                 roles.split_flags[at] = named.split
         elif len(values) <= LEAST_GROUPS:

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
+from functools import lru_cache
 
 from cudacnn.data.layouts.names import vocabulary, words
 from cudacnn.data.samples import ONE_LABEL
@@ -10,10 +11,7 @@ from cudacnn.errors import InputError
 
 # How spreadsheets, pandas, R and databases write an empty cell.
 MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "NULL", "null", "?"}
-FLAGS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "True", "TRUE", "true", "yes", "Yes"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "-1", "False", "FALSE", "false", "no", "No"), False),
-}
+FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0*)?")
 LIST = re.compile(r"\[.*[,\s].*\]|.+[|;].+|\d+(\s+\d+)+")
@@ -23,8 +21,23 @@ LEAST_COMBINATIONS = 10
 REPEATED_SHARE = 0.05  # a few photos listed under two classes are slips, and are only reported
 
 
+@lru_cache(maxsize=256)
+def flag_of(cell: str) -> bool | None:
+    """None for a cell that is neither a yes nor a no. Some tables write no as -1."""
+    if NUMBER.fullmatch(cell):
+        return {1.0: True, 0.0: False, -1.0: False}.get(float(cell.replace(",", ".")))
+    return FLAG_WORDS.get(cell.lower())
+
+
+def are_flags(cells: Iterable[str]) -> bool:
+    return all(flag_of(cell) is not None for cell in cells)
+
+
 def require_classes(where: str, heading: str, paths: Sequence[str], labels: Sequence[str]) -> None:
     distinct = set(labels)
+    if broken := min((label for label in distinct if re.search("[\t\n]", label)), default=None):
+        cause = "a tab" if "\t" in broken else "a line break"
+        raise InputError(f"{where}: the label {broken!r} has {cause} in it; remove that")
     if example := _several_in_one(distinct):
         raise InputError(
             f"{where}: the label {example!r} is a list of several, but {ONE_LABEL}. "

@@ -2,10 +2,15 @@
 
 import re
 from collections import defaultdict
+from pathlib import Path
 
+import numpy as np
+
+from cudacnn.data.decode import decode
 from cudacnn.data.folders import Folder, stem_of
 from cudacnn.data.layouts.names import is_generic, split_name, vocabulary, words
 from cudacnn.data.layouts.split_folders import inner_names
+from cudacnn.errors import InputError
 
 MASK_WORDS = vocabulary(
     "mask masks segmentation segmentations segmented trimap trimaps annotation annotations "
@@ -13,6 +18,9 @@ MASK_WORDS = vocabulary(
 )
 WORN_WORDS = vocabulary("with without no non not incorrect")  # of masks on faces
 MASK_ENDING = re.compile(r"[-_. ](masks?|seg|segmentation|gt|superpixels)([-_ ]?\d+)?$", re.I)
+MASK_MARKER = re.compile(rf"^mask[-_ ]?|{MASK_ENDING.pattern}", re.I)
+PHOTO_MARKER = re.compile(r"^(image|img)[-_ ]?|[-_ ](image|img)$", re.I)
+MAX_MASK_LEVELS, LEVELS_SHARE = 4, 0.95  # nearly all of a mask's pixels have one of a few values
 MASKS_PER_PHOTO = 4  # at most
 MASK_HINTS = ("mask", "seg", "gt", "superpixels")
 
@@ -40,11 +48,14 @@ def _masks_beside_photos(folder: Folder) -> set[str]:
     names = "".join(folder.photos).replace(folder.path, "").lower()
     if not any(hint in names for hint in MASK_HINTS):
         return set()
-    stems = {stem_of(photo) for photo in folder.photos}
+    # Among photos of face masks, mask_1.jpg is as much a photo as 1.jpg.
+    marker = MASK_ENDING if "mask" in folder.name.lower() else MASK_MARKER
+    stems = {photo: stem_of(photo) for photo in folder.photos}
+    unmarked = {PHOTO_MARKER.sub("", stem) for stem in stems.values() if not marker.search(stem)}
     return {
         photo
-        for photo in folder.photos
-        if (stem := stem_of(photo)) != (bare := MASK_ENDING.sub("", stem)) and bare in stems
+        for photo, stem in stems.items()
+        if marker.search(stem) and PHOTO_MARKER.sub("", marker.sub("", stem)) in unmarked
     }
 
 
@@ -81,4 +92,18 @@ def _holds_masks(folder: Folder, parent: Folder) -> bool:
         for stem in stems.intersection(map(stem_of, each.photos)):
             homes[stem].append(each)
     paired = [found[0] for found in homes.values() if len(found) == 1]
-    return 2 * len(paired) > len(stems) and len(set(paired)) > 1
+    if 2 * len(paired) <= len(stems):
+        return False
+    if len(set(paired)) > 1 or "mask" not in folder.name.lower():
+        return True
+    # Only the pixels tell scans/ beside masks/ from gloves/ beside masks/.
+    return all(map(_looks_like_mask, folder.all_photos()[:3]))
+
+
+def _looks_like_mask(path: str) -> bool:
+    try:
+        pixels = decode(Path(path), lambda photo: photo.pixels[..., 0])
+    except InputError:
+        return False
+    counts = np.sort(np.unique(pixels, return_counts=True)[1])
+    return bool(counts[-MAX_MASK_LEVELS:].sum() >= LEVELS_SHARE * pixels.size)

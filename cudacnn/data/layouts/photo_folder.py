@@ -16,7 +16,7 @@ from cudacnn.data.layouts.masks import remove_masks
 from cudacnn.data.layouts.names import split_name
 from cudacnn.data.layouts.patterns import Placement, Reading, choice, classes_in, labels_of
 from cudacnn.data.layouts.split_folders import photo_folders, split_of_path
-from cudacnn.data.layouts.table import as_samples
+from cudacnn.data.layouts.table import as_samples, column_notes
 from cudacnn.data.layouts.tables_in_folder import FolderTables
 from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import SPLITS, TRAIN, Samples, Skipped
@@ -62,7 +62,7 @@ def _detect(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
         skipped += [
             (photo, "no table lists it") for photo in tree.all_photos() if photo not in listed
         ]
-        return as_samples(entries, [table.note for table in tables.tables] + ignored, skipped)
+        return as_samples(entries, column_notes(tables.tables) + ignored, skipped)
     if not known and (options.images or (options.columns and not tables.tables)):
         problem = f"data.images and data.columns need a table of labels, but {tree.path} has none"
         raise tables.errors[0] if tables.errors else InputError(problem)

@@ -86,11 +86,13 @@ def find_splits(folders: Sequence[Folder], within_split: bool) -> dict[Folder, i
 
 def splits_within_class(folder: Folder, label: str) -> dict[Folder, int]:
     """Such as cat/train beside cat/test, or cat/cat_train beside cat/cat_test."""
-    splits = {}
-    for each in photo_folders(folder):
-        name = split_name(each.name)
-        if name and set(name.rest) <= set(words(label)):
-            splits[each] = name.split
+    named = {each: name for each in photo_folders(folder) if (name := split_name(each.name))}
+    are_alike = len(set(named.values())) > len({name.rest for name in named.values()}) == 1
+    splits = {
+        each: name.split
+        for each, name in named.items()
+        if are_alike or set(name.rest) <= set(words(label))
+    }
     is_certain = len(splits) == len(photo_folders(folder)) or TRAIN in splits.values()
     return splits if is_certain else {}
 

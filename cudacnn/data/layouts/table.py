@@ -1,6 +1,7 @@
 """Reads a table's rows as photos with their labels, splits, groups and weights."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from cudacnn.data.findings import some
+from cudacnn.data.folders import is_image_name
 from cudacnn.data.layouts.cells import Cells, read_cells
 from cudacnn.data.layouts.columns import (
     Roles,
@@ -19,7 +21,7 @@ from cudacnn.data.layouts.columns import (
     stated_roles,
 )
 from cudacnn.data.layouts.finder import PhotoFinder, as_written
-from cudacnn.data.layouts.labels import FLAGS, MISSING, require_classes
+from cudacnn.data.layouts.labels import MISSING, flag_of, require_classes
 from cudacnn.data.layouts.names import split_name
 from cudacnn.data.options import Columns, DataOptions
 from cudacnn.data.samples import ONE_LABEL, TEST, TRAIN, VALIDATION, Samples, Skipped, class_name
@@ -49,18 +51,17 @@ class Table:
     unlabelled: set[str] = field(default_factory=set)  # the photos of rows with an empty label
     skipped: list[Skipped] = field(default_factory=list)
 
-    @property
-    def note(self) -> str:
-        return f"columns of {self.name}: {self.roles.describe(self.cells)}"
-
     def no_label_error(self) -> InputError:
         return cannot_tell(self.cells, "label", self.roles.unused(self.cells))
 
     def require_classes(self) -> None:
-        if (at := self.roles.columns.get("label")) is not None:
-            paths = [entry.path for entry in self.entries]
-            labels = [entry.label or "" for entry in self.entries]
-            require_classes(str(self.cells.path), self.cells.heading(at), paths, labels)
+        if (at := self.roles.columns.get("label")) is None:
+            return
+        where, heading = str(self.cells.path), self.cells.heading(at)
+        if not self.entries:
+            raise InputError(f"{where}: the column {heading} is empty, so no photo has a label")
+        paths = [entry.path for entry in self.entries]
+        require_classes(where, heading, paths, [entry.label or "" for entry in self.entries])
 
 
 def list_table(path: Path, options: DataOptions, known: Set[str]) -> Samples:
@@ -77,10 +78,7 @@ def list_table(path: Path, options: DataOptions, known: Set[str]) -> Samples:
     read_entries(table, finder, start, is_plain)
     if not is_plain:
         table.require_classes()
-    if not table.entries and "label" in table.roles.columns:
-        heading = table.cells.heading(table.roles.columns["label"])
-        raise InputError(f"{path}: the column {heading} is empty, so no photo has a label")
-    return as_samples(table.entries, [table.note], table.skipped)
+    return as_samples(table.entries, column_notes([table]), table.skipped)
 
 
 def open_table(
@@ -88,9 +86,32 @@ def open_table(
 ) -> Table:
     cells, given = read_cells(path, finder.is_stem), options.columns or Columns()
     roles = stated_roles(cells, given, finder.is_stem)
+    table = Table(cells, roles, name)
     if options.layout != "plain":
+        _trim(table, finder)
         infer_roles(cells, roles, given, known)
-    return Table(cells, roles, name)
+    return table
+
+
+def _trim(table: Table, finder: PhotoFinder) -> None:
+    """Skips a first row of units and a last row of totals, which would hide what a column is."""
+    rows, at = table.cells.rows, table.roles.columns["path"]
+    for end in 0, -1:
+        line, row = rows[end]
+        cell = "".join(row[at : at + 1])
+        if len(rows) > 1 and not is_image_name(cell) and not finder.is_stem(cell):
+            table.skipped.append(
+                (f"{table.cells.path}, line {line}", f"no photo is named {cell!r}")
+            )
+            del rows[end]
+
+
+def column_notes(tables: Sequence[Table]) -> list[str]:
+    """One line for all the tables whose columns are alike."""
+    names = defaultdict(list)
+    for table in tables:
+        names[table.roles.describe(table.cells)].append(table.name)
+    return [f"columns of {some(alike)}: {columns}" for columns, alike in names.items()]
 
 
 def require_columns(tables: Sequence[Table], given: Columns | None) -> None:
@@ -181,7 +202,11 @@ def _take_splits_from_folders(entries: Sequence[Entry], finder: PhotoFinder) -> 
 def _one_hot_labels(cells: Cells, columns: Sequence[int]) -> list[str]:
     names, labels = list(map(cells.heading, columns)), []
     for (line, _), *flags in zip(cells.rows, *map(cells.column, columns), strict=True):
-        ones = [name for name, flag in zip(names, flags, strict=True) if FLAGS.get(flag)]
+        ones = [name for name, flag in zip(names, flags, strict=True) if flag_of(flag)]
+        if slips := [flag for flag in flags if flag_of(flag) is None and flag not in MISSING]:
+            raise InputError(
+                f"{cells.path}, line {line}: a one-hot cell is {slips[0]!r}, not 0 or 1"
+            )
         if len(ones) > 1:
             raise InputError(
                 f"{cells.path}, line {line} has several labels ({some(ones)}), but {ONE_LABEL}. "
@@ -202,7 +227,7 @@ def _flagged_splits(cells: Cells, columns: dict[int, int]) -> list[int]:
     splits = [TEST if TRAIN in columns.values() else TRAIN] * len(cells.rows) if columns else []
     for at in sorted(columns, key=columns.__getitem__):
         flags = zip(cells.column(at), splits, strict=True)
-        splits = [columns[at] if FLAGS.get(flag) else split for flag, split in flags]
+        splits = [columns[at] if flag_of(flag) else split for flag, split in flags]
     return splits
 
 

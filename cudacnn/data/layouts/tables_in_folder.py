@@ -10,11 +10,12 @@ from cudacnn.data.folders import Folder
 from cudacnn.data.layouts.cells import NoPhotosListed
 from cudacnn.data.layouts.finder import PhotoFinder
 from cudacnn.data.layouts.headings import first_of
+from cudacnn.data.layouts.labels import NUMBER
 from cudacnn.data.layouts.names import is_generic, split_name, vocabulary, words
 from cudacnn.data.layouts.patterns import Placement, Reading, classes_in
 from cudacnn.data.layouts.split_folders import photo_folders
 from cudacnn.data.layouts.table import Entry, Table, open_table, read_entries, require_columns
-from cudacnn.data.options import DataOptions
+from cudacnn.data.options import Columns, DataOptions
 from cudacnn.data.samples import TRAIN
 from cudacnn.errors import InputError
 from cudacnn.system.shell import command_line
@@ -29,7 +30,7 @@ PREDICTION_HEADINGS = ("prediction", "probability")
 
 
 def table_files(folder: Folder, any_text: bool) -> Iterator[str]:
-    """In wrappers, splits and folders such as `meta`, but not in class folders."""
+    """In wrappers, splits and folders such as `meta`. Elsewhere, only those named as labels."""
     lists = [f for f in folder.other_files if f.lower().endswith((".txt", *UNREADABLE_SUFFIXES))]
     yield from (file for file in folder.other_files if file.lower().endswith(TABLE_SUFFIXES))
     if len(lists) <= MAX_LISTS:
@@ -39,11 +40,18 @@ def table_files(folder: Folder, any_text: bool) -> Iterator[str]:
         is_for_tables = not TABLE_FOLDER_WORDS.isdisjoint(words(each.name))
         if is_for_tables or [each] == with_photos or is_generic(each.name) or split_name(each.name):
             yield from table_files(each, any_text)
+        elif each.count:
+            files = (file for inner in each.walk() for file in inner.other_files)
+            tables = (file for file in files if file.lower().endswith(TABLE_SUFFIXES))
+            yield from (file for file in tables if _has_word(file, TABLE_FOLDER_WORDS))
+
+
+def _has_word(file: str | Path, vocabulary: Set[str]) -> bool:
+    return not vocabulary.isdisjoint(words(Path(file).stem))
 
 
 def _is_named_as_labels(file: str | Path) -> bool:
-    stem = Path(file).stem
-    return bool(split_name(stem)) or not (LABEL_WORDS | {"split"}).isdisjoint(words(stem))
+    return bool(split_name(Path(file).stem)) or _has_word(file, LABEL_WORDS | {"split"})
 
 
 class FolderTables:
@@ -68,6 +76,8 @@ class FolderTables:
         for table in opened:
             if table.roles.is_label_guessed:
                 self._check_guess(table, has_sure_labels)
+            elif self.reading and not has_sure_labels:
+                self._require_no_hidden_label(table)
             self._read(table)
 
     def _open(self, path: Path, known: Set[str]) -> Table | None:
@@ -76,7 +86,7 @@ class FolderTables:
             if path.suffix.lower() in UNREADABLE_SUFFIXES:
                 problem = f"{self.root} has no class folders, and {name} cannot be read"
                 raise NoPhotosListed(f'{problem}; if it has the labels, save it as "CSV UTF-8"')
-            if PREDICTION_WORDS.isdisjoint(words(path.stem)):
+            if not _has_word(path, PREDICTION_WORDS):
                 table = open_table(path, name, self.photo_finder, self.options, known)
                 if first_of(PREDICTION_HEADINGS, table.cells.header) is None:
                     return table
@@ -105,6 +115,17 @@ class FolderTables:
             f"\n  {key} gives the classes {some(sorted(values))}"
         )
 
+    def _require_no_hidden_label(self, table: Table) -> None:
+        """labels.csv should win over the folders, even if it is unclear which column would."""
+        cells, given = table.cells, (self.options.columns or Columns()).model_fields_set
+        if _is_named_as_labels(cells.path) and "label" not in given:
+            for at in table.roles.unused(cells):
+                values = set(cells.column(at)) - {""}
+                if 1 < len(values) <= len(cells.rows) / 2 and not any(
+                    map(NUMBER.fullmatch, values)
+                ):
+                    raise table.no_label_error()
+
     def _read(self, table: Table) -> None:
         path, roles = table.cells.path, table.roles
         named = split_name(path.stem)
@@ -118,6 +139,9 @@ class FolderTables:
             return
         start = Path(self.options.images or path.parent)
         read_entries(table, self.photo_finder, start, False, own_split)
+        if own_split and not table.entries:  # a competition's test.csv, with its labels left blank
+            self.ignored.append(table.name)
+            return
         table.require_classes()
         self.tables.append(table)
 

@@ -1,7 +1,9 @@
+import itertools
 import os
 
 import pytest
 
+from tests.data.files import noise, save_photo
 from tests.data.layouts.trees import (
     CLASSES,
     build,
@@ -46,6 +48,9 @@ LAYOUTS = {
         "chest_xray/val",
         unused="chest_xray/chest_xray/train/{c}/{i}.jpg|chest_xray/__MACOSX/train/{c}/{i}.jpg",
     ),
+    "new plant diseases": in_splits(
+        "set/set/train", None, "set/set/valid", unused="test/test/{n}.jpg"
+    ),
     "fruits-360": in_splits(
         "fruits-360/Training",
         "fruits-360/Test",
@@ -53,6 +58,10 @@ LAYOUTS = {
     ),
     "augmented copy of train": in_splits("train", "test", unused="train_augmented/{c}/{i}.jpg"),
     "split within class": {"train": "{c}/train/{i}.jpg", "test": "{c}/test/{i}.jpg"},
+    "long split names within class": {
+        "train": "{c}/seg_train/{i}.jpg",
+        "test": "{c}/seg_test/{i}.jpg",
+    },
     "split named with class": {"train": "{c}/{c}_train/{i}.jpg", "test": "{c}/{c}_test/{i}.jpg"},
     "class and split in one name": {"train": "{c}_train/{i}.jpg", "test": "{c}_test/{i}.jpg"},
     "test beside the classes": {"train": FLAT, "test": "test/{c}/{i}.jpg"},
@@ -76,6 +85,8 @@ LAYOUTS = {
         "train": "{c}/{c} ({i}).png",
         "unused": "{c}/{c} ({i})_mask.png|{c}/{c} ({i})_mask_1.png",
     },
+    "masks named by a prefix": {"train": "{c}/img_{i}.png", "unused": "{c}/mask_{i}.png"},
+    "ground truth": {"train": "{c}/scans/{i}.png", "unused": "{c}/ground_truth/{i}.png"},
     "a mask folder for each class": {"train": FLAT, "unused": "{c}_masks/{i}.png"},
     # Ordinary sets, which the rules above must leave alone.
     "vehicles": {"train": FLAT, "classes": ("bus", "car", "train")},
@@ -189,6 +200,15 @@ def test_patient_folders_become_groups(tmp_path):
 def test_wrong_patterns(tmp_path, layout, message):
     build(tmp_path, train=FLAT)
     assert message in refusal(tmp_path, layout=layout)
+
+
+@pytest.mark.parametrize(("levels", "classes"), [(2, {"a", "b"}), (256, {"scans", "masks"})])
+def test_pixels_tell_masks_from_photos_of_masks(tmp_path, levels, classes):
+    for parent, name in itertools.product("ab", ("scans", "masks")):
+        save_photo(tmp_path / parent / name / "1.png", noise(9, 9) // (256 // levels))
+    layout = "auto" if levels == 2 else "ANY/CLASS"
+    assert set(samples_at(tmp_path, layout=layout).labels) == classes
+    assert len(samples_at(tmp_path, layout=layout).skipped) == (2 if levels == 2 else 0)
 
 
 def test_plain_infers_nothing(tmp_path):

@@ -88,6 +88,25 @@ LAYOUTS = {
             "t.csv": ("path,site,species", "north/{n}.jpg,north,{c}|south/{n}.jpg,south,{c}")
         },
     },
+    "a table in each source's folder": {
+        "train": "north/{n}.jpg|south/{n}.jpg",
+        "tables": {
+            f"{site}/labels.csv": ("file,label", "{n}.jpg,{c}") for site in ("north", "south")
+        },
+    },
+    "a list with a header": {
+        "train": "a{n}.jpg",
+        "test": "b{n}.jpg",
+        "tables": {"t.txt": ("image label split", "a{n}.jpg {c} train|b{n}.jpg {c} test")},
+    },
+    "numbers under another heading": {
+        "train": "train/10{n}.jpg",
+        "unused": "test/{n}.jpg",
+        "tables": {
+            "train.csv": ("GalaxyID,kind,fold", "10{n},{c},{i}"),
+            "test.csv": ("GalaxyID,label", "{n},"),
+        },
+    },
     "blank splits": {
         "train": "a{n}.jpg|b{n}.jpg",
         "test": "c{n}.jpg",
@@ -251,6 +270,28 @@ def test_a_column_of_numbers_does_not_silently_replace_numbered_folders(tmp_path
 def test_labels_in_another_format_are_named(tmp_path):
     build(tmp_path, train="jpg/image_{n}.jpg", unused="imagelabels.mat")
     assert "imagelabels.mat cannot be read" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (("file,kind,camera", "north/{n}.jpg,{c},x{i}"), "which column is the label"),
+        (("file,label", "north/{n}.jpg,"), "the column label is empty"),
+        (("file,label", "x{n},\0{c}"), "UTF-8"),
+    ],
+)
+def test_a_faulty_table_does_not_leave_the_folders_as_the_classes(tmp_path, table, message):
+    build(tmp_path, train="north/{n}.jpg|south/x{n}.jpg", tables={"labels.csv": table})
+    assert message in refusal(tmp_path)
+
+
+def test_one_hot_columns_with_units_totals_and_slips(tmp_path):
+    right, table = build(tmp_path, train="{n}.jpg"), tmp_path / "t.csv"
+    one_hot(tmp_path, "t.csv", "file,ant,bee,cow\n,(y/n),(y/n),(y/n)", "{n}.jpg")
+    table.write_text(table.read_text() + "\nTotal,4,4,4")
+    assert listed(tmp_path) == right
+    table.write_text(table.read_text().replace("3.jpg,1", "3.jpg,#REF!"))
+    assert "line 6: a one-hot cell is '#REF!'" in refusal(tmp_path)
 
 
 def test_tables_that_disagree(tmp_path):
