@@ -23,14 +23,14 @@ Groups = list[list[Check]]
 
 @dataclass(frozen=True)
 class Setting:
-    tiers: list[str]  # that the GPU has, the slowest first
+    tiers: list[str]  # that the GPU has
     config: str
     data: Path | None
 
     @property
     def timed_tiers(self) -> list[str]:
-        """Those that use tensor cores, if any do."""
-        return [tier for tier in self.tiers if tier != "plain"] or self.tiers
+        """Those of bf16; on a GPU without it, that of fp16."""
+        return [tier for tier in self.tiers if tier in ("mma", "wgmma")] or self.tiers[-1:]
 
 
 def correctness(setting: Setting) -> Groups:

@@ -33,12 +33,11 @@ class Case:
 
     recipe: str
     op: Op
-    batch: int
     target: GpuTarget
     producers: list[Op]  # of inputs that cannot be drawn at random, such as argmax indices
 
     @classmethod
-    def of(cls, recipe: str, op: Op, program: list[Op], batch: int, target: GpuTarget) -> "Case":
+    def of(cls, recipe: str, op: Op, program: list[Op], target: GpuTarget) -> "Case":
         """Copies the operation out of its program, so that it needs memory only for itself."""
         special = {tensor for tensor in op.reads() if not isinstance(tensor.dtype, Real)}
         producers = [
@@ -50,7 +49,7 @@ class Case:
         sweeps_an_arena = any(isinstance(field, Arena) for field in vars(op).values())
         copies = {id(t): replace(t, persistent=True, arena=None) for t in tensors}
         *producers, op = copy.deepcopy([*producers, op], None if sweeps_an_arena else copies)
-        return cls(recipe, op, batch, target, producers)
+        return cls(recipe, op, target, producers)
 
 
 def launches(op: Op, target: GpuTarget) -> list[Launch]:
@@ -133,7 +132,7 @@ def covering_cases(
         for small in (each for each in program if _name(each) == _name(op)):
             for smaller in _smaller_targets(target, share):
                 if (gained := features(small, smaller)) & missing:
-                    cases.append(Case.of(recipe, small, program, batch, smaller))
+                    cases.append(Case.of(recipe, small, program, smaller))
                     missing -= gained
     return cases
 

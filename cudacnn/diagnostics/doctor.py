@@ -14,7 +14,7 @@ import numpy as np
 from cudacnn.config import Config, load_config
 from cudacnn.data import load_dataset
 from cudacnn.diagnostics.coverage import Case, covering_cases, launches, shipped_recipes, tile_of
-from cudacnn.diagnostics.random_inputs import random_values
+from cudacnn.diagnostics.random_inputs import random_inputs
 from cudacnn.diagnostics.selftest import Finding, compare_operations
 from cudacnn.kernels.backend import Backend, DeviceError
 from cudacnn.kernels.cpu import CpuBackend
@@ -76,8 +76,8 @@ def _check_cases(cases: list[Case], device: CudaBackend, announce: Announce) -> 
         case = group[op]
         announce(f"{case.recipe}: {_describe(op, device)}")
         for each in (*case.producers, op):
-            for tensor in each.reads() + each.writes():
-                reference.write(tensor, random_values(tensor, case.batch, rng))
+            for tensor, values in random_inputs(each, rng):
+                reference.write(tensor, values)
         reference.load([case.producers])[0]()
 
     for (target, needs_cufft), group in groups.items():

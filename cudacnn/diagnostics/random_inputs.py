@@ -1,9 +1,11 @@
 """Valid random values for any operation's tensors, so that it can run without its network."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
+from cudacnn.kernels.ops import Op
 from cudacnn.kernels.tensor import Real, Tensor
 
 # Values are multiples of this. Short sums of their products are then exact in fp32, so the device
@@ -11,7 +13,14 @@ from cudacnn.kernels.tensor import Real, Tensor
 RESOLUTION = 1 / 32
 
 
-def random_values(tensor: Tensor, batch: int, rng: np.random.Generator) -> np.ndarray:
+def random_inputs(op: Op, rng: np.random.Generator) -> Iterator[tuple[Tensor, np.ndarray]]:
+    """Also for what the operation writes, since it may add to that or change it in place."""
+    tensors = op.reads() + op.writes()
+    batch = max((tensor.shape[0] for tensor in tensors if len(tensor.shape) == 5), default=1)
+    return ((tensor, _values(tensor, batch, rng)) for tensor in tensors)
+
+
+def _values(tensor: Tensor, batch: int, rng: np.random.Generator) -> np.ndarray:
     if tensor.initial is not None:
         return tensor.initial
     if isinstance(tensor.dtype, Real):

@@ -65,7 +65,7 @@ def test_the_correctness_stage(accept, tmp_path):
         "correctness", "--config", config, "--only", "train|CPU|vote|resume|NCCL", status=0
     )
     assert list(statuses(checks).values()) == ["passed"] * 6
-    assert checks["machine"]["figures"]["tiers"] == ["plain", "mma", "wgmma"]
+    assert checks["machine"]["figures"]["tiers"] == list(get_args(Tier))
     assert checks["accuracy beside the CPU"]["figures"]["gpu_accuracy"] > 0.9
 
 

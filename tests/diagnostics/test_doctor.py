@@ -9,7 +9,7 @@ from benchmarks.counts.cards import CARDS
 from cudacnn.cli.doctor import open_tiers
 from cudacnn.config import load_config, recipe_names
 from cudacnn.diagnostics import doctor
-from cudacnn.diagnostics.coverage import cost, launches
+from cudacnn.diagnostics.coverage import cost, launches, planned_ops
 from cudacnn.diagnostics.synthetic import dataset_like
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.training.engine import Engine
@@ -58,7 +58,8 @@ def test_on_an_h100_every_family_of_kernels_is_launched(monkeypatch):
     with emulated(CARDS["h100"]):
         device = open_tiers("cuda", "wgmma")[0]
     files = {file for file, *_ in require_coverage(device, monkeypatch)}
-    files.add("optim/loss_scale.cu")  # only the fp16 tier has it, in every step
+    in_fp16 = planned_ops(load_config(doctor.SMALL_NETWORK), "fp16", 8)  # adds loss scaling
+    files |= {file for file, *_ in kernels_and_tiles(in_fp16, CARDS["h100"].target("mma-fp16"))}
     sources = compiler.SOURCES
     assert {path.relative_to(sources).as_posix() for path in sources.rglob("*.cu")} == files
 

@@ -55,6 +55,8 @@ def test_gradcheck_bench_and_preview(cli, config):
 
 
 @pytest.mark.slow
-def test_doctor(cli):
+def test_doctor(cli, monkeypatch):
+    """With one recipe, since the emulator needs minutes for them all."""
+    monkeypatch.setattr("cudacnn.diagnostics.coverage.recipe_names", lambda: ["lowrank"])
     report = cli("doctor").stdout
     assert "all is well" in report and "fp32" in report

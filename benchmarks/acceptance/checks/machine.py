@@ -36,7 +36,7 @@ def describe() -> Iterator[Figures]:
     card = open_cuda(0, "fp32").driver.card
     tiers = {
         choose_tier(card.capability, precision, hopper)
-        for precision in ("fp32", "bf16")
+        for precision in ("fp32", "fp16", "bf16")
         for hopper in (False, True)
     }
     yield {

@@ -14,6 +14,7 @@ REPEATS = 7
 OVERRIDES = {
     "plain": "train.precision=fp32",
     "mma": "train.hopper=false",
+    "mma-fp16": "train.precision=fp16",
     "wgmma": "train.hopper=true",
 }
 
