@@ -5,7 +5,7 @@ import numpy as np
 from cudacnn.cli.arguments import add_config, add_device
 from cudacnn.config import load_config
 from cudacnn.data import load_dataset
-from cudacnn.diagnostics.gradcheck import Derivative, Probe, finite_differences, shaken
+from cudacnn.diagnostics.gradcheck import Derivative, FixedBatch, finite_differences, perturbed
 from cudacnn.errors import Failure
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.system.console import progress_bar, say, table
@@ -35,9 +35,11 @@ def run(arguments: argparse.Namespace) -> None:
     images = normalised(dataset, samples)[:, *map(slice, engine.transform.grid)]
     # A flat background causes ties in max pooling, where the loss is not differentiable.
     images += np.random.default_rng(0).normal(0, 0.01, images.shape)
-    values = shaken(network, network.initial_values(config.train.seed, lambda: images))
+    values = perturbed(network, network.initial_values(config.train.seed, lambda: images))
     labels = dataset.train.labels[samples]
-    reference, tested = (Probe(network, backend, images, labels) for backend in (exact, device))
+    reference, tested = (
+        FixedBatch(network, backend, images, labels) for backend in (exact, device)
+    )
     gradients, tolerance, derivatives = tested.gradients(values), TOLERANCES[device.precision], []
     with progress_bar(len(gradients), "parameters") as bar:
         for derivative in finite_differences(reference, values, gradients, tolerance):

@@ -21,7 +21,7 @@ Arrays = Mapping[str, np.ndarray]
 STEP_SIZES = (1e-6, 1e-7, 1e-8)
 
 
-class Probe:
+class FixedBatch:
     """Computes the loss and all gradients on `images`, with no preprocessing and no update."""
 
     def __init__(
@@ -90,7 +90,7 @@ class Derivative:
 
 
 def finite_differences(
-    reference: Probe, values: Arrays, gradients: Arrays, tolerance: float
+    reference: FixedBatch, values: Arrays, gradients: Arrays, tolerance: float
 ) -> Iterator[Derivative]:
     """Checks each parameter along one direction, so the cost does not grow with its size.
 
@@ -116,7 +116,7 @@ def _unit(array: np.ndarray) -> np.ndarray:
     return array / (np.linalg.norm(array) or 1)
 
 
-def shaken(network: Network, values: Arrays) -> dict[str, np.ndarray]:
+def perturbed(network: Network, values: Arrays) -> dict[str, np.ndarray]:
     """Adds noise, because zero biases, zero scales and identity filters hide wrong gradients."""
     rng = np.random.default_rng(0)
 

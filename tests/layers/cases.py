@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from cudacnn.config import parse_config
-from cudacnn.diagnostics.gradcheck import shaken
+from cudacnn.diagnostics.gradcheck import perturbed
 from cudacnn.layers import Network
 
 CLASSES = 3
@@ -37,7 +37,7 @@ class Case:
         """The network, its values, images and labels."""
         network, rng = self.build(), np.random.default_rng(1)
         images = rng.standard_normal((count, *self.shape), np.float32)
-        values = shaken(network, network.initial_values(0, lambda: images))
+        values = perturbed(network, network.initial_values(0, lambda: images))
         return network, values, images, rng.integers(CLASSES, size=count)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cudacnn.diagnostics.gradcheck import Probe, finite_differences
+from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences
 from cudacnn.diagnostics.selftest import compare_operations
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
@@ -21,11 +21,11 @@ def torch_logits(case, values, images, training):
     return linear(case.torch(x, p | {"training": training}), p, "head"), p
 
 
-def inference_logits(probe, values, fused=True):
-    backend = probe.backend
-    plan = InferencePlan(probe.state, probe.plan.source, probe.plan.options.batch, fused=fused)
-    probe.state.upload(backend, values)
-    backend.write(plan.views, backend.read(probe.plan.queues[2])()[0])
+def inference_logits(batch, values, fused=True):
+    backend = batch.backend
+    plan = InferencePlan(batch.state, batch.plan.source, batch.plan.options.batch, fused=fused)
+    batch.state.upload(backend, values)
+    backend.write(plan.views, backend.read(batch.plan.queues[2])()[0])
     for run in backend.load([plan.prepare, plan.forward]):
         run()
     return backend.read(plan.logits[-1])().reshape(plan.batch, -1)
@@ -40,29 +40,31 @@ def assert_same_gradients(found, expected, tolerance):
 
 def check_against_pytorch(case):
     network, values, images, labels = case.problem()
-    probe = Probe(network, CpuBackend("fp64"), images, labels)
+    batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
     logits, p = torch_logits(case, values, images, training=True)
     loss = F.cross_entropy(logits, torch.tensor(labels))
     loss.backward()
-    assert probe.loss(values) == pytest.approx(loss.item(), rel=1e-6)
+    assert batch.loss(values) == pytest.approx(loss.item(), rel=1e-6)
     assert_same_gradients(
-        probe.gradients(values), {n: p[n].grad.numpy() for n in probe.names}, 1e-6
+        batch.gradients(values), {n: p[n].grad.numpy() for n in batch.names}, 1e-6
     )
     expected, _ = torch_logits(case, values, images, training=False)
-    np.testing.assert_allclose(inference_logits(probe, values), expected.detach(), 1e-9, 1e-11)
+    np.testing.assert_allclose(inference_logits(batch, values), expected.detach(), 1e-9, 1e-11)
 
 
 def check_against_finite_differences(case):
     network, values, images, labels = case.problem()
-    probe = Probe(network, CpuBackend("fp64"), images, labels)
-    slopes = list(finite_differences(probe, values, probe.gradients(values), 1e-5))
+    batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
+    slopes = list(finite_differences(batch, values, batch.gradients(values), 1e-5))
     assert [slope for slope in slopes if not slope.error <= 1e-5] == []
-    assert len(slopes) == len(probe.names)
+    assert len(slopes) == len(batch.names)
 
 
 def check_fused_against_unfused(case):
     network, values, images, labels = case.problem()
-    fused, plain = (Probe(network, CpuBackend("fp64"), images, labels, f) for f in (True, False))
+    fused, plain = (
+        FixedBatch(network, CpuBackend("fp64"), images, labels, f) for f in (True, False)
+    )
     assert_same_gradients(fused.gradients(values), plain.gradients(values), 1e-10)
     logits = inference_logits(fused, values), inference_logits(plain, values, fused=False)
     np.testing.assert_allclose(*logits, 1e-10, 1e-12)
@@ -70,10 +72,10 @@ def check_fused_against_unfused(case):
 
 def check_cuda_step(case):
     network, values, images, labels = case.problem()
-    reference = Probe(network, CpuBackend("fp64"), images, labels)
-    probe = Probe(network, next(iter(backends("plain"))), images, labels)
-    assert_same_gradients(probe.gradients(values), reference.gradients(values), 2e-4)
-    logits = (inference_logits(each, values) for each in (probe, reference))
+    reference = FixedBatch(network, CpuBackend("fp64"), images, labels)
+    batch = FixedBatch(network, next(iter(backends("plain"))), images, labels)
+    assert_same_gradients(batch.gradients(values), reference.gradients(values), 2e-4)
+    logits = (inference_logits(each, values) for each in (batch, reference))
     np.testing.assert_allclose(*logits, 2e-4, 2e-5)
 
 
@@ -81,8 +83,8 @@ def check_bf16_operations(case):
     network, values, images, labels = case.problem()
     device, reference = next(iter(backends("mma"))), CpuBackend("fp64")
     reference.precision = "bf16"  # so that it plans the same bf16 copies of the weights
-    probe = Probe(network, reference, images, labels)
-    probe.state.upload(reference, values)
-    findings = list(compare_operations(probe.program, reference, device))
+    batch = FixedBatch(network, reference, images, labels)
+    batch.state.upload(reference, values)
+    findings = list(compare_operations(batch.program, reference, device))
     assert [finding for finding in findings if not finding.passed] == []
     assert ops.ConvWeightGradient.__name__ in {finding.operation for finding in findings}

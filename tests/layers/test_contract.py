@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cudacnn.diagnostics.gradcheck import Probe, finite_differences
+from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers import LAYER_TYPES
 from tests.layers import contract
@@ -36,9 +36,9 @@ def test_agrees_with_finite_differences(name):
 @pytest.mark.parametrize("wrong", [lambda g: 1.01 * g, np.zeros_like, lambda g: g[::-1]])
 def test_finite_differences_catch_a_wrong_gradient(wrong):
     network, values, images, labels = CASES["conv"].problem()
-    probe = Probe(network, CpuBackend("fp64"), images, labels)
-    gradients = {name: wrong(gradient) for name, gradient in probe.gradients(values).items()}
-    assert all(slope.error > 1e-3 for slope in finite_differences(probe, values, gradients, 1e-5))
+    batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
+    gradients = {name: wrong(gradient) for name, gradient in batch.gradients(values).items()}
+    assert all(slope.error > 1e-3 for slope in finite_differences(batch, values, gradients, 1e-5))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from benchmarks.yardsticks import YARDSTICKS
 from cudacnn.config import load_config
-from cudacnn.diagnostics.gradcheck import Probe, finite_differences
+from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda.runtime.survey import H100, survey
@@ -90,12 +90,12 @@ def test_dropout_keeps_its_share_and_the_mean():
     network, values, images, labels = Case(
         "{name: a, type: Dropout, rate: 0.3}", first=True
     ).problem(60)
-    probe = Probe(network, CpuBackend(), np.ones_like(images), labels)
-    [dropout] = [op for op in probe.program if getattr(op, "dropout", None)]
+    batch = FixedBatch(network, CpuBackend(), np.ones_like(images), labels)
+    [dropout] = [op for op in batch.program if getattr(op, "dropout", None)]
     dropout.y.persistent = True
-    probe.state.upload(probe.backend, values)
-    probe.backend.load([probe.program])[0]()
-    kept = probe.backend.read(dropout.y)().reshape(60, -1)
+    batch.state.upload(batch.backend, values)
+    batch.backend.load([batch.program])[0]()
+    kept = batch.backend.read(dropout.y)().reshape(60, -1)
     assert np.unique(kept) == pytest.approx([0, 1 / 0.7])
     assert kept.mean() == pytest.approx(1, abs=0.02) and len(np.unique(kept, axis=0)) == 60
 
@@ -105,25 +105,25 @@ def test_dropout_keeps_its_share_and_the_mean():
 )
 def test_freezing_other_parameters_leaves_a_gradient_as_it_was(name):
     network, values, images, labels = CASES[name].problem()
-    probe = Probe(network, CpuBackend("fp64"), images, labels)
+    batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
 
     def gradients(learning):
-        tensors = probe.state.by_name(probe.state.gradients)
+        tensors = batch.state.by_name(batch.state.gradients)
         for tensor in tensors.values():
-            probe.backend.write(tensor, np.zeros(tensor.shape))
-        probe.state.upload(probe.backend, values)
-        probe.backend.write(probe.plan.cursor, np.zeros(1, np.int32))
-        probe.backend.load([probe.plan.gradients(learning)])[0]()
-        return {key: probe.backend.read(tensors[key])() for key in learning}
+            batch.backend.write(tensor, np.zeros(tensor.shape))
+        batch.state.upload(batch.backend, values)
+        batch.backend.write(batch.plan.cursor, np.zeros(1, np.int32))
+        batch.backend.load([batch.plan.gradients(learning)])[0]()
+        return {key: batch.backend.read(tensors[key])() for key in learning}
 
-    expected = gradients(probe.names)  # with frozen statistics, which fold into convolutions
-    for learning in probe.names:
+    expected = gradients(batch.names)  # with frozen statistics, which fold into convolutions
+    for learning in batch.names:
         assert_same_gradients(gradients([learning]), expected, 1e-10)
 
 
 def test_weights_that_are_used_at_every_step_are_summed_in_place():
     network, _, images, labels = CASES["lstm"].problem()
-    program = Probe(network, CpuBackend(), images, labels).program
+    program = FixedBatch(network, CpuBackend(), images, labels).program
     assert sum(isinstance(op, ops.ConvWeightGradient) and op.accumulate for op in program) == 4
     assert not any(isinstance(op, ops.Merge) and len(op.y.shape) < 5 for op in program)
 
@@ -163,7 +163,9 @@ def graphs(draw):
 @given(graphs())
 def test_a_random_graph_has_the_right_gradients(case):
     network, values, images, labels = case.problem()
-    fused, plain = (Probe(network, CpuBackend("fp64"), images, labels, f) for f in (True, False))
+    fused, plain = (
+        FixedBatch(network, CpuBackend("fp64"), images, labels, f) for f in (True, False)
+    )
     gradients = fused.gradients(values)
     assert_same_gradients(gradients, plain.gradients(values), 1e-8)
     assert all(slope.error < 1e-4 for slope in finite_differences(fused, values, gradients, 1e-4))
@@ -174,7 +176,7 @@ def test_a_random_graph_has_the_right_gradients(case):
 def test_a_random_graph_agrees_on_cuda(case):
     network, values, images, labels = case.problem()
     both = (
-        Probe(network, backend, images, labels)
+        FixedBatch(network, backend, images, labels)
         for backend in (backends("plain")[-1], CpuBackend("fp64"))
     )
-    assert_same_gradients(*(probe.gradients(values) for probe in both), 5e-4)
+    assert_same_gradients(*(batch.gradients(values) for batch in both), 5e-4)

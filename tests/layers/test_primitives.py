@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cudacnn.diagnostics.gradcheck import Probe, finite_differences
+from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.tensor import constant
@@ -30,7 +30,7 @@ def registered():
 
 def probe_of(case):
     network, _, images, labels = case.problem()
-    return Probe(network, CpuBackend("fp64"), images, labels)
+    return FixedBatch(network, CpuBackend("fp64"), images, labels)
 
 
 @pytest.mark.parametrize("name", CUSTOM)
@@ -57,8 +57,8 @@ def test_is_right_in_bf16(name):
 @pytest.mark.parametrize("name", ["instance_norm", "learned_row", "a_parameter_in_every_stage"])
 def test_a_batch_of_one_is_not_taken_for_a_parameter(name):
     network, values, images, labels = CUSTOM[name].problem(count=1)
-    probe = Probe(network, CpuBackend("fp64"), images, labels)
-    slopes = finite_differences(probe, values, probe.gradients(values), 1e-5)
+    batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
+    slopes = finite_differences(batch, values, batch.gradients(values), 1e-5)
     assert max(slope.error for slope in slopes) <= 1e-5
 
 

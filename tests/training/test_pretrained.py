@@ -10,7 +10,7 @@ import cudacnn
 from benchmarks.torch_networks import resnet
 from cudacnn.config import load_config
 from cudacnn.data import load_dataset
-from cudacnn.diagnostics.gradcheck import Probe
+from cudacnn.diagnostics.gradcheck import FixedBatch
 from cudacnn.errors import InputError
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
@@ -30,7 +30,7 @@ def assert_gives_pytorchs_logits(depth, weights):
     theirs.load_state_dict({name: torch.tensor(array) for name, array in pretrained.arrays.items()})
     images = np.random.default_rng(0).standard_normal((2, 1, 40, 40, 3), np.float32)
     expected = theirs(torch.tensor(images)[:, 0].movedim(3, 1)).detach().numpy()
-    found = inference_logits(Probe(network, CpuBackend(), images, np.zeros(2, int)), values)
+    found = inference_logits(FixedBatch(network, CpuBackend(), images, np.zeros(2, int)), values)
     np.testing.assert_allclose(found, expected, atol=1e-4 * abs(expected).max())
     return pretrained
 
