@@ -56,9 +56,12 @@ class Batches:
         targets = np.zeros(positions.size, records.TARGET)
         targets["key"] = views["key"][:, 0]
         mean = (live * (1 / (end - first))[:, None]).ravel()
-        for column, (samples, share) in enumerate(zip(pairs, (1 - shares, shares), strict=True)):
-            targets["labels"][:, column] = self.split.labels[samples]
-            targets["weights"][:, column] = self.weights[samples] * share * mean
+        labels, weights = targets["labels"].T, targets["weights"].T
+        labels[0] = labels[1] = self.split.labels.take(pairs[0])
+        weights[0] = self.weights.take(pairs[0]) * (1 - shares) * mean
+        if self.transform.augment.mixes:
+            labels[1] = self.split.labels.take(pairs[1])
+            weights[1] = self.weights.take(pairs[1]) * shares * mean
 
         taken = epoch * self.lr_schedule.steps + numbers
         headers = np.zeros((len(numbers), 1), records.STEP)

@@ -248,9 +248,11 @@ class CupyDriver:
             # Never destroyed: that blocks while a graph still uses it, or if a rank has died.
             _leak(self._communicator)
         buffers = floats.address, floats.address, floats.size // 4
-        return lambda stream: self._communicator.allReduce(
-            *buffers, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr
-        )
+
+        def enqueue(stream: Stream) -> None:
+            self._communicator.allReduce(*buffers, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr)
+
+        return enqueue
 
 
 def _is_done(event: Event) -> bool:
