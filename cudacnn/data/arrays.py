@@ -21,7 +21,7 @@ from cudacnn.errors import InputError
 AXES = ("NHW", "NHWC", "NCHW", "NDHW", "NDHWC", "NCDHW")
 MAX_COLOURS = 4
 # What the standard library's decompressors and NumPy's header parser raise on broken bytes.
-DAMAGE = (
+DECODING_ERRORS = (
     OSError, EOFError, ValueError, TypeError, SyntaxError, RuntimeError, OverflowError,
     struct.error, zlib.error, zipfile.BadZipFile, tokenize.TokenError,
 )  # fmt: skip
@@ -42,7 +42,7 @@ class Part(NamedTuple):
 def reading_file(path: Path) -> Iterator[None]:
     try:
         yield
-    except DAMAGE as error:
+    except DECODING_ERRORS as error:
         raise InputError(f"cannot read {path}: {error}") from None
 
 

@@ -34,7 +34,7 @@ def label_indices(samples: Samples, classes: Sequence[str]) -> np.ndarray:
     distinct, inverse = np.unique(samples.labels, return_inverse=True)
     names = [str(label) for label in distinct]
     if samples.paths is None:
-        # Bare integers count into the list of classes, unless those are named by numbers too.
+        # Integer labels are indices into the class names, unless the names are numbers too.
         given = samples.classes or (None if all(map(str.isdecimal, classes)) else classes)
         if given is not None:
             if distinct[-1] >= len(given):

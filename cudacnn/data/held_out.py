@@ -9,7 +9,7 @@ import numpy as np
 from cudacnn.data.dataset import DataSplit
 from cudacnn.data.inventory import Inventory, read_inventory, within_memory
 from cudacnn.data.provenance import Provenance
-from cudacnn.data.samples import SPLITS, TEST, TRAIN, spelt_out
+from cudacnn.data.samples import SPLITS, TEST, TRAIN, escape_non_utf8
 from cudacnn.data.sources import Source, open_test_source, store
 from cudacnn.data.splits import groups
 from cudacnn.data.splits.run_images import UNUSED
@@ -62,7 +62,7 @@ def load_held_out(run: Provenance, classes: Sequence[str], split: int = TEST) ->
         found = replace(data.split(rows), labels=scored.labels)
     else:
         found = _prepared(part, run, classes).split(np.arange(len(rows)))
-    return HeldOut(found, seen[rows], tuple(map(spelt_out, findings)))
+    return HeldOut(found, seen[rows], tuple(map(escape_non_utf8, findings)))
 
 
 @within_memory()
@@ -79,7 +79,7 @@ def load_labelled(path: str | Path, run: Provenance, classes: Sequence[str]) -> 
     data = _prepared(source, run, classes)
     seen = groups.lowest(data.identities.copies, run.uses(data)) < TEST
     seen |= np.isin(data.stored.digests, run.images.left_out)
-    findings = tuple(map(spelt_out, reading_findings(data.stored.samples)))
+    findings = tuple(map(escape_non_utf8, reading_findings(data.stored.samples)))
     return HeldOut(data.split(np.arange(len(seen))), seen, findings)
 
 

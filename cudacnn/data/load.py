@@ -9,7 +9,7 @@ from cudacnn.data.findings import review
 from cudacnn.data.inventory import read_inventory, within_memory
 from cudacnn.data.options import DataOptions
 from cudacnn.data.provenance import Provenance
-from cudacnn.data.samples import SPLITS, TRAIN, spelt_out
+from cudacnn.data.samples import SPLITS, TRAIN, escape_non_utf8
 from cudacnn.data.splits.assign import new_splits, restored_splits
 from cudacnn.data.splits.findings import copy_groups, review_splits
 from cudacnn.data.splits.run_images import UNUSED, RunImages
@@ -61,9 +61,9 @@ def load_dataset(
         splits.get("validation"),
         splits.get("test"),
         fingerprint={name: split.fingerprint(layout) for name, split in splits.items()},
-        findings=tuple(map(spelt_out, findings)),
+        findings=tuple(map(escape_non_utf8, findings)),
         summary=summarise(samples, data.classes),
-        skipped=[(spelt_out(file), spelt_out(why)) for file, why in samples.skipped],
+        skipped=[(escape_non_utf8(file), escape_non_utf8(why)) for file, why in samples.skipped],
         copies=copy_groups(samples, images.copies),
         record=RunImages.of(assigned, images, earlier.images if earlier else None).tensors(),
     )

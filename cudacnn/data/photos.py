@@ -18,7 +18,7 @@ from cudacnn.data.decode import Photo, decode, parallel_map
 from cudacnn.data.levels import declared_white, robust_range, white_for
 from cudacnn.data.limits import MAX_UNRESIZED_PIXELS
 from cudacnn.data.pixels import conform, resize, to_layout
-from cudacnn.data.samples import spelt_out
+from cudacnn.data.samples import escape_non_utf8
 from cudacnn.data.splits.thumbnails import SIDE, thumbnail
 from cudacnn.data.storage import RECORD, Request, layout_of_photos
 from cudacnn.errors import InputError
@@ -123,14 +123,14 @@ def _row(request: Request, fit: Fit, path: str, stamp: int, photo: Photo) -> Row
     pixels = _single_page(photo)
     height, width, _ = pixels.shape
     if request.size is None and height * width > MAX_UNRESIZED_PIXELS:
-        raise _Unusable(f"{spelt_out(path)} is {width}x{height}. {SET_SIZE}")
+        raise _Unusable(f"{escape_non_utf8(path)} is {width}x{height}. {SET_SIZE}")
     digest, small = digest_of(pixels), thumbnail(pixels)
     white, extremes, usual = declared_white(pixels, photo.white), (0, 0), (0.0, 0.0)
     if layout := request.layout:
         try:
             pixels = to_layout(pixels[None], layout, white_for(layout, pixels[None], white))[0]
         except InputError as error:
-            raise _Unusable(f"{spelt_out(path)}: {error}") from None
+            raise _Unusable(f"{escape_non_utf8(path)}: {error}") from None
         white = None
     else:
         if white is None:
@@ -215,14 +215,15 @@ def _decode_all(
             records[at] = row.record
             sizes.setdefault(row.pixels.shape[:2], paths[at])
             if len(sizes) > 1:
-                both = " and ".join(f"{spelt_out(p)} is {w}x{h}" for (h, w), p in sizes.items())
+                both = " and ".join(
+                    f"{escape_non_utf8(p)} is {w}x{h}" for (h, w), p in sizes.items()
+                )
                 raise InputError(f"the photos differ in size: {both}. {SET_SIZE}")
             pixel_file.write(row.pixels.data)
             thumbnail_file.write(row.thumbnail.data)
     if not sizes:
-        raise InputError(
-            f"none of the {len(paths):,} photos can be read; {spelt_out(paths[0])}: {problems[0]}"
-        )
+        first = f"{escape_non_utf8(paths[0])}: {problems[0]}"
+        raise InputError(f"none of the {len(paths):,} photos can be read; {first}")
     return np.delete(records, list(problems)), problems
 
 

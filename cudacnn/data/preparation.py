@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from cudacnn.data.arrays import DAMAGE
+from cudacnn.data.arrays import DECODING_ERRORS
 from cudacnn.data.dataset import Layout
 from cudacnn.data.decode import Photo, decode, from_pillow, on_white
 from cudacnn.data.folders import ARRAY_SUFFIX
 from cudacnn.data.levels import white_for
 from cudacnn.data.pixels import check_pixels, to_layout
-from cudacnn.data.samples import spelt_out
+from cudacnn.data.samples import escape_non_utf8
 from cudacnn.errors import InputError
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def prepare_for(image: Image, layouts: Sequence[Layout]) -> list[np.ndarray]:
             return decode(Path(image), finish, longest_side)
         return finish(_in_memory(image))
     except InputError as error:
-        name = spelt_out(str(image)) if is_path else f"the {type(image).__name__} image"
+        name = escape_non_utf8(str(image)) if is_path else f"the {type(image).__name__} image"
         raise InputError(f"{name}: {error}") from None
 
 
@@ -58,7 +58,7 @@ def _in_memory(image: object) -> Photo:
         if isinstance(image, str | os.PathLike):
             # Mapped, so that a header cannot claim more than the file holds.
             return Photo(np.array(np.lib.format.open_memmap(image, "r")))
-    except DAMAGE as error:
+    except DECODING_ERRORS as error:
         raise InputError(f"cannot be read ({error})") from None
     raise InputError("an image must be a path, a file's bytes, a PIL image or a NumPy array")
 

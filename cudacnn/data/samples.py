@@ -35,7 +35,7 @@ class Samples:
     findings: list[str] = field(default_factory=list)  # what may be wrong with the data
 
     def name(self, at: int) -> str:
-        return f"image {at}" if self.paths is None else spelt_out(self.paths[at])
+        return f"image {at}" if self.paths is None else escape_non_utf8(self.paths[at])
 
     def select(self, kept: np.ndarray) -> "Samples":
         columns = {name: v for name, v in vars(self).items() if isinstance(v, np.ndarray)}
@@ -48,11 +48,11 @@ def some(names: Sequence[str], count: int | None = None) -> str:
     return ", ".join(names[:EXAMPLES]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def spelt_out(text: str) -> str:
+def escape_non_utf8(text: str) -> str:
     """Escapes the bytes of a file name that are not UTF-8, so that it can be printed."""
     return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def class_name(text: str) -> str:
     """Normalised to NFC, because macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", spelt_out(text)).strip()
+    return unicodedata.normalize("NFC", escape_non_utf8(text)).strip()

@@ -9,7 +9,7 @@ import numpy as np
 from cudacnn.data.dataset import Fit, Layout
 from cudacnn.data.levels import choose_storage, declared_white, robust_range, white_for
 from cudacnn.data.pixels import automatic_fit, check_channels, to_layout
-from cudacnn.data.samples import spelt_out
+from cudacnn.data.samples import escape_non_utf8
 from cudacnn.errors import InputError
 
 # What is known of a readable photo before the set's layout is chosen.
@@ -88,7 +88,9 @@ def layout_of_photos(
     shape = 1, height, width, _channels(records, paths, request)
     layout = Layout(shape=shape, fit=fit, **storage)
     if layout.black is None and whites.any():
-        first, second = (spelt_out(paths[int(at)]) for at in (whites.argmax(), whites.argmin()))
+        first, second = (
+            escape_non_utf8(paths[int(at)]) for at in (whites.argmax(), whites.argmin())
+        )
         raise InputError(f"{first} and {second} have pixels in different units; save them alike")
     return layout, whites
 
@@ -100,7 +102,7 @@ def _channels(records: np.ndarray, paths: Sequence[str], request: Request) -> in
         try:
             check_channels(count, wanted)
         except InputError as error:
-            most = f"{spelt_out(paths[examples[-1]])} has {wanted}"
+            most = f"{escape_non_utf8(paths[examples[-1]])} has {wanted}"
             hint = "data.channels=null keeps every band" if request.channels else most
-            raise InputError(f"{spelt_out(paths[example])}: {error}; {hint}") from None
+            raise InputError(f"{escape_non_utf8(paths[example])}: {error}; {hint}") from None
     return wanted

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from cudacnn.data.findings import some
-from cudacnn.data.samples import SPLITS, Samples, Skipped, spelt_out
+from cudacnn.data.samples import SPLITS, Samples, Skipped, escape_non_utf8
 
 SKIPPED_FILE = "skipped.csv"
 MAX_SKIPPED_LINES = 5
@@ -21,7 +21,7 @@ def summarise(samples: Samples, classes: Sequence[str]) -> tuple[str, ...]:
         if split in samples.splits
     ]
     lines = f"classes: {some(classes)}", *samples.notes, f"splits: {'; '.join(splits)}"
-    return tuple(map(spelt_out, lines))
+    return tuple(map(escape_non_utf8, lines))
 
 
 def reading_findings(samples: Samples) -> list[str]:

@@ -102,7 +102,7 @@ def test_scoring_a_split_set_leaves_out_its_training_images(tmp_path):
     assert "only its test split" in findings[0]
 
 
-def test_test_split_follows_the_model(tmp_path):
+def test_the_test_split_is_prepared_as_the_model_expects(tmp_path):
     path = save_npz(tmp_path, train_images=noise(20, 8, 8), train_labels=LABELS)
     model = load(path, size=4, channels=3)
     split = load_held_out(provenance_of(model, path=path), ("1", "0")).split

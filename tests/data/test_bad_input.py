@@ -27,7 +27,7 @@ for path in sys.argv[1:]:
 """
 
 
-def test_claims_are_refused_under_a_memory_cap(tmp_path, monkeypatch):
+def test_huge_declared_sizes_are_refused_under_a_memory_cap(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     huge = save_idx(tmp_path / "huge")
     (huge / "train-images-idx3-ubyte").write_bytes(struct.pack(">4I", 0x803, *[2**31] * 3))

@@ -79,7 +79,7 @@ def test_classes_are_matched_by_name(tmp_path):
         load_labelled(save_folder(other, {"dog": 1}), provenance_of(data), data.classes)
 
 
-def test_unlabelled_test_folder_is_passed_over(tmp_path):
+def test_an_unlabelled_test_folder_is_skipped(tmp_path):
     data = load(save_folder(tmp_path, {"train/a": 10, "train/b": 10, "test": 1}))
     assert len(data.test) == 2
     assert "in no class folder" in data.findings[0]

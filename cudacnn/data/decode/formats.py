@@ -19,7 +19,7 @@ from cudacnn.data.decode.parallel import OutOfMemory, within_memory
 from cudacnn.data.decode.photo import ORIENTATION_TAG, Photo, check_size, on_white, upright
 from cudacnn.data.limits import MAX_FILE_BYTES
 from cudacnn.data.pixels import check_pixels
-from cudacnn.data.samples import spelt_out
+from cudacnn.data.samples import escape_non_utf8
 from cudacnn.errors import InputError
 from cudacnn.kernels.cpu.host import free_bytes
 
@@ -59,7 +59,7 @@ def decode(
     except OSError as error:
         raise InputError(error.strerror) from None
     except MemoryError:
-        name = "an image" if isinstance(source, bytes) else spelt_out(str(source))
+        name = "an image" if isinstance(source, bytes) else escape_non_utf8(str(source))
         raise OutOfMemory(f"there is not enough free memory to decode {name}") from None
 
 

@@ -75,8 +75,8 @@ def _idx(path: Path) -> np.ndarray:
 
 def _read_cifar(batches: Sequence[Path]) -> Arrays:
     folder = batches[0].parent
-    hundred = "batch" not in batches[0].name
-    record = CIFAR_PIXELS + (2 if hundred else 1)  # CIFAR-100 puts a coarse label first
+    is_cifar100 = "batch" not in batches[0].name
+    record = CIFAR_PIXELS + (2 if is_cifar100 else 1)  # CIFAR-100 puts a coarse label first
     sizes = [batch.stat().st_size for batch in batches]
     for batch, size in zip(batches, sizes, strict=True):
         check_claim(batch, size)
@@ -86,9 +86,9 @@ def _read_cifar(batches: Sequence[Path]) -> Arrays:
     images = np.empty((sum(counts), 1, 32, 32, 3), np.uint8)
     with ThreadPoolExecutor() as pool:
         shares = np.split(images, np.cumsum(counts)[:-1])
-        labels = list(pool.map(partial(_cifar_batch, hundred), batches, shares))
+        labels = list(pool.map(partial(_cifar_batch, is_cifar100), batches, shares))
     splits = np.repeat([TEST if "test" in batch.name else TRAIN for batch in batches], counts)
-    names = folder / ("fine_label_names.txt" if hundred else "batches.meta.txt")
+    names = folder / ("fine_label_names.txt" if is_cifar100 else "batches.meta.txt")
     with reading_file(names):
         classes = tuple(names.read_text("utf-8-sig").split()) if names.is_file() else None
     origins = {
@@ -99,11 +99,11 @@ def _read_cifar(batches: Sequence[Path]) -> Arrays:
     return images, replace(samples, published=True)
 
 
-def _cifar_batch(hundred: bool, batch: Path, images: np.ndarray) -> np.ndarray:
+def _cifar_batch(is_cifar100: bool, batch: Path, images: np.ndarray) -> np.ndarray:
     """Fills `images`, and returns their labels."""
     records = np.memmap(batch, np.uint8, "r").reshape(len(images), -1)
     labels = np.array(records[:, -CIFAR_PIXELS - 1], np.int64)
-    if labels.max() >= (100 if hundred else 10):
+    if labels.max() >= (100 if is_cifar100 else 10):
         raise InputError(f"{batch} is not a CIFAR file: it has the label {labels.max()}")
     planes = records[:, -CIFAR_PIXELS:].reshape(-1, 3, 1, 32, 32)
     for channel in range(3):  # several times quicker than one transposing copy
