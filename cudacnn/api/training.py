@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from cudacnn.api.arrays import LabelledArrays
 from cudacnn.config import Config, load_config, parse_config
-from cudacnn.config.load import PATH_KEYS
+from cudacnn.config.files import PATH_KEYS
 from cudacnn.errors import InputError
 from cudacnn.runs.folders import RESULTS
 from cudacnn.training.session import start

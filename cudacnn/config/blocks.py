@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cudacnn.config.document import MAX_VALUES, Node, parse, suggestion
+from cudacnn.config.hints import layer_type_hint
 from cudacnn.layers import DATA, LAYER_TYPES
 
 MAX_LAYERS = 2000
@@ -59,7 +60,8 @@ class Expander:
             raise entry.error(f"the layer has no `type`, only: {', '.join(entry.value)[:100]}")
         kind, known = _word(entry.value["type"]), [*LAYER_TYPES, *self.blocks]
         if kind not in known:
-            raise entry.value["type"].error(f"unknown layer type `{kind}`{suggestion(kind, known)}")
+            hint = layer_type_hint(kind, known)
+            raise entry.value["type"].error(f"unknown layer type `{kind}`{hint}")
         return kind
 
     def _entry(self, entry: Node, kind: str, name: str, inputs: list[str], depth: int) -> None:

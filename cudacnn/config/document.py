@@ -15,6 +15,7 @@ from cudacnn.errors import InputError
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # after aliases and blocks are expanded
 MAX_DEPTH = 32
+MAX_CHOICES = 40  # listed in a message
 
 # PyYAML's own rules read 1e-3 as text, 010 as 8 and 1:30 as 90.
 INTEGER = re.compile(r"[-+]?\d[\d_]{0,30}", re.ASCII)
@@ -37,11 +38,18 @@ class Node:
     value: Any  # a scalar, a list of nodes, or a dict of them
     place: str  # such as "net.yaml:12"
     text: str | None = None  # a scalar as it was typed
+    inherited: bool = False  # through `extends`
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):
             return {key: node.plain() for key, node in self.value.items()}
         return [n.plain() for n in self.value] if isinstance(self.value, list) else self.value
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        if isinstance(self.value, dict | list):
+            for child in self.value.values() if isinstance(self.value, dict) else self.value:
+                yield from child.walk()
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place}: {problem}")
@@ -69,10 +77,25 @@ class Node:
         return self.value
 
 
+def nearest(word: object, choices: Iterable[str], cutoff: float = 0.66) -> str | None:
+    """The choice that `word` is probably a misspelling of."""
+    typed, spellings = str(word).lower()[:100], {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(typed, spellings, 1, cutoff)
+    # Two swapped letters are half of a short word, which difflib then finds too different.
+    close += [each for each in spellings if sorted(each) == sorted(typed)]
+    return spellings[close[0]] if close else None
+
+
+def did_you_mean(*choices: str) -> str:
+    return f"; did you mean {' or '.join(f'`{choice}`' for choice in choices)}?"
+
+
 def suggestion(word: object, choices: Iterable[str]) -> str:
-    spellings = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(word).lower()[:100], spellings, 1, 0)
-    return f"; did you mean `{spellings[nearest[0]]}`?" if nearest else ""
+    """The end of a message: the nearest choice or, if none is near, all of them."""
+    choices = list(choices)
+    if match := nearest(word, choices):
+        return did_you_mean(match)
+    return f"; the choices are {', '.join(choices)}" if 0 < len(choices) <= MAX_CHOICES else ""
 
 
 def parse(source: bytes | str, name: str, numbered: bool = True) -> Node:

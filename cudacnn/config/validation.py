@@ -1,19 +1,21 @@
-"""Checks a node against a model, and turns the first error into a message for the user."""
+"""Checks a node against a model, and turns each error into a message for the user."""
 
 import re
-import typing
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from cudacnn.config.document import Node, suggestion
+from cudacnn.config.document import Node, did_you_mean, nearest
+from cudacnn.config.hints import key_hint, value_hint
 from cudacnn.errors import InputError
 from cudacnn.layers.options import IdleOption
 
 Model = TypeVar("Model", bound=BaseModel)
 
+MAX_SHOWN = 10
 EXPECTED_TYPES = {
     "int_type": "a whole number",
     "float_type": "a number",
@@ -25,15 +27,53 @@ EXPECTED_TYPES = {
 }
 
 
-class IdleKey(InputError):
-    """The key of `node` has no effect, given the other keys."""
+@dataclass(frozen=True)
+class Problem:
+    """The layers of a repeated block share their lines, so their problems compare equal."""
 
-    def __init__(self, node: Node, problem: str) -> None:
-        super().__init__(node.error(problem))
-        self.node = node
+    place: str
+    text: str
+    subject: str = field(default="", compare=False)
+    idle: Node | None = field(default=None, compare=False)  # a key that has no effect
+
+    @classmethod
+    def of(cls, error: InputError) -> Self:
+        place, _, text = str(error).partition(": ")
+        return cls(place, text)
+
+    @property
+    def is_inherited(self) -> bool:
+        return bool(self.idle and self.idle.inherited)
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, (self.place, self.subject, self.text)))
 
 
-def validate(model: type[Model], node: Node, subject: str = "") -> Model:
+class ConfigError(InputError):
+    """Every problem that was found, a line each, in the order of the file."""
+
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        lines = [str(each) for each in sorted(dict.fromkeys(self.problems), key=_line_number)]
+        if len(lines) == 1:
+            return lines[0]
+        more = [f"and {len(lines) - MAX_SHOWN:,} more"] if len(lines) > MAX_SHOWN else []
+        return "\n  ".join([f"the config has {len(lines):,} errors:", *lines[:MAX_SHOWN], *more])
+
+
+def _line_number(problem: Problem) -> tuple[str, int]:
+    """Overrides have none, and come first."""
+    found = re.fullmatch(r"(.*):(\d+)", problem.place)
+    return (found[1], int(found[2])) if found else ("", 0)
+
+
+def validate(
+    model: type[Model], node: Node, problems: list[Problem], subject: str = ""
+) -> Model | None:
+    """The model, or else None, with what is wrong added to `problems`."""
     while True:
         try:
             return model.model_validate(node.plain())
@@ -41,7 +81,8 @@ def validate(model: type[Model], node: Node, subject: str = "") -> Model:
             errors = failure.errors()
         coerced = [_coerce(_locate(node, error)[0], error) for error in errors]
         if not any(coerced):
-            raise _explain(model, node, errors, subject)
+            problems += _problems(model, node, errors, subject)
+            return None
 
 
 def _locate(node: Node, error: ErrorDetails) -> tuple[Node, list[str]]:
@@ -67,36 +108,53 @@ def _coerce(node: Node, error: ErrorDetails) -> bool:
     return True
 
 
-def _explain(
+def _problems(
     model: type[BaseModel], root: Node, errors: list[ErrorDetails], subject: str
-) -> InputError:
-    # A misspelt key also makes the right one missing, and a union fails once for each arm: the
-    # error to show is the most specific.
-    def rank(error: ErrorDetails) -> tuple[bool, bool, int]:
-        depth = len(error["loc"])
-        return error["type"] != "extra_forbidden", error["type"] in EXPECTED_TYPES, -depth
+) -> Iterator[Problem]:
+    """One for each value. A union fails once for each arm, so the most specific error is chosen."""
+    groups: dict[tuple[int, object], list[ErrorDetails]] = {}
+    for error in errors:
+        missing = error["type"] == "missing" and error["loc"][-1]
+        groups.setdefault((id(_locate(root, error)[0]), missing), []).append(error)
+    texts: dict[int, str] = {}  # by the identity of their node
+    for (_, missing), arms in sorted(groups.items(), key=lambda group: bool(group[0][1])):
+        error = min(arms, key=lambda arm: (_is_wrong_kind(arm), -len(arm["loc"])))
+        node = _locate(root, error)[0]
+        if _is_wrong_kind(error):
+            inside = {id(child) for child in node.walk() if child is not node}
+            if any(at in inside or (at == id(node) and lacks) for at, lacks in groups):
+                continue  # another arm took this kind of value, and found the real error
+        siblings = " ".join(texts.get(id(n), "") for n in node.value.values()) if missing else ""
+        if re.search(rf"did you mean `(\w+\.)*{missing}[`.]", siblings):
+            continue  # the key is only misspelt
+        text = texts[id(node)] = _explain(model, root, error, arms)
+        is_idle = isinstance(error.get("ctx", {}).get("error"), IdleOption)
+        yield Problem(node.place, text, subject, node if is_idle else None)
 
-    error = min(errors, key=rank)
+
+def _is_wrong_kind(error: ErrorDetails) -> bool:
+    return error["type"] in EXPECTED_TYPES or error["type"] == "literal_error"
+
+
+def _explain(
+    model: type[BaseModel], root: Node, error: ErrorDetails, arms: list[ErrorDetails]
+) -> str:
     node, keys = _locate(root, error)
     key = ".".join(keys)
     match error["type"]:
         case "extra_forbidden":
-            hint = suggestion(keys[-1], _valid_keys(model, keys[:-1]))
-            problem = f"unknown key `{key}`{hint}"
+            problem = f"unknown key `{key}`{key_hint(model, keys, node)}"
         case "missing":
             problem = f"`{'.'.join([*keys, str(error['loc'][-1])])}` is missing"
         case "value_error":
             problem = str(error["ctx"]["error"])
             problem = problem if "`" in problem or not key else f"`{key}` {problem}"
-        case kind if kind in EXPECTED_TYPES or kind == "literal_error":
-            arms = [arm for arm in errors if _locate(root, arm)[0] is node]
-            problem = f"`{key}` {_wrong_kind(node, arms)}"
+        case _ if _is_wrong_kind(error):
+            problem = f"`{key}` {_wrong_kind(node, arms)}{value_hint(key, node)}"
         case _:
             rule = re.sub(r"^\w+ should", "must", error["msg"]).split(" after validation")[0]
             problem = f"`{key}` {rule}, not {_shown(node)}"
-    problem = f"{subject}: {problem}" if subject else problem
-    is_idle = isinstance(error.get("ctx", {}).get("error"), IdleOption)
-    return IdleKey(node, problem) if is_idle else node.error(problem)
+    return problem
 
 
 def _wrong_kind(node: Node, arms: list[ErrorDetails]) -> str:
@@ -108,22 +166,9 @@ def _wrong_kind(node: Node, arms: list[ErrorDetails]) -> str:
     wanted = f"{', '.join(most)} or {last}" if most else last
     if not isinstance(node.value, str):
         return f"must be {wanted}, not {_shown(node)}"
-    return f"must be {wanted}, not the text {_shown(node)}{suggestion(node.value, words)}"
+    match = nearest(node.value, words)
+    return f"must be {wanted}, not the text {_shown(node)}{did_you_mean(match) if match else ''}"
 
 
 def _shown(node: Node) -> str:
     return "empty" if node.value is None else f"`{str(node.text or node.plain())[:60]}`"
-
-
-def _valid_keys(model: type[BaseModel], keys: list[str]) -> list[str]:
-    for key in keys:
-        model = next(_models_in(model.model_fields[key].annotation))
-    names = [field.alias or name for name, field in model.model_fields.items()]
-    return [*names, "input", "type"] if "inputs" in names else names
-
-
-def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in typing.get_args(annotation):
-        yield from _models_in(argument)

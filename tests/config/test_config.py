@@ -204,6 +204,7 @@ def test_a_mutated_config_gives_a_network_or_a_clear_error(name, data):
         assert Network(config.layers, (1, 32, 32, 3), 10).parameters
         json.dumps(config.resolved())
     except InputError as error:
-        assert re.match(r"net\.yaml(:\d+)?: \S", str(error))
+        lines = re.sub(r"^the config has \d+ errors:\n  |\n  and \d+ more$", "", str(error))
+        assert all(re.match(r"net\.yaml(:\d+)?: \S", line) for line in lines.split("\n  "))
     except NetworkError as error:
         assert re.match(r"net\.yaml:\d+: layer", str(config.network_error(error)))

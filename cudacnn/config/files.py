@@ -1,0 +1,118 @@
+"""Finds and reads config files, with the files that `extends` and `network` name."""
+
+import os
+from pathlib import Path
+
+from cudacnn.config.document import MAX_BYTES, Node, parse, suggestion
+from cudacnn.config.keys import children, find
+from cudacnn.errors import InputError
+
+RECIPES = Path(__file__).parent.parent / "configs"
+PATH_KEYS = ("data.path", "data.images", "train.weights", "network")
+MAX_ANCESTORS = 16
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def find_config(name: str | Path) -> Path:
+    """A file, or else a shipped recipe."""
+    if Path(name).is_file():
+        return Path(name)
+    if str(name) in recipe_names():
+        return RECIPES / f"{name}.yaml"
+    raise InputError(f"`{name}` is neither a file nor a recipe{suggestion(name, recipe_names())}")
+
+
+def source_of(path: Path) -> str:
+    """A config's identity: a recipe's name, or a file's full path."""
+    return path.stem if path.resolve().parent == RECIPES.resolve() else str(path.resolve())
+
+
+def read_config(path: Path, descendants: tuple[Path, ...] = ()) -> Node:
+    """`descendants` are the files whose `extends` led here."""
+    try:
+        with path.open("rb") as file:
+            root = parse(file.read(MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    return resolve(root, path.parent, (*descendants, path.resolve()))
+
+
+def resolve(root: Node, folder: Path, files: tuple[Path, ...] = ()) -> Node:
+    """Makes the paths absolute, starting from `folder`, and merges in what the config extends."""
+    root.mapping("a config, with its `data` and `network`,")
+    for key in PATH_KEYS:
+        if (node := find(root, key)) and node.text and node.value is not None:
+            node.value = node.text = absolute_path(key, node.text, folder)
+    extends = root.value.pop("extends", None)
+    if not extends or extends.value is None:
+        return root
+    base = read_config(_base_path(extends, folder, files), files)
+    network = find(root, "network")
+    if isinstance(network.value, dict) if network else "blocks" in root.value:
+        include_network(base)  # this config edits the base's layers, so they must be there
+    for node in base.walk():
+        node.inherited = True
+    return _merged(base, root)
+
+
+def _base_path(extends: Node, folder: Path, files: tuple[Path, ...]) -> Path:
+    if not (name := extends.text):
+        raise extends.error("`extends` must name one recipe or file")
+    path = folder / os.path.expanduser(name)  # noqa: PTH111 (Path's raises for an unknown user)
+    if not os.path.isfile(path):  # noqa: PTH113 (Path's raises for a name that is too long)
+        if name not in recipe_names():
+            hint = suggestion(name, [*recipe_names(), *(p.name for p in folder.glob("*.yaml"))])
+            raise extends.error(f"`{name[:200]}` is neither a file nor a recipe{hint}")
+        path = RECIPES / f"{name}.yaml"
+    if path.resolve() in files:
+        cycle = [*files[files.index(path.resolve()) :], path]
+        raise extends.error(f"`extends` forms a cycle: {' -> '.join(p.name for p in cycle)}")
+    if len(files) > MAX_ANCESTORS:
+        raise extends.error(f"`extends` is nested more than {MAX_ANCESTORS} deep")
+    return path
+
+
+def _merged(base: Node, own: Node, key: str = "") -> Node:
+    """Mappings merge key by key, a mapping edits a list's items, and all else replaces."""
+    if not (isinstance(own.value, dict) and isinstance(base.value, dict | list)):
+        return own
+    if isinstance(base.value, dict):
+        for name, node in own.value.items():
+            inherited = base.value.get(name)
+            base.value[name] = _merged(inherited, node, name) if inherited else node
+            # Null restores the default, except in `columns`, where it means "no such column".
+            if inherited and node.value is None and key != "columns":
+                del base.value[name]
+        return Node(base.value, own.place)
+    for name, node in own.value.items():
+        if not (item := children(base).get(name)):
+            hint = suggestion(name, (each for each in children(base) if not each.isdigit()))
+            raise node.error(f"the `{key}` that this extends has no `{name}` to change{hint}")
+        base.value = [_merged(item, node) if each is item else each for each in base.value]
+    return base
+
+
+def include_network(root: Node) -> None:
+    """`network: resnet50` takes the layers and blocks of that recipe or file."""
+    network = find(root, "network")
+    if network and isinstance(network.value, str):
+        try:
+            included = read_config(find_config(network.value)).value
+        except InputError as error:
+            raise network.error(str(error)) from None
+        root.value["network"] = included.get("network", network)
+        root.value["network"].items("the `network` that is borrowed")
+        if "blocks" in included:
+            root.value["blocks"] = included["blocks"]
+
+
+def absolute_path(key: str, text: str, folder: Path) -> str:
+    """`train.weights` and `network` may also name a model on the hub or a recipe."""
+    path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)
+    is_path = key.startswith("data.") or (os.path.isfile if key == "network" else os.path.exists)(
+        path
+    )
+    return os.path.abspath(path) if is_path else text  # noqa: PTH100 (keeps the user's links)
