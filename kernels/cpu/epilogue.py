@@ -98,6 +98,11 @@ class Epilogue(NamedTuple):
         gradient = None if plain else ActivationGradient.of(op.activation, op.dx)
         return cls(pointer(op.dx), affine, identity, None, gradient)
 
+    def prefetch(self, index: Value) -> None:
+        for tensor in self.y, self.affine.addend, self.gradient.y if self.gradient else None:
+            if tensor:
+                tensor.prefetch(index)
+
     def store(self, result: Value, index: Value, channel: Int, count: Int) -> None:
         """Writes no more than `count` lanes."""
         result = self.activation(self.affine(result, index, channel))

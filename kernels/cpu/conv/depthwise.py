@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from cudacnn.kernels.cpu.conv.problem import Correlation, Placement
 from cudacnn.kernels.cpu.epilogue import Epilogue
 from cudacnn.kernels.cpu.grid import Grid
@@ -10,7 +12,7 @@ from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import splat
-from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, inside, lanes, minimum
+from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, inside, lanes, maximum, minimum
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div
 from cudacnn.kernels.cpu.sums import PartialSums
 from cudacnn.kernels.tensor import Real, Tensor
@@ -59,8 +61,19 @@ class Input(NamedTuple):
         zeros = Tensor("zeros", (x.channels,), Real.FULL, persistent=True)
         return cls(
             pointer(x), Grid.of(x), x.channels, problem.results, problem.strides,
-            pointer(problem.offsets), depth * height if width else 0, pointer(zeros),
+            pointer(problem.offsets if problem.taps.size else np.zeros(3, np.int64)), depth * height if width else 0, pointer(zeros),
         )  # fmt: skip
+
+    def prefetch(
+        self, line: tuple[Value, Value, Value], x: Value, channel: Value, strip: Strip
+    ) -> None:
+        """The rows that this strip's columns will newly need in the next line of results."""
+        last = self.offsets + 3 * (maximum(self.filter_rows, 1) - 1) * len(strip.offsets)
+        z, y = line[1] * self.strides[0] + last[0], line[2] * self.strides[1] + last[1]
+        for row in loop(self.strides[1]):
+            start = self.grid.pixel(line[0], z, y + 1 + row, x * strip.stride) * self.channels
+            for j in range(strip.length * strip.stride):
+                self.x.prefetch(start + channel * strip.length * strip.stride + j * lanes())
 
     def rows(
         self, line: tuple[Value, Value, Value], x: Value, strip: Strip
@@ -114,6 +127,11 @@ def _correlate(
         line = x.results.locate(number)
         for left in loop(0, x.results.width, strip.length):
             for channel in vectors(channels):
+                x.prefetch(line, left, channel, strip)
+                for j in range(strip.length):
+                    epilogue.prefetch(
+                        placement.pixel(line, left + strip.length + j) * channels + channel
+                    )
                 sums = [Variable(splat(0)) for _ in range(strip.length)]
                 for row, pixels in x.rows(line, left, strip):
                     filters = [
@@ -172,6 +190,9 @@ def _weight_gradient(
                 for j in range(strip.length)
             ]
             for channel in vectors(channels):
+                x.prefetch(line, left, channel, strip)
+                for j in range(strip.length):
+                    dy.prefetch((number * width + left + strip.length + j) * channels + channel)
                 gradients = [start.load(channel) for start in starts]
                 for row, pixels in x.rows(line, left, strip):
                     place = totals + (channel * taps + row * size * lanes())

@@ -5,16 +5,18 @@ each row of A, which may have any strides, and loads one row of a packed panel o
 contiguous. `width` is a compile-time constant, of one to four vectors.
 """
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from cudacnn.kernels.cpu.jit.control import loop, vectors, when
+from cudacnn.kernels.cpu.jit.control import assume, loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import CACHE_LINE, Launch, kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, transpose
 from cudacnn.kernels.cpu.jit.target import CpuTarget
-from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, minimum, where
+from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, constant, lanes, minimum, where
 from cudacnn.kernels.cpu.lowering import Chunks, ceil_div, workspace
 from cudacnn.kernels.tensor import Tensor
 
@@ -42,50 +44,62 @@ class Matrix(NamedTuple):
     row_stride: Int
     k_stride: Int
 
-    def from_k(self, k: Int) -> "Matrix":
-        return self._replace(start=self.start + k * self.k_stride)
+
+class Stream(NamedTuple):
+    """Memory that will soon be needed. Each step along K prefetches from a `stride` further on."""
+
+    start: Pointer
+    stride: Int
 
 
-def multiply_tile(
-    a: Matrix,
-    row: Value,
-    rows: Int,
-    b: Pointer,
-    depth: Int,
-    c: Pointer,
-    adds: Value | bool,
-    width: int,
-) -> None:
-    """ROWS rows of c (which is `width` wide), from `row` on, become or gain those of a @ b.
+class Product(NamedTuple):
+    """c = a @ b, or c += a @ b. c is `width` wide, with room for a whole number of tiles."""
 
-    Past its last row, a repeats it, so c needs room for whole tiles. While the first tiles of a
-    block are multiplied, they prefetch the `depth` rows that follow b.
-    """
-    columns = range(0, width, lanes())
-    places = [[c + ((row + i) * width + j) for j in columns] for i in range(ROWS)]
-    tile = [[Variable(splat(0)) for _ in columns] for _ in range(ROWS)]
-    pairs = [pair for both in zip(tile, places, strict=True) for pair in zip(*both, strict=True)]
-    with when(adds):
-        for accumulator, place in pairs:
-            accumulator.value = place.load()
-    starts = [a.start + minimum(row + i, rows - 1) * a.row_stride for i in range(ROWS)]
-    upcoming = b + (depth * width + minimum(row // ROWS, len(columns) - 1) * depth * lanes())
-    for k in loop(depth):
-        upcoming.prefetch(k * lanes())
-        b_row = [b.load(k * width + j) for j in columns]
-        for start, accumulators in zip(starts, tile, strict=True):
-            element = start[k * a.k_stride].broadcast()
-            for accumulator, vector in zip(accumulators, b_row, strict=True):
-                accumulator += element * vector
-    for accumulator, place in pairs:
-        place.store(0, accumulator.value)
+    a: Matrix
+    b: Pointer
+    c: Pointer
+    rows: Int
+    depth: Int
+    width: int
+    adds: Value | bool = False
 
+    def tiles(self) -> Iterator[Value]:
+        """Loops over the first row of each."""
+        return loop(0, self.rows, ROWS)
 
-def multiply(
-    a: Matrix, rows: Int, b: Pointer, depth: Int, c: Pointer, adds: Value | bool, width: int
-) -> None:
-    for row in loop(0, rows, ROWS):
-        multiply_tile(a, row, rows, b, depth, c, adds, width)
+    def next_b(self, row: Value) -> Stream:
+        """A tile's part of the panel that follows b. Together, the tiles cover all of it."""
+        tiles = (constant(self.rows) + (ROWS - 1)) // ROWS
+        stride = minimum((tiles + (self.width - 1)) // tiles, lanes())
+        return Stream(self.b + (self.width + row // ROWS * stride) * self.depth, stride)
+
+    def next_a(self, row: Value) -> Stream:
+        """The rows of the tile after next, where they lie close together."""
+        return Stream(self.a.start + (row + 2 * ROWS) * self.a.row_stride, ROWS + 1)
+
+    def multiply_tile(self, row: Value, *streams: Stream) -> None:
+        a, columns = self.a, range(0, self.width, lanes())
+        tile = [[Variable(splat(0)) for _ in columns] for _ in range(ROWS)]
+        if isinstance(a.row_stride, int):  # a scratch matrix, where one pointer serves all rows
+            starts = [a.start + row * a.row_stride + i * a.row_stride for i in range(ROWS)]
+        else:  # past its last row, a repeats it
+            starts = [a.start + minimum(row + i, self.rows - 1) * a.row_stride for i in range(ROWS)]
+        assume(constant(self.depth) > 0)
+        for k in loop(self.depth):
+            for stream in streams:
+                stream.start.prefetch(k * stream.stride)
+            b_row = [self.b.load(k * self.width + j) for j in columns]
+            for start, accumulators in zip(starts, tile, strict=True):
+                element = start[k * a.k_stride].broadcast()
+                for accumulator, vector in zip(accumulators, b_row, strict=True):
+                    accumulator += element * vector
+        c, accumulators = self.c + row * self.width, list(itertools.chain(*tile))
+        with when(self.adds):
+            for number, accumulator in enumerate(accumulators):
+                c.add_to(number * lanes(), accumulator.value)
+        with when(~constant(self.adds)):
+            for number, accumulator in enumerate(accumulators):
+                c.store(number * lanes(), accumulator.value)
 
 
 class Filters(NamedTuple):

@@ -1,18 +1,19 @@
 """Convolution as one matrix product. Each task lays out its own patches, so they stay in cache."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from cudacnn.kernels.cpu import sums
 from cudacnn.kernels.cpu.conv import gemm
-from cudacnn.kernels.cpu.conv.gemm import ROWS, Matrix
+from cudacnn.kernels.cpu.conv.gemm import ROWS, Matrix, Product, Stream
 from cudacnn.kernels.cpu.conv.problem import Correlation, Placement
 from cudacnn.kernels.cpu.epilogue import Epilogue
 from cudacnn.kernels.cpu.grid import Grid
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
-from cudacnn.kernels.cpu.jit.values import Int, Value, inside, lanes, maximum, minimum
+from cudacnn.kernels.cpu.jit.values import Int, Value, clamp, lanes, maximum, minimum, where
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div
-from cudacnn.kernels.cpu.sums import PartialSums
 
 BLOCK_BYTES = 1 << 18  # of a task's patches
 FEWEST_ROWS, MOST_ROWS = 8 * ROWS, 64 * ROWS  # fewer rows do not repay reading the weights
@@ -62,21 +63,45 @@ class Patches(NamedTuple):
                 z, y = line.z * self.strides[0] + dz, line.y * self.strides[1] + dy
                 start = maximum(left - tap * self.channels, 0)
                 count = minimum(right - tap * self.channels, self.channels) - start
-                has_line = self.grid.has_line(z, y)
-                origin = self.grid.pixel(line.image, z, y, 0)
-                corner = to.start + (tap * self.channels + start - left)
-                for column in loop(line.start, line.stop):
-                    at = column * self.strides[2] + dx
-                    source = x + ((origin + at) * self.pixel_stride + start)
-                    target = corner + (line.origin + column - first) * to.row_stride
-                    present = has_line & inside(at, self.grid.width)
-                    # A last vector may run over, into columns that the next tap then writes.
-                    with when(present):
+                stride, width = self.strides[2], self.grid.width
+                # The results whose tap falls inside the image.
+                begin, end = (
+                    clamp((maximum(edge - dx, 0) + stride - 1) // stride, line.start, line.stop)
+                    for edge in (0, where(self.grid.has_line(z, y), width, dx))
+                )
+                end = maximum(begin, end)
+                source = x + (self.grid.pixel(line.image, z, y, dx) * self.pixel_stride + start)
+                target = to.start + (tap * self.channels + start - left)
+                target += (line.origin - first) * to.row_stride
+                # A last vector may run over, into columns that the next tap then writes.
+                for column, j in _each_vector(begin, end, count):
+                    vector = source.load(column * stride * self.pixel_stride + j)
+                    target.store(column * to.row_stride + j, vector)
+                for outside in (line.start, begin), (end, line.stop):
+                    for column in loop(*outside):
                         for j in vectors(count):
-                            target.store(j, source.load(j))
-                    with when(~present):
-                        for j in vectors(count):
-                            target.store(j, 0)
+                            target.store(column * to.row_stride + j, 0)
+
+    def near(self, group: Value, row: Value) -> Pointer:
+        """The pixel of x at the corner of a row's window, if there were no padding."""
+        pixel = row
+        if self.offsets:
+            image, z, y = self.results.locate(row // self.results.width)
+            at = zip((z, y, row % self.results.width), self.strides, strict=True)
+            pixel = self.grid.pixel(image, *(i * stride for i, stride in at))
+        return self.x + (pixel * self.pixel_stride + group * self.channels)
+
+
+def _each_vector(first: Value, last: Value, count: Value) -> Iterator[tuple[Value, Value]]:
+    """Loops over rows of `count` elements, with the longer loop inside."""
+    with when(count <= 2 * lanes()):
+        for j in vectors(count):
+            for row in loop(first, last):
+                yield row, j
+    with when(count > 2 * lanes()):
+        for row in loop(first, last):
+            for j in vectors(count):
+                yield row, j
 
 
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
@@ -137,24 +162,41 @@ def _correlate(
     for line in patches.results.lines(first, last):
         for x in loop(line.start, line.stop):
             pixels[line.origin + x - first] = placement.pixel(line, x)
+    with when(depth.equals(0)):  # a phase of dgrad that no tap reaches
+        sums.clear(results, rows * width)
+    start, end = patches.near(group, first), patches.near(group, last)
+
+    def upcoming(row: Value, k: Value) -> Stream:
+        """The input of the tile after next or, where it is copied first, of the next task."""
+        if patches.offsets:
+            rate = (end.distance_from(start)) // maximum(rows * depth // ROWS, 1) + 1
+            return Stream(end + (row // ROWS * depth + k) * rate, rate)
+        return Stream(start + ((row + 2 * ROWS) * a.row_stride + k * ROWS), ROWS)
+
     for panel in panels.items(task % panel_tasks):
         b = packed + (group * panels.total + panel) * depth * width
-        for k in loop(0, maximum(depth, 1), DEPTH_BLOCK):  # a phase of dgrad may have no taps
+        for k in loop(0, maximum(depth, 1), DEPTH_BLOCK):
             steps = minimum(depth - k, DEPTH_BLOCK)
-            for row in loop(0, rows, ROWS):
-                gemm.multiply_tile(
-                    a.from_k(k), row, rows, b + k * width, steps, results, k > 0, width
-                )
-                with when(k + steps >= depth):
-                    for i in loop(row, minimum(row + ROWS, rows)):
-                        for j in range(0, width, lanes()):
-                            column = panel * width + j
-                            channel = group * columns + column
-                            result, index = (
-                                results.load(i * width + j),
-                                pixels[i] * channels + channel,
-                            )
-                            epilogue.store(result, index, channel, columns - column)
+            product = Product(
+                a._replace(start=a.start + k), b + k * width, results, rows, steps, width, k > 0
+            )
+            for row in product.tiles():
+                finished = row, where(k + steps < depth, row, minimum(row + ROWS, rows))
+                for i in loop(*finished):
+                    for j in range(0, width, lanes()):
+                        epilogue.prefetch(
+                            pixels[i] * channels + group * columns + panel * width + j
+                        )
+                with when(depth > 0):
+                    product.multiply_tile(row, product.next_b(row), upcoming(row, k))
+                for i in loop(*finished):
+                    for j in range(0, width, lanes()):
+                        column = panel * width + j
+                        channel = group * columns + column
+                        index = pixels[i] * channels + channel
+                        epilogue.store(
+                            results.load(i * width + j), index, channel, columns - column
+                        )
 
 
 def weight_gradient(problem: Correlation, accumulate: bool, context: Context) -> list[Launch]:
@@ -167,17 +209,17 @@ def weight_gradient(problem: Correlation, accumulate: bool, context: Context) ->
     splits = Chunks.evenly(
         problem.rows, max(problem.rows // ceil_div(TASKS, blocks), 4 * WGRAD_PIXELS)
     )
-    sums = PartialSums(problem.weights, splits.tasks, accumulate)
+    total = sums.PartialSums(problem.weights, splits.tasks, accumulate)
     stride = gemm.row_stride(rows.size + target.lanes, target)
     launch = _weight_gradient(
         splits.tasks * blocks,
-        Patches.of(problem), problem.y, problem.y.channels, sums.partials,
+        Patches.of(problem), problem.y, problem.y.channels, total.partials,
         splits, blocks, rows, rows.tasks, outputs, outputs.tasks,
         Matrix(pointer(Scratch(WGRAD_PIXELS * stride)), stride, 1),
         Scratch(WGRAD_PIXELS * outputs.size), Scratch(rows.size * outputs.size),
         width=width,
     )  # fmt: skip
-    return [launch, *sums.launches()]
+    return [launch, *total.launches()]
 
 
 @kernel
@@ -213,9 +255,22 @@ def _weight_gradient(
                 for j in range(0, width, lanes()):
                     vector = dy.load((pixel + k) * channels + corner + column + j)
                     panels.store(column * WGRAD_PIXELS + k * width + j, vector)
+        next_x = patches.near(group, pixel + steps) + top % patches.channels
         for column in loop(0, right - left, width):
             b, c = panels + column * WGRAD_PIXELS, results + column * rows.size
-            gemm.multiply(transposed, bottom - top, b, steps, c, pixel > first, width)
+            product = Product(transposed, b, c, bottom - top, steps, width, pixel > first)
+            for row in product.tiles():
+                # Each tile prefetches one vector of each of the next pixels, of x and of dy.
+                ahead = (column // width * rows.size + row) // ROWS * lanes()
+                of_x = Stream(
+                    next_x + minimum(ahead, minimum(patches.channels, bottom - top) - 1),
+                    patches.pixel_stride * patches.strides[2],
+                )
+                of_dy = Stream(
+                    dy + ((pixel + steps) * channels + corner + minimum(ahead, right - left - 1)),
+                    channels,
+                )
+                product.multiply_tile(row, of_x, of_dy)
     for row in loop(bottom - top):
         target = partials + ((split * rows.total + top + row) * channels + corner)
         for j in vectors(right - left):

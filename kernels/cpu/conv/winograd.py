@@ -5,17 +5,18 @@ block of tiles, multiplies one matrix for each position in a tile, and transform
 its own cache. The depth of a 3-D window is treated as more input channels.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from cudacnn.kernels.cpu.conv import gemm
-from cudacnn.kernels.cpu.conv.gemm import ROWS, Matrix
+from cudacnn.kernels.cpu.conv.gemm import ROWS, Matrix, Product, Stream
 from cudacnn.kernels.cpu.conv.problem import Correlation
 from cudacnn.kernels.cpu.conv.winograd_transforms import TILE, Square, matrices, transform
 from cudacnn.kernels.cpu.epilogue import Epilogue
 from cudacnn.kernels.cpu.grid import Grid
-from cudacnn.kernels.cpu.jit.control import loop, when
+from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.target import CpuTarget
@@ -50,6 +51,15 @@ class Tiles(NamedTuple):
         image, z, y = self.tiles.locate(tile // self.tiles.width)
         dz, dy, dx = self.offset
         return image, z + dz, y * TILE + dy, tile % self.tiles.width * TILE + dx
+
+    def indices(self, tile: Value, skipped: int, channel: Value, count: Int) -> Iterator[Value]:
+        """Loops over the vectors of TILE x TILE pixels, after `skipped` rows and columns."""
+        image, z, top, left = self.corner(tile)
+        for i in loop(TILE):
+            start = self.grid.pixel(image, z, top + skipped + i, left + skipped) * self.channels
+            for offset in vectors(count):
+                for j in range(TILE):
+                    yield start + j * self.channels + channel + offset
 
     def pixel(self, image: Value, z: Value, y: Value, x: Value) -> Pointer:
         present = self.grid.has_line(z, y) & inside(x, self.grid.width)
@@ -118,7 +128,7 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     )
     launch = _correlate(
         blocks.tasks * panels.tasks,
-        _input_tiles(problem), planes, transformed, Grid.of(problem.y), columns, epilogue,
+        _input_tiles(problem), planes, transformed, Tiles.of(problem.y, problem, (0, 0, 0)), epilogue,
         blocks, panels, panels.tasks,
         Scratch(positions * input_stride), input_stride, stride,
         Scratch(positions * product_stride), product_stride,
@@ -155,8 +165,7 @@ def _correlate(
     x: Tiles,
     planes: Value,
     filters: Pointer,
-    grid: Grid,
-    channels: Value,
+    y: Tiles,
     epilogue: Epilogue,
     blocks: Chunks,
     panels: Chunks,
@@ -179,21 +188,30 @@ def _correlate(
             _transform_tile(
                 matrices(size).inputs, x, tile, plane, 0, x.channels, target, input_stride, halfway
             )
+    share = (x.channels + panels.total - 1) // panels.total
     for panel in panels.items(task % panel_tasks):
         for position in loop(side * side):
             a = Matrix(inputs + position * input_stride, tile_stride, 1)
             b = filters + (panel * side * side + position) * depth * width
-            gemm.multiply(
-                a, last - first, b, depth, products + position * product_stride, False, width
+            # The tiles' outputs, and the next task's inputs, are prefetched a few at a time.
+            for tile in loop(first + position, last, side * side):
+                for index in y.indices(tile, 0, panel * width, width):
+                    epilogue.prefetch(index)
+                for index in x.indices(tile + blocks.size, side - TILE, panel * share, share):
+                    x.x.prefetch(index)
+            product = Product(
+                a, b, products + position * product_stride, last - first, depth, width
             )
-        count = minimum(channels - panel * width, width)
+            for row in product.tiles():
+                product.multiply_tile(row, product.next_b(row), product.next_a(row))
+        count = minimum(y.channels - panel * width, width)
         for tile in loop(first, last):
-            image, z, top, left = x._replace(offset=(0, 0, 0)).corner(tile)
+            image, z, top, left = y.corner(tile)
             source = Square(products + (tile - first) * width, side, product_stride)
             for i, j, column, vector in transform(matrices(size).outputs, source, count, halfway):
-                with when((top + i < grid.height) & (left + j < grid.width)):
+                with when((top + i < y.grid.height) & (left + j < y.grid.width)):
                     channel = panel * width + column
-                    index = grid.pixel(image, z, top + i, left + j) * channels + channel
+                    index = y.grid.pixel(image, z, top + i, left + j) * y.channels + channel
                     epilogue.store(vector, index, channel, count - column)
 
 
@@ -274,7 +292,16 @@ def _weight_gradient(
             for position in loop(side * side):
                 a = Matrix(inputs + position * input_stride, 1, tile_stride)
                 b, c = gradients + position * gradient_stride, panel + position * total_stride
-                gemm.multiply(a, bottom - top, b, steps, c, tile > first, width)
+                for upcoming in loop(tile + position, tile + steps, side * side):
+                    for index in dy.indices(upcoming + steps, 0, column, count):
+                        dy.x.prefetch(index)
+                    with when(column + width >= right):
+                        for index in x.indices(upcoming + steps, side - TILE, top, bottom - top):
+                            x.x.prefetch(index)
+                product = Product(a, b, c, bottom - top, steps, width, tile > first)
+                for row in product.tiles():
+                    step = ceil_div(ROWS * width, WGRAD_TILES)
+                    product.multiply_tile(row, Stream(c + (row + 2 * ROWS) * width, step))
     for column in loop(left, right, width):
         count = minimum(right - column, width)
         panel = totals + (column - left) // width * side * side * total_stride

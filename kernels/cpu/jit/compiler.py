@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # Every function is int64 f(int64 *words, int64 number, uint8 *scratch).
 Body = Callable[[Pointer, Value, Pointer], None]
 NAME = "@kernel("
+SPEED_LEVEL = 2
 CACHE_FOLDER = "cpu-kernels"
 
 _lock = threading.Lock()
@@ -51,21 +52,18 @@ def trace(body: Body, target: CpuTarget) -> str:
     return "\n".join(lines)
 
 
-def object_code(text: str, machine: "llvm.TargetMachine") -> bytes:
+def optimized(text: str, machine: "llvm.TargetMachine") -> "llvm.ModuleRef":
     import llvmlite.binding as llvm
 
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    # Kernels are vectorised and unrolled as they are written, so a few passes are enough.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.add_new_gvn_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return machine.emit_object(module)
+    options = llvm.create_pipeline_tuning_options(SPEED_LEVEL)
+    # Kernels are vectorised and unrolled as they are written.
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return module
 
 
 @functools.cache
@@ -73,11 +71,11 @@ def _load(text: str) -> int:
     import llvmlite.binding as llvm
 
     machine, engine = _engine()
-    key = hashlib.sha256(repr((text, processor(), llvm.llvm_version_info)).encode()).hexdigest()
+    inputs = text, processor(), llvm.llvm_version_info, SPEED_LEVEL
+    key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     symbol = f"kernel_{key}"
-    code = cached_code(
-        CACHE_FOLDER, key, lambda: object_code(text.replace(NAME, f"@{symbol}("), machine)
-    )
+    text = text.replace(NAME, f"@{symbol}(")
+    code = cached_code(CACHE_FOLDER, key, lambda: machine.emit_object(optimized(text, machine)))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(symbol)

@@ -10,6 +10,7 @@ strings, booleans and all keyword arguments are compile-time constants.
 """
 
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -117,17 +118,16 @@ class Variant(NamedTuple):
     constants: tuple[tuple[str, Hashable], ...]
     target: CpuTarget
 
+    def trace(self, words: Pointer, task: Value, scratch: Pointer) -> None:
+        slots = (words + index for index in itertools.count())
+        arguments = cast(tuple, _bind(self.signature, slots, scratch))
+        self.body(task, *arguments, **dict(self.constants))
+
 
 @functools.cache
 def entry_point(variant: Variant) -> int:
     """The address of its machine code, which is compiled or read from the cache at first use."""
-
-    def trace(words: Pointer, task: Value, scratch: Pointer) -> None:
-        slots = (words + index for index in range(1 << 16))
-        arguments = cast(tuple, _bind(variant.signature, slots, scratch))
-        variant.body(task, *arguments, **dict(variant.constants))
-
-    return compiler.compile_function(trace, variant.target)
+    return compiler.compile_function(variant.trace, variant.target)
 
 
 def _is_constant(argument: object) -> bool:

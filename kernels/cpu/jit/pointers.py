@@ -39,6 +39,11 @@ class Pointer:
         moved = instruction(f"getelementptr {size}, {self.address}, {constant(count)}")
         return Pointer(moved, self.dtype)
 
+    def distance_from(self, other: "Pointer") -> Value:
+        """In elements. `other` must not be further on."""
+        own, its = (each.address.cast("ptrtoint", "i64") for each in (self, other))
+        return (own - its) // self.dtype.itemsize
+
     def field(self, name: str) -> "Pointer":
         """Of the record that it points to."""
         assert self.dtype.fields

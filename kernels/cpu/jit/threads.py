@@ -1,8 +1,8 @@
 """Runs a list of launches on a pool of threads, without returning to Python between them.
 
-Each thread takes the next task from an atomic counter. When a launch has none left, the thread
-spins until all are finished, and goes on to the next launch. Threads wait for tasks and never for
-each other, so one that starts late, or not at all, holds nothing up.
+Each thread takes runs of consecutive tasks from an atomic counter, so a task may prefetch for the
+next. When a launch has none left, the thread spins until all are finished, and goes on to the next
+launch. Threads wait for tasks and never for each other, so one that starts late holds nothing up.
 """
 
 import ctypes
@@ -19,18 +19,27 @@ from cudacnn.kernels.cpu.jit.control import leave, loop, loop_while, when
 from cudacnn.kernels.cpu.jit.kernel import CACHE_LINE, Launch, allocate, entry_point
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.target import CpuTarget, processor
-from cudacnn.kernels.cpu.jit.values import Value, Variable, call, instruction, statement
+from cudacnn.kernels.cpu.jit.values import (
+    Value,
+    Variable,
+    call,
+    instruction,
+    maximum,
+    minimum,
+    statement,
+)
 from cudacnn.kernels.tensor import Tensor
 
 SPINS = 1 << 14  # under a millisecond; then a thread sleeps, in case it keeps another off its core
 SLEEP_SECONDS = 2e-5
+RUNS_PER_THREAD = 4
 MOST_THREADS = 1024
 
 # A row of the queue. It fills a cache line, so threads contend only for the current launch's.
 ROW = np.dtype(
     {
-        "names": ["function", "words", "tasks", "taken", "finished"],
-        "formats": [np.int64] * 5,
+        "names": ["function", "words", "tasks", "threads", "taken", "finished"],
+        "formats": [np.int64] * 6,
         "itemsize": CACHE_LINE,
     }
 )
@@ -51,7 +60,7 @@ class LaunchList:
         self._rows = np.zeros(len(launches) + 1, ROW)  # the last, with no function, ends the list
         for index, (launch, words) in enumerate(zip(launches, self._words, strict=True)):
             function = entry_point(launch.variant(target))
-            self._rows[index] = function, words.ctypes.data, launch.tasks, 0, 0
+            self._rows[index] = function, words.ctypes.data, launch.tasks, len(scratches), 0, 0
         threads = max(1, *(launch.tasks for launch in launches))
         self._scratches = [scratch.ctypes.data for scratch in scratches[:threads]]
         self._worker, self._owners = _worker(target), (launches, scratches, owners)
@@ -86,20 +95,23 @@ def _worker(target: CpuTarget) -> Callable[[int, int, int], int]:
     return prototype(compiler.compile_function(_work, target))
 
 
-def _work(queue: Pointer, first: Value, scratch: Pointer) -> None:
+def _work(queue: Pointer, start: Value, scratch: Pointer) -> None:
     """Returns -1 at the end of the queue, or the position at which it grew tired of spinning."""
-    for position in loop(first, 1 << 62):
+    for position in loop(start, 1 << 62):
         row = Pointer(queue.address.name, ROW) + position
         function, words, tasks = (row.field(name)[0] for name in ("function", "words", "tasks"))
         with when(function.equals(0)):
             leave(-1)
-        task = Variable(_increment(row.field("taken")))
-        for _ in loop_while(task, below=tasks):
-            operands = words.cast("inttoptr", "ptr"), task.value, scratch.address
-            callee = function.cast("inttoptr", "ptr").name
-            statement(f"call i64 {callee}({', '.join(map(str, operands))})")
-            _increment(row.field("finished"))
-            task.value = _increment(row.field("taken"))
+        first, count = Variable(0), Variable(0)
+        first.value, count.value = _take(row)
+        for _ in loop_while(first, below=tasks):
+            for task in loop(first.value, minimum(first.value + count.value, tasks)):
+                operands = ", ".join(
+                    map(str, (words.cast("inttoptr", "ptr"), task, scratch.address))
+                )
+                statement(f"call i64 {function.cast('inttoptr', 'ptr').name}({operands})")
+            _add(row.field("finished"), minimum(count.value, tasks - first.value))
+            first.value, count.value = _take(row)
         finished, spins = Variable(_acquire(row.field("finished"))), Variable(0)
         for _ in loop_while(finished, below=tasks):
             with when(spins.value > SPINS):
@@ -110,9 +122,16 @@ def _work(queue: Pointer, first: Value, scratch: Pointer) -> None:
             finished.value = _acquire(row.field("finished"))
 
 
-def _increment(counter: Pointer) -> Value:
+def _take(row: Pointer) -> tuple[Value, Value]:
+    """The first of a run of tasks, and its length. Runs shrink as the launch nears its end."""
+    left = maximum(row.field("tasks")[0] - _acquire(row.field("taken")), 0)
+    count = left // (RUNS_PER_THREAD * row.field("threads")[0]) + 1
+    return _add(row.field("taken"), count), count
+
+
+def _add(counter: Pointer, count: Value) -> Value:
     """Returns its old value."""
-    return Value(instruction(f"atomicrmw add {counter.address}, i64 1 acq_rel"), "i64")
+    return Value(instruction(f"atomicrmw add {counter.address}, {count} acq_rel"), "i64")
 
 
 def _acquire(counter: Pointer) -> Value:

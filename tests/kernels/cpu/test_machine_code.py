@@ -1,0 +1,56 @@
+"""Compiles the matrix products for other processors too, and reads their inner loops."""
+
+import re
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.cpu.conv.gemm import ROWS
+from cudacnn.kernels.cpu.jit import compiler
+from cudacnn.kernels.cpu.jit.target import CpuTarget
+from cudacnn.kernels.cpu.lowering import Context, lower
+from tests.kernels.convolutions import Layer
+
+PROCESSORS = {
+    "znver4": ("x86_64-unknown-linux-gnu", 64, 32),
+    "haswell": ("x86_64-unknown-linux-gnu", 32, 16),
+    "skylake-avx512": ("x86_64-unknown-linux-gnu", 64, 32),
+    "neoverse-n1": ("aarch64-unknown-linux-gnu", 16, 32),
+}
+MULTIPLY_ADD = re.compile(r"\b(vfmadd\d+ps|fmla)\b")
+VECTOR_SPILL = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\bq\d+, \[sp")
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "haswell" else pytest.param(n, marks=pytest.mark.slow) for n in PROCESSORS]
+)
+def test_a_tile_stays_in_registers_and_uses_fused_multiply_adds(name):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple, *unit = PROCESSORS[name]
+    machine = llvm.Target.from_triple(triple).create_target_machine(name)
+    target = CpuTarget(np.dtype(np.float32), *unit)
+    program = [
+        op
+        for layer in (Layer(8, 16, 64, 64, 3, padding=1), Layer(8, 16, 64, 64, 1))
+        for op in (layer.forward(bias=True, function=ops.Function("gelu")), layer.weight_gradient())
+    ]
+    for op in program:
+        [launch] = [
+            step
+            for step in lower(op, Context(target, op.reads()))
+            if step.body.__name__ in ("_correlate", "_weight_gradient")
+        ]
+        text = compiler.trace(launch.variant(target).trace, target)
+        blocks = re.split(r"\n\.LBB", machine.emit_assembly(compiler.optimized(text, machine)))
+        products = ROWS * dict(launch.constants)["width"] // target.lanes
+        loops = [block.split("\n\tj")[0].split("\n\tb.")[0] for block in blocks]
+        inner = [
+            loop
+            for loop in loops
+            if len(MULTIPLY_ADD.findall(loop)) == products and re.search("prefetch|prfm", loop)
+        ]
+        assert inner, launch.body.__module__
+        assert not any(map(VECTOR_SPILL.search, inner)), inner
