@@ -7,6 +7,7 @@ from cudacnn.kernels.cpu import (  # noqa: F401
     broadcast,
     layer_norm,
     learning,
+    loss,
     merge,
     movement,
     pointwise,

@@ -1,4 +1,4 @@
-"""Losses, and the steps before the update, in NumPy."""
+"""The sparsity penalty, and the rarer steps before the update, in NumPy."""
 
 import math
 
@@ -15,27 +15,6 @@ def _loss_scale(state: Tensor | None, memory: Memory) -> float:
 
 def _step_is_skipped(state: Tensor | None, memory: Memory) -> bool:
     return state is not None and bool(memory.record(state)["bad_steps"])
-
-
-@run.register
-def _loss(op: ops.Loss, memory: Memory) -> None:
-    logits, targets = memory[op.logits].reshape(-1, op.logits.channels), memory[op.targets]
-    count, classes = logits.shape
-    shifted = logits - logits.max(1, keepdims=True)
-    log_probabilities = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
-    losses, gradient = np.zeros(count, logits.dtype), np.zeros_like(logits)
-    for labels, weights in zip(targets["labels"].T, targets["weights"].T, strict=True):
-        wanted = np.full_like(logits, op.smoothing / classes)
-        wanted[np.arange(count), labels] += 1 - op.smoothing
-        if op.kind == "mse":
-            loss, slope = ((logits - wanted) ** 2).mean(1), 2 * (logits - wanted) / classes
-        else:
-            loss, slope = -(wanted * log_probabilities).sum(1), np.exp(log_probabilities) - wanted
-        losses += weights * loss
-        gradient += weights[:, None] * slope
-    memory[op.d_logits] = op.weight * gradient * _loss_scale(op.loss_scale, memory)
-    right = logits.argmax(1) == targets["labels"][:, 0]
-    memory[op.log][memory.record(op.step)["slot"]] = np.stack([op.weight * losses, right], axis=1)
 
 
 @run.register

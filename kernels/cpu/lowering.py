@@ -46,8 +46,13 @@ def workspace(count: int, dtype: Real | np.dtype = Real.FULL) -> Tensor:
     return Tensor("workspace", (count,), dtype, ())
 
 
+def zeros(count: int) -> Tensor:
+    """What a kernel reads in place of a pixel outside the image."""
+    return Tensor("zeros", (count,), Real.FULL, (), persistent=True)
+
+
 def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+    return (count + size - 1) // size
 
 
 class Chunks(NamedTuple):
@@ -76,6 +81,11 @@ class Chunks(NamedTuple):
         size = ceil_div(total, ceil_div(total, about))
         return cls(total, ceil_div(size, multiple) * multiple)
 
+    @classmethod
+    def into(cls, total: int, tasks: int, least: int = 1) -> "Chunks":
+        """About that many tasks, unless they would be much smaller than `least`."""
+        return cls.evenly(total, max(ceil_div(total, tasks), least))
+
     @property
     def tasks(self) -> int:
         return ceil_div(self.total, self.size)
@@ -90,3 +100,12 @@ class Chunks(NamedTuple):
     def vectors(self, task: Value) -> Iterator[Value]:
         """Loops over its items a vector at a time. `size` must be a multiple of the lanes."""
         return loop(*self.bounds(task), lanes())
+
+
+def unravel(task: Value, *axes: Chunks) -> list[Value]:
+    """A task's place along each of the axes, the last the fastest, after that along all others."""
+    places = []
+    for axis in reversed(axes):
+        places.append(task % axis.tasks)
+        task //= axis.tasks
+    return [task, *reversed(places)]

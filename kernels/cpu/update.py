@@ -7,9 +7,9 @@ from cudacnn.kernels.cpu.jit import maths
 from cudacnn.kernels.cpu.jit.control import loop, when
 from cudacnn.kernels.cpu.jit.kernel import kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
-from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, sum_of_lanes
 from cudacnn.kernels.cpu.jit.values import Value, Variable, constant, lanes, real, where
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
+from cudacnn.kernels.cpu.sums import sum_of_row
 
 
 @lower.register
@@ -110,11 +110,10 @@ def _lower_clip(op: ops.ClipGradNorm, context: Context) -> list[Step]:
 
 @kernel
 def _sum_squares(task: Value, x: Pointer, chunks: Chunks, squares: Pointer, start: Value) -> None:
-    total = Variable(splat(0))
-    for index in chunks.vectors(task):
-        value = where(lanes_below(chunks.total - index), x.load(index), 0)
-        total += value * value
-    squares[start + task] = sum_of_lanes(total.value)
+    first, last = chunks.bounds(task)
+    squares[start + task] = sum_of_row(
+        last - first, lambda i: x.load(first + i) * x.load(first + i)
+    )
 
 
 @kernel

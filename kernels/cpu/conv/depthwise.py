@@ -13,9 +13,8 @@ from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import splat
 from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, inside, lanes, maximum, minimum
-from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, zeros
 from cudacnn.kernels.cpu.sums import PartialSums
-from cudacnn.kernels.tensor import Real, Tensor
 
 WGRAD_TASKS = 32
 WIDEST = 32  # a filter's row is unrolled
@@ -32,7 +31,7 @@ class Strip(NamedTuple):
     def of(cls, problem: Correlation) -> "Strip":
         axis = problem.axes[2]
         length = (
-            7 if ceil_div(axis.count, 7) == ceil_div(axis.count, 8) or axis.count % 7 == 0 else 8
+            7 if ceil_div(axis.length, 7) == ceil_div(axis.length, 8) or axis.length % 7 == 0 else 8
         )
         return cls(length, axis.stride, tuple(each - axis.offsets[0] for each in axis.offsets))
 
@@ -58,11 +57,11 @@ class Input(NamedTuple):
     @classmethod
     def of(cls, problem: Correlation) -> "Input":
         x, (depth, height, width) = problem.x, problem.taps.shape
-        zeros = Tensor("zeros", (x.channels,), Real.FULL, persistent=True)
+        offsets = problem.offsets if problem.taps.size else np.zeros(3, np.int64)
+        geometry = Grid.of(x), x.channels, problem.results, problem.strides, pointer(offsets)
         return cls(
-            pointer(x), Grid.of(x), x.channels, problem.results, problem.strides,
-            pointer(problem.offsets if problem.taps.size else np.zeros(3, np.int64)), depth * height if width else 0, pointer(zeros),
-        )  # fmt: skip
+            pointer(x), *geometry, depth * height if width else 0, pointer(zeros(x.channels))
+        )
 
     def prefetch(
         self, line: tuple[Value, Value, Value], x: Value, channel: Value, strip: Strip
@@ -98,7 +97,7 @@ def suits(problem: Correlation) -> bool:
 
 
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
-    width = problem.axes[2].count
+    width = problem.axes[2].length
     lines = Chunks.of_rows(problem.rows // width, width * problem.x.channels)
     launch = _correlate(
         lines.tasks,
@@ -143,15 +142,16 @@ def _correlate(
                             sums[result] += vector * filters[tap]
                 for i, total in enumerate(sums):
                     results.store(i * lanes(), total.value)
-                for j in loop(minimum(x.results.width - left, strip.length)):
-                    index = placement.pixel(line, left + j) * channels + channel
-                    epilogue.store(results.load(j * lanes()), index, channel, channels - channel)
+                for x_out in loop(left, minimum(left + strip.length, x.results.width)):
+                    index = placement.pixel(line, x_out) * channels + channel
+                    finished = results.load((x_out - left) * lanes())
+                    epilogue.store(finished, index, channel, channels - channel)
 
 
 def weight_gradient(problem: Correlation, accumulate: bool, context: Context) -> list[Launch]:
     """`problem` is the forward pass, with dy as its output and the gradient as its weights."""
-    count = problem.rows // problem.axes[2].count
-    lines = Chunks(count, max(ceil_div(count, WGRAD_TASKS), 8))
+    count = problem.rows // problem.axes[2].length
+    lines = Chunks.into(count, WGRAD_TASKS, least=8)
     sums = PartialSums(problem.weights, lines.tasks, accumulate)
     totals = Scratch(problem.window.taps * context.target.whole_vectors(problem.x.channels))
     launch = _weight_gradient(

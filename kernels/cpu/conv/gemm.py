@@ -17,7 +17,7 @@ from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, transpose
 from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, constant, lanes, minimum, where
-from cudacnn.kernels.cpu.lowering import Chunks, ceil_div, workspace
+from cudacnn.kernels.cpu.lowering import Chunks, ceil_div, unravel, workspace
 from cudacnn.kernels.tensor import Tensor
 
 ROWS = 6
@@ -121,13 +121,10 @@ class Filters(NamedTuple):
         depth, columns = self.shape
         panels, blocks = ceil_div(columns, width), Chunks(depth, PACK_ROWS)
         packed = workspace(self.groups * panels * len(self.taps) * depth * width)
-        launch = _pack(
-            self.groups * len(self.taps) * blocks.tasks,
-            self.weights, self.weights.shape[2:], self.taps, len(self.taps), blocks, blocks.tasks,
-            columns, panels, packed,
-            width=width, transposed=self.transposed,
-        )  # fmt: skip
-        return packed, launch
+        tensors = self.weights, self.weights.shape[2:], self.taps, packed
+        taps = Chunks(len(self.taps), 1)
+        tasks, sizes = self.groups * taps.tasks * blocks.tasks, (taps, blocks, columns, panels)
+        return packed, _pack(tasks, *tensors, *sizes, width=width, transposed=self.transposed)
 
 
 @kernel
@@ -135,23 +132,24 @@ def _pack(
     task: Value,
     weights: Pointer,
     shape: tuple[Value, Value],
-    taps: Pointer,
-    tap_count: Value,
+    numbers: Pointer,
+    packed: Pointer,
+    taps: Chunks,
     blocks: Chunks,
-    block_count: Value,
     columns: Value,
     panels: Value,
-    packed: Pointer,
     *,
     width: int,
     transposed: bool,
 ) -> None:
     (inputs, outputs), depth = shape, blocks.total
-    tap, group = task // block_count % tap_count, task // block_count // tap_count
-    first, last = blocks.bounds(task % block_count)
-    source = weights + (taps[tap] * inputs * outputs + group * (depth if transposed else columns))
+    group, tap, block = unravel(task, taps, blocks)
+    first, last = blocks.bounds(block)
+    source = weights + (
+        numbers[tap] * inputs * outputs + group * (depth if transposed else columns)
+    )
     for panel in loop(panels):
-        target = packed + ((group * panels + panel) * tap_count + tap) * depth * width
+        target = packed + ((group * panels + panel) * taps.total + tap) * depth * width
         if not transposed:
             for k in loop(first, last):
                 for j in range(0, width, lanes()):
@@ -159,10 +157,10 @@ def _pack(
                     vector = source.load(k * outputs + column)
                     target.store(k * width + j, where(lanes_below(columns - column), vector, 0))
             continue
-        for j in vectors(width):
-            column = panel * width + j
+        for offset in vectors(width):
+            column = panel * width + offset
             starts = [source + minimum(column + i, columns - 1) * outputs for i in range(lanes())]
             for k in loop(first, last, lanes()):
                 for i, vector in enumerate(transpose([start.load(k) for start in starts])):
                     with when(k + i < last):
-                        target.store((k + i) * width + j, vector)
+                        target.store((k + i) * width + offset, vector)

@@ -1,4 +1,4 @@
-"""Convolution as one matrix product. Each task lays out its own patches, so they stay in cache."""
+"""Convolution as one matrix product, a cache-sized block of patches at a time."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,122 +6,45 @@ from typing import NamedTuple
 from cudacnn.kernels.cpu import sums
 from cudacnn.kernels.cpu.conv import gemm
 from cudacnn.kernels.cpu.conv.gemm import ROWS, Matrix, Product, Stream
+from cudacnn.kernels.cpu.conv.patches import Patches
 from cudacnn.kernels.cpu.conv.problem import Correlation, Placement
 from cudacnn.kernels.cpu.epilogue import Epilogue
-from cudacnn.kernels.cpu.grid import Grid
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
-from cudacnn.kernels.cpu.jit.values import Int, Value, clamp, lanes, maximum, minimum, where
-from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div
+from cudacnn.kernels.cpu.jit.values import Int, Value, lanes, maximum, minimum, where
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, unravel
 
-BLOCK_BYTES = 1 << 18  # of a task's patches
-FEWEST_ROWS, MOST_ROWS = 8 * ROWS, 64 * ROWS  # fewer rows do not repay reading the weights
-LARGEST_BLOCK_BYTES = 1 << 22
-DEPTH_BLOCK = 512  # rows of a panel that are used at a time
-WGRAD_BLOCK, WGRAD_PIXELS = 288, 128  # rows and columns of a task's gradient, and its steps in K
 TASKS = 32  # wanted where there is enough work
 TASK_PRODUCTS = 1 << 19  # the least work for a task
+BLOCK_BYTES, LARGEST_BLOCK_BYTES = 1 << 18, 1 << 22  # of a task's patches
+FEWEST_ROWS, MOST_ROWS = 8 * ROWS, 64 * ROWS  # fewer rows do not repay reading the weights
+DEPTH_BLOCK = 512  # rows of a panel that are used at a time
+WGRAD_BLOCK, WGRAD_PIXELS = 288, 128  # rows and columns of a task's gradient, and its steps in K
 
 
-class Patches(NamedTuple):
-    """The matrix that has a row for each result, and a column for each tap and channel."""
-
-    x: Pointer
-    grid: Grid
-    pixel_stride: Int
-    channels: Int  # of a group
-    results: Grid
-    strides: tuple[Int, ...]
-    offsets: Pointer | None  # None where x itself is the matrix
-
-    @classmethod
-    def of(cls, problem: Correlation) -> "Patches":
-        x, channels = problem.x, problem.filters.shape[0]
-        offsets = None if problem.is_pointwise else pointer(problem.offsets)
-        geometry = problem.results, problem.strides, offsets
-        return cls(pointer(x), Grid.of(x), x.channels, channels, *geometry)
-
-    def copy(
-        self, group: Value, rows: tuple[Value, Value], columns: tuple[Int, Int], to: Matrix
-    ) -> None:
-        """Writes a block of it. Each row of `to` needs a spare vector at its end."""
-        (first, last), (left, right) = rows, columns
-        x = self.x + group * self.channels
-        if not self.offsets:
-            for row in loop(first, last):
-                source, target = (
-                    x + (row * self.pixel_stride + left),
-                    to.start + (row - first) * to.row_stride,
-                )
-                for j in vectors(right - left):
-                    target.store(j, source.load(j))
-            return
-        for line in self.results.lines(first, last):
-            for tap in loop(left // self.channels, (right + self.channels - 1) // self.channels):
-                dz, dy, dx = (self.offsets[3 * tap + axis] for axis in range(3))
-                z, y = line.z * self.strides[0] + dz, line.y * self.strides[1] + dy
-                start = maximum(left - tap * self.channels, 0)
-                count = minimum(right - tap * self.channels, self.channels) - start
-                stride, width = self.strides[2], self.grid.width
-                # The results whose tap falls inside the image.
-                begin, end = (
-                    clamp((maximum(edge - dx, 0) + stride - 1) // stride, line.start, line.stop)
-                    for edge in (0, where(self.grid.has_line(z, y), width, dx))
-                )
-                end = maximum(begin, end)
-                source = x + (self.grid.pixel(line.image, z, y, dx) * self.pixel_stride + start)
-                target = to.start + (tap * self.channels + start - left)
-                target += (line.origin - first) * to.row_stride
-                # A last vector may run over, into columns that the next tap then writes.
-                for column, j in _each_vector(begin, end, count):
-                    vector = source.load(column * stride * self.pixel_stride + j)
-                    target.store(column * to.row_stride + j, vector)
-                for outside in (line.start, begin), (end, line.stop):
-                    for column in loop(*outside):
-                        for j in vectors(count):
-                            target.store(column * to.row_stride + j, 0)
-
-    def near(self, group: Value, row: Value) -> Pointer:
-        """The pixel of x at the corner of a row's window, if there were no padding."""
-        pixel = row
-        if self.offsets:
-            image, z, y = self.results.locate(row // self.results.width)
-            at = zip((z, y, row % self.results.width), self.strides, strict=True)
-            pixel = self.grid.pixel(image, *(i * stride for i, stride in at))
-        return self.x + (pixel * self.pixel_stride + group * self.channels)
-
-
-def _each_vector(first: Value, last: Value, count: Value) -> Iterator[tuple[Value, Value]]:
-    """Loops over rows of `count` elements, with the longer loop inside."""
-    with when(count <= 2 * lanes()):
-        for j in vectors(count):
-            for row in loop(first, last):
-                yield row, j
-    with when(count > 2 * lanes()):
-        for row in loop(first, last):
-            for j in vectors(count):
-                yield row, j
+class Output(NamedTuple):
+    epilogue: Epilogue
+    placement: Placement
+    channels: Int
+    columns: Int  # the channels of one group
 
 
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
-    target, filters, patches = context.target, problem.filters, Patches.of(problem)
+    target, filters = context.target, problem.filters
     depth, columns = len(filters.taps) * filters.shape[0], filters.shape[1]
     width = gemm.panel_width(columns, target)
     packed, packing = filters.pack(width)
     stride = gemm.row_stride(depth + target.lanes, target)
-    rows = _row_blocks(problem.rows, stride * target.real.itemsize)
-    panel_count = ceil_div(columns, width)
+    blocks = _row_blocks(problem.rows, stride * target.real.itemsize)
+    # Where there are few rows, the columns are divided too.
     wanted = min(TASKS, problem.rows * depth * columns // TASK_PRODUCTS + 1)
-    panels = Chunks(panel_count, ceil_div(panel_count, ceil_div(wanted, rows.tasks)))
-    block = Scratch(0 if problem.is_pointwise else rows.size * stride)
-    launch = _correlate(
-        problem.groups * rows.tasks * panels.tasks,
-        patches, packed, depth, columns, problem.y.channels, problem.placement, epilogue,
-        rows, rows.tasks, panels, panels.tasks,
-        Matrix(pointer(block), stride, 1), Scratch(rows.size, INDEX), Scratch(rows.size * width),
-        width=width,
-    )  # fmt: skip
+    panels = Chunks.into(ceil_div(columns, width), ceil_div(wanted, blocks.tasks))
+    output = Output(epilogue, problem.placement, problem.y.channels, columns)
+    block = Scratch(0 if problem.is_pointwise else blocks.size * stride)
+    scratches = block, stride, Scratch(blocks.size, INDEX), Scratch(blocks.size * width)
+    arguments = Patches.of(problem), packed, depth, output, blocks, panels, *scratches
+    launch = _correlate(problem.groups * blocks.tasks * panels.tasks, *arguments, width=width)
     return [*problem.packing(packed, [packing], context), launch]
 
 
@@ -137,88 +60,73 @@ def _correlate(
     patches: Patches,
     packed: Pointer,
     depth: Value,
-    columns: Value,
-    channels: Value,
-    placement: Placement,
-    epilogue: Epilogue,
-    row_blocks: Chunks,
-    row_tasks: Value,
+    output: Output,
+    blocks: Chunks,
     panels: Chunks,
-    panel_tasks: Value,
-    block: Matrix,
-    pixels: Pointer,
+    copied: Pointer,
+    copied_stride: Value,
+    starts: Pointer,
     results: Pointer,
     *,
     width: int,
 ) -> None:
-    first, last = row_blocks.bounds(task // panel_tasks % row_tasks)
-    group, rows = task // panel_tasks // row_tasks, last - first
+    group, block, part = unravel(task, blocks, panels)
+    first, last = blocks.bounds(block)
+    rows, own, following = last - first, patches.origin(group, first), patches.origin(group, last)
+    a = (
+        Matrix(copied, copied_stride, 1)
+        if patches.offsets
+        else Matrix(own, patches.pixel_stride, 1)
+    )
     if patches.offsets:
-        a = Matrix(block.start, block.row_stride, 1)
         patches.copy(group, (first, last), (0, depth), a)
-    else:
-        start = first * patches.pixel_stride + group * patches.channels
-        a = Matrix(patches.x + start, patches.pixel_stride, 1)
     for line in patches.results.lines(first, last):
         for x in loop(line.start, line.stop):
-            pixels[line.origin + x - first] = placement.pixel(line, x)
+            starts[line.origin + x - first] = output.placement.pixel(line, x) * output.channels
     with when(depth.equals(0)):  # a phase of dgrad that no tap reaches
         sums.clear(results, rows * width)
-    start, end = patches.near(group, first), patches.near(group, last)
+    pace = following.distance_from(own) // maximum(rows * depth // ROWS, 1) + 1
 
-    def upcoming(row: Value, k: Value) -> Stream:
-        """The input of the tile after next or, where it is copied first, of the next task."""
-        if patches.offsets:
-            rate = (end.distance_from(start)) // maximum(rows * depth // ROWS, 1) + 1
-            return Stream(end + (row // ROWS * depth + k) * rate, rate)
-        return Stream(start + ((row + 2 * ROWS) * a.row_stride + k * ROWS), ROWS)
+    def finished(panel: Value, row: Value, is_last: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """If a tile's sums are complete, loops over its vectors' places, indices and columns."""
+        for i in loop(row, where(is_last, minimum(row + ROWS, rows), row)):
+            for j in range(0, width, lanes()):
+                column = panel * width + j
+                yield i * width + j, starts[i] + group * output.columns + column, column
 
-    for panel in panels.items(task % panel_tasks):
-        b = packed + (group * panels.total + panel) * depth * width
+    for panel in panels.items(part):
         for k in loop(0, maximum(depth, 1), DEPTH_BLOCK):
-            steps = minimum(depth - k, DEPTH_BLOCK)
-            product = Product(
-                a._replace(start=a.start + k), b + k * width, results, rows, steps, width, k > 0
-            )
+            b = packed + ((group * panels.total + panel) * depth + k) * width
+            steps, is_last = minimum(depth - k, DEPTH_BLOCK), k + DEPTH_BLOCK >= depth
+            product = Product(a._replace(start=a.start + k), b, results, rows, steps, width, k > 0)
             for row in product.tiles():
-                finished = row, where(k + steps < depth, row, minimum(row + ROWS, rows))
-                for i in loop(*finished):
-                    for j in range(0, width, lanes()):
-                        epilogue.prefetch(
-                            pixels[i] * channels + group * columns + panel * width + j
-                        )
+                for _, index, _ in finished(panel, row, is_last):
+                    output.epilogue.prefetch(index)
+                next_block = Stream(following + (row // ROWS * depth + k) * pace, pace)
+                upcoming = next_block if patches.offsets else product.next_a(row)
                 with when(depth > 0):
-                    product.multiply_tile(row, product.next_b(row), upcoming(row, k))
-                for i in loop(*finished):
-                    for j in range(0, width, lanes()):
-                        column = panel * width + j
-                        channel = group * columns + column
-                        index = pixels[i] * channels + channel
-                        epilogue.store(
-                            results.load(i * width + j), index, channel, columns - column
-                        )
+                    product.multiply_tile(row, product.next_b(row), upcoming)
+                for place, index, column in finished(panel, row, is_last):
+                    channel, count = group * output.columns + column, output.columns - column
+                    output.epilogue.store(results.load(place), index, channel, count)
 
 
 def weight_gradient(problem: Correlation, accumulate: bool, context: Context) -> list[Launch]:
     """`problem` is the forward pass, with dy as its output and the gradient as its weights."""
-    target, (inputs, columns) = context.target, problem.filters.shape
-    depth, width = problem.window.taps * inputs, gemm.panel_width(columns, target)
-    rows = Chunks.evenly(depth, WGRAD_BLOCK, ROWS)
-    outputs = Chunks.evenly(columns, WGRAD_BLOCK, width)
-    blocks = problem.groups * rows.tasks * outputs.tasks
-    splits = Chunks.evenly(
-        problem.rows, max(problem.rows // ceil_div(TASKS, blocks), 4 * WGRAD_PIXELS)
-    )
+    target, (inputs, outputs) = context.target, problem.filters.shape
+    width = gemm.panel_width(outputs, target)
+    rows = Chunks.evenly(problem.window.taps * inputs, WGRAD_BLOCK, ROWS)
+    columns = Chunks.evenly(outputs, WGRAD_BLOCK, width)
+    blocks = problem.groups * rows.tasks * columns.tasks
+    splits = Chunks.into(problem.rows, ceil_div(TASKS, blocks), least=4 * WGRAD_PIXELS)
     total = sums.PartialSums(problem.weights, splits.tasks, accumulate)
     stride = gemm.row_stride(rows.size + target.lanes, target)
+    block = Matrix(pointer(Scratch(WGRAD_PIXELS * stride)), stride, 1)
+    scratches = block, Scratch(WGRAD_PIXELS * columns.size), Scratch(rows.size * columns.size)
+    tensors = Patches.of(problem), problem.y, problem.y.channels, total.partials
     launch = _weight_gradient(
-        splits.tasks * blocks,
-        Patches.of(problem), problem.y, problem.y.channels, total.partials,
-        splits, blocks, rows, rows.tasks, outputs, outputs.tasks,
-        Matrix(pointer(Scratch(WGRAD_PIXELS * stride)), stride, 1),
-        Scratch(WGRAD_PIXELS * outputs.size), Scratch(rows.size * outputs.size),
-        width=width,
-    )  # fmt: skip
+        blocks * splits.tasks, *tensors, rows, columns, splits, *scratches, width=width
+    )
     return [launch, *total.launches()]
 
 
@@ -229,23 +137,19 @@ def _weight_gradient(
     dy: Pointer,
     channels: Value,
     partials: Pointer,
-    splits: Chunks,
-    blocks: Value,
     rows: Chunks,
-    row_tasks: Value,
-    outputs: Chunks,
-    output_tasks: Value,
+    columns: Chunks,
+    splits: Chunks,
     block: Matrix,
     panels: Pointer,
     results: Pointer,
     *,
     width: int,
 ) -> None:
-    split, place = task // blocks, task % blocks
-    group = place // output_tasks // row_tasks
-    top, bottom = rows.bounds(place // output_tasks % row_tasks)
-    left, right = outputs.bounds(place % output_tasks)
-    corner, (first, last) = group * outputs.total + left, splits.bounds(split)
+    """Split-K: a task sums one block of the gradient over one range of pixels."""
+    group, split, row_block, column_block = unravel(task, splits, rows, columns)
+    (top, bottom), (left, right) = rows.bounds(row_block), columns.bounds(column_block)
+    corner, (first, last) = group * columns.total + left, splits.bounds(split)
     transposed = Matrix(block.start, 1, block.row_stride)
     for pixel in loop(first, last, WGRAD_PIXELS):
         steps = minimum(last - pixel, WGRAD_PIXELS)
@@ -255,24 +159,20 @@ def _weight_gradient(
                 for j in range(0, width, lanes()):
                     vector = dy.load((pixel + k) * channels + corner + column + j)
                     panels.store(column * WGRAD_PIXELS + k * width + j, vector)
-        next_x = patches.near(group, pixel + steps) + top % patches.channels
+        next_x = patches.origin(group, pixel + steps) + top % patches.channels
+        next_dy = dy + ((pixel + steps) * channels + corner)
         for column in loop(0, right - left, width):
             b, c = panels + column * WGRAD_PIXELS, results + column * rows.size
             product = Product(transposed, b, c, bottom - top, steps, width, pixel > first)
             for row in product.tiles():
                 # Each tile prefetches one vector of each of the next pixels, of x and of dy.
                 ahead = (column // width * rows.size + row) // ROWS * lanes()
-                of_x = Stream(
-                    next_x + minimum(ahead, minimum(patches.channels, bottom - top) - 1),
-                    patches.pixel_stride * patches.strides[2],
-                )
-                of_dy = Stream(
-                    dy + ((pixel + steps) * channels + corner + minimum(ahead, right - left - 1)),
-                    channels,
-                )
-                product.multiply_tile(row, of_x, of_dy)
+                of_x = next_x + minimum(ahead, minimum(patches.channels, bottom - top) - 1)
+                of_dy = next_dy + minimum(ahead, right - left - 1)
+                x_stride = patches.pixel_stride * patches.strides[2]
+                product.multiply_tile(row, Stream(of_x, x_stride), Stream(of_dy, channels))
     for row in loop(bottom - top):
         target = partials + ((split * rows.total + top + row) * channels + corner)
-        for j in vectors(right - left):
-            result = results.load(j // width * width * rows.size + row * width + j % width)
-            target.store(j, result, right - left - j)
+        for at in vectors(right - left):
+            result = results.load((at // width * rows.size + row) * width + at % width)
+            target.store(at, result, right - left - at)

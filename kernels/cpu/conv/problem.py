@@ -18,14 +18,20 @@ from cudacnn.kernels.tensor import Tensor
 
 
 class Axis(NamedTuple):
-    """Result i of `count` sums the inputs i * stride + offset, and goes to first + i * step."""
+    """Result i of `length` sums the inputs i * stride + offset, and goes to first + i * step."""
 
-    count: int
+    length: int
     stride: int
     offsets: tuple[int, ...]  # evenly spaced, and rising
     taps: tuple[int, ...]  # which of the window's taps goes with each offset
     first: int = 0
     step: int = 1
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether neighbouring results and neighbouring taps both read neighbouring inputs."""
+        adjacent = all(b - a == 1 for a, b in itertools.pairwise(self.offsets))
+        return bool(self.offsets) and adjacent and self.stride == self.step == 1
 
 
 class Placement(NamedTuple):
@@ -52,11 +58,11 @@ class Correlation:
 
     @property
     def results(self) -> Grid:
-        return Grid(*(axis.count for axis in self.axes))
+        return Grid(*(axis.length for axis in self.axes))
 
     @property
     def rows(self) -> int:
-        return self.x.shape[0] * math.prod(axis.count for axis in self.axes)
+        return self.x.shape[0] * math.prod(axis.length for axis in self.axes)
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -87,7 +93,7 @@ class Correlation:
     def is_pointwise(self) -> bool:
         """Whether each pixel of x makes one result, by itself."""
         return all(
-            (axis.count, axis.stride, axis.offsets) == (length, 1, (0,))
+            (axis.length, axis.stride, axis.offsets) == (length, 1, (0,))
             for axis, length in zip(self.axes, self.x.shape[1:4], strict=True)
         )
 

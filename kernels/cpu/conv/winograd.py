@@ -6,100 +6,38 @@ its own cache. The depth of a 3-D window is treated as more input channels.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
-
-import numpy as np
 
 from cudacnn.kernels.cpu.conv import gemm
 from cudacnn.kernels.cpu.conv.gemm import ROWS, Matrix, Product, Stream
 from cudacnn.kernels.cpu.conv.problem import Correlation
-from cudacnn.kernels.cpu.conv.winograd_transforms import TILE, Square, matrices, transform
+from cudacnn.kernels.cpu.conv.winograd_tiles import Stack, Tiles, tile_count
+from cudacnn.kernels.cpu.conv.winograd_transforms import TILE, matrices, transform
 from cudacnn.kernels.cpu.epilogue import Epilogue
-from cudacnn.kernels.cpu.grid import Grid
-from cudacnn.kernels.cpu.jit.control import loop, vectors, when
-from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel, pointer
+from cudacnn.kernels.cpu.jit.control import loop, when
+from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.target import CpuTarget
-from cudacnn.kernels.cpu.jit.values import Int, Value, inside, minimum
-from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, workspace
+from cudacnn.kernels.cpu.jit.values import Value, minimum
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, unravel, workspace
 from cudacnn.kernels.cpu.sums import PartialSums
-from cudacnn.kernels.tensor import Real, Tensor
 
-TASKS = 32  # wanted where there is enough work
+FORWARD_TASKS, WGRAD_TASKS = 8, 32  # wanted, even where dividing the channels repeats transforms
 WGRAD_BLOCK, WGRAD_TILES = 128, 48  # channels each way in a task's gradient, and its steps in K
 FILTER_COLUMNS = 512  # that a task transforms
 # The costs of transforming a tile's channel and of transforming a filter, in multiplications.
 TILE_COST, FILTER_COST = 7, 24
 
 
-class Tiles(NamedTuple):
-    """Square tiles of x that start TILE apart. Pixels outside it are zeros."""
-
-    x: Pointer
-    grid: Grid
-    channels: Int
-    tiles: Grid
-    offset: tuple[Int, ...]  # of the first tile
-    zeros: Pointer
-
-    @classmethod
-    def of(cls, x: Tensor, problem: Correlation, offset: tuple[int, ...]) -> "Tiles":
-        zeros = Tensor("zeros", (x.channels,), Real.FULL, persistent=True)
-        return cls(pointer(x), Grid.of(x), x.channels, _tiles(problem), offset, pointer(zeros))
-
-    def corner(self, tile: Value) -> tuple[Value, Value, Value, Value]:
-        image, z, y = self.tiles.locate(tile // self.tiles.width)
-        dz, dy, dx = self.offset
-        return image, z + dz, y * TILE + dy, tile % self.tiles.width * TILE + dx
-
-    def indices(self, tile: Value, skipped: int, channel: Value, count: Int) -> Iterator[Value]:
-        """Loops over the vectors of TILE x TILE pixels, after `skipped` rows and columns."""
-        image, z, top, left = self.corner(tile)
-        for i in loop(TILE):
-            start = self.grid.pixel(image, z, top + skipped + i, left + skipped) * self.channels
-            for offset in vectors(count):
-                for j in range(TILE):
-                    yield start + j * self.channels + channel + offset
-
-    def pixel(self, image: Value, z: Value, y: Value, x: Value) -> Pointer:
-        present = self.grid.has_line(z, y) & inside(x, self.grid.width)
-        return (self.x + self.grid.pixel(image, z, y, x) * self.channels).or_else(
-            present, self.zeros
-        )
-
-
 def pays(problem: Correlation, target: CpuTarget) -> bool:
-    depth, height, width = problem.axes
-    size = len(width.taps)
-    if problem.groups > 1 or size not in (3, 5) or len(height.taps) != size:
+    planes, height, size = problem.taps.shape
+    square = size == height and size in (3, 5)
+    if not (square and problem.groups == 1 and all(axis.is_contiguous for axis in problem.axes)):
         return False
-    for axis in problem.axes:
-        adjacent = (
-            axis.offsets == tuple(range(axis.offsets[0], axis.offsets[-1] + 1))
-            if axis.taps
-            else False
-        )
-        if (axis.stride, axis.step) != (1, 1) or not adjacent:
-            return False
     inputs, outputs = map(target.whole_vectors, problem.filters.shape)
-    tiles, inputs = _tile_count(problem), inputs * len(depth.taps)
+    tiles, inputs = tile_count(problem), inputs * planes
     products = inputs * outputs * (tiles + FILTER_COST) + TILE_COST * (inputs + outputs) * tiles
-    direct = problem.rows * len(problem.filters.taps) * problem.filters.shape[0] * outputs
+    direct = problem.rows * problem.taps.size * problem.filters.shape[0] * outputs
     return (TILE + size - 1) ** 2 * products < direct
-
-
-def _tiles(problem: Correlation) -> Grid:
-    depth, height, width = (axis.count for axis in problem.axes)
-    return Grid(depth, ceil_div(height, TILE), ceil_div(width, TILE))
-
-
-def _tile_count(problem: Correlation) -> int:
-    depth, height, width = (axis.count for axis in problem.axes)
-    return problem.x.shape[0] * depth * ceil_div(height, TILE) * ceil_div(width, TILE)
-
-
-def _input_tiles(problem: Correlation) -> Tiles:
-    return Tiles.of(problem.x, problem, tuple(axis.offsets[0] for axis in problem.axes))
 
 
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
@@ -107,34 +45,25 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     filters = problem.filters._replace(taps=problem.taps.transpose(1, 2, 0).ravel())
     depth, columns = planes * filters.shape[0], filters.shape[1]
     width, positions = gemm.panel_width(columns, target), (TILE + size - 1) ** 2
-    panel_count, panel_size = ceil_div(columns, width), depth * width
+    panel_count, parts = ceil_div(columns, width), Chunks(depth * width, FILTER_COLUMNS)
     packed, packing = filters.pack(width)
-    transformed = workspace(panel_count * positions * panel_size)
-    parts = Chunks(panel_size, FILTER_COLUMNS)
+    transformed = workspace(panel_count * positions * parts.total)
+    halfway = Scratch(positions * max(FILTER_COLUMNS, target.whole_vectors(problem.x.channels)))
     transforming = _transform_filters(
-        panel_count * parts.tasks, packed, transformed, parts, parts.tasks,
-        Scratch(positions * FILTER_COLUMNS),
-        size=size,
-    )  # fmt: skip
+        panel_count * parts.tasks, packed, transformed, parts, halfway, size=size
+    )
 
     # Larger filters come from further out in the cache, so it takes more tiles to hide their wait.
     filter_bytes = transformed.size * target.real.itemsize
     most = 4 * ROWS if filter_bytes < 1 << 20 else 8 * ROWS if filter_bytes < 1 << 24 else 12 * ROWS
-    blocks = Chunks.evenly(_tile_count(problem), most, ROWS)
-    panels = Chunks.evenly(panel_count, max(panel_count // ceil_div(TASKS // 4, blocks.tasks), 1))
-    stride = gemm.row_stride(depth + target.lanes, target)
-    input_stride, product_stride = (
-        gemm.row_stride(blocks.size * n, target) for n in (stride, width)
-    )
+    blocks = Chunks.evenly(tile_count(problem), most, ROWS)
+    panels = Chunks.into(panel_count, ceil_div(FORWARD_TASKS, blocks.tasks))
+    inputs = Stack.of(positions, blocks.size, gemm.row_stride(depth + target.lanes, target), target)
+    scratches = inputs, Stack.of(positions, blocks.size, width, target), halfway
+    tensors = *Tiles.of(problem), planes, transformed, epilogue
     launch = _correlate(
-        blocks.tasks * panels.tasks,
-        _input_tiles(problem), planes, transformed, Tiles.of(problem.y, problem, (0, 0, 0)), epilogue,
-        blocks, panels, panels.tasks,
-        Scratch(positions * input_stride), input_stride, stride,
-        Scratch(positions * product_stride), product_stride,
-        Scratch(positions * target.whole_vectors(max(problem.x.channels, width))),
-        size=size, width=width,
-    )  # fmt: skip
+        blocks.tasks * panels.tasks, *tensors, blocks, panels, *scratches, size=size, width=width
+    )
     return [*problem.packing(transformed, [packing, transforming], context), launch]
 
 
@@ -144,17 +73,16 @@ def _transform_filters(
     packed: Pointer,
     transformed: Pointer,
     parts: Chunks,
-    part_count: Value,
     halfway: Pointer,
     *,
     size: int,
 ) -> None:
-    side, stride, panel = TILE + size - 1, parts.total, task // part_count
-    first, last = parts.bounds(task % part_count)
-    source = packed + (panel * size * size * stride + first)
+    side, stride, (panel, part) = TILE + size - 1, parts.total, unravel(task, parts)
+    first, last = parts.bounds(part)
+    source = Stack(packed + (panel * size * size * stride + first), stride, 0)
     target = transformed + (panel * side * side * stride + first)
     for i, j, column, vector in transform(
-        matrices(size).filters, lambda i, j: source + (i * size + j) * stride, last - first, halfway
+        matrices(size).filters, source.tile(0, size), last - first, halfway
     ):
         target.store((i * side + j) * stride + column, vector)
 
@@ -163,52 +91,45 @@ def _transform_filters(
 def _correlate(
     task: Value,
     x: Tiles,
+    y: Tiles,
     planes: Value,
     filters: Pointer,
-    y: Tiles,
     epilogue: Epilogue,
     blocks: Chunks,
     panels: Chunks,
-    panel_tasks: Value,
-    inputs: Pointer,
-    input_stride: Value,
-    tile_stride: Value,
-    products: Pointer,
-    product_stride: Value,
+    inputs: Stack,
+    products: Stack,
     halfway: Pointer,
     *,
     size: int,
     width: int,
 ) -> None:
-    side, depth = TILE + size - 1, planes * x.channels
-    first, last = blocks.bounds(task // panel_tasks)
+    side, depth, (to_inputs, _, to_outputs) = TILE + size - 1, planes * x.channels, matrices(size)
+    block, part = unravel(task, panels)
+    first, last = blocks.bounds(block)
     for tile in loop(first, last):
         for plane in loop(planes):
-            target = inputs + ((tile - first) * tile_stride + plane * x.channels)
-            _transform_tile(
-                matrices(size).inputs, x, tile, plane, 0, x.channels, target, input_stride, halfway
-            )
+            target = inputs.moved(tile - first, plane * x.channels)
+            x.transform(to_inputs, tile, plane, (0, x.channels), target, halfway)
     share = (x.channels + panels.total - 1) // panels.total
-    for panel in panels.items(task % panel_tasks):
+    for panel in panels.items(part):
         for position in loop(side * side):
-            a = Matrix(inputs + position * input_stride, tile_stride, 1)
-            b = filters + (panel * side * side + position) * depth * width
             # The tiles' outputs, and the next task's inputs, are prefetched a few at a time.
             for tile in loop(first + position, last, side * side):
-                for index in y.indices(tile, 0, panel * width, width):
+                for index in y.indices(tile, 0, (panel * width, width)):
                     epilogue.prefetch(index)
-                for index in x.indices(tile + blocks.size, side - TILE, panel * share, share):
-                    x.x.prefetch(index)
-            product = Product(
-                a, b, products + position * product_stride, last - first, depth, width
-            )
+                for index in x.indices(tile + blocks.size, size - 1, (panel * share, share)):
+                    x.pixels.prefetch(index)
+            a = Matrix(inputs.matrix(position), inputs.row_stride, 1)
+            b = filters + (panel * side * side + position) * depth * width
+            product = Product(a, b, products.matrix(position), last - first, depth, width)
             for row in product.tiles():
                 product.multiply_tile(row, product.next_b(row), product.next_a(row))
         count = minimum(y.channels - panel * width, width)
         for tile in loop(first, last):
             image, z, top, left = y.corner(tile)
-            source = Square(products + (tile - first) * width, side, product_stride)
-            for i, j, column, vector in transform(matrices(size).outputs, source, count, halfway):
+            source = products.tile(tile - first, side)
+            for i, j, column, vector in transform(to_outputs, source, count, halfway):
                 with when((top + i < y.grid.height) & (left + j < y.grid.width)):
                     channel = panel * width + column
                     index = y.grid.pixel(image, z, top + i, left + j) * y.channels + channel
@@ -221,26 +142,20 @@ def weight_gradient(problem: Correlation, accumulate: bool, context: Context) ->
     positions, width = (TILE + size - 1) ** 2, gemm.panel_width(problem.y.channels, target)
     rows = Chunks.evenly(problem.x.channels, WGRAD_BLOCK, target.lanes)
     columns = Chunks.evenly(problem.y.channels, WGRAD_BLOCK, width)
-    blocks, tiles = planes * rows.tasks * columns.tasks, _tile_count(problem)
-    splits = Chunks.evenly(tiles, max(tiles // ceil_div(TASKS, blocks), 4 * WGRAD_TILES))
-    sums = PartialSums(problem.weights, splits.tasks, accumulate)
-    tile_stride = gemm.row_stride(rows.size, target)
-    strides = [
-        gemm.row_stride(count, target)
-        for count in (WGRAD_TILES * tile_stride, WGRAD_TILES * width, (rows.size + ROWS) * width)
-    ]
-    panels = columns.size // width
-    launch = _weight_gradient(
-        splits.tasks * blocks,
-        _input_tiles(problem), Tiles.of(problem.y, problem, (0, 0, 0)), planes, sums.partials,
-        splits, blocks, rows, rows.tasks, columns, columns.tasks,
-        Scratch(positions * strides[0]), strides[0], tile_stride,
-        Scratch(positions * strides[1]), strides[1],
-        Scratch(panels * positions * strides[2]), strides[2],
+    blocks = planes * rows.tasks * columns.tasks
+    splits = Chunks.into(tile_count(problem), ceil_div(WGRAD_TASKS, blocks), least=4 * WGRAD_TILES)
+    total = PartialSums(problem.weights, splits.tasks, accumulate)
+    scratches = (
+        Stack.of(positions, WGRAD_TILES, gemm.row_stride(rows.size, target), target),
+        Stack.of(positions, WGRAD_TILES, width, target),
+        Stack.of(columns.size // width * positions, rows.size + ROWS, width, target),
         Scratch(positions * max(rows.size, width)),
-        size=size, width=width,
-    )  # fmt: skip
-    return [launch, *sums.launches()]
+    )
+    arguments = *Tiles.of(problem), planes, total.partials, splits, rows, columns, *scratches
+    return [
+        _weight_gradient(blocks * splits.tasks, *arguments, size=size, width=width),
+        *total.launches(),
+    ]
 
 
 @kernel
@@ -251,84 +166,57 @@ def _weight_gradient(
     planes: Value,
     partials: Pointer,
     splits: Chunks,
-    blocks: Value,
     rows: Chunks,
-    row_tasks: Value,
     columns: Chunks,
-    column_tasks: Value,
-    inputs: Pointer,
-    input_stride: Value,
-    tile_stride: Value,
-    gradients: Pointer,
-    gradient_stride: Value,
-    totals: Pointer,
-    total_stride: Value,
+    inputs: Stack,
+    gradients: Stack,
+    totals: Stack,
     halfway: Pointer,
     *,
     size: int,
     width: int,
 ) -> None:
+    """Split-K: a task sums one block of the gradient over one range of tiles."""
     side, (to_inputs, to_filters, to_outputs) = TILE + size - 1, matrices(size)
-    split, place = task // blocks, task % blocks
-    plane = place // column_tasks // row_tasks
-    top, bottom = rows.bounds(place // column_tasks % row_tasks)
-    left, right = columns.bounds(place % column_tasks)
+    plane, split, row_block, column_block = unravel(task, splits, rows, columns)
+    (top, bottom), (left, right) = rows.bounds(row_block), columns.bounds(column_block)
     first, last = splits.bounds(split)
-    for tile in loop(first, last, WGRAD_TILES):
-        steps = minimum(last - tile, WGRAD_TILES)
-        for k in loop(steps):
-            target = inputs + k * tile_stride
-            _transform_tile(
-                to_inputs, x, tile + k, plane, top, bottom - top, target, input_stride, halfway
-            )
+
+    def panels() -> Iterator[tuple[tuple[Value, Value], Stack]]:
+        """Loops over each one's first channel and count, and its totals."""
         for column in loop(left, right, width):
-            count = minimum(right - column, width)
+            start = totals.matrix((column - left) // width * side * side)
+            yield (column, minimum(right - column, width)), totals._replace(start=start)
+
+    for tile in loop(first, last, WGRAD_TILES):
+        steps, read = minimum(last - tile, WGRAD_TILES), (top, bottom - top)
+        for k in loop(steps):
+            x.transform(to_inputs, tile + k, plane, read, inputs.moved(k), halfway)
+        for written, sums in panels():
             for k in loop(steps):
-                target = gradients + k * width
-                _transform_tile(
-                    to_outputs.T, dy, tile + k, 0, column, count, target, gradient_stride, halfway
-                )
-            panel = totals + (column - left) // width * side * side * total_stride
+                dy.transform(to_outputs.T, tile + k, 0, written, gradients.moved(k), halfway)
             for position in loop(side * side):
-                a = Matrix(inputs + position * input_stride, 1, tile_stride)
-                b, c = gradients + position * gradient_stride, panel + position * total_stride
-                for upcoming in loop(tile + position, tile + steps, side * side):
-                    for index in dy.indices(upcoming + steps, 0, column, count):
-                        dy.x.prefetch(index)
-                    with when(column + width >= right):
-                        for index in x.indices(upcoming + steps, side - TILE, top, bottom - top):
-                            x.x.prefetch(index)
-                product = Product(a, b, c, bottom - top, steps, width, tile > first)
+                for upcoming in loop(tile + steps + position, tile + 2 * steps, side * side):
+                    for index in dy.indices(upcoming, 0, written):
+                        dy.pixels.prefetch(index)
+                    with when(written[0] + width >= right):
+                        for index in x.indices(upcoming, size - 1, read):
+                            x.pixels.prefetch(index)
+                a, c = Matrix(inputs.matrix(position), 1, inputs.row_stride), sums.matrix(position)
+                product = Product(
+                    a, gradients.matrix(position), c, bottom - top, steps, width, tile > first
+                )
                 for row in product.tiles():
-                    step = ceil_div(ROWS * width, WGRAD_TILES)
-                    product.multiply_tile(row, Stream(c + (row + 2 * ROWS) * width, step))
-    for column in loop(left, right, width):
-        count = minimum(right - column, width)
-        panel = totals + (column - left) // width * side * side * total_stride
+                    next_c = Stream(
+                        c + (row + 2 * ROWS) * width, ceil_div(ROWS * width, WGRAD_TILES)
+                    )
+                    product.multiply_tile(row, next_c)
+    for (column, count), sums in panels():
         for row in loop(top, bottom):
-            source = Square(panel + (row - top) * width, side, total_stride)
-            for i, j, offset, vector in transform(to_filters.T, source, count, halfway):
+            for i, j, at, vector in transform(
+                to_filters.T, sums.tile(row - top, side), count, halfway
+            ):
                 tap = ((split * planes + plane) * size + i) * size + j
-                index = (tap * x.channels + row) * dy.channels + column + offset
-                partials.store(index, vector, count - offset)
-
-
-def _transform_tile(
-    matrix: np.ndarray,
-    tiles: Tiles,
-    tile: Value,
-    plane: Int,
-    channel: Int,
-    count: Int,
-    target: Pointer,
-    stride: Value,
-    halfway: Pointer,
-) -> None:
-    image, z, top, left = tiles.corner(tile)
-    for i, j, column, vector in transform(
-        matrix,
-        lambda i, j: tiles.pixel(image, z + plane, top + i, left + j) + channel,
-        count,
-        halfway,
-    ):
-        target.store((i * len(matrix) + j) * stride + column, vector)
+                partials.store(
+                    (tap * x.channels + row) * dy.channels + column + at, vector, count - at
+                )

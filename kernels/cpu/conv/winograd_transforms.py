@@ -40,17 +40,6 @@ def matrices(size: int) -> Matrices:
     return Matrices(np.array(numerators), filters, evaluation(TILE).T)
 
 
-class Square(NamedTuple):
-    """A tile whose positions are `stride` apart."""
-
-    start: Pointer
-    side: int
-    stride: Int
-
-    def __call__(self, i: Int, j: Int) -> Pointer:
-        return self.start + (i * self.side + j) * self.stride
-
-
 def transform(
     matrix: np.ndarray, tile: Callable[[Int, Int], Pointer], count: Int, halfway: Pointer
 ) -> Iterator[tuple[Value, int, Value, Value]]:
