@@ -3,6 +3,9 @@
 import argparse
 import os
 import sys
+from importlib import metadata
+
+from packaging.version import Version
 
 from cudacnn.cli.main import main
 from tests.emulator import emulated, standin
@@ -31,5 +34,8 @@ if not options.pop("through_cupy"):
         parser.error(f"--{next(iter(options))} needs --through-cupy")
     with emulated():
         sys.exit(main(command))
+cupy = next(iter(metadata.distributions(name="cupy-cuda13x")), None)
+if not cupy or Version(cupy.version) < Version("14.3"):
+    parser.error("--through-cupy needs the cuda13 extra, with CuPy 14.3 or later")
 program = [sys.executable, "-m", *([] if options.pop("module", False) else ["cudacnn"]), *command]
 os.execve(sys.executable, program, standin.environment(**options))

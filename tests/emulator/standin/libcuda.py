@@ -13,7 +13,8 @@ from tests.emulator import build, rules
 from tests.emulator.rules import array_at
 from tests.emulator.standin import cubin
 from tests.emulator.standin import gpu as status
-from tests.emulator.standin.gpu import check, store
+from tests.emulator.standin.gpu import Status, check, store
+from tests.emulator.streams import KernelError
 
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # the one function attribute that we use
 DEFAULT_SHARED_BYTES = 48 * 1024
@@ -103,8 +104,11 @@ class Libcuda:
         kernel, sizes = function.kernel, function.kernel.parameter_sizes
         addresses = array_at(parameters, len(sizes), np.uint64).tolist()
         arguments = [array_at(*where).copy() for where in zip(addresses, sizes, strict=True)]
-        dimensions = rules.launch_dimensions((gx, gy, gz), (bx, by, bz), arguments)
-        kernel.check_launch(bx * by * bz, shared_bytes, gpu.card)
+        try:
+            dimensions = rules.launch_dimensions((gx, gy, gz), (bx, by, bz), arguments)
+            kernel.check_launch(bx * by * bz, shared_bytes, gpu.card)
+        except KernelError as error:  # unlike a fault in a running kernel, this is not sticky
+            raise Status(status.INVALID_VALUE, str(error)) from None
         is_allowed = shared_bytes <= function.max_dynamic_shared_bytes
         check(is_allowed, status.INVALID_VALUE, f"{kernel.name}: shared memory needs opting in")
 

@@ -1,17 +1,22 @@
 """Tests that need the stand-in in their own process. test_through_cupy.py runs them there."""
 
 import gc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from cudacnn.kernels.backend import DeviceError
 from cudacnn.kernels.cuda import open_cuda
-from cudacnn.kernels.cuda.launch import Collective, Launch
+from cudacnn.kernels.cuda.launch import Collective
 from cudacnn.kernels.cuda.runtime import driver
+from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 from cudacnn.kernels.tensor import Arena
 from cudacnn.system.process_group import SINGLE_PROCESS
 from tests.emulator import KernelError
 from tests.emulator.standin.install import install
+from tests.kernels.convolutions import Layer, random_inputs
+from tests.kernels.harness import compare
 from tests.kernels.toys import Given, add, vector
 
 
@@ -43,6 +48,14 @@ def test_side_streams_wait_for_each_other(backend):
     (step,) = backend.load([[add(x, x, a), add(x, x, b), add(a, b, y)]])
     step()
     assert (backend.read(y)() == 9).all()
+
+
+def test_wgmma_kernels_load_through_tensor_maps_of_both_modes(backend):
+    backend.driver.card = replace(backend.driver.card, multiprocessors=3)  # so that wgmma is chosen
+    program = Layer(6, 12, 64, 128, 3, padding=1).unfused()
+    compare(program, random_inputs(program), on=[CudaBackend(backend.driver, "wgmma")])
+    calls = install().calls
+    assert calls["cuTensorMapEncodeTiled"] and calls["cuTensorMapEncodeIm2col"]
 
 
 def test_one_rank_sums_through_nccl(backend):
@@ -85,12 +98,21 @@ def test_for_nsight_launches_are_named_and_sources_kept(backend, tmp_path, monke
     assert "__global__" in (folder / "toys.cu").read_text()
 
 
-@pytest.mark.parametrize("change, symptom", [
-    (lambda launch: {"arguments": launch.arguments[:2]}, r"\[8, 8, 8\] bytes, not \[8, 8\]"),
-    (lambda launch: {"arguments": (*launch.arguments[:2], np.int32(0))}, r"not \[8, 8, 4\]"),
-])  # fmt: skip
-def test_arguments_are_checked_against_the_cubin(backend, change, symptom):
+@pytest.mark.parametrize("last, sizes", [((), "8, 8"), ((np.int32(0),), "8, 8, 4")])
+def test_arguments_are_checked_against_the_cubin(backend, last, sizes):
     x = ones()
     (launch,) = add(x, x, x).calls
-    with pytest.raises(KernelError, match=symptom):
-        backend.load([[Given((), (x,), [Launch(**vars(launch) | change(launch))])]])
+    with pytest.raises(KernelError, match=rf"\[8, 8, 8\] bytes, not \[{sizes}\]"):
+        backend.load([[Given((), (x,), [replace(launch, arguments=(x, x, *last))])]])
+
+
+@pytest.mark.parametrize("change, symptom", [
+    ({"shared_bytes": 228 * 1024}, "too much shared memory"),
+    ({"grid": (1, 65536)}, "bad grid"),
+])  # fmt: skip
+def test_a_launch_beyond_the_limits_is_refused(backend, change, symptom, capfd):
+    x = ones()
+    (launch,) = add(x, x, x).calls
+    with pytest.raises(DeviceError):
+        backend.load([[Given((), (x,), [replace(launch, **change)])]])
+    assert symptom in capfd.readouterr().err

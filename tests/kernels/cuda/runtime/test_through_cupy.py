@@ -41,11 +41,7 @@ def test_the_back_end_works_without_deprecated_calls():
     assert "skipped" not in through_cupy("--module", "pytest", *options, *files).stdout
 
 
-@pytest.mark.parametrize("overrides", [
-    [LINEAR],
-    pytest.param([HOPPER, "network.conv.channels=64", "network.dense.units=64"],
-                 marks=pytest.mark.slow),
-])  # fmt: skip
+@pytest.mark.parametrize("overrides", [[LINEAR], pytest.param([], marks=pytest.mark.slow)])
 def test_training_gives_the_same_bits_as_on_the_emulated_driver(cli, config, tmp_path, overrides):
     done = through_cupy("train", config, *overrides, "--output", tmp_path / "real")
     assert "device: cuda:0, stand-in H100" in done.stderr
