@@ -9,10 +9,12 @@ from cudacnn.training.starting import starting_arrays
 DATA_BYTES = 300e6  # far past the cache
 
 
-def loaded_engine(yardstick: Yardstick, config: Config, backend: Backend) -> tuple[Engine, int]:
+def loaded_engine(
+    yardstick: Yardstick, config: Config, backend: Backend, data_bytes: float = DATA_BYTES
+) -> tuple[Engine, int]:
     """An engine that is ready to step, and its bytes of memory without the stored images."""
     batch_bytes = yardstick.batch * yardstick.side**2 * yardstick.channels
-    dataset = yardstick.dataset(batches=min(max(int(DATA_BYTES // batch_bytes), 2), 64))
+    dataset = yardstick.dataset(batches=min(max(int(data_bytes // batch_bytes), 2), 64))
     engine = Engine(config, dataset, backend.precision, streams=False)
     size = backend.footprint(engine.programs) - dataset.train.images.nbytes
     engine.load(backend, starting_arrays(config, dataset, engine.network))

@@ -1,7 +1,7 @@
 """A training step in cudacnn and in PyTorch, in one run, as the table that the docs quote.
 
     python -m benchmarks.steps [NETWORK ...]                        on a GPU
-    OMP_NUM_THREADS=1 python -m benchmarks.steps --device cpu ...   on one thread each
+    python -m benchmarks.steps --device cpu NETWORK --batch N       see also benchmarks.cpu
 
 Speed is PyTorch's fastest time over ours. Our step also gathers and normalises its batch.
 """

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import nn
 
+from benchmarks import torch_backbones
+
 
 def mnist() -> nn.Module:
     return nn.Sequential(
@@ -40,6 +42,19 @@ class BranchedNin(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         features = self.trunk(images)
         return self.head(torch.cat([self.dense(features), self.conv(features)], 1))
+
+
+def mnist_best() -> nn.Module:
+    def unit(inputs: int, outputs: int, kernel: int = 3, padding: int = 0) -> nn.Module:
+        conv = nn.Conv2d(inputs, outputs, kernel, padding=padding, bias=False)
+        return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+    return nn.Sequential(
+        unit(1, 32, 5), nn.MaxPool2d(2),
+        unit(32, 64, padding=1), unit(64, 64), nn.MaxPool2d(2),
+        unit(64, 128, padding=1), unit(128, 128),
+        nn.Dropout(0.25), nn.Flatten(), nn.Linear(128 * 9, 10),
+    )  # fmt: skip
 
 
 def speedrun() -> nn.Module:
@@ -111,8 +126,13 @@ def resnet(depth: int) -> nn.Sequential:
 
 BY_RECIPE: dict[str, Callable[[], nn.Module]] = {
     "mnist": mnist,
+    "mnist-best": mnist_best,
     "cifar10": BranchedNin,
     "cifar10-fast": speedrun,
     "resnet18": partial(resnet, 18),
+    "resnet34": partial(resnet, 34),
     "resnet50": partial(resnet, 50),
+    "convnext_tiny": torch_backbones.convnext_tiny,
+    "efficientnet_b0": torch_backbones.efficientnet_b0,
+    "mobilenetv3_large": torch_backbones.mobilenetv3_large,
 }

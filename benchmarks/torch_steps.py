@@ -37,7 +37,7 @@ def median_seconds(
     return statistics.median(times)
 
 
-def _step(yardstick: Yardstick, device: str, mode: str) -> Callable[[], None]:
+def training_step(yardstick: Yardstick, device: str, mode: str) -> Callable[[], None]:
     on_gpu = device == "cuda"
     dtype = gpu_dtype() if on_gpu else torch.float32
     layout = torch.contiguous_format if mode == "contiguous" else torch.channels_last
@@ -63,7 +63,7 @@ def _step(yardstick: Yardstick, device: str, mode: str) -> Callable[[], None]:
 
 
 def on_cpu(yardstick: Yardstick, mode: str, repeats: int) -> tuple[float, None]:
-    step = _step(yardstick, "cpu", mode)
+    step = training_step(yardstick, "cpu", mode)
     step()
     return median_seconds(step, lambda: None, repeats, 1), None
 
@@ -79,7 +79,7 @@ def on_gpu(yardstick: Yardstick, mode: str, repeats: int) -> tuple[float, int]:
     torch.compiler.reset()
     release_gpu_memory()
     left_over = torch.cuda.memory_allocated()  # such as earlier modes' cuBLAS work areas
-    step = _step(yardstick, "cuda", mode)
+    step = training_step(yardstick, "cuda", mode)
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         for _ in range(3):

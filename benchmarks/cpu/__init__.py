@@ -1,0 +1,1 @@
+"""The CPU back end's speed, beside PyTorch and ONNX Runtime."""

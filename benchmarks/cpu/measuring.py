@@ -1,0 +1,48 @@
+"""Clocks and memory gauges. Each library is timed in a process of its own.
+
+That gives it its own peak of memory, and keeps one's idle threads from spinning on another's cores.
+"""
+
+import multiprocessing
+import resource
+import statistics
+import sys
+import time
+import timeit
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
+
+import psutil
+
+Rows = Iterator[Sequence[object]]
+Result = TypeVar("Result")
+
+SECONDS, FEWEST_RUNS = 0.7, 3
+
+
+def in_new_process(function: Callable[..., Result], *arguments: object) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def median_seconds(work: Callable[[], object]) -> float:
+    """After one run to warm up."""
+    work()
+    times, started = [], time.perf_counter()
+    while len(times) < FEWEST_RUNS or time.perf_counter() - started < SECONDS:
+        times.append(timeit.timeit(work, number=1))
+    return statistics.median(times)
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def peak_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:,.{1 if seconds < 0.1 else 0}f}"

@@ -1,0 +1,118 @@
+"""A step of SGD with momentum. Ours also gathers and normalises its batch."""
+
+import hashlib
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from benchmarks.cpu import measuring
+from benchmarks.cpu.measuring import Rows, in_new_process, milliseconds
+from benchmarks.our_steps import loaded_engine
+from benchmarks.yardsticks import YARDSTICKS, Yardstick
+from cudacnn.config import Config
+from cudacnn.kernels.cpu import CpuBackend, host
+from cudacnn.training.engine import Engine
+from cudacnn.training.timing import step_seconds
+
+if TYPE_CHECKING:
+    from torch import nn
+
+DATA_BYTES = 2e6  # so little that it does not count in the memory
+BATCHES = {"mnist": 128, "nin": 128, "speedrun": 250, "resnet18": 32, "resnet50": 16}
+TUNED = {name: replace(YARDSTICKS[name], batch=batch) for name, batch in BATCHES.items()}
+BACKBONES = {
+    "convnext_tiny": Yardstick("convnext_tiny", 8, 160, classes=1000),
+    "efficientnet_b0": Yardstick("efficientnet_b0", 16, 160, classes=1000),
+}
+PLAIN_WIDTHS = 40, 80, 160, 320
+
+
+class PlainNetwork(Yardstick):
+    """Two convolutions with batch norm and then pooling, at each width."""
+
+    def config(self, *overrides: str) -> Config:
+        layers = []
+        for width in PLAIN_WIDTHS:
+            conv = f"{{type: Conv, channels: {width}, kernel: 3, padding: 1, bias: false}}"
+            layers += [conv, "{type: BatchNorm, activation: relu}"] * 2 + [
+                "{type: Pooling, size: 2}"
+            ]
+        network = f"[{', '.join(layers)}, {{type: SoftMax}}]"
+        return Yardstick(network, self.batch, self.side).config(*overrides)
+
+    def in_torch(self) -> "nn.Module":
+        from torch import nn
+
+        layers, inputs = [], self.channels
+        for width in PLAIN_WIDTHS:
+            for _ in range(2):
+                conv = nn.Conv2d(inputs, inputs := width, 3, padding=1, bias=False)
+                layers += [conv, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+            layers.append(nn.MaxPool2d(2))
+        features = inputs * (self.side >> len(PLAIN_WIDTHS)) ** 2
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(features, self.classes))
+
+
+# The kernels were not tuned on these.
+UNTUNED = {
+    "plain": PlainNetwork("", 48, 48),
+    "mnist-best": Yardstick("mnist-best", 128, 28, channels=1),
+    "resnet34": Yardstick("resnet34", 24, 128, classes=1000),
+}
+NETWORKS = TUNED | BACKBONES | UNTUNED
+
+
+def _engine(yardstick: Yardstick, threads: int | None = None) -> Engine:
+    return loaded_engine(yardstick, yardstick.config(), CpuBackend(threads=threads), DATA_BYTES)[0]
+
+
+def _ours(yardstick: Yardstick) -> tuple[float, int]:
+    """Seconds, and the peak of memory above that of the libraries."""
+    import llvmlite.binding  # noqa: F401
+
+    before = measuring.resident_bytes()
+    return step_seconds(_engine(yardstick), 5), measuring.peak_bytes() - before
+
+
+def _pytorch(yardstick: Yardstick, mode: str) -> tuple[float, int]:
+    import torch._dynamo  # noqa: F401 (the optimiser imports it)
+
+    from benchmarks.torch_steps import training_step
+
+    before = measuring.resident_bytes()
+    seconds = measuring.median_seconds(training_step(yardstick, "cpu", mode))
+    return seconds, measuring.peak_bytes() - before
+
+
+def steps(only: Collection[str]) -> Rows:
+    yield "Step of", "Batch", "cudacnn, ms", "PyTorch, ms", "Speed", "cudacnn, MB", "PyTorch, MB"
+    for name, yardstick in NETWORKS.items():
+        if name in (only or NETWORKS):
+            modes = "contiguous", "channels_last"
+            theirs, their_bytes = min(in_new_process(_pytorch, yardstick, mode) for mode in modes)
+            ours, our_bytes = in_new_process(_ours, yardstick)
+            times = milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}"
+            shape = f"{yardstick.batch} of {yardstick.side} px"
+            yield f"`{name}`", shape, *times, round(our_bytes / 1e6), round(their_bytes / 1e6)
+
+
+def _with_threads(yardstick: Yardstick, count: int) -> tuple[float, bytes]:
+    """Seconds a step, and a digest of the weights after the first two steps."""
+    engine, digest = _engine(yardstick, count), hashlib.sha256()
+    for step in range(2):
+        engine.queue(0, range(step, step + 1)).results()
+    for part in engine.state.values.parts:
+        digest.update(engine.backend.read(part)())
+    return step_seconds(engine, 3), digest.digest()
+
+
+def threads(only: Collection[str]) -> Rows:
+    count = host.thread_count()
+    yield "Step of", "1 thread, ms", f"{count} threads, ms", "Gain", "Equal bits"
+    for name in only or ("mnist", "nin", "speedrun", "resnet18"):
+        if name in NETWORKS:
+            (one, bits), (many, other) = (
+                in_new_process(_with_threads, NETWORKS[name], n) for n in (1, count)
+            )
+            times = milliseconds(one), milliseconds(many), f"{one / many:.2f}"
+            yield f"`{name}`", *times, "yes" if bits == other else "NO"

@@ -1,0 +1,97 @@
+"""ConvNeXt-T, EfficientNet-B0 and MobileNetV3-Large in PyTorch, built as timm builds them."""
+
+import torch
+from torch import nn
+
+
+class Skip(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
+class Gate(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * super().forward(x.mean((2, 3), keepdim=True))
+
+
+class ChannelsLast(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class ChannelScale(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.full((channels,), 1e-6))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * self.gamma
+
+
+def convnext_tiny() -> nn.Module:
+    layers: list[nn.Module] = [nn.Conv2d(3, 96, 4, 4), ChannelsLast(nn.LayerNorm(96))]
+    for width, depth in (96, 3), (192, 3), (384, 9), (768, 3):
+        if width > 96:
+            layers += [ChannelsLast(nn.LayerNorm(width // 2)), nn.Conv2d(width // 2, width, 2, 2)]
+        for _ in range(depth):
+            mlp = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+            mixing = ChannelsLast(nn.LayerNorm(width), *mlp, ChannelScale(width))
+            layers.append(Skip(nn.Conv2d(width, width, 7, padding=3, groups=width), mixing))
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(768), nn.Linear(768, 1000)
+    return nn.Sequential(*layers, *head)
+
+
+def _normalized(
+    inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1
+) -> list[nn.Module]:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return [conv, nn.BatchNorm2d(outputs)]
+
+
+def _inverted_residual(
+    channels: tuple[int, int, int, int], kernel: int, stride: int, functions: list[type[nn.Module]]
+) -> nn.Module:
+    """Channels: inputs, expanded, squeezed (or 0) and outputs. The last two functions gate."""
+    (inputs, width, squeezed, outputs), (activation, inner, gate) = channels, functions
+    layers = [*_normalized(inputs, width), activation(inplace=True)] if width != inputs else []
+    layers += [*_normalized(width, width, kernel, stride, width), activation(inplace=True)]
+    if squeezed:
+        layers.append(
+            Gate(nn.Conv2d(width, squeezed, 1), inner(), nn.Conv2d(squeezed, width, 1), gate())
+        )
+    block = Skip if (inputs, stride) == (outputs, 1) else nn.Sequential
+    return block(*layers, *_normalized(width, outputs))
+
+
+def efficientnet_b0() -> nn.Module:
+    layers, inputs = [*_normalized(3, 32, 3, 2), nn.SiLU(inplace=True)], 32
+    for outputs, repeats, kernel, stride in (
+        (16, 1, 3, 1), (24, 2, 3, 2), (40, 2, 5, 2), (80, 3, 3, 2),
+        (112, 3, 5, 1), (192, 4, 5, 2), (320, 1, 3, 1),
+    ):  # fmt: skip
+        for index in range(repeats):
+            channels = inputs, inputs if outputs == 16 else 6 * inputs, inputs // 4, outputs
+            functions = [nn.SiLU, nn.SiLU, nn.Sigmoid]
+            layers.append(_inverted_residual(channels, kernel, 1 if index else stride, functions))
+            inputs = outputs
+    head = nn.SiLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000)
+    return nn.Sequential(*layers, *_normalized(320, 1280), *head)
+
+
+def mobilenetv3_large() -> nn.Module:
+    layers, inputs = [*_normalized(3, 16, 3, 2), nn.Hardswish(inplace=True)], 16
+    for width, squeezed, outputs, kernel, stride in (
+        (16, 0, 16, 3, 1), (64, 0, 24, 3, 2), (72, 0, 24, 3, 1),
+        (72, 24, 40, 5, 2), (120, 32, 40, 5, 1), (120, 32, 40, 5, 1),
+        (240, 0, 80, 3, 2), (200, 0, 80, 3, 1), (184, 0, 80, 3, 1), (184, 0, 80, 3, 1),
+        (480, 120, 112, 3, 1), (672, 168, 112, 3, 1),
+        (672, 168, 160, 5, 2), (960, 240, 160, 5, 1), (960, 240, 160, 5, 1),
+    ):  # fmt: skip
+        functions = [nn.ReLU if outputs < 80 else nn.Hardswish, nn.ReLU, nn.Hardsigmoid]
+        layers.append(
+            _inverted_residual((inputs, width, squeezed, outputs), kernel, stride, functions)
+        )
+        inputs = outputs
+    layers += [*_normalized(160, 960), nn.Hardswish(inplace=True), nn.AdaptiveAvgPool2d(1)]
+    head = nn.Conv2d(960, 1280, 1), nn.Hardswish(), nn.Flatten(), nn.Linear(1280, 1000)
+    return nn.Sequential(*layers, *head)
