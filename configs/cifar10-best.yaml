@@ -1,4 +1,5 @@
-# A wider, deeper relative of cifar10-fast, with residuals and cutout, after arXiv 2404.00498.
+# A wider, deeper cifar10-fast, with residuals and cutout.
+# It follows arXiv 2404.00498.
 data: {dataset: cifar10, validation: 0}
 blocks:
   Unit:

@@ -1,4 +1,5 @@
-# CIFAR-10 in ten short epochs, by Keller Jordan's method (arXiv 2404.00498) with Muon.
+# CIFAR-10 in ten short epochs, with Muon.
+# The method is Keller Jordan's (arXiv 2404.00498).
 # The large rates are that method's, restated for a loss that is the batch's mean.
 data: {dataset: cifar10, validation: 0}
 blocks:

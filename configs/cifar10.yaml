@@ -1,4 +1,5 @@
-# CUDA-CNN's branched network-in-network for CIFAR-10, with a shorter schedule.
+# CUDA-CNN's branched network-in-network for CIFAR-10.
+# Its schedule is shorter than the original's.
 data: {dataset: cifar10, validation: 0.02}
 network:
   - {name: conv1, type: ConvCFM, channels: 32, kernel: 5, padding: 2}

@@ -1,4 +1,5 @@
-# ConvNeXt-T (arXiv 2201.03545) from scratch, on a folder of photos: data.path=photos/
+# ConvNeXt-T (arXiv 2201.03545) from scratch.
+# It needs a folder of photos: data.path=photos/
 # Its names are those of timm/convnext_tiny.fb_in22k_ft_in1k. Sizes should be multiples of 32.
 data: {size: 256, channels: 3}
 blocks:

@@ -1,4 +1,5 @@
-# EfficientNet-B0 (arXiv 1905.11946) from scratch, on a folder of photos: data.path=photos/
+# EfficientNet-B0 (arXiv 1905.11946) from scratch.
+# It needs a folder of photos: data.path=photos/
 # Its names are those of timm/efficientnet_b0.ra_in1k.
 data: {size: 256, channels: 3}
 network:

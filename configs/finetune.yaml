@@ -1,4 +1,5 @@
-# Fine-tunes ResNet-18 on a folder of photos or a CSV: cudacnn train finetune data.path=photos/
+# Fine-tunes a pretrained network on your own photos.
+# They may be a folder or a CSV: cudacnn train finetune data.path=photos/
 data: {size: 192, channels: 3}
 network: resnet18
 augment: {resized_crop: 0.35, flip: true}

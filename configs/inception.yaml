@@ -1,4 +1,5 @@
-# Parallel paths with filters of several sizes, joined along the channels, on the quickstart data.
+# Parallel filters of several sizes, on the quickstart data.
+# The paths are joined along the channels.
 data: {dataset: quickstart, validation: 0.05}
 blocks:
   Inception:

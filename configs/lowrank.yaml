@@ -1,4 +1,5 @@
-# Low-rank convolutions, in which each output filters two mixtures of its inputs, on the quickstart data.
+# Low-rank convolutions, on the quickstart data.
+# Each output filters two mixtures of its inputs.
 data: {dataset: quickstart, validation: 0.05}
 network:
   - {type: Conv, channels: 16, kernel: 3, padding: same, activation: relu}

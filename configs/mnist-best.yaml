@@ -1,4 +1,5 @@
-# A deeper network with batch norm, for the last few errors on MNIST. Score it with --vote.
+# A deeper network, for the last few errors on MNIST.
+# Score it with --vote.
 data: {dataset: mnist, validation: 0}
 blocks:
   Unit:

@@ -1,4 +1,5 @@
-# CUDA-CNN's MNIST network and augmentation, with a shorter schedule.
+# CUDA-CNN's MNIST network and augmentation.
+# Its schedule is shorter than the original's.
 data: {dataset: mnist, validation: 0.05}
 network:
   - {name: conv1, type: ConvCFM, channels: 32, kernel: 5, activation: leaky_relu}

@@ -1,4 +1,5 @@
-# MobileNetV3-Large (arXiv 1905.02244) from scratch, on a folder of photos: data.path=photos/
+# MobileNetV3-Large (arXiv 1905.02244) from scratch.
+# It needs a folder of photos: data.path=photos/
 # Its names are those of timm/mobilenetv3_large_100.ra_in1k.
 data: {size: 256, channels: 3}
 network:

@@ -1,4 +1,5 @@
-# A small network on the 6,000 Fashion-MNIST images that ship with cudacnn. Needs no download.
+# A small network on bundled images; needs no download.
+# They are 6,000 images from Fashion-MNIST.
 data: {dataset: quickstart, validation: 0.05}
 network:
   - {name: conv1, type: Conv, channels: 16, kernel: 3, padding: same, bias: false}

@@ -1,4 +1,5 @@
-# An LSTM reads a feature map's rows and a GRU its columns, on the quickstart data.
+# An LSTM and a GRU, on the quickstart data.
+# The LSTM reads a feature map's rows, and the GRU its columns.
 data: {dataset: quickstart, validation: 0.05}
 network:
   - {type: Conv, channels: 12, kernel: 5, padding: same, activation: relu}

@@ -1,4 +1,5 @@
-# ResNet-34 (arXiv 1512.03385) from scratch, on a folder of photos: data.path=photos/
+# ResNet-34 (arXiv 1512.03385) from scratch.
+# It needs a folder of photos: data.path=photos/
 data: {size: 256, channels: 3}
 network:
   - {name: conv1, type: Conv, channels: 64, kernel: 7, stride: 2, padding: 3, bias: false}

@@ -1,4 +1,5 @@
-# ResNet-50 (arXiv 1512.03385) from scratch, on a folder of photos: data.path=photos/
+# ResNet-50 (arXiv 1512.03385) from scratch.
+# It needs a folder of photos: data.path=photos/
 data: {size: 256, channels: 3}
 blocks:
   Bottleneck:

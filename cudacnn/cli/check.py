@@ -111,8 +111,7 @@ def _as_text(result: dict[str, Any]) -> str:
     lines = [
         f"device: {result['device']}\n",
         table(["class", *images], by_class),
-        *map(printable, result["summary"] + result["findings"]),
-        *_copies_as_text(result["copies"]),
+        *map(printable, result["summary"]),
         "",
         table(["layer", "type", "input", "output", "parameters", "FLOPs"], layers, left=4),
         f"\n{result['parameters']:,} parameters; "
@@ -125,4 +124,7 @@ def _as_text(result: dict[str, Any]) -> str:
             f"{quantity(step['bytes_moved'], 'B')} moved, "
             f"{quantity(step['flops'], 'FLOP')}, {quantity(step['memory'], 'B')} of memory"
         )
+    warnings = [printable(f"warning: {finding}") for finding in result["findings"]]
+    if warnings := [*warnings, *_copies_as_text(result["copies"])]:
+        lines += ["", *warnings]  # last, so that a long table does not scroll them away
     return "\n".join(lines)

@@ -24,6 +24,8 @@ COMMANDS = {
     "predict": "label image files and folders",
     "export": "write a model as ONNX, and check the result",
     "check": "validate a config and its data; show shapes, parameters and costs",
+    "recipes": "list the recipes, or print one",
+    "runs": "compare the runs in Result/ on validation",
     "sweep": "train every combination of some values, and rank them",
     "preview": "draw a sheet of augmented training images",
     "gradcheck": "compare a network's gradients with finite differences",
@@ -101,7 +103,7 @@ def _run(name: str, arguments: list[str]) -> None:
     )
     command.add_arguments(parser)
     try:
-        command.run(parser.parse_intermixed_args(arguments))
+        command.run(_parse(parser, arguments))
         if sys.stdout and name != "train":  # whose result is on disk, not in its last line
             sys.stdout.flush()
     except DeviceError as error:
@@ -112,6 +114,19 @@ def _run(name: str, arguments: list[str]) -> None:
         raise
     except OSError as error:
         raise Failure(error) from None
+
+
+def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    """Other trainers take `--epochs 3`, so an unknown option is looked for among the keys."""
+    parsed, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        from cudacnn.config.hints import any_section_hint
+
+        takes_keys = "KEY=VALUE" in parser.format_usage()
+        hint = any_section_hint(unknown[0].partition("=")[0].split(".")[-1]) if takes_keys else ""
+        usage = " Keys are set as KEY=VALUE, without dashes" if hint.endswith("?") else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}{usage}")
+    return parsed
 
 
 def _top_parser() -> argparse.ArgumentParser:

@@ -7,7 +7,7 @@ from cudacnn.cli.arguments import add_device
 from cudacnn.config import load_config, recipe_names
 from cudacnn.errors import InputError
 from cudacnn.runs import folders
-from cudacnn.runs.checkpoint import read_checkpoint
+from cudacnn.runs.checkpoint import read_record
 from cudacnn.system.console import say
 from cudacnn.system.distributed import init_process_group
 from cudacnn.system.shell import command_line
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "words",
         metavar="CONFIG [KEY=VALUE ...]",
         nargs="*",
-        help=f"a YAML file or a recipe ({', '.join(recipe_names())}), and overrides",
+        help="a YAML file or a recipe (see `cudacnn recipes`), and overrides such as train.lr=0.1",
     )
     parser.add_argument("--output", metavar="DIR", type=Path, help="by default Result/NAME")
     parser.add_argument(
@@ -58,7 +58,12 @@ def _is_config(word: str) -> bool:
 
 def _summary(folder: Path) -> str:
     model = folders.find_model(folder)
-    row = read_checkpoint(model).record.progress.history[-1]
+    record = read_record(model)
+    row = record.progress.history[-1]
     score = f", validation accuracy {row['val_accuracy']:.2%}" if "val_accuracy" in row else ""
-    command = command_line("cudacnn", "test", folder)
-    return f"{model}: epoch {row['epoch']}{score}. To score the test split: {command}"
+    lines = [f"{model}: epoch {row['epoch']}{score}"]
+    if (report := folder / folders.REPORT).exists():
+        lines.append(f"report: {report}")
+    if "test" in record.fingerprint:
+        lines.append(f"To score the test split: {command_line('cudacnn', 'test', folder)}")
+    return "\n".join(lines)

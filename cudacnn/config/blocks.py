@@ -123,7 +123,7 @@ class Expander:
 
     def _body(self, entry: Node, kind: str, given: dict[str, Node]) -> list[Node]:
         definition = self.blocks[kind]
-        if definition is _shipped_blocks().get(kind):
+        if definition is shipped_blocks().get(kind):
             definition = _with_place(
                 definition, entry.place
             )  # errors name a line that the user has
@@ -168,7 +168,7 @@ def expand(network: Node, blocks: Node | None) -> list[FlatLayer]:
     own = blocks.mapping("`blocks`") if blocks else {}
     for name in own.keys() & LAYER_TYPES.keys():
         raise own[name].error(f"`{name}` is a layer type, so a block cannot have that name")
-    expander = Expander(_shipped_blocks() | own)
+    expander = Expander(shipped_blocks() | own)
     expander.sequence(network.items("`network`"), "", DATA, 0)
     if not expander.layers:
         raise network.error("the network has no layers")
@@ -184,7 +184,7 @@ def expand(network: Node, blocks: Node | None) -> list[FlatLayer]:
 
 
 @functools.cache
-def _shipped_blocks() -> dict[str, Node]:
+def shipped_blocks() -> dict[str, Node]:
     return parse(Path(__file__).with_suffix(".yaml").read_bytes(), "the shipped blocks").value
 
 

@@ -1,8 +1,10 @@
 """The checkpoint format: one safetensors file that stands alone. See docs/checkpoints.md."""
 
+import contextlib
 import functools
 import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,12 +82,24 @@ def encode(record: Record, arrays: dict[str, np.ndarray]) -> bytes:
 
 
 def read_tensors(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    with _opened(path, copies=2) as file:  # it is mapped, and then copied
+        return file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def read_record(path: Path) -> Record:
+    """Reads only the header, so it is quick, but does not verify the checksum."""
+    with _opened(path) as file:
+        return _record(path, file.metadata() or {})
+
+
+@contextlib.contextmanager
+def _opened(path: Path, copies: int = 0) -> Iterator[safetensors.safe_open]:
     """The library refuses a header of over 100 MB, or one that claims more than the file holds."""
     try:
-        if 2 * path.stat().st_size > free_bytes():  # it is mapped, and then copied
+        if copies * path.stat().st_size > free_bytes():
             raise InputError(f"{path} is too large for the memory that is free")
         with safetensors.safe_open(path, "np") as file:
-            return file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield file
     except (safetensors.SafetensorError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{path} is truncated, damaged or not a checkpoint ({error})") from None
     except OSError as error:
@@ -103,12 +117,16 @@ def verified(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]
         raise InputError(f"{path} has format version {version}: open it with a newer cudacnn")
     if metadata.pop("sha256", None) != _digest(metadata, arrays):
         raise InputError(f"{path} is damaged or was altered: its checksum does not match")
+    return Checkpoint(path, _record(path, metadata), arrays)
+
+
+def _record(path: Path, metadata: dict[str, str]) -> Record:
     try:
-        if version == "1":
+        if metadata["format_version"] == "1":
             metadata = upgrade_version1(metadata)
         fields = {key: json.loads(metadata[key]) for key in Record.model_fields}
         fields["preprocessing"] = Preprocessing.model_validate_json(metadata["preprocessing"])
-        return Checkpoint(path, Record(**fields), arrays)
+        return Record(**fields)
     except (KeyError, ValueError):
         raise InputError(f"{path} is damaged: its metadata cannot be read") from None
 

@@ -2,13 +2,16 @@
 
 import contextlib
 import re
+import shutil
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+COLUMNS = 80  # of the narrowest usual terminal
 CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -42,8 +45,16 @@ def above_progress(file: TextIO) -> contextlib.AbstractContextManager[None]:
     return tqdm.external_write_mode(file) if file.isatty() else contextlib.nullcontext()
 
 
-def progress_bar(total: int, label: str, done: int = 0, hidden: bool = False) -> "tqdm":
-    """Shows on a terminal or in a notebook, once the wait is long enough to notice."""
+def progress_bar(
+    total: int,
+    label: str,
+    done: int = 0,
+    hidden: bool = False,
+    bar_format: str | None = None,
+    smoothing: float = 0.3,
+    delay: float = 0.5,
+) -> "tqdm":
+    """Shows on a terminal or in a notebook, once the wait has lasted `delay` seconds."""
     from tqdm import tqdm
 
     file = _message_stream()
@@ -54,7 +65,10 @@ def progress_bar(total: int, label: str, done: int = 0, hidden: bool = False) ->
         desc=label,
         file=file,
         leave=False,
-        delay=0.5,
+        bar_format=bar_format,
+        smoothing=smoothing,
+        delay=delay,
+        dynamic_ncols=not _in_notebook(),
         mininterval=0.5 if _in_notebook() else 0.1,  # a notebook stores every update
         disable=hidden or not is_watched,
     )
@@ -76,6 +90,24 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1
 
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def duration(seconds: float) -> str:
+    """Such as 1.25 s, 12.5 min or 3.2 h."""
+    unit, size = ("s", 1) if seconds < 100 else ("min", 60) if seconds < 6000 else ("h", 3600)
+    return f"{seconds / size:.{2 if seconds < 10 else 1}f} {unit}"
+
+
+def wrapped(message: str) -> str:
+    """Breaks a long message between words, if it will be shown on a terminal."""
+    file = _message_stream()
+    if not file or file.closed or not file.isatty():
+        return message
+    width = shutil.get_terminal_size().columns
+    wrapper = textwrap.TextWrapper(
+        width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(map(wrapper.fill, printable(message).split("\n")))
 
 
 def quantity(value: float, unit: str) -> str:

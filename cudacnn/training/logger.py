@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from cudacnn.errors import Failure, Stopped
 from cudacnn.runs import folders
 from cudacnn.runs.history import Row
-from cudacnn.system.console import printable, say
+from cudacnn.system.console import duration, printable, say, wrapped
 
 if TYPE_CHECKING:
     from tensorboardX import SummaryWriter
@@ -22,13 +22,14 @@ class RunLogger:
         self._log: Path | None = None
         self._tensorboard: SummaryWriter | None = None
 
-    def info(self, message: str) -> None:
+    def info(self, message: str, wrap: bool = True) -> None:
+        """A message with a command to copy must not be wrapped."""
         if not self._silent:
-            say(message)
+            say(wrapped(message) if wrap else message)
             self._write(message)
 
     def log_epoch(self, row: Row, epochs: int, is_best: bool) -> None:
-        self.info(_epoch_line(row, epochs, is_best))
+        self.info(_epoch_line(row, epochs, is_best), wrap=False)
         if self._tensorboard:
             for key in row.keys() - {"epoch"}:
                 self._tensorboard.add_scalar(key, row[key], row["epoch"])
@@ -61,19 +62,18 @@ class RunLogger:
 
 
 def _epoch_line(row: Row, epochs: int, is_best: bool) -> str:
-    parts = [
-        f"epoch {row['epoch']:{len(str(epochs))}}/{epochs}",
-        f"loss {row['train_loss']:.4f}",
-        f"accuracy {row['train_accuracy']:7.2%}",
-    ]
+    """What fits in 80 columns; metrics.csv has the rest."""
+    epoch = f"epoch {row['epoch']:{len(str(epochs))}}/{epochs}"
     if "val_loss" in row:
-        parts += [f"val loss {row['val_loss']:.4f}", f"val accuracy {row['val_accuracy']:7.2%}"]
-    if "val_vote_accuracy" in row:
-        parts.append(f"voted {row['val_vote_accuracy']:7.2%}")
-    parts += [f"lr {row['lr']:.2e}", f"{row['seconds']:.2f} s"]
+        scores = f"val loss {row['val_loss']:.4f}  val acc {row['val_accuracy']:7.2%}"
+    else:
+        scores = f"accuracy {row['train_accuracy']:7.2%}  lr {row['lr']:.2e}"
+    line = f"{epoch}  loss {row['train_loss']:.4f}  {scores}  {duration(row['seconds'])}"
     if is_best:
-        parts.append("best")
-    return "  ".join(parts)
+        line += "  best"
+    if "val_vote_accuracy" in row:  # below the plain accuracy
+        line += f"\n{'voted':>{line.index('%') - 7}} {row['val_vote_accuracy']:7.2%}"
+    return line
 
 
 def _summary_writer() -> "type[SummaryWriter]":

@@ -1,6 +1,6 @@
 """One run, from its config to its folder of results."""
 
-import contextlib
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from cudacnn.inference.model import Model
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import Checkpoint, Progress, Record, read_checkpoint
 from cudacnn.runs.history import best_row
-from cudacnn.system.console import counted
+from cudacnn.system.console import COLUMNS, counted
 from cudacnn.system.devices import open_device
 from cudacnn.system.distributed import init_process_group, launcher, stop_advice
 from cudacnn.system.files import replace_file, write_csv
@@ -26,6 +26,7 @@ from cudacnn.training.engine import Engine
 from cudacnn.training.logger import RunLogger
 from cudacnn.training.planning import plan_engine
 from cudacnn.training.pretrained import Pretrained, load_pretrained
+from cudacnn.training.run_bar import RunBar
 from cudacnn.training.starting import starting_arrays, with_normalisation
 from cudacnn.training.trainer import Trainer
 
@@ -115,7 +116,7 @@ class Session:
     def run(self) -> Path:
         engine, arrays = self.plan()
         engine.load(self.backend, arrays)
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as stack:
             self.folder = self.world.on_rank_zero(lambda: self._prepare_folder(stack))
             self._log_setup(engine)
             self._train(engine)
@@ -126,7 +127,7 @@ class Session:
                 raise self._stopped(interrupt.number) from None
         return self.folder
 
-    def _prepare_folder(self, stack: contextlib.ExitStack) -> Path:
+    def _prepare_folder(self, stack: ExitStack) -> Path:
         """Locks the folder and checks it again, since another process may have written there."""
         folder = stack.enter_context(folders.claim(self.output, self.config.name))
         folders.require_free(folder, self.in_place)
@@ -151,7 +152,9 @@ class Session:
         splits = {"training": dataset.train, "validation": dataset.validation, "test": dataset.test}
         counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
         info(f"data: {counts} images in {len(dataset.classes)} classes")
-        for line in dataset.summary + dataset.findings:
+        for line in dataset.summary:
+            info(line.replace("; ", ";\n  ") if len(line) > COLUMNS else line)
+        for line in dataset.findings:
             info(line)
         if len(dataset.skipped) > MAX_SKIPPED_LINES:
             info(f"{self.folder / SKIPPED_FILE} lists every skipped file")
@@ -187,9 +190,10 @@ class Session:
         def save(is_best: bool, download: Download | None = None) -> None:
             world.on_rank_zero(lambda: writer.save(snapshot(download), is_best))
 
-        trainer = Trainer(self.config, engine, self.dataset.validation, progress, save)
+        bar = RunBar(progress, engine.lr_schedule, hidden=world.rank > 0)
+        trainer = Trainer(self.config, engine, self.dataset.validation, progress, save, bar.update)
         try:
-            with on_stop_signal(trainer.request_stop), contextlib.closing(writer):
+            with on_stop_signal(trainer.request_stop), closing(bar), closing(writer):
                 if self.checkpoint and (self.changes or not self._is_last(self.checkpoint)):
                     save(False)  # so that a kill in the first epoch does not undo the resume
                 for row, is_best in trainer.epochs():
@@ -202,7 +206,8 @@ class Session:
         if writer.metrics_in_use:
             self.logger.info(
                 f"{self.folder / folders.METRICS} is open in another program, so it lacks the last "
-                f"epochs. Close it, and then run: {self._resume_command()}"
+                f"epochs. Close it, and then run: {self._resume_command()}",
+                wrap=False,
             )
         if number := trainer.agreed_signal():
             raise self._stopped(number)

@@ -14,7 +14,6 @@ from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.pipeline.image_store import Resident
 from cudacnn.runs.checkpoint import Progress
 from cudacnn.runs.history import Row, best_row
-from cudacnn.system.console import progress_bar
 from cudacnn.training.checkpoint_writer import Download, NotFinite
 from cudacnn.training.engine import Engine, StepChunk
 
@@ -51,9 +50,11 @@ class Trainer:
         validation: DataSplit | None,
         progress: Progress,
         save: Callable[[bool, Download | None], None],
+        on_progress: Callable[[], None],
     ) -> None:
         self.config, self.engine, self.validation = config, engine, validation
         self.progress, self.save, self.world = progress, save, engine.world
+        self.on_progress = on_progress
         self._stop_signal = self._own_signal = 0
         self._chunk_steps, self._save_is_due = 1, False
         self._pending: list[StepChunk] = []  # queued but not yet collected
@@ -106,21 +107,18 @@ class Trainer:
         """Queues the epoch's steps and collects them; in a short epoch, all but the last chunk."""
         progress, lr_schedule, pending = self.progress, self.engine.lr_schedule, self._pending
         queued, overlaps = pending[-1].steps.stop if pending else progress.step, self._can_overlap()
-        label = f"epoch {progress.epoch + 1}/{lr_schedule.epochs}"
-        with progress_bar(lr_schedule.steps, label, progress.step, self.world.rank > 0) as bar:
-            while progress.step < lr_schedule.steps:
-                pausing = self._stop_signal or self._save_is_due
-                if queued < lr_schedule.steps and not pausing and len(pending) < 2:
-                    queued = self._queue(progress.epoch, queued)
-                elif overlaps and not pausing and len(pending) == 1:
-                    return
-                elif pending:
-                    bar.update(len(pending[0].steps))
-                    self._collect(pending.pop(0))
-                elif self._stop_signal:
-                    raise Interrupted
-                else:
-                    self._save(False)
+        while progress.step < lr_schedule.steps:
+            pausing = self._stop_signal or self._save_is_due
+            if queued < lr_schedule.steps and not pausing and len(pending) < 2:
+                queued = self._queue(progress.epoch, queued)
+            elif overlaps and not pausing and len(pending) == 1:
+                return
+            elif pending:
+                self._collect(pending.pop(0))
+            elif self._stop_signal:
+                raise Interrupted
+            else:
+                self._save(False)
 
     def _queue(self, epoch: int, start: int) -> int:
         """Queues one chunk of an epoch, and returns the step after it."""
@@ -184,6 +182,7 @@ class Trainer:
         progress.right += float(totals[:, 1].sum())
         progress.step += len(totals)
         progress.feed_seconds += chunk.feed_seconds
+        self.on_progress()
         self._stop_signal = max(rank.signal for rank in ranks)
         self._save_is_due = ranks[0].unsaved_seconds >= self.config.train.save_every
         affordable = int(len(chunk.steps) * CHUNK_SECONDS / max(ranks[0].seconds, 1e-6))

@@ -1,0 +1,103 @@
+"""A JSON Schema of a config file, made from the pydantic models, for completion in editors.
+
+It checks one value at a time. Rules that span keys or files are left to `cudacnn check`.
+"""
+
+from typing import Any
+
+from pydantic.json_schema import models_json_schema
+
+from cudacnn.config.blocks import MAX_LAYERS, shipped_blocks
+from cudacnn.config.files import recipe_names
+from cudacnn.config.schema import Sections
+from cudacnn.layers import LAYER_TYPES
+
+Schema = dict[str, Any]
+
+NAME = {"type": ["string", "number"]}
+NULL = {"type": "null"}
+ARGUMENT = {"type": "string", "pattern": r"\$"}  # such as `4 * $width`, within a block
+INPUTS = {"anyOf": [NAME, {"type": "array", "items": NAME}]}
+STRUCTURE: Schema = {
+    "name": NAME,
+    "input": INPUTS,
+    "inputs": INPUTS,
+    "repeat": {"type": "integer", "minimum": 1, "maximum": MAX_LAYERS},
+    "first": {"type": "object", "description": "What differs in the first of the repeats"},
+    "when": {"type": "boolean"},
+}
+
+
+def json_schema() -> Schema:
+    models = [Sections, *LAYER_TYPES.values()]
+    _, generated = models_json_schema([(model, "validation") for model in models])
+    definitions = generated["$defs"]
+    for name, model in definitions.items():
+        if name not in LAYER_TYPES:
+            _allow_partial(model)
+    for name, block in shipped_blocks().items():
+        arguments = block.plain()["arguments"]
+        defaults = {key: {"default": value} for key, value in arguments.items()}
+        definitions[name] = {"type": "object", "properties": defaults}
+    kinds = [*LAYER_TYPES, *shipped_blocks()]
+    for kind in kinds:
+        _as_entry(definitions[kind])
+    definitions["layer"] = {
+        "type": "object",
+        "required": ["type"],
+        "properties": {"type": _text_such_as(kinds)},
+        "allOf": [
+            {
+                "if": {"properties": {"type": {"const": kind}}, "required": ["type"]},
+                "then": {"$ref": f"#/$defs/{kind}"},
+            }
+            for kind in kinds
+        ],
+    }
+    edits = {"type": "object", "description": "Changes to the layers that `extends` brings"}
+    layers = {"anyOf": [{"type": "array", "items": {"$ref": "#/$defs/layer"}}, edits]}
+    block = {
+        "type": "object",
+        "properties": {"arguments": {"type": "object"}, "layers": layers},
+        "additionalProperties": False,
+    }
+    root = definitions.pop("Sections")
+    root["properties"] |= {
+        "extends": _text_such_as(recipe_names()),
+        "network": {"anyOf": [layers, _text_such_as(recipe_names())]},
+        "blocks": {"type": ["object", "null"], "additionalProperties": block},
+    }
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **root,
+        "title": "cudacnn config",
+        "description": "See docs/config.md",
+        "$defs": definitions,
+    }
+
+
+def _allow_partial(model: Schema) -> None:
+    """With `extends`, any key may be inherited, or null to restore its default."""
+    model.pop("required", None)
+    model["properties"] = {key: _either(value, NULL) for key, value in model["properties"].items()}
+
+
+def _as_entry(layer: Schema) -> None:
+    """A layer as it is written: with the keys of STRUCTURE, and any value a block's argument."""
+    keys = layer["properties"] | STRUCTURE
+    layer["properties"] = {"type": {}} | {key: _either(keys[key], ARGUMENT) for key in keys}
+    layer["required"] = [key for key in layer.get("required", []) if key not in STRUCTURE]
+    layer["additionalProperties"] = False
+
+
+def _either(schema: Schema, other: Schema) -> Schema:
+    """Editors show a key's default and description only from the top of its schema."""
+    shown = {key: schema[key] for key in ("default", "description") if key in schema}
+    rules = {key: value for key, value in schema.items() if key not in (*shown, "title")}
+    arms = rules["anyOf"] if rules.keys() == {"anyOf"} else [rules]
+    return {"anyOf": arms if other in arms else [*arms, other], **shown}
+
+
+def _text_such_as(words: list[str]) -> Schema:
+    """Editors offer the words, but a file or a block of the user's own is valid too."""
+    return {"anyOf": [{"enum": words}, {"type": "string"}]}

@@ -1,0 +1,73 @@
+"""Summarises runs by their validation scores, for `cudacnn runs`."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from cudacnn.config import saved_config
+from cudacnn.errors import InputError
+from cudacnn.runs import folders
+from cudacnn.runs.checkpoint import read_record
+from cudacnn.runs.history import best_row
+
+SWEEP_DEPTH = 2  # a sweep's runs are in a folder of their own
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    """The scores are those of the checkpoint that the folder stands for, or the folds' mean."""
+
+    path: str
+    state: Literal["finished", "unfinished", "damaged"]
+    overrides: list[str]
+    data: str | None = None
+    epochs: int = 0
+    seconds: float = 0.0
+    val_accuracy: float | None = None
+    val_loss: float | None = None
+
+
+def compare_runs(folder: Path) -> list[RunSummary]:
+    """The most accurate first. Scores on different data do not compare, so each set is together."""
+    summaries = [_summary(run) for run in _runs_in(folder, SWEEP_DEPTH)]
+    return sorted(summaries, key=lambda s: (not s.data, s.data or "", -(s.val_accuracy or -1)))
+
+
+def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+    if folders.origin_of(folder):
+        yield folder
+    elif depth:
+        for inner in sorted(folder.glob("*/")):
+            yield from _runs_in(inner, depth - 1)
+
+
+def _summary(run: Path) -> RunSummary:
+    origin = folders.origin_of(run)
+    overrides = [f"{each.key}={each.text}" for each in origin.overrides] if origin else []
+    summary = RunSummary(
+        str(run), "finished" if folders.is_finished(run) else "unfinished", overrides
+    )
+    newest = [folders.checkpoint_in(each, (folders.LAST, folders.BEST)) for each in [run]]
+    try:
+        records = [read_record(path) for path in newest if path]
+        if not records:
+            return summary
+        config = saved_config(records[0].config, records[0].name, records[0].source)
+    except InputError:
+        return replace(summary, state="damaged")
+    histories = [record.progress.history for record in records]
+    chosen = [row for history in histories if (row := best_row(history, config.train.metric))]
+
+    def mean(key: str) -> float | None:
+        return statistics.mean(row[key] for row in chosen) if chosen else None
+
+    return replace(
+        summary,
+        data=config.data.path or config.data.dataset,
+        epochs=max(map(len, histories)),
+        seconds=sum(row["seconds"] for history in histories for row in history),
+        val_accuracy=mean("val_accuracy"),
+        val_loss=mean("val_loss"),
+    )
