@@ -10,6 +10,8 @@ from cudacnn.errors import InputError
 RECIPES = Path(__file__).parent.parent / "configs"
 PATH_KEYS = ("data.path", "data.images", "train.weights", "network")
 MAX_ANCESTORS = 16
+AUTO = "auto"  # as `network` or `train.weights`: see backbones.py
+DEFAULT_BACKBONE = "convnext_tiny"
 
 
 def recipe_names() -> list[str]:
@@ -52,6 +54,8 @@ def resolve(root: Node, folder: Path, files: tuple[Path, ...] = ()) -> Node:
     base = read_config(_base_path(extends, folder, files), files)
     network = find(root, "network")
     if isinstance(network.value, dict) if network else "blocks" in root.value:
+        if (inherited := find(base, "network")) and inherited.value == AUTO:
+            inherited.value = DEFAULT_BACKBONE
         include_network(base)  # this config edits the base's layers, so they must be there
     for node in base.walk():
         node.inherited = True
@@ -98,19 +102,22 @@ def _merged(base: Node, own: Node, key: str = "") -> Node:
 def include_network(root: Node) -> None:
     """`network: resnet50` takes the layers and blocks of that recipe or file."""
     network = find(root, "network")
-    if network and isinstance(network.value, str):
+    if network and isinstance(network.value, str) and network.value != AUTO:
         try:
             included = read_config(find_config(network.value)).value
         except InputError as error:
             raise network.error(str(error)) from None
         root.value["network"] = included.get("network", network)
         root.value["network"].items("the `network` that is borrowed")
+        root.value["network"].text = network.value
         if "blocks" in included:
             root.value["blocks"] = included["blocks"]
 
 
 def absolute_path(key: str, text: str, folder: Path) -> str:
     """`train.weights` and `network` may also name a model on the hub or a recipe."""
+    if text == AUTO and not key.startswith("data."):
+        return text
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)
     is_path = key.startswith("data.") or (os.path.isfile if key == "network" else os.path.exists)(
         path

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from cudacnn.config.backbones import choose_network, choose_weights, has_auto_network
 from cudacnn.config.blocks import expand
 from cudacnn.config.document import Node, parse
 from cudacnn.config.files import (
@@ -60,11 +61,17 @@ def _place(override: Override) -> str:
     return f"{override.key}={override.text[:60]}"
 
 
+def _edits_layers(override: Override) -> bool:
+    return override.key.startswith(("network.", "blocks."))
+
+
 def _apply(root: Node, override: Override) -> Override:
     key, text, place = override.key, override.text, _place(override)
     given = Node(text, place, text) if _is_path(key, text) else parse(text, place, numbered=False)
     if key == "extends":
         raise InputError(f"{place}: `extends` belongs in a file; name that config instead")
+    if _edits_layers(override):
+        choose_network(root)
     node = find_or_create(root, key, place)
     replaced = node.plain()
     node.value, node.place, node.text = given.value, place, given.text
@@ -78,16 +85,26 @@ def _build(
 ) -> Config:
     include_network(root)
     as_written, applied = copy.deepcopy(root), []
+    given = [_parse_override(argument) for argument in overrides]
+    if has_auto_network(root):  # its layers are known only once the weights are
+        given.sort(key=_edits_layers)
     for override in earlier:
+        if _edits_layers(override):
+            choose_network(root)
         node = find(root, override.key)
         if not node or node.plain() == override.replaced:
             applied.append(_apply(root, override))
-    typed = [_apply(root, _parse_override(argument)) for argument in overrides]
+    typed = [_apply(root, override) for override in given]
+    choose_network(root)
+    choose_weights(root)
 
     def is_error(idle: Problem) -> bool:
         """A key that only an override or an extending config made ineffective is dropped."""
         if idle.place in map(_place, typed):
             return True
+        if has_auto_network(as_written):
+            as_written.value["network"] = root.value["network"]
+            as_written.value["blocks"] = root.value.get("blocks", Node(None, root.place))
         try:
             _without_idle_keys(as_written, name, source, lambda each: not each.is_inherited)
         except ConfigError as error:

@@ -14,7 +14,7 @@ TRAINING_KEYS = {
     "update", "statistics", "method",
 }  # fmt: skip
 ACTIVATION_KEYS = ("activation", "function", "slope", "limits")
-IDENTITIES = ("Dropout", "Branch")  # at test time
+IDENTITIES = ("Dropout", "DropPath", "Branch")  # at test time
 
 Options = dict[str, object]
 

@@ -1,7 +1,6 @@
 """Starting weights from a cudacnn run, a safetensors file or the Hugging Face hub."""
 
 import json
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from cudacnn.config import Config, load_config, recipe_names
+from cudacnn.config.hub import HubModel, ModelSettings, downloaded_model
 from cudacnn.data import Preprocessing, Provenance
-from cudacnn.errors import Failure
+from cudacnn.errors import InputError
 from cudacnn.layers import Network
 from cudacnn.layers.base import Layer
 from cudacnn.layers.dense import SoftMax
@@ -19,8 +19,6 @@ from cudacnn.runs.folders import describe_model, find_model
 from cudacnn.runs.weights import is_exported, source_checkpoint
 from cudacnn.system.console import say
 from cudacnn.training.architecture import first_difference, unfilled_trunk
-
-HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)")
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Pretrained:
     classes: tuple[str, ...] | None = None
     provenance: Provenance | None = None  # this and `layers` are known for a cudacnn run
     layers: Sequence[Layer] = ()
-    architecture: str | None = None  # timm's name, for a model on the hub
+    architecture: str | None = None  # for a model from the hub, spelt as a recipe's name would be
 
     def parameters_for(
         self, config: Config, network: Network, classes: tuple[str, ...]
@@ -44,9 +42,10 @@ class Pretrained:
         heads = {layer.name for layer in network.layers if isinstance(layer, SoftMax)}
         matched, other_classes = {}, self.classes not in (None, classes)
         for name in network.parameters.keys() & self.arrays.keys():
-            array, shape = self.arrays[name].astype(np.float32), network.parameters[name].shape
+            array, shape = self.arrays[name], network.parameters[name].shape
             if network.parameters[name].layer in heads and (other_classes or array.shape != shape):
                 continue
+            array = array.astype(np.float32, copy=False)
             if array.ndim == len(shape) == 4 and (array.shape[1], shape[1]) == (3, 1):
                 array = array.sum(1, keepdims=True)  # colour filters, for grey images
             if array.ndim == len(shape) == 4 and (array.shape[1], shape[1]) == (1, 3):
@@ -80,7 +79,7 @@ class Pretrained:
             return first_difference(network.layers, self.layers, layers)
         if not self.architecture:
             return None
-        if (recipe := self.architecture.removesuffix("_100")) in recipe_names():  # width 1.0
+        if (recipe := self.architecture) in recipe_names():
             difference = first_difference(network.layers, load_config(recipe).layers, layers)
             return difference and f"they are for {recipe}, and {difference}"
         # Nothing is known of that architecture, so trust a network that was written for it.
@@ -93,23 +92,16 @@ class Pretrained:
 def load_pretrained(config: Config, name: str) -> Pretrained:
     import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 
-    if Path(name).exists():
-        return _from_file(find_model(name))
-    if not HUB_NAME.fullmatch(name) or Path(name).parent.is_dir():  # a mistyped path stays here
-        raise config.error("train.weights", f"`{name}` is neither a file nor a model on the hub")
-    import huggingface_hub as hub
-
+    path, settings = Path(name), ModelSettings()
     try:
-        weights = Path(hub.hf_hub_download(name, "model.safetensors"))
-        settings = json.loads(Path(hub.hf_hub_download(name, "config.json")).read_bytes())
-    except Exception as error:  # its HTTP client's errors have no common base
-        cause = str(error).strip().splitlines()[0]
-        raise Failure(
-            f"`{name}` is not a file, and the Hugging Face hub does not give it: {cause}"
-        ) from error
-    known, arrays = settings.get("pretrained_cfg", {}), read_tensors(weights)[1]
-    mean, std = tuple(known.get("mean", ())), tuple(known.get("std", ()))
-    return Pretrained(name, arrays, mean, std, architecture=settings.get("architecture"))
+        if not path.exists():
+            model = HubModel.named(name)
+            path, settings = model.weights(), model.settings()
+        else:
+            path, settings = downloaded_model(path) or (find_model(name), settings)
+    except InputError as error:
+        raise config.error("train.weights", str(error)) from None
+    return _from_file(path, name, settings)
 
 
 def _from_export(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Pretrained:
@@ -122,12 +114,13 @@ def _from_export(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndar
     return Pretrained(str(path), arrays, known.mean, known.std, classes)
 
 
-def _from_file(path: Path) -> Pretrained:
+def _from_file(path: Path, name: str, settings: ModelSettings) -> Pretrained:
     metadata, arrays = read_tensors(path)
     if is_exported(metadata):
         return _from_export(path, metadata, arrays)
     if metadata.get("format") != "cudacnn":
-        return Pretrained(str(path), arrays)
+        known = settings.pretrained_cfg
+        return Pretrained(name, arrays, known.mean, known.std, architecture=settings.recipe)
     checkpoint = verified(path, metadata, arrays)
     record = checkpoint.record
     weights = {name: array for name, array in arrays.items() if ":" not in name}

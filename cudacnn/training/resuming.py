@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cudacnn.config import Config, load_config, parse_config
+from cudacnn.config import Config, load_config, parse_config, recipe_names
 from cudacnn.errors import InputError
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
@@ -97,6 +97,8 @@ def _config(
     origin = checkpoint.record if checkpoint else folders.origin_of(folder)
     if not origin:
         raise InputError(f"{folder} holds no run to resume")
+    if name == origin.source and name in recipe_names() and not Path(name).is_file():
+        name = None  # a later release may have changed the recipe, but the run keeps its own
     if name and Path(name).resolve() != (folder / folders.CONFIG).resolve():
         return load_config(name, overrides, origin.overrides)
     if checkpoint and not name:
