@@ -65,11 +65,14 @@ def test_on_an_h100_every_family_of_kernels_is_launched(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", ["t4", "3060", "h100", "5090"])
-def test_every_tile_of_every_recipe_is_launched(card, monkeypatch):
+@pytest.mark.parametrize(
+    ("card", "tier"),
+    [("t4", "plain"), ("t4", "mma-fp16"), ("3060", "mma"), ("h100", "mma"), ("5090", "mma")],
+)
+def test_every_tile_of_every_recipe_is_launched(card, tier, monkeypatch):
     with emulated(CARDS[card]):
-        for device in open_tiers("cuda", None):
-            require_coverage(device, monkeypatch)
+        [device] = open_tiers("cuda", tier)
+    require_coverage(device, monkeypatch)
 
 
 def test_a_tier_that_the_card_lacks_is_refused(cli):
