@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from benchmarks.counts.cubins import Cubin, Instructions, Sass, flops_of, issue_cycles
+from benchmarks.counts.grouped import grouped_work
 from cudacnn.kernels.cuda.launch import GpuTarget, Launch, ceil_div
 from cudacnn.kernels.cuda.runtime import survey
 from cudacnn.kernels.cuda.runtime.compiler import Variant
@@ -64,6 +65,8 @@ def count_launch(task: Task, launch: Launch, card: Card, target: GpuTarget, sass
         seconds["L2"] = gemm.tiles * gemm.slices * gemm.slice_bytes / l2_rate
         row.notes["tile"] = "{TILE_M}x{TILE_N}x{TILE_K}".format(**defines)
         row.notes |= {"stages": defines["STAGES"], "split-K": defines.get("SPLIT_K", 1)}
+    elif grouped := grouped_work(launch):
+        seconds["math"] = grouped.flops / peak
     if sass:
         cubin = Cubin.of(Variant.of(launch), card.capability)
         code = cubin.sass(launch.kernel)
@@ -82,12 +85,12 @@ def count_launch(task: Task, launch: Launch, card: Card, target: GpuTarget, sass
 
 
 def _peak_flops(launch: Launch, card: Card, target: GpuTarget) -> float:
-    """Of the unit that multiplies: the FMA pipes, unless the kernel includes a GEMM main loop."""
+    """Of the unit that multiplies: the FMA pipes, unless the kernel issues MMAs."""
     headers = {name.rpartition("/")[2] for name in Variant.of(launch).sources()}
     peak = card.ceilings(target.tier).flops_per_second
     if "/sm90/" in launch.file:
         return peak
-    if target.tier != "plain" and "gemm.cuh" in headers:
+    if target.tier != "plain" and headers & {"gemm.cuh", "block_diagonal.cuh"}:
         return peak * MMA_SYNC_SHARE.get(card.capability, 1)
     return card.ceilings("plain").flops_per_second
 
@@ -106,7 +109,7 @@ def _gemm_of(op: Op, launch: Launch) -> Gemm | None:
     extent = list(map(ceil_div, inputs, strides)) if dgrad else outputs
     phases, taps = math.prod(strides) if dgrad else 1, math.prod(sizes)
     pixels = defines["BATCH"] * math.prod(extent)
-    source = defines["OUT_C" if dgrad else "IN_C"]
+    source = defines["OUT_C" if dgrad else "IN_C"] // defines["GEMM_GROUPS"]
     column_tiles = ceil_div(defines["IN_C" if dgrad else "OUT_C"], n)
     k_used = min(ceil_div(source, 16) * 16, 64)  # wgmma skips the empty part of a block of channels
     flops, copied = (
@@ -134,12 +137,14 @@ def _executed(
     defines, blocks = launch.defines, math.prod(launch.grid)
     block_warps = ceil_div(math.prod(launch.block), 32)
     entries = (gemm.tiles if gemm else blocks) * block_warps  # into the code around the loop
+    if grouped := grouped_work(launch):
+        entries = grouped.warp_tiles
     if not code.loops:
         loop, trips = Counter(), 0.0
     elif "/sm90/" in launch.file or not loop:  # with wgmma, warps have roles and issue little
         return Counter()
     elif launch.flops:
-        flops = gemm.tiles * gemm.slices * gemm.slice_flops if gemm else launch.flops
+        flops = gemm.tiles * gemm.slices * gemm.slice_flops if gemm else (grouped or launch).flops
         trips = flops / flops_of(loop)
     elif "UNROLL" in defines and "BLOCK_PACKS" in defines:  # per_channel.cuh's mapping
         row_threads = defines["BLOCK_PACKS"] * defines["THREADS_PER_PACK"]

@@ -4,6 +4,7 @@ data: {dataset: quickstart, size: 12}
 network:
   - {type: Conv, channels: 4, kernel: 3}
   - {type: BatchNorm}       # at this batch, with so many partial sums that they take an extra launch
+  - {type: Conv, channels: 4, kernel: 3, padding: 1, groups: 2}
   - {type: Conv, channels: 6, kernel: 5, method: fft}
   - {type: Pooling, mode: average, global: true}
   - {type: SoftMax}

@@ -60,6 +60,11 @@ inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); 
 inline float __int_as_float(int x) { return __builtin_bit_cast(float, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
+inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((1ull * y << 32 | x) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 template <class A, class B> constexpr auto min(A a, B b) { return b < a || a != a ? b : a; }
 template <class A, class B> constexpr auto max(A a, B b) { return b > a || a != a ? b : a; }

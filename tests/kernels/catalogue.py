@@ -16,6 +16,8 @@ def every_kind_of_operation():
         *as_trained(RESNET[1]),
         *as_trained(RESNET[7]),
         *Layer(3, 5, 3, 10, 3, unshared=True).fused(),
+        *Layer(2, 6, 16, 16, 3, groups=16).fused(),
+        *Layer(2, 6, 16, 16, 3, groups=4).fused(),
         *programs.fft_conv_of(*programs.FFT_IMAGES)[0],
         *programs.mixing_of(learned=True)[0],
         *batch_norm_program(x.shape, 3, function=RELU),

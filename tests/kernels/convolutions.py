@@ -8,6 +8,7 @@ import numpy as np
 from cudacnn.kernels import ops
 from cudacnn.kernels.records import STEP, TARGET
 from cudacnn.kernels.tensor import Real, Tensor
+from tests.kernels.harness import FP32_SUMS, compare
 
 PASSES = ("forward", "input_gradient", "weight_gradient")
 
@@ -106,6 +107,14 @@ def random_inputs(program):
             else:
                 records["key"] = random.integers(2**32, size=tensor.shape)
     return inputs
+
+
+def check(program, tier, accumulation_error=FP32_SUMS, **options):
+    """Statistics are of the rounded output, which the reference does not round."""
+    moments = [op.statistics for op in program if getattr(op, "statistics", None)]
+    noise = {tensor: accumulation_error for op in program for tensor in op.writes()}
+    noise |= {tensor: 1e-5 if tier == "plain" else 4e-3 for op in moments for tensor in op.writes()}
+    return compare(program, random_inputs(program), tier=tier, noise=noise, **options)
 
 
 # The convolutions of the networks that benchmarks/ times; first layers arrive unfolded.

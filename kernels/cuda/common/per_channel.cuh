@@ -18,7 +18,7 @@
 //   THREADS_PER_PACK   neighbouring threads that work on the same pack of the same row
 //   UNROLL             rows of a tile that each thread takes
 #pragma once
-#include "common/numbers.cuh"
+#include "common/partial_sums.cuh"
 
 constexpr int PACKS = ceil_div(CHANNELS, 8);
 constexpr int PADDED_CHANNELS = 8 * PACKS;
@@ -61,48 +61,4 @@ struct ChannelThread {
   for (int tile = TILES - 1 - blockIdx.y; tile >= 0; tile -= gridDim.y)
 #define FOR_ROWS(u) UNROLLED for (int u = 0; u < UNROLL; ++u)
 
-// Two running sums for each channel: of values, and of those values times a factor.
-struct ChannelSums {
-  Pack sum = {};
-  Pack dot = {};
-
-  // Selects instead of branching, or the compiler would move a row's loads into the branch.
-  DEVICE void add(bool counted, const Pack& values, const Pack& factors) {
-    FOR_PACK(k) {
-      const float value = counted ? values[k] : 0;
-      sum[k] += value;
-      dot[k] += value * factors[k];
-    }
-  }
-
-  // Zeroes the factors too, since an image that only fills up a short batch may hold NaN.
-  DEVICE void add_moments(bool counted, Pack values) {
-    FOR_PACK(k) values[k] = counted ? values[k] : 0;
-    add(true, values, values);
-  }
-
-  // Reduces over the block, and writes its row of `partials` (gridDim.y x 2 x PADDED_CHANNELS).
-  DEVICE void write(float* partials) const {
-    // With 4 floats of padding a row, 8 channels x 4 packs fall in 32 different banks.
-    __shared__ float staged[16][THREADS + 4];
-    FOR_PACK(k) {
-      staged[k][threadIdx.x] = sum[k];
-      staged[8 + k][threadIdx.x] = dot[k];
-    }
-    __syncthreads();
-
-    // One thread now adds up each of the two sums of each channel.
-    static_assert(16 * BLOCK_PACKS <= THREADS);
-    const int which = threadIdx.x / (8 * BLOCK_PACKS);
-    const int in_block = threadIdx.x % (8 * BLOCK_PACKS);
-    const int channel = blockIdx.x * BLOCK_PACKS * 8 + in_block;
-    if (which > 1 || channel >= PADDED_CHANNELS) return;
-    float total = 0;
-    #pragma unroll 16
-    for (int row = 0; row < BLOCK_ROWS; ++row) {
-      const int thread = (row * BLOCK_PACKS + in_block / 8) * THREADS_PER_PACK;
-      total += staged[8 * which + in_block % 8][thread];
-    }
-    partials[(blockIdx.y * 2 + which) * PADDED_CHANNELS + channel] = total;
-  }
-};
+using ChannelSums = PartialSums<PADDED_CHANNELS, THREADS, BLOCK_PACKS, THREADS_PER_PACK>;

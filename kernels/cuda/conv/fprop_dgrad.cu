@@ -1,7 +1,7 @@
 // A convolution (fprop) or its input gradient (dgrad) as an implicit GEMM, in the plain and mma
 // tiers. A is the im2col matrix of the source, gathered straight into shared memory.
 //
-// Layout: images are N x D x H x W x C, and weights are taps x IN_C x OUT_C.
+// Layout: images are N x D x H x W x C, and weights are taps x (IN_C / groups) x OUT_C.
 // Threads: blockIdx.x is (M block, phase, N tile), with the N tile fastest, so that blocks which
 // run together read the same pixels. blockIdx.y is the split of K. A block usually computes one
 // tile. If it sums moments and K is not split, it is persistent and loops over tiles along M.
@@ -25,7 +25,9 @@ fprop_dgrad(const Working* source, const Working* weights, EPILOGUE_PARAMETERS, 
   const int block_m = blockIdx.x / TILES_N / PHASES;
   const int n0 = blockIdx.x % TILES_N * TILE_N;
   const Phase phase(blockIdx.x / TILES_N % PHASES);
-  const int gemm_k = phase.taps() * SOURCE_C;
+  const u32 group = group_of(n0);
+  source += group * GROUP_SOURCE_C;
+  const int gemm_k = phase.taps() * GROUP_SOURCE_C;
   const int k_tiles = ceil_div(gemm_k, TILE_K);
   Output out{EPILOGUE, dynamic_shared() + warp * Output::STAGING_BYTES, int(n0 + warp_n0()), step};
 
@@ -38,7 +40,7 @@ fprop_dgrad(const Working* source, const Working* weights, EPILOGUE_PARAMETERS, 
 
     const auto load_tiles = [&](WindowTile& window_tile, WeightTile& weight_tile, int k0) {
       const u32 k = k0 + WindowTile::column(0);
-      const bool k_exists = SOURCE_C % TILE_K == 0 || k < gemm_k;
+      const bool k_exists = GROUP_SOURCE_C % TILE_K == 0 || k < gemm_k;
       const Position displacement = phase.displacement(k);
       WindowTile::for_each_chunk([&](int pass, int panel) {
         const Position position = origins[pass] + displacement;
@@ -46,9 +48,11 @@ fprop_dgrad(const Working* source, const Working* weights, EPILOGUE_PARAMETERS, 
       });
       if (!DGRAD) return weight_tile.copy_from(weights, gemm_k, OUT_C, k0, n0);
 
-      // dgrad reads each tap's IN_C x OUT_C matrix transposed, which makes it K-major.
-      const u32 first_row = phase.tap(k / OUT_C).number * u32(IN_C) + n0;
-      const Working* first = weights + (first_row * OUT_C + k % OUT_C);
+      // dgrad reads each tap's matrix transposed, which makes it K-major.
+      const u32 tap = phase.tap(k / GROUP_SOURCE_C).number;
+      const u32 first_row = tap * GROUP_DESTINATION_C + (n0 - group * GROUP_DESTINATION_C);
+      const u32 column = group * GROUP_SOURCE_C + k % GROUP_SOURCE_C;
+      const Working* first = weights + (first_row * OUT_C + column);
       WeightTile::for_each_chunk([&](int pass, int panel) {
         const int row = WeightTile::row(pass);
         const bool row_exists = IN_C % TILE_N == 0 || n0 + row < IN_C;

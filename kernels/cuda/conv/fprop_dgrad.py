@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from cudacnn.kernels.cuda.conv.grouped import direct
+from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm
+from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.problem import ConvProblem
 from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
 from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
@@ -17,32 +18,39 @@ from cudacnn.kernels.tensor import Tensor
 
 @calls.register
 def _fprop(op: Conv, target: GpuTarget) -> list[Call]:
-    if _is_grouped_or_unshared(op):
-        problem = replace(ConvProblem.fprop(op), step=None)
-        launch = direct.fprop_dgrad(problem, op.x, op.y, op.groups, target)
-        return [launch, *(statistics_calls(op.statistics, target) if op.statistics else [])]
-    launch, moments = _implicit_gemm(ConvProblem.fprop(op), target)
-    if op.statistics and moments:
+    launch, moments = _launch(ConvProblem.fprop(op), Groups.of(op), target)
+    if not op.statistics:
+        return [launch]
+    if moments:
         return [launch, *finish_statistics(op.statistics, moments, target)]
-    return [launch]
+    return [launch, *statistics_calls(op.statistics, target)]
 
 
 @calls.register
 def _dgrad(op: ConvInputGradient, target: GpuTarget) -> list[Call]:
-    if _is_grouped_or_unshared(op):
-        return [direct.fprop_dgrad(ConvProblem.dgrad(op), op.dx, op.dy, op.groups, target)]
-    return [_implicit_gemm(ConvProblem.dgrad(op), target)[0]]
+    return [_launch(ConvProblem.dgrad(op), Groups.of(op), target)[0]]
 
 
-def _is_grouped_or_unshared(op: Conv | ConvInputGradient) -> bool:
-    return op.groups > 1 or op.weights.shape[0] > 1
+def _launch(
+    problem: ConvProblem, groups: Groups, target: GpuTarget
+) -> tuple[Launch, Tensor | None]:
+    """The launch, and the partial moments that it writes, if any."""
+    match choose_algorithm(groups, problem.geometry, target):
+        case Algorithm.IMPLICIT_GEMM:
+            geometry = replace(problem.geometry, gemm_groups=groups.count).flattened()
+            return _implicit_gemm(replace(problem, geometry=geometry), target)
+        case Algorithm.DEPTHWISE:
+            return depthwise.fprop_dgrad(problem, target)
+        case Algorithm.BLOCK_DIAGONAL:
+            return block_diagonal.fprop_dgrad(problem, groups, target)
+        case Algorithm.DIRECT:
+            return direct.fprop_dgrad(replace(problem, step=None), groups, target), None
 
 
 def _implicit_gemm(problem: ConvProblem, target: GpuTarget) -> tuple[Launch, Tensor | None]:
-    """The launch, and the partial moments that it writes, if any."""
-    geometry = problem.geometry.flattened()
-    problem = replace(problem, geometry=geometry)
-    k = ceil_div(geometry.taps * geometry.source_channels, geometry.phases)  # on average
+    geometry = problem.geometry
+    window_size = geometry.taps * geometry.source_channels // geometry.gemm_groups
+    k = ceil_div(window_size, geometry.phases)  # on average
     gemm = GemmShape(
         geometry.pixels,
         geometry.destination_channels,
@@ -50,7 +58,7 @@ def _implicit_gemm(problem: ConvProblem, target: GpuTarget) -> tuple[Launch, Ten
         geometry.phases,
         problem.staged_bytes(target),
     )
-    options = [(gemm, tile) for tile in tiles.gemm_tiles(gemm, target)]
+    options = [(gemm, t) for t in tiles.gemm_tiles(gemm, target) if geometry.tile_fits_group(t.n)]
     if im2col.supports(geometry, target):
         padded = replace(gemm, k=ceil_div(im2col.padded_window_size(geometry), geometry.phases))
         options += [(padded, tile) for tile in im2col.fprop_dgrad_tiles(padded, target)]

@@ -13,6 +13,7 @@
 //   BATCH                    images
 //   IN_C, OUT_C              the channels of x and of y, padded to multiples of 8
 //   AXIS_D, AXIS_H, AXIS_W   the template arguments of ConvAxis
+//   GEMM_GROUPS              above 1, K covers only the source channels of one of so many groups
 #pragma once
 #include "common/numbers.cuh"
 
@@ -24,6 +25,8 @@ constexpr int bit_length(int x) { return x ? 1 + bit_length(x / 2) : 0; }
 // i * PIXEL_STRIDE + origin + t * TAP_STRIDE. In the filter, it is first_tap + t * FILTER_STRIDE.
 template <int In, int Out, int Size, int Stride, int Padding, int Dilation> struct ConvAxis {
   static constexpr int SIZE = Size;
+  static constexpr int STRIDE = Stride;
+  static constexpr int PADDING = Padding;
   static constexpr int SOURCE = DGRAD ? Out : In;
   static constexpr int DESTINATION = DGRAD ? In : Out;
   static constexpr int PHASES = DGRAD ? Stride : 1;
@@ -73,9 +76,14 @@ using AxisW = ConvAxis<AXIS_W>;
 
 constexpr int SOURCE_C = DGRAD ? OUT_C : IN_C;
 constexpr int DESTINATION_C = DGRAD ? IN_C : OUT_C;
+constexpr int GROUP_SOURCE_C = SOURCE_C / GEMM_GROUPS;
+constexpr int GROUP_DESTINATION_C = DESTINATION_C / GEMM_GROUPS;
 constexpr int PHASES = AxisD::PHASES * AxisH::PHASES * AxisW::PHASES;
 constexpr int TAPS = AxisD::SIZE * AxisH::SIZE * AxisW::SIZE;
 constexpr int PIXELS = BATCH * AxisD::COUNT * AxisH::COUNT * AxisW::COUNT;  // in one phase
+
+// The group of a destination channel. No tile of a GEMM may span two groups.
+DEVICE u32 group_of(u32 channel) { return GEMM_GROUPS > 1 ? channel / GROUP_DESTINATION_C : 0; }
 
 struct Point {
   int n, d, h, w;
@@ -168,8 +176,8 @@ struct Phase {
 
   // The displacement from a window's origin to the element at index `k` of the GEMM's K.
   DEVICE Position displacement(u32 k) const {
-    const Tap t = tap(k / SOURCE_C);
-    return position_of(0, t.d, t.h, t.w) + Position{k % SOURCE_C, 0};
+    const Tap t = tap(k / GROUP_SOURCE_C);
+    return position_of(0, t.d, t.h, t.w) + Position{k % GROUP_SOURCE_C, 0};
   }
 
   // The index in the whole destination of one of this phase's pixels, or -1 if it has none.

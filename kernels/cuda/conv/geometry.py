@@ -38,6 +38,7 @@ class Geometry:
     in_channels: int
     out_channels: int
     dgrad: bool = False
+    gemm_groups: int = 1  # above 1, an implicit GEMM takes each of these groups separately
 
     @classmethod
     def of(cls, x: Tensor, y: Tensor, window: Window, dgrad: bool = False) -> "Geometry":
@@ -47,10 +48,17 @@ class Geometry:
 
     def flattened(self) -> "Geometry":
         """Turns a fully connected layer into a 1 x 1 convolution, which is a plain GEMM."""
-        if not all(axis.is_global for axis in self.axes):
+        if self.gemm_groups > 1 or not all(axis.is_global for axis in self.axes):
             return self
         elements = self.taps * self.in_channels
         return Geometry(self.batch, (Axis(),) * 3, elements, self.out_channels, self.dgrad)
+
+    @property
+    def is_2d(self) -> bool:
+        depth = self.axes[0]
+        return (
+            depth.inputs == depth.outputs == depth.size == depth.stride == 1 and not depth.padding
+        )
 
     @property
     def taps(self) -> int:
@@ -83,10 +91,15 @@ class Geometry:
     def destination_channels(self) -> int:
         return self.in_channels if self.dgrad else self.out_channels
 
+    def tile_fits_group(self, tile_n: int) -> bool:
+        """Whether tiles of this width each lie within one group."""
+        return self.gemm_groups == 1 or self.destination_channels // self.gemm_groups % tile_n == 0
+
     def defines(self) -> dict[str, Define]:
         axes = zip("DHW", self.axes, strict=True)
         return {
             "DGRAD": int(self.dgrad),
+            "GEMM_GROUPS": self.gemm_groups,
             "BATCH": self.batch,
             "IN_C": self.in_channels,
             "OUT_C": self.out_channels,

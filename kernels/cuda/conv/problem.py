@@ -151,3 +151,11 @@ class WgradProblem:
             (REDUCE_THREADS,),
             (workspace, self.op.d_weights, self.op.d_bias),
         )
+
+
+def blocks_along_rows(
+    tiles: int, channel_blocks: int, blocks_per_sm: int, target: GpuTarget
+) -> int:
+    """gridDim.y for one wave of persistent blocks, which get about equally many of the tiles."""
+    wave = max(blocks_per_sm * target.multiprocessors // channel_blocks, 1)
+    return ceil_div(tiles, ceil_div(tiles, wave))

@@ -17,6 +17,7 @@ wgrad(const Working* x, const Working* dy, float* d_weights, float* d_bias, floa
       int* counters) {
   const int m0 = blockIdx.x / TILES_N * TILE_M;
   const int n0 = blockIdx.x % TILES_N * TILE_N;
+  x += group_of(n0) * GROUP_SOURCE_C;
 
   // A thread copies the same taps and channels of every window.
   Position displacements[WindowTile::PANELS];

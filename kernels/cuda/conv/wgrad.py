@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from cudacnn.kernels.cuda.conv.grouped import direct
+from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm
+from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
 from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
 from cudacnn.kernels.cuda.gemm import tiles
@@ -19,15 +20,22 @@ def _wgrad(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
     if not (op.d_weights or op.d_bias):
         return []
     problem = WgradProblem.of(op)
-    if op.groups > 1 or problem.positions > 1:
-        return [direct.wgrad(problem, target)]
-    return _implicit_gemm(problem, target)
+    groups = Groups(op.groups, op.x.channels, op.dy.channels, problem.positions)
+    match choose_algorithm(groups, problem.geometry, target):
+        case Algorithm.IMPLICIT_GEMM:
+            return _implicit_gemm(problem, target)
+        case Algorithm.DEPTHWISE if op.d_weights:
+            return depthwise.wgrad(problem, target)
+        case Algorithm.BLOCK_DIAGONAL if op.d_weights:
+            return block_diagonal.wgrad(problem, groups, target)
+        case _:  # also for a bias gradient alone
+            return [direct.wgrad(problem, groups, target)]
 
 
 def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
-    op, geometry = problem.op, problem.geometry.flattened()
+    op, geometry = problem.op, replace(problem.geometry, gemm_groups=problem.op.groups).flattened()
     gemm = GemmShape(problem.rows, geometry.out_channels, geometry.pixels)
-    options = [(gemm, tile) for tile in tiles.gemm_tiles(gemm, target)]
+    options = [(gemm, t) for t in tiles.gemm_tiles(gemm, target) if geometry.tile_fits_group(t.n)]
     if op.d_weights and im2col.supports(geometry, target):
         padded = replace(gemm, m=im2col.padded_window_size(geometry) + (op.d_bias is not None))
         options += [(padded, tile) for tile in im2col.wgrad_tiles(padded, target)]

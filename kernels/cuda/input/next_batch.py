@@ -1,32 +1,33 @@
 """Launches the copy of a batch's records."""
 
-from cudacnn.kernels.cuda.common.packs import listed, padded_with_none
-from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls, ceil_div
+import numpy as np
+
+from cudacnn.kernels.cuda.common.packs import flat_launch, listed, padded_with_none
+from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, calls, ceil_div
 from cudacnn.kernels.ops import NextBatch
+from cudacnn.kernels.tensor import Tensor
 
 QUEUES = 4  # the most that one launch takes
-MAX_THREADS = 1024
+UNROLL = 4
 
 
 @calls.register
 def _next_batch(op: NextBatch, target: GpuTarget) -> list[Call]:
     launches: list[Call] = []
+    arrivals = Tensor("next_batch.arrivals", (1,), np.dtype(np.int32), (), persistent=True)
     for first in range(0, len(op.queues), QUEUES):
         queues, currents = op.queues[first : first + QUEUES], op.currents[first : first + QUEUES]
         words = [target.bytes(current) // 4 for current in currents]
-        threads = min(MAX_THREADS, 32 * ceil_div(sum(words), 32))
-        defines: dict[str, int | str] = {
+        defines: Defines = {
             "LENGTHS": listed(*words),
             "WORDS": sum(words),
-            "THREADS": threads,
+            "UNROLL": UNROLL,
             "ADVANCES": int(first + QUEUES >= len(op.queues)),
         }
-        arguments = (
-            op.cursor,
-            *padded_with_none(queues, QUEUES),
-            *padded_with_none(currents, QUEUES),
-        )
+        threads = ceil_div(sum(words), UNROLL)
+        rows = (*padded_with_none(queues, QUEUES), *padded_with_none(currents, QUEUES))
+        arguments = (op.cursor, arrivals, *rows)
         launches.append(
-            Launch("input/next_batch.cu", "next_batch", defines, (1,), (threads,), arguments)
+            flat_launch("input/next_batch.cu", "next_batch", defines, threads, *arguments)
         )
     return launches

@@ -1,26 +1,25 @@
-"""Launches the direct kernels, which take any grouped or unshared convolution."""
+"""Launches the direct kernels, for the grouped and unshared convolutions that no others take."""
 
 from cudacnn.kernels.cuda.common.packs import PACK
+from cudacnn.kernels.cuda.conv.algorithms import Groups
+from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.problem import ConvProblem, WgradProblem
 from cudacnn.kernels.cuda.gemm.tiles import SplitK
-from cudacnn.kernels.cuda.launch import Define, GpuTarget, Launch, ceil_div, stored_shape
+from cudacnn.kernels.cuda.launch import Define, GpuTarget, Launch, ceil_div
 from cudacnn.kernels.ops import multiply_flops
-from cudacnn.kernels.tensor import Tensor
 
 THREADS = 128
 BLOCKS_PER_SM = 8
 MIN_PIXELS_PER_SPLIT = 32  # with fewer, reducing the splits costs more than they save
 
 
-def fprop_dgrad(
-    problem: ConvProblem, x: Tensor, y: Tensor, groups: int, target: GpuTarget
-) -> Launch:
+def fprop_dgrad(problem: ConvProblem, groups: Groups, target: GpuTarget) -> Launch:
     geometry = problem.geometry
     packs = geometry.phases * geometry.pixels * geometry.destination_channels // PACK
     return Launch(
         "conv/grouped/fprop_dgrad_direct.cu",
         "fprop_dgrad_direct",
-        problem.defines(target) | _defines(x, y, groups, problem.weights.shape[0], target),
+        problem.defines(target) | _defines(groups, geometry, target),
         (ceil_div(packs, THREADS),),
         (THREADS,),
         (problem.source, problem.weights, *problem.epilogue),
@@ -28,18 +27,18 @@ def fprop_dgrad(
     )
 
 
-def wgrad(problem: WgradProblem, target: GpuTarget) -> Launch:
+def wgrad(problem: WgradProblem, groups: Groups, target: GpuTarget) -> Launch:
     op, geometry, positions = problem.op, problem.geometry, problem.positions
     blocks = ceil_div(positions * problem.rows * geometry.out_channels // PACK, THREADS)
     splits_to_fill_gpu = BLOCKS_PER_SM * target.multiprocessors // blocks
     max_splits = geometry.pixels // positions // MIN_PIXELS_PER_SPLIT
     split_k = SplitK(max(min(splits_to_fill_gpu, max_splits), 1))
     workspace, counters = split_k.arguments(blocks * THREADS // 32, blocks * THREADS * PACK)
-    groups = _defines(op.x, op.dy, op.groups, positions, target)
+    defines = problem.defines() | geometry.defines() | _defines(groups, geometry, target)
     return Launch(
         "conv/grouped/wgrad_direct.cu",
         "wgrad_direct",
-        problem.defines() | geometry.defines() | groups | split_k.defines(),
+        defines | split_k.defines(),
         (blocks, split_k.splits),
         (THREADS,),
         (op.x, op.dy, op.d_weights, op.d_bias, workspace, counters),
@@ -47,16 +46,14 @@ def wgrad(problem: WgradProblem, target: GpuTarget) -> Launch:
     )
 
 
-def _defines(
-    x: Tensor, y: Tensor, groups: int, positions: int, target: GpuTarget
-) -> dict[str, Define]:
+def _defines(groups: Groups, geometry: Geometry, target: GpuTarget) -> dict[str, Define]:
     """Those of direct.cuh."""
     return {
         "WORKING_TYPE": target.type_name(None),
         "THREADS": THREADS,
-        "POSITIONS": positions,
-        "GROUPS": groups,
-        "GROUP_IN": x.channels // groups,
-        "GROUP_OUT": y.channels // groups,
-        "WEIGHT_INPUTS": stored_shape(x)[-1] if groups == 1 else x.channels // groups,
+        "POSITIONS": groups.positions,
+        "GROUPS": groups.count,
+        "GROUP_IN": groups.inputs,
+        "GROUP_OUT": groups.outputs,
+        "WEIGHT_INPUTS": geometry.in_channels if groups.count == 1 else groups.inputs,
     }

@@ -141,13 +141,14 @@ def with_most_stages(
 
 def supports(geometry: Geometry, target: GpuTarget) -> bool:
     """Whether the tier is wgmma, and an im2col map can describe the convolution's windows."""
-    depth, *plane = geometry.axes
-    is_2d = depth.inputs == depth.outputs == depth.size == depth.stride == 1 and not depth.padding
+    if target.tier != "wgmma" or not geometry.is_2d or geometry.gemm_groups > 1:
+        return False
+    plane = geometry.axes[1:]
     lower, upper = corners(geometry)
     offsets = [*lower, *upper, *(axis.span for axis in plane)]
     offsets_fit = max(map(abs, offsets)) <= MAX_TMA_OFFSET
     strides_fit = all(axis.stride <= MAX_TMA_STRIDE for axis in plane)
-    return target.tier == "wgmma" and is_2d and offsets_fit and strides_fit
+    return offsets_fit and strides_fit
 
 
 def padded_window_size(geometry: Geometry) -> int:

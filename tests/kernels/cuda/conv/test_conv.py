@@ -24,15 +24,14 @@ from tests.kernels.convolutions import (
     SPEEDRUN,
     Layer,
     as_trained,
+    check,
     random_inputs,
 )
 from tests.kernels.harness import (
-    FP32_SUMS,
     WrongResult,
     as_stored,
     backends,
     bank_conflicts,
-    compare,
 )
 
 HOPPER = GpuTarget(90, 3, 227 * 1024, "wgmma")
@@ -48,10 +47,10 @@ IMAGES = {
 }
 OTHERS = {
     "volume": Layer(2, (5, 4, 6), 5, 9, (3, 2, 3), (2, 1, 2), (1, 0, 2), (1, 2, 1)),
-    "depthwise": Layer(3, (7, 6), 12, 12, 3, padding=1, groups=12),
-    "strided depthwise": Layer(3, (9, 8), 16, 16, 3, stride=2, padding=1, groups=16),
+    "dilated depthwise": Layer(3, (7, 6), 12, 12, 3, padding=1, dilation=2, groups=12),
+    "depthwise at stride 3": Layer(3, (9, 8), 16, 16, 3, stride=3, padding=1, groups=16),
     "multiplied depthwise": Layer(2, 5, 5, 15, 2, groups=5),
-    "wide groups": Layer(2, 5, 6, 32, 3, stride=2, padding=1, groups=2),
+    "uneven groups": Layer(2, 5, 6, 32, 3, stride=2, padding=1, groups=2),
     "unshared": Layer(3, (5, 4), 3, 10, 3, stride=(2, 1), padding=1, unshared=True),
     "unshared depthwise": Layer(70, 3, 9, 9, 2, groups=9, unshared=True),
 }
@@ -59,14 +58,6 @@ LAYERS = IMAGES | OTHERS
 # Enough work that every stage, staging buffer and persistent block is reused. No size divides
 # evenly into tiles.
 LONG = Layer(9, (13, 14), 40, 56, 2, padding=1)
-
-
-def check(program, tier, accumulation_error=FP32_SUMS, **options):
-    """Statistics are of the rounded output, which the reference does not round."""
-    moments = [op.statistics for op in program if getattr(op, "statistics", None)]
-    noise = {tensor: accumulation_error for op in program for tensor in op.writes()}
-    noise |= {tensor: 1e-5 if tier == "plain" else 4e-3 for op in moments for tensor in op.writes()}
-    return compare(program, random_inputs(program), tier=tier, noise=noise, **options)
 
 
 def forced_tile(tile):
@@ -105,7 +96,7 @@ def test_fused_passes(name, tier):
     check(LAYERS[name].fused(), tier)
 
 
-@pytest.mark.parametrize("name", ["strided", "fully connected", "depthwise", "unshared"])
+@pytest.mark.parametrize("name", ["strided", "fully connected", "dilated depthwise", "unshared"])
 def test_unfused_passes_in_fp32(name):
     check(LAYERS[name].unfused(), "plain")
 
@@ -241,7 +232,7 @@ def test_moments_are_of_the_live_images_as_stored(tier, tile):
 
 
 def test_moments_after_a_direct_kernel():
-    check([OTHERS["depthwise"].forward(moments=True)], "mma")
+    check([OTHERS["multiplied depthwise"].forward(moments=True)], "mma")
 
 
 @pytest.mark.parametrize("splits", [3, 10, slow(65)])

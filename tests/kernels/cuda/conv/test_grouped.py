@@ -1,0 +1,101 @@
+"""The kernels for depthwise and grouped convolutions, against the CPU back end."""
+
+import pytest
+
+from cudacnn.kernels.cuda.launch import calls
+from cudacnn.kernels.cuda.runtime.survey import H100
+from tests.kernels.convolutions import Layer, as_trained, check, random_inputs
+from tests.kernels.harness import TARGETS, bank_conflicts, compile_everywhere
+
+slow = pytest.mark.slow
+
+
+def depthwise(batch, size, channels, kernel, stride=1, padding=None):
+    padding = kernel // 2 if padding is None else padding
+    return Layer(batch, size, channels, channels, kernel, stride, padding, groups=channels)
+
+
+def grouped(batch, size, channels, group_size, kernel=3, stride=1, padding=1, **options):
+    groups = channels // group_size
+    return Layer(batch, size, channels, channels, kernel, stride, padding, groups=groups, **options)
+
+
+def case(layer, tier="mma", quick=False):
+    name = f"{layer.size}-{layer.inputs}-{layer.groups}-{layer.kernel}-{layer.stride}-{tier}"
+    return pytest.param(layer, tier, id=name, marks=() if quick else slow)
+
+
+def check_all_passes(layer, tier, suffix):
+    """Each pass with its whole epilogue, and then fprop with moments."""
+    program = [*layer.fused(), layer.forward(moments=True)]
+    kernels = [calls(op, H100)[0].kernel for op in program]
+    assert set(kernels) == {f"fprop_dgrad{suffix}", f"wgrad{suffix}"}
+    check(program, tier)
+
+
+@pytest.mark.parametrize("layer, tier", [
+    case(depthwise(5, (9, 17), 12, 7), quick=True),
+    case(depthwise(3, (11, 13), 136, 3, stride=2), "mma-fp16", quick=True),
+    case(depthwise(3, (8, 10), 24, 5, stride=2), "plain", quick=True),
+    case(depthwise(4, (6, 14), 88, 3)),
+    case(depthwise(3, (7, 9), 20, 5), "plain"),
+    case(depthwise(3, (12, 15), 16, 7, stride=2)),
+    case(depthwise(3, 2, 8, 7)),
+    case(depthwise(3, (8, 9), 8, (2, 4), (2, 1), (0, 3))),
+    case(depthwise(3, (6, 12), 8, (9, 2), (1, 2), (4, 0))),
+    case(depthwise(3, (5, 8), 8, 1, stride=2, padding=2)),
+])  # fmt: skip
+def test_depthwise(layer, tier):
+    check_all_passes(layer, tier, "_depthwise")
+
+
+@pytest.mark.parametrize("layer, tier", [
+    case(grouped(7, (13, 14), 44, 4), quick=True),
+    case(grouped(3, (9, 8), 48, 16, stride=2), "mma-fp16", quick=True),
+    case(grouped(3, (7, 5), 10, 2)),
+    case(grouped(3, (7, 5), 72, 8, kernel=1, padding=0)),
+    case(grouped(3, (9, 10), 64, 32, kernel=(2, 5), stride=(1, 3), dilation=(2, 1))),
+    case(grouped(2, (4, 5, 6), 32, 8, kernel=(3, 3, 3), padding=(1, 1, 1)), "mma-fp16"),
+])  # fmt: skip
+def test_narrow_groups(layer, tier):
+    check_all_passes(layer, tier, "_block_diagonal")
+
+
+@pytest.mark.parametrize("layer, tier", [
+    case(Layer(3, (7, 6), 96, 128, 3, stride=2, padding=1, groups=2), quick=True),
+    case(grouped(19, 3, 144, 48, padding=0), "plain"),
+    case(grouped(3, 6, 128, 64), "wgmma"),
+])  # fmt: skip
+def test_wide_groups(layer, tier):
+    check_all_passes(layer, tier, "")
+
+
+@pytest.mark.parametrize("layer", [depthwise(3, 5, 16, 3), grouped(3, 5, 16, 4)])
+def test_a_bias_gradient_alone(layer):
+    check([layer.weight_gradient(weights=False, bias=True)], "mma")
+
+
+def test_narrow_groups_have_no_bank_conflicts():
+    program = [grouped(2, 8, 32, 8).forward(moments=True)]
+    conflicts = bank_conflicts(program, random_inputs(program), noise=4e-3)
+    assert conflicts["fprop_dgrad_block_diagonal"] == 0
+
+
+# The layers of ConvNeXt, ResNeXt and EfficientNet that need the most registers.
+REAL_LAYERS = (
+    depthwise(256, 56, 96, 7),
+    grouped(256, 56, 128, 4),
+    grouped(64, 14, 1024, 32, stride=2),
+    depthwise(64, 14, 672, 5),
+    depthwise(64, 56, 72, 5, stride=2),
+)
+OLDEST_AND_NEWEST = [t for t in TARGETS if t.capability in (75, 100) and t.tier != "plain"]
+
+
+@pytest.mark.parametrize("layer, targets", [
+    *((layer, [H100]) for layer in REAL_LAYERS[:2]),
+    *(pytest.param(layer, OLDEST_AND_NEWEST, marks=slow) for layer in REAL_LAYERS),
+])  # fmt: skip
+def test_real_layers_stay_in_registers(layer, targets):
+    program = [*as_trained(layer)[:2], layer.weight_gradient(bias=True)]
+    assert not [usage for usage in compile_everywhere(program, targets) if usage.stack_bytes]
