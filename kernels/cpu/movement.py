@@ -1,4 +1,4 @@
-"""Taking the next batch's records, and gathering elements by table."""
+"""Taking the next batch's records or cached features, and gathering elements by table."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from cudacnn.kernels.cpu.jit.simd import splat
 from cudacnn.kernels.cpu.jit.values import Value
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, lower
 from cudacnn.kernels.cpu.memory import Memory, run
-from cudacnn.kernels.ops import Gather, NextBatch
+from cudacnn.kernels.ops import Gather, LoadFeatures, NextBatch
 
 
 @run.register
@@ -18,6 +18,12 @@ def _next_batch(op: NextBatch, memory: Memory) -> None:
     for queue, current in zip(op.queues, op.currents, strict=True):
         memory[current] = memory[queue][memory[op.cursor]]
     memory[op.cursor] += 1
+
+
+@run.register
+def _load_features(op: LoadFeatures, memory: Memory) -> None:
+    columns = slice(op.column, op.column + op.y.size // op.y.shape[0])
+    memory[op.y] = memory[op.table][memory[op.views]["image"][:, 0], columns]
 
 
 @lower.register

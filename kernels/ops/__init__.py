@@ -45,6 +45,7 @@ from cudacnn.kernels.ops.movement import (
     NOISE_SALT,
     Augment,
     Gather,
+    LoadFeatures,
     NextBatch,
     Unfold,
 )
@@ -97,6 +98,7 @@ __all__ = [
     "Gather",
     "LayerNorm",
     "LayerNormGradient",
+    "LoadFeatures",
     "Loss",
     "Merge",
     "MergeGradient",

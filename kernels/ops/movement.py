@@ -83,6 +83,20 @@ class Augment(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class LoadFeatures(Op):
+    """Makes a batch y from cached features: y[n].flat[i] = table[views[n].image, column + i].
+
+    `table` is M x F float32, unpadded. `views` is N x 1 VIEW records.
+    """
+
+    WRITES = ("y",)
+    table: Tensor
+    views: Tensor
+    y: Tensor
+    column: int = 0
+
+
+@dataclass(frozen=True, eq=False)
 class Gather(Op):
     """Every reshape, permutation, slice, padding and concatenation, and their gradients.
 
