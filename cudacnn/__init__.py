@@ -22,6 +22,7 @@ def train(
     *overrides: str | Mapping[str, object],
     images: "ArrayLike | None" = None,
     labels: "ArrayLike | None" = None,
+    folds: int | None = None,
     output: str | Path | None = None,
     device: str = "auto",
 ) -> Path:
@@ -29,9 +30,12 @@ def train(
 
     Overrides are strings such as "train.epochs=3", or dicts such as {"train.epochs": 3}.
     `images` (N x H x W, or with channels last) and `labels` take the place of `data.path`.
+    `folds` cross-validates; the folder then holds out_of_fold.csv, and its folds vote.
     """
     from cudacnn.api import training
 
+    if folds is not None:
+        overrides = (*overrides, {"data.folds": folds})
     return training.train(config, overrides, images, labels, output, device)
 
 

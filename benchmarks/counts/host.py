@@ -14,7 +14,7 @@ from unittest import mock
 from benchmarks.counts.cards import idle_backend
 from benchmarks.counts.subjects import Subject
 from cudacnn.kernels.cuda.runtime.device import Card
-from cudacnn.training import session, trainer
+from cudacnn.training import launch, session, trainer
 
 
 def host_seconds(subject: Subject, card: Card) -> tuple[float, float]:
@@ -37,5 +37,5 @@ def host_seconds(subject: Subject, card: Card) -> tuple[float, float]:
         mock.patch.object(trainer.Trainer, "epochs", timed_epochs),
         mock.patch.object(trainer, "CHUNK_SECONDS", 1e3),  # a busy machine would shorten chunks
     ):
-        session.start(subject.config, Path(folder, "run"), "cuda")
+        launch.start(subject.config, Path(folder, "run"), "cuda")
     return seconds[0], seconds[1]

@@ -12,7 +12,7 @@ from cudacnn.config import Config, load_config, parse_config
 from cudacnn.config.files import PATH_KEYS
 from cudacnn.errors import InputError
 from cudacnn.runs.folders import RESULTS
-from cudacnn.training.session import start
+from cudacnn.training.launch import start
 
 Settings = Mapping[str, object]
 SECTIONS = ("data", "augment", "train", "vote")

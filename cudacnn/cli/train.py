@@ -1,9 +1,10 @@
 import argparse
 import re
+import statistics
 import sys
 from pathlib import Path
 
-from cudacnn.cli.arguments import add_device
+from cudacnn.cli.arguments import add_device, count
 from cudacnn.config import load_config, recipe_names
 from cudacnn.errors import InputError
 from cudacnn.runs import folders
@@ -11,7 +12,7 @@ from cudacnn.runs.checkpoint import read_record
 from cudacnn.system.console import say
 from cudacnn.system.distributed import init_process_group
 from cudacnn.system.shell import command_line
-from cudacnn.training import session
+from cudacnn.training import launch
 from cudacnn.training.resuming import find_resumption
 
 
@@ -26,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--resume", metavar="CHECKPOINT", nargs="?", const="", help="by default the newest run's"
     )
+    parser.add_argument(
+        "--folds", metavar="K", type=count, help="cross-validate, and list the likely wrong labels"
+    )
     add_device(parser)
 
 
@@ -37,11 +41,13 @@ def run(arguments: argparse.Namespace) -> None:
     name, *extra = [word for word in words if word not in overrides] or [None]
     if extra:
         raise InputError(f"`{extra[0]}` is not an override, such as train.lr=0.1")
+    if arguments.folds:
+        overrides.append(f"data.folds={arguments.folds}")
     if given is not None:
         found = find_resumption(name, overrides, Path(given) if given else None, arguments.output)
-        folder = session.resume(found, arguments.device)
+        folder = launch.resume(found, arguments.device)
     elif name:
-        folder = session.start(load_config(name, overrides), arguments.output, arguments.device)
+        folder = launch.start(load_config(name, overrides), arguments.output, arguments.device)
     else:
         raise InputError(f"name a config file, or a recipe: {', '.join(recipe_names())}")
     if init_process_group().rank == 0:
@@ -57,13 +63,22 @@ def _is_config(word: str) -> bool:
 
 
 def _summary(folder: Path) -> str:
-    model = folders.find_model(folder)
-    record = read_record(model)
-    row = record.progress.history[-1]
-    score = f", validation accuracy {row['val_accuracy']:.2%}" if "val_accuracy" in row else ""
-    lines = [f"{model}: epoch {row['epoch']}{score}"]
+    folds = folders.trained_folds(folder)
+    models = [folders.find_model(run) for run in folds or [folder]]
+    records = [read_record(model) for model in models]
+    rows = [record.progress.history[-1] for record in records]
+    scores = [row["val_accuracy"] for row in rows if "val_accuracy" in row]
+    if folds:
+        mean, spread = statistics.mean(scores), statistics.stdev(scores)
+        lines = [
+            f"{folder}: {len(folds)} folds, mean accuracy {mean:.2%}, std {spread:.2%}",
+            f"likeliest wrong labels first: {folder / folders.OUT_OF_FOLD}",
+        ]
+    else:
+        score = f", validation accuracy {scores[0]:.2%}" if scores else ""
+        lines = [f"{models[0]}: epoch {rows[0]['epoch']}{score}"]
     if (report := folder / folders.REPORT).exists():
         lines.append(f"report: {report}")
-    if "test" in record.fingerprint:
+    if "test" in records[0].fingerprint:
         lines.append(f"To score the test split: {command_line('cudacnn', 'test', folder)}")
     return "\n".join(lines)

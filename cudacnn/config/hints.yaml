@@ -14,6 +14,7 @@ keys:
   data.fit: crop_mode crop_to_aspect_ratio pad_to_aspect_ratio resize_method
   data.channels: in_chans in_channels n_in color_mode
   data.validation: valid_pct validation_split val_split val_size val_ratio val valid
+  data.folds: kfold k_folds n_folds n_splits cv
   data.test: test_split test_size test_ratio
   data.normalize: mean std normalise normalization
   data.classes: class_names class_map names vocab
@@ -60,7 +61,6 @@ advice:
   use the option `--device`: device devices accelerator gpu gpus
   use the option `--output`: output output_dir project name experiment default_root_dir save_dir
   use the option `--resume`: resume ckpt_path initial_epoch
-  use the option `--folds`: folds kfold k_folds n_folds n_splits cv
   the data gives the number of classes, so leave it out: num_classes n_classes n_out nc
   images are decoded once, on every core, so leave it out: workers num_workers n_workers cache
   it is a layer's key, as in `network.fc1.dropout=0.5`: dropout drop drop_rate ps

@@ -11,6 +11,7 @@ from cudacnn.config.blocks import MAX_LAYERS, shipped_blocks
 from cudacnn.config.files import recipe_names
 from cudacnn.config.schema import Sections
 from cudacnn.layers import LAYER_TYPES
+from cudacnn.layers.options import Options
 
 Schema = dict[str, Any]
 
@@ -29,14 +30,14 @@ STRUCTURE: Schema = {
 
 
 def json_schema() -> Schema:
-    models = [Sections, *LAYER_TYPES.values()]
+    models: list[type[Options]] = [Sections, *LAYER_TYPES.values()]
     _, generated = models_json_schema([(model, "validation") for model in models])
     definitions = generated["$defs"]
     for name, model in definitions.items():
         if name not in LAYER_TYPES:
             _allow_partial(model)
-    for name, block in shipped_blocks().items():
-        arguments = block.plain()["arguments"]
+    for name, shipped in shipped_blocks().items():
+        arguments = shipped.plain()["arguments"]
         defaults = {key: {"default": value} for key, value in arguments.items()}
         definitions[name] = {"type": "object", "properties": defaults}
     kinds = [*LAYER_TYPES, *shipped_blocks()]
@@ -92,7 +93,7 @@ def _as_entry(layer: Schema) -> None:
 
 def _either(schema: Schema, other: Schema) -> Schema:
     """Editors show a key's default and description only from the top of its schema."""
-    shown = {key: schema[key] for key in ("default", "description") if key in schema}
+    shown: Schema = {key: schema[key] for key in ("default", "description") if key in schema}
     rules = {key: value for key, value in schema.items() if key not in (*shown, "title")}
     arms = rules["anyOf"] if rules.keys() == {"anyOf"} else [rules]
     return {"anyOf": arms if other in arms else [*arms, other], **shown}

@@ -204,8 +204,12 @@ class Config:
         without_adamw = train.beta2 != usual.beta2 and "adamw" not in optimizers
         without_muon = train.muon.resolved() != usual.muon.resolved() and "muon" not in optimizers
         nothing_to_fill = augment.fill != AugmentOptions().fill and not passes_edge
+        with_folds = "with `folds`: each keeps its last epoch, so that its score is not flattered"
+        chooses = train.metric not in (usual.metric, "last")
         return (
-            idle(without_adamw, "without the optimizer adamw", "train.beta2")
+            idle(self.data.cross_validates and train.patience, with_folds, "train.patience")
+            | idle(self.data.cross_validates and chooses, with_folds, "train.metric")
+            | idle(without_adamw, "without the optimizer adamw", "train.beta2")
             | idle(without_muon, "without the optimizer muon", "train.muon")
             | idle(train.min_steps and train.epochs, "beside `epochs`", "train.min_steps")
             | idle(nothing_to_fill, "when no view passes the image's edge", "augment.fill")

@@ -112,9 +112,9 @@ def _problems(
     model: type[BaseModel], root: Node, errors: list[ErrorDetails], subject: str
 ) -> Iterator[Problem]:
     """One for each value. A union fails once for each arm, so the most specific error is chosen."""
-    groups: dict[tuple[int, object], list[ErrorDetails]] = {}
+    groups: dict[tuple[int, str], list[ErrorDetails]] = {}
     for error in errors:
-        missing = error["type"] == "missing" and error["loc"][-1]
+        missing = str(error["loc"][-1]) if error["type"] == "missing" else ""
         groups.setdefault((id(_locate(root, error)[0]), missing), []).append(error)
     texts: dict[int, str] = {}  # by the identity of their node
     for (_, missing), arms in sorted(groups.items(), key=lambda group: bool(group[0][1])):

@@ -75,6 +75,17 @@ class DataSplit:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @staticmethod
+    def joined(parts: Sequence["DataSplit"]) -> "DataSplit":
+        """Of splits of the same images, without their weights."""
+        return DataSplit(
+            parts[0].images,
+            np.concatenate([part.rows for part in parts]),
+            np.concatenate([part.labels for part in parts]),
+            paths=[path for part in parts for path in part.paths or ()] or None,
+            digests=np.concatenate([part.digests for part in parts]),
+        )
+
     def read(self, rows: np.ndarray) -> np.ndarray:
         """Those rows of `images`, in memory."""
         return read_rows(self.images, rows)
@@ -117,6 +128,7 @@ class Dataset:
     skipped: Sequence[tuple[str, str]] = ()  # each file or row that is not used, and why
     copies: Sequence[Sequence[str]] = ()  # the names in each group of copies and near-copies
     record: dict[str, np.ndarray] = field(default_factory=dict)  # of the splits, for checkpoints
+    test_is_carved: bool = False  # from the training images, since the data has none of its own
 
     @property
     def splits(self) -> dict[str, DataSplit]:

@@ -12,7 +12,7 @@ from cudacnn.data.classes import classes_of, label_indices
 from cudacnn.data.dataset import DataSplit, Layout, read_rows
 from cudacnn.data.download import QUICKSTART, REMOTES, fetch
 from cudacnn.data.options import DataOptions
-from cudacnn.data.samples import TRAIN
+from cudacnn.data.samples import TRAIN, VALIDATION
 from cudacnn.data.sources import Source, Stored, open_source, store_as_trained
 from cudacnn.data.splits.identities import Identities, identify
 from cudacnn.data.splits.thumbnails import thumbnail
@@ -68,9 +68,21 @@ def read_inventory(options: DataOptions, trained: Layout | None = None) -> Inven
     source = _open(options)
     request = Request(options.height_width, options.fit, options.channels)
     stored = store_as_trained(source, request, trained)
+    if options.folds:
+        stored = _with_validation_in_training(stored, options)
     if TRAIN not in stored.samples.splits:
         raise InputError(f"{source.path} has no training images")
     return Inventory(source, stored, classes_of(stored.samples))
+
+
+def _with_validation_in_training(stored: Stored, options: DataOptions) -> Stored:
+    """Folds are drawn from the data's own validation split too."""
+    samples = stored.samples
+    splits = np.where(samples.splits == VALIDATION, TRAIN, samples.splits)
+    origins = samples.origins | {VALIDATION: f"fold {options.fold or 1} of {options.folds}"}
+    if own := samples.origins.get(VALIDATION):
+        origins[TRAIN] = f"{origins.get(TRAIN, 'the data')} and {own}"
+    return replace(stored, samples=replace(samples, splits=splits, origins=origins))
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from cudacnn.data.findings import review
 from cudacnn.data.inventory import read_inventory, within_memory
 from cudacnn.data.options import DataOptions
 from cudacnn.data.provenance import Provenance
-from cudacnn.data.samples import SPLITS, TRAIN, escape_non_utf8
+from cudacnn.data.samples import SPLITS, TEST, TRAIN, escape_non_utf8
 from cudacnn.data.splits.assign import new_splits, restored_splits
 from cudacnn.data.splits.findings import copy_groups, review_splits
 from cudacnn.data.splits.run_images import UNUSED, RunImages
@@ -66,4 +66,5 @@ def load_dataset(
         skipped=[(escape_non_utf8(file), escape_non_utf8(why)) for file, why in samples.skipped],
         copies=copy_groups(samples, images.copies),
         record=RunImages.of(assigned, images, earlier.images if earlier else None).tensors(),
+        test_is_carved=bool(((assigned == TEST) & (given.splits == TRAIN)).any()),
     )

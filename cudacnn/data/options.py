@@ -1,13 +1,14 @@
 """The `data:` section of a config."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, field_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from cudacnn.data.dataset import Fit
 from cudacnn.data.limits import MAX_SIDE
-from cudacnn.layers.options import Options, Share
+from cudacnn.layers.options import OptionError, Options, Share, idle
 
+MAX_FOLDS = 100
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
 
@@ -43,6 +44,8 @@ class DataOptions(Options):
     channels: int | None = None
     validation: Share = 0.1
     test: Share = 0.1
+    folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] | None = None
+    fold: Annotated[int, Field(ge=1)] | None = None  # the one that this run validates on
     seed: int = Field(default=0, ge=0, lt=2**63)
     normalize: Normalize | None = None
     classes: list[str] | None = None
@@ -54,6 +57,23 @@ class DataOptions(Options):
         if channels not in (None, 1, 3):
             raise ValueError("must be 1 (grey) or 3 (colour)")
         return channels
+
+    def idle_keys(self) -> dict[str, str]:
+        beside_folds = "beside `folds`, which take turns as the validation split"
+        return idle(self.folds and self.validation, beside_folds, "validation") | idle(
+            not self.folds, "without `folds`", "fold"
+        )
+
+    @model_validator(mode="after")
+    def _check_fold(self) -> Self:
+        if self.fold and self.folds and self.fold > self.folds:
+            raise OptionError("fold", f"`fold` must be from 1 to {self.folds}")
+        return self
+
+    @property
+    def cross_validates(self) -> bool:
+        """Whether it asks for a run on every fold. Its data then loads as the first fold's."""
+        return bool(self.folds and not self.fold)
 
     @property
     def height_width(self) -> tuple[int, int] | None:

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from cudacnn.data import DataSplit
 from cudacnn.errors import Failure, InputError
 from cudacnn.inference.evaluator import Evaluator, even_batch
+from cudacnn.inference.metrics import Scores, image_chunks
 from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.cpu import CpuBackend
@@ -102,6 +104,13 @@ class Model:
         if not np.isfinite(vote_totals.probabilities).all():
             raise Failure(f"{self.checkpoint.path} gives outputs that are not finite")
         return vote_totals
+
+    def scores(self, split: DataSplit) -> Scores:
+        def of_chunk(chunk: np.ndarray) -> Scores:
+            totals = self.vote_totals(split.images, split.rows[chunk])
+            return Scores.of(totals.scores(), split.labels[chunk])
+
+        return Scores.joined([*map(of_chunk, image_chunks(len(split), len(self.classes)))])
 
     def activations(self, images: np.ndarray, layers: Sequence[str]) -> list[np.ndarray]:
         """Each head's logits, then those layers' outputs, for stored images: N x D x H x W x C."""

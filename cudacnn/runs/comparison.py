@@ -49,7 +49,8 @@ def _summary(run: Path) -> RunSummary:
     summary = RunSummary(
         str(run), "finished" if folders.is_finished(run) else "unfinished", overrides
     )
-    newest = [folders.checkpoint_in(each, (folders.LAST, folders.BEST)) for each in [run]]
+    members = folders.trained_folds(run) or [run]
+    newest = [folders.checkpoint_in(each, (folders.LAST, folders.BEST)) for each in members]
     try:
         records = [read_record(path) for path in newest if path]
         if not records:

@@ -22,6 +22,7 @@ from cudacnn.system.files import replace_file
 RESULTS = Path("Result")
 CONFIG, LOG, METRICS, REPORT = "config.yaml", "log.txt", "metrics.csv", "report.html"
 LAST, BEST = "last.safetensors", "best.safetensors"
+OUT_OF_FOLD = "out_of_fold.csv"
 SOURCE_LINE, OVERRIDES_LINE = "# cudacnn resolved this from ", "# with the overrides "
 
 
@@ -62,6 +63,21 @@ def checkpoint_in(folder: Path, names: tuple[str, str] = (BEST, LAST)) -> Path |
     return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
+def fold_folder(folder: Path, fold: int | str) -> Path:
+    return folder / f"fold-{fold}"
+
+
+def trained_folds(folder: Path) -> list[Path]:
+    """The folds that have a checkpoint, in order, if the folder is a cross-validation's."""
+    found = () if checkpoint_in(folder) else folder.glob(fold_folder(folder, "*").name)
+    runs = [fold for fold in found if origin_of(fold) and checkpoint_in(fold)]
+    return sorted(runs, key=lambda run: (len(run.name), run.name))
+
+
+def is_trained(folder: Path) -> bool:
+    return bool(checkpoint_in(folder) or trained_folds(folder))
+
+
 def newest_run(config: str | Path | None, trained: bool) -> Path:
     """Of that config, or of any. A `trained` one has a checkpoint, and finished ones come first."""
     if config is not None and Path(config).name == CONFIG and origin_of(Path(config).parent):
@@ -71,7 +87,7 @@ def newest_run(config: str | Path | None, trained: bool) -> Path:
         folder
         for folder in RESULTS.glob("*")
         if (origin := origin_of(folder)) and wanted in (None, origin.source)
-        if not trained or checkpoint_in(folder)
+        if not trained or is_trained(folder)
     ]
     if not folders:
         whose = "" if config is None else f" of {config}"
@@ -82,6 +98,8 @@ def newest_run(config: str | Path | None, trained: bool) -> Path:
 
 def is_finished(folder: Path) -> bool:
     """Whether the run reached its last epoch, or stopped early for lack of patience."""
+    if folds := trained_folds(folder):
+        return (folder / OUT_OF_FOLD).exists() and all(map(is_finished, folds))
     try:
         with safetensors.safe_open(folder / LAST, "np") as file:
             metadata = file.metadata()
@@ -96,11 +114,24 @@ def is_finished(folder: Path) -> bool:
 
 
 def _last_written(folder: Path) -> int:
+    if folds := trained_folds(folder):
+        return max(map(_last_written, folds))
     return (checkpoint_in(folder, (LAST, BEST)) or folder / CONFIG).stat().st_mtime_ns
 
 
 def find_model(model: str | Path | None) -> Path:
-    """The checkpoint that a run's folder, a file, or a config stands for."""
+    """The one checkpoint that a run's folder, a file, or a config stands for."""
+    if (found := find_run(model)).is_file():
+        return found
+    if folds := trained_folds(found):
+        raise InputError(f"{found} holds a model for each fold; name one, such as {folds[0]}")
+    if not (checkpoint := checkpoint_in(found)):
+        raise InputError(f"{found} holds no checkpoint")
+    return checkpoint
+
+
+def find_run(model: str | Path | None) -> Path:
+    """The checkpoint or folder that was named, or else the config's newest run."""
     path = Path(model or "")
     if path.is_file() and path.suffix.lower() not in (".yaml", ".yml"):
         return path
@@ -109,11 +140,8 @@ def find_model(model: str | Path | None) -> Path:
     if model is not None and not path.exists() and str(model) not in recipe_names():
         nearest = suggestion(model, [*map(str, RESULTS.glob("*/")), *recipe_names()])
         raise InputError(f"`{model}` is not a run's folder, a checkpoint or a config{nearest}")
-    is_run = model and path.is_dir() and (checkpoint_in(path) or str(model) not in recipe_names())
-    folder = path if is_run else newest_run(model, trained=True)
-    if not (checkpoint := checkpoint_in(folder)):
-        raise InputError(f"{folder} holds no checkpoint")
-    return checkpoint
+    is_run = model and path.is_dir() and (is_trained(path) or str(model) not in recipe_names())
+    return path if is_run else newest_run(model, trained=True)
 
 
 def describe_model(checkpoint: Path) -> str:
@@ -127,14 +155,14 @@ def describe_model(checkpoint: Path) -> str:
 
 def users_file(folder: Path) -> Path | None:
     """A file that a run would overwrite there, and that no run wrote."""
-    names = CONFIG, LOG, METRICS, REPORT, SKIPPED_FILE
+    names = CONFIG, LOG, METRICS, REPORT, OUT_OF_FOLD, SKIPPED_FILE
     paths = () if origin_of(folder) else (folder / name for name in names)
     return next((path for path in paths if path.exists()), None)
 
 
 def require_free(folder: Path, resuming_its_run: bool) -> None:
     """A run that died before its first checkpoint has nothing to lose."""
-    if checkpoint_in(folder) and not resuming_its_run:
+    if is_trained(folder) and not resuming_its_run:
         cure = "go on with it by --resume, or choose another --output"
         raise InputError(f"{folder} already holds a run: {cure}")
     if path := users_file(folder):

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from cudacnn.config import recipe_names
+from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
-from cudacnn.runs.folders import BEST, LAST, checkpoint_in, describe_model, find_model, origin_of
+from cudacnn.runs.folders import BEST, LAST
 from cudacnn.runs.history import Row
 from cudacnn.system.console import say
 
-FOLD_FOLDERS = "fold-*"
 MODEL_SUFFIXES = (".safetensors", ".yaml", ".yml")
 
 
@@ -17,10 +17,13 @@ def find_checkpoints(model: str | Path | None) -> list[Path]:
 
     Says which they are, since a config or a default may stand for any of several runs.
     """
-    folds = _folds_in(Path(model)) if model else []
-    paths = [find_model(fold) for fold in folds] or [find_model(model)]
+    run = folders.find_run(model)
+    folds = folders.trained_folds(run)
+    paths = [folders.find_model(each) for each in folds or [run]]
     for path in paths:
-        say(f"model: {describe_model(path)}")
+        say(f"model: {folders.describe_model(path)}")
+    if folds and folders.origin_of(run) and not folders.is_finished(run):
+        say(f"{run} has not finished, so only those folds vote")
     return paths
 
 
@@ -28,7 +31,7 @@ def is_model(argument: str) -> bool:
     """Tells a MODEL from an image or a folder of images, without opening either."""
     path = Path(argument)
     if path.is_dir():
-        return bool(checkpoint_in(path) or origin_of(path) or _folds_in(path))
+        return bool(folders.is_trained(path) or folders.origin_of(path))
     return path.suffix.lower() in MODEL_SUFFIXES or argument in recipe_names()
 
 
@@ -39,8 +42,3 @@ def whole_history(checkpoint: Checkpoint) -> list[Row]:
         return own
     later = read_checkpoint(last).record.progress.history
     return later if later[: len(own)] == own else own
-
-
-def _folds_in(folder: Path) -> list[Path]:
-    runs = [fold for fold in folder.glob(FOLD_FOLDERS) if origin_of(fold)]
-    return [] if checkpoint_in(folder) else sorted(runs, key=lambda run: (len(run.name), run.name))

@@ -14,7 +14,7 @@ from cudacnn.runs.checkpoint import Checkpoint
 from cudacnn.system.shell import command_line
 from cudacnn.training.lr_schedule import LrSchedule
 
-SPLIT_KEYS = ("data.validation", "data.test", "data.seed")
+SPLIT_KEYS = ("data.validation", "data.test", "data.folds", "data.fold", "data.seed")
 FIXED = (*SPLIT_KEYS, "augment.crop", "data.normalize", "train.weights", "train.metric")
 FIXED_WITHIN_AN_EPOCH = ("train.batch_size", "train.seed", "train.sampling")
 FIXED_FOR_SDCA = (*FIXED_WITHIN_AN_EPOCH, "train.weight_decay")  # it keeps a dual for each batch

@@ -10,12 +10,17 @@ from cudacnn.errors import InputError
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
 from cudacnn.runs.history import best_row
+from cudacnn.system.distributed import init_process_group, launcher
+from cudacnn.system.shell import command_line
 from cudacnn.training.changes import weights_override
 
 
 @dataclass(frozen=True)
 class Resumption:
-    """`checkpoint` is None if the run died before saving. `folder` is None for a new one."""
+    """`folder` is None for a new one.
+
+    `checkpoint` is None if the run died before saving, or is a cross-validation.
+    """
 
     config: Config
     checkpoint: Checkpoint | None
@@ -31,6 +36,9 @@ def find_resumption(
         folder, path = given.parent, given
     else:
         folder = given or output or folders.newest_run(name, trained=False)
+        if output and folders.trained_folds(folder) and output.resolve() != folder.resolve():
+            advice = f"copy {folder} to {output}, and resume that"
+            raise InputError(f"a cross-validation goes on only in its own folder: {advice}")
         if not (newest := folders.checkpoint_in(folder, (folders.LAST, folders.BEST))):
             return Resumption(_config(name, overrides, folder, None), None, output or folder)
         path = newest
@@ -40,6 +48,22 @@ def find_resumption(
     )
     config = _with_saved_layout(_config(name, overrides, folder, checkpoint), checkpoint)
     return Resumption(config, checkpoint, output or (folder if in_place else None))
+
+
+def newest_checkpoint(folder: Path) -> Checkpoint | None:
+    """Rank 0 chooses it, so that every rank goes on from the same file."""
+    newest = folders.checkpoint_in(folder, (folders.LAST, folders.BEST))
+    path = init_process_group().broadcast(newest)
+    return read_checkpoint(path) if path else None
+
+
+def resume_command(path: Path, device: str) -> str:
+    words = ["cudacnn", "train", "--resume", str(path.absolute())]
+    if (ranks := init_process_group().size) > 1:
+        words = [launcher(), "-n", str(ranks), *words]
+    if device != "auto":
+        words += ["--device", device]
+    return command_line(*words)
 
 
 def is_own(checkpoint: Checkpoint, folder: Path) -> bool:

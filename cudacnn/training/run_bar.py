@@ -9,11 +9,22 @@ SMOOTHING = 0.005  # the rate averages some 200 updates, so that it includes val
 
 
 class RunBar:
-    def __init__(self, progress: Progress, lr_schedule: LrSchedule, hidden: bool) -> None:
+    """`fold` is a fold's number and the count of folds, to show the time left for all of them."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        lr_schedule: LrSchedule,
+        fold: tuple[int, int] | None,
+        hidden: bool,
+    ) -> None:
         self._progress, self._lr_schedule = progress, lr_schedule
+        number, folds = fold or (1, 1)
+        self._prefix = f"fold {number}/{folds}, " if fold else ""
+        self._earlier_steps, total = (number - 1) * lr_schedule.total, folds * lr_schedule.total
         # With a delay, tqdm would not erase a bar that a message had redrawn before that time.
         self._bar = progress_bar(
-            lr_schedule.total, self._label(), self._steps_done(), hidden, FORMAT, SMOOTHING, delay=0
+            total, self._label(), self._steps_done(), hidden, FORMAT, SMOOTHING, delay=0
         )
 
     def update(self) -> None:
@@ -29,7 +40,8 @@ class RunBar:
 
     def _label(self) -> str:
         epochs = self._lr_schedule.epochs
-        return f"epoch {min(self._progress.epoch + 1, epochs)}/{epochs}"
+        return f"{self._prefix}epoch {min(self._progress.epoch + 1, epochs)}/{epochs}"
 
     def _steps_done(self) -> int:
-        return self._progress.epoch * self._lr_schedule.steps + self._progress.step
+        progress = self._progress
+        return self._earlier_steps + progress.epoch * self._lr_schedule.steps + progress.step

@@ -16,9 +16,8 @@ from cudacnn.runs.checkpoint import Checkpoint, Progress, Record, read_checkpoin
 from cudacnn.runs.history import best_row
 from cudacnn.system.console import COLUMNS, counted
 from cudacnn.system.devices import open_device
-from cudacnn.system.distributed import init_process_group, launcher, stop_advice
+from cudacnn.system.distributed import init_process_group, stop_advice
 from cudacnn.system.files import replace_file, write_csv
-from cudacnn.system.shell import command_line
 from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, resuming
 from cudacnn.training.checkpoint_writer import CheckpointWriter, Download, NotFinite, Snapshot
@@ -37,14 +36,6 @@ class Diverged(Failure):
     pass
 
 
-def start(config: Config, output: str | Path | None, device: str) -> Path:
-    return Session(config, device, Path(output) if output else None).run()
-
-
-def resume(resumption: resuming.Resumption, device: str) -> Path:
-    return Session(resumption.config, device, resumption.folder, resumption.checkpoint).run()
-
-
 class Session:
     """Every check that can refuse the run comes before anything is written to disk."""
 
@@ -58,6 +49,7 @@ class Session:
     ) -> None:
         self.config, self.device, self.output, self.checkpoint = config, device, output, checkpoint
         self.world = init_process_group()
+        self._cross_validation: Path | None = None
         self._require_one_run()
         self.in_place = bool(checkpoint and output and resuming.is_own(checkpoint, output))
         if output:
@@ -127,6 +119,12 @@ class Session:
                 raise self._stopped(interrupt.number) from None
         return self.folder
 
+    def run_as_fold_of(self, cross_validation: Path) -> None:
+        """Its bar and its advice on resuming are then those of the whole cross-validation."""
+        self._cross_validation = cross_validation
+        self.output = folders.fold_folder(cross_validation, self.config.data.fold or 1)
+        self.run()
+
     def _prepare_folder(self, stack: ExitStack) -> Path:
         """Locks the folder and checks it again, since another process may have written there."""
         folder = stack.enter_context(folders.claim(self.output, self.config.name))
@@ -152,10 +150,11 @@ class Session:
         splits = {"training": dataset.train, "validation": dataset.validation, "test": dataset.test}
         counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items() if split)
         info(f"data: {counts} images in {len(dataset.classes)} classes")
-        for line in dataset.summary:
-            info(line.replace("; ", ";\n  ") if len(line) > COLUMNS else line)
-        for line in dataset.findings:
-            info(line)
+        if not self._cross_validation or self.config.data.fold == 1:  # once is enough
+            for line in dataset.summary:
+                info(line.replace("; ", ";\n  ") if len(line) > COLUMNS else line)
+            for line in dataset.findings:
+                info(line)
         if len(dataset.skipped) > MAX_SKIPPED_LINES:
             info(f"{self.folder / SKIPPED_FILE} lists every skipped file")
         plan = f"{counted(lr_schedule.epochs, 'epoch')} of {counted(lr_schedule.steps, 'step')}"
@@ -190,7 +189,11 @@ class Session:
         def save(is_best: bool, download: Download | None = None) -> None:
             world.on_rank_zero(lambda: writer.save(snapshot(download), is_best))
 
-        bar = RunBar(progress, engine.lr_schedule, hidden=world.rank > 0)
+        data = self.config.data
+        fold = (
+            (data.fold, data.folds) if self._cross_validation and data.fold and data.folds else None
+        )
+        bar = RunBar(progress, engine.lr_schedule, fold, hidden=world.rank > 0)
         trainer = Trainer(self.config, engine, self.dataset.validation, progress, save, bar.update)
         try:
             with on_stop_signal(trainer.request_stop), closing(bar), closing(writer):
@@ -245,12 +248,8 @@ class Session:
         )
 
     def _resume_command(self) -> str:
-        words = ["cudacnn", "train", "--resume", str(self.folder.absolute() / folders.LAST)]
-        if self.world.size > 1:
-            words = [launcher(), "-n", str(self.world.size), *words]
-        if self.device != "auto":
-            words += ["--device", self.device]
-        return command_line(*words)
+        path = self._cross_validation or self.folder / folders.LAST
+        return resuming.resume_command(path, self.device)
 
     def _stopped(self, number: int) -> Stopped:
         where = self.progress.position

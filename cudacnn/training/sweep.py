@@ -8,10 +8,8 @@ from pathlib import Path
 
 from cudacnn.config import Config
 from cudacnn.errors import InputError
-from cudacnn.runs import folders
-from cudacnn.runs.checkpoint import read_checkpoint
 from cudacnn.runs.history import Row, best_row
-from cudacnn.system.distributed import init_process_group
+from cudacnn.training.resuming import newest_checkpoint
 from cudacnn.training.session import Session
 
 SEED = "train.seed"
@@ -50,6 +48,9 @@ def folder_name(point: dict[str, str], config: Config) -> str:
 
 def check_point(config: Config, folder: Path, device: str) -> None:
     """Makes every check that training would: of the data, the network, the weights and memory."""
+    if config.data.cross_validates:
+        problem = "a sweep trains one fold at a time: name them, as in data.fold=1,2,3"
+        raise config.error("data.folds", problem)
     session = _session(config, folder, device, quiet=True)
     if not session.dataset.validation:
         raise config.error("data.validation", "a sweep needs a validation split to be ranked on")
@@ -65,6 +66,4 @@ def train_point(config: Config, folder: Path, device: str) -> Row:
 
 
 def _session(config: Config, folder: Path, device: str, quiet: bool) -> Session:
-    newest = folders.checkpoint_in(folder, (folders.LAST, folders.BEST))
-    path = init_process_group().broadcast(newest)
-    return Session(config, device, folder, read_checkpoint(path) if path else None, quiet)
+    return Session(config, device, folder, newest_checkpoint(folder), quiet)

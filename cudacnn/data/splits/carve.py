@@ -6,7 +6,9 @@ import numpy as np
 
 from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import TEST, TRAIN, VALIDATION
+from cudacnn.data.splits.folds import assign_folds
 from cudacnn.data.splits.groups import lowest
+from cudacnn.errors import InputError
 
 
 def carve(
@@ -29,7 +31,7 @@ def carve(
     )
     # The test split goes first, so that the validation share cannot change it.
     for split, share in ((TEST, test), (VALIDATION, validation)):
-        if not share:
+        if not share or (split == VALIDATION and options.folds):
             continue
         pool = np.flatnonzero(splits == TRAIN)
         totals = np.bincount(labels[pool])
@@ -40,6 +42,14 @@ def carve(
             quotas = np.minimum(quotas, np.ceil(unseen * part).astype(int))
         pool = pool[earlier_uses[pool] >= split]
         splits[pool[_hold_out(labels[pool], keys[pool], quotas.tolist(), totals.tolist())]] = split
+    if options.folds:
+        pool = np.flatnonzero((splits == TRAIN) & (earlier_uses >= VALIDATION))
+        if (count := len(np.unique(keys[pool]))) < options.folds:
+            what = "groups of images" if count < len(pool) else "images"
+            unseen = " that the starting weights have not seen" * (TRAIN in earlier_uses)
+            raise InputError(f"{options.folds} folds need more than the {count} {what}{unseen}")
+        folds = assign_folds(labels[pool], keys[pool], options.folds)
+        splits[pool[folds + 1 == (options.fold or 1)]] = VALIDATION
     return splits
 
 
