@@ -62,9 +62,10 @@ class Weights:
         return self.full[name]
 
     def fill(self, parameters: Mapping[str, Parameter], saved: Mapping[str, np.ndarray]) -> None:
-        """Initialises the master copies from a checkpoint, for a plan that has no `State`."""
+        """Initialises the tensors from a checkpoint, for a plan that has no `State`."""
         for name, tensor in self.full.items():
-            tensor.initial = parameters[name].to_stored(saved[name], tensor.shape)
+            stored = parameters[name].to_stored(saved[name], tensor.shape)
+            tensor.initial = self.working[name].initial = stored
 
     def arena_like(self, suffix: str) -> Arena:
         return Arena(_like(tensor, suffix, Real.FULL) for tensor in self.full.values())

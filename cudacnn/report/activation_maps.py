@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers import Network, moves, primitives
 from cudacnn.layers.graph import Graph
@@ -29,12 +29,14 @@ class Placement(NamedTuple):
 
 
 class ActivationMap:
-    """Runs on the CPU, an image at a time. `layers` is empty where no map would mean anything."""
+    """Runs an image at a time. `layers` is empty where no map would mean anything."""
 
-    def __init__(self, network: Network, arrays: Mapping[str, np.ndarray]) -> None:
-        self._net = net = network.lower(1, Weights())
+    def __init__(
+        self, network: Network, arrays: Mapping[str, np.ndarray], backend: Backend
+    ) -> None:
+        self._net = net = network.lower(1, Weights(backend.precision))
         net.weights.fill(net.parameters, arrays)
-        self._backend, self._placements = CpuBackend(), _placements(net)
+        self._backend, self._placements = backend, _placements(net)
         self._seeds = [head.logits.like("seed") for head in net.heads]
         above_cut = [each for each in net.primitives if each.y not in self._placements]
         gradients = {x: x.like("gradient") for x in self._placements if x is not net.images}

@@ -26,7 +26,9 @@ class Explanations:
         for index, model in enumerate(models):
             # Heat maps can be averaged only over models that see the same part of the image.
             if _field_of_view(model) == _field_of_view(first):
-                self._maps[index] = ActivationMap(model.network, model.checkpoint.arrays)
+                self._maps[index] = ActivationMap(
+                    model.network, model.checkpoint.arrays, model.backend
+                )
         if not self._maps[0].layers:
             problem = "no layer of its network keeps the image's layout"
             raise InputError(f"--explain cannot draw for {first.checkpoint.path}: {problem}")

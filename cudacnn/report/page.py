@@ -54,7 +54,7 @@ def write_page(
     path: Path, model: Model, scored: Scored, history: list[Row], dataset: Dataset | None = None
 ) -> None:
     split, scores = scored.split, scored.scores
-    activation_map = ActivationMap(model.network, model.checkpoint.arrays)
+    activation_map = ActivationMap(model.network, model.checkpoint.arrays, model.backend)
     epoch = model.checkpoint.record.progress.epoch
     page = _template().render(
         record=model.checkpoint.record,

@@ -9,6 +9,7 @@ import pytest
 import cudacnn
 from cudacnn.config import load_config, parse_config
 from cudacnn.data import load_dataset
+from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers import Network
 from cudacnn.report import diagram, pictures, write_report
 from cudacnn.report.activation_maps import ActivationMap
@@ -136,14 +137,14 @@ def test_under_global_pooling_the_map_is_the_classic_one():
     features = (image @ values["a.weight"][:, :, 0, 0].T).clip(0)
     for label in range(3):
         cam = (features @ values["head.weight"][label]).clip(0)
-        heat = ActivationMap(network, values).heat(image, label)
+        heat = ActivationMap(network, values, CpuBackend()).heat(image, label)
         np.testing.assert_allclose(heat * cam.max(), cam, atol=1e-5)
 
 
 def test_under_a_dense_layer_each_place_has_its_own_weights():
     network, values = network_of("{type: Activation, function: relu}, {name: head, type: SoftMax}")
     values["head.weight"][1] = np.arange(288) == 3 * 12 + 7
-    heat = ActivationMap(network, values).heat(np.ones(network.shape), 1)
+    heat = ActivationMap(network, values, CpuBackend()).heat(np.ones(network.shape), 1)
     assert np.argwhere(heat).tolist() == [[0, 3, 7]]
 
 
@@ -162,7 +163,7 @@ def test_the_map_lines_up_with_the_image(layers):
     values["head.weight"][:] = 1
     image = np.zeros(network.shape)
     image[0, 10, 22] = 1
-    heat = ActivationMap(network, values).heat(image, 0)[0]
+    heat = ActivationMap(network, values, CpuBackend()).heat(image, 0)[0]
     centre = np.tensordot(np.indices(heat.shape), heat, 2) / heat.sum()
     assert centre == pytest.approx([10, 22])
 
@@ -170,7 +171,7 @@ def test_the_map_lines_up_with_the_image(layers):
 @pytest.mark.parametrize("name", CASES)
 def test_every_layer_has_a_map_and_filters_or_does_without(name):
     network, values, images, _ = CASES[name].problem()
-    evidence = ActivationMap(network, values)
+    evidence = ActivationMap(network, values, CpuBackend())
     heats = [evidence.heat(images[0], label) for label in range(3)]
     if name == "fc first":
         assert heats == [None] * 3

@@ -1,14 +1,17 @@
 """Chooses the algorithm for each pass of a convolution, from its shapes alone."""
 
 import functools
+from collections.abc import Iterable
+from dataclasses import replace
 from types import ModuleType
 
 from cudacnn.kernels.cpu.conv import depthwise, im2col, problem, unshared, winograd
+from cudacnn.kernels.cpu.conv.grouped import MergedGroups
 from cudacnn.kernels.cpu.epilogue import Affine, Epilogue
 from cudacnn.kernels.cpu.lowering import Context, Step, lower
 from cudacnn.kernels.cpu.pointwise import apply_epilogue
 from cudacnn.kernels.cpu.sums import column_sums
-from cudacnn.kernels.ops import Conv, ConvInputGradient, ConvWeightGradient
+from cudacnn.kernels.ops import Conv, ConvInputGradient, ConvWeightGradient, Op
 
 
 def algorithm(correlation: problem.Correlation, context: Context) -> ModuleType:
@@ -17,17 +20,25 @@ def algorithm(correlation: problem.Correlation, context: Context) -> ModuleType:
     return winograd if winograd.pays(correlation, context.target) else im2col
 
 
+def _lower_all(operations: Iterable[Op], context: Context) -> list[Step]:
+    return [step for op in operations for step in lower(op, context)]
+
+
 @lower.register
 def _forward(op: Conv, context: Context) -> list[Step]:
-    steps: list[Step]
+    statistics = lower(op.statistics, context) if op.statistics else []
     if op.weights.shape[0] > 1:
         epilogue = Epilogue.forward(op, Affine.of(None, None, op.addend))
-        steps = [functools.partial(unshared.forward, op), apply_epilogue(op.y, epilogue)]
-    else:
-        correlation = problem.forward(op.x, op.weights, op.y, op.window, op.groups)
-        epilogue = Epilogue.forward(op, Affine.of(op.scale, op.bias, op.addend))
-        steps = algorithm(correlation, context).correlate(correlation, epilogue, context)
-    return steps + (lower(op.statistics, context) if op.statistics else [])
+        return [
+            functools.partial(unshared.forward, op),
+            apply_epilogue(op.y, epilogue),
+            *statistics,
+        ]
+    merged = MergedGroups(op.weights, op.groups, op.y.channels // op.groups, context.target)
+    correlation = problem.forward(op.x, merged.weights, op.y, op.window, merged.groups)
+    epilogue = Epilogue.forward(op, Affine.of(op.scale, op.bias, op.addend))
+    steps = algorithm(correlation, context).correlate(correlation, epilogue, context)
+    return [*_lower_all(merged.spread(), context), *steps, *statistics]
 
 
 @lower.register
@@ -35,23 +46,22 @@ def _dgrad(op: ConvInputGradient, context: Context) -> list[Step]:
     epilogue = Epilogue.backward(op)
     if op.weights.shape[0] > 1:
         return [functools.partial(unshared.dgrad, op), apply_epilogue(op.dx, epilogue)]
-    return [
-        step
-        for phase in problem.dgrad(op)
-        for step in algorithm(phase, context).correlate(phase, epilogue, context)
-    ]
+    merged = MergedGroups(op.weights, op.groups, op.dx.channels // op.groups, context.target)
+    steps = _lower_all(merged.spread(), context)
+    for phase in problem.dgrad(replace(op, weights=merged.weights, groups=merged.groups)):
+        steps += algorithm(phase, context).correlate(phase, epilogue, context)
+    return steps
 
 
 @lower.register
 def _wgrad(op: ConvWeightGradient, context: Context) -> list[Step]:
-    steps: list[Step] = []
-    if op.d_bias:
-        steps += column_sums(op.dy, op.d_bias, op.accumulate)
-    if op.d_weights and op.d_weights.shape[0] > 1:
-        steps.append(functools.partial(unshared.wgrad, op))
-    elif op.d_weights:
-        correlation = problem.forward(op.x, op.d_weights, op.dy, op.window, op.groups)
-        steps += algorithm(correlation, context).weight_gradient(
-            correlation, op.accumulate, context
-        )
-    return steps
+    steps: list[Step] = [*column_sums(op.dy, op.d_bias, op.accumulate)] if op.d_bias else []
+    if not op.d_weights:
+        return steps
+    if op.d_weights.shape[0] > 1:
+        return [*steps, functools.partial(unshared.wgrad, op)]
+    merged = MergedGroups(op.d_weights, op.groups, op.dy.channels // op.groups, context.target)
+    correlation = problem.forward(op.x, merged.weights, op.dy, op.window, merged.groups)
+    accumulate = op.accumulate and merged.weights is op.d_weights
+    steps += algorithm(correlation, context).weight_gradient(correlation, accumulate, context)
+    return steps + _lower_all(merged.collect(op.accumulate), context)

@@ -100,7 +100,7 @@ class Correlation:
     def packing(self, packed: Tensor, launches: list[Launch], context: Context) -> list[Step]:
         """Where the program leaves the weights alone, as in inference, they are packed once."""
         weights = underlying(self.weights)
-        if self.transposed or weights in context.written:
+        if self.transposed or weights in context.written or not weights.persistent:
             return [*launches]
         packed.persistent = True
         return [Prepacking(weights, launches)]

@@ -174,5 +174,5 @@ def _bind(signature: Hashable, slots: Iterator[Pointer], scratch: Pointer) -> ob
     if kind == "pointer":
         return Pointer(instruction(f"load ptr, {slot.address}"), detail)
     if kind == "scratch":
-        return Pointer((scratch + slot[0]).address.name, detail)
-    return Pointer(slot.address.name, np.dtype(np.float64))[0] if kind == "real" else slot[0]
+        return (scratch + slot[0]).viewed_as(detail)
+    return slot.viewed_as(np.dtype(np.float64))[0] if kind == "real" else slot[0]

@@ -39,6 +39,9 @@ class Pointer:
         moved = instruction(f"getelementptr {size}, {self.address}, {constant(count)}")
         return Pointer(moved, self.dtype)
 
+    def viewed_as(self, dtype: np.dtype) -> "Pointer":
+        return Pointer(self.address.name, dtype)
+
     def distance_from(self, other: "Pointer") -> Value:
         """In elements. `other` must not be further on."""
         own, its = (each.address.cast("ptrtoint", "i64") for each in (self, other))

@@ -23,6 +23,7 @@ CASES = {
     "dense": (im2col, Layer(5, 4, 40, 50, 4)),
     "volume": (im2col, Layer(2, (5, 6, 7), 2, 10, (2, 3, 2), (2, 1, 2), (1, 1, 0))),
     "groups": (im2col, Layer(3, 8, 12, 30, 3, padding=1, groups=3)),
+    "narrow groups": (im2col, Layer(3, 8, 48, 24, 3, 2, 1, groups=24)),
     "1x1 groups": (im2col, Layer(3, 8, 12, 30, 1, groups=3)),
     "depthwise 7x7": (depthwise, Layer(3, (9, 14), 21, 21, 7, padding=3, groups=21)),
     "depthwise, stride 2": (depthwise, Layer(3, (11, 31), 8, 8, 3, 2, 1, groups=8)),
@@ -73,7 +74,7 @@ def test_every_vector_unit_agrees_with_pytorch(name, unit):
     check(name, backend_for(unit=unit), 3e-5)
 
 
-@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("name", [*QUICK, "narrow groups"])
 def test_fused_stages_equal_separate_ones(name):
     layer = CASES[name][1]
     forward, dgrad, wgrad = fused = layer.fused()
