@@ -13,7 +13,7 @@ import numpy as np
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.backend import Backend
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Real, Tensor
 from cudacnn.layers import Network, moves, primitives
 from cudacnn.layers.graph import Graph
 from cudacnn.layers.parameters import Weights
@@ -37,9 +37,11 @@ class ActivationMap:
         self._net = net = network.lower(1, Weights(backend.precision))
         net.weights.fill(net.parameters, arrays)
         self._backend, self._placements = backend, _placements(net)
-        self._seeds = [head.logits.like("seed") for head in net.heads]
+        self._seeds = [head.logits.like("seed", Real.WORKING) for head in net.heads]
         above_cut = [each for each in net.primitives if each.y not in self._placements]
-        gradients = {x: x.like("gradient") for x in self._placements if x is not net.images}
+        gradients = {
+            x: x.like("gradient", Real.WORKING) for x in self._placements if x is not net.images
+        }
         seeds = zip((head.logits for head in net.heads), self._seeds, strict=True)
         backward = Backward(net, seeds, gradients, above_cut).ops
         written = {tensor for op in backward for tensor in op.writes()}

@@ -14,6 +14,7 @@ from cudacnn.layers import Network
 from cudacnn.report import diagram, pictures, write_report
 from cudacnn.report.activation_maps import ActivationMap
 from tests import tiny
+from tests.kernels.harness import TIERS, backends
 from tests.layers.cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -187,3 +188,22 @@ def test_a_resnet_takes_two_lanes_and_no_line_crosses_a_layer():
     for node in drawn.nodes:
         for source in node.inputs:
             assert source.lane not in [s.lane for s in drawn.nodes[source.row + 1 : node.row]]
+
+
+@pytest.mark.slow
+@pytest.mark.uses_gpu
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_gpu_draws_the_same_map(tier):
+    layers = (
+        "{type: Conv, channels: 8, kernel: 3, activation: relu}, {type: Pooling}, {type: BatchNorm}"
+    )
+    network, values = network_of(
+        f"{layers}, {{type: FC, units: 9, activation: gelu}}, {{type: SoftMax}}"
+    )
+    image = np.random.default_rng(0).standard_normal(network.shape)
+    found, expected = (
+        ActivationMap(network, values, backend).heat(image, 1)
+        for backend in (backends(tier)[0], CpuBackend())
+    )
+    assert expected.max() == 1
+    np.testing.assert_allclose(found, expected, atol=0.03)

@@ -1,0 +1,96 @@
+"""Results do not depend on threads, and back ends work from any thread and after a fork."""
+
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from cudacnn.kernels.cpu import backend, host
+from cudacnn.kernels.cpu.jit.kernel import allocate
+from tests import tiny
+from tests.kernels.convolutions import Layer, random_inputs
+from tests.kernels.cpu.running import backend_for, run_program
+
+# Winograd, im2col with a stride, depthwise, narrow groups and a dense layer, all of many tasks.
+NETWORK = [
+    {"type": "Conv", "channels": 40, "kernel": 3, "padding": 1},
+    {"type": "BatchNorm", "activation": "relu"},
+    {"type": "Conv", "channels": 50, "kernel": 3, "padding": 1, "activation": "relu"},
+    {"type": "Conv", "channels": 50, "kernel": 3, "padding": 1, "groups": 50},
+    {"type": "LayerNorm"},
+    {"type": "Conv", "channels": 50, "kernel": 3, "padding": 1, "groups": 25},
+    {"type": "Pooling", "size": 3, "stride": 1},
+    {"type": "Conv", "channels": 50, "kernel": 3, "stride": 2},
+    {"type": "FC", "units": 300, "activation": "relu", "dropout": 0.2},
+    {"type": "SoftMax"},
+]
+
+
+def _allocate_nans(size):
+    block = allocate(size)
+    block.base.fill(0xFF)
+    return block
+
+
+@pytest.mark.parametrize("optimizer", ["muon", pytest.param("adamw", marks=pytest.mark.slow)])
+def test_training_gives_the_same_bits_on_any_threads_and_in_any_memory(
+    cli, tmp_path, monkeypatch, optimizer
+):
+    train = {"epochs": 2, "batch_size": 50, "optimizer": optimizer, "lr": 1e-3, "clip": 1}
+    augment = {"flip": True, "rotate": 8, "elastic": 4, "mixup": 0.4}
+    config = tiny.write_config(tmp_path, 150, network=NETWORK, train=train, augment=augment)
+    for threads in 1, 2, 5:
+        monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+        with threadpool_limits(threads):
+            assert f"{threads} thread" in cli("train", config, "--output", threads).stderr
+        tiny.assert_identical(Path("1"), Path(str(threads)))
+        monkeypatch.setattr(backend, "allocate", _allocate_nans)
+
+
+def convolve(threads=3, unshared=False):
+    program = Layer(16, 12, 20, 50, 3, padding=1, unshared=unshared).unfused()
+    results = run_program(program, random_inputs(program), backend_for(threads=threads))
+    return [result.tobytes() for result in results.values()]
+
+
+@pytest.mark.parametrize("unshared", [False, True])
+def test_back_ends_run_side_by_side_and_leave_blas_as_it_was(unshared):
+    expected = convolve(1, unshared)
+    with threadpool_limits(2), ThreadPoolExecutor(4) as pool:
+        before = threadpool_info()
+        assert list(pool.map(convolve, [3] * 8, [unshared] * 8)) == [expected] * 8
+        assert threadpool_info() == before
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_has_threads_of_its_own():
+    expected = convolve()
+    with multiprocessing.get_context("fork").Pool(1) as child:
+        assert child.apply_async(convolve).get(60) == expected
+        assert child.apply_async(threading.active_count).get(60) > 1
+
+
+@pytest.mark.parametrize("asked, membership, files, expected", [
+    ("", "0::/job", {}, 6),
+    ("3,2", "0::/job", {}, 3),
+    ("many", "0::/job", {}, 6),
+    ("", "0::/job/step", {"job/cpu.max": "150000 100000", "job/step/cpu.max": "max 100000"}, 2),
+    ("", "0::/job", {"job/cpu.max": "900000 100000"}, 6),
+    ("", "2:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": 400000, "cpu/cpu.cfs_period_us": 100000}, 4),
+    ("", "2:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 6),
+])  # fmt: skip
+def test_the_threads_are_as_many_as_the_process_may_keep_busy(
+    tmp_path, monkeypatch, asked, membership, files, expected
+):
+    for name, text in (files | {"own": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(host, "MEMBERSHIPS", tmp_path / "own")
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: set(range(6)))
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert host.thread_count() == expected
