@@ -88,7 +88,7 @@ class CpuBackend:
 
     def profile(self, program: Program) -> list[Timing]:
         timings = []
-        for op, seconds in zip(program, self._loaded[tuple(program)].time_each(), strict=True):
+        for op, seconds in self._loaded[tuple(program)].time_each():
             named = (t for t in op.reads() + op.writes() if t is not getattr(op, "images", None))
             name, moved = op.writes()[0].name, sum(map(self.memory.nbytes, named))
             timings.append(Timing(type(op).__name__, name, seconds, multiply_flops(op), moved))

@@ -1,7 +1,10 @@
 """Scaling, adding, pooling, activating and dropout in one pass over memory, and their gradient."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from cudacnn.kernels.cpu import sums
 from cudacnn.kernels.cpu.epilogue import NO_AFFINE, ActivationGradient, Affine, Epilogue
@@ -11,7 +14,9 @@ from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.values import Value, maximum, real, where
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
+from cudacnn.kernels.cpu.memory import Memory
 from cudacnn.kernels.cpu.pooling import Pool
+from cudacnn.kernels.cpu.windows import at_argmax
 from cudacnn.kernels.ops import Pointwise, PointwiseGradient, Pooling
 from cudacnn.kernels.tensor import Tensor
 
@@ -26,7 +31,17 @@ def _lower_forward(op: Pointwise, context: Context) -> list[Step]:
         launch = _pool(rows.tasks, op.x, affine, geometry, epilogue, rows, pooling=op.pooling)
     else:
         launch = apply_epilogue(op.x, Epilogue.forward(op, affine))
-    return [launch, *(lower(op.statistics, context) if op.statistics else [])]
+    steps = [launch, *(lower(op.statistics, context) if op.statistics else [])]
+    if any(saved and saved.persistent for saved in (op.mask, op.pooled_x)):
+        steps.append(functools.partial(_write_mask_and_pooled_x, op))
+    return steps
+
+
+def _write_mask_and_pooled_x(op: Pointwise, memory: Memory) -> None:
+    """The gradient here reads neither, so this runs only as the reference for a GPU."""
+    memory[op.mask] = np.packbits(memory[op.y] > 0, axis=-1, bitorder="little")
+    if op.pooled_x and op.pooling and op.argmax:
+        memory[op.pooled_x] = at_argmax(memory[op.x], op.pooling.window, memory[op.argmax])
 
 
 def apply_epilogue(x: Tensor, epilogue: Epilogue) -> Launch:

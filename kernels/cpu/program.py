@@ -15,7 +15,7 @@ from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.threads import LaunchList
 from cudacnn.kernels.cpu.lowering import Context, Prepacking, Step, lower
 from cudacnn.kernels.cpu.memory import Memory
-from cudacnn.kernels.ops import Program
+from cudacnn.kernels.ops import Op, Program
 
 if TYPE_CHECKING:
     from threadpoolctl import ThreadpoolController
@@ -29,16 +29,19 @@ class LoweredProgram:
 
     def __init__(self, program: Program, target: CpuTarget, memory: Memory) -> None:
         self.target = target
-        self.written = {tensor for op in program for tensor in op.writes()}
-        self.steps = [lower(op, Context(target, self.written)) for op in program]
+        self.ops = [part for op in program for part in op.parts()]  # only a GPU fuses consumers
+        self.written = {tensor for op in self.ops for tensor in op.writes()}
+        self.steps = [lower(op, Context(target, self.written)) for op in self.ops]
         self.thread_bytes = self.numpy_bytes = 0
         named = []
-        for op, steps in zip(program, self.steps, strict=True):
-            named.append(op.reads() + op.writes())
+        for op, steps in zip(self.ops, self.steps, strict=True):
+            # Launches name the scratch tensors that they use, which may be fewer than the op's.
+            in_numpy = any(map(callable, steps))
+            named.append([t for t in op.reads() + op.writes() if in_numpy or t.persistent])
             for launch in _launches(steps):
                 named[-1] += launch.tensors()
                 self.thread_bytes = max(self.thread_bytes, launch.scratch_bytes(target))
-            if any(map(callable, steps)):
+            if in_numpy:
                 sizes = [memory.nbytes(tensor) for tensor in op.writes() if not tensor.persistent]
                 self.numpy_bytes = max(self.numpy_bytes, NUMPY_TEMPORARIES * max(sizes, default=0))
         self.buffers = plan_buffers(named, memory.nbytes)
@@ -70,8 +73,8 @@ class LoadedProgram:
             for call in self._calls:
                 call()
 
-    def time_each(self) -> list[float]:
-        """Runs the program, and returns each operation's seconds."""
+    def time_each(self) -> list[tuple[Op, float]]:
+        """Runs the program, and returns each operation with its seconds."""
         operations = [self._bind(steps) for steps in self._lowered.steps]
         with self._running():
             times = [time.perf_counter()]
@@ -79,7 +82,8 @@ class LoadedProgram:
                 for call in calls:
                     call()
                 times.append(time.perf_counter())
-        return [end - start for start, end in itertools.pairwise(times)]
+        seconds = (end - start for start, end in itertools.pairwise(times))
+        return list(zip(self._lowered.ops, seconds, strict=True))
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

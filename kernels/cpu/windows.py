@@ -45,3 +45,10 @@ def taps(padded: np.ndarray, window: Window, outputs: Shape) -> Iterator[np.ndar
     """What each tap reads, in turn: N x output grid x C."""
     view = patches(padded, window, outputs)
     return (view[:, :, :, :, *tap] for tap in np.ndindex(window.size))
+
+
+def at_argmax(x: np.ndarray, window: Window, argmax: np.ndarray) -> np.ndarray:
+    """The element of each window that its argmax index selects."""
+    view = patches(pad(x, window, argmax.shape), window, argmax.shape)
+    by_tap = view.reshape(*argmax.shape[:4], window.taps, -1)
+    return np.take_along_axis(by_tap, argmax[..., None, :], axis=4)[..., 0, :]

@@ -1,8 +1,8 @@
 """The base of all operations. Each lists what it reads and writes, so analyses can be generic."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
-from typing import ClassVar
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import ClassVar, Generic, TypeVar
 
 from cudacnn.kernels.tensor import Arena, Tensor
 
@@ -25,8 +25,36 @@ class Op:
         written = set(self.writes())
         return [tensor for tensor in dict.fromkeys(_tensors(self)) if tensor not in written]
 
+    def parts(self) -> list["Op"]:
+        """Operations without a `consumer` that have the same effect when they run in turn."""
+        return [self]
+
 
 Program = Sequence[Op]
+Consumer = TypeVar("Consumer", bound=Op)
+
+
+@dataclass(frozen=True, eq=False)
+class Producer(Op, Generic[Consumer]):
+    """An operation that may take in the only reader of its first output, as its `consumer`.
+
+    The pair means the same as its parts, except that the tensor that links them is neither an input
+    nor an output. A back end may run the parts, or fuse them and never store that tensor.
+    """
+
+    consumer: Consumer | None = field(default=None, kw_only=True)
+
+    def parts(self) -> list[Op]:
+        return [replace(self, consumer=None), *self.consumer.parts()] if self.consumer else [self]
+
+    def writes(self) -> list[Tensor]:
+        if not self.consumer:
+            return super().writes()
+        return self.consumer.writes() + self.parts()[0].writes()[1:]
+
+    def reads(self) -> list[Tensor]:
+        links = [part.writes()[0] for part in self.parts()[:-1]]
+        return [tensor for tensor in super().reads() if tensor not in links]
 
 
 def _tensors(value: object) -> Iterator[Tensor]:
@@ -38,5 +66,5 @@ def _tensors(value: object) -> Iterator[Tensor]:
         for item in value:
             yield from _tensors(item)
     elif is_dataclass(value):
-        for field in fields(value):
-            yield from _tensors(getattr(value, field.name))
+        for each in fields(value):
+            yield from _tensors(getattr(value, each.name))

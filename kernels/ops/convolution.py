@@ -8,13 +8,15 @@ whose window is its whole input. Weights are WORKING; their gradients and biases
 
 from dataclasses import dataclass
 
-from cudacnn.kernels.ops.base import Op
+from cudacnn.kernels.ops.base import Op, Producer
 from cudacnn.kernels.ops.pointwise import (
     IDENTITY,
     NO_ACTIVATION,
     ActivationBackward,
     Dropout,
     Function,
+    Pointwise,
+    PointwiseGradient,
     Statistics,
 )
 from cudacnn.kernels.ops.window import Triple, Window
@@ -22,8 +24,12 @@ from cudacnn.kernels.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Conv(Op):
-    """y = dropout(function(correlate(x, weights) * scale + bias + addend)); y may be FULL."""
+class Conv(Producer[Pointwise]):
+    """y = dropout(function(correlate(x, weights) * scale + bias + addend)); y may be FULL.
+
+    With one group and shared filters, it may have a `consumer` that max-pools 2 x 2 windows. The
+    stages of the two together must then be those of one Pointwise, without an addend.
+    """
 
     WRITES = ("y",)
     x: Tensor
@@ -40,8 +46,13 @@ class Conv(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class ConvInputGradient(Op):
-    """Dgrad: dx = (transposed correlation of dy + addend) * the activation's derivative."""
+class ConvInputGradient(Producer[PointwiseGradient]):
+    """Dgrad: dx = (transposed correlation of dy + addend) * the activation's derivative.
+
+    With one group, shared filters and no activation, it may have a `consumer`. That is the gradient
+    of either a 2 x 2 max pooling and its activation, or a batch norm with the batch's statistics.
+    One that pools has a `pooled_x`. One that adds has a function that is `backward_from_output`.
+    """
 
     WRITES = ("dx",)
     dy: Tensor

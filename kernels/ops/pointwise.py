@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from cudacnn.kernels.ops.base import Op
+from cudacnn.kernels.ops.base import Op, Producer
 from cudacnn.kernels.ops.window import Window
 from cudacnn.kernels.tensor import Tensor
 
@@ -101,13 +101,19 @@ class FrozenStatistics(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Pointwise(Op):
+class Pointwise(Producer["Pointwise"]):
     """y = dropout(function(pool(x * scale + shift + addend))), each stage optional.
 
     `scale` and `shift` are per channel. With pooling, the function is `backward_from_output`.
+
+    Two more outputs can spare the gradient from reading a larger tensor. `mask` is uint8, with a
+    byte for each 8 channels, whose bit c % 8 says whether y > 0. `pooled_x` is x at the argmax.
+    A back end that never reads them need write them only if they are persistent.
+
+    With only a scale and a shift, it may have a `consumer` that has both too, and adds y.
     """
 
-    WRITES = ("y", "argmax")
+    WRITES = ("y", "argmax", "mask", "pooled_x")
     x: Tensor
     y: Tensor
     scale: Tensor | None = None
@@ -118,6 +124,8 @@ class Pointwise(Op):
     function: Function = IDENTITY
     dropout: Dropout | None = None
     statistics: Statistics | None = None
+    mask: Tensor | None = None
+    pooled_x: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -141,7 +149,7 @@ NO_ACTIVATION = ActivationBackward()
 
 
 @dataclass(frozen=True, eq=False)
-class PointwiseGradient(Op):
+class PointwiseGradient(Producer["PointwiseGradient"]):
     """With g = unpool(dy * derivative), shaped like x, and z = (x - mean) * inverse_std:
 
         d_addend = g,   d_shift = sum(g),   d_scale = sum(g * z),   dx = scale * g
@@ -153,6 +161,9 @@ class PointwiseGradient(Op):
     Without `activation.y`, the derivative is taken at x * scale + shift + addend. A kernel may do
     that for any function if x is given and d_addend is not, since the forward pass's addend is then
     given too. Inputs that nothing above needs are None.
+
+    `mask` and `pooled_x` are the forward pass's, and a kernel may ignore them. With `step`, there
+    may be a `consumer` that does nothing but unpool a 2 x 2 max pooling.
     """
 
     WRITES = ("dx", "d_addend", "d_scale", "d_shift")
@@ -171,6 +182,8 @@ class PointwiseGradient(Op):
     d_addend: Tensor | None = None
     d_scale: Tensor | None = None
     d_shift: Tensor | None = None
+    mask: Tensor | None = None
+    pooled_x: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
