@@ -86,8 +86,10 @@ def score(models: Sequence[Model], options: ScoringOptions) -> Figures:
         warnings = [*findings, *filter(None, [warning])]
         voters = [model.checkpoint.path for model in models] if len(models) > 1 else []
         name = "given" if options.data else options.split
-        scored = Scored(name, evaluation.splits[0], final, warnings, voters, options.vote)
-        write_page(options.report, models[0], scored, whole_history(models[0].checkpoint))
+        scored = Scored(
+            name, evaluation.splits[0], final, warnings, voters, options.vote, options.data
+        )
+        write_page(options.report, models[0], scored, [whole_history(models[0].checkpoint)])
         say(f"report: {options.report}")
     return result
 

@@ -36,9 +36,7 @@ class OutOfFold:
             parts.append(evaluation.scores(False, "soft")[1])
             folds.append(TEST_FOLD)
         scores = Scores.joined(parts)
-        # The margin is 0 wherever the label is the prediction, so its probability orders those.
-        margin = scores.label_probability - scores.confidence
-        order = np.lexsort((scores.label_probability, margin))
+        order = np.lexsort((scores.label_probability, scores.predictions == scores.labels))
         of_image = np.repeat(folds, [len(split) for split in splits])
         return cls(DataSplit.joined(splits).select(order), scores.select(order), of_image[order])
 

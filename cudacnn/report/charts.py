@@ -1,6 +1,7 @@
 """Plots. They hold no class or file names, which a font might lack or parse as markup."""
 
 import io
+import itertools
 import math
 from typing import Any
 
@@ -36,18 +37,21 @@ MAX_CELLS = 250  # along a side; any more would be thinner than a pixel or two
 
 
 @matplotlib.rc_context(STYLE)
-def curves(history: list[Row], chosen_epoch: int) -> str:
+def curves(histories: list[list[Row]], chosen_epoch: int) -> str:
+    """A line for each history: one run's, or each fold's."""
+    last_epoch = max(map(len, histories))
     figure = Figure((11, 2.9))
     figure.subplots_adjust(0.05, 0.16, 0.99, 0.9, wspace=0.22)
     titles = {"accuracy": "Accuracy", "loss": "Loss", "lr": "Learning rate at the epoch's end"}
     for axes, (figure_name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
-        for prefix, (label, colour) in LINES.items():
+        for history, (prefix, (label, colour)) in itertools.product(histories, LINES.items()):
+            label = label if history is histories[0] else None
             key = prefix + figure_name
             if points := [(row["epoch"], row[key]) for row in history if key in row]:
-                marker = "o" if len(points) <= 30 else ""
+                marker = "o" if len(points) * len(histories) <= 30 or len(points) == 1 else ""
                 axes.plot(*np.transpose(points), marker=marker, ms=3.5, color=colour, label=label)
         axes.axvline(chosen_epoch, color=INK, linestyle=":", linewidth=1)
-        axes.set(title=title, xlabel="epoch", xlim=(0.5, history[-1]["epoch"] + 0.5))
+        axes.set(title=title, xlabel="epoch", xlim=(0.5, last_epoch + 0.5))
         axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_formatter("{x:.4g}")
         axes.grid(axis="y", color=FAINT)

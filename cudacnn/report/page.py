@@ -1,6 +1,9 @@
 """Gathers the report's parts. Users' names reach only the template, which escapes them."""
 
+import functools
 import math
+import os
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +12,16 @@ import jinja2
 import numpy as np
 
 from cudacnn.data import Dataset, DataSplit
-from cudacnn.inference.metrics import Scores, image_chunks
+from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Model
+from cudacnn.inference.out_of_fold import TEST_FOLD, OutOfFold
 from cudacnn.report import charts, diagram, pictures
 from cudacnn.report.activation_maps import ActivationMap
 from cudacnn.runs.history import Row
-from cudacnn.system.console import printable, quantity
+from cudacnn.system.console import duration, printable, quantity
 from cudacnn.system.files import replace_file
 
-MISTAKES, PAIRS = 12, 10
+MISTAKES, SUSPECTS, PAIRS = 12, 36, 10
 LABELLED_CLASSES = 20  # past this, a confusion matrix has no room for names and counts
 LISTED_CLASSES = 1000
 
@@ -42,20 +46,41 @@ class Scored:
     warnings: Sequence[str] = ()
     voters: Sequence[Path] = ()  # where several models gave the scores
     over_views: bool = False
+    data: Path | None = None  # where the images are, if not in the run's own data
 
 
 def write_report(path: Path, model: Model, dataset: Dataset, history: list[Row]) -> None:
     splits = {"validation": dataset.validation, "test": dataset.test, "training": dataset.train}
     split_name, split = next((name, split) for name, split in splits.items() if split)
-    write_page(path, model, Scored(split_name, split, _scores(model, split)), history, dataset)
+    write_page(path, model, Scored(split_name, split, model.scores(split)), [history], dataset)
+
+
+def write_folds_report(path: Path, models: list[Model], dataset: Dataset, folds: OutOfFold) -> None:
+    in_fold = folds.folds != TEST_FOLD
+    scored = Scored("out-of-fold", folds.split.select(in_fold), folds.scores.select(in_fold))
+    histories = [model.checkpoint.record.progress.history for model in models]
+    write_page(path, models[0], scored, histories, dataset, folds)
 
 
 def write_page(
-    path: Path, model: Model, scored: Scored, history: list[Row], dataset: Dataset | None = None
+    path: Path,
+    model: Model,
+    scored: Scored,
+    histories: list[list[Row]],
+    dataset: Dataset | None = None,
+    folds: OutOfFold | None = None,
 ) -> None:
+    """`histories` has one run's rows, or each fold's."""
     split, scores = scored.split, scored.scores
     activation_map = ActivationMap(model.network, model.checkpoint.arrays, model.backend)
-    epoch = model.checkpoint.record.progress.epoch
+    epoch, data = model.checkpoint.record.progress.epoch, model.config.data
+    if folds:  # no heat maps: the question is what each image shows
+        first = np.arange(min(folds.disagreements, SUSPECTS))
+        mistakes = _mistakes(model, folds.split, folds.scores, first, None)
+    else:
+        wrong = np.flatnonzero(scores.predictions != scores.labels)
+        worst = wrong[np.argsort(-scores.confidence[wrong], kind="stable")[:MISTAKES]]
+        mistakes = _mistakes(model, split, scores, worst, activation_map)
     page = _template().render(
         record=model.checkpoint.record,
         checkpoint=model.checkpoint.path.name,
@@ -63,32 +88,36 @@ def write_page(
         network=model.network,
         classes=model.classes,
         dataset=dataset,
-        history=history,
+        histories=histories,
+        folds=folds,
+        relative=functools.partial(_relative, places=[scored.data, data.images, data.path]),
         scored=scored,
         split_name=scored.name,
         scores=scores,
         metric=model.config.train.metric,
         listed_classes=_listed_classes(scores),
-        curves=charts.curves(history, epoch),
+        curves=charts.curves(histories, epoch),
         diagram=diagram.draw(model.network, model.config.layers),
         filters=pictures.first_filters(model.network, model.checkpoint.arrays),
         mapped_layers=activation_map.layers,
-        mistakes=_mistakes(model, split, scores, activation_map),
+        mistakes=mistakes,
         **_confusion(scores),
     )
     replace_file(path, page.encode(errors="backslashreplace"))
 
 
 def _mistakes(
-    model: Model, split: DataSplit, scores: Scores, activation_map: ActivationMap
+    model: Model,
+    split: DataSplit,
+    scores: Scores,
+    samples: np.ndarray,
+    activation_map: ActivationMap | None,
 ) -> list[Mistake]:
     confidence, preprocessing = scores.confidence, model.preprocessing
-    wrong = np.flatnonzero(scores.predictions != scores.labels)
-    worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
     mistakes = []
-    for sample, stored in zip(worst, split.read(split.rows[worst]), strict=True):
+    for sample, stored in zip(samples, split.read(split.rows[samples]), strict=True):
         view, answer = model.view(stored), scores.predictions[sample]
-        heat = activation_map.heat(model.normalised(stored), answer)
+        heat = activation_map.heat(model.normalised(stored), answer) if activation_map else None
         mistakes.append(
             Mistake(
                 split.paths[sample] if split.paths else f"image {split.rows[sample]}",
@@ -101,12 +130,13 @@ def _mistakes(
     return mistakes
 
 
-def _scores(model: Model, split: DataSplit) -> Scores:
-    def of_chunk(chunk: np.ndarray) -> Scores:
-        totals = model.vote_totals(split.images, split.rows[chunk])
-        return Scores.of(totals.scores(), split.labels[chunk])
-
-    return Scores.joined([*map(of_chunk, image_chunks(len(split), len(model.classes)))])
+def _relative(text: str, places: Sequence[str | Path | None]) -> str:
+    """Shortens the paths in a text, to start from the first of those folders, or files' folders."""
+    for place in map(Path, filter(None, places)):
+        folder = (place.parent if place.is_file() else place).absolute()
+        if folder != folder.parent:
+            text = text.replace(f"{folder}{os.sep}", "")
+    return text
 
 
 def _confusion(scores: Scores) -> dict[str, object]:
@@ -143,5 +173,7 @@ def _template() -> jinja2.Template:
         "percent": lambda share: "-" if math.isnan(share) else f"{share:.1%}",
         "commas": "{:,}".format,
         "quantity": quantity,
+        "duration": duration,
+        "stdev": statistics.stdev,
     }
     return environment.get_template("template.html")

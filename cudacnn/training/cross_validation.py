@@ -87,6 +87,10 @@ class CrossValidation:
         self.logger.info(_scores_table(result), wrap=False)
         share = f"{result.disagreements:,} of the {len(result.split):,} labels"
         self.logger.info(f"{share} differ from their out-of-fold prediction")
+        if self.config.report:
+            from cudacnn.report import write_folds_report
+
+            write_folds_report(folder / folders.REPORT, models, dataset, result)
         result.write_csv(folder / folders.OUT_OF_FOLD, dataset.classes)  # marks it as finished
 
 

@@ -1,6 +1,9 @@
 import base64
+import csv
+import re
 from dataclasses import replace
 from html.parser import HTMLParser
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -130,6 +133,28 @@ def test_names_stay_text(tmp_path):
     assert not {tag for tag, _ in page.tags} & {"script", "iframe", "embed"}
     for text in *names, r"<iframe>caf\udce9\x1b.png", "Skipped <embed>":
         assert text in page.text
+
+
+@pytest.mark.parametrize("names, rotated", [("abc", False), (["a", "b", "c" * 20], True)])
+def test_paths_start_from_the_data_and_only_long_names_are_rotated(tmp_path, names, rotated):
+    photos = tiny.save_photos(tmp_path / "photos", 30, 0, names)
+    (photos / "a/broken.png").write_text("no image")
+    page = report(tmp_path, data={"path": "photos"}, train={"epochs": 1, "lr": 0})
+    shown = page.text.partition("The run's config")[0]
+    assert f"Skipped {Path('a/broken.png')}" in shown and str(tmp_path) not in shown
+    assert re.search(r"sure \w+[/\\]0-\d+\.png", shown)
+    assert any("long-names" in given.get("class", "") for _, given in page.tags) == rotated
+
+
+def test_a_cross_validation_shows_the_first_rows_of_its_csv(tmp_path):
+    arrays = noise((8, 8, 3), count=150)
+    page = report(tmp_path, arrays, data={"folds": 2, "validation": 0})
+    rows = list(csv.DictReader((tmp_path / "run/out_of_fold.csv").read_text().splitlines()))
+    shown = [pixels(uri) for uri in page.images("The image")]
+    first = [int(row["path"]) for row in rows[:36]]
+    np.testing.assert_array_equal(shown, arrays["train_images"][first])
+    right = [row["label"] == row["prediction"] for row in rows if row["fold"] != "test"]
+    assert f"Out-of-fold accuracy {np.mean(right):.1%}" in page.text
 
 
 def test_under_global_pooling_the_map_is_the_classic_one():
