@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cudacnn.kernels.cpu import sums
 from cudacnn.kernels.cpu.grid import Grid
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import kernel
@@ -9,21 +10,25 @@ from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import splat
 from cudacnn.kernels.cpu.jit.values import Value
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, lower
-from cudacnn.kernels.cpu.memory import Memory, run
-from cudacnn.kernels.ops import Gather, LoadFeatures, NextBatch
+from cudacnn.kernels.ops import Gather, NextBatch
+
+WORD = np.dtype(np.int32)
 
 
-@run.register
-def _next_batch(op: NextBatch, memory: Memory) -> None:
-    for queue, current in zip(op.queues, op.currents, strict=True):
-        memory[current] = memory[queue][memory[op.cursor]]
-    memory[op.cursor] += 1
+@lower.register
+def _lower_next_batch(op: NextBatch, context: Context) -> list[Step]:
+    sizes = [current.size for current in op.currents]
+    return [_next_batch(1, op.cursor, tuple(zip(op.queues, op.currents, sizes, strict=True)))]
 
 
-@run.register
-def _load_features(op: LoadFeatures, memory: Memory) -> None:
-    columns = slice(op.column, op.column + op.y.size // op.y.shape[0])
-    memory[op.y] = memory[op.table][memory[op.views]["image"][:, 0], columns]
+@kernel
+def _next_batch(
+    task: Value, cursor: Pointer, rows: tuple[tuple[Pointer, Pointer, Value], ...]
+) -> None:
+    for queue, current, size in rows:
+        source, target = (queue + cursor[0] * size).viewed_as(WORD), current.viewed_as(WORD)
+        sums.copy(source, target, size * current.dtype.itemsize // WORD.itemsize)
+    cursor[0] += 1
 
 
 @lower.register
