@@ -10,6 +10,7 @@ from cudacnn.kernels.cpu import (  # noqa: F401
     loss,
     merge,
     movement,
+    muon,
     pointwise,
     response_norm,
     update,

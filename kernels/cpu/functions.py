@@ -70,7 +70,7 @@ FORMULAS = {
     "reciprocal": Formulas(lambda x, f: 1 / x, lambda x, f: -1 / (x * x)),
     "sqrt": Formulas(lambda x, f: maths.sqrt(x), lambda x, f: 0.5 / maths.sqrt(x)),
     "exp": Formulas(lambda x, f: maths.exp(x), lambda x, f: maths.exp(x)),
-    "log": Formulas(lambda x, f: maths.from_c_library("log", x), lambda x, f: 1 / x),
+    "log": Formulas(lambda x, f: maths.log(x), lambda x, f: 1 / x),
     "sin": Formulas(
         lambda x, f: maths.from_c_library("sin", x), lambda x, f: maths.from_c_library("cos", x)
     ),

@@ -1,6 +1,5 @@
 """The sparsity penalty, and the rarer steps before the update, in NumPy."""
 
-import math
 
 import numpy as np
 
@@ -62,29 +61,6 @@ def _unscale_gradients(op: ops.UnscaleGradients, memory: Memory) -> None:
     else:
         state = scale, good_steps + 1, 0, skipped_steps
     memory[op.loss_scale][0] = state
-
-
-@run.register
-def _orthogonalize(op: ops.Orthogonalize, memory: Memory) -> None:
-    if _step_is_skipped(op.loss_scale, memory):
-        return
-    a, b, c = ops.NEWTON_SCHULZ
-    for matrix in op.matrices:
-        momentum = memory.record(op.rates, matrix.group)["momentum"]
-        gradient, velocity = memory[matrix.gradient], memory[matrix.velocity]
-        velocity *= momentum
-        velocity += gradient
-        x = (gradient + momentum * velocity).reshape(-1, matrix.value.channels)
-        x /= np.linalg.norm(x) + 1e-7
-        tall = len(x) > x.shape[1]  # either side's Gram matrix will do: take the smaller
-        x = x.T if tall else x
-        for _ in range(op.iterations):
-            gram = x @ x.T
-            x = a * x + (b * gram + c * gram @ gram) @ x
-        memory[matrix.gradient] = x.T if tall else x
-        if matrix.renormalize:
-            value = memory[matrix.value]
-            value *= math.sqrt(matrix.value.channels) / np.linalg.norm(value)
 
 
 @run.register

@@ -40,9 +40,7 @@ def _loss(
 
     def one_image(row: Pointer, target: Pointer, d_row: Pointer, log_row: Pointer) -> None:
         top = _argmax(row, classes)
-        log_total = maths.from_c_library(
-            "log", sums.sum_of_row(classes, lambda c: maths.exp(row.load(c) - row[top]))
-        )
+        log_total = maths.log(sums.sum_of_row(classes, lambda c: maths.exp(row.load(c) - row[top])))
 
         def loss_and_gradient(c: Value) -> tuple[Value, Value]:
             """The terms of a vector of classes, for both labels."""

@@ -1,5 +1,7 @@
 """The optimisers' update, and the other sweeps over all parameters."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from cudacnn.kernels import ops
@@ -10,6 +12,12 @@ from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.values import Value, Variable, constant, lanes, real, where
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
 from cudacnn.kernels.cpu.sums import sum_of_row
+from cudacnn.kernels.tensor import Tensor
+
+
+def step_is_taken(loss_scale: Pointer | None) -> Value:
+    """Dynamic loss scaling skips a step whose gradients overflowed."""
+    return loss_scale.field("bad_steps")[0].equals(0) if loss_scale else constant(True)
 
 
 @lower.register
@@ -50,9 +58,7 @@ def _update(
     rate, momentum, correction1, correction2 = ((rates + group).field(name)[0] for name in names)
     new_share = 1 - step.field("average")[0]
     start, stop = chunks.bounds(task)
-    if loss_scale:  # a skipped step changes nothing
-        stop = where(loss_scale.field("bad_steps")[0] > 0, start, stop)
-    for index in loop(start, stop, lanes()):
+    for index in loop(start, where(step_is_taken(loss_scale), stop, start), lanes()):
         value, direction, count = values.load(index), gradients.load(index), chunks.total - index
         if kind in ("sgd", "nesterov"):
             gradient = direction + decay * value
@@ -95,7 +101,18 @@ def _accumulate(
 
 @lower.register
 def _lower_clip(op: ops.ClipGradNorm, context: Context) -> list[Step]:
-    parts = [(part, Chunks.of_elements(part.size)) for part in op.gradients.parts]
+    return scale_to_norm(op.gradients.parts, op.norm, 1e-6, only_down=not op.exactly)
+
+
+def scale_to_norm(
+    tensors: Sequence[Tensor],
+    norm: float,
+    epsilon: float,
+    only_down: bool = False,
+    loss_scale: Tensor | None = None,
+) -> list[Step]:
+    """Multiplies them by norm / (their joint norm + epsilon)."""
+    parts = [(tensor, Chunks.of_elements(tensor.size)) for tensor in tensors]
     starts = np.cumsum([0, *(chunks.tasks for _, chunks in parts)]).tolist()
     squares, factor = workspace(starts[-1]), workspace(1)
     return [
@@ -103,8 +120,11 @@ def _lower_clip(op: ops.ClipGradNorm, context: Context) -> list[Step]:
             _sum_squares(chunks.tasks, part, chunks, squares, start)
             for (part, chunks), start in zip(parts, starts, strict=False)
         ),
-        _clip_factor(1, squares, starts[-1], float(op.norm), factor),
-        *(_scale(chunks.tasks, part, chunks, factor, op.exactly) for part, chunks in parts),
+        _norm_ratio(1, squares, starts[-1], float(norm), float(epsilon), factor),
+        *(
+            _scale(chunks.tasks, part, chunks, factor, only_down, loss_scale)
+            for part, chunks in parts
+        ),
     ]
 
 
@@ -117,15 +137,24 @@ def _sum_squares(task: Value, x: Pointer, chunks: Chunks, squares: Pointer, star
 
 
 @kernel
-def _clip_factor(task: Value, squares: Pointer, count: Value, norm: Value, factor: Pointer) -> None:
+def _norm_ratio(
+    task: Value, squares: Pointer, count: Value, norm: Value, epsilon: Value, factor: Pointer
+) -> None:
     total = Variable(constant(0, "double"))
     for index in loop(count):
         total += squares[index].to("double")
-    factor[0] = norm / (maths.sqrt(total.value).to(real()) + 1e-6)
+    factor[0] = norm / (maths.sqrt(total.value).to(real()) + epsilon)
 
 
 @kernel
-def _scale(task: Value, x: Pointer, chunks: Chunks, factor: Pointer, always: bool) -> None:
-    with when((factor[0] < 1) | always):
+def _scale(
+    task: Value,
+    x: Pointer,
+    chunks: Chunks,
+    factor: Pointer,
+    only_down: bool,
+    loss_scale: Pointer | None,
+) -> None:
+    with when(step_is_taken(loss_scale) & (factor[0] < 1 if only_down else True)):
         for index in chunks.vectors(task):
             x.store(index, x.load(index) * factor[0], chunks.total - index)

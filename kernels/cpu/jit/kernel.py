@@ -41,7 +41,7 @@ class Reshaped(Tensor):
 
     def __init__(self, base: Tensor, shape: tuple[int, ...]) -> None:
         super().__init__(base.name, shape, base.dtype)
-        self.base = base
+        self.base: Tensor = underlying(base)
 
 
 def underlying(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from cudacnn.kernels.cpu.jit.values import Value, call, clamp, constant, lanes, 
 # Adding this to a float32 rounds it to an integer, and leaves that plus 127 in the lowest bits.
 ROUNDER = 1.5 * 2**23 + 127
 LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
+ONE_BITS, SQRT_HALF_BITS = 0x3F800000, 0x3F3504F3
 # Abramowitz and Stegun's formula 26.2.17 for the normal distribution, to within 7.5e-8.
 TAIL_RATE, TAIL_SERIES = (
     0.2316419,
@@ -71,6 +72,21 @@ def exp(x: Value) -> Value:
         return from_c_library("exp", x)
     power, excess = _exp_factors(x)
     return power * (excess + 1)
+
+
+def log(x: Value) -> Value:
+    if x.element == "double":
+        return from_c_library("log", x)
+    is_subnormal = x < 2.0**-126
+    bits = where(is_subnormal, x * 2.0**23, x).cast("bitcast", "i32")
+    # x = 2^exponent * m with m near 1, and log(m) = 2 artanh((m - 1) / (m + 1)).
+    field = (bits + (ONE_BITS - SQRT_HALF_BITS)) >> 23
+    m = (bits - (field << 23) + ONE_BITS).cast("bitcast", "float")
+    exponent = field.to("float") - where(is_subnormal, 150.0, 127)
+    s = (m - 1) / (m + 1)
+    result = exponent * math.log(2) + 2 * (s + s * _polynomial(s * s, [1 / 3, 1 / 5, 1 / 7, 1 / 9]))
+    unusual = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
+    return where((x > 0) & (x < math.inf), result, unusual)
 
 
 def tanh(x: Value) -> Value:

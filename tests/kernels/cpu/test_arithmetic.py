@@ -13,7 +13,10 @@ from tests.kernels.cpu.running import VECTOR_UNITS, backend_for, run_program
 from tests.layers.cases import CASES
 from tests.layers.contract import assert_same_gradients
 
-TINY, SPECIAL = np.logspace(-20, 0, 200), [0, 100, -100, 1e30, -1e30, np.inf, -np.inf, np.nan]
+TINY, SPECIAL = (
+    np.logspace(-20, 0, 200),
+    [0, 100, -100, 1e30, -1e30, 1e-40, np.inf, -np.inf, np.nan],
+)
 VALUES = np.concatenate([np.linspace(-80, 80, 4001), TINY, -TINY, SPECIAL]).astype(np.float32)
 
 
@@ -24,7 +27,7 @@ def activate(name, precision):
     return y.ravel()
 
 
-@pytest.mark.parametrize("name", ["exp", "tanh", "sigmoid", "silu", "gelu"])
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sigmoid", "silu", "gelu"])
 def test_the_vectorised_functions_are_as_close_as_the_c_librarys(name):
     with np.errstate(over="ignore"):
         expected = activate(name, "fp64").astype(np.float32)
