@@ -1,6 +1,5 @@
 """The sparsity penalty, and the rarer steps before the update, in NumPy."""
 
-
 import numpy as np
 
 from cudacnn.kernels import ops

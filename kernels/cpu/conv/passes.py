@@ -1,6 +1,5 @@
 """Chooses the algorithm for each pass of a convolution, from its shapes alone."""
 
-import functools
 from collections.abc import Iterable
 from dataclasses import replace
 from types import ModuleType
@@ -9,12 +8,13 @@ from cudacnn.kernels.cpu.conv import depthwise, im2col, problem, unshared, winog
 from cudacnn.kernels.cpu.conv.grouped import MergedGroups
 from cudacnn.kernels.cpu.epilogue import Affine, Epilogue
 from cudacnn.kernels.cpu.lowering import Context, Step, lower
-from cudacnn.kernels.cpu.pointwise import apply_epilogue
 from cudacnn.kernels.cpu.sums import column_sums
 from cudacnn.kernels.ops import Conv, ConvInputGradient, ConvWeightGradient, Op
 
 
 def algorithm(correlation: problem.Correlation, context: Context) -> ModuleType:
+    if correlation.weights.shape[0] > 1:
+        return unshared
     if depthwise.suits(correlation):
         return depthwise
     return winograd if winograd.pays(correlation, context.target) else im2col
@@ -27,13 +27,6 @@ def _lower_all(operations: Iterable[Op], context: Context) -> list[Step]:
 @lower.register
 def _forward(op: Conv, context: Context) -> list[Step]:
     statistics = lower(op.statistics, context) if op.statistics else []
-    if op.weights.shape[0] > 1:
-        epilogue = Epilogue.forward(op, Affine.of(None, None, op.addend))
-        return [
-            functools.partial(unshared.forward, op),
-            apply_epilogue(op.y, epilogue),
-            *statistics,
-        ]
     merged = MergedGroups(op.weights, op.groups, op.y.channels // op.groups, context.target)
     correlation = problem.forward(op.x, merged.weights, op.y, op.window, merged.groups)
     epilogue = Epilogue.forward(op, Affine.of(op.scale, op.bias, op.addend))
@@ -44,8 +37,6 @@ def _forward(op: Conv, context: Context) -> list[Step]:
 @lower.register
 def _dgrad(op: ConvInputGradient, context: Context) -> list[Step]:
     epilogue = Epilogue.backward(op)
-    if op.weights.shape[0] > 1:
-        return [functools.partial(unshared.dgrad, op), apply_epilogue(op.dx, epilogue)]
     merged = MergedGroups(op.weights, op.groups, op.dx.channels // op.groups, context.target)
     steps = _lower_all(merged.spread(), context)
     for phase in problem.dgrad(replace(op, weights=merged.weights, groups=merged.groups)):
@@ -58,8 +49,6 @@ def _wgrad(op: ConvWeightGradient, context: Context) -> list[Step]:
     steps: list[Step] = [*column_sums(op.dy, op.d_bias, op.accumulate)] if op.d_bias else []
     if not op.d_weights:
         return steps
-    if op.d_weights.shape[0] > 1:
-        return [*steps, functools.partial(unshared.wgrad, op)]
     merged = MergedGroups(op.d_weights, op.groups, op.dy.channels // op.groups, context.target)
     correlation = problem.forward(op.x, merged.weights, op.dy, op.window, merged.groups)
     accumulate = op.accumulate and merged.weights is op.d_weights

@@ -5,11 +5,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
+from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import backend, host
 from cudacnn.kernels.cpu.jit.kernel import allocate
+from cudacnn.kernels.tensor import Tensor
 from tests import tiny
 from tests.kernels.convolutions import Layer, random_inputs
 from tests.kernels.cpu.running import backend_for, run_program
@@ -50,18 +53,21 @@ def test_training_gives_the_same_bits_on_any_threads_and_in_any_memory(
         monkeypatch.setattr(backend, "allocate", _allocate_nans)
 
 
-def convolve(threads=3, unshared=False):
-    program = Layer(16, 12, 20, 50, 3, padding=1, unshared=unshared).unfused()
+def convolve(threads=3, by_fft=False):
+    layer, grid = Layer(16, 12, 20, 50, 3, padding=1), (1, 14, 14)
+    spectra = (Tensor("", ops.spectrum_shape(20 * n, grid), np.dtype("F"), ()) for n in (16, 50))
+    fft = ops.FftConv(layer.x, layer.weights, layer.y.like("y"), layer.window, grid, *spectra)
+    program = [fft] if by_fft else layer.unfused()
     results = run_program(program, random_inputs(program), backend_for(threads=threads))
     return [result.tobytes() for result in results.values()]
 
 
-@pytest.mark.parametrize("unshared", [False, True])
-def test_back_ends_run_side_by_side_and_leave_blas_as_it_was(unshared):
-    expected = convolve(1, unshared)
+@pytest.mark.parametrize("by_fft", [False, True])
+def test_back_ends_run_side_by_side_and_leave_blas_as_it_was(by_fft):
+    expected = convolve(1, by_fft)
     with threadpool_limits(2), ThreadPoolExecutor(4) as pool:
         before = threadpool_info()
-        assert list(pool.map(convolve, [3] * 8, [unshared] * 8)) == [expected] * 8
+        assert list(pool.map(convolve, [3] * 8, [by_fft] * 8)) == [expected] * 8
         assert threadpool_info() == before
 
 
