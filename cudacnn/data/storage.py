@@ -57,7 +57,7 @@ def store_arrays(images: np.ndarray, request: Request) -> tuple[np.ndarray, Layo
         extremes, usual = (float(images.min()), float(images.max())), robust_range(images)
     size = request.size or (height, width)
     layout = Layout(
-        shape=(depth, *size, request.channels or channels),
+        shape=(depth, size[0], size[1], request.channels or channels),
         fit=request.fit_for(np.array([[height, width]])),
         **choose_storage(images.dtype, extremes, usual),
     )

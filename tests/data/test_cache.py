@@ -52,7 +52,7 @@ def test_only_changed_files_are_decoded_again(folder, cache, monkeypatch):
     os.utime(changed, ns=(status.st_atime_ns, status.st_mtime_ns))
     (folder / "a/0.png").unlink()
     after = pixels_of(load(folder, validation=0, test=0).train)
-    assert decoded == [changed]
+    assert decoded == [str(changed)]
     assert np.array_equal(after[:-1], before[1:-1])
     assert np.array_equal(after[-1, 0], noise(6, 8, 3))
     assert len([*cache.rglob("*")]) == files
@@ -125,7 +125,7 @@ def test_a_read_only_cache_is_read(unprivileged, monkeypatch, outdated):
     make_read_only()
     after = pixels_of(load(folder, validation=0, test=0).train)
     assert np.array_equal(after[:20], before) and len(after) == 20 + outdated
-    assert decoded == [folder / "b/new.png"] * outdated
+    assert decoded == [str(folder / "b/new.png")] * outdated
 
 
 def test_on_windows_a_photo_can_be_added_while_the_cache_is_mapped(folder, cache):
