@@ -10,7 +10,7 @@ from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import splat
 from cudacnn.kernels.cpu.jit.values import Value
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, lower
-from cudacnn.kernels.ops import Gather, NextBatch
+from cudacnn.kernels.ops import Gather, LoadFeatures, NextBatch
 
 WORD = np.dtype(np.int32)
 
@@ -29,6 +29,29 @@ def _next_batch(
         source, target = (queue + cursor[0] * size).viewed_as(WORD), current.viewed_as(WORD)
         sums.copy(source, target, size * current.dtype.itemsize // WORD.itemsize)
     cursor[0] += 1
+
+
+@lower.register
+def _lower_load_features(op: LoadFeatures, context: Context) -> list[Step]:
+    size = op.y.size // op.y.shape[0]
+    images, stride = Chunks.of_rows(op.y.shape[0], size), op.table.shape[1]
+    return [_load_features(images.tasks, op.table, op.views, op.y, stride, op.column, size, images)]
+
+
+@kernel
+def _load_features(
+    task: Value,
+    table: Pointer,
+    views: Pointer,
+    y: Pointer,
+    stride: Value,
+    column: Value,
+    size: Value,
+    images: Chunks,
+) -> None:
+    for image in images.items(task):
+        row = (views + image).field("image")[0]
+        sums.copy(table + (row * stride + column), y + image * size, size)
 
 
 @lower.register
