@@ -35,6 +35,7 @@ class CrossValidation:
         assert config.data.folds
         self.config, self.device, self.output, self.resuming = config, device, output, resuming
         self.folds, self.world = range(1, config.data.folds + 1), init_process_group()
+        self.world.require_same(folds=config.data.folds, folder=output and output.resolve())
         self.logger = RunLogger(self.world.rank > 0, tensorboard=False)
         if output:
             folders.require_free(output, resuming)

@@ -246,3 +246,13 @@ def check_a_sum_over_one_rank(backend):
         backend.write(parts[1], values)
         replay()
         np.testing.assert_array_equal(backend.read(parts[1])(), values)
+
+
+@slow
+def test_several_ranks_cross_validate_as_one_does(cli, plain):
+    arguments = "train", plain, "train.epochs=1", "--folds", 2, "--device", "cpu"
+    cli(*arguments, "--output", "alone")
+    assert command(*arguments, ranks=2).stdout.count("mean accuracy") == 1
+    for fold in "fold-1", "fold-2":
+        assert_same_but_for_rounding(Path("Result/tiny", fold), Path("alone", fold))
+    assert len(Path("Result/tiny/out_of_fold.csv").read_text().splitlines()) == 1 + 70
