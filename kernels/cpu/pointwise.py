@@ -17,13 +17,16 @@ from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
 from cudacnn.kernels.cpu.memory import Memory
 from cudacnn.kernels.cpu.pooling import Pool
 from cudacnn.kernels.cpu.windows import at_argmax
-from cudacnn.kernels.ops import Pointwise, PointwiseGradient, Pooling
+from cudacnn.kernels.ops import IDENTITY, Pointwise, PointwiseGradient, Pooling, Reduce
 from cudacnn.kernels.tensor import Tensor
 
 
 @lower.register
 def _lower_forward(op: Pointwise, context: Context) -> list[Step]:
     affine = Affine.of(op.scale, op.shift, op.addend)
+    if op.pooling and _is_global_sum(op, op.pooling):
+        scale = 1 / op.pooling.window.taps if op.pooling.mode == "average" else 1
+        return lower(Reduce(op.x, op.y, scale=scale), context)  # which reads x in order
     if op.pooling:
         rows = Chunks.of_rows(pixels(op.y), op.y.channels * op.pooling.window.taps)
         geometry = Grid.of(op.x), Grid.of(op.y), op.y.channels, op.argmax
@@ -42,6 +45,14 @@ def _write_mask_and_pooled_x(op: Pointwise, memory: Memory) -> None:
     memory[op.mask] = np.packbits(memory[op.y] > 0, axis=-1, bitorder="little")
     if op.pooled_x and op.pooling and op.argmax:
         memory[op.pooled_x] = at_argmax(memory[op.x], op.pooling.window, memory[op.argmax])
+
+
+def _is_global_sum(op: Pointwise, pooling: Pooling) -> bool:
+    window = pooling.window
+    whole = window.span == window.size == op.x.shape[1:4] and not any(window.padding)
+    fused = op.scale or op.shift or op.addend or op.dropout or op.statistics
+    alone = not fused and op.function == IDENTITY and op.y.shape[1:4] == (1, 1, 1)
+    return whole and alone and pooling.mode in ("sum", "average")
 
 
 def apply_epilogue(x: Tensor, epilogue: Epilogue) -> Launch:

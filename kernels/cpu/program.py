@@ -1,24 +1,20 @@
 """A program's way from operations to calls: first lowered and planned, then bound to memory."""
 
-import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from cudacnn.kernels.buffers import plan_buffers
+from cudacnn.kernels.cpu.blas import single_threaded_blas
 from cudacnn.kernels.cpu.jit.kernel import Launch
 from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.threads import LaunchList
 from cudacnn.kernels.cpu.lowering import Context, Prepacking, Step, lower
 from cudacnn.kernels.cpu.memory import Memory
 from cudacnn.kernels.ops import Op, Program
-
-if TYPE_CHECKING:
-    from threadpoolctl import ThreadpoolController
 
 NUMPY_TEMPORARIES = 3  # arrays as large as its largest output that NumPy code may hold at once
 LAUNCHES_PER_CALL = 64  # Python sees signals only between calls
@@ -69,41 +65,36 @@ class LoadedProgram:
         self._packed_versions = [-1] * len(self._prepackings)
 
     def __call__(self) -> None:
-        with self._running():
-            for call in self._calls:
-                call()
+        self._prepare()
+        for call in self._calls:
+            call()
 
     def time_each(self) -> list[tuple[Op, float]]:
         """Runs the program, and returns each operation with its seconds."""
         operations = [self._bind(steps) for steps in self._lowered.steps]
-        with self._running():
-            times = [time.perf_counter()]
-            for calls in operations:
-                for call in calls:
-                    call()
-                times.append(time.perf_counter())
+        self._prepare()
+        times = [time.perf_counter()]
+        for calls in operations:
+            for call in calls:
+                call()
+            times.append(time.perf_counter())
         seconds = (end - start for start, end in itertools.pairwise(times))
         return list(zip(self._lowered.ops, seconds, strict=True))
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
+    def _prepare(self) -> None:
         for index, (source, pack) in enumerate(self._prepackings):
             if self._packed_versions[index] != (version := self._memory.version(source)):
                 pack()
                 self._packed_versions[index] = version
         self._memory.note_writes(self._written)
-        # BLAS's results depend on its number of threads, and its idle threads spin on our cores.
-        with _thread_pools().limit(limits=1), np.errstate(all="ignore"):  # the trainer reports NaN
-            yield
 
     def _bind(self, steps: Iterable[Step]) -> list[Callable[[], None]]:
         calls: list[Callable[[], None]] = []
         steps = (step for step in steps if not isinstance(step, Prepacking))
         for in_numpy, neighbours in itertools.groupby(steps, callable):
             if in_numpy:
-                calls += [
-                    functools.partial(step, self._memory) for step in neighbours if callable(step)
-                ]
+                functions = [step for step in neighbours if callable(step)]
+                calls.append(functools.partial(_run_numpy, functions, self._memory))
             else:
                 launches = _launches(neighbours)
                 for first in range(0, len(launches), LAUNCHES_PER_CALL):
@@ -115,6 +106,12 @@ class LoadedProgram:
         return LaunchList(launches, memory.address, self._lowered.target, self._scratches, memory)
 
 
+def _run_numpy(functions: Sequence[Callable[[Memory], None]], memory: Memory) -> None:
+    with single_threaded_blas(), np.errstate(all="ignore"):  # the trainer reports a NaN, once
+        for function in functions:
+            function(memory)
+
+
 def _launches(steps: Iterable[Step]) -> list[Launch]:
     launches = []
     for step in steps:
@@ -123,10 +120,3 @@ def _launches(steps: Iterable[Step]) -> list[Launch]:
         elif isinstance(step, Prepacking):
             launches += step.launches
     return launches
-
-
-@functools.cache
-def _thread_pools() -> "ThreadpoolController":
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")

@@ -71,7 +71,11 @@ class LaunchList:
         queue[:] = self._rows.view(np.uint8)
         for scratch in self._scratches[1:]:
             pool().submit(self._work, queue, scratch)
-        self._work(queue, self._scratches[0])
+        try:
+            self._work(queue, self._scratches[0])
+        except BaseException:  # such as Ctrl-C: no thread may still be writing when it is handled
+            self._work(queue, self._scratches[0])
+            raise
 
     def _work(self, queue: np.ndarray, scratch: int) -> None:
         address, position = queue.ctypes.data, 0
