@@ -120,6 +120,7 @@ class TrainOptions(Options):
     class_weights: Literal["none", "balanced"] | dict[str, NonNegative] = "none"
     sampling: Literal["uniform", "balanced"] = "uniform"
     weights: str | None = None
+    cache_features: bool = True
     metric: Metric = "accuracy"
     patience: Count | None = None
     save_every: Positive = 300.0

@@ -8,7 +8,7 @@ import numpy as np
 from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.ops import Program
-from cudacnn.layers.plan import InferencePlan, State
+from cudacnn.layers.plan import CachedFeatures, InferencePlan, State, Trunk
 from cudacnn.pipeline.image_store import ImageStore
 from cudacnn.pipeline.transforms import InputTransform
 
@@ -23,7 +23,8 @@ def even_batch(images: int, most: int) -> int:
 class Evaluator:
     """Before use, load its `programs` on a back end and pass the results to `bind`.
 
-    `keep` names layers whose outputs are wanted as well as the logits.
+    `keep` names layers whose outputs are wanted as well as the logits. With `cached`, the
+    store holds that trunk's features in place of images.
     """
 
     def __init__(
@@ -33,11 +34,15 @@ class Evaluator:
         store: ImageStore,
         batch: int,
         keep: Sequence[str] = (),
+        cached: Trunk | None = None,
     ) -> None:
         self.store, self.classes = store, state.network.classes
-        self.plan = InferencePlan(
-            state, transform.source(store.tensor, training=False), batch, keep
+        source = (
+            CachedFeatures(cached, store.tensor)
+            if cached
+            else transform.source(store.tensor, training=False)
         )
+        self.plan = InferencePlan(state, source, batch, keep)
         self.programs: list[Program] = [self.plan.prepare, self.plan.forward]
 
     def bind(self, backend: Backend, loaded: Sequence[Callable[[], None]]) -> None:

@@ -1,5 +1,7 @@
 """Draws each training image's view. A draw depends on the image's key alone, never on its batch."""
 
+import itertools
+import math
 import zlib
 
 import numpy as np
@@ -10,6 +12,8 @@ from cudacnn.kernels import random, records
 from cudacnn.pipeline.transforms import InputTransform, rotations
 
 MAX_ASPECT = 4 / 3
+DISCRETE_KEYS = {"crop", "shift", "flip", "flip_axes", "fill"}
+MAX_FEW_VIEWS = 32
 OPERATIONS = (
     "none", "shear_x", "shear_y", "move_x", "move_y", "rotate", "brightness",
     "saturation", "contrast", "sharpen", "posterize", "solarize", "stretch", "equalize",
@@ -79,6 +83,21 @@ def draw_views(
     if augment.cutout:
         views["box"] = boxes(transform, rng, "cutout", np.full((count, 2), augment.cutout))
     return views
+
+
+def few_views(transform: InputTransform) -> np.ndarray | None:
+    """Every view that `draw_views` can give, or None if there are many."""
+    augment = transform.augment
+    if augment.model_dump(exclude_defaults=True).keys() - DISCRETE_KEYS:
+        return None
+    shifts = augment.shift * (transform.stored > 1)
+    offsets = [range(-s, crop + s + 1) for crop, s in zip(transform.crop, shifts, strict=True)]
+    steps = [(1, -1) if augment.flip and mirrors else (1,) for mirrors in transform.mirror]
+    if math.prod(map(len, offsets + steps)) > MAX_FEW_VIEWS:
+        return None
+    choices = np.array(list(itertools.product(*offsets, *steps)), float)
+    linear = np.eye(3) * choices[:, None, 3:]
+    return transform.views(linear, (transform.grid - 1) / 2 + choices[:, :3])
 
 
 def mix_in(

@@ -19,6 +19,11 @@ class ImageStore(ABC):
     def __init__(self, images: np.ndarray, rows: int) -> None:
         self.images = images
         self.tensor = Tensor("images", (rows, *images.shape[1:]), images.dtype, (), persistent=True)
+        self._order: np.ndarray | None = None
+
+    def attach(self, images: np.ndarray, order: np.ndarray | None = None) -> None:
+        """Takes another array with rows of the same shape. Row i then means `images[order[i]]`."""
+        self.images, self._order = images, order
 
     @abstractmethod
     def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
@@ -31,6 +36,7 @@ class ImageStore(ABC):
         """Uploads whatever can be uploaded before it is asked for."""
 
     def _copy(self, backend: Backend, rows: np.ndarray, first_row: int) -> None:
+        rows = rows if self._order is None else self._order[rows]
         length = max(PIECE_BYTES // self.images[0].nbytes, 1)
         if len(rows) <= length:
             backend.write_ahead(self.tensor, read_rows(self.images, rows), first_row)
@@ -52,7 +58,7 @@ class Resident(ImageStore):
 
     def preload(self, backend: Backend) -> None:
         if not self._uploaded:
-            self._copy(backend, np.arange(len(self.images)), 0)
+            self._copy(backend, np.arange(self.tensor.shape[0]), 0)
             self._uploaded = True
 
     def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:

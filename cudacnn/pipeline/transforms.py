@@ -1,6 +1,7 @@
 """How stored images become the network's input: the crop, and the records that `Augment` reads."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,6 @@ from cudacnn.data import Preprocessing
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.geometry import triple
-from cudacnn.layers.plan.inference import Source
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class InputTransform:
                 views["warp"][:, row, column] = values
         return views
 
-    def source(self, images: Tensor, training: bool) -> Source:
+    def source(self, images: Tensor, training: bool) -> Callable[..., ops.Augment]:
         preprocessing, augment = self.preprocessing, self.augment
         source = functools.partial(
             ops.Augment,

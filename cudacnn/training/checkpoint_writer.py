@@ -18,6 +18,7 @@ from cudacnn.system.files import FileInUse, replace_file, write_csv
 
 CHECKPOINT_IN_USE_SECONDS = 60  # on Windows, for another process to finish reading the old one
 MIN_SECONDS_BETWEEN_WRITES = 2
+MAX_BYTES_PER_SECOND = 20e6  # about a twentieth of what can be hashed and written
 
 Download = Callable[[], dict[str, np.ndarray]]  # waits for a queued copy of a run's tensors
 
@@ -36,11 +37,14 @@ class CheckpointWriter:
     """If saves arrive faster than they are written, each file gets only the newest.
 
     Writing holds the GIL, so a save after each of a small network's epochs would slow training.
+    A large checkpoint waits longer, also the first time: a short run then writes only its last.
     """
 
-    def __init__(self, folder: Path, save_every: float = math.inf) -> None:
-        self.folder, self._interval = folder, min(MIN_SECONDS_BETWEEN_WRITES, save_every)
-        self._next_write, self._closing = 0.0, threading.Event()
+    def __init__(self, folder: Path, save_every: float = math.inf, size: int = 0) -> None:
+        delay = min(size / MAX_BYTES_PER_SECOND, save_every)
+        self.folder = folder
+        self._interval = min(max(MIN_SECONDS_BETWEEN_WRITES, delay), save_every)
+        self._next_write, self._closing = time.monotonic() + delay, threading.Event()
         self.metrics_in_use = False  # a viewer kept metrics.csv from its last update
         self._thread = ThreadPoolExecutor(1)
         self._job: Future[None] | None = None

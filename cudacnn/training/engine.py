@@ -1,5 +1,6 @@
 """A config's plan on a device: its programs, and the queue of their steps."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -12,12 +13,14 @@ from cudacnn.data import Dataset
 from cudacnn.inference.evaluator import Evaluator, even_batch
 from cudacnn.kernels.backend import Backend, Precision
 from cudacnn.kernels.ops import Program
-from cudacnn.layers.plan import Phase, State, StepOptions, TrainingPlan
-from cudacnn.pipeline.image_store import Resident, Streamed
+from cudacnn.layers.plan import CachedFeatures, Phase, State, StepOptions, TrainingPlan
+from cudacnn.pipeline.image_store import ImageStore, Resident, Streamed
 from cudacnn.pipeline.network import build_network
 from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.system.process_group import SINGLE_PROCESS, ProcessGroup
 from cudacnn.training.batches import Batches
+from cudacnn.training.features import FeatureCache
+from cudacnn.training.feeds import Feed, plan_caches
 from cudacnn.training.lr_schedule import LrSchedule
 
 MAX_CHUNK_STEPS = 128  # steps that the host queues at once
@@ -60,14 +63,21 @@ class Engine:
         )
 
         size, views = self.batches.size, 2 if config.augment.mixes else 1
+        caches = plan_caches(config, dataset, self.transform, self.state, lr_schedule, size)
+        tables = {cache: cache.placeholder if cache else images for cache in caches.values()}
         images_per_step = size * train.accumulate * views
-        max_images = min(CHUNK_IMAGES, CHUNK_BYTES // images[0].nbytes) if streams else CHUNK_IMAGES
+        row_bytes = max(table[0].nbytes for table in tables.values())
+        max_images = min(CHUNK_IMAGES, CHUNK_BYTES // row_bytes) if streams else CHUNK_IMAGES
         self.max_chunk_steps = max(min(MAX_CHUNK_STEPS, max_images // images_per_step), 1)
-        self.store = (
-            Streamed(images, self.max_chunk_steps * images_per_step)
-            if streams
-            else Resident(images)
-        )
+        capacity = self.max_chunk_steps * images_per_step
+        self.feeds = {
+            cache: self._plan_feed(
+                dataset, Streamed(table, capacity) if streams else Resident(table), cache
+            )
+            for cache, table in tables.items()
+        }
+        self._feed_of_phase = {start: self.feeds[cache] for start, cache in caches.items()}
+        self.feed = self._feed_of_phase[0]  # of the phase that is running
         options = StepOptions(
             batch=size,
             slots=2 * self.max_chunk_steps * train.accumulate,
@@ -80,22 +90,47 @@ class Engine:
             muon_iterations=train.muon.iterations,
             muon_renormalize=train.muon.renormalize,
         )
-        self.plan = TrainingPlan(
-            self.state, self.transform.source(self.store.tensor, True), options
-        )
+        self.plan = TrainingPlan(self.state, self.feed.source, options)
         self.phases = {
-            s: self.plan.phase(lr_schedule.trainable(s)) for s in lr_schedule.phase_starts
+            start: self.plan.phase(lr_schedule.trainable(start), feed.source)
+            for start, feed in self._feed_of_phase.items()
         }
-        self.programs: list[Program] = [
-            program for p in self.phases.values() for program in (p.prepare, p.step, p.update)
+        self._evaluators = [feed.evaluator for feed in self.feeds.values() if feed.evaluator]
+        self._repeated: list[Program] = [
+            *(program for p in self.phases.values() for program in (p.prepare, p.step, p.update)),
+            *(program for evaluator in self._evaluators for program in evaluator.programs),
         ]
-        self.evaluator = None
-        if validation := dataset.validation:
-            batch = even_batch(math.ceil(len(validation) / world.size), size)
-            shared = not streams and validation.images is images
-            store = self.store if shared else Streamed(validation.images, batch)
-            self.evaluator = Evaluator(self.state, self.transform, store, batch)
-            self.programs += self.evaluator.programs
+        self.programs = self._repeated + [p for cache in self.caches for p in cache.programs]
+
+    def _plan_feed(self, dataset: Dataset, store: ImageStore, cache: FeatureCache | None) -> Feed:
+        source = (
+            CachedFeatures(cache.trunk, store.tensor)
+            if cache
+            else self.transform.source(store.tensor, training=True)
+        )
+        if not (validation := dataset.validation):
+            return Feed(store, source, cache, None, np.zeros(0, int))
+        if cache and cache.rows.validation.size:
+            table, rows, trunk = cache.placeholder, cache.rows.validation, cache.trunk
+        else:
+            table, rows, trunk = validation.images, validation.rows, None
+        batch = even_batch(math.ceil(len(validation) / self.world.size), self.batches.size)
+        is_shared = isinstance(store, Resident) and table is store.images
+        own_store = store if is_shared else Streamed(table, batch)
+        evaluator = Evaluator(self.state, self.transform, own_store, batch, cached=trunk)
+        return Feed(store, source, cache, evaluator, rows)
+
+    @property
+    def caches(self) -> list[FeatureCache]:
+        return [cache for cache in self.feeds if cache]
+
+    @property
+    def store(self) -> ImageStore:
+        return self.feed.store
+
+    @property
+    def evaluator(self) -> Evaluator | None:
+        return self.feed.evaluator
 
     @property
     def last_phase(self) -> Phase:
@@ -104,29 +139,54 @@ class Engine:
     def load(self, backend: Backend, arrays: dict[str, np.ndarray]) -> None:
         def upload() -> None:
             self.state.upload(backend, arrays)
-            self.store.preload(backend)
+            if None in self.feeds:
+                self.feeds[None].store.preload(backend)
 
         self.backend, self._half = backend, 0
         self._phase: int | None = None
-        loaded = backend.load(self.programs, meanwhile=upload)
-        self._loaded = {start: loaded[3 * i : 3 * i + 3] for i, start in enumerate(self.phases)}
-        if self.evaluator:
-            self.evaluator.bind(backend, loaded[3 * len(self.phases) :])
+        self._initial, self._unopened = arrays, set(self.caches)
+        loaded = iter(backend.load(self._repeated, meanwhile=upload))
+        self._loaded = {start: list(itertools.islice(loaded, 3)) for start in self.phases}
+        for evaluator in self._evaluators:
+            evaluator.bind(backend, list(itertools.islice(loaded, 2)))
+
+    def open_features(self, step: int) -> None:
+        """Computes or finds the features of every phase from the one that has this step."""
+        current = self.lr_schedule.phase(step).start
+        self.feed = self._feed_of_phase[current]
+        for start, feed in self._feed_of_phase.items():
+            if start >= current and feed.cache and feed.cache in self._unopened:
+                self._unopened.remove(feed.cache)
+                features = feed.cache.open(self.backend, self._initial, quiet=self.world.rank > 0)
+                feed.store.attach(*features)
+                if feed.evaluator and feed.cache.rows.validation.size:
+                    feed.evaluator.store.attach(*features)
+
+    def download(self) -> Callable[[], dict[str, np.ndarray]]:
+        """As `State.download`. Parameters that never train are not read back."""
+        schedule = self.lr_schedule
+        trained = set[str]().union(*map(schedule.trainable, schedule.phase_starts))
+        frozen = () if self.state.average else self.network.parameters.keys() - trained
+        unchanged = {name: np.asarray(self._initial[name], np.float32) for name in frozen}
+        return self.state.download(self.backend, unchanged)
 
     def queue(self, epoch: int, steps: range) -> StepChunk:
         """The steps lie in one phase. At most one earlier chunk may be unfinished."""
+        step = epoch * self.lr_schedule.steps + steps.start
+        self.open_features(step)
         backend, plan, started = self.backend, self.plan, time.perf_counter()
         self._half ^= 1
         rows = headers, _, views, _ = self.batches.draw(epoch, steps)
         first = self._half * plan.options.slots // 2
         slots = slice(first, first + len(headers))
         headers["slot"][:, 0] = np.arange(slots.start, slots.stop)
-        views["image"] = self.store.place(backend, views["image"], self._half)
+        stored = self.feed.cache.rows.of_training(views) if self.feed.cache else views["image"]
+        views["image"] = self.store.place(backend, stored, self._half)
         for queue, records in zip(plan.queues, rows, strict=True):
             backend.write_ahead(queue, records, first)
         feed_seconds = time.perf_counter() - started
 
-        one_pass, update = self._enter_phase(epoch * self.lr_schedule.steps + steps.start)
+        one_pass, update = self._enter_phase(step)
         backend.write(plan.cursor, np.array([first], np.int32))
         for _ in steps:
             for _ in range(self.batches.passes):

@@ -8,10 +8,11 @@ from cudacnn.config import Config
 from cudacnn.data import Dataset
 from cudacnn.kernels.backend import Backend, TooLarge
 from cudacnn.kernels.cpu import CpuBackend
-from cudacnn.system.console import quantity
+from cudacnn.system.console import quantity, say
 from cudacnn.system.devices import USABLE
 from cudacnn.system.process_group import SINGLE_PROCESS, ProcessGroup
 from cudacnn.training.engine import Engine
+from cudacnn.training.features import room_on_disk
 
 HOST_COPIES = 5  # of a checkpoint's tensors: the initial ones, and four while saving
 
@@ -48,6 +49,13 @@ def plan_engine(
 
     accumulate = config.train.accumulate
     engine, needed = plan_with(accumulate)
+    cache_bytes = sum(cache.placeholder.nbytes for cache in engine.caches)
+    if cache_bytes and cache_bytes > min(world.all_gather(room_on_disk())):
+        if world.rank == 0:
+            size = quantity(cache_bytes, "B")
+            say(f"the cache has no room for {size} of features, so each epoch computes them again")
+        uncached = config.train.model_copy(update={"cache_features": False})
+        return plan_engine(replace(config, train=uncached), dataset, backend, world)
     if needed <= available:
         return engine
     shortfall = (

@@ -1,5 +1,6 @@
 """One run, from its config to its folder of results."""
 
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from cudacnn.inference.model import Model
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import Checkpoint, Progress, Record, read_checkpoint
 from cudacnn.runs.history import best_row
-from cudacnn.system.console import COLUMNS, counted
+from cudacnn.system.console import COLUMNS, counted, duration
 from cudacnn.system.devices import open_device
 from cudacnn.system.distributed import init_process_group, stop_advice
 from cudacnn.system.files import replace_file, write_csv
@@ -111,6 +112,7 @@ class Session:
         with ExitStack() as stack:
             self.folder = self.world.on_rank_zero(lambda: self._prepare_folder(stack))
             self._log_setup(engine)
+            self._open_features(engine)
             self._train(engine)
             del engine  # the report needs the device's memory
             try:
@@ -174,13 +176,25 @@ class Session:
         elif self.checkpoint:
             info("this run has finished; a larger train.epochs extends it")
 
+    def _open_features(self, engine: Engine) -> None:
+        progress, lr_schedule, started = self.progress, engine.lr_schedule, time.perf_counter()
+        if progress.epoch >= lr_schedule.epochs or not engine.caches:
+            return
+        # A run that stopped while it validated goes on in the phase of its epoch's last step.
+        step = min(progress.step, lr_schedule.steps - 1)
+        engine.open_features(progress.epoch * lr_schedule.steps + step)
+        computed = max(cache.computed for cache in engine.caches)
+        seconds = duration(time.perf_counter() - started)
+        work = f"computed once, for {counted(computed, 'view')}, in {seconds}"
+        self.logger.info(f"frozen layers: {work if computed else 'their outputs are cached'}")
+
     def _train(self, engine: Engine) -> None:
         train, world = self.config.train, self.world
-        writer = CheckpointWriter(self.folder, train.save_every)
+        writer = CheckpointWriter(self.folder, train.save_every, engine.state.saved_bytes)
         record, progress = self._record(engine), self.progress
 
         def snapshot(queued: Download | None) -> Snapshot:
-            download = queued or engine.state.download(self.backend)
+            download = queued or engine.download()
             now = {"history": list(progress.history), "finished": trainer.is_finished}
             frozen = progress.model_copy(update=now)
             current = record.model_copy(update={"progress": frozen})

@@ -154,7 +154,7 @@ class Trainer:
         """Queues validation, a copy of the state and the next epoch's first chunk, then waits."""
         engine, epoch = self.engine, self.progress.epoch
         validations = [self._queue_validation(vote) for vote in self._votes()]
-        download = engine.state.download(engine.backend)
+        download = engine.download()
         if epoch + 1 < engine.lr_schedule.epochs:
             self._queue(epoch + 1, 0)
         self._collect(self._pending.pop(0))
@@ -243,7 +243,7 @@ class Trainer:
     def _queue_validation(self, vote: bool) -> Callable[[], Scores]:
         split, evaluator = self.validation, self.engine.evaluator
         assert split and evaluator
-        totals = evaluator.queue_vote_totals(split.rows, self._voting(vote))
+        totals = evaluator.queue_vote_totals(self.engine.feed.validation_rows, self._voting(vote))
         return lambda: self._scores(totals(), split.labels, vote)
 
     def _validate(self, vote: bool) -> Scores:
@@ -258,7 +258,8 @@ class Trainer:
         voting, parts = self._voting(vote), []
         with contextlib.suppress(Interrupted):
             for chunk in image_chunks(len(shard), evaluator.classes * len(voting.views)):
-                totals = evaluator.vote_totals(split.rows[shard[chunk]], voting, check_for_stop)
+                rows = self.engine.feed.validation_rows[shard[chunk]]
+                totals = evaluator.vote_totals(rows, voting, check_for_stop)
                 parts.append(self._scores(totals, split.labels[shard[chunk]], vote))
         if self.agreed_signal():
             raise Interrupted

@@ -3,5 +3,9 @@
 from cudacnn.layers.plan.inference import InferencePlan
 from cudacnn.layers.plan.state import OptimizerSpec, State
 from cudacnn.layers.plan.training import Phase, StepOptions, TrainingPlan
+from cudacnn.layers.plan.trunk import CachedFeatures, Source, Trunk, frozen_trunk
 
-__all__ = ["InferencePlan", "OptimizerSpec", "Phase", "State", "StepOptions", "TrainingPlan"]
+__all__ = [
+    "CachedFeatures", "InferencePlan", "OptimizerSpec", "Phase", "Source", "State", "StepOptions",
+    "TrainingPlan", "Trunk", "frozen_trunk",
+]  # fmt: skip

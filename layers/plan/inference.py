@@ -1,6 +1,6 @@
 """The programs that turn a batch of stored images into logits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.tensor import Real, Tensor
@@ -8,19 +8,30 @@ from cudacnn.layers.plan.fusion import fuse
 from cudacnn.layers.plan.hoisting import hoist
 from cudacnn.layers.plan.lowering import operations
 from cudacnn.layers.plan.state import State
-
-# `ops.Augment` with every argument bound except views, targets, y and unfold.
-Source = Callable[..., ops.Augment]
+from cudacnn.layers.plan.trunk import Source, Trunk, start_pass
 
 
 class InferencePlan:
     """Run `prepare` whenever the weights have changed. Then write `views`, run `forward`, and read
-    each head's `logits` and the `features`: the outputs of the layers that `keep` names."""
+    each head's `logits` and the `features`: the outputs of the layers that `keep` names.
+
+    With a `trunk`, it computes only that, and the `features` are the trunk's outputs.
+    """
 
     def __init__(
-        self, state: State, source: Source, batch: int, keep: Sequence[str] = (), fused: bool = True
+        self,
+        state: State,
+        source: Source,
+        batch: int,
+        keep: Sequence[str] = (),
+        fused: bool = True,
+        trunk: Trunk | None = None,
     ) -> None:
-        net = state.network.lower(batch, state.tested, unfold=True)
+        weights = state.trained if trunk else state.tested
+        net = state.network.lower(batch, weights, unfold=True)
+        if trunk:
+            net.primitives = [p for p in net.primitives if p.y.name in trunk.layers]
+            net.heads, keep = [], trunk.outputs
         self.batch = batch
         self.views = Tensor("views", (batch, 1), records.VIEW, (), persistent=True)
         self.logits = [head.logits for head in net.heads]
@@ -28,10 +39,10 @@ class InferencePlan:
         for tensor in self.logits + self.features:
             tensor.persistent = True
         program = [
-            source(views=self.views, targets=net.targets, y=net.images, unfold=net.unfold),
+            *start_pass(net, source, self.views),
             *operations(net),
             *(ops.Merge(net.outputs[copy.name], None, copy) for copy in self.features),
         ]
         program = fuse(program) if fused else program
-        once, self.forward = hoist(program, state.tested.tensors(state.network.parameters))
-        self.prepare = [*state.casts[-1:], *once]
+        once, self.forward = hoist(program, weights.tensors(state.network.parameters))
+        self.prepare = [*(state.casts[:1] if trunk else state.casts[-1:]), *once]

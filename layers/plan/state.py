@@ -122,10 +122,16 @@ class State:
             record = np.array([tuple(arrays[LOSS_SCALE_KEY])], records.LOSS_SCALE)
             backend.write(self.loss_scale, record)
 
-    def download(self, backend: Backend) -> Callable[[], dict[str, np.ndarray]]:
-        """Queues a copy. The returned function waits for it, on any thread, as training goes on."""
-        parameters = self.network.parameters
-        reads = {key: (name, backend.read(t)) for key, (name, t) in self._saved().items()}
+    def download(
+        self, backend: Backend, unchanged: Mapping[str, np.ndarray] | None = None
+    ) -> Callable[[], dict[str, np.ndarray]]:
+        """Queues a copy. The returned function waits for it, on any thread, as training goes on.
+
+        The `unchanged` arrays are returned as they are, and not read from the device.
+        """
+        parameters, known = self.network.parameters, dict(unchanged or {})
+        changed = {key: saved for key, saved in self._saved().items() if key not in known}
+        reads = {key: (name, backend.read(t)) for key, (name, t) in changed.items()}
         duals = {name: backend.read(tensor) for name, tensor in self.duals.items()}
         read_loss_scale = backend.read(self.loss_scale) if self.loss_scale else None
 
@@ -135,7 +141,7 @@ class State:
                 arrays[f"{name}:duals"] = np.stack([parameters[name].to_saved(d) for d in read()])
             if read_loss_scale:
                 arrays[LOSS_SCALE_KEY] = np.array(read_loss_scale().item(), np.float32)
-            return arrays
+            return known | arrays
 
         return finish
 

@@ -12,9 +12,9 @@ from cudacnn.layers.graph import Graph
 from cudacnn.layers.plan.autodiff import Backward
 from cudacnn.layers.plan.fusion import fuse
 from cudacnn.layers.plan.hoisting import hoist
-from cudacnn.layers.plan.inference import Source
 from cudacnn.layers.plan.lowering import operations
 from cudacnn.layers.plan.state import OptimizerSpec, State
+from cudacnn.layers.plan.trunk import Source, start_pass
 
 BUCKET_ELEMENTS = 1 << 21  # an all-reduce that saturates the links, yet overlaps with backward
 
@@ -73,10 +73,11 @@ class TrainingPlan:
         ]
         self.totals = state.trained.arena_like(":total") if options.accumulates else state.gradients
 
-    def phase(self, learning: Collection[str]) -> Phase:
+    def phase(self, learning: Collection[str], source: Source | None = None) -> Phase:
+        """`source` replaces the plan's own for this phase."""
         state = self.state
         fixed = state.trained.tensors(state.network.parameters.keys() - set(learning))
-        once, passes = hoist(self.gradients(learning), fixed)
+        once, passes = hoist(self.gradients(learning, source), fixed)
         prepare = [*state.casts[:1], *once]
         optimizer_specs = {
             name: state.optimizer_specs[name] for name in state.optimizer_specs if name in learning
@@ -90,12 +91,13 @@ class TrainingPlan:
             prepare, passes, self._reduced([], optimizer_specs) + self._update(optimizer_specs)
         )
 
-    def gradients(self, learning: Collection[str]) -> list[ops.Op]:
+    def gradients(self, learning: Collection[str], source: Source | None = None) -> list[ops.Op]:
         """The forward and backward passes, with gradients for the `learning` parameters."""
         options, state = self.options, self.state
         net = state.network.lower(
             options.batch, state.trained, learning, True, (self.step, self.targets)
         )
+        inputs = start_pass(net, source or self.source, self.views)
         losses = self._losses(net)
         seeds = [
             (loss.logits, loss.d_logits) if isinstance(loss, ops.Loss) else (loss.x, loss.dx)
@@ -111,7 +113,7 @@ class TrainingPlan:
         currents = net.step, net.targets, self.views, self.rates
         forward = [
             ops.NextBatch(self.cursor, self.queues, currents),
-            self.source(views=self.views, targets=net.targets, y=net.images, unfold=net.unfold),
+            *inputs,
             *operations(net, backward.ops),
             *losses,
         ]

@@ -31,6 +31,7 @@ def every_kind_of_operation():
         ops.Cast(arena("source"), arena("destination", Real.WORKING)),
         programs.concatenation((5, 8, 3)),
         *programs.next_batch_of((5, 8))[0],
+        *programs.load_features_of((3, 2, 3, 11), 5)[0],
         *programs.augment_of((1, 9, 11, 3), (1, 7, 8), retouch=True)[0],
         *programs.loss_of(4, 10)[0],
         ops.SparsityPenalty(x, targets_of(4), step_of(), x.like("dx"), log, 0.1, 3.0),

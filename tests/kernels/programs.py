@@ -56,6 +56,15 @@ def next_batch_of(lengths):
     return [ops.NextBatch(cursor, queues, currents)], inputs | {cursor: [1]}
 
 
+def load_features_of(shape, column):
+    y, table = maps("y", shape), unpadded("table", (7, 150), np.float32)
+    views = unpadded("views", (shape[0], 1), records.VIEW)
+    chosen = np.zeros(views.shape, records.VIEW)
+    chosen["image"] = generator(views).integers(7, size=views.shape)
+    values = generator(table).integers(-99, 99, table.shape)
+    return [ops.LoadFeatures(table, views, y, column)], {table: values, views: chosen}
+
+
 def concatenation(channels):
     sources = tuple(maps(f"source{i}", (3, 2, 3, count)) for i, count in enumerate(channels))
     starts = np.cumsum([0, *channels]) * 6

@@ -7,7 +7,16 @@ from cudacnn.kernels.cuda.launch import Call, Collective, Fft, GpuTarget, Launch
 from cudacnn.kernels.cuda.runtime.memory import allocation_bytes
 from cudacnn.kernels.cuda.runtime.schedule import Schedule, schedule
 from cudacnn.kernels.cuda.runtime.tasks import Task, tensors_of
-from cudacnn.kernels.ops import Augment, DualStep, Loss, NextBatch, Op, Program, SparsityPenalty
+from cudacnn.kernels.ops import (
+    Augment,
+    DualStep,
+    LoadFeatures,
+    Loss,
+    NextBatch,
+    Op,
+    Program,
+    SparsityPenalty,
+)
 from cudacnn.kernels.tensor import Arena, Tensor
 
 H100 = GpuTarget(capability=90, multiprocessors=132, shared_bytes=227 * 1024, tier="mma")
@@ -72,6 +81,8 @@ def _rows_visited(op: Op) -> dict[Tensor, int]:
     match op:
         case Augment():
             return {op.images: op.views.size}
+        case LoadFeatures():
+            return {op.table: op.views.size}
         case NextBatch():
             return dict.fromkeys(op.queues, 1)
         case Loss() | SparsityPenalty():

@@ -16,7 +16,7 @@ from cudacnn.kernels.cuda.launch import (
     stored_size,
 )
 from cudacnn.kernels.cuda.runtime import launchers  # noqa: F401  (fills `calls`)
-from cudacnn.kernels.ops import Augment, Op, Program
+from cudacnn.kernels.ops import Augment, LoadFeatures, Op, Program
 from cudacnn.kernels.tensor import Arena, Tensor
 
 INDEX_LIMIT = 2**31
@@ -56,8 +56,9 @@ def tensors_of(call: Call) -> Iterator[Tensor]:
 
 
 def _require_indexable(op: Op, tensors: list[Tensor]) -> None:
-    """Kernels index in 32 bits, except into the stored images."""
+    """Kernels index in 32 bits, except into the stored images and cached features."""
     exempt = op.images if isinstance(op, Augment) else None
+    exempt = op.table if isinstance(op, LoadFeatures) else exempt
     sizes = {tensor.name: stored_size(tensor) for tensor in tensors if tensor is not exempt}
     for arena in {tensor.arena for tensor in tensors if tensor.arena}:
         if len(arena.parts) <= len(tensors):  # the operation may cover the whole arena

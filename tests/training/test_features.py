@@ -1,0 +1,154 @@
+"""A frozen trunk is computed once, and a run from its features is the run from the images."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cudacnn.config import load_config
+from cudacnn.data import load_dataset
+from cudacnn.kernels import ops
+from cudacnn.training import features
+from cudacnn.training.engine import Engine
+from tests import tiny
+from tests.emulator import emulated
+from tests.faults.running import advised, assert_same_run, metrics, stop_at
+
+NETWORK = [
+    {"name": "conv", "type": "Conv", "channels": 6, "kernel": 3, "activation": "relu"},
+    {"name": "norm", "type": "BatchNorm"},
+    {"name": "left", "type": "Pooling"},
+    {"name": "middle", "type": "Conv", "channels": 6, "kernel": 3, "padding": 1},
+    {"name": "sum", "type": "Combine", "inputs": ["left", "middle"], "mode": "sum"},
+    {"name": "dense", "type": "FC", "units": 12, "activation": "relu"},
+    {"name": "drop", "type": "Dropout"},
+    {"name": "head", "type": "SoftMax"},
+]
+GROUPS = [{"match": ["conv", "norm"], "frozen": True}, {"match": ["dense"], "start": 0.4}]
+TWO_OUTPUTS = "train.groups=[{match: [conv, norm, middle], frozen: true}]"
+CASES = {
+    "two trunks": ["network.middle.frozen=true"],
+    "one trunk": [],
+    "two outputs": [
+        TWO_OUTPUTS,
+        "network.sum.activation=prelu",
+    ],
+    "flips": ["augment={flip: alternating}", "network.middle.frozen=true"],
+    "crops": ["augment={crop: [1, 0]}", "data.stream=false"],
+    "voting": ["augment={flip: true}", "vote.every=1"],
+    "averaged": ["train.average=0.9", "train.accumulate=2", "train.sampling=balanced"],
+}
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    monkeypatch.setattr("cudacnn.training.feeds.MIN_FLOPS_PER_BYTE", 1)
+    monkeypatch.setattr(features, "KIND", f"features-{tmp_path.name}")  # an empty cache
+    return tiny.write_config(tmp_path, network=NETWORK, train={"groups": GROUPS})
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The number of rows that each trunk has been run on."""
+    counts, compute = [], features.FeatureCache._compute
+
+    def counting(cache, backend, rows):
+        counts.append(len(rows))
+        return compute(cache, backend, rows)
+
+    monkeypatch.setattr(features.FeatureCache, "_compute", counting)
+    return counts
+
+
+def cached_files():
+    return list(Path(os.environ["CUDACNN_CACHE"], features.KIND).glob(f"*/*/{features.VALUES}"))
+
+
+def trunk_outputs(config, *overrides):
+    config = load_config(config, overrides)
+    engine = Engine(config, load_dataset(config.data), "fp32", streams=True)
+    return [
+        [op.y.name for op in phase.step if isinstance(op, ops.LoadFeatures)]
+        for phase in engine.phases.values()
+    ]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_cache_changes_nothing_but_rounding(cli, config, computed, case):
+    cli("train", config, *CASES[case], "train.cache_features=false", "--output", "plain")
+    assert not computed
+    cli("train", config, *CASES[case], "--output", "cached")
+    assert computed
+    tiny.assert_close(Path("cached"), Path("plain"), 1e-5)
+    for ours, theirs in zip(metrics("cached"), metrics("plain"), strict=True):
+        assert ours["val_loss"] == pytest.approx(theirs["val_loss"], 1e-4)
+
+
+@pytest.mark.parametrize("overrides, outputs", [
+    ([], [["left"], ["left"]]),
+    (CASES["two trunks"], [["dense"], ["sum"]]),  # dropout ends the first
+    (CASES["two outputs"], [["left", "middle"]]),
+    (["train.groups=[{match: conv, frozen: true}]"], [["conv"]]),  # statistics change
+    (["train.groups=[{match: conv, stop: 0.5}]"], [[], []]),
+    (["augment.rotate=5"], [[], []]),
+    (["augment.noise=0.1"], [[], []]),
+    (["augment.shift=1"], [[], []]),  # 9 views in 3 epochs
+    (["augment.shift=1", "train.epochs=10"], [["left"], ["left"]]),
+])  # fmt: skip
+def test_where_the_trunk_ends(config, overrides, outputs):
+    assert trunk_outputs(config, *overrides) == outputs
+
+
+def test_a_cheap_trunk_is_not_cached(config, monkeypatch):
+    monkeypatch.setattr("cudacnn.training.feeds.MIN_FLOPS_PER_BYTE", 500)
+    assert trunk_outputs(config) == [[], []]
+
+
+def test_other_splits_and_rates_share_features_but_other_weights_and_images_do_not(
+    cli, config, computed
+):
+    def newly_computed(*overrides):
+        computed.clear()
+        cli("train", config, "data.normalize={mean: 0.5, std: 0.2}", "train.epochs=2", *overrides)
+        return sum(computed)
+
+    assert newly_computed() == 70
+    assert newly_computed("data.seed=1", "train.lr=0.01") == 0
+    assert newly_computed("augment.flip=true") == 55  # the training images, mirrored
+    assert newly_computed("train.seed=1") == newly_computed("data.normalize.std=0.3") == 70
+    with np.load("tiny.npz") as file:
+        arrays = dict(file)
+    arrays["train_images"][:5] //= 2
+    np.savez("tiny.npz", **arrays)
+    assert newly_computed() == 5
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_run_resumes_exactly_in_either_phase_and_without_its_cache(cli, config, device):
+    words = "train", config, *CASES["flips"], "--device", device
+    with emulated() if device == "cuda" else contextlib.nullcontext():
+        cli(*words, "--output", "unbroken")
+        stop = stop_at(cli, 2, *words, "--output", "run")
+        stop = stop_at(cli, 4, *advised(stop)[1:])
+        assert len(cached_files()) == 2
+        for file in cached_files():
+            file.write_bytes(b"cut short")
+        cli(*advised(stop)[1:])
+    assert_same_run("run", "unbroken")
+
+
+@pytest.mark.parametrize("stream", ["false", pytest.param("true", marks=pytest.mark.slow)])
+def test_a_gpu_follows_the_cpu(cli, config, stream):
+    words = "train", config, *CASES["two outputs"], "train.precision=fp32", f"data.stream={stream}"
+    with emulated():
+        cli(*words, "--device", "cuda", "--output", "gpu")
+    cli(*words, "--device", "cpu", "--output", "cpu")
+    tiny.assert_close(Path("gpu"), Path("cpu"), 1e-4)
+
+
+def test_a_full_disk_only_costs_time(cli, config, computed, monkeypatch):
+    monkeypatch.setattr("cudacnn.training.planning.room_on_disk", lambda: 1000)
+    assert "the cache has no room for" in cli("train", config).stderr
+    assert not computed
