@@ -83,8 +83,10 @@ class Chunks(NamedTuple):
 
     @classmethod
     def into(cls, total: int, tasks: int, least: int = 1) -> "Chunks":
-        """About that many tasks, unless they would be much smaller than `least`."""
-        return cls.evenly(total, max(ceil_div(total, tasks), least))
+        """About that many tasks. Where they would be smaller than `least`, it is a lower power of
+        two, which most numbers of threads divide evenly."""
+        enough = 1 << (ceil_div(total, least) - 1).bit_length()
+        return cls(total, ceil_div(total, min(tasks, enough)))
 
     @property
     def tasks(self) -> int:
