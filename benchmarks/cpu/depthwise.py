@@ -9,7 +9,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.tensor import Tensor
 
-BATCH = 32
+BATCH = 16
 # Filter size, stride, side and channels.
 LAYERS = (3, 1, 56, 128), (3, 2, 56, 144), (3, 1, 14, 480), (7, 1, 56, 96), (7, 1, 14, 384)
 

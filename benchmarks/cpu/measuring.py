@@ -3,6 +3,7 @@
 That gives it its own peak of memory, and keeps one's idle threads from spinning on another's cores.
 """
 
+import math
 import multiprocessing
 import resource
 import statistics
@@ -18,7 +19,7 @@ import psutil
 Rows = Iterator[Sequence[object]]
 Result = TypeVar("Result")
 
-SECONDS, FEWEST_RUNS = 0.7, 3
+SECONDS, FEWEST_RUNS = 0.5, 3
 
 
 def in_new_process(function: Callable[..., Result], *arguments: object) -> Result:
@@ -26,12 +27,14 @@ def in_new_process(function: Callable[..., Result], *arguments: object) -> Resul
         return process.submit(function, *arguments).result()
 
 
-def median_seconds(work: Callable[[], object]) -> float:
-    """After one run to warm up."""
+def median_seconds(work: Callable[[], object], to_beat: float = math.inf) -> float:
+    """After one run to warm up. It stops early where even the best run is far behind."""
     work()
     times, started = [], time.perf_counter()
     while len(times) < FEWEST_RUNS or time.perf_counter() - started < SECONDS:
         times.append(timeit.timeit(work, number=1))
+        if min(times) > 1.25 * to_beat and time.perf_counter() - started > SECONDS:
+            break
     return statistics.median(times)
 
 

@@ -14,7 +14,7 @@ from benchmarks.cpu.measuring import Rows, in_new_process, median_seconds, milli
 from cudacnn.export.model import INPUT
 
 NETWORKS = "resnet18", "convnext_tiny", "efficientnet_b0", "mobilenetv3_large"
-BATCHES, SIDE = (1, 16), 224
+BATCHES, SIDE = (1, 8), 224
 
 
 def _images(count: int) -> np.ndarray:

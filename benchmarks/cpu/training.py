@@ -71,25 +71,27 @@ def _ours(yardstick: Yardstick) -> tuple[float, int]:
     import llvmlite.binding  # noqa: F401
 
     before = measuring.resident_bytes()
-    return step_seconds(_engine(yardstick), 5), measuring.peak_bytes() - before
+    return step_seconds(_engine(yardstick), 3), measuring.peak_bytes() - before
 
 
-def _pytorch(yardstick: Yardstick, mode: str) -> tuple[float, int]:
+def _pytorch(yardstick: Yardstick) -> tuple[float, int]:
+    """The seconds of its faster memory format, and the peak of channels last."""
     import torch._dynamo  # noqa: F401 (the optimiser imports it)
 
     from benchmarks.torch_steps import training_step
 
     before = measuring.resident_bytes()
-    seconds = measuring.median_seconds(training_step(yardstick, "cpu", mode))
-    return seconds, measuring.peak_bytes() - before
+    seconds = measuring.median_seconds(training_step(yardstick, "cpu", "channels_last"))
+    peak = measuring.peak_bytes() - before
+    other = measuring.median_seconds(training_step(yardstick, "cpu", "contiguous"), seconds)
+    return min(seconds, other), peak
 
 
 def steps(only: Collection[str]) -> Rows:
     yield "Step of", "Batch", "cudacnn, ms", "PyTorch, ms", "Speed", "cudacnn, MB", "PyTorch, MB"
     for name, yardstick in NETWORKS.items():
         if name in (only or NETWORKS):
-            modes = "contiguous", "channels_last"
-            theirs, their_bytes = min(in_new_process(_pytorch, yardstick, mode) for mode in modes)
+            theirs, their_bytes = in_new_process(_pytorch, yardstick)
             ours, our_bytes = in_new_process(_ours, yardstick)
             times = milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}"
             shape = f"{yardstick.batch} of {yardstick.side} px"

@@ -86,7 +86,7 @@ def _made_persistent(tensors):
 
 
 def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=None):
-    """Runs `program` on NumPy in float64 and on CUDA, and returns CUDA's outputs by tensor.
+    """Runs `program` on the CPU in float64 and on CUDA, and returns CUDA's outputs by tensor.
 
     `outputs` defaults to all that the program writes. Integers must be equal. A real element may
     be off by the rounding of its type, plus `noise` (a number, or a dict by tensor) times the
