@@ -54,9 +54,11 @@ def load_dataset(
         *([PADDED] if options.fit == "auto" and layout.fit == "pad" else []),
     ]
     earlier = resumed or ancestor
+    # Folds are normalised alike, so that they can share a frozen trunk's features.
+    measured = data.split(np.flatnonzero(assigned < TEST)) if options.folds else train
     return Dataset(
         data.classes,
-        normalisation(layout, train, options.normalize),
+        normalisation(layout, measured, options.normalize),
         train,
         splits.get("validation"),
         splits.get("test"),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from cudacnn.config import load_config
 from cudacnn.data import load_dataset
@@ -123,6 +124,14 @@ def test_other_splits_and_rates_share_features_but_other_weights_and_images_do_n
     arrays["train_images"][:5] //= 2
     np.savez("tiny.npz", **arrays)
     assert newly_computed() == 5
+
+
+def test_the_folds_of_a_cross_validation_share_a_pretrained_trunk(cli, config, computed):
+    cli("train", config, "train.epochs=1", "train.cache_features=false", "--output", "first")
+    weights = tiny.tensors(Path("first"))
+    save_file({name: weights[name] for name in weights if ":" not in name}, "trunk.safetensors")
+    cli("train", config, "train.weights=trunk.safetensors", "--folds", 3)
+    assert computed == [70]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -46,8 +46,8 @@ def carve(
         pool = np.flatnonzero((splits == TRAIN) & (earlier_uses >= VALIDATION))
         if (count := len(np.unique(keys[pool]))) < options.folds:
             what = "groups of images" if count < len(pool) else "images"
-            unseen = " that the starting weights have not seen" * (TRAIN in earlier_uses)
-            raise InputError(f"{options.folds} folds need more than the {count} {what}{unseen}")
+            which = " that the starting weights have not seen" * (TRAIN in earlier_uses)
+            raise InputError(f"{options.folds} folds need more than the {count} {what}{which}")
         folds = assign_folds(labels[pool], keys[pool], options.folds)
         splits[pool[folds + 1 == (options.fold or 1)]] = VALIDATION
     return splits
