@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from ml_dtypes import bfloat16
 
 from cudacnn.kernels.backend import Precision
 from cudacnn.kernels.ops import Op
@@ -23,8 +22,15 @@ Defines = Mapping[str, Define]
 PRECISIONS: dict[Tier, Precision] = {
     "plain": "fp32", "mma": "bf16", "mma-fp16": "fp16", "wgmma": "bf16",
 }  # fmt: skip
-DTYPES = {"fp32": np.float32, "bf16": bfloat16, "fp16": np.float16}
 AMPERE = 80  # the first capability with bf16 and cp.async
+
+
+def dtype_of(precision: Precision) -> np.dtype:
+    if precision != "bf16":
+        return np.dtype({"fp32": np.float32, "fp16": np.float16}[precision])
+    from ml_dtypes import bfloat16  # slow to import, and a run on the CPU never needs it
+
+    return np.dtype(bfloat16)
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class GpuTarget:
         """The type of a tensor's elements in device memory."""
         if not isinstance(tensor.dtype, Real):
             return tensor.dtype
-        return np.dtype(DTYPES[self.precision if tensor.dtype is Real.WORKING else "fp32"])
+        return dtype_of(self.precision if tensor.dtype is Real.WORKING else "fp32")
 
     def type_name(self, tensor: Tensor | None) -> str:
         """The C++ type of a real tensor's elements; for None, that of WORKING ones."""

@@ -10,7 +10,7 @@ import pytest
 
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda import device_count, open_cuda
-from cudacnn.kernels.cuda.launch import DTYPES, PRECISIONS, GpuTarget, Launch, stored_shape
+from cudacnn.kernels.cuda.launch import PRECISIONS, GpuTarget, Launch, dtype_of, stored_shape
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.memory import corner
 from cudacnn.kernels.cuda.runtime.tasks import lower
@@ -66,7 +66,7 @@ def as_stored(tensor, array, tier):
     array = np.asarray(array)
     if not isinstance(tensor.dtype, Real):
         return array.astype(tensor.dtype)
-    return array.astype(DTYPES[_precision(tensor, tier)]).astype(np.float32)
+    return array.astype(dtype_of(_precision(tensor, tier))).astype(np.float32)
 
 
 def _precision(tensor, tier):

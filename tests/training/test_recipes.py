@@ -68,6 +68,7 @@ def test_training_loads_no_heavy_library(tmp_path):
         "cv2",
         "huggingface_hub",
         "jinja2",
+        "ml_dtypes",
         "matplotlib",
         "mpi4py",
         "onnx",

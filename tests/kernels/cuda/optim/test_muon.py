@@ -1,4 +1,4 @@
-"""Batched Newton-Schulz against the NumPy back end."""
+"""Batched Newton-Schulz against the CPU back end."""
 
 import numpy as np
 import pytest
