@@ -8,7 +8,7 @@ from cudacnn.kernels.cpu.jit.kernel import Reshaped, kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.values import Value
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
-from cudacnn.kernels.cpu.update import scale_to_norm, step_is_taken
+from cudacnn.kernels.cpu.optim.update import scale_to_norm, step_is_taken
 from cudacnn.kernels.tensor import Tensor
 
 NORM_EPSILON = 1e-7

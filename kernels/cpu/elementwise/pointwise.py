@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudacnn.kernels.cpu import sums
+from cudacnn.kernels.cpu.elementwise.pooling import Pool
 from cudacnn.kernels.cpu.epilogue import NO_AFFINE, ActivationGradient, Affine, Epilogue
 from cudacnn.kernels.cpu.grid import Grid, Line, pixels
 from cudacnn.kernels.cpu.jit.control import loop, vectors
@@ -15,7 +16,6 @@ from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.values import Value, maximum, real, where
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
 from cudacnn.kernels.cpu.memory import Memory
-from cudacnn.kernels.cpu.pooling import Pool
 from cudacnn.kernels.cpu.windows import at_argmax
 from cudacnn.kernels.ops import IDENTITY, Pointwise, PointwiseGradient, Pooling, Reduce
 from cudacnn.kernels.tensor import Tensor

@@ -9,6 +9,7 @@ import numpy as np
 
 from cudacnn.kernels.cpu import random, sums
 from cudacnn.kernels.cpu.grid import Grid
+from cudacnn.kernels.cpu.input.sampling import LEVELS, Images, tone_curves
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
@@ -25,7 +26,6 @@ from cudacnn.kernels.cpu.jit.values import (
     where,
 )
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
-from cudacnn.kernels.cpu.sampling import LEVELS, Images, tone_curves
 from cudacnn.kernels.ops import ELASTIC_RADIUS, ELASTIC_SIGMA, NOISE_SALT, Augment, Unfold
 
 _BELL = np.exp(-0.5 * (np.arange(-ELASTIC_RADIUS, ELASTIC_RADIUS + 1) / ELASTIC_SIGMA) ** 2)

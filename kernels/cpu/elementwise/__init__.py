@@ -1,0 +1,1 @@
+"""Operations that are bound by memory."""

@@ -1,0 +1,1 @@
+"""Bringing a batch in, and moving elements."""
