@@ -100,6 +100,22 @@ class Network:
     def parameter_count(self) -> int:
         return sum(self.counts.values())
 
+    def resized(self, grid: Sequence[int]) -> "Network":
+        """The same layers on images of another size, which must take the same parameters."""
+        other = Network(self.layers, (*grid, self.shape[3]), self.classes)
+        ours, theirs = self._parameter_layouts(), other._parameter_layouts()
+        for layer in self.layers:
+            if ours[layer.name] != theirs[layer.name]:
+                advice = "only convolutions and the like may come before a global Pooling"
+                raise NetworkError(layer, f"its weights depend on the image's size; {advice}")
+        return other
+
+    def _parameter_layouts(self) -> dict[str, list[tuple[Shape, Shape]]]:
+        layouts = defaultdict(list)
+        for parameter in self.parameters.values():
+            layouts[parameter.layer].append((parameter.shape, parameter.factors))
+        return layouts
+
     def lower(
         self,
         batch: int,

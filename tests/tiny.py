@@ -12,6 +12,7 @@ NETWORK = [
     {"name": "head", "type": "SoftMax"},
 ]
 WITH_NORM = [*NETWORK[:2], {"name": "norm", "type": "BatchNorm"}, *NETWORK[2:]]
+ANY_SIZE = [NETWORK[0], WITH_NORM[2], NETWORK[1] | {"global": True}, NETWORK[3]]
 
 
 def stripes(count, seed, shape=(10, 8, 3)):

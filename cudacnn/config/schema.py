@@ -1,5 +1,6 @@
 """The sections of a config, other than `data` and the layers."""
 
+import itertools
 import os
 import re
 from dataclasses import dataclass, field
@@ -39,6 +40,13 @@ class RandAugment(Options):
     magnitude: Annotated[float, Field(gt=0, le=30)] = 9
 
 
+class SizeStage(Options):
+    """Until the fraction `stop` of the run, inputs shrink so that their shorter side is `size`."""
+
+    size: Count
+    stop: Annotated[float, Field(gt=0, le=1)]
+
+
 class AugmentOptions(Options):
     crop: Margins = 0
     shift: Margin = 0
@@ -58,9 +66,16 @@ class AugmentOptions(Options):
     mixup: NonNegative = 0.0
     cutmix: NonNegative = 0.0
     noise: NonNegative = 0.0
+    sizes: list[SizeStage] = []  # noqa: RUF012
 
     def idle_keys(self) -> dict[str, str]:
         return idle(not self.flip, "without `flip`", "flip_axes")
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if any(a.stop >= b.stop for a, b in itertools.pairwise(self.sizes)):
+            raise OptionError("sizes", "each of the `sizes` must `stop` after the one before it")
+        return self
 
     @property
     def mixes(self) -> bool:

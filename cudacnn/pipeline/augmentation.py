@@ -102,17 +102,19 @@ def few_views(transform: InputTransform) -> np.ndarray | None:
 
 def mix_in(
     transform: InputTransform, keys: np.ndarray, partners: np.ndarray, draws: np.ndarray
-) -> np.ndarray:
-    """Sets the partners' boxes and shares, from beta draws (n x 2: mixup's and CutMix's).
-
-    Returns the fraction of each mixed image that comes from its partner.
-    """
+) -> None:
+    """Sets the partners' boxes and shares, from beta draws (n x 2: mixup's and CutMix's)."""
     augment, rng, plane = transform.augment, Rng(keys), transform.grid[1:]
     cuts = rng.unit("cut") < (0.5 if augment.mixup and augment.cutmix else bool(augment.cutmix))
     patches = boxes(transform, rng, "cutmix", np.rint(np.sqrt(draws[:, 1:]) * plane))
-    partners["box"] = box = np.where(cuts[:, None], patches, [0, plane[0], 0, plane[1]])
+    partners["box"] = np.where(cuts[:, None], patches, [0, plane[0], 0, plane[1]])
     partners["share"] = np.where(cuts, 1, draws[:, 0])
-    return partners["share"] * (box[:, 1] - box[:, 0]) * (box[:, 3] - box[:, 2]) / plane.prod()
+
+
+def mixed_fractions(partners: np.ndarray, grid: np.ndarray) -> np.ndarray:
+    """The fraction of each mixed image that comes from its partner."""
+    top, bottom, left, right = partners["box"].T
+    return partners["share"] * (bottom - top) * (right - left) / grid[1:].prod()
 
 
 def boxes(transform: InputTransform, rng: Rng, purpose: str, sizes: np.ndarray) -> np.ndarray:

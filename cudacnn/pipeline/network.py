@@ -23,3 +23,20 @@ def build_network(config: Config, transform: InputTransform, classes: int) -> Ne
         return Network(config.layers, (*transform.grid.tolist(), shape[3]), classes)
     except NetworkError as error:
         raise config.network_error(error) from None
+
+
+def shrunk_networks(
+    config: Config, transform: InputTransform, network: Network
+) -> dict[int | None, Network]:
+    """The network at each size of progressive resizing, and under None at full size."""
+    networks: dict[int | None, Network] = {None: network}
+    for index, stage in enumerate(config.augment.sizes):
+        key = f"augment.sizes.{index}.size"
+        if stage.size > min(network.shape[1:3]):
+            problem = f"{stage.size} is more than the network's input of {describe(network.shape)}"
+            raise config.error(key, f"`sizes` can only shrink images, and {problem}")
+        try:
+            networks[stage.size] = network.resized(transform.shrunk_grid(stage.size).tolist())
+        except NetworkError as error:
+            raise config.error(key, f"at a size of {stage.size}, {error}") from None
+    return networks

@@ -42,6 +42,22 @@ class InputTransform:
     def mirror(self) -> np.ndarray:
         return np.array([axis in self.augment.flip_axes for axis in ("depth", "height", "width")])
 
+    def shrunk_grid(self, size: int | None) -> np.ndarray:
+        """The grid with its shorter side at `size` and its aspect ratio kept; None leaves it."""
+        depth, *plane = self.grid
+        ratio = size / min(plane) if size else 1
+        return np.array([depth, *(round(side * ratio) for side in plane)])
+
+    def shrink(self, views: np.ndarray, size: int | None) -> None:
+        """Makes views that were drawn for the full grid show the same scene on a smaller one."""
+        if size is None:
+            return
+        steps = self.grid / self.shrunk_grid(size)
+        for axis in 1, 2:  # output pixel p becomes the full grid's (p + 1/2) * step - 1/2
+            views["warp"][..., 3] += views["warp"][..., axis] * (steps[axis] - 1) / 2
+            views["warp"][..., axis] *= steps[axis]
+        views["box"] = np.rint(views["box"] / steps[1:].repeat(2))
+
     def views(self, linear: np.ndarray, centres: np.ndarray) -> np.ndarray:
         """Affine warps from output pixels to stored ones: `linear` (n x 3 x 3) about `centres`."""
         plain = np.zeros(1, records.VIEW)

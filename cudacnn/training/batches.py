@@ -13,7 +13,7 @@ from cudacnn.config import Config
 from cudacnn.config.document import suggestion
 from cudacnn.data import Dataset
 from cudacnn.kernels import random, records
-from cudacnn.pipeline.augmentation import Rng, draw_views, mix_in
+from cudacnn.pipeline.augmentation import Rng, draw_views, mix_in, mixed_fractions
 from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.training.lr_schedule import LrSchedule
 
@@ -40,7 +40,10 @@ class Batches:
     def draw(
         self, epoch: int, steps: range
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """STEP, TARGET, VIEW and RATE records, a row for each of this rank's passes."""
+        """STEP, TARGET, VIEW and RATE records, a row for each of this rank's passes.
+
+        The steps lie in one phase.
+        """
         numbers = np.repeat(steps, self.passes)
         first, end = self.lr_schedule.bounds[numbers], self.lr_schedule.bounds[numbers + 1]
         turn = np.tile(np.arange(self.passes), len(steps))
@@ -52,18 +55,22 @@ class Batches:
         if not live.all():  # a short batch is filled up with copies of its first image
             positions = np.where(live, positions, np.minimum(start, end - 1)[:, None])
 
-        views, pairs, shares = self._views_at(epoch, positions.ravel())
+        taken = epoch * self.lr_schedule.steps + numbers
+        size = self.lr_schedule.input_size(taken[0])
+        views, pairs = self._views_at(epoch, positions.ravel())
+        self.transform.shrink(views, size)
+        mixes = self.transform.augment.mixes
+        shares = mixed_fractions(views[:, 1], self.transform.shrunk_grid(size)) if mixes else 0.0
         targets = np.zeros(positions.size, records.TARGET)
         targets["key"] = views["key"][:, 0]
         mean = (live * (1 / (end - first))[:, None]).ravel()
         labels, weights = targets["labels"].T, targets["weights"].T
         labels[0] = labels[1] = self.split.labels.take(pairs[0])
         weights[0] = self.weights.take(pairs[0]) * (1 - shares) * mean
-        if self.transform.augment.mixes:
+        if mixes:
             labels[1] = self.split.labels.take(pairs[1])
             weights[1] = self.weights.take(pairs[1]) * shares * mean
 
-        taken = epoch * self.lr_schedule.steps + numbers
         headers = np.zeros((len(numbers), 1), records.STEP)
         headers["live"][:, 0], headers["batch"][:, 0] = stop - start, numbers
         headers["keep"][:, 0] = turn > 0
@@ -79,18 +86,18 @@ class Batches:
 
     def _views_at(
         self, epoch: int, positions: np.ndarray
-    ) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray], np.ndarray | float]:
-        """The views at those positions, the pair of samples in each, and the second's weight."""
+    ) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
+        """The full-size views at those positions, and the pair of samples in each."""
         samples, mix_draws = self._epoch(epoch)
         first = samples[positions]
         views = self._views(epoch, positions, first)
         if not self.transform.augment.mixes:
-            return views[:, None], (first, first), 0.0
+            return views[:, None], (first, first)
         partners = (positions + 1) % len(samples)
         second = samples[partners]
         mixed_in = self._views(epoch, partners, second)
-        shares = mix_in(self.transform, views["key"], mixed_in, mix_draws[positions])
-        return np.stack([views, mixed_in], 1), (first, second), shares
+        mix_in(self.transform, views["key"], mixed_in, mix_draws[positions])
+        return np.stack([views, mixed_in], 1), (first, second)
 
     def _draw_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The sample at each position, and its draws for mixup and CutMix."""

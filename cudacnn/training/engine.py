@@ -15,7 +15,7 @@ from cudacnn.kernels.backend import Backend, Precision
 from cudacnn.kernels.ops import Program
 from cudacnn.layers.plan import CachedFeatures, Phase, State, StepOptions, TrainingPlan
 from cudacnn.pipeline.image_store import ImageStore, Resident, Streamed
-from cudacnn.pipeline.network import build_network
+from cudacnn.pipeline.network import build_network, shrunk_networks
 from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.system.process_group import SINGLE_PROCESS, ProcessGroup
 from cudacnn.training.batches import Batches
@@ -51,6 +51,7 @@ class Engine:
         train, images = config.train, dataset.train.images
         self.world, self.transform = world, InputTransform(dataset.preprocessing, config.augment)
         self.network = build_network(config, self.transform, len(dataset.classes))
+        networks = shrunk_networks(config, self.transform, self.network)
         self.lr_schedule = lr_schedule = LrSchedule(config, self.network, len(dataset.train))
         self.batches = Batches(config, dataset, self.transform, lr_schedule, world.rank, world.size)
         self.state = State(
@@ -92,7 +93,9 @@ class Engine:
         )
         self.plan = TrainingPlan(self.state, self.feed.source, options)
         self.phases = {
-            start: self.plan.phase(lr_schedule.trainable(start), feed.source)
+            start: self.plan.phase(
+                lr_schedule.trainable(start), feed.source, networks[lr_schedule.input_size(start)]
+            )
             for start, feed in self._feed_of_phase.items()
         }
         self._evaluators = [feed.evaluator for feed in self.feeds.values() if feed.evaluator]

@@ -50,6 +50,8 @@ class LrSchedule:
         if not self.optimizer_specs:
             raise config.error("train", "every parameter is frozen, so there is nothing to train")
         changes = {step for span in self._spans.values() for step in (span.start, span.stop)}
+        self._sizes = [(round(s.stop * self.total), s.size) for s in config.augment.sizes]
+        changes |= {stop for stop, _ in self._sizes}
         self.phase_starts = sorted({0, *changes} - {self.total})
 
     def _default_epochs(self) -> int:
@@ -92,8 +94,12 @@ class LrSchedule:
     def trainable(self, step: int) -> set[str]:
         return {name for name, span in self._spans.items() if step in span}
 
+    def input_size(self, step: int) -> int | None:
+        """The shorter side of that step's inputs under progressive resizing; None at full size."""
+        return next((size for stop, size in self._sizes if step < stop), None)
+
     def phase(self, step: int) -> range:
-        """The span of steps around this one over which the set of trainable parameters is fixed."""
+        """The steps around this one that have the same trainable parameters and input size."""
         spans = itertools.pairwise([*self.phase_starts, self.total])
         return next(range(start, stop) for start, stop in spans if step < stop)
 

@@ -9,6 +9,7 @@ import numpy as np
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.tensor import Real, Tensor
 from cudacnn.layers.graph import Graph
+from cudacnn.layers.network import Network
 from cudacnn.layers.plan.autodiff import Backward
 from cudacnn.layers.plan.fusion import fuse
 from cudacnn.layers.plan.hoisting import hoist
@@ -73,11 +74,16 @@ class TrainingPlan:
         ]
         self.totals = state.trained.arena_like(":total") if options.accumulates else state.gradients
 
-    def phase(self, learning: Collection[str], source: Source | None = None) -> Phase:
-        """`source` replaces the plan's own for this phase."""
+    def phase(
+        self,
+        learning: Collection[str],
+        source: Source | None = None,
+        network: Network | None = None,
+    ) -> Phase:
+        """For this phase, `source` replaces the plan's, and a resized `network` the state's."""
         state = self.state
         fixed = state.trained.tensors(state.network.parameters.keys() - set(learning))
-        once, passes = hoist(self.gradients(learning, source), fixed)
+        once, passes = hoist(self.gradients(learning, source, network), fixed)
         prepare = [*state.casts[:1], *once]
         optimizer_specs = {
             name: state.optimizer_specs[name] for name in state.optimizer_specs if name in learning
@@ -91,10 +97,15 @@ class TrainingPlan:
             prepare, passes, self._reduced([], optimizer_specs) + self._update(optimizer_specs)
         )
 
-    def gradients(self, learning: Collection[str], source: Source | None = None) -> list[ops.Op]:
+    def gradients(
+        self,
+        learning: Collection[str],
+        source: Source | None = None,
+        network: Network | None = None,
+    ) -> list[ops.Op]:
         """The forward and backward passes, with gradients for the `learning` parameters."""
         options, state = self.options, self.state
-        net = state.network.lower(
+        net = (network or state.network).lower(
             options.batch, state.trained, learning, True, (self.step, self.targets)
         )
         inputs = start_pass(net, source or self.source, self.views)

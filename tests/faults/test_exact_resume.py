@@ -1,5 +1,7 @@
 """A run that is stopped within two of its epochs equals an unbroken one, bit for bit."""
 
+import json
+
 import pytest
 
 from tests import tiny
@@ -23,6 +25,10 @@ CASES = {
     "mixup": ["augment={mixup: 0.4, cutmix: 1, flip: alternating, crop: 1, noise: 0.05}"],
     "balanced": ["train.sampling=balanced"],
     "resident": ["data.stream=false", "vote.every=2", "augment.flip=true"],
+    "sizes": [
+        f"network={json.dumps(tiny.ANY_SIZE)}",
+        "augment.sizes=[{size: 5, stop: 0.2}, {size: 6, stop: 0.7}]",
+    ],
     "no validation": ["data.validation=0"],
 }
 

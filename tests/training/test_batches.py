@@ -26,11 +26,12 @@ def transform_of(image=IMAGE, mean=0.0, **augment):
     return InputTransform(numbers, AugmentOptions.model_validate(augment))
 
 
-def render(transform, views, image=IMAGE, training=True):
+def render(transform, views, image=IMAGE, training=True, size=None):
     """In levels from 0 to 255."""
     backend, targets = CpuBackend("fp64"), np.zeros(len(views), records.TARGET)
     targets["key"] = views["key"]
-    batch = Tensor("batch", (len(views), *transform.grid, image.shape[3]), persistent=True)
+    shape = len(views), *transform.shrunk_grid(size), image.shape[3]
+    batch = Tensor("batch", shape, persistent=True)
     given = constant("views", views[:, None]), constant("targets", targets)
     backend.load([[transform.source(constant("images", image[None]), training)(*given, batch)]])[
         0
@@ -147,6 +148,14 @@ def test_a_turned_and_enlarged_view_matches_opencv():
         IMAGE[0].astype(np.float32), cv2.getRotationMatrix2D((4.5, 5.5), 30, 1.25), (10, 12)
     )
     np.testing.assert_allclose(found, expected, atol=6)  # OpenCV may round to 1/32 of a pixel
+
+
+def test_shrunk_views_match_opencvs_bilinear_resize():
+    transform = transform_of(crop=2, shift=1, flip=True)
+    views = draw_views(transform, random.derive(0, np.arange(20)))
+    expected = [cv2.resize(full, (5, 6)) for [full] in render(transform, views)]
+    transform.shrink(views, 5)
+    np.testing.assert_allclose(render(transform, views, size=5)[:, 0], expected, atol=1e-2)
 
 
 def test_elastic_is_simards_alpha():
