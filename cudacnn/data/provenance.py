@@ -40,16 +40,21 @@ class Provenance:
         """What the run did with each image, or with a copy of it: a split, or UNUSED."""
         uses = self.images_among(data).uses(data.identities)
         originals_are_here = np.isin(self.images.seen, data.stored.digests).all()
-        if len(self.images.hashes) and (uses == UNUSED).any() and not originals_are_here:
+        if self.options.path and (uses == UNUSED).any() and not originals_are_here:
             uses = np.minimum(uses, self._uses_of_originals(data))
         return uses
 
     def _uses_of_originals(self, data: Inventory) -> np.ndarray:
-        """Hashes miss a turned or cropped copy, so search the run's own images, if they remain."""
+        """Searches the run's own images, if they remain.
+
+        Hashes miss a turned or cropped copy, and format version 1 has no hashes at all.
+        """
         uses = np.full(len(data.labels), UNUSED)
         try:
             own = read_inventory(self.options, self.preprocessing.layout)
         except InputError:
+            return uses
+        if own.stored.samples.published:
             return uses
         own_uses, own_labels = self.images.uses(own.identities), own.labels_among(data.classes)
         seen = np.flatnonzero((own_uses < TEST) & np.isin(own_labels, data.labels))

@@ -38,7 +38,7 @@ def review_splits(
                 f"as copies of training images: {_examples(given, left_out)}"
             )
     if seen := int((earlier_uses[given.splits == TRAIN] == TRAIN).sum()):
-        yield f"The starting weights were trained on {seen:,} of these images, so none is held out"
+        yield f"The starting weights were trained on {seen:,} of the images; those are not held out"
     yield from _leaks(given, splits, images.copies)
     reason = "too few images or groups" + (" that the starting weights have not seen" * bool(seen))
     for split, share in ((VALIDATION, options.validation), (TEST, options.test)):

@@ -87,8 +87,12 @@ class RunImages:
         return uses
 
     def _uses_by_digest(self, digests: np.ndarray) -> np.ndarray:
-        validation = self.held_out(VALIDATION)
-        tests = [np.isin(digests, each) for each in (validation, self.seen, self.test)]
+        # Splits that were kept whole may share an image, which `seen` then lists more often.
+        validated, times = np.unique(self.held_out(VALIDATION), return_counts=True)
+        seen = np.sort(self.seen)
+        times_seen = seen.searchsorted(validated, "right") - seen.searchsorted(validated)
+        only_validated = validated[times_seen <= times]
+        tests = [np.isin(digests, each) for each in (only_validated, seen, self.test)]
         return np.select(tests, [VALIDATION, TRAIN, TEST], UNUSED)
 
     def with_validation(

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from cudacnn.data import DataOptions, load_dataset, load_held_out
+from cudacnn.data import DataOptions, load_dataset, load_held_out, load_labelled
 from cudacnn.data.samples import VALIDATION
 from cudacnn.errors import InputError
 from tests.data.files import idx_bytes, load, noise, provenance_of, save_npz, save_photo
@@ -174,6 +174,25 @@ def test_few_unseen_images_are_shared_between_validation_and_test(tmp_path):
     data = load_dataset(options, ancestor=run)
     assert len(data.validation) and len(data.test)
     assert scenes_in(data.validation) | scenes_in(data.test) == set(map(str, range(60, 66)))
+
+
+def test_copies_of_a_version_1_runs_photos_count_as_seen(tmp_path):
+    data = load(save_scenes(tmp_path / "own", range(20)), size=8, test=0, validation=0)
+    run = provenance_of(data, path=tmp_path / "own", size=8)
+    run = replace(run, images=replace(run.images, hashes=run.images.hashes[:0]))
+    save_again(save_scenes(tmp_path / "other", range(14, 30)))
+    assert load_labelled(tmp_path / "other", run, data.classes).seen.sum() == 6
+
+
+def test_an_image_in_both_the_training_and_validation_splits_counts_as_trained_on(tmp_path):
+    save_scenes(tmp_path / "train", range(8))
+    data = load(save_scenes(tmp_path / "val", range(8, 14)).parent, size=8, test=0)
+    run = provenance_of(data, path=tmp_path, size=8, test=0)
+    # As version 1 recorded it, which left no copies out.
+    seen = np.concatenate([data.validation.digests[:1], run.images.seen])
+    run = replace(run, images=replace(run.images, seen=seen, hashes=run.images.hashes[:0]))
+    shutil.copy(data.validation.paths[0], tmp_path / "train/a")
+    assert load_held_out(run, data.classes, VALIDATION).seen.tolist() == [True] + [False] * 5
 
 
 @pytest.mark.parametrize("count, seed", [(60, 0), *((7, seed) for seed in range(12))])
