@@ -3,18 +3,25 @@
 import csv
 import io
 import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 from cudacnn.data.folders import IMAGE_SUFFIXES, is_image_name
-from cudacnn.data.layouts.headings import ID_HEADINGS, named_columns, plain_heading
+from cudacnn.data.layouts.headings import (
+    ID_HEADINGS,
+    first_of,
+    named_columns,
+    plain_heading,
+)
 from cudacnn.data.limits import MAX_FILE_BYTES
 from cudacnn.errors import InputError
 
 SEPARATORS = ",;\t|"
-SAMPLE_CHARACTERS = 65536
+SAMPLE_CHARACTERS, SAMPLE_ROWS = 65536, 20
+PHOTO_HEADINGS = [each for each in ID_HEADINGS if each not in ("id", "name")]  # or of classes
 SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 # In a list separated by spaces, a path may have spaces too, so its extension marks its end.
 LISTED_PATH = re.compile(rf"(?:(\d+|[0-9a-f]{{32,}})\s+)?(.+(?:{SUFFIX}))(?:\s+(.*))?", re.I)
@@ -25,6 +32,18 @@ NamesPhoto = Callable[[str], bool]
 
 class NoPhotosListed(InputError):
     """The file is something other than a table of photos."""
+
+
+class EmptyTable(NoPhotosListed):
+    pass
+
+
+class NoPhotosFound(NoPhotosListed):
+    """It is headed as a table of labels, but no row names a photo that is there."""
+
+    def __init__(self, message: str, cells: Set[str] = frozenset()) -> None:
+        super().__init__(message)
+        self.cells = cells  # of its first rows
 
 
 @dataclass(frozen=True)
@@ -49,7 +68,7 @@ def read_cells(table: Path, is_stem: NamesPhoto) -> Cells:
     """`is_stem` says whether a cell is a photo's name without its extension."""
     text = _text(table, is_stem)
     if not text.strip():
-        raise NoPhotosListed(f"{table} is empty")
+        raise EmptyTable(f"{table} is empty")
     if table.suffix.lower() == ".jsonl":
         text = _json_lines_as_csv(table, text)
     elif table.name == "train_test_split.txt" and table.with_name("images.txt").is_file():
@@ -61,16 +80,23 @@ def read_cells(table: Path, is_stem: NamesPhoto) -> Cells:
             rows = _rows(table, text, separator)
             if '"' in text:
                 _require_closed_quotes(table, rows, separator)
+            if separator == " ":
+                rows = _with_leading_labels(table, rows, is_stem)
             cells = _below_header(table, rows, names_photo)
             if separator == " " and len(cells.header) > 2:  # then no cell but the path has spaces
                 rows = [(line, [row[0], *" ".join(row[1:]).split()]) for line, row in cells.rows]
                 return Cells(table, cells.header, rows)
             return cells
-    raise NoPhotosListed(
+    problem = (
         f"{table} has no row with an image file and its label, such as cat/1.jpg,cat. If its "
         "photos are elsewhere, set data.images to their folder; if it holds the pixels "
         "themselves, save them as an .npz file"
     )
+    for rows in samples.values():
+        header = rows[0][1] if rows else []
+        if "label" in named_columns(header) and first_of(PHOTO_HEADINGS, header) is not None:
+            raise NoPhotosFound(problem, {cell for _, cells in rows for cell in cells})
+    raise NoPhotosListed(problem)
 
 
 def _text(table: Path, is_stem: NamesPhoto) -> str:
@@ -148,6 +174,33 @@ def _split_at_spaces(line: str) -> list[str]:
     numbers = all(re.fullmatch(r"[-\d.]+", word) for word in rest[1:])
     is_header = plain_heading(path) in ID_HEADINGS or named_columns([path])
     return [path, *rest] if numbers or is_header else [path, " ".join(rest)]
+
+
+def _with_leading_labels(table: Path, rows: list[Row], is_stem: NamesPhoto) -> list[Row]:
+    """`polar bear img/1.jpg` is all one path, unless only its end names a photo."""
+
+    def exists(path: str) -> bool:
+        return os.path.isfile(table.parent / path) or is_stem(path)  # noqa: PTH113 (never raises)
+
+    def start_of_path(cell: str) -> int:
+        starts = [space.end() for space in re.finditer(r"\s+", cell)]
+        if not starts or not is_image_name(cell):
+            return 0
+        return next((at for at in (0, *starts) if exists(cell[at:])), 0)
+
+    def divided(cells: list[str]) -> list[str]:
+        *before, cell = cells
+        if not is_image_name(cell):
+            return cells
+        at = start_of_path(cell) or cell.rfind(" ") + 1  # a missing photo is reported later
+        label = cell[:at].split()
+        columns = label if all(map(str.isdecimal, label)) else [" ".join(label)]
+        return [*before, *columns, cell[at:]]
+
+    sample = rows[:: len(rows) // SAMPLE_ROWS + 1]
+    if 2 * sum(bool(start_of_path(cells[-1])) for _, cells in sample) <= len(sample):
+        return rows
+    return [(line, divided(cells)) for line, cells in rows]
 
 
 def _require_closed_quotes(table: Path, rows: list[Row], separator: str) -> None:

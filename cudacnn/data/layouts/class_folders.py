@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
-from cudacnn.data.folders import Folder
+from cudacnn.data.folders import Folder, folders_of_namesakes, stem_of
 from cudacnn.data.layouts import names
 from cudacnn.data.layouts.patterns import (
     ANY,
@@ -47,7 +47,17 @@ class Level:
 
 
 def find_classes(tree: Folder, known: Set[str]) -> Reading:
-    return _read(photo_folders(tree), Level(tree.path, known))
+    return _read_inside(tree, Level(tree.path, known))
+
+
+def _read_inside(parent: Folder, level: Level) -> Reading:
+    """Known classes count as classes whatever they are called, even `test` or `unsorted`."""
+    filled = [each for each in parent.subfolders if each.count]
+    if len(filled) > 1 and all(class_name(each.name) in level.known for each in filled):
+        splits = find_splits(filled, level.split is not None)
+        if not any(inner_names(each) & level.known for each in splits):
+            return _as_classes(filled, level)
+    return _read(photo_folders(parent), level)
 
 
 def _read(folders: Sequence[Folder], level: Level) -> Reading:
@@ -67,27 +77,51 @@ def _read(folders: Sequence[Folder], level: Level) -> Reading:
 
 def _read_splits(folders: Sequence[Folder], splits: dict[Folder, int], level: Level) -> Reading:
     """The training split goes first, since its classes show where those of the others are."""
+    held_out = [each for each, split in splits.items() if split != TRAIN]
     reading: Reading = {}
-    for folder in (each for each, split in splits.items() if split == TRAIN):
-        reading |= _read(photo_folders(folder), level.inside(folder, TRAIN))
+    for folder in (each for each in splits if each not in held_out):
+        reading |= _read_training(folder, held_out, level.inside(folder, TRAIN))
     if TRAIN not in splits.values():
         reading = _read([each for each in folders if each not in splits], level)
     known = level.known | classes_in(reading)
-    for folder in (each for each, split in splits.items() if split != TRAIN):
-        inner = replace(level.inside(folder, splits[folder]), known=known)
-        reading |= _read(photo_folders(folder), inner)
-    # In cat_train, cat_test, dog_train and dog_test, each name gives a class and a split.
-    labels = {each: "_".join(name.rest) for each in splits if (name := names.split_name(each.name))}
-    if not reading and all(labels.values()) and len(set(labels.values())) > 1:
-        for folder, label in labels.items():
-            reading |= read_class(folder, Placement(label, splits[folder], folder.path))
-    return reading
+    for folder in held_out:
+        reading |= _read_inside(folder, replace(level.inside(folder, splits[folder]), known=known))
+    return reading | _read_class_in_name(splits, reading)
+
+
+def _read_training(folder: Folder, held_out: Sequence[Folder], level: Level) -> Reading:
+    """Where two levels may be the classes, a held-out split that has only one of them decides."""
+    try:
+        return _read_inside(folder, level)
+    except AmbiguousFolders:
+        inner = [each for split in held_out for each in photo_folders(split)]
+        classes = {class_name(each.name) for each in inner}
+        if len(classes) < 2 or any(map(inner_names, inner)):
+            raise
+        return _read_inside(folder, replace(level, known=level.known | classes))
+
+
+def _read_class_in_name(splits: dict[Folder, int], reading: Reading) -> Reading:
+    """Folders such as cat_test, beside cat_train or cat, each give a class and a split."""
+    unread = [each for each in splits if reading.keys().isdisjoint(each.walk())]
+    labels = {each: class_name(names.without_split(each.name)) for each in unread}
+    classes = classes_in(reading) or {labels[each] for each in unread if splits[each] == TRAIN}
+    spellings = {names.words(name): name for name in classes if name}
+    found = {
+        each: spellings[key] for each in unread if (key := names.words(labels[each])) in spellings
+    }
+    if len(set(found.values())) < 2 or all(splits[each] == TRAIN for each in found):
+        return {}
+    added: Reading = {}
+    for folder, label in found.items():
+        added |= read_class(folder, Placement(label, splits[folder], folder.path))
+    return added
 
 
 def _read_wrapper(folder: Folder, level: Level) -> Reading:
     may_be_split = level.split is None and not find_splits(photo_folders(folder), True)
     split = names.plain_split(folder.name) if may_be_split else None
-    if reading := _read(photo_folders(folder), level.inside(folder, split)):
+    if reading := _read_inside(folder, level.inside(folder, split)):
         return reading
     # One folder of loose photos is unlabelled in a held-out split, as in test/unknown.
     is_class = not (level.split or names.is_generic(folder.name) or names.split_name(folder.name))
@@ -133,8 +167,8 @@ def _read_siblings(folders: Sequence[Folder], level: Level) -> Reading:
 
 
 def _possible_classes(folder: Folder) -> set[str]:
-    """None where most of its subfolders are batches, dates, patients or the like."""
-    inner = inner_names(folder)
+    """None where most photos lie loose, or most subfolders are batches, dates or patients."""
+    inner = inner_names(folder) if 2 * len(folder.photos) <= folder.count else set()
     return inner if 2 * sum(map(names.is_source, inner)) <= len(inner) else set()
 
 
@@ -149,7 +183,7 @@ def _as_classes(folders: Sequence[Folder], level: Level) -> Reading:
 def _merged(folders: Sequence[Folder], level: Level) -> Reading:
     reading: Reading = {}
     for folder in folders:
-        reading |= _read(photo_folders(folder), replace(level, steps=(*level.steps, ANY)))
+        reading |= _read_inside(folder, replace(level, steps=(*level.steps, ANY)))
     return reading
 
 
@@ -157,7 +191,17 @@ def _without_copies(folders: Sequence[Folder]) -> list[Folder]:
     """Drops a folder that holds its siblings again, as a set unzipped into itself does."""
     siblings = {each.name for each in folders}
     copies = {each for each in folders if len((inner_names(each) & siblings) - {each.name}) > 1}
+    copies |= {each for each in folders if _collects_siblings(each, folders)}
     return [each for each in folders if each not in copies or 2 * len(copies) > len(folders)]
+
+
+def _collects_siblings(folder: Folder, folders: Sequence[Folder]) -> bool:
+    """Such as `all`, if its photos are named after those of several other folders."""
+    if not (names.is_collection(folder.name) and folder.photos):
+        return False
+    siblings = (each for each in folders if not names.is_collection(each.name))
+    others = (inner for each in siblings for inner in each.walk())
+    return len(folders_of_namesakes(set(map(stem_of, folder.photos)), others)) > 1
 
 
 def _is_loose_split(folder: Folder) -> bool:

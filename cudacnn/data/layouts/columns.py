@@ -15,16 +15,26 @@ from cudacnn.data.layouts.headings import (
     named_columns,
     plain_heading,
 )
-from cudacnn.data.layouts.labels import MISSING, are_flags, flag_of
+from cudacnn.data.layouts.labels import (
+    MAX_GRADES,
+    MISSING,
+    NUMBER,
+    WHOLE_NUMBER,
+    are_flags,
+    flag_of,
+)
 from cudacnn.data.layouts.names import GROUP_WORDS, plain_split, split_name, vocabulary, words
 from cudacnn.data.options import Columns
-from cudacnn.data.samples import TRAIN, class_name
+from cudacnn.data.samples import SPLITS, TRAIN, class_name
 from cudacnn.errors import InputError
 
 SAMPLE_ROWS = 200
 ID_ENDINGS = ("id", "ids", "uid", "no", "nr", "num", "number", "code", "name", "instanceuid")
 PEOPLE = GROUP_WORDS[: GROUP_WORDS.index("case")]
+# These group rows only as in `animal_id`, since a bare `animal` may well be a kind.
+GROUPS_BY_ID = words("user writer signer volunteer animal mouse plant exam visit clip recording")
 PHOTO_WORDS = vocabulary("image img photo picture file")
+SPLIT_COLUMN_WORDS = vocabulary("split partition")
 LEAST_GROUPS = 10  # a bare `lesion` or `scan` with fewer values is a kind, not an identifier
 
 
@@ -135,8 +145,18 @@ def infer_roles(table: Cells, roles: Roles, given: Columns, known: Set[str]) -> 
 
 def guess_label(table: Cells, roles: Roles, excluded: Set[int] = frozenset()) -> None:
     others = [at for at in roles.unused(table) if at not in excluded]
-    if len(others) == 1:
+    if len(others) == 1 and _may_be_label(table, others[0]):
         roles.columns["label"], roles.is_label_guessed = others[0], True
+
+
+def _may_be_label(table: Cells, at: int) -> bool:
+    """Not a fold, a row's number or a URL. A measurement may be, and is refused as continuous."""
+    if plain_heading(table.heading(at)) in OTHER_HEADINGS:
+        return False
+    values = set(table.column(at))
+    is_row_number = not table.header and all(map(str.isdecimal, values))
+    is_measured = all(map(NUMBER.fullmatch, values)) and not is_row_number
+    return is_measured or not len(values) == len(table.rows) > MAX_GRADES
 
 
 def _find_label(table: Cells, roles: Roles, known: Set[str], groups: list[int]) -> None:
@@ -178,19 +198,27 @@ def _find_split(table: Cells, roles: Roles) -> None:
             splits = [name.split if (name := split_name(value)) else None for value in values]
             is_mixed = TRAIN in splits and len(set(splits) - {None}) > 1
             is_plain = TRAIN in map(plain_split, values) and None not in splits
-            if is_mixed and (is_plain or plain_heading(heading) in SPLIT_HEADINGS):
+            is_named = is_mixed and (is_plain or plain_heading(heading) in SPLIT_HEADINGS)
+            if is_named or _are_split_numbers(heading, values):
                 roles.columns["split"], roles.split_flags = at, {}
                 return
+
+
+def _are_split_numbers(heading: str, values: Set[str]) -> bool:
+    """More than three numbers are folds."""
+    are_numbers = 1 < len(values) <= len(SPLITS) and all(map(WHOLE_NUMBER.fullmatch, values))
+    return are_numbers and not SPLIT_COLUMN_WORDS.isdisjoint(words(heading))
 
 
 def _group_columns(table: Cells, roles: Roles) -> list[int]:
     """Those headed `patient`, `lesion_id` and the like, the widest grouping first."""
     found = []
-    for word in (*PEOPLE, "group", *GROUP_WORDS[len(PEOPLE) :]):
+    for word in (*PEOPLE, "mrn", "pid", "group", *GROUP_WORDS[len(PEOPLE) :], *GROUPS_BY_ID):
         for at in roles.unused(table):
             heading = plain_heading(table.heading(at))
             if heading == word:
-                is_group = word in PEOPLE or len(set(table.column(at))) >= LEAST_GROUPS
+                are_many = len(set(table.column(at))) >= LEAST_GROUPS and word not in GROUPS_BY_ID
+                is_group = word in PEOPLE or are_many
             else:
                 is_group = heading == f"id{word}" or heading.endswith(
                     tuple(word + ending for ending in ID_ENDINGS)

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence, Set
 from functools import lru_cache
 
 from cudacnn.data.layouts.names import vocabulary, words
-from cudacnn.data.samples import ONE_LABEL
+from cudacnn.data.samples import ONE_LABEL, TEST, TRAIN, VALIDATION
 from cudacnn.errors import InputError
 
 # How spreadsheets, pandas, R and databases write an empty cell.
 MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "NULL", "null", "?"}
+MISSING |= {case(word) for word in ("unlabeled", "unlabelled") for case in (str.lower, str.title)}
 FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0*)?")
@@ -18,6 +19,7 @@ LIST = re.compile(r"\[.*[,\s].*\]|.+[|;].+|\d+(\s+\d+)+")
 MEASUREMENTS = vocabulary("age price count score height width length size mass year value")
 MAX_GRADES = 20  # numbers such as 0.5, 1 and 1.5 may be classes, if they are few and they repeat
 LEAST_COMBINATIONS = 10
+TRAIN_SHARE = 0.6  # at least, for a split's number to be taken for the training split
 REPEATED_SHARE = 0.05  # a few photos listed under two classes are slips, and are only reported
 
 
@@ -31,6 +33,24 @@ def flag_of(cell: str) -> bool | None:
 
 def are_flags(cells: Iterable[str]) -> bool:
     return all(flag_of(cell) is not None for cell in cells)
+
+
+def numbered_splits(cells: Iterable[str]) -> dict[str, int]:
+    """The split that each number stands for, or nothing if their counts do not show it.
+
+    Most rows are training images. Of two numbers, the other is the test split, since some tables
+    mark training images by 0 and some by 1. Three must be in order, as in CelebA.
+    """
+    counts = Counter(cell for cell in cells if cell)
+    if len(counts) not in (2, 3) or not all(map(WHOLE_NUMBER.fullmatch, counts)):
+        return {}
+    [(train, rows)] = counts.most_common(1)
+    numbers = sorted(counts, key=lambda cell: float(cell.replace(",", ".")))
+    if rows < TRAIN_SHARE * counts.total():
+        return {}
+    if len(numbers) == 2:
+        return {number: TRAIN if number == train else TEST for number in numbers}
+    return dict(zip(numbers, (TRAIN, VALIDATION, TEST), strict=True)) if numbers[0] == train else {}
 
 
 def require_classes(where: str, heading: str, paths: Sequence[str], labels: Sequence[str]) -> None:

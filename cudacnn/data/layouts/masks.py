@@ -1,13 +1,14 @@
 """Tells segmentation masks from photos, and from classes such as `mask` and `no_mask`."""
 
 import re
-from collections import defaultdict
+from collections.abc import Set
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from cudacnn.data.decode import decode
-from cudacnn.data.folders import Folder, stem_of
+from cudacnn.data.folders import Folder, folders_of_namesakes, stem_of
 from cudacnn.data.layouts.names import is_generic, split_name, vocabulary, words
 from cudacnn.data.layouts.split_folders import inner_names
 from cudacnn.errors import InputError
@@ -25,11 +26,12 @@ MASKS_PER_PHOTO = 4  # at most
 MASK_HINTS = ("mask", "seg", "gt", "superpixels")
 
 
-def remove_masks(tree: Folder) -> list[str]:
-    """Takes the masks out of the tree, and returns their paths."""
+def remove_masks(tree: Folder, classes: Set[str] = frozenset()) -> list[str]:
+    """Takes the masks out of the tree, and returns their paths. A model's `classes` stay."""
     masks = []
     for folder in tree.walk():
-        for subfolder in [each for each in folder.subfolders if _holds_masks(each, folder)]:
+        candidates = [each for each in folder.subfolders if each.name not in classes]
+        for subfolder in [each for each in candidates if _holds_masks(each, folder)]:
             masks += subfolder.all_photos()
             subfolder.photos, subfolder.subfolders = [], []
             if not subfolder.other_files:  # `annotations` may hold tables too
@@ -72,8 +74,9 @@ def _holds_masks(folder: Folder, parent: Folder) -> bool:
         return False
     if folder.count > MASKS_PER_PHOTO * (len(parent.photos) + sum(each.count for each in siblings)):
         return False
-    if any(is_generic(sibling.name) for sibling in siblings):
-        return True
+    generic = [is_generic(sibling.name) for sibling in siblings]
+    if any(generic) and (all(generic) or all(_have_few_levels(folder))):
+        return True  # but real/, photo/ and mask/ are classes, as their pixels show
     if split_name(folder.name) and any(split_name(sibling.name) for sibling in siblings):
         return True
     twins = {MASK_ENDING.sub("", each.name) for each in parent.subfolders if each not in siblings}
@@ -87,23 +90,19 @@ def _holds_masks(folder: Folder, parent: Folder) -> bool:
     if len(inner_names(folder) & {each.name for each in photo_folders}) > 1:
         return True  # it repeats their class folders
     # Classes may all hold a 1.jpg, but a mask has exactly one photo, and masks span the classes.
-    homes = defaultdict(list)
-    for each in photo_folders:
-        for stem in stems.intersection(map(stem_of, each.photos)):
-            homes[stem].append(each)
-    paired = [found[0] for found in homes.values() if len(found) == 1]
-    if 2 * len(paired) <= len(stems):
-        return False
-    if len(set(paired)) > 1 or "mask" not in folder.name.lower():
-        return True
-    # Only the pixels tell scans/ beside masks/ from gloves/ beside masks/.
-    return all(map(_looks_like_mask, folder.all_photos()[:3]))
+    if len(paired := folders_of_namesakes(stems, photo_folders)) != 1:
+        return bool(paired)
+    # Only the pixels tell scans/ beside masks/ from gloves/ beside masks/, or lie/ beside truth/.
+    answers = _have_few_levels(folder)
+    return all(answers) if answers else "mask" not in folder.name.lower()
 
 
-def _looks_like_mask(path: str) -> bool:
-    try:
-        pixels = decode(Path(path), lambda photo: photo.pixels[..., 0])
-    except InputError:
-        return False
-    counts = np.sort(np.unique(pixels, return_counts=True)[1])
-    return bool(counts[-MAX_MASK_LEVELS:].sum() >= LEVELS_SHARE * pixels.size)
+def _have_few_levels(folder: Folder) -> list[bool]:
+    """Whether each of its first readable images does, as a mask has."""
+    answers = []
+    for path in folder.all_photos()[:3]:
+        with suppress(InputError):
+            pixels = decode(Path(path), lambda photo: photo.pixels[..., 0])
+            counts = np.sort(np.unique(pixels, return_counts=True)[1])
+            answers.append(bool(counts[-MAX_MASK_LEVELS:].sum() >= LEVELS_SHARE * pixels.size))
+    return answers

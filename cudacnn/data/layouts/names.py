@@ -50,10 +50,23 @@ GROUP_WORDS = words(
     "series scan video sequence session"
 )
 SOURCE_WORDS = vocabulary(
-    "day week run take clip vid seq cam camera site plate p s original originals augmented aug "
-    "extra more new old"
+    "day week run take clip vid seq cam camera site plate p s original originals augmented "
+    "extra more new old flickr google bing baidu web internet scraped downloaded downloads dcim "
+    "jan january feb february mar march apr april may jun june jul july aug august sep sept "
+    "september oct october nov november dec december"
 )
-UNLABELLED_WORDS = vocabulary("unlabeled unlabelled unsorted pred predict prediction predictions")
+UNLABELLED_WORDS = vocabulary(
+    "unlabeled unlabelled unannotated pred predict prediction predictions inference submission"
+)
+TO_DO_WORDS = vocabulary("unsorted label labeled labelled sort sorted classify classified annotate")
+# They say which test set a folder is, where `tube` or `blood` would name a class.
+TEST_SET_WORDS = vocabulary(
+    "kaggle competition challenge contest leaderboard official public private final blind hidden "
+    "unseen unknown external independent manual custom my our own new old extra more other real "
+    "world random sample samples example examples single mixed all for to model demo web internet "
+    "stage stg phase round v"
+)
+COLLECTION_WORDS = vocabulary("all combined merged mixed backup thumbs thumbnails previews")
 EXTRA_WORDS = vocabulary(
     "sample samples example examples demo doc docs papers figures plots results output outputs "
     "assets meta"
@@ -112,7 +125,30 @@ def is_source(name: str) -> bool:
 
 
 def is_unlabelled(name: str) -> bool:
-    return not UNLABELLED_WORDS.isdisjoint(words(name))
+    """Such as `seg_pred`, `unsorted` or `to_label`, but not `unsorted_waste`."""
+    meaningful = _meaningful(name)
+    is_to_do = meaningful[:1] in (["to"], ["unsorted"]) and meaningful[-1] in TO_DO_WORDS
+    return is_to_do or not UNLABELLED_WORDS.isdisjoint(meaningful)
+
+
+def is_test_set(name: str) -> bool:
+    """Such as `kaggle_test` or `birds_test_images`, but not `test_tube` or `blood_test`."""
+    if not (named := split_name(name)) or named.split != TEST:
+        return False
+    last = words(name)[-1]
+    says_images = plain_split(_meaningful(name)[-1]) and COMPOUND_ENDING.search(last)
+    return bool(says_images) or TEST_SET_WORDS.issuperset(named.rest)
+
+
+def without_split(name: str) -> str:
+    """The class in a name that gives a split too: `Type_1` in Type_1_train."""
+    parts = re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name)
+    return "_".join(p for p in parts if p and plain_split(p) is None and not is_generic(p))
+
+
+def is_collection(name: str) -> bool:
+    """Such as `all_images` or `thumbnails`, which may hold the other folders' photos again."""
+    return is_generic(name) or not COLLECTION_WORDS.isdisjoint(words(name))
 
 
 def is_extra(name: str) -> bool:

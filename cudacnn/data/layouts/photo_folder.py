@@ -13,7 +13,7 @@ from cudacnn.data.folders import Folder, in_name_order
 from cudacnn.data.layouts import patterns
 from cudacnn.data.layouts.class_folders import AmbiguousFolders, find_classes
 from cudacnn.data.layouts.masks import remove_masks
-from cudacnn.data.layouts.names import split_name
+from cudacnn.data.layouts.names import is_unlabelled, split_name
 from cudacnn.data.layouts.patterns import Placement, Reading, choice, classes_in, labels_of
 from cudacnn.data.layouts.split_folders import photo_folders, split_of_path
 from cudacnn.data.layouts.table import as_samples, column_notes
@@ -27,7 +27,7 @@ def list_photos(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
     """`known` are a model's classes, which settle what would otherwise be ambiguous."""
     if options.layout == "plain":
         return _from_folders(tree, patterns.read_plain(tree))
-    masks = remove_masks(tree)
+    masks = remove_masks(tree, known)
     if options.layout == "auto":
         samples = _detect(tree, options, known)
     elif reading := patterns.read_pattern(tree, options.layout):
@@ -91,6 +91,12 @@ def _without_class_folders(
     if known and classes_in(by_name) & known:
         return by_name
     offers = [_pattern_of(tree, by_name)] if by_name else []
+    is_left_out = [is_unlabelled(each.name) for each in tree.subfolders if each.count]
+    if reading and not (known or offers or table_errors) and len(set(is_left_out)) > 1:
+        raise InputError(
+            f"{tree.path} has one class, and photos that seem to be unlabelled. "
+            f"If those are a class, add the key:{choice(tree, patterns.CLASS)}"
+        )
     if not offers and len(photo_folders(tree)) > 1:
         offers = [patterns.CLASS]
     lines = "".join(choice(tree, pattern) for pattern in offers)

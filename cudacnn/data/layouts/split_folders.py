@@ -6,14 +6,16 @@ from cudacnn.data.folders import Folder
 from cudacnn.data.layouts.names import (
     is_extra,
     is_generic,
+    is_test_set,
     is_unlabelled,
     plain_split,
     split_name,
+    without_split,
     words,
 )
 from cudacnn.data.samples import TRAIN
 
-ALSO_CLASS_NAMES = {("valid",), ("dev",)}  # these are splits only beside a train folder
+ALSO_CLASS_NAMES = {"valid", "dev"}  # these are splits only beside a train folder
 
 
 def photo_folders(parent: Folder) -> list[Folder]:
@@ -49,19 +51,32 @@ def find_splits(folders: Sequence[Folder], within_split: bool) -> dict[Folder, i
     training = [each for each, name in named.items() if name.split == TRAIN]
     held_out = [each for each in named if each not in training]
 
+    # Such as cat_test beside cat, and dog_test beside dog.
+    siblings = {words(each.name) for each in others}
+    twins = [each for each in held_out if words(without_split(each.name)) in siblings]
+    named_after_class = twins if len(twins) > 1 else []
+
     def are_pair(train: Folder, test: Folder) -> bool:
         if named[train].rest == named[test].rest:
             return bool(inner[train]) or len(others) < (1 if named[train].rest else 2)
-        return bool(inner[train] & inner[test])
+        return bool(inner[train] & inner[test]) or (is_test_set(test.name) and not others)
 
     def stands_alone(test: Folder) -> bool:
-        if words(test.name) in ALSO_CLASS_NAMES:
+        if not named[test].rest and ALSO_CLASS_NAMES.intersection(words(test.name)):
             return bool(inner[test] & {each.name for each in folders}) or (
                 bool(inner[test]) and not others
             )
         if any(each.name in inner[test] or inner[each] & inner[test] for each in others):
             return True
-        return not named[test].rest and (bool(inner[test]) or len(others) > 1)
+        if named[test].rest:
+            # Beside x_ray_images, blood_test_images is named as the classes are.
+            is_unlike = all(name[-1:] != words(test.name)[-1:] for name in siblings)
+            is_extra_set = is_test_set(test.name) and is_unlike and len(others) > 1
+            return is_extra_set or test in named_after_class
+        return bool(inner[test]) or len(others) > 1
+
+    def is_version(split: Folder) -> bool:
+        return bool(named[split].rest) or "trainval" in words(split.name)
 
     pairs = [(train, test) for train in training for test in held_out if are_pair(train, test)]
     splits = {each for pair in pairs for each in pair} | set(filter(stands_alone, held_out))
@@ -71,16 +86,12 @@ def find_splits(folders: Sequence[Folder], within_split: bool) -> dict[Folder, i
         if len(classes) > 1 and all(not inner[each] or inner[each] & classes for each in others):
             splits.update(training)
     # Beside `train`, a folder such as `train_augmented` or `trainval` is another version of it.
-    exact = {
-        named[each].split
-        for each in splits
-        if not named[each].rest and "trainval" not in words(each.name)
-    }
+    exact = {named[each].split for each in splits if not is_version(each)}
     return {
         each: name.split
         for each, name in named.items()
         if each in splits
-        if name.split not in exact or not (name.rest or "trainval" in words(each.name))
+        if not (name.split in exact and inner[each] and is_version(each))
     }
 
 

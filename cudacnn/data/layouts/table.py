@@ -21,7 +21,7 @@ from cudacnn.data.layouts.columns import (
     stated_roles,
 )
 from cudacnn.data.layouts.finder import PhotoFinder, as_written
-from cudacnn.data.layouts.labels import MISSING, flag_of, require_classes
+from cudacnn.data.layouts.labels import MISSING, flag_of, numbered_splits, require_classes
 from cudacnn.data.layouts.names import split_name
 from cudacnn.data.options import Columns, DataOptions
 from cudacnn.data.samples import ONE_LABEL, TEST, TRAIN, VALIDATION, Samples, Skipped, class_name
@@ -142,6 +142,7 @@ def read_entries(
     split_columns = [roles.columns["split"]] if "split" in values else roles.split_flags
     by_column = f"column {' and '.join(map(cells.heading, split_columns))} of {table.name}"
     normalised, split_in = cache(class_name), cache(_split)
+    numbered = {} if is_plain else numbered_splits(values.get("split", ()))
     entries = []
     for at, (line, _) in enumerate(cells.rows):
         entry = Entry(values["path"][at], split=own_split, origin=table.name)
@@ -158,7 +159,9 @@ def read_entries(
                 continue
             entry.label = normalised(labels[at])
         try:
-            if "split" in values:
+            if numbered and (cell := values["split"][at]):
+                entry.split, entry.origin = numbered[cell], f"{cell} in {by_column}"
+            elif "split" in values:
                 cell = values["split"][at]
                 entry.split = split_in(cell) if cell else own_split or TRAIN
                 entry.origin = by_column

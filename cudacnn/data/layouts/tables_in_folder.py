@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 from cudacnn.data.findings import some
-from cudacnn.data.folders import Folder
-from cudacnn.data.layouts.cells import NoPhotosListed
+from cudacnn.data.folders import Folder, is_image_name
+from cudacnn.data.layouts.cells import SAMPLE_CHARACTERS, EmptyTable, NoPhotosFound, NoPhotosListed
 from cudacnn.data.layouts.finder import PhotoFinder
-from cudacnn.data.layouts.headings import first_of
-from cudacnn.data.layouts.labels import NUMBER
+from cudacnn.data.layouts.headings import OTHER_HEADINGS, first_of, plain_heading
+from cudacnn.data.layouts.labels import MAX_GRADES, NUMBER, WHOLE_NUMBER
 from cudacnn.data.layouts.names import is_generic, split_name, vocabulary, words
 from cudacnn.data.layouts.patterns import Placement, Reading, classes_in
 from cudacnn.data.layouts.split_folders import photo_folders
@@ -21,20 +21,26 @@ from cudacnn.errors import InputError
 from cudacnn.system.shell import command_line
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
-UNREADABLE_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".mat", ".json")
+LIST_SUFFIXES = (".txt", ".lst", ".list")
+OTHER_TABLE_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet")
+UNREADABLE_SUFFIXES = (*OTHER_TABLE_SUFFIXES, ".mat", ".json")
 MAX_LISTS = 40  # a folder with more of these files has one for each photo, such as its boxes
 LABEL_WORDS = vocabulary("label labels annotation annotations classes gt truth groundtruth list")
 TABLE_FOLDER_WORDS = LABEL_WORDS | vocabulary("meta metadata lists splits csv tables")
+# Headings of columns that may as well be the label as a note about the class folders.
+LABEL_LIKE_WORDS = vocabulary("kind type grade level stage severity condition disease emotion")
 PREDICTION_WORDS = vocabulary("submission submissions prediction predictions preds")
 PREDICTION_HEADINGS = ("prediction", "probability")
 
 
 def table_files(folder: Folder, any_text: bool) -> Iterator[str]:
     """In wrappers, splits and folders such as `meta`. Elsewhere, only those named as labels."""
-    lists = [f for f in folder.other_files if f.lower().endswith((".txt", *UNREADABLE_SUFFIXES))]
+    suffixes = LIST_SUFFIXES + UNREADABLE_SUFFIXES
+    lists = [file for file in folder.other_files if file.lower().endswith(suffixes)]
     yield from (file for file in folder.other_files if file.lower().endswith(TABLE_SUFFIXES))
     if len(lists) <= MAX_LISTS:
-        yield from (file for file in lists if any_text or _is_named_as_labels(file))
+        named = (f for f in lists if _is_named_as_labels(f) or is_generic(Path(f).stem))
+        yield from lists if any_text else named
     with_photos = photo_folders(folder)
     for each in folder.subfolders:
         is_for_tables = not TABLE_FOLDER_WORDS.isdisjoint(words(each.name))
@@ -65,6 +71,7 @@ class FolderTables:
         self.tables: list[Table] = []
         self.ignored: list[str] = []
         self.errors: list[InputError] = []  # why a table gave no labels
+        self._lost_labels: list[str] = []  # why a table that should have won cannot be used
         self._placements: dict[str, Placement] = {f.path: p for f, p in reading.items()}
         opened = []
         for file in table_files(tree, any_text=not reading):
@@ -73,6 +80,8 @@ class FolderTables:
         if opened and not known:
             require_columns(opened, options.columns)
         has_sure_labels = any(t.roles.has_labels and not t.roles.is_label_guessed for t in opened)
+        if self._lost_labels and self.reading and not (known or has_sure_labels):
+            raise InputError(f"{self._lost_labels[0]}. To use the folders instead, add the key:")
         for table in opened:
             if table.roles.is_label_guessed:
                 self._check_guess(table, has_sure_labels)
@@ -91,10 +100,31 @@ class FolderTables:
                 if first_of(PREDICTION_HEADINGS, table.cells.header) is None:
                     return table
         except NoPhotosListed as error:
-            if path.suffix.lower() != ".txt":
+            if path.suffix.lower() not in LIST_SUFFIXES:
                 self.errors.append(error)
+            if problem := self._why_labels_are_lost(path, error):
+                self._lost_labels.append(problem)
         self.ignored.append(name)
         return None
+
+    def _why_labels_are_lost(self, path: Path, error: NoPhotosListed) -> str | None:
+        """None for a file that may never have held the photos' labels, or repeats the folders'."""
+        if isinstance(error, NoPhotosFound):
+            return None if self.classes & error.cells else str(error)
+        if not _has_word(path, LABEL_WORDS - {"classes", "list"}):
+            return None
+        if path.suffix.lower() in OTHER_TABLE_SUFFIXES or self._is_json_of_labels(path):
+            return f'{path} may hold the labels, but cannot be read; save it as "CSV UTF-8"'
+        is_empty = path.suffix.lower() in TABLE_SUFFIXES and isinstance(error, EmptyTable)
+        return str(error) if is_empty else None
+
+    def _is_json_of_labels(self, path: Path) -> bool:
+        """Whether it names photos, but none of the folders' classes."""
+        if path.suffix.lower() != ".json" or not _has_word(path, {"label", "labels"}):
+            return False
+        with path.open(encoding="utf-8", errors="replace") as file:
+            strings = set(file.read(SAMPLE_CHARACTERS).split('"'))
+        return any(map(is_image_name, strings)) and not self.classes & strings
 
     def _check_guess(self, table: Table, has_sure_labels: bool) -> None:
         """A table's only other column may as well be the author or a checksum as the label."""
@@ -118,12 +148,17 @@ class FolderTables:
     def _require_no_hidden_label(self, table: Table) -> None:
         """labels.csv should win over the folders, even if it is unclear which column would."""
         cells, given = table.cells, (self.options.columns or Columns()).model_fields_set
-        if _is_named_as_labels(cells.path) and "label" not in given:
-            for at in table.roles.unused(cells):
+        for at in () if "label" in given else table.roles.unused(cells):
+            is_label_like = not LABEL_LIKE_WORDS.isdisjoint(words(cells.heading(at)))
+            if is_label_like or _is_named_as_labels(cells.path):
                 values = set(cells.column(at)) - {""}
-                if 1 < len(values) <= len(cells.rows) / 2 and not any(
-                    map(NUMBER.fullmatch, values)
-                ):
+                are_grades = (
+                    len(values) <= MAX_GRADES
+                    and all(map(WHOLE_NUMBER.fullmatch, values))
+                    and plain_heading(cells.heading(at)) not in OTHER_HEADINGS
+                )
+                are_names = not any(map(NUMBER.fullmatch, values))
+                if 1 < len(values) <= len(cells.rows) / 2 and (are_names or are_grades):
                     raise table.no_label_error()
 
     def _read(self, table: Table) -> None:

@@ -69,6 +69,20 @@ LAYOUTS = {
     "loose test photos": {"train": FLAT, "unused": "test/{n}.jpg"},
     "loose test photos, wrapped": {"train": "train/" + FLAT, "unused": "test/unknown/{n}.jpg"},
     "unlabelled": {"train": FLAT, "unused": "unlabeled/{n}.jpg|cover.jpg"},
+    "a competition's photos": {"train": FLAT, "unused": "kaggle_test/{n}.jpg|test/{n}.jpg"},
+    "test images of a named set": {"train": FLAT, "unused": "insects test images/{n}.jpg"},
+    "all the photos again": {"train": "{c}/{n}.jpg", "unused": "all/{n}.jpg|thumbnails/{n}.png"},
+    "photos to do": {"train": FLAT, "unused": "to_be_labeled/{n}.jpg|inference/{n}.jpg"},
+    "numbered class and split in one name": {
+        "train": "{c}_train/{i}.jpg",
+        "test": "{c}_test/{i}.jpg",
+        "classes": ("Normal", "Type_1", "Type_2"),
+    },
+    "a test folder for each class": {"train": FLAT, "test": "{c}_test/{i}.jpg"},
+    "the test split shows the level": {
+        "train": "train/{c}/indoor/{i}.jpg|train/{c}/outdoor/{i}.jpg",
+        "test": "test/" + FLAT,
+    },
     "unzipped into itself": {"train": "flowers/" + FLAT, "unused": "flowers/flowers/" + FLAT},
     "samples beside the set": {"train": "dataset/" + FLAT, "unused": "samples/{n}.jpg"},
     "stanford dogs": {"train": "images/Images/" + FLAT, "unused": "annotations/Annotation/{c}/{i}"},
@@ -103,6 +117,12 @@ LAYOUTS = {
         "classes": ("bus", "car", "train"),
     },
     "split words in classes": {"train": FLAT, "classes": ("bullet_train", "test_tube", "valid")},
+    "kinds of test": {"train": FLAT, "classes": ("blood_test", "swab", "test_strip", "x-ray")},
+    "classes that end in images": {
+        "train": FLAT,
+        "classes": ("blood_test_images", "blurry_images", "dark_images", "valid_images"),
+    },
+    "unsorted waste": {"train": FLAT, "classes": ("glass", "paper", "unsorted_waste")},
     "valid and invalid": {"train": FLAT, "classes": ("expired", "invalid", "valid")},
     "test and control": in_splits("train", "test", classes=("control", "test", "x")),
     "face masks": {"train": FLAT, "classes": ("mask", "no_mask"), "unused": "test/{n}.jpg"},
@@ -118,6 +138,11 @@ LAYOUTS = {
     "years": in_splits("train", "test", classes=("1990", "2000"), unused="misc/{n}.jpg"),
     "batches in each class": {"train": "{c}/batch1/{i}.jpg|{c}/batch2/{i}.jpg"},
     "dates in each class": {"train": "{c}/2023-05/{i}.jpg|{c}/2024-01/{i}.jpg"},
+    "sites in each class": {"train": "{c}/flickr/{i}.jpg|{c}/google images/{i}.jpg"},
+    "months in each class": {"train": "{c}/March/{i}.jpg|{c}/April/{i}.jpg"},
+    "a few photos put aside in each class": {
+        "train": "{c}/{i}.jpg|{c}/{i}a.jpg|{c}/{i}b.jpg|{c}/blurry/{i}.jpg|{c}/dark/{i}.jpg"
+    },
     "patients in each class": {"train": "{c}/patient_1/{i}.jpg|{c}/patient_2/{i}.jpg"},
     "kinds in each class": {"train": "{c}/big {c}/{i}.jpg|{c}/small {c}/{i}.jpg"},
 }
@@ -161,6 +186,7 @@ AMBIGUOUS = {
         "unused": "annotations/trimaps/{c}_{i}.png",
         "classes": ("Abyssinian", "great_pyrenees"),
     },
+    "one of two classes named as unlabelled": {"train": FLAT, "classes": ("sorted", "unsorted")},
     "classes named as parts": {"train": FLAT, "classes": ("part1", "part2")},
 }
 
@@ -187,6 +213,11 @@ def test_a_refusal_shows_the_classes_of_each_reading(tmp_path):
     assert "data.layout=ANY/images/CLASS gives 24 photos in 3 classes: ant, bee, cow" in message
 
 
+def test_unlike_split_names_over_loose_photos_are_not_classes(tmp_path):
+    build(tmp_path, train="dogs_train/{n}.jpg|kaggle_test/{n}.jpg")
+    assert "need a folder for each class" in refusal(tmp_path)
+
+
 def test_patient_folders_become_groups(tmp_path):
     build(tmp_path, **AMBIGUOUS["patient, then class"])
     assert {"layout": "GROUP/CLASS"} in offered_options(refusal(tmp_path))
@@ -209,6 +240,20 @@ def test_pixels_tell_masks_from_photos_of_masks(tmp_path, levels, classes):
     layout = "auto" if levels == 2 else "ANY/CLASS"
     assert set(samples_at(tmp_path, layout=layout).labels) == classes
     assert len(samples_at(tmp_path, layout=layout).skipped) == (2 if levels == 2 else 0)
+
+
+@pytest.mark.parametrize("classes", [("lie", "truth"), ("mask", "photo", "real")])
+def test_photos_are_not_masks_for_their_folders_name(tmp_path, classes):
+    for name in classes:
+        save_photo(tmp_path / name / "1.png", noise(9, 9))
+    assert tuple(samples_at(tmp_path).labels) == classes
+
+
+@pytest.mark.parametrize("odd", ["test", "unsorted", "kaggle_test", "masks"])
+def test_a_models_class_is_scored_whatever_its_name(tmp_path, odd):
+    classes = ("ant", "photos", odd)
+    right = build(tmp_path, classes, train=FLAT)
+    assert listed_for_model(tmp_path, classes) == right
 
 
 def test_plain_infers_nothing(tmp_path):

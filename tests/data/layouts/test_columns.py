@@ -29,6 +29,9 @@ def write_table(root, columns, rows=12):
         ({"arm": ["test", "control"]}, [TRAIN] * 4),
         ({"seen from": ["train", "bus"]}, [TRAIN] * 4),
         ({"fold": [0, 1]}, [TRAIN] * 4),
+        ({"partition": [0, 0, 0, 1]}, [TRAIN] * 3 + [TEST]),
+        ({"data_split": [1, 0, 1, 1]}, [TRAIN, TEST, TRAIN, TRAIN]),
+        ({"partition": [0, 1, 2, 3]}, [TRAIN] * 4),
     ],
 )
 def test_split_columns(tmp_path, columns, splits):
@@ -38,6 +41,17 @@ def test_split_columns(tmp_path, columns, splits):
         assert not samples_at(table, **options).splits.any()
 
 
+@pytest.mark.parametrize("heading", ["split", "partition"])
+def test_numbered_splits_are_read_only_where_their_counts_show_which_is_which(tmp_path, heading):
+    table = write_table(tmp_path, {"label": CLASSES, heading: [0, 0, 0, 0, 1, 2]})
+    samples = samples_at(table)
+    assert samples.splits.tolist() == ([TRAIN] * 4 + [VALIDATION, TEST]) * 2
+    assert samples.origins[TEST] == f"2 in column {heading} of table.csv"
+    for numbers in [0, 1], [0, 1, 2, 2, 2, 2]:
+        table = write_table(tmp_path, {"label": CLASSES, heading: numbers})
+        assert "data.columns.split" in refusal(table)
+
+
 @pytest.mark.parametrize(
     "heading", ["patient_id", "Patient", "subjectID", "lesion_id", "StudyInstanceUID", "case no."]
 )
@@ -45,6 +59,20 @@ def test_group_columns(tmp_path, heading):
     table = write_table(tmp_path, {"label": CLASSES, heading: ["a", "b", "NA", ""]})
     assert samples_at(table).groups.tolist() == ["a", "b", "", ""] * 3
     assert samples_at(table, columns={"group": None}).groups is None
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [{"fold": [0, 1]}, {"url": [f"photos/{n}" for n in range(24)]}],
+)
+def test_the_only_column_left_is_not_always_the_label(tmp_path, columns):
+    assert "which column is the label" in refusal(write_table(tmp_path, columns, rows=24))
+
+
+@pytest.mark.parametrize(("heading", "is_group"), [("animal_id", 1), ("MRN", 1), ("animal", 0)])
+def test_other_identifiers_group_rows(tmp_path, heading, is_group):
+    table = write_table(tmp_path, {"label": CLASSES, heading: range(10)})
+    assert (samples_at(table).groups is not None) == is_group
 
 
 def test_the_widest_group_wins(tmp_path):
@@ -140,7 +168,14 @@ def test_labels_that_only_look_so(tmp_path, labels):
     assert set(samples_at(write_table(tmp_path, {"label": labels}, rows=24)).labels) == set(labels)
 
 
-@pytest.mark.parametrize(("cell", "why"), [("", "the label is empty"), ("NA", "the label is NA")])
+@pytest.mark.parametrize(
+    ("cell", "why"),
+    [
+        ("", "the label is empty"),
+        ("NA", "the label is NA"),
+        ("unlabeled", "the label is unlabeled"),
+    ],
+)
 def test_rows_without_a_label_are_skipped(tmp_path, cell, why):
     table = write_table(tmp_path, {"label": ["a", "b", cell]}, rows=3)
     assert samples_at(table).skipped == samples_at(tmp_path).skipped

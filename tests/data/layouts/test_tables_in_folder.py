@@ -207,6 +207,27 @@ LAYOUTS = {
         "train": FOLDERS,
         "tables": {"out.csv": ("path,label,probability", "{c}/{i}.jpg,ant,0.5")},
     },
+    "a list with its labels first": {
+        "train": "north/a{n}.jpg|far south/b{n}.jpg",
+        "tables": {"labels.txt": ("", "{c} north/a{n}.jpg|{c} far south/b{n}.jpg")},
+        "classes": ("brown bear", "polar bear", "wolf"),
+    },
+    "a bare list of paths with spaces": {
+        "train": "{c}/my photo {i}.jpg",
+        "test": "{c}/photo {i}.jpg",
+        "tables": {
+            "train.lst": ("", "{c}/my photo {i}.jpg"),
+            "test.lst": ("", "{c}/photo {i}.jpg"),
+        },
+    },
+    "the names of the classes": {
+        "train": FOLDERS,
+        "tables": {"labels.csv": ("id,label", "c{k},{c}")},
+    },
+    "a table from before the photos were renamed": {
+        "train": FOLDERS,
+        "tables": {"train.csv": ("image_id,label", "old{n},{c}")},
+    },
     "a short list": {"train": FOLDERS, "tables": {"hard.csv": ("path,label", "ant/0.jpg,ant")}},
 }
 
@@ -278,11 +299,34 @@ def test_labels_in_another_format_are_named(tmp_path):
         (("file,kind,camera", "north/{n}.jpg,{c},x{i}"), "which column is the label"),
         (("file,label", "north/{n}.jpg,"), "the column label is empty"),
         (("file,label", "x{n},\0{c}"), "UTF-8"),
+        (("file,grade,camera", "north/{n}.jpg,{k},{n}"), "which column is the label"),
+        (("", ""), "is empty"),
+        (("file,label", ""), "has no row"),
+        (("image_id,label", "lost{n},{c}"), "has no row"),
     ],
 )
 def test_a_faulty_table_does_not_leave_the_folders_as_the_classes(tmp_path, table, message):
     build(tmp_path, train="north/{n}.jpg|south/x{n}.jpg", tables={"labels.csv": table})
     assert message in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("data.txt", ("", "north/{n}.jpg {c}|south/x{n}.jpg {c}")),
+        ("info.csv", ("file,grade,camera", "north/{n}.jpg,{k},a|south/x{n}.jpg,{k},b")),
+        ("labels.json", ("{", '"north/{n}.jpg": "{c}",')),
+    ],
+)
+def test_labels_under_other_names_do_not_leave_the_folders_as_the_classes(tmp_path, name, table):
+    build(tmp_path, train="north/{n}.jpg|south/x{n}.jpg", tables={name: table})
+    assert {"layout": "CLASS"} in offered_options(refusal(tmp_path))
+
+
+def test_a_workbook_of_labels_does_not_leave_the_folders_as_the_classes(tmp_path):
+    right = build(tmp_path, train=FOLDERS, unused="labels.xlsx")
+    [by_folders] = offered_options(refusal(tmp_path))
+    assert listed(tmp_path, **by_folders) == listed_for_model(tmp_path) == right
 
 
 def test_one_hot_columns_with_units_totals_and_slips(tmp_path):
