@@ -5,6 +5,7 @@ next. When a launch has none left, the thread spins until all are finished, and 
 launch. Threads wait for tasks and never for each other, so one that starts late holds nothing up.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -69,8 +70,10 @@ class LaunchList:
         # Each run has its own counters, because a thread may arrive after the run has ended.
         queue = allocate(self._rows.nbytes, zeroed=False)
         queue[:] = self._rows.view(np.uint8)
-        for scratch in self._scratches[1:]:
-            pool().submit(self._work, queue, scratch)
+        # Where no more threads may start, as when the interpreter exits, fewer do the same work.
+        with contextlib.suppress(RuntimeError):
+            for scratch in self._scratches[1:]:
+                pool().submit(self._work, queue, scratch)
         try:
             self._work(queue, self._scratches[0])
         except BaseException:  # such as Ctrl-C: no thread may still be writing when it is handled

@@ -71,6 +71,13 @@ def test_back_ends_run_side_by_side_and_leave_blas_as_it_was(by_fft):
         assert threadpool_info() == before
 
 
+def test_the_caller_does_all_the_work_where_no_thread_may_start(monkeypatch):
+    expected, closed = convolve(), ThreadPoolExecutor()
+    closed.shutdown()
+    monkeypatch.setattr("cudacnn.kernels.cpu.jit.threads.pool", lambda: closed)
+    assert convolve() == expected
+
+
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_has_threads_of_its_own():
