@@ -3,12 +3,10 @@
 CuPy's own compile step cannot target sm_90a, and its cache does not see our headers change.
 """
 
-import contextlib
 import functools
 import hashlib
 import os
 import re
-import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,11 +16,10 @@ from typing import TypeVar
 import numpy as np
 
 from cudacnn.kernels.backend import DeviceError
-from cudacnn.kernels.cache import cache_root
+from cudacnn.kernels.cache import cached_code
 from cudacnn.kernels.cuda.launch import Launch
 
 SOURCES = Path(__file__).parents[1]
-DIGEST_BYTES = 32
 Built = TypeVar("Built")
 
 
@@ -150,7 +147,7 @@ def cubin(variant: Variant, capability: int) -> bytes:
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     if folder := nsight_folder():
         return _compile_into(folder / f"{Path(variant.file).stem}-{key[:12]}", variant, capability)
-    return _compile_cached(cache_root() / "kernels" / key, variant, capability)
+    return cached_code("kernels", key, lambda: run_nvrtc(variant, capability)[0])
 
 
 def _compile_into(folder: Path, variant: Variant, capability: int) -> bytes:
@@ -160,20 +157,4 @@ def _compile_into(folder: Path, variant: Variant, capability: int) -> bytes:
     code, log = run_nvrtc(variant, capability, folder)
     (folder / "main.cubin").write_bytes(code)
     (folder / "ptxas.log").write_text(log, encoding="utf-8")
-    return code
-
-
-def _compile_cached(path: Path, variant: Variant, capability: int) -> bytes:
-    """A cache entry starts with its own digest, so a damaged one is compiled again."""
-    with contextlib.suppress(OSError):
-        entry = path.read_bytes()
-        if hashlib.sha256(entry[DIGEST_BYTES:]).digest() == entry[:DIGEST_BYTES]:
-            return entry[DIGEST_BYTES:]
-    code, _ = run_nvrtc(variant, capability)
-    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            draft.replace(path)
     return code
