@@ -1,7 +1,7 @@
 // Shows what the matrix instructions do with numbered inputs; test_layouts.py judges it.
 #include "common/ptx.cuh"
 
-#ifndef MAJOR
+#if defined(LDMATRIX)
 // Each lane gives the address of one row of 8 elements, and the elements are numbered in order.
 extern "C" __global__ void load_rows(u32* plain, u32* transposed) {
   const int lane = threadIdx.x;
@@ -13,13 +13,18 @@ extern "C" __global__ void load_rows(u32* plain, u32* transposed) {
   ldmatrix_x4_trans(second, row);
   for (int i = 0; i < 4; ++i) plain[4 * lane + i] = first[i], transposed[4 * lane + i] = second[i];
 }
-
+#elif defined(MMA_K)
+// MMA_K is 16, or 8 for Turing's instruction.
 extern "C" __global__ void multiply(const u32* a, const u32* b, float* c) {
   const int lane = threadIdx.x;
-  u32 fragment[4];
-  for (int i = 0; i < 4; ++i) fragment[i] = a[4 * lane + i];
+  a += MMA_K / 4 * lane;
+  b += MMA_K / 8 * lane;
   float d[4] = {};
-  mma_m16n8k16(d, fragment, b[2 * lane], b[2 * lane + 1]);
+  if constexpr (MMA_K == 8) {
+    mma_m16n8k8(d, a[0], a[1], b[0]);
+  } else {
+    mma_m16n8k16<Format::FORMAT>(d, {a[0], a[1], a[2], a[3]}, b[0], b[1]);
+  }
   for (int i = 0; i < 4; ++i) c[4 * lane + i] = d[i];
 }
 #else

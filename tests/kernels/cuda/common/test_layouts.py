@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tensor_layouts as cute
-from ml_dtypes import bfloat16
-from tensor_layouts import atoms_nv as atoms
 
-from cudacnn.kernels.cuda.launch import Launch
+from cudacnn.kernels.cuda.launch import Launch, dtype_of
 from cudacnn.kernels.tensor import Tensor
 from tests.kernels.harness import backends
 from tests.kernels.toys import Given
+
+cute = pytest.importorskip("tensor_layouts")
+atoms = pytest.importorskip("tensor_layouts.atoms_nv")
 
 SOURCE = str(Path(__file__).with_name("layouts.cu"))
 SHARED_BYTES = 32768
@@ -23,7 +23,7 @@ LEADING, STRIDE = 8192, 1024  # a descriptor's two byte offsets, as the sm90 ker
 SWIZZLE_128B = 1 << 62
 
 
-def run(tier, kernel, threads, arguments, defines=None):
+def run(tier, kernel, threads, arguments, defines):
     """Arrays go in as tensors, and come back as the kernel left them."""
     backend = backends(tier)[0]
     given = [
@@ -31,7 +31,7 @@ def run(tier, kernel, threads, arguments, defines=None):
         for each in arguments
     ]
     tensors = tuple(each for each in given if isinstance(each, Tensor))
-    launch = Launch(SOURCE, kernel, defines or {}, (1,), (threads,), tuple(given), SHARED_BYTES)
+    launch = Launch(SOURCE, kernel, defines, (1,), (threads,), tuple(given), SHARED_BYTES)
     [replay] = backend.load([[Given((), tensors, [launch])]])
     replay()
     return [backend.read(tensor)() for tensor in tensors]
@@ -48,21 +48,32 @@ def fragments(matrix, layout):
     return matrix.ravel("F")[table(layout)]
 
 
-def bits(integers):
-    return integers.astype(bfloat16).view(np.uint16)
+def bits(integers, precision="bf16"):
+    return integers.astype(dtype_of(precision)).view(np.uint16)
 
 
 def test_ldmatrix():
-    loaded = run("mma", "load_rows", 32, np.zeros((2, 32, 8), np.uint16))
+    loaded = run("mma-fp16", "load_rows", 32, np.zeros((2, 32, 8), np.uint16), {"LDMATRIX": 1})
     for found, atom in zip(loaded, (atoms.SM75_U32x4_LDSM_N, atoms.SM75_U16x8_LDSM_T), strict=True):
         np.testing.assert_array_equal(found, table(atom.dst_layout_bits)[:, ::16] // 16)
 
 
-def test_mma_sync():
-    atom, rng = atoms.SM80_16x8x16_F32BF16BF16F32_TN, np.random.default_rng(0)
-    a, b = rng.integers(-9, 9, (16, 16)), rng.integers(-9, 9, (8, 16))
-    operands = bits(fragments(a, atom.a_layout)), bits(fragments(b, atom.b_layout))
-    *_, c = run("mma", "multiply", 32, [*operands, np.zeros((32, 4), np.float32)])
+@pytest.mark.parametrize(
+    ("name", "precision", "k"),
+    [
+        ("SM80_16x8x16_F32BF16BF16F32_TN", "bf16", 16),
+        ("SM80_16x8x16_F32F16F16F32_TN", "fp16", 16),
+        ("SM75_16x8x8_F32F16F16F32_TN", "fp16", 8),
+    ],
+)
+def test_mma_sync(name, precision, k):
+    """The tier only chooses a GPU that has the instruction: every one has mma-fp16."""
+    atom, rng = getattr(atoms, name), np.random.default_rng(0)
+    a, b = rng.integers(-9, 9, (16, k)), rng.integers(-9, 9, (8, k))
+    operands = fragments(a, atom.a_layout), fragments(b, atom.b_layout)
+    arguments = [*(bits(each, precision) for each in operands), np.zeros((32, 4), np.float32)]
+    defines = {"MMA_K": k, "FORMAT": precision}
+    *_, c = run("mma" if k == 16 else "mma-fp16", "multiply", 32, arguments, defines)
     np.testing.assert_array_equal(c, fragments(a @ b.T, atom.c_layout))
 
 

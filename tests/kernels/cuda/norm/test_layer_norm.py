@@ -3,7 +3,7 @@
 import pytest
 
 from cudacnn.kernels import ops
-from tests.kernels.samples import in_bf16_first, maps, normal, vectors
+from tests.kernels.samples import in_all_precisions, in_bf16_first, maps, normal, vectors
 
 SHAPES = [
     (3, 9, 11, 96),
@@ -24,7 +24,7 @@ def test_layer_norm_and_its_gradient(check, shape):
     check(program, normal(x, dy, gamma, beta))
 
 
-@in_bf16_first
+@in_all_precisions
 def test_a_large_mean_does_not_swamp_the_variance(check):
     x, y, dy, dx = (maps(name, (3, 5, 43)) for name in ("x", "y", "dy", "dx"))
     inputs = normal(x, dy)
