@@ -29,6 +29,8 @@ def sanitize(tool: str, tier: str) -> Iterator[Figures]:
     if not (program := shutil.which("compute-sanitizer", path=os.pathsep.join(folders))):
         raise Skipped("compute-sanitizer is not installed")
     under = [program, "--tool", tool, "--error-exitcode", "1", "--print-limit", "20"]
+    # By default it waits only 10 s for the first CUDA call, and Python's imports come before that.
+    under += ["--launch-timeout", "120"]
     # Libraries probe the driver with calls that may fail. Ours raise an error when they do.
     under += ["--report-api-errors", "no"] if tool == "memcheck" else []
     status, output = _run_doctor(tier, under)

@@ -7,18 +7,15 @@ Over the stand-in, capturing a program checks each of its launches against the r
 
 import argparse
 
-from cudacnn.config import load_config
+from cudacnn.config import load_config, recipe_names
 from cudacnn.diagnostics.synthetic import dataset_like
 from cudacnn.system.devices import open_device
 from cudacnn.training.engine import Engine
-from tests.emulator.standin import HERE
 from tests.emulator.standin.install import install
-
-RECIPES = sorted(path.stem for path in (HERE.parents[2] / "configs").glob("*.yaml"))
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recipes", nargs="*", default=RECIPES)
+    parser.add_argument("recipes", nargs="*", default=recipe_names())
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments, calls = parser.parse_args(), install().calls
     for recipe in arguments.recipes:

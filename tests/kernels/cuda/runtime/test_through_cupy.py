@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from cudacnn.config import recipe_names
 from tests import tiny
 from tests.emulator import build, emulated, standin
-from tests.emulator.standin.recipes import RECIPES
 from tests.faults.running import command, finished, started
 
 pytest.importorskip("cupy", minversion="14.3", reason="the stand-in cannot serve an older CuPy")
@@ -60,7 +60,7 @@ def test_two_ranks_train_through_nccl(cli, config):
 
 @pytest.mark.parametrize("card, overrides, recipes", [
     ("t4", [], ["mnist"]),
-    *(pytest.param(card, overrides, RECIPES, marks=pytest.mark.slow) for card, overrides in [
+    *(pytest.param(card, overrides, recipe_names(), marks=pytest.mark.slow) for card, overrides in [
         ("t4", []), ("3060", []), ("h100", []), ("h100", ["--set", HOPPER]), ("5090", []),
     ]),
 ])  # fmt: skip
