@@ -40,7 +40,9 @@ class Provenance:
         """What the run did with each image, or with a copy of it: a split, or UNUSED."""
         uses = self.images_among(data).uses(data.identities)
         originals_are_here = np.isin(self.images.seen, data.stored.digests).all()
-        if self.options.path and (uses == UNUSED).any() and not originals_are_here:
+        is_version1 = self.images.validation is None
+        may_be_searched = self.options.path and (len(self.images.hashes) or is_version1)
+        if may_be_searched and (uses == UNUSED).any() and not originals_are_here:
             uses = np.minimum(uses, self._uses_of_originals(data))
         return uses
 
@@ -56,7 +58,8 @@ class Provenance:
             return uses
         if own.stored.samples.published:
             return uses
-        own_uses, own_labels = self.images.uses(own.identities), own.labels_among(data.classes)
+        own_uses = self.images_among(own).uses(own.identities)
+        own_labels = own.labels_among(data.classes)
         seen = np.flatnonzero((own_uses < TEST) & np.isin(own_labels, data.labels))
 
         def thumbnails(rows: np.ndarray) -> np.ndarray:

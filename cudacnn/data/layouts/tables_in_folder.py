@@ -102,8 +102,8 @@ class FolderTables:
         except NoPhotosListed as error:
             if path.suffix.lower() not in LIST_SUFFIXES:
                 self.errors.append(error)
-            if problem := self._why_labels_are_lost(path, error):
-                self._lost_labels.append(problem)
+            if why := self._why_labels_are_lost(path, error):
+                self._lost_labels.append(why)
         self.ignored.append(name)
         return None
 

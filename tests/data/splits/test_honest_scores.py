@@ -179,7 +179,7 @@ def test_few_unseen_images_are_shared_between_validation_and_test(tmp_path):
 def test_copies_of_a_version_1_runs_photos_count_as_seen(tmp_path):
     data = load(save_scenes(tmp_path / "own", range(20)), size=8, test=0, validation=0)
     run = provenance_of(data, path=tmp_path / "own", size=8)
-    run = replace(run, images=replace(run.images, hashes=run.images.hashes[:0]))
+    run = replace(run, images=replace(run.images, validation=None, hashes=run.images.hashes[:0]))
     save_again(save_scenes(tmp_path / "other", range(14, 30)))
     assert load_labelled(tmp_path / "other", run, data.classes).seen.sum() == 6
 
