@@ -51,7 +51,7 @@ def _normalized(
 def _inverted_residual(
     channels: tuple[int, int, int, int], kernel: int, stride: int, functions: list[type[nn.Module]]
 ) -> nn.Module:
-    """Channels: inputs, expanded, squeezed (or 0) and outputs. The last two functions gate."""
+    """Channels: inputs, expanded, squeezed (or 0) and outputs. The last two functions are SE's."""
     (inputs, width, squeezed, outputs), (activation, inner, gate) = channels, functions
     layers = [*_normalized(inputs, width), activation(inplace=True)] if width != inputs else []
     layers += [*_normalized(width, width, kernel, stride, width), activation(inplace=True)]

@@ -1,1 +1,1 @@
-"""The arithmetic: a small set of operations, and back ends that run lists of them."""
+"""A small set of operations, and back ends that run lists of them."""

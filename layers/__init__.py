@@ -1,4 +1,4 @@
-"""The mathematics: layers, the primitives that they lower to, and the execution plan."""
+"""Layers, the primitives that they lower to, and the execution plan."""
 
 from cudacnn.layers import (  # noqa: F401 (importing a module registers its layers)
     convolution,

@@ -104,7 +104,8 @@ def _run(name: str, arguments: list[str]) -> None:
     command.add_arguments(parser)
     try:
         command.run(_parse(parser, arguments))
-        if sys.stdout and name != "train":  # whose result is on disk, not in its last line
+        # Output that cannot be written is a failure, except for `train`, whose result is on disk.
+        if sys.stdout and name != "train":
             sys.stdout.flush()
     except DeviceError as error:
         raise Failure(error) from None

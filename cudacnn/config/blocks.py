@@ -124,9 +124,8 @@ class Expander:
     def _body(self, entry: Node, kind: str, given: dict[str, Node]) -> list[Node]:
         definition = self.blocks[kind]
         if definition is shipped_blocks().get(kind):
-            definition = _with_place(
-                definition, entry.place
-            )  # errors name a line that the user has
+            # Errors then point into the user's file, rather than into the shipped blocks.
+            definition = _with_place(definition, entry.place)
         block = definition.mapping(f"block `{kind}`")
         for key in block.keys() - {"arguments", "layers"}:
             raise block[key].error(f"unknown key `{key}`{suggestion(key, ['arguments', 'layers'])}")

@@ -173,7 +173,7 @@ def _build(
         layout, whites = layout_of_photos(records, readable, request, fit)
         if not _in_layout(records, layout).all():
             _convert(folder / PIXELS, records, whites, layout)
-    for name in PIXELS, THUMBNAILS:  # on the disk before the index that vouches for them
+    for name in PIXELS, THUMBNAILS:  # flushed before the index that refers to them
         with (folder / name).open("rb+") as file:
             os.fsync(file.fileno())
     skipped, why = list(problems), list(problems.values())

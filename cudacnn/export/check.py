@@ -1,7 +1,7 @@
 """Compares an export, run by ONNX Runtime, with the model that it came from."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from cudacnn.errors import Failure
 from cudacnn.export.model import INPUT, OUTPUT
 from cudacnn.inference.model import Model
 from cudacnn.inference.voting import VoteTotals
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 TOLERANCE = 1e-3  # in a probability; both sides sum in float32, in different orders
 REAL_IMAGES, RANDOM_IMAGES, BATCH = 32, 4, 8
@@ -35,7 +38,7 @@ def random_images(numbers: Preprocessing) -> np.ndarray:
     return pixels.astype(numbers.dtype)
 
 
-def open_session(exported: bytes) -> Any:
+def open_session(exported: bytes) -> "InferenceSession":
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # its builds report home by default
     import onnxruntime
 

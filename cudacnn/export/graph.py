@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 
 from cudacnn.errors import InputError
 from cudacnn.kernels.cpu import CpuBackend
@@ -65,7 +66,7 @@ class OnnxGraph:
     def array(self, tensor: Tensor) -> np.ndarray:
         return self._backend.read(tensor)()
 
-    def node(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+    def node(self, kind: str, *inputs: ArrayLike, **attributes: Any) -> str:
         """Inputs are names, or else numbers: reals become float32, and integers int64."""
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         name = f"{self.layer}/{kind}_{len(self.nodes)}"
@@ -110,7 +111,7 @@ class OnnxGraph:
             return name
         return self.node("Pad", name, [0, *before, 0, *after], fill)
 
-    def _constant(self, numbers: Any) -> str:
+    def _constant(self, numbers: ArrayLike) -> str:
         """Equal ones are stored once, as each step of a recurrent layer asks for its weights."""
         array = np.asarray(numbers)
         array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, order="C")

@@ -90,7 +90,7 @@ def _unshared(
         result = graph.node("Mul", graph.read(x), weights.reshape(shape))
     else:
         planes = graph.reshaped(graph.value(x), (groups, inputs, x.size // x.channels))
-        planes = graph.padded(planes, (0, 0, 0), (0, 0, 1))  # the zero that cell -1 finds
+        planes = graph.padded(planes, (0, 0, 0), (0, 0, 1))  # index -1 reads this zero
         patches = graph.node("Gather", planes, slide.cells(), axis=3)
         filters = weights.reshape(groups, -1, inputs, positions, taps)
         sums = graph.node("Einsum", patches, filters, equation="ngipt,goipt->ngop")

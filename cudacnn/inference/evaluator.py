@@ -50,7 +50,7 @@ class Evaluator:
         self._prepare, self._forward = loaded
 
     def outputs(self, rows: np.ndarray, views: np.ndarray) -> Iterator[list[np.ndarray]]:
-        """Yields each batch's logits by head, then its kept layers, as views x images x shape."""
+        """Yields each batch's logits by head, then `keep`'s outputs, as views x images x shape."""
         queued = []
         for reads in self._queue_batches(rows, views):
             queued.append(reads)

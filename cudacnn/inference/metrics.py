@@ -1,4 +1,4 @@
-"""Scores of a classifier's answers."""
+"""Accuracy, loss and the other metrics of a classifier's predictions."""
 
 import functools
 import math
@@ -22,7 +22,7 @@ def image_chunks(images: int, values_per_image: int) -> list[np.ndarray]:
 
 
 def is_at_chance(score: float, chance: float, images: int) -> bool:
-    """Within two standard errors of guessing, but a few images never condemn a good score."""
+    """Within two standard errors of guessing. The margin is capped, for sets of few images."""
     return score <= chance + min(2 * math.sqrt(chance * (1 - chance) / images), (1 - chance) / 4)
 
 

@@ -24,7 +24,7 @@ class DeviceOptions(Protocol):
 
 
 def open_device(name: str, options: DeviceOptions, world: ProcessGroup = SINGLE_PROCESS) -> Backend:
-    """Where there is a GPU, `auto` means it: a broken CuPy is an error, not a day on the CPU."""
+    """`auto` takes the GPU if there is one. A broken CUDA install is an error, not a fallback."""
     if not (found := re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", name)):
         raise InputError(f"the device must be auto, cpu, cuda or cuda:N, not `{name}`")
     if name == "cpu" or (name == "auto" and not cuda.device_count()):

@@ -1,1 +1,1 @@
-"""Training: the timetable, the batches, the loop, and what keeps a run safe."""
+"""Training: the LR schedule, the batches, the loop, checkpoints and resuming."""

@@ -1,4 +1,4 @@
-"""The CPU back end: a product where there is no GPU, and the reference for the CUDA kernels."""
+"""The CPU back end: it trains where there is no GPU, and is the CUDA kernels' reference."""
 
 # Importing a module registers its operations.
 from cudacnn.kernels.cpu.backend import CpuBackend

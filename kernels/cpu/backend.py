@@ -37,7 +37,7 @@ class CpuBackend:
         return host_target(self.memory.real)
 
     def free_bytes(self) -> int:
-        processor()  # loads LLVM, which takes some of it
+        processor()  # loads LLVM first, so that its memory is not counted as free
         return host.free_bytes()
 
     def ceilings(self) -> Ceilings:

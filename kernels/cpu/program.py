@@ -1,4 +1,4 @@
-"""A program's way from operations to calls: first lowered and planned, then bound to memory."""
+"""Turns a program's operations into calls: lowers and plans them, then binds them to memory."""
 
 import functools
 import itertools

@@ -36,7 +36,7 @@ class Backward:
         self.ops: list[ops.Op] = []
         self.rule_ops: dict[Tensor, list[ops.Op]] = {}  # what each primitive's rule emits, by its y
         self._totals: dict[Tensor, Tensor] = {}
-        self._pending: dict[Tensor, Tensor] = {}  # terms not written yet, and whose they are
+        self._pending: dict[Tensor, Tensor] = {}  # each unwritten term, and the tensor it is for
         self._received: set[Tensor] = set()
         self._emitted: list[ops.Op] = []
 

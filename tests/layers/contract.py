@@ -55,9 +55,9 @@ def check_against_pytorch(case):
 def check_against_finite_differences(case):
     network, values, images, labels = case.problem()
     batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
-    slopes = list(finite_differences(batch, values, batch.gradients(values), 1e-5))
-    assert [slope for slope in slopes if not slope.error <= 1e-5] == []
-    assert len(slopes) == len(batch.names)
+    derivatives = list(finite_differences(batch, values, batch.gradients(values), 1e-5))
+    assert [each for each in derivatives if not each.error <= 1e-5] == []
+    assert len(derivatives) == len(batch.names)
 
 
 def check_fused_against_unfused(case):

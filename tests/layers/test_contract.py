@@ -38,7 +38,7 @@ def test_finite_differences_catch_a_wrong_gradient(wrong):
     network, values, images, labels = CASES["conv"].problem()
     batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
     gradients = {name: wrong(gradient) for name, gradient in batch.gradients(values).items()}
-    assert all(slope.error > 1e-3 for slope in finite_differences(batch, values, gradients, 1e-5))
+    assert all(each.error > 1e-3 for each in finite_differences(batch, values, gradients, 1e-5))
 
 
 @pytest.mark.parametrize("name", CASES)

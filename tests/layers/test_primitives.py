@@ -58,8 +58,8 @@ def test_is_right_in_bf16(name):
 def test_a_batch_of_one_is_not_taken_for_a_parameter(name):
     network, values, images, labels = CUSTOM[name].problem(count=1)
     batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
-    slopes = finite_differences(batch, values, batch.gradients(values), 1e-5)
-    assert max(slope.error for slope in slopes) <= 1e-5
+    derivatives = finite_differences(batch, values, batch.gradients(values), 1e-5)
+    assert max(each.error for each in derivatives) <= 1e-5
 
 
 def test_each_dropout_has_its_own_mask_and_the_first_keeps_the_salt_of_old_checkpoints():

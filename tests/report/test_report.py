@@ -197,8 +197,8 @@ def test_the_map_lines_up_with_the_image(layers):
 @pytest.mark.parametrize("name", CASES)
 def test_every_layer_has_a_map_and_filters_or_does_without(name):
     network, values, images, _ = CASES[name].problem()
-    evidence = ActivationMap(network, values, CpuBackend())
-    heats = [evidence.heat(images[0], label) for label in range(3)]
+    activation_map = ActivationMap(network, values, CpuBackend())
+    heats = [activation_map.heat(images[0], label) for label in range(3)]
     if name == "fc first":
         assert heats == [None] * 3
     else:

@@ -31,7 +31,7 @@ class AmbiguousFolders(Exception):
 
 @dataclass(frozen=True)
 class Level:
-    """Where the search has got to."""
+    """The folder level that the search has reached, and what is known there."""
 
     origin: str
     known: Set[str]  # a model's classes, or those of the training split

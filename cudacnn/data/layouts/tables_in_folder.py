@@ -27,7 +27,7 @@ UNREADABLE_SUFFIXES = (*OTHER_TABLE_SUFFIXES, ".mat", ".json")
 MAX_LISTS = 40  # a folder with more of these files has one for each photo, such as its boxes
 LABEL_WORDS = vocabulary("label labels annotation annotations classes gt truth groundtruth list")
 TABLE_FOLDER_WORDS = LABEL_WORDS | vocabulary("meta metadata lists splits csv tables")
-# Headings of columns that may as well be the label as a note about the class folders.
+# A column with such a heading could be either the label or a note about the class folders.
 LABEL_LIKE_WORDS = vocabulary("kind type grade level stage severity condition disease emotion")
 PREDICTION_WORDS = vocabulary("submission submissions prediction predictions preds")
 PREDICTION_HEADINGS = ("prediction", "probability")
@@ -184,7 +184,7 @@ class FolderTables:
         return self._placements.get(photo.rpartition(os.sep)[0])
 
     def join(self) -> list[Entry]:
-        """The tables' rows, and then any photos for which the folders still speak."""
+        """The tables' rows, and then any other photos that the class folders label."""
         entries = _merged(self.tables)
         if any(entry.label and entry.split == TRAIN for entry in entries):
             # Beside train.csv, a table that gives no split only adds columns to its rows.

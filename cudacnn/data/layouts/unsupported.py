@@ -1,4 +1,4 @@
-"""Names the formats that cannot be read, each with the way out."""
+"""Names the formats that cannot be read, each with advice on converting it."""
 
 import re
 from collections.abc import Iterable

@@ -18,10 +18,10 @@ Thumbnails = Callable[[np.ndarray], np.ndarray]  # reads those of some rows
 
 NEIGHBOURS = 10  # the last of them stands for an image's surroundings
 CANDIDATES = 4  # the first of them, which may be its copies
-COPY_RESIDUAL = 0.15  # no copy leaves more
+COPY_RESIDUAL = 0.15  # the largest residual of a copy
 RATIO = 0.2  # of a copy's residual to that of its surroundings, as in Lowe's ratio test
-FRAME_RESIDUAL = 0.07  # no frame leaves more against the next
-VARIED_RESIDUAL = 0.7  # in a class of varied images, two random pairs in five leave more
+FRAME_RESIDUAL = 0.07  # the largest residual between consecutive video frames
+VARIED_RESIDUAL = 0.7  # a class is varied if two random pairs in five have a larger residual
 RANDOM_PAIRS = 32
 # In a large set, neighbours are aligned only if their descriptors are near in one of these ways.
 LARGE_SET, NEAR_RATIO, NEAR_DISTANCE = 2000, 0.45, 0.04

@@ -9,7 +9,8 @@ from cudacnn.data.samples import TEST, TRAIN, VALIDATION
 from cudacnn.data.splits import hashes
 from cudacnn.data.splits.identities import Identities
 
-# These follow TRAIN, VALIDATION and TEST, so a use that is less than a split disqualifies from it.
+# Uses are ordered TRAIN < VALIDATION < TEST < these. An image cannot be held out for a split that
+# comes after its earlier use.
 UNUSED = LEFT_OUT = TEST + 1
 NO_DIGESTS = np.zeros(0, np.uint64)
 

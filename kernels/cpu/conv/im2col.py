@@ -85,7 +85,7 @@ def _correlate(
             starts[line.origin + x - first] = output.placement.pixel(line, x) * output.channels
     with when(depth.equals(0)):  # a phase of dgrad that no tap reaches
         sums.clear(results, rows * width)
-    pace = following.distance_from(own) // maximum(rows * depth // ROWS, 1) + 1
+    prefetch_stride = following.distance_from(own) // maximum(rows * depth // ROWS, 1) + 1
 
     def finished(panel: Value, row: Value, is_last: Value) -> Iterator[tuple[Value, Value, Value]]:
         """If a tile's sums are complete, loops over its vectors' places, indices and columns."""
@@ -102,7 +102,9 @@ def _correlate(
             for row in product.tiles():
                 for _, index, _ in finished(panel, row, is_last):
                     output.epilogue.prefetch(index)
-                next_block = Stream(following + (row // ROWS * depth + k) * pace, pace)
+                next_block = Stream(
+                    following + (row // ROWS * depth + k) * prefetch_stride, prefetch_stride
+                )
                 upcoming = next_block if patches.offsets else product.next_a(row)
                 with when(depth > 0):
                     product.multiply_tile(row, product.next_b(row), upcoming)

@@ -26,7 +26,7 @@ class Matrices(NamedTuple):
 
 @functools.cache
 def matrices(size: int) -> Matrices:
-    """Correlation is the transpose of multiplying polynomials, which is done by their values."""
+    """Toom-Cook: correlation is the transpose of a polynomial product by interpolation."""
     points = np.array(POINTS[size], float)
 
     def evaluation(terms: int) -> np.ndarray:  # at the points, and at infinity

@@ -123,7 +123,7 @@ def _lower_gradient(op: PointwiseGradient, context: Context) -> list[Step]:
         x = op.x if op.d_scale or op.step else None
         totals = Sums(pointer(running), pointer(partials), stride, pointer(x), pointer(op.mean))
 
-    # Reading y is spared where x is read anyway, and gives the same sign.
+    # Where x is read anyway, it gives the same sign as y, so y need not be read.
     is_relu = op.activation.function.name == "relu" and not (op.pooling or op.d_addend or op.addend)
     recomputes = not op.activation.function.backward_from_output or (is_relu and op.step)
     # With the batch's own statistics, dx needs the sums, so g waits in dx for a second pass.
@@ -210,7 +210,7 @@ def _finish_sums(
     image_pixels: Value,
     coefficients: Pointer,
 ) -> None:
-    """The coefficients are what g loses to the batch's statistics: a constant, and x's multiple."""
+    """Also writes each channel's a and b. Batch norm's dx is scale * (g - a - b * (x - mean))."""
     for channel in columns.vectors(task):
         of_g, of_product = (
             sums.sum_in_float64(partials + (channel + offset), rows, 2 * stride).to(real())

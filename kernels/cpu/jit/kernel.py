@@ -30,7 +30,7 @@ INDEX = np.dtype(np.int64)
 
 @dataclass(frozen=True)
 class Scratch:
-    """Room for `count` elements that belongs to the thread. A task finds anything in it."""
+    """Room for `count` elements that belongs to the thread. It is not initialised."""
 
     count: int
     dtype: Real | np.dtype = Real.FULL

@@ -103,7 +103,7 @@ def _worker(target: CpuTarget) -> Callable[[int, int, int], int]:
 
 
 def _work(queue: Pointer, start: Value, scratch: Pointer) -> None:
-    """Returns -1 at the end of the queue, or the position at which it grew tired of spinning."""
+    """Returns -1 at the end of the queue, or its position in it after SPINS idle spins."""
     for position in loop(start, 1 << 62):
         row = queue.viewed_as(ROW) + position
         function, words, tasks = (row.field(name)[0] for name in ("function", "words", "tasks"))

@@ -19,7 +19,7 @@ def accumulate_in_place(program: ops.Program) -> list[ops.Op]:
 
     moved: dict[Tensor, Tensor] = {}  # where each term is written instead
     added: set[Tensor] = set()  # the terms that are added to what is there
-    kept: list[ops.Op] = []
+    rewritten: list[ops.Op] = []
     for op in reversed(program):
         if (
             isinstance(op, ops.Merge)
@@ -30,8 +30,8 @@ def accumulate_in_place(program: ops.Program) -> list[ops.Op]:
             moved |= dict.fromkeys(op.reads(), moved.get(op.y, op.y))
             added |= {op.a} if op.b else set()
         else:
-            kept += _redirected(op, moved, added)
-    return kept[::-1]
+            rewritten += _redirected(op, moved, added)
+    return rewritten[::-1]
 
 
 def _redirected(

@@ -68,7 +68,8 @@ def _chain_gradient(
     dx, d_addend = (scaling.dx, g) if chain.scale else (g, None)
 
     recomputes = bool(outer) and not chain.function.backward_from_output
-    reads_x = recomputes or scaling.x or (chain.pooling and not dx)  # the last, for its shape
+    # Unpooling takes its shape from dx, or from x if there is no dx.
+    reads_x = recomputes or scaling.x or (chain.pooling and not dx)
     reads_addend = recomputes or (reads_x and outer and not d_addend)
     return replace(
         scaling,
