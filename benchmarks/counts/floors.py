@@ -54,7 +54,7 @@ class Row:
 
 def count_launch(task: Task, launch: Launch, card: Card, target: GpuTarget, sass: bool) -> Row:
     defines, sms = launch.defines, card.multiprocessors
-    kernel = launch.kernel + " (dgrad)" * isinstance(task.op, ConvInputGradient)
+    kernel = launch.kernel + " (dgrad)" * bool(defines.get("DGRAD"))
     moved, peak = survey.bytes_moved(task, launch, target), _peak_flops(launch, card, target)
     seconds = {"memory": moved / card.bytes_per_second, "math": launch.flops / peak, "L2": 0.0}
     row = Row(kernel, task.writes[0].name, moved, launch.flops, seconds)

@@ -7,6 +7,7 @@ import numpy as np
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.backend import Backend
+from cudacnn.kernels.cpu.windows import at_argmax
 from cudacnn.kernels.tensor import Real, Tensor
 
 TOLERANCES = {"fp32": 2e-4, "fp16": 2e-3, "bf16": 1e-2}  # as shares of a tensor's largest value
@@ -38,7 +39,7 @@ def compare_operations(
     Both start each operation from the same values, rounded as the device stores them, so that no
     error carries over to the next. All of the program's tensors become persistent.
     """
-    for tensor in (tensor for op in program for tensor in op.writes()):
+    for tensor in (tensor for op in program for part in op.unfused() for tensor in part.writes()):
         tensor.persistent = True
     singly = [[op] for op in program]
     for op, *runs in zip(program, reference.load(singly), device.load(singly), strict=True):
@@ -49,11 +50,21 @@ def compare_operations(
         for run in runs:
             run()
         written = op.writes()
-        errors = [_error(t, device.read(t)(), reference.read(t)()) for t in written]
+        errors = [_output_error(op, tensor, device, reference) for tensor in written]
         worst = int(np.argmax(errors))  # or the first NaN
         factor = NEWTON_SCHULZ_FACTOR if isinstance(op, ops.Orthogonalize) else 1
         tolerance = factor * TOLERANCES[device.precision]
         yield Finding(type(op).__name__, written[worst].name, errors[worst], tolerance)
+
+
+def _output_error(op: ops.Op, tensor: Tensor, device: Backend, reference: Backend) -> float:
+    found, expected = device.read(tensor)(), reference.read(tensor)()
+    pool = op.consumer if isinstance(op, ops.Conv) else None
+    if pool and pool.pooling and tensor is pool.argmax and found.max() < pool.pooling.window.taps:
+        # Rounding in the convolution may break a tie either way, so compare what is selected.
+        x, window = reference.read(pool.x)(), pool.pooling.window
+        return _error(pool.x, at_argmax(x, window, found), at_argmax(x, window, expected))
+    return _error(tensor, found, expected)
 
 
 def _error(tensor: Tensor, found: np.ndarray, expected: np.ndarray) -> float:

@@ -25,7 +25,7 @@ class LoweredProgram:
 
     def __init__(self, program: Program, target: CpuTarget, memory: Memory) -> None:
         self.target = target
-        self.ops = [part for op in program for part in op.parts()]  # only a GPU fuses consumers
+        self.ops = [part for op in program for part in op.unfused()]  # only a GPU fuses consumers
         self.written = {tensor for op in self.ops for tensor in op.writes()}
         self.steps = [lower(op, Context(target, self.written)) for op in self.ops]
         self.thread_bytes = self.numpy_bytes = 0

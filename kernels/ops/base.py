@@ -25,7 +25,7 @@ class Op:
         written = set(self.writes())
         return [tensor for tensor in dict.fromkeys(_tensors(self)) if tensor not in written]
 
-    def parts(self) -> list["Op"]:
+    def unfused(self) -> list["Op"]:
         """Operations without a `consumer` that have the same effect when they run in turn."""
         return [self]
 
@@ -44,16 +44,16 @@ class Producer(Op, Generic[Consumer]):
 
     consumer: Consumer | None = field(default=None, kw_only=True)
 
-    def parts(self) -> list[Op]:
-        return [replace(self, consumer=None), *self.consumer.parts()] if self.consumer else [self]
+    def unfused(self) -> list[Op]:
+        return [replace(self, consumer=None), *self.consumer.unfused()] if self.consumer else [self]
 
     def writes(self) -> list[Tensor]:
         if not self.consumer:
             return super().writes()
-        return self.consumer.writes() + self.parts()[0].writes()[1:]
+        return self.consumer.writes() + self.unfused()[0].writes()[1:]
 
     def reads(self) -> list[Tensor]:
-        links = [part.writes()[0] for part in self.parts()[:-1]]
+        links = [part.writes()[0] for part in self.unfused()[:-1]]
         return [tensor for tensor in super().reads() if tensor not in links]
 
 

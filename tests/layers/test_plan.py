@@ -8,12 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.counts.floors import longest_chain
 from benchmarks.yardsticks import YARDSTICKS
 from cudacnn.config import load_config
 from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences
+from cudacnn.diagnostics.synthetic import dataset_like
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda.runtime.survey import H100, survey
+from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.layers.plan import TrainingPlan
 from cudacnn.training.engine import Engine
 from tests.kernels.harness import backends
@@ -21,23 +24,33 @@ from tests.layers.cases import CASES, Case
 from tests.layers.contract import assert_same_gradients
 
 
-def engine_of(name, config=None):
+def engine_of(name):
     yardstick = YARDSTICKS[name]
     dataset = yardstick.dataset()
-    return Engine(
-        config or yardstick.config(), replace(dataset, validation=dataset.train), "bf16", False
-    )
+    return Engine(yardstick.config(), replace(dataset, validation=dataset.train), "bf16", False)
 
 
-def test_the_mnist_step_is_at_most_twenty_launches():
-    [phase] = engine_of("mnist", load_config("mnist")).phases.values()
-    assert survey([phase.step], H100).programs[0].launches <= 20
+@pytest.mark.parametrize("recipe, launches, chain", [("mnist", 15, 12), ("quickstart", 21, 18)])
+def test_small_networks_take_few_launches(recipe, launches, chain):
+    config = load_config(recipe)
+    tasks = lower(Engine(config, dataset_like(config), "bf16", False).last_phase.step, H100)
+    assert sum(len(task.calls) for task in tasks) <= launches
+    assert longest_chain(tasks) <= chain
+
+
+@pytest.mark.parametrize("name, limit", [("speedrun", 5), ("resnet18", 16.5), ("resnet50", 76)])
+def test_gigabytes_that_a_step_moves(name, limit):
+    [cost] = survey([engine_of(name).last_phase.step], H100).programs
+    assert cost.bytes_moved <= limit * 1e9
 
 
 def test_a_resnet_fuses_each_norm_with_its_neighbours():
     engine = engine_of("resnet18")
     step = engine.phases[0].step
-    kinds = Counter(type(op) for op in step)
+    # Every norm's gradient starts in a dgrad, except the last and those of the three shortcuts.
+    assert sum(bool(op.consumer) for op in step if isinstance(op, ops.ConvInputGradient)) == 16
+    assert sum(bool(op.consumer) for op in step if isinstance(op, ops.Pointwise)) == 3
+    kinds = Counter(type(part) for op in step for part in op.unfused())
     assert sum(bool(op.statistics) for op in step if isinstance(op, ops.Conv)) == 20
     assert kinds[ops.Pointwise] == kinds[ops.PointwiseGradient] == 20 + 1  # and the global pool
     assert (kinds[ops.ConvInputGradient], kinds[ops.Update], kinds[ops.Statistics]) == (20, 1, 0)
@@ -50,7 +63,7 @@ def test_a_resnet_fuses_each_norm_with_its_neighbours():
     fused, plain = survey(
         [step, unfused.phase(engine.lr_schedule.trainable(0)).step], H100
     ).programs
-    assert fused.bytes_moved < 0.7 * plain.bytes_moved
+    assert fused.bytes_moved < 0.62 * plain.bytes_moved
 
 
 @pytest.mark.parametrize(
@@ -180,3 +193,37 @@ def test_a_random_graph_agrees_on_cuda(case):
         for backend in (backends("plain")[-1], CpuBackend("fp64"))
     )
     assert_same_gradients(*(batch.gradients(values) for batch in both), 5e-4)
+
+
+EVERY_CONSUMER = Case(
+    "{type: Conv, channels: 8, kernel: 3, padding: 1, activation: relu}, {type: Pooling}, "
+    "{type: Conv, channels: 8, kernel: 2, bias: false}, {type: Pooling}, "
+    "{type: BatchNorm, activation: gelu}, {type: NIN, channels: 8, bias: false}, "
+    "{type: BatchNorm, activation: relu}, {type: Pooling, size: 3, stride: 2, padding: 1}, "
+    "{type: BasicBlock, channels: 12, stride: 2, project: true}",
+    shape=(1, 26, 25, 3),
+)
+
+
+@pytest.mark.parametrize("tier, tolerance", [
+    ("plain", 1e-4),
+    *(pytest.param(*case, marks=pytest.mark.slow)
+      for case in [("mma-fp16", 0.05), ("mma", 0.2), ("wgmma", 0.2)]),
+])  # fmt: skip
+def test_a_fused_step_on_cuda_equals_the_unfused_one(tier, tolerance):
+    """The two round at different points, so in 16 bits a few ReLUs and argmaxes differ."""
+    network, values, images, labels = EVERY_CONSUMER.problem(6)
+    backend = backends(tier)[-1]
+    fused, plain = (FixedBatch(network, backend, images, labels, f) for f in (True, False))
+    assert {tuple(type(part).__name__ for part in op.unfused()) for op in fused.program} >= {
+        ("Conv", "Pointwise"),
+        ("Pointwise", "Pointwise"),
+        ("ConvInputGradient", "PointwiseGradient"),
+        ("ConvInputGradient", "PointwiseGradient", "PointwiseGradient"),
+    }
+    found, expected = fused.gradients(values), plain.gradients(values)
+    errors = {
+        name: np.linalg.norm(found[name] - gradient) / np.linalg.norm(gradient)
+        for name, gradient in expected.items()
+    }
+    assert max(errors.values()) < tolerance, errors

@@ -13,6 +13,7 @@ from benchmarks.acceptance.checks.steps import REPEATS, engine_on_gpu
 from benchmarks.acceptance.runner import Figures
 from benchmarks.yardsticks import YARDSTICKS
 from cudacnn.kernels import ops
+from cudacnn.kernels.cuda.runtime.survey import kernel_name
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.training.engine import Engine
 from cudacnn.training.timing import kernel_timings, step_seconds
@@ -89,9 +90,10 @@ def _timed_in_a_step(engine: Engine) -> Iterator[tuple[Convolution, float]]:
     medians = (statistics.median(timing.seconds for timing in launch) for launch in repeats)
     convolutions = convolutions_of(engine.last_phase.step)
     for task in lower(engine.last_phase.step, engine.backend.target):
-        seconds = sum(next(medians) for _ in task.calls)
-        if task.op in convolutions:
-            yield convolutions[task.op], seconds
+        timed = [(kernel_name(call), next(medians)) for call in task.calls]
+        if task.op in convolutions:  # a consumer's own passes are no part of the convolution
+            own = (seconds for kernel, seconds in timed if not kernel.startswith("pointwise"))
+            yield convolutions[task.op], sum(own)
 
 
 def cudnn(networks: list[str]) -> Iterator[Figures]:

@@ -28,6 +28,28 @@ struct PartialSums {
 
   // Reduces over the block, and writes its row of `partials` (gridDim.y x 2 x PaddedChannels).
   DEVICE void write(float* partials) const {
+    reduce([&](int which, int in_block, float total) {
+      const int channel = blockIdx.x * BlockPacks * 8 + in_block;
+      if (channel >= PaddedChannels) return;
+      partials[(blockIdx.y * 2 + which) * PaddedChannels + channel] = total;
+    });
+  }
+
+  // Reduces over the block, and gives this thread the totals of the pack that starts at `channel`.
+  DEVICE void all_reduce(int channel) {
+    __shared__ float totals[16][32 + 4];  // padded as below
+    reduce([&](int which, int in_block, float total) {
+      totals[8 * which + in_block % 8][in_block / 8] = total;
+    });
+    __syncthreads();
+    FOR_PACK(k) {
+      sum[k] = totals[k][channel / 8 % BlockPacks];
+      dot[k] = totals[8 + k][channel / 8 % BlockPacks];
+    }
+  }
+
+  // One thread adds up each of the two sums of each channel, and passes it to `use`.
+  template <class Use> DEVICE void reduce(Use use) const {
     // With 4 floats of padding a row, 8 channels x 4 packs fall in 32 different banks.
     __shared__ float staged[16][Threads + 4];
     FOR_PACK(k) {
@@ -36,18 +58,16 @@ struct PartialSums {
     }
     __syncthreads();
 
-    // One thread now adds up each of the two sums of each channel.
     static_assert(16 * BlockPacks <= Threads);
     const int which = threadIdx.x / (8 * BlockPacks);
     const int in_block = threadIdx.x % (8 * BlockPacks);
-    const int channel = blockIdx.x * BlockPacks * 8 + in_block;
-    if (which > 1 || channel >= PaddedChannels) return;
+    if (which > 1) return;
     float total = 0;
     #pragma unroll 16
     for (int row = 0; row < Threads / (BlockPacks * ThreadsPerPack); ++row) {
       const int thread = (row * BlockPacks + in_block / 8) * ThreadsPerPack;
       total += staged[8 * which + in_block % 8][thread];
     }
-    partials[(blockIdx.y * 2 + which) * PaddedChannels + channel] = total;
+    use(which, in_block, total);
   }
 };

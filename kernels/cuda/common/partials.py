@@ -7,9 +7,9 @@ from cudacnn.kernels.cuda.launch import Argument, Call, Defines, Launch, ceil_di
 from cudacnn.kernels.tensor import Real, Tensor
 
 THREADS = 512
-# One wave of a convolution leaves fewer partials than this. With more, one block for each pack of
-# channels is too little parallelism, so an extra launch reduces them first.
-MAX_PARTIALS = 1536
+# A block takes 256 partials for each trip to L2, and a launch costs about as much as six trips. So
+# past this many, an extra launch with more blocks reduces them first.
+MAX_PARTIALS = 2048
 PARTIALS_PER_BLOCK = 256  # in that extra launch
 
 

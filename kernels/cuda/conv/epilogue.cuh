@@ -3,41 +3,66 @@
 // fprop:  y  = dropout(function(acc * scale + bias + addend))
 // dgrad:  dx = (acc + addend) * the derivative of the function and dropout that gave `activated`
 //
+// A dgrad that starts a batch norm's gradient also reads that norm's input `x`. In place of
+// `activated` it may have a `mask`, with a bit for each element that says whether it was positive.
+// With neither, it takes the derivative at x * scale + bias.
+//
 // Defines:
-//   OUTPUT_TYPE, ADDEND_TYPE, ACTIVATED_TYPE          element types
-//   HAS_SCALE, HAS_BIAS, HAS_ADDEND, HAS_ACTIVATED    which inputs are given
-//   MOMENTS      whether the kernel writes partial moments of y, for a batch norm that follows
+//   OUTPUT_TYPE, ADDEND_TYPE, ACTIVATED_TYPE, X_TYPE                  element types
+//   HAS_SCALE, HAS_BIAS, HAS_ADDEND, HAS_ACTIVATED, HAS_MASK, HAS_X   which inputs are given
 //   ROUND_ONLY   whether the accumulators need nothing but rounding to 16 bits
-//   CHANNELS, PADDED_CHANNELS, IMAGE_PIXELS   the shape of one image of the destination. It differs
-//                from the GEMM's where a fully connected layer has been flattened.
+//   MOMENTS      whether the kernel writes partial moments of y, for a batch norm that follows
+//   POOLS        whether fprop max-pools 2 x 2 windows, after the bias and before the function
+//   UNPOOLS, UNPOOLED_PLANE   whether dgrad goes on through the gradient of such a pooling, and the
+//                height and width of its input
+//   CHANNELS, PADDED_CHANNELS, IMAGE_PIXELS   the shape of one image where the function applies. It
+//                differs from the GEMM's after pooling, and in a flattened fully connected layer.
 #pragma once
 #include "common/functions.cuh"
+#include "common/max_pooling.cuh"
 #include "conv/geometry.cuh"
 
 constexpr u32 IMAGE_SIZE = IMAGE_PIXELS * PADDED_CHANNELS;
 
 // Every fprop and dgrad kernel takes these parameters, and gathers them with EPILOGUE.
-#define EPILOGUE_PARAMETERS                                                              \
-  OUTPUT_TYPE *output, const float *scale, const float *bias, const ADDEND_TYPE *addend, \
-      const ACTIVATED_TYPE *activated, const Target *targets
-#define EPILOGUE Epilogue{output, scale, bias, addend, activated, targets}
+#define EPILOGUE_PARAMETERS                                                               \
+  OUTPUT_TYPE *output, const float *scale, const float *bias, const ADDEND_TYPE *addend,  \
+      const ACTIVATED_TYPE *activated, const u8 *mask, const Target *targets, u8 *argmax, \
+      const X_TYPE *x, const float *mean, const float *inverse_std
+#define EPILOGUE \
+  Epilogue{output, scale, bias, addend, activated, mask, targets, argmax, x, mean, inverse_std}
 
 // Loading is separate from `apply`, so that a kernel can start many loads before it needs one.
-// `at` is a pack's offset in the destination.
+// `at` is a pack's offset in the tensor that the function applies to.
 struct Epilogue {
   OUTPUT_TYPE* output;
   const float* scale;
   const float* bias;
   const ADDEND_TYPE* addend;
   const ACTIVATED_TYPE* activated;
+  const u8* mask;
   const Target* targets;
+  u8* argmax;  // written if POOLS, unless it is null, and read if UNPOOLS
+  const X_TYPE* x;
+  const float* mean;
+  const float* inverse_std;
 
   struct Affine {
     Pack scale, bias;
+
+    DEVICE Pack operator()(Pack values) const {
+      FOR_PACK(i) {
+        if (HAS_SCALE) values[i] *= scale[i];
+        if (HAS_BIAS) values[i] += bias[i];
+      }
+      return values;
+    }
   };
 
   struct Inputs {
-    Pack addend, activated;
+    Pack addend, activated, x;
+    u32 mask;
+    ArgmaxPack<u8> argmax;
   };
 
   // An unshared convolution has a bias for each `position`.
@@ -48,17 +73,37 @@ struct Epilogue {
 
   DEVICE Inputs load_inputs(u32 at) const {
     return {HAS_ADDEND ? load_pack(addend + at) : Pack{},
-            HAS_ACTIVATED ? load_pack(activated + at) : Pack{}};
+            HAS_ACTIVATED ? load_pack(activated + at) : Pack{},
+            HAS_X ? load_pack(x + at) : Pack{},
+            HAS_MASK ? mask[at / 8] : 0u,
+            UNPOOLS ? load_argmax(argmax + at) : ArgmaxPack<u8>{}};
   }
 
+  DEVICE void prefetch_inputs(u32 at) const {
+    if (HAS_ADDEND) prefetch_l2(addend + at);
+    if (HAS_ACTIVATED) prefetch_l2(activated + at);
+    if (HAS_MASK) prefetch_l2(mask + at / 8);
+    if (HAS_X) prefetch_l2(x + at);
+    if (UNPOOLS) prefetch_l2(argmax + at);
+  }
+
+  // With POOLS, `acc` is a window's maximum, which has had its scale and bias already.
   DEVICE Pack apply(Pack acc, u32 at, const Affine& affine, const Inputs& inputs) const {
     const int channel = at % PADDED_CHANNELS;
     const int element = at % IMAGE_SIZE / PADDED_CHANNELS * CHANNELS + channel;
+    if (!DGRAD && !POOLS) acc = affine(acc);
+    const Pack normalised = affine(inputs.x);
     FOR_PACK(i) {
-      float value = HAS_SCALE ? acc[i] * affine.scale[i] : acc[i];
-      if (HAS_BIAS) value += affine.bias[i];
-      if (HAS_ADDEND) value += inputs.addend[i];
-      value = DGRAD ? value * derivative_from_output(inputs.activated[i]) : activate(value);
+      float value = HAS_ADDEND ? acc[i] + inputs.addend[i] : acc[i];
+      if (!DGRAD) {
+        value = activate(value);
+      } else if (HAS_ACTIVATED) {
+        value *= derivative_from_output(inputs.activated[i]);
+      } else if (HAS_MASK) {
+        value *= inputs.mask & 1 << i ? derivative_from_output(1) : derivative_from_output(0);
+      } else {
+        value *= derivative_from_input(normalised[i]);
+      }
       value *= dropout_factor(targets, at / IMAGE_SIZE, element + i);
       acc[i] = CHANNELS == PADDED_CHANNELS || channel + i < CHANNELS ? value : 0;
     }

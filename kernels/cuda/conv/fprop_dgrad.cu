@@ -4,7 +4,7 @@
 // Layout: images are N x D x H x W x C, and weights are taps x (IN_C / groups) x OUT_C.
 // Threads: blockIdx.x is (M block, phase, N tile), with the N tile fastest, so that blocks which
 // run together read the same pixels. blockIdx.y is the split of K. A block usually computes one
-// tile. If it sums moments and K is not split, it is persistent and loops over tiles along M.
+// tile. If it keeps sums for a batch norm, it may be persistent and loop over tiles along M.
 // Defines:
 //   BLOCKS_M   blocks along M; each takes every BLOCKS_M-th tile
 #include "conv/warp_epilogue.cuh"
@@ -20,7 +20,7 @@ static_assert(WindowTile::PANELS == 1 && (SPLIT_K == 1 || BLOCKS_M == TILES_M));
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 fprop_dgrad(const Working* source, const Working* weights, EPILOGUE_PARAMETERS, const Step* step,
-            float* moments, float4* workspace, int* counters) {
+            float* partials, float4* workspace, int* counters) {
   const int warp = threadIdx.x / 32;
   const int block_m = blockIdx.x / TILES_N / PHASES;
   const int n0 = blockIdx.x % TILES_N * TILE_N;
@@ -32,10 +32,9 @@ fprop_dgrad(const Working* source, const Working* weights, EPILOGUE_PARAMETERS, 
   Output out{EPILOGUE, dynamic_shared() + warp * Output::STAGING_BYTES, int(n0 + warp_n0()), step};
 
   for (int m0 = block_m * TILE_M;;) {
-    // The windows that this thread copies from. Rows past the end repeat the last, unstored.
-    Position origins[WindowTile::PASSES];
+    Position origins[WindowTile::PASSES];  // of the windows that this thread copies from
     UNROLLED for (int pass = 0; pass < WindowTile::PASSES; ++pass) {
-      origins[pass] = window_origin(min(m0 + WindowTile::row(pass), PIXELS - 1));
+      origins[pass] = window_origin(pixel_of_row(m0 + WindowTile::row(pass)));
     }
 
     const auto load_tiles = [&](WindowTile& window_tile, WeightTile& weight_tile, int k0) {
@@ -74,5 +73,5 @@ fprop_dgrad(const Working* source, const Working* weights, EPILOGUE_PARAMETERS, 
     // refilling it.
     __syncthreads();
   }
-  out.store_moments(moments, block_m * WARPS_M + warp / WARPS_N);
+  out.store_sums(partials, blockIdx.x / TILES_N * WARPS_M + warp / WARPS_N);
 }

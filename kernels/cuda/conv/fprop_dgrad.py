@@ -8,33 +8,53 @@ from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.problem import ConvProblem
 from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
 from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
+from cudacnn.kernels.cuda.elementwise.pointwise import batch_norm_dx
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import GemmShape, Tile
 from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, TiledMap, calls, ceil_div
 from cudacnn.kernels.cuda.norm.statistics import finish_statistics, statistics_calls
-from cudacnn.kernels.ops import Conv, ConvInputGradient
+from cudacnn.kernels.ops import NO_ACTIVATION, Conv, ConvInputGradient
 from cudacnn.kernels.tensor import Tensor
+
+DRAM_BANDWIDTH = 14  # bytes per cycle for each SM, on an H100
 
 
 @calls.register
 def _fprop(op: Conv, target: GpuTarget) -> list[Call]:
+    if op.consumer and _pools_quicker_apart(op, target):
+        return [call for part in op.unfused() for call in calls(part, target)]
     launch, moments = _launch(ConvProblem.fprop(op), Groups.of(op), target)
-    if not op.statistics:
+    if not (statistics := (op.consumer or op).statistics):
         return [launch]
     if moments:
-        return [launch, *finish_statistics(op.statistics, moments, target)]
-    return [launch, *statistics_calls(op.statistics, target)]
+        return [launch, *finish_statistics(statistics, moments, target)]
+    return [launch, *statistics_calls(statistics, target)]
+
+
+def _pools_quicker_apart(op: Conv, target: GpuTarget) -> bool:
+    """TMA cannot order the pixels by window, so the wgmma kernels leave pooling to another pass."""
+    if target.tier != "wgmma":
+        return False
+    choices = (_choose_tile(ConvProblem.fprop(c), target) for c in (op, replace(op, consumer=None)))
+    fused, alone = (tile.cycles(gemm, target) for gemm, tile in choices)
+    pooling = tiles.LAUNCH_CYCLES + target.bytes(op.y) / (DRAM_BANDWIDTH * target.multiprocessors)
+    return alone + pooling < fused
 
 
 @calls.register
 def _dgrad(op: ConvInputGradient, target: GpuTarget) -> list[Call]:
-    return [_launch(ConvProblem.dgrad(op), Groups.of(op), target)[0]]
+    problem = ConvProblem.dgrad(op)
+    launch, partials = _launch(problem, Groups.of(op), target)
+    if not (op.consumer and partials):
+        return [launch]
+    rest = replace(op.consumer, dy=problem.output, activation=NO_ACTIVATION, d_addend=None)
+    return [launch, *batch_norm_dx(rest, partials, target)]
 
 
 def _launch(
     problem: ConvProblem, groups: Groups, target: GpuTarget
 ) -> tuple[Launch, Tensor | None]:
-    """The launch, and the partial moments that it writes, if any."""
+    """The launch, and the partial sums that it writes, if any."""
     match choose_algorithm(groups, problem.geometry, target):
         case Algorithm.IMPLICIT_GEMM:
             geometry = replace(problem.geometry, gemm_groups=groups.count).flattened()
@@ -48,6 +68,13 @@ def _launch(
 
 
 def _implicit_gemm(problem: ConvProblem, target: GpuTarget) -> tuple[Launch, Tensor | None]:
+    gemm, tile = _choose_tile(problem, target)
+    if isinstance(tile, WgmmaTile):
+        return _wgmma_launch(problem, gemm, tile, target)
+    return _cp_async_launch(problem, gemm, tile, target)
+
+
+def _choose_tile(problem: ConvProblem, target: GpuTarget) -> tuple[GemmShape, Tile]:
     geometry = problem.geometry
     window_size = geometry.taps * geometry.source_channels // geometry.gemm_groups
     k = ceil_div(window_size, geometry.phases)  # on average
@@ -59,14 +86,19 @@ def _implicit_gemm(problem: ConvProblem, target: GpuTarget) -> tuple[Launch, Ten
         problem.staged_bytes(target),
     )
     options = [(gemm, t) for t in tiles.gemm_tiles(gemm, target) if geometry.tile_fits_group(t.n)]
-    if im2col.supports(geometry, target):
+    if im2col.supports(geometry, target) and not problem.pools:
         padded = replace(gemm, k=ceil_div(im2col.padded_window_size(geometry), geometry.phases))
         options += [(padded, tile) for tile in im2col.fprop_dgrad_tiles(padded, target)]
         options += [(padded, tile) for tile in halo.fprop_dgrad_tiles(geometry, padded, target)]
-    gemm, tile = tiles.choose(options, target)
-    if isinstance(tile, WgmmaTile):
-        return _wgmma_launch(problem, gemm, tile, target)
-    return _cp_async_launch(problem, gemm, tile, target)
+    if problem.x:
+        options = [option for option in options if not _spills_reading_x(option[1])]
+    return tiles.choose(options, target)
+
+
+def _spills_reading_x(tile: Tile) -> bool:
+    """A lone consumer warpgroup has 216 registers, too few for the largest tiles' epilogue."""
+    is_lone = isinstance(tile, WgmmaTile) and tile.warps == 4
+    return is_lone and tile.accumulators > tiles.MANY_ACCUMULATORS
 
 
 def _cp_async_launch(
@@ -74,13 +106,14 @@ def _cp_async_launch(
 ) -> tuple[Launch, Tensor | None]:
     blocks_m = ceil_div(gemm.m, tile.m)
     blocks_per_m = tile.count(gemm) // blocks_m
-    # A single wave of persistent blocks leaves few partial moments to reduce. On Blackwell, though,
-    # ptxas spills if the largest tiles carry their moments around a loop.
+    # A single wave of persistent blocks leaves few partial sums to reduce. But a block keeps its
+    # phase, and phases differ in length. And on Blackwell, ptxas spills if the largest tiles carry
+    # their sums around a loop.
     would_spill = target.capability >= 100 and tile.accumulators > tiles.MANY_ACCUMULATORS
-    if problem.step and tile.split_k.splits == 1 and not would_spill:
+    if problem.sums and gemm.batch == tile.split_k.splits == 1 and not would_spill:
         wave = tile.blocks_per_sm * target.multiprocessors
         blocks_m = min(blocks_m, max(wave // blocks_per_m, 1))
-    moments = problem.partial_moments(blocks_m * tile.warps_m)
+    partials = problem.partial_sums(blocks_m * gemm.batch * tile.warps_m)
     operands = problem.source, problem.weights
     defines = problem.defines(target) | tile.defines(target) | tile.split_k.defines()
     launch = Launch(
@@ -89,11 +122,11 @@ def _cp_async_launch(
         defines | {"BLOCKS_M": blocks_m},
         (blocks_m * blocks_per_m, tile.split_k.splits),
         (tile.threads,),
-        (*operands, *problem.epilogue, problem.step, moments, *tile.split_k_arguments(gemm)),
+        (*operands, *problem.epilogue, problem.step, partials, *tile.split_k_arguments(gemm)),
         tile.shared_bytes(gemm, target),
         problem.flops,
     )
-    return launch, moments
+    return launch, partials
 
 
 def _wgmma_launch(
@@ -107,7 +140,7 @@ def _wgmma_launch(
         # Phases differ in their number of taps. With a stride that is coprime to their count, each
         # persistent block cycles through all of them, which balances the load.
         blocks_m = next(n for n in range(wave_m, 0, -1) if math.gcd(n, geometry.phases) == 1)
-    moments = problem.partial_moments(blocks_m * tile.warps)
+    partials = problem.partial_sums(blocks_m * tile.warps)
     source = tile.source_map(geometry, problem.source, tile.m)
     weight_shape = geometry.taps, geometry.in_channels, geometry.out_channels
     weights = TiledMap(problem.weights, weight_shape, (1, im2col.BLOCK, im2col.BLOCK))
@@ -118,8 +151,8 @@ def _wgmma_launch(
         defines | {"BLOCKS_M": blocks_m},
         (blocks_m * tiles_n,),
         (tile.threads,),
-        (source, weights, *problem.epilogue, problem.step, moments),
+        (source, weights, *problem.epilogue, problem.step, partials),
         tile.shared_bytes(gemm, target),
         problem.flops,
     )
-    return launch, moments
+    return launch, partials

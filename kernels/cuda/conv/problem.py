@@ -1,9 +1,10 @@
 """What every convolution kernel is told about its pass, whichever algorithm it uses."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cudacnn.kernels.cuda.common.functions import function_defines
+from cudacnn.kernels.cuda.common.max_pooling import unpooling_defines
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.launch import (
     CHANNEL_MULTIPLE,
@@ -21,6 +22,8 @@ from cudacnn.kernels.ops import (
     ConvWeightGradient,
     Dropout,
     Function,
+    Pointwise,
+    PointwiseGradient,
     multiply_flops,
 )
 from cudacnn.kernels.tensor import Real, Tensor
@@ -33,7 +36,8 @@ class ConvProblem:
     """An fprop or a dgrad: a convolution from `source` to `output`, and then an epilogue.
 
     In a dgrad, the epilogue applies the derivative of `function` and `dropout`, whose output in
-    the forward pass was `activated`.
+    the forward pass was `activated`. The fields from `pools` on come from a fused consumer, and
+    only the implicit GEMMs take them.
     """
 
     geometry: Geometry
@@ -48,22 +52,58 @@ class ConvProblem:
     bias: Tensor | None = None
     activated: Tensor | None = None
     step: Tensor | None = None  # given if the kernel is to sum the output's moments
+    pools: bool = False
+    unpooled: Tensor | None = None  # written instead of `output`
+    argmax: Tensor | None = None
+    mask: Tensor | None = None
+    x: Tensor | None = None  # a batch norm's input, if the kernel is to sum for its gradient
+    mean: Tensor | None = None
+    inverse_std: Tensor | None = None
 
     @classmethod
     def fprop(cls, op: Conv) -> "ConvProblem":
-        return cls(
+        last = op.consumer or op
+        problem = cls(
             Geometry.of(op.x, op.y, op.window), multiply_flops(op),
-            op.x, op.weights, op.y, op.addend, op.function, op.dropout, op.scale, op.bias,
-            step=op.statistics.step if op.statistics else None,
+            op.x, op.weights, last.y, op.addend, last.function, last.dropout, op.scale, op.bias,
+            step=last.statistics.step if last.statistics else None,
+        )  # fmt: skip
+        return problem._then_pool(op.consumer) if op.consumer else problem
+
+    def _then_pool(self, pool: Pointwise) -> "ConvProblem":
+        """An odd last row or column is in no window, so it is not even computed."""
+        depth, *plane = self.geometry.axes
+        even = (axis._replace(outputs=axis.outputs // 2 * 2) for axis in plane)
+        geometry = replace(self.geometry, axes=(depth, *even))
+        return replace(
+            self, geometry=geometry, flops=self.flops // self.geometry.pixels * geometry.pixels,
+            scale=self.scale or pool.scale, bias=self.bias or pool.shift,
+            pools=True, argmax=pool.argmax,
         )  # fmt: skip
 
     @classmethod
     def dgrad(cls, op: ConvInputGradient) -> "ConvProblem":
-        return cls(
+        activation = (op.consumer or op).activation
+        problem = cls(
             Geometry.of(op.dx, op.dy, op.window, dgrad=True), multiply_flops(op),
-            op.dy, op.weights, op.dx, op.addend, op.activation.function, op.activation.dropout,
-            activated=op.activation.y,
+            op.dy, op.weights, op.dx, op.addend, activation.function, activation.dropout,
+            activated=activation.y,
         )  # fmt: skip
+        if not op.consumer:
+            return problem
+        if op.consumer.step:
+            return problem._then_sum_for(op.consumer)
+        return replace(problem, unpooled=op.consumer.dx, argmax=op.consumer.argmax)
+
+    def _then_sum_for(self, norm: PointwiseGradient) -> "ConvProblem":
+        """The output becomes the gradient before the activation, and so any addend's too."""
+        x, output = norm.pooled_x or norm.x, norm.d_addend or self.output
+        problem = replace(self, output=output, x=x, mean=norm.mean, inverse_std=norm.inverse_std)
+        if norm.mask:
+            return replace(problem, activated=None, mask=norm.mask)
+        if norm.addend or norm.d_addend or self.function == IDENTITY:
+            return problem
+        return replace(problem, activated=None, scale=norm.scale, bias=norm.shift)
 
     def staged_bytes(self, target: GpuTarget) -> int:
         """The size of an element in the epilogue's staging buffer.
@@ -72,25 +112,37 @@ class ConvProblem:
         """
         fused = self.scale or self.bias or self.addend or self.dropout or self.function != IDENTITY
         padded = self.output.channels % CHANNEL_MULTIPLE
-        return 4 if fused or padded else target.storage(self.output).itemsize
+        rounds_only = not (fused or padded or self.pools or self.unpooled)
+        return target.storage(self.output).itemsize if rounds_only else 4
 
-    def partial_moments(self, count: int) -> Tensor | None:
-        shape = count, 2, self.output.channels
-        return Tensor("partial moments", shape, Real.FULL) if self.step else None
+    @property
+    def sums(self) -> bool:
+        return bool(self.step or self.x)
+
+    def partial_sums(self, count: int) -> Tensor | None:
+        """For `count` warps or blocks, whose columns may span several pixels; see `flattened`."""
+        pixels = self.geometry.destination_channels // stored_shape(self.output)[-1]
+        shape = count * pixels, 2, self.output.channels
+        return Tensor("partial sums", shape, Real.FULL) if self.sums else None
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
         """Those of epilogue.cuh and of the headers that it includes."""
         return {
             **self.geometry.defines(),
             **function_defines(self.function, self.dropout),
-            "OUTPUT_TYPE": target.type_name(self.output),
+            **unpooling_defines(self.unpooled),
+            "OUTPUT_TYPE": target.type_name(self.unpooled or self.output),
             "ADDEND_TYPE": target.type_name(self.addend),
             "ACTIVATED_TYPE": target.type_name(self.activated),
+            "X_TYPE": target.type_name(self.x),
             "HAS_SCALE": self.scale is not None,
             "HAS_BIAS": self.bias is not None,
             "HAS_ADDEND": self.addend is not None,
             "HAS_ACTIVATED": self.activated is not None,
+            "HAS_MASK": self.mask is not None,
+            "HAS_X": self.x is not None,
             "MOMENTS": self.step is not None,
+            "POOLS": self.pools,
             "ROUND_ONLY": self.staged_bytes(target) == 2,
             "CHANNELS": self.output.channels,
             "PADDED_CHANNELS": stored_shape(self.output)[-1],
@@ -101,7 +153,10 @@ class ConvProblem:
     def epilogue(self) -> tuple[Argument, ...]:
         """The arguments for EPILOGUE_PARAMETERS."""
         targets = self.dropout.targets if self.dropout else None
-        return self.output, self.scale, self.bias, self.addend, self.activated, targets
+        return (
+            self.unpooled or self.output, self.scale, self.bias, self.addend, self.activated,
+            self.mask, targets, self.argmax, self.x, self.mean, self.inverse_std,
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,31 @@
 // In mma.sync's layout (see gemm.cuh) a lane holds only pairs of channels. So the accumulators
 // pass through a staging buffer in shared memory, which is private to the warp, and come back as
 // whole packs that can be stored coalesced. The buffer holds 16 rows of one panel of columns.
+//
+// The warp may also keep two sums for each channel, for a batch norm. In fprop they are the moments
+// of y. In dgrad they are the sums of g and of g * x, where g is what the epilogue stores.
 #pragma once
 #include "common/reduce.cuh"
 #include "conv/epilogue.cuh"
 #include "gemm/swizzle.cuh"
+
+constexpr bool SUMS = MOMENTS || HAS_X;
+
+// The GEMM's columns are the channels of one pixel, except in a fully connected layer's dgrad.
+constexpr int COLUMN_PIXELS = DESTINATION_C / PADDED_CHANNELS;
+DEVICE int channel_of(u32 column) { return COLUMN_PIXELS > 1 ? column % PADDED_CHANNELS : column; }
+
+// The pixel that a row of the GEMM computes. Rows past the end repeat the last, and are not stored.
+//
+// To pool, each 16 rows must hold whole windows. They are the first pixels of 4 windows, then their
+// second pixels, and so on. The launcher has cropped the output to an even height and width.
+DEVICE u32 pixel_of_row(int row) {
+  if (!POOLS) return min(row, PIXELS - 1);
+  constexpr u32 ROW_WINDOWS = ceil_div(AxisW::COUNT, 2);
+  const u32 window = min(u32(row) / 16 * 4 + u32(row) % 4, u32(PIXELS / 4 - 1));
+  const u32 tap = u32(row) / 4 % 4;
+  return (window / ROW_WINDOWS * 2 + tap / 2) * AxisW::COUNT + window % ROW_WINDOWS * 2 + tap % 2;
+}
 
 // The warp holds `Blocks` blocks of 16 rows, which start `BlockStride` rows apart, by `Columns`.
 // A `Rows` argument maps a row of the GEMM to a pixel, with `destination(row)`.
@@ -17,6 +38,8 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
   static constexpr int PASS_ROWS = 32 / ROW_PACKS;  // rows that the warp stores at once
   static constexpr int PASSES = 16 / PASS_ROWS;
 
+  using Accumulators = float[Blocks][Columns / 2];
+
   // A plane has 16 bytes of each pack. Values that are staged in fp32 need two planes.
   using Plane = Swizzled<u16, 16, PANEL_WIDTH>;
   static constexpr int PLANES = ROUND_ONLY ? 1 : 2;
@@ -24,19 +47,23 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
 
   struct StagedPack {
     uint4 planes[PLANES];
+
+    DEVICE Pack values() const {
+      return ROUND_ONLY ? load_pack((const OUTPUT_TYPE*)planes) : load_pack((const float*)planes);
+    }
   };
 
   Epilogue epilogue;
   char* staging;
   int first_column;
   const Step* step;
-  float moments[PANELS][4] = {};  // spread over the lanes, as `accumulate_moments` describes
+  float totals[PANELS][4] = {};  // of the sums, spread over the lanes as `accumulate` describes
+  u32 lane = threadIdx.x % 32;
 
   // The pack that this lane stores.
-  static DEVICE u32 lane() { return threadIdx.x % 32; }
-  static DEVICE int row(int pass) { return pass * PASS_ROWS + lane() / ROW_PACKS; }
+  DEVICE int row(int pass) const { return pass * PASS_ROWS + lane / ROW_PACKS; }
   DEVICE int column(int panel) const {
-    return first_column + panel * PANEL_WIDTH + lane() % ROW_PACKS * 8;
+    return first_column + panel * PANEL_WIDTH + lane % ROW_PACKS * 8;
   }
 
   // The XOR puts the two halves of an fp32 pack in different banks.
@@ -46,27 +73,32 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
 
   // Call this before the main loop, to bring the epilogue's inputs into L2 meanwhile.
   template <class Rows> DEVICE void prefetch(Rows rows, int first_row) const {
-    constexpr int LINES = HAS_ADDEND || HAS_ACTIVATED ? 16 * Blocks * PANELS : 0;
-    UNROLLED for (int i = lane(); i < LINES; i += 32) {
+    constexpr bool HAS_INPUTS = HAS_ADDEND || HAS_ACTIVATED || HAS_X || UNPOOLS;
+    constexpr int LINES = HAS_INPUTS ? 16 * Blocks * PANELS : 0;
+    UNROLLED for (int i = lane; i < LINES; i += 32) {
       const int row = i / PANELS;
       const int column = first_column + i % PANELS * PANEL_WIDTH;
       const int pixel = rows.destination(first_row + row / 16 * BlockStride + row % 16);
       if (pixel < 0 || column >= DESTINATION_C) continue;
-      if (HAS_ADDEND) prefetch_l2(epilogue.addend + (pixel * DESTINATION_C + column));
-      if (HAS_ACTIVATED) prefetch_l2(epilogue.activated + (pixel * DESTINATION_C + column));
+      epilogue.prefetch_inputs(pixel * DESTINATION_C + column);
     }
   }
 
-  // Writes 16 rows of one panel to the staging buffer.
-  DEVICE void stage(const float* acc) const {
-    __syncwarp();  // every lane has read the previous rows
-    UNROLLED for (int i = 0; i < 2 * ROW_PACKS; ++i) {
-      const u32 row = i % 2 * 8 + lane() / 4;
-      const u32 pair = lane() % 4;
-      if (ROUND_ONLY) {
-        store_pair((OUTPUT_TYPE*)staged(row, i / 2, 0) + 2 * pair, acc[2 * i], acc[2 * i + 1]);
-      } else {
-        store_pair((float*)staged(row, i / 2, pair / 2) + pair % 2 * 2, acc[2 * i], acc[2 * i + 1]);
+  // Writes one block of one panel to the staging buffer. Registers cannot be indexed at run time,
+  // so this alone is unrolled over the blocks, and the rest of the epilogue is compiled only once.
+  DEVICE void stage(const Accumulators& acc, int block, int panel) const {
+    __syncwarp();  // every lane has read the previous block
+    UNROLLED for (int b = 0; b < Blocks; ++b) {
+      if (b != block) continue;
+      UNROLLED for (int i = 0; i < 2 * ROW_PACKS; ++i) {
+        const float* two = &acc[b][panel * PANEL_WIDTH / 2 + 2 * i];
+        const u32 row = i % 2 * 8 + lane / 4;
+        const u32 pair = lane % 4;
+        if (ROUND_ONLY) {
+          store_pair((OUTPUT_TYPE*)staged(row, i / 2, 0) + 2 * pair, two[0], two[1]);
+        } else {
+          store_pair((float*)staged(row, i / 2, pair / 2) + pair % 2 * 2, two[0], two[1]);
+        }
       }
     }
     __syncwarp();
@@ -75,73 +107,125 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
   DEVICE StagedPack read_staged(int row) const {
     StagedPack pack;
     UNROLLED for (int plane = 0; plane < PLANES; ++plane) {
-      pack.planes[plane] = *(const uint4*)staged(row, lane() % ROW_PACKS, plane);
+      pack.planes[plane] = *(const uint4*)staged(row, lane % ROW_PACKS, plane);
     }
     return pack;
   }
 
-  // Returns the values after rounding, since batch norm's moments must be of those.
-  DEVICE Pack store_one(const StagedPack& pack, u32 at, const Epilogue::Affine& affine,
-                        const Epilogue::Inputs& inputs) const {
-    if constexpr (ROUND_ONLY) {
-      *(uint4*)(epilogue.output + at) = pack.planes[0];
-      return load_pack((const OUTPUT_TYPE*)&pack);
-    } else {
-      const Pack values = epilogue.apply(load_pack((const float*)&pack), at, affine, inputs);
-      store_pack(epilogue.output + at, values);
-      return as_stored(epilogue.output, values);
+  // One lane's part in storing one panel. `column` is negative if the lane has none.
+  struct Panel {
+    int index;
+    int column;
+    Epilogue::Affine affine;
+    int live_size;  // the moments leave out the images that only fill up a short batch
+    Pack sum = {};
+    Pack dot = {};
+
+    // The values must be rounded as they were stored, since that is what batch norm reads next.
+    DEVICE void add(int at, const Pack& stored, const Pack& x) {
+      if (MOMENTS ? at < live_size : HAS_X) {
+        FOR_PACK(i) {
+          sum[i] += stored[i];
+          dot[i] += stored[i] * (MOMENTS ? stored[i] : x[i]);
+        }
+      }
     }
+  };
+
+  // Returns the values as they were stored.
+  DEVICE Pack store_one(const Pack& acc, u32 at, const Epilogue::Affine& affine,
+                        const Epilogue::Inputs& inputs) const {
+    const Pack values = epilogue.apply(acc, at, affine, inputs);
+    if (UNPOOLS) {
+      store_unpooled<PADDED_CHANNELS, UNPOOLED_PLANE>(epilogue.output, at, values, inputs.argmax);
+    } else {
+      store_pack(epilogue.output + at, values);
+    }
+    return as_stored(epilogue.output, values);
   }
 
   template <class Rows>
-  DEVICE void store(const float (&acc)[Blocks][Columns / 2], Rows rows, int first_row) {
+  DEVICE void store_block(const Accumulators& acc, int block, Rows rows, int first_row,
+                          Panel& panel) const {
+    // Start all of the block's global loads first, so that staging hides their latency.
+    int at[PASSES];
+    Epilogue::Inputs inputs[PASSES];
+    UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
+      const int pixel = rows.destination(first_row + block * BlockStride + row(pass));
+      at[pass] = pixel >= 0 && panel.column >= 0 ? pixel * DESTINATION_C + panel.column : -1;
+      inputs[pass] = epilogue.load_inputs(max(at[pass], 0));
+    }
+
+    stage(acc, block, panel.index);
+    UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
+      const StagedPack pack = read_staged(row(pass));
+      if (at[pass] < 0) continue;
+      Pack values = pack.values();
+      if (ROUND_ONLY) {
+        *(uint4*)(epilogue.output + at[pass]) = pack.planes[0];
+      } else {
+        values = store_one(values, at[pass], panel.affine, inputs[pass]);
+      }
+      panel.add(at[pass], values, inputs[pass].x);
+    }
+  }
+
+  // Each lane pools one pack of one of the block's 4 windows; see `pixel_of_row`. A panel of fewer
+  // than 8 packs leaves some lanes idle.
+  DEVICE void pool_block(const Accumulators& acc, int block, int first_row, Panel& panel) const {
+    stage(acc, block, panel.index);
+    const int window = row(0);
+    const int pixel = (first_row + block * BlockStride) / 4 + window;
+    if (window >= 4 || pixel >= PIXELS / 4 || panel.column < 0) return;
+
+    Pack best;
+    FOR_PACK(i) best[i] = minus_infinity();
+    int argmax[8] = {};
+    UNROLLED for (int tap = 0; tap < 4; ++tap) {
+      const Pack values = panel.affine(read_staged(4 * tap + window).values());
+      FOR_PACK(i) {
+        if (update_max(best[i], values[i])) argmax[i] = tap;
+      }
+    }
+
+    const int at = pixel * DESTINATION_C + panel.column;
+    panel.add(at, store_one(best, at, panel.affine, {}), {});
+    ArgmaxPack<u8> indices = {};
+    FOR_PACK(i) indices.set(i, argmax[i]);
+    if (epilogue.argmax) store_argmax(epilogue.argmax + at, indices);
+  }
+
+  template <class Rows> DEVICE void store(const Accumulators& acc, Rows rows, int first_row) {
+    lane = volatile_lane();  // or a persistent block would keep every staging address in a register
     const int live_size = MOMENTS ? step->live * IMAGE_SIZE : 0;
-    UNROLLED for (int panel = 0; panel < PANELS; ++panel) {
-      const bool column_exists = DESTINATION_C % TILE_N == 0 || column(panel) < DESTINATION_C;
-      const Epilogue::Affine affine = epilogue.load_affine(column_exists ? column(panel) : 0);
-      Pack sums = {};
-      Pack squares = {};
-      UNROLLED for (int block = 0; block < Blocks; ++block) {
-        // Start all of the block's global loads first, so that staging hides their latency.
-        int at[PASSES];
-        Epilogue::Inputs inputs[PASSES];
-        UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
-          const int pixel = rows.destination(first_row + block * BlockStride + row(pass));
-          at[pass] = pixel >= 0 && column_exists ? pixel * DESTINATION_C + column(panel) : -1;
-          inputs[pass] = epilogue.load_inputs(max(at[pass], 0));
-        }
-
-        stage(acc[block] + panel * PANEL_WIDTH / 2);
-        StagedPack packs[PASSES];
-        UNROLLED for (int pass = 0; pass < PASSES; ++pass) packs[pass] = read_staged(row(pass));
-
-        UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
-          if (at[pass] < 0) continue;
-          const Pack stored = store_one(packs[pass], at[pass], affine, inputs[pass]);
-          if (MOMENTS && at[pass] < live_size) {
-            FOR_PACK(i) {
-              sums[i] += stored[i];
-              squares[i] += stored[i] * stored[i];
-            }
-          }
+    UNROLLED for (int p = 0; p < PANELS; ++p) {
+      const bool exists = DESTINATION_C % TILE_N == 0 || column(p) < DESTINATION_C;
+      const int channel = exists ? channel_of(column(p)) : 0;
+      Panel panel{p, exists ? column(p) : -1, epilogue.load_affine(channel), live_size};
+      #pragma unroll 1
+      for (int block = 0; block < Blocks; ++block) {
+        if constexpr (POOLS) {
+          pool_block(acc, block, first_row, panel);
+        } else {
+          store_block(acc, block, rows, first_row, panel);
         }
       }
-      if (MOMENTS) accumulate_moments(moments[panel], sums, squares);
+      if (SUMS) accumulate(totals[p], panel.sum, panel.dot);
     }
   }
 
   // A reduce-scatter over the lanes that hold the same pack of channels, which leaves each lane 4
-  // running totals instead of 16. Lanes 0-15 keep sums, and lanes 16-31 sums of squares. Within
+  // running totals instead of 16. Lanes 0-15 keep the first sum, and lanes 16-31 the second. Within
   // each half, the first 8 lanes keep channels 0-3 and the others channels 4-7.
-  static DEVICE void accumulate_moments(float (&totals)[4], Pack sums, const Pack& squares) {
+  DEVICE void accumulate(float (&totals)[4], Pack sum, const Pack& dot) const {
     // Lanes without `bit` get the total of `low` over the two lanes, and the others that of `high`.
-    const auto exchange = [](float low, float high, int bit) {
-      const float kept = lane() & bit ? high : low;
-      return kept + __shfl_xor_sync(FULL_MASK, lane() & bit ? low : high, bit);
+    const auto exchange = [&](float low, float high, int bit) {
+      const float kept = lane & bit ? high : low;
+      return kept + __shfl_xor_sync(FULL_MASK, lane & bit ? low : high, bit);
     };
-    FOR_PACK(i) sums[i] = exchange(sums[i], squares[i], 16);
+    FOR_PACK(i) sum[i] = exchange(sum[i], dot[i], 16);
     UNROLLED for (int i = 0; i < 4; ++i) {
-      float total = exchange(sums[i], sums[i + 4], 8);
+      float total = exchange(sum[i], sum[i + 4], 8);
       UNROLLED for (int bit = 4; bit >= ROW_PACKS; bit /= 2) {
         total += __shfl_xor_sync(FULL_MASK, total, bit);
       }
@@ -149,14 +233,24 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
     }
   }
 
-  // Writes row `index` of `partials`, which is count x (sum, sum of squares) x DESTINATION_C.
-  DEVICE void store_moments(float* partials, int index) const {
-    UNROLLED for (int panel = 0; panel < PANELS; ++panel) {
-      if (MOMENTS && lane() % 8 < ROW_PACKS && column(panel) < DESTINATION_C) {
-        const float* m = moments[panel];
-        float* row = partials + (2 * index + lane() / 16) * DESTINATION_C;
-        *(float4*)(row + column(panel) + lane() / 8 % 2 * 4) = make_float4(m[0], m[1], m[2], m[3]);
+  // Writes this warp's part of `partials`, which is count x COLUMN_PIXELS x 2 x PADDED_CHANNELS.
+  DEVICE void store_sums(float* partials, int index) const {
+    UNROLLED for (int p = 0; p < PANELS; ++p) {
+      const bool stores = SUMS && lane % 8 < ROW_PACKS && column(p) < DESTINATION_C;
+      const int channel = stores ? channel_of(column(p)) + lane / 8 % 2 * 4 : 0;
+      float t[4];
+      UNROLLED for (int i = 0; i < 4; ++i) {
+        t[i] = totals[p][i];
+        if (HAS_X) {
+          // Centring the total, rather than each x, keeps the mean out of the registers until now.
+          const float sum = __shfl_sync(FULL_MASK, t[i], lane % 16);
+          const float centred = t[i] - epilogue.mean[channel + i] * sum;
+          if (lane >= 16) t[i] = centred * epilogue.inverse_std[channel + i];
+        }
       }
+      const int row = index * COLUMN_PIXELS + u32(column(p)) / PADDED_CHANNELS;
+      float* to = partials + ((2 * row + lane / 16) * PADDED_CHANNELS + channel);
+      if (stores) *(float4*)to = make_float4(t[0], t[1], t[2], t[3]);
     }
   }
 };

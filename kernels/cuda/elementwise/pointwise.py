@@ -3,11 +3,22 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from cudacnn.kernels.cuda.common.functions import function_defines
+from cudacnn.kernels.cuda.common.max_pooling import unpooling_defines
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, axis_defines, element_types
 from cudacnn.kernels.cuda.common.partials import finish_reduction
 from cudacnn.kernels.cuda.common.per_channel import per_channel_grid
-from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, calls, ceil_div, stored_size
+from cudacnn.kernels.cuda.launch import (
+    Call,
+    Defines,
+    GpuTarget,
+    Launch,
+    calls,
+    ceil_div,
+    stored_size,
+)
 from cudacnn.kernels.cuda.norm.statistics import finish_statistics
 from cudacnn.kernels.ops import (
     IDENTITY,
@@ -22,10 +33,14 @@ from cudacnn.kernels.tensor import Real, Tensor
 NO_POOLING = Pooling("sum", Window())
 MAX_THREADS_PER_PACK = 16  # so that a warp still reads whole 32-byte sectors
 MIN_TAPS_PER_THREAD = 6  # with fewer, dividing a window does not pay for the shuffles
+MAX_FINISHED_BYTES = 128 << 10  # of partial sums, which an SM reads from L2 sooner than a launch
 
 
 @calls.register
 def _pointwise(op: Pointwise, target: GpuTarget) -> list[Call]:
+    addend_affine = (op.scale, op.shift) if op.consumer else (None, None)
+    if op.consumer:
+        op = replace(op.consumer, addend=op.x)
     pooling, statistics = op.pooling or NO_POOLING, op.statistics
     taps = pooling.window.taps
     threads = _threads_per_window(op.y, taps, target)
@@ -35,14 +50,17 @@ def _pointwise(op: Pointwise, target: GpuTarget) -> list[Call]:
     step, partials = (statistics.step, grid.partials()) if statistics else (None, None)
     inputs = {"x": op.x, "scale": op.scale, "shift": op.shift, "addend": op.addend}
     defines = {
-        **element_types(target, **inputs, y=op.y),
+        **element_types(target, **inputs, y=op.y, pooled_x=op.pooled_x),
         **function_defines(op.function, op.dropout),
         **_pooling_defines(pooling, op.x, op.y),
+        "NORMALIZES_ADDEND": any(addend_affine),
         "STORES_ARGMAX": int(bool(op.argmax)),
+        "STORES_MASK": bool(op.mask),
         "MOMENTS": int(bool(statistics)),
     }
     targets = op.dropout.targets if op.dropout else None
-    arguments = (*inputs.values(), targets, step, op.y, op.argmax, partials)
+    outputs = (op.y, op.argmax, op.mask, op.pooled_x, partials)
+    arguments = (*inputs.values(), *addend_affine, targets, step, *outputs)
     launch = grid.launch("elementwise/pointwise.cu", "pointwise", defines, *arguments)
     if statistics and partials:
         return [launch, *finish_statistics(statistics, partials, target)]
@@ -62,22 +80,48 @@ def _threads_per_window(y: Tensor, taps: int, target: GpuTarget) -> int:
 @calls.register
 def _pointwise_gradient(op: PointwiseGradient, target: GpuTarget) -> list[Call]:
     if not (op.step and op.dx):
-        return _gradient_pass(replace(op, step=None), target)
-    # Batch normalisation's dx depends on d_shift and d_scale, even if no parameter needs them.
-    # A first pass computes those sums, and a second computes dx.
-    d_shift = op.d_shift or Tensor(f"{op.dx.name}.d_shift", (op.dx.channels,), Real.FULL)
-    d_scale = op.d_scale or d_shift.like(f"{op.dx.name}.d_scale")
-    op = replace(op, d_shift=d_shift, d_scale=d_scale)
-    first = _gradient_pass(replace(op, step=None, dx=None), target)
+        launch, partials = _gradient_pass(replace(op, step=None), target)
+        return [launch, *(_finish_sums(op, partials) if partials else [])]
+    # Batch normalisation's dx depends on d_shift and d_scale, so they take a pass of their own.
+    op = _with_sums(op)
+    first, partials = _gradient_pass(replace(op, step=None, dx=None, consumer=None), target)
+    assert partials
     if op.d_addend:  # the first pass has stored the unpooled gradient there, so start from it
         op = replace(
             op, dy=op.d_addend, activation=NO_ACTIVATION, pooling=None, argmax=None, d_addend=None
         )
-    return first + _gradient_pass(op, target)
+    return [first, *batch_norm_dx(op, partials, target)]
 
 
-def _gradient_pass(op: PointwiseGradient, target: GpuTarget) -> list[Call]:
-    """Reads d_shift and d_scale if there is a `step`, and otherwise writes them."""
+def batch_norm_dx(op: PointwiseGradient, partials: Tensor, target: GpuTarget) -> list[Call]:
+    """The rest of batch norm's gradient, once some kernel has left the partial sums."""
+    op = _with_sums(op)
+    launch, _ = _gradient_pass(op, target, partials)
+    readers_per_sm = ceil_div(launch.grid[1], target.multiprocessors)
+    if readers_per_sm * target.bytes(partials) <= MAX_FINISHED_BYTES:
+        return [launch]
+    return [*_finish_sums(op, partials), _gradient_pass(op, target)[0]]
+
+
+def _with_sums(op: PointwiseGradient) -> PointwiseGradient:
+    """Batch norm's dx needs d_shift and d_scale even if no parameter does."""
+    assert op.dx
+    d_shift = op.d_shift or Tensor(f"{op.dx.name}.d_shift", (op.dx.channels,), Real.FULL)
+    return replace(op, d_shift=d_shift, d_scale=op.d_scale or d_shift.like(f"{op.dx.name}.d_scale"))
+
+
+def _finish_sums(op: PointwiseGradient, partials: Tensor) -> list[Call]:
+    sums = op.d_shift, op.d_scale
+    return finish_reduction("common/partials.cu", "finish_sums", {}, partials, *sums)
+
+
+def _gradient_pass(
+    op: PointwiseGradient, target: GpuTarget, unfinished: Tensor | None = None
+) -> tuple[Launch, Tensor | None]:
+    """The launch, and its partial sums for d_shift and d_scale.
+
+    Without a `step` it writes those. With one it reads the totals, or else adds up `unfinished`.
+    """
     pooling, activation = op.pooling or NO_POOLING, op.activation
     like_x = op.x or op.dx or op.d_addend or op.dy
     reduces = not op.step and bool(op.d_shift or op.d_scale)
@@ -86,31 +130,29 @@ def _gradient_pass(op: PointwiseGradient, target: GpuTarget) -> list[Call]:
     x = op.x if derivative_from_x or op.d_scale else None
     shift, addend = (op.shift, op.addend) if derivative_from_x else (None, None)
     mean = op.mean if op.d_scale else None
+    dx, x_argmax = (op.consumer.dx, op.consumer.argmax) if op.consumer else (op.dx, None)
 
     windows = math.prod(map(ceil_div, pooling.window.span, pooling.window.stride))
     # More inputs or per-channel constants leave fewer registers, so unroll half as far.
-    register_heavy = bool(addend) or (derivative_from_x and bool(op.step))
+    register_heavy = bool(addend or op.consumer) or (derivative_from_x and bool(op.step))
     grid = per_channel_grid(like_x, target, reduces=reduces, loads=windows * (1 + register_heavy))
-    partials = grid.partials() if reduces else None
+    partials = grid.partials() if reduces else unfinished
     inputs = {"x": x, "addend": addend, "scale": op.scale, "shift": shift, "mean": mean}
     defines = {
-        **element_types(target, dy=op.dy, y=y, **inputs, dx=op.dx, d_addend=op.d_addend),
+        **element_types(target, dy=op.dy, y=y, **inputs, dx=dx, d_addend=op.d_addend),
         **function_defines(activation.function, activation.dropout),
         **_pooling_defines(pooling, like_x, op.dy),
+        **unpooling_defines(dx if op.consumer else None),
         "REDUCES": int(reduces),
         "BATCH_STATISTICS": int(bool(op.step)),
+        "FINISHES_SUMS": bool(unfinished),
     }
     upstream = (op.dy, y, op.argmax, activation.dropout.targets if activation.dropout else None)
     totals = (op.step, op.d_shift, op.d_scale) if op.step else (None, None, None)
-    outputs = (op.dx, op.d_addend, partials)
-    arguments = (*upstream, *inputs.values(), op.inverse_std, *totals, *outputs)
-    launch = grid.launch(
-        "elementwise/pointwise_gradient.cu", "pointwise_gradient", defines, *arguments
-    )
-    if partials:
-        sums = (op.d_shift, op.d_scale)
-        return [launch, *finish_reduction("common/partials.cu", "finish_sums", {}, partials, *sums)]
-    return [launch]
+    outputs = (dx, op.d_addend, partials, np.int32(partials.shape[0] if partials else 0))
+    arguments = (*upstream, *inputs.values(), op.inverse_std, *totals, x_argmax, *outputs)
+    file = "elementwise/pointwise_gradient.cu"
+    return grid.launch(file, "pointwise_gradient", defines, *arguments), partials
 
 
 def _derivative_is_cheaper_from_x(op: PointwiseGradient) -> bool:

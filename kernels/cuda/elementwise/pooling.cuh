@@ -6,8 +6,9 @@
 //   DEPTH_AXIS, HEIGHT_AXIS, WIDTH_AXIS   the template arguments of PoolAxis
 //   INDEX_TYPE                            the element type of the argmax indices
 #pragma once
-#include "common/numbers.cuh"
+#include "common/max_pooling.cuh"
 
+using ArgmaxIndex = INDEX_TYPE;
 enum class Pooling { max, min, average, sum };
 constexpr Pooling MODE = Pooling::POOLING;
 constexpr bool HAS_ARGMAX = MODE == Pooling::max || MODE == Pooling::min;
@@ -50,11 +51,14 @@ struct PoolAxis {
     return {valid ? index : 0, int(offset / Dilation), valid};
   }
 
+  static DEVICE int first_valid_tap(int output) {
+    return Padding ? (max(Padding - output * Stride, 0) + Dilation - 1) / Dilation : 0;
+  }
+
   static DEVICE int valid_taps(int output) {
     if (!NEEDS_BOUNDS_CHECK) return Size;
     const int start = output * Stride - Padding;
-    const int in_padding = (max(-start, 0) + Dilation - 1) / Dilation;
-    return min(Size, (Inputs - start + Dilation - 1) / Dilation) - in_padding;
+    return min(Size, (Inputs - start + Dilation - 1) / Dilation) - first_valid_tap(output);
   }
 };
 
@@ -100,25 +104,15 @@ DEVICE PoolTap output_of(int input, int candidate) {
       Depth::output(i.z, c.z), Height::output(i.y, c.y), Width::output(i.x, c.x));
 }
 
+DEVICE int first_valid_tap(int output) {
+  const Point o = unravel<Height::OUTPUTS, Width::OUTPUTS>(output);
+  const int row = Depth::first_valid_tap(o.z) * Height::TAPS + Height::first_valid_tap(o.y);
+  return row * Width::TAPS + Width::first_valid_tap(o.x);
+}
+
 // Average pooling divides by the number of taps that are inside the input.
 DEVICE float tap_weight(int output) {
   if (MODE != Pooling::average) return 1;
   const Point o = unravel<Height::OUTPUTS, Width::OUTPUTS>(output);
   return 1.0f / (Depth::valid_taps(o.z) * Height::valid_taps(o.y) * Width::valid_taps(o.x));
 }
-
-using ArgmaxIndex = INDEX_TYPE;
-
-// The argmax indices of 8 channels, packed into words so that they move in one access.
-struct alignas(8 * sizeof(ArgmaxIndex)) ArgmaxPack {
-  static constexpr int BITS = 8 * sizeof(ArgmaxIndex);
-  static constexpr int PER_WORD = 32 / BITS;
-  u32 words[8 / PER_WORD];
-
-  DEVICE int operator[](int k) const {
-    return ArgmaxIndex(words[k / PER_WORD] >> k % PER_WORD * BITS);
-  }
-
-  // The element must be 0 so far.
-  DEVICE void set(int k, u32 tap) { words[k / PER_WORD] |= tap << k % PER_WORD * BITS; }
-};

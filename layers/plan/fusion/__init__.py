@@ -7,6 +7,8 @@ The passes, in order:
     epilogues     a convolution, or another producer, takes over the Pointwise that follows it
     statistics    whatever writes a batch norm's input also sums its moments
     accumulation  weight gradients are summed in place, in their destination
+    consumers     a producer takes in a pooling, a batch norm's gradient or a residual sum whole,
+                  which the CUDA kernels fuse and the CPU runs as before
 
 Chains come first, because an activation costs less after a pooling than in the convolution before.
 """
@@ -15,12 +17,15 @@ from cudacnn.kernels import ops
 from cudacnn.layers.plan.autodiff import Backward
 from cudacnn.layers.plan.fusion.accumulation import accumulate_in_place
 from cudacnn.layers.plan.fusion.chains import fuse_chains
+from cudacnn.layers.plan.fusion.consumers import take_in_consumers
 from cudacnn.layers.plan.fusion.epilogues import fuse_epilogues, fuse_statistics
 
 
 def fuse(forward: ops.Program, backward: Backward | None = None) -> list[ops.Op]:
     """Returns one program, which does the work of both."""
-    program = accumulate_in_place(fuse_statistics(fuse_epilogues(fuse_chains(forward, backward))))
+    program = fuse_chains(forward, backward)
+    for fusion in fuse_epilogues, fuse_statistics, accumulate_in_place, take_in_consumers:
+        program = fusion(program)
     unfused = [*forward, *(backward.ops if backward else ())]
     unwritten = {tensor for op in unfused for tensor in op.writes() if not tensor.persistent}
     for op in program:

@@ -19,22 +19,26 @@ def count_readers(program: Iterable[ops.Op]) -> Counter[Tensor]:
     return Counter(tensor for op in program for tensor in op.reads())
 
 
-def fuse_pairs(program: ops.Program, rule: Rule) -> list[ops.Op]:
-    """Offers `rule` each scratch tensor with one reader. Its result runs in the reader's place."""
+def fuse_pairs(program: ops.Program, rule: Rule, early: bool = False) -> list[ops.Op]:
+    """Offers `rule` each scratch tensor with one reader. Its result runs in the reader's place.
+
+    With `early` it runs in the writer's place, so the reader's other inputs must be ready by then.
+    """
     readers = count_readers(program)
     slots: list[list[ops.Op]] = []
     written_in: dict[Tensor, int] = {}
     for op in program:
-        slot = [op]
+        slot, place = [op], len(slots)
         for link in op.reads():
             if readers[link] == 1 and link in written_in and not link.persistent:
                 earlier = slots[written_in[link]]
                 if fused := rule(earlier[-1], op, link):
                     earlier.pop()
-                    slot = fused
+                    slot, place = fused, written_in[link] if early else place
                     break
-        written_in.update(dict.fromkeys(slot[-1].writes(), len(slots)))
-        slots.append(slot)
+        written_in.update(dict.fromkeys(slot[-1].writes(), place))
+        slots.append([])
+        slots[place] += slot
     return [op for slot in slots for op in slot]
 
 

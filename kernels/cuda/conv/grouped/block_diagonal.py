@@ -19,7 +19,7 @@ def fprop_dgrad(
     channel_blocks = ceil_div(geometry.out_channels, DIAGONAL_BLOCK)
     tiles = ceil_div(ceil_div(geometry.pixels, TILE_M) * geometry.phases, WARPS)
     blocks = blocks_along_rows(tiles, channel_blocks, FPROP_BLOCKS_PER_SM, target)
-    moments = problem.partial_moments(blocks)
+    moments = problem.partial_sums(blocks)
     launch = Launch(
         "conv/grouped/fprop_dgrad_block_diagonal.cu",
         "fprop_dgrad_block_diagonal",

@@ -55,7 +55,7 @@ def fprop_dgrad(problem: ConvProblem, target: GpuTarget) -> tuple[Launch, Tensor
     tiling = Tiling.of(problem.geometry, target)
     tiles = ceil_div(tiling.segments, THREADS // tiling.block_packs)
     blocks = blocks_along_rows(tiles, tiling.channel_blocks, tiling.blocks_per_sm, target)
-    moments = problem.partial_moments(blocks)
+    moments = problem.partial_sums(blocks)
     launch = Launch(
         "conv/grouped/fprop_dgrad_depthwise.cu",
         "fprop_dgrad_depthwise",

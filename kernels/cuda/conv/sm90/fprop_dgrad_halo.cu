@@ -17,7 +17,7 @@ static_assert(CHANNEL_BLOCKS == 1 && CONSUMERS == 2 && STAGES == 2 && WEIGHT_STA
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS_PER_SM)
 fprop_dgrad_halo(const __grid_constant__ TensorMap source,
                  const __grid_constant__ TensorMap weights, EPILOGUE_PARAMETERS, const Step* step,
-                 float* moments) {
+                 float* partials) {
   char* const stationary = dynamic_shared() + Pipeline<HALO_BYTES>::BYTES;
   char* const staging = stationary + STATIONARY_BYTES;
   Pipeline<HALO_BYTES> pipeline{(u64*)(staging + CONSUMER_WARPS * Output::STAGING_BYTES)};
@@ -62,6 +62,6 @@ fprop_dgrad_halo(const __grid_constant__ TensorMap source,
       out.store(acc, HaloTile(tile), m0);
       pipeline.advance();  // skips the other consumer's stage
     }
-    out.store_moments(moments, block_m * CONSUMER_WARPS + warp);
+    out.store_sums(partials, block_m * CONSUMER_WARPS + warp);
   }
 }

@@ -19,7 +19,7 @@ using Output = WarpEpilogue<MMAS_M, 64, TILE_N>;
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS_PER_SM)
 fprop_dgrad_im2col(const __grid_constant__ TensorMap source,
                    const __grid_constant__ TensorMap weights, EPILOGUE_PARAMETERS, const Step* step,
-                   float* moments) {
+                   float* partials) {
   char* const stationary = dynamic_shared() + Pipeline<STAGE_BYTES>::BYTES;
   char* const staging = stationary + STATIONARY_BYTES;
   Pipeline<STAGE_BYTES> pipeline{(u64*)(staging + CONSUMER_WARPS * Output::STAGING_BYTES)};
@@ -62,6 +62,6 @@ fprop_dgrad_im2col(const __grid_constant__ TensorMap source,
       });
       out.store(acc, phase, m0);
     }
-    out.store_moments(moments, block_m * CONSUMER_WARPS + warp);
+    out.store_sums(partials, block_m * CONSUMER_WARPS + warp);
   }
 }

@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 
@@ -10,8 +9,6 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import device_count
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.sm90 import im2col
-from cudacnn.kernels.cuda.conv.sm90.halo import HaloTile
-from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import SplitK, Tile
 from cudacnn.kernels.cuda.launch import GpuTarget, calls
@@ -27,6 +24,7 @@ from tests.kernels.convolutions import (
     check,
     random_inputs,
 )
+from tests.kernels.forced_tiles import forced_halo_tile, forced_tile, wgmma_tile
 from tests.kernels.harness import (
     WrongResult,
     as_stored,
@@ -58,32 +56,6 @@ LAYERS = IMAGES | OTHERS
 # Enough work that every stage, staging buffer and persistent block is reused. No size divides
 # evenly into tiles.
 LONG = Layer(9, (13, 14), 40, 56, 2, padding=1)
-
-
-def forced_tile(tile):
-    """Forces the choice of a tile, and so of the kernel."""
-
-    def choose(options, _):
-        gemm = next(gemm for gemm, offered in options if type(offered) is type(tile))
-        if getattr(tile, "stationary_bytes", 0):
-            return gemm, replace(tile, stationary_bytes=2 * gemm.k * tile.n)
-        return gemm, tile
-
-    return mock.patch.object(tiles, "choose", choose)
-
-
-def forced_halo_tile(index):
-    """Forces the choice of one of the halo tiles."""
-
-    def choose(options, _):
-        halos = [option for option in options if isinstance(option[1], HaloTile)]
-        return halos[index]
-
-    return mock.patch.object(tiles, "choose", choose)
-
-
-def wgmma_tile(m, n, consumers, splits=1, weight_stationary=False):
-    return WgmmaTile(m, n, 4 * consumers, 1, 64, 3, 1, SplitK(splits), int(weight_stationary))
 
 
 def slow(*values):

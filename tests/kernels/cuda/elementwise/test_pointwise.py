@@ -177,8 +177,8 @@ def test_statistics_of_one_value_leave_the_running_ones(check):
 
 
 def test_thousands_of_partial_sums_get_an_extra_stage():
-    x = maps("x", (1600, 4, 4, 128), Real.FULL)
-    statistics = statistics_of(x, step_of(live=1590))
+    x = maps("x", (2100, 4, 4, 128), Real.FULL)
+    statistics = statistics_of(x, step_of(live=2090))
     inputs = channel_inputs(statistics)
     backend = cuda_backend("plain", card=replace(CARD, multiprocessors=600))
     assert "prereduce_partials" in [call.kernel for call in calls(statistics, backend.target)]

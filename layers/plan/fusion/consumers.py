@@ -1,0 +1,121 @@
+"""Pairs an operation with the only reader of its result, as its `consumer`; see ops.Producer.
+
+On a GPU, each pair saves a pass over memory:
+
+    convolution, 2 x 2 max pooling      the epilogue pools, and the full-size output is never stored
+    dgrad, that pooling's gradient      the epilogue unpools
+    batch norm's gradient, the same     its last pass unpools
+    dgrad, batch norm's gradient        the epilogue takes the derivative, and the two sums
+    a shortcut's batch norm, the sum    the sum normalises its addend
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.tensor import Tensor
+from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, stages
+
+MAX_2X2 = ops.Pooling("max", ops.Window((1, 2, 2), (1, 2, 2)))
+
+
+def take_in_consumers(program: ops.Program) -> list[ops.Op]:
+    # An operation gets its own consumer and outputs before it becomes another's consumer.
+    # Gradients run early, which keeps each dgrad ahead of its wgrad, on the critical path.
+    for rule in _unpool_after_batch_norm, _after_dgrad:
+        program = fuse_pairs(program, rule, early=True)
+    program = _save_for_gradients(program)
+    return fuse_pairs(fuse_pairs(program, _normalize_addend), _pool_after_conv)
+
+
+def _pool_after_conv(conv: ops.Op, pool: ops.Op, link: Tensor) -> list[ops.Op]:
+    match conv, pool:
+        case (
+            ops.Conv(addend=None, statistics=None, consumer=None),
+            ops.Pointwise(addend=None, pooled_x=None, consumer=None),
+        ) if (
+            pool.x is link
+            and _is_dense(conv)
+            and _is_max_2x2(pool.pooling, link, pool.y)
+            and in_order(stages(conv), stages(pool))
+        ):
+            return [replace(conv, consumer=pool)]
+    return []
+
+
+def _normalize_addend(norm: ops.Op, total: ops.Op, link: Tensor) -> list[ops.Op]:
+    match norm, total:
+        case (
+            ops.Pointwise(statistics=None, consumer=None),
+            ops.Pointwise(scale=Tensor(), shift=Tensor(), consumer=None),
+        ) if total.addend is link is not total.x and list(stages(norm)) == ["scale", "shift"]:
+            return [replace(norm, consumer=total)]
+    return []
+
+
+def _unpool_after_batch_norm(norm: ops.Op, unpool: ops.Op, link: Tensor) -> list[ops.Op]:
+    match norm, unpool:
+        case (
+            ops.PointwiseGradient(step=Tensor(), consumer=None),
+            ops.PointwiseGradient(activation=ops.NO_ACTIVATION),
+        ) if norm.dx is link and _unpools_2x2(unpool, link):
+            return [replace(norm, consumer=unpool)]
+    return []
+
+
+def _after_dgrad(dgrad: ops.Op, gradient: ops.Op, link: Tensor) -> list[ops.Op]:
+    match dgrad, gradient:
+        case (
+            ops.ConvInputGradient(activation=ops.NO_ACTIVATION, consumer=None),
+            ops.PointwiseGradient(),
+        ) if gradient.dy is link and _is_dense(dgrad):
+            consumer = gradient if _unpools_2x2(gradient, link) else _for_epilogue(gradient)
+            return [replace(dgrad, consumer=consumer)] if consumer else []
+    return []
+
+
+def _for_epilogue(norm: ops.PointwiseGradient) -> ops.PointwiseGradient | None:
+    """A batch norm's gradient with what dgrad's epilogue needs of it, if that can take its sums."""
+    if not (norm.step and norm.x and norm.dx):
+        return None
+    function, adds = norm.activation.function, norm.addend or norm.d_addend
+    if norm.pooling:
+        # Only the inputs that were selected get a gradient, so the sums need no others.
+        if adds or not norm.argmax:
+            return None
+        return replace(norm, pooled_x=norm.dy.like(f"{norm.x.name}:pooled", norm.x.dtype))
+    if adds and function.name in ("relu", "leaky_relu") and (y := norm.activation.y):
+        shape = *y.shape[:-1], -(-y.channels // 8)
+        return replace(norm, mask=Tensor(f"{y.name}:mask", shape, np.dtype(np.uint8), padded=()))
+    return norm if function.backward_from_output or not adds else None
+
+
+def _save_for_gradients(program: ops.Program) -> list[ops.Op]:
+    """Has each forward pass write the mask or the pooled x that its gradient has been given."""
+    parts = [part for op in program for part in op.unfused()]
+    gradients = [part for part in parts if isinstance(part, ops.PointwiseGradient)]
+    masks = {each.activation.y: each.mask for each in gradients if each.mask}
+    pooled = {each.argmax: each.pooled_x for each in gradients if each.pooled_x}
+    return [
+        replace(op, mask=masks.get(op.y), pooled_x=pooled.get(op.argmax))
+        if isinstance(op, ops.Pointwise)
+        else op
+        for op in program
+    ]
+
+
+def _is_dense(conv: ops.Conv | ops.ConvInputGradient) -> bool:
+    return conv.groups == conv.weights.shape[0] == 1
+
+
+def _is_max_2x2(pooling: ops.Pooling | None, x: Tensor, y: Tensor) -> bool:
+    """Every window must be whole. An odd last row or column is left out."""
+    return pooling == MAX_2X2 and y.shape[2:4] == (x.shape[2] // 2, x.shape[3] // 2)
+
+
+def _unpools_2x2(op: ops.PointwiseGradient, dy: Tensor) -> bool:
+    """Whether `op` unpools dy, after any activation's derivative, and does nothing else."""
+    if op.dy is not dy or not op.dx or op.x or op.scale or op.d_addend or op.d_shift:
+        return False
+    return _is_max_2x2(op.pooling, op.dx, dy)

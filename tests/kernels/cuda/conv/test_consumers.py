@@ -1,0 +1,173 @@
+"""Operations that have taken in a consumer, against their parts as the CPU runs them in turn."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from cudacnn.kernels import ops
+from cudacnn.kernels.cuda.elementwise import pointwise
+from cudacnn.kernels.cuda.gemm.tiles import SplitK, Tile
+from cudacnn.kernels.cuda.launch import PRECISIONS, GpuTarget, calls
+from cudacnn.kernels.ops import IDENTITY, Function, Window
+from cudacnn.kernels.tensor import Real
+from cudacnn.layers.plan.fusion.consumers import take_in_consumers
+from tests.kernels.consumers import conv_then_pool, dgrad_then_norm, dgrad_then_unpool
+from tests.kernels.convolutions import MNIST, RESNET, SPEEDRUN, Layer
+from tests.kernels.forced_tiles import forced_halo_tile, forced_tile, wgmma_tile
+from tests.kernels.harness import FP32_SUMS, ROUNDING, TARGETS, bank_conflicts, compare
+from tests.kernels.pointwise import GELU, POOL_3X3, RELU
+from tests.kernels.samples import normal, positive, require_registers_only
+
+HOPPER = GpuTarget(90, 132, 227 * 1024, "wgmma")
+ODD = Layer(3, (7, 5), 13, 21, 3, padding=1)
+STRIDED = Layer(3, (7, 6), 24, 8, 3, stride=2, padding=1)
+DENSE = Layer(5, (3, 2), 20, 10, (3, 2))
+LONG = Layer(7, (13, 14), 72, 72, 1)  # persistent blocks take several tiles
+LEAKY = Function("leaky_relu", 0.25)
+
+POOLS = {
+    "moments": lambda: conv_then_pool(ODD, moments=True),
+    "activated": lambda: conv_then_pool(ODD, bias=True, function=LEAKY, dropout=0.25),
+    "folded norm": lambda: conv_then_pool(STRIDED, scale=True, function=RELU),
+    "volume": lambda: conv_then_pool(Layer(2, (3, 4, 5), 8, 8, (2, 1, 1))),
+}
+GRADIENTS = {
+    "unpool": lambda: dgrad_then_unpool(ODD, (1, 1), function=RELU, dropout=0.25),
+    "unpool a dense layer's": lambda: dgrad_then_unpool(DENSE, function=LEAKY),
+    "residual": lambda: dgrad_then_norm(ODD, residual=True),
+    "residual, strided": lambda: dgrad_then_norm(STRIDED, LEAKY, residual=True, dropout=0.25),
+    "residual without a mask": lambda: dgrad_then_norm(ODD, Function("tanh"), residual=True),
+    "norm between poolings": lambda: dgrad_then_norm(ODD, pools=POOL_3X3, after_pool=(0, 1)),
+    "norm of a dense layer's": lambda: dgrad_then_norm(DENSE, GELU, after_pool=(1, 0)),
+    "norm alone": lambda: dgrad_then_norm(STRIDED, IDENTITY),
+    "norm with large windows": lambda: dgrad_then_norm(
+        Layer(3, 2, 8, 8, 1), pools=Window((1, 4, 4), (1, 2, 2), (0, 1, 1))
+    ),
+}
+PROGRAMS = POOLS | GRADIENTS
+QUICK = {
+    ("moments", "mma"), ("activated", "mma-fp16"), ("unpool", "mma"), ("residual", "wgmma"),
+    ("residual, strided", "mma"), ("norm between poolings", "mma-fp16"),
+    ("norm of a dense layer's", "mma"),
+}  # fmt: skip
+
+
+def fused_with_inputs(unfused):
+    program = take_in_consumers(unfused)
+    convolutions = (op for op in program if isinstance(op, ops.Conv | ops.ConvInputGradient))
+    assert all(op.consumer for op in convolutions)
+    written = {tensor for op in program for tensor in op.writes()}
+    read = (tensor for op in program for tensor in op.reads() if tensor not in written)
+    inputs = normal(*(tensor for tensor in read if isinstance(tensor.dtype, Real)))
+    running = (tensor for tensor in written if tensor.name.startswith("running"))
+    return program, inputs | positive(*running)
+
+
+def noise(program, tier):
+    """Sums, and what is made from them, start from values that only the device has rounded."""
+    rounded = FP32_SUMS + 2 * ROUNDING[PRECISIONS[tier]]
+    parts = [part for op in program for part in op.unfused()]
+    summing = [part for part in parts if isinstance(part, ops.PointwiseGradient) and part.step]
+    after = parts[parts.index(summing[0]) :] if summing else []
+    after += [part.statistics for part in parts if getattr(part, "statistics", None)]
+    return {tensor: rounded for op in after for tensor in op.writes()}
+
+
+def check(unfused, tier, run=compare):
+    program, inputs = fused_with_inputs(unfused)
+    return run(program, inputs, tier=tier, noise=noise(program, tier))
+
+
+def cases():
+    for name in PROGRAMS:
+        for tier in PRECISIONS:
+            if tier != "wgmma" or name in GRADIENTS:  # its kernels do not pool
+                yield pytest.param(
+                    name, tier, marks=() if (name, tier) in QUICK else pytest.mark.slow
+                )
+
+
+@pytest.mark.parametrize("name, tier", list(cases()))
+def test_a_fused_pair_equals_its_parts(name, tier):
+    with forced_tile(wgmma_tile(64, 64, 1)) if tier == "wgmma" else contextlib.nullcontext():
+        check(PROGRAMS[name](), tier)
+
+
+@pytest.mark.parametrize("tile", [
+    Tile(128, 128, 2, 2, 32, 3),
+    pytest.param(Tile(64, 64, 2, 2, 32, 3, split_k=SplitK(2)), marks=pytest.mark.slow),
+    pytest.param(Tile(64, 16, 4, 1, 32, 3), marks=pytest.mark.slow),
+], ids=lambda tile: f"{tile.m}x{tile.n}")  # fmt: skip
+def test_every_width_of_panel_is_right_and_free_of_bank_conflicts(tile):
+    program = conv_then_pool(LONG, moments=True) + dgrad_then_norm(LONG)
+    with forced_tile(tile):
+        conflicts = check(program, "mma", bank_conflicts)
+    assert conflicts["fprop_dgrad"] == 0
+
+
+@pytest.mark.slow
+def test_halo_tiles_take_the_sums():
+    with forced_halo_tile(0):
+        check(dgrad_then_norm(Layer(4, (19, 20), 40, 56, 3, padding=1), residual=True), "wgmma")
+
+
+def test_many_partial_sums_get_a_launch_of_their_own():
+    unfused = dgrad_then_norm(ODD, residual=True)
+
+    def kernels():
+        return [call.kernel for call in calls(take_in_consumers(unfused)[-1], HOPPER)][1:]
+
+    assert kernels() == ["pointwise_gradient"]
+    with mock.patch.object(pointwise, "MAX_FINISHED_BYTES", 0):
+        assert kernels() == ["finish_sums", "pointwise_gradient"]
+        check(unfused, "mma")
+
+
+def test_pooling_in_the_epilogue_passes_on_a_nan():
+    program, inputs = fused_with_inputs(conv_then_pool(Layer(1, 4, 8, 8, 1), function=RELU))
+    inputs[program[0].x][0, 0, 1, 0, 3] = np.nan
+    y = program[0].consumer.y
+    assert np.isnan(compare(program, inputs, [y])[y]).sum() == 8
+
+
+def test_the_wgmma_tier_pools_apart_only_where_its_kernels_gain_more():
+    def kernels(layer):
+        [conv] = take_in_consumers(conv_then_pool(layer))
+        return [call.kernel for call in calls(conv, HOPPER)]
+
+    assert kernels(Layer(128, 12, 32, 64, 5)) == ["fprop_dgrad"]
+    assert kernels(Layer(256, 14, 512, 512, 3, padding=1)) == ["fprop_dgrad_im2col", "pointwise"]
+
+
+@pytest.mark.slow
+def test_pooling_apart_equals_its_parts():
+    program, inputs = fused_with_inputs(conv_then_pool(ODD, function=RELU))
+    with mock.patch("cudacnn.kernels.cuda.conv.fprop_dgrad._pools_quicker_apart", lambda *_: True):
+        compare(program, inputs, [program[0].consumer.y], "wgmma")
+
+
+AS_TRAINED = {
+    "mnist": lambda: conv_then_pool(MNIST[1], True, function=RELU) + dgrad_then_unpool(MNIST[1]),
+    "speedrun": lambda: (
+        conv_then_pool(SPEEDRUN[2], moments=True)
+        + dgrad_then_norm(SPEEDRUN[1], GELU, after_pool=(1, 1))
+    ),
+    "resnet stem": lambda: dgrad_then_norm(RESNET[1], pools=POOL_3X3),
+    "resnet block": lambda: dgrad_then_norm(RESNET[10], residual=True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", AS_TRAINED)
+@pytest.mark.parametrize(
+    "target",
+    [target for target in TARGETS if target.tier != "plain" and target.capability != 89],
+    ids=lambda target: f"sm_{target.capability}-{target.tier}",
+)
+def test_fused_pairs_stay_in_registers(name, target):
+    pairs = [
+        op for op in take_in_consumers(AS_TRAINED[name]()) if not isinstance(op, ops.Statistics)
+    ]
+    require_registers_only(pairs, [target])
