@@ -1,22 +1,20 @@
-# Fine-tunes a pretrained network on your own photos.
-# They may be a folder or a CSV: cudacnn train finetune data.path=photos/
+# Fine-tunes a pretrained network on a folder of photos or a CSV: data.path=photos/
 data: {size: 192, channels: 3}
-network: resnet18
-augment: {resized_crop: 0.35, flip: true}
+network: auto               # the network of the weights, and by default convnext_tiny
+# Without augmentation, the frozen layers are computed only once for each photo.
 train:
-  weights: timm/resnet18.a1_in1k
-  min_steps: 180
+  weights: auto             # the network's ImageNet weights
+  freeze: auto              # all but the head, and from 400 images on, all before the last stage
+  min_steps: 16             # five epochs, or more for under 100 images
   batch_size: 32
   optimizer: adamw
-  lr: 1e-3
+  lr: 3e-4
   warmup: 0.1
   weight_decay: 0.05
-  label_smoothing: 0.1
   metric: last              # a few dozen validation photos would choose an epoch by luck
   groups:
-    - {match: [conv1, bn1, layer1.*, layer2.*], frozen: true}
-    - {kind: statistic, frozen: true}
-    # The head learns alone at first, so that its random start cannot disturb the features.
-    - {match: [layer3.*, layer4.*], start: 0.2}
-    - {match: layer3.*, lr_scale: 0.5}
-    - {match: fc, lr_scale: 10}
+    - {part: head, lr_scale: 12}
+    # The head learns alone at first, so that an untrained one cannot disturb the features.
+    - {part: [early, late], start: 0.4}
+    - {part: early, lr_scale: 0.2}
+    - {part: [early, late], kind: statistic, frozen: true}

@@ -30,6 +30,7 @@ from cudacnn.layers.options import (
 from cudacnn.layers.parameters import Kind
 
 Metric = Literal["accuracy", "balanced_accuracy", "f1", "loss", "last"]
+Part = Literal["early", "late", "head"]
 VoteMode = Literal["soft", "logits", "hard"]
 TWO = Field(min_length=2, max_length=2)
 Stretch = Annotated[float, Field(gt=-1)]
@@ -89,9 +90,10 @@ class Stage(Options):
 
 
 class Group(Tuning):
-    """Parameters chosen by name and kind. `start` and `stop` are fractions of the whole run."""
+    """Parameters chosen by name, part and kind. `start` and `stop` are shares of the run."""
 
     match: str | list[str] = "*"
+    part: Part | Annotated[list[Part], Field(min_length=1)] | None = None
     kind: Kind | None = None
     start: Share | None = None
     stop: Fraction | None = None
@@ -101,7 +103,7 @@ class Group(Tuning):
 
     @model_validator(mode="after")
     def _check_settings(self) -> Self:
-        if not self.model_fields_set - {"match", "kind"}:
+        if not self.model_fields_set - {"match", "part", "kind"}:
             raise ValueError("this group sets nothing, such as `lr_scale` or `frozen`")
         if self.stop is not None and self.stop <= (self.start or 0):
             raise OptionError("stop", "`stop` must come after `start`")
@@ -135,6 +137,7 @@ class TrainOptions(Options):
     class_weights: Literal["none", "balanced"] | dict[str, NonNegative] = "none"
     sampling: Literal["uniform", "balanced"] = "uniform"
     weights: str | None = None
+    freeze: Literal["none", "early", "trunk", "auto"] = "none"
     cache_features: bool = True
     metric: Metric = "accuracy"
     patience: Count | None = None

@@ -28,6 +28,8 @@ def _values(tensor: Tensor, batch: int, rng: np.random.Generator) -> np.ndarray:
     values = np.zeros(tensor.shape, tensor.dtype)
     if tensor.dtype == np.uint8:  # stored images
         values[...] = rng.integers(256, size=tensor.shape)
+    if tensor.dtype == np.float32:  # cached features
+        values[...] = _reals(tensor.shape, rng)
     fields = {
         "live": batch, "keep": 1, "average": 0.9,
         "rate": 0.1, "momentum": 0.9, "bias_correction1": 1, "bias_correction2": 1,

@@ -43,12 +43,12 @@ class Model:
         for name, parameter in self.network.parameters.items():
             if name not in checkpoint.arrays or checkpoint.arrays[name].shape != parameter.shape:
                 raise InputError(f"{checkpoint.path} is damaged: `{name}` does not fit its network")
-        with _device_lock:
-            self._load(backend)
+        self._use(backend)
 
-    def _load(self, backend: Backend) -> None:
-        self.backend, self._state = backend, State(self.network, backend.precision)
-        self._state.upload(backend, self.checkpoint.arrays)
+    def _use(self, backend: Backend) -> None:
+        """The weights go to the device when they are first needed, which a report may never do."""
+        self.backend = backend
+        self._state: State | None = None
         self._evaluators: dict[tuple[int, tuple[str, ...]], Evaluator] = {}
 
     @staticmethod
@@ -128,7 +128,7 @@ class Model:
         if evaluator.backend.precision != "fp16" or all(np.isfinite(a).all() for a in outputs):
             return False
         with _device_lock:
-            self._load(in_fp32(evaluator.backend))
+            self._use(in_fp32(evaluator.backend))
         return True
 
     def features(self, images: np.ndarray) -> np.ndarray:
@@ -157,6 +157,10 @@ class Model:
         self, images: np.ndarray, batch: int, keep: tuple[str, ...]
     ) -> Evaluator:
         """Results do not depend on the batch size, so it may shrink to fit the memory."""
+        if not self._state:
+            state = State(self.network, self.backend.precision)
+            state.upload(self.backend, self.checkpoint.arrays)
+            self._state = state
         evaluator = Evaluator(self._state, self.transform, Streamed(images, batch), batch, keep)
         room = MEMORY_SHARE * self.backend.free_bytes()
         if batch > 1 and self.backend.footprint(evaluator.programs) > room:

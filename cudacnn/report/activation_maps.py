@@ -6,7 +6,8 @@ and a head, that is exactly Zhou's CAM. Unlike Grad-CAM, it does not average the
 map, so it also holds under dense layers, whose weights differ from place to place (HiResCAM).
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +36,6 @@ class ActivationMap:
         self, network: Network, arrays: Mapping[str, np.ndarray], backend: Backend
     ) -> None:
         self._net = net = network.lower(1, Weights(backend.precision))
-        net.weights.fill(net.parameters, arrays)
         self._backend, self._placements = backend, _placements(net)
         self._seeds = [head.logits.like("seed", Real.WORKING) for head in net.heads]
         above_cut = [each for each in net.primitives if each.y not in self._placements]
@@ -49,7 +49,14 @@ class ActivationMap:
         self.layers = sorted({x.name for x in self._cut})
         for tensor in net.images, *self._seeds, *self._cut, *self._cut.values():
             tensor.persistent = True
-        [self._run] = self._backend.load([operations(net, backward) + backward])
+        self._arrays, self._backward = arrays, backward
+
+    @functools.cached_property
+    def _run(self) -> Callable[[], None]:
+        """Loaded for the first map, since a report with no mistakes draws none."""
+        net = self._net
+        net.weights.fill(net.parameters, self._arrays)
+        return self._backend.load([operations(net, self._backward) + self._backward])[0]
 
     def heat(self, image: np.ndarray, label: int) -> np.ndarray | None:
         """D x H x W from 0 to 1, for an image as the network takes it."""

@@ -15,8 +15,9 @@ from cudacnn.data import Dataset, DataSplit
 from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Model
 from cudacnn.inference.out_of_fold import TEST_FOLD, OutOfFold
-from cudacnn.report import charts, diagram, pictures
+from cudacnn.report import diagram, pictures
 from cudacnn.report.activation_maps import ActivationMap
+from cudacnn.report.curves import curves
 from cudacnn.runs.history import Row
 from cudacnn.system.console import duration, printable, quantity
 from cudacnn.system.files import replace_file
@@ -49,10 +50,14 @@ class Scored:
     data: Path | None = None  # where the images are, if not in the run's own data
 
 
-def write_report(path: Path, model: Model, dataset: Dataset, history: list[Row]) -> None:
+def write_report(
+    path: Path, model: Model, dataset: Dataset, history: list[Row], scores: Scores | None = None
+) -> None:
+    """`scores` are the model's on the validation split, if training still has them."""
     splits = {"validation": dataset.validation, "test": dataset.test, "training": dataset.train}
     split_name, split = next((name, split) for name, split in splits.items() if split)
-    write_page(path, model, Scored(split_name, split, model.scores(split)), [history], dataset)
+    scored = Scored(split_name, split, scores or model.scores(split))
+    write_page(path, model, scored, [history], dataset)
 
 
 def write_folds_report(path: Path, models: list[Model], dataset: Dataset, folds: OutOfFold) -> None:
@@ -96,7 +101,7 @@ def write_page(
         scores=scores,
         metric=model.config.train.metric,
         listed_classes=_listed_classes(scores),
-        curves=charts.curves(histories, epoch),
+        curves=curves(histories, epoch),
         diagram=diagram.draw(model.network, model.config.layers),
         filters=pictures.first_filters(model.network, model.checkpoint.arrays),
         mapped_layers=activation_map.layers,
@@ -146,6 +151,8 @@ def _confusion(scores: Scores) -> dict[str, object]:
     commonest = errors[np.argsort(-counts[errors], kind="stable")[:PAIRS]]
     pairs = [(*cells[:, error], counts[error]) for error in commonest]
     if scores.classes > LABELLED_CLASSES:
+        from cudacnn.report import charts  # matplotlib is slow to import
+
         shares = counts / scores.support[cells[0]]
         return {"pairs": pairs, "matrix": charts.confusion(cells, shares, scores.classes)}
     dense = np.zeros((scores.classes, scores.classes), int)

@@ -83,6 +83,8 @@ def encode(record: Record, arrays: dict[str, np.ndarray]) -> bytes:
 
 def read_tensors(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
     with _opened(path, copies=2) as file:  # it is mapped, and then copied
+        if any(file.get_slice(name).get_dtype() == "BF16" for name in file.keys()):  # noqa: SIM118
+            import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, and is slow to import)
         return file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 

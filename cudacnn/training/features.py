@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-import cudacnn
 from cudacnn.config import Config
 from cudacnn.data import Dataset, DataSplit
 from cudacnn.data.cache import cached
@@ -152,7 +151,6 @@ class FeatureCache:
         config, network, parent = self._config, self._state.network, self._parent
         own = self.trunk.layers - (parent.trunk.layers if parent else set())
         facts = [
-            cudacnn.__version__,
             parent._name if parent else [config.data.path, config.data.dataset],
             [layer.resolved() for layer in network.layers if layer.name in own],
             self.trunk.outputs,

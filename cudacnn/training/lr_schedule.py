@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from cudacnn.config import Config
-from cudacnn.config.schema import Group
+from cudacnn.config.schema import Group, Part
 from cudacnn.kernels import records
 from cudacnn.layers import Network
 from cudacnn.layers.options import Tuning
 from cudacnn.layers.parameters import Parameter
 from cudacnn.layers.plan import OptimizerSpec
+from cudacnn.training.parts import frozen_parts, parts_of
 
 DEFAULT_EPOCHS, MIN_EPOCHS = 10, 5
 
@@ -40,8 +41,14 @@ class LrSchedule:
         self.groups: list[ParameterGroup] = []
         self.optimizer_specs: dict[str, OptimizerSpec] = {}
         self._spans: dict[str, range] = {}
+        self._parts, self.frozen_parts = parts_of(network), frozen_parts(train, images)
         for index, group in enumerate(train.groups):
-            if not any(_matches(group, parameter) for parameter in network.parameters.values()):
+            # A group that names only parts is written for any network, and some lack a part.
+            if group.part and group.match == "*":
+                continue
+            if not any(
+                _matches(group, p, self._parts[p.layer]) for p in network.parameters.values()
+            ):
                 example = next(iter(network.parameters))
                 problem = f"this group matches no parameter; their names are like `{example}`"
                 raise config.error(f"train.groups.{index}", problem)
@@ -66,8 +73,9 @@ class LrSchedule:
         own = {key: getattr(parameter.tuning, key) for key in Tuning.model_fields}
         if parameter.kind == "bias":
             own["weight_decay"] = None
-        chosen: dict[str, Any] = {}
-        for settings in (*(dict(g) for g in train.groups if _matches(g, parameter)), own):
+        part = self._parts[parameter.layer]
+        chosen: dict[str, Any] = {"frozen": part in self.frozen_parts}
+        for settings in (*(dict(g) for g in train.groups if _matches(g, parameter, part)), own):
             chosen |= {key: value for key, value in settings.items() if value is not None}
         if chosen.get("frozen"):
             return
@@ -141,7 +149,9 @@ class LrSchedule:
         return np.minimum(self.options.average, steps / (steps + 9))
 
 
-def _matches(group: Group, parameter: Parameter) -> bool:
+def _matches(group: Group, parameter: Parameter, part: Part) -> bool:
+    if group.part and part not in ([group.part] if isinstance(group.part, str) else group.part):
+        return False
     patterns = [group.match] if isinstance(group.match, str) else group.match
     names = parameter.name, parameter.layer
     named = any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)

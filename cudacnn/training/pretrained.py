@@ -90,8 +90,6 @@ class Pretrained:
 
 
 def load_pretrained(config: Config, name: str) -> Pretrained:
-    import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
-
     path, settings = Path(name), ModelSettings()
     try:
         if not path.exists():

@@ -11,6 +11,7 @@ from cudacnn.config import Config
 from cudacnn.data import Dataset, load_dataset
 from cudacnn.data.summary import MAX_SKIPPED_LINES, SKIPPED_FILE
 from cudacnn.errors import Failure, InputError, Stopped
+from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Model
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import Checkpoint, Progress, Record, read_checkpoint
@@ -113,10 +114,10 @@ class Session:
             self.folder = self.world.on_rank_zero(lambda: self._prepare_folder(stack))
             self._log_setup(engine)
             self._open_features(engine)
-            self._train(engine)
+            scores = self._train(engine)
             del engine  # the report needs the device's memory
             try:
-                self.world.on_rank_zero(self._finish)
+                self.world.on_rank_zero(lambda: self._finish(scores))
             except Interrupt as interrupt:
                 raise self._stopped(interrupt.number) from None
         return self.folder
@@ -166,6 +167,13 @@ class Session:
             fresh = [p.layer for p in engine.network.parameters.values() if p.name not in given]
             new_layers = ", ".join(dict.fromkeys(fresh)) or "none"
             info(f"weights: {self.pretrained.source}; new layers: {new_layers}")
+        if self.config.train.freeze == "auto" and lr_schedule.frozen_parts:
+            trained = (
+                "only the head"
+                if "late" in lr_schedule.frozen_parts
+                else "the last stage and the head"
+            )
+            info(f"training {trained}; train.freeze=none trains the whole network")
         if self.world.size > 1 and (advice := stop_advice()):
             info(advice)
         for change in self.changes:
@@ -188,7 +196,8 @@ class Session:
         work = f"computed once, for {counted(computed, 'view')}, in {seconds}"
         self.logger.info(f"frozen layers: {work if computed else 'their outputs are cached'}")
 
-    def _train(self, engine: Engine) -> None:
+    def _train(self, engine: Engine) -> Scores | None:
+        """Returns the best epoch's validation scores, if it has them."""
         train, world = self.config.train, self.world
         writer = CheckpointWriter(self.folder, train.save_every, engine.state.saved_bytes)
         record, progress = self._record(engine), self.progress
@@ -231,6 +240,7 @@ class Session:
         if train.patience and trainer.out_of_patience:
             reason = f"{counted(train.patience, 'epoch')} brought no better {train.metric}"
             self.logger.info(f"stopping early: {reason}; a larger train.patience goes on")
+        return trainer.best_scores
 
     def _is_last(self, checkpoint: Checkpoint) -> bool:
         return self.in_place and checkpoint.path.name == folders.LAST
@@ -269,7 +279,7 @@ class Session:
         where = self.progress.position
         return Stopped(number, f"stopped and saved {where}. To go on: {self._resume_command()}")
 
-    def _finish(self) -> None:
+    def _finish(self, scores: Scores | None) -> None:
         dataset, history = self.dataset, self.progress.history
         row = best_row(history, self.config.train.metric) or history[-1]
         if warning := diagnosis.chance_warning(row, (dataset.validation or dataset.train).labels):
@@ -280,4 +290,4 @@ class Session:
             from cudacnn.report import write_report
 
             model = Model(read_checkpoint(folders.find_model(self.folder)), self.backend)
-            write_report(report, model, dataset, history)
+            write_report(report, model, dataset, history, scores)

@@ -8,6 +8,7 @@ import numpy as np
 from cudacnn.config import Config
 from cudacnn.data import Dataset
 from cudacnn.layers import Network
+from cudacnn.layers.dense import SoftMax
 from cudacnn.training.pretrained import Pretrained
 
 SAMPLE_VALUES = 1 << 22  # for whitening: over a million patches
@@ -39,4 +40,10 @@ def starting_arrays(
 
     given = pretrained.parameters_for(config, network, dataset.classes) if pretrained else {}
     drawn = network.initial_values(config.train.seed, sample, network.parameters.keys() - given)
+    if pretrained:
+        # A few images cannot train a head's random start away: it stays as noise in the logits.
+        heads = [layer for layer in network.layers if isinstance(layer, SoftMax)]
+        plain = [head for head in heads if head.init == "uniform" and not head.init_scale]
+        for name in drawn.keys() & {f"{head.name}.weight" for head in plain}:
+            drawn[name] = np.zeros_like(drawn[name])
     return given | drawn

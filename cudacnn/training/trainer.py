@@ -55,6 +55,7 @@ class Trainer:
         self.config, self.engine, self.validation = config, engine, validation
         self.progress, self.save, self.world = progress, save, engine.world
         self.on_progress = on_progress
+        self.best_scores: Scores | None = None  # on validation, if the best epoch ran here
         self._stop_signal = self._own_signal = 0
         self._chunk_steps, self._save_is_due = 1, False
         self._pending: list[StepChunk] = []  # queued but not yet collected
@@ -98,6 +99,8 @@ class Trainer:
                 return
             row = self._finish_epoch(scores)
             is_best = best_row(progress.history, self.config.train.metric) is row
+            if is_best and scores:
+                self.best_scores = scores[0]
             self._save(is_best, download)
             yield row, is_best
         for chunk in self._pending:  # steps beyond an early stop, which no checkpoint includes

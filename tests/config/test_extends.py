@@ -19,7 +19,7 @@ def test_extending_a_recipe_with_nothing_gives_that_recipe(name):
     ("mnist", "train: {weight_decay: null}", ["train.weight_decay=0"]),
     ("finetune", "train: {epochs: 3}", ["train.epochs=3"]),
     ("finetune", "network: resnet34", ["network=resnet34"]),
-    ("finetune", "network: convnext_tiny", ["network=convnext_tiny"]),
+    ("finetune", "network: efficientnet_b0", ["network=efficientnet_b0"]),
 ])  # fmt: skip
 def test_extending_is_like_overriding(recipe, text, overrides):
     extended = parse_config(f"extends: {recipe}\n{text}")

@@ -9,13 +9,10 @@ from safetensors.torch import load_file, save_file
 import cudacnn
 from benchmarks.torch_networks import resnet
 from cudacnn.config import load_config
-from cudacnn.data import load_dataset
 from cudacnn.diagnostics.gradcheck import FixedBatch
 from cudacnn.errors import InputError
-from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers import Network
-from cudacnn.training.engine import Engine
 from cudacnn.training.pretrained import Pretrained, load_pretrained
 from tests import tiny
 from tests.layers.contract import inference_logits
@@ -135,22 +132,3 @@ def test_weights_for_another_network_are_refused(cli, tmp_path):
         "neither a file nor"
         in cli("train", config, "train.weights=a/b.safetensors", status=2).stderr
     )
-
-
-def test_a_frozen_trunk_costs_no_backward_pass(cli, tmp_path):
-    overrides = f"data.path={tiny.write_config(tmp_path).with_suffix('.npz')}", "data.size=48"
-    config = load_config("finetune", overrides)
-    head_first, then = Engine(config, load_dataset(config.data), "bf16", True).phases.values()
-
-    def gradients(phase, kind):
-        return {
-            op.writes()[0].name.split(".")[0].split(":")[0]
-            for op in phase.step
-            if isinstance(op, kind)
-        }
-
-    assert gradients(head_first, ops.ConvWeightGradient) == {"fc"}
-    assert not gradients(head_first, ops.ConvInputGradient | ops.PointwiseGradient)
-    assert gradients(then, ops.ConvWeightGradient) == {"fc", "layer3", "layer4"}
-    assert gradients(then, ops.ConvInputGradient) == {"avgpool", "layer3", "layer4"}
-    assert json.loads(cli("check", "finetune", *overrides, "--json").stdout)["input"] == "3x48x48"
