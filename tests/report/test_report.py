@@ -107,7 +107,7 @@ def test_any_data_is_drawn(tmp_path, arrays):
 @pytest.mark.parametrize("metric, chose", [("accuracy", True), ("last", False)])
 def test_it_says_whether_validation_chose_the_checkpoint(tmp_path, metric, chose):
     page = report(tmp_path, train={"epochs": 2, "metric": metric})
-    assert ("It chose the checkpoint" in page.text) == chose
+    assert ("This split chose the checkpoint" in page.text) == chose
     assert ("  best\n" in (tmp_path / "run/log.txt").read_text()) == chose
 
 
