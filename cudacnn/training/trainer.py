@@ -16,6 +16,7 @@ from cudacnn.runs.checkpoint import Progress
 from cudacnn.runs.history import Row, best_row
 from cudacnn.training.checkpoint_writer import Download, NotFinite
 from cudacnn.training.engine import Engine, StepChunk
+from cudacnn.training.overflow import repair_overflows
 
 CHUNK_SECONDS = 0.1  # long enough to hide host overhead, short enough to notice Ctrl-C
 SHORT_EPOCH_SECONDS = 1  # in a longer epoch, the host's work at its end is too little to matter
@@ -161,7 +162,7 @@ class Trainer:
         if epoch + 1 < engine.lr_schedule.epochs:
             self._queue(epoch + 1, 0)
         self._collect(self._pending.pop(0))
-        return [_finite(scores()) for scores in validations], download
+        return [_finite(scores(download)) for scores in validations], download
 
     def _collect(self, chunk: StepChunk) -> None:
         with self.world.waiting():  # on a GPU, the steps wait for NCCL
@@ -235,19 +236,20 @@ class Trainer:
     def _voting(self, vote: bool) -> VotingViews:
         return VotingViews.of(self.engine.transform, self.config.vote if vote else None)
 
-    def _scores(self, totals: VoteTotals, labels: np.ndarray, vote: bool) -> Scores:
-        scores = totals.scores(self.config.vote.mode if vote else "soft")
-        if self.engine.state.precision == "fp16":
-            # Early running statistics can make a healthy network overflow. Such an image counts as
-            # a blind guess.
-            scores[~np.isfinite(totals.probabilities).all(1)] = 1 / scores.shape[1]
-        return Scores.of(scores, labels)
+    def _scores(
+        self, totals: VoteTotals, positions: np.ndarray, vote: bool, download: Download | None
+    ) -> Scores:
+        split = self.validation
+        assert split
+        repair_overflows(totals, self.engine, split, positions, self._voting(vote), download)
+        mode = self.config.vote.mode if vote else "soft"
+        return Scores.of(totals.scores(mode), split.labels[positions])
 
-    def _queue_validation(self, vote: bool) -> Callable[[], Scores]:
+    def _queue_validation(self, vote: bool) -> Callable[[Download], Scores]:
         split, evaluator = self.validation, self.engine.evaluator
         assert split and evaluator
         totals = evaluator.queue_vote_totals(self.engine.feed.validation_rows, self._voting(vote))
-        return lambda: self._scores(totals(), split.labels, vote)
+        return lambda download: self._scores(totals(), np.arange(len(split)), vote, download)
 
     def _validate(self, vote: bool) -> Scores:
         def check_for_stop(images: int) -> None:
@@ -263,7 +265,7 @@ class Trainer:
             for chunk in image_chunks(len(shard), evaluator.classes * len(voting.views)):
                 rows = self.engine.feed.validation_rows[shard[chunk]]
                 totals = evaluator.vote_totals(rows, voting, check_for_stop)
-                parts.append(self._scores(totals, split.labels[shard[chunk]], vote))
+                parts.append(self._scores(totals, shard[chunk], vote, None))
         if self.agreed_signal():
             raise Interrupted
         return _finite(Scores.joined(self.world.all_gather(Scores.joined(parts))))

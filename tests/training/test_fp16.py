@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import cudacnn
+from cudacnn.inference.evaluator import Evaluator
 from cudacnn.layers.plan import state
 from cudacnn.runs.checkpoint import encode, read_checkpoint
+from cudacnn.training import trainer
 from tests import tiny
 from tests.emulator import TURING, emulated
 from tests.faults import traps
@@ -59,6 +61,26 @@ def test_overflows_skip_steps_and_resuming_stays_exact(cli, config):
     for key in "train_loss", "val_loss", "skipped_steps":
         assert [row[key] for row in ours] == [row[key] for row in theirs]
     assert ours[-1]["skipped_steps"] == skipped and ours[-1]["train_loss"] < ours[0]["train_loss"]
+
+
+def test_validation_images_that_overflow_are_scored_in_fp32(cli, config, monkeypatch):
+    """From the second epoch on, the device has trained further by the time the host finds out."""
+    monkeypatch.setattr(trainer, "SHORT_EPOCH_SECONDS", np.inf)
+    cli("train", config, "train.epochs=3", "--output", "sound")
+    totals, precisions = Evaluator._totals, []
+
+    def overflowing(evaluator, outputs, voting):
+        precisions.append(evaluator.backend.precision)
+        if precisions[-1] == "fp16":
+            outputs[0][:, 1::2] = np.inf
+        return totals(evaluator, outputs, voting)
+
+    monkeypatch.setattr(Evaluator, "_totals", overflowing)
+    cli("train", config, "train.epochs=3", "--output", "overflowed")
+    assert precisions.count("fp32") == 3
+    ours, theirs = (last(run).record.progress.history for run in ("overflowed", "sound"))
+    losses = [[row["val_loss"] for row in history] for history in (ours, theirs)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
 
 def test_an_epoch_of_nothing_but_overflows_is_divergence(cli, config):

@@ -1,0 +1,41 @@
+"""Repeats in fp32 the validation images whose activations overflow fp16.
+
+That happens to healthy networks too, while their running statistics lag behind their weights.
+"""
+
+import numpy as np
+
+from cudacnn.data import DataSplit
+from cudacnn.inference.evaluator import Evaluator
+from cudacnn.inference.voting import VoteTotals, VotingViews
+from cudacnn.layers.plan import State
+from cudacnn.pipeline.image_store import Streamed
+from cudacnn.system.devices import in_fp32
+from cudacnn.training.checkpoint_writer import Download
+from cudacnn.training.engine import Engine
+
+FP32_BATCH = 8  # small, since training's memory is still in use
+
+
+def repair_overflows(
+    totals: VoteTotals,
+    engine: Engine,
+    split: DataSplit,
+    positions: np.ndarray,
+    voting: VotingViews,
+    download: Download | None,
+) -> None:
+    """Overwrites the rows of `totals` that overflowed. It has one for each of `positions`.
+
+    `download` gives the weights that were validated. If it is None, the device still holds them.
+    """
+    overflowed = ~np.isfinite(totals.probabilities).all(1)
+    if engine.state.precision != "fp16" or not overflowed.any():
+        return
+    backend, state = in_fp32(engine.backend), State(engine.network, "fp32")
+    state.upload(backend, (download or engine.download())())
+    evaluator = Evaluator(state, engine.transform, Streamed(split.images, FP32_BATCH), FP32_BATCH)
+    evaluator.bind(backend, backend.load(evaluator.programs))
+    repeated = evaluator.vote_totals(split.rows[positions[overflowed]], voting)
+    for field, values in zip(totals.fields, repeated.fields, strict=True):
+        field[overflowed] = values
