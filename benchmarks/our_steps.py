@@ -1,6 +1,6 @@
-"""cudacnn's side of a yardstick. It does not import PyTorch."""
+"""cudacnn's side of a workload. It does not import PyTorch."""
 
-from benchmarks.yardsticks import Yardstick
+from benchmarks.workloads import Workload
 from cudacnn.config import Config
 from cudacnn.kernels.backend import Backend
 from cudacnn.training.engine import Engine
@@ -10,11 +10,11 @@ DATA_BYTES = 300e6  # far past the cache
 
 
 def loaded_engine(
-    yardstick: Yardstick, config: Config, backend: Backend, data_bytes: float = DATA_BYTES
+    workload: Workload, config: Config, backend: Backend, data_bytes: float = DATA_BYTES
 ) -> tuple[Engine, int]:
     """An engine that is ready to step, and its bytes of memory without the stored images."""
-    batch_bytes = yardstick.batch * yardstick.side**2 * yardstick.channels
-    dataset = yardstick.dataset(batches=min(max(int(data_bytes // batch_bytes), 2), 64))
+    batch_bytes = workload.batch * workload.side**2 * workload.channels
+    dataset = workload.dataset(batches=min(max(int(data_bytes // batch_bytes), 2), 64))
     engine = Engine(config, dataset, backend.precision, streams=False)
     size = backend.footprint(engine.programs) - dataset.train.images.nbytes
     engine.load(backend, starting_arrays(config, dataset, engine.network))

@@ -13,45 +13,45 @@ from dataclasses import replace
 
 from benchmarks import torch_steps
 from benchmarks.our_steps import loaded_engine
-from benchmarks.yardsticks import YARDSTICKS, Yardstick
+from benchmarks.workloads import WORKLOADS, Workload
 from cudacnn.system.devices import open_device
 from cudacnn.training.timing import step_seconds
 
 TIERS = "train.hopper=false", "train.hopper=true"
 
 
-def ours(yardstick: Yardstick, device: str, repeats: int) -> dict[str, tuple[float, int]]:
+def ours(workload: Workload, device: str, repeats: int) -> dict[str, tuple[float, int]]:
     """Seconds a step and bytes (without the stored images), for each tier that the device has."""
     results = {}
     for tier in TIERS:
-        config = yardstick.config(tier)
+        config = workload.config(tier)
         backend = open_device(device, config.train)
         if backend.description not in results:
-            engine, size = loaded_engine(yardstick, config, backend)
+            engine, size = loaded_engine(workload, config, backend)
             results[backend.description] = step_seconds(engine, repeats), size
             del engine
         gc.collect()
     return results
 
 
-def race(name: str, device: str, repeats: int, batch: int | None) -> list[list[str]]:
-    yardstick = replace(YARDSTICKS[name], batch=batch or YARDSTICKS[name].batch)
+def compare(name: str, device: str, repeats: int, batch: int | None) -> list[list[str]]:
+    workload = replace(WORKLOADS[name], batch=batch or WORKLOADS[name].batch)
     measure = torch_steps.on_cpu if device == "cpu" else torch_steps.on_gpu
     modes = torch_steps.CPU_MODES if device == "cpu" else torch_steps.GPU_MODES
-    theirs = {mode: measure(yardstick, mode, repeats) for mode in modes}
+    theirs = {mode: measure(workload, mode, repeats) for mode in modes}
     torch_steps.release_gpu_memory()
     fastest, their_bytes = min(theirs.values(), key=lambda pair: pair[0])
     return [
         [
             name,
-            str(yardstick.batch),
+            str(workload.batch),
             description,
             f"{1e3 * seconds:.3f}",
             ", ".join(f"{mode} {1e3 * each:.3f}" for mode, (each, _) in theirs.items()),
             f"{fastest / seconds:.2f}",
             f"{size / their_bytes:.2f}" if their_bytes else "-",
         ]
-        for description, (seconds, size) in ours(yardstick, device, repeats).items()
+        for description, (seconds, size) in ours(workload, device, repeats).items()
     ]
 
 
@@ -61,16 +61,16 @@ def show(cells: Sequence[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("networks", nargs="*", default=list(YARDSTICKS))
+    parser.add_argument("networks", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--batch", type=int, help="instead of the yardstick's own")
+    parser.add_argument("--batch", type=int, help="instead of the workload's own")
     parser.add_argument("--repeats", type=int, default=7)
     arguments = parser.parse_args()
     timed = ["Device", "cudacnn, ms", "PyTorch, ms", "Speed", "Memory, ours over theirs"]
     show(header := ["Network", "Batch", *timed])
     show(["---"] * len(header))
     for name in arguments.networks:
-        for row in race(name, arguments.device, arguments.repeats, arguments.batch):
+        for row in compare(name, arguments.device, arguments.repeats, arguments.batch):
             show(row)
 
 

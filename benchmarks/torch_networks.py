@@ -1,4 +1,4 @@
-"""The yardstick networks in PyTorch."""
+"""The workloads' networks in PyTorch."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -60,12 +60,12 @@ def mnist_best() -> nn.Module:
 def speedrun() -> nn.Module:
     stem = nn.Conv2d(3, 24, 2).requires_grad_(False)
     layers: list[nn.Module] = [stem, nn.GELU()]
-    for narrow, wide in (24, 64), (64, 256), (256, 256):
+    for inputs, outputs in (24, 64), (64, 256), (256, 256):
         layers += [
-            nn.Conv2d(narrow, wide, 3, padding=1, bias=False), nn.MaxPool2d(2),
-            nn.BatchNorm2d(wide), nn.GELU(),
-            nn.Conv2d(wide, wide, 3, padding=1, bias=False),
-            nn.BatchNorm2d(wide), nn.GELU(),
+            nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.MaxPool2d(2),
+            nn.BatchNorm2d(outputs), nn.GELU(),
+            nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
+            nn.BatchNorm2d(outputs), nn.GELU(),
         ]  # fmt: skip
     return nn.Sequential(*layers, nn.MaxPool2d(3), nn.Flatten(), nn.Linear(256, 10, bias=False))
 
@@ -75,16 +75,16 @@ class Residual(nn.Module):
 
     def __init__(self, channels: int, path: list[tuple[int, int, int]]) -> None:
         super().__init__()
-        self.depth, narrow, stride = len(path), channels, max(step for *_, step in path)
-        for number, (wide, kernel, step) in enumerate(path, 1):
+        self.depth, inputs, stride = len(path), channels, max(step for *_, step in path)
+        for number, (outputs, kernel, step) in enumerate(path, 1):
             self.add_module(
-                f"conv{number}", nn.Conv2d(narrow, wide, kernel, step, kernel // 2, bias=False)
+                f"conv{number}", nn.Conv2d(inputs, outputs, kernel, step, kernel // 2, bias=False)
             )
-            self.add_module(f"bn{number}", nn.BatchNorm2d(wide))
-            narrow = wide
-        projection = nn.Conv2d(channels, wide, 1, stride, bias=False), nn.BatchNorm2d(wide)
+            self.add_module(f"bn{number}", nn.BatchNorm2d(outputs))
+            inputs = outputs
+        projection = nn.Conv2d(channels, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
         self.downsample = (
-            nn.Sequential(*projection) if (channels, stride) != (wide, 1) else nn.Identity()
+            nn.Sequential(*projection) if (channels, stride) != (outputs, 1) else nn.Identity()
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from benchmarks.yardsticks import Yardstick
+from benchmarks.workloads import Workload
 
 GPU_MODES, CPU_MODES = ("eager", "graph", "compiled"), ("contiguous", "channels_last")
 
@@ -37,15 +37,15 @@ def median_seconds(
     return statistics.median(times)
 
 
-def training_step(yardstick: Yardstick, device: str, mode: str) -> Callable[[], None]:
+def training_step(workload: Workload, device: str, mode: str) -> Callable[[], None]:
     on_gpu = device == "cuda"
     dtype = gpu_dtype() if on_gpu else torch.float32
     layout = torch.contiguous_format if mode == "contiguous" else torch.channels_last
-    model = yardstick.in_torch().to(device, memory_format=layout)
-    shape = yardstick.batch, yardstick.channels, yardstick.side, yardstick.side
+    model = workload.in_torch().to(device, memory_format=layout)
+    shape = workload.batch, workload.channels, workload.side, workload.side
     images = torch.randn(shape, device=device, dtype=dtype)
     images = images.contiguous(memory_format=layout)
-    labels = torch.randint(yardstick.classes, shape[:1], device=device)
+    labels = torch.randint(workload.classes, shape[:1], device=device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=True)
 
     def loss() -> torch.Tensor:
@@ -62,8 +62,8 @@ def training_step(yardstick: Yardstick, device: str, mode: str) -> Callable[[], 
     return step
 
 
-def on_cpu(yardstick: Yardstick, mode: str, repeats: int) -> tuple[float, None]:
-    step = training_step(yardstick, "cpu", mode)
+def on_cpu(workload: Workload, mode: str, repeats: int) -> tuple[float, None]:
+    step = training_step(workload, "cpu", mode)
     step()
     return median_seconds(step, lambda: None, repeats, 1), None
 
@@ -73,13 +73,13 @@ def release_gpu_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def on_gpu(yardstick: Yardstick, mode: str, repeats: int) -> tuple[float, int]:
+def on_gpu(workload: Workload, mode: str, repeats: int) -> tuple[float, int]:
     """Seconds a step, and peak bytes."""
     torch.backends.cudnn.benchmark = True
     torch.compiler.reset()
     release_gpu_memory()
     left_over = torch.cuda.memory_allocated()  # such as earlier modes' cuBLAS work areas
-    step = training_step(yardstick, "cuda", mode)
+    step = training_step(workload, "cuda", mode)
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         for _ in range(3):

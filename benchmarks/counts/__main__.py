@@ -5,7 +5,7 @@
     python -m benchmarks.counts depthwise7 "64x28x96:type: Conv, kernel: 5, groups: 96" --sass
     python -m benchmarks.counts configs/mnist.yaml cifar10-fast --compile --host
 
-A subject is a yardstick (mnist, nin, speedrun, resnet18, resnet50), any other recipe or config, or
+A subject is a workload (mnist, nin, speedrun, resnet18, resnet50), any other recipe or config, or
 a layer's three passes: depthwise7, grouped32, dense3, or BATCHxSIDExCHANNELS:OPTIONS.
 """
 

@@ -1,10 +1,10 @@
-"""What can be counted: a yardstick, a recipe or config, or the three passes of one layer."""
+"""What can be counted: a workload, a recipe or config, or the three passes of one layer."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks.yardsticks import YARDSTICKS
+from benchmarks.workloads import WORKLOADS
 from cudacnn.config import Config, load_config, parse_config
 from cudacnn.data import Dataset
 from cudacnn.diagnostics.synthetic import dataset_like, noise
@@ -39,8 +39,8 @@ class Subject:
 
 
 def find_subject(name: str, overrides: Sequence[str]) -> Subject:
-    if name in YARDSTICKS:
-        return Subject(YARDSTICKS[name].config(*overrides), YARDSTICKS[name].dataset())
+    if name in WORKLOADS:
+        return Subject(WORKLOADS[name].config(*overrides), WORKLOADS[name].dataset())
     if layer := re.fullmatch(r"(\d+)x(\d+)x(\d+):(.+)", LAYERS.get(name, name)):
         batch, side, channels = map(int, layer.groups()[:3])
         options = layer[4]

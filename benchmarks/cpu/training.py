@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from benchmarks.cpu import measuring
 from benchmarks.cpu.measuring import Rows, in_new_process, milliseconds
 from benchmarks.our_steps import loaded_engine
-from benchmarks.yardsticks import YARDSTICKS, Yardstick
+from benchmarks.workloads import WORKLOADS, Workload
 from cudacnn.config import Config
 from cudacnn.kernels.cpu import CpuBackend, host
 from cudacnn.training.engine import Engine
@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 
 DATA_BYTES = 2e6  # so little that it does not count in the memory
 BATCHES = {"mnist": 128, "nin": 128, "speedrun": 250, "resnet18": 32, "resnet50": 16}
-TUNED = {name: replace(YARDSTICKS[name], batch=batch) for name, batch in BATCHES.items()}
+TUNED = {name: replace(WORKLOADS[name], batch=batch) for name, batch in BATCHES.items()}
 BACKBONES = {
-    "convnext_tiny": Yardstick("convnext_tiny", 8, 160, classes=1000),
-    "efficientnet_b0": Yardstick("efficientnet_b0", 16, 160, classes=1000),
+    "convnext_tiny": Workload("convnext_tiny", 8, 160, classes=1000),
+    "efficientnet_b0": Workload("efficientnet_b0", 16, 160, classes=1000),
 }
 PLAIN_WIDTHS = 40, 80, 160, 320
 
 
-class PlainNetwork(Yardstick):
+class PlainNetwork(Workload):
     """Two convolutions with batch norm and then pooling, at each width."""
 
     def config(self, *overrides: str) -> Config:
@@ -38,7 +38,7 @@ class PlainNetwork(Yardstick):
                 "{type: Pooling, size: 2}"
             ]
         network = f"[{', '.join(layers)}, {{type: SoftMax}}]"
-        return Yardstick(network, self.batch, self.side).config(*overrides)
+        return Workload(network, self.batch, self.side).config(*overrides)
 
     def in_torch(self) -> "nn.Module":
         from torch import nn
@@ -56,51 +56,51 @@ class PlainNetwork(Yardstick):
 # The kernels were not tuned on these.
 UNTUNED = {
     "plain": PlainNetwork("", 48, 48),
-    "mnist-best": Yardstick("mnist-best", 128, 28, channels=1),
-    "resnet34": Yardstick("resnet34", 24, 128, classes=1000),
+    "mnist-best": Workload("mnist-best", 128, 28, channels=1),
+    "resnet34": Workload("resnet34", 24, 128, classes=1000),
 }
 NETWORKS = TUNED | BACKBONES | UNTUNED
 
 
-def _engine(yardstick: Yardstick, threads: int | None = None) -> Engine:
-    return loaded_engine(yardstick, yardstick.config(), CpuBackend(threads=threads), DATA_BYTES)[0]
+def _engine(workload: Workload, threads: int | None = None) -> Engine:
+    return loaded_engine(workload, workload.config(), CpuBackend(threads=threads), DATA_BYTES)[0]
 
 
-def _ours(yardstick: Yardstick) -> tuple[float, int]:
+def _ours(workload: Workload) -> tuple[float, int]:
     """Seconds, and the peak of memory above that of the libraries."""
     import llvmlite.binding  # noqa: F401
 
     before = measuring.resident_bytes()
-    return step_seconds(_engine(yardstick), 3), measuring.peak_bytes() - before
+    return step_seconds(_engine(workload), 3), measuring.peak_bytes() - before
 
 
-def _pytorch(yardstick: Yardstick) -> tuple[float, int]:
+def _pytorch(workload: Workload) -> tuple[float, int]:
     """The seconds of its faster memory format, and the peak of channels last."""
     import torch._dynamo  # noqa: F401 (the optimiser imports it)
 
     from benchmarks.torch_steps import training_step
 
     before = measuring.resident_bytes()
-    seconds = measuring.median_seconds(training_step(yardstick, "cpu", "channels_last"))
+    seconds = measuring.median_seconds(training_step(workload, "cpu", "channels_last"))
     peak = measuring.peak_bytes() - before
-    other = measuring.median_seconds(training_step(yardstick, "cpu", "contiguous"), seconds)
+    other = measuring.median_seconds(training_step(workload, "cpu", "contiguous"), seconds)
     return min(seconds, other), peak
 
 
 def steps(only: Collection[str]) -> Rows:
     yield "Step of", "Batch", "cudacnn, ms", "PyTorch, ms", "Speed", "cudacnn, MB", "PyTorch, MB"
-    for name, yardstick in NETWORKS.items():
+    for name, workload in NETWORKS.items():
         if name in (only or NETWORKS):
-            theirs, their_bytes = in_new_process(_pytorch, yardstick)
-            ours, our_bytes = in_new_process(_ours, yardstick)
+            theirs, their_bytes = in_new_process(_pytorch, workload)
+            ours, our_bytes = in_new_process(_ours, workload)
             times = milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}"
-            shape = f"{yardstick.batch} of {yardstick.side} px"
+            shape = f"{workload.batch} of {workload.side} px"
             yield f"`{name}`", shape, *times, round(our_bytes / 1e6), round(their_bytes / 1e6)
 
 
-def _with_threads(yardstick: Yardstick, count: int) -> tuple[float, bytes]:
+def _with_threads(workload: Workload, count: int) -> tuple[float, bytes]:
     """Seconds a step, and a digest of the weights after the first two steps."""
-    engine, digest = _engine(yardstick, count), hashlib.sha256()
+    engine, digest = _engine(workload, count), hashlib.sha256()
     for step in range(2):
         engine.queue(0, range(step, step + 1)).results()
     for part in engine.state.values.parts:

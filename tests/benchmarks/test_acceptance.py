@@ -14,7 +14,7 @@ import pytest
 from benchmarks.acceptance import results, runner, stages
 from benchmarks.acceptance.checks import convolutions, steps
 from benchmarks.acceptance.runner import ROOT, Check, Result
-from benchmarks.yardsticks import YARDSTICKS
+from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels.cuda.launch import Tier
 from cudacnn.kernels.ops import multiply_flops
 from cudacnn.training.engine import Engine
@@ -171,10 +171,10 @@ def test_the_tables_put_the_worst_first_and_need_every_mode(tmp_path):
 def test_cudnn_is_given_the_same_arithmetic(network):
     import torch
 
-    yardstick = YARDSTICKS[network]
-    step = Engine(yardstick.config(), yardstick.dataset(), "bf16", streams=False).last_phase.step
+    workload = WORKLOADS[network]
+    step = Engine(workload.config(), workload.dataset(), "bf16", streams=False).last_phase.step
     found = convolutions.convolutions_of(step)
-    layers = [each for each in yardstick.in_torch().modules() if isinstance(each, torch.nn.Conv2d)]
+    layers = [each for each in workload.in_torch().modules() if isinstance(each, torch.nn.Conv2d)]
     forward = [layer for layer in found.values() if layer.direction == "fprop"]
     assert sorted((f.inputs, f.outputs, f.kernel, f.stride, f.padding) for f in forward) == sorted(
         (c.in_channels, c.out_channels, c.kernel_size, c.stride, c.padding) for c in layers

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from benchmarks.cpu import predicting, training
-from benchmarks.yardsticks import Yardstick
+from benchmarks.workloads import Workload
 from cudacnn.training.engine import Engine
 
 NETWORKS = training.NETWORKS | {
-    name: Yardstick(name, 2, predicting.SIDE, classes=1000) for name in predicting.NETWORKS
+    name: Workload(name, 2, predicting.SIDE, classes=1000) for name in predicting.NETWORKS
 }
 
 
@@ -18,11 +18,11 @@ NETWORKS = training.NETWORKS | {
     "name", [n if n == "plain" else pytest.param(n, marks=pytest.mark.slow) for n in NETWORKS]
 )
 def test_both_sides_have_weights_of_the_same_sizes(name):
-    yardstick = NETWORKS[name]
-    network = Engine(yardstick.config(), yardstick.dataset(), "fp32", streams=False).network
+    workload = NETWORKS[name]
+    network = Engine(workload.config(), workload.dataset(), "fp32", streams=False).network
     ours = [math.prod(each.shape) for each in network.parameters.values() if each.kind == "weight"]
     with torch.device("meta"):
-        model = yardstick.in_torch()
-        images = torch.empty(2, yardstick.channels, yardstick.side, yardstick.side)
-        assert model(images).shape == (2, yardstick.classes)
+        model = workload.in_torch()
+        images = torch.empty(2, workload.channels, workload.side, workload.side)
+        assert model(images).shape == (2, workload.classes)
     assert sorted(ours) == sorted(each.numel() for each in model.parameters() if each.ndim > 1)

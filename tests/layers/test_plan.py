@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.counts.floors import longest_chain
-from benchmarks.yardsticks import YARDSTICKS
+from benchmarks.workloads import WORKLOADS
 from cudacnn.config import load_config
 from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences
 from cudacnn.diagnostics.synthetic import dataset_like
@@ -25,9 +25,9 @@ from tests.layers.contract import assert_same_gradients
 
 
 def engine_of(name):
-    yardstick = YARDSTICKS[name]
-    dataset = yardstick.dataset()
-    return Engine(yardstick.config(), replace(dataset, validation=dataset.train), "bf16", False)
+    workload = WORKLOADS[name]
+    dataset = workload.dataset()
+    return Engine(workload.config(), replace(dataset, validation=dataset.train), "bf16", False)
 
 
 @pytest.mark.parametrize("recipe, launches, chain", [("mnist", 15, 12), ("quickstart", 21, 18)])

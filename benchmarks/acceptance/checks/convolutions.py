@@ -1,4 +1,4 @@
-"""Each distinct convolution of the yardsticks, in microseconds, in cudacnn and in cuDNN.
+"""Each distinct convolution of the workloads, in microseconds, in cudacnn and in cuDNN.
 
 The comparison favours cuDNN. Ours is timed inside a step, between two events, with all that is
 fused into it. cuDNN's is the bare convolution, repeated on inputs that may stay in the cache.
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from benchmarks.acceptance.checks import require_pytorch
 from benchmarks.acceptance.checks.steps import REPEATS, engine_on_gpu
 from benchmarks.acceptance.runner import Figures
-from benchmarks.yardsticks import YARDSTICKS
+from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.runtime.survey import kernel_name
 from cudacnn.kernels.cuda.runtime.tasks import lower
@@ -70,8 +70,8 @@ def convolutions_of(program: ops.Program) -> dict[ops.Op, Convolution]:
 
 
 def planned(network: str) -> list[Convolution]:
-    yardstick = YARDSTICKS[network]
-    engine = Engine(yardstick.config(), yardstick.dataset(), "bf16", streams=False)
+    workload = WORKLOADS[network]
+    engine = Engine(workload.config(), workload.dataset(), "bf16", streams=False)
     return list(convolutions_of(engine.last_phase.step).values())
 
 

@@ -1,11 +1,11 @@
-"""A training step of each yardstick, in cudacnn and in PyTorch, never in the same process."""
+"""A training step of each workload, in cudacnn and in PyTorch, never in the same process."""
 
 from collections.abc import Iterator
 
 from benchmarks.acceptance.checks import require_pytorch
 from benchmarks.acceptance.runner import Figures
 from benchmarks.our_steps import loaded_engine
-from benchmarks.yardsticks import YARDSTICKS
+from benchmarks.workloads import WORKLOADS
 from cudacnn.system.devices import open_device
 from cudacnn.training.engine import Engine
 from cudacnn.training.timing import step_seconds
@@ -20,8 +20,8 @@ OVERRIDES = {
 
 
 def engine_on_gpu(network: str, tier: str) -> tuple[Engine, int]:
-    config = YARDSTICKS[network].config(OVERRIDES[tier])
-    return loaded_engine(YARDSTICKS[network], config, open_device("cuda", config.train))
+    config = WORKLOADS[network].config(OVERRIDES[tier])
+    return loaded_engine(WORKLOADS[network], config, open_device("cuda", config.train))
 
 
 def ours(network: str, tier: str) -> Iterator[Figures]:
@@ -34,5 +34,5 @@ def pytorch(network: str, modes: list[str]) -> Iterator[Figures]:
     from benchmarks import torch_steps
 
     for mode in modes:
-        seconds, size = torch_steps.on_gpu(YARDSTICKS[network], mode, REPEATS)
+        seconds, size = torch_steps.on_gpu(WORKLOADS[network], mode, REPEATS)
         yield {f"{mode}_ms": 1e3 * seconds, f"{mode}_MB": round(size / 1e6)}

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class Workload:
     recipe: str
     batch: int
     side: int
@@ -36,16 +36,16 @@ class Yardstick:
         return BY_RECIPE[self.recipe]()
 
 
-YARDSTICKS = {
-    "mnist": Yardstick("mnist", 128, 28, channels=1),
-    "nin": Yardstick("cifar10", 128, 24),
-    "speedrun": Yardstick(
+WORKLOADS = {
+    "mnist": Workload("mnist", 128, 28, channels=1),
+    "nin": Workload("cifar10", 128, 24),
+    "speedrun": Workload(
         "cifar10-fast",
         2000,
         32,
         overrides=["network.stem.frozen=true"]
         + [f"blocks.Stage.layers.norm{n}.scale=true" for n in (1, 2)],
     ),
-    "resnet18": Yardstick("resnet18", 256, 224, classes=1000),
-    "resnet50": Yardstick("resnet50", 256, 224, classes=1000),
+    "resnet18": Workload("resnet18", 256, 224, classes=1000),
+    "resnet50": Workload("resnet50", 256, 224, classes=1000),
 }
