@@ -268,7 +268,7 @@ class Config:
 class _Dumper(yaml.CSafeDumper):
     """Writes no aliases, and quotes text that we would read as a number."""
 
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:

@@ -99,7 +99,7 @@ class Model:
         with _device_lock, progress_bar(len(rows), "scoring", hidden=quiet) as bar:
             evaluator = self._evaluator(images, len(rows), batch)
             vote_totals = evaluator.vote_totals(rows, self.voting(vote), bar.update)
-        if self._left_fp16(evaluator, [vote_totals.probabilities]):
+        if self._fall_back_to_fp32(evaluator, [vote_totals.probabilities]):
             return self.vote_totals(images, rows, vote, batch, quiet)
         if not np.isfinite(vote_totals.probabilities).all():
             raise Failure(f"{self.checkpoint.path} gives outputs that are not finite")
@@ -118,9 +118,13 @@ class Model:
             evaluator = self._evaluator(images, len(images), None, tuple(layers))
             batches = list(evaluator.outputs(np.arange(len(images)), self.voting(False).views))
         outputs = [np.concatenate(parts, axis=1)[0] for parts in zip(*batches, strict=True)]
-        return self.activations(images, layers) if self._left_fp16(evaluator, outputs) else outputs
+        return (
+            self.activations(images, layers)
+            if self._fall_back_to_fp32(evaluator, outputs)
+            else outputs
+        )
 
-    def _left_fp16(self, evaluator: Evaluator, outputs: list[np.ndarray]) -> bool:
+    def _fall_back_to_fp32(self, evaluator: Evaluator, outputs: list[np.ndarray]) -> bool:
         """If these outputs overflowed fp16, moves the model to fp32, where they can be repeated.
 
         A model that was trained in another precision may have activations past fp16's range.

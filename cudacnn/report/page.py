@@ -79,7 +79,7 @@ def write_page(
     split, scores = scored.split, scored.scores
     activation_map = ActivationMap(model.network, model.checkpoint.arrays, model.backend)
     epoch, data = model.checkpoint.record.progress.epoch, model.config.data
-    if folds:  # no heat maps: the question is what each image shows
+    if folds:  # no heat maps, since the reader is checking the labels
         first = np.arange(min(folds.disagreements, SUSPECTS))
         mistakes = _mistakes(model, folds.split, folds.scores, first, None)
     else:

@@ -72,7 +72,7 @@ class Pretrained:
             return f"this one has no place for `{min(self.arrays, default='any tensor')}`"
         if missing := unfilled_trunk(network, matched):
             return f"they lack `{missing}`, and only a network's head may start untrained"
-        # A head that follows new layers is as good as new, whatever it is loaded with.
+        # A head that follows new layers counts as new too, even if weights are loaded into it.
         if any(p.layer not in layers | heads for p in network.parameters.values()):
             layers -= heads
         if self.layers:

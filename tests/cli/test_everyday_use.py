@@ -165,15 +165,15 @@ def test_the_api_takes_numpy_numbers(run):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_narrow_and_grey_weights_start_a_run(cli, run, dtype):
+def test_half_precision_and_grey_weights_start_a_run(cli, run, dtype):
     saved = load_file(run / "best.safetensors")
     weights = {name: t.to(getattr(torch, dtype)) for name, t in saved.items() if ":" not in name}
     grey = weights["conv.weight"] = weights["conv.weight"][:, :1].contiguous()
-    save_file(weights, "narrow.safetensors")
-    arguments = "tiny.yaml", "train.weights=narrow.safetensors", "train.lr=0"
+    save_file(weights, "half.safetensors")
+    arguments = "tiny.yaml", "train.weights=half.safetensors", "train.lr=0"
     cli("train", *arguments, "--output", "again")
     started = load_file("again/last.safetensors")
     assert torch.equal(started["dense.weight"], weights["dense.weight"].float())
     torch.testing.assert_close(started["conv.weight"].sum(1, keepdim=True), grey.float())
-    save_file(weights | {"conv.weight": grey * torch.nan}, "narrow.safetensors")
+    save_file(weights | {"conv.weight": grey * torch.nan}, "half.safetensors")
     assert "`conv.weight` holds a NaN" in cli("train", *arguments, status=2).stderr

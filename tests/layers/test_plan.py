@@ -181,7 +181,7 @@ def test_a_random_graph_has_the_right_gradients(case):
     )
     gradients = fused.gradients(values)
     assert_same_gradients(gradients, plain.gradients(values), 1e-8)
-    assert all(slope.error < 1e-4 for slope in finite_differences(fused, values, gradients, 1e-4))
+    assert all(each.error < 1e-4 for each in finite_differences(fused, values, gradients, 1e-4))
 
 
 @settings(max_examples=6, derandomize=True, deadline=None)

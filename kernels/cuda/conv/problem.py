@@ -1,4 +1,4 @@
-"""What every convolution kernel is told about its pass, whichever algorithm it uses."""
+"""The description of a pass that every convolution kernel takes, whichever algorithm it uses."""
 
 import math
 from dataclasses import dataclass, replace
