@@ -19,6 +19,8 @@ from cudacnn.data.splits.thumbnails import thumbnail
 from cudacnn.data.storage import Request
 from cudacnn.errors import InputError
 
+SMALLEST_SEARCHED = 12  # pixels a side; smaller arrays have no detail to recognise a copy by
+
 
 @dataclass(frozen=True)
 class Inventory:
@@ -33,7 +35,9 @@ class Inventory:
     @functools.cached_property
     def identities(self) -> Identities:
         """A published benchmark has been curated, so is not searched for near-copies."""
-        read = None if self.stored.samples.published else self.thumbnails
+        arrays = self.source.arrays
+        is_tiny = arrays is not None and max(arrays.shape[2:4]) < SMALLEST_SEARCHED
+        read = None if self.stored.samples.published or is_tiny else self.thumbnails
         return identify(self.stored.digests, self.labels, read)
 
     def thumbnails(self, rows: np.ndarray) -> np.ndarray:
