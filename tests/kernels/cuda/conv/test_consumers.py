@@ -47,11 +47,14 @@ GRADIENTS = {
     ),
 }
 PROGRAMS = POOLS | GRADIENTS
+SLOW = pytest.mark.slow
+# Each kind of pair runs in each tensor-core tier.
 QUICK = {
-    ("moments", "mma"), ("activated", "mma-fp16"), ("unpool", "mma"), ("residual", "wgmma"),
-    ("residual, strided", "mma"), ("norm between poolings", "mma-fp16"),
-    ("norm of a dense layer's", "mma"),
-}  # fmt: skip
+    "mma": ("moments", "unpool", "residual, strided", "norm of a dense layer's"),
+    "mma-fp16": ("activated", "unpool a dense layer's", "residual", "norm between poolings"),
+    "wgmma": ("unpool", "residual", "norm between poolings"),
+    "plain": (),
+}
 
 
 def fused_with_inputs(unfused):
@@ -84,9 +87,7 @@ def cases():
     for name in PROGRAMS:
         for tier in PRECISIONS:
             if tier != "wgmma" or name in GRADIENTS:  # its kernels do not pool
-                yield pytest.param(
-                    name, tier, marks=() if (name, tier) in QUICK else pytest.mark.slow
-                )
+                yield pytest.param(name, tier, marks=() if name in QUICK[tier] else SLOW)
 
 
 @pytest.mark.parametrize("name, tier", list(cases()))
@@ -97,8 +98,8 @@ def test_a_fused_pair_equals_its_parts(name, tier):
 
 @pytest.mark.parametrize("tile", [
     Tile(128, 128, 2, 2, 32, 3),
-    pytest.param(Tile(64, 64, 2, 2, 32, 3, split_k=SplitK(2)), marks=pytest.mark.slow),
-    pytest.param(Tile(64, 16, 4, 1, 32, 3), marks=pytest.mark.slow),
+    pytest.param(Tile(64, 64, 2, 2, 32, 3, split_k=SplitK(2)), marks=SLOW),
+    pytest.param(Tile(64, 16, 4, 1, 32, 3), marks=SLOW),
 ], ids=lambda tile: f"{tile.m}x{tile.n}")  # fmt: skip
 def test_every_width_of_panel_is_right_and_free_of_bank_conflicts(tile):
     program = conv_then_pool(LONG, moments=True) + dgrad_then_norm(LONG)
