@@ -1,0 +1,1 @@
+"""The `finetune` recipe beside what a timm user would write."""

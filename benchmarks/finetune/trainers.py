@@ -1,0 +1,62 @@
+"""Runs each trainer as a user would: a whole command, on images that it has not seen before."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+# An installed package has its bytecode, so a warm-up run must be allowed to write that.
+ENVIRONMENT = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+
+
+class Result(NamedTuple):
+    accuracy: float
+    seconds: float  # to train; testing is not counted
+
+
+class Cudacnn:
+    """Its cache in `scratch` keeps compiled kernels between runs, but no images or features."""
+
+    def __init__(self, scratch: Path, checkout: Path = Path(__file__).parents[2]) -> None:
+        scratch.mkdir()
+        self.run, self._cache = scratch / "run", scratch / "cache"
+        paths = {"CUDACNN_CACHE": str(self._cache), "PYTHONPATH": str(checkout.absolute())}
+        self._environment = ENVIRONMENT | paths
+
+    def command(self, *words: object) -> str:
+        line = [sys.executable, "-m", "cudacnn", *map(str, words)]
+        return _output(line, self._environment, self.run.parent)
+
+    def train(self, task: Path, seed: int, overrides: Sequence[str] = ()) -> float:
+        """Returns the seconds. Validation takes a tenth of the images, as it does by default."""
+        for folder in self.run, self._cache / "photos", self._cache / "features":
+            shutil.rmtree(folder, ignore_errors=True)
+        keys = f"data.path={task / 'train'}", "data.test=0", f"data.seed={seed}", *overrides
+        started = time.perf_counter()
+        self.command("train", "finetune", f"train.seed={seed}", *keys, "--output", self.run)
+        return time.perf_counter() - started
+
+    def measure(self, task: Path, seed: int, overrides: Sequence[str] = ()) -> Result:
+        seconds = self.train(task, seed, overrides)
+        scores = json.loads(self.command("test", self.run, "--data", task / "test", "--json"))
+        return Result(scores["accuracy"], seconds)
+
+
+def timm_probe(task: Path) -> Result:
+    """Offline, so that it does not wait for the hub. Its time ends when its head is fitted."""
+    line = [sys.executable, str(Path(__file__).with_name("timm_probe.py")), str(task)]
+    started = time.time()
+    printed = json.loads(_output(line, ENVIRONMENT | {"HF_HUB_OFFLINE": "1"}, task))
+    return Result(printed["accuracy"], printed["trained_at"] - started)
+
+
+def _output(line: list[str], environment: dict[str, str], folder: Path) -> str:
+    done = subprocess.run(line, env=environment, cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(line)} failed:\n{done.stderr}")
+    return done.stdout
