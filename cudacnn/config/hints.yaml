@@ -44,7 +44,8 @@ keys:
   train.weight_decay: wd decay l2
   train.schedule: sched scheduler lr_scheduler lr_schedule cos_lr lrf
   train.warmup: warmup_epochs warmup_steps warmup_ratio pct_start
-  train.groups: freeze freeze_epochs trainable layer_decay param_groups
+  train.freeze: unfreeze freeze_backbone freeze_layers
+  train.groups: freeze_epochs trainable layer_decay param_groups
   train.label_smoothing: smoothing
   train.clip: clip_grad grad_clip gradient_clip_val clipnorm global_clipnorm max_grad_norm
   train.average: ema ema_decay model_ema model_ema_decay use_ema ema_momentum
