@@ -1,5 +1,5 @@
 # Fine-tunes a pretrained network on a folder of photos or a CSV: data.path=photos/
-data: {size: 192, channels: 3}
+data: {size: 160, channels: 3}
 network: auto               # the network of the weights, and by default convnext_tiny
 # Without augmentation, the frozen layers are computed only once for each photo.
 train:
@@ -13,7 +13,7 @@ train:
   weight_decay: 0.05
   metric: last              # a few dozen validation photos would choose an epoch by luck
   groups:
-    - {part: head, lr_scale: 12}
+    - {part: head, lr_scale: 8}
     # The head learns alone at first, so that an untrained one cannot disturb the features.
     - {part: [early, late], start: 0.4}
     - {part: early, lr_scale: 0.2}
