@@ -175,7 +175,6 @@ class Usage:
     kernel: str
     target: GpuTarget
     registers: int
-    spill_bytes: int
     stack_bytes: int  # local memory: spills, and arrays that are indexed at run time
 
 
@@ -193,12 +192,12 @@ def _compile_for(program, target):
     for launch, variant in launches:
         log = logs[variants.index(variant)]
         report = log.split(f"entry function '{launch.kernel}'")[1].split("entry function")[0]
-        registers, spills, stack, static = (
+        registers, stack, static = (
             int(found[1]) if (found := re.search(rf"(\d+) {unit}", report)) else 0
-            for unit in ("registers", "bytes spill stores", "bytes stack frame", "bytes smem")
+            for unit in ("registers", "bytes stack frame", "bytes smem")
         )
         where = f"{launch.kernel} on {target}"
         assert static + launch.shared_bytes <= target.shared_bytes, f"{where}: shared memory"
         warps = -(-np.prod(launch.block) // 32)
         assert 0 < -(-registers // 8) * 8 * 32 * warps <= 65536, f"{where}: registers"
-        yield Usage(launch.kernel, target, registers, spills, stack)
+        yield Usage(launch.kernel, target, registers, stack)
