@@ -19,8 +19,8 @@ def _gamma_and_beta(p: primitives.Normalize, graph: OnnxGraph) -> list[np.ndarra
 @translate.register
 def _batch_norm(p: primitives.BatchNorm, graph: OnnxGraph) -> None:
     running = (graph.array(vector).ravel() for vector in (p.running_mean, p.running_variance))
-    inputs = graph.read(p.x), *_gamma_and_beta(p, graph), *running
-    graph.write(p.y, graph.node("BatchNormalization", *inputs, epsilon=float(p.epsilon)))
+    x, vectors = graph.read(p.x), [*_gamma_and_beta(p, graph), *running]
+    graph.write(p.y, graph.node("BatchNormalization", x, *vectors, epsilon=float(p.epsilon)))
 
 
 @translate.register

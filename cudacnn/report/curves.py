@@ -37,9 +37,9 @@ def curves(histories: list[list[Row]], chosen_epoch: int) -> str:
 
 def _panel(name: str, histories: list[list[Row]], chosen_epoch: int) -> Iterator[str]:
     lines = [
-        (prefix, np.array(points, float))
+        (prefix, np.array(pairs, float))
         for history, prefix in itertools.product(histories, LINES)
-        if (points := _points(history, prefix + name))
+        if (pairs := _points(history, prefix + name))
     ]
     yield f'<text x="{LEFT}" y="17" font-size="13" font-weight="bold">{TITLES[name]}</text>'
     if not lines:
