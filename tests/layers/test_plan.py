@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from benchmarks.counts.floors import longest_chain
 from benchmarks.workloads import WORKLOADS
 from cudacnn.config import load_config
-from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences
+from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences, perturbed
 from cudacnn.diagnostics.synthetic import dataset_like
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
@@ -208,10 +208,11 @@ EVERY_CONSUMER = Case(
 @pytest.mark.parametrize("tier, tolerance", [
     ("plain", 1e-4),
     *(pytest.param(*case, marks=pytest.mark.slow)
-      for case in [("mma-fp16", 0.05), ("mma", 0.2), ("wgmma", 0.2)]),
+      for case in [("mma-fp16", 0.01), ("mma", 0.1), ("wgmma", 0.1)]),
 ])  # fmt: skip
 def test_a_fused_step_on_cuda_equals_the_unfused_one(tier, tolerance):
-    """The two round at different points, so in 16 bits a few ReLUs and argmaxes differ."""
+    """The two round at different points, so in 16 bits a ReLU or an argmax may flip, which moves
+    every earlier gradient. A fault would show for any weights, so the closest of several counts."""
     network, values, images, labels = EVERY_CONSUMER.problem(6)
     backend = backends(tier)[-1]
     fused, plain = (FixedBatch(network, backend, images, labels, f) for f in (True, False))
@@ -221,9 +222,10 @@ def test_a_fused_step_on_cuda_equals_the_unfused_one(tier, tolerance):
         ("ConvInputGradient", "PointwiseGradient"),
         ("ConvInputGradient", "PointwiseGradient", "PointwiseGradient"),
     }
-    found, expected = fused.gradients(values), plain.gradients(values)
-    errors = {
-        name: np.linalg.norm(found[name] - gradient) / np.linalg.norm(gradient)
-        for name, gradient in expected.items()
-    }
-    assert max(errors.values()) < tolerance, errors
+    errors = []
+    for _ in range(8):
+        found, expected = fused.gradients(values), plain.gradients(values)
+        norm = np.linalg.norm
+        errors.append(np.max([norm(found[k] - expected[k]) / norm(expected[k]) for k in expected]))
+        values = perturbed(network, values)
+    assert np.min(errors) < tolerance, errors

@@ -98,7 +98,7 @@ def _choose_tile(problem: ConvProblem, target: GpuTarget) -> tuple[GemmShape, Ti
 def _spills_reading_x(tile: Tile) -> bool:
     """A lone consumer warpgroup has 216 registers, too few for the largest tiles' epilogue."""
     is_lone = isinstance(tile, WgmmaTile) and tile.warps == 4
-    return is_lone and tile.accumulators > tiles.MANY_ACCUMULATORS
+    return is_lone and tile.m * tile.n // 128 > tiles.MANY_ACCUMULATORS
 
 
 def _cp_async_launch(
