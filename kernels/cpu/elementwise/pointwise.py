@@ -34,7 +34,7 @@ def _lower_forward(op: Pointwise, context: Context) -> list[Step]:
         launch = _pool(rows.tasks, op.x, affine, geometry, epilogue, rows, pooling=op.pooling)
     else:
         launch = apply_epilogue(op.x, Epilogue.forward(op, affine))
-    steps = [launch, *(lower(op.statistics, context) if op.statistics else [])]
+    steps: list[Step] = [launch, *(lower(op.statistics, context) if op.statistics else [])]
     if any(saved and saved.persistent for saved in (op.mask, op.pooled_x)):
         steps.append(functools.partial(_write_mask_and_pooled_x, op))
     return steps
