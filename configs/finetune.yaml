@@ -1,4 +1,5 @@
-# Fine-tunes a pretrained network on a folder of photos or a CSV: data.path=photos/
+# Fine-tunes a pretrained network on your photos.
+# Give it a folder or a CSV: cudacnn train finetune data.path=photos/
 data: {size: 160, channels: 3}
 network: auto               # the network of the weights, and by default convnext_tiny
 # Without augmentation, the frozen layers are computed only once for each photo.

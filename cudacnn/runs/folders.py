@@ -138,7 +138,9 @@ def find_run(model: str | Path | None) -> Path:
     if model and not path.exists() and (path.suffix == ".safetensors" or len(path.parts) > 1):
         raise InputError(f"{path} does not exist")
     if model is not None and not path.exists() and str(model) not in recipe_names():
-        nearest = suggestion(model, [*map(str, RESULTS.glob("*/")), *recipe_names()])
+        run = RESULTS / path
+        known = [*map(str, RESULTS.glob("*/")), *recipe_names()]
+        nearest = suggestion(run if run.is_dir() else model, known)
         raise InputError(f"`{model}` is not a run's folder, a checkpoint or a config{nearest}")
     is_run = model and path.is_dir() and (is_trained(path) or str(model) not in recipe_names())
     return path if is_run else newest_run(model, trained=True)

@@ -78,7 +78,7 @@ def test_what_cannot_work_is_refused(cli, tmp_path, overrides, cause):
 def test_a_misfit_in_a_shipped_block_names_the_line_that_uses_it(cli, tmp_path):
     data = tiny.write_config(tmp_path).with_suffix(".npz")
     refusal = cli("check", "lowrank", f"data.path={data}", "data.size=12", status=2).stderr
-    assert "lowrank.yaml:9: layer `late.filter`" in refusal
+    assert "lowrank.yaml:10: layer `late.filter`" in refusal
 
 
 def test_no_result_overwrites_the_users_files(cli, run):

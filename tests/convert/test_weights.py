@@ -3,10 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from cudacnn import load
+from cudacnn.api.classifier import Classifier
 from cudacnn.convert import convert_config
 from cudacnn.convert.graph import connect, execution_order
 from cudacnn.convert.syntax import read_blocks
+from cudacnn.inference.model import Model
 from cudacnn.runs.checkpoint import read_checkpoint
 from tests.convert import original
 from tests.convert.samples import EVERY_LAYER, HEAD, chain, convert, cudacnn
@@ -25,7 +26,7 @@ def imported(folder, text, *options):
     count = convert_config(folder / "old.txt", folder / "new.yaml").network.parameter_count
     weights = write_numbers(folder, NUMBERS[:count])
     assert convert(folder, text, "--checkpoint", weights, *options) == 0
-    return load(folder / "new.safetensors", "cpu")
+    return Model.open(folder / "new.safetensors", "cpu")
 
 
 def output_of(model, layer, image):
@@ -57,7 +58,7 @@ def every_layer(image):
 def test_every_layer_computes_what_the_original_did(tmp_path):
     model = imported(tmp_path, EVERY_LAYER)
     logits = model.activations(GREY[:3, None], [])
-    for index, answer in enumerate(model.predict(GREY[:3])):
+    for index, answer in enumerate(Classifier([model]).predict(GREY[:3])):
         *heads, used = every_layer(GREY[index])
         assert used == model.network.parameter_count
         for ours, expected in zip(logits, heads, strict=True):
@@ -150,7 +151,7 @@ def test_other_commands_take_the_checkpoint(tmp_path, capsys):
     data, model, config = (tmp_path / name for name in ("own.npz", "new.safetensors", "new.yaml"))
     labels = np.arange(40) % 10
     np.savez(data, train_images=GREY, train_labels=labels, test_images=~GREY, test_labels=labels)
-    answers = imported(tmp_path, EVERY_LAYER, "--data", data).predict(~GREY)
+    answers = Classifier([imported(tmp_path, EVERY_LAYER, "--data", data)]).predict(~GREY)
     capsys.readouterr()
     assert cudacnn("test", model, "--vote", "--json", "--device", "cpu") == 0
     accuracy = np.mean([int(answer.label) for answer in answers] == labels)
