@@ -4,7 +4,7 @@ from cudacnn.config.schema import Part, TrainOptions
 from cudacnn.layers import Network
 from cudacnn.layers.dense import FC, SoftMax
 
-# With fewer training images, training the last stage takes thrice the time and gains nothing.
+# Training the last stage triples a run's time, and a small set has little to teach it.
 IMAGES_FOR_LAST_STAGE = 400
 FROZEN_PARTS: dict[str, tuple[Part, ...]] = {
     "none": (),
