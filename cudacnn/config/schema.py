@@ -179,7 +179,9 @@ class View(Options):
 class VoteOptions(Options):
     mode: VoteMode = "soft"
     every: Margin = 0
-    views: Annotated[list[View], Field(min_length=1, max_length=1000)] | None = None
+    views: (
+        Annotated[list[View], Field(min_length=1, max_length=1000)] | Literal["combinations"] | None
+    ) = None
 
 
 class Sections(Options):
@@ -219,7 +221,7 @@ class Config:
         tuned = [each for each in (*train.groups, *self.layers) if isinstance(each, Tuning)]
         optimizers = {train.optimizer, *(each.optimizer for each in tuned)}
         warps = augment.shift, augment.scale, augment.rotate, augment.elastic, augment.resized_crop
-        passes_edge = any(warps) or augment.randaugment or self.vote.views
+        passes_edge = any(warps) or augment.randaugment or isinstance(self.vote.views, list)
         without_adamw = train.beta2 != usual.beta2 and "adamw" not in optimizers
         without_muon = train.muon.resolved() != usual.muon.resolved() and "muon" not in optimizers
         nothing_to_fill = augment.fill != AugmentOptions().fill and not passes_edge

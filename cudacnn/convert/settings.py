@@ -54,12 +54,13 @@ def train_section(top: Block, data: Data, network: list[Entry], notes: list[str]
 def vote_section(top: Block, data: Data, epochs: int, notes: list[str]) -> dict[str, Any]:
     every = top.whole("TEST_EPOCH", 0, default="0")
     notes.append("vote: votes are hard, as in the original, but ties go by probability")
+    section = {"mode": "hard", "views": "combinations"}
     if 0 < every <= epochs and data.has_validation:
         notes.append(f"vote: TEST_EPOCH = {every} is `every`, and scores the validation split")
-        return {"mode": "hard", "every": every}
+        return section | {"every": every}
     reason = "never comes round" if data.has_validation else "has no validation images to score"
     notes.append(f"vote: TEST_EPOCH = {every} {reason}; `cudacnn test --vote` votes")
-    return {"mode": "hard"}
+    return section
 
 
 def _warp(top: Block, data: Data, notes: list[str]) -> dict[str, Any]:

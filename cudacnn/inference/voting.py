@@ -19,7 +19,7 @@ class VotingViews:
     @staticmethod
     def of(transform: InputTransform, vote: VoteOptions | None) -> "VotingViews":
         """Without `vote`, there is one view: the centre crop."""
-        views = (vote.views or _views_of_augmentations(transform)) if vote else [View()]
+        views = _chosen_views(transform, vote) if vote else [View()]
         steps = np.array([[1, *1 / (1 + np.broadcast_to(v.scale, 2))] for v in views])
         steps[np.outer([v.flip for v in views], transform.mirror)] *= -1
         linear = rotations(np.array([v.rotate for v in views])) * steps[:, None, :]
@@ -27,22 +27,48 @@ class VotingViews:
         return VotingViews(transform.views(linear, centres), np.array([v.weight for v in views]))
 
 
-def _views_of_augmentations(transform: InputTransform) -> list[View]:
-    """Every combination of the training augmentations, each either off or at one of its limits."""
-    augment = transform.augment
-    before = transform.crop[1:] // 2
-    extremes = zip(
-        -before - augment.shift, transform.crop[1:] - before + augment.shift, strict=True
-    )
-    shifts = dict.fromkeys([(0, 0), *itertools.product(*extremes)])
-    scales, angles = (dict.fromkeys([0.0, -most, most]) for most in (augment.scale, augment.rotate))
-    flips = [False, True] if augment.flip else [False]
-    return [
-        View(shift=[float(y), float(x)], flip=flip, scale=[tall, wide], rotate=angle)
-        for (y, x), flip, tall, wide, angle in itertools.product(
-            shifts, flips, scales, scales, angles
-        )
+def _chosen_views(transform: InputTransform, vote: VoteOptions) -> list[View]:
+    if isinstance(vote.views, list):
+        return vote.views
+    views = _combinations(transform) if vote.views else _one_at_a_time(transform)
+    flips = [False, True] if transform.augment.flip else [False]
+    return [view.model_copy(update={"flip": flip}) for view in views for flip in flips]
+
+
+def _one_at_a_time(transform: InputTransform) -> list[View]:
+    """The centre, with a third of the weight, and each augmentation alone at each of its limits.
+
+    Several limits at once give views that training seldom draws, which vote worse.
+    """
+    scale, angle = transform.augment.scale, transform.augment.rotate
+    rows, columns = _shift_limits(transform)
+    if (scale or angle) and not any(rows + columns):  # these move the pixels too
+        rows = columns = [-1.0, 1.0]
+    views = [
+        *(View(shift=[y, 0.0]) for y in rows if y),
+        *(View(shift=[0.0, x]) for x in columns if x),
+        *(View(scale=[by, 0.0]) for by in (-scale, scale) if by),
+        *(View(scale=[0.0, by]) for by in (-scale, scale) if by),
+        *(View(rotate=by) for by in (-angle, angle) if by),
     ]
+    return [View(weight=len(views) / 2 or 1.0), *views]
+
+
+def _combinations(transform: InputTransform) -> list[View]:
+    """CUDA-CNN's views: every combination of the augmentations, each off or at a limit."""
+    augment = transform.augment
+    shifts = dict.fromkeys([(0.0, 0.0), *itertools.product(*_shift_limits(transform))])
+    scales, angles = (dict.fromkeys([0.0, -most, most]) for most in (augment.scale, augment.rotate))
+    return [
+        View(shift=list(shift), scale=[tall, wide], rotate=angle)
+        for shift, tall, wide, angle in itertools.product(shifts, scales, scales, angles)
+    ]
+
+
+def _shift_limits(transform: InputTransform) -> list[list[float]]:
+    """The least and the greatest offset from the centre crop in training: of rows, of columns."""
+    shift, crops = transform.augment.shift, transform.crop[1:]
+    return [[float(-(crop // 2) - shift), float(crop - crop // 2 + shift)] for crop in crops]
 
 
 @dataclass(frozen=True)

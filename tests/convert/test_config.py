@@ -35,6 +35,7 @@ def test_a_layer_is_one_plain_line_and_units_are_ours(tmp_path):
     assert "augment: {scale: 0.12, rotate: 12, elastic: 13.6, fill: black}" in lines
     assert (config.train.weight_decay, config.layers[4].weight_decay) == (1e-6, 1e-8)
     assert (config.vote.mode, config.vote.every) == ("hard", 0)
+    assert config.vote.views == "combinations"
 
 
 @pytest.mark.parametrize(

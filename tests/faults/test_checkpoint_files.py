@@ -37,6 +37,10 @@ def test_version_1_opens_and_resumes_within_its_epoch(cli, tmp_path):
     assert_predicts("Result/tiny/last.safetensors", "finished")
 
 
+def test_version_1_keeps_the_voting_views_that_were_its_default():
+    assert read_checkpoint(VERSION_1 / "stopped.safetensors").config.vote.views == "combinations"
+
+
 def with_tensor(**entry):
     header = json.loads(WHOLE[8:HEADER_END])
     header["head.bias"] |= entry

@@ -195,18 +195,33 @@ def test_every_option_acts(option, least):
     assert len(distinct(draws(image=IMAGE // 2 + 60, mean=0.5, **option))) >= least
 
 
-@pytest.mark.parametrize("augment, views", [
-    ({}, 1), ({"scale": 0.12, "rotate": 12, "elastic": 5}, 27), ({"crop": 3, "flip": True}, 10),
+@pytest.mark.parametrize("augment, views, count", [
+    ({}, None, 1),
+    ({"flip": True}, None, 2),
+    ({"crop": [1, 0]}, None, 2),
+    ({"rotate": 12, "shift": 2}, None, 7),
+    ({"scale": 0.12, "rotate": 12, "elastic": 5}, None, 11),
+    ({}, "combinations", 1),
+    ({"scale": 0.12, "rotate": 12, "elastic": 5}, "combinations", 27),
 ])  # fmt: skip
-def test_the_views_that_vote_follow_the_augmentation(augment, views):
+def test_the_views_that_vote_follow_the_augmentation(augment, views, count):
     transform = transform_of(**augment)
-    seen = render(transform, VotingViews.of(transform, VoteOptions()).views, training=False)
-    assert len(seen) == len(distinct(seen)) == views
-    if "crop" in augment:
-        crops = [
-            IMAGE[:, y : y + 9, x : x + 7] for y, x in ((1, 1), (0, 0), (0, 3), (3, 0), (3, 3))
-        ]
-        assert distinct(seen) == distinct(crops + [crop[:, :, ::-1] for crop in crops])
+    voting = VotingViews.of(transform, VoteOptions(views=views))
+    seen = render(transform, voting.views, training=False)
+    assert len(seen) == len(distinct(seen)) == count
+
+
+@pytest.mark.parametrize("views, offsets, centre_share", [
+    (None, [(1, 1), (0, 1), (3, 1), (1, 0), (1, 3)], 1 / 3),
+    ("combinations", [(1, 1), (0, 0), (0, 3), (3, 0), (3, 3)], 1 / 5),
+])  # fmt: skip
+def test_the_crops_that_vote_reach_the_images_edges(views, offsets, centre_share):
+    transform = transform_of(crop=3, flip=True)
+    voting = VotingViews.of(transform, VoteOptions(views=views))
+    crops = [IMAGE[:, y : y + 9, x : x + 7] for y, x in offsets]
+    expected = [view for crop in crops for view in (crop, crop[:, :, ::-1])]
+    np.testing.assert_allclose(render(transform, voting.views, training=False), expected)
+    assert voting.weights[:2].sum() / voting.weights.sum() == pytest.approx(centre_share)
 
 
 def test_the_three_ways_of_counting_votes():
