@@ -44,7 +44,11 @@ WORKLOADS = {
         2000,
         32,
         overrides=["network.stem.frozen=true"]
-        + [f"blocks.Stage.layers.norm{n}.scale=true" for n in (1, 2)],
+        + [
+            f"blocks.Stage.layers.norm{n}.{setting}"
+            for n in (1, 2)
+            for setting in ("scale=true", "activation=gelu")
+        ],
     ),
     "resnet18": Workload("resnet18", 256, 224, classes=1000),
     "resnet50": Workload("resnet50", 256, 224, classes=1000),

@@ -1,5 +1,5 @@
 # CUDA-CNN's branched network-in-network for CIFAR-10.
-# Its schedule is shorter than the original's.
+# With Muon, it trains for 18 epochs where the original took 801.
 data: {dataset: cifar10, validation: 0.02}
 network:
   - {name: conv1, type: ConvCFM, channels: 32, kernel: 5, padding: 2}
@@ -14,6 +14,19 @@ network:
   - {name: nin3, type: NIN, channels: 128, activation: relu}
   - {name: join, type: Combine, inputs: [fc1, nin3], mode: flatten}
   - {name: head, type: SoftMax}
-augment: {crop: 8, flip: true}
-train: {epochs: 100, batch_size: 128, optimizer: nesterov, lr: 0.02, warmup: 0.03, weight_decay: 1e-3,
-        label_smoothing: 0.1}
+augment: {crop: 8, flip: alternating}
+train:
+  epochs: 18
+  batch_size: 256
+  optimizer: muon
+  lr: 0.025
+  momentum: 0.85
+  muon: {iterations: 4}
+  weight_decay: 0.04
+  schedule: linear
+  warmup: 0.02
+  label_smoothing: 0.1
+  groups:
+    - {kind: bias, optimizer: adamw, lr: 3e-3}
+    # Orthogonalising fc1's update would take more arithmetic than the rest of the step.
+    - {match: [fc1.weight, head.weight], optimizer: adamw, lr: 1e-3, weight_decay: 0.3}

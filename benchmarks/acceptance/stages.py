@@ -12,7 +12,7 @@ SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 RECIPES = {
     "mnist": ("mnist", 2, 0.99),
     "cifar10-fast": ("cifar10", 5, 0.93),
-    "cifar10": ("cifar10", 2, 0.80),
+    "cifar10": ("cifar10", 2, 0.87),
     "cifar10-best": ("cifar10", 2, 0.93),
 }
 MACHINE = Check("machine", "machine.describe", limit=45)

@@ -7,6 +7,10 @@ import sys
 import numpy as np
 import pytest
 
+from cudacnn.config import load_config
+from cudacnn.diagnostics.synthetic import dataset_like
+from cudacnn.kernels.ops import multiply_flops
+from cudacnn.training.engine import Engine
 from tests import tiny
 
 pytestmark = pytest.mark.uses_gpu
@@ -90,3 +94,17 @@ def test_the_default_start_neither_diverges_nor_stalls(cli, tmp_path, network):
     config = tiny.write_config(tmp_path, 200, data={"size": 20}, train={"epochs": 10, "lr": 0.02})
     cli("train", config, f"network={network}")
     assert json.loads(cli("test", "--json").stdout)["accuracy"] >= 0.9
+
+
+def test_cifar10_fast_takes_no_more_arithmetic_than_the_record():
+    """Training's passes and the test split's votes, which for airbench's recipe make 0.29e15."""
+    config = load_config("cifar10-fast")
+    engine = Engine(config, dataset_like(config), "fp32", streams=True)
+    schedule, views = engine.lr_schedule, len(config.vote.views)
+    assert schedule.images == 50_000
+    passes = sum(
+        len(schedule.phase(start)) * sum(map(multiply_flops, phase.step))
+        for start, phase in engine.phases.items()
+    )
+    voting = 10_000 * views * sum(engine.network.flops.values())
+    assert 0.25e15 < passes + voting <= 0.29e15
