@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from cudacnn.api.classifier import Classifier
 
 __all__ = ["load", "train"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def train(
