@@ -263,15 +263,14 @@ def test_the_readme_links_to_every_page():
     assert linked == PAGES.keys() - {"README.md"}
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_source_files_and_modules_exist(page):
+def test_source_files_and_modules_exist():
     """A page may give only the end of a source file's path."""
     folders = "benchmarks", "configs", "cudacnn", "kernels", "layers", "tests"
     sources = [path.as_posix() for name in folders for path in (ROOT / name).rglob("*.*")]
-    for span in code_spans(page):
+    for span in itertools.chain(*map(code_spans, PAGES)):
         if re.fullmatch(r"[\w/]+\.(py|cu|cuh)", span):
             assert any(source.endswith(f"/{span}") for source in sources), span
         elif re.fullmatch(rf"({'|'.join(folders)})/[\w/]+/", span):
             assert (ROOT / span).is_dir(), span
-    for module in re.findall(r"python -m ((?:benchmarks|tests)[\w.]+)", PAGES[page]):
+    for module in re.findall(r"python -m ((?:benchmarks|tests)[\w.]+)", "".join(PAGES.values())):
         assert importlib.util.find_spec(module), module
