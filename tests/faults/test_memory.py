@@ -32,7 +32,7 @@ def wide(folder, images, channels, units=12):
 
 @pytest.mark.parametrize("cure", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_advice_fits_under_a_real_limit(cli, tmp_path, cure):
-    arguments, cap = ("train", wide(tmp_path, 1000, 2048), "--device", "cpu"), HEADROOM.format(500)
+    arguments, cap = ("train", wide(tmp_path, 1000, 4096), "--device", "cpu"), HEADROOM.format(500)
     advice = cures(command(*arguments, prelude=cap, status=2))[cure]
     command(*arguments, advice, prelude=cap)
 

@@ -62,7 +62,7 @@ def test_several_ranks_train_the_model_that_one_does(cli, plain, ranks, override
     assert [path.name for path in Path("Result").iterdir()] == ["tiny"]
     assert together.stderr.count("\n") == alone.stderr.count("\n")
     assert together.stderr == Path("Result/tiny/log.txt").read_text()
-    assert together.stdout.count("\n") == 1
+    assert together.stdout.count("\n") == alone.stdout.count("\n")
 
 
 def test_batch_norm_resumes_exactly_and_is_scored_as_it_is_saved(cli, config):

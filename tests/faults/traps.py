@@ -5,8 +5,6 @@ import pkgutil
 import signal
 from unittest import mock
 
-import numpy as np
-
 
 def before(target, action, call=1):
     """A patch that runs `action` ahead of that call of `target`, a dotted name."""
@@ -49,6 +47,8 @@ def at_step(step, action):
 
 def forward_overflows(*numbers):
     """Puts a NaN into one image of those steps of the run, as a sum of two infinities would."""
+    import numpy as np
+
     from cudacnn.training.batches import Batches
 
     draw = Batches.draw

@@ -5,7 +5,6 @@ correlation of their detail. Unrelated photos leave about 0.8, and copies under 
 digits or X-rays can leave 0.02, so a pair must also be far closer than its surroundings are.
 """
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -13,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from cudacnn.data.splits import alignment, groups, neighbours
+from cudacnn.kernels.cpu.host import thread_count
 
 Thumbnails = Callable[[np.ndarray], np.ndarray]  # reads those of some rows
 
@@ -38,7 +38,7 @@ def find_near_copies(read: Thumbnails, labels: np.ndarray) -> np.ndarray:
     def search(rows: np.ndarray) -> None:
         found[rows] = rows[_ClassSearch(read, rows).groups(thorough)]
 
-    pool = ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1))
+    pool = ThreadPoolExecutor(min(MOST_THREADS, thread_count()))
     try:
         with threadpool_limits(1):
             list(pool.map(search, (rows for rows in groups.members(labels) if len(rows) > 1)))
