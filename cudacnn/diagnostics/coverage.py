@@ -129,7 +129,7 @@ def covering_cases(
         if not its_own & missing:
             continue
         program = plan(recipe, batch)
-        for small in (each for each in program if _name(each) == _name(op)):
+        for small in sorted((each for each in program if _name(each) == _name(op)), key=cost):
             for smaller in _smaller_targets(target, share):
                 if (gained := features(small, smaller)) & missing:
                     cases.append(Case.of(recipe, small, program, smaller))
