@@ -9,9 +9,9 @@ import statistics
 from cudacnn.config import parse_config
 from cudacnn.diagnostics.synthetic import noise
 from cudacnn.system.devices import open_device
-from cudacnn.training.engine import Engine
-from cudacnn.training.starting import starting_arrays
-from cudacnn.training.timing import kernel_timings, step_seconds
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.timing import kernel_timings, step_seconds
+from cudacnn.training.weights.starting import starting_arrays
 
 CONFIG = """
 data: {{}}

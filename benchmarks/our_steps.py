@@ -3,8 +3,8 @@
 from benchmarks.workloads import Workload
 from cudacnn.config import Config
 from cudacnn.kernels.backend import Backend
-from cudacnn.training.engine import Engine
-from cudacnn.training.starting import starting_arrays
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.weights.starting import starting_arrays
 
 DATA_BYTES = 300e6  # far past the cache
 

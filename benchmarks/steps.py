@@ -15,7 +15,7 @@ from benchmarks import torch_steps
 from benchmarks.our_steps import loaded_engine
 from benchmarks.workloads import WORKLOADS, Workload
 from cudacnn.system.devices import open_device
-from cudacnn.training.timing import step_seconds
+from cudacnn.training.step.timing import step_seconds
 
 TIERS = "train.hopper=false", "train.hopper=true"
 

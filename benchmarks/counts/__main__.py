@@ -23,7 +23,7 @@ from cudacnn.kernels.cuda.launch import Launch
 from cudacnn.kernels.cuda.runtime.compiler import Variant
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.system.console import quantity, table
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 
 
 @dataclass

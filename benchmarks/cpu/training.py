@@ -11,8 +11,8 @@ from benchmarks.our_steps import loaded_engine
 from benchmarks.workloads import WORKLOADS, Workload
 from cudacnn.config import Config
 from cudacnn.kernels.cpu import CpuBackend, host
-from cudacnn.training.engine import Engine
-from cudacnn.training.timing import step_seconds
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.timing import step_seconds
 
 if TYPE_CHECKING:
     from torch import nn

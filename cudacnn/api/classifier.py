@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from cudacnn.api.arrays import LabelledArrays
 from cudacnn.api.testing import Figures, HeldOutSplit, ScoringOptions, score
 from cudacnn.data import find_images
-from cudacnn.data.preparation import Image
+from cudacnn.data.preprocessing.preparation import Image
 from cudacnn.errors import InputError
 from cudacnn.inference import prediction
 from cudacnn.inference.model import Model

@@ -10,9 +10,9 @@ from cudacnn.data import load_dataset
 from cudacnn.kernels.backend import Ceilings, Timing
 from cudacnn.system.console import quantity, say, table
 from cudacnn.system.devices import open_device
-from cudacnn.training.planning import plan_engine
-from cudacnn.training.starting import starting_arrays
-from cudacnn.training.timing import kernel_timings, step_seconds
+from cudacnn.training.step.planning import plan_engine
+from cudacnn.training.step.timing import kernel_timings, step_seconds
+from cudacnn.training.weights.starting import starting_arrays
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,9 +17,9 @@ from cudacnn.kernels.cuda.runtime.survey import H100, survey
 from cudacnn.layers.geometry import describe
 from cudacnn.system.console import printable, quantity, table
 from cudacnn.system.devices import open_device
-from cudacnn.training.engine import Engine
-from cudacnn.training.planning import plan_engine
-from cudacnn.training.pretrained import load_pretrained
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.planning import plan_engine
+from cudacnn.training.weights.pretrained import load_pretrained
 
 SHOWN_GROUPS = 10
 

@@ -10,8 +10,8 @@ from cudacnn.errors import Failure
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.system.console import progress_bar, say, table
 from cudacnn.system.devices import open_device
-from cudacnn.training.planning import plan_engine
-from cudacnn.training.starting import normalised
+from cudacnn.training.step.planning import plan_engine
+from cudacnn.training.weights.starting import normalised
 
 IMAGES = 4
 TOLERANCES = {"fp64": 1e-4, "fp32": 2e-2}

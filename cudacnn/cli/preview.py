@@ -14,7 +14,7 @@ from cudacnn.kernels.tensor import Tensor, constant
 from cudacnn.system.console import printable, say
 from cudacnn.system.devices import open_device
 from cudacnn.system.files import replace_file, require_replaceable
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 
 ROWS, EPOCHS = 8, 9
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")

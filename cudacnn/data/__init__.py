@@ -5,7 +5,7 @@ from cudacnn.data.folders import find_images
 from cudacnn.data.held_out import HeldOut, load_held_out, load_labelled
 from cudacnn.data.load import load_dataset
 from cudacnn.data.options import DataOptions
-from cudacnn.data.preparation import prepare
+from cudacnn.data.preprocessing.preparation import prepare
 from cudacnn.data.provenance import Provenance
 
 __all__ = [

@@ -8,12 +8,12 @@ import numpy as np
 
 from cudacnn.data.dataset import DataSplit
 from cudacnn.data.inventory import Inventory, read_inventory, within_memory
+from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.provenance import Provenance
 from cudacnn.data.samples import SPLITS, TEST, TRAIN, escape_non_utf8
 from cudacnn.data.sources import Source, open_test_source, store
 from cudacnn.data.splits import groups
 from cudacnn.data.splits.run_images import UNUSED
-from cudacnn.data.storage import Request
 from cudacnn.data.summary import reading_findings
 from cudacnn.errors import InputError
 

@@ -12,11 +12,11 @@ from cudacnn.data.classes import classes_of, label_indices
 from cudacnn.data.dataset import DataSplit, Layout, read_rows
 from cudacnn.data.download import QUICKSTART, REMOTES, fetch
 from cudacnn.data.options import DataOptions
+from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.samples import TRAIN, VALIDATION
 from cudacnn.data.sources import Source, Stored, open_source, store_as_trained
 from cudacnn.data.splits.identities import Identities, identify
 from cudacnn.data.splits.thumbnails import thumbnail
-from cudacnn.data.storage import Request
 from cudacnn.errors import InputError
 
 SMALLEST_SEARCHED = 12  # pixels a side; smaller arrays have no detail to recognise a copy by

@@ -8,12 +8,12 @@ from cudacnn.data.dataset import Dataset
 from cudacnn.data.findings import review
 from cudacnn.data.inventory import read_inventory, within_memory
 from cudacnn.data.options import DataOptions
+from cudacnn.data.preprocessing.statistics import normalisation
 from cudacnn.data.provenance import Provenance
 from cudacnn.data.samples import SPLITS, TEST, TRAIN, escape_non_utf8
 from cudacnn.data.splits.assign import new_splits, restored_splits
 from cudacnn.data.splits.findings import copy_groups, review_splits
 from cudacnn.data.splits.run_images import UNUSED, RunImages
-from cudacnn.data.statistics import normalisation
 from cudacnn.data.summary import reading_findings, summarise
 from cudacnn.errors import InputError
 

@@ -9,9 +9,9 @@ import numpy as np
 from cudacnn.data.dataset import Layout, digest_of
 from cudacnn.data.layouts.detect import list_test_data, list_training_data
 from cudacnn.data.options import DataOptions
-from cudacnn.data.photos import load_photos
+from cudacnn.data.preprocessing.photos import load_photos
+from cudacnn.data.preprocessing.storage import Request, store_arrays
 from cudacnn.data.samples import Samples
-from cudacnn.data.storage import Request, store_arrays
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from cudacnn.kernels.cuda.launch import GpuTarget, Launch
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.kernels.ops import Op, multiply_flops
 from cudacnn.kernels.tensor import Arena, Real
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 
 TILE_DEFINES = {"tile": "TILE_", "warps": "WARPS_", "stages": "STAGES"}  # by how names start
 FLOPS_AN_ELEMENT = 100  # what the CPU could multiply in the time that it spends on an element

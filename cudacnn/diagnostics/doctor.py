@@ -22,8 +22,8 @@ from cudacnn.kernels.cuda.launch import Fft, GpuTarget, calls
 from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 from cudacnn.kernels.ops import Op
 from cudacnn.system.console import say
-from cudacnn.training.engine import Engine
-from cudacnn.training.starting import starting_arrays
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.weights.starting import starting_arrays
 
 SMALL_NETWORK = Path(__file__).with_name("small_network.yaml")
 RARE_KERNELS = Path(__file__).with_name("rare_kernels.yaml")

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from cudacnn.data import Preprocessing
-from cudacnn.data.levels import white_for
+from cudacnn.data.preprocessing.levels import white_for
 from cudacnn.errors import InputError
 from cudacnn.export import movement, normalization, pointwise, sliding  # noqa: F401 (they register the rules)
 from cudacnn.export.graph import IMAGE, VOLUME, OnnxGraph, along, per_channel, translate

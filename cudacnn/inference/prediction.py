@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudacnn.data.decode import OutOfMemory, parallel_map
-from cudacnn.data.preparation import Image, prepare_for
+from cudacnn.data.preprocessing.preparation import Image, prepare_for
 from cudacnn.errors import Failure, InputError
 from cudacnn.inference.metrics import CHUNK_VALUES
 from cudacnn.inference.model import Model

@@ -12,7 +12,7 @@ from cudacnn.errors import InputError
 from cudacnn.layers.options import Tuning
 from cudacnn.runs.checkpoint import Checkpoint
 from cudacnn.system.shell import command_line
-from cudacnn.training.lr_schedule import LrSchedule
+from cudacnn.training.step.lr_schedule import LrSchedule
 
 SPLIT_KEYS = ("data.validation", "data.test", "data.folds", "data.fold", "data.seed")
 FIXED = (*SPLIT_KEYS, "augment.crop", "data.normalize", "train.weights", "train.metric")

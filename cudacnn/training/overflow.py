@@ -12,7 +12,7 @@ from cudacnn.layers.plan import State
 from cudacnn.pipeline.image_store import Streamed
 from cudacnn.system.devices import in_fp32
 from cudacnn.training.checkpoint_writer import Download
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 
 FP32_BATCH = 8  # small, since training's memory is still in use
 

@@ -2,7 +2,7 @@
 
 from cudacnn.runs.checkpoint import Progress
 from cudacnn.system.console import progress_bar
-from cudacnn.training.lr_schedule import LrSchedule
+from cudacnn.training.step.lr_schedule import LrSchedule
 
 FORMAT = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
 SMOOTHING = 0.005  # the rate averages some 200 updates, so that it includes validation's pauses

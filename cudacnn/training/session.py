@@ -23,13 +23,13 @@ from cudacnn.system.files import replace_file, write_csv
 from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, resuming
 from cudacnn.training.checkpoint_writer import CheckpointWriter, Download, NotFinite, Snapshot
-from cudacnn.training.engine import Engine
 from cudacnn.training.logger import RunLogger
-from cudacnn.training.planning import plan_engine
-from cudacnn.training.pretrained import Pretrained, load_pretrained
 from cudacnn.training.run_bar import RunBar
-from cudacnn.training.starting import starting_arrays, with_normalisation
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.planning import plan_engine
 from cudacnn.training.trainer import Trainer
+from cudacnn.training.weights.pretrained import Pretrained, load_pretrained
+from cudacnn.training.weights.starting import starting_arrays, with_normalisation
 
 FP16_ADVICE = ". Values over 65,504 overflow fp16, so `train.precision=fp32` may also help"
 

@@ -15,8 +15,8 @@ from cudacnn.pipeline.image_store import Resident
 from cudacnn.runs.checkpoint import Progress
 from cudacnn.runs.history import Row, best_row
 from cudacnn.training.checkpoint_writer import Download, NotFinite
-from cudacnn.training.engine import Engine, StepChunk
 from cudacnn.training.overflow import repair_overflows
+from cudacnn.training.step.engine import Engine, StepChunk
 
 CHUNK_SECONDS = 0.1  # long enough to hide host overhead, short enough to notice Ctrl-C
 SHORT_EPOCH_SECONDS = 1  # in a longer epoch, the host's work at its end is too little to matter

@@ -17,7 +17,7 @@ from benchmarks.acceptance.runner import ROOT, Check, Result
 from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels.cuda.launch import Tier
 from cudacnn.kernels.ops import multiply_flops
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 from tests import tiny
 from tests.emulator import standin
 

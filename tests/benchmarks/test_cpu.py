@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.cpu import predicting, training
 from benchmarks.workloads import Workload
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 
 NETWORKS = training.NETWORKS | {
     name: Workload(name, 2, predicting.SIDE, classes=1000) for name in predicting.NETWORKS

@@ -12,7 +12,7 @@ import safetensors.numpy
 from cudacnn.config import load_config
 from cudacnn.config.hub import BACKBONES, REVISIONS
 from cudacnn.errors import Failure, InputError
-from cudacnn.training.pretrained import load_pretrained
+from cudacnn.training.weights.pretrained import load_pretrained
 
 MAIN = "1" * 40
 FILES = {

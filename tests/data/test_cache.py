@@ -10,14 +10,16 @@ import numpy as np
 import psutil
 import pytest
 
-from cudacnn.data import DataSplit, photos
+from cudacnn.data import DataSplit
+from cudacnn.data.preprocessing import photos
 from cudacnn.errors import Failure
 from tests.data.files import load, noise, pixels_of, save_folder, save_photo
 from tests.faults.windows import windows_sharing_rules
 
 LOAD = """
 import os, sys
-from cudacnn.data import DataOptions, load_dataset, photos
+from cudacnn.data import DataOptions, load_dataset
+from cudacnn.data.preprocessing import photos
 {}
 print(load_dataset(DataOptions(path=sys.argv[1])).preprocessing.mean)
 """

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cudacnn.data import photos, prepare
+from cudacnn.data import prepare
+from cudacnn.data.preprocessing import photos
 from tests.data.decode.pictures import layout
 from tests.data.files import load, noise, pixels_of, save_npz, save_photo
 

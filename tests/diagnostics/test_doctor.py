@@ -12,7 +12,7 @@ from cudacnn.diagnostics import doctor
 from cudacnn.diagnostics.coverage import cost, launches, planned_ops
 from cudacnn.diagnostics.synthetic import dataset_like
 from cudacnn.kernels.cuda.runtime import compiler
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 from tests.emulator import EmulatedDriver, emulated
 
 MOST_REFERENCE_FLOPS = 2e11  # for a tier: some ten seconds of one core

@@ -15,7 +15,7 @@ from cudacnn.kernels.cuda import device_count, open_cuda
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 from cudacnn.layers.plan import training
 from cudacnn.system.process_group import SINGLE_PROCESS, SingleProcessGroup
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 from tests import tiny
 from tests.emulator import cuda_backend
 from tests.faults.running import (

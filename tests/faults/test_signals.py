@@ -140,7 +140,7 @@ def test_a_closed_pipe_does_not_stop_the_run(config, unbroken):
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
 def test_a_loop_of_trials_does_not_swallow_a_stop(config, name):
-    stop = traps.before("cudacnn.training.engine.Engine.queue", traps.send(name), 2)
+    stop = traps.before("cudacnn.training.step.engine.Engine.queue", traps.send(name), 2)
     with stop, pytest.raises(KeyboardInterrupt, match="To go on") as raised:
         for seed in range(3):
             with contextlib.suppress(Exception):

@@ -42,14 +42,14 @@ def every_save():
 
 def at_step(step, action):
     """Runs `action` as this process queues that step, from 1. A stop comes within two more."""
-    return [single_steps(), before("cudacnn.training.engine.Engine.queue", action, step)]
+    return [single_steps(), before("cudacnn.training.step.engine.Engine.queue", action, step)]
 
 
 def forward_overflows(*numbers):
     """Puts a NaN into one image of those steps of the run, as a sum of two infinities would."""
     import numpy as np
 
-    from cudacnn.training.batches import Batches
+    from cudacnn.training.step.batches import Batches
 
     draw = Batches.draw
 

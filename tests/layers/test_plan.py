@@ -18,7 +18,7 @@ from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda.runtime.survey import H100, survey
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.layers.plan import TrainingPlan
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 from tests.kernels.harness import backends
 from tests.layers.cases import CASES, Case
 from tests.layers.contract import assert_same_gradients

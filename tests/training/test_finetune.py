@@ -9,9 +9,9 @@ from cudacnn.config.hub import BACKBONES
 from cudacnn.diagnostics.synthetic import noise
 from cudacnn.kernels import ops
 from cudacnn.layers import Network
-from cudacnn.training.engine import Engine
-from cudacnn.training.lr_schedule import LrSchedule
-from cudacnn.training.parts import parts_of
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.lr_schedule import LrSchedule
+from cudacnn.training.step.parts import parts_of
 from tests import tiny
 from tests.faults.running import assert_same_run, stop_at
 

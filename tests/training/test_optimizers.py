@@ -9,8 +9,8 @@ from cudacnn.config import load_config
 from cudacnn.data import load_dataset
 from cudacnn.errors import InputError
 from cudacnn.kernels.cpu import CpuBackend
-from cudacnn.training.engine import Engine
-from cudacnn.training.starting import normalised, starting_arrays
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.weights.starting import normalised, starting_arrays
 from tests.tiny import write_config
 
 NETWORK = [

@@ -10,7 +10,7 @@ from cudacnn.config import load_config
 from cudacnn.data import load_dataset
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import device_count
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 from tests import tiny
 from tests.emulator import emulated
 

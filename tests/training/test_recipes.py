@@ -10,7 +10,7 @@ import pytest
 from cudacnn.config import load_config
 from cudacnn.diagnostics.synthetic import dataset_like
 from cudacnn.kernels.ops import multiply_flops
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 from tests import tiny
 
 pytestmark = pytest.mark.uses_gpu

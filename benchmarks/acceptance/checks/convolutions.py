@@ -15,8 +15,8 @@ from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.runtime.survey import kernel_name
 from cudacnn.kernels.cuda.runtime.tasks import lower
-from cudacnn.training.engine import Engine
-from cudacnn.training.timing import kernel_timings, step_seconds
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.timing import kernel_timings, step_seconds
 
 LAUNCHES_A_GRAPH = 10
 

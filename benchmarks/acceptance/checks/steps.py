@@ -7,8 +7,8 @@ from benchmarks.acceptance.runner import Figures
 from benchmarks.our_steps import loaded_engine
 from benchmarks.workloads import WORKLOADS
 from cudacnn.system.devices import open_device
-from cudacnn.training.engine import Engine
-from cudacnn.training.timing import step_seconds
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.timing import step_seconds
 
 REPEATS = 7
 OVERRIDES = {

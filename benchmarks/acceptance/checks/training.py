@@ -45,7 +45,7 @@ def resume(config: str) -> Iterator[Figures]:
     """The run signals itself, since on a GPU it may be over before an outside signal arrives."""
     from cudacnn.cli.main import main
     from cudacnn.runs.checkpoint import read_checkpoint
-    from cudacnn.training.engine import Engine
+    from cudacnn.training.step.engine import Engine
 
     def queue_then_signal(*arguments: object) -> object:
         if spy.call_count == CHUNKS_BEFORE_STOPPING:

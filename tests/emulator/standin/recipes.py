@@ -10,7 +10,7 @@ import argparse
 from cudacnn.config import load_config, recipe_names
 from cudacnn.diagnostics.synthetic import dataset_like
 from cudacnn.system.devices import open_device
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 from tests.emulator.standin.install import install
 
 if __name__ == "__main__":

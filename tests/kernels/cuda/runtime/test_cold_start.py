@@ -12,8 +12,8 @@ from cudacnn.inference.model import Model
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 from cudacnn.runs.checkpoint import read_checkpoint
-from cudacnn.training.engine import Engine
-from cudacnn.training.starting import starting_arrays
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.weights.starting import starting_arrays
 from tests import tiny
 
 

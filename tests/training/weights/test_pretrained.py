@@ -13,7 +13,7 @@ from cudacnn.diagnostics.gradcheck import FixedBatch
 from cudacnn.errors import InputError
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers import Network
-from cudacnn.training.pretrained import Pretrained, load_pretrained
+from cudacnn.training.weights.pretrained import Pretrained, load_pretrained
 from tests import tiny
 from tests.layers.contract import inference_logits
 

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from cudacnn.kernels.backend import Timing
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 
 MIN_SECONDS = 0.1  # of one measurement
 

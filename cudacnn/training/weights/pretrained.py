@@ -18,7 +18,7 @@ from cudacnn.runs.checkpoint import read_tensors, verified
 from cudacnn.runs.folders import describe_model, find_model
 from cudacnn.runs.weights import is_exported, source_checkpoint
 from cudacnn.system.console import say
-from cudacnn.training.architecture import first_difference, unfilled_trunk
+from cudacnn.training.weights.architecture import first_difference, unfilled_trunk
 
 
 @dataclass(frozen=True)

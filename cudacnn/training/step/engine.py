@@ -18,10 +18,10 @@ from cudacnn.pipeline.image_store import ImageStore, Resident, Streamed
 from cudacnn.pipeline.network import build_network, shrunk_networks
 from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.system.process_group import SINGLE_PROCESS, ProcessGroup
-from cudacnn.training.batches import Batches
-from cudacnn.training.features import FeatureCache
-from cudacnn.training.feeds import Feed, plan_caches
-from cudacnn.training.lr_schedule import LrSchedule
+from cudacnn.training.step.batches import Batches
+from cudacnn.training.step.features import FeatureCache
+from cudacnn.training.step.feeds import Feed, plan_caches
+from cudacnn.training.step.lr_schedule import LrSchedule
 
 MAX_CHUNK_STEPS = 128  # steps that the host queues at once
 CHUNK_IMAGES = 16_384

@@ -12,8 +12,8 @@ from cudacnn.layers.plan import Source, State, Trunk, frozen_trunk
 from cudacnn.pipeline.augmentation import few_views
 from cudacnn.pipeline.image_store import ImageStore
 from cudacnn.pipeline.transforms import InputTransform
-from cudacnn.training.features import FeatureCache, FeatureRows
-from cudacnn.training.lr_schedule import LrSchedule
+from cudacnn.training.step.features import FeatureCache, FeatureRows
+from cudacnn.training.step.lr_schedule import LrSchedule
 
 # A trunk that does less work for each byte of its output is as quick to compute as to read.
 MIN_FLOPS_PER_BYTE = 500

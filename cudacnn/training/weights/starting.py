@@ -1,4 +1,4 @@
-"""What a new run starts from: drawn or pretrained weights, and the digests of its images."""
+"""The weights that a new run starts from, and the normalisation that they expect."""
 
 import math
 from dataclasses import replace
@@ -9,7 +9,7 @@ from cudacnn.config import Config
 from cudacnn.data import Dataset
 from cudacnn.layers import Network
 from cudacnn.layers.dense import SoftMax
-from cudacnn.training.pretrained import Pretrained
+from cudacnn.training.weights.pretrained import Pretrained
 
 SAMPLE_VALUES = 1 << 22  # for whitening: over a million patches
 

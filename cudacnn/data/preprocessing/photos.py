@@ -15,12 +15,12 @@ import numpy as np
 from cudacnn.data.cache import cached
 from cudacnn.data.dataset import Fit, Layout, digest_of, read_rows
 from cudacnn.data.decode import Photo, decode, parallel_map
-from cudacnn.data.levels import declared_white, robust_range, white_for
 from cudacnn.data.limits import MAX_UNRESIZED_PIXELS
 from cudacnn.data.pixels import conform, resize, to_layout
+from cudacnn.data.preprocessing.levels import declared_white, robust_range, white_for
+from cudacnn.data.preprocessing.storage import RECORD, Request, layout_of_photos
 from cudacnn.data.samples import escape_non_utf8
 from cudacnn.data.splits.thumbnails import SIDE, thumbnail
-from cudacnn.data.storage import RECORD, Request, layout_of_photos
 from cudacnn.errors import InputError
 from cudacnn.system.console import progress_bar
 

@@ -11,8 +11,8 @@ from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.system.console import quantity, say
 from cudacnn.system.devices import USABLE
 from cudacnn.system.process_group import SINGLE_PROCESS, ProcessGroup
-from cudacnn.training.engine import Engine
-from cudacnn.training.features import room_on_disk
+from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.features import room_on_disk
 
 HOST_COPIES = 5  # of a checkpoint's tensors: the initial ones, and four while saving
 

@@ -11,8 +11,8 @@ from cudacnn.data.arrays import DECODING_ERRORS
 from cudacnn.data.dataset import Layout
 from cudacnn.data.decode import Photo, decode, from_pillow, on_white
 from cudacnn.data.folders import ARRAY_SUFFIX
-from cudacnn.data.levels import white_for
 from cudacnn.data.pixels import check_pixels, to_layout
+from cudacnn.data.preprocessing.levels import white_for
 from cudacnn.data.samples import escape_non_utf8
 from cudacnn.errors import InputError
 

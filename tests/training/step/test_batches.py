@@ -13,7 +13,7 @@ from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.tensor import Tensor, constant
 from cudacnn.pipeline.augmentation import draw_views
 from cudacnn.pipeline.transforms import InputTransform
-from cudacnn.training.engine import Engine
+from cudacnn.training.step.engine import Engine
 from tests.tiny import write_config
 
 IMAGE = np.random.default_rng(0).integers(1, 256, (1, 12, 10, 3), np.uint8)

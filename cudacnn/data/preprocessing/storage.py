@@ -7,8 +7,13 @@ from typing import Literal
 import numpy as np
 
 from cudacnn.data.dataset import Fit, Layout
-from cudacnn.data.levels import choose_storage, declared_white, robust_range, white_for
 from cudacnn.data.pixels import automatic_fit, check_channels, to_layout
+from cudacnn.data.preprocessing.levels import (
+    choose_storage,
+    declared_white,
+    robust_range,
+    white_for,
+)
 from cudacnn.data.samples import escape_non_utf8
 from cudacnn.errors import InputError
 

@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 from cudacnn.config import load_config
 from cudacnn.data import load_dataset
 from cudacnn.kernels import ops
-from cudacnn.training import features
-from cudacnn.training.engine import Engine
+from cudacnn.training.step import features
+from cudacnn.training.step.engine import Engine
 from tests import tiny
 from tests.emulator import emulated
 from tests.faults.running import advised, assert_same_run, metrics, stop_at
@@ -45,7 +45,7 @@ CASES = {
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
-    monkeypatch.setattr("cudacnn.training.feeds.MIN_FLOPS_PER_BYTE", 1)
+    monkeypatch.setattr("cudacnn.training.step.feeds.MIN_FLOPS_PER_BYTE", 1)
     monkeypatch.setattr(features, "KIND", f"features-{tmp_path.name}")  # an empty cache
     return tiny.write_config(tmp_path, network=NETWORK, train={"groups": GROUPS})
 
@@ -103,7 +103,7 @@ def test_where_the_trunk_ends(config, overrides, outputs):
 
 
 def test_a_cheap_trunk_is_not_cached(config, monkeypatch):
-    monkeypatch.setattr("cudacnn.training.feeds.MIN_FLOPS_PER_BYTE", 500)
+    monkeypatch.setattr("cudacnn.training.step.feeds.MIN_FLOPS_PER_BYTE", 500)
     assert trunk_outputs(config) == [[], []]
 
 
@@ -158,6 +158,6 @@ def test_a_gpu_follows_the_cpu(cli, config, stream):
 
 
 def test_a_full_disk_only_costs_time(cli, config, computed, monkeypatch):
-    monkeypatch.setattr("cudacnn.training.planning.room_on_disk", lambda: 1000)
+    monkeypatch.setattr("cudacnn.training.step.planning.room_on_disk", lambda: 1000)
     assert "the cache has no room for" in cli("train", config).stderr
     assert not computed

@@ -15,7 +15,7 @@ from cudacnn.layers import Network
 from cudacnn.layers.options import Tuning
 from cudacnn.layers.parameters import Parameter
 from cudacnn.layers.plan import OptimizerSpec
-from cudacnn.training.parts import frozen_parts, parts_of
+from cudacnn.training.step.parts import frozen_parts, parts_of
 
 DEFAULT_EPOCHS, MIN_EPOCHS = 10, 5
 

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from cudacnn.data import Preprocessing, prepare
+from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.sources import open_source, store
-from cudacnn.data.storage import Request
 from cudacnn.errors import InputError
 from tests.data.decode.pictures import UNITS
 from tests.data.files import load, noise, pixels_of, save_npz, save_photo

@@ -15,7 +15,7 @@ from cudacnn.data import Dataset
 from cudacnn.kernels import random, records
 from cudacnn.pipeline.augmentation import Rng, draw_views, mix_in, mixed_fractions
 from cudacnn.pipeline.transforms import InputTransform
-from cudacnn.training.lr_schedule import LrSchedule
+from cudacnn.training.step.lr_schedule import LrSchedule
 
 ORDER, KEYS, FLIPS = range(3)
 
