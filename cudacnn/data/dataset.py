@@ -12,6 +12,7 @@ from cudacnn.layers.options import Options
 
 Fit = Literal["crop", "pad", "stretch"]
 StoredType = Literal["uint8", "uint16", "float32"]
+MAPPED_ROWS = 32  # read between unmappings; touching one row can map megabytes around it
 
 
 class Layout(Options):
@@ -138,8 +139,12 @@ class Dataset:
 
 
 def read_rows(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    copy = np.take(np.asarray(images), rows, axis=0)
-    if isinstance(images.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+    if not (isinstance(images.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED")):
+        return np.take(np.asarray(images), rows, axis=0)
+    copy = np.empty((len(rows), *images.shape[1:]), images.dtype)
+    for start in range(0, len(rows), MAPPED_ROWS):
+        part = slice(start, start + MAPPED_ROWS)
+        copy[part] = np.asarray(images)[rows[part]]
         # The pages stay in the system's cache, but no longer count as this process's memory.
         images.base.madvise(mmap.MADV_DONTNEED)
     return copy

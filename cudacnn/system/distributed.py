@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # What Open MPI, MPICH's launchers and Slurm's srun tell their processes.
 SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+FORWARDING_SECONDS = 0.5  # for the launcher to pass on a last message, which an abort would drop
 GRACE_SECONDS = 5  # how long a failed rank waits to see whether all the others fail too
 TIMEOUT_SECONDS = 1800  # how long a rank waits for the others, unless CUDACNN_RANK_TIMEOUT is set
 
@@ -90,6 +91,7 @@ class MpiProcessGroup(ProcessGroup):
         return met
 
     def abort(self, status: int) -> None:
+        time.sleep(FORWARDING_SECONDS)
         self._comm.Abort(status)
 
     @contextmanager
