@@ -1,4 +1,4 @@
-"""Convolutions and their gradients, in every tier, against the NumPy back end."""
+"""Convolutions and their gradients, in every tier, against the CPU back end."""
 
 import shutil
 from dataclasses import replace

@@ -65,7 +65,7 @@ def test_two_ranks_train_through_nccl(cli, config):
     ]),
 ])  # fmt: skip
 def test_every_launch_of_a_recipe_fits_its_cubin(card, overrides, recipes, monkeypatch):
-    monkeypatch.setenv("CUDACNN_CACHE", str(build.CACHE))  # later sessions compile only changes
+    monkeypatch.setenv("CUDACNN_CACHE", str(build.CACHE))  # later runs compile only what changed
     module = "--module", "tests.emulator.standin.recipes"
     done = through_cupy("--dry", "--gib", 80, "--card", card, *module, *recipes, *overrides)
     launches = {line.split(":")[0]: int(line.split()[1]) for line in done.stdout.splitlines()}
