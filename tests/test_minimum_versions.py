@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 TESTS = [
     "tests/data/decode",
     "tests/cli/test_commands.py",
-    "tests/cli/test_everyday_use.py::test_narrow_and_grey_weights_start_a_run",
+    "tests/cli/test_everyday_use.py::test_half_precision_and_grey_weights_start_a_run",
     "tests/export/test_export.py::test_the_file_crops_and_normalises_as_predict_does",
     "tests/api/test_classifier.py::test_exported_weights_replace_only_their_own_kind",
     "tests/cli/test_test.py",

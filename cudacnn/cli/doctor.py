@@ -12,7 +12,7 @@ from cudacnn.errors import Failure, InputError
 from cudacnn.kernels.backend import Backend, Precision
 from cudacnn.kernels.cuda.launch import Tier
 from cudacnn.kernels.cuda.runtime.backend import CudaBackend
-from cudacnn.system.console import counted, say
+from cudacnn.system.console import counted
 from cudacnn.system.devices import open_device
 
 PRECISIONS = [p for p in get_args(TrainOptions.model_fields["precision"].annotation) if p != "auto"]
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     failed, checks = [], 0
     for device in open_tiers(arguments.device, arguments.tier):
-        say(f"device: {device.description}")
+        print(f"device: {device.description}", flush=True)  # heads its checks in a saved report
         for finding in check_device(device, lambda name: print(name, end=": ", flush=True)):
             checks += 1
             verdict = "ok" if finding.passed else f"WRONG in {finding.tensor}"

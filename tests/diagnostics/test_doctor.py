@@ -107,4 +107,4 @@ def test_a_check_is_named_before_it_runs(cli, monkeypatch):
         raise OSError("the device is gone")
 
     monkeypatch.setattr("cudacnn.diagnostics.selftest._error", dies)
-    assert re.fullmatch(r"\w+ \S+.*: ", cli("doctor", status=1).stdout)
+    assert re.fullmatch(r"device: .*\n\w+ \S+.*: ", cli("doctor", status=1).stdout)
