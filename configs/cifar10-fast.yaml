@@ -1,4 +1,4 @@
-# CIFAR-10 in eleven short epochs, with Muon and progressive resizing.
+# CIFAR-10 in eleven epochs, with Muon and growing images.
 # The method is Keller Jordan's (arXiv 2404.00498), as tuned in the records of Hiverge and Fulcrum.
 # The large rates are theirs, restated for a loss that is the batch's mean.
 data: {dataset: cifar10, validation: 0}
