@@ -53,6 +53,14 @@ VIEW = np.dtype(
         ("image", np.int32),
         ("key", np.uint32),  # the RNG key of its elastic distortion
         ("warp", np.float32, (3, 4)),  # stored (z, y, x) = warp @ output (z, y, x, 1)
+    ]
+)
+
+# In place of VIEW, where the augmentation is not only geometric. It is over twice as large, and
+# filling and copying these records is most of the host's work in a step.
+EDITED_VIEW = np.dtype(
+    [
+        *VIEW.descr,
         ("colour", np.float32, (3, 4)),  # (r, g, b) = colour @ (r, g, b, 1)
         ("tone", np.int32),  # one of the TONE_ numbers
         ("tone_level", np.int32),

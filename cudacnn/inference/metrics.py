@@ -41,13 +41,14 @@ class Scores:
     @staticmethod
     def of(probabilities: np.ndarray, labels: np.ndarray) -> "Scores":
         """From images x classes."""
-        of_label = probabilities[np.arange(len(labels)), labels]
+        images, predictions = np.arange(len(labels)), probabilities.argmax(1)
+        of_label = probabilities[images, labels]
         keeps_all = probabilities.shape[1] <= MAX_CLASSES_FOR_AUC
         return Scores(
             probabilities.shape[1],
             labels,
-            probabilities.argmax(1),
-            probabilities.max(1),
+            predictions,
+            probabilities[images, predictions],
             of_label,
             (probabilities >= of_label[:, None]).sum(1),
             probabilities if keeps_all else np.zeros((len(labels), 0), np.float32),

@@ -38,9 +38,10 @@ class VotingViews:
     def _of_views(transform: InputTransform, views: list[View]) -> "VotingViews":
         steps = np.array([[1, *1 / (1 + np.broadcast_to(v.scale, 2))] for v in views])
         steps[np.outer([v.flip for v in views], transform.mirror)] *= -1
-        linear = rotations(np.array([v.rotate for v in views])) * steps[:, None, :]
+        planes = rotations(np.array([v.rotate for v in views])) * steps[:, None, 1:]
         centres = transform.centre + np.array([[0, *v.shift] for v in views])
-        return VotingViews(transform.views(linear, centres), np.array([v.weight for v in views]))
+        records = transform.views(steps[:, 0], planes, centres)
+        return VotingViews(records, np.array([v.weight for v in views]))
 
     @property
     def count(self) -> int:
@@ -129,10 +130,11 @@ class VoteTotals:
     @staticmethod
     def of(logits: np.ndarray, weights: np.ndarray) -> "VoteTotals":
         """From logits of voters x images x classes, where a voter is one head on one view."""
+        top = logits.argmax(2, keepdims=True)  # far quicker than `max` over a few classes
         with np.errstate(invalid="ignore"):  # NaNs pass through, and the caller reports them
-            shifted = logits - logits.max(2, keepdims=True)
+            shifted = logits - np.take_along_axis(logits, top, 2)
         logs = shifted - np.log(np.exp(shifted).sum(2, keepdims=True))
-        votes = logits.argmax(2)[..., None] == np.arange(logits.shape[2])
+        votes = top == np.arange(logits.shape[2])
         shares = (weights / weights.sum()).astype(np.float32)
         return VoteTotals(
             *(np.einsum("v,vnk->nk", shares, each) for each in (np.exp(logs), logs, votes))

@@ -68,18 +68,19 @@ def draw_views(
     chosen = _randaugment(rng, augment.randaugment) if augment.randaugment else {}
     for key in chosen.keys() & RANDAUGMENT_RANGES:
         amounts[key] = amounts[key] + RANDAUGMENT_RANGES[key] * chosen[key]
-    linear = rotations(amounts["rotate"])
-    linear *= steps[:, None, :]
+    planes = rotations(amounts["rotate"])
+    planes *= steps[:, None, 1:]
     if chosen:
-        linear[:, :, 1] += 0.3 * chosen["shear_x"][:, None] * linear[:, :, 2]
-        linear[:, :, 2] += 0.3 * chosen["shear_y"][:, None] * linear[:, :, 1]
+        planes[:, :, 0] += 0.3 * chosen["shear_x"][:, None] * planes[:, :, 1]
+        planes[:, :, 1] += 0.3 * chosen["shear_y"][:, None] * planes[:, :, 0]
         centres[:, 1:] += (
             0.45 * np.stack([chosen["move_y"], chosen["move_x"]], 1) * transform.grid[1:]
         )
 
-    views = transform.views(linear, centres, out)
+    views = np.empty(count, transform.view_type) if out is None else out
+    transform.views(steps[:, 0], planes, centres, views)
     views["key"] = keys
-    if chosen or any(limits[key] for key in COLOUR_KEYS):
+    if transform.recolours:
         _recolour(transform, views, *(amounts[key] for key in COLOUR_KEYS))
     if chosen:
         _retouch(views, chosen)
@@ -99,8 +100,8 @@ def few_views(transform: InputTransform) -> np.ndarray | None:
     if math.prod(map(len, offsets + steps)) > MAX_FEW_VIEWS:
         return None
     choices = np.array(list(itertools.product(*offsets, *steps)), float)
-    linear = np.eye(3) * choices[:, None, 3:]
-    return transform.views(linear, (transform.grid - 1) / 2 + choices[:, :3])
+    planes = np.eye(2) * choices[:, None, 4:]
+    return transform.views(choices[:, 3], planes, (transform.grid - 1) / 2 + choices[:, :3])
 
 
 def mix_in(

@@ -44,6 +44,21 @@ class InputTransform:
     def mirror(self) -> np.ndarray:
         return np.array([axis in self.augment.flip_axes for axis in ("depth", "height", "width")])
 
+    @property
+    def recolours(self) -> bool:
+        augment = self.augment
+        jitter = augment.brightness, augment.contrast, augment.saturation, augment.hue
+        return augment.randaugment is not None or any(jitter)
+
+    @property
+    def has_boxes(self) -> bool:
+        return bool(self.augment.cutout) or self.augment.mixes
+
+    @property
+    def view_type(self) -> np.dtype:
+        """Of a training image's records."""
+        return records.EDITED_VIEW if self.recolours or self.has_boxes else records.VIEW
+
     def shrunk_grid(self, size: int | None) -> np.ndarray:
         """The grid with its shorter side at `size` and its aspect ratio kept; None leaves it."""
         depth, *plane = self.grid
@@ -60,29 +75,33 @@ class InputTransform:
             # Output pixel p becomes the full grid's (p + 1/2) * step - 1/2.
             warps[..., row, 3] += warps[..., row, axis] * (steps[axis] - 1) / 2
             warps[..., row, axis] *= steps[axis]
-        if self.augment.cutout or self.augment.mixes:
+        if self.has_boxes:
             views["box"] = np.rint(views["box"] / steps[1:].repeat(2))
 
     def views(
-        self, linear: np.ndarray, centres: np.ndarray, out: np.ndarray | None = None
+        self,
+        depth_steps: np.ndarray,
+        planes: np.ndarray,
+        centres: np.ndarray,
+        out: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Affine warps from output pixels to stored ones: `linear` (n x 3 x 3) about `centres`.
+        """Affine warps from output pixels to stored ones, about `centres`.
 
-        `linear` may scale or flip the depth, but does not mix it with the other axes.
+        Each scales the depth, and maps the height-width plane by one of `planes` (n x 2 x 2).
         """
-        plain = np.zeros(1, records.VIEW)
-        plain["colour"] = np.eye(3, 4)
-        views = np.empty(len(linear), records.VIEW) if out is None else out
-        raw = np.dtype((np.void, records.VIEW.itemsize))  # NumPy copies records field by field
+        views = np.empty(len(centres), records.VIEW) if out is None else out
+        plain = np.zeros(1, views.dtype)
+        if views.dtype == records.EDITED_VIEW:
+            plain["colour"] = np.eye(3, 4)
+        raw = np.dtype((np.void, views.itemsize))  # NumPy copies records field by field
         views.view(raw)[:] = plain.view(raw)
         warps, middle = views["warp"], ((self.grid - 1) / 2).tolist()
         # An entry at a time, since NumPy is slow over a short inner axis.
-        for row, columns in enumerate([[0], [1, 2], [1, 2]]):
-            offsets = centres[:, row]
-            for column in columns:
-                warps[:, row, column] = entries = linear[:, row, column]
-                offsets = offsets - entries * middle[column]
-            warps[:, row, 3] = offsets
+        warps[:, 0, 0], warps[:, 0, 3] = depth_steps, centres[:, 0] - depth_steps * middle[0]
+        for row in 1, 2:
+            by_y, by_x = planes[:, row - 1].T
+            warps[:, row, 1], warps[:, row, 2] = by_y, by_x
+            warps[:, row, 3] = centres[:, row] - by_y * middle[1] - by_x * middle[2]
         return views
 
     def source(self, images: Tensor, training: bool) -> Callable[..., ops.Augment]:
@@ -97,22 +116,17 @@ class InputTransform:
         )
         if not training:
             return source
-        jitter = augment.brightness, augment.contrast, augment.saturation, augment.hue
-        retouch = augment.randaugment is not None
         return functools.partial(
             source,
             elastic=augment.elastic,
             noise=augment.noise,
-            retouch=retouch,
-            recolour=retouch or any(jitter),
+            retouch=augment.randaugment is not None,
+            recolour=self.recolours,
         )
 
 
 def rotations(degrees: np.ndarray) -> np.ndarray:
-    """Rotation matrices in the height-width plane."""
+    """n x 2 x 2 matrices, for the height-width plane."""
     radians = degrees * (math.pi / 180)
     cos, sin = np.cos(radians), np.sin(radians)
-    matrices = np.zeros((len(degrees), 3, 3), cos.dtype, order="F")  # each entry is contiguous
-    matrices[:, 0, 0] = 1
-    matrices[:, 1, 1], matrices[:, 1, 2], matrices[:, 2, 1], matrices[:, 2, 2] = cos, sin, -sin, cos
-    return matrices
+    return np.array([[cos, -sin], [sin, cos]]).T  # each entry is contiguous

@@ -43,7 +43,8 @@ class Unfold:
 class Augment(Op):
     """Makes a batch y from stored images (M x D x H x W x C, unpadded; uint8, uint16 or float32).
 
-    `views` is N x 1 or N x 2 VIEW records. Output pixel p of one view is made in this order:
+    `views` is N x 1 VIEW records, or N x 1 or N x 2 EDITED_VIEW records, which `retouch`,
+    `recolour` and the boxes need. Output pixel p of one view is made in this order:
 
     1. q = warp @ p, plus `elastic` times a field along y and along x. Field a (0 for y) is
        2 * uniform(view key, a, row * width + column) - 1 on the output grid and 0 outside it,

@@ -25,6 +25,7 @@ class StepOptions:
     batch: int  # images in one micro-batch of one rank
     slots: int = 2  # micro-batches that the queues hold
     views: int = 1
+    view_type: np.dtype = records.VIEW
     ranks: int = 1
     accumulates: bool = False
     smoothing: float = 0.0
@@ -57,7 +58,7 @@ class TrainingPlan:
         self.state, self.source, self.options = state, source, options
         groups = max((spec.group for spec in state.optimizer_specs.values()), default=0) + 1
         self.cursor = _persistent("cursor", (1,), np.dtype(np.int32))
-        self.views = _persistent("views", (options.batch, options.views), records.VIEW)
+        self.views = _persistent("views", (options.batch, options.views), options.view_type)
         self.rates = _persistent("rates", (groups,), records.RATE)
         traced = state.network.lower(options.batch, state.trained, (), unfold=True)
         self.step, self.targets = traced.step, traced.targets

@@ -83,19 +83,23 @@ def augment_of(stored, grid, dtype=np.uint8, count=2, views=1, unfold=None, **op
     values[1, ..., 0] = values[1].flat[0]  # a flat channel
     warp = np.eye(3, 4) + random.normal(0, [0.1, 0.1, 0.1, 2], (*shape, 3, 4))
     warp[..., 0, :] = [-1, 0, 0, stored[0] - 0.25] if stored[0] > 1 else 0
+    edits = {
+        "colour": np.eye(3, 4) + random.normal(0, 0.3, (*shape, 3, 4)),
+        "tone": np.arange(count * views).reshape(shape) % 5,
+        "tone_level": np.where(np.arange(count * views).reshape(shape) % 5 == 3, 3, 100),
+        "sharpen": random.choice([0, 0.7], shape),
+        "share": 0.3,
+        "box": [[1, 3, 2, 4], [2, 99, 0, 5]][:views],
+    }
+    is_edited = views > 1 or options.get("retouch") or options.get("recolour")
     view_records = record(
         "views",
-        records.VIEW,
+        records.EDITED_VIEW if is_edited else records.VIEW,
         shape,
         image=np.arange(count * views).reshape(shape) % 3,
         key=random.integers(1 << 32, size=shape),
         warp=warp,
-        colour=np.eye(3, 4) + random.normal(0, 0.3, (*shape, 3, 4)),
-        tone=np.arange(count * views).reshape(shape) % 5,
-        tone_level=np.where(np.arange(count * views).reshape(shape) % 5 == 3, 3, 100),
-        sharpen=random.choice([0, 0.7], shape),
-        share=0.3,
-        box=[[1, 3, 2, 4], [2, 99, 0, 5]][:views],
+        **edits if is_edited else {},
     )
     depth, height, width = grid
     y = maps("y", (count, *grid, channels))

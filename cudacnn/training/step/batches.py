@@ -92,7 +92,8 @@ class Batches:
 
     def empty_views(self, images: int) -> np.ndarray:
         """Each image has one VIEW record, and a second for any image that is mixed into it."""
-        return np.empty((images, 2 if self.transform.augment.mixes else 1), records.VIEW)
+        columns = 2 if self.transform.augment.mixes else 1
+        return np.empty((images, columns), self.transform.view_type)
 
     def _draw_views(self, epoch: int, positions: np.ndarray, views: np.ndarray) -> list[np.ndarray]:
         """Fills in the full-size views at those positions. Returns each column's samples."""

@@ -90,6 +90,7 @@ class Engine:
             batch=size,
             slots=2 * self.max_chunk_steps * train.accumulate,
             views=views,
+            view_type=self.transform.view_type,
             ranks=world.size,
             accumulates=train.accumulate > 1,
             smoothing=train.label_smoothing,

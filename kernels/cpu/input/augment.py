@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cudacnn.kernels import records
 from cudacnn.kernels.cpu import random, sums
 from cudacnn.kernels.cpu.grid import Grid
 from cudacnn.kernels.cpu.input.sampling import LEVELS, Images, tone_curves
@@ -216,6 +217,8 @@ def _mixed(
     count: int,
 ) -> list[Value]:
     """The first view outside its box, moved towards the second inside that one's box."""
+    if renderer.views.dtype == records.VIEW:  # there is one, and it has no box
+        return renderer.render(first, *at, channel, count)
     _, y, x = at
     results, columns = [Variable(splat(0)) for _ in range(count)], x.to("i32") + lane_numbers()
     for number in loop(first, first + views):

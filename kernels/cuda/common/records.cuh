@@ -32,7 +32,11 @@ enum Tone { TONE_NONE, TONE_STRETCH, TONE_EQUALIZE, TONE_POSTERIZE, TONE_SOLARIZ
 struct View {
   int image;
   u32 key;
-  float warp[3][4], colour[3][4];
+  float warp[3][4];
+};
+
+struct EditedView : View {
+  float colour[3][4];
   int tone, tone_level;
   float sharpen, share;
   int top, bottom, left, right;

@@ -12,6 +12,7 @@
 //   DEPTH, HEIGHT, WIDTH                        the size of an augmented image, before unfolding
 //   COLUMNS, TAPS, STRIDE, PADDING              the unfolding; without it, WIDTH, 1, 1 and 0
 //   TILE_ROWS, TILE_COLUMNS, THREADS            a block's tile and its threads
+//   VIEW_TYPE           View or EditedView
 //   VIEWS               source images for each output: 2 with mixup or CutMix, otherwise 1
 //   FILL                a member of Fill: what lies outside a stored image
 //   ELASTIC, RADIUS     whether to distort elastically, and the radius of the field's blur
@@ -61,8 +62,8 @@ template <int Size> DEVICE Texel texel(int index, float weight) {
 // Samples one group of channels of a stored image: nearest in z, and bilinear in y and x.
 struct Sampler {
   const IMAGE_TYPE* image;
-  const u8* curves;
-  bool has_curves;
+  const u8* curves = nullptr;
+  bool has_curves = false;
 
   DEVICE Colour sample(float z, float y, float x) const {
     const Texel plane = texel<STORED_DEPTH>(floorf(z + 0.5f), 1);
@@ -91,8 +92,15 @@ DEVICE float affine(const float (&row)[4], float a, float b, float c) {
   return row[0] * a + row[1] * b + row[2] * c + row[3];
 }
 
-// Samples, sharpens and recolours at the stored image's coordinates: steps 2 to 4 of ops.Augment.
-DEVICE Colour render(const View& view, const Sampler& sampler, float z, float y, float x) {
+// The colour at the stored image's coordinates: steps 2 to 4 of ops.Augment.
+DEVICE Colour render(const View&, Sampler sampler, const u8*, float z, float y, float x) {
+  return sampler.sample(z, y, x);
+}
+
+DEVICE Colour render(const EditedView& view, Sampler sampler, const u8* curves, float z, float y,
+                     float x) {
+  sampler.curves = curves;
+  sampler.has_curves = RETOUCH && view.tone != TONE_NONE;
   Colour colour = sampler.sample(z, y, x);
   if (RETOUCH && view.sharpen != 0) {
     Colour blurred = {};
@@ -119,10 +127,18 @@ DEVICE Colour render(const View& view, const Sampler& sampler, float z, float y,
   return colour;
 }
 
+DEVICE bool in_box(const View&, int, int) { return false; }
+DEVICE bool in_box(const EditedView& view, int row, int column) {
+  return row >= view.top && row < view.bottom && column >= view.left && column < view.right;
+}
+
+DEVICE float share(const View&) { return 1; }
+DEVICE float share(const EditedView& view) { return view.share; }
+
 // The first half of the elastic field's separable blur. Draws uniform noise into `draws` and blurs
 // it horizontally into `fields`, which is VIEWS x 2 (y and x) x BLUR_ROWS x TILE_WIDTH.
-DEVICE void blur_fields_horizontally(const View* views, const float* gaussian, int top, int left,
-                                     float* fields, float* draws) {
+DEVICE void blur_fields_horizontally(const VIEW_TYPE* views, const float* gaussian, int top,
+                                     int left, float* fields, float* draws) {
   constexpr int DRAW_WIDTH = TILE_WIDTH + 2 * RADIUS;
   BLOCK_STRIDE_LOOP(i, VIEWS * 2 * BLUR_ROWS * DRAW_WIDTH) {
     const int field = i / (BLUR_ROWS * DRAW_WIDTH);
@@ -151,7 +167,7 @@ DEVICE float blur_vertically(const float* field, const float* gaussian) {
 
 // `normalisation` holds each channel's mean and 1 / std.
 extern "C" __global__ void __launch_bounds__(THREADS)
-augment(const IMAGE_TYPE* __restrict__ images, const View* __restrict__ views,
+augment(const IMAGE_TYPE* __restrict__ images, const VIEW_TYPE* __restrict__ views,
         const Target* __restrict__ targets, const u8* __restrict__ curves,
         const float* __restrict__ gaussian, const float2* __restrict__ normalisation,
         Y_TYPE* __restrict__ y, float elastic, float noise) {
@@ -178,11 +194,9 @@ augment(const IMAGE_TYPE* __restrict__ images, const View* __restrict__ views,
     const bool inside = row < HEIGHT && u32(column) < WIDTH;
     Colour result = {};
     UNROLLED for (int v = 0; v < VIEWS; ++v) {
-      const View& view = views[n * VIEWS + v];
+      const VIEW_TYPE& view = views[n * VIEWS + v];
       // The first view shows outside its box (cutout), and the second inside its own (CutMix).
-      const bool in_box =
-          row >= view.top && row < view.bottom && column >= view.left && column < view.right;
-      if (!inside || in_box != (v == 1)) continue;
+      if (!inside || in_box(view, row, column) != (v == 1)) continue;
 
       float source[3];  // (z, y, x) in the stored image
       UNROLLED for (int axis = 0; axis < 3; ++axis) {
@@ -193,14 +207,13 @@ augment(const IMAGE_TYPE* __restrict__ images, const View* __restrict__ views,
         }
       }
       const u64 start = u64(view.image) * STORED_DEPTH * STORED_HEIGHT * STORED_WIDTH * CHANNELS;
-      const Sampler sampler = {images + start + channel,
-                               curves + ((n * VIEWS + v) * CHANNELS + channel) * LEVELS,
-                               RETOUCH && view.tone != TONE_NONE};
-      Colour colour = render(view, sampler, source[0], source[1], source[2]);
+      const Sampler sampler = {images + start + channel};
+      const u8* own_curves = curves + ((n * VIEWS + v) * CHANNELS + channel) * LEVELS;
+      Colour colour = render(view, sampler, own_curves, source[0], source[1], source[2]);
       FOR_GROUP(c) {
         const float centred = colour[c] - normalisation[channel + c].x;
         const float value = centred * normalisation[channel + c].y;
-        result[c] = v == 0 ? value : result[c] + view.share * (value - result[c]);
+        result[c] = v == 0 ? value : result[c] + share(view) * (value - result[c]);
       }
     }
     FOR_GROUP(c) {

@@ -8,6 +8,7 @@ from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.common.packs import element_types
 from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, Launch, calls, ceil_div
 from cudacnn.kernels.ops import ELASTIC_RADIUS, ELASTIC_SIGMA, NOISE_SALT, Augment, Unfold
+from cudacnn.kernels.records import EDITED_VIEW
 from cudacnn.kernels.tensor import Tensor, constant
 
 IMAGE_TYPES = {"uint8": "u8", "uint16": "u16", "float32": "float"}
@@ -46,6 +47,7 @@ def _augment(op: Augment, target: GpuTarget) -> list[Call]:
         "TILE_ROWS": tile_rows,
         "TILE_COLUMNS": tile_columns,
         "THREADS": threads,
+        "VIEW_TYPE": "EditedView" if op.views.dtype == EDITED_VIEW else "View",
         "VIEWS": op.views.shape[1],
         "FILL": op.fill,
         "ELASTIC": int(bool(op.elastic)),
@@ -99,7 +101,7 @@ def _tile(op: Augment, unfold: Unfold) -> tuple[int, int]:
 
 
 def _even_piece(size: int, limit: int) -> int:
-    """The length of the fewest equal pieces that are at limit `limit` long."""
+    """The length of the fewest equal pieces that are at most `limit` long."""
     return ceil_div(size, ceil_div(size, max(limit, 1)))
 
 

@@ -11,9 +11,9 @@
 #include "input/pixels.cuh"
 
 extern "C" __global__ void __launch_bounds__(LEVELS)
-tone_curves(const IMAGE_TYPE* __restrict__ images, const View* __restrict__ views,
+tone_curves(const IMAGE_TYPE* __restrict__ images, const EditedView* __restrict__ views,
             u8* __restrict__ curves) {
-  const View& view = views[blockIdx.x];
+  const EditedView& view = views[blockIdx.x];
   const int level = threadIdx.x;
   int mapped = level;
   if (view.tone == TONE_POSTERIZE) mapped = level & -(LEVELS >> view.tone_level);

@@ -234,3 +234,23 @@ def test_the_three_ways_of_counting_votes():
     assert (
         VoteTotals.of(views[[0, 2]], np.ones(2)).scores("hard").argmax() == 1
     )  # a tie: the more confident wins
+
+
+GEOMETRIC = {"crop": 2, "flip": True, "rotate": 15, "scale": 0.2, "elastic": 3, "noise": 0.1}
+
+
+@pytest.mark.parametrize(
+    "edit", [{"cutout": 2}, {"mixup": 0.2}, {"cutmix": 1}, {"hue": 0.1}, {"randaugment": {}}]
+)
+def test_only_augmentation_that_edits_pixels_needs_the_long_record(edit):
+    assert transform_of(**GEOMETRIC).view_type == records.VIEW
+    assert transform_of(**GEOMETRIC, **edit).view_type == records.EDITED_VIEW
+
+
+def test_both_kinds_of_record_give_the_same_geometry():
+    transform, keys = transform_of(**GEOMETRIC), random.derive(0, np.arange(8))
+    short, long = (
+        draw_views(transform, keys, out=np.empty(8, kind))
+        for kind in (records.VIEW, records.EDITED_VIEW)
+    )
+    np.testing.assert_array_equal(render(transform, short), render(transform, long))
