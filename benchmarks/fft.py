@@ -7,7 +7,7 @@ import argparse
 import statistics
 
 from cudacnn.config import parse_config
-from cudacnn.diagnostics.synthetic import noise
+from cudacnn.data.synthetic import noise
 from cudacnn.system.devices import open_device
 from cudacnn.training.step.engine import Engine
 from cudacnn.training.step.timing import kernel_timings, step_seconds

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from cudacnn.config import Config, parse_config
 from cudacnn.data import Dataset
-from cudacnn.diagnostics.synthetic import noise
+from cudacnn.data.synthetic import noise
 
 if TYPE_CHECKING:
     from torch import nn

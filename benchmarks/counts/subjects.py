@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from benchmarks.workloads import WORKLOADS
 from cudacnn.config import Config, load_config, parse_config
 from cudacnn.data import Dataset
-from cudacnn.diagnostics.synthetic import dataset_like, noise
+from cudacnn.data.synthetic import dataset_like, noise
 from cudacnn.kernels.ops import Op
 
 LAYERS = {
@@ -50,4 +50,4 @@ def find_subject(name: str, overrides: Sequence[str]) -> Subject:
         text = AROUND_A_LAYER.format(batch=batch, channels=channels, options=options)
         return Subject(parse_config(text, overrides=overrides), noise(batch, side, 3, 2), True)
     config = load_config(name, overrides)
-    return Subject(config, dataset_like(config))
+    return Subject(config, dataset_like(config.data))

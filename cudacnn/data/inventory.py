@@ -21,6 +21,10 @@ from cudacnn.errors import InputError
 
 SMALLEST_SEARCHED = 12  # pixels a side; smaller arrays have no detail to recognise a copy by
 
+# Called at most once: with None before a download, or with the listed data before its photos are
+# decoded and searched for near-copies.
+BeforeSlowWork = Callable[[Source | None], object]
+
 
 @dataclass(frozen=True)
 class Inventory:
@@ -70,15 +74,12 @@ class Inventory:
 def read_inventory(
     options: DataOptions,
     trained: Layout | None = None,
-    before_slow_work: Callable[[], object] = lambda: None,
+    before_slow_work: BeforeSlowWork = lambda source: None,
 ) -> Inventory:
-    """`trained` is the layout of a checkpoint that was trained on this data.
-
-    Slow work is downloading, decoding photos and searching for near-copies.
-    """
+    """`trained` is the layout of a checkpoint that was trained on this data."""
     source = _open(options, before_slow_work)
     if not source.samples.published:
-        before_slow_work()
+        before_slow_work(source)
     request = Request(options.height_width, options.fit, options.channels)
     stored = store_as_trained(source, request, trained)
     if options.folds:
@@ -109,7 +110,7 @@ def within_memory() -> Iterator[None]:
         ) from None
 
 
-def _open(options: DataOptions, before_download: Callable[[], object]) -> Source:
+def _open(options: DataOptions, before_slow_work: BeforeSlowWork) -> Source:
     if options.path is not None:
         return open_source(Path(options.path), options)
     if options.dataset is None:
@@ -120,7 +121,7 @@ def _open(options: DataOptions, before_download: Callable[[], object]) -> Source
         source = open_source(QUICKSTART, options)
     else:
         if not folder_of(options.dataset).is_dir():
-            before_download()
+            before_slow_work(None)
         names = options.classes or list(REMOTES[options.dataset].classes or ())
         source = open_source(fetch(options.dataset), options.model_copy(update={"classes": names}))
     return replace(source, samples=replace(source.samples, published=True))

@@ -1,13 +1,12 @@
 """From a config's `data:` section to splits that are ready for the network."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from cudacnn.data.dataset import Dataset
 from cudacnn.data.findings import review
-from cudacnn.data.inventory import read_inventory, within_memory
+from cudacnn.data.inventory import BeforeSlowWork, read_inventory, within_memory
 from cudacnn.data.options import DataOptions
 from cudacnn.data.preprocessing.statistics import normalisation
 from cudacnn.data.provenance import Provenance
@@ -29,7 +28,7 @@ def load_dataset(
     options: DataOptions,
     resumed: Provenance | None = None,
     ancestor: Provenance | None = None,
-    before_slow_work: Callable[[], object] = lambda: None,
+    before_slow_work: BeforeSlowWork = lambda source: None,
 ) -> Dataset:
     """A `resumed` run keeps its own splits. What an `ancestor` has seen is not held out."""
     data = read_inventory(

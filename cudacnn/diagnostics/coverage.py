@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from cudacnn.config import Config, load_config, recipe_names
-from cudacnn.diagnostics.synthetic import dataset_like
+from cudacnn.data.synthetic import dataset_like
 from cudacnn.kernels.backend import Precision
 from cudacnn.kernels.cuda.launch import GpuTarget, Launch
 from cudacnn.kernels.cuda.runtime.tasks import lower
@@ -94,7 +94,7 @@ def planned_ops(config: Config, precision: Precision, batch: int) -> list[Op]:
         data=config.data.model_copy(update={"validation": config.data.validation or 0.1}),
         train=config.train.model_copy(update={"batch_size": batch}),
     )
-    engine = Engine(config, dataset_like(config), precision, streams=False)
+    engine = Engine(config, dataset_like(config.data), precision, streams=False)
     return [op for program in engine.programs for op in program]
 
 

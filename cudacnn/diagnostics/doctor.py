@@ -46,7 +46,8 @@ def check_device(device: Backend, announce: Announce) -> Iterator[Finding]:
     engine, expected = train_on(reference)
     reference.write(engine.plan.cursor, np.array([engine.plan.options.slots // 2], np.int32))
     if engine.evaluator:
-        reference.write(engine.evaluator.plan.views, reference.read(engine.plan.views)()[:, :1])
+        drawn = reference.read(engine.plan.views)()[:, :1]
+        reference.write(engine.evaluator.plan.views, drawn[["image", "key", "warp"]])
     program = [op for program in engine.programs for op in program]
     yield from compare_operations(
         program, reference, device, lambda op: announce(_describe(op, device))

@@ -11,6 +11,7 @@ import numpy as np
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset, load_dataset
+from cudacnn.data.sources import Source
 from cudacnn.data.summary import MAX_SKIPPED_LINES, SKIPPED_FILE
 from cudacnn.errors import InputError, Stopped
 from cudacnn.inference.metrics import Scores
@@ -27,6 +28,7 @@ from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, resuming
 from cudacnn.training.checkpoint_writer import CheckpointWriter, Download, NotFinite, Snapshot
 from cudacnn.training.logger import RunLogger
+from cudacnn.training.precompiling import precompiling
 from cudacnn.training.run_bar import RunBar
 from cudacnn.training.step.engine import Engine
 from cudacnn.training.step.planning import plan_engine
@@ -81,19 +83,21 @@ class Session:
             )
 
     def _load_data(self) -> Dataset:
-        def open_backend() -> Backend:
-            return self.backend
+        def before_slow_work(source: Source | None) -> None:
+            if not self.backend.is_cpu:
+                stack.enter_context(precompiling(config, source, self.backend, self.world))
 
         config = self.config
         if config.train.weights and not self.checkpoint:
-            open_backend()
+            _ = self.backend  # a broken install is reported before the download
             self.pretrained = load_pretrained(config, config.train.weights)
-        dataset = load_dataset(
-            config.data,
-            resumed=self.checkpoint.provenance if self.checkpoint else None,
-            ancestor=self.pretrained.provenance if self.pretrained else None,
-            before_slow_work=open_backend,
-        )
+        with ExitStack() as stack:
+            dataset = load_dataset(
+                config.data,
+                resumed=self.checkpoint.provenance if self.checkpoint else None,
+                ancestor=self.pretrained.provenance if self.pretrained else None,
+                before_slow_work=before_slow_work,
+            )
         scored = {"train.patience": config.train.patience, "vote.every": config.vote.every}
         for key, value in scored.items():
             if value and not dataset.validation:

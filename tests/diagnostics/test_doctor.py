@@ -8,9 +8,9 @@ import pytest
 from benchmarks.counts.cards import CARDS
 from cudacnn.cli.doctor import open_tiers
 from cudacnn.config import load_config, recipe_names
+from cudacnn.data.synthetic import dataset_like
 from cudacnn.diagnostics import doctor
 from cudacnn.diagnostics.coverage import cost, launches, planned_ops
-from cudacnn.diagnostics.synthetic import dataset_like
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.training.step.engine import Engine
 from tests.emulator import EmulatedDriver, emulated
@@ -48,7 +48,7 @@ def require_coverage(device, monkeypatch):
         list(doctor.check_device(device, announce))
     assert sum(costs) < MOST_REFERENCE_FLOPS
     for config in map(load_config, recipe_names()):
-        for program in Engine(config, dataset_like(config), device.precision, False).programs:
+        for program in Engine(config, dataset_like(config.data), device.precision, False).programs:
             assert kernels_and_tiles(program, device.target) - launched == set(), config.name
     return launched
 

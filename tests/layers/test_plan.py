@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from benchmarks.counts.floors import longest_chain
 from benchmarks.workloads import WORKLOADS
 from cudacnn.config import load_config
+from cudacnn.data.synthetic import dataset_like
 from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences, perturbed
-from cudacnn.diagnostics.synthetic import dataset_like
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda.runtime.survey import H100, survey
@@ -33,7 +33,7 @@ def engine_of(name):
 @pytest.mark.parametrize("recipe, launches, chain", [("mnist", 15, 12), ("quickstart", 21, 18)])
 def test_small_networks_take_few_launches(recipe, launches, chain):
     config = load_config(recipe)
-    tasks = lower(Engine(config, dataset_like(config), "bf16", False).last_phase.step, H100)
+    tasks = lower(Engine(config, dataset_like(config.data), "bf16", False).last_phase.step, H100)
     assert sum(len(task.calls) for task in tasks) <= launches
     assert longest_chain(tasks) <= chain
 

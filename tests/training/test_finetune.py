@@ -6,7 +6,7 @@ import pytest
 
 from cudacnn.config import files, load_config
 from cudacnn.config.hub import BACKBONES
-from cudacnn.diagnostics.synthetic import noise
+from cudacnn.data.synthetic import noise
 from cudacnn.kernels import ops
 from cudacnn.layers import Network
 from cudacnn.training.step.engine import Engine

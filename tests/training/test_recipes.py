@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cudacnn.config import load_config
-from cudacnn.diagnostics.synthetic import dataset_like
+from cudacnn.data.synthetic import dataset_like
 from cudacnn.kernels.ops import multiply_flops
 from cudacnn.training.step.engine import Engine
 from tests import tiny
@@ -99,7 +99,7 @@ def test_the_default_start_neither_diverges_nor_stalls(cli, tmp_path, network):
 def test_cifar10_fast_takes_no_more_arithmetic_than_the_record():
     """Training's passes and the test split's votes, which for airbench's recipe make 0.29e15."""
     config = load_config("cifar10-fast")
-    engine = Engine(config, dataset_like(config), "fp32", streams=True)
+    engine = Engine(config, dataset_like(config.data), "fp32", streams=True)
     schedule, views = engine.lr_schedule, len(config.vote.views)
     assert schedule.images == 50_000
     passes = sum(

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -32,7 +33,7 @@ from cudacnn.kernels.cuda.runtime.device import (
 )
 from cudacnn.kernels.cuda.runtime.memory import Memory, allocation_bytes
 from cudacnn.kernels.cuda.runtime.schedule import STREAMS, Schedule, schedule
-from cudacnn.kernels.cuda.runtime.tasks import Task
+from cudacnn.kernels.cuda.runtime.tasks import Task, lower
 from cudacnn.kernels.ops import Op, Program
 from cudacnn.kernels.tensor import Arena, Tensor
 
@@ -129,14 +130,28 @@ class CudaBackend:
 
         return enqueue
 
+    def precompile(self, programs: Sequence[Program], stop: threading.Event) -> None:
+        """Compiles kernels that a later `load` is likely to need, until `stop` is set."""
+
+        def compile_unless_stopped(variant: Variant) -> None:
+            if not stop.is_set():
+                self._compile_variant(variant)
+
+        tasks = (task for program in programs for task in lower(program, self.target))
+        compiler.in_parallel(compile_unless_stopped, self._new_variants(tasks))
+
     def _compile(self, plans: list[Schedule], meanwhile: Callable[[], None]) -> None:
-        calls = (call for plan in plans for task in plan.tasks for call in task.calls)
-        launches = [call for call in calls if isinstance(call, Launch)]
+        tasks = (task for plan in plans for task in plan.tasks)
+        compiler.in_parallel(self._compile_variant, self._new_variants(tasks), meanwhile)
+
+    def _compile_variant(self, variant: Variant) -> None:
+        self._modules[variant] = self.driver.load(variant)
+
+    def _new_variants(self, tasks: Iterable[Task]) -> list[Variant]:
+        launches = [call for task in tasks for call in task.calls if isinstance(call, Launch)]
         # GEMMs take longest to compile, so they start first and the small kernels fill the gaps.
         launches.sort(key=lambda launch: not launch.flops)
-        new = [v for v in dict.fromkeys(map(Variant.of, launches)) if v not in self._modules]
-        modules = compiler.in_parallel(self.driver.load, new, meanwhile)
-        self._modules.update(zip(new, modules, strict=True))
+        return [v for v in dict.fromkeys(map(Variant.of, launches)) if v not in self._modules]
 
     def _place(self, plan: Schedule, pool: Span, tensor: Tensor | Arena) -> Span:
         if isinstance(tensor, Arena) or tensor.persistent:

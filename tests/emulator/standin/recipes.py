@@ -8,7 +8,7 @@ Over the stand-in, capturing a program checks each of its launches against the r
 import argparse
 
 from cudacnn.config import load_config, recipe_names
-from cudacnn.diagnostics.synthetic import dataset_like
+from cudacnn.data.synthetic import dataset_like
 from cudacnn.system.devices import open_device
 from cudacnn.training.step.engine import Engine
 from tests.emulator.standin.install import install
@@ -21,5 +21,5 @@ if __name__ == "__main__":
     for recipe in arguments.recipes:
         config, before = load_config(recipe, arguments.set), calls["cuLaunchKernel"]
         backend = open_device("cuda", config.train)
-        backend.load(Engine(config, dataset_like(config), backend.precision, False).programs)
+        backend.load(Engine(config, dataset_like(config.data), backend.precision, False).programs)
         print(f"{recipe}: {calls['cuLaunchKernel'] - before} launches on {backend.description}")

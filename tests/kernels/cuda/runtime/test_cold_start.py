@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.counts.cards import CARDS, IdleDriver
 from cudacnn.config import load_config
-from cudacnn.diagnostics.synthetic import dataset_like
+from cudacnn.data.synthetic import dataset_like
 from cudacnn.inference.model import Model
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.backend import CudaBackend
@@ -27,7 +27,7 @@ def backend():
 
 def engine_of(recipe):
     config = load_config(recipe)
-    dataset = dataset_like(config)
+    dataset = dataset_like(config.data)
     return config, dataset, Engine(config, dataset, "bf16", streams=False)
 
 

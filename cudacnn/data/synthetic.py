@@ -1,0 +1,78 @@
+"""Random images in place of a data set, for planning and timing a network without its data."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from cudacnn.data.classes import classes_of
+from cudacnn.data.dataset import Dataset, DataSplit, Preprocessing
+from cudacnn.data.decode import decode
+from cudacnn.data.options import DataOptions
+from cudacnn.data.samples import SPLITS
+from cudacnn.data.sources import Source
+
+# Side, channels, classes, and images before a validation split is taken from them.
+NAMED_DATASETS = {
+    "quickstart": (28, 1, 10, 5_000),
+    "mnist": (28, 1, 10, 60_000),
+    "fashion-mnist": (28, 1, 10, 60_000),
+    "cifar10": (32, 3, 10, 50_000),
+    "cifar100": (32, 3, 100, 50_000),
+}
+PHOTOS = (224, 3, 10, 5_000)  # assumed of a recipe that trains on the user's own
+
+Shape = tuple[int, int, int, int]  # depth, height, width, channels
+
+
+def noise(images: int, side: int, channels: int, classes: int) -> Dataset:
+    """Random pixels, because hardware can run faster on zeros than on real data."""
+    return _noise(images, (1, side, side, channels), tuple(map(str, range(classes))))
+
+
+def _noise(images: int, shape: Shape, classes: tuple[str, ...]) -> Dataset:
+    rng, channels = np.random.default_rng(0), shape[3]
+    pixels = rng.integers(0, 256, (images, *shape), np.uint8)
+    preprocessing = Preprocessing(
+        shape=shape, dtype="uint8", full_scale=255.0, fit="crop",
+        mean=(0.5,) * channels, std=(0.29,) * channels,
+    )  # fmt: skip
+    split = DataSplit(pixels, np.arange(images), rng.integers(len(classes), size=images))
+    return Dataset(classes, preprocessing, split, None, None, {})
+
+
+def dataset_like(options: DataOptions, source: Source | None = None) -> Dataset:
+    """Has about the shapes and counts that the data will have, but stores only one image.
+
+    They come from the `source`, if the data has been listed, and otherwise from its name.
+    """
+    if source:
+        depth, height, width, channels = _first_shape(source)
+        classes = classes_of(source.samples)
+        images, validation, test = np.bincount(source.samples.splits, minlength=len(SPLITS))
+        images -= 0 if test else round(options.test * images)
+    else:
+        side, channels, count, images = NAMED_DATASETS.get(options.dataset or "", PHOTOS)
+        depth, height, width, classes, validation = 1, side, side, tuple(map(str, range(count))), 0
+    total = images + validation
+    if options.folds:
+        validation = total // options.folds
+    elif not validation:
+        validation = round(options.validation * total)
+    height, width = options.height_width or (height, width)
+    dataset = _noise(1, (depth, height, width, options.channels or channels), classes)
+
+    def split(size: int) -> DataSplit:
+        return DataSplit(dataset.train.images, np.zeros(size, int), np.arange(size) % len(classes))
+
+    return replace(
+        dataset,
+        train=split(total - validation),
+        validation=split(validation) if validation else None,
+    )
+
+
+def _first_shape(source: Source) -> tuple[int, ...]:
+    if source.arrays is not None:
+        return source.arrays.shape[1:]
+    assert source.samples.paths is not None
+    return 1, *decode(source.samples.paths[0], lambda photo: photo.pixels.shape[-3:])
