@@ -85,31 +85,38 @@ class Epilogue(NamedTuple):
     activation: Activation
     dropout: Dropout | None = None
     gradient: ActivationGradient | None = None
+    preactivation: Pointer | None = None  # read if there is a `gradient`, and otherwise written
 
     @classmethod
     def forward(cls, op: ops.Conv | ops.Pointwise, affine: Affine) -> "Epilogue":
         dropout = Dropout.of(op.dropout, op.y)
-        return cls(pointer(op.y), affine, Activation.of(op.function), dropout)
+        kept = op.preactivation if isinstance(op, ops.Conv) else None
+        return cls(pointer(op.y), affine, Activation.of(op.function), dropout, None, pointer(kept))
 
     @classmethod
     def backward(cls, op: ops.ConvInputGradient) -> "Epilogue":
         affine, identity = Affine.of(None, None, op.addend), Activation.of(ops.IDENTITY)
         plain = op.activation == ops.NO_ACTIVATION  # then it shares the forward pass's kernels
         gradient = None if plain else ActivationGradient.of(op.activation, op.dx)
-        return cls(pointer(op.dx), affine, identity, None, gradient)
+        return cls(pointer(op.dx), affine, identity, None, gradient, pointer(op.preactivation))
 
     def prefetch(self, index: Value) -> None:
-        for tensor in self.y, self.affine.addend, self.gradient.y if self.gradient else None:
+        activated = self.gradient.y if self.gradient else None
+        for tensor in self.y, self.affine.addend, activated, self.preactivation:
             if tensor:
                 tensor.prefetch(index)
 
     def store(self, result: Value, index: Value, channel: Int, count: Int) -> None:
         """Writes no more than `count` lanes."""
-        result = self.activation(self.affine(result, index, channel))
+        result = self.affine(result, index, channel)
+        if self.preactivation and not self.gradient:
+            self.preactivation.store(index, result, count)
+        result = self.activation(result)
         if self.dropout:
             result = self.dropout(result, index)
         if self.gradient:
-            result = self.gradient(result, index)
+            x = self.preactivation.load(index) if self.preactivation else None
+            result = self.gradient(result, index, x)
         self.y.store(index, result, count)
 
 

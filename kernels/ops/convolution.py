@@ -29,9 +29,11 @@ class Conv(Producer[Pointwise]):
 
     With one group and shared filters, it may have a `consumer` that max-pools 2 x 2 windows. The
     stages of the two together must then be those of one Pointwise, without an addend.
+
+    Or it may store its `preactivation`, the input of a function that is not `backward_from_output`.
     """
 
-    WRITES = ("y",)
+    WRITES = ("y", "preactivation")
     x: Tensor
     weights: Tensor
     y: Tensor
@@ -43,11 +45,14 @@ class Conv(Producer[Pointwise]):
     function: Function = IDENTITY
     dropout: Dropout | None = None
     statistics: Statistics | None = None
+    preactivation: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class ConvInputGradient(Producer[PointwiseGradient]):
     """Dgrad: dx = (transposed correlation of dy + addend) * the activation's derivative.
+
+    Without `activation.y`, the derivative is taken at `preactivation`.
 
     With one group, shared filters and no activation, it may have a `consumer`. That is the gradient
     of either a 2 x 2 max pooling and its activation, or a batch norm with the batch's statistics.
@@ -62,6 +67,7 @@ class ConvInputGradient(Producer[PointwiseGradient]):
     groups: int = 1
     addend: Tensor | None = None
     activation: ActivationBackward = NO_ACTIVATION
+    preactivation: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from cudacnn.kernels.tensor import Real, Tensor
 from tests.kernels.harness import FP32_SUMS, compare
 
 PASSES = ("forward", "input_gradient", "weight_gradient")
+GELU = ops.Function("gelu")
 
 
 def triple(value, depth):
@@ -86,6 +87,20 @@ class Layer:
             ),
             self.input_gradient(addend=self.x.like("addend"), activation=activation),
             self.weight_gradient(bias=True, accumulate=True),
+        ]  # fmt: skip
+
+    def with_preactivations(self, function=GELU):
+        """The passes on either side of a function whose gradient reads its input."""
+        activation = ops.ActivationBackward(function, self.dropout)
+        return [
+            self.forward(
+                bias=True, addend=self.y.like("addend"), function=function, dropout=self.dropout,
+                preactivation=self.y.like("preactivation"),
+            ),
+            self.input_gradient(
+                addend=self.x.like("addend"), activation=activation,
+                preactivation=self.x.like("earlier preactivation"),
+            ),
         ]  # fmt: skip
 
 

@@ -66,6 +66,14 @@ def test_a_resnet_fuses_each_norm_with_its_neighbours():
     assert fused.bytes_moved < 0.62 * plain.bytes_moved
 
 
+def test_convnexts_gelus_run_in_the_convolutions_on_either_side():
+    config = load_config("convnext_tiny")
+    step = Engine(config, dataset_like(config.data), "bf16", False).last_phase.step
+    fused = Counter(type(op) for op in step if getattr(op, "preactivation", None))
+    assert fused == {ops.Conv: 18, ops.ConvInputGradient: 18}
+    assert not any(op.function.name == "gelu" for op in step if isinstance(op, ops.Pointwise))
+
+
 @pytest.mark.parametrize(
     "scheme, spread", [("he", (2 / 180) ** 0.5), ("xavier", (2 / (180 + 270)) ** 0.5)]
 )

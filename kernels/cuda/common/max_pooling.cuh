@@ -1,5 +1,6 @@
 // What max pooling needs wherever it runs: in a pass of its own, or fused into another kernel.
 #pragma once
+#include "common/divisor.cuh"
 #include "common/numbers.cuh"
 
 DEVICE float minus_infinity() { return __uint_as_float(0xFF800000); }
@@ -52,20 +53,31 @@ DEVICE void store_selected(Half<F>* to, const Pack& g, const ArgmaxPack<u8>& arg
   *(uint4*)to = make_uint4(pair(0), pair(1), pair(2), pair(3));
 }
 
-// The gradient of a 2 x 2 max pooling, as a scatter. The pack `g` goes to the pixels of its window
-// that were selected, and zeros to the others. An odd last row or column belongs to no window, so
-// it gets its zeros from the windows beside it, which set `extra_row` or `extra_column`.
-template <class T>
-DEVICE void store_window(T* dx, u32 corner, u32 row_stride, u32 column_stride, bool extra_row,
-                         bool extra_column, const Pack& g, const ArgmaxPack<u8>& argmax) {
-  UNROLLED for (int y = 0; y < 3; ++y) {
-    UNROLLED for (int x = 0; x < 3; ++x) {
-      T* const to = dx + corner + y * row_stride + x * column_stride;
-      if (y < 2 && x < 2) {
-        store_selected(to, g, argmax, 2 * y + x);
-      } else if ((y < 2 || extra_row) && (x < 2 || extra_column)) {
-        store_pack(to, Pack{});
+// The sizes of a 2 x 2 max pooling's output and input.
+struct Unpooling {
+  Divisor height, width;
+  u32 unpooled_height, unpooled_width, padded_channels;
+
+  // Its gradient, as a scatter. The pack `g` of pooled pixel `window`, whose offset is `at`, goes
+  // to the pixels that were selected, and zeros to the others. An odd last row or column belongs to
+  // no window, so it gets its zeros from the windows beside it.
+  template <class T>
+  DEVICE void store(T* dx, u32 window, u32 at, const Pack& g, const ArgmaxPack<u8>& argmax) const {
+    const u32 left = window % width * 2;
+    const u32 top = window / width % height * 2;
+    const u32 row = window / width / height * unpooled_height + top;
+    const u32 corner = (row * unpooled_width + left - window) * padded_channels + at;
+    const bool extra_row = top + 3 == unpooled_height;
+    const bool extra_column = left + 3 == unpooled_width;
+    UNROLLED for (int y = 0; y < 3; ++y) {
+      UNROLLED for (int x = 0; x < 3; ++x) {
+        T* const to = dx + corner + y * (unpooled_width * padded_channels) + x * padded_channels;
+        if (y < 2 && x < 2) {
+          store_selected(to, g, argmax, 2 * y + x);
+        } else if ((y < 2 || extra_row) && (x < 2 || extra_column)) {
+          store_pack(to, Pack{});
+        }
       }
     }
   }
-}
+};

@@ -3,15 +3,16 @@
 // fprop:  y  = dropout(function(acc * scale + bias + addend))
 // dgrad:  dx = (acc + addend) * the derivative of the function and dropout that gave `activated`
 //
-// A dgrad that starts a batch norm's gradient also reads that norm's input `x`. In place of
-// `activated` it may have a `mask`, with a bit for each element that says whether it was positive.
-// With neither, it takes the derivative at x * scale + bias.
+// In place of `activated`, dgrad may have a `mask`, with a bit for each element that says whether
+// it was positive. With neither, it takes the derivative at x * scale + bias. There `x` is either
+// the preactivation that fprop saved, or the input of a batch norm whose gradient this starts.
 //
 // Defines:
 //   OUTPUT_TYPE, ADDEND_TYPE, ACTIVATED_TYPE, X_TYPE                  element types
 //   HAS_SCALE, HAS_BIAS, HAS_ADDEND, HAS_ACTIVATED, HAS_MASK, HAS_X   which inputs are given
 //   ROUND_ONLY   whether the accumulators need nothing but rounding to 16 bits
-//   MOMENTS      whether the kernel writes partial moments of y, for a batch norm that follows
+//   SAVES_X      whether fprop can save the preactivation, since its function's gradient needs it
+//   SUMS         whether the kernel writes partial sums for a batch norm; in fprop, y's moments
 //   POOLS        whether fprop max-pools 2 x 2 windows, after the bias and before the function
 //   UNPOOLS      whether dgrad goes on through the gradient of such a pooling
 //   PADDED       whether the last pack has channels of padding, which must stay zero
@@ -19,6 +20,8 @@
 #include "common/functions.cuh"
 #include "common/max_pooling.cuh"
 #include "conv/geometry.cuh"
+
+constexpr bool MOMENTS = SUMS && !DGRAD;
 
 // One image where the function applies; problem.py's IMAGE. Its shape differs from the GEMM's after
 // pooling, and in a flattened fully connected layer.
@@ -32,7 +35,7 @@ struct Image {
 #define EPILOGUE_PARAMETERS                                                       \
   OUTPUT_TYPE *output, const Image image, const float *scale, const float *bias,  \
       const ADDEND_TYPE *addend, const ACTIVATED_TYPE *activated, const u8 *mask, \
-      const Target *targets, u8 *argmax, const X_TYPE *x, const float *mean,      \
+      const Target *targets, u8 *argmax, X_TYPE *x, const float *mean,            \
       const float *inverse_std
 #define EPILOGUE \
   {output, image, scale, bias, addend, activated, mask, targets, argmax, x, mean, inverse_std}
@@ -49,7 +52,7 @@ struct Epilogue {
   const u8* mask;
   const Target* targets;
   u8* argmax;  // written if POOLS, unless it is null, and read if UNPOOLS
-  const X_TYPE* x;
+  X_TYPE* x;   // written if SAVES_X, unless it is null, and read if HAS_X
   const float* mean;
   const float* inverse_std;
 
@@ -116,17 +119,22 @@ struct Epilogue {
     return acc;
   }
 
+  DEVICE void save_preactivation(const Pack& acc, u32 at, const Affine& affine,
+                                 const Inputs& inputs) const {
+    if (!SAVES_X || !x) return;
+    Pack values = affine(acc);
+    FOR_PACK(i) {
+      if (HAS_ADDEND) values[i] += inputs.addend[i];
+      if (PADDED && at % image.padded_channels + i >= image.channels) values[i] = 0;
+    }
+    store_pack(x + at, values);
+  }
+
   DEVICE void store(u32 at, const Pack& values, const Inputs& inputs) const {
     if constexpr (UNPOOLS) {
-      const u32 channels = image.padded_channels.value;
-      const u32 window = at / image.padded_channels;
-      const u32 left = window % image.width * 2;
-      const u32 top = window / image.width % image.height * 2;
-      const u32 row = window / image.width / image.height * image.unpooled_height + top;
-      const u32 corner = (row * image.unpooled_width + left - window) * channels + at;
-      store_window(output, corner, image.unpooled_width * channels, channels,
-                   top + 3 == image.unpooled_height, left + 3 == image.unpooled_width, values,
-                   inputs.argmax);
+      const Unpooling unpooling = {image.height, image.width, image.unpooled_height,
+                                   image.unpooled_width, image.padded_channels.value};
+      unpooling.store(output, at / image.padded_channels, at, values, inputs.argmax);
     } else {
       store_pack(output + at, values);
     }

@@ -7,6 +7,7 @@ import numpy as np
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm
+from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.problem import ConvProblem
 from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
@@ -102,7 +103,7 @@ def _choose_tile(problem: ConvProblem, target: GpuTarget) -> tuple[GemmShape, Ti
         padded = replace(gemm, k=ceil_div(im2col.padded_window_size(geometry), geometry.phases))
         options += [(padded, tile) for tile in im2col.fprop_dgrad_tiles(padded, target)]
         options += [(padded, tile) for tile in halo.fprop_dgrad_tiles(geometry, padded, target)]
-    if problem.x:
+    if geometry.dgrad and problem.x:
         options = [option for option in options if not _spills_reading_x(option[1])]
     return tiles.choose(options, target)
 
@@ -113,11 +114,6 @@ def _spills_reading_x(tile: Tile) -> bool:
     return is_lone and tile.m * tile.n // 128 > tiles.MANY_ACCUMULATORS
 
 
-def _defines(problem: ConvProblem, tile: Tile, target: GpuTarget) -> dict[str, Define]:
-    even_n = problem.geometry.destination_channels % tile.n == 0
-    return problem.defines(target) | tile.defines(target) | {"EVEN_N": even_n}
-
-
 def _arguments(
     problem: ConvProblem, tile: Tile, partials: Tensor | None, blocks_m: int
 ) -> tuple[Argument, ...]:
@@ -125,6 +121,15 @@ def _arguments(
     tiles_n = divisor(ceil_div(problem.geometry.destination_channels, tile.n))
     shape = problem.geometry.shape()
     return shape, *problem.epilogue, problem.step, partials, tiles_n, np.int32(blocks_m)
+
+
+def _evenness(geometry: Geometry, tile: Tile) -> dict[str, Define]:
+    """With one tap the bounds checks are cheap, so one kernel with both serves more layers."""
+    even_k = geometry.source_channels // geometry.gemm_groups % tile.k == 0
+    even_n = geometry.destination_channels % tile.n == 0
+    if geometry.taps == 1:
+        even_k = even_n = even_k and even_n and tile.accumulators > tiles.FEW_ACCUMULATORS
+    return {"EVEN_K": even_k, "EVEN_N": even_n}
 
 
 def _cp_async_launch(
@@ -141,14 +146,12 @@ def _cp_async_launch(
         wave = tile.blocks_per_sm * target.multiprocessors
         blocks_m = min(blocks_m, max(wave // blocks_per_m, 1))
     partials = problem.partial_sums(blocks_m * gemm.batch * tile.warps_m)
-    geometry = problem.geometry
-    even_k = geometry.source_channels // geometry.gemm_groups % tile.k == 0
-    own = {"EVEN_K": even_k, "PERSISTENT": persistent}
+    own = _evenness(problem.geometry, tile) | {"PERSISTENT": persistent}
     rest = *_arguments(problem, tile, partials, blocks_m), *tile.split_k_arguments(gemm)
     launch = Launch(
         "conv/fprop_dgrad.cu",
         "fprop_dgrad",
-        _defines(problem, tile, target) | tile.split_k.defines() | own,
+        problem.defines(target) | tile.defines(target) | tile.split_k.defines() | own,
         (blocks_m * blocks_per_m, tile.split_k.splits),
         (tile.threads,),
         (problem.source, problem.weights, *rest),
@@ -171,12 +174,13 @@ def _wgmma_launch(
         blocks_m = next(n for n in range(wave_m, 0, -1) if math.gcd(n, geometry.phases) == 1)
     partials = problem.partial_sums(blocks_m * tile.warps)
     source = tile.source_map(geometry, problem.source, tile.m)
+    own = im2col.window_defines(geometry) | {"EVEN_N": gemm.n % tile.n == 0}
     weight_shape = geometry.taps, geometry.in_channels, geometry.out_channels
     weights = TiledMap(problem.weights, weight_shape, (1, im2col.BLOCK, im2col.BLOCK))
     launch = Launch(
         f"conv/sm90/fprop_dgrad_{tile.method}.cu",
         f"fprop_dgrad_{tile.method}",
-        _defines(problem, tile, target) | im2col.window_defines(geometry),
+        problem.defines(target) | tile.defines(target) | own,
         (blocks_m * tiles_n,),
         (tile.threads,),
         (source, weights, *_arguments(problem, tile, partials, blocks_m)),

@@ -40,8 +40,9 @@ class ConvProblem:
     """An fprop or a dgrad: a convolution from `source` to `output`, and then an epilogue.
 
     In a dgrad, the epilogue applies the derivative of `function` and `dropout`, whose output in
-    the forward pass was `activated`. The fields from `pools` on come from a fused consumer, and
-    only the implicit GEMMs take them.
+    the forward pass was `activated`, or else whose input was `x * scale + bias`. An fprop writes
+    that input to `x`. The fields from `pools` on come from a fused consumer, and only the implicit
+    GEMMs take them.
     """
 
     geometry: Geometry
@@ -55,13 +56,13 @@ class ConvProblem:
     scale: Tensor | None = None
     bias: Tensor | None = None
     activated: Tensor | None = None
+    x: Tensor | None = None
     step: Tensor | None = None  # given if the kernel is to sum the output's moments
     pools: bool = False
     unpooled: Tensor | None = None  # written instead of `output`
     argmax: Tensor | None = None
     mask: Tensor | None = None
-    x: Tensor | None = None  # a batch norm's input, if the kernel is to sum for its gradient
-    mean: Tensor | None = None
+    mean: Tensor | None = None  # given if the kernel is to sum for the gradient of x's batch norm
     inverse_std: Tensor | None = None
 
     @classmethod
@@ -70,7 +71,7 @@ class ConvProblem:
         problem = cls(
             Geometry.of(op.x, op.y, op.window), multiply_flops(op),
             op.x, op.weights, last.y, op.addend, last.function, last.dropout, op.scale, op.bias,
-            step=last.statistics.step if last.statistics else None,
+            x=op.preactivation, step=last.statistics.step if last.statistics else None,
         )  # fmt: skip
         return problem._then_pool(op.consumer) if op.consumer else problem
 
@@ -91,7 +92,7 @@ class ConvProblem:
         problem = cls(
             Geometry.of(op.dx, op.dy, op.window, dgrad=True), multiply_flops(op),
             op.dy, op.weights, op.dx, op.addend, activation.function, activation.dropout,
-            activated=activation.y,
+            activated=activation.y, x=op.preactivation,
         )  # fmt: skip
         if not op.consumer:
             return problem
@@ -121,7 +122,7 @@ class ConvProblem:
 
     @property
     def sums(self) -> bool:
-        return bool(self.step or self.x)
+        return bool(self.step or self.mean)
 
     def partial_sums(self, count: int) -> Tensor | None:
         """For `count` warps or blocks, whose columns may span several pixels; see `flattened`."""
@@ -143,8 +144,9 @@ class ConvProblem:
             "HAS_ADDEND": self.addend is not None,
             "HAS_ACTIVATED": self.activated is not None,
             "HAS_MASK": self.mask is not None,
-            "HAS_X": self.x is not None,
-            "MOMENTS": self.step is not None,
+            "HAS_X": self.geometry.dgrad and self.x is not None,
+            "SAVES_X": not (self.geometry.dgrad or self.function.backward_from_output),
+            "SUMS": self.sums,
             "POOLS": self.pools,
             "UNPOOLS": self.unpooled is not None,
             "ROUND_ONLY": self.staged_bytes(target) == 2,

@@ -14,8 +14,6 @@
 #include "conv/epilogue.cuh"
 #include "gemm/swizzle.cuh"
 
-constexpr bool SUMS = MOMENTS || HAS_X;
-
 // The pixel that a row of the GEMM computes. Rows past the end repeat the last, and are not stored.
 //
 // To pool, each 16 rows must hold whole windows. They are the first pixels of 4 windows, then their
@@ -133,7 +131,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
 
     // The values must be rounded as they were stored, since that is what batch norm reads next.
     DEVICE void add(int at, const Pack& stored, const Pack& x) {
-      if (MOMENTS ? at < live_size : HAS_X) {
+      if (MOMENTS ? at < live_size : SUMS) {
         FOR_PACK(i) {
           sum[i] += stored[i];
           dot[i] += stored[i] * (MOMENTS ? stored[i] : x[i]);
@@ -145,6 +143,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
   // Returns the values as they were stored.
   DEVICE Pack store_one(const Pack& acc, u32 at, const Epilogue::Affine& affine,
                         const Epilogue::Inputs& inputs) const {
+    epilogue.save_preactivation(acc, at, affine, inputs);
     const Pack values = epilogue.apply(acc, at, affine, inputs);
     epilogue.store(at, values, inputs);
     return as_stored(epilogue.output, values);
@@ -248,7 +247,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
       const u32 channel = stores ? channel_of(column(p)) + in_pack : 0;
       float t[4];
       UNROLLED for (int i = 0; i < 4; ++i) t[i] = totals[p][i];
-      if constexpr (HAS_X) {
+      if constexpr (DGRAD) {
         // Centring the total, rather than each x, keeps the mean out of the registers until now.
         const float4 mean = *(const float4*)(epilogue.mean + channel);
         const float4 inverse_std = *(const float4*)(epilogue.inverse_std + channel);

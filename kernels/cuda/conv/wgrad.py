@@ -12,7 +12,7 @@ from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK
 from cudacnn.kernels.cuda.launch import Argument, Call, GpuTarget, Launch, calls, ceil_div
-from cudacnn.kernels.ops import ConvWeightGradient, multiply_flops
+from cudacnn.kernels.ops import ConvWeightGradient, PointwiseGradient, multiply_flops
 
 # Below this, the launch of a separate reduction would cost more than it saves.
 SEPARATE_REDUCE_FLOPS = 2e9
@@ -23,6 +23,8 @@ def _wgrad(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
     if not (op.d_weights or op.d_bias):
         return []
     problem = WgradProblem.of(op)
+    if not (op.d_weights or op.accumulate) and problem.positions == 1:
+        return calls(PointwiseGradient(op.dy, d_shift=op.d_bias), target)  # only a sum by channel
     groups = Groups(op.groups, op.x.channels, op.dy.channels, problem.positions)
     match choose_algorithm(groups, problem.geometry, target):
         case Algorithm.IMPLICIT_GEMM:

@@ -152,11 +152,9 @@ pointwise_gradient(u32 rows, u32 padded_channels, int tiles, u32 pixels,
       const u32 at = thread.offset(pixel.index);
       store_pack(d_addend + at, g);
       if constexpr (UNPOOLS) {
-        const u32 line = row.index / width, image = line / height;
-        const u32 top = 2 * (line % height), left = 2 * (row.index % width);
-        const u32 corner = thread.offset((image * unpooled_height + top) * unpooled_width + left);
-        store_window(dx, corner, unpooled_width * padded_channels, padded_channels,
-                     top + 3 == unpooled_height, left + 3 == unpooled_width, result, selected[u]);
+        const Unpooling unpooling = {height, width, unpooled_height, unpooled_width,
+                                     padded_channels};
+        unpooling.store(dx, row.index, at, result, selected[u]);
       } else {
         store_pack(dx + at, result);
       }

@@ -20,6 +20,7 @@ L2_BANDWIDTH, SHARED_BANDWIDTH = 40, 128  # bytes per cycle, for one SM
 RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 REGISTERS_PER_SM = 65536
 MANY_ACCUMULATORS = 96  # for each thread; with more, a kernel is at the limit of 255 registers
+FEW_ACCUMULATORS = 8  # for each thread; a GEMM that gets so small a tile is bound by latency
 LONG_K_TILES = 64  # a block with more k-tiles is always split, unless half the GPU is busy
 FAN_IN = 8  # of split-K's reduction tree
 TURING_STAGES = 2  # a third k-tile is in registers
@@ -197,6 +198,8 @@ def choose(options: Iterable[tuple[GemmShape, Tile]], target: GpuTarget) -> tupl
 def gemm_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
     """Every configuration of gemm.cuh that fits the GPU."""
     plain = target.tier == "plain"
+    # A short K gets no fewer stages, so that it shares its kernel with longer ones.
+    most_stages = TURING_STAGES if target.is_turing else 3 if plain else 5
     for m, n, warps_m, warps_n in PLAIN_SHAPES if plain else MMA_SHAPES:
         if (m > 64 and m >= 2 * gemm.m) or (n > 32 and n >= 2 * gemm.n):
             continue  # half of it would be padding
@@ -208,7 +211,6 @@ def gemm_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
             continue
         for k in (16,) if plain else (64, 32):
             k_tiles, stage_bytes = ceil_div(gemm.k, k), (m + n) * k * element_bytes(target)
-            useful_stages = TURING_STAGES if target.is_turing else max(k_tiles + 1, 2)
             pressure = 4 * accumulators if plain else accumulators  # fp32 fragments are far larger
             if target.is_turing and not plain:
                 pressure += stage_bytes // (4 * threads)  # the k-tile in registers
@@ -217,8 +219,8 @@ def gemm_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
             registers = 255 if pressure > 64 else 168 if pressure > 16 else 128
             for blocks_per_sm in range(REGISTERS_PER_SM // (registers * threads), 0, -1):
                 fitting_stages = shared_bytes_per_block(target, blocks_per_sm) // stage_bytes
-                stages = min(fitting_stages, 3 if plain else 5, useful_stages)
-                if stages < min(3, useful_stages):
+                stages = min(fitting_stages, most_stages)
+                if stages < min(3 if k_tiles > 1 else 2, most_stages):
                     continue
                 tiles = Tile(m, n, warps_m, warps_n, k, stages).count(gemm)
                 wave = blocks_per_sm * target.multiprocessors

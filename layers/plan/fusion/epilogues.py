@@ -1,18 +1,18 @@
 """Moves element-wise work into the operation that produces its input.
 
 These passes see the forward and the backward pass together. A tensor that a gradient reads has a
-second reader, so it is never fused away.
+second reader, so it is always stored.
 """
 
 from dataclasses import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
-from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, pointwise_of, stages
+from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, is_dense, pointwise_of, stages
 
 
 def fuse_epilogues(program: ops.Program) -> list[ops.Op]:
-    return fuse_pairs(program, _epilogue)
+    return _keeping_preactivations(fuse_pairs(program, _epilogue))
 
 
 def _epilogue(first: ops.Op, consumer: ops.Op, link: Tensor) -> list[ops.Op]:
@@ -31,10 +31,10 @@ def _epilogue(first: ops.Op, consumer: ops.Op, link: Tensor) -> list[ops.Op]:
         case (
             ops.ConvInputGradient(activation=ops.NO_ACTIVATION),
             ops.PointwiseGradient(
-                dx=Tensor() as dx, x=None, scale=None, pooling=None, d_addend=None, d_shift=None
-            ),
-        ):
-            return [replace(first, dx=dx, activation=consumer.activation)]
+                dx=Tensor() as dx, pooling=None, scale=None, shift=None, addend=None
+            ) as gradient,
+        ) if not (gradient.d_addend or gradient.d_shift or gradient.d_scale):
+            return [replace(first, dx=dx, activation=gradient.activation, preactivation=gradient.x)]
     return []
 
 
@@ -55,6 +55,27 @@ def _into_conv(conv: ops.Conv, second: ops.Pointwise) -> list[ops.Op]:
         return []
     later["bias"] = later.pop("shift", conv.bias)
     return [*folding, replace(conv, y=second.y, **later)]
+
+
+def _keeping_preactivations(program: ops.Program) -> list[ops.Op]:
+    """Fuses a function such as GELU, whose gradient reads its input. The epilogue stores both."""
+    fused: list[ops.Op] = []
+    written_in: dict[Tensor, tuple[int, ops.Conv]] = {}
+    for op in program:
+        if (
+            isinstance(op, ops.Pointwise)
+            and op.x in written_in
+            and op.x.dtype is op.y.dtype
+            and next(iter(stages(op)), None) == "function"
+            and not op.function.backward_from_output
+        ):
+            index, conv = written_in.pop(op.x)
+            fused[index] = replace(conv, y=op.y, preactivation=op.x, **stages(op))
+            continue
+        if isinstance(op, ops.Conv) and is_dense(op) and in_order(stages(op), ["function"]):
+            written_in[op.y] = len(fused), op
+        fused.append(op)
+    return fused
 
 
 def fuse_statistics(program: ops.Program) -> list[ops.Op]:

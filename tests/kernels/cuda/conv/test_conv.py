@@ -1,5 +1,6 @@
 """Convolutions and their gradients, in every tier, against the CPU back end."""
 
+import contextlib
 import shutil
 from dataclasses import replace
 
@@ -88,6 +89,32 @@ def test_fp16_past_turing_and_fp32_on_it(tier, card):
 def test_fused_passes_on_hopper(name):
     with forced_tile(wgmma_tile(64, 64, 1)):
         check(IMAGES[name].fused(), "wgmma")
+
+
+@pytest.mark.parametrize("name, tier", [
+    ("odd channels", "mma"), ("fully connected", "mma-fp16"), ("strided", "wgmma"),
+    slow("strided", "mma"), slow("volume", "plain"), slow("odd channels", "wgmma"),
+])  # fmt: skip
+def test_epilogues_save_and_read_a_preactivation(name, tier):
+    with forced_tile(wgmma_tile(64, 64, 1)) if tier == "wgmma" else contextlib.nullcontext():
+        check(LAYERS[name].with_preactivations(), tier)
+
+
+@pytest.mark.parametrize("layer", [
+    Layer(2, (6, 9), 20, 20, 3, padding=1, groups=20),
+    slow(Layer(2, (6, 9), 40, 40, 3, padding=1, groups=10)),
+    slow(OTHERS["uneven groups"]),
+    slow(OTHERS["unshared"]),
+])  # fmt: skip
+def test_grouped_dgrads_read_a_preactivation(layer):
+    check(layer.with_preactivations(ops.Function("silu"))[1:], "mma")
+
+
+def test_training_and_inference_share_the_kernel_that_can_save_a_preactivation():
+    training = LONG.with_preactivations()[0]
+    inference = replace(training, preactivation=None)
+    assert len({compiler.Variant.of(calls(op, HOPPER)[0]) for op in (training, inference)}) == 1
+    check([inference], "mma")
 
 
 def random_layer(seed):
@@ -254,6 +281,17 @@ def test_split_k_on_hopper():
 def test_persistent_blocks_cycle_through_dgrad_phases():
     with forced_tile(wgmma_tile(64, 64, 1)):
         check([Layer(4, (13, 14), 16, 72, 3, stride=2, padding=1).input_gradient()], "wgmma")
+
+
+def test_a_short_k_shares_the_kernel_of_a_long_one():
+    gpu = GpuTarget(90, 132, 227 * 1024, "mma")
+    layers = (Layer(256, 14, inputs, 256, 1) for inputs in (64, 1024))
+    assert len({compiler.Variant.of(calls(layer.forward(), gpu)[0]) for layer in layers}) == 1
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_a_bias_gradient_alone(accumulate):
+    check([IMAGES["odd channels"].weight_gradient(False, True, accumulate)], "mma")
 
 
 @pytest.mark.parametrize("name", ["fully connected", "unshared"])

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.gemm.tiles import RESERVED_BYTES, Tile
 from cudacnn.kernels.cuda.launch import GpuTarget
 from cudacnn.kernels.cuda.runtime import compiler
@@ -100,6 +101,23 @@ def test_hot_kernels_stay_in_registers(layer, target):
         if launch.kernel.endswith(WGMMA_KERNELS):
             # With fewer at the start, setmaxnreg_inc would wait for ever.
             assert f"Used {168 if launch.block == (384,) else 128} registers" in log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS, ids=name)
+def test_convnexts_gelu_epilogues_stay_in_registers(target):
+    gelu, wide, narrow = (
+        ops.Function("gelu"),
+        Layer(128, 14, 384, 1536, 1),
+        Layer(128, 14, 1536, 384, 1),
+    )
+    saved = wide.y.like("preactivation")
+    program = [
+        wide.forward(bias=True, function=gelu, preactivation=saved),
+        narrow.input_gradient(activation=ops.ActivationBackward(gelu), preactivation=saved),
+    ]
+    usages = compile_everywhere(program, [target])
+    assert usages and not any(usage.stack_bytes for usage in usages)
 
 
 @pytest.mark.parametrize("layer", [
