@@ -39,7 +39,7 @@ def _wgrad(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
 
 def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
     op, geometry = problem.op, replace(problem.geometry, gemm_groups=problem.op.groups).flattened()
-    gemm = GemmShape(problem.rows, geometry.out_channels, geometry.pixels)
+    gemm = GemmShape(problem.rows, geometry.out_channels, geometry.pixels, windows_along_k=geometry.taps > 1)
     options = [(gemm, t) for t in tiles.gemm_tiles(gemm, target) if geometry.tile_fits_group(t.n)]
     if op.d_weights and im2col.supports(geometry, target):
         padded = replace(gemm, m=im2col.padded_window_size(geometry) + (op.d_bias is not None))

@@ -16,6 +16,7 @@ from cudacnn.kernels.tensor import Real, Tensor
 
 LATENCY = 800  # cycles, for a load that misses L1
 BARRIER_CYCLES, LAUNCH_CYCLES = 40, 5000
+WINDOW_CYCLES = 1  # to find one pixel's window, beyond what the MMAs hide
 L2_BANDWIDTH, SHARED_BANDWIDTH = 40, 128  # bytes per cycle, for one SM
 RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 REGISTERS_PER_SM = 65536
@@ -43,7 +44,8 @@ class GemmShape:
     """`batch` GEMMs of m x k by k x n.
 
     `staged_bytes` is the size of an element in the staging buffers of conv/warp_epilogue.cuh, or
-    0 for a kernel that has none.
+    0 for a kernel that has none. `windows_along_k` is for the wgrad of a filter with several taps,
+    whose main loop has to find the window of every pixel.
     """
 
     m: int
@@ -51,6 +53,7 @@ class GemmShape:
     k: int
     batch: int = 1
     staged_bytes: int = 0
+    windows_along_k: bool = False
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,7 @@ class Tile:
         arithmetic = elements * self.k / _fmas_per_cycle(target)
         shared, l2 = (copied + read) / SHARED_BANDWIDTH, copied / L2_BANDWIDTH
         k_tile = math.hypot(arithmetic, shared, l2) + BARRIER_CYCLES
+        k_tile += gemm.windows_along_k * self.k * WINDOW_CYCLES
         k_tile_stall = max(LATENCY / (self.stages - 1) - k_tile, k_tile / self.warps)
 
         # One block.
@@ -167,8 +171,7 @@ class Tile:
         waves = ceil_div(blocks, resident)
         total = max(blocks * busy + waves * stalled / resident, waves * (busy + stalled))
         is_rare = (self.m, self.n, self.warps_m, self.warps_n) in RARE_SHAPES
-        # wgrad, which has no staging, finds each window in its main loop. A wide tile finds fewer.
-        is_rare &= gemm.staged_bytes > 0 or self.n < 256
+        is_rare &= not (gemm.staged_bytes == 0 and self.n == 256)  # wgrad's usual tile
         return (total + self.split_k.cycles(elements)) * (RARE_PENALTY if is_rare else 1)
 
 
