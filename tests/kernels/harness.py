@@ -201,6 +201,7 @@ def _compile_for(program, target):
         )
         where = f"{launch.kernel} on {target}"
         assert static + launch.shared_bytes <= target.shared_bytes, f"{where}: shared memory"
+        assert "warning" not in log, log
         warps = -(-np.prod(launch.block) // 32)
         assert 0 < -(-registers // 8) * 8 * 32 * warps <= 65536, f"{where}: registers"
         yield Usage(launch.kernel, target, registers, stack)

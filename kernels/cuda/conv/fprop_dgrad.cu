@@ -14,7 +14,7 @@
 using WindowTile = OperandTile<Major::K, TILE_M>;
 using WeightTile = OperandTile<DGRAD ? Major::K : Major::MN, TILE_N>;
 using Output = WarpEpilogue<WARP_M / 16, 16, WARP_N>;
-static_assert(WindowTile::PANELS == 1 && !(SPLIT_K && PERSISTENT));
+static_assert(WindowTile::PANELS == 1 && WindowTile::PASS_ROWS % 16 == 0 && !(SPLIT_K && PERSISTENT));
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 fprop_dgrad(const Working* source, const Working* weights, const Shape shape, EPILOGUE_PARAMETERS,
@@ -28,13 +28,15 @@ fprop_dgrad(const Working* source, const Working* weights, const Shape shape, EP
   const u32 first_channel = group * shape.group_source_c.value;
   const int gemm_k = phase.taps() * shape.group_source_c.value;
   const Range k_tiles = split_range((gemm_k + TILE_K - 1u) / TILE_K);
-  char* const staging = dynamic_shared() + warp * Output::STAGING_BYTES;
-  Output out{shape, EPILOGUE, staging, int(n0 + warp_n0()), step};
+  // Tell the compiler where K cannot be empty, or it would zero the accumulators on two paths.
+  __builtin_assume(SPLIT_K || PHASES > 1 || k_tiles.begin < k_tiles.end);
+  Output out{shape, EPILOGUE, u32(warp * Output::STAGING_BYTES), int(n0 + warp_n0()), step};
 
   for (int m0 = block_row / PHASES * TILE_M;;) {
     Position origins[WindowTile::PASSES];  // of the windows that this thread copies from
     UNROLLED for (int pass = 0; pass < WindowTile::PASSES; ++pass) {
-      origins[pass] = shape.window_origin(pixel_of_row(shape, m0 + WindowTile::row(pass)));
+      const u32 first_row = m0 + pass * WindowTile::PASS_ROWS;
+      origins[pass] = shape.window_origin(pixel_of_row(shape, first_row, WindowTile::row(0)));
     }
 
     const auto load_tiles = [&](WindowTile& window_tile, WeightTile& weight_tile, int k0) {

@@ -14,14 +14,15 @@
 #include "conv/epilogue.cuh"
 #include "gemm/swizzle.cuh"
 
-// The pixel that a row of the GEMM computes. Rows past the end repeat the last, and are not stored.
+// The pixel that the GEMM's row `first_row + row` computes, where `first_row` is a multiple of 16.
+// Rows past the end repeat the last, and are not stored.
 //
 // To pool, each 16 rows must hold whole windows. They are the first pixels of 4 windows, then their
 // second pixels, and so on. The launcher has cropped the output to an even height and width.
-DEVICE u32 pixel_of_row(const Shape& shape, int row) {
-  if (!POOLS) return min(row, shape.pixels - 1);
-  const u32 window = min(u32(row) / 16 * 4 + u32(row) % 4, u32(shape.pixels) / 4 - 1);
-  const u32 tap = u32(row) / 4 % 4;
+DEVICE u32 pixel_of_row(const Shape& shape, u32 first_row, u32 row) {
+  if (!POOLS) return min(int(first_row + row), shape.pixels - 1);
+  const u32 window = min(first_row / 4 + (row / 16 * 4 + row % 4), u32(shape.pixels) / 4 - 1);
+  const u32 tap = row / 4 % 4;
   return (2 * window / shape.count_w + tap / 2) * shape.count_w.value + 2 * window + tap % 2;
 }
 
@@ -51,7 +52,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
 
   const Shape& shape;
   Epilogue epilogue;
-  char* staging;
+  u32 staging;  // the buffer's offset in shared memory
   int first_column;
   const Step* step;
   float totals[PANELS][4] = {};  // of the sums, spread over the lanes as `accumulate` describes
@@ -71,8 +72,8 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
   }
 
   // The XOR puts the two halves of an fp32 pack in different banks.
-  DEVICE char* staged(u32 row, u32 pack, u32 plane) const {
-    return staging + plane * Plane::BYTES + (Plane::offset(row, 8 * pack) ^ plane * PANEL_WIDTH);
+  static DEVICE u32 staged_offset(u32 row, u32 pack, u32 plane) {
+    return plane * Plane::BYTES + (Plane::offset(row, 8 * pack) ^ plane * PANEL_WIDTH);
   }
 
   // Call this before the main loop, to bring the epilogue's inputs into L2 meanwhile.
@@ -90,32 +91,36 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
 
   // Writes one block of one panel to the staging buffer. Registers cannot be indexed at run time,
   // so this alone is compiled for each of them, and the rest of the epilogue only once.
-  template <int Part = 0> DEVICE void write_staged(const Accumulators& acc, int part) const {
+  template <int Part = 0>
+  static DEVICE void write_staged(const Accumulators& acc, int part, u32 first_pair) {
     if constexpr (Part + 1 < PANELS * Blocks) {
-      if (part != Part) return write_staged<Part + 1>(acc, part);
+      if (part != Part) return write_staged<Part + 1>(acc, part, first_pair);
     }
     UNROLLED for (int i = 0; i < 2 * ROW_PACKS; ++i) {
       const float* two = &acc[Part % Blocks][Part / Blocks * PANEL_WIDTH / 2 + 2 * i];
-      const u32 row = i % 2 * 8 + lane / 4;
-      const u32 pair = lane % 4;
+      char* const to = Plane::address(first_pair, staged_offset(i % 2 * 8, i / 2, 0));
       if (ROUND_ONLY) {
-        store_pair((OUTPUT_TYPE*)staged(row, i / 2, 0) + 2 * pair, two[0], two[1]);
+        store_pair((OUTPUT_TYPE*)to, two[0], two[1]);
       } else {
-        store_pair((float*)staged(row, i / 2, pair / 2) + pair % 2 * 2, two[0], two[1]);
+        store_pair((float*)to, two[0], two[1]);
       }
     }
   }
 
   DEVICE void stage(const Accumulators& acc, int block, int panel) const {
+    const u32 in_pack = lane % 4 * 4 * PLANES;  // in bytes, over the planes in turn
+    const u32 first_pair = staging + staged_offset(lane / 4, 0, in_pack / 16) + in_pack % 16;
     __syncwarp();  // every lane has read the previous block
-    write_staged(acc, panel * Blocks + block);
+    write_staged(acc, panel * Blocks + block, first_pair);
     __syncwarp();
   }
 
-  DEVICE StagedPack read_staged(int row) const {
+  // This lane's pack of the row that is `rows_on` past its first.
+  DEVICE StagedPack read_staged(int rows_on) const {
+    const u32 own = staging + staged_offset(row(0), lane % ROW_PACKS, 0);
     StagedPack pack;
     UNROLLED for (int plane = 0; plane < PLANES; ++plane) {
-      pack.planes[plane] = *(const uint4*)staged(row, lane % ROW_PACKS, plane);
+      pack.planes[plane] = *(const uint4*)Plane::address(own, staged_offset(rows_on, 0, plane));
     }
     return pack;
   }
@@ -163,7 +168,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
 
     stage(acc, block, panel.index);
     UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
-      const StagedPack pack = read_staged(row(pass));
+      const StagedPack pack = read_staged(pass * PASS_ROWS);
       if (at[pass] < 0) continue;
       Pack values = pack.values();
       if (ROUND_ONLY) {
@@ -187,7 +192,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
     FOR_PACK(i) best[i] = minus_infinity();
     int argmax[8] = {};
     UNROLLED for (int tap = 0; tap < 4; ++tap) {
-      const Pack values = panel.affine(read_staged(4 * tap + window).values());
+      const Pack values = panel.affine(read_staged(4 * tap).values());
       FOR_PACK(i) {
         if (update_max(best[i], values[i])) argmax[i] = tap;
       }

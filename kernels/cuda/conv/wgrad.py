@@ -10,7 +10,7 @@ from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
 from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
 from cudacnn.kernels.cuda.gemm import tiles
-from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK
+from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK, Tile
 from cudacnn.kernels.cuda.launch import Argument, Call, GpuTarget, Launch, calls, ceil_div
 from cudacnn.kernels.ops import ConvWeightGradient, PointwiseGradient, multiply_flops
 
@@ -37,9 +37,17 @@ def _wgrad(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
             return [direct.wgrad(problem, groups, target)]
 
 
+def _spills(tile: Tile) -> bool:
+    """The largest mma tiles have no registers left to add up split-K's results in the launch."""
+    reduces_in_launch = tile.split_k.splits > 1 and not tile.split_k.separate_reduce
+    is_large = tile.accumulators > tiles.MANY_ACCUMULATORS
+    return reduces_in_launch and is_large and not isinstance(tile, im2col.WgmmaTile)
+
+
 def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
     op, geometry = problem.op, replace(problem.geometry, gemm_groups=problem.op.groups).flattened()
-    gemm = GemmShape(problem.rows, geometry.out_channels, geometry.pixels, windows_along_k=geometry.taps > 1)
+    sizes = problem.rows, geometry.out_channels, geometry.pixels
+    gemm = GemmShape(*sizes, windows_along_k=geometry.taps > 1)
     options = [(gemm, t) for t in tiles.gemm_tiles(gemm, target) if geometry.tile_fits_group(t.n)]
     if op.d_weights and im2col.supports(geometry, target):
         padded = replace(gemm, m=im2col.padded_window_size(geometry) + (op.d_bias is not None))
@@ -52,7 +60,7 @@ def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
             for shape, tile in options
             if tile.split_k.splits > 1
         ]
-    gemm, tile = tiles.choose(options, target)
+    gemm, tile = tiles.choose([option for option in options if not _spills(option[1])], target)
 
     folder, kernel, split_k = "conv", "wgrad", tile.split_k
     defines = problem.defines() | geometry.defines() | tile.defines(target) | split_k.defines()
@@ -64,14 +72,14 @@ def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
         operands = tile.source_map(geometry, op.x, im2col.BLOCK), tile.dy_map(geometry, op.dy)
     workspace = problem.workspace(split_k.splits)
     results = (workspace, None) if split_k.separate_reduce else (op.d_weights, op.d_bias)
-    sizes = np.int32(problem.weight_rows), divisor(ceil_div(gemm.n, tile.n))
+    counts = np.int32(problem.weight_rows), divisor(ceil_div(gemm.n, tile.n))
     launch = Launch(
         f"{folder}/{kernel}.cu",
         kernel,
         defines,
         (tile.count(gemm), split_k.splits),
         (tile.threads,),
-        (*operands, geometry.shape(), *results, *sizes, *tile.split_k_arguments(gemm)),
+        (*operands, geometry.shape(), *results, *counts, *tile.split_k_arguments(gemm)),
         tile.shared_bytes(gemm, target),
         multiply_flops(op),
     )

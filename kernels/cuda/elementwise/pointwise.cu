@@ -89,7 +89,7 @@ pointwise(u32 rows, u32 padded_channels, int tiles, u32 pixels,
     const Pack addend_shift = load_pack(addend_shifts + thread.channel);
     FOR_PACK(k) shift[k] += addend_shift[k];
   }
-  const u32 live_rows = MOMENTS ? step->live * pixels : 0;
+  const u32 live_rows = MOMENTS ? step->live * pixels : rows;
   ChannelSums moments = {thread.block};
 
   FOR_TILES_DESCENDING(tile) {

@@ -89,7 +89,7 @@ pointwise_gradient(u32 rows, u32 padded_channels, int tiles, u32 pixels,
                    u32 unpooled_width, Divisor height, Divisor width) {
   const ChannelThread thread = {rows, padded_channels};
   const u32 c = thread.channel;
-  const u32 live_rows = BATCH_STATISTICS ? step->live * pixels : 0;
+  const u32 live_rows = BATCH_STATISTICS ? step->live * pixels : rows;
   const Pack shift = load_pack(shifts + c);
   const Pack mean = load_pack(means + c);
   Pack scale = load_pack(scales + c);

@@ -116,15 +116,12 @@ struct OperandTile : Swizzled<Working, Rows, Columns> {
   }
 
   // The element at (mn + mn_step, k + k_step), where `mn` is along M for A and along N for B. The
-  // steps are constants that share no bits with the thread's own position. So in the address they
-  // become an XOR of the swizzled bits, and an immediate.
+  // steps are constants that share no bits with the thread's own position.
   static DEVICE const char* at(u32 tile, u32 mn, u32 k, u32 mn_step, u32 k_step) {
-    constexpr u32 SWIZZLED_BITS = Layout::ROW_BYTES - 16;
     if (!K_MAJOR && Extent & (Extent - 1)) mn += mn_step, mn_step = 0;  // here they can share bits
     const u32 own = K_MAJOR ? Layout::offset(mn, k) : Layout::offset(k, mn);
     const u32 step = K_MAJOR ? Layout::offset(mn_step, k_step) : Layout::offset(k_step, mn_step);
-    const u32 base = opaque(opaque(tile + own) ^ (step & SWIZZLED_BITS));
-    return dynamic_shared() + base + (step & ~SWIZZLED_BITS);
+    return Layout::address(tile + own, step);
   }
 };
 

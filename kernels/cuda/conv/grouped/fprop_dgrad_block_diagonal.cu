@@ -91,7 +91,7 @@ fprop_dgrad_block_diagonal(const Working* __restrict__ source, const Working* __
     int at[LANE_PIXELS];
     UNROLLED for (int i = 0; i < LANE_PIXELS; ++i) {
       const int pixel = phase.destination(first_pixel + 8 * i);
-      at[i] = pixel >= 0 && has_channels ? pixel * channels + channel : -1;
+      at[i] = pixel >= 0 && has_channels ? int(pixel * channels + channel) : -1;
       FOR_PACK(k) results[i][k] = acc[i / 2][k / 2][i % 2 * 2 + k % 2];
       const u32 safe = max(at[i], 0);
       results[i] = epilogue.apply(results[i], safe, affine, epilogue.load_inputs(safe));

@@ -324,7 +324,7 @@ WGMMA = wgmma_tile(128, 64, 2)
     (MMA, "gemm/gemm.cuh", "    __syncthreads();", ""),
     (MMA, "gemm/gemm.cuh", "cp_async_wait<STAGES - 2>", "cp_async_wait<STAGES - 1>"),
     (MMA, "conv/fprop_dgrad.cu", "__syncthreads();", ""),
-    (MMA, "conv/warp_epilogue.cuh", "+ block);\n    __syncwarp();", "+ block);"),
+    (MMA, "conv/warp_epilogue.cuh", "first_pair);\n    __syncwarp();", "first_pair);"),
     (SPLIT, "gemm/split_k.cuh", "if (lane == 0) *counter = 0;", ""),
     (WGMMA, "conv/sm90/pipeline.cuh", "mbarrier_wait(empty(), parity ^ 1);", ""),
     (WGMMA, "conv/sm90/pipeline.cuh", "wgmma_wait<1>();", ""),
