@@ -25,6 +25,7 @@ FEW_ACCUMULATORS = 8  # for each thread; a GEMM that gets so small a tile is bou
 LONG_K_TILES = 64  # a block with more k-tiles is always split, unless half the GPU is busy
 FAN_IN = 8  # of split-K's reduction tree
 TURING_STAGES = 2  # a third k-tile is in registers
+MAX_BLACKWELL_WINDOWS = 12  # that a thread copies from; with more, ptxas spills their origins
 MAX_TURING_PRESSURE = 160  # registers for accumulators and that k-tile; with more, ptxas spills
 
 # (m, n, warps along m, warps along n)
@@ -219,6 +220,8 @@ def gemm_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
                 pressure += stage_bytes // (4 * threads)  # the k-tile in registers
                 if pressure > MAX_TURING_PRESSURE:
                     continue
+            if target.capability >= 100 and m * k // (8 * threads) > MAX_BLACKWELL_WINDOWS:
+                continue
             registers = 255 if pressure > 64 else 168 if pressure > 16 else 128
             for blocks_per_sm in range(REGISTERS_PER_SM // (registers * threads), 0, -1):
                 fitting_stages = shared_bytes_per_block(target, blocks_per_sm) // stage_bytes

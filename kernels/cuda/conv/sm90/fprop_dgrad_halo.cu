@@ -62,6 +62,7 @@ fprop_dgrad_halo(const __grid_constant__ TensorMap source,
           issue_wgmmas<Major::K, WEIGHT_MAJOR, CHANNEL_STEPS>(acc, a, stationary + tap * B_BYTES);
         }
         if (threadIdx.x % 32 == 0) mbarrier_arrive(turns + 1 - consumer);
+        wgmma_fence();  // ptxas needs one before a commit that follows a branch
       });
       out.store(acc, halo, m0);
       pipeline.advance();  // skips the other consumer's stage
