@@ -4,7 +4,8 @@ The passes, in order:
 
     chains        element-wise operations in a row become one Pointwise, and their gradients one
                   PointwiseGradient
-    epilogues     a convolution, or another producer, takes over the Pointwise that follows it
+    epilogues     a convolution, or another producer, takes over the Pointwise that follows it, and
+                  a dgrad the derivative of the activation before its convolution
     statistics    whatever writes a batch norm's input also sums its moments
     accumulation  weight gradients are summed in place, in their destination
     consumers     a producer takes in a pooling, a batch norm's gradient or a residual sum whole,
