@@ -20,6 +20,7 @@ NAMED_DATASETS = {
     "cifar100": (32, 3, 100, 50_000),
 }
 PHOTOS = (224, 3, 10, 5_000)  # assumed of a recipe that trains on the user's own
+SAMPLED_PHOTOS = 3
 
 Shape = tuple[int, int, int, int]  # depth, height, width, channels
 
@@ -46,7 +47,7 @@ def dataset_like(options: DataOptions, source: Source | None = None) -> Dataset:
     They come from the `source`, if the data has been listed, and otherwise from its name.
     """
     if source:
-        depth, height, width, channels = _first_shape(source)
+        depth, height, width, channels = _likely_shape(source)
         classes = classes_of(source.samples)
         images, validation, test = np.bincount(source.samples.splits, minlength=len(SPLITS))
         images -= 0 if test else round(options.test * images)
@@ -71,8 +72,10 @@ def dataset_like(options: DataOptions, source: Source | None = None) -> Dataset:
     )
 
 
-def _first_shape(source: Source) -> tuple[int, ...]:
+def _likely_shape(source: Source) -> tuple[int, ...]:
     if source.arrays is not None:
         return source.arrays.shape[1:]
     assert source.samples.paths is not None
-    return 1, *decode(source.samples.paths[0], lambda photo: photo.pixels.shape[-3:])
+    paths = source.samples.paths[:: len(source.samples.paths) // SAMPLED_PHOTOS + 1]
+    shapes = [decode(path, lambda photo: photo.pixels.shape[-3:]) for path in paths]
+    return 1, *max(shapes, key=lambda shape: shape[2])  # some of a colour set may be grey

@@ -30,7 +30,8 @@ class Conv(Producer[Pointwise]):
     With one group and shared filters, it may have a `consumer` that max-pools 2 x 2 windows. The
     stages of the two together must then be those of one Pointwise, without an addend.
 
-    Or it may store its `preactivation`, the input of a function that is not `backward_from_output`.
+    Such a convolution may instead store its `preactivation`, which is the input of a function that
+    is not `backward_from_output`.
     """
 
     WRITES = ("y", "preactivation")

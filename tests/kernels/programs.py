@@ -80,6 +80,7 @@ def augment_of(stored, grid, dtype=np.uint8, count=2, views=1, unfold=None, **op
     random, channels = np.random.default_rng(0), stored[-1]
     images, shape = unpadded("images", (3, *stored), dtype), (count, views)
     values = random.uniform(0.1, 0.9, images.shape) ** 2 * SCALES[dtype]
+    values[:, :, 0, 0], values[:, :, -1, -1] = 0, SCALES[dtype]  # black and white
     values[1, ..., 0] = values[1].flat[0]  # a flat channel
     warp = np.eye(3, 4) + random.normal(0, [0.1, 0.1, 0.1, 2], (*shape, 3, 4))
     warp[..., 0, :] = [-1, 0, 0, stored[0] - 0.25] if stored[0] > 1 else 0

@@ -40,9 +40,9 @@ class Batches:
     def draw(
         self, epoch: int, steps: range, buffer: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """STEP, TARGET, VIEW and RATE records, a row for each of this rank's passes.
+        """STEP, TARGET, view and RATE records, a row for each of this rank's passes.
 
-        The steps lie in one phase. A `buffer` from `empty_views` is reused for the VIEW records,
+        The steps lie in one phase. A `buffer` from `empty_views` is reused for the view records,
         which saves faulting in megabytes of new pages for each chunk.
         """
         numbers = np.repeat(steps, self.passes)
@@ -91,7 +91,7 @@ class Batches:
         return views
 
     def empty_views(self, images: int) -> np.ndarray:
-        """Each image has one VIEW record, and a second for any image that is mixed into it."""
+        """Each image has one view record, and a second for any image that is mixed into it."""
         columns = 2 if self.transform.augment.mixes else 1
         return np.empty((images, columns), self.transform.view_type)
 

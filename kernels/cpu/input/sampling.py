@@ -121,8 +121,10 @@ def tone_curves(task: Value, images: Images, views: Pointer, ranks: Pointer) -> 
                 minimum(lowest.value, level),
                 maximum(highest.value, level),
             )
-    for level in loop(1, LEVELS):
-        ranks[level] = where(equalizes, ranks[level - 1] + ranks[level], level)
+    cumulative = Variable(0)
+    for level in loop(LEVELS):
+        cumulative += ranks[level]
+        ranks[level] = where(equalizes, cumulative.value, level)
     spread = ranks[highest.value] - ranks[lowest.value]
     for level in loop(LEVELS):
         stretched = (ranks[level] - ranks[lowest.value]) * 255 // maximum(spread, 1)

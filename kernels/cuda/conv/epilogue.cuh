@@ -11,7 +11,7 @@
 //   OUTPUT_TYPE, ADDEND_TYPE, ACTIVATED_TYPE, X_TYPE                  element types
 //   HAS_SCALE, HAS_BIAS, HAS_ADDEND, HAS_ACTIVATED, HAS_MASK, HAS_X   which inputs are given
 //   ROUND_ONLY   whether the accumulators need nothing but rounding to 16 bits
-//   SAVES_X      whether fprop can save the preactivation, since its function's gradient needs it
+//   CAN_SAVE_X   whether fprop can save the preactivation, since its function's gradient needs it
 //   SUMS         whether the kernel writes partial sums for a batch norm; in fprop, y's moments
 //   POOLS        whether fprop max-pools 2 x 2 windows, after the bias and before the function
 //   UNPOOLS      whether dgrad goes on through the gradient of such a pooling
@@ -52,7 +52,7 @@ struct Epilogue {
   const u8* mask;
   const Target* targets;
   u8* argmax;  // written if POOLS, unless it is null, and read if UNPOOLS
-  X_TYPE* x;   // written if SAVES_X, unless it is null, and read if HAS_X
+  X_TYPE* x;   // written if CAN_SAVE_X, unless it is null, and read if HAS_X
   const float* mean;
   const float* inverse_std;
 
@@ -121,7 +121,7 @@ struct Epilogue {
 
   DEVICE void save_preactivation(const Pack& acc, u32 at, const Affine& affine,
                                  const Inputs& inputs) const {
-    if (!SAVES_X || !x) return;
+    if (!CAN_SAVE_X || !x) return;
     Pack values = affine(acc);
     FOR_PACK(i) {
       if (HAS_ADDEND) values[i] += inputs.addend[i];

@@ -14,7 +14,8 @@
 using WindowTile = OperandTile<Major::K, TILE_M>;
 using WeightTile = OperandTile<DGRAD ? Major::K : Major::MN, TILE_N>;
 using Output = WarpEpilogue<WARP_M / 16, 16, WARP_N>;
-static_assert(WindowTile::PANELS == 1 && WindowTile::PASS_ROWS % 16 == 0 && !(SPLIT_K && PERSISTENT));
+static_assert(WindowTile::PANELS == 1 && WindowTile::PASS_ROWS % 16 == 0);
+static_assert(!(SPLIT_K && PERSISTENT));
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 fprop_dgrad(const Working* source, const Working* weights, const Shape shape, EPILOGUE_PARAMETERS,

@@ -36,6 +36,7 @@ DRAM_BANDWIDTH = 14  # bytes per cycle for each SM, on an H100
 def _fprop(op: Conv, target: GpuTarget) -> list[Call]:
     if op.consumer and _pools_quicker_apart(op, target):
         return [call for part in op.unfused() for call in calls(part, target)]
+    assert not op.preactivation or op.groups == op.weights.shape[0] == 1
     launch, moments = _launch(ConvProblem.fprop(op), Groups.of(op), target)
     if not (statistics := (op.consumer or op).statistics):
         return [launch]
@@ -124,7 +125,11 @@ def _arguments(
 
 
 def _evenness(geometry: Geometry, tile: Tile) -> dict[str, Define]:
-    """With one tap the bounds checks are cheap, so one kernel with both serves more layers."""
+    """Whether K and N fill whole tiles, so that the kernel can leave out their bounds checks.
+
+    With one tap the checks are cheap. So that more layers share a kernel, it then checks both K and
+    N if either needs it, and always in the smallest tiles.
+    """
     even_k = geometry.source_channels // geometry.gemm_groups % tile.k == 0
     even_n = geometry.destination_channels % tile.n == 0
     if geometry.taps == 1:

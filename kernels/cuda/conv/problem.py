@@ -40,9 +40,10 @@ class ConvProblem:
     """An fprop or a dgrad: a convolution from `source` to `output`, and then an epilogue.
 
     In a dgrad, the epilogue applies the derivative of `function` and `dropout`, whose output in
-    the forward pass was `activated`, or else whose input was `x * scale + bias`. An fprop writes
-    that input to `x`. The fields from `pools` on come from a fused consumer, and only the implicit
-    GEMMs take them.
+    the forward pass was `activated`, or else whose input was `x * scale + bias`. So `x` belongs to
+    the epilogue, not to the convolution: it is a preactivation, which an fprop writes and a dgrad
+    reads, or the input of a batch norm. The fields from `pools` on come from a fused consumer, and
+    only the implicit GEMMs take them.
     """
 
     geometry: Geometry
@@ -145,7 +146,7 @@ class ConvProblem:
             "HAS_ACTIVATED": self.activated is not None,
             "HAS_MASK": self.mask is not None,
             "HAS_X": self.geometry.dgrad and self.x is not None,
-            "SAVES_X": not (self.geometry.dgrad or self.function.backward_from_output),
+            "CAN_SAVE_X": not (self.geometry.dgrad or self.function.backward_from_output),
             "SUMS": self.sums,
             "POOLS": self.pools,
             "UNPOOLS": self.unpooled is not None,

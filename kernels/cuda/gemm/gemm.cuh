@@ -210,12 +210,12 @@ DEVICE void gemm_main_loop(Accumulators& acc, int begin, int end, LoadTiles load
   constexpr int STAGE_BYTES = A::BYTES + B::BYTES;
   A a;
   B b;
-  const auto prefetch = [&](int k_tile, int stage, bool branches = TURING) {
+  const auto prefetch = [&](int k_tile, int stage, bool among_mmas = true) {
     a.start_filling(stage, k_tile < end);
     b.start_filling(stage + A::BYTES, k_tile < end);
-    // Among the MMAs, each cp.async is predicated. Turing's loads take a branch, which needs fewer
-    // registers, and so do the first k-tiles, of which a short K has few.
-    if (!branches || k_tile < end) load_tiles(a, b, k_tile * TILE_K);
+    // A branch would keep the copies from mixing with the MMAs, so there each one is predicated.
+    // Turing's loads take the branch all the same, since that needs fewer registers.
+    if ((among_mmas && !TURING) || k_tile < end) load_tiles(a, b, k_tile * TILE_K);
     // Commits even past the end, so that the number of groups in flight stays constant.
     if constexpr (!TURING) cp_async_commit();
   };
@@ -230,7 +230,7 @@ DEVICE void gemm_main_loop(Accumulators& acc, int begin, int end, LoadTiles load
   };
 
   #pragma unroll 1
-  for (int i = 0; i < STAGES - 1; ++i) prefetch(begin + i, i * STAGE_BYTES, true);
+  for (int i = 0; i < STAGES - 1; ++i) prefetch(begin + i, i * STAGE_BYTES, /*among_mmas=*/false);
   wait_for_next_tile();
   int read_stage = 0;  // both in bytes
   int write_stage = (STAGES - 1) * STAGE_BYTES;

@@ -21,9 +21,9 @@ template <class T, int Rows, int Columns> struct Swizzled {
     return row_start + (column % PANEL_WIDTH * ELEMENT_BYTES ^ mask);
   }
 
-  // The address in shared memory that is `step` on from `own`, where both come from `offset`. The
-  // step is a constant, whose row and column share no bits with the thread's own. So it becomes an
-  // XOR of the swizzled bits, and an immediate.
+  // The address in shared memory that is `step` on from `own`. `own` is a thread's `offset` plus
+  // the matrix's start, which must be a multiple of ROW_BYTES. `step` is a constant `offset`, whose
+  // row and column share no bits with the thread's. So it becomes an XOR and an immediate.
   static DEVICE char* address(u32 own, u32 step) {
     constexpr u32 SWIZZLED_BITS = ROW_BYTES - 16;
     const u32 base = opaque(opaque(own) ^ (step & SWIZZLED_BITS));

@@ -172,7 +172,8 @@ class Tile:
         waves = ceil_div(blocks, resident)
         total = max(blocks * busy + waves * stalled / resident, waves * (busy + stalled))
         is_rare = (self.m, self.n, self.warps_m, self.warps_n) in RARE_SHAPES
-        is_rare &= not (gemm.staged_bytes == 0 and self.n == 256)  # wgrad's usual tile
+        is_wgrad = gemm.staged_bytes == 0  # it alone stores straight from its accumulators
+        is_rare &= not (is_wgrad and self.n == 256)  # its usual tile for wide layers
         return (total + self.split_k.cycles(elements)) * (RARE_PENALTY if is_rare else 1)
 
 

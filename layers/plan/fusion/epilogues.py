@@ -66,7 +66,7 @@ def _keeping_preactivations(program: ops.Program) -> list[ops.Op]:
             isinstance(op, ops.Pointwise)
             and op.x in written_in
             and op.x.dtype is op.y.dtype
-            and next(iter(stages(op)), None) == "function"
+            and stages(op).keys() <= {"function", "dropout"}
             and not op.function.backward_from_output
         ):
             index, conv = written_in.pop(op.x)
