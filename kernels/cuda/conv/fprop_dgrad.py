@@ -127,13 +127,13 @@ def _arguments(
 def _evenness(geometry: Geometry, tile: Tile) -> dict[str, Define]:
     """Whether K and N fill whole tiles, so that the kernel can leave out their bounds checks.
 
-    With one tap the checks are cheap. So that more layers share a kernel, it then checks both K and
-    N if either needs it, and always in the smallest tiles.
+    A 1 x 1 convolution checks both if either needs it, so that more layers share a kernel. Its
+    large tiles hide the cost, as a fully connected layer's small ones would not.
     """
     even_k = geometry.source_channels // geometry.gemm_groups % tile.k == 0
     even_n = geometry.destination_channels % tile.n == 0
-    if geometry.taps == 1:
-        even_k = even_n = even_k and even_n and tile.accumulators > tiles.FEW_ACCUMULATORS
+    if geometry.taps == 1 and geometry.pixels > geometry.batch:
+        even_k = even_n = even_k and even_n
     return {"EVEN_K": even_k, "EVEN_N": even_n}
 
 

@@ -21,7 +21,6 @@ L2_BANDWIDTH, SHARED_BANDWIDTH = 40, 128  # bytes per cycle, for one SM
 RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 REGISTERS_PER_SM = 65536
 MANY_ACCUMULATORS = 96  # for each thread; with more, a kernel is at the limit of 255 registers
-FEW_ACCUMULATORS = 8  # for each thread; a GEMM that gets so small a tile is bound by latency
 LONG_K_TILES = 64  # a block with more k-tiles is always split, unless half the GPU is busy
 FAN_IN = 8  # of split-K's reduction tree
 TURING_STAGES = 2  # a third k-tile is in registers
