@@ -28,7 +28,10 @@ struct Coefficients {
   int count = 0;  // of connected inputs
 
   DEVICE Coefficients(const u8* connected, const MIX_TYPE* mix) : connected(connected), mix(mix) {
-    if (!given<MIX_TYPE>) return;
+    if (given<MIX_TYPE>) prepare_softmax();
+  }
+
+  DEVICE void prepare_softmax() {
     FOR_INPUTS(i) {
       if (!is_connected(i)) continue;
       max_logit = fmaxf(max_logit, logit(i));
