@@ -57,7 +57,7 @@ VIEW = np.dtype(
 )
 
 # In place of VIEW, where the augmentation is not only geometric. It is over twice as large, and
-# filling and copying these records is most of the host's work in a step.
+# filling and copying these records is a large part of the host's work in a step.
 EDITED_VIEW = np.dtype(
     [
         *VIEW.descr,

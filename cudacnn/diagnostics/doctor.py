@@ -16,6 +16,7 @@ from cudacnn.data import load_dataset
 from cudacnn.diagnostics.coverage import Case, covering_cases, launches, shipped_recipes, tile_of
 from cudacnn.diagnostics.random_inputs import random_inputs
 from cudacnn.diagnostics.selftest import Finding, compare_operations
+from cudacnn.kernels import records
 from cudacnn.kernels.backend import Backend, DeviceError
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda.launch import Fft, GpuTarget, calls
@@ -47,7 +48,7 @@ def check_device(device: Backend, announce: Announce) -> Iterator[Finding]:
     reference.write(engine.plan.cursor, np.array([engine.plan.options.slots // 2], np.int32))
     if engine.evaluator:
         drawn = reference.read(engine.plan.views)()[:, :1]
-        reference.write(engine.evaluator.plan.views, drawn[["image", "key", "warp"]])
+        reference.write(engine.evaluator.plan.views, drawn[list(records.VIEW.names or ())])
     program = [op for program in engine.programs for op in program]
     yield from compare_operations(
         program, reference, device, lambda op: announce(_describe(op, device))

@@ -17,6 +17,7 @@ from cudacnn.kernels.ops.convolution import (
     FftConvGradient,
     MixWeights,
     MixWeightsGradient,
+    is_dense,
     multiply_flops,
     spectrum_shape,
 )
@@ -125,6 +126,7 @@ __all__ = [
     "UnscaleGradients",
     "Update",
     "Window",
+    "is_dense",
     "multiply_flops",
     "spectrum_shape",
 ]

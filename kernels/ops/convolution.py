@@ -146,6 +146,11 @@ class FftConvGradient(Op):
     grid: Triple
 
 
+def is_dense(op: Conv | ConvInputGradient) -> bool:
+    """Whether it has one group and shared filters."""
+    return op.groups == op.weights.shape[0] == 1
+
+
 def multiply_flops(op: Op) -> int:
     """The FLOPs of a direct convolution or one of its gradients, and 0 for other operations."""
     match op:

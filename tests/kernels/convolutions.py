@@ -9,9 +9,9 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.records import STEP, TARGET
 from cudacnn.kernels.tensor import Real, Tensor
 from tests.kernels.harness import FP32_SUMS, compare
+from tests.kernels.pointwise import GELU
 
 PASSES = ("forward", "input_gradient", "weight_gradient")
-GELU = ops.Function("gelu")
 
 
 def triple(value, depth):

@@ -26,7 +26,7 @@ from cudacnn.kernels.cuda.launch import (
     ceil_div,
 )
 from cudacnn.kernels.cuda.norm.statistics import finish_statistics, statistics_calls
-from cudacnn.kernels.ops import NO_ACTIVATION, Conv, ConvInputGradient
+from cudacnn.kernels.ops import NO_ACTIVATION, Conv, ConvInputGradient, is_dense
 from cudacnn.kernels.tensor import Tensor
 
 DRAM_BANDWIDTH = 14  # bytes per cycle for each SM, on an H100
@@ -36,7 +36,7 @@ DRAM_BANDWIDTH = 14  # bytes per cycle for each SM, on an H100
 def _fprop(op: Conv, target: GpuTarget) -> list[Call]:
     if op.consumer and _pools_quicker_apart(op, target):
         return [call for part in op.unfused() for call in calls(part, target)]
-    assert not op.preactivation or op.groups == op.weights.shape[0] == 1
+    assert not op.preactivation or is_dense(op)
     launch, moments = _launch(ConvProblem.fprop(op), Groups.of(op), target)
     if not (statistics := (op.consumer or op).statistics):
         return [launch]
@@ -106,7 +106,7 @@ def _choose_tile(problem: ConvProblem, target: GpuTarget) -> tuple[GemmShape, Ti
         options += [(padded, tile) for tile in halo.fprop_dgrad_tiles(geometry, padded, target)]
     if geometry.dgrad and problem.x:
         options = [option for option in options if not _spills_reading_x(option[1])]
-    return tiles.choose(options, target)
+    return tiles.choose([option for option in options if not option[1].split_k_spills], target)
 
 
 def _spills_reading_x(tile: Tile) -> bool:
@@ -127,8 +127,8 @@ def _arguments(
 def _evenness(geometry: Geometry, tile: Tile) -> dict[str, Define]:
     """Whether K and N fill whole tiles, so that the kernel can leave out their bounds checks.
 
-    A 1 x 1 convolution checks both if either needs it, so that more layers share a kernel. Its
-    large tiles hide the cost, as a fully connected layer's small ones would not.
+    A 1 x 1 convolution checks both if either needs it, so that more layers share a kernel. That
+    adds little to a large tile's main loop, but much to a fully connected layer's short one.
     """
     even_k = geometry.source_channels // geometry.gemm_groups % tile.k == 0
     even_n = geometry.destination_channels % tile.n == 0

@@ -108,19 +108,20 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
   }
 
   DEVICE void stage(const Accumulators& acc, int block, int panel) const {
-    const u32 in_pack = lane % 4 * 4 * PLANES;  // in bytes, over the planes in turn
+    // The byte at which this lane's pair starts in its pack. Each plane has 16 bytes of a pack.
+    const u32 in_pack = lane % 4 * 4 * PLANES;
     const u32 first_pair = staging + staged_offset(lane / 4, 0, in_pack / 16) + in_pack % 16;
     __syncwarp();  // every lane has read the previous block
     write_staged(acc, panel * Blocks + block, first_pair);
     __syncwarp();
   }
 
-  // This lane's pack of the row that is `rows_on` past its first.
-  DEVICE StagedPack read_staged(int rows_on) const {
+  // This lane's pack of row `row(0) + row_step`, where the step is a constant.
+  DEVICE StagedPack read_staged(int row_step) const {
     const u32 own = staging + staged_offset(row(0), lane % ROW_PACKS, 0);
     StagedPack pack;
     UNROLLED for (int plane = 0; plane < PLANES; ++plane) {
-      pack.planes[plane] = *(const uint4*)Plane::address(own, staged_offset(rows_on, 0, plane));
+      pack.planes[plane] = *(const uint4*)Plane::address(own, staged_offset(row_step, 0, plane));
     }
     return pack;
   }

@@ -10,7 +10,7 @@ from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
 from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
 from cudacnn.kernels.cuda.gemm import tiles
-from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK, Tile
+from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK
 from cudacnn.kernels.cuda.launch import Argument, Call, GpuTarget, Launch, calls, ceil_div
 from cudacnn.kernels.ops import ConvWeightGradient, PointwiseGradient, multiply_flops
 
@@ -37,13 +37,6 @@ def _wgrad(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
             return [direct.wgrad(problem, groups, target)]
 
 
-def _spills(tile: Tile) -> bool:
-    """The largest mma tiles have no registers left to add up split-K's results in the launch."""
-    reduces_in_launch = tile.split_k.splits > 1 and not tile.split_k.separate_reduce
-    is_large = tile.accumulators > tiles.MANY_ACCUMULATORS
-    return reduces_in_launch and is_large and not isinstance(tile, im2col.WgmmaTile)
-
-
 def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
     op, geometry = problem.op, replace(problem.geometry, gemm_groups=problem.op.groups).flattened()
     sizes = problem.rows, geometry.out_channels, geometry.pixels
@@ -60,7 +53,9 @@ def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
             for shape, tile in options
             if tile.split_k.splits > 1
         ]
-    gemm, tile = tiles.choose([option for option in options if not _spills(option[1])], target)
+    gemm, tile = tiles.choose(
+        [option for option in options if not option[1].split_k_spills], target
+    )
 
     folder, kernel, split_k = "conv", "wgrad", tile.split_k
     defines = problem.defines() | geometry.defines() | tile.defines(target) | split_k.defines()

@@ -114,6 +114,12 @@ class Tile:
     def accumulators(self) -> int:
         return self.m * self.n // self.threads
 
+    @property
+    def split_k_spills(self) -> bool:
+        """The largest tiles have no registers left to add up split-K's results in the launch."""
+        reduces_in_launch = self.split_k.splits > 1 and not self.split_k.separate_reduce
+        return reduces_in_launch and self.accumulators > MANY_ACCUMULATORS
+
     def count(self, gemm: GemmShape) -> int:
         """The number of output tiles."""
         return ceil_div(gemm.m, self.m) * ceil_div(gemm.n, self.n) * gemm.batch
@@ -202,17 +208,15 @@ def choose(options: Iterable[tuple[GemmShape, Tile]], target: GpuTarget) -> tupl
 def gemm_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
     """Every configuration of gemm.cuh that fits the GPU."""
     plain = target.tier == "plain"
-    # A short K gets no fewer stages, so that it shares its kernel with longer ones.
+    # A short K does not fill every stage, but with as many it shares the kernel of a long K.
     most_stages = TURING_STAGES if target.is_turing else 3 if plain else 5
     for m, n, warps_m, warps_n in PLAIN_SHAPES if plain else MMA_SHAPES:
         if (m > 64 and m >= 2 * gemm.m) or (n > 32 and n >= 2 * gemm.n):
             continue  # half of it would be padding
         threads = 32 * warps_m * warps_n
         accumulators = m * n // threads
-        # With this many, ptxas spills on sm_120, and wherever split-K meets the staged epilogue.
-        near_register_limit = accumulators > MANY_ACCUMULATORS
-        if near_register_limit and target.capability >= 120:
-            continue
+        if accumulators > MANY_ACCUMULATORS and target.capability >= 120:
+            continue  # ptxas spills there
         for k in (16,) if plain else (64, 32):
             k_tiles, stage_bytes = ceil_div(gemm.k, k), (m + n) * k * element_bytes(target)
             pressure = 4 * accumulators if plain else accumulators  # fp32 fragments are far larger
@@ -231,8 +235,7 @@ def gemm_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
                 tiles = Tile(m, n, warps_m, warps_n, k, stages).count(gemm)
                 wave = blocks_per_sm * target.multiprocessors
                 for split_k in split_k_options(tiles, k_tiles, wave):
-                    if not (near_register_limit and gemm.staged_bytes and split_k.splits > 1):
-                        yield Tile(m, n, warps_m, warps_n, k, stages, blocks_per_sm, split_k)
+                    yield Tile(m, n, warps_m, warps_n, k, stages, blocks_per_sm, split_k)
 
 
 def _fmas_per_cycle(target: GpuTarget) -> int:

@@ -62,8 +62,8 @@ template <int Size> DEVICE Texel texel(int index, float weight) {
 // Samples one group of channels of a stored image: nearest in z, and bilinear in y and x.
 struct Sampler {
   const IMAGE_TYPE* image;
-  const u8* curves = nullptr;
-  bool has_curves = false;
+  const u8* curves;
+  bool has_curves;
 
   DEVICE Colour sample(float z, float y, float x) const {
     const Texel plane = texel<STORED_DEPTH>(floorf(z + 0.5f), 1);
@@ -93,14 +93,11 @@ DEVICE float affine(const float (&row)[4], float a, float b, float c) {
 }
 
 // The colour at the stored image's coordinates: steps 2 to 4 of ops.Augment.
-DEVICE Colour render(const View&, Sampler sampler, const u8*, float z, float y, float x) {
+DEVICE Colour render(const View&, const Sampler& sampler, float z, float y, float x) {
   return sampler.sample(z, y, x);
 }
 
-DEVICE Colour render(const EditedView& view, Sampler sampler, const u8* curves, float z, float y,
-                     float x) {
-  sampler.curves = curves;
-  sampler.has_curves = RETOUCH && view.tone != TONE_NONE;
+DEVICE Colour render(const EditedView& view, const Sampler& sampler, float z, float y, float x) {
   Colour colour = sampler.sample(z, y, x);
   if (RETOUCH && view.sharpen != 0) {
     Colour blurred = {};
@@ -126,6 +123,9 @@ DEVICE Colour render(const EditedView& view, Sampler sampler, const u8* curves, 
   }
   return colour;
 }
+
+DEVICE bool has_curves(const View&) { return false; }
+DEVICE bool has_curves(const EditedView& view) { return RETOUCH && view.tone != TONE_NONE; }
 
 DEVICE bool in_box(const View&, int, int) { return false; }
 DEVICE bool in_box(const EditedView& view, int row, int column) {
@@ -207,9 +207,10 @@ augment(const IMAGE_TYPE* __restrict__ images, const VIEW_TYPE* __restrict__ vie
         }
       }
       const u64 start = u64(view.image) * STORED_DEPTH * STORED_HEIGHT * STORED_WIDTH * CHANNELS;
-      const Sampler sampler = {images + start + channel};
-      const u8* own_curves = curves + ((n * VIEWS + v) * CHANNELS + channel) * LEVELS;
-      Colour colour = render(view, sampler, own_curves, source[0], source[1], source[2]);
+      const Sampler sampler = {images + start + channel,
+                               curves + ((n * VIEWS + v) * CHANNELS + channel) * LEVELS,
+                               has_curves(view)};
+      Colour colour = render(view, sampler, source[0], source[1], source[2]);
       FOR_GROUP(c) {
         const float centred = colour[c] - normalisation[channel + c].x;
         const float value = centred * normalisation[channel + c].y;

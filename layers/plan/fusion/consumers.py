@@ -15,7 +15,7 @@ import numpy as np
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
-from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, is_dense, stages
+from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, stages
 
 MAX_2X2 = ops.Pooling("max", ops.Window((1, 2, 2), (1, 2, 2)))
 
@@ -36,7 +36,7 @@ def _pool_after_conv(conv: ops.Op, pool: ops.Op, link: Tensor) -> list[ops.Op]:
             ops.Pointwise(addend=None, pooled_x=None, consumer=None),
         ) if (
             pool.x is link
-            and is_dense(conv)
+            and ops.is_dense(conv)
             and _is_max_2x2(pool.pooling, link, pool.y)
             and in_order(stages(conv), stages(pool))
         ):
@@ -69,7 +69,7 @@ def _after_dgrad(dgrad: ops.Op, gradient: ops.Op, link: Tensor) -> list[ops.Op]:
         case (
             ops.ConvInputGradient(activation=ops.NO_ACTIVATION, consumer=None),
             ops.PointwiseGradient(),
-        ) if gradient.dy is link and is_dense(dgrad):
+        ) if gradient.dy is link and ops.is_dense(dgrad):
             consumer = gradient if _unpools_2x2(gradient, link) else _for_epilogue(gradient)
             return [replace(dgrad, consumer=consumer)] if consumer else []
     return []

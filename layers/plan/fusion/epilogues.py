@@ -4,15 +4,18 @@ These passes see the forward and the backward pass together. A tensor that a gra
 second reader, so it is always stored.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
-from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, is_dense, pointwise_of, stages
+from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, pointwise_of, stages
+
+Writer = ops.Conv | ops.Pointwise
 
 
 def fuse_epilogues(program: ops.Program) -> list[ops.Op]:
-    return _keeping_preactivations(fuse_pairs(program, _epilogue))
+    return _fuse_into_writers(fuse_pairs(program, _epilogue), _keep_preactivation)
 
 
 def _epilogue(first: ops.Op, consumer: ops.Op, link: Tensor) -> list[ops.Op]:
@@ -57,42 +60,51 @@ def _into_conv(conv: ops.Conv, second: ops.Pointwise) -> list[ops.Op]:
     return [*folding, replace(conv, y=second.y, **later)]
 
 
-def _keeping_preactivations(program: ops.Program) -> list[ops.Op]:
+def _keep_preactivation(conv: ops.Op, op: ops.Op) -> ops.Op | None:
     """Fuses a function such as GELU, whose gradient reads its input. The epilogue stores both."""
-    fused: list[ops.Op] = []
-    written_in: dict[Tensor, tuple[int, ops.Conv]] = {}
-    for op in program:
-        if (
-            isinstance(op, ops.Pointwise)
-            and op.x in written_in
-            and op.x.dtype is op.y.dtype
-            and stages(op).keys() <= {"function", "dropout"}
-            and not op.function.backward_from_output
-        ):
-            index, conv = written_in.pop(op.x)
-            fused[index] = replace(conv, y=op.y, preactivation=op.x, **stages(op))
-            continue
-        if isinstance(op, ops.Conv) and is_dense(op) and in_order(stages(op), ["function"]):
-            written_in[op.y] = len(fused), op
-        fused.append(op)
-    return fused
+    if (
+        isinstance(conv, ops.Conv)
+        and isinstance(op, ops.Pointwise)
+        and ops.is_dense(conv)
+        and in_order(stages(conv), ["function"])
+        and op.x.dtype is op.y.dtype
+        and stages(op).keys() <= {"function", "dropout"}
+        and not op.function.backward_from_output
+    ):
+        return replace(conv, y=op.y, preactivation=op.x, **stages(op))
+    return None
 
 
 def fuse_statistics(program: ops.Program) -> list[ops.Op]:
     """Has a convolution or a Pointwise sum the moments of its output, for the batch norm after."""
+    return _fuse_into_writers(program, _sum_moments)
+
+
+def _sum_moments(writer: Writer, op: ops.Op) -> ops.Op | None:
+    if not isinstance(op, ops.Statistics):
+        return None
+    # A computed gamma or beta might not be ready as early as x is.
+    is_ready = all(vector.persistent for vector in (op.gamma, op.beta) if vector)
+    return replace(writer, statistics=op) if is_ready else None
+
+
+def _fuse_into_writers(
+    program: ops.Program, rule: Callable[[Writer, ops.Op], ops.Op | None]
+) -> list[ops.Op]:
+    """Offers `rule` each operation with the writer of its x. The result takes the writer's place.
+
+    Unlike in `fuse_pairs`, x may have other readers, so the result must still store it.
+    """
     fused: list[ops.Op] = []
-    written_in: dict[Tensor, tuple[int, ops.Conv | ops.Pointwise]] = {}
+    written_in: dict[Tensor, tuple[int, Writer]] = {}
     for op in program:
-        if (
-            isinstance(op, ops.Statistics)
-            and op.x in written_in
-            # A computed gamma or beta might not be ready as early as x is.
-            and all(vector.persistent for vector in (op.gamma, op.beta) if vector)
-        ):
-            index, writer = written_in.pop(op.x)
-            fused[index] = replace(writer, statistics=op)
-            continue
-        if isinstance(op, ops.Conv | ops.Pointwise):
+        if isinstance(op, ops.Pointwise | ops.Statistics) and op.x in written_in:
+            index, writer = written_in[op.x]
+            if both := rule(writer, op):
+                fused[index] = both
+                del written_in[op.x]
+                continue
+        if isinstance(op, Writer):
             written_in[op.y] = len(fused), op
         fused.append(op)
     return fused

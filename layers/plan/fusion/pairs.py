@@ -54,10 +54,6 @@ def in_order(first: Iterable[str], second: Iterable[str]) -> bool:
     return max(map(STAGES.index, first), default=-1) < min(map(STAGES.index, second))
 
 
-def is_dense(conv: ops.Conv | ops.ConvInputGradient) -> bool:
-    return conv.groups == conv.weights.shape[0] == 1
-
-
 def pointwise_of(op: ops.Op, link: Tensor) -> ops.Pointwise | None:
     """`op` as a Pointwise that reads `link` as its x and in no other way, if it can be one."""
     if not isinstance(op, ops.Pointwise) or op.x is op.addend or link in (op.scale, op.shift):

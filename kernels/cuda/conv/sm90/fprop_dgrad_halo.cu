@@ -9,7 +9,7 @@
 #include "conv/warp_epilogue.cuh"
 
 constexpr int STATIONARY_BYTES = TAPS * B_BYTES;
-constexpr u32 STAGING = Pipeline<HALO_BYTES>::BYTES + STATIONARY_BYTES;  // its offset
+constexpr u32 STAGING_OFFSET = Pipeline<HALO_BYTES>::BYTES + STATIONARY_BYTES;
 using Output = WarpEpilogue<MMAS_M, 64, TILE_N>;
 static_assert(CONSUMERS == 2 && STAGES == 2 && WEIGHT_STATIONARY);
 
@@ -18,7 +18,8 @@ fprop_dgrad_halo(const __grid_constant__ TensorMap source,
                  const __grid_constant__ TensorMap weights, const Shape shape, EPILOGUE_PARAMETERS,
                  const Step* step, float* partials, Divisor tiles_n, int blocks_m) {
   char* const stationary = dynamic_shared() + Pipeline<HALO_BYTES>::BYTES;
-  char* const barriers = dynamic_shared() + STAGING + CONSUMER_WARPS * Output::STAGING_BYTES;
+  char* const barriers =
+      dynamic_shared() + STAGING_OFFSET + CONSUMER_WARPS * Output::STAGING_BYTES;
   Pipeline<HALO_BYTES> pipeline{(u64*)barriers};
   u64* const turns = pipeline.barriers + 2 * STAGES;  // order the consumers at the tensor cores
   if (threadIdx.x < CONSUMERS) mbarrier_init(turns + threadIdx.x, 4);
@@ -47,7 +48,7 @@ fprop_dgrad_halo(const __grid_constant__ TensorMap source,
     const int consumer = warp / 4;
     const int m0 = warp % 4 * 16;
     pipeline.index = consumer;
-    Output out{shape, EPILOGUE, STAGING + warp * Output::STAGING_BYTES, n0, step};
+    Output out{shape, EPILOGUE, STAGING_OFFSET + warp * Output::STAGING_BYTES, n0, step};
     #pragma unroll 1
     for (int tile = block_m + consumer * blocks_m; tile < tiles; tile += 2 * blocks_m) {
       Accumulators acc = {};

@@ -11,7 +11,7 @@
 #include "conv/warp_epilogue.cuh"
 
 constexpr int STAGE_BYTES = A_BYTES + (WEIGHT_STATIONARY ? 0 : B_BYTES);
-constexpr u32 STAGING = Pipeline<STAGE_BYTES>::BYTES;  // its offset
+constexpr u32 STAGING_OFFSET = Pipeline<STAGE_BYTES>::BYTES;
 using Output = WarpEpilogue<MMAS_M, 64, TILE_N>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS_PER_SM)
@@ -20,7 +20,8 @@ fprop_dgrad_im2col(const __grid_constant__ TensorMap source,
                    EPILOGUE_PARAMETERS, const Step* step, float* partials, Divisor tiles_n,
                    int blocks_m) {
   const int stationary_bytes = WEIGHT_STATIONARY ? TAPS * channel_blocks(shape) * B_BYTES : 0;
-  char* const stationary = dynamic_shared() + STAGING + CONSUMER_WARPS * Output::STAGING_BYTES;
+  char* const stationary =
+      dynamic_shared() + STAGING_OFFSET + CONSUMER_WARPS * Output::STAGING_BYTES;
   Pipeline<STAGE_BYTES> pipeline{(u64*)(stationary + stationary_bytes)};
   pipeline.init(CONSUMER_WARPS);
   const int warp = warp_index();
@@ -52,7 +53,7 @@ fprop_dgrad_im2col(const __grid_constant__ TensorMap source,
   } else {
     become_consumer();
     const int first_block = warp / 4 * MMAS_M;  // of 64 rows
-    Output out{shape, EPILOGUE, STAGING + warp * Output::STAGING_BYTES, n0, step};
+    Output out{shape, EPILOGUE, STAGING_OFFSET + warp * Output::STAGING_BYTES, n0, step};
     #pragma unroll 1
     for (u32 tile = block_m; tile < tiles; tile += blocks_m) {
       const Phase phase(shape, tile % PHASES);

@@ -57,6 +57,10 @@ class WgmmaTile(Tile):
         return 32 * self.warps + 128
 
     @property
+    def split_k_spills(self) -> bool:
+        return False  # the consumers hold no fragments, which leaves them the registers
+
+    @property
     def stage_bytes(self) -> int:
         return (self.m + (0 if self.stationary_bytes else self.n)) * ROW_BYTES
 

@@ -12,6 +12,7 @@ from cudacnn.kernels.cuda.runtime.tasks import lower
 from tests.kernels.convolutions import MNIST, NIN, RESNET, SPEEDRUN, Layer, as_trained
 from tests.kernels.forced_tiles import forced_tile, wgmma_tile
 from tests.kernels.harness import TARGETS, compile_everywhere
+from tests.kernels.pointwise import GELU
 
 MMA, WGMMA = (GpuTarget(90, 132, 227 * 1024, tier) for tier in ("mma", "wgmma"))
 WGMMA_KERNELS = "im2col", "halo"
@@ -106,15 +107,11 @@ def test_hot_kernels_stay_in_registers(layer, target):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS, ids=name)
 def test_convnexts_gelu_epilogues_stay_in_registers(target):
-    gelu, wide, narrow = (
-        ops.Function("gelu"),
-        Layer(128, 14, 384, 1536, 1),
-        Layer(128, 14, 1536, 384, 1),
-    )
+    wide, narrow = Layer(128, 14, 384, 1536, 1), Layer(128, 14, 1536, 384, 1)
     saved = wide.y.like("preactivation")
     program = [
-        wide.forward(bias=True, function=gelu, preactivation=saved),
-        narrow.input_gradient(activation=ops.ActivationBackward(gelu), preactivation=saved),
+        wide.forward(bias=True, function=GELU, preactivation=saved),
+        narrow.input_gradient(activation=ops.ActivationBackward(GELU), preactivation=saved),
     ]
     usages = compile_everywhere(program, [target])
     assert usages and not any(usage.stack_bytes for usage in usages)
