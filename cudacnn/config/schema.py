@@ -143,7 +143,7 @@ class TrainOptions(Options):
     patience: Count | None = None
     save_every: Positive = 300.0
     precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
-    hopper: bool = False
+    hopper: bool = True
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     def idle_keys(self) -> dict[str, str]:

@@ -58,7 +58,7 @@ def test_the_longest_chain_waits_for_writers_and_for_readers():
 
 @pytest.mark.parametrize(
     ("override", "peak"),
-    [("precision=fp32", 62e12), ("precision=bf16", 0.63 * 989e12), ("hopper=true", 989e12)],
+    [("precision=fp32", 62e12), ("hopper=false", 0.63 * 989e12), ("precision=bf16", 989e12)],
 )
 def test_a_layer_has_three_passes_whose_floors_follow_from_the_peak(counted, override, peak):
     passes = [row for row in counted(LAYER, f"train.{override}")["launches"] if row["flops"]]

@@ -47,6 +47,26 @@ def test_bf16_training_repeats_exactly_streamed_or_not(cli, config):
     assert gpu["loss"] == pytest.approx(cpu["loss"], rel=0.05)
 
 
+@pytest.mark.skipif(device_count(), reason="the emulator's card is a Hopper; a real one may not be")
+def test_hopper_gets_wgmma_by_default_and_resumes_a_run_of_another_tier(cli, config):
+    assert "wgmma" in cli("train", config, "train.epochs=1").stderr.splitlines()[0]
+    older = cli("train", config, "train.hopper=false", "train.epochs=1", "--output", "run")
+    assert "mma.sync" in older.stderr.splitlines()[0]
+    assert "mma.sync" in cli("train", "--resume", "run", "train.epochs=2").stderr.splitlines()[0]
+    moved = cli("train", "--resume", "run", "train.epochs=3", "train.hopper=true")
+    assert "wgmma" in moved.stderr.splitlines()[0] and "3/3" in moved.stdout + moved.stderr
+
+
+def test_check_counts_the_default_tier(cli):
+    default, wgmma, mma = (
+        json.loads(cli("check", "quickstart", "network=cifar10", *keys, "--json").stdout)[
+            "gpu_step"
+        ]
+        for keys in ([], ["train.hopper=true"], ["train.hopper=false"])
+    )
+    assert default == wgmma != mma
+
+
 def test_gradcheck_bench_and_preview(cli, config):
     assert "all 8 gradients agree" in cli("gradcheck", config).stdout
     kernels = json.loads(cli("bench", config, "--repeats", 1, "--json").stdout)["kernels"]

@@ -15,7 +15,7 @@ from tests.faults.running import command, finished, started
 pytest.importorskip("cupy", minversion="14.3", reason="the stand-in cannot serve an older CuPy")
 HERE = Path(__file__).parent
 LINEAR = "network=[{type: SoftMax}]"  # few kernels to compile
-HOPPER = "train.hopper=true"
+MMA = "train.hopper=false"
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_two_ranks_train_through_nccl(cli, config):
 @pytest.mark.parametrize("card, overrides, recipes", [
     ("t4", [], ["mnist"]),
     *(pytest.param(card, overrides, recipe_names(), marks=pytest.mark.slow) for card, overrides in [
-        ("t4", []), ("3060", []), ("h100", []), ("h100", ["--set", HOPPER]), ("5090", []),
+        ("t4", []), ("3060", []), ("h100", []), ("h100", ["--set", MMA]), ("5090", []),
     ]),
 ])  # fmt: skip
 def test_every_launch_of_a_recipe_fits_its_cubin(card, overrides, recipes, monkeypatch):
