@@ -10,7 +10,14 @@ from cudacnn.config.keys import children, find
 from cudacnn.errors import InputError
 
 RECIPES = Path(__file__).parent.parent / "configs"
-PATH_KEYS = ("data.path", "data.images", "train.weights", "network")
+PATH_KEYS = (
+    "data.path",
+    "data.images",
+    "data.unlabelled",
+    "train.weights",
+    "train.teacher",
+    "network",
+)
 MAX_ANCESTORS = 16
 AUTO = "auto"  # as `network` or `train.weights`: see backbones.py
 DEFAULT_BACKBONE = "convnext_tiny"
@@ -57,8 +64,8 @@ def resolve(
     root.mapping("a config, with its `data` and `network`,")
     _apply_backbone_settings(root, backbone)
     for key in PATH_KEYS:
-        if (node := find(root, key)) and node.text and node.value is not None:
-            node.value = node.text = absolute_path(key, node.text, folder)
+        if node := find(root, key):
+            make_absolute(node, key, folder)
     extends = root.value.pop("extends", None)
     if not extends or extends.value is None:
         return root
@@ -144,6 +151,13 @@ def include_network(root: Node) -> None:
         root.value["network"].text = network.value
         if "blocks" in included:
             root.value["blocks"] = included["blocks"]
+
+
+def make_absolute(node: Node, key: str, folder: Path) -> None:
+    """Makes the key's path absolute, or each of the paths that `data.path` lists."""
+    for each in node.value if key == "data.path" and isinstance(node.value, list) else [node]:
+        if each.text and each.value is not None:
+            each.value = each.text = absolute_path(key, each.text, folder)
 
 
 def absolute_path(key: str, text: str, folder: Path) -> str:

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +16,7 @@ from cudacnn.config.files import (
     absolute_path,
     find_config,
     include_network,
+    make_absolute,
     read_config,
     resolve,
     source_of,
@@ -56,11 +59,18 @@ def _parse_override(argument: str) -> Override:
     key, equals, text = argument.partition("=")
     if not (equals and all(key.split(".")) and key.count(".") < 16):
         raise InputError(f"`{argument}` is not an override, such as train.lr=0.1")
-    return Override(key=key, text=absolute_path(key, text, Path()) if _is_path(key, text) else text)
+    if _is_path(key, text):
+        text = absolute_path(key, text, Path())
+    elif key == "data.path" and text.startswith("["):
+        make_absolute(paths := parse(text, argument, numbered=False), key, Path())
+        text = json.dumps(paths.plain(), ensure_ascii=False)
+    return Override(key=key, text=text)
 
 
 def _is_path(key: str, text: str) -> bool:
-    return key in PATH_KEYS and text not in ("", "null") and (key != "network" or text[0] != "[")
+    """A path is taken as typed, not as YAML. A folder's name may start with a bracket."""
+    is_list = text.startswith("[") and key in ("network", "data.path") and not os.path.exists(text)  # noqa: PTH110
+    return key in PATH_KEYS and text not in ("", "null") and not is_list
 
 
 def _place(override: Override) -> str:

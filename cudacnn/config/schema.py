@@ -137,6 +137,7 @@ class TrainOptions(Options):
     class_weights: Literal["none", "balanced"] | dict[str, NonNegative] = "none"
     sampling: Literal["uniform", "balanced"] = "uniform"
     weights: str | None = None
+    teacher: str | None = None
     freeze: Literal["none", "early", "trunk", "auto"] = "none"
     cache_features: bool = True
     metric: Metric = "accuracy"

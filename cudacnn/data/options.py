@@ -35,7 +35,8 @@ class Columns(Options):
 
 class DataOptions(Options):
     dataset: Literal["quickstart", "mnist", "fashion-mnist", "cifar10", "cifar100"] | None = None
-    path: str | None = None
+    path: str | Annotated[list[str], Field(min_length=1)] | None = None
+    unlabelled: str | None = None
     layout: str = "auto"  # or plain, a pattern of folders, or the axes of an array
     images: str | None = None
     columns: Columns | None = None
@@ -49,6 +50,8 @@ class DataOptions(Options):
     seed: int = Field(default=0, ge=0, lt=2**63)
     normalize: Normalize | None = None
     classes: list[str] | None = None
+    multilabel: bool = False
+    near_copies: bool = True
     stream: bool | None = None
 
     @field_validator("channels")
@@ -69,6 +72,10 @@ class DataOptions(Options):
         if self.fold and self.folds and self.fold > self.folds:
             raise OptionError("fold", f"`fold` must be from 1 to {self.folds}")
         return self
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path or []
 
     @property
     def cross_validates(self) -> bool:
