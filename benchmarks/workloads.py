@@ -52,4 +52,6 @@ WORKLOADS = {
     ),
     "resnet18": Workload("resnet18", 256, 224, classes=1000),
     "resnet50": Workload("resnet50", 256, 224, classes=1000),
+    "convnext_tiny": Workload("convnext_tiny", 128, 224, classes=1000),
+    "efficientnet_b0": Workload("efficientnet_b0", 256, 224, classes=1000),
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.acceptance.runner import Check
 
-NETWORKS = ("mnist", "nin", "speedrun", "resnet18", "resnet50")
+NETWORKS = ("mnist", "nin", "speedrun", "resnet18", "resnet50", "convnext_tiny", "efficientnet_b0")
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 # Each recipe's data set, its seeds, and a voted accuracy below which training must be at fault.
 RECIPES = {

@@ -5,8 +5,8 @@
     python -m benchmarks.counts depthwise7 "64x28x96:type: Conv, kernel: 5, groups: 96" --sass
     python -m benchmarks.counts configs/mnist.yaml cifar10-fast --compile --host
 
-A subject is a workload (mnist, nin, speedrun, resnet18, resnet50), any other recipe or config, or
-a layer's three passes: depthwise7, grouped32, dense3, or BATCHxSIDExCHANNELS:OPTIONS.
+A subject is a workload of benchmarks/workloads.py, any other recipe or config, or a layer's three
+passes: depthwise7, grouped32, dense3, or BATCHxSIDExCHANNELS:OPTIONS.
 """
 
 import argparse
@@ -32,6 +32,7 @@ class Counts:
     target: str
     launches: list[Row]
     longest_chain: int
+    memory: int  # bytes on the device, without the stored images
     variants: int  # of the whole run: every phase, and validation
     compile_seconds: float | None = None
     host_seconds: tuple[float, float] | None = None
@@ -51,7 +52,9 @@ def count(name: str, overrides: list[str], arguments: argparse.Namespace) -> Cou
         if isinstance(call, Launch)
     ]
     variants = {Variant.of(call) for task in run for call in task.calls if isinstance(call, Launch)}
-    counts = Counts(name, f"{card.name}, {target.tier}", rows, longest_chain(step), len(variants))
+    memory = backend.footprint(engine.programs) - subject.dataset.train.images.nbytes
+    where = f"{card.name}, {target.tier}"
+    counts = Counts(name, where, rows, longest_chain(step), memory, len(variants))
     if arguments.compile:
         counts.compile_seconds = sum(Cubin.of(v, card.capability).cpu_seconds for v in variants)
     if arguments.host:
@@ -87,7 +90,7 @@ def as_text(counts: Counts, each_launch: bool) -> str:
         as_table([*sorted(totals, key=lambda row: -row.floor), whole]),
         f"a step: {len(rows)} launches, {counts.longest_chain} in the longest chain, "
         f"{quantity(whole.bytes_moved, 'B')} moved, a floor of {1e3 * whole.floor:.4g} ms",
-        f"a run: {counts.variants} kernel variants",
+        f"a run: {quantity(counts.memory, 'B')} of memory, {counts.variants} kernel variants",
     ]
     if counts.compile_seconds is not None:
         lines[-1] += f", {counts.compile_seconds:.1f} CPU s of cold compilation"

@@ -166,6 +166,24 @@ def test_the_tables_put_the_worst_first_and_need_every_mode(tmp_path):
     assert "| slow | mma | 8 | 4 | 0.5 |\n| quick | mma | 1 | 2 | 2 |" in text
 
 
+def pytorchs_convolutions(workload):
+    """The layers that multiply at more than one pixel. ConvNeXt writes some of them as Linear."""
+    import torch
+
+    found = []
+
+    def note(layer, inputs, y):
+        if isinstance(layer, torch.nn.Conv2d) and y.shape[2:] != (1, 1):
+            window = layer.kernel_size, layer.stride, layer.padding
+            found.append((layer.in_channels, layer.out_channels, *window))
+        elif isinstance(layer, torch.nn.Linear) and y.ndim == 4:
+            found.append((layer.in_features, layer.out_features, (1, 1), (1, 1), (0, 0)))
+
+    with torch.device("meta"), torch.nn.modules.module.register_module_forward_hook(note):
+        workload.in_torch()(torch.empty(2, workload.channels, workload.side, workload.side))
+    return found
+
+
 @pytest.mark.parametrize("network", stages.NETWORKS)
 def test_cudnn_is_given_the_same_arithmetic(network):
     import torch
@@ -173,14 +191,13 @@ def test_cudnn_is_given_the_same_arithmetic(network):
     workload = WORKLOADS[network]
     step = Engine(workload.config(), workload.dataset(), "bf16", streams=False).last_phase.step
     found = convolutions.convolutions_of(step)
-    layers = [each for each in workload.in_torch().modules() if isinstance(each, torch.nn.Conv2d)]
     forward = [layer for layer in found.values() if layer.direction == "fprop"]
-    assert sorted((f.inputs, f.outputs, f.kernel, f.stride, f.padding) for f in forward) == sorted(
-        (c.in_channels, c.out_channels, c.kernel_size, c.stride, c.padding) for c in layers
-    )
+    ours = [(f.inputs, f.outputs, f.kernel, f.stride, f.padding) for f in forward]
+    assert sorted(ours) == sorted(pytorchs_convolutions(workload))
     for op, layer in found.items():
         y = convolutions.in_pytorch(layer._replace(direction="fprop"), "meta", torch.float32)()
-        assert 2 * y.numel() * layer.inputs * math.prod(layer.kernel) == multiply_flops(op)
-        sizes = {"fprop": layer.outputs, "dgrad": layer.inputs, "wgrad": layer.inputs}
+        group_inputs = layer.inputs // layer.groups
+        assert 2 * y.numel() * group_inputs * math.prod(layer.kernel) == multiply_flops(op)
+        sizes = {"fprop": layer.outputs, "dgrad": layer.inputs, "wgrad": group_inputs}
         result = convolutions.in_pytorch(layer, "meta", torch.float32)()
         assert result.shape[1] == sizes[layer.direction]
