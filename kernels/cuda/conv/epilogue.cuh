@@ -3,15 +3,16 @@
 // fprop:  y  = dropout(function(acc * scale + bias + addend))
 // dgrad:  dx = (acc + addend) * the derivative of the function and dropout that gave `activated`
 //
-// In place of `activated`, dgrad may have a `mask`, with a bit for each element that says whether
-// it was positive. With neither, it takes the derivative at x * scale + bias. There `x` is either
-// the preactivation that fprop saved, or the input of a batch norm whose gradient this starts.
+// epilogue.py describes the stages. In place of `activated`, dgrad may have the `preactivation`
+// that fprop saved, or a `mask`, with a bit for each element that says whether it was positive.
+// With none of them, it takes the derivative at norm_input * scale + bias.
 //
 // Defines:
-//   OUTPUT_TYPE, ADDEND_TYPE, ACTIVATED_TYPE, X_TYPE                  element types
-//   HAS_SCALE, HAS_BIAS, HAS_ADDEND, HAS_ACTIVATED, HAS_MASK, HAS_X   which inputs are given
+//   OUTPUT_TYPE, ADDEND_TYPE, NORM_INPUT_TYPE                  element types
+//   SAVED_TYPE                                                 that of activated or preactivation
+//   HAS_SCALE, HAS_BIAS, HAS_ADDEND, HAS_ACTIVATED, HAS_MASK   which inputs are given
+//   HAS_PREACTIVATION   whether dgrad reads it, or fprop can save it
 //   ROUND_ONLY   whether the accumulators need nothing but rounding to 16 bits
-//   CAN_SAVE_X   whether fprop can save the preactivation, since its function's gradient needs it
 //   SUMS         whether the kernel writes partial sums for a batch norm; in fprop, y's moments
 //   POOLS        whether fprop max-pools 2 x 2 windows, after the bias and before the function
 //   UNPOOLS      whether dgrad goes on through the gradient of such a pooling
@@ -22,8 +23,10 @@
 #include "conv/geometry.cuh"
 
 constexpr bool MOMENTS = SUMS && !DGRAD;
+constexpr bool NORM_SUMS = SUMS && DGRAD;
+constexpr bool READS_PREACTIVATION = HAS_PREACTIVATION && DGRAD;
 
-// One image where the function applies; problem.py's IMAGE. Its shape differs from the GEMM's after
+// One image where the function applies; epilogue.py's IMAGE. Its shape differs from the GEMM's after
 // pooling, and in a flattened fully connected layer.
 struct Image {
   Divisor size, height, width, padded_channels;  // `size` counts elements, with the padding
@@ -32,13 +35,14 @@ struct Image {
 };
 
 // Every fprop and dgrad kernel takes these parameters, and gathers them with EPILOGUE.
-#define EPILOGUE_PARAMETERS                                                       \
-  OUTPUT_TYPE *output, const Image image, const float *scale, const float *bias,  \
-      const ADDEND_TYPE *addend, const ACTIVATED_TYPE *activated, const u8 *mask, \
-      const Target *targets, u8 *argmax, X_TYPE *x, const float *mean,            \
-      const float *inverse_std
-#define EPILOGUE \
-  {output, image, scale, bias, addend, activated, mask, targets, argmax, x, mean, inverse_std}
+#define EPILOGUE_PARAMETERS                                                                \
+  OUTPUT_TYPE *output, const Image image, const float *scale, const float *bias,           \
+      const ADDEND_TYPE *addend, SAVED_TYPE *preactivation, const SAVED_TYPE *activated,   \
+      const u8 *mask, const Target *targets, u8 *argmax, const NORM_INPUT_TYPE *norm_input, \
+      const float *mean, const float *inverse_std
+#define EPILOGUE                                                                       \
+  {output, image, scale, bias, addend, preactivation, activated, mask, targets, argmax, \
+   norm_input, mean, inverse_std}
 
 // Loading is separate from `apply`, so that a kernel can start many loads before it needs one.
 // `at` is a pack's offset in the tensor that the function applies to.
@@ -48,11 +52,12 @@ struct Epilogue {
   const float* scale;
   const float* bias;
   const ADDEND_TYPE* addend;
-  const ACTIVATED_TYPE* activated;
+  SAVED_TYPE* preactivation;  // fprop writes it unless it is null, and dgrad reads it
+  const SAVED_TYPE* activated;
   const u8* mask;
   const Target* targets;
   u8* argmax;  // written if POOLS, unless it is null, and read if UNPOOLS
-  X_TYPE* x;   // written if CAN_SAVE_X, unless it is null, and read if HAS_X
+  const NORM_INPUT_TYPE* norm_input;
   const float* mean;
   const float* inverse_std;
 
@@ -69,7 +74,7 @@ struct Epilogue {
   };
 
   struct Inputs {
-    Pack addend, activated, x;
+    Pack addend, preactivation, activated, norm_input;
     u32 mask;
     ArgmaxPack<u8> argmax;
   };
@@ -82,8 +87,9 @@ struct Epilogue {
 
   DEVICE Inputs load_inputs(u32 at) const {
     return {HAS_ADDEND ? load_pack(addend + at) : Pack{},
+            READS_PREACTIVATION ? load_pack(preactivation + at) : Pack{},
             HAS_ACTIVATED ? load_pack(activated + at) : Pack{},
-            HAS_X ? load_pack(x + at) : Pack{},
+            NORM_SUMS ? load_pack(norm_input + at) : Pack{},
             HAS_MASK ? mask[at / 8] : 0u,
             UNPOOLS ? load_argmax(argmax + at) : ArgmaxPack<u8>{}};
   }
@@ -92,7 +98,8 @@ struct Epilogue {
     if (HAS_ADDEND) prefetch_l2(addend + at);
     if (HAS_ACTIVATED) prefetch_l2(activated + at);
     if (HAS_MASK) prefetch_l2(mask + at / 8);
-    if (HAS_X) prefetch_l2(x + at);
+    if (READS_PREACTIVATION) prefetch_l2(preactivation + at);
+    if (NORM_SUMS) prefetch_l2(norm_input + at);
     if (UNPOOLS) prefetch_l2(argmax + at);
   }
 
@@ -101,7 +108,7 @@ struct Epilogue {
     const u32 channel = at % image.padded_channels;
     const u32 element = at % image.size / image.padded_channels * image.channels + channel;
     if (!DGRAD && !POOLS) acc = affine(acc);
-    const Pack normalised = affine(inputs.x);
+    const Pack input = READS_PREACTIVATION ? inputs.preactivation : affine(inputs.norm_input);
     FOR_PACK(i) {
       float value = HAS_ADDEND ? acc[i] + inputs.addend[i] : acc[i];
       if (!DGRAD) {
@@ -111,7 +118,7 @@ struct Epilogue {
       } else if (HAS_MASK) {
         value *= inputs.mask & 1 << i ? derivative_from_output(1) : derivative_from_output(0);
       } else {
-        value *= derivative_from_input(normalised[i]);
+        value *= derivative_from_input(input[i]);
       }
       value *= dropout_factor(targets, at / image.size, element + i);
       acc[i] = !PADDED || channel + i < image.channels ? value : 0;
@@ -121,13 +128,13 @@ struct Epilogue {
 
   DEVICE void save_preactivation(const Pack& acc, u32 at, const Affine& affine,
                                  const Inputs& inputs) const {
-    if (!CAN_SAVE_X || !x) return;
+    if (DGRAD || !HAS_PREACTIVATION || !preactivation) return;
     Pack values = affine(acc);
     FOR_PACK(i) {
       if (HAS_ADDEND) values[i] += inputs.addend[i];
       if (PADDED && at % image.padded_channels + i >= image.channels) values[i] = 0;
     }
-    store_pack(x + at, values);
+    store_pack(preactivation + at, values);
   }
 
   DEVICE void store(u32 at, const Pack& values, const Inputs& inputs) const {

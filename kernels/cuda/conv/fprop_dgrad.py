@@ -7,6 +7,7 @@ import numpy as np
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm
+from cudacnn.kernels.cuda.conv.epilogue import DerivativeAtInput, MaxPool, Moments, NormSums
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.problem import ConvProblem
@@ -61,7 +62,7 @@ def _dgrad(op: ConvInputGradient, target: GpuTarget) -> list[Call]:
     launch, partials = _launch(problem, Groups.of(op), target)
     if not (op.consumer and partials):
         return [launch]
-    rest = replace(op.consumer, dy=problem.output, activation=NO_ACTIVATION, d_addend=None)
+    rest = replace(op.consumer, dy=problem.epilogue.output, activation=NO_ACTIVATION, d_addend=None)
     return [launch, *batch_norm_dx(rest, partials, target)]
 
 
@@ -78,7 +79,12 @@ def _launch(
         case Algorithm.BLOCK_DIAGONAL:
             return block_diagonal.fprop_dgrad(problem, groups, target)
         case Algorithm.DIRECT:
-            return direct.fprop_dgrad(replace(problem, step=None), groups, target), None
+            return direct.fprop_dgrad(_without_moments(problem), groups, target), None
+
+
+def _without_moments(problem: ConvProblem) -> ConvProblem:
+    stages = tuple(stage for stage in problem.epilogue.stages if not isinstance(stage, Moments))
+    return replace(problem, epilogue=replace(problem.epilogue, stages=stages))
 
 
 def _implicit_gemm(problem: ConvProblem, target: GpuTarget) -> tuple[Launch, Tensor | None]:
@@ -97,14 +103,14 @@ def _choose_tile(problem: ConvProblem, target: GpuTarget) -> tuple[GemmShape, Ti
         geometry.destination_channels,
         k,
         geometry.phases,
-        problem.staged_bytes(target),
+        problem.epilogue.staged_bytes(target),
     )
     options = [(gemm, t) for t in tiles.gemm_tiles(gemm, target) if geometry.tile_fits_group(t.n)]
-    if im2col.supports(geometry, target) and not problem.pools:
+    if im2col.supports(geometry, target) and not problem.epilogue.has(MaxPool):
         padded = replace(gemm, k=ceil_div(im2col.padded_window_size(geometry), geometry.phases))
         options += [(padded, tile) for tile in im2col.fprop_dgrad_tiles(padded, target)]
         options += [(padded, tile) for tile in halo.fprop_dgrad_tiles(geometry, padded, target)]
-    if geometry.dgrad and problem.x:
+    if problem.epilogue.has(DerivativeAtInput, NormSums):
         options = [option for option in options if not _spills_reading_x(option[1])]
     return tiles.choose([option for option in options if not option[1].split_k_spills], target)
 
@@ -120,8 +126,8 @@ def _arguments(
 ) -> tuple[Argument, ...]:
     """Those that follow the two operands, in every tier."""
     tiles_n = divisor(ceil_div(problem.geometry.destination_channels, tile.n))
-    shape = problem.geometry.shape()
-    return shape, *problem.epilogue, problem.step, partials, tiles_n, np.int32(blocks_m)
+    shape, epilogue = problem.geometry.shape(), problem.epilogue
+    return shape, *epilogue.arguments, epilogue.step, partials, tiles_n, np.int32(blocks_m)
 
 
 def _evenness(geometry: Geometry, tile: Tile) -> dict[str, Define]:
@@ -146,7 +152,8 @@ def _cp_async_launch(
     # phase, and phases differ in length. And on Blackwell, ptxas spills if the largest tiles carry
     # their sums around a loop.
     would_spill = target.capability >= 100 and tile.accumulators > tiles.MANY_ACCUMULATORS
-    persistent = problem.sums and gemm.batch == tile.split_k.splits == 1 and not would_spill
+    sums = problem.epilogue.sums
+    persistent = sums and gemm.batch == tile.split_k.splits == 1 and not would_spill
     if persistent:
         wave = tile.blocks_per_sm * target.multiprocessors
         blocks_m = min(blocks_m, max(wave // blocks_per_m, 1))

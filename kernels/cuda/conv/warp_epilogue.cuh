@@ -5,7 +5,7 @@
 // whole packs that can be stored coalesced. The buffer holds 16 rows of one panel of columns.
 //
 // The warp may also keep two sums for each channel, for a batch norm. In fprop they are the moments
-// of y. In dgrad they are the sums of g and of g * x, where g is what the epilogue stores.
+// of y. In dgrad they are the sums of g and of g * norm_input, where g is what the epilogue stores.
 //
 // Defines:
 //   EVEN_N   whether the destination's channels fill whole tiles
@@ -78,7 +78,8 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
 
   // Call this before the main loop, to bring the epilogue's inputs into L2 meanwhile.
   template <class Rows> DEVICE void prefetch(Rows rows, int first_row) const {
-    constexpr bool HAS_INPUTS = HAS_ADDEND || HAS_ACTIVATED || HAS_X || UNPOOLS;
+    constexpr bool HAS_INPUTS =
+        HAS_ADDEND || READS_PREACTIVATION || HAS_ACTIVATED || NORM_SUMS || UNPOOLS;
     constexpr int LINES = HAS_INPUTS ? 16 * Blocks * PANELS : 0;
     UNROLLED for (int i = lane; i < LINES; i += 32) {
       const int row = i / PANELS;
@@ -136,11 +137,11 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
     Pack dot = {};
 
     // The values must be rounded as they were stored, since that is what batch norm reads next.
-    DEVICE void add(int at, const Pack& stored, const Pack& x) {
+    DEVICE void add(int at, const Pack& stored, const Pack& norm_input) {
       if (MOMENTS ? at < live_size : SUMS) {
         FOR_PACK(i) {
           sum[i] += stored[i];
-          dot[i] += stored[i] * (MOMENTS ? stored[i] : x[i]);
+          dot[i] += stored[i] * (MOMENTS ? stored[i] : norm_input[i]);
         }
       }
     }
@@ -177,7 +178,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
       } else {
         values = store_one(values, at[pass], panel.affine, inputs[pass]);
       }
-      panel.add(at[pass], values, inputs[pass].x);
+      panel.add(at[pass], values, inputs[pass].norm_input);
     }
   }
 

@@ -32,7 +32,7 @@ def fprop_dgrad(
         | {"TILE_M": TILE_M},
         (channel_blocks, blocks),
         (THREADS,),
-        (*operands, *problem.epilogue, problem.step, moments),
+        (*operands, *problem.epilogue.arguments, problem.epilogue.step, moments),
         shared_bytes=geometry.taps * DIAGONAL_BLOCK**2 * 2,
         flops=problem.flops,
     )

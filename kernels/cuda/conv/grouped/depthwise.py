@@ -79,7 +79,7 @@ def fprop_dgrad(problem: ConvProblem, target: GpuTarget) -> tuple[Launch, Tensor
         problem.defines(target) | tiling.defines(target),
         (tiling.channel_blocks, blocks),
         (THREADS,),
-        (*operands, *problem.epilogue, problem.step, moments, tiling.argument()),
+        (*operands, *problem.epilogue.arguments, problem.epilogue.step, moments, tiling.argument()),
         flops=problem.flops,
     )
     return launch, moments

@@ -24,7 +24,7 @@ def fprop_dgrad(problem: ConvProblem, groups: Groups, target: GpuTarget) -> Laun
         problem.defines(target) | _defines(groups, geometry, target),
         (ceil_div(packs, THREADS),),
         (THREADS,),
-        (problem.source, problem.weights, geometry.shape(), *problem.epilogue),
+        (problem.source, problem.weights, geometry.shape(), *problem.epilogue.arguments),
         flops=problem.flops,
     )
 

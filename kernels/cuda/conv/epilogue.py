@@ -1,0 +1,222 @@
+"""What fprop and dgrad do with their accumulators, as the stages that epilogue.cuh runs."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from cudacnn.kernels.cuda.common.divisor import divisor
+from cudacnn.kernels.cuda.common.functions import function_defines
+from cudacnn.kernels.cuda.launch import CHANNEL_MULTIPLE, Argument, Define, GpuTarget, stored_shape
+from cudacnn.kernels.ops import IDENTITY, Conv, ConvInputGradient, Dropout, Function
+from cudacnn.kernels.tensor import Tensor
+
+# epilogue.cuh's Image
+IMAGE = np.dtype([("divisors", "u8", 4), ("channels", "u4"), ("unpooled", "u4", 2)], align=True)
+# The tensors of EPILOGUE_PARAMETERS that follow the image. Stages name their fields after these.
+POINTERS = (
+    "scale", "bias", "addend", "preactivation", "activated", "mask", "targets", "argmax",
+    "norm_input", "mean", "inverse_std",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Affine:
+    """Multiplies by a scale and adds a bias, each by channel and each optional."""
+
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Add:
+    """Adds a tensor of the output's shape."""
+
+    addend: Tensor
+
+
+@dataclass(frozen=True)
+class MaxPool:
+    """Keeps the maximum of each 2 x 2 window, and its index if there is an `argmax`."""
+
+    argmax: Tensor | None
+
+
+@dataclass(frozen=True)
+class Activate:
+    """Applies the function and the dropout, and may save their input for the backward pass."""
+
+    preactivation: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Sums the output and its square over the step's live images, for a batch norm."""
+
+    step: Tensor
+
+
+@dataclass(frozen=True)
+class DerivativeAtOutput:
+    """Multiplies by the derivative of the function and dropout whose output was `activated`."""
+
+    activated: Tensor
+
+
+@dataclass(frozen=True)
+class DerivativeAtInput:
+    """Multiplies by the derivative at the preactivation that fprop saved."""
+
+    preactivation: Tensor
+
+
+@dataclass(frozen=True)
+class DerivativeByMask:
+    """Multiplies by a ReLU's derivative. `mask` has a bit for each output that was positive."""
+
+    mask: Tensor
+
+
+@dataclass(frozen=True)
+class DerivativeAfterNorm:
+    """Multiplies by the derivative at the output of the batch norm that `NormSums` describes."""
+
+    scale: Tensor | None
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class NormSums:
+    """Takes the two sums that the gradient of a batch norm needs."""
+
+    norm_input: Tensor
+    mean: Tensor
+    inverse_std: Tensor
+
+
+@dataclass(frozen=True)
+class Unpool:
+    """Scatters each result to the `argmax` of its 2 x 2 window in `unpooled`, not to the output."""
+
+    argmax: Tensor
+    unpooled: Tensor
+
+
+Derivative = DerivativeAtOutput | DerivativeAtInput | DerivativeByMask | DerivativeAfterNorm
+Stage = Affine | Add | MaxPool | Activate | Moments | Derivative | NormSums | Unpool
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The stages that lead from the accumulators to `output`, in order. Each is optional.
+
+        fprop:  Affine, Add or MaxPool, Activate, Moments
+        dgrad:  Add, a Derivative, NormSums or Unpool
+
+    Only the implicit GEMMs can pool, unpool or take `NormSums`.
+    """
+
+    output: Tensor
+    function: Function
+    dropout: Dropout | None
+    stages: tuple[Stage, ...]
+
+    @classmethod
+    def of_fprop(cls, op: Conv) -> "Epilogue":
+        last = op.consumer or op
+        stages: list[Stage]
+        if pool := op.consumer:
+            stages = [Affine(op.scale or pool.scale, op.bias or pool.shift), MaxPool(pool.argmax)]
+        else:
+            stages = [Affine(op.scale, op.bias), *([Add(op.addend)] if op.addend else [])]
+        stages.append(Activate(op.preactivation))
+        if last.statistics:
+            stages.append(Moments(last.statistics.step))
+        return cls(last.y, last.function, last.dropout, tuple(stages))
+
+    @classmethod
+    def of_dgrad(cls, op: ConvInputGradient) -> "Epilogue":
+        """Before a batch norm, the output is the gradient of its result, and so any addend's."""
+        consumer, output = op.consumer, op.dx
+        activation = (consumer or op).activation
+        stages: list[Stage] = [Add(op.addend)] if op.addend else []
+        if derivative := _derivative(op):
+            stages.append(derivative)
+        if consumer and consumer.step:
+            norm_input, output = consumer.pooled_x or consumer.x, consumer.d_addend or output
+            assert norm_input and consumer.mean and consumer.inverse_std
+            stages.append(NormSums(norm_input, consumer.mean, consumer.inverse_std))
+        elif consumer:
+            assert consumer.argmax and consumer.dx
+            stages.append(Unpool(consumer.argmax, consumer.dx))
+        return cls(output, activation.function, activation.dropout, tuple(stages))
+
+    def has(self, *kinds: type[Stage]) -> bool:
+        return any(isinstance(stage, kinds) for stage in self.stages)
+
+    def tensor(self, name: str) -> Tensor | None:
+        """The field of that name, in whichever stage has one."""
+        return next((vars(stage)[name] for stage in self.stages if name in vars(stage)), None)
+
+    @property
+    def step(self) -> Tensor | None:
+        return self.tensor("step")
+
+    @property
+    def sums(self) -> bool:
+        """Whether the kernel writes partial sums for a batch norm."""
+        return self.has(Moments, NormSums)
+
+    def staged_bytes(self, target: GpuTarget) -> int:
+        """The size of an element in the staging buffer.
+
+        It is fp32, unless the epilogue only rounds. Then the rounding can be done first.
+        """
+        computes = self.tensor("scale") or self.tensor("bias") or self.function != IDENTITY
+        padded = self.output.channels % CHANNEL_MULTIPLE
+        rounds_only = not (computes or self.dropout or padded or self.has(Add, MaxPool, Unpool))
+        return target.itemsize(self.output) if rounds_only else 4
+
+    def defines(self, target: GpuTarget) -> dict[str, Define]:
+        """Those of epilogue.cuh and functions.cuh."""
+        optional = "scale", "bias", "addend", "activated", "mask"
+        saved = self.tensor("activated") or self.tensor("preactivation")
+        # Training and inference share a kernel, which checks whether it was given the tensor.
+        can_save = self.has(Activate) and not self.function.backward_from_output
+        return {
+            **function_defines(self.function, self.dropout),
+            **{f"HAS_{name.upper()}": self.tensor(name) is not None for name in optional},
+            "HAS_PREACTIVATION": can_save or self.has(DerivativeAtInput),
+            "OUTPUT_TYPE": target.type_name(self.tensor("unpooled") or self.output),
+            "ADDEND_TYPE": target.type_name(self.tensor("addend")),
+            "SAVED_TYPE": target.type_name(saved),
+            "NORM_INPUT_TYPE": target.type_name(self.tensor("norm_input")),
+            "SUMS": self.sums,
+            "POOLS": self.has(MaxPool),
+            "UNPOOLS": self.has(Unpool),
+            "ROUND_ONLY": self.staged_bytes(target) == 2,
+            "PADDED": self.output.channels % CHANNEL_MULTIPLE > 0,
+        }
+
+    @property
+    def arguments(self) -> tuple[Argument, ...]:
+        """Those for EPILOGUE_PARAMETERS."""
+        result, (_, *lengths) = self.tensor("unpooled") or self.output, stored_shape(self.output)
+        divisors = list(map(divisor, (math.prod(lengths), *lengths[1:])))
+        image = np.array([(divisors, self.output.channels, result.shape[2:4])], IMAGE)
+        pointers = {name: self.tensor(name) for name in POINTERS}
+        pointers["targets"] = self.dropout.targets if self.dropout else None
+        return result, image, *pointers.values()
+
+
+def _derivative(op: ConvInputGradient) -> Derivative | None:
+    """The cheapest way to the derivative: a bit, a tensor that is read anyway, or a saved one."""
+    activation = (op.consumer or op).activation
+    if (norm := op.consumer) and norm.step:
+        if norm.mask:
+            return DerivativeByMask(norm.mask)
+        if not (norm.addend or norm.d_addend or activation.function == IDENTITY):
+            return DerivativeAfterNorm(norm.scale, norm.shift)
+    if activation.y:
+        return DerivativeAtOutput(activation.y)
+    return DerivativeAtInput(op.preactivation) if op.preactivation else None
