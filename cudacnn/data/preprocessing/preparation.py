@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from contextlib import suppress
+from inspect import iscoroutine
+from typing import IO, TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 
@@ -19,8 +20,8 @@ from cudacnn.errors import InputError
 if TYPE_CHECKING:
     import PIL.Image
 
-# A path, a file's contents, or grey, RGB or RGBA pixels.
-Image: TypeAlias = "str | os.PathLike[str] | bytes | np.ndarray | PIL.Image.Image"
+# A path, an open file, a file's contents, or grey, RGB or RGBA pixels.
+Image: TypeAlias = "str | os.PathLike[str] | IO[bytes] | bytes | np.ndarray | PIL.Image.Image"
 
 
 def prepare(image: Image, layout: Layout) -> np.ndarray:
@@ -39,12 +40,30 @@ def prepare_for(image: Image, layouts: Sequence[Layout]) -> list[np.ndarray]:
     try:
         if isinstance(image, bytes | bytearray):
             return decode(bytes(image), finish, longest_side)
-        if isinstance(image, str | os.PathLike) and Path(image).suffix != ARRAY_SUFFIX:
-            return decode(Path(image), finish, longest_side)
+        if isinstance(image, str | os.PathLike):
+            if not os.fspath(image).endswith(ARRAY_SUFFIX):
+                return decode(image, finish, longest_side)
+        elif hasattr(image, "read"):
+            return decode(_contents(cast(IO[bytes], image)), finish, longest_side)
         return finish(_in_memory(image))
     except InputError as error:
         name = escape_non_utf8(str(image)) if is_path else f"the {type(image).__name__} image"
         raise InputError(f"{name}: {error}") from None
+
+
+def _contents(file: IO[bytes]) -> bytes:
+    """Reads from the start, as Pillow does, since an upload is often left at its end."""
+    try:
+        if not isinstance(start := file.read(0), bytes):
+            if iscoroutine(start):
+                start.close()
+                raise InputError("its read() is asynchronous; give the bytes of `await read()`")
+            raise InputError('the file is open as text; open it with "rb"')
+        with suppress(AttributeError, OSError):  # a stream
+            file.seek(0)
+        return file.read()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot be read ({error})") from None
 
 
 def _in_memory(image: object) -> Photo:
@@ -60,7 +79,7 @@ def _in_memory(image: object) -> Photo:
             return Photo(np.array(np.lib.format.open_memmap(image, "r")))
     except DECODING_ERRORS as error:
         raise InputError(f"cannot be read ({error})") from None
-    raise InputError("an image must be a path, a file's bytes, a PIL image or a NumPy array")
+    raise InputError("an image must be a path, a file or its bytes, a PIL image or a NumPy array")
 
 
 def _stored(photo: Photo, layout: Layout, may_have_alpha: bool) -> np.ndarray:

@@ -22,18 +22,22 @@ class Identities:
     copies: np.ndarray  # its group of identical images and near-copies; see `groups`
 
 
-def identify(digests: np.ndarray, labels: np.ndarray, read: Thumbnails | None) -> Identities:
-    """Without thumbnails to read, only identical images are recognised."""
+def identify(
+    digests: np.ndarray, labels: np.ndarray, read: Thumbnails | None, near_copies: bool = True
+) -> Identities:
+    """Without thumbnails to read, or without `near_copies`, only identical images are grouped."""
     duplicates = groups.equal_values(digests)
     if read is None:
         return Identities(digests, np.zeros((len(digests), hashes.BYTES), np.uint8), duplicates)
-    search = functools.partial(_search, digests, labels, read)
-    key = bytes([SEARCH_VERSION]) + digests.tobytes() + labels.tobytes()
+    search = functools.partial(_search, labels, read, near_copies)
+    key = bytes([SEARCH_VERSION, near_copies]) + digests.tobytes() + labels.tobytes()
     found = search() if len(digests) < CACHED_FROM else cached_arrays("copies", key, search)
     return Identities(digests, found["hashes"], groups.merged(duplicates, found["copies"]))
 
 
-def _search(digests: np.ndarray, labels: np.ndarray, read: Thumbnails) -> dict[str, np.ndarray]:
-    pieces = np.array_split(np.arange(len(digests)), len(digests) // PIECE + 1)
+def _search(labels: np.ndarray, read: Thumbnails, near_copies: bool) -> dict[str, np.ndarray]:
+    everything = np.arange(len(labels))
+    pieces = np.array_split(everything, len(labels) // PIECE + 1)
     perceptual = np.concatenate([hashes.perceptual_hashes(read(rows)) for rows in pieces])
-    return {"hashes": perceptual, "copies": find_near_copies(read, labels)}
+    copies = find_near_copies(read, labels) if near_copies else everything
+    return {"hashes": perceptual, "copies": copies}

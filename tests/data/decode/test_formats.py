@@ -150,3 +150,24 @@ def test_a_jpeg_needs_no_other_formats_library(tmp_path):
         "print({'tifffile', 'pi_heif', 'imagecodecs'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, path], text=True) == "set()\n"
+
+
+def test_open_files_are_read_from_their_start(tmp_path):
+    path, wanted = save_photo(tmp_path / "a.png", RGB), layout(*RGB.shape)
+    (upload := io.BytesIO()).write(path.read_bytes())
+    with path.open("rb") as file:
+        for image in file, file, upload:
+            assert np.array_equal(prepare(image, wanted)[0], RGB)
+    with pytest.raises(InputError, match="closed file"):
+        prepare(file, wanted)
+    with path.open() as text, pytest.raises(InputError, match="open as text"):
+        prepare(text, wanted)
+
+
+def test_an_asynchronous_upload_is_not_called_damaged():
+    class Upload:
+        async def read(self, size=-1):
+            return encoded(RGB, "png")
+
+    with pytest.raises(InputError, match="await read"):
+        prepare(Upload(), layout(4, 4))
