@@ -72,6 +72,8 @@ class DataSplit:
     paths: Sequence[str] | None = None
     # Of each sample's pixels before any preparation.
     digests: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    # Samples that must stay in one fold share a number: copies, frames, or a patient's photos.
+    groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -79,12 +81,14 @@ class DataSplit:
     @staticmethod
     def joined(parts: Sequence["DataSplit"]) -> "DataSplit":
         """Of splits of the same images, without their weights."""
+        groups = [part.groups for part in parts if part.groups is not None]
         return DataSplit(
             parts[0].images,
             np.concatenate([part.rows for part in parts]),
             np.concatenate([part.labels for part in parts]),
             paths=[path for part in parts for path in part.paths or ()] or None,
             digests=np.concatenate([part.digests for part in parts]),
+            groups=np.concatenate(groups) if len(groups) == len(parts) else None,
         )
 
     def read(self, rows: np.ndarray) -> np.ndarray:
@@ -113,6 +117,7 @@ class DataSplit:
             None if self.weights is None else self.weights[kept],
             None if self.paths is None else [self.paths[i] for i in kept],
             self.digests[kept],
+            None if self.groups is None else self.groups[kept],
         )
 
 
@@ -133,7 +138,7 @@ class Dataset:
 
     @property
     def splits(self) -> dict[str, DataSplit]:
-        """Those that it has, by name."""
+        """The splits that have images, by name."""
         named = {"train": self.train, "validation": self.validation, "test": self.test}
         return {name: split for name, split in named.items() if split}
 

@@ -27,6 +27,7 @@ class HeldOut:
     split: DataSplit  # prepared as the model must see it
     seen: np.ndarray  # whether the model has seen each image, or a copy of it
     findings: tuple[str, ...]
+    left_out: DataSplit | None = None  # of the data's own split, as copies of training images
 
 
 @within_memory()
@@ -57,14 +58,19 @@ def load_held_out(run: Provenance, classes: Sequence[str], split: int = TEST) ->
     if not chosen.any():
         raise InputError(f"the run has no {name} split; {USE_DATA}")
 
-    rows = np.flatnonzero(chosen)
-    if data.stored.layout == run.preprocessing.layout:
-        labels = label_indices(data.stored.samples.select(rows), classes)
-        found = replace(data.split(rows), labels=labels)
-    else:
+    def prepared(rows: np.ndarray) -> DataSplit:
+        if data.stored.layout == run.preprocessing.layout:
+            labels = label_indices(data.stored.samples.select(rows), classes)
+            return replace(data.split(rows), labels=labels)
         part = replace(data.source, samples=data.stored.samples).select(rows)
-        found = _prepared(part, run, classes).split(np.arange(len(rows)))
-    return HeldOut(found, seen[rows], tuple(map(escape_non_utf8, findings)))
+        return _prepared(part, run, classes).split(np.arange(len(rows)))
+
+    return HeldOut(
+        prepared(np.flatnonzero(chosen)),
+        seen[chosen],
+        tuple(map(escape_non_utf8, findings)),
+        prepared(np.flatnonzero(offered & ~chosen)) if copies else None,
+    )
 
 
 @within_memory()

@@ -15,6 +15,7 @@ from cudacnn.data.options import DataOptions
 from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.samples import TRAIN, VALIDATION
 from cudacnn.data.sources import Source, Stored, open_source, store_as_trained
+from cudacnn.data.splits.assign import related_images
 from cudacnn.data.splits.identities import Identities, identify
 from cudacnn.data.splits.thumbnails import thumbnail
 from cudacnn.errors import InputError
@@ -43,6 +44,10 @@ class Inventory:
         is_tiny = arrays is not None and max(arrays.shape[2:4]) < SMALLEST_SEARCHED
         read = None if self.stored.samples.published or is_tiny else self.thumbnails
         return identify(self.stored.digests, self.labels, read)
+
+    @functools.cached_property
+    def groups(self) -> np.ndarray:
+        return related_images(self.stored.samples, self.labels, self.identities)
 
     def thumbnails(self, rows: np.ndarray) -> np.ndarray:
         return read_rows(self._thumbnails, rows)

@@ -39,11 +39,11 @@ def load_dataset(
     if resumed:
         assigned = restored_splits(given.splits, images.digests, resumed.images_among(data))
     else:
-        assigned = new_splits(given, data.labels, images, uses, options)
+        assigned = new_splits(given, data.labels, images, data.groups, uses, options)
     splits = {
-        name: data.split(np.flatnonzero(assigned == split), weighted=split == TRAIN)
+        name: replace(data.split(rows, weighted=split == TRAIN), groups=data.groups[rows])
         for split, name in enumerate(SPLITS)
-        if split in assigned
+        if len(rows := np.flatnonzero(assigned == split))
     }
     if "train" not in splits:
         raise InputError(f"{data.source.path} no longer holds any of the run's training images")

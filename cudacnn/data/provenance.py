@@ -27,7 +27,7 @@ class Provenance:
     images: RunImages
 
     def images_among(self, data: Inventory) -> RunImages:
-        """`images`, with the validation split that format version 1 left out, if `data` has it."""
+        """`images`, with its validation split worked out from `data` if the record lacks it."""
         labels, digests = data.labels_among(self.classes), data.stored.digests
 
         def is_validation(rows: np.ndarray) -> bool:
@@ -41,16 +41,14 @@ class Provenance:
         """What the run did with each image, or with a copy of it: a split, or UNUSED."""
         uses = self.images_among(data).uses(data.identities)
         originals_are_here = are_among(self.images.seen, data.stored.digests).all()
-        is_version1 = self.images.validation is None
-        may_be_searched = self.options.path and (len(self.images.hashes) or is_version1)
-        if may_be_searched and (uses == UNUSED).any() and not originals_are_here:
+        if self.options.path and (uses == UNUSED).any() and not originals_are_here:
             uses = np.minimum(uses, self._uses_of_originals(data))
         return uses
 
     def _uses_of_originals(self, data: Inventory) -> np.ndarray:
         """Searches the run's own images, if they remain.
 
-        Hashes miss a turned or cropped copy, and format version 1 has no hashes at all.
+        Hashes miss a turned or cropped copy, and a record may have no hashes at all.
         """
         uses = np.full(len(data.labels), UNUSED)
         try:

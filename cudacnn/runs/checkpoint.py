@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+import yaml
 from pydantic import BaseModel
 
 from cudacnn.config import Config, saved_config
@@ -19,9 +20,7 @@ from cudacnn.data.splits.run_images import RunImages
 from cudacnn.errors import InputError
 from cudacnn.kernels.host import free_bytes
 from cudacnn.runs.history import Row
-from cudacnn.runs.migration import upgrade_version1
-
-FORMAT_VERSION = 2
+from cudacnn.runs.migration import FORMAT_VERSION, upgrade
 
 
 class Progress(BaseModel):
@@ -34,7 +33,7 @@ class Progress(BaseModel):
     feed_seconds: float = 0.0
     skipped_steps: int = 0  # by fp16's loss scaling, in the whole run
     history: list[Row] = []
-    finished: bool | None = None  # None in format version 1
+    finished: bool = False
 
     @property
     def position(self) -> str:
@@ -91,7 +90,7 @@ def read_tensors(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
 def read_record(path: Path) -> Record:
     """Reads only the header, so it is quick, but does not verify the checksum."""
     with _opened(path) as file:
-        return _record(path, file.metadata() or {})
+        return _record(path, file.metadata() or {}, {})
 
 
 @contextlib.contextmanager
@@ -115,21 +114,27 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def verified(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Checkpoint:
     if metadata.get("format") != "cudacnn":
         raise InputError(f"{path} is not a cudacnn checkpoint; `train.weights` can start from it")
-    if (version := metadata.get("format_version")) not in ("1", str(FORMAT_VERSION)):
-        raise InputError(f"{path} has format version {version}: open it with a newer cudacnn")
+    _format_version(path, metadata)  # a later format may have another checksum
     if metadata.pop("sha256", None) != _digest(metadata, arrays):
         raise InputError(f"{path} is damaged or was altered: its checksum does not match")
-    return Checkpoint(path, _record(path, metadata), arrays)
+    return Checkpoint(path, _record(path, metadata, arrays), arrays)
 
 
-def _record(path: Path, metadata: dict[str, str]) -> Record:
+def _format_version(path: Path, metadata: dict[str, str]) -> int:
+    version = metadata.get("format_version", "")
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise InputError(f"{path} has format version {version}: open it with a newer cudacnn")
+    return int(version)
+
+
+def _record(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Record:
+    """Upgrades an earlier format, and `arrays` with it."""
     try:
-        if metadata["format_version"] == "1":
-            metadata = upgrade_version1(metadata)
-        fields = {key: json.loads(metadata[key]) for key in Record.model_fields}
-        fields["preprocessing"] = Preprocessing.model_validate_json(metadata["preprocessing"])
-        return Record(**fields)
-    except (KeyError, ValueError):
+        fields = {key: json.loads(metadata[key]) for key in Record.model_fields if key in metadata}
+        upgrade(path, _format_version(path, metadata), fields, arrays)
+        preprocessing = Preprocessing.model_validate_json(json.dumps(fields.pop("preprocessing")))
+        return Record(**fields, preprocessing=preprocessing)
+    except (KeyError, TypeError, ValueError, yaml.YAMLError):
         raise InputError(f"{path} is damaged: its metadata cannot be read") from None
 
 

@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import filelock
-import safetensors
-import yaml
 
 from cudacnn.config import Config, find_config, recipe_names, source_of
 from cudacnn.config.document import suggestion
 from cudacnn.config.schema import Override
 from cudacnn.data.summary import SKIPPED_FILE
 from cudacnn.errors import InputError
-from cudacnn.runs.checkpoint import Progress
+from cudacnn.runs.checkpoint import read_record
 from cudacnn.system.files import replace_file
 
 RESULTS = Path("Result")
@@ -101,16 +99,9 @@ def is_finished(folder: Path) -> bool:
     if folds := trained_folds(folder):
         return (folder / OUT_OF_FOLD).exists() and all(map(is_finished, folds))
     try:
-        with safetensors.safe_open(folder / LAST, "np") as file:
-            metadata = file.metadata()
-        progress = Progress.model_validate_json(metadata["progress"])
-        if progress.finished is not None:
-            return progress.finished
-        epochs = yaml.safe_load(json.loads(metadata["config"]))["train"].get("epochs")
-    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        return read_record(folder / LAST).progress.finished
+    except InputError:
         return False
-    # Version 1 did not record it. Only a finished run has a report.
-    return not progress.step and (progress.epoch == epochs or (folder / REPORT).exists())
 
 
 def _last_written(folder: Path) -> int:

@@ -1,21 +1,55 @@
-"""Reads checkpoints of earlier format versions as the current one, so that they mean the same."""
+"""Brings a checkpoint of an earlier format to the current one, as it is read.
 
-import json
-import re
+No other module knows of format versions. A field that is added to the record needs a step here
+only if its default would change what an earlier checkpoint means.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+FORMAT_VERSION = 3
+
+Fields = dict[str, Any]  # a checkpoint's metadata, parsed from JSON, with `config` from YAML
+Tensors = dict[str, np.ndarray]
 
 
-def upgrade_version1(metadata: dict[str, str]) -> dict[str, str]:
-    """Takes and returns a checkpoint's metadata, whose values are JSON."""
-    config = _with_combined_views(_with_plain_layout(json.loads(metadata["config"])))
-    return metadata | {"config": json.dumps(config)}
+def upgrade(path: Path, version: int, fields: Fields, tensors: Tensors) -> None:
+    """Changes `fields` and `tensors` in place. `tensors` is empty if only the header was read."""
+    if version == FORMAT_VERSION:
+        return
+    fields["config"] = yaml.load(fields["config"], yaml.CSafeLoader)
+    for earlier in range(version, FORMAT_VERSION):
+        STEPS[earlier](path, fields, tensors)
+    fields["config"] = yaml.safe_dump(
+        fields["config"], sort_keys=False, default_flow_style=None, allow_unicode=True
+    )
 
 
-def _with_combined_views(config: str) -> str:
-    """Version 1's default views. It wrote `vote` on one line exactly when it listed no views."""
-    return re.sub(r"(?m)^vote: \{", "vote: {views: combinations, ", config)
+def _from_format_1(path: Path, fields: Fields, tensors: Tensors) -> None:
+    """Format 1 is that of release 0.1.0.
+
+    It did not record which of `data:train` were validated on. That takes the data to work out, so
+    `data:validation` stays absent.
+    """
+    config, progress = fields["config"], fields["progress"]
+    config["data"]["layout"] = "plain"
+    config["vote"]["views"] = config["vote"].get("views") or "combinations"
+    # A run that stopped early finished too. Only a finished run has a report.
+    is_over = progress["epoch"] == config["train"].get("epochs")
+    is_over |= path.with_name("report.html").exists()
+    progress["finished"] = is_over and not progress["step"]
+    tensors["data:left_out"] = np.zeros(0, np.uint64)
+    tensors["data:hashes"] = np.zeros((0, 32), np.uint8)
 
 
-def _with_plain_layout(config: str) -> str:
-    """Version 1 looked through no wrapper folders, and used no column without its exact heading."""
-    config = re.sub(r"\Adata: \{", "data: {layout: plain, ", config)
-    return re.sub(r"\Adata:\n", "data:\n  layout: plain\n", config)
+def _from_format_2(path: Path, fields: Fields, tensors: Tensors) -> None:
+    """Format 2 is that of release 0.2.0."""
+    fields["progress"]["finished"] = bool(fields["progress"]["finished"])  # null if converted
+    tensors["data:reader"] = np.array([2], np.uint8)
+
+
+STEPS: dict[int, Callable[[Path, Fields, Tensors], None]] = {1: _from_format_1, 2: _from_format_2}

@@ -108,10 +108,11 @@ def _resumable(path: Path) -> Checkpoint:
 
 
 def _with_saved_layout(config: Config, checkpoint: Checkpoint) -> Config:
-    """A run from before `data.layout` reads its data as it did then, unless its config has one."""
-    if checkpoint.config.data.layout != "plain" or "layout" in config.data.model_fields_set:
+    """A run keeps the `data.layout` that it began with, unless its config states one."""
+    if "layout" in config.data.model_fields_set:
         return config
-    return replace(config, data=config.data.model_copy(update={"layout": "plain"}))
+    layout = {"layout": checkpoint.config.data.layout}
+    return replace(config, data=config.data.model_copy(update=layout))
 
 
 def _config(

@@ -1,8 +1,7 @@
-"""Old checkpoints open; damaged ones are named."""
+"""Damaged checkpoints are named."""
 
 import json
 import pickle
-import shutil
 import struct
 from pathlib import Path
 
@@ -11,34 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import cudacnn
 from cudacnn.errors import InputError
 from cudacnn.runs.checkpoint import read_checkpoint
-from tests.faults.running import ROOT, assert_same_run, capped, command, contents, metrics, stop_at
+from tests.faults.running import ROOT, assert_same_run, capped, command, contents, stop_at
 
 VERSION_1 = ROOT / "tests/fixtures/version1"  # never regenerate: it stands for users' old runs
 WHOLE = (VERSION_1 / "stopped.safetensors").read_bytes()
 HEADER_END = 8 + int.from_bytes(WHOLE[:8], "little")
-
-
-def assert_predicts(model, stage):
-    predictions = cudacnn.load(model, "cpu").predict(np.load("tiny.npz")["test_images"][:4])
-    pinned = json.loads((VERSION_1 / "probabilities.json").read_text())[stage]
-    found = [list(prediction.probabilities.values()) for prediction in predictions]
-    np.testing.assert_allclose(found, pinned, atol=1e-4)
-
-
-def test_version_1_opens_and_resumes_within_its_epoch(cli, tmp_path):
-    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
-    assert_predicts("stopped.safetensors", "stopped")
-    resumed = cli("train", "--resume", "stopped.safetensors", "--device", "cpu")
-    assert "resuming at epoch 2, step 2" in resumed.stderr
-    assert len(metrics("Result/tiny")) == 3
-    assert_predicts("Result/tiny/last.safetensors", "finished")
-
-
-def test_version_1_keeps_the_voting_views_that_were_its_default():
-    assert read_checkpoint(VERSION_1 / "stopped.safetensors").config.vote.views == "combinations"
 
 
 def with_tensor(**entry):

@@ -19,10 +19,14 @@ def new_splits(
     samples: Samples,
     labels: np.ndarray,
     images: Identities,
+    together: np.ndarray,
     earlier_uses: np.ndarray,
     options: DataOptions,
 ) -> np.ndarray:
-    """`earlier_uses` is what the run that the weights come from did with each image."""
+    """`together` holds the groups of `related_images`.
+
+    `earlier_uses` is what the run that the weights come from did with each image.
+    """
     splits = samples.splits.copy()
     is_copy = groups.lowest(images.copies, splits) == TRAIN
     was_seen = groups.lowest(images.copies, earlier_uses) < splits
@@ -30,12 +34,17 @@ def new_splits(
     unfit = was_seen & ~is_copy if samples.published else was_seen | is_copy
     splits[unfit & (splits != TRAIN)] = LEFT_OUT
 
-    together = groups.merged(_clips(images.copies, labels), groups.equal_values(images.digests))
-    if samples.groups is not None:
-        named = groups.equal_values(samples.groups)
-        together = groups.merged(together, np.where(samples.groups == "", together, named))
     uses = groups.lowest(together, earlier_uses)
     return carve(splits, labels, images.digests, together, uses, options)
+
+
+def related_images(samples: Samples, labels: np.ndarray, images: Identities) -> np.ndarray:
+    """The groups that are never divided: copies, runs of frames, and the data's own groups."""
+    together = groups.merged(_clips(images.copies, labels), groups.equal_values(images.digests))
+    if samples.groups is None:
+        return together
+    named = groups.equal_values(samples.groups)
+    return groups.merged(together, np.where(samples.groups == "", together, named))
 
 
 def restored_splits(given: np.ndarray, digests: np.ndarray, run: RunImages) -> np.ndarray:

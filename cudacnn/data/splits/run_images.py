@@ -14,6 +14,7 @@ from cudacnn.data.splits.identities import Identities
 # comes after its earlier use.
 UNUSED = LEFT_OUT = TEST + 1
 NO_DIGESTS = np.zeros(0, np.uint64)
+READER_VERSION = 3  # raise it when the same files and keys would give other images or labels
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,11 @@ class RunImages:
     """Digests, and the perceptual hashes of `seen` and then `test`, if there are any."""
 
     seen: np.ndarray  # trained or validated on, by the run or by one that its weights came from
-    validation: np.ndarray | None  # those of `seen`; format version 1 did not say
+    validation: np.ndarray | None  # those of `seen`; None if the record does not say
     test: np.ndarray
     left_out: np.ndarray  # of the data's own validation and test splits, as copies of seen images
     hashes: np.ndarray
+    reader: int = READER_VERSION  # of the code that listed and labelled them
 
     @staticmethod
     def of(splits: np.ndarray, images: Identities, earlier: "RunImages | None") -> "RunImages":
@@ -46,7 +48,8 @@ class RunImages:
     @staticmethod
     def unknown() -> "RunImages":
         """For weights that were trained elsewhere."""
-        return RunImages.from_tensors({"data:train": NO_DIGESTS, "data:test": NO_DIGESTS})
+        no_hashes = np.zeros((0, hashes.BYTES), np.uint8)
+        return RunImages(NO_DIGESTS, NO_DIGESTS, NO_DIGESTS, NO_DIGESTS, no_hashes)
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, np.ndarray]) -> "RunImages":
@@ -54,8 +57,9 @@ class RunImages:
             tensors["data:train"],
             tensors.get("data:validation"),
             tensors["data:test"],
-            tensors.get("data:left_out", NO_DIGESTS),
-            tensors.get("data:hashes", np.zeros((0, hashes.BYTES), np.uint8)),
+            tensors["data:left_out"],
+            tensors["data:hashes"],
+            tensors["data:reader"].item(),
         )
 
     def tensors(self) -> dict[str, np.ndarray]:
@@ -65,6 +69,7 @@ class RunImages:
             "data:test": self.test,
             "data:left_out": self.left_out,
             "data:hashes": self.hashes,
+            "data:reader": np.array([self.reader], np.uint8),
         }
 
     @property
@@ -100,7 +105,7 @@ class RunImages:
     def with_validation(
         self, digests: np.ndarray, given: np.ndarray, is_right: Callable[[np.ndarray], bool]
     ) -> "RunImages":
-        """Completes a record of format version 1, if these images include its validation split.
+        """Completes a record that lacks its validation split, if these images include that.
 
         `given` is the data's own splits, and `is_right` checks some rows against the run's
         fingerprint of that split.

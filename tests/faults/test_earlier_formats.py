@@ -1,0 +1,47 @@
+"""Checkpoints that earlier releases wrote open, answer as they did, and resume.
+
+Never regenerate the fixtures: they stand for users' old runs.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import cudacnn
+from cudacnn.runs.checkpoint import read_checkpoint, read_record, read_tensors
+from cudacnn.runs.migration import FORMAT_VERSION
+from tests.faults.running import ROOT, metrics
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+def assert_predicts(model, pinned):
+    predictions = cudacnn.load(model, "cpu").predict(np.load("tiny.npz")["test_images"][:4])
+    found = [list(prediction.probabilities.values()) for prediction in predictions]
+    np.testing.assert_allclose(found, pinned, atol=1e-4)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION))
+def test_it_opens_and_resumes_within_its_epoch(cli, tmp_path, version):
+    shutil.copy(FIXTURES / "version1/tiny.npz", tmp_path)
+    old = shutil.copy(FIXTURES / f"version{version}/stopped.safetensors", tmp_path)
+    pinned = json.loads((FIXTURES / f"version{version}/probabilities.json").read_text())
+    assert_predicts(old, pinned["stopped"])
+    resumed = cli("train", "--resume", old, "--device", "cpu").stderr
+    assert "resuming at epoch 2, step" in resumed and "applying the change" not in resumed
+    assert len(metrics("Result/tiny")) == 3
+    last = tmp_path / "Result/tiny/last.safetensors"
+    assert_predicts(last, pinned["finished"])
+    assert read_tensors(last)[0]["format_version"] == str(FORMAT_VERSION)
+
+
+@pytest.mark.parametrize(
+    ("version", "layout", "views"), [(1, "plain", "combinations"), (2, "auto", None)]
+)
+def test_its_config_keeps_the_defaults_of_its_release(version, layout, views):
+    path = FIXTURES / f"version{version}/stopped.safetensors"
+    checkpoint = read_checkpoint(path)
+    assert (checkpoint.config.data.layout, checkpoint.config.vote.views) == (layout, views)
+    assert read_record(path) == checkpoint.record
