@@ -132,12 +132,14 @@ class Pointwise(Producer["Pointwise"]):
 class ActivationBackward:
     """Multiplies a gradient by the derivative of a function and its dropout, from their output y.
 
-    `y` is None for the identity, and for a function whose derivative needs its input.
+    `y` is None for the identity, and for a function whose derivative needs its input. A kernel may
+    read the forward pass's `mask` in its place.
     """
 
     function: Function = IDENTITY
     dropout: Dropout | None = None
     y: Tensor | None = None
+    mask: Tensor | None = None
 
     @classmethod
     def of(cls, function: Function, dropout: Dropout | None, y: Tensor) -> Self:
@@ -148,42 +150,110 @@ class ActivationBackward:
 NO_ACTIVATION = ActivationBackward()
 
 
+@dataclass(frozen=True)
+class Preactivation:
+    """The function's input, to be computed again as x * scale + shift + addend."""
+
+    x: Tensor
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    addend: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class PoolingBackward:
+    """Unpools a gradient. The tensors are the forward pass's; a kernel may ignore `pooled_x`."""
+
+    pooling: Pooling
+    argmax: Tensor | None = None
+    pooled_x: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ScaleBackward:
+    """dx = scale * g, for a scale that needs no gradient."""
+
+    scale: Tensor
+
+
+@dataclass(frozen=True)
+class LearnedScaleBackward:
+    """dx = scale * g, and d_scale = sum(g * x)."""
+
+    scale: Tensor
+    x: Tensor
+    d_scale: Tensor
+
+
+@dataclass(frozen=True)
+class BatchNormBackward:
+    """d_scale = sum(g * z), with z = (x - mean) * inverse_std. It is gamma's gradient.
+
+    `step` says that the statistics were the batch's own. Then dx = scale * (g - (sum(g) + z *
+    d_scale) / count) over the live images, and 0 past them. Otherwise dx = scale * g.
+    """
+
+    scale: Tensor
+    x: Tensor
+    mean: Tensor
+    inverse_std: Tensor
+    step: Tensor | None
+    d_scale: Tensor | None
+
+
+Scaling = ScaleBackward | LearnedScaleBackward | BatchNormBackward
+
+
 @dataclass(frozen=True, eq=False)
 class PointwiseGradient(Producer["PointwiseGradient"]):
-    """With g = unpool(dy * derivative), shaped like x, and z = (x - mean) * inverse_std:
+    """Takes dy back through a Pointwise's stages. Outputs that are None are not computed.
 
-        d_addend = g,   d_shift = sum(g),   d_scale = sum(g * z),   dx = scale * g
+        g = unpool(dy * derivative),   d_addend = g,   d_shift = sum(g),   dx = scaling(g)
 
-    Sums are over all but the channel, and z = x where there is no `mean`. `step` says that the
-    statistics were the batch's own: then dx = scale * (g - (d_shift + z * d_scale) / count)
-    over the live images and 0 past them. Outputs that are None are not computed.
+    Sums are over all but the channel. The derivative comes from `activation.y` or `preactivation`,
+    and a kernel that has both may choose. All stages name the same x and scale.
 
-    Without `activation.y`, the derivative is taken at x * scale + shift + addend. A kernel may do
-    that for any function if x is given and d_addend is not, since the forward pass's addend is then
-    given too. Inputs that nothing above needs are None.
-
-    `mask` and `pooled_x` are the forward pass's, and a kernel may ignore them. With `step`, there
-    may be a `consumer` that does nothing but unpool a 2 x 2 max pooling.
+    With a `batch_norm`, there may be a `consumer` that does nothing but unpool a 2 x 2 max pooling.
     """
 
     WRITES = ("dx", "d_addend", "d_scale", "d_shift")
     dy: Tensor
     activation: ActivationBackward = NO_ACTIVATION
-    pooling: Pooling | None = None
-    argmax: Tensor | None = None
-    x: Tensor | None = None
-    scale: Tensor | None = None
-    shift: Tensor | None = None
-    addend: Tensor | None = None
-    mean: Tensor | None = None
-    inverse_std: Tensor | None = None
-    step: Tensor | None = None
+    preactivation: Preactivation | None = None
+    unpooling: PoolingBackward | None = None
+    scaling: Scaling | None = None
     dx: Tensor | None = None
     d_addend: Tensor | None = None
-    d_scale: Tensor | None = None
     d_shift: Tensor | None = None
-    mask: Tensor | None = None
-    pooled_x: Tensor | None = None
+
+    @property
+    def d_scale(self) -> Tensor | None:
+        if isinstance(self.scaling, LearnedScaleBackward | BatchNormBackward):
+            return self.scaling.d_scale
+        return None
+
+    @property
+    def batch_norm(self) -> BatchNormBackward | None:
+        """`scaling`, if the gradient flows through the batch's own statistics."""
+        norm = self.scaling
+        return norm if isinstance(norm, BatchNormBackward) and norm.step else None
+
+    @property
+    def x(self) -> Tensor | None:
+        """The forward pass's input, if a stage reads it."""
+        if isinstance(self.scaling, LearnedScaleBackward | BatchNormBackward):
+            return self.scaling.x
+        return self.preactivation.x if self.preactivation else None
+
+    @property
+    def like_x(self) -> Tensor:
+        """A tensor with the shape of g."""
+        return self.x or self.dx or self.d_addend or self.dy
+
+    @property
+    def has_addend(self) -> bool:
+        """Whether it reads the forward pass's addend, or writes its gradient."""
+        return bool(self.d_addend or (self.preactivation and self.preactivation.addend))
 
 
 @dataclass(frozen=True, eq=False)

@@ -103,8 +103,8 @@ def _rule(p: primitives.Primitive, dy: Tensor, backward: Backward) -> None:
 @_rule.register
 def _apply(p: primitives.Apply, dy: Tensor, backward: Backward) -> None:
     activation = ops.ActivationBackward.of(p.function, None, p.y)
-    x = None if p.function.backward_from_output else p.x
-    backward.emit(ops.PointwiseGradient(dy, activation, x=x, dx=backward.term(p.x)))
+    x = None if p.function.backward_from_output else ops.Preactivation(p.x)
+    backward.emit(ops.PointwiseGradient(dy, activation, x, dx=backward.term(p.x)))
 
 
 @_rule.register
@@ -127,8 +127,9 @@ def _add(p: primitives.Add, dy: Tensor, backward: Backward) -> None:
 def _multiply(p: primitives.Multiply, dy: Tensor, backward: Backward) -> None:
     dx, d_other = backward.term(p.x), backward.term(p.other)
     if p.is_per_channel:
-        x = p.x if d_other else None
-        backward.emit(ops.PointwiseGradient(dy, x=x, scale=p.other, dx=dx, d_scale=d_other))
+        learned = ops.LearnedScaleBackward(p.other, p.x, d_other) if d_other else None
+        scaling = learned or ops.ScaleBackward(p.other)
+        backward.emit(ops.PointwiseGradient(dy, scaling=scaling, dx=dx))
     elif p.other.shape == p.x.shape:
         backward.emit(ops.MergeGradient(p.x, p.other, dy, dx, d_other, "product"))
     else:
@@ -202,8 +203,8 @@ def _inverse(p: primitives.Gather, table: np.ndarray, count: int) -> np.ndarray:
 
 @_rule.register
 def _pool(p: primitives.Pool, dy: Tensor, backward: Backward) -> None:
-    dx = backward.term(p.x)
-    backward.emit(ops.PointwiseGradient(dy, pooling=p.pooling, argmax=p.argmax, dx=dx))
+    unpooling = ops.PoolingBackward(p.pooling, p.argmax)
+    backward.emit(ops.PointwiseGradient(dy, unpooling=unpooling, dx=backward.term(p.x)))
 
 
 @_rule.register
@@ -232,20 +233,9 @@ def _batch_norm(p: primitives.BatchNorm, dy: Tensor, backward: Backward) -> None
     dx, d_gamma, d_beta = map(backward.term, (p.x, p.gamma, p.beta))
     mean, inverse_std, scale, _ = p.saved
     step = backward.graph.step if dx and p.momentum is not None else None
-    reads_x = d_gamma or step
-    backward.emit(
-        ops.PointwiseGradient(
-            dy,
-            x=p.x if reads_x else None,
-            scale=scale,
-            mean=mean if reads_x else None,
-            inverse_std=inverse_std if reads_x else None,
-            step=step,
-            dx=dx,
-            d_scale=d_gamma,
-            d_shift=d_beta,
-        )
-    )
+    norm = ops.BatchNormBackward(scale, p.x, mean, inverse_std, step, d_gamma)
+    scaling = norm if d_gamma or step else ops.ScaleBackward(scale)
+    backward.emit(ops.PointwiseGradient(dy, scaling=scaling, dx=dx, d_shift=d_beta))
 
 
 @_rule.register

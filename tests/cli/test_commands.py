@@ -209,7 +209,7 @@ def test_gradcheck_and_doctor_find_a_planted_fault(cli, tmp_path, monkeypatch):
     from cudacnn.kernels.cpu.lowering import lower
 
     def faulty(op, context):
-        if not (isinstance(op, ops.PointwiseGradient) and op.pooling and op.dx):
+        if not (isinstance(op, ops.PointwiseGradient) and op.unpooling and op.dx):
             return lower(op, context)
         error = 1.1 if context.target.real == np.float32 else 1.05
         return lower(op, context) + lower(ops.Merge(op.dx, None, op.dx, "sum", (error, 0)), context)

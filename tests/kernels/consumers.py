@@ -31,7 +31,7 @@ def conv_then_pool(layer, bias=False, moments=False, scale=False, **activation):
 def _unpooling(dy, odd, **activation):
     """Its argmax indices are random, and `odd` adds a row or a column that no window covers."""
     _, unpool = pointwise.layer(_doubled(dy.shape, odd), dy.shape, MAX_2X2, **activation)
-    unpool.argmax.initial = np.random.default_rng(0).integers(4, size=dy.shape)
+    unpool.unpooling.argmax.initial = np.random.default_rng(0).integers(4, size=dy.shape)
     return replace(unpool, dy=dy)
 
 
@@ -56,5 +56,5 @@ def dgrad_then_norm(layer, function=RELU, pools=None, residual=False, after_pool
         shortcut, affine = layer.x.like("shortcut"), vectors("gain offset", layer.inputs)
         program.insert(1, ops.Pointwise(shortcut, forward.addend, *affine))
         if function.backward_from_output:
-            program[-1] = replace(program[-1], addend=None)
+            program[-1] = replace(program[-1], preactivation=None)
     return [*program, _unpooling(backward.dx, after_pool)] if after_pool else program

@@ -34,9 +34,10 @@ def layer(shape, pooled=None, pooling=None, function=IDENTITY, dropout=0.0, dtyp
     activation = ActivationBackward(
         function, drop, y if function.backward_from_output and function != IDENTITY else None
     )
-    needed = None if function.backward_from_output else x
+    needed = None if function.backward_from_output else ops.Preactivation(x)
+    unpooling = ops.PoolingBackward(pooling, argmax) if pooling else None
     return forward, ops.PointwiseGradient(
-        y.like("dy"), activation, pooling, argmax, needed, dx=x.like("dx")
+        y.like("dy"), activation, needed, unpooling, dx=x.like("dx")
     )
 
 
@@ -47,14 +48,12 @@ def batch_norm_program(shape, live, *arguments, residual=False, **options):
     addend, d_addend = (x.like("addend"), x.like("d_addend")) if residual else (None, None)
     shared = {"x": x, "scale": statistics.scale, "shift": statistics.shift, "addend": addend}
     d_scale, d_shift = vectors("d_scale d_shift", x.channels)
+    saved = statistics.mean, statistics.inverse_std, statistics.step
     backward = replace(
         backward,
-        **shared,
-        mean=statistics.mean,
-        inverse_std=statistics.inverse_std,
-        step=statistics.step,
+        preactivation=ops.Preactivation(**shared),
+        scaling=ops.BatchNormBackward(statistics.scale, x, *saved, d_scale),
         d_addend=d_addend,
-        d_scale=d_scale,
         d_shift=d_shift,
     )
     return [statistics, replace(forward, **shared), backward]

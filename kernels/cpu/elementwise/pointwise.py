@@ -17,7 +17,14 @@ from cudacnn.kernels.cpu.jit.values import Value, maximum, real, where
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
 from cudacnn.kernels.cpu.memory import Memory
 from cudacnn.kernels.cpu.windows import at_argmax
-from cudacnn.kernels.ops import IDENTITY, Pointwise, PointwiseGradient, Pooling, Reduce
+from cudacnn.kernels.ops import (
+    IDENTITY,
+    BatchNormBackward,
+    Pointwise,
+    PointwiseGradient,
+    Pooling,
+    Reduce,
+)
 from cudacnn.kernels.tensor import Tensor
 
 
@@ -113,28 +120,32 @@ class Sums(NamedTuple):
 
 @lower.register
 def _lower_gradient(op: PointwiseGradient, context: Context) -> list[Step]:
-    like_x = op.x or op.dx or op.d_addend or op.dy
+    like_x, before, unpooling = op.like_x, op.preactivation, op.unpooling
+    norm = op.scaling if isinstance(op.scaling, BatchNormBackward) else None
+    mean, inverse_std, step = (norm.mean, norm.inverse_std, norm.step) if norm else (None,) * 3
+    scale = op.scaling.scale if op.scaling else None
     channels, stride = like_x.channels, context.target.whole_vectors(like_x.channels)
     rows = Chunks.of_rows(pixels(like_x), channels)
     totals = None
-    if op.d_shift or op.d_scale or op.step:
+    if op.d_shift or op.d_scale or step:
         rows = Chunks.for_column_sums(pixels(like_x), channels)
         running, partials = Scratch(2 * stride), workspace(rows.tasks * 2 * stride)
-        x = op.x if op.d_scale or op.step else None
-        totals = Sums(pointer(running), pointer(partials), stride, pointer(x), pointer(op.mean))
+        x = op.x if op.d_scale or step else None
+        totals = Sums(pointer(running), pointer(partials), stride, pointer(x), pointer(mean))
 
     # Where x is read anyway, it gives the same sign as y, so y need not be read.
-    is_relu = op.activation.function.name == "relu" and not (op.pooling or op.d_addend or op.addend)
-    recomputes = not op.activation.function.backward_from_output or (is_relu and op.step)
+    is_relu = op.activation.function.name == "relu" and not (unpooling or op.has_addend)
+    recomputed = None
+    if before and (not op.activation.function.backward_from_output or (is_relu and step)):
+        recomputed = before.x, Affine.of(before.scale, before.shift, before.addend)
     # With the batch's own statistics, dx needs the sums, so g waits in dx for a second pass.
-    g = op.d_addend or (op.dx if op.step else None)
+    g = op.d_addend or (op.dx if step else None)
     steps: list[Step] = [
         _backward(
-            rows.tasks, op.dy, ActivationGradient.of(op.activation, op.dy),
-            (op.x, Affine.of(op.scale, op.shift, op.addend)) if recomputes else None,
-            (Grid.of(like_x), Grid.of(op.dy), channels, op.argmax),
-            g, (op.dx, op.scale) if op.dx and not op.step else None, totals, rows,
-            pooling=op.pooling,
+            rows.tasks, op.dy, ActivationGradient.of(op.activation, op.dy), recomputed,
+            (Grid.of(like_x), Grid.of(op.dy), channels, unpooling.argmax if unpooling else None),
+            g, (op.dx, scale) if op.dx and not step else None, totals, rows,
+            pooling=unpooling.pooling if unpooling else None,
         )
     ]  # fmt: skip
     if totals:
@@ -142,15 +153,15 @@ def _lower_gradient(op: PointwiseGradient, context: Context) -> list[Step]:
         image_pixels = pixels(like_x) // like_x.shape[0]
         steps.append(
             _finish_sums(
-                columns.tasks, totals.partials, rows.tasks, stride, columns, op.inverse_std,
-                op.d_scale, op.d_shift, op.step, image_pixels, coefficients,
+                columns.tasks, totals.partials, rows.tasks, stride, columns, inverse_std,
+                op.d_scale, op.d_shift, step, image_pixels, coefficients,
             )
         )  # fmt: skip
-        if op.step and op.dx:
+        if step and op.dx:
             steps.append(
                 _batch_norm_gradient(
-                    rows.tasks, g, op.x, op.mean, op.scale, coefficients, stride,
-                    op.step, image_pixels, op.dx, rows, channels,
+                    rows.tasks, g, op.x, mean, scale, coefficients, stride,
+                    step, image_pixels, op.dx, rows, channels,
                 )
             )  # fmt: skip
     return steps

@@ -142,13 +142,13 @@ class Epilogue:
         stages: list[Stage] = [Add(op.addend)] if op.addend else []
         if derivative := _derivative(op):
             stages.append(derivative)
-        if consumer and consumer.step:
-            norm_input, output = consumer.pooled_x or consumer.x, consumer.d_addend or output
-            assert norm_input and consumer.mean and consumer.inverse_std
-            stages.append(NormSums(norm_input, consumer.mean, consumer.inverse_std))
+        if consumer and (norm := consumer.batch_norm):
+            norm_input = (consumer.unpooling and consumer.unpooling.pooled_x) or norm.x
+            output = consumer.d_addend or output
+            stages.append(NormSums(norm_input, norm.mean, norm.inverse_std))
         elif consumer:
-            assert consumer.argmax and consumer.dx
-            stages.append(Unpool(consumer.argmax, consumer.dx))
+            assert consumer.unpooling and consumer.unpooling.argmax and consumer.dx
+            stages.append(Unpool(consumer.unpooling.argmax, consumer.dx))
         return cls(output, activation.function, activation.dropout, tuple(stages))
 
     def has(self, *kinds: type[Stage]) -> bool:
@@ -212,11 +212,11 @@ class Epilogue:
 def _derivative(op: ConvInputGradient) -> Derivative | None:
     """The cheapest way to the derivative: a bit, a tensor that is read anyway, or a saved one."""
     activation = (op.consumer or op).activation
-    if (norm := op.consumer) and norm.step:
-        if norm.mask:
-            return DerivativeByMask(norm.mask)
-        if not (norm.addend or norm.d_addend or activation.function == IDENTITY):
-            return DerivativeAfterNorm(norm.scale, norm.shift)
+    if activation.mask:
+        return DerivativeByMask(activation.mask)
+    norm = op.consumer if op.consumer and op.consumer.batch_norm else None
+    if norm and norm.preactivation and not norm.has_addend and activation.function != IDENTITY:
+        return DerivativeAfterNorm(norm.preactivation.scale, norm.preactivation.shift)
     if activation.y:
         return DerivativeAtOutput(activation.y)
     return DerivativeAtInput(op.preactivation) if op.preactivation else None

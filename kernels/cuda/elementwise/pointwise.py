@@ -24,6 +24,7 @@ from cudacnn.kernels.cuda.norm.statistics import finish_statistics
 from cudacnn.kernels.ops import (
     IDENTITY,
     NO_ACTIVATION,
+    BatchNormBackward,
     Dropout,
     Function,
     Pointwise,
@@ -88,17 +89,16 @@ def _threads_per_window(y: Tensor, taps: int, target: GpuTarget) -> int:
 
 @calls.register
 def _pointwise_gradient(op: PointwiseGradient, target: GpuTarget) -> list[Call]:
-    if not (op.step and op.dx):
-        launch, partials = _gradient_pass(replace(op, step=None), target)
+    if not (op.batch_norm and op.dx):
+        launch, partials = _gradient_pass(_with_frozen_statistics(op), target)
         return [launch, *(finish_sums(partials, op.d_shift, op.d_scale) if partials else [])]
     # Batch normalisation's dx depends on d_shift and d_scale, so they take a pass of their own.
     op = _with_sums(op)
-    first, partials = _gradient_pass(replace(op, step=None, dx=None, consumer=None), target)
+    only_sums = replace(_with_frozen_statistics(op), dx=None, consumer=None)
+    first, partials = _gradient_pass(only_sums, target)
     assert partials
     if op.d_addend:  # the first pass has stored the unpooled gradient there, so start from it
-        op = replace(
-            op, dy=op.d_addend, activation=NO_ACTIVATION, pooling=None, argmax=None, d_addend=None
-        )
+        op = replace(op, dy=op.d_addend, activation=NO_ACTIVATION, unpooling=None, d_addend=None)
     return [first, *batch_norm_dx(op, partials, target)]
 
 
@@ -114,9 +114,14 @@ def batch_norm_dx(op: PointwiseGradient, partials: Tensor, target: GpuTarget) ->
 
 def _with_sums(op: PointwiseGradient) -> PointwiseGradient:
     """Batch norm's dx needs d_shift and d_scale even if no parameter does."""
-    assert op.dx
+    assert op.dx and op.batch_norm
     d_shift = op.d_shift or Tensor(f"{op.dx.name}.d_shift", (op.dx.channels,), Real.FULL)
-    return replace(op, d_shift=d_shift, d_scale=op.d_scale or d_shift.like(f"{op.dx.name}.d_scale"))
+    d_scale = op.d_scale or d_shift.like(f"{op.dx.name}.d_scale")
+    return replace(op, d_shift=d_shift, scaling=replace(op.batch_norm, d_scale=d_scale))
+
+
+def _with_frozen_statistics(op: PointwiseGradient) -> PointwiseGradient:
+    return replace(op, scaling=replace(op.batch_norm, step=None)) if op.batch_norm else op
 
 
 def _gradient_pass(
@@ -124,46 +129,49 @@ def _gradient_pass(
 ) -> tuple[Launch, Tensor | None]:
     """The launch, and its partial sums for d_shift and d_scale.
 
-    Without a `step` it writes those. With one it reads the totals, or else adds up `unfinished`.
+    Without a `batch_norm` it writes those. With one it reads the totals, or adds up `unfinished`.
     """
-    pooling, activation = op.pooling or NO_POOLING, op.activation
-    like_x = op.x or op.dx or op.d_addend or op.dy
-    reduces = not op.step and bool(op.d_shift or op.d_scale)
+    pooling, argmax = (op.unpooling.pooling, op.unpooling.argmax) if op.unpooling else (None, None)
+    window, activation, like_x = (pooling or NO_POOLING).window, op.activation, op.like_x
+    norm = op.scaling if isinstance(op.scaling, BatchNormBackward) else None
+    mean, inverse_std, step = (norm.mean, norm.inverse_std, norm.step) if norm else (None,) * 3
+    reduces = not step and bool(op.d_shift or op.d_scale)
     y = None if _derivative_is_cheaper_from_x(op) else activation.y
-    derivative_from_x = not y and activation.function != IDENTITY
-    x = op.x if derivative_from_x or op.d_scale else None
-    shift, addend = (op.shift, op.addend) if derivative_from_x else (None, None)
-    mean = op.mean if op.d_scale else None
-    dx, x_argmax = (op.consumer.dx, op.consumer.argmax) if op.consumer else (op.dx, None)
+    before = op.preactivation if not y and activation.function != IDENTITY else None
+    x = op.x if before or op.d_scale else None
+    scale = op.scaling.scale if op.scaling else before.scale if before else None
+    shift, addend = (before.shift, before.addend) if before else (None, None)
+    last = op.consumer or op
+    dx, x_argmax = last.dx, last.unpooling.argmax if op.consumer and last.unpooling else None
 
-    windows = math.prod(map(ceil_div, pooling.window.span, pooling.window.stride))
-    cell = 1 if addend or op.consumer else _cell_side(pooling.window)
+    windows = math.prod(map(ceil_div, window.span, window.stride))
+    cell = 1 if addend or op.consumer else _cell_side(window)
     loads = cell**2 * (windows * (1 + bool(y)) + bool(x) + bool(addend))
     planes = (ceil_div(length, cell) for length in like_x.shape[2:4])
     cells = replace(like_x, shape=(*like_x.shape[:2], *planes, like_x.channels))
     # Unpooling and adding up partial sums hold further packs for a while.
-    held = sum(map(bool, (op.scale, shift, op.consumer))) + 2 * bool(unfinished)
-    held += 3 if reduces else 2 * bool(op.step)
-    blocks = _blocks_per_sm(held, op.pooling, activation.function, activation.dropout)
+    held = sum(map(bool, (scale, shift, op.consumer))) + 2 * bool(unfinished)
+    held += 3 if reduces else 2 * bool(step)
+    blocks = _blocks_per_sm(held, pooling, activation.function, activation.dropout)
     grid = per_channel_grid(cells, target, reduces=reduces, loads=loads, blocks_per_sm=blocks)
     partials = grid.partials() if reduces else unfinished
-    inputs = {"x": x, "addend": addend, "scale": op.scale, "shift": shift, "mean": mean}
+    inputs = {"x": x, "addend": addend, "scale": scale, "shift": shift, "mean": mean}
     defines = {
         **element_types(target, dy=op.dy, y=y, **inputs, dx=dx, d_addend=op.d_addend),
         **function_defines(activation.function, activation.dropout),
-        **_pooling_defines(op.pooling, activation.dropout, like_x, op.dy),
+        **_pooling_defines(pooling, activation.dropout, like_x, op.dy),
         "UNPOOLS": bool(op.consumer),
         "CELL": cell,
         "REDUCES": int(reduces),
-        "BATCH_STATISTICS": int(bool(op.step)),
+        "BATCH_STATISTICS": int(bool(step)),
         "FINISHES_SUMS": bool(unfinished),
     }
-    upstream = (op.dy, y, op.argmax, activation.dropout.targets if activation.dropout else None)
-    totals = (op.step, op.d_shift, op.d_scale) if op.step else (None, None, None)
+    upstream = (op.dy, y, argmax, activation.dropout.targets if activation.dropout else None)
+    totals = (step, op.d_shift, op.d_scale) if step else (None, None, None)
     outputs = (dx, op.d_addend, partials, np.int32(partials.shape[0] if partials else 0))
     sizes: list[Argument] = [np.uint32(length) for length in (dx or like_x).shape[2:4]]
     sizes += map(divisor, like_x.shape[2:4])
-    arguments = (*upstream, *inputs.values(), op.inverse_std, *totals, x_argmax, *outputs, *sizes)
+    arguments = (*upstream, *inputs.values(), inverse_std, *totals, x_argmax, *outputs, *sizes)
     file = "elementwise/pointwise_gradient.cu"
     return grid.launch(file, "pointwise_gradient", defines, *arguments), partials
 
@@ -179,8 +187,9 @@ def _derivative_is_cheaper_from_x(op: PointwiseGradient) -> bool:
 
     That holds through max and min pooling too, since only the selected input gets a gradient.
     """
-    selects = not op.pooling or op.pooling.mode in ("max", "min")
-    return bool(op.d_scale and op.shift and selects and not op.addend and not op.d_addend)
+    selects = not op.unpooling or op.unpooling.pooling.mode in ("max", "min")
+    shifted = op.preactivation and op.preactivation.shift
+    return bool(op.d_scale and shifted and selects and not op.has_addend)
 
 
 def _blocks_per_sm(

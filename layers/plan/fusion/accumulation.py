@@ -1,7 +1,8 @@
 """Removes the sums and the final copy that autodiff emits for a parameter's gradient."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
+from typing import Any
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real, Tensor
@@ -50,8 +51,13 @@ def _redirected(
                     replace(op, d_weights=d_weights, d_bias=d_bias, accumulate=accumulate)
                 )
         return launches
-    outputs = {name: getattr(op, name) for name in op.WRITES}
-    changes = {
-        name: moved[t] for name, t in outputs.items() if isinstance(t, Tensor) and t in moved
-    }
-    return [replace(op, **changes) if changes else op]
+    return [op if moved.keys().isdisjoint(op.writes()) else _substituted(op, moved)]
+
+
+def _substituted(value: Any, moved: Mapping[Tensor, Tensor]) -> Any:
+    """An operation, or one of its fields or stages, with each tensor in its new place."""
+    if isinstance(value, Tensor):
+        return moved.get(value, value)
+    if not is_dataclass(value) or isinstance(value, type):
+        return value
+    return replace(value, **{name: _substituted(v, moved) for name, v in vars(value).items()})

@@ -59,29 +59,27 @@ def _chain_gradient(
     Those of the dropout, the function and the pooling lead to g, the gradient of the sum
     x * scale + shift + addend. It is stored only if something outside the chain reads it.
     """
-    outer = [part for part in parts if part.pooling or part.activation != ops.NO_ACTIVATION]
+    outer = [part for part in parts if part.unpooling or part.activation != ops.NO_ACTIVATION]
     g = outer[-1].dx if outer else None
     if g and readers[g] == count_readers(parts)[g]:
         g = None
-    no_part = ops.PointwiseGradient(parts[0].dy)
-    scaling = next((part for part in parts if part.scale), no_part)
-    dx, d_addend = (scaling.dx, g) if chain.scale else (g, None)
+    scaled = next((part for part in parts if part.scaling), None)
+    if scaled:
+        scaling, dx, d_addend = scaled.scaling, scaled.dx, g
+    else:
+        scaling, (dx, d_addend) = None, (None, g) if chain.scale else (g, None)
 
-    recomputes = bool(outer) and not chain.function.backward_from_output
-    # Unpooling takes its shape from dx, or from x if there is no dx.
-    reads_x = recomputes or scaling.x or (chain.pooling and not dx)
-    reads_addend = recomputes or (reads_x and outer and not d_addend)
-    return replace(
+    # Where x is read anyway, a kernel may spare itself y. Without a dx, x gives unpooling's shape.
+    has_x = (scaled and scaled.x) or (chain.pooling and not dx)
+    recomputes = outer and (not chain.function.backward_from_output or (has_x and not d_addend))
+    preactivation = ops.Preactivation(chain.x, chain.scale, chain.shift, chain.addend)
+    return ops.PointwiseGradient(
+        parts[0].dy,
+        ops.ActivationBackward.of(chain.function, chain.dropout, chain.y),
+        preactivation if recomputes else None,
+        ops.PoolingBackward(chain.pooling, chain.argmax) if chain.pooling else None,
         scaling,
-        dy=parts[0].dy,
-        activation=ops.ActivationBackward.of(chain.function, chain.dropout, chain.y),
-        pooling=chain.pooling,
-        argmax=chain.argmax,
-        x=chain.x if reads_x else None,
-        scale=chain.scale,
-        shift=chain.shift if reads_x else None,
-        addend=chain.addend if reads_addend else None,
-        dx=dx,
-        d_addend=d_addend,
-        d_shift=next((part.d_shift for part in parts if part.d_shift), None),
+        dx,
+        d_addend,
+        next((part.d_shift for part in parts if part.d_shift), None),
     )

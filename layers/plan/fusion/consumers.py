@@ -57,7 +57,7 @@ def _normalize_addend(norm: ops.Op, total: ops.Op, link: Tensor) -> list[ops.Op]
 def _unpool_after_batch_norm(norm: ops.Op, unpool: ops.Op, link: Tensor) -> list[ops.Op]:
     match norm, unpool:
         case (
-            ops.PointwiseGradient(step=Tensor(), consumer=None),
+            ops.PointwiseGradient(batch_norm=ops.BatchNormBackward(), consumer=None),
             ops.PointwiseGradient(activation=ops.NO_ACTIVATION),
         ) if norm.dx is link and _unpools_2x2(unpool, link):
             return [replace(norm, consumer=unpool)]
@@ -77,17 +77,19 @@ def _after_dgrad(dgrad: ops.Op, gradient: ops.Op, link: Tensor) -> list[ops.Op]:
 
 def _for_epilogue(norm: ops.PointwiseGradient) -> ops.PointwiseGradient | None:
     """A batch norm's gradient with what dgrad's epilogue needs of it, if that can take its sums."""
-    if not (norm.step and norm.x and norm.dx):
+    if not (norm.batch_norm and norm.dx):
         return None
-    function, adds = norm.activation.function, norm.addend or norm.d_addend
-    if norm.pooling:
+    x, function, adds = norm.batch_norm.x, norm.activation.function, norm.has_addend
+    if norm.unpooling:
         # Only the inputs that were selected get a gradient, so the sums need no others.
-        if adds or not norm.argmax:
+        if adds or not norm.unpooling.argmax:
             return None
-        return replace(norm, pooled_x=norm.dy.like(f"{norm.x.name}:pooled", norm.x.dtype))
+        pooled_x = norm.dy.like(f"{x.name}:pooled", x.dtype)
+        return replace(norm, unpooling=replace(norm.unpooling, pooled_x=pooled_x))
     if adds and function.name in ("relu", "leaky_relu") and (y := norm.activation.y):
         shape = *y.shape[:-1], -(-y.channels // 8)
-        return replace(norm, mask=Tensor(f"{y.name}:mask", shape, np.dtype(np.uint8), padded=()))
+        mask = Tensor(f"{y.name}:mask", shape, np.dtype(np.uint8), padded=())
+        return replace(norm, activation=replace(norm.activation, mask=mask))
     return norm if function.backward_from_output or not adds else None
 
 
@@ -95,8 +97,9 @@ def _save_for_gradients(program: ops.Program) -> list[ops.Op]:
     """Has each forward pass write the mask or the pooled x that its gradient has been given."""
     parts = [part for op in program for part in op.unfused()]
     gradients = [part for part in parts if isinstance(part, ops.PointwiseGradient)]
-    masks = {each.activation.y: each.mask for each in gradients if each.mask}
-    pooled = {each.argmax: each.pooled_x for each in gradients if each.pooled_x}
+    masks = {each.activation.y: each.activation.mask for each in gradients if each.activation.mask}
+    unpoolings = (each.unpooling for each in gradients if each.unpooling)
+    pooled = {each.argmax: each.pooled_x for each in unpoolings if each.pooled_x}
     return [
         replace(op, mask=masks.get(op.y), pooled_x=pooled.get(op.argmax))
         if isinstance(op, ops.Pointwise)
@@ -112,6 +115,6 @@ def _is_max_2x2(pooling: ops.Pooling | None, x: Tensor, y: Tensor) -> bool:
 
 def _unpools_2x2(op: ops.PointwiseGradient, dy: Tensor) -> bool:
     """Whether `op` unpools dy, after any activation's derivative, and does nothing else."""
-    if op.dy is not dy or not op.dx or op.x or op.scale or op.d_addend or op.d_shift:
+    if op.dy is not dy or not op.dx or op.x or op.scaling or op.d_addend or op.d_shift:
         return False
-    return _is_max_2x2(op.pooling, op.dx, dy)
+    return op.unpooling is not None and _is_max_2x2(op.unpooling.pooling, op.dx, dy)

@@ -34,9 +34,14 @@ def _epilogue(first: ops.Op, consumer: ops.Op, link: Tensor) -> list[ops.Op]:
         case (
             ops.ConvInputGradient(activation=ops.NO_ACTIVATION),
             ops.PointwiseGradient(
-                dx=Tensor() as dx, pooling=None, scale=None, shift=None, addend=None
+                dx=Tensor() as dx,
+                preactivation=None | ops.Preactivation(scale=None, shift=None, addend=None),
+                unpooling=None,
+                scaling=None,
+                d_addend=None,
+                d_shift=None,
             ) as gradient,
-        ) if not (gradient.d_addend or gradient.d_shift or gradient.d_scale):
+        ):
             return [replace(first, dx=dx, activation=gradient.activation, preactivation=gradient.x)]
     return []
 

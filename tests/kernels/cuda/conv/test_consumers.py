@@ -72,7 +72,7 @@ def noise(program, tier):
     """Sums, and what is made from them, start from values that only the device has rounded."""
     rounded = FP32_SUMS + 2 * ROUNDING[PRECISIONS[tier]]
     parts = [part for op in program for part in op.unfused()]
-    summing = [part for part in parts if isinstance(part, ops.PointwiseGradient) and part.step]
+    summing = [part for part in parts if getattr(part, "batch_norm", None)]
     after = parts[parts.index(summing[0]) :] if summing else []
     after += [part.statistics for part in parts if getattr(part, "statistics", None)]
     return {tensor: rounded for op in after for tensor in op.writes()}

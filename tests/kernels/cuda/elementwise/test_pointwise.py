@@ -139,7 +139,8 @@ def test_blocks_that_loop_over_several_unrolled_tiles(tier):
 def test_batch_norm_without_gamma_or_beta(check):
     (statistics, forward, backward), inputs = batch_norm((5, 3, 4, 13), 4, function=RELU)
     statistics = replace(statistics, gamma=None, beta=None)
-    check([statistics, forward, replace(backward, d_scale=None, d_shift=None)], inputs)
+    backward = replace(backward, scaling=replace(backward.scaling, d_scale=None), d_shift=None)
+    check([statistics, forward, backward], inputs)
 
 
 @in_bf16_first
@@ -147,7 +148,7 @@ def test_frozen_batch_norm_takes_one_pass(check):
     (statistics, forward, backward), inputs = batch_norm((5, 3, 4, 13), 4, function=RELU)
     given = (statistics.gamma, statistics.beta, statistics.mean, statistics.running_variance)
     made = (statistics.inverse_std, statistics.scale, statistics.shift)
-    backward = replace(backward, step=None)
+    backward = replace(backward, scaling=replace(backward.scaling, step=None))
     assert len(calls(backward, TARGETS[0])) == 2
     program = [ops.FrozenStatistics(*given, *made, epsilon=1e-3), forward, backward]
     check(program, inputs | normal(statistics.mean))
