@@ -9,7 +9,7 @@ from cudacnn.kernels.ops import FunctionName
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers import initializers
 from cudacnn.layers.builder import Builder
-from cudacnn.layers.options import NonNegative, OptionError, Options, Positive, Tuning, idle
+from cudacnn.layers.options import Idle, NonNegative, OptionError, Options, Positive, Tuning, idle
 from cudacnn.layers.parameters import Initializer, Kind, Parameter, Shape
 
 ActivationName = Literal[FunctionName, "prelu"]
@@ -51,12 +51,12 @@ class Activated(Layer):
     slope: NonNegative = 0.1
     limits: list[float] = [0.0, 1.0]  # noqa: RUF012 (pydantic copies it)
 
-    def idle_keys(self) -> dict[str, str]:
+    def idle_keys(self) -> dict[str, Idle]:
         has_slope = self.activation in ("leaky_relu", "prelu")
         return (
             super().idle_keys()
-            | idle(not has_slope, "without leaky_relu or prelu", "slope")
-            | idle(self.activation != "clamp", "without clamp", "limits")
+            | idle(not has_slope, "without leaky_relu or prelu", "slope", by="activation function")
+            | idle(self.activation != "clamp", "without clamp", "limits", by="activation function")
         )
 
     @model_validator(mode="after")
@@ -88,8 +88,8 @@ class Weighted(Layer, Tuning):
     bias: bool = True
     bias_init: float = 0.0
 
-    def idle_keys(self) -> dict[str, str]:
-        return super().idle_keys() | idle(not self.bias, "without a bias", "bias_init")
+    def idle_keys(self) -> dict[str, Idle]:
+        return super().idle_keys() | idle(not self.bias, "without a bias", "bias_init", by="bias")
 
     @model_validator(mode="after")
     def _check_scheme(self) -> Self:

@@ -62,6 +62,8 @@ class Shared(Weighted, Activated):
 
 
 class Conv(Shared, Sliding):
+    """A convolution, which may be strided, dilated or grouped."""
+
     groups: Count = 1
     method: Literal["direct", "fft"] = "direct"
 

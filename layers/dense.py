@@ -12,7 +12,7 @@ from cudacnn.layers.base import Activated, Weighted
 from cudacnn.layers.builder import Builder
 from cudacnn.layers.geometry import slide
 from cudacnn.layers.graph import Head, Penalty
-from cudacnn.layers.options import Count, Options, Positive, Share, idle
+from cudacnn.layers.options import Count, Idle, Options, Positive, Share, idle
 from cudacnn.layers.parameters import to_stored
 
 
@@ -33,14 +33,16 @@ class Sparsity(Options):
 
 
 class FC(Linear, Activated):
+    """A fully connected layer."""
+
     units: Count | None = None
     tied: str | None = None
     dropout: Share = 0.0
     sparsity: Sparsity | None = None
 
-    def idle_keys(self) -> dict[str, str]:
+    def idle_keys(self) -> dict[str, Idle]:
         own = "units", "init", "init_scale"
-        return super().idle_keys() | idle(self.tied, "on tied weights", *own)
+        return super().idle_keys() | idle(self.tied, "on tied weights", *own, by="tied")
 
     @model_validator(mode="after")
     def _check_units(self) -> Self:

@@ -12,6 +12,8 @@ from cudacnn.layers.options import Share, Tuning
 
 
 class Activation(Activated):
+    """An activation function as a layer of its own."""
+
     activation: ActivationName = Field(alias="function")
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
@@ -29,6 +31,8 @@ class ChannelScale(Layer, Tuning):
 
 
 class Dropout(Layer):
+    """Zeroes random values in training, and scales up the rest."""
+
     rate: Share = 0.5
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from cudacnn.layers import moves
 from cudacnn.layers.base import Activated, Layer
 from cudacnn.layers.builder import Builder
 from cudacnn.layers.geometry import AXES, Axis, channels_first, describe
-from cudacnn.layers.options import Share, idle
+from cudacnn.layers.options import Idle, Share, idle
 
 
 class Branch(Layer):
@@ -20,17 +20,19 @@ class Branch(Layer):
 
 
 class Combine(Activated):
+    """Joins its inputs, by concatenation or element by element."""
+
     MANY_INPUTS: ClassVar[bool] = True
     mode: Literal["concat", "flatten", "sum", "mean", "max", "min", "product"] = "concat"
     axis: Axis = "channels"
     weights: list[float] | None = None
     dropout: Share = 0.0
 
-    def idle_keys(self) -> dict[str, str]:
+    def idle_keys(self) -> dict[str, Idle]:
         return (
             super().idle_keys()
-            | idle(self.mode != "concat", "unless the mode is concat", "axis")
-            | idle(self.mode != "sum", "unless the mode is sum", "weights")
+            | idle(self.mode != "concat", "unless the mode is concat", "axis", by="mode")
+            | idle(self.mode != "sum", "unless the mode is sum", "weights", by="mode")
         )
 
     @model_validator(mode="after")

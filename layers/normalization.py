@@ -8,7 +8,7 @@ from cudacnn.layers import primitives
 from cudacnn.layers.base import Activated
 from cudacnn.layers.builder import Builder
 from cudacnn.layers.initializers import filled
-from cudacnn.layers.options import Count, Fraction, NonNegative, Positive, Tuning, idle
+from cudacnn.layers.options import Count, Fraction, Idle, NonNegative, Positive, Tuning, idle
 
 
 class Standardizing(Activated, Tuning):
@@ -19,8 +19,10 @@ class Standardizing(Activated, Tuning):
     scale_init: float = 1.0
     epsilon: Positive = 1e-5
 
-    def idle_keys(self) -> dict[str, str]:
-        return super().idle_keys() | idle(not self.scale, "without a scale", "scale_init")
+    def idle_keys(self) -> dict[str, Idle]:
+        return super().idle_keys() | idle(
+            not self.scale, "without a scale", "scale_init", by="scale"
+        )
 
     def declare_affine(self, net: Builder, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
         gamma = self.vector("weight", "scale", (x.channels,), filled(self.scale_init))
@@ -29,14 +31,16 @@ class Standardizing(Activated, Tuning):
 
 
 class BatchNorm(Standardizing):
-    """While it is frozen, it normalises by its running statistics and does not update them."""
+    """Batch normalisation. While frozen, it uses its running statistics without updating them."""
 
     update: Fraction = 0.1
     statistics: Literal["batch", "running"] = "batch"
 
-    def idle_keys(self) -> dict[str, str]:
+    def idle_keys(self) -> dict[str, Idle]:
         is_running = self.statistics == "running"
-        return super().idle_keys() | idle(is_running, "on running statistics", "update")
+        return super().idle_keys() | idle(
+            is_running, "on running statistics", "update", by="statistics"
+        )
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
         gamma, beta = self.declare_affine(net, x)
@@ -57,6 +61,8 @@ class LayerNorm(Standardizing):
 
 
 class LRN(Activated):
+    """Local response normalisation, as in Caffe and ONNX."""
+
     size: Count = 5
     alpha: NonNegative = 1e-4
     beta: NonNegative = 0.75

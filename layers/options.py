@@ -1,6 +1,6 @@
 """The base class of every section of a config, and the types of its values."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -28,9 +28,17 @@ class OptionError(ValueError):
         self.key = key
 
 
+class Idle(NamedTuple):
+    """Why a key has no effect: in words, and as the keys whose values cause that."""
+
+    reason: str
+    causes: list[str]
+
+
 class IdleOption(OptionError):
-    def __init__(self, key: str, reason: str) -> None:
-        super().__init__(key, f"`{key}` has no effect {reason}")
+    def __init__(self, key: str, why: Idle) -> None:
+        super().__init__(key, f"`{key}` has no effect {why.reason}")
+        self.causes = why.causes
 
 
 class Options(BaseModel):
@@ -40,15 +48,15 @@ class Options(BaseModel):
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
     )
 
-    def idle_keys(self) -> dict[str, str]:
+    def idle_keys(self) -> dict[str, Idle]:
         """The keys that would do nothing, given the others, each with the reason."""
         return {}
 
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
-        for key, reason in self.idle_keys().items():
+        for key, why in self.idle_keys().items():
             if key in self.model_fields_set and getattr(self, key) is not None:
-                raise IdleOption(key, reason)
+                raise IdleOption(key, why)
         return self
 
     def resolved(self) -> dict[str, Any]:
@@ -61,8 +69,14 @@ class Options(BaseModel):
         }
 
 
-def idle(condition: object, reason: str, *keys: str) -> dict[str, str]:
-    return dict.fromkeys(keys, reason) if condition else {}
+def idle(condition: object, reason: str, *keys: str, by: str) -> dict[str, Idle]:
+    """`by` names the keys that the condition reads, with spaces between them."""
+    return dict.fromkeys(keys, Idle(reason, by.split())) if condition else {}
+
+
+def described(default: Any, description: str) -> Any:
+    """A key's default, and what editors show of it. The manual's row for it starts the same."""
+    return Field(default, description=description)
 
 
 def _plain(value: Any) -> Any:
@@ -71,16 +85,19 @@ def _plain(value: Any) -> Any:
     return value.resolved() if isinstance(value, Options) else value
 
 
+REPLACES = "Replaces the value in `train`."
+
+
 class Tuning(Options):
     """Optimiser settings that override the `train` section for some parameters."""
 
-    optimizer: Literal["sgd", "nesterov", "adamw", "muon"] | None = None
-    lr: NonNegative | None = None
-    lr_scale: NonNegative | None = None
-    momentum: Share | None = None
-    weight_decay: NonNegative | None = None
-    frozen: bool | None = None
+    optimizer: Literal["sgd", "nesterov", "adamw", "muon"] | None = described(None, REPLACES)
+    lr: NonNegative | None = described(None, REPLACES)
+    lr_scale: NonNegative | None = described(None, "Multiplies the learning rate.")
+    momentum: Share | None = described(None, REPLACES)
+    weight_decay: NonNegative | None = described(None, REPLACES)
+    frozen: bool | None = described(None, "`true` keeps the parameters as they are.")
 
-    def idle_keys(self) -> dict[str, str]:
+    def idle_keys(self) -> dict[str, Idle]:
         learning = "optimizer", "lr", "lr_scale", "momentum", "weight_decay"
-        return idle(self.frozen, "on frozen parameters", *learning)
+        return idle(self.frozen, "on frozen parameters", *learning, by="frozen")

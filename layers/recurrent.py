@@ -55,6 +55,8 @@ class Recurrent(Weighted):
 
 
 class LSTM(Recurrent):
+    """A long short-term memory over the image's rows or columns."""
+
     peepholes: bool = False
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
@@ -82,6 +84,8 @@ class LSTM(Recurrent):
 
 
 class GRU(Recurrent):
+    """A gated recurrent unit over the image's rows or columns."""
+
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
         return self.unroll(net, x, gates=3)
 

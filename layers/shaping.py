@@ -14,7 +14,7 @@ from cudacnn.layers.options import Count, Margin, Margins, Sizes
 
 
 class Split(Layer):
-    """One of `parts` equal parts, counted from 0."""
+    """Cuts its input into equal `parts`, and gives one of them, counted from 0."""
 
     parts: Count = 2
     part: Margin
@@ -36,6 +36,8 @@ class Split(Layer):
 
 
 class Pad(Layer):
+    """Adds zeros on every side."""
+
     padding: Margins
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
@@ -60,7 +62,7 @@ class Crop(Layer):
 
 
 class Reshape(Layer):
-    """To [units], [channels, height, width] or [channels, depth, height, width]."""
+    """Reshapes to [units], [channels, height, width] or [channels, depth, height, width]."""
 
     shape: Annotated[list[Count], Field(min_length=1, max_length=4)]
 
@@ -71,7 +73,7 @@ class Reshape(Layer):
 
 
 class Permute(Layer):
-    """`order` names the axes that become the channels, (depth,) height and width."""
+    """Reorders the axes. `order` names the new channels, (depth,) height and width."""
 
     order: list[Axis]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
-LINKED = ("layers", "kernels", "configs", "docs")
+LINKED = ("layers", "kernels", "configs")
 
 
 def test_a_wheel_is_whole_without_links_and_trains_elsewhere(tmp_path):
@@ -17,7 +17,7 @@ def test_a_wheel_is_whole_without_links_and_trains_elsewhere(tmp_path):
         shutil.copytree(
             ROOT / folder,
             source / folder,
-            ignore=shutil.ignore_patterns("__pycache__", "report.png", *LINKED),
+            ignore=shutil.ignore_patterns("__pycache__", *LINKED),
         )
     expected = {path.relative_to(source).as_posix() for path in source.rglob("*.*")}
     for file in "pyproject.toml", "README.md", "LICENSE":

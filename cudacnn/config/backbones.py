@@ -1,13 +1,15 @@
 """Resolves `network: auto` and `train.weights: auto`, each from the other."""
 
+import copy
 import json
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import safetensors
 
 from cudacnn.config.blocks import expand
-from cudacnn.config.document import Node, parse
+from cudacnn.config.document import Node, Origin, parse
 from cudacnn.config.files import AUTO, DEFAULT_BACKBONE, RECIPES, include_network, read_config
 from cudacnn.config.hub import BACKBONES, HubModel, ModelSettings, downloaded_model
 from cudacnn.config.keys import find
@@ -15,55 +17,59 @@ from cudacnn.errors import InputError
 from cudacnn.layers.geometry import triple
 
 
-def has_auto_network(root: Node) -> bool:
-    return _is_auto(find(root, "network"))
+@dataclass(frozen=True)
+class Pretraining:
+    """What a config starts from."""
+
+    network: str | list[Node]  # for `network: auto`: a recipe's name, or an earlier run's layers
+    weights: str | None = None  # for `train.weights: auto`
+    backbone: str | None = None  # which `by_backbone` matches
+    data: dict[str, str] = field(default_factory=dict)  # an earlier run's `size` and `channels`
+
+    def fill_in(self, root: Node) -> None:
+        """Replaces each `auto`."""
+        if (weights := find(root, "train.weights")) and weights.value == AUTO and self.weights:
+            weights.value = weights.text = self.weights
+        if not (network := find(root, "network")) or network.value != AUTO:
+            return
+        network.value = copy.deepcopy(self.network)
+        include_network(root)
+        # A run's network expects the input that it had. That replaces a recipe's, but not a user's.
+        for key, text in self.data.items():
+            if (node := find(root, f"data.{key}")) and Origin.RECIPE in node.origin:
+                given = parse(text, node.place, numbered=False)
+                node.value, node.text = given.value, given.text
 
 
-def choose_network(root: Node) -> None:
-    """Replaces `network: auto` with the network that `train.weights` were trained in."""
+def resolve_weights(root: Node) -> Pretraining:
+    """The one step of loading a config that may open a checkpoint, or ask the hub."""
     network, weights = find(root, "network"), find(root, "train.weights")
-    if not (network and _is_auto(network)):
-        return
-    if not (weights and isinstance(weights.value, str)) or _is_auto(weights):
-        network.value = DEFAULT_BACKBONE
-    else:
-        try:
-            network.value = _network_of(weights.value, root)
-        except InputError as error:
-            raise weights.error(str(error)) from None
-    include_network(root)
+    if not (network and weights and isinstance(weights.value, str)):
+        return Pretraining(DEFAULT_BACKBONE)
+    if weights.value == AUTO:
+        recipe = DEFAULT_BACKBONE if network.value == AUTO else _recipe_like(network, root)
+        is_exact = network.value == AUTO or network.text == recipe
+        return Pretraining(recipe, BACKBONES[recipe], recipe if is_exact else None)
+    if network.value != AUTO:
+        backbone = network.text if network.text in BACKBONES else None
+        return Pretraining(DEFAULT_BACKBONE, backbone=backbone)
+    try:
+        return _of_weights(weights.value)
+    except InputError as error:
+        raise weights.error(str(error)) from None
 
 
-def choose_weights(root: Node) -> None:
-    """Replaces `train.weights: auto` with the ImageNet weights of the network."""
-    network, weights = find(root, "network"), find(root, "train.weights")
-    if not (network and weights and _is_auto(weights)):
-        return
+def _recipe_like(network: Node, root: Node) -> str:
     recipe = network.text if network.text in BACKBONES else _nearest_backbone(_layer_names(root))
     if not recipe:
         raise network.error(
             f"only these networks come with weights: {', '.join(BACKBONES)}. For another, give "
             "`train.weights`, or train it from scratch with a config of its own"
         )
-    weights.value = weights.text = BACKBONES[recipe]
+    return recipe
 
 
-def backbone_of(root: Node) -> str | None:
-    """The backbone that a config fine-tunes, once its network and weights are chosen."""
-    network, weights = find(root, "network"), find(root, "train.weights")
-    if not (network and weights and weights.value):
-        return None
-    if network.text == AUTO:  # the layers of an earlier run
-        return _nearest_backbone(_layer_names(root))
-    return network.text if network.text in BACKBONES else None
-
-
-def _is_auto(node: Node | None) -> bool:
-    return bool(node and node.value == AUTO)
-
-
-def _network_of(weights: str, root: Node) -> str | list[Node]:
-    """A backbone recipe's name, or the layers of an earlier run."""
+def _of_weights(weights: str) -> Pretraining:
     path, settings = Path(weights), ModelSettings()
     if not path.exists():
         model = HubModel.named(weights)
@@ -77,41 +83,39 @@ def _network_of(weights: str, root: Node) -> str | list[Node]:
             raise InputError(f"{path} holds no checkpoint, and no model.safetensors")
         path = checkpoint
     if settings.recipe in BACKBONES:
-        return settings.recipe
+        return Pretraining(settings.recipe, backbone=settings.recipe)
     if settings.architecture:
         problem = f"these weights are for {settings.architecture}, which has no recipe"
         raise InputError(f"{problem}: write its layers in a file, and name that with `network`")
-    return _network_in(path, root)
+    return _of_file(path)
 
 
-def _network_in(file: Path, root: Node) -> str | list[Node]:
+def _of_file(file: Path) -> Pretraining:
     try:
         with safetensors.safe_open(file, "np") as opened:
             metadata, names = opened.metadata() or {}, opened.keys()
         if metadata.get("format") == "cudacnn":
             run = parse(json.loads(metadata["config"]), f"the config in {file}")
-            _adopt_input(root, run, json.loads(metadata["preprocessing"])["shape"])
-            return run.value["network"].value
+            data = _input_of(run, json.loads(metadata["preprocessing"])["shape"])
+            backbone = _nearest_backbone(_layer_names(run))
+            return Pretraining(run.value["network"].value, backbone=backbone, data=data)
     except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
         raise InputError(f"{file} is truncated, damaged or not a checkpoint ({error})") from None
     if recipe := _nearest_backbone({name.rpartition(".")[0] for name in names}):
-        return recipe
+        return Pretraining(recipe, backbone=recipe)
     raise InputError(f"{file} does not say which network it is for, so name one with `network`")
 
 
-def _adopt_input(root: Node, run: Node, stored: list[int]) -> None:
-    """A run's network expects the input that it had. That replaces a recipe's, but not a user's."""
+def _input_of(run: Node, stored: list[int]) -> dict[str, str]:
+    """The `size` and `channels` that a run's network saw, as YAML."""
     depth, height, width, channels = stored
     crop = find(run, "augment.crop")
     _, top, left = triple(crop.plain() if crop else 0, depth, 0)
-    size = (
-        f"{height - top}" if height - top == width - left else f"[{height - top}, {width - left}]"
-    )
-    texts = {"data.size": size, "data.channels": f"{channels}" if channels in (1, 3) else "null"}
-    for key, text in texts.items():
-        if (node := find(root, key)) and node.place.startswith(str(RECIPES)):
-            given = parse(text, node.place, numbered=False)
-            node.value, node.text = given.value, given.text
+    height, width = height - top, width - left
+    return {
+        "size": f"{height}" if height == width else f"[{height}, {width}]",
+        "channels": f"{channels}" if channels in (1, 3) else "null",
+    }
 
 
 def _nearest_backbone(names: Collection[str]) -> str | None:

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cudacnn.config.document import MAX_VALUES, Node, parse, suggestion
@@ -144,13 +144,12 @@ class Expander:
         if self.values > MAX_VALUES:
             raise node.error(f"with its blocks, the config passes {MAX_VALUES:,} values")
         if isinstance(node.value, list):
-            return Node([self._substitute(n, arguments) for n in node.value], node.place)
+            return replace(node, value=[self._substitute(n, arguments) for n in node.value])
         if isinstance(node.value, dict):
-            return Node(
-                {k: self._substitute(n, arguments) for k, n in node.value.items()}, node.place
-            )
+            filled = {k: self._substitute(n, arguments) for k, n in node.value.items()}
+            return replace(node, value=filled)
         if arguments is None or "$" not in str(node.value) or not PRODUCT.fullmatch(node.value):
-            return Node(node.value, node.place, node.text)
+            return replace(node)
         factors = []
         for term in map(str.strip, node.value.split("*")):
             if term[0] == "$" and term[1:] not in arguments:

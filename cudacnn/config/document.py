@@ -2,6 +2,7 @@
 
 import base64
 import difflib
+import enum
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -33,12 +34,21 @@ NON_BREAKING_SPACE = (
 )
 
 
+class Origin(enum.Flag):
+    """Where a value came from."""
+
+    FILE = 0
+    RECIPE = enum.auto()
+    INHERITED = enum.auto()  # through `extends`, or from the run that is resumed
+    OVERRIDE = enum.auto()
+
+
 @dataclass
 class Node:
     value: Any  # a scalar, a list of nodes, or a dict of them
     place: str  # such as "net.yaml:12"
     text: str | None = None  # a scalar as it was typed
-    inherited: bool = False  # through `extends`
+    origin: Origin = Origin.FILE
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):
@@ -54,17 +64,11 @@ class Node:
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place}: {problem}")
 
-    def remove(self, unwanted: "Node") -> bool:
-        """Takes that node's key out, at any depth. Returns whether it was there."""
-        if isinstance(self.value, list):
-            return any(item.remove(unwanted) for item in self.value)
-        for key, node in self.value.items() if isinstance(self.value, dict) else ():
-            if node is unwanted:
-                del self.value[key]
-                return True
-            if node.remove(unwanted):
-                return True
-        return False
+    def mark(self, origin: Origin) -> "Node":
+        """Adds that origin to this node and to all within it."""
+        for node in self.walk():
+            node.origin |= origin
+        return self
 
     def mapping(self, what: str) -> dict[str, "Node"]:
         if not isinstance(self.value, dict):

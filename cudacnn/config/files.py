@@ -4,7 +4,7 @@ import fnmatch
 import os
 from pathlib import Path
 
-from cudacnn.config.document import MAX_BYTES, Node, parse, suggestion
+from cudacnn.config.document import MAX_BYTES, Node, Origin, parse, suggestion
 from cudacnn.config.hub import BACKBONES
 from cudacnn.config.keys import children, find
 from cudacnn.errors import InputError
@@ -39,7 +39,11 @@ def find_config(name: str | Path) -> Path:
 
 def source_of(path: Path) -> str:
     """A config's identity: a recipe's name, or a file's full path."""
-    return path.stem if path.resolve().parent == RECIPES.resolve() else str(path.resolve())
+    return path.stem if _is_recipe(path) else str(path.resolve())
+
+
+def _is_recipe(path: Path) -> bool:
+    return path.resolve().parent == RECIPES.resolve()
 
 
 def read_config(
@@ -51,6 +55,8 @@ def read_config(
             root = parse(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if _is_recipe(path):
+        root.mark(Origin.RECIPE)
     return resolve(root, path.parent, backbone, (*descendants, path.resolve()))
 
 
@@ -75,9 +81,7 @@ def resolve(
         if (inherited := find(base, "network")) and inherited.value == AUTO:
             inherited.value = DEFAULT_BACKBONE
         include_network(base)  # this config edits the base's layers, so they must be there
-    for node in base.walk():
-        node.inherited = True
-    return _merged(base, root)
+    return _merged(base.mark(Origin.INHERITED), root)
 
 
 def _apply_backbone_settings(root: Node, backbone: str | None) -> None:
@@ -149,6 +153,7 @@ def include_network(root: Node) -> None:
         root.value["network"] = included.get("network", network)
         root.value["network"].items("the `network` that is borrowed")
         root.value["network"].text = network.value
+        root.value["network"].origin |= network.origin
         if "blocks" in included:
             root.value["blocks"] = included["blocks"]
 

@@ -8,7 +8,6 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from cudacnn.config.blocks import MAX_LAYERS, shipped_blocks
-from cudacnn.config.descriptions import key_descriptions, layer_descriptions
 from cudacnn.config.files import BY_BACKBONE_SECTIONS, recipe_names
 from cudacnn.config.hub import BACKBONES
 from cudacnn.config.schema import Sections
@@ -45,8 +44,8 @@ def json_schema() -> Schema:
     kinds = [*LAYER_TYPES, *shipped_blocks()]
     for kind in kinds:
         _as_entry(definitions[kind])
-    for kind, description in layer_descriptions().items():
-        definitions[kind]["properties"]["type"]["description"] = description
+    for kind in LAYER_TYPES:  # editors show it on the `type`
+        definitions[kind]["properties"]["type"]["description"] = definitions[kind]["description"]
     definitions["layer"] = {
         "type": "object",
         "required": ["type"],
@@ -67,7 +66,7 @@ def json_schema() -> Schema:
         "additionalProperties": False,
     }
     root = definitions["Sections"]
-    names = _text_such_as(list(BACKBONES))
+    names, recipes = _text_such_as(list(BACKBONES)), _text_such_as(recipe_names())
     for_backbones = {
         "type": "object",
         "required": ["match"],
@@ -76,15 +75,19 @@ def json_schema() -> Schema:
         "additionalProperties": False,
     }
     root["properties"] |= {
-        "by_backbone": {"type": ["array", "null"], "items": for_backbones},
-        "extends": _text_such_as(recipe_names()),
-        "network": {"anyOf": [layers, _text_such_as(recipe_names())]},
-        "blocks": {"type": ["object", "null"], "additionalProperties": block},
+        "by_backbone": {
+            "description": "Settings for some of the pretrained backbones.",
+            "type": ["array", "null"],
+            "items": for_backbones,
+        },
+        "extends": {"description": "A recipe or file to start from."} | recipes,
+        "network": {"description": "The layers.", "anyOf": [layers, recipes]},
+        "blocks": {
+            "description": "Groups of layers that the network can use by name.",
+            "type": ["object", "null"],
+            "additionalProperties": block,
+        },
     }
-    for name, descriptions in key_descriptions().items():
-        for key, description in descriptions.items():
-            keys = definitions[name]["properties"]
-            keys[key] = keys[key] | {"description": description}
     del definitions["Sections"]
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

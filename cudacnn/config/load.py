@@ -1,6 +1,5 @@
 """Finds a config, applies overrides to it, and checks it."""
 
-import copy
 import functools
 import json
 import os
@@ -8,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cudacnn.config.backbones import backbone_of, choose_network, choose_weights, has_auto_network
+from cudacnn.config.backbones import Pretraining, resolve_weights
 from cudacnn.config.blocks import expand
-from cudacnn.config.document import Node, parse
+from cudacnn.config.document import Node, Origin, parse
 from cudacnn.config.files import (
     PATH_KEYS,
     absolute_path,
@@ -23,9 +22,10 @@ from cudacnn.config.files import (
 )
 from cudacnn.config.keys import descend, find, find_or_create
 from cudacnn.config.schema import Config, Override, Sections
-from cudacnn.config.validation import ConfigError, Problem, validate
+from cudacnn.config.validation import ConfigError, Problem, may_drop, validate
 from cudacnn.errors import InputError
 from cudacnn.layers import LAYER_TYPES, NetworkError, breadth_first
+from cudacnn.layers.options import IdleOption
 
 
 def load_config(
@@ -51,8 +51,7 @@ def parse_config(
 
 def saved_config(text: str, name: str, source: str) -> Config:
     """A checkpoint's config. A key that has no effect in this release is dropped, not refused."""
-    root = resolve(parse(text, name), Path())
-    return _without_idle_keys(root, name, source, is_error=lambda idle: False)
+    return _checked(resolve(parse(text, name), Path()).mark(Origin.INHERITED), name, source)
 
 
 def _parse_override(argument: str) -> Override:
@@ -73,27 +72,8 @@ def _is_path(key: str, text: str) -> bool:
     return key in PATH_KEYS and text not in ("", "null") and not is_list
 
 
-def _place(override: Override) -> str:
-    return f"{override.key}={override.text[:60]}"
-
-
 def _edits_layers(override: Override) -> bool:
     return override.key.startswith(("network.", "blocks."))
-
-
-def _apply(root: Node, override: Override) -> Override:
-    key, text, place = override.key, override.text, _place(override)
-    given = Node(text, place, text) if _is_path(key, text) else parse(text, place, numbered=False)
-    if key == "extends":
-        raise InputError(f"{place}: `extends` belongs in a file; name that config instead")
-    if _edits_layers(override):
-        choose_network(root)
-    node = find_or_create(root, key, place)
-    replaced = node.plain()
-    node.value, node.place, node.text = given.value, place, given.text
-    node.inherited = False
-    include_network(root)
-    return override.model_copy(update={"replaced": replaced})
 
 
 def _build(
@@ -102,52 +82,54 @@ def _build(
     source: str,
     overrides: Sequence[str],
     earlier: Sequence[Override],
-    backbone: str | None = None,
 ) -> Config:
-    """`read` gives the config as it is for a backbone, which only the overrides can settle."""
-    include_network(root := read(backbone))
-    as_written, applied = copy.deepcopy(root), []
-    given = [_parse_override(argument) for argument in overrides]
-    if has_auto_network(root):  # its layers are known only once the weights are
-        given.sort(key=_edits_layers)
-    for override in earlier:
+    """`read` gives the config as it is for a backbone, so the weights are resolved first."""
+    typed = [_parse_override(argument) for argument in overrides]
+    root = read(None)
+    _override(root, earlier, typed, None)
+    pretraining = resolve_weights(root)
+
+    root = read(pretraining.backbone)
+    applied = _override(root, earlier, typed, pretraining)
+    pretraining.fill_in(root)
+    return replace(_checked(root, name, source), overrides=applied)
+
+
+def _override(
+    root: Node,
+    earlier: Sequence[Override],
+    typed: Sequence[Override],
+    pretraining: Pretraining | None,
+) -> list[Override]:
+    """Returns those that were applied. Layers are edited last, and only once they are known."""
+    include_network(root)
+    pending = [(each, Origin.INHERITED) for each in earlier] + [
+        (each, Origin.OVERRIDE) for each in typed
+    ]
+    applied = []
+    for override, origin in sorted(pending, key=lambda each: _edits_layers(each[0])):
         if _edits_layers(override):
-            choose_network(root)
+            if not pretraining:
+                break
+            pretraining.fill_in(root)
         node = find(root, override.key)
-        if not node or node.plain() == override.replaced:
-            applied.append(_apply(root, override))
-    typed = [_apply(root, override) for override in given]
-    choose_network(root)
-    choose_weights(root)
-    if not backbone and (found := backbone_of(root)):
-        return _build(read, name, source, overrides, earlier, found)
-
-    def is_error(idle: Problem) -> bool:
-        """A key that only an override or an extending config made ineffective is dropped."""
-        if idle.place in map(_place, typed):
-            return True
-        if has_auto_network(as_written):
-            as_written.value["network"] = root.value["network"]
-            as_written.value["blocks"] = root.value.get("blocks", Node(None, root.place))
-        try:
-            _without_idle_keys(as_written, name, source, lambda each: not each.is_inherited)
-        except ConfigError as error:
-            return idle in error.problems
-        return False
-
-    return replace(_without_idle_keys(root, name, source, is_error), overrides=applied + typed)
+        if origin is Origin.OVERRIDE or not node or node.plain() == override.replaced:
+            applied.append(_apply(root, override, origin | Origin.OVERRIDE))
+    return applied
 
 
-def _without_idle_keys(
-    root: Node, name: str, source: str, is_error: Callable[[Problem], bool]
-) -> Config:
-    while True:
-        try:
-            return _checked(root, name, source)
-        except ConfigError as error:
-            droppable = [p.idle for p in error.problems if p.idle and not is_error(p)]
-            if not any(root.remove(node) for node in droppable):
-                raise
+def _apply(root: Node, override: Override, origin: Origin) -> Override:
+    key, text = override.key, override.text
+    place = f"{key}={text[:60]}"
+    given = Node(text, place, text) if _is_path(key, text) else parse(text, place, numbered=False)
+    if key == "extends":
+        raise InputError(f"{place}: `extends` belongs in a file; name that config instead")
+    node = find_or_create(root, key, place)
+    replaced = node.plain()
+    node.value, node.text = given.mark(origin).value, given.text
+    node.place, node.origin = place, origin
+    include_network(root)
+    return override.model_copy(update={"replaced": replaced})
 
 
 def _checked(root: Node, name: str, source: str) -> Config:
@@ -177,9 +159,11 @@ def _checked(root: Node, name: str, source: str) -> Config:
         breadth_first(layers)
     except NetworkError as error:
         problems.append(Problem.of(config.network_error(error)))
-    for key, reason in config.idle_keys().items():
-        node = descend(root, key)[0]
-        problems.append(Problem(node.place, f"`{key}` has no effect {reason}", idle=node))
+    for key, why in config.idle_keys().items():
+        if may_drop(root, idle := IdleOption(key, why)):
+            config = config.with_default(key)
+        else:
+            problems.append(Problem(descend(root, key)[0].place, str(idle)))
     if problems:
         raise ConfigError(problems)
     return config

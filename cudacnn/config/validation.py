@@ -8,8 +8,9 @@ from typing import Self, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from cudacnn.config.document import Node, did_you_mean, nearest
+from cudacnn.config.document import Node, Origin, did_you_mean, nearest
 from cudacnn.config.hints import key_hint, value_hint
+from cudacnn.config.keys import descend
 from cudacnn.errors import InputError
 from cudacnn.layers.options import IdleOption
 
@@ -34,16 +35,11 @@ class Problem:
     place: str
     text: str
     subject: str = field(default="", compare=False)
-    idle: Node | None = field(default=None, compare=False)  # a key that has no effect
 
     @classmethod
     def of(cls, error: InputError) -> Self:
         place, _, text = str(error).partition(": ")
         return cls(place, text)
-
-    @property
-    def is_inherited(self) -> bool:
-        return bool(self.idle and self.idle.inherited)
 
     def __str__(self) -> str:
         return ": ".join(filter(None, (self.place, self.subject, self.text)))
@@ -79,10 +75,29 @@ def validate(
             return model.model_validate(node.plain())
         except ValidationError as failure:
             errors = failure.errors()
-        coerced = [_coerce(_locate(node, error)[0], error) for error in errors]
-        if not any(coerced):
+        mended = [_coerce(_locate(node, e)[0], e) or _drop_idle_key(node, e) for e in errors]
+        if not any(mended):
             problems += _problems(model, node, errors, subject)
             return None
+
+
+def may_drop(mapping: Node, idle: IdleOption) -> bool:
+    """Whether a key with no effect was inherited, or lost its effect through an override."""
+    origin = descend(mapping, idle.key)[0].origin
+    if Origin.INHERITED in origin or Origin.OVERRIDE in origin:
+        return Origin.INHERITED in origin
+    for cause in idle.causes:
+        node, is_absent = descend(mapping, cause)  # an override of a whole section may remove it
+        if any(Origin.OVERRIDE in each.origin for each in ([node] if is_absent else node.walk())):
+            return True
+    return False
+
+
+def _drop_idle_key(root: Node, error: ErrorDetails) -> bool:
+    if not isinstance(idle := error.get("ctx", {}).get("error"), IdleOption):
+        return False
+    mapping = _locate(root, error | {"ctx": {}})[0]
+    return may_drop(mapping, idle) and bool(mapping.value.pop(idle.key, None))
 
 
 def _locate(node: Node, error: ErrorDetails) -> tuple[Node, list[str]]:
@@ -128,8 +143,7 @@ def _problems(
         if re.search(rf"did you mean `(\w+\.)*{missing}[`.]", siblings):
             continue  # the key is only misspelt
         text = texts[id(node)] = _explain(model, root, error, arms)
-        is_idle = isinstance(error.get("ctx", {}).get("error"), IdleOption)
-        yield Problem(node.place, text, subject, node if is_idle else None)
+        yield Problem(node.place, text, subject)
 
 
 def _is_wrong_kind(error: ErrorDetails) -> bool:

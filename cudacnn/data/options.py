@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from cudacnn.data.dataset import Fit
 from cudacnn.data.limits import MAX_SIDE
-from cudacnn.layers.options import OptionError, Options, Share, idle
+from cudacnn.layers.options import Idle, OptionError, Options, Share, described, idle
 
 MAX_FOLDS = 100
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
@@ -34,25 +34,59 @@ class Columns(Options):
 
 
 class DataOptions(Options):
-    dataset: Literal["quickstart", "mnist", "fashion-mnist", "cifar10", "cifar100"] | None = None
-    path: str | Annotated[list[str], Field(min_length=1)] | None = None
-    unlabelled: str | None = None
-    layout: str = "auto"  # or plain, a pattern of folders, or the axes of an array
-    images: str | None = None
-    columns: Columns | None = None
-    size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
-    fit: Fit | Literal["auto"] = "auto"
-    channels: int | None = None
-    validation: Share = 0.1
-    test: Share = 0.1
-    folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] | None = None
-    fold: Annotated[int, Field(ge=1)] | None = None  # the one that this run validates on
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    normalize: Normalize | None = None
-    classes: list[str] | None = None
-    multilabel: bool = False
-    near_copies: bool = True
-    stream: bool | None = None
+    dataset: Literal["quickstart", "mnist", "fashion-mnist", "cifar10", "cifar100"] | None = (
+        described(None, "`quickstart` is 6,000 Fashion-MNIST images that come with cudacnn.")
+    )
+    path: str | Annotated[list[str], Field(min_length=1)] | None = described(
+        None, "A folder or a file in one of the layouts, or a list of folders."
+    )
+    unlabelled: str | None = described(
+        None, "A folder of photos without labels, for `train.teacher` to label."
+    )
+    layout: str = described(
+        "auto", "Says which level of folders is the class, or names an array's axes."
+    )
+    images: str | None = described(None, "The folder that a table's paths start from.")
+    columns: Columns | None = described(
+        None, "Names a table's `path`, `label`, `group`, `split` and `weight` columns."
+    )
+    size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = described(
+        None, "The size to resize to, as `224` or `[height, width]`."
+    )
+    fit: Fit | Literal["auto"] = described(
+        "auto",
+        "How an image of another aspect ratio reaches `size`: `crop` its centre, `pad` it with "
+        "zeros, or `stretch` it.",
+    )
+    channels: int | None = described(None, "`1` for grey or `3` for colour.")
+    validation: Share = described(
+        0.1,
+        "The share of the remaining images to hold out for validation, if the data has no "
+        "validation split.",
+    )
+    test: Share = described(
+        0.1, "The share of the images to hold out for testing, if the data has no test split."
+    )
+    folds: Annotated[int, Field(ge=2, le=MAX_FOLDS)] | None = described(
+        None, "Cross-validates with this many folds, from 2 to 100, in place of `validation`."
+    )
+    fold: Annotated[int, Field(ge=1)] | None = described(
+        None, "With `folds`, trains only the run that validates on this fold, counting from 1."
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = described(
+        0, "Seeds the choice of held-out images."
+    )
+    normalize: Normalize | None = described(
+        None,
+        "`{mean: ..., std: ...}`, each one number or one for each channel, in units where white "
+        "is 1.",
+    )
+    classes: list[str] | None = described(None, "Names for integer labels.")
+    multilabel: bool = described(False, "`true` lets an image have any number of labels.")
+    near_copies: bool = described(True, "`false` turns the search for near-copies off.")
+    stream: bool | None = described(
+        None, "`true` streams batches to the device, and `false` keeps the whole data set there."
+    )
 
     @field_validator("channels")
     @classmethod
@@ -61,10 +95,10 @@ class DataOptions(Options):
             raise ValueError("must be 1 (grey) or 3 (colour)")
         return channels
 
-    def idle_keys(self) -> dict[str, str]:
+    def idle_keys(self) -> dict[str, Idle]:
         beside_folds = "beside `folds`, which take turns as the validation split"
-        return idle(self.folds and self.validation, beside_folds, "validation") | idle(
-            not self.folds, "without `folds`", "fold"
+        return idle(self.folds and self.validation, beside_folds, "validation", by="folds") | idle(
+            not self.folds, "without `folds`", "fold", by="folds"
         )
 
     @model_validator(mode="after")

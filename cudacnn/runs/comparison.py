@@ -66,7 +66,7 @@ def _summary(run: Path) -> RunSummary:
 
     return replace(
         summary,
-        data=config.data.path or config.data.dataset,
+        data=", ".join(config.data.paths) or config.data.dataset,
         epochs=max(map(len, histories)),
         seconds=sum(row["seconds"] for history in histories for row in history),
         val_accuracy=mean("val_accuracy"),

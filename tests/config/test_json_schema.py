@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -28,17 +30,29 @@ def test_resolved_and_partial_configs_are_valid(errors_in):
     assert errors_in(partial) == []
 
 
-def test_the_manual_describes_every_key_of_a_section_and_every_layer_type():
+def rows_of(page):
+    """Each key of the page's tables, with its last cell. Links are reduced to their text."""
+    text = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
+    for line in re.sub(r"\[([^][]+)\]\([^)]+\)", r"\1", text).splitlines():
+        if line.startswith("| "):
+            keys, *_, meaning = map(str.strip, line.strip("|").split("|"))
+            yield from ((key, meaning) for key in re.findall(r"`(\w+)`", keys))
+
+
+def test_the_manuals_row_for_each_key_starts_with_its_description():
     schema = json_schema()
-    definitions = schema["$defs"]
     sections = "DataOptions", "TrainOptions", "Group", "AugmentOptions", "VoteOptions"
-    keys = [*schema["properties"].items()]
-    keys += [item for name in sections for item in definitions[name]["properties"].items()]
-    keys += [(kind, definitions[kind]["properties"]["type"]) for kind in LAYER_TYPES]
-    assert [key for key, value in keys if not value.get("description")] == []
-    assert not any("](" in value["description"] for _, value in keys)
-    assert "learning rate" in definitions["TrainOptions"]["properties"]["lr"]["description"]
-    assert "Keys: `size`" in definitions["Crop"]["properties"]["type"]["description"]
+    rows = [*rows_of("config.md"), *rows_of("data.md")]
+    for section in schema, *(schema["$defs"][name] for name in sections):
+        for key, value in section["properties"].items():
+            assert any(k == key and text.startswith(value["description"]) for k, text in rows), key
+
+
+def test_every_layer_type_is_described():
+    definitions = json_schema()["$defs"]
+    described = {kind: definitions[kind]["properties"]["type"] for kind in LAYER_TYPES}
+    assert all(each["description"] for each in described.values())
+    assert described["Crop"]["description"] == "Keeps the centre."
 
 
 @pytest.mark.parametrize("text", [
