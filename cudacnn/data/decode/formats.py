@@ -8,15 +8,15 @@ import io
 import os
 import re
 import stat
-import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from cudacnn.data.decode.opencv import Undecodable, read_with_opencv
+from cudacnn.data.decode.orientation import ORIENTATION_TAG, upright
 from cudacnn.data.decode.parallel import OutOfMemory, within_memory
-from cudacnn.data.decode.photo import ORIENTATION_TAG, Photo, check_size, on_white, upright
+from cudacnn.data.decode.photo import Photo, check_size, on_white
 from cudacnn.data.limits import MAX_FILE_BYTES
 from cudacnn.data.pixels import check_pixels
 from cudacnn.data.samples import escape_non_utf8
@@ -112,16 +112,16 @@ def _read(source: Source, reduction: int) -> Photo:
         raise InputError("the file is empty")
     try:
         if encoded.startswith(JPEG):
-            pixels, white = _jpeg(encoded, reduction)
+            photo = _jpeg(encoded, reduction)
         else:
             read = next((read for start, read in READERS if start.match(encoded)), _other)
-            pixels, white = read(encoded)
+            photo = read(encoded)
     except (InputError, MemoryError, ImportError):
         raise
     except Exception as error:  # these libraries raise errors of every kind on broken files
         raise Undecodable from error
-    check_pixels(pixels)
-    return Photo(np.ascontiguousarray(_without_redundant_colour(pixels)), white)
+    check_pixels(photo.pixels)
+    return photo._replace(pixels=np.ascontiguousarray(_without_redundant_colour(photo.pixels)))
 
 
 def _without_redundant_colour(pixels: np.ndarray) -> np.ndarray:
@@ -137,9 +137,10 @@ def _without_redundant_colour(pixels: np.ndarray) -> np.ndarray:
     return pixels[..., :1]
 
 
-def _opaque(pixels: np.ndarray, white: float | None = None, premultiplied: bool = False) -> Photo:
-    has_alpha = pixels.shape[2] in (2, 4)
-    return Photo(on_white(pixels, white, premultiplied) if has_alpha else pixels, white)
+def _opaque(photo: Photo, white: float | None = None, premultiplied: bool = False) -> Photo:
+    has_alpha = photo.pixels.shape[2] in (2, 4)
+    pixels = on_white(photo.pixels, white, premultiplied) if has_alpha else photo.pixels
+    return photo._replace(pixels=pixels, white=white)
 
 
 def _white_of_depth(bits: int) -> int | None:
@@ -153,12 +154,12 @@ def from_pillow(image: "Image") -> Photo:
     else:
         pixels = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
     pixels = upright(np.atleast_3d(pixels), image.getexif().get(ORIENTATION_TAG, 1))
-    return Photo(_without_redundant_colour(_opaque(pixels).pixels))
+    return Photo(_without_redundant_colour(_opaque(Photo(pixels)).pixels))
 
 
 def _jpeg(encoded: bytes, reduction: int) -> Photo:
     try:
-        return Photo(read_with_opencv(encoded, reduction))
+        return read_with_opencv(encoded, reduction)
     except Undecodable:
         from PIL.JpegImagePlugin import JpegImageFile
 
@@ -171,13 +172,15 @@ def _jpeg(encoded: bytes, reduction: int) -> Photo:
 
 
 def _png(encoded: bytes) -> Photo:
-    pixels = read_with_opencv(encoded)
-    bits, is_grey = encoded[24], encoded[25] == 0
-    # OpenCV ignores the one level that a grey PNG can declare transparent.
-    if is_grey and (at := encoded.find(b"\0\0\0\2tRNS", 0, encoded.find(b"IDAT"))) > 0:
-        white = np.iinfo(pixels.dtype).max
-        pixels[pixels == int.from_bytes(encoded[at + 8 : at + 10]) * white // (2**bits - 1)] = white
-    return _opaque(pixels)
+    """OpenCV ignores the level that a grey PNG can declare transparent, so Pillow reads that."""
+    photo = read_with_opencv(encoded)
+    if photo.pixels.shape[2] == 1 and b"tRNS" in encoded:
+        from PIL.PngImagePlugin import PngImageFile
+
+        if (level := PngImageFile(io.BytesIO(encoded)).info.get("transparency")) is not None:
+            white, bits = np.iinfo(photo.pixels.dtype).max, encoded[24]
+            photo.pixels[photo.pixels == level * white // (2**bits - 1)] = white
+    return _opaque(photo)
 
 
 def _tiff(encoded: bytes) -> Photo:
@@ -193,8 +196,6 @@ def _bmp(encoded: bytes) -> Photo:
     try:
         image = BmpImageFile(io.BytesIO(encoded))
     except OSError as error:
-        if "bitfields" in str(error):
-            return _bmp_with_rare_masks(encoded)
         if str(error).startswith("Unsupported"):
             raise InputError(f"{error}; save it as PNG") from None
         raise
@@ -202,19 +203,13 @@ def _bmp(encoded: bytes) -> Photo:
     return from_pillow(image)
 
 
-def _bmp_with_rare_masks(encoded: bytes) -> Photo:
-    start, header_size, width, height, _, bits = struct.unpack_from("<IIiiHH", encoded, 10)
-    check_size(abs(height), width)
-    masks = struct.unpack_from("<4I" if header_size >= 56 else "<3I", encoded, 54)
-    strides = (width * bits + 31) // 32 * 4, bits // 8
-    words = np.ndarray((abs(height), width), f"<u{bits // 8}", encoded, start, strides)
-    pixels = np.dstack([((words & m) * (255 / m)).round().astype(np.uint8) for m in masks if m])
-    return _opaque(pixels[::-1] if height > 0 else pixels)
-
-
 def _heif(encoded: bytes) -> Photo:
     """HEIC, and AVIF, which has the same container. libheif has no AV1 decoder in pi-heif."""
-    import pi_heif
+    try:
+        import pi_heif
+    except ModuleNotFoundError:
+        cure = "install it, use a Python that it supports, or save the photos as JPEG or PNG"
+        raise InputError(f"HEIC and AVIF photos need the pi-heif package: {cure}") from None
 
     image = pi_heif.open_heif(encoded, convert_hdr_to_8bit=False, hdr_to_16bit=False)
     check_size(*image.size)
@@ -224,18 +219,19 @@ def _heif(encoded: bytes) -> Photo:
 
         # Pillow reports the container's rotation and mirroring, which OpenCV ignores.
         orientation = AvifImageFile(io.BytesIO(encoded)).getexif().get(ORIENTATION_TAG, 1)
-        pixels = upright(read_with_opencv(encoded, apply_exif=False), orientation)
+        pixels = upright(read_with_opencv(encoded, turn_upright=False).pixels, orientation)
     else:
         pixels = np.atleast_3d(np.array(image))
-    return _opaque(pixels, _white_of_depth(image.info["bit_depth"]), image.premultiplied_alpha)
+    white = _white_of_depth(image.info["bit_depth"])
+    return _opaque(Photo(pixels), white, image.premultiplied_alpha)
 
 
 def _pnm(encoded: bytes) -> Photo:
-    pixels, header = read_with_opencv(encoded), PNM_MAXIMUM.match(encoded)
+    photo, header = read_with_opencv(encoded), PNM_MAXIMUM.match(encoded)
     maximum = int(header[1] or header[2]) if header else 255
     if encoded.startswith((b"P2", b"P3")):
         maximum = max(maximum, 255)  # OpenCV scales the text forms up to 8 bits
-    return _opaque(pixels, None if maximum == 65535 else maximum)
+    return _opaque(photo, None if maximum == 65535 else maximum)
 
 
 def _jpeg2000(encoded: bytes) -> Photo:

@@ -1,11 +1,9 @@
 """Decodes with OpenCV, which is the quickest at the common formats."""
 
-import contextlib
-import struct
-
 import numpy as np
 
-from cudacnn.data.decode.photo import ORIENTATION_TAG, TOO_MANY_PIXELS, check_size, upright
+from cudacnn.data.decode.orientation import oriented
+from cudacnn.data.decode.photo import TOO_MANY_PIXELS, Photo, check_size
 from cudacnn.data.pixels import OPENCV_TYPES
 from cudacnn.errors import InputError
 
@@ -17,7 +15,7 @@ class Undecodable(InputError):
         super().__init__("damaged or cut short")
 
 
-def read_with_opencv(encoded: bytes, reduction: int = 1, apply_exif: bool = True) -> np.ndarray:
+def read_with_opencv(encoded: bytes, reduction: int = 1, turn_upright: bool = True) -> Photo:
     """H x W x C in RGB order, with any alpha last. A JPEG can be reduced by 2, 4 or 8."""
     import cv2
 
@@ -46,21 +44,8 @@ def read_with_opencv(encoded: bytes, reduction: int = 1, apply_exif: bool = True
             )
         else:
             pixels = pixels[..., [2, 1, 0, 3][:channels]]
-    for kind, block in zip(np.ravel(kinds), blocks, strict=True) if blocks else ():
-        if kind == cv2.IMAGE_METADATA_EXIF and apply_exif:
-            pixels = upright(pixels, _orientation(block.tobytes()))
-    return pixels
-
-
-def _orientation(exif: bytes) -> int:
-    """Reads just this tag: Pillow would warn of every flaw in the others."""
-    exif = exif.removeprefix(b"Exif\0\0")
-    order = "<" if exif.startswith(b"II") else ">"
-    with contextlib.suppress(struct.error):  # viewers also show such a photo as it is stored
-        (directory,) = struct.unpack_from(f"{order}I", exif, 4)
-        (entries,) = struct.unpack_from(f"{order}H", exif, directory)
-        for entry in range(entries):
-            tag, _, _, value = struct.unpack_from(f"{order}HHIH", exif, directory + 2 + 12 * entry)
-            if tag == ORIENTATION_TAG:
-                return int(value)
-    return 1
+    if not (blocks and turn_upright):
+        return Photo(pixels)
+    metadata = dict(zip(np.ravel(kinds).tolist(), map(np.ndarray.tobytes, blocks), strict=True))
+    exif, xmp = metadata.get(cv2.IMAGE_METADATA_EXIF), metadata.get(cv2.IMAGE_METADATA_XMP)
+    return oriented(Photo(pixels), exif, xmp)

@@ -7,7 +7,6 @@ import numpy as np
 from cudacnn.data.limits import MAX_PIXELS
 from cudacnn.errors import InputError
 
-ORIENTATION_TAG = 0x0112  # the same in EXIF and TIFF
 BLEND_ROWS = 64  # blended at a time, so that the temporary floats stay small
 TOO_MANY_PIXELS = f"past the limit of {MAX_PIXELS:,} pixels"
 
@@ -17,10 +16,14 @@ class Photo(NamedTuple):
 
     `white` is the level that the file declares, such as a PGM's maximum. It is None where only
     the pixels' type is known: a 16-bit file may hold 12-bit data.
+
+    `rare_orientation` is one that came from XMP, or from a big-endian LONG in EXIF. Checkpoints
+    know such a photo by its pixels as they are stored, since cudacnn 0.2 did not turn it.
     """
 
     pixels: np.ndarray
     white: float | None = None
+    rare_orientation: int = 1
 
 
 def check_size(height: int, width: int) -> None:
@@ -42,12 +45,3 @@ def on_white(pixels: np.ndarray, white: float | None, premultiplied: bool = Fals
         blend = (colour if premultiplied else colour * alpha) + (1 - alpha) * white
         colour[:] = blend if pixels.dtype.kind == "f" else blend.round().clip(max=white)
     return opaque
-
-
-def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Applies an EXIF orientation to ... x H x W x C."""
-    if orientation in (5, 6, 7, 8):
-        pixels = pixels.swapaxes(-3, -2)
-    if orientation in (2, 3, 6, 7):
-        pixels = np.flip(pixels, -2)
-    return np.flip(pixels, -3) if orientation in (3, 4, 7, 8) else pixels

@@ -14,14 +14,8 @@ import tifffile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT, TiffPage, TiffPageSeries
 
 from cudacnn.data.decode.opencv import Undecodable, read_with_opencv
-from cudacnn.data.decode.photo import (
-    ORIENTATION_TAG,
-    Photo,
-    check_size,
-    largest_level,
-    on_white,
-    upright,
-)
+from cudacnn.data.decode.orientation import ORIENTATION_TAG, oriented, upright
+from cudacnn.data.decode.photo import Photo, check_size, largest_level, on_white
 from cudacnn.data.limits import MAX_PIXELS
 from cudacnn.errors import InputError
 
@@ -48,13 +42,18 @@ def read_tiff(encoded: bytes) -> Photo:
         check_size(page.imagelength, page.imagewidth)
         if image.size > MAX_VALUES:
             raise InputError(f"past the limit of {MAX_VALUES:,} values in its bands and pages")
-        if image.size == page.size and page.index == 0 and _is_plain(page):
-            with contextlib.suppress(Undecodable):  # OpenCV lacks some codecs and sample types
-                return _plain_picture(encoded, page)
-        pixels = _as_pages(_samples(image), image.axes)
-        orientation = page.tags.valueof(ORIENTATION_TAG, 1)
-    pixels, white = _to_colour(pixels, page)
-    pixels = upright(pixels, orientation)
+        xmp = None if ORIENTATION_TAG in page.tags else page.tags.valueof("XMP")
+        photo = _decoded(encoded, image)
+        return oriented(photo, None, xmp.encode() if isinstance(xmp, str) else xmp)
+
+
+def _decoded(encoded: bytes, image: TiffPage | TiffPageSeries) -> Photo:
+    page = image.keyframe
+    if image.size == page.size and page.index == 0 and _is_plain(page):
+        with contextlib.suppress(Undecodable):  # OpenCV lacks some codecs and sample types
+            return _plain_picture(encoded, page)
+    pixels, white = _to_colour(_as_pages(_samples(image), image.axes), page)
+    pixels = upright(pixels, page.tags.valueof(ORIENTATION_TAG, 1))
     return Photo(pixels[0] if len(pixels) == 1 else pixels, white)
 
 
@@ -93,7 +92,7 @@ def _is_plain(page: TiffPage) -> bool:
 
 
 def _plain_picture(encoded: bytes, page: TiffPage) -> Photo:
-    pixels = read_with_opencv(encoded, apply_exif=False)  # it turns TIFFs upright itself
+    pixels = read_with_opencv(encoded, turn_upright=False).pixels  # it turns TIFFs upright itself
     if pixels.shape[2] == 4:
         premultiplied = pixels.dtype == np.uint8 or EXTRASAMPLE.ASSOCALPHA in page.extrasamples
         pixels = on_white(pixels, None, premultiplied)  # libtiff premultiplies 8-bit samples

@@ -15,6 +15,7 @@ import numpy as np
 from cudacnn.data.cache import cached
 from cudacnn.data.dataset import Fit, Layout, read_rows
 from cudacnn.data.decode import Photo, decode, parallel_map
+from cudacnn.data.decode.orientation import identifying_pixels
 from cudacnn.data.digests import digest_of
 from cudacnn.data.limits import MAX_UNRESIZED_PIXELS
 from cudacnn.data.pixels import conform, resize, to_layout
@@ -25,7 +26,7 @@ from cudacnn.data.splits.thumbnails import SIDE, thumbnail
 from cudacnn.errors import InputError
 from cudacnn.system.console import progress_bar
 
-DECODER_VERSION = 2  # raise it when a file would decode to other pixels, or RECORD changes
+DECODER_VERSION = 3  # raise it when a file would decode to other pixels, or RECORD changes
 INDEX, PIXELS, THUMBNAILS = "index.npz", "pixels", "thumbnails"
 BUFFER_BYTES = 2**20
 SAMPLED_FOR_FIT = 9
@@ -125,7 +126,7 @@ def _row(request: Request, fit: Fit, path: str, stamp: int, photo: Photo) -> Row
     height, width, _ = pixels.shape
     if request.size is None and height * width > MAX_UNRESIZED_PIXELS:
         raise _Unusable(f"{escape_non_utf8(path)} is {width}x{height}. {SET_SIZE}")
-    digest, small = digest_of(pixels), thumbnail(pixels)
+    digest, small = digest_of(identifying_pixels(photo)), thumbnail(pixels)
     white, extremes, usual = declared_white(pixels, photo.white), (0, 0), (0.0, 0.0)
     if layout := request.layout:
         try:

@@ -2,15 +2,17 @@ import io
 import struct
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import cv2
 import imagecodecs
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from cudacnn.data import prepare
+from cudacnn.data.digests import digest_of
 from cudacnn.errors import InputError
 from tests.data.decode.pictures import (
     ALPHA,
@@ -22,7 +24,7 @@ from tests.data.decode.pictures import (
     deep,
     layout,
 )
-from tests.data.files import noise, save_photo
+from tests.data.files import load, noise, save_folder, save_photo
 
 HERE = Path(__file__).parent
 
@@ -42,6 +44,44 @@ def test_exif_rotation(kind, orientation):
     expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
     assert expected.shape[0] == RGB.shape[orientation > 4]
     assert_reads_as(content, expected, 3)
+
+
+def with_rare_orientation(kind, place, orientation):
+    xmp = f'<x:xmpmeta><rdf:Description tiff:Orientation="{orientation}"/></x:xmpmeta>'
+    (text := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", xmp)
+    if place == "xmp":
+        return encoded(RGB, kind, xmp=xmp.encode(), pnginfo=text, tiffinfo={700: xmp.encode()})
+    directory = struct.pack(">IHHHIII", 8, 1, 0x0112, 4, 1, orientation, 0)
+    return encoded(RGB, kind, exif=b"Exif\0\0MM\0*" + directory)
+
+
+@pytest.mark.parametrize("orientation", [2, 6, 7])
+@pytest.mark.parametrize(
+    ("kind", "place"),
+    [*product(["jpeg", "png", "webp"], ["xmp", "long"]), ("tiff", "xmp")],
+)
+def test_rare_orientations_are_applied_but_keep_the_digest(tmp_path, kind, place, orientation):
+    content = with_rare_orientation(kind, place, orientation)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
+    as_stored = decoded(encoded(RGB, kind))
+    assert not np.array_equal(decoded(content), as_stored)
+    assert_reads_as(content, expected, 3)
+    (save_folder(tmp_path, {"a": 1, "b": 1}) / f"a/turned.{kind}").write_bytes(content)
+    assert digest_of(as_stored) in load(tmp_path, size=8, validation=0, test=0).train.digests
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")  # pytest discards the decoder's own filter
+def test_broken_exif_leaves_a_photo_as_it_is_stored():
+    for exif in b"Exif\0\0nonsense", b"Exif\0\0II*\0\x08\0\0\0\x09\0\x12":
+        assert np.array_equal(
+            decoded(encoded(RGB, "jpeg", exif=exif)), decoded(encoded(RGB, "jpeg"))
+        )
+
+
+def test_heic_without_its_package_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pi_heif", None)
+    with pytest.raises(InputError, match="need the pi-heif package"):
+        decoded(HERE / "plain.heic")
 
 
 @pytest.mark.parametrize(
@@ -100,9 +140,6 @@ def test_bmp_masks():
     assert_reads_as(bitfields_bmp(32, (0xFF0000, 0xFF00, 0xFF), red << 16 | green << 8 | blue), RGB)
     packed = red >> 3 << 11 | green >> 2 << 5 | blue >> 3
     assert_reads_as(bitfields_bmp(16, (0xF800, 0x7E0, 0x1F), packed), RGB, 8)
-    assert_reads_as(bitfields_bmp(32, (0xFF, 0xFF00, 0xFF0000), blue << 16 | green << 8 | red), RGB)
-    packed = red << 22 | green << 12 | blue << 2
-    assert_reads_as(bitfields_bmp(32, (0x3FF00000, 0xFFC00, 0x3FF), packed), RGB)
     assert_reads_as(
         cv2.imencode(".bmp", np.dstack([RGB[..., ::-1], ALPHA]))[1].tobytes(), blended(RGB)
     )
@@ -133,6 +170,7 @@ def test_truncation_is_named(tmp_path, kind):
         (lambda: imagecodecs.jpeg8_encode(deep(RGB, 4095), bitspersample=12), "a 12-bit JPEG"),
         (lambda: imagecodecs.jpeg2k_encode(GREY[..., 0] >> 4, bitspersample=4), "a 4-bit JPEG 2"),
         (lambda: imagecodecs.jpegxl_encode(RGB), "not in an image format"),
+        (lambda: bitfields_bmp(32, (0x3FF00000, 0xFFC00, 0x3FF), GREY), "bitfields.*as PNG"),
         (lambda: b"<html>404</html>", "not in an image format"),
         (lambda: b"", "empty"),
     ],
