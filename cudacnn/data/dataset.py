@@ -24,6 +24,8 @@ class Layout(Options):
     fit: Fit
     # The training set's lowest and highest values. None for 8-bit data, and from version 0.1.
     value_range: tuple[float, float] | None = None
+    dimmest: float | None = None  # the lowest peak of any training image that declares no white
+    white_by_peak: bool = False  # whether a 16-bit image is scaled by its own peak
 
     @property
     def black(self) -> float | None:
@@ -101,7 +103,8 @@ class DataSplit:
 
     def fingerprint(self, layout: Layout) -> str:
         """A digest of its pixels, labels, weights and order."""
-        digest = hashlib.sha256(layout.model_dump_json(exclude={"value_range"}).encode())
+        storage = layout.model_dump_json(include={"shape", "dtype", "full_scale", "fit"})
+        digest = hashlib.sha256(storage.encode())
         for column in (self.digests, self.labels, self.weights):
             if column is not None:
                 digest.update(column.tobytes())

@@ -93,4 +93,4 @@ def load_labelled(path: str | Path, run: Provenance, classes: Sequence[str]) -> 
 
 def _prepared(source: Source, run: Provenance, classes: Sequence[str]) -> Inventory:
     stored = store(source, Request.exactly(run.preprocessing.layout))
-    return Inventory(source, stored, tuple(classes))
+    return Inventory(source, stored, tuple(classes), run.options.near_copies)

@@ -32,6 +32,7 @@ class Inventory:
     source: Source
     stored: Stored
     classes: tuple[str, ...]
+    near_copies: bool = True  # whether to search for them
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
@@ -43,7 +44,7 @@ class Inventory:
         arrays = self.source.arrays
         is_tiny = arrays is not None and max(arrays.shape[2:4]) < SMALLEST_SEARCHED
         read = None if self.stored.samples.published or is_tiny else self.thumbnails
-        return identify(self.stored.digests, self.labels, read)
+        return identify(self.stored.digests, self.labels, read, self.near_copies)
 
     @functools.cached_property
     def groups(self) -> np.ndarray:
@@ -68,7 +69,7 @@ class Inventory:
         samples = self.stored.samples.select(rows)
         return DataSplit(
             self.stored.images,
-            rows,
+            rows if self.stored.rows is None else self.stored.rows[rows],
             self.labels[rows],
             samples.weights if weighted else None,
             None if samples.paths is None else samples.paths.tolist(),
@@ -91,7 +92,7 @@ def read_inventory(
         stored = _with_validation_in_training(stored, options)
     if TRAIN not in stored.samples.splits:
         raise InputError(f"{source.path} has no training images")
-    return Inventory(source, stored, classes_of(stored.samples))
+    return Inventory(source, stored, classes_of(stored.samples), options.near_copies)
 
 
 def _with_validation_in_training(stored: Stored, options: DataOptions) -> Stored:

@@ -41,7 +41,8 @@ class Provenance:
         """What the run did with each image, or with a copy of it: a split, or UNUSED."""
         uses = self.images_among(data).uses(data.identities)
         originals_are_here = are_among(self.images.seen, data.stored.digests).all()
-        if self.options.path and (uses == UNUSED).any() and not originals_are_here:
+        may_search = data.near_copies and self.options.path
+        if may_search and (uses == UNUSED).any() and not originals_are_here:
             uses = np.minimum(uses, self._uses_of_originals(data))
         return uses
 

@@ -37,6 +37,7 @@ class Stored:
     layout: Layout
     digests: np.ndarray
     thumbnails: np.ndarray | None = None  # of photos, for finding near-copies
+    rows: np.ndarray | None = None  # each sample's, where unreadable photos leave gaps in `images`
 
 
 def open_source(path: Path, options: DataOptions | None = None) -> Source:

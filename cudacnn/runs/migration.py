@@ -42,6 +42,7 @@ def _from_format_1(path: Path, fields: Fields, tensors: Tensors) -> None:
     is_over = progress["epoch"] == config["train"].get("epochs")
     is_over |= path.with_name("report.html").exists()
     progress["finished"] = is_over and not progress["step"]
+    fields["preprocessing"]["white_by_peak"] = True
     tensors["data:left_out"] = np.zeros(0, np.uint64)
     tensors["data:hashes"] = np.zeros((0, 32), np.uint8)
 
