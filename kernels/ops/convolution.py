@@ -31,10 +31,10 @@ class Conv(Producer[Pointwise]):
     stages of the two together must then be those of one Pointwise, without an addend.
 
     Such a convolution may instead store its `preactivation`, which is the input of a function that
-    is not `backward_from_output`.
+    is not `backward_from_output`. Or it may store a `mask` of y, as a Pointwise does.
     """
 
-    WRITES = ("y", "preactivation")
+    WRITES = ("y", "preactivation", "mask")
     x: Tensor
     weights: Tensor
     y: Tensor
@@ -47,13 +47,29 @@ class Conv(Producer[Pointwise]):
     dropout: Dropout | None = None
     statistics: Statistics | None = None
     preactivation: Tensor | None = None
+    mask: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class ThroughStatistics:
+    """The part of a 1 x 1 convolution's dgrad that passes through its batch norm's statistics.
+
+    It is linear in the convolution's input `x`. So dgrad takes x's channels as more channels of dy,
+    whose own must be a multiple of 8, and its weights have outputs for both. It then adds `bias`,
+    and leaves dx zero past the step's live images.
+    """
+
+    x: Tensor
+    bias: Tensor
+    step: Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class ConvInputGradient(Producer[PointwiseGradient]):
     """Dgrad: dx = (transposed correlation of dy + addend) * the activation's derivative.
 
-    Without `activation.y`, the derivative is taken at `preactivation`.
+    Without `activation.y`, the derivative is taken at `preactivation`. The addend has only the
+    pixels of dx whose row and column are multiples of `addend_stride`, and is 0 at the others.
 
     With one group, shared filters and no activation, it may have a `consumer`. That is the gradient
     of either a 2 x 2 max pooling and its activation, or a batch norm with the batch's statistics.
@@ -69,6 +85,8 @@ class ConvInputGradient(Producer[PointwiseGradient]):
     addend: Tensor | None = None
     activation: ActivationBackward = NO_ACTIVATION
     preactivation: Tensor | None = None
+    addend_stride: int = 1
+    through_statistics: ThroughStatistics | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +172,8 @@ def is_dense(op: Conv | ConvInputGradient) -> bool:
 def multiply_flops(op: Op) -> int:
     """The FLOPs of a direct convolution or one of its gradients, and 0 for other operations."""
     match op:
+        case ConvInputGradient(weights=weights, dx=maps, through_statistics=ThroughStatistics()):
+            return 2 * maps.size * weights.shape[3]
         case (
             Conv(weights=weights, y=maps)
             | FftConv(weights=weights, y=maps)

@@ -1,22 +1,25 @@
 // The fused epilogue of fprop and dgrad, as it applies to one pack of 8 channels.
 //
 // fprop:  y  = dropout(function(acc * scale + bias + addend))
-// dgrad:  dx = (acc + addend) * the derivative of the function and dropout that gave `activated`
+// dgrad:  dx = (acc + bias + addend) * the derivative of the function and dropout at `activated`
 //
 // epilogue.py describes the stages. In place of `activated`, dgrad may have the `preactivation`
 // that fprop saved, or a `mask`, with a bit for each element that says whether it was positive.
-// With none of them, it takes the derivative at norm_input * scale + bias.
+// With none of them, it takes the derivative at norm_input * norm_scale + norm_shift.
 //
 // Defines:
-//   OUTPUT_TYPE, ADDEND_TYPE, NORM_INPUT_TYPE                  element types
-//   SAVED_TYPE                                                 that of activated or preactivation
-//   HAS_SCALE, HAS_BIAS, HAS_ADDEND, HAS_ACTIVATED, HAS_MASK   which inputs are given
-//   HAS_PREACTIVATION   whether dgrad reads it, or fprop can save it
-//   ROUND_ONLY   whether the accumulators need nothing but rounding to 16 bits
-//   SUMS         whether the kernel writes partial sums for a batch norm; in fprop, y's moments
-//   POOLS        whether fprop max-pools 2 x 2 windows, after the bias and before the function
-//   UNPOOLS      whether dgrad goes on through the gradient of such a pooling
-//   PADDED       whether the last pack has channels of padding, which must stay zero
+//   OUTPUT_TYPE, ADDEND_TYPE, NORM_INPUT_TYPE   element types
+//   SAVED_TYPE                                  that of `activated` or `preactivation`
+//   HAS_SCALE, HAS_BIAS, HAS_ADDEND             which inputs are given
+//   HAS_ACTIVATED, HAS_NORM_SCALE, HAS_NORM_SHIFT   the same, of those that only dgrad takes
+//   HAS_PREACTIVATION, HAS_MASK                 whether dgrad reads it, or fprop can save it
+//   ADDEND_STRIDE   the addend has only the rows and columns that are multiples of this
+//   KEEPS_LIVE      whether dgrad zeroes the images that only fill up a short batch
+//   ROUND_ONLY      whether the accumulators need nothing but rounding to 16 bits
+//   SUMS            whether the kernel writes partial sums for a batch norm; in fprop, y's moments
+//   POOLS           whether fprop max-pools 2 x 2 windows, after the bias and before the function
+//   UNPOOLS         whether dgrad goes on through the gradient of such a pooling
+//   PADDED          whether the last pack has channels of padding, which must stay zero
 #pragma once
 #include "common/functions.cuh"
 #include "common/max_pooling.cuh"
@@ -24,6 +27,7 @@
 
 constexpr bool MOMENTS = SUMS && !DGRAD;
 constexpr bool NORM_SUMS = SUMS && DGRAD;
+constexpr bool READS_MASK = HAS_MASK && DGRAD;
 constexpr bool READS_PREACTIVATION = HAS_PREACTIVATION && DGRAD;
 
 // One image where the function applies; epilogue.py's IMAGE. Its shape differs from the GEMM's after
@@ -38,11 +42,12 @@ struct Image {
 #define EPILOGUE_PARAMETERS                                                                \
   OUTPUT_TYPE *output, const Image image, const float *scale, const float *bias,           \
       const ADDEND_TYPE *addend, SAVED_TYPE *preactivation, const SAVED_TYPE *activated,   \
-      const u8 *mask, const Target *targets, u8 *argmax, const NORM_INPUT_TYPE *norm_input, \
-      const float *mean, const float *inverse_std
-#define EPILOGUE                                                                       \
+      u8 *mask, const Target *targets, u8 *argmax, const NORM_INPUT_TYPE *norm_input,      \
+      const float *norm_scale, const float *norm_shift, const float *mean,                 \
+      const float *inverse_std
+#define EPILOGUE                                                                        \
   {output, image, scale, bias, addend, preactivation, activated, mask, targets, argmax, \
-   norm_input, mean, inverse_std}
+   norm_input, norm_scale, norm_shift, mean, inverse_std}
 
 // Loading is separate from `apply`, so that a kernel can start many loads before it needs one.
 // `at` is a pack's offset in the tensor that the function applies to.
@@ -54,15 +59,17 @@ struct Epilogue {
   const ADDEND_TYPE* addend;
   SAVED_TYPE* preactivation;  // fprop writes it unless it is null, and dgrad reads it
   const SAVED_TYPE* activated;
-  const u8* mask;
+  u8* mask;  // the same as the preactivation
   const Target* targets;
   u8* argmax;  // written if POOLS, unless it is null, and read if UNPOOLS
   const NORM_INPUT_TYPE* norm_input;
+  const float* norm_scale;
+  const float* norm_shift;
   const float* mean;
   const float* inverse_std;
 
   struct Affine {
-    Pack scale, bias;
+    Pack scale, bias, norm_scale, norm_shift;
 
     DEVICE Pack operator()(Pack values) const {
       FOR_PACK(i) {
@@ -70,6 +77,11 @@ struct Epilogue {
         if (HAS_BIAS) values[i] += bias[i];
       }
       return values;
+    }
+
+    DEVICE float normalised(const Pack& norm_input, int i) const {
+      const float scaled = HAS_NORM_SCALE ? norm_input[i] * norm_scale[i] : norm_input[i];
+      return HAS_NORM_SHIFT ? scaled + norm_shift[i] : scaled;
     }
   };
 
@@ -82,22 +94,41 @@ struct Epilogue {
   // An unshared convolution has a bias for each `position`.
   DEVICE Affine load_affine(int channel, int position = 0) const {
     return {HAS_SCALE ? load_pack(scale + channel) : Pack{},
-            HAS_BIAS ? load_pack(bias + position * image.padded_channels.value + channel) : Pack{}};
+            HAS_BIAS ? load_pack(bias + position * image.padded_channels.value + channel) : Pack{},
+            HAS_NORM_SCALE ? load_pack(norm_scale + channel) : Pack{},
+            HAS_NORM_SHIFT ? load_pack(norm_shift + channel) : Pack{}};
+  }
+
+  // The addend's offset for the pack at `at`, or -1 if it lacks that pixel.
+  DEVICE int addend_offset(u32 at) const {
+    if (ADDEND_STRIDE == 1) return at;
+    const u32 pixel = at / image.padded_channels;
+    const u32 w = pixel % image.width;
+    const u32 h = pixel / image.width % image.height;
+    const u32 plane = pixel / image.width / image.height;
+    const u32 row = plane * ceil_div(image.height.value, ADDEND_STRIDE) + h / ADDEND_STRIDE;
+    const u32 own = row * ceil_div(image.width.value, ADDEND_STRIDE) + w / ADDEND_STRIDE;
+    const bool exists = h % ADDEND_STRIDE == 0 && w % ADDEND_STRIDE == 0;
+    return exists ? int(at - (pixel - own) * image.padded_channels.value) : -1;
+  }
+
+  DEVICE bool adds(u32 at) const {
+    return HAS_ADDEND && (ADDEND_STRIDE == 1 || addend_offset(at) >= 0);
   }
 
   DEVICE Inputs load_inputs(u32 at) const {
-    return {HAS_ADDEND ? load_pack(addend + at) : Pack{},
+    return {adds(at) ? load_pack(addend + u32(addend_offset(at))) : Pack{},
             READS_PREACTIVATION ? load_pack(preactivation + at) : Pack{},
             HAS_ACTIVATED ? load_pack(activated + at) : Pack{},
             NORM_SUMS ? load_pack(norm_input + at) : Pack{},
-            HAS_MASK ? mask[at / 8] : 0u,
+            READS_MASK ? mask[at / 8] : 0u,
             UNPOOLS ? load_argmax(argmax + at) : ArgmaxPack<u8>{}};
   }
 
   DEVICE void prefetch_inputs(u32 at) const {
-    if (HAS_ADDEND) prefetch_l2(addend + at);
+    if (adds(at)) prefetch_l2(addend + u32(addend_offset(at)));
     if (HAS_ACTIVATED) prefetch_l2(activated + at);
-    if (HAS_MASK) prefetch_l2(mask + at / 8);
+    if (READS_MASK) prefetch_l2(mask + at / 8);
     if (READS_PREACTIVATION) prefetch_l2(preactivation + at);
     if (NORM_SUMS) prefetch_l2(norm_input + at);
     if (UNPOOLS) prefetch_l2(argmax + at);
@@ -107,8 +138,7 @@ struct Epilogue {
   DEVICE Pack apply(Pack acc, u32 at, const Affine& affine, const Inputs& inputs) const {
     const u32 channel = at % image.padded_channels;
     const u32 element = at % image.size / image.padded_channels * image.channels + channel;
-    if (!DGRAD && !POOLS) acc = affine(acc);
-    const Pack input = READS_PREACTIVATION ? inputs.preactivation : affine(inputs.norm_input);
+    if (!POOLS) acc = affine(acc);
     FOR_PACK(i) {
       float value = HAS_ADDEND ? acc[i] + inputs.addend[i] : acc[i];
       if (!DGRAD) {
@@ -117,8 +147,10 @@ struct Epilogue {
         value *= derivative_from_output(inputs.activated[i]);
       } else if (HAS_MASK) {
         value *= inputs.mask & 1 << i ? derivative_from_output(1) : derivative_from_output(0);
+      } else if (READS_PREACTIVATION) {
+        value *= derivative_from_input(inputs.preactivation[i]);
       } else {
-        value *= derivative_from_input(input[i]);
+        value *= derivative_from_input(affine.normalised(inputs.norm_input, i));
       }
       value *= dropout_factor(targets, at / image.size, element + i);
       acc[i] = !PADDED || channel + i < image.channels ? value : 0;
@@ -135,6 +167,13 @@ struct Epilogue {
       if (PADDED && at % image.padded_channels + i >= image.channels) values[i] = 0;
     }
     store_pack(preactivation + at, values);
+  }
+
+  DEVICE void save_mask(u32 at, const Pack& stored) const {
+    if (DGRAD || !HAS_MASK || !mask) return;
+    u32 bits = 0;
+    FOR_PACK(i) bits |= (stored[i] > 0) << i;
+    mask[at / 8] = bits;
   }
 
   DEVICE void store(u32 at, const Pack& values, const Inputs& inputs) const {

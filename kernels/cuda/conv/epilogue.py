@@ -16,7 +16,7 @@ IMAGE = np.dtype([("divisors", "u8", 4), ("channels", "u4"), ("unpooled", "u4", 
 # The tensors of EPILOGUE_PARAMETERS that follow the image. Stages name their fields after these.
 POINTERS = (
     "scale", "bias", "addend", "preactivation", "activated", "mask", "targets", "argmax",
-    "norm_input", "mean", "inverse_std",
+    "norm_input", "norm_scale", "norm_shift", "mean", "inverse_std",
 )  # fmt: skip
 
 
@@ -30,9 +30,10 @@ class Affine:
 
 @dataclass(frozen=True)
 class Add:
-    """Adds a tensor of the output's shape."""
+    """Adds a tensor that has the output's pixels, or every `stride`-th row and column of them."""
 
     addend: Tensor
+    stride: int = 1
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,10 @@ class MaxPool:
 
 @dataclass(frozen=True)
 class Activate:
-    """Applies the function and the dropout, and may save their input for the backward pass."""
+    """Applies the function and the dropout, and may save their input or a mask of their output."""
 
     preactivation: Tensor | None = None
+    mask: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,15 @@ class DerivativeByMask:
 class DerivativeAfterNorm:
     """Multiplies by the derivative at the output of the batch norm that `NormSums` describes."""
 
-    scale: Tensor | None
-    bias: Tensor | None
+    norm_scale: Tensor | None
+    norm_shift: Tensor | None
+
+
+@dataclass(frozen=True)
+class KeepLive:
+    """Zeroes the images that only fill up a short batch."""
+
+    step: Tensor
 
 
 @dataclass(frozen=True)
@@ -103,7 +112,7 @@ class Unpool:
 
 
 Derivative = DerivativeAtOutput | DerivativeAtInput | DerivativeByMask | DerivativeAfterNorm
-Stage = Affine | Add | MaxPool | Activate | Moments | Derivative | NormSums | Unpool
+Stage = Affine | Add | MaxPool | Activate | Moments | Derivative | KeepLive | NormSums | Unpool
 
 
 @dataclass(frozen=True)
@@ -111,9 +120,9 @@ class Epilogue:
     """The stages that lead from the accumulators to `output`, in order. Each is optional.
 
         fprop:  Affine, Add or MaxPool, Activate, Moments
-        dgrad:  Add, a Derivative, NormSums or Unpool
+        dgrad:  Affine, Add, a Derivative, KeepLive, NormSums or Unpool
 
-    Only the implicit GEMMs can pool, unpool or take `NormSums`.
+    Only the implicit GEMMs can save a tensor, pool, unpool, or take `KeepLive` or `NormSums`.
     """
 
     output: Tensor
@@ -129,7 +138,7 @@ class Epilogue:
             stages = [Affine(op.scale or pool.scale, op.bias or pool.shift), MaxPool(pool.argmax)]
         else:
             stages = [Affine(op.scale, op.bias), *([Add(op.addend)] if op.addend else [])]
-        stages.append(Activate(op.preactivation))
+        stages.append(Activate(op.preactivation, op.mask))
         if last.statistics:
             stages.append(Moments(last.statistics.step))
         return cls(last.y, last.function, last.dropout, tuple(stages))
@@ -139,9 +148,14 @@ class Epilogue:
         """Before a batch norm, the output is the gradient of its result, and so any addend's."""
         consumer, output = op.consumer, op.dx
         activation = (consumer or op).activation
-        stages: list[Stage] = [Add(op.addend)] if op.addend else []
+        through = op.through_statistics
+        stages: list[Stage] = [Affine(bias=through.bias)] if through else []
+        if op.addend:
+            stages.append(Add(op.addend, op.addend_stride))
         if derivative := _derivative(op):
             stages.append(derivative)
+        if through:
+            stages.append(KeepLive(through.step))
         if consumer and (norm := consumer.batch_norm):
             norm_input = (consumer.unpooling and consumer.unpooling.pooled_x) or norm.x
             output = consumer.d_addend or output
@@ -179,14 +193,19 @@ class Epilogue:
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
         """Those of epilogue.cuh and functions.cuh."""
-        optional = "scale", "bias", "addend", "activated", "mask"
+        optional = "scale", "bias", "addend", "activated", "norm_scale", "norm_shift"
+        strides = (stage.stride for stage in self.stages if isinstance(stage, Add))
         saved = self.tensor("activated") or self.tensor("preactivation")
-        # Training and inference share a kernel, which checks whether it was given the tensor.
+        # Training and inference share a kernel, which checks whether it was given what it can save.
         can_save = self.has(Activate) and not self.function.backward_from_output
+        can_mask = self.has(Activate) and self.has(Add) and self.function.name == "relu"
         return {
             **function_defines(self.function, self.dropout),
             **{f"HAS_{name.upper()}": self.tensor(name) is not None for name in optional},
             "HAS_PREACTIVATION": can_save or self.has(DerivativeAtInput),
+            "HAS_MASK": can_mask or self.tensor("mask") is not None,
+            "ADDEND_STRIDE": next(strides, 1),
+            "KEEPS_LIVE": self.has(KeepLive),
             "OUTPUT_TYPE": target.type_name(self.tensor("unpooled") or self.output),
             "ADDEND_TYPE": target.type_name(self.tensor("addend")),
             "SAVED_TYPE": target.type_name(saved),

@@ -7,6 +7,7 @@
 // Defines:
 //   EVEN_K       whether a tap's channels fill whole k-tiles
 //   PERSISTENT   whether a block takes every `blocks_m`-th tile along M, rather than only one
+//   TWO_SOURCES  whether a 1 x 1 filter reads `second_source` after the source's `first_channels`
 #include "conv/warp_epilogue.cuh"
 #include "gemm/gemm.cuh"
 #include "gemm/split_k.cuh"
@@ -18,9 +19,9 @@ static_assert(WindowTile::PANELS == 1 && WindowTile::PASS_ROWS % 16 == 0);
 static_assert(!(SPLIT_K && PERSISTENT));
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-fprop_dgrad(const Working* source, const Working* weights, const Shape shape, EPILOGUE_PARAMETERS,
-            const Step* step, float* partials, Divisor tiles_n, int blocks_m, float4* workspace,
-            int* counters) {
+fprop_dgrad(const Working* source, const Working* second_source, const Working* weights,
+            int first_channels, const Shape shape, EPILOGUE_PARAMETERS, const Step* step,
+            float* partials, Divisor tiles_n, int blocks_m, float4* workspace, int* counters) {
   const int warp = threadIdx.x / 32;
   const u32 block_row = blockIdx.x / tiles_n;
   const int n0 = blockIdx.x % tiles_n * TILE_N;
@@ -37,7 +38,8 @@ fprop_dgrad(const Working* source, const Working* weights, const Shape shape, EP
     Position origins[WindowTile::PASSES];  // of the windows that this thread copies from
     UNROLLED for (int pass = 0; pass < WindowTile::PASSES; ++pass) {
       const u32 first_row = m0 + pass * WindowTile::PASS_ROWS;
-      origins[pass] = shape.window_origin(pixel_of_row(shape, first_row, WindowTile::row(0)));
+      const u32 pixel = pixel_of_row(shape, first_row, WindowTile::row(0));
+      origins[pass] = TWO_SOURCES ? Position{pixel} : shape.window_origin(pixel);
     }
 
     const auto load_tiles = [&](WindowTile& window_tile, WeightTile& weight_tile, int k0) {
@@ -47,6 +49,12 @@ fprop_dgrad(const Working* source, const Working* weights, const Shape shape, EP
       channel += first_channel + (EVEN_K ? WindowTile::column(0) : 0);
       const Position displacement = phase.displacement(tap, channel);
       WindowTile::for_each_chunk([&](int pass, int panel) {
+        if constexpr (TWO_SOURCES) {  // an origin is a pixel, since the sources' pitches differ
+          const bool is_first = channel < first_channels;
+          const Working* from = (is_first ? source : second_source - first_channels) + channel;
+          const u32 pitch = is_first ? first_channels : shape.source.c - first_channels;
+          return window_tile.copy(pass, panel, from + origins[pass].offset * pitch, k_exists);
+        }
         const Position position = origins[pass] + displacement;
         const bool exists = k_exists && shape.in_bounds(position);
         window_tile.copy(pass, panel, source + position.offset, exists);

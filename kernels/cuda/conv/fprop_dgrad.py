@@ -107,7 +107,10 @@ def _choose_tile(problem: ConvProblem, target: GpuTarget) -> tuple[GemmShape, Ti
     )
     options = [(gemm, t) for t in tiles.gemm_tiles(gemm, target) if geometry.tile_fits_group(t.n)]
     if im2col.supports(geometry, target) and not problem.epilogue.has(MaxPool):
-        padded = replace(gemm, k=ceil_div(im2col.padded_window_size(geometry), geometry.phases))
+        size = im2col.padded_window_size(geometry)
+        if problem.second_source:
+            size = sum(ceil_div(x.channels, im2col.BLOCK) * im2col.BLOCK for x in problem.sources)
+        padded = replace(gemm, k=ceil_div(size, geometry.phases))
         options += [(padded, tile) for tile in im2col.fprop_dgrad_tiles(padded, target)]
         options += [(padded, tile) for tile in halo.fprop_dgrad_tiles(geometry, padded, target)]
     if problem.epilogue.has(DerivativeAtInput, NormSums):
@@ -124,10 +127,18 @@ def _spills_reading_x(tile: Tile) -> bool:
 def _arguments(
     problem: ConvProblem, tile: Tile, partials: Tensor | None, blocks_m: int
 ) -> tuple[Argument, ...]:
-    """Those that follow the two operands, in every tier."""
+    """Those that follow the operands, in every tier."""
     tiles_n = divisor(ceil_div(problem.geometry.destination_channels, tile.n))
     shape, epilogue = problem.geometry.shape(), problem.epilogue
-    return shape, *epilogue.arguments, epilogue.step, partials, tiles_n, np.int32(blocks_m)
+    counts = tiles_n, np.int32(blocks_m)
+    return (
+        np.int32(problem.source.channels),
+        shape,
+        *epilogue.arguments,
+        epilogue.step,
+        partials,
+        *counts,
+    )
 
 
 def _evenness(geometry: Geometry, tile: Tile) -> dict[str, Define]:
@@ -159,6 +170,7 @@ def _cp_async_launch(
         blocks_m = min(blocks_m, max(wave // blocks_per_m, 1))
     partials = problem.partial_sums(blocks_m * gemm.batch * tile.warps_m)
     own = _evenness(problem.geometry, tile) | {"PERSISTENT": persistent}
+    own["TWO_SOURCES"] = problem.second_source is not None
     rest = *_arguments(problem, tile, partials, blocks_m), *tile.split_k_arguments(gemm)
     launch = Launch(
         "conv/fprop_dgrad.cu",
@@ -166,7 +178,7 @@ def _cp_async_launch(
         problem.defines(target) | tile.defines(target) | tile.split_k.defines() | own,
         (blocks_m * blocks_per_m, tile.split_k.splits),
         (tile.threads,),
-        (problem.source, problem.weights, *rest),
+        (problem.source, problem.second_source, problem.weights, *rest),
         tile.shared_bytes(gemm, target),
         problem.flops,
     )
@@ -185,8 +197,9 @@ def _wgmma_launch(
         # persistent block cycles through all of them, which balances the load.
         blocks_m = next(n for n in range(wave_m, 0, -1) if math.gcd(n, geometry.phases) == 1)
     partials = problem.partial_sums(blocks_m * tile.warps)
-    source = tile.source_map(geometry, problem.source, tile.m)
+    sources = [tile.source_map(geometry, source, tile.m) for source in problem.sources]
     own = im2col.window_defines(geometry) | {"EVEN_N": gemm.n % tile.n == 0}
+    own["TWO_SOURCES"] = problem.second_source is not None
     weight_shape = geometry.taps, geometry.in_channels, geometry.out_channels
     weights = TiledMap(problem.weights, weight_shape, (1, im2col.BLOCK, im2col.BLOCK))
     launch = Launch(
@@ -195,7 +208,7 @@ def _wgmma_launch(
         problem.defines(target) | tile.defines(target) | own,
         (blocks_m * tiles_n,),
         (tile.threads,),
-        (source, weights, *_arguments(problem, tile, partials, blocks_m)),
+        (sources[0], sources[-1], weights, *_arguments(problem, tile, partials, blocks_m)),
         tile.shared_bytes(gemm, target),
         problem.flops,
     )

@@ -15,13 +15,17 @@ REDUCE_THREADS = 128
 
 @dataclass(frozen=True)
 class ConvProblem:
-    """An fprop or a dgrad: a convolution of `source`, and then an epilogue."""
+    """An fprop or a dgrad: a convolution of `source`, and then an epilogue.
+
+    The channels of a `second_source` follow the source's, and the geometry counts both.
+    """
 
     geometry: Geometry
     flops: int
     source: Tensor
     weights: Tensor
     epilogue: Epilogue
+    second_source: Tensor | None = None
 
     @classmethod
     def fprop(cls, op: Conv) -> "ConvProblem":
@@ -37,7 +41,15 @@ class ConvProblem:
     @classmethod
     def dgrad(cls, op: ConvInputGradient) -> "ConvProblem":
         geometry = Geometry.of(op.dx, op.dy, op.window, dgrad=True)
-        return cls(geometry, multiply_flops(op), op.dy, op.weights, Epilogue.of_dgrad(op))
+        second = op.through_statistics.x if op.through_statistics else None
+        if second:
+            assert op.window.taps == geometry.phases == 1 and op.dy.shape[:4] == second.shape[:4]
+            geometry = replace(geometry, out_channels=stored_shape(op.weights)[-1])
+        return cls(geometry, multiply_flops(op), op.dy, op.weights, Epilogue.of_dgrad(op), second)
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [self.source, *([self.second_source] if self.second_source else [])]
 
     def partial_sums(self, count: int) -> Tensor | None:
         """For `count` warps or blocks, whose columns may span several pixels; see `flattened`."""

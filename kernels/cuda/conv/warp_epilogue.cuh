@@ -79,7 +79,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
   // Call this before the main loop, to bring the epilogue's inputs into L2 meanwhile.
   template <class Rows> DEVICE void prefetch(Rows rows, int first_row) const {
     constexpr bool HAS_INPUTS =
-        HAS_ADDEND || READS_PREACTIVATION || HAS_ACTIVATED || NORM_SUMS || UNPOOLS;
+        HAS_ADDEND || READS_PREACTIVATION || HAS_ACTIVATED || READS_MASK || NORM_SUMS || UNPOOLS;
     constexpr int LINES = HAS_INPUTS ? 16 * Blocks * PANELS : 0;
     UNROLLED for (int i = lane; i < LINES; i += 32) {
       const int row = i / PANELS;
@@ -132,7 +132,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
     int index;
     int column;
     Epilogue::Affine affine;
-    int live_size;  // the moments leave out the images that only fill up a short batch
+    int live_size;  // elements before the images that only fill up a short batch
     Pack sum = {};
     Pack dot = {};
 
@@ -148,12 +148,15 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
   };
 
   // Returns the values as they were stored.
-  DEVICE Pack store_one(const Pack& acc, u32 at, const Epilogue::Affine& affine,
+  DEVICE Pack store_one(const Pack& acc, int at, const Panel& panel,
                         const Epilogue::Inputs& inputs) const {
-    epilogue.save_preactivation(acc, at, affine, inputs);
-    const Pack values = epilogue.apply(acc, at, affine, inputs);
+    epilogue.save_preactivation(acc, at, panel.affine, inputs);
+    Pack values = epilogue.apply(acc, at, panel.affine, inputs);
+    if (KEEPS_LIVE && at >= panel.live_size) values = {};
     epilogue.store(at, values, inputs);
-    return as_stored(epilogue.output, values);
+    const Pack stored = as_stored(epilogue.output, values);
+    epilogue.save_mask(at, stored);
+    return stored;
   }
 
   template <class Rows>
@@ -176,7 +179,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
       if (ROUND_ONLY) {
         *(uint4*)(epilogue.output + at[pass]) = pack.planes[0];
       } else {
-        values = store_one(values, at[pass], panel.affine, inputs[pass]);
+        values = store_one(values, at[pass], panel, inputs[pass]);
       }
       panel.add(at[pass], values, inputs[pass].norm_input);
     }
@@ -201,14 +204,14 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
     }
 
     const int at = pixel * shape.destination.c + panel.column;
-    panel.add(at, store_one(best, at, panel.affine, {}), {});
+    panel.add(at, store_one(best, at, panel, {}), {});
     ArgmaxPack<u8> indices = {};
     FOR_PACK(i) indices.set(i, argmax[i]);
     if (epilogue.argmax) store_argmax(epilogue.argmax + at, indices);
   }
 
   template <class Rows> DEVICE void store(const Accumulators& acc, Rows rows, int first_row) {
-    const int live_size = MOMENTS ? step->live * epilogue.image.size.value : 0;
+    const int live_size = MOMENTS || KEEPS_LIVE ? step->live * epilogue.image.size.value : 0;
     #pragma unroll 1
     for (int p = 0; p < PANELS; ++p) {
       const int first = exists(column(p)) ? column(p) : -1;

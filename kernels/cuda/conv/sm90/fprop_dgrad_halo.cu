@@ -4,19 +4,22 @@
 // Threads: as in pipeline.cuh. Blocks are persistent, and blockIdx.x is (M block, N tile). The two
 // consumers ping-pong: each has its own stage and takes every other tile, so one uses the tensor
 // cores while the other runs its epilogue and waits for its next tile.
-// Defines: only those of the headers.
+// Defines:
+//   TWO_SOURCES   always false here
 #include "conv/sm90/halo.cuh"
 #include "conv/warp_epilogue.cuh"
 
 constexpr int STATIONARY_BYTES = TAPS * B_BYTES;
 constexpr u32 STAGING_OFFSET = Pipeline<HALO_BYTES>::BYTES + STATIONARY_BYTES;
 using Output = WarpEpilogue<MMAS_M, 64, TILE_N>;
-static_assert(CONSUMERS == 2 && STAGES == 2 && WEIGHT_STATIONARY);
+static_assert(CONSUMERS == 2 && STAGES == 2 && WEIGHT_STATIONARY && !TWO_SOURCES);
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS_PER_SM)
 fprop_dgrad_halo(const __grid_constant__ TensorMap source,
-                 const __grid_constant__ TensorMap weights, const Shape shape, EPILOGUE_PARAMETERS,
-                 const Step* step, float* partials, Divisor tiles_n, int blocks_m) {
+                 const __grid_constant__ TensorMap second_source,
+                 const __grid_constant__ TensorMap weights, int first_channels, const Shape shape,
+                 EPILOGUE_PARAMETERS, const Step* step, float* partials, Divisor tiles_n,
+                 int blocks_m) {
   char* const stationary = dynamic_shared() + Pipeline<HALO_BYTES>::BYTES;
   char* const barriers =
       dynamic_shared() + STAGING_OFFSET + CONSUMER_WARPS * Output::STAGING_BYTES;

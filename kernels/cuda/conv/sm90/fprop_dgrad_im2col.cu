@@ -6,7 +6,8 @@
 // Threads: as in pipeline.cuh. blockIdx.x is (M block, N tile). Blocks are persistent, and take
 // every `blocks_m`-th (M tile, phase). The producer runs ahead into the next tile while the
 // consumers are in the epilogue.
-// Defines: only those of the headers.
+// Defines:
+//   TWO_SOURCES   whether a 1 x 1 filter reads `second_source` after the source's `first_channels`
 #include "conv/sm90/pipeline.cuh"
 #include "conv/warp_epilogue.cuh"
 
@@ -16,10 +17,14 @@ using Output = WarpEpilogue<MMAS_M, 64, TILE_N>;
 
 extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS_PER_SM)
 fprop_dgrad_im2col(const __grid_constant__ TensorMap source,
-                   const __grid_constant__ TensorMap weights, const Shape shape,
+                   const __grid_constant__ TensorMap second_source,
+                   const __grid_constant__ TensorMap weights, int first_channels, const Shape shape,
                    EPILOGUE_PARAMETERS, const Step* step, float* partials, Divisor tiles_n,
                    int blocks_m) {
-  const int stationary_bytes = WEIGHT_STATIONARY ? TAPS * channel_blocks(shape) * B_BYTES : 0;
+  // Each source starts a block of channels. TMA fills the rest of its last block with zeros.
+  const int first_blocks = TWO_SOURCES ? ceil_div(first_channels, 64) : channel_blocks(shape);
+  const int blocks = first_blocks + TWO_SOURCES * ceil_div(shape.source.c - first_channels, 64);
+  const int stationary_bytes = WEIGHT_STATIONARY ? TAPS * blocks * B_BYTES : 0;
   char* const stationary =
       dynamic_shared() + STAGING_OFFSET + CONSUMER_WARPS * Output::STAGING_BYTES;
   Pipeline<STAGE_BYTES> pipeline{(u64*)(stationary + stationary_bytes)};
@@ -41,9 +46,16 @@ fprop_dgrad_im2col(const __grid_constant__ TensorMap source,
       for (int t = 0; t < phase.taps(); ++t) {
         const Tap tap = phase.tap(t);
         #pragma unroll 1
-        for (int channel = 0; channel < shape.source.c; channel += 64, kept += B_BYTES) {
+        for (int block = 0; block < blocks; ++block, kept += B_BYTES) {
+          const bool is_second = TWO_SOURCES && block >= first_blocks;
+          const int own = 64 * (is_second ? block - first_blocks : block);
+          const int channel = is_second ? first_channels + own : own;
           pipeline.acquire(A_BYTES + with_weights * B_BYTES);
-          load_windows(pipeline.stage(), source, pipeline.full(), first, tap, channel);
+          if (is_second) {
+            load_windows(pipeline.stage(), second_source, pipeline.full(), first, tap, own);
+          } else {
+            load_windows(pipeline.stage(), source, pipeline.full(), first, tap, own);
+          }
           char* b = WEIGHT_STATIONARY ? kept : pipeline.stage() + A_BYTES;
           if (with_weights) load_weights(b, weights, pipeline.full(), tap.number, channel, n0);
           pipeline.advance();
@@ -60,7 +72,7 @@ fprop_dgrad_im2col(const __grid_constant__ TensorMap source,
       const int m0 = tile / PHASES * TILE_M + 64 * first_block + warp % 4 * 16;
       Accumulators acc = {};
       out.prefetch(phase, m0);
-      pipeline.consume(acc, phase.taps() * channel_blocks(shape), [&](const char* stage, int i) {
+      pipeline.consume(acc, phase.taps() * blocks, [&](const char* stage, int i) {
         const char* a = stage + first_block * BLOCK_BYTES;
         const char* b = WEIGHT_STATIONARY ? stationary + i * B_BYTES : stage + A_BYTES;
         issue_wgmmas<Major::K, WEIGHT_MAJOR, CHANNEL_STEPS>(acc, a, b);

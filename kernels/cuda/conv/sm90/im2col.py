@@ -1,5 +1,6 @@
 """Tiles and TMA maps for the wgmma tier's general kernels, which use TMA's im2col mode."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -22,6 +23,7 @@ from cudacnn.kernels.cuda.launch import (
     TiledMap,
     WindowMap,
     ceil_div,
+    stored_size,
 )
 from cudacnn.kernels.cuda.peaks import peaks
 from cudacnn.kernels.tensor import Tensor
@@ -69,7 +71,8 @@ class WgmmaTile(Tile):
         return pipeline + self.stationary_bytes + self.staging_bytes(gemm)
 
     def source_map(self, geometry: Geometry, source: Tensor, pixels: int) -> Argument:
-        shape = geometry.batch, *geometry.source_plane, geometry.source_channels
+        channels = stored_size(source) // (geometry.batch * math.prod(geometry.source_plane))
+        shape = geometry.batch, *geometry.source_plane, channels
         return WindowMap(source, shape, *corners(geometry), _pixel_strides(geometry), pixels)
 
     def dy_map(self, geometry: Geometry, dy: Tensor) -> Argument:
