@@ -41,7 +41,8 @@ LOSS_SCALE = np.dtype(
 # One for each image. The weights include the 1 / n of the batch mean, and are 0 for filler images.
 TARGET = np.dtype(
     [
-        ("labels", np.int32, 2),  # the image's label, and that of the image mixed into it
+        # The image's label, and that of the image mixed into it. See `ops.Loss.target_table`.
+        ("labels", np.int32, 2),
         ("weights", np.float32, 2),
         ("key", np.uint32),  # the RNG key of its input noise and dropout
     ]

@@ -16,10 +16,20 @@ LOSS_SCALE_GROWTH_STEPS = 2000
 class Loss(Op):
     """One head's loss and its gradient, from FULL logits.
 
-    An image's loss is `weight` times the sum, over its two labels, of the label's weight times
-    the cross-entropy of softmax(logits), or the mean over classes of (logits - t)^2, where t is
-    one-hot with label `smoothing`. `log` is slots x N x 2, unpadded: row
-    step.slot gets each image's loss, and 1 if its first largest logit is its own label, else 0.
+    An image's loss is `weight` times the sum, over its two labels, of the label's weight times:
+
+    cross_entropy         the sum over classes of -t * log softmax(logits)
+    binary_cross_entropy  the sum over classes of -t * log p - (1 - t) * log(1 - p), where
+                          p = sigmoid(logits)
+    mse                   the mean over classes of (logits - t)^2
+
+    The target t is one-hot or, with a `target_table` (rows x classes), the label's row of that: an
+    image's several classes, or a teacher's probabilities. `smoothing` moves t that far towards
+    1 / classes, or towards 1 / 2 for binary cross-entropy.
+
+    `log` is slots x N x 2, unpadded: row step.slot gets each image's loss, and 1 if the image is
+    right by its first label, else 0. It is right if its first largest logit has the largest target
+    or, for binary cross-entropy, if its logits are over 0 exactly where t is over 1 / 2.
     """
 
     WRITES = ("d_logits", "log")
@@ -28,10 +38,11 @@ class Loss(Op):
     step: Tensor
     d_logits: Tensor
     log: Tensor
-    kind: Literal["cross_entropy", "mse"] = "cross_entropy"
+    kind: Literal["cross_entropy", "binary_cross_entropy", "mse"] = "cross_entropy"
     smoothing: float = 0.0
     weight: float = 1.0
     loss_scale: Tensor | None = None  # multiplies d_logits, but not the log
+    target_table: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)

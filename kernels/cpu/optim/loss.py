@@ -5,8 +5,8 @@ from cudacnn.kernels.cpu.jit import maths
 from cudacnn.kernels.cpu.jit.control import loop, vectors
 from cudacnn.kernels.cpu.jit.kernel import kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
-from cudacnn.kernels.cpu.jit.simd import lane_numbers, splat
-from cudacnn.kernels.cpu.jit.values import Value, Variable, real, where
+from cudacnn.kernels.cpu.jit.simd import lane, lane_numbers, splat
+from cudacnn.kernels.cpu.jit.values import Value, Variable, minimum, real, where
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower
 from cudacnn.kernels.ops import Loss
 
@@ -15,7 +15,7 @@ from cudacnn.kernels.ops import Loss
 def _lower(op: Loss, context: Context) -> list[Step]:
     classes = op.logits.channels
     images = Chunks.of_rows(op.logits.size // classes, 8 * classes)
-    tensors = op.logits, op.targets, op.step, op.d_logits, op.log, op.loss_scale
+    tensors = op.logits, op.targets, op.target_table, op.step, op.d_logits, op.log, op.loss_scale
     numbers = float(op.smoothing), float(op.weight)
     return [_loss(images.tasks, *tensors, *numbers, images, classes, kind=op.kind)]
 
@@ -25,6 +25,7 @@ def _loss(
     task: Value,
     logits: Pointer,
     targets: Pointer,
+    target_table: Pointer | None,
     step: Pointer,
     d_logits: Pointer,
     log: Pointer,
@@ -37,32 +38,51 @@ def _loss(
     kind: str,
 ) -> None:
     scale = loss_scale.field("scale")[0] if loss_scale else 1
+    uniform = 0.5 if kind == "binary_cross_entropy" else 1 / classes.to(real())
 
     def one_image(row: Pointer, target: Pointer, d_row: Pointer, log_row: Pointer) -> None:
+        labels = [target.field("labels")[i] for i in range(2)]
         top = _argmax(row, classes)
         log_total = maths.log(sums.sum_of_row(classes, lambda c: maths.exp(row.load(c) - row[top])))
 
+        def targets_of(label: Value, c: Value) -> Value:
+            """Of a vector of classes, before smoothing."""
+            if target_table:
+                return target_table.load(label * classes + c)
+            return where(lane_numbers().equals((label - c).to("i32")), splat(1), 0)
+
+        def terms(x: Value, wanted: Value) -> tuple[Value, Value]:
+            """The loss of a vector of logits, and its gradient."""
+            if kind == "mse":
+                error = x - wanted
+                return error * error / classes.to(real()), 2 * error / classes.to(real())
+            if kind == "cross_entropy":
+                log_probability = x - row[top] - log_total
+                return -wanted * log_probability, maths.exp(log_probability) - wanted
+            log_probability = minimum(x, 0) - maths.log(1 + maths.exp(-maths.absolute(x)))
+            return (1 - wanted) * x - log_probability, maths.exp(log_probability) - wanted
+
         def loss_and_gradient(c: Value) -> tuple[Value, Value]:
-            """The terms of a vector of classes, for both labels."""
+            """Of a vector of classes, for both labels."""
             loss = gradient = splat(0)
-            for i in range(2):
-                is_label = lane_numbers().equals((target.field("labels")[i] - c).to("i32"))
-                wanted = smoothing / classes.to(real()) + where(is_label, 1 - smoothing, 0)
+            for i, label in enumerate(labels):
+                wanted = smoothing * uniform + (1 - smoothing) * targets_of(label, c)
                 share = weight * target.field("weights")[i]
-                if kind == "mse":
-                    error = row.load(c) - wanted
-                    loss += share * error * error / classes.to(real())
-                    gradient += share * 2 * error / classes.to(real())
-                else:
-                    log_probability = row.load(c) - row[top] - log_total
-                    loss -= share * wanted * log_probability
-                    gradient += share * (maths.exp(log_probability) - wanted)
+                term, slope = terms(row.load(c), wanted)
+                loss += share * term
+                gradient += share * slope
             return loss, gradient
+
+        def mistakes(c: Value) -> Value:
+            own = targets_of(labels[0], c)
+            if kind == "binary_cross_entropy":
+                return where((row.load(c) > 0) ^ (own > 0.5), splat(1), 0)
+            return where(own > lane(targets_of(labels[0], top), 0), splat(1), 0)
 
         for c in vectors(classes):
             d_row.store(c, loss_and_gradient(c)[1] * scale, classes - c)
         log_row[0] = sums.sum_of_row(classes, lambda c: loss_and_gradient(c)[0])
-        log_row[1] = top.equals(target.field("labels")[0])
+        log_row[1] = sums.sum_of_row(classes, mistakes).equals(0)
 
     for image in images.items(task):
         log_row = log + 2 * (step.field("slot")[0] * images.total + image)

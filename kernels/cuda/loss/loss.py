@@ -13,9 +13,10 @@ def _loss(op: Loss, target: GpuTarget) -> list[Call]:
     defines: dict[str, int | str] = {
         **element_types(target, d_logits=op.d_logits),
         "NUM_CLASSES": op.logits.channels,
-        "SQUARED_ERROR": int(op.kind == "mse"),
+        "KIND": op.kind,
+        "HAS_TARGET_TABLE": int(op.target_table is not None),
         "THREADS": threads,
     }
-    tensors = (op.logits, op.targets, op.step, op.loss_scale, op.d_logits, op.log)
+    tensors = (op.logits, op.targets, op.target_table, op.step, op.loss_scale, op.d_logits, op.log)
     arguments = (*tensors, np.float32(op.smoothing), np.float32(op.weight))
     return [Launch("loss/loss.cu", "loss", defines, op.logits.shape[:1], (threads,), arguments)]

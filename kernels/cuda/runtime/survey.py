@@ -85,6 +85,8 @@ def _rows_visited(op: Op) -> dict[Tensor, int]:
             return {op.table: op.views.size}
         case NextBatch():
             return dict.fromkeys(op.queues, 1)
+        case Loss(target_table=Tensor() as table):
+            return {op.log: 1, table: 2 * op.targets.size}
         case Loss() | SparsityPenalty():
             return {op.log: 1}
         case DualStep():
