@@ -1,7 +1,8 @@
 """Checks and times cudacnn on this machine's GPU, from a checkout, with no network.
 
-Writes acceptance.json, acceptance.md and acceptance.log as it goes. Exits with 0 if every check
-passed, or was skipped for want of an optional tool.
+Writes acceptance.json, acceptance.md and acceptance.log as it goes, and each step's launches in
+profiles/, for benchmarks.counts.fit. Exits with 0 if every check passed, or was skipped for want of
+an optional tool.
 """
 
 import argparse
@@ -53,6 +54,7 @@ def run_stages(arguments: argparse.Namespace, work: Path, results: Results) -> N
         machine.figures["tiers"],
         str(config.resolve()) if config.is_file() else arguments.config,
         arguments.data and arguments.data.resolve(),
+        str(arguments.out.resolve() / "profiles"),
     )
     plans = [plan(setting) for name, plan in STAGES.items() if name in (arguments.stages or STAGES)]
     named = [check for groups in plans for group in groups for check in group]

@@ -26,6 +26,7 @@ class Setting:
     tiers: list[str]  # that the GPU has
     config: str
     data: Path | None
+    profiles: str = "profiles"  # the folder for each launch's time
 
     @property
     def timed_tiers(self) -> list[str]:
@@ -64,7 +65,7 @@ def sanitizer(setting: Setting) -> Groups:
 def steps(setting: Setting) -> Groups:
     """Timed checks have the GPU to themselves. PyTorch's take longest, so they come last."""
     ours = [
-        [Check(f"step {network} {tier}", "steps.ours", (network, tier), 60)]
+        [Check(f"step {network} {tier}", "steps.ours", (network, tier, setting.profiles), 60)]
         for tier in setting.timed_tiers
         for network in NETWORKS
     ]

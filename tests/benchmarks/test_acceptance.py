@@ -14,6 +14,8 @@ import pytest
 from benchmarks.acceptance import results, runner, stages
 from benchmarks.acceptance.checks import convolutions, steps
 from benchmarks.acceptance.runner import ROOT, Check, Result
+from benchmarks.counts.convolutions import convolutions_of
+from benchmarks.counts.profiles import load_profiles
 from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels.cuda.launch import Tier
 from cudacnn.kernels.ops import multiply_flops
@@ -86,14 +88,17 @@ def test_a_hang_costs_its_row_and_later_stages_run(accept, tmp_path):
 
 
 @pytest.mark.slow
-def test_steps_are_timed_and_a_missing_peer_is_skipped(accept):
+def test_steps_are_timed_and_a_missing_peer_is_skipped(accept, tmp_path):
     import torch
 
     if torch.version.cuda:
         pytest.skip("a CUDA build of PyTorch would try to use the stand-in")
     checks = accept("steps", "--only", "mnist (mma|PyTorch)", status=0, dry=True)
     assert list(statuses(checks).values()) == ["passed", "skipped"]
-    assert checks["step mnist mma"]["figures"]["ms"] > 0
+    [profile] = load_profiles(tmp_path / "out/profiles")
+    assert (profile.network, profile.tier) == ("mnist", "mma")
+    assert profile.ms == checks["step mnist mma"]["figures"]["ms"] > 0
+    assert profile.launches[-1].kernel == "update" and all(each.us > 0 for each in profile.launches)
 
 
 @pytest.mark.slow
@@ -190,7 +195,7 @@ def test_cudnn_is_given_the_same_arithmetic(network):
 
     workload = WORKLOADS[network]
     step = Engine(workload.config(), workload.dataset(), "bf16", streams=False).last_phase.step
-    found = convolutions.convolutions_of(step)
+    found = convolutions_of(step)
     forward = [layer for layer in found.values() if layer.direction == "fprop"]
     ours = [(f.inputs, f.outputs, f.kernel, f.stride, f.padding) for f in forward]
     assert sorted(ours) == sorted(pytorchs_convolutions(workload))

@@ -1,13 +1,22 @@
 """The counting tool's figures, against what can be worked out by hand."""
 
 import json
+import re
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
 
+from benchmarks.counts import fit
 from benchmarks.counts.__main__ import main
+from benchmarks.counts.cards import CARDS
+from benchmarks.counts.convolutions import Convolution
 from benchmarks.counts.cubins import Sass, flops_of, issue_cycles
-from benchmarks.counts.floors import longest_chain
+from benchmarks.counts.model import Constants, Launches, step_ms
+from benchmarks.counts.profiles import Record, describe, longest_chain
+from benchmarks.workloads import WORKLOADS
+from cudacnn.kernels.cuda.runtime.tasks import lower
+from cudacnn.training.step.engine import Engine
 
 LAYER = "64x16x64:type: Conv, kernel: 3, padding: 1"
 LAYER_FLOPS = 2 * 64 * 16 * 16 * 64 * 9 * 64
@@ -64,8 +73,11 @@ def test_a_layer_has_three_passes_whose_floors_follow_from_the_peak(counted, ove
     passes = [row for row in counted(LAYER, f"train.{override}")["launches"] if row["flops"]]
     assert [row["flops"] for row in passes] == [LAYER_FLOPS] * 3
     for row in passes:
-        assert 0.99 <= row["seconds"]["math"] * peak / LAYER_FLOPS < 2.5  # tiles add padding
-        assert row["floor"] == max(row["seconds"].values()) and row["seconds"]["L2"] > 0
+        assert 0.99 <= row["floors"]["math"] / 1e6 * peak / LAYER_FLOPS < 2.5  # tiles add padding
+        assert (
+            row["floor"] == max(row["floors"].values()) < row["estimate"]
+            and row["floors"]["L2"] > 0
+        )
 
 
 def test_compiled_counts(counted):
@@ -73,7 +85,39 @@ def test_compiled_counts(counted):
     counts = counted("2x8x16:type: Conv, kernel: 1", "--sass", "--compile", "--card", "3060")
     assert counts["compile_seconds"] > 0
     for row in counts["launches"]:
-        assert 16 <= row["notes"]["registers"] <= 255 and row["seconds"]["issue"] > 0
+        assert 16 <= row["notes"]["registers"] <= 255 and row["floors"]["issue"] > 0
+
+
+def test_a_convolution_is_read_back_from_its_name():
+    dense = Convolution("dgrad", 8, (14, 12), 32, 64, (5, 3), (2, 2), (1, 1), 1)
+    for conv in dense, dense._replace(groups=32):
+        assert Convolution.parse(str(conv)) == conv
+    assert (dense.output_plane, dense.destination, dense.phases) == ((6, 6), (14, 12, 32), 4)
+
+
+def test_an_unknown_kernel_costs_its_bytes_or_its_flops():
+    def microseconds(**counts):
+        record = Record("new", "y", "NewOp", "", grid=(1320,), **counts)
+        return Launches([record], CARDS["h100"]).alone(Constants(memory=0.5, issue=0.25))[0]
+
+    assert microseconds(flops=0, bytes=335e8) == pytest.approx(2e4, rel=0.01)
+    assert microseconds(flops=62e10, bytes=0) == pytest.approx(4e4, rel=0.01)
+
+
+def test_a_fit_recovers_the_constants_that_made_the_profiles(tmp_path, capsys):
+    card, truth = CARDS["h100"], Constants(memory=0.6, mma_sync=0.5, latency_us=4, events_us=2)
+    for name in "nin", "speedrun", "resnet18":
+        workload = WORKLOADS[name]
+        phase = Engine(workload.config(), workload.dataset(), "bf16", streams=False).last_phase
+        step = describe(name, lower(phase.step, card.target("mma")), card.target("mma"))
+        times = Launches(step.launches, card).alone(truth) + truth.events_us
+        timed = [replace(each, us=us) for each, us in zip(step.launches, times, strict=True)]
+        replace(step, launches=timed, ms=step_ms(step, card, truth)).save(tmp_path)
+    fit.main([str(tmp_path)])
+    rows, brace, rest = capsys.readouterr().out.partition("{")
+    errors = re.findall(r"([+-][\d.]+)%", rows)
+    assert len(errors) == 3 and all(abs(float(error)) < 10 for error in errors)
+    assert json.loads(brace + rest)["constants"] == pytest.approx(asdict(truth), rel=0.1)
 
 
 def test_a_recipe_on_an_idle_gpu(capsys):

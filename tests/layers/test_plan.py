@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.counts.floors import longest_chain
+from benchmarks.counts.profiles import longest_chain
 from benchmarks.workloads import WORKLOADS
 from cudacnn.config import load_config
 from cudacnn.data.synthetic import dataset_like

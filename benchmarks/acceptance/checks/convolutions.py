@@ -9,39 +9,17 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from benchmarks.acceptance.checks import require_pytorch
-from benchmarks.acceptance.checks.steps import REPEATS, engine_on_gpu
+from benchmarks.acceptance.checks.steps import REPEATS, engine_on_gpu, launch_seconds
 from benchmarks.acceptance.runner import Figures
+from benchmarks.counts.convolutions import Convolution, convolutions_of
 from benchmarks.workloads import WORKLOADS
-from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.launch import Launch
 from cudacnn.kernels.cuda.runtime.survey import kernel_name
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.training.step.engine import Engine
-from cudacnn.training.step.timing import kernel_timings, step_seconds
+from cudacnn.training.step.timing import step_seconds
 
 LAUNCHES_A_GRAPH = 10
-
-Pair = tuple[int, int]
-
-
-class Convolution(NamedTuple):
-    """One pass of a layer, as PyTorch sees it."""
-
-    direction: str
-    batch: int
-    plane: Pair
-    inputs: int
-    outputs: int
-    kernel: Pair
-    stride: Pair
-    padding: Pair
-    groups: int
-
-    def __str__(self) -> str:
-        shape, kernel = ("x".join(map(str, n)) for n in ((self.batch, *self.plane), self.kernel))
-        window = f"{kernel} stride {self.stride[0]} padding {self.padding[0]}"
-        groups = f", {self.groups} groups" * (self.groups > 1)
-        return f"{self.direction} {shape}, {self.inputs} to {self.outputs}, {window}{groups}"
 
 
 class Timed(NamedTuple):
@@ -49,32 +27,6 @@ class Timed(NamedTuple):
     name: str  # of the tensor that it writes
     launch: Launch  # the first
     seconds: float
-
-
-def convolutions_of(program: ops.Program) -> dict[ops.Op, Convolution]:
-    """Leaves out fully connected layers, which PyTorch does not give to cuDNN."""
-    unfolds = {op.y: op.unfold for op in program if isinstance(op, ops.Augment)}
-    found = {}
-    for op in program:
-        match op:
-            case ops.Conv():
-                direction, x, y = "fprop", op.x, op.y
-            case ops.ConvInputGradient():
-                direction, x, y = "dgrad", op.dx, op.dy
-            case ops.ConvWeightGradient() if op.d_weights:
-                direction, x, y = "wgrad", op.x, op.dy
-            case _:
-                continue
-        batch, _, height, width, inputs = x.shape
-        kernel, stride, padding = op.window.size[1:], op.window.stride[1:], op.window.padding[1:]
-        if unfold := unfolds.get(x):  # cuDNN gets the first layer as it was written
-            width, inputs = unfold.width, inputs // unfold.taps
-            kernel, stride = (kernel[0], unfold.taps), (stride[0], unfold.stride)
-            padding = padding[0], unfold.padding
-        if y.shape[2:4] != (1, 1):
-            shape = batch, (height, width), inputs, y.channels
-            found[op] = Convolution(direction, *shape, kernel, stride, padding, op.groups)
-    return found
 
 
 def planned(network: str) -> list[Convolution]:
@@ -94,8 +46,7 @@ def ours(networks: list[str], tier: str) -> Iterator[Figures]:
 
 def timed_in_a_step(engine: Engine) -> Iterator[Timed]:
     step_seconds(engine, 1)
-    repeats = zip(*(kernel_timings(engine) for _ in range(REPEATS)), strict=True)
-    medians = (statistics.median(timing.seconds for timing in launch) for launch in repeats)
+    medians = iter(launch_seconds(engine))
     convolutions = convolutions_of(engine.last_phase.step)
     for task in lower(engine.last_phase.step, engine.backend.target):
         timed = [(kernel_name(call), next(medians)) for call in task.calls]

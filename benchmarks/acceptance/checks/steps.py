@@ -1,14 +1,19 @@
 """A training step of each workload, in cudacnn and in PyTorch, never in the same process."""
 
+import statistics
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
 from benchmarks.acceptance.checks import require_pytorch
 from benchmarks.acceptance.runner import Figures
+from benchmarks.counts.profiles import describe
 from benchmarks.our_steps import loaded_engine
 from benchmarks.workloads import WORKLOADS
+from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.system.devices import open_device
 from cudacnn.training.step.engine import Engine
-from cudacnn.training.step.timing import step_seconds
+from cudacnn.training.step.timing import kernel_timings, step_seconds
 
 REPEATS = 7
 OVERRIDES = {
@@ -24,9 +29,23 @@ def engine_on_gpu(network: str, tier: str) -> tuple[Engine, int]:
     return loaded_engine(WORKLOADS[network], config, open_device("cuda", config.train))
 
 
-def ours(network: str, tier: str) -> Iterator[Figures]:
+def launch_seconds(engine: Engine) -> list[float]:
+    """Each launch's median time, alone on the GPU. Call it after `step_seconds`."""
+    repeats = zip(*(kernel_timings(engine) for _ in range(REPEATS)), strict=True)
+    return [statistics.median(timing.seconds for timing in launch) for launch in repeats]
+
+
+def ours(network: str, tier: str, profiles: str) -> Iterator[Figures]:
+    """Also saves each launch's time in the folder `profiles`, for `benchmarks.counts.fit`."""
     engine, size = engine_on_gpu(network, tier)
-    yield {"ms": 1e3 * step_seconds(engine, REPEATS), "MB": round(size / 1e6)}
+    ms = 1e3 * step_seconds(engine, REPEATS)
+    yield {"ms": ms, "MB": round(size / 1e6)}
+
+    phase, target = engine.last_phase, engine.backend.target
+    step = describe(network, lower([*phase.step, *phase.update], target), target)
+    timed = zip(step.launches, launch_seconds(engine), strict=True)
+    launches = [replace(record, us=round(1e6 * seconds, 2)) for record, seconds in timed]
+    replace(step, launches=launches, ms=ms).save(Path(profiles))
 
 
 def pytorch(network: str) -> Iterator[Figures]:

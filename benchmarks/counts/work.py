@@ -1,0 +1,133 @@
+"""What a launch asks of each part of a GPU, with the padding that its tiles add.
+
+It is worked out from the launch's record alone, so a profile stays usable after the plans change.
+A kernel that no rule here knows is taken at its word: its bytes, and its FLOPs with no padding.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from benchmarks.counts.convolutions import Convolution
+from benchmarks.counts.profiles import Record
+from cudacnn.kernels.cuda.conv.algorithms import DIAGONAL_BLOCK
+from cudacnn.kernels.cuda.launch import Defines, ceil_div
+
+Unit = Literal["wgmma", "mma.sync", "fp32"]
+GATHERING_KERNELS = ("fprop_dgrad", "wgrad")  # their threads find each pixel's window themselves
+
+
+@dataclass(frozen=True)
+class Work:
+    unit: Unit  # that multiplies
+    bytes: float
+    flops: float
+    tiles: int  # each is one SM's job, so a part of a wave leaves some SMs idle
+    instructions: float = 0  # of all warps; counted only for kernels that they may limit
+    # The rest is for GEMMs.
+    copied_bytes: float = 0  # from L2 to shared memory
+    gathers: float = 0  # of one tap of one pixel
+    accumulators: float = 0
+    epilogue_bytes: float = 0  # that it moves besides the output
+    hides_epilogue: bool = True  # whether an SM has another tile to multiply meanwhile
+    reduction_levels: int = 0  # of split-K's tree
+
+
+def work_of(record: Record) -> Work:
+    work = Work(_unit(record.defines), record.bytes, record.flops, math.prod(record.grid))
+    conv = Convolution.parse(record.conv) if record.conv and record.flops else None
+    if conv and record.kernel.endswith("_depthwise"):
+        return _depthwise(work, record.defines, conv)
+    if conv and record.kernel.endswith("_block_diagonal"):
+        return _block_diagonal(work, record.defines, conv)
+    if record.flops and {"TILE_M", "TILE_N", "TILE_K"} <= record.defines.keys():
+        is_dense = conv is not None and conv.groups == 1
+        return _gemm(_implicit_gemm(work, record, conv) if is_dense else work, record)
+    return work
+
+
+def _unit(defines: Defines) -> Unit:
+    if "CONSUMERS" in defines:
+        return "wgmma"
+    return "mma.sync" if "TURING" in defines and _element_bytes(defines) == 2 else "fp32"
+
+
+def _element_bytes(defines: Defines) -> int:
+    return 4 if defines.get("WORKING_TYPE") == "float" else 2
+
+
+def _taps(defines: Defines) -> int:
+    """As the kernel sees them: a first layer's row of taps may have become channels."""
+    return math.prod(int(defines.get(f"AXIS_{axis}", "1").split(",")[0]) for axis in "DHW")
+
+
+def _gemm(work: Work, record: Record) -> Work:
+    defines = record.defines
+    m, n, is_halo = defines["TILE_M"], defines["TILE_N"], "HALO_ROWS" in defines
+    # Each step along K copies a column of one operand and a row of the other, unless they stay.
+    copied = m / (_taps(defines) if is_halo else 1) + n * (not defines.get("WEIGHT_STATIONARY"))
+    reduces = defines.get("SPLIT_K") and not defines.get("SEPARATE_REDUCE")
+    levels = math.log(math.prod(record.grid[1:]), defines["FAN_IN"]) if reduces else 0
+    return replace(
+        work,
+        copied_bytes=work.flops / (2 * m * n) * copied * _element_bytes(defines),
+        accumulators=work.tiles * m * n,
+        hides_epilogue=defines.get("BLOCKS_PER_SM", 1) > 1
+        or is_halo
+        or defines.get("PING_PONG", 0),
+        reduction_levels=math.ceil(round(levels, 6)),
+    )
+
+
+def _implicit_gemm(work: Work, record: Record, conv: Convolution) -> Work:
+    """What follows from the shape of a dense convolution."""
+    defines, size = record.defines, _element_bytes(record.defines)
+    m, n, taps = defines["TILE_M"], defines["TILE_N"], _taps(defines)
+    height, width, channels = conv.destination
+    pixels, is_wgrad = conv.batch * height * width, conv.direction == "wgrad"
+    rows = conv.taps * conv.inputs if is_wgrad else pixels
+    k = ceil_div(record.flops // (2 * rows * channels), 16) * 16
+    if "HALO_ROWS" in defines:  # whole rows of an image make a tile, with the padding between them
+        halos = conv.batch * ceil_div(height, defines["HALO_ROWS"])
+        k, rows = (halos * defines["TILE_K"], rows) if is_wgrad else (k, halos * m)
+    # A kernel may put the channels along either side of its tile.
+    tiles = min(ceil_div(rows, a) * ceil_div(channels, b) for a, b in ((m, n), (n, m)))
+
+    x = size * conv.batch * math.prod(conv.plane) * conv.inputs
+    y = size * conv.batch * math.prod(conv.output_plane) * conv.outputs
+    operands = x + y + size * conv.taps * conv.inputs * conv.outputs
+    # A stride that is longer than the filter leaves some of x unread.
+    unread = x * max(1 - conv.taps / math.prod(conv.stride), 0) * (conv.direction != "dgrad")
+    gathers = record.kernel in GATHERING_KERNELS and taps > 1
+    return replace(
+        work,
+        bytes=max(work.bytes - unread, y),
+        flops=2 * tiles * m * n * k,
+        tiles=tiles * math.prod(record.grid[1:]),
+        gathers=gathers * pixels * taps / conv.phases * ceil_div(channels, n),
+        epilogue_bytes=max(work.bytes - operands, 0) * (conv.direction == "dgrad"),
+    )
+
+
+def _depthwise(work: Work, defines: Defines, conv: Convolution) -> Work:
+    """See depthwise.cuh. The counts of instructions are read off its SASS."""
+    tile_w, block_packs = defines["TILE_W"], defines["BLOCK_PACKS"]
+    (height, width, channels), (taps_h, taps_w) = conv.destination, conv.kernel
+    packs = ceil_div(channels, 8 * block_packs) * block_packs
+    segments = conv.batch * height * ceil_div(width, tile_w) * packs / 32  # of a warp
+    step = conv.stride[1] if conv.direction == "dgrad" else 1  # between the taps that a pixel meets
+    fmas = 8 * tile_w * taps_w / step
+    loads = taps_w + (tile_w * conv.stride[1] / step + taps_w - 1) / step
+    rows = segments * taps_h * step / conv.phases
+    epilogues = 150 * segments * (conv.direction != "wgrad")
+    instructions = rows * (fmas + 10 * loads + 90) + epilogues
+    return replace(work, flops=64 * rows * fmas, instructions=instructions)
+
+
+def _block_diagonal(work: Work, defines: Defines, conv: Convolution) -> Work:
+    """See block_diagonal.cuh. It multiplies the zeros between the groups too."""
+    height, width, channels = conv.destination
+    products = conv.batch * height * width * conv.taps / conv.phases
+    flops = 2 * products * ceil_div(channels, DIAGONAL_BLOCK) * DIAGONAL_BLOCK**2
+    skips_half = conv.direction != "wgrad" and defines["GROUP_SIZE"] <= 4
+    return replace(work, flops=flops / (1 + skips_half))
