@@ -50,10 +50,10 @@ def mnist_best() -> nn.Module:
         return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
     return nn.Sequential(
-        unit(1, 32, 5), nn.MaxPool2d(2),
-        unit(32, 64, padding=1), unit(64, 64), nn.MaxPool2d(2),
-        unit(64, 128, padding=1), unit(128, 128),
-        nn.Dropout(0.25), nn.Flatten(), nn.Linear(128 * 9, 10),
+        unit(1, 64, 5), nn.MaxPool2d(2),
+        unit(64, 128, padding=1), unit(128, 128), nn.MaxPool2d(2),
+        unit(128, 256, padding=1), unit(256, 256),
+        nn.Dropout(0.25), nn.Flatten(), nn.Linear(256 * 9, 10),
     )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-# CIFAR-10 in eleven epochs, with Muon and growing images.
+# CIFAR-10 in ten epochs, with Muon and growing images.
 # The method is Keller Jordan's (arXiv 2404.00498), as tuned in the records of Hiverge and Fulcrum.
 # The large rates are theirs, restated for a loss that is the batch's mean.
 data: {dataset: cifar10, validation: 0}
@@ -25,7 +25,7 @@ augment:
   contrast: 0.12
   sizes: [{size: 24, stop: 0.4}, {size: 28, stop: 0.73}]
 train:
-  epochs: 11
+  epochs: 10
   batch_size: 1520
   optimizer: muon
   lr: 0.22
