@@ -36,8 +36,12 @@ def thread_count() -> int:
 
 def core_count() -> int:
     """The cores that this process can keep busy, within its affinity and its cgroups' quotas."""
-    allowed = len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
-    return min([allowed, *map(math.ceil, _cpu_quotas())])
+    return min([len(allowed_cores()), *map(math.ceil, cpu_quotas().values())])
+
+
+def allowed_cores() -> set[int]:
+    """The cores that this process may run on, which a container or a scheduler may restrict."""
+    return os.sched_getaffinity(0) if psutil.LINUX else set(range(os.cpu_count() or 1))
 
 
 def _memory_limits() -> Iterator[int]:
@@ -46,14 +50,16 @@ def _memory_limits() -> Iterator[int]:
             yield int((folder / LIMIT_FILES[controller]).read_text())
 
 
-def _cpu_quotas() -> Iterator[float]:
-    """In cores."""
+def cpu_quotas() -> dict[Path, float]:
+    """In cores, by the folder of the cgroup that sets each."""
+    quotas = {}
     for controller, folder in _cgroups("cpu"):
         with contextlib.suppress(OSError, ValueError):
             text = " ".join((folder / name).read_text() for name in QUOTA_FILES[controller])
             quota, period = map(int, text.split())
             if quota > 0:
-                yield quota / period
+                quotas[folder] = quota / period
+    return quotas
 
 
 def _cgroups(wanted: str) -> Iterator[tuple[str, Path]]:

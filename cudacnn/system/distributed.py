@@ -1,14 +1,15 @@
 """Data-parallel jobs: what the launcher says of the ranks, and their process group over MPI."""
 
 import functools
+import itertools
 import math
 import os
-import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cudacnn.errors import Failure, InputError
 from cudacnn.system.process_group import ALONE_ADVICE, SINGLE_PROCESS, ProcessGroup
@@ -28,7 +29,19 @@ T = TypeVar("T")
 def launched_ranks() -> int:
     if os.environ.get("CUDACNN_DISTRIBUTED") == "0":
         return 1
-    return next((int(os.environ[name]) for name in SIZE_VARIABLES if name in os.environ), 1)
+    if "TORCHELASTIC_RUN_ID" in os.environ and _count("WORLD_SIZE") > 1:
+        raise InputError(
+            "torchrun would start identical runs, since cudacnn's ranks talk through MPI: use "
+            f"`mpiexec -n {_count('WORLD_SIZE')} cudacnn ...`. {ALONE_ADVICE}"
+        )
+    return next(filter(None, map(_count, SIZE_VARIABLES)), 1)
+
+
+def _count(variable: str) -> int:
+    """Zero if it is not set, or is empty."""
+    if not (text := os.environ.get(variable, "").strip() or "0").isdecimal():
+        raise InputError(f"{variable} must be a number of ranks, not `{text}`")
+    return int(text)
 
 
 def launcher() -> str:
@@ -61,8 +74,8 @@ class MpiProcessGroup(ProcessGroup):
         self.rank, self.size = self._comm.rank, self._comm.size
         self.local_rank, self.local_size = machine.rank, machine.size
         self._failures = self._comm.Dup()
-        cores = max(len(set().union(*machine.allgather(_own_cores()))) // machine.size, 1)
-        os.environ.setdefault("OMP_NUM_THREADS", str(cores))  # the command loads NumPy after this
+        # The command loads NumPy after this.
+        os.environ.setdefault("OMP_NUM_THREADS", str(_share_of_cores(machine.allgather)))
         if self.size != launched_ranks():
             raise Failure(
                 f"{launched_ranks()} ranks were launched, but MPI sees {self.size}: "
@@ -128,9 +141,14 @@ def _timeout_seconds() -> float:
     raise InputError(f"CUDACNN_RANK_TIMEOUT must be a positive number of seconds, not `{text}`")
 
 
-def _own_cores() -> set[int]:
-    """The cores that this process may use, which a container or a scheduler may restrict."""
-    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+def _share_of_cores(all_gather: Callable[[Any], list[Any]]) -> int:
+    """The ranks of a machine divide its cores, and those in one cgroup also divide its quota."""
+    from cudacnn.kernels import host
+
+    cores, quotas = all_gather(host.allowed_cores()), host.cpu_quotas()
+    members = Counter(itertools.chain(*all_gather(list(quotas))))
+    shares = [quota / members[group] for group, quota in quotas.items()]
+    return max(int(min([len(set().union(*cores)) / len(cores), *shares])), 1)
 
 
 @functools.cache

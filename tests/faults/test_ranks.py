@@ -14,6 +14,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import device_count, open_cuda
 from cudacnn.kernels.tensor import Arena, Real, Tensor
 from cudacnn.layers.plan import training
+from cudacnn.system import distributed
 from cudacnn.system.process_group import SINGLE_PROCESS, SingleProcessGroup
 from cudacnn.training.step.engine import Engine
 from tests import tiny
@@ -183,6 +184,25 @@ def test_under_open_mpi_the_printed_way_to_stop_saves(plain):
         job.send_signal(signal.SIGUSR1)
         assert "stopped and saved" in finished(job, None).stderr
     assert len(metrics("Result/tiny")) == progress("Result/tiny").epoch
+
+
+@pytest.mark.parametrize("other_ranks_group, threads", [("/job", 2), ("/other", 4)])
+def test_ranks_in_one_cgroup_share_its_quota(monkeypatch, other_ranks_group, threads):
+    monkeypatch.setattr("cudacnn.kernels.host.allowed_cores", lambda: set(range(64)))
+    monkeypatch.setattr("cudacnn.kernels.host.cpu_quotas", lambda: {"/job": 4.0})
+    others = iter([set(range(64)), [other_ranks_group]])
+    assert distributed._share_of_cores(lambda own: [own, next(others)]) == threads
+
+
+def test_a_launchers_variables_are_checked(cli, plain, monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "")
+    cli("train", plain, "train.epochs=1")
+    monkeypatch.setenv("PMI_SIZE", "two")
+    assert "PMI_SIZE must be a number" in cli("train", plain, status=2).stderr
+    monkeypatch.delenv("PMI_SIZE")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert "mpiexec -n 4" in cli("train", plain, status=2).stderr
 
 
 def test_ranks_share_the_cores_before_numpy_loads(plain):
