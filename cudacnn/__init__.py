@@ -14,7 +14,11 @@ if TYPE_CHECKING:
     from cudacnn.api.classifier import Classifier
 
 __all__ = ["load", "train"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
+
+# Git on Windows may check out the links to kernels/, layers/ and configs/ as text files.
+if Path(__file__).with_name("kernels").is_file():
+    __path__.append(str(Path(__file__).parent.parent))
 
 
 def train(

@@ -28,7 +28,7 @@ def test_the_oldest_versions_that_we_allow_work(tmp_path):
         pytest.skip("no package index can be reached")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     pins = [
-        requirement.split(",")[0].replace(">=", "==") for requirement in project["dependencies"]
+        requirement.split(",")[0].replace(">=", "==", 1) for requirement in project["dependencies"]
     ]
     assert all("==" in pin for pin in pins)
     options = "--quiet", "--no-compile", "--only-binary=:all:", f"--target={tmp_path}"

@@ -37,3 +37,17 @@ def test_a_wheel_is_whole_without_links_and_trains_elsewhere(tmp_path):
     )
     assert Path(where.decode().strip()).is_relative_to(site)
     assert (tmp_path / "Result/tiny/last.safetensors").exists()
+
+
+def test_a_clone_without_links_trains(tmp_path):
+    clone = tmp_path / "clone"
+    for folder in "cudacnn", *LINKED:
+        shutil.copytree(ROOT / folder, clone / folder, ignore=shutil.ignore_patterns(*LINKED))
+    for link in LINKED:
+        (clone / "cudacnn" / link).write_text(f"../{link}")
+    script = "import cudacnn.kernels; cudacnn.train('tiny.yaml'); print(cudacnn.kernels.__file__)"
+    tiny.write_config(tmp_path, network="lowrank", data={"size": 16})
+    where = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(clone)}
+    )
+    assert Path(where.decode().strip()).is_relative_to(clone)

@@ -4,12 +4,13 @@ import fnmatch
 import os
 from pathlib import Path
 
+from cudacnn import configs
 from cudacnn.config.document import MAX_BYTES, Node, Origin, parse, suggestion
 from cudacnn.config.hub import BACKBONES
 from cudacnn.config.keys import children, find
 from cudacnn.errors import InputError
 
-RECIPES = Path(__file__).parent.parent / "configs"
+RECIPES = Path(next(iter(configs.__path__)))
 PATH_KEYS = (
     "data.path",
     "data.images",

@@ -40,8 +40,11 @@ def random_images(numbers: Preprocessing) -> np.ndarray:
 
 def open_session(exported: bytes) -> "InferenceSession":
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # its builds report home by default
-    import onnxruntime
-
+    try:
+        import onnxruntime
+    except ImportError:
+        advice = "run `pip install onnxruntime`, or use a Python that it supports"
+        raise Failure(f"ONNX files are checked and run by ONNX Runtime: {advice}") from None
     return onnxruntime.InferenceSession(exported, providers=["CPUExecutionProvider"])
 
 
