@@ -26,6 +26,7 @@ SHOWN_GROUPS = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
+    parser.add_argument("--layers", action="store_true", help="list each layer's shape and cost")
     add_json(parser)
     add_device(parser)
 
@@ -66,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
         "skipped": [{"path": path, "reason": reason} for path, reason in dataset.skipped],
         "copies": dataset.copies,
     }
-    print(json.dumps(result) if arguments.json else _as_text(result))
+    print(json.dumps(result) if arguments.json else _as_text(result, arguments.layers))
     plan_engine(config, dataset, backend)  # refuses what `train` would, with the figures shown
 
 
@@ -91,12 +92,7 @@ def _copies_as_text(copies: Sequence[Sequence[str]]) -> Iterator[str]:
         yield f"  and {len(copies) - SHOWN_GROUPS:,} more groups of copies, which --json lists"
 
 
-def _as_text(result: dict[str, Any]) -> str:
-    images = result["images"]
-    by_class = [
-        *zip(result["classes"], *images.values(), strict=True),
-        ("all", *map(sum, images.values())),
-    ]
+def _layers_as_text(result: dict[str, Any]) -> str:
     layers = [["data", "", "", result["input"], "", ""]] + [
         [
             row["name"],
@@ -108,13 +104,22 @@ def _as_text(result: dict[str, Any]) -> str:
         ]
         for row in result["layers"]
     ]
+    return table(["layer", "type", "input", "output", "parameters", "FLOPs"], layers, left=4)
+
+
+def _as_text(result: dict[str, Any], with_layers: bool) -> str:
+    """The data and its warnings come last, so that nothing scrolls them away."""
+    images = result["images"]
+    by_class = [
+        *zip(result["classes"], *images.values(), strict=True),
+        ("all", *map(sum, images.values())),
+    ]
     lines = [
-        f"device: {result['device']}\n",
-        table(["class", *images], by_class),
-        *map(printable, result["summary"]),
-        "",
-        table(["layer", "type", "input", "output", "parameters", "FLOPs"], layers, left=4),
-        f"\n{result['parameters']:,} parameters; "
+        f"device: {result['device']}",
+        _layers_as_text(result)
+        if with_layers
+        else f"{len(result['layers'])} layers, which --layers lists",
+        f"{result['parameters']:,} parameters; "
         f"{quantity(result['flops'], 'FLOP')} to label an image; "
         f"{quantity(result['memory'], 'B')} to train on this device",
     ]
@@ -124,7 +129,8 @@ def _as_text(result: dict[str, Any]) -> str:
             f"{quantity(step['bytes_moved'], 'B')} moved, "
             f"{quantity(step['flops'], 'FLOP')}, {quantity(step['memory'], 'B')} of memory"
         )
+    lines += ["", table(["class", *images], by_class), *map(printable, result["summary"])]
     warnings = [printable(f"warning: {finding}") for finding in result["findings"]]
     if warnings := [*warnings, *_copies_as_text(result["copies"])]:
-        lines += ["", *warnings]  # last, so that a long table does not scroll them away
+        lines += ["", *warnings]
     return "\n".join(lines)

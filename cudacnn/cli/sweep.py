@@ -1,4 +1,5 @@
 import argparse
+import filecmp
 import itertools
 import json
 import statistics
@@ -12,6 +13,7 @@ from cudacnn.errors import Failure, Stopped
 from cudacnn.runs import folders
 from cudacnn.system.console import progress_bar, say, table
 from cudacnn.system.distributed import init_process_group
+from cudacnn.system.files import replace_file
 from cudacnn.training.diagnosis import Diverged
 from cudacnn.training.sweep import SEED, check_point, folder_name, grid, train_point
 
@@ -44,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
         for config, folder in runs:
             check_point(config, folder, arguments.device)
             bar.update()
-    scores: dict[tuple[str, ...], list[float | None]] = defaultdict(list)
+    scores: dict[tuple[str, ...], dict[Path, float | None]] = defaultdict(dict)
     for number, (point, (config, folder)) in enumerate(zip(points, runs, strict=True), 1):
         if is_rank_zero:
             say(f"run {number} of {len(points)}: {folder}")
@@ -56,26 +58,48 @@ def run(arguments: argparse.Namespace) -> None:
                 say(failure)
         except Stopped as stop:
             raise Stopped(stop.signal, "stopped and saved. To go on, repeat this command") from None
-        scores[tuple(point[key] for key in varied)].append(score)
+        scores[tuple(point[key] for key in varied)][folder] = score
 
-    rows = [_summary(dict(zip(varied, key, strict=True)), found) for key, found in scores.items()]
     sign = 1 if metric == "loss" else -1
+    rows = [
+        _summary(dict(zip(varied, key, strict=True)), found, sign) for key, found in scores.items()
+    ]
     rows.sort(key=lambda row: (row["diverged"] > 0, sign * (row["mean"] or 0)))
+    winner = next((row["best"] for row in rows if row["best"]), None)
     if is_rank_zero:
-        result = {"metric": metric, "rows": rows}
+        result = {"metric": metric, "rows": rows, "winner": winner}
         print(json.dumps(result) if arguments.json else _as_text(rows, metric))
-    if not any(row["runs"] for row in rows):
+    if not winner:
         raise Failure("every run diverged")
+    if is_rank_zero:
+        stands_for = f"; as a model, {output} stands for it" if _publish(Path(winner)) else ""
+        say(f"the best run is {winner}{stands_for}")
 
 
-def _summary(settings: dict[str, str], scores: list[float | None]) -> dict[str, Any]:
-    finished = [score for score in scores if score is not None]
+def _publish(winner: Path) -> bool:
+    """Copies its checkpoint into the sweep's folder, unless that holds another kind of model."""
+    copy, runs = winner.with_name(folders.BEST), winner.parent.glob("*/*.safetensors")
+    if folders.is_trained(copy.parent) and not (
+        copy.exists() and any(filecmp.cmp(copy, run, shallow=False) for run in runs)
+    ):
+        return False
+    replace_file(copy, folders.find_model(winner).read_bytes())
+    return True
+
+
+def _summary(
+    settings: dict[str, str], scores: dict[Path, float | None], sign: int
+) -> dict[str, Any]:
+    """`sign` is 1 if a lower score is better, and otherwise -1."""
+    by_run = {str(run): score for run, score in scores.items() if score is not None}
+    finished = list(by_run.values())
     return {
         "settings": settings,
         "mean": statistics.mean(finished) if finished else None,
         "spread": statistics.stdev(finished) if len(finished) > 1 else None,
         "runs": len(finished),
         "diverged": len(scores) - len(finished),
+        "best": min(by_run, key=lambda run: sign * by_run[run], default=None),
     }
 
 

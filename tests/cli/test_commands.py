@@ -180,7 +180,9 @@ def test_check_counts_without_training(cli, tmp_path):
     assert result["flops"] == 2 * (8 * 6 * 6 * 27 + 12 * 72 + 3 * 12)
     assert [layer["shape"] for layer in result["layers"]] == ["6x8x6", "6x4x3", "12", "3"]
     assert {split: sum(counts) for split, counts in result["images"].items()}["test"] == 23
-    assert "launches" in cli("check", "tiny.yaml").stdout and not Path("Result").exists()
+    brief, whole = (cli("check", "tiny.yaml", *option).stdout for option in ([], ["--layers"]))
+    assert "Pooling" in whole and "Pooling" not in brief
+    assert brief.index("launches") < brief.index("class") and not Path("Result").exists()
 
 
 def test_preview_shows_the_real_augmentation(cli, tmp_path):

@@ -35,8 +35,24 @@ def test_a_sweep_skips_what_is_done_and_resumes_what_is_not(cli, config):
     again = cli(*sweep, "runs")
     assert again.stdout == table and done.stat().st_mtime_ns == written
     assert again.stderr.count("\nepoch") == 2 + 3 and "resuming at epoch 2" in again.stderr
-    for run in Path("unbroken").iterdir():
+    for run in Path("unbroken").glob("*/"):
         assert_same_run(Path("runs", run.name), run)
+
+
+def test_the_sweeps_folder_stands_for_its_winner(cli, config):
+    for rates, best in ("0.0001", "0.0001"), ("0.0001,0.02", "0.02"):
+        done = cli("sweep", config, f"train.lr={rates}", "train.metric=loss", "--json")
+        winner = json.loads(done.stdout)["winner"]
+        assert f"lr-{best}_" in winner and f"the best run is {winner}" in done.stderr
+        ours, its = (cli("test", each, "--json").stdout for each in ("Result/tiny-sweep", winner))
+        assert json.loads(ours)["loss"] == json.loads(its)["loss"]
+
+
+def test_a_sweep_keeps_a_model_that_its_folder_already_holds(cli, config):
+    cli("train", config, "--output", "run")
+    before = Path("run/best.safetensors").read_bytes()
+    assert "stands for" not in cli("sweep", config, "train.seed=4", "--output", "run").stderr
+    assert Path("run/best.safetensors").read_bytes() == before
 
 
 def test_an_edited_config_is_not_scored_by_its_old_runs(cli, config):
