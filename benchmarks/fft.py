@@ -10,6 +10,7 @@ from cudacnn.config import parse_config
 from cudacnn.data.synthetic import noise
 from cudacnn.system.devices import open_device
 from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.step.timing import kernel_timings, step_seconds
 from cudacnn.training.weights.starting import starting_arrays
 
@@ -33,9 +34,9 @@ def seconds(arguments: argparse.Namespace, kernel: int, method: str) -> float:
         noise(arguments.batch, arguments.side, 3, 10),
     )
     engine = Engine(config, dataset, backend.precision, streams=False)
-    engine.load(backend, starting_arrays(config, dataset, engine.network))
-    step_seconds(engine, 1)
-    repeats = (kernel_timings(engine) for _ in range(5))
+    loaded = LoadedEngine(engine, backend, starting_arrays(config, dataset, engine.network))
+    step_seconds(loaded, 1)
+    repeats = (kernel_timings(loaded) for _ in range(5))
     return statistics.median(
         sum(t.seconds for t in each if t.tensor in ITS_OUTPUTS) for each in repeats
     )

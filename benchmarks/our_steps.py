@@ -4,6 +4,7 @@ from benchmarks.workloads import Workload
 from cudacnn.config import Config
 from cudacnn.kernels.backend import Backend
 from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.weights.starting import starting_arrays
 
 DATA_BYTES = 300e6  # far past the cache
@@ -11,11 +12,10 @@ DATA_BYTES = 300e6  # far past the cache
 
 def loaded_engine(
     workload: Workload, config: Config, backend: Backend, data_bytes: float = DATA_BYTES
-) -> tuple[Engine, int]:
+) -> tuple[LoadedEngine, int]:
     """An engine that is ready to step, and its bytes of memory without the stored images."""
     batch_bytes = workload.batch * workload.side**2 * workload.channels
     dataset = workload.dataset(batches=min(max(int(data_bytes // batch_bytes), 2), 64))
     engine = Engine(config, dataset, backend.precision, streams=False)
     size = backend.footprint(engine.programs) - dataset.train.images.nbytes
-    engine.load(backend, starting_arrays(config, dataset, engine.network))
-    return engine, size
+    return LoadedEngine(engine, backend, starting_arrays(config, dataset, engine.network)), size

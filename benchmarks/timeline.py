@@ -39,14 +39,8 @@ STAGES = {
     "cudacnn.pipeline.image_store": ["Resident.preload"],
     "cudacnn.training.checkpoint_writer": ["encode", "replace_file", "CheckpointWriter.close"],
     "cudacnn.training.trainer": ["Trainer._train_epoch"],
-    "cudacnn.training.session": [
-        "open_device",
-        "load_dataset",
-        "plan_engine",
-        "starting_arrays",
-        "Session._train",
-        "Session._finish",
-    ],
+    "cudacnn.training.preparation": ["open_device", "load_pretrained", "load_dataset"],
+    "cudacnn.training.session": ["plan_engine", "starting_arrays", "_train_epochs", "_finish"],
 }
 
 spans: list[tuple[float, float, str]] = []

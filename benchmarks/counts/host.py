@@ -14,7 +14,7 @@ from unittest import mock
 from benchmarks.counts.cards import idle_backend
 from benchmarks.counts.subjects import Subject
 from cudacnn.kernels.cuda.runtime.device import Card
-from cudacnn.training import launch, session, trainer
+from cudacnn.training import launch, preparation, trainer
 
 
 def host_seconds(subject: Subject, card: Card) -> tuple[float, float]:
@@ -32,8 +32,8 @@ def host_seconds(subject: Subject, card: Card) -> tuple[float, float]:
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stderr(io.StringIO()),
-        mock.patch.object(session, "open_device", return_value=backend),
-        mock.patch.object(session, "load_dataset", return_value=subject.dataset),
+        mock.patch.object(preparation, "open_device", return_value=backend),
+        mock.patch.object(preparation, "load_dataset", return_value=subject.dataset),
         mock.patch.object(trainer.Trainer, "epochs", timed_epochs),
         mock.patch.object(trainer, "CHUNK_SECONDS", 1e3),  # a busy machine would shorten chunks
     ):

@@ -12,7 +12,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 from cudacnn.config import Config
 from cudacnn.kernels import host
 from cudacnn.kernels.cpu import CpuBackend
-from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.step.timing import step_seconds
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ UNTUNED = {
 NETWORKS = TUNED | BACKBONES | UNTUNED
 
 
-def _engine(workload: Workload, threads: int | None = None) -> Engine:
+def _engine(workload: Workload, threads: int | None = None) -> LoadedEngine:
     return loaded_engine(workload, workload.config(), CpuBackend(threads=threads), DATA_BYTES)[0]
 
 
@@ -101,12 +101,12 @@ def steps(only: Collection[str]) -> Rows:
 
 def _with_threads(workload: Workload, count: int) -> tuple[float, bytes]:
     """Seconds a step, and a digest of the weights after the first two steps."""
-    engine, digest = _engine(workload, count), hashlib.sha256()
+    loaded, digest = _engine(workload, count), hashlib.sha256()
     for step in range(2):
-        engine.queue(0, range(step, step + 1)).results()
-    for part in engine.state.values.parts:
-        digest.update(engine.backend.read(part)())
-    return step_seconds(engine, 3), digest.digest()
+        loaded.queue(0, range(step, step + 1)).results()
+    for part in loaded.engine.state.values.parts:
+        digest.update(loaded.backend.read(part)())
+    return step_seconds(loaded, 3), digest.digest()
 
 
 def threads(only: Collection[str]) -> Rows:

@@ -10,6 +10,7 @@ from cudacnn.data import load_dataset
 from cudacnn.kernels.backend import Ceilings, Timing
 from cudacnn.system.console import quantity, say, table
 from cudacnn.system.devices import open_device
+from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.step.planning import plan_engine
 from cudacnn.training.step.timing import kernel_timings, step_seconds
 from cudacnn.training.weights.starting import starting_arrays
@@ -30,9 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
     say(f"device: {backend.description}")
     dataset = load_dataset(config.data)
     engine = plan_engine(config, dataset, backend)
-    engine.load(backend, starting_arrays(config, dataset, engine.network))
-    seconds = step_seconds(engine, arguments.repeats)
-    repeats = zip(*(kernel_timings(engine) for _ in range(arguments.repeats)), strict=True)
+    loaded = LoadedEngine(engine, backend, starting_arrays(config, dataset, engine.network))
+    seconds = step_seconds(loaded, arguments.repeats)
+    repeats = zip(*(kernel_timings(loaded) for _ in range(arguments.repeats)), strict=True)
     timings = [
         replace(kernel[0], seconds=statistics.median(timing.seconds for timing in kernel))
         for kernel in repeats

@@ -24,6 +24,7 @@ from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 from cudacnn.kernels.ops import Op
 from cudacnn.system.console import say
 from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.weights.starting import starting_arrays
 
 SMALL_NETWORK = Path(__file__).with_name("small_network.yaml")
@@ -40,15 +41,15 @@ def check_device(device: Backend, announce: Announce) -> Iterator[Finding]:
 
     def train_on(backend: Backend) -> tuple[Engine, np.ndarray]:
         engine = Engine(config, dataset, device.precision, streams=False)
-        engine.load(backend, starting_arrays(config, dataset, engine.network))
-        return engine, engine.queue(0, range(STEPS)).results()[:, 0]
+        loaded = LoadedEngine(engine, backend, starting_arrays(config, dataset, engine.network))
+        return engine, loaded.queue(0, range(STEPS)).results()[:, 0]
 
     # The reference's steps leave realistic weights and records for the single operations.
     engine, expected = train_on(reference)
     reference.write(engine.plan.cursor, np.array([engine.plan.options.slots // 2], np.int32))
-    if engine.evaluator:
+    for evaluator in engine.evaluators:
         drawn = reference.read(engine.plan.views)()[:, :1]
-        reference.write(engine.evaluator.plan.views, drawn[list(records.VIEW.names or ())])
+        reference.write(evaluator.plan.views, drawn[list(records.VIEW.names or ())])
     program = [op for program in engine.programs for op in program]
     yield from compare_operations(
         program, reference, device, lambda op: announce(_describe(op, device))

@@ -20,16 +20,16 @@ from cudacnn.runs.checkpoint import read_checkpoint
 from cudacnn.system.console import table
 from cudacnn.system.distributed import init_process_group
 from cudacnn.system.signals import Interrupt
-from cudacnn.training import changes
+from cudacnn.training import changes, session
 from cudacnn.training.logger import RunLogger
+from cudacnn.training.preparation import Run, prepare_run
 from cudacnn.training.resuming import newest_checkpoint, resume_command
-from cudacnn.training.session import Session
 
 METRICS = {"accuracy": ".2%", "balanced_accuracy": ".2%", "f1": ".2%", "loss": ".4f"}
 
 
 class CrossValidation:
-    """As in a Session, the checks that can refuse it come before anything is written."""
+    """As for one run, the checks that can refuse it come before anything is written."""
 
     def __init__(self, config: Config, device: str, output: Path | None, resuming: bool) -> None:
         assert config.data.folds
@@ -44,18 +44,18 @@ class CrossValidation:
                     changes.accepted_changes(checkpoint, self._fold_config(fold))
 
     def run(self) -> Path:
-        session = self._session(1, self.output)
-        session.check()
-        first, held_out = session.dataset, []
+        run = self._prepare(1, self.output)
+        session.check(run)
+        first, held_out = run.dataset, []
         with ExitStack() as stack:
             folder = self.world.on_rank_zero(lambda: self._prepare_folder(stack))
             try:
                 for fold in self.folds:
                     if fold > 1:
-                        del session  # frees its images and its device first
-                        session = self._session(fold, folder)
-                    held_out.append(_train(session, folder, first))
-                backend = session.backend
+                        del run  # frees its images and its device first
+                        run = self._prepare(fold, folder)
+                    held_out.append(_train(run, folder, first))
+                backend = run.backend
                 self.world.on_rank_zero(lambda: self._finish(folder, backend, first, held_out))
             except Interrupt as interrupt:  # between two folds, or after the last
                 command = resume_command(folder, self.device)
@@ -67,10 +67,10 @@ class CrossValidation:
         train = self.config.train.model_copy(update={"metric": "last"})
         return replace(self.config, data=data, train=train, report=False)
 
-    def _session(self, fold: int, folder: Path | None) -> Session:
+    def _prepare(self, fold: int, folder: Path | None) -> Run:
         output = folder and folders.fold_folder(folder, fold)
         checkpoint = newest_checkpoint(output) if output else None
-        return Session(self._fold_config(fold), self.device, output, checkpoint)
+        return prepare_run(self._fold_config(fold), self.device, output, checkpoint)
 
     def _prepare_folder(self, stack: ExitStack) -> Path:
         folder = stack.enter_context(folders.claim(self.output, self.config.name))
@@ -95,14 +95,15 @@ class CrossValidation:
         result.write_csv(folder / folders.OUT_OF_FOLD, dataset.classes)  # marks it as finished
 
 
-def _train(session: Session, folder: Path, first: Dataset) -> DataSplit:
+def _train(run: Run, folder: Path, first: Dataset) -> DataSplit:
     """Returns the fold's own images, as rows of the first fold's array."""
-    if _contents(session.dataset) != _contents(first):
+    if _contents(run.dataset) != _contents(first):
         problem = "the data has changed since the first fold began, so the folds would overlap"
         raise InputError(f"{problem}; undo that, or start a new run")
-    session.run_as_fold_of(folder)
-    assert session.dataset.validation
-    return replace(session.dataset.validation, images=first.train.images)
+    output = folders.fold_folder(folder, run.config.data.fold or 1)
+    session.train(replace(run, output=output, cross_validation=folder))
+    assert run.dataset.validation
+    return replace(run.dataset.validation, images=first.train.images)
 
 
 def _contents(dataset: Dataset) -> tuple[str, str | None]:

@@ -12,14 +12,14 @@ from cudacnn.layers.plan import State
 from cudacnn.pipeline.image_store import Streamed
 from cudacnn.system.devices import in_fp32
 from cudacnn.training.checkpoint_writer import Download
-from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.loaded import LoadedEngine
 
 FP32_BATCH = 8  # small, since training's memory is still in use
 
 
 def repair_overflows(
     totals: VoteTotals,
-    engine: Engine,
+    loaded: LoadedEngine,
     split: DataSplit,
     positions: np.ndarray,
     voting: VotingViews,
@@ -29,11 +29,11 @@ def repair_overflows(
 
     `download` gives the weights that were validated. If it is None, the device still holds them.
     """
-    overflowed = ~np.isfinite(totals.probabilities).all(1)
+    engine, overflowed = loaded.engine, ~np.isfinite(totals.probabilities).all(1)
     if engine.state.precision != "fp16" or not overflowed.any():
         return
-    backend, state = in_fp32(engine.backend), State(engine.network, "fp32")
-    state.upload(backend, (download or engine.download())())
+    backend, state = in_fp32(loaded.backend), State(engine.network, "fp32")
+    state.upload(backend, (download or loaded.download())())
     evaluator = Evaluator(state, engine.transform, Streamed(split.images, FP32_BATCH), FP32_BATCH)
     evaluator.bind(backend, backend.load(evaluator.programs))
     repeated = evaluator.vote_totals(split.rows[positions[overflowed]], voting)

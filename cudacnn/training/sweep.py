@@ -8,9 +8,12 @@ from pathlib import Path
 
 from cudacnn.config import Config
 from cudacnn.errors import InputError
+from cudacnn.runs.checkpoint import read_record
+from cudacnn.runs.folders import LAST
 from cudacnn.runs.history import Row, best_row
+from cudacnn.training import session
+from cudacnn.training.preparation import prepare_run
 from cudacnn.training.resuming import newest_checkpoint
-from cudacnn.training.session import Session
 
 SEED = "train.seed"
 MAX_RUNS = 10_000
@@ -51,19 +54,14 @@ def check_point(config: Config, folder: Path, device: str) -> None:
     if config.data.cross_validates:
         problem = "a sweep trains one fold at a time: name them, as in data.fold=1,2,3"
         raise config.error("data.folds", problem)
-    session = _session(config, folder, device, quiet=True)
-    if not session.dataset.validation:
+    run = prepare_run(config, device, folder, newest_checkpoint(folder), quiet=True)
+    if not run.dataset.validation:
         raise config.error("data.validation", "a sweep needs a validation split to be ranked on")
-    session.check()
+    session.check(run)
 
 
 def train_point(config: Config, folder: Path, device: str) -> Row:
     """Trains what is left of one run, and returns its best epoch."""
-    session = _session(config, folder, device, quiet=False)
-    session.run()
-    history = session.progress.history
+    session.train(prepare_run(config, device, folder, newest_checkpoint(folder)))
+    history = read_record(folder / LAST).progress.history
     return best_row(history, config.train.metric) or history[-1]
-
-
-def _session(config: Config, folder: Path, device: str, quiet: bool) -> Session:
-    return Session(config, device, folder, newest_checkpoint(folder), quiet)

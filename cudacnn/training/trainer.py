@@ -17,7 +17,7 @@ from cudacnn.runs.checkpoint import Progress
 from cudacnn.runs.history import Row, best_row
 from cudacnn.training.checkpoint_writer import Download, NotFinite
 from cudacnn.training.overflow import repair_overflows
-from cudacnn.training.step.engine import Engine, StepChunk
+from cudacnn.training.step.loaded import LoadedEngine, StepChunk
 
 CHUNK_SECONDS = 0.1  # long enough to hide host overhead, short enough to notice Ctrl-C
 SHORT_EPOCH_SECONDS = 1  # in a longer epoch, the host's work at its end is too little to matter
@@ -48,13 +48,14 @@ class Trainer:
     def __init__(
         self,
         config: Config,
-        engine: Engine,
+        loaded: LoadedEngine,
         validation: DataSplit | None,
         progress: Progress,
         save: Callable[[bool, Download | None], None],
         on_progress: Callable[[], None],
     ) -> None:
-        self.config, self.engine, self.validation = config, engine, validation
+        self.config, self.loaded, self.validation = config, loaded, validation
+        self.engine = engine = loaded.engine
         self.progress, self.save, self.world = progress, save, engine.world
         self.on_progress = on_progress
         self.best_scores: Scores | None = None  # on validation, if the best epoch ran here
@@ -135,9 +136,9 @@ class Trainer:
         phase_end = lr_schedule.phase(offset + start).stop - offset
         end = min(start + self._chunk_steps, lr_schedule.steps, phase_end)
         with self.world.waiting():
-            self._pending.append(self.engine.queue(epoch, range(start, end)))
+            self._pending.append(self.loaded.queue(epoch, range(start, end)))
         if loss_scale := self.engine.state.loss_scale:
-            self._loss_scales.append(self.engine.backend.read(loss_scale))
+            self._loss_scales.append(self.loaded.backend.read(loss_scale))
         return end
 
     def _can_overlap(self) -> bool:
@@ -146,23 +147,21 @@ class Trainer:
         All of validation must be queued at once, so its images must already be on the device and
         its outputs small. Several ranks have to wait for each other at that point anyway.
         """
-        engine, history, split = self.engine, self.progress.history, self.validation
+        feed, history, split = self.loaded.feed, self.progress.history, self.validation
         if self.world.size > 1 or not history or history[-1]["seconds"] >= SHORT_EPOCH_SECONDS:
             return False
-        if not isinstance(engine.store, Resident):
+        if not isinstance(feed.store, Resident):
             return False
-        if not (split and engine.evaluator):
+        if not (split and feed.evaluator):
             return True
-        outputs = engine.evaluator.classes * len(self._voting(any(self._votes())).views)
-        return (
-            engine.evaluator.store is engine.store and len(image_chunks(len(split), outputs)) == 1
-        )
+        outputs = feed.evaluator.classes * len(self._voting(any(self._votes())).views)
+        return feed.evaluator.store is feed.store and len(image_chunks(len(split), outputs)) == 1
 
     def _queue_past_the_epoch(self) -> tuple[list[Scores], Download]:
         """Queues validation, a copy of the state and the next epoch's first chunk, then waits."""
         engine, epoch = self.engine, self.progress.epoch
         validations = [self._queue_validation(vote) for vote in self._votes()]
-        download = engine.download()
+        download = self.loaded.download()
         if epoch + 1 < engine.lr_schedule.epochs:
             self._queue(epoch + 1, 0)
         self._collect(self._pending.pop(0))
@@ -232,7 +231,7 @@ class Trainer:
 
     def _votes(self) -> list[bool]:
         """For each validation pass that this epoch ends with, whether it votes."""
-        if not (self.validation and self.engine.evaluator):
+        if not (self.validation and self.loaded.feed.evaluator):
             return []
         every = self.config.vote.every
         return [False, True] if every and (self.progress.epoch + 1) % every == 0 else [False]
@@ -242,14 +241,14 @@ class Trainer:
     ) -> Scores:
         split = self.validation
         assert split
-        repair_overflows(totals, self.engine, split, positions, self._voting(vote), download)
+        repair_overflows(totals, self.loaded, split, positions, self._voting(vote), download)
         mode = self.config.vote.mode if vote else "soft"
         return Scores.of(totals.scores(mode), split.labels[positions])
 
     def _queue_validation(self, vote: bool) -> Callable[[Download], Scores]:
-        split, evaluator = self.validation, self.engine.evaluator
+        split, evaluator = self.validation, self.loaded.feed.evaluator
         assert split and evaluator
-        totals = evaluator.queue_vote_totals(self.engine.feed.validation_rows, self._voting(vote))
+        totals = evaluator.queue_vote_totals(self.loaded.feed.validation_rows, self._voting(vote))
         return lambda download: self._scores(totals(), np.arange(len(split)), vote, download)
 
     def _validate(self, vote: bool) -> Scores:
@@ -257,14 +256,14 @@ class Trainer:
             if self._own_signal:
                 raise Interrupted
 
-        split, evaluator = self.validation, self.engine.evaluator
+        split, evaluator = self.validation, self.loaded.feed.evaluator
         assert split and evaluator
-        self.engine.broadcast_statistics()
+        self.loaded.broadcast_statistics()
         shard = np.array_split(np.arange(len(split)), self.world.size)[self.world.rank]
         voting, parts = self._voting(vote), []
         with contextlib.suppress(Interrupted):
             for chunk in image_chunks(len(shard), evaluator.classes * len(voting.views)):
-                rows = self.engine.feed.validation_rows[shard[chunk]]
+                rows = self.loaded.feed.validation_rows[shard[chunk]]
                 totals = evaluator.vote_totals(rows, voting, check_for_stop)
                 parts.append(self._scores(totals, shard[chunk], vote, None))
         if self.agreed_signal():

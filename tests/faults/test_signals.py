@@ -50,7 +50,7 @@ def test_the_printed_command_resumes_from_a_shell_anywhere(config, unbroken):
 
 @SIGNALS
 def test_a_signal_before_training_leaves_nothing(config, number):
-    trap = f"arm(before('cudacnn.training.session.load_dataset', send('{number.name}')))"
+    trap = f"arm(before('cudacnn.training.preparation.load_dataset', send('{number.name}')))"
     command("train", config, prelude=trap, status=128 + number)
     assert not Path("Result").exists()
 
@@ -62,7 +62,7 @@ def importing():
         send('SIGINT')()
     except BaseException:
         raise ImportError('initialisation failed')
-arm(before('cudacnn.training.session.load_dataset', importing))"""
+arm(before('cudacnn.training.preparation.load_dataset', importing))"""
     command("train", config, prelude=trap, status=130)
 
 
@@ -140,7 +140,7 @@ def test_a_closed_pipe_does_not_stop_the_run(config, unbroken):
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
 def test_a_loop_of_trials_does_not_swallow_a_stop(config, name):
-    stop = traps.before("cudacnn.training.step.engine.Engine.queue", traps.send(name), 2)
+    stop = traps.before("cudacnn.training.step.loaded.LoadedEngine.queue", traps.send(name), 2)
     with stop, pytest.raises(KeyboardInterrupt, match="To go on") as raised:
         for seed in range(3):
             with contextlib.suppress(Exception):

@@ -42,7 +42,7 @@ def every_save():
 
 def at_step(step, action):
     """Runs `action` as this process queues that step, from 1. A stop comes within two more."""
-    return [single_steps(), before("cudacnn.training.step.engine.Engine.queue", action, step)]
+    return [single_steps(), before("cudacnn.training.step.loaded.LoadedEngine.queue", action, step)]
 
 
 def forward_overflows(*numbers):

@@ -32,7 +32,7 @@ def test_a_bad_device_is_refused_before_photos_are_decoded(cli, store, tmp_path)
 
 @pytest.mark.parametrize("recipe, download", [
     ("mnist", "cudacnn.data.inventory.fetch"),
-    ("finetune", "cudacnn.training.session.load_pretrained"),
+    ("finetune", "cudacnn.training.preparation.load_pretrained"),
 ])  # fmt: skip
 def test_a_bad_device_is_refused_before_a_download(cli, recipe, download, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDACNN_CACHE", str(tmp_path / "cache"))

@@ -10,6 +10,7 @@ from cudacnn.data import load_dataset
 from cudacnn.errors import InputError
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.weights.starting import normalised, starting_arrays
 from tests.tiny import write_config
 
@@ -33,7 +34,7 @@ class Pair:
         self.dataset, self.backend = load_dataset(self.config.data), CpuBackend("fp64")
         self.engine = Engine(self.config, self.dataset, "fp32", streams=False)
         start = starting_arrays(self.config, self.dataset, self.engine.network)
-        self.engine.load(self.backend, start)
+        self.loaded = LoadedEngine(self.engine, self.backend, start)
         self.p = {
             name: torch.tensor(start[name]).double() for name in self.engine.network.parameters
         }
@@ -65,7 +66,7 @@ class Pair:
             for tensor in self.learned.values():
                 tensor.grad = None
             loss.backward()
-            [(found, right)] = self.engine.queue(epoch, range(step, step + 1)).results()
+            [(found, right)] = self.loaded.queue(epoch, range(step, step + 1)).results()
             assert found == pytest.approx(loss.item(), rel=1e-4)
             assert right == (logits.argmax(1) == labels).sum()
             with torch.no_grad():
@@ -172,11 +173,11 @@ def test_a_layer_overrules_groups_and_groups_the_train_section(tmp_path):
 
 
 def test_the_saved_model_is_the_moving_average(tmp_path):
-    engine = Pair(tmp_path, average=0.25).engine
+    loaded = Pair(tmp_path, average=0.25).loaded
     expected = 0
     for taken, (epoch, step) in enumerate(np.ndindex(2, STEPS)):
-        engine.queue(epoch, range(step, step + 1)).results()
-        saved, share = engine.state.download(engine.backend)(), min(0.25, taken / (taken + 9))
+        loaded.queue(epoch, range(step, step + 1)).results()
+        saved, share = loaded.download()(), min(0.25, taken / (taken + 9))
         expected = share * expected + (1 - share) * saved["conv.weight:unaveraged"]
     np.testing.assert_allclose(saved["conv.weight"], expected, 1e-6)
     assert not np.allclose(saved["conv.weight"], saved["conv.weight:unaveraged"])

@@ -13,7 +13,7 @@ from cudacnn.data.download import QUICKSTART
 from cudacnn.errors import InputError
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.backend import CudaBackend
-from cudacnn.training import precompiling, session
+from cudacnn.training import precompiling, preparation
 from cudacnn.training.step.planning import plan_engine
 from tests import tiny
 
@@ -31,7 +31,7 @@ def gpu(monkeypatch):
         backend.precompiled.set()
 
     backend.precompile = precompile
-    monkeypatch.setattr(session, "open_device", lambda *arguments: backend)
+    monkeypatch.setattr(preparation, "open_device", lambda *arguments: backend)
     monkeypatch.setattr(precompiling, "DELAY_SECONDS", 0)
     return backend
 
@@ -48,7 +48,7 @@ def hold_up(monkeypatch, name, event, work=None):
 
 
 def compiled_early_and_late(config, gpu):
-    run = session.Session(config, "cuda", None)
+    run = preparation.prepare_run(config, "cuda", None)
     early = gpu.driver.load.call_count
     gpu.load(plan_engine(config, run.dataset, gpu).programs)
     return early, gpu.driver.load.call_count - early
@@ -109,6 +109,6 @@ def test_bad_data_is_refused_without_compiling_the_rest(gpu, tmp_path, monkeypat
     hold_up(monkeypatch, "store_as_trained", compiling, mock.Mock(side_effect=InputError("bad")))
     threads = threading.active_count()
     with pytest.raises(InputError, match="bad"):
-        session.Session(load_config(tiny.write_config(tmp_path)), "cuda", None)
+        preparation.prepare_run(load_config(tiny.write_config(tmp_path)), "cuda", None)
     assert gpu.driver.load.call_count == 1
     assert threading.active_count() == threads

@@ -17,6 +17,7 @@ from cudacnn.kernels.cuda.launch import Launch
 from cudacnn.kernels.cuda.runtime.survey import kernel_name
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.step.timing import step_seconds
 
 LAUNCHES_A_GRAPH = 10
@@ -44,11 +45,11 @@ def ours(networks: list[str], tier: str) -> Iterator[Figures]:
         yield {name: 1e6 * statistics.mean(times) for name, times in seconds.items()}
 
 
-def timed_in_a_step(engine: Engine) -> Iterator[Timed]:
-    step_seconds(engine, 1)
-    medians = iter(launch_seconds(engine))
-    convolutions = convolutions_of(engine.last_phase.step)
-    for task in lower(engine.last_phase.step, engine.backend.target):
+def timed_in_a_step(loaded: LoadedEngine) -> Iterator[Timed]:
+    step_seconds(loaded, 1)
+    medians = iter(launch_seconds(loaded))
+    convolutions = convolutions_of(loaded.engine.last_phase.step)
+    for task in lower(loaded.engine.last_phase.step, loaded.backend.target):
         timed = [(kernel_name(call), next(medians)) for call in task.calls]
         if task.op in convolutions:  # a consumer's own passes are no part of the convolution
             own = (seconds for kernel, seconds in timed if not kernel.startswith("pointwise"))

@@ -12,7 +12,7 @@ from benchmarks.our_steps import loaded_engine
 from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.system.devices import open_device
-from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.step.timing import kernel_timings, step_seconds
 
 REPEATS = 7
@@ -24,26 +24,26 @@ OVERRIDES = {
 }
 
 
-def engine_on_gpu(network: str, tier: str) -> tuple[Engine, int]:
+def engine_on_gpu(network: str, tier: str) -> tuple[LoadedEngine, int]:
     config = WORKLOADS[network].config(OVERRIDES[tier])
     return loaded_engine(WORKLOADS[network], config, open_device("cuda", config.train))
 
 
-def launch_seconds(engine: Engine) -> list[float]:
+def launch_seconds(loaded: LoadedEngine) -> list[float]:
     """Each launch's median time, alone on the GPU. Call it after `step_seconds`."""
-    repeats = zip(*(kernel_timings(engine) for _ in range(REPEATS)), strict=True)
+    repeats = zip(*(kernel_timings(loaded) for _ in range(REPEATS)), strict=True)
     return [statistics.median(timing.seconds for timing in launch) for launch in repeats]
 
 
 def ours(network: str, tier: str, profiles: str) -> Iterator[Figures]:
     """Also saves each launch's time in the folder `profiles`, for `benchmarks.counts.fit`."""
-    engine, size = engine_on_gpu(network, tier)
-    ms = 1e3 * step_seconds(engine, REPEATS)
+    loaded, size = engine_on_gpu(network, tier)
+    ms = 1e3 * step_seconds(loaded, REPEATS)
     yield {"ms": ms, "MB": round(size / 1e6)}
 
-    phase, target = engine.last_phase, engine.backend.target
+    phase, target = loaded.engine.last_phase, loaded.backend.target
     step = describe(network, lower([*phase.step, *phase.update], target), target)
-    timed = zip(step.launches, launch_seconds(engine), strict=True)
+    timed = zip(step.launches, launch_seconds(loaded), strict=True)
     launches = [replace(record, us=round(1e6 * seconds, 2)) for record, seconds in timed]
     replace(step, launches=launches, ms=ms).save(Path(profiles))
 

@@ -45,15 +45,16 @@ def resume(config: str) -> Iterator[Figures]:
     """The run signals itself, since on a GPU it may be over before an outside signal arrives."""
     from cudacnn.cli.main import main
     from cudacnn.runs.checkpoint import read_checkpoint
-    from cudacnn.training.step.engine import Engine
+    from cudacnn.training.step.loaded import LoadedEngine
 
     def queue_then_signal(*arguments: object) -> object:
         if spy.call_count == CHUNKS_BEFORE_STOPPING:
             signal.raise_signal(signal.SIGTERM)
         return queue(*arguments)
 
-    queue = Engine.queue
-    with mock.patch.object(Engine, "queue", autospec=True, side_effect=queue_then_signal) as spy:
+    queue = LoadedEngine.queue
+    patch = mock.patch.object(LoadedEngine, "queue", autospec=True, side_effect=queue_then_signal)
+    with patch as spy:
         status = main(["train", config, "--device=cuda", "--output=resumed"])
     if status != 128 + signal.SIGTERM:
         raise Failed(f"after SIGTERM, the run exited with {status}")

@@ -156,10 +156,6 @@ def _sample_weights(config: Config, dataset: Dataset) -> np.ndarray:
     split, wanted = dataset.train, config.train.class_weights
     by_class = np.ones(len(dataset.classes))
     if wanted == "balanced":
-        if config.train.sampling == "balanced":
-            raise config.error(
-                "train.class_weights", "with balanced sampling, this would balance twice"
-            )
         by_class = 1 / np.bincount(split.labels, minlength=len(by_class)).clip(1)
     elif isinstance(wanted, dict):
         for name, weight in wanted.items():

@@ -8,18 +8,19 @@ from collections.abc import Callable
 import numpy as np
 
 from cudacnn.kernels.backend import Timing
-from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.loaded import LoadedEngine
 
 MIN_SECONDS = 0.1  # of one measurement
 
 
-def _run(engine: Engine, steps: int) -> None:
+def _run(loaded: LoadedEngine, steps: int) -> None:
     """Queues the steps as training does: in chunks, with the host one chunk ahead."""
+    engine = loaded.engine
     epoch, first = divmod(engine.lr_schedule.phase_starts[-1], engine.lr_schedule.steps)
     longest = min(engine.max_chunk_steps, engine.lr_schedule.steps - first)
     pending = []
     for done in range(0, steps, longest):
-        pending.append(engine.queue(epoch, range(first, first + min(longest, steps - done))))
+        pending.append(loaded.queue(epoch, range(first, first + min(longest, steps - done))))
         if len(pending) == 2:
             pending.pop(0).results()
     pending[-1].results()
@@ -38,15 +39,15 @@ def median_step_seconds(run: Callable[[int], object], repeats: int, shortest: fl
     return statistics.median(times)
 
 
-def step_seconds(engine: Engine, repeats: int) -> float:
+def step_seconds(loaded: LoadedEngine, repeats: int) -> float:
     """The median, including the host's drawing of each batch and any wait for it."""
-    _run(engine, 1)
-    return median_step_seconds(functools.partial(_run, engine), repeats, MIN_SECONDS)
+    _run(loaded, 1)
+    return median_step_seconds(functools.partial(_run, loaded), repeats, MIN_SECONDS)
 
 
-def kernel_timings(engine: Engine) -> list[Timing]:
+def kernel_timings(loaded: LoadedEngine) -> list[Timing]:
     """Call it after `step_seconds`, which fills the queue's first row."""
-    phase = engine.last_phase
-    engine.backend.write(engine.plan.cursor, np.zeros(1, np.int32))
+    phase = loaded.engine.last_phase
+    loaded.backend.write(loaded.engine.plan.cursor, np.zeros(1, np.int32))
     programs = filter(None, (phase.step, phase.update))
-    return [timing for program in programs for timing in engine.backend.profile(program)]
+    return [timing for program in programs for timing in loaded.backend.profile(program)]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.numpy import save_file
 from cudacnn.config import load_config
 from cudacnn.data import load_dataset
 from cudacnn.kernels import ops
+from cudacnn.runs.comparison import compare_runs
 from cudacnn.training.step import features
 from cudacnn.training.step.engine import Engine
 from tests import tiny
@@ -161,3 +163,16 @@ def test_a_full_disk_only_costs_time(cli, config, computed, monkeypatch):
     monkeypatch.setattr("cudacnn.training.step.planning.room_on_disk", lambda: 1000)
     assert "the cache has no room for" in cli("train", config).stderr
     assert not computed
+
+
+def test_the_frozen_layers_pass_counts_in_the_time_of_the_run(cli, config, monkeypatch):
+    clock, compute = time.perf_counter, features.FeatureCache._compute
+
+    def taking_an_hour(*arguments):
+        monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600)
+        return compute(*arguments)
+
+    monkeypatch.setattr(features.FeatureCache, "_compute", taking_an_hour)
+    cli("train", config, "--output", "run")
+    [run] = compare_runs(Path("run"))
+    assert run.seconds // 3600 == 1

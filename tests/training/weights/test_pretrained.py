@@ -1,5 +1,6 @@
 import contextlib
 import json
+import shlex
 
 import numpy as np
 import pytest
@@ -132,3 +133,15 @@ def test_weights_for_another_network_are_refused(cli, tmp_path):
         "neither a file nor"
         in cli("train", config, "train.weights=a/b.safetensors", status=2).stderr
     )
+
+
+def test_continuing_with_fewer_classes_names_the_lost_ones(cli, tmp_path):
+    config = tiny.write_config(tmp_path)
+    tiny.save_photos(tmp_path / "old", 30, 0, ("cat", "dog", "fox"))
+    tiny.save_photos(tmp_path / "new", 30, 1, ("cat", "dog", "dog"))
+    cli("train", config, "data.path=old", "--output", "base")
+    said = cli("train", config, "data.path=new", "train.weights=base").stderr
+    assert "no images of `fox`," in said
+    [advice] = shlex.split(said.partition("together: ")[2].splitlines()[0])
+    assert load_config(config, [advice]).data.path == [str(tmp_path / p) for p in ("old", "new")]
+    assert "no images of" not in cli("train", config, "data.path=old", "train.weights=base").stderr

@@ -13,6 +13,7 @@ from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 from cudacnn.runs.checkpoint import read_checkpoint
 from cudacnn.training.step.engine import Engine
+from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.weights.starting import starting_arrays
 from tests import tiny
 
@@ -54,11 +55,11 @@ def test_the_images_are_uploaded_while_the_kernels_compile(backend):
 
     def upload(tensor, *arguments):
         write_ahead(tensor, *arguments)
-        if tensor is engine.store.tensor:
+        if tensor is engine.feeds[None].store.tensor:
             uploaded.set()
 
     backend.driver.load.side_effect, backend.write_ahead = compile_after_the_upload, upload
-    engine.load(backend, starting_arrays(config, dataset, engine.network))
+    LoadedEngine(engine, backend, starting_arrays(config, dataset, engine.network))
     assert backend.driver.load.called
 
 
