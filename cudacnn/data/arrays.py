@@ -46,7 +46,7 @@ def reading_file(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error}") from None
 
 
-def join(path: Path, parts: Sequence[Part], layout: str) -> Arrays:
+def join(path: Path, parts: Sequence[Part], layout: str, multilabel: bool = False) -> Arrays:
     if layout not in ("auto", "plain", *AXES):
         raise InputError(f"data.layout is `{layout}`, but arrays take auto or {', '.join(AXES)}")
     images, labels = [], []
@@ -55,7 +55,7 @@ def join(path: Path, parts: Sequence[Part], layout: str) -> Arrays:
             check_pixels(part.images)
             axes = _axes(part.images.shape, layout)
             images.append(_as_volumes(part.images, axes))
-            labels.append(_labels(part.labels))
+            labels.append(_labels(part.labels, multilabel))
             if len(images[-1]) != len(labels[-1]):
                 counts = f"{len(images[-1]):,} images but {len(labels[-1]):,} labels"
                 raise InputError(f"there are {counts}")
@@ -68,6 +68,8 @@ def join(path: Path, parts: Sequence[Part], layout: str) -> Arrays:
         raise InputError(f"{path}: the splits' pixels differ in type ({types}); save them alike")
     if len({each.dtype.kind for each in labels}) > 1:
         raise InputError(f"{path}: some splits' labels are text and others' are numbers")
+    if len(shapes := {each.shape[1:] for each in labels}) > 1:
+        raise InputError(f"{path}: the splits' labels differ in shape: {sorted(shapes)}")
     all_labels, classes = np.concatenate(labels), None
     if all_labels.dtype.kind == "U":
         names, all_labels = np.unique(all_labels, return_inverse=True)
@@ -112,8 +114,8 @@ def _as_volumes(images: np.ndarray, axes: str) -> np.ndarray:
     return expanded.transpose([(axes + absent).index(axis) for axis in "NDHWC"])
 
 
-def _labels(labels: np.ndarray) -> np.ndarray:
-    """As int64, or as text."""
+def _labels(labels: np.ndarray, multilabel: bool) -> np.ndarray:
+    """As int64, as text or, for several labels, as rows of booleans."""
     if labels.ndim not in (1, 2):
         raise InputError(f"the labels' shape is {labels.shape}, not N, Nx1 or one-hot")
     if len(labels) > MAX_IMAGES:
@@ -121,7 +123,9 @@ def _labels(labels: np.ndarray) -> np.ndarray:
     if labels.dtype.kind not in "buifSU":
         raise InputError(f"labels must be integers or text, not {labels.dtype}")
     if labels.shape[1:] not in ((), (1,)):
-        return _from_one_hot(labels)
+        if labels.dtype.kind in "SU" or not np.isin(labels, (0, 1)).all():
+            raise InputError(f"the labels' shape is {labels.shape}, but they are not all 0 or 1")
+        return labels == 1 if multilabel else _from_one_hot(labels)
     if labels.dtype.kind in "SU":
         return _text_labels(labels.ravel())
     values = labels.ravel().astype(np.float64)
@@ -142,8 +146,6 @@ def _text_labels(labels: np.ndarray) -> np.ndarray:
 
 
 def _from_one_hot(labels: np.ndarray) -> np.ndarray:
-    if labels.dtype.kind in "SU" or not np.isin(labels, (0, 1)).all():
-        raise InputError(f"the labels' shape is {labels.shape}, and not one-hot; {ONE_LABEL}")
     counts = (labels == 1).sum(1)
     if (wrong := counts != 1).any():
         first = counts.argmax() if counts.max() > 1 else wrong.argmax()

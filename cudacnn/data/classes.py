@@ -1,6 +1,6 @@
 """Gives classes their names and their order, and matches labels to them by name."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,15 +9,23 @@ from cudacnn.data.samples import TRAIN, Samples, class_name, some
 from cudacnn.errors import InputError
 
 
+def in_class_order(names: Iterable[str]) -> list[str]:
+    """The distinct names, sorted."""
+    classes = sorted(set(names))
+    if all(name.isdecimal() for name in classes):
+        classes.sort(key=len)  # 2 before 10
+    return classes
+
+
 def classes_of(samples: Samples) -> tuple[str, ...]:
     if samples.classes is not None:
         classes = [class_name(name) for name in samples.classes]
+    elif samples.labels.ndim == 2:
+        classes = list(map(str, range(samples.labels.shape[1])))
     elif samples.paths is None:
         classes = [str(label) for label in np.unique(samples.labels)[: MAX_CLASSES + 1]]
     else:
-        classes = sorted(set(samples.labels[samples.splits == TRAIN]))
-        if all(name.isdecimal() for name in classes):
-            classes.sort(key=len)  # 2 before 10
+        classes = in_class_order(samples.labels[samples.splits == TRAIN])
     if len(classes) > MAX_CLASSES:
         raise InputError(f"the data is past the limit of {MAX_CLASSES:,} classes")
     if len(set(classes)) < len(classes):
@@ -30,22 +38,51 @@ def classes_of(samples: Samples) -> tuple[str, ...]:
 
 
 def label_indices(samples: Samples, classes: Sequence[str]) -> np.ndarray:
-    """The position in `classes` of each sample's class."""
-    distinct, inverse = np.unique(samples.labels, return_inverse=True)
-    names = [str(label) for label in distinct]
-    if samples.paths is None:
+    """The position in `classes` of each sample's class or, for several labels, a flag for each."""
+    if samples.labels.ndim == 1:
+        distinct, inverse = np.unique(samples.labels, return_inverse=True)
+        return _positions(samples, distinct, classes)[inverse]
+    used = np.flatnonzero(samples.labels.any(0))
+    flags = np.zeros((len(samples.labels), len(classes)), bool)
+    flags[:, _positions(samples, used, classes)] = samples.labels[:, used]
+    return flags
+
+
+def _positions(samples: Samples, labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """Of distinct labels, in ascending order."""
+    names = [str(label) for label in labels]
+    if labels.dtype != object and len(labels):
         # Integer labels are indices into the class names, unless the names are numbers too.
         given = samples.classes or (None if all(map(str.isdecimal, classes)) else classes)
         if given is not None:
-            if distinct[-1] >= len(given):
+            if labels[-1] >= len(given):
                 raise InputError(
-                    f"the data has the label {distinct[-1]}, but the {len(given)} class names "
+                    f"the data has the label {labels[-1]}, but the {len(given)} class names "
                     f"cover only 0 to {len(given) - 1}"
                 )
-            names = [class_name(given[label]) for label in distinct]
+            names = [class_name(given[label]) for label in labels]
     positions = {name: at for at, name in enumerate(classes)}
     if unknown := [name for name in names if name not in positions]:
         raise InputError(
             f"unknown class {some(unknown)}: the training images have only {some(classes)}"
         )
-    return np.array([positions[name] for name in names], np.int32)[inverse]
+    return np.array([positions[name] for name in names], np.int32)
+
+
+def class_counts(labels: np.ndarray, classes: int = 0) -> np.ndarray:
+    """How many samples have each class, from either form of `DataSplit.labels`."""
+    return labels.sum(0) if labels.ndim == 2 else np.bincount(labels, minlength=classes)
+
+
+def with_unlabelled_class(flags: np.ndarray) -> np.ndarray:
+    """Adds a last column for the samples that have no label, so that they are shared out too."""
+    return np.column_stack([flags, ~flags.any(1)])
+
+
+def rarest_labels(labels: np.ndarray) -> np.ndarray:
+    """One label for each sample: of several, the rarest; for none, the number of classes."""
+    if labels.ndim == 1:
+        return labels
+    flags = with_unlabelled_class(labels)
+    order = np.argsort(flags.sum(0), kind="stable")
+    return order[flags[:, order].argmax(1)]

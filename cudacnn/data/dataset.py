@@ -69,7 +69,7 @@ class DataSplit:
 
     images: np.ndarray  # N x D x H x W x C, perhaps memory-mapped
     rows: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray  # positions in the classes; with `data.multilabel`, samples x classes flags
     weights: np.ndarray | None = None  # of each sample in the loss
     paths: Sequence[str] | None = None
     # Of each sample's pixels before any preparation.

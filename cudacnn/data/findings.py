@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from cudacnn.data.classes import class_counts
 from cudacnn.data.samples import TRAIN, Samples, some
 
 IMBALANCE = 3  # the largest class over the smallest
@@ -17,10 +18,9 @@ def review(
     classes: Sequence[str],
     digests: np.ndarray,
 ) -> Iterator[str]:
-    yield from _class_findings(
-        np.bincount(labels[samples.splits == TRAIN], None, len(classes)), classes
-    )
-    yield from _conflicts(samples, labels, classes, digests)
+    yield from _class_findings(class_counts(labels[samples.splits == TRAIN], len(classes)), classes)
+    if labels.ndim == 1:
+        yield from _conflicts(samples, labels, classes, digests)
 
 
 def _class_findings(counts: np.ndarray, classes: Sequence[str]) -> Iterator[str]:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from cudacnn.data.classes import label_indices
 from cudacnn.data.dataset import DataSplit
 from cudacnn.data.digests import are_among
 from cudacnn.data.inventory import Inventory, read_inventory, within_memory
@@ -60,8 +59,7 @@ def load_held_out(run: Provenance, classes: Sequence[str], split: int = TEST) ->
 
     def prepared(rows: np.ndarray) -> DataSplit:
         if data.stored.layout == run.preprocessing.layout:
-            labels = label_indices(data.stored.samples.select(rows), classes)
-            return replace(data.split(rows), labels=labels)
+            return replace(data.split(rows), labels=data.labels_of(rows, classes))
         part = replace(data.source, samples=data.stored.samples).select(rows)
         return _prepared(part, run, classes).split(np.arange(len(rows)))
 
@@ -93,4 +91,4 @@ def load_labelled(path: str | Path, run: Provenance, classes: Sequence[str]) -> 
 
 def _prepared(source: Source, run: Provenance, classes: Sequence[str]) -> Inventory:
     stored = store(source, Request.exactly(run.preprocessing.layout))
-    return Inventory(source, stored, tuple(classes), run.options.near_copies)
+    return Inventory(source, stored, tuple(classes), run.options)

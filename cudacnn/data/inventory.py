@@ -16,6 +16,7 @@ from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.samples import TRAIN, VALIDATION
 from cudacnn.data.sources import Source, Stored, open_source, store_as_trained
 from cudacnn.data.splits.assign import related_images
+from cudacnn.data.splits.groups import equal_values
 from cudacnn.data.splits.identities import Identities, identify
 from cudacnn.data.splits.thumbnails import thumbnail
 from cudacnn.errors import InputError
@@ -32,11 +33,27 @@ class Inventory:
     source: Source
     stored: Stored
     classes: tuple[str, ...]
-    near_copies: bool = True  # whether to search for them
+    options: DataOptions
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
-        return label_indices(self.stored.samples, self.classes)
+        return self.labels_of(np.arange(len(self.stored.digests)), self.classes)
+
+    def labels_of(self, rows: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+        """As `DataSplit.labels`, for those classes."""
+        labels = label_indices(self.stored.samples.select(rows), classes)
+        if labels.ndim == 2 or not self.options.multilabel:
+            return labels
+        # An image that is in several class folders has all of their labels.
+        first_copies = equal_values(self.stored.digests[rows])
+        flags = np.zeros((len(labels), len(classes)), bool)
+        flags[first_copies, labels] = True
+        return flags[first_copies]
+
+    @property
+    def search_classes(self) -> np.ndarray:
+        """Copies are looked for within a class. With several labels, the set counts as one."""
+        return np.zeros(len(self.labels), np.int32) if self.options.multilabel else self.labels
 
     @functools.cached_property
     def identities(self) -> Identities:
@@ -44,11 +61,11 @@ class Inventory:
         arrays = self.source.arrays
         is_tiny = arrays is not None and max(arrays.shape[2:4]) < SMALLEST_SEARCHED
         read = None if self.stored.samples.published or is_tiny else self.thumbnails
-        return identify(self.stored.digests, self.labels, read, self.near_copies)
+        return identify(self.stored.digests, self.search_classes, read, self.options.near_copies)
 
     @functools.cached_property
     def groups(self) -> np.ndarray:
-        return related_images(self.stored.samples, self.labels, self.identities)
+        return related_images(self.stored.samples, self.search_classes, self.identities)
 
     def thumbnails(self, rows: np.ndarray) -> np.ndarray:
         return read_rows(self._thumbnails, rows)
@@ -61,7 +78,7 @@ class Inventory:
         return np.stack([thumbnail(volume[len(volume) // 2]) for volume in self.source.arrays])
 
     def labels_among(self, classes: Sequence[str]) -> np.ndarray:
-        """The labels as positions in another list of classes, or -1."""
+        """The labels as positions in another list of classes, or -1. Not for several labels."""
         positions = {name: at for at, name in enumerate(classes)}
         return np.array([positions.get(name, -1) for name in self.classes], np.int32)[self.labels]
 
@@ -92,7 +109,7 @@ def read_inventory(
         stored = _with_validation_in_training(stored, options)
     if TRAIN not in stored.samples.splits:
         raise InputError(f"{source.path} has no training images")
-    return Inventory(source, stored, classes_of(stored.samples), options.near_copies)
+    return Inventory(source, stored, classes_of(stored.samples), options)
 
 
 def _with_validation_in_training(stored: Stored, options: DataOptions) -> Stored:

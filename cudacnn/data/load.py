@@ -55,7 +55,7 @@ def load_dataset(
     findings = [
         *reading_findings(samples),
         *review(samples, data.labels, data.classes, images.digests),
-        *review_splits(given, assigned, data.labels, images, uses, options),
+        *review_splits(given, assigned, data.search_classes, images, uses, options),
         *([PADDED] if options.fit == "auto" and layout.fit == "pad" else []),
     ]
     earlier = resumed or ancestor

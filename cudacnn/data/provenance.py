@@ -28,10 +28,11 @@ class Provenance:
 
     def images_among(self, data: Inventory) -> RunImages:
         """`images`, with its validation split worked out from `data` if the record lacks it."""
-        labels, digests = data.labels_among(self.classes), data.stored.digests
+        digests = data.stored.digests
 
         def is_validation(rows: np.ndarray) -> bool:
-            split = DataSplit(data.stored.images, rows, labels[rows], digests=digests[rows])
+            labels = data.labels_among(self.classes)[rows]
+            split = DataSplit(data.stored.images, rows, labels, digests=digests[rows])
             layout = self.preprocessing.layout
             return split.fingerprint(layout) == self.fingerprint.get("validation")
 
@@ -41,7 +42,7 @@ class Provenance:
         """What the run did with each image, or with a copy of it: a split, or UNUSED."""
         uses = self.images_among(data).uses(data.identities)
         originals_are_here = are_among(self.images.seen, data.stored.digests).all()
-        may_search = data.near_copies and self.options.path
+        may_search = data.options.near_copies and self.options.path
         if may_search and (uses == UNUSED).any() and not originals_are_here:
             uses = np.minimum(uses, self._uses_of_originals(data))
         return uses
@@ -59,8 +60,11 @@ class Provenance:
         if own.stored.samples.published:
             return uses
         own_uses = self.images_among(own).uses(own.identities)
-        own_labels = own.labels_among(data.classes)
-        seen = np.flatnonzero((own_uses < TEST) & np.isin(own_labels, data.labels))
+        if own.options.multilabel or data.options.multilabel:
+            labels, own_labels = np.zeros(len(uses), int), np.zeros(len(own_uses), int)
+        else:
+            labels, own_labels = data.labels, own.labels_among(data.classes)
+        seen = np.flatnonzero((own_uses < TEST) & np.isin(own_labels, labels))
 
         def thumbnails(rows: np.ndarray) -> np.ndarray:
             """Of `data`, and then of `seen`."""
@@ -69,5 +73,5 @@ class Provenance:
             pixels[~new] = own.thumbnails(seen[rows[~new] - len(uses)])
             return pixels
 
-        copies = find_near_copies(thumbnails, np.concatenate([data.labels, own_labels[seen]]))
+        copies = find_near_copies(thumbnails, np.concatenate([labels, own_labels[seen]]))
         return groups.lowest(copies, np.concatenate([uses, own_uses[seen]]))[: len(uses)]

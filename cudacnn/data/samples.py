@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 
@@ -14,7 +15,7 @@ SPLIT_SPELLINGS = {
     **dict.fromkeys(("test", "testing"), TEST),
 }
 EXAMPLES = 5  # names in a message
-ONE_LABEL = "cudacnn trains classifiers, so each image must have one label"
+ONE_LABEL = "each image must have one label, unless you add the key data.multilabel=true"
 Skipped = tuple[str, str]  # a file or a table's row, and why it is not used
 
 
@@ -22,7 +23,9 @@ Skipped = tuple[str, str]  # a file or a table's row, and why it is not used
 class Samples:
     """Each array has one entry per sample."""
 
-    labels: np.ndarray  # class names for photos; integers for array data
+    # Class names for photos, and integers for array data. Where an image may have several labels,
+    # a boolean for each of the `classes`.
+    labels: np.ndarray
     splits: np.ndarray  # TRAIN, unless the data says otherwise
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None  # "" for a sample in no group
@@ -33,6 +36,13 @@ class Samples:
     notes: list[str] = field(default_factory=list)  # how the data was read, such as its columns
     skipped: list[Skipped] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)  # what may be wrong with the data
+
+    @property
+    def label_names(self) -> set[str]:
+        """The labels that some photo has."""
+        if self.labels.ndim == 1:
+            return set(self.labels)
+        return set(compress(self.classes or (), self.labels.any(0)))
 
     def name(self, at: int) -> str:
         return f"image {at}" if self.paths is None else escape_non_utf8(self.paths[at])

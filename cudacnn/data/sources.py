@@ -79,7 +79,7 @@ def _store_photos(source: Source, request: Request) -> Stored:
     photos = load_photos(source.path, paths, request)
     readable = source.samples.select(np.delete(np.arange(len(paths)), list(photos.problems)))
     skipped = readable.skipped + [(paths[at], why) for at, why in photos.problems.items()]
-    lost = sorted(set(source.samples.labels) - set(readable.labels))
+    lost = sorted(source.samples.label_names - readable.label_names)
     findings = [f"Left out the class {name}: none of its images can be read" for name in lost]
     readable = replace(readable, skipped=skipped, findings=readable.findings + findings)
     digests = photos.records["digest"].copy()

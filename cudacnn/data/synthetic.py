@@ -63,7 +63,10 @@ def dataset_like(options: DataOptions, source: Source | None = None) -> Dataset:
     dataset = _noise(1, (depth, height, width, options.channels or channels), classes)
 
     def split(size: int) -> DataSplit:
-        return DataSplit(dataset.train.images, np.zeros(size, int), np.arange(size) % len(classes))
+        labels = np.arange(size) % len(classes)
+        if options.multilabel:
+            labels = labels[:, None] == np.arange(len(classes))
+        return DataSplit(dataset.train.images, np.zeros(size, int), labels)
 
     return replace(
         dataset,

@@ -70,7 +70,7 @@ def _list_file(path: Path, options: DataOptions, known: Set[str]) -> Listing:
     with path.open("rb") as file:
         is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
     if is_zip and path.suffix.lower() not in (".xlsx", ".ods", ".pt", ".pth"):
-        return read_npz(path, _array_layout(options, known))
+        return read_npz(path, _array_layout(options, known), options.multilabel)
     if "-idx" not in path.name:
         refuse_known_formats([path])
     options = _for_photos(options, known)

@@ -21,7 +21,7 @@ LABEL_WORDS = ("labels", "y", "label", "targets", "target")
 EXTRAS = ("train_weights", "classes")
 
 
-def read_npz(path: Path, layout: str) -> Arrays:
+def read_npz(path: Path, layout: str, multilabel: bool) -> Arrays:
     with reading_file(path), zipfile.ZipFile(path) as archive:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
         pairs = _pairs(path, [key for key in members if key != members[key].filename])
@@ -35,7 +35,7 @@ def read_npz(path: Path, layout: str) -> Arrays:
     ]
     if not parts:
         raise InputError(f"{path} holds no images")
-    pixels, samples = join(path, parts, layout)
+    pixels, samples = join(path, parts, layout, multilabel)
     if ignored := [key for key in members if key not in wanted]:
         samples.notes.append(f"ignored arrays: {some(ignored)}")
     if "train_weights" in arrays:

@@ -4,10 +4,11 @@ from collections import Counter
 
 import numpy as np
 
+from cudacnn.data.classes import class_counts, with_unlabelled_class
 from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import TEST, TRAIN, VALIDATION
 from cudacnn.data.splits.folds import assign_folds
-from cudacnn.data.splits.groups import lowest
+from cudacnn.data.splits.groups import lowest, members
 from cudacnn.errors import InputError
 
 
@@ -29,19 +30,25 @@ def carve(
         0 if split in splits else share
         for split, share in ((TEST, options.test), (VALIDATION, options.validation))
     )
+    strata = labels if labels.ndim == 1 else with_unlabelled_class(labels)
+    classes = len(class_counts(strata))
     # The test split goes first, so that the validation share cannot change it.
     for split, share in ((TEST, test), (VALIDATION, validation)):
         if not share or (split == VALIDATION and options.folds):
             continue
         pool = np.flatnonzero(splits == TRAIN)
-        totals = np.bincount(labels[pool])
-        quotas = np.minimum((totals * share + 0.5).astype(int), np.maximum(totals - 1, 0))
+        totals = class_counts(strata[pool], classes)
+        quotas = (totals * share + 0.5).astype(int)
+        if labels.ndim == 2:  # a label's threshold and score need an image, however rare it is
+            quotas = np.maximum(quotas, totals > (2 if split == TEST else 1))
+        quotas = np.minimum(quotas, np.maximum(totals - 1, 0))
         if split == TEST:  # where few images are unseen, validation must get its part of them
-            unseen = np.bincount(labels[pool], earlier_uses[pool] > TRAIN)
+            unseen = class_counts(strata[pool[earlier_uses[pool] > TRAIN]], classes)
             part = test / (test + validation * (1 - test))
             quotas = np.minimum(quotas, np.ceil(unseen * part).astype(int))
         pool = pool[earlier_uses[pool] >= split]
-        splits[pool[_hold_out(labels[pool], keys[pool], quotas.tolist(), totals.tolist())]] = split
+        hold_out = _hold_out if labels.ndim == 1 else _hold_out_rarest_first
+        splits[pool[hold_out(strata[pool], keys[pool], quotas.tolist(), totals.tolist())]] = split
     if options.folds:
         pool = np.flatnonzero((splits == TRAIN) & (earlier_uses >= VALIDATION))
         if (count := len(np.unique(keys[pool]))) < options.folds:
@@ -82,12 +89,12 @@ def _hold_out(
     held = np.zeros(len(labels), bool)
 
     def members_of(group: int) -> tuple[np.ndarray, Counter[int]]:
-        members = order[starts[group] : starts[group] + sizes[group]]
-        return members, Counter(labels[members].tolist())
+        images = order[starts[group] : starts[group] + sizes[group]]
+        return images, Counter(labels[images].tolist())
 
-    def take(members: np.ndarray, counts: Counter[int]) -> None:
+    def take(images: np.ndarray, counts: Counter[int]) -> None:
         if all(taken[label] + n < totals[label] for label, n in counts.items()):
-            held[members] = True
+            held[images] = True
             for label, n in counts.items():
                 taken[label] += n
                 if taken[label] >= quotas[label]:
@@ -96,13 +103,45 @@ def _hold_out(
     for group in range(len(starts)):
         if not short:
             return held
-        members, counts = members_of(group)
+        images, counts = members_of(group)
         gaps = [(quotas[label] - taken[label], n) for label, n in counts.items()]
         if sum(abs(gap - n) - abs(gap) for gap, n in gaps) < 0:
-            take(members, counts)
+            take(images, counts)
     # Where every group overshoots, the smallest is still better than no image of the class.
     for group in np.argsort(sizes, kind="stable").tolist():
-        members, counts = members_of(group)
+        images, counts = members_of(group)
         if any(quotas[label] and not taken[label] for label in counts):
-            take(members, counts)
+            take(images, counts)
+    return held
+
+
+def _hold_out_rarest_first(
+    flags: np.ndarray, keys: np.ndarray, quotas: list[int], totals: list[int]
+) -> np.ndarray:
+    """`_hold_out` for several labels an image, by iterative stratification.
+
+    The rarest label draws first, since its images also count towards the commoner ones' quotas.
+    """
+    groups, group_of = members(keys), np.unique(keys, return_inverse=True)[1]
+    taken, held = np.zeros(len(totals), int), np.zeros(len(flags), bool)
+    per_image = 1 / np.maximum(totals, 1)
+
+    def take(images: np.ndarray) -> None:
+        counts = flags[images].sum(0)
+        if ((taken + counts < totals) | (counts == 0)).all():
+            held[images] = True
+            taken[:] += counts
+
+    for label in np.argsort(totals, kind="stable"):
+        offers, counts = np.unique(group_of[flags[:, label] & ~held], return_counts=True)
+        for group in offers:
+            if (gaps := quotas - taken)[label] <= 0:
+                break
+            # Missing a quota by one image matters more for a rare label.
+            if (abs(gaps - flags[groups[group]].sum(0)) - abs(gaps)) @ per_image < 0:
+                take(groups[group])
+        for group in offers[np.argsort(counts, kind="stable")]:
+            if taken[label] or not quotas[label]:
+                break
+            take(groups[group])
     return held
