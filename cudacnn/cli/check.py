@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from cudacnn.cli.arguments import add_config, add_device, add_json
 from cudacnn.config import Config, load_config
 from cudacnn.data import Dataset, load_dataset
+from cudacnn.data.classes import class_counts
 from cudacnn.data.samples import some
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda import choose_tier
@@ -59,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
         ],
         "classes": dataset.classes,
         "images": {
-            name: np.bincount(split.labels, minlength=len(dataset.classes)).tolist()
+            name: class_counts(split.labels, len(dataset.classes)).tolist()
             for name, split in dataset.splits.items()
         },
         "summary": dataset.summary,

@@ -5,6 +5,7 @@ import numpy as np
 from cudacnn.cli.arguments import add_config, add_device
 from cudacnn.config import load_config
 from cudacnn.data import load_dataset
+from cudacnn.data.classes import rarest_labels
 from cudacnn.diagnostics.gradcheck import Derivative, FixedBatch, finite_differences, perturbed
 from cudacnn.errors import Failure
 from cudacnn.kernels.cpu import CpuBackend
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     # A flat background causes ties in max pooling, where the loss is not differentiable.
     images += np.random.default_rng(0).normal(0, 0.01, images.shape)
     values = perturbed(network, network.initial_values(config.train.seed, lambda: images))
-    labels = dataset.train.labels[samples]
+    labels = rarest_labels(dataset.train.labels)[samples] % len(dataset.classes)  # one for each
     reference, tested = (
         FixedBatch(network, backend, images, labels) for backend in (exact, device)
     )

@@ -19,6 +19,9 @@ def build_network(config: Config, transform: InputTransform, classes: int) -> Ne
         if getattr(augment, key) >= max(shape[1:3]):
             problem = f"`{key}` is as large as images of {describe(shape)}"
             raise config.error(f"augment.{key}", problem)
+    for index, layer in enumerate(config.layers):
+        if config.data.multilabel and getattr(layer, "loss", None) == "mse":
+            raise config.error(f"network.{index}.loss", "data.multilabel needs cross-entropy")
     try:
         return Network(config.layers, (*transform.grid.tolist(), shape[3]), classes)
     except NetworkError as error:

@@ -44,6 +44,8 @@ def _divergence_cause(config: Config, steps_taken: int) -> str:
 
 def chance_warning(row: Row, labels: np.ndarray) -> str | None:
     """`labels` are those that were scored: the validation ones, or else the training ones."""
+    if labels.ndim == 2:
+        return None  # accuracy has no single level of chance where an image has several labels
     counts, images = np.bincount(labels), len(labels)
     classes = int(np.count_nonzero(counts))
     if "val_balanced_accuracy" in row:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cudacnn.kernels import ops, records
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor, constant
 from cudacnn.layers.graph import Graph
 from cudacnn.layers.network import Network
 from cudacnn.layers.plan.autodiff import Backward
@@ -29,6 +29,8 @@ class StepOptions:
     ranks: int = 1
     accumulates: bool = False
     smoothing: float = 0.0
+    target_table: np.ndarray | None = None  # see `ops.Loss`
+    multilabel: bool = False
     clip: float | None = None
     beta2: float = 0.999
     muon_iterations: int = 5
@@ -72,6 +74,8 @@ class TrainingPlan:
         self.penalty_logs = [
             _persistent("penalty", (options.slots, p.x.channels)) for p in traced.penalties
         ]
+        table = options.target_table
+        self.target_table = None if table is None else constant("target_table", table, (-1,))
         self.totals = state.trained.arena_like(":total") if options.accumulates else state.gradients
 
     def phase(
@@ -137,7 +141,10 @@ class TrainingPlan:
         for head, log in zip(net.heads, self.head_logs, strict=True):
             d_logits = head.logits.like(f"{head.logits.name}:gradient", Real.WORKING)
             tensors = head.logits, net.targets, net.step, d_logits, log
-            losses.append(ops.Loss(*tensors, head.loss, smoothing, head.weight, scale))
+            kind = "binary_cross_entropy" if self.options.multilabel else head.loss
+            losses.append(
+                ops.Loss(*tensors, kind, smoothing, head.weight, scale, self.target_table)
+            )
         for penalty, log in zip(net.penalties, self.penalty_logs, strict=True):
             tensors = penalty.x, net.targets, net.step, penalty.x.like(penalty.x.name), log
             losses.append(ops.SparsityPenalty(*tensors, penalty.target, penalty.weight, scale))

@@ -12,6 +12,7 @@ import numpy as np
 from cudacnn.config import Config
 from cudacnn.config.document import suggestion
 from cudacnn.data import Dataset
+from cudacnn.data.classes import rarest_labels
 from cudacnn.kernels import random, records
 from cudacnn.pipeline.augmentation import Rng, draw_views, mix_in, mixed_fractions
 from cudacnn.pipeline.transforms import InputTransform
@@ -34,6 +35,7 @@ class Batches:
         self.lr_schedule, self.rank, self.ranks = lr_schedule, rank, ranks
         self.passes = config.train.accumulate  # per step
         self.size = math.ceil(lr_schedule.batch / (self.passes * ranks))  # of one pass on one rank
+        self.labels, self.target_table = _targets(dataset.train.labels)
         self.weights = _sample_weights(config, dataset)
         self._epoch = functools.lru_cache(1)(self._draw_epoch)
 
@@ -69,10 +71,10 @@ class Batches:
         if self.transform.augment.mixes:
             mixed = mixed_fractions(views[:, 1], self.transform.shrunk_grid(size))
             for side, share in enumerate([1 - mixed, mixed]):
-                labels[side] = self.split.labels.take(samples[side])
+                labels[side] = self.labels.take(samples[side])
                 weights[side] = self.weights.take(samples[side]) * share * mean.ravel()
         else:
-            labels[0] = labels[1] = self.split.labels.take(samples[0])
+            labels[0] = labels[1] = self.labels.take(samples[0])
             weights[0] = self.weights.take(samples[0]) * mean.ravel()
 
         headers = np.zeros((len(numbers), 1), records.STEP)
@@ -115,7 +117,7 @@ class Batches:
         keys = random.derive(options.seed, ORDER, shuffle, np.arange(len(labels), dtype=np.uint32))
         samples = _argsort(keys)
         if options.sampling == "balanced":
-            samples = _balanced(samples, labels)[_argsort(random.derive(keys, 0))]
+            samples = _balanced(samples, rarest_labels(labels))[_argsort(random.derive(keys, 0))]
         if not augment.mixes:
             return samples, np.zeros(0)
         alphas = [augment.mixup or 1, augment.cutmix or 1]
@@ -131,6 +133,14 @@ class Batches:
             flips = ~flips_first if epoch % 2 else flips_first
         draw_views(self.transform, random.derive(seed, KEYS, epoch, positions), flips, views)
         views["image"] = self.split.rows.take(samples)
+
+
+def _targets(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Each sample's label for `ops.Loss`, and the table of any dense targets that they index."""
+    if labels.ndim == 1:
+        return labels, None
+    table, rows = np.unique(labels, axis=0, return_inverse=True)
+    return rows.ravel(), table.astype(np.float32)
 
 
 def _argsort(keys: np.ndarray) -> np.ndarray:
@@ -154,16 +164,17 @@ def _balanced(shuffled: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def _sample_weights(config: Config, dataset: Dataset) -> np.ndarray:
     """Normalised to a mean of 1, so that weighting does not change the effective rate."""
     split, wanted = dataset.train, config.train.class_weights
-    by_class = np.ones(len(dataset.classes))
+    # Of several labels, the rarest gives the weight. The last entry is for an image with none.
+    labels, by_class = rarest_labels(split.labels), np.ones(len(dataset.classes) + 1)
     if wanted == "balanced":
-        by_class = 1 / np.bincount(split.labels, minlength=len(by_class)).clip(1)
+        by_class = 1 / np.bincount(labels, minlength=len(by_class)).clip(1)
     elif isinstance(wanted, dict):
         for name, weight in wanted.items():
             if name not in dataset.classes:
                 problem = f"no class is called `{name}`{suggestion(name, dataset.classes)}"
                 raise config.error(f"train.class_weights.{name}", problem)
             by_class[dataset.classes.index(name)] = weight
-    weights = by_class[split.labels] * (1 if split.weights is None else split.weights)
+    weights = by_class[labels] * (1 if split.weights is None else split.weights)
     if not weights.any():
         raise config.error("train.class_weights", "every training image has the weight 0")
     return weights / weights.mean()

@@ -76,6 +76,8 @@ class Engine:
             ranks=world.size,
             accumulates=train.accumulate > 1,
             smoothing=train.label_smoothing,
+            target_table=self.batches.target_table,
+            multilabel=config.data.multilabel,
             clip=train.clip,
             beta2=train.beta2,
             muon_iterations=train.muon.iterations,

@@ -1,0 +1,31 @@
+"""Training with `data.multilabel`."""
+
+import numpy as np
+import pytest
+
+from tests import tiny
+from tests.faults.running import metrics
+
+
+def save_bands(folder, count=160):
+    """Each of three bands is bright or not, and each bright one is a label."""
+    rng = np.random.default_rng(0)
+    flags = rng.random((count, 3)) < [0.6, 0.4, 0.2]
+    images = rng.integers(0, 120, (count, 9, 8)) + 120 * flags.repeat(3, 1)[..., None]
+    np.savez(folder / "tiny.npz", x=images.astype(np.uint8), y=flags, classes=["a", "b", "c"])
+
+
+@pytest.mark.parametrize(
+    "keys", [(), ("train.sampling=balanced",), ("train.class_weights=balanced",)]
+)
+def test_it_learns_every_label(cli, tmp_path, keys):
+    config = tiny.write_config(
+        tmp_path,
+        data={"multilabel": True, "validation": 0},
+        network=[{"type": "SoftMax"}],
+        train={"epochs": 6, "lr": 0.1},
+    )
+    save_bands(tmp_path)
+    cli("train", config, *keys)
+    first, *_, last = metrics("Result/tiny")
+    assert first["train_accuracy"] < last["train_accuracy"] == 1 and last["train_loss"] < 0.1
