@@ -1,5 +1,6 @@
 """What `cudacnn.load` returns."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -10,25 +11,28 @@ from numpy.typing import ArrayLike
 
 from cudacnn.api.arrays import LabelledArrays
 from cudacnn.api.testing import Figures, HeldOutSplit, ScoringOptions, score
+from cudacnn.config import Config
 from cudacnn.data import find_images
 from cudacnn.data.preprocessing.preparation import Image
 from cudacnn.errors import InputError
 from cudacnn.inference import prediction
-from cudacnn.inference.model import Model
+from cudacnn.inference.model import Model, from_checkpoints
 from cudacnn.inference.prediction import Prediction
+from cudacnn.inference.predictor import Predictor, class_orders, votes_of
+from cudacnn.inference.thresholds import Decision, Targets, decision_for
 from cudacnn.runs.history import Row
 from cudacnn.runs.models import find_checkpoints, whole_history
+from cudacnn.system.console import say
 
 
 class Classifier:
     """One trained model, or several that vote. It may be used from several threads at once."""
 
-    def __init__(self, models: Sequence[Model]) -> None:
-        self.models, first = list(models), models[0]
-        self.classes, self.config = first.classes, first.config
-        self.preprocessing = first.preprocessing
-        for model in models:
-            model.class_order(first)  # refuses models of other classes
+    def __init__(self, models: Sequence[Predictor]) -> None:
+        class_orders(models)  # refuses models of other classes
+        self.models, self.classes = list(models), models[0].classes
+        self.preprocessing = models[0].preprocessing
+        self._decisions: dict[str, Decision] = {}
 
     @staticmethod
     def open(names: Sequence[str | Path | None], device: str) -> "Classifier":
@@ -36,23 +40,44 @@ class Classifier:
         return Classifier([Model.open(path, device) for path in paths])
 
     def __repr__(self) -> str:
-        paths = ", ".join(str(model.checkpoint.path) for model in self.models)
+        paths = ", ".join(str(model.path) for model in self.models)
         return f"<cudacnn model of {len(self.classes):,} classes: {paths}>"
 
+    @property
+    def config(self) -> Config:
+        return from_checkpoints(self.models, "`config`")[0].config
+
     def predict(
-        self, images: "Image | Iterable[Image]", vote: bool = False, vote_below: float | None = None
+        self,
+        images: "Image | Iterable[Image]",
+        vote: bool = False,
+        vote_below: float | None = None,
+        *,
+        recall: Targets = None,
+        precision: Targets = None,
     ) -> list[Prediction]:
-        """Labels an image or several: paths, folders, files' bytes, PIL images or arrays.
+        """Labels an image or several: paths, folders, open files, bytes, PIL images or arrays.
 
         Arrays are grey, RGB or RGBA, with their channels last. `vote` votes over several views.
         `vote_below` does so only for the images whose top probability is below it.
+        `recall={"defect": 0.95}` decides that class by the threshold that reaches this figure on
+        held-out images, and `precision` likewise.
         """
-        votes = [model.vote_options(vote, vote_below) for model in self.models]
-        return [answer for answer, _ in prediction.predict(self.models, self._each(images), votes)]
+        votes, decide = votes_of(self.models, vote, vote_below), self.decision(recall, precision)
+        chunks = prediction.predict(self.models, self._each(images), votes, decide)
+        return [answer for answers, _ in chunks for answer in answers]
+
+    def decision(self, recall: Targets, precision: Targets) -> Decision:
+        """Chooses thresholds, and says what they do, once for all the calls that ask for them."""
+        if (key := repr((recall, precision))) not in self._decisions:
+            self._decisions[key] = decision_for(self.models, recall, precision)
+            for note in self._decisions[key].notes:
+                say(note)
+        return self._decisions[key]
 
     def embed(self, images: "Image | Iterable[Image]") -> np.ndarray:
         """The head's input, images x features, for the images that `predict` takes."""
-        return prediction.embed(self.models, self._each(images))
+        return prediction.embed(from_checkpoints(self.models, "`embed`"), self._each(images))
 
     def test(
         self,
@@ -63,6 +88,8 @@ class Classifier:
         split: HeldOutSplit = "test",
         vote: bool = False,
         vote_below: float | None = None,
+        recall: Targets = None,
+        precision: Targets = None,
         csv: str | os.PathLike[str] | None = None,
         report: str | os.PathLike[str] | None = None,
     ) -> Figures:
@@ -70,25 +97,23 @@ class Classifier:
 
         It scores the run's own `split`, or else the labelled set at `data`, or else the arrays.
         """
-        if images is None and labels is None:
-            data, csv, report = (
-                None if path is None else Path(path) for path in (data, csv, report)
+        path, table, page = (None if each is None else Path(each) for each in (data, csv, report))
+        with contextlib.ExitStack() as stack:
+            if images is not None or labels is not None:
+                if path:
+                    raise InputError("give either a path, or images= and labels=")
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "arrays.npz")
+                LabelledArrays.of(images, labels).save(path)
+            options = ScoringOptions(
+                path, split, vote, vote_below, None, None, table, page, recall, precision
             )
-            options = ScoringOptions(data, split, vote, vote_below, csv=csv, report=report)
             return score(self.models, options)
-        if data is not None:
-            raise InputError("give either a path, or images= and labels=")
-        with tempfile.TemporaryDirectory() as folder:
-            LabelledArrays.of(images, labels).save(file := Path(folder, "arrays.npz"))
-            return self.test(
-                file, split=split, vote=vote, vote_below=vote_below, csv=csv, report=report
-            )
 
     def export(self, path: str | os.PathLike[str]) -> str:
         """Writes FILE.onnx, or the weights alone as FILE.safetensors, and describes the file."""
         from cudacnn.api.exporting import export_checkpoint
 
-        checkpoint = self.models[0].checkpoint
+        checkpoint = from_checkpoints(self.models, "`export`")[0].checkpoint
         if len(self.models) > 1:
             problem = f"a file holds one model, but these are {len(self.models)}"
             raise InputError(f"{problem}; export one of them, such as {checkpoint.path}")
@@ -99,14 +124,15 @@ class Classifier:
         """The rows of metrics.csv, one an epoch. Of several models, each row has its `model`."""
         return [
             ({"model": index} if len(self.models) > 1 else {}) | row
-            for index, model in enumerate(self.models)
+            for index, model in enumerate(from_checkpoints(self.models, "`history`"))
             for row in whole_history(model.checkpoint)
         ]
 
     def _each(self, images: "Image | Iterable[Image]") -> list[Image]:
         if isinstance(images, np.ndarray) and images.dtype.kind not in "OU":
             return self._unstacked(images)
-        if isinstance(images, str | bytes | bytearray) or not isinstance(images, Iterable):
+        is_one = isinstance(images, str | bytes | bytearray) or hasattr(images, "read")
+        if is_one or not isinstance(images, Iterable):
             images = [images]
         each: list[Image] = []
         for image in images:

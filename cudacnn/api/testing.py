@@ -12,9 +12,12 @@ from cudacnn.config.schema import VoteMode
 from cudacnn.data import DataSplit
 from cudacnn.data.samples import SPLITS
 from cudacnn.errors import InputError
+from cudacnn.inference import novelty
 from cudacnn.inference.ensemble import EnsembleEvaluation
-from cudacnn.inference.metrics import Scores, is_at_chance
-from cudacnn.inference.model import Model, most_views
+from cudacnn.inference.metrics import Scores, is_at_chance, label_names
+from cudacnn.inference.model import Model, from_checkpoints
+from cudacnn.inference.predictor import Predictor, most_views, votes_of
+from cudacnn.inference.thresholds import Decision, Targets, decision_for
 from cudacnn.inference.voting import is_uncertain
 from cudacnn.runs.models import whole_history
 from cudacnn.system.console import say
@@ -25,6 +28,10 @@ Figures = dict[str, Any]  # as `test --json` prints them
 
 TOP = 5
 CLASSES_FOR_TOP = 10  # with fewer, the top five are most of the answers
+SUMMARY = (
+    "accuracy", "interval", "balanced_accuracy", "f1", "specificity", "roc_auc",
+    "mean_average_precision", "loss", "calibration_error",
+)  # fmt: skip
 COLUMNS = ("label", "prediction", "probability", "correct")  # after the image's path or index
 REPORT_MARK = b"cudacnn report</title>"
 
@@ -41,6 +48,8 @@ class ScoringOptions:
     batch_size: int | None = None
     csv: Path | None = None
     report: Path | None = None
+    recall: Targets = None
+    precision: Targets = None
 
     def __post_init__(self) -> None:
         if self.split not in get_args(HeldOutSplit):
@@ -53,32 +62,40 @@ class ScoringOptions:
             require_replaceable(self.report, REPORT_MARK, "a report")
 
 
-def score(models: Sequence[Model], options: ScoringOptions) -> Figures:
-    votes = [vote for m in models if (vote := m.vote_options(options.vote, options.vote_below))]
-    if options.mode and not votes and len(models) < 2:
+def score(models: Sequence[Predictor], options: ScoringOptions) -> Figures:
+    votes = votes_of(models, options.vote, options.vote_below)
+    if options.mode and not any(votes) and len(models) < 2:
         raise InputError("--mode has no effect without --vote or several models")
+    reported = from_checkpoints(models[:1], "a report") if options.report else []
+    decide = decision_for(models, options.recall, options.precision)
     evaluation = EnsembleEvaluation(
-        list(models), options.data, options.batch_size, SPLITS.index(options.split)
+        models, options.data, options.batch_size, SPLITS.index(options.split), decide
     )
-    classes, seen, findings = evaluation.classes, evaluation.seen, list(evaluation.findings)
-    if options.split == "validation" and any(m.config.train.metric != "last" for m in models):
-        findings.append("The validation split chose the best checkpoint, which flatters the score")
-    for finding in findings:
-        say(finding)
-    mode = options.mode or models[0].config.vote.mode
-    each, plain = evaluation.scores(mode if len(models) > 1 else "soft")
-    result = _figures(plain, classes) | {"seen": int(seen.sum())}
+    classes, seen = evaluation.classes, evaluation.seen
+    warnings = [*evaluation.findings, *decide.notes]
+    if options.split == "validation":
+        warnings += _validation_warnings(models, decide)
+    for warning in warnings:
+        say(warning)
+
+    mode = options.mode or models[0].vote.mode
+    plain_mode = mode if len(models) > 1 else "soft"
+    each, plain, unknown, confidence = evaluation.scores(plain_mode)
+    result = _figures(plain, classes) | {"seen": int(seen.sum()), "unknown": int(unknown.sum())}
     if seen.any() and not seen.all():
         result["unseen"] = _figures(plain.select(~seen), classes)
+    if left_out := evaluation.left_out_scores(plain_mode):
+        result["with_copies"] = _figures(Scores.joined([plain, left_out]), classes)
     result["models"] = [
-        {"path": str(model.checkpoint.path), "accuracy": scores.accuracy}
+        {"path": str(model.path), "accuracy": scores.accuracy}
         for model, scores in zip(models, each, strict=True)
     ]
+    if decide.chosen:
+        result["thresholds"] = _thresholds(decide)
     final, voted = plain, None
-    if votes:
-        _, final = evaluation.scores(mode, votes)
-        uncertain = [is_uncertain(s.confidence, v.below) for s, v in zip(each, votes, strict=True)]
-        voted = int(np.any(uncertain, 0).sum())
+    if belows := [[vote.below] for vote in votes if vote]:
+        final = evaluation.scores(mode, votes).together
+        voted = int(is_uncertain(confidence, np.array(belows)).any(0).sum())
         result["vote"] = {
             "views": most_views(models, votes),
             "mode": mode,
@@ -86,69 +103,99 @@ def score(models: Sequence[Model], options: ScoringOptions) -> Figures:
             "gain": final.accuracy - plain.accuracy,
             **_figures(final, classes),
         }
-    if warning := _chance_warning(plain):
+    at_chance = None if decide.chosen else _chance_warning(plain)
+    result["at_chance"] = bool(at_chance)
+    for warning in filter(None, [at_chance, novelty.change_notice(unknown.sum(), len(unknown))]):
         say(warning)
-    result["at_chance"] = bool(warning)
+        warnings.append(warning)
+
     if options.csv:
         _write_predictions(options.csv, evaluation.splits[0], classes, final)
     if options.report:
         from cudacnn.report.page import Scored, write_page
 
-        warnings = [*findings, *filter(None, [warning])]
-        voters = [model.checkpoint.path for model in models] if len(models) > 1 else []
+        voters = [model.path for model in models] if len(models) > 1 else []
         name = "given" if options.data else options.split
         scored = Scored(name, evaluation.splits[0], final, warnings, voters, voted, options.data)
-        write_page(options.report, models[0], scored, [whole_history(models[0].checkpoint)])
+        write_page(options.report, reported[0], scored, [whole_history(reported[0].checkpoint)])
         say(f"report: {options.report}")
     return result
 
 
+def _validation_warnings(models: Sequence[Predictor], decide: Decision) -> list[str]:
+    choices = {
+        "the best checkpoint": any(
+            isinstance(model, Model) and model.config.train.metric != "last" for model in models
+        ),
+        "the thresholds": decide.chosen or decide.multilabel,
+    }
+    chosen = " and ".join(what for what, is_chosen in choices.items() if is_chosen)
+    return [f"The validation split chose {chosen}, which flatters the score"] if chosen else []
+
+
+def _thresholds(decide: Decision) -> Figures:
+    return {
+        name: {
+            "threshold": each.probability,
+            "metric": each.metric,
+            "target": each.target,
+            "held_out": {"images": each.images, "recall": each.recall, "precision": each.precision},
+            "too_few_images": each.too_few_images,
+        }
+        for name, each in decide.chosen.items()
+    }
+
+
 def _figures(scores: Scores, classes: tuple[str, ...]) -> Figures:
-    def defined(value: float) -> float | None:
+    def defined(value: Any) -> float | list[float] | None:
+        """A number, or an interval. JSON has no NaN."""
+        if isinstance(value, tuple):
+            return None if math.isnan(value[0]) else list(value)
         return None if math.isnan(value) else float(value)
 
-    columns = {
+    columns: dict[str, Any] = {
         "precision": scores.precision,
+        "precision_interval": scores.precision_intervals,
         "recall": scores.recall,
+        "recall_interval": scores.recall_intervals,
         "specificity": scores.class_specificity,
         "f1": scores.class_f1,
         "roc_auc": scores.class_roc_auc,
+        "average_precision": scores.class_average_precision,
     }
+    figures = {
+        "images": len(scores.labels),
+        **{key: defined(getattr(scores, key)) for key in SUMMARY},
+    }
+    if len(classes) >= CLASSES_FOR_TOP and not scores.multilabel:
+        figures[f"top{TOP}"] = scores.top(TOP)
     by_class = {
         name: {"images": int(scores.support[index])}
         | {key: defined(column[index]) for key, column in columns.items()}
         for index, name in enumerate(classes)
     }
-    figures = {"images": len(scores.labels), "accuracy": scores.accuracy}
-    means = "balanced_accuracy", "f1", "specificity", "roc_auc", "loss"
-    top = {f"top{TOP}": scores.top(TOP)} if len(classes) >= CLASSES_FOR_TOP else {}
-    return {
-        **figures,
-        "interval": list(scores.interval),
-        **{key: defined(getattr(scores, key)) for key in means},
-        **top,
-        "classes": by_class,
-    }
+    return figures | {"classes": by_class}
 
 
 def _chance_warning(scores: Scores) -> str | None:
-    present = scores.support > 0
-    # What the same predictions would score if they were shuffled among the images.
-    chance = float(present[scores.predictions].mean() / present.sum())
-    if present.sum() < 2 or not is_at_chance(scores.balanced_accuracy, chance, len(scores.labels)):
+    score = scores.balanced_accuracy
+    if (scores.support > 0).sum() < 2 or not is_at_chance(score, scores.chance, len(scores.labels)):
         return None
     return (
         f"This model is at chance on these images: its balanced accuracy is "
-        f"{scores.balanced_accuracy:.1%}, and guessing gives {max(chance, 1 / scores.classes):.1%}"
+        f"{score:.1%}, and guessing gives {max(scores.chance, 1 / scores.classes):.1%}"
     )
 
 
 def _write_predictions(
     path: Path, split: DataSplit, classes: tuple[str, ...], scores: Scores
 ) -> None:
-    rows: list[list[object]] = [["path" if split.paths else "index", *COLUMNS]]
-    for sample, image in enumerate(split.paths or range(len(split))):
-        label, answer = scores.labels[sample], scores.predictions[sample]
-        probability = round(float(scores.confidence[sample]), 6)
-        rows.append([image, classes[label], classes[answer], probability, int(label == answer)])
-    write_csv(path, rows)
+    rows = zip(
+        split.paths or range(len(split)),
+        label_names(scores.labels, classes),
+        label_names(scores.predictions, classes),
+        scores.confidence.astype(float).round(6).tolist(),
+        scores.correct.astype(int).tolist(),
+        strict=True,
+    )
+    write_csv(path, [("path" if split.paths else "index", *COLUMNS), *rows])

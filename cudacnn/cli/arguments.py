@@ -26,6 +26,18 @@ def add_vote(parser: argparse.ArgumentParser, purpose: str) -> None:
     )
 
 
+def add_thresholds(
+    parser: argparse.ArgumentParser, metrics: tuple[str, ...] = ("recall", "precision")
+) -> None:
+    for metric in metrics:
+        parser.add_argument(
+            f"--{metric}",
+            metavar="CLASS=P",
+            action="append",
+            help=f"decide that class by the threshold that gives this {metric} on held-out images",
+        )
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON rather than text")
 

@@ -1,20 +1,21 @@
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from cudacnn.api.classifier import Classifier
-from cudacnn.cli.arguments import MODEL_HELP, add_device, add_json, add_vote
+from cudacnn.cli.arguments import MODEL_HELP, add_device, add_json, add_thresholds, add_vote
 from cudacnn.data import find_images
 from cudacnn.data.decode import OutOfMemory
 from cudacnn.errors import Failure, InputError
+from cudacnn.inference.model import from_checkpoints
 from cudacnn.inference.prediction import Prediction, predict
+from cudacnn.inference.predictor import Predictor, votes_of
 from cudacnn.runs.models import is_model
 from cudacnn.system.console import above_progress, counted, printable, say
 from cudacnn.system.files import require_replaceable, write_csv
-
-COLUMNS = ("path", "label", "probability")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,72 +24,108 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths", metavar="IMAGE_OR_FOLDER", nargs="+", help="folders are searched recursively"
     )
     add_vote(parser, "vote over each model's views")
+    add_thresholds(parser)
     parser.add_argument("--csv", metavar="FILE", type=Path, help="write the labels to a table")
+    parser.add_argument(
+        "--probabilities", action="store_true", help="give the table a column for each class"
+    )
     parser.add_argument("--explain", metavar="DIR", type=Path, help="draw a heat map of each image")
     add_json(parser)
     add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    models, places = [arguments.model], list(arguments.paths)
+    names, places = [arguments.model], list(arguments.paths)
     while len(places) > 1 and is_model(places[0]):
-        models.append(places.pop(0))
+        names.append(places.pop(0))
+    if arguments.probabilities and not (arguments.csv or arguments.json):
+        raise InputError("--probabilities adds columns to a table, so it needs --csv FILE")
     found = {place: _images_at(place, arguments.explain) for place in places}
-    paths = [path for names in found.values() for path in names]
+    paths = [path for each in found.values() for path in each]
     if arguments.csv:
-        require_replaceable(arguments.csv, ",".join(COLUMNS).encode(), "a predictions file")
-    classifier = Classifier.open(models, arguments.device)
-    votes = [each.vote_options(arguments.vote, arguments.vote_below) for each in classifier.models]
-    say(f"device: {classifier.models[0].backend.description}")
+        require_replaceable(arguments.csv, b"path,label", "a predictions file")
+    classifier = Classifier.open(names, arguments.device)
+    models = classifier.models
+    votes = votes_of(models, arguments.vote, arguments.vote_below)
+    decide = classifier.decision(arguments.recall, arguments.precision)
+    say(f"device: {models[0].device}")
     explanations = None
     if arguments.explain:
         from cudacnn.report.explanations import Explanations
 
-        names = {path: name for names in found.values() for path, name in names.items()}
-        explanations = Explanations(classifier.models, arguments.explain, names)
+        explained = from_checkpoints(models, "--explain")
+        explanations = Explanations(explained, arguments.explain, _short_names(found))
 
     failures: list[Failure] = []
-    rows = []
-    for answer, prepared in predict(classifier.models, paths, votes, failures):
-        path = str(answer.path)
-        rows.append((path, answer.label, round(answer.probability, 6)))
-        drawn = explanations.write(path, prepared.pixels, answer.label) if explanations else None
+    rows: list[list[object]] = []
+    for answers, chunk in predict(models, paths, votes, decide, failures):
+        rows += (_row(answer, arguments.probabilities) for answer in answers)
+        drawn = [
+            explanations.write(str(each.path), each.pixels, answer.label) if explanations else None
+            for answer, each in zip(answers, chunk, strict=True)
+        ]
         if arguments.json or not arguments.csv:
             with above_progress(sys.stdout):
-                print(_line(answer, drawn, arguments.json))
+                print("\n".join(map(_json_line if arguments.json else _line, answers, drawn)))
     for failure in failures:
         say(f"skipped {failure}")
     if arguments.csv and rows:
-        write_csv(arguments.csv, [COLUMNS, *rows])
+        write_csv(arguments.csv, [_headings(models[0], arguments.probabilities), *rows])
         say(f"wrote the labels of {counted(len(rows), 'image')} to {arguments.csv}")
     if explanations and rows:
         say(f"drew {counted(len(rows), 'heat map')} in {arguments.explain}")
     _require_success(found, {row[0] for row in rows}, failures)
 
 
-def _images_at(place: str, heat_maps: Path | None) -> dict[str, Path]:
-    """Each image's path, and its name relative to that argument."""
+def _images_at(place: str, heat_maps: Path | None) -> list[str]:
     root, paths = Path(place), find_images([place])
     if not root.is_dir():
-        return {str(root): Path(root.name)}
+        return [str(root)]
     if heat_maps and heat_maps.resolve().is_relative_to(root.resolve()):
         # A later run would take the heat maps for images to label.
         raise InputError(f"--explain {heat_maps} is within {place}; choose a folder outside it")
     if not paths:
         hint = "; models go before the images" if is_model(place) else ""
         raise InputError(f"there are no images in {place}{hint}")
-    return {str(path): path.relative_to(root) for path in paths}
+    return [*map(os.fspath, paths)]
 
 
-def _line(answer: Prediction, heat_map: Path | None, as_json: bool) -> str:
-    if as_json:
-        extra = {"heat_map": str(heat_map)} if heat_map else {}
-        return json.dumps({"path": answer.path, **vars(answer), **extra})
-    return printable(f"{answer.path}: {answer.label} ({answer.probability:.1%})")
+def _short_names(found: dict[str, list[str]]) -> dict[str, Path]:
+    """Each image's path relative to the folder that it was found in."""
+    roots = {place: place if Path(place).is_dir() else Path(place).parent for place in found}
+    return {path: Path(path).relative_to(roots[place]) for place in found for path in found[place]}
+
+
+def _headings(model: Predictor, with_probabilities: bool) -> list[str]:
+    headings = ["path", *(["labels"] if model.multilabel else ["label", "probability"]), "unknown"]
+    classes = list(model.classes) if with_probabilities else []
+    while not set(headings).isdisjoint(classes):  # such as a class that is called `unknown`
+        classes = [f"p_{name}" for name in classes]
+    return headings + classes
+
+
+def _row(answer: Prediction, with_probabilities: bool) -> list[object]:
+    decided: list[object] = [answer.label, round(answer.probability, 6)]
+    if answer.labels is not None:
+        decided = [";".join(answer.labels)]
+    probabilities = answer.probabilities.values() if with_probabilities else ()
+    return [answer.path, *decided, int(answer.unknown), *(round(p, 6) for p in probabilities)]
+
+
+def _line(answer: Prediction, heat_map: Path | None) -> str:
+    labels = [answer.label] if answer.labels is None else answer.labels
+    text = ", ".join(f"{label} ({answer.probabilities[label]:.1%})" for label in labels)
+    doubt = ", but unknown: unlike the training images" if answer.unknown else ""
+    return printable(f"{answer.path}: {text or 'no label'}{doubt}")
+
+
+def _json_line(answer: Prediction, heat_map: Path | None) -> str:
+    fields = {"path": answer.path, **vars(answer), "heat_map": heat_map and str(heat_map)}
+    return json.dumps({key: value for key, value in fields.items() if value is not None})
 
 
 def _require_success(
-    found: dict[str, dict[str, Path]], labelled: set[str], failures: Sequence[Failure]
+    found: dict[str, list[str]], labelled: set[object], failures: Sequence[Failure]
 ) -> None:
     """A stray file in a folder is only skipped, but every argument must yield an image."""
     if too_large := sum(isinstance(failure, OutOfMemory) for failure in failures):

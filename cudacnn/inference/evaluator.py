@@ -13,6 +13,8 @@ from cudacnn.pipeline.image_store import ImageStore
 from cudacnn.pipeline.transforms import InputTransform
 
 Reads = list[list[Callable[[], np.ndarray]]]  # of one batch: passes x output tensors
+# Takes a batch's rows, and the last kept layer's output for their plain view.
+OnKept = Callable[[np.ndarray, np.ndarray], None]
 
 
 def even_batch(images: int, most: int) -> int:
@@ -24,7 +26,7 @@ class Evaluator:
     """Before use, load its `programs` on a back end and pass the results to `bind`.
 
     `keep` names layers whose outputs are wanted as well as the logits. With `cached`, the
-    store holds that trunk's features in place of images.
+    store holds that trunk's features in place of images. Votes divide the logits by `temperature`.
     """
 
     def __init__(
@@ -35,8 +37,10 @@ class Evaluator:
         batch: int,
         keep: Sequence[str] = (),
         cached: Trunk | None = None,
+        multilabel: bool = False,
     ) -> None:
         self.store, self.classes = store, state.network.classes
+        self.multilabel, self.temperature = multilabel, 1.0
         source = (
             CachedFeatures(cached, store.tensor)
             if cached
@@ -101,13 +105,17 @@ class Evaluator:
         return result
 
     def vote_totals(
-        self, rows: np.ndarray, voting: VotingViews, on_batch: Callable[[int], object] = int
+        self,
+        rows: np.ndarray,
+        voting: VotingViews,
+        on_batch: Callable[[int], object] = int,
+        on_kept: OnKept | None = None,
     ) -> VoteTotals:
         """`on_batch` is told after each batch how many more images are finished."""
         if not (gate := voting.gate):
-            return self._from_every_view(rows, voting, lambda part: on_batch(len(part)))
+            return self._from_every_view(rows, voting, lambda part: on_batch(len(part)), on_kept)
         totals = self._from_every_view(
-            rows, gate.plain, lambda part: on_batch(len(part) - len(gate.uncertain(part)))
+            rows, gate.plain, lambda part: on_batch(len(part) - len(gate.uncertain(part))), on_kept
         )
         # The uncertain images fill batches of the same size, so nothing is compiled again.
         if len(uncertain := gate.uncertain(totals)):
@@ -118,11 +126,18 @@ class Evaluator:
         return totals
 
     def _from_every_view(
-        self, rows: np.ndarray, voting: VotingViews, on_batch: Callable[[VoteTotals], object]
+        self,
+        rows: np.ndarray,
+        voting: VotingViews,
+        on_batch: Callable[[VoteTotals], object],
+        on_kept: OnKept | None = None,
     ) -> VoteTotals:
-        parts = [VoteTotals.of(np.zeros((1, 0, self.classes), np.float32), np.ones(1))]
-        for outputs in self.outputs(rows, voting.views):
+        no_logits, batch = np.zeros((1, 0, self.classes), np.float32), self.plan.batch
+        parts = [VoteTotals.of(no_logits, np.ones(1), self.multilabel)]
+        for number, outputs in enumerate(self.outputs(rows, voting.views)):
             parts.append(self._totals(outputs, voting))
+            if on_kept:
+                on_kept(rows[number * batch :][:batch], outputs[-1][voting.plain])
             on_batch(parts[-1])
         return VoteTotals.joined(parts)
 
@@ -130,7 +145,7 @@ class Evaluator:
         heads = len(self.plan.logits)
         weights = np.tile(voting.weights, heads)
         logits = np.concatenate(outputs[:heads]).reshape(len(weights), -1, self.classes)
-        return VoteTotals.of(logits, weights)
+        return VoteTotals.of(logits / self.temperature, weights, self.multilabel)
 
 
 def _collect(reads: Reads, views: int) -> list[np.ndarray]:

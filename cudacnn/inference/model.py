@@ -1,18 +1,23 @@
 """One checkpoint's network on a device."""
 
+import contextlib
 import math
+import os
 import threading
-from collections.abc import Sequence
-from numbers import Real
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from cudacnn.config import VoteOptions
-from cudacnn.data import DataSplit
+from cudacnn.data import DataSplit, Provenance
 from cudacnn.errors import Failure, InputError
-from cudacnn.inference.evaluator import Evaluator, even_batch
+from cudacnn.inference import novelty
+from cudacnn.inference.evaluator import Evaluator, OnKept, even_batch
 from cudacnn.inference.metrics import Scores, image_chunks
+from cudacnn.inference.predictor import Answers, Predictor
+from cudacnn.inference.thresholds import decision_for
 from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
 from cudacnn.layers.dense import SoftMax
@@ -20,6 +25,7 @@ from cudacnn.layers.plan import State
 from cudacnn.pipeline.image_store import Streamed
 from cudacnn.pipeline.network import build_network
 from cudacnn.pipeline.transforms import InputTransform
+from cudacnn.runs.calibration import Calibration
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
 from cudacnn.runs.folders import find_model
 from cudacnn.system.console import progress_bar
@@ -29,26 +35,62 @@ LARGEST_BATCH = 512  # by default; more gains little, and the training batch may
 SMALL_GPU_BATCH = 16  # for a few images, where latency matters
 MEMORY_SHARE = 0.5  # of what is free; on the CPU, decoding needs the rest
 
-Votes = Sequence[VoteOptions | None]  # one for each of several models
 
-# A plan has one set of buffers, and models share the device's compiler and allocator. So threads
-# take turns on the device. They still decode their images in parallel.
-_device_lock = threading.Lock()
+class Outputs(NamedTuple):
+    """What a network computes from the plain view of some images, before any calibration."""
+
+    logits: np.ndarray  # images x classes, or heads x images x classes
+    features: np.ndarray  # images x channels: the head's input, averaged over any positions
+
+
+class _Turns:
+    """Threads take turns on the device, though they decode their images in parallel.
+
+    A plan has one set of buffers, and models share the device's compiler and allocator.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._model: Model | None = None
+
+    @contextlib.contextmanager
+    def take(self, model: "Model") -> Iterator[None]:
+        with self._lock:
+            self._model = model
+            try:
+                yield
+            finally:
+                self._model = None
+
+    def after_fork(self) -> None:
+        """The thread whose turn it was is not in the child, and may have left work half done."""
+        if self._model:
+            self._model.use(self._model.backend)
+        self._lock, self._model = threading.Lock(), None
+
+
+_turns = _Turns()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_turns.after_fork)
 
 
 class Model:
     def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
-        self.checkpoint = checkpoint
+        self.checkpoint, self.path = checkpoint, checkpoint.path
         self.config, self.classes = checkpoint.config, checkpoint.record.classes
+        self.multilabel, self.vote = self.config.data.multilabel, self.config.vote
+        self.calibration = Calibration.from_tensors(checkpoint.arrays)
+        train = self.config.train
+        self.batch_size = min(math.ceil(train.batch_size / train.accumulate), LARGEST_BATCH)
         self.preprocessing = checkpoint.record.preprocessing
         self.transform = InputTransform(self.preprocessing, self.config.augment)
         self.network = build_network(self.config, self.transform, len(self.classes))
         for name, parameter in self.network.parameters.items():
             if name not in checkpoint.arrays or checkpoint.arrays[name].shape != parameter.shape:
                 raise InputError(f"{checkpoint.path} is damaged: `{name}` does not fit its network")
-        self._use(backend)
+        self.use(backend)
 
-    def _use(self, backend: Backend) -> None:
+    def use(self, backend: Backend) -> None:
         """The weights go to the device when they are first needed, which a report may never do."""
         self.backend = backend
         self._state: State | None = None
@@ -60,23 +102,18 @@ class Model:
         return Model(checkpoint, open_device(device, checkpoint.config.train))
 
     @property
-    def batch_size(self) -> int:
-        train = self.config.train
-        return min(math.ceil(train.batch_size / train.accumulate), LARGEST_BATCH)
+    def device(self) -> str:
+        return self.backend.description
+
+    @property
+    def provenance(self) -> Provenance:
+        return self.checkpoint.provenance
 
     @property
     def head_input(self) -> str:
         """The name of the layer that the deepest head reads."""
         heads = [layer for layer in self.network.layers if isinstance(layer, SoftMax)]
         return heads[-1].inputs[0]
-
-    def class_order(self, other: "Model") -> np.ndarray:
-        """The index here of each of the other model's classes."""
-        if set(self.classes) != set(other.classes):
-            paths = f"{other.checkpoint.path} and {self.checkpoint.path}"
-            raise InputError(f"{paths} know different classes")
-        position = {name: index for index, name in enumerate(self.classes)}
-        return np.array([position[name] for name in other.classes])
 
     def view(self, stored: np.ndarray) -> np.ndarray:
         """The part of a stored image that the network sees, with white as 1."""
@@ -88,17 +125,30 @@ class Model:
         """The network's input for a stored image."""
         return (self.view(stored) - self.preprocessing.mean) / self.preprocessing.std
 
-    def vote_options(self, vote: bool, below: float | None = None) -> VoteOptions | None:
-        """The config's, or None for no vote. `below` asks for a vote, and replaces `vote.below`."""
-        if below is None:
-            return self.config.vote if vote else None
-        if isinstance(below, bool) or not isinstance(below, Real) or not 0 < below <= 1:
-            problem = "the probability to vote below must be a number above 0 and at most 1"
-            raise InputError(f"{problem}, not `{below}`")
-        return self.config.vote.model_copy(update={"below": float(below)})
-
     def voting(self, vote: VoteOptions | None) -> VotingViews:
         return VotingViews.of(self.transform, vote)
+
+    def views(self, vote: VoteOptions | None) -> int:
+        return self.voting(vote).count
+
+    def answers(
+        self,
+        images: np.ndarray,
+        rows: np.ndarray,
+        vote: VoteOptions | None = None,
+        batch: int | None = None,
+        quiet: bool = False,
+    ) -> Answers:
+        gaussians, found = self.calibration.gaussians, np.zeros(len(images), np.float32)
+
+        def measure(batch_rows: np.ndarray, head_input: np.ndarray) -> None:
+            pixels = novelty.pixel_statistics(images, batch_rows, self.preprocessing)
+            with np.errstate(invalid="ignore"):  # an overflow is dealt with after the pass
+                described = novelty.descriptors(_pooled(head_input), pixels)
+                found[batch_rows] = novelty.novelty(gaussians, described)
+
+        totals = self.vote_totals(images, rows, vote, batch, quiet, measure if gaussians else None)
+        return Answers(totals, found[rows])
 
     def vote_totals(
         self,
@@ -107,26 +157,53 @@ class Model:
         vote: VoteOptions | None = None,
         batch: int | None = None,
         quiet: bool = False,
+        on_head_input: OnKept | None = None,
     ) -> VoteTotals:
-        with _device_lock, progress_bar(len(rows), "scoring", hidden=quiet) as bar:
-            evaluator = self._evaluator(images, len(rows), batch)
-            vote_totals = evaluator.vote_totals(rows, self.voting(vote), bar.update)
-        if self._fall_back_to_fp32(evaluator, [vote_totals.probabilities]):
-            return self.vote_totals(images, rows, vote, batch, quiet)
-        if not np.isfinite(vote_totals.probabilities).all():
-            raise Failure(f"{self.checkpoint.path} gives outputs that are not finite")
-        return vote_totals
+        with _turns.take(self), progress_bar(len(rows), "scoring", hidden=quiet) as bar:
+            evaluator = self._evaluator(images, len(rows), batch, (self.head_input,))
+            totals = evaluator.vote_totals(rows, self.voting(vote), bar.update, on_head_input)
+        if self._fall_back_to_fp32(evaluator, [totals.probabilities]):
+            return self.vote_totals(images, rows, vote, batch, quiet, on_head_input)
+        self._require_finite(totals.probabilities)
+        return totals
 
     def scores(self, split: DataSplit) -> Scores:
         def of_chunk(chunk: np.ndarray) -> Scores:
-            totals = self.vote_totals(split.images, split.rows[chunk])
-            return Scores.of(totals.scores(), split.labels[chunk])
+            probabilities = self.vote_totals(split.images, split.rows[chunk]).scores()
+            return Scores.of(probabilities, split.labels[chunk], decide(probabilities))
 
+        decide = decision_for([self])
         return Scores.joined([*map(of_chunk, image_chunks(len(split), len(self.classes)))])
+
+    def validation_scores(self, split: DataSplit) -> Scores:
+        """As `scores`, but with no pass over the images if the calibration has kept them all."""
+        held_out = self.calibration.held_out
+        if not (held_out and np.array_equal(held_out.digests[: len(split)], split.digests)):
+            return self.scores(split)
+        probabilities = held_out.probabilities[: len(split)]
+        return Scores.of(probabilities, split.labels, decision_for([self])(probabilities))
+
+    def outputs(self, images: np.ndarray, rows: np.ndarray) -> Outputs:
+        logits, features = [], []
+        with _turns.take(self):
+            # The batch does not depend on the count, so one plan serves each split that is given.
+            evaluator = self._evaluator(images, None, None, (self.head_input,))
+            for *heads, head_input in evaluator.outputs(rows, self.voting(None).views):
+                logits.append(np.concatenate(heads).reshape(len(heads), -1, len(self.classes)))
+                features.append(_pooled(head_input[0]))
+        outputs = Outputs(np.concatenate(logits, axis=1), np.concatenate(features))
+        if self._fall_back_to_fp32(evaluator, outputs):
+            return self.outputs(images, rows)
+        self._require_finite(outputs.logits)
+        return outputs
+
+    def _require_finite(self, outputs: np.ndarray) -> None:
+        if not np.isfinite(outputs).all():
+            raise Failure(f"{self.path} gives outputs that are not finite")
 
     def activations(self, images: np.ndarray, layers: Sequence[str]) -> list[np.ndarray]:
         """Each head's logits, then those layers' outputs, for stored images: N x D x H x W x C."""
-        with _device_lock:
+        with _turns.take(self):
             evaluator = self._evaluator(images, len(images), None, tuple(layers))
             batches = list(evaluator.outputs(np.arange(len(images)), self.voting(None).views))
         outputs = [np.concatenate(parts, axis=1)[0] for parts in zip(*batches, strict=True)]
@@ -136,15 +213,15 @@ class Model:
             else outputs
         )
 
-    def _fall_back_to_fp32(self, evaluator: Evaluator, outputs: list[np.ndarray]) -> bool:
+    def _fall_back_to_fp32(self, evaluator: Evaluator, outputs: Sequence[np.ndarray]) -> bool:
         """If these outputs overflowed fp16, moves the model to fp32, where they can be repeated.
 
         A model that was trained in another precision may have activations past fp16's range.
         """
         if evaluator.backend.precision != "fp16" or all(np.isfinite(a).all() for a in outputs):
             return False
-        with _device_lock:
-            self._use(in_fp32(evaluator.backend))
+        with _turns.take(self):
+            self.use(in_fp32(evaluator.backend))
         return True
 
     def features(self, images: np.ndarray) -> np.ndarray:
@@ -153,14 +230,14 @@ class Model:
         return np.moveaxis(maps, -1, 1).reshape(len(images), -1).astype(np.float32)
 
     def _evaluator(
-        self, images: np.ndarray, count: int, batch: int | None, keep: tuple[str, ...] = ()
+        self, images: np.ndarray, count: int | None, batch: int | None, keep: tuple[str, ...]
     ) -> Evaluator:
-        size = self._batch_for(count, batch or self.batch_size)
+        size = self._batch_for(count, batch or self.batch_size) if count else self.batch_size
         if (size, keep) not in self._evaluators:
             self._evaluators = {}  # frees the last one's memory first
             self._evaluators[size, keep] = self._evaluator_that_fits(images, size, keep)
         evaluator = self._evaluators[size, keep]
-        evaluator.store.images = images
+        evaluator.store.images, evaluator.temperature = images, self.calibration.temperature
         return evaluator
 
     def _batch_for(self, count: int, most: int) -> int:
@@ -177,7 +254,10 @@ class Model:
             state = State(self.network, self.backend.precision)
             state.upload(self.backend, self.checkpoint.arrays)
             self._state = state
-        evaluator = Evaluator(self._state, self.transform, Streamed(images, batch), batch, keep)
+        store = Streamed(images, batch)
+        evaluator = Evaluator(
+            self._state, self.transform, store, batch, keep, multilabel=self.multilabel
+        )
         room = MEMORY_SHARE * self.backend.free_bytes()
         if batch > 1 and self.backend.footprint(evaluator.programs) > room:
             return self._evaluator_that_fits(images, batch // 2, keep)
@@ -185,5 +265,13 @@ class Model:
         return evaluator
 
 
-def most_views(models: Sequence[Model], votes: Votes) -> int:
-    return max(model.voting(vote).count for model, vote in zip(models, votes, strict=True))
+def _pooled(maps: np.ndarray) -> np.ndarray:
+    return maps.reshape(len(maps), -1, maps.shape[-1]).mean(1)
+
+
+def from_checkpoints(models: Sequence[Predictor], purpose: str) -> list[Model]:
+    """The same models, for a purpose that needs their layers or their history."""
+    for model in models:
+        if not isinstance(model, Model):
+            raise InputError(f"{purpose} needs a run or a checkpoint, and {model.path} is neither")
+    return [model for model in models if isinstance(model, Model)]

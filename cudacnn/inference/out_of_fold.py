@@ -9,7 +9,7 @@ import numpy as np
 
 from cudacnn.data import DataSplit
 from cudacnn.inference.ensemble import EnsembleEvaluation
-from cudacnn.inference.metrics import Scores
+from cudacnn.inference.metrics import Scores, label_names
 from cudacnn.inference.model import Model
 from cudacnn.system.files import write_csv
 
@@ -29,14 +29,14 @@ class OutOfFold:
     def predict(cls, models: list[Model], held_out: Sequence[DataSplit], with_test: bool) -> Self:
         """Each model labels its own fold. All of them vote on the test split, if it is wanted."""
         splits, folds = list(held_out), list(range(1, len(models) + 1))
-        parts = [model.scores(split) for model, split in zip(models, splits, strict=True)]
+        parts = [*map(Model.validation_scores, models, splits)]
         if with_test:
             evaluation = EnsembleEvaluation(models, None)
             splits.append(evaluation.splits[0])
-            parts.append(evaluation.scores("soft")[1])
+            parts.append(evaluation.scores("soft").together)
             folds.append(TEST_FOLD)
         scores = Scores.joined(parts)
-        order = np.lexsort((scores.label_probability, scores.predictions == scores.labels))
+        order = np.lexsort((scores.label_probability, scores.correct))
         of_image = np.repeat(folds, [len(split) for split in splits])
         return cls(DataSplit.joined(splits).select(order), scores.select(order), of_image[order])
 
@@ -47,15 +47,15 @@ class OutOfFold:
     @property
     def disagreements(self) -> int:
         """How many rows have a prediction that is not their label. They are the first ones."""
-        return int((self.scores.predictions != self.scores.labels).sum())
+        return int((~self.scores.correct).sum())
 
     def write_csv(self, path: Path, classes: Sequence[str]) -> None:
         """An image from an array has its index for a path."""
         scores = self.scores
         rows = zip(
             self.split.paths or self.split.rows.tolist(),
-            (classes[label] for label in scores.labels),
-            (classes[answer] for answer in scores.predictions),
+            label_names(scores.labels, classes),
+            label_names(scores.predictions, classes),
             scores.confidence.astype(float).round(6).tolist(),
             scores.label_probability.astype(float).round(6).tolist(),
             ("test" if fold == TEST_FOLD else fold for fold in self.folds.tolist()),

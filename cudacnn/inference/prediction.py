@@ -2,21 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
 from cudacnn.data.preprocessing.preparation import Image
 from cudacnn.errors import Failure
+from cudacnn.inference import novelty
 from cudacnn.inference.chunks import Prepared, prepared_chunks
-from cudacnn.inference.model import Model, Votes, most_views
-from cudacnn.inference.voting import VoteTotals
+from cudacnn.inference.model import Model
+from cudacnn.inference.predictor import Answers, Predictor, Votes, class_orders, most_views
+from cudacnn.inference.thresholds import Decision
+from cudacnn.system.console import say
 
 
 @dataclass(frozen=True)
 class Prediction:
-    label: str
+    label: str  # the likeliest class, unless a threshold decides for another
     probabilities: dict[str, float]
     path: str | None = None  # None for an image in memory
+    unknown: bool = False  # whether the image is unlike those of every class
+    labels: list[str] | None = None  # from a multi-label model: all that reach their thresholds
 
     @property
     def probability(self) -> float:
@@ -24,36 +30,46 @@ class Prediction:
 
 
 def predict(
-    models: Sequence[Model],
+    models: Sequence[Predictor],
     images: Sequence[Image],
     votes: Votes,
+    decide: Decision,
     failures: list[Failure] | None = None,
-) -> Iterator[tuple[Prediction, Prepared]]:
-    """The first model's `vote.mode` combines models and views, as it does for `test`."""
-    classes = models[0].classes
-    orders = [model.class_order(models[0]) for model in models]
-    mode = models[0].config.vote.mode if any(votes) or len(models) > 1 else "soft"
+) -> Iterator[tuple[list[Prediction], list[Prepared]]]:
+    """Yields a chunk at a time. The first model's `vote.mode` combines models and views."""
+    classes, orders = models[0].classes, class_orders(models)
+    mode = models[0].vote.mode if any(votes) or len(models) > 1 else "soft"
+    flagged = count = 0
     for chunk in prepared_chunks(models, images, failures, most_views(models, votes)):
-        totals = []
+        each = []
         for index, (model, order, vote) in enumerate(zip(models, orders, votes, strict=True)):
-            stored = np.stack([each.pixels[index] for each in chunk])
-            own = model.vote_totals(stored, np.arange(len(chunk)), vote, quiet=True)
-            totals.append(own.reordered(order))
-        for each, row in zip(chunk, VoteTotals.mean(totals).scores(mode), strict=True):
-            probabilities = dict(zip(classes, row.tolist(), strict=True))
-            yield Prediction(classes[row.argmax()], probabilities, each.path), each
+            own = model.answers(_stacked(chunk, index), np.arange(len(chunk)), vote, quiet=True)
+            each.append(own.reordered(order))
+        answers = Answers.mean(each)
+        probabilities = decide.probabilities(answers.totals, mode)
+        decided, unknown = decide(probabilities), answers.unknown.tolist()
+        labels: Sequence[list[str] | None] = [None] * len(chunk)
+        if decide.multilabel:
+            labels = [list(compress(classes, row)) for row in decided.tolist()]
+            decided = probabilities.argmax(1)
+        names = [classes[index] for index in decided.tolist()]
+        by_class = [dict(zip(classes, row, strict=True)) for row in probabilities.tolist()]
+        paths = [prepared.path for prepared in chunk]
+        yield list(map(Prediction, names, by_class, paths, unknown, labels)), chunk
+        flagged, count = flagged + sum(unknown), count + len(chunk)
+    if notice := novelty.change_notice(flagged, count):
+        say(notice)
 
 
 def embed(models: Sequence[Model], images: Sequence[Image]) -> np.ndarray:
     """Images x features: the input of each model's head, side by side."""
     chunks = [
-        np.hstack(
-            [
-                model.features(np.stack([each.pixels[index] for each in chunk]))
-                for index, model in enumerate(models)
-            ]
-        )
+        np.hstack([model.features(_stacked(chunk, index)) for index, model in enumerate(models)])
         for chunk in prepared_chunks(models, images, None)
     ]
     width = sum(np.prod(model.network.shapes[model.head_input]) for model in models)
     return np.concatenate([np.zeros((0, width), np.float32), *chunks])
+
+
+def _stacked(chunk: list[Prepared], model: int) -> np.ndarray:
+    return np.stack([prepared.pixels[model] for prepared in chunk])

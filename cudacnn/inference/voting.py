@@ -1,7 +1,9 @@
 """Test-time augmentation: the views of an image, and how their predictions are combined."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -19,6 +21,7 @@ class VotingViews:
     views: np.ndarray
     weights: np.ndarray
     gate: "ConfidenceGate | None" = None
+    plain: int = 0  # the position of the centre crop, or of the first view if none is that
 
     @staticmethod
     def of(transform: InputTransform, vote: VoteOptions | None) -> "VotingViews":
@@ -29,7 +32,7 @@ class VotingViews:
         every = VotingViews._of_views(transform, _chosen_views(transform, vote))
         is_plain = every.views == plain.views
         if vote.below == 1 or is_plain.all():
-            return every
+            return replace(every, plain=int(is_plain.argmax()))
         share = float(every.weights[is_plain].sum() / every.weights.sum())
         gate = ConfidenceGate(plain, vote.below, share)
         return VotingViews(every.views[~is_plain], every.weights[~is_plain], gate)
@@ -62,7 +65,7 @@ class ConfidenceGate:
 
     def uncertain(self, plain: "VoteTotals") -> np.ndarray:
         """The positions of the images to vote on."""
-        return np.flatnonzero(is_uncertain(plain.probabilities.max(1), self.below))
+        return np.flatnonzero(is_uncertain(plain.confidence, self.below))
 
     def add_votes(self, totals: "VoteTotals", uncertain: np.ndarray, others: "VoteTotals") -> None:
         """Adds the other views' totals for those images into the plain view's, in place."""
@@ -70,7 +73,7 @@ class ConfidenceGate:
             field[uncertain] = self.share * field[uncertain] + (1 - self.share) * values
 
 
-def is_uncertain(confidence: np.ndarray, below: float) -> np.ndarray:
+def is_uncertain(confidence: np.ndarray, below: float | np.ndarray) -> np.ndarray:
     """A threshold of 1 takes every image, even one whose probability has rounded to 1."""
     return (confidence < below) | (below == 1)
 
@@ -124,54 +127,77 @@ class VoteTotals:
     """Weighted means over heads, views and models, each images x classes."""
 
     probabilities: np.ndarray
-    log_probabilities: np.ndarray
+    logits: np.ndarray
     votes: np.ndarray
+    multilabel: bool = False  # each class has a sigmoid of its own, in place of one softmax
 
     @staticmethod
-    def of(logits: np.ndarray, weights: np.ndarray) -> "VoteTotals":
+    def of(logits: np.ndarray, weights: np.ndarray, multilabel: bool = False) -> "VoteTotals":
         """From logits of voters x images x classes, where a voter is one head on one view."""
-        top = logits.argmax(2, keepdims=True)  # far quicker than `max` over a few classes
         with np.errstate(invalid="ignore"):  # NaNs pass through, and the caller reports them
-            shifted = logits - np.take_along_axis(logits, top, 2)
-        logs = shifted - np.log(np.exp(shifted).sum(2, keepdims=True))
-        votes = top == np.arange(logits.shape[2])
+            if multilabel:
+                each = _sigmoid(logits), logits, logits > 0
+            else:
+                top = logits.argmax(2, keepdims=True)  # far quicker than `max` over a few classes
+                shifted = logits - np.take_along_axis(logits, top, 2)
+                logs = shifted - np.log(np.exp(shifted).sum(2, keepdims=True))
+                each = np.exp(logs), logs, top == np.arange(logits.shape[2])
         shares = (weights / weights.sum()).astype(np.float32)
-        return VoteTotals(
-            *(np.einsum("v,vnk->nk", shares, each) for each in (np.exp(logs), logs, votes))
-        )
+        probabilities, logits, votes = (np.einsum("v,vnk->nk", shares, values) for values in each)
+        return VoteTotals(probabilities, logits, votes, multilabel)
 
     @staticmethod
-    def joined(parts: list["VoteTotals"]) -> "VoteTotals":
+    def joined(parts: Sequence["VoteTotals"]) -> "VoteTotals":
         """Concatenates the totals of different images."""
-        return VoteTotals(*map(np.concatenate, zip(*(part.fields for part in parts), strict=True)))
+        columns = zip(*(part.fields for part in parts), strict=True)
+        return parts[0]._with(*map(np.concatenate, columns))
 
     @staticmethod
-    def mean(parts: list["VoteTotals"]) -> "VoteTotals":
+    def mean(parts: Sequence["VoteTotals"]) -> "VoteTotals":
         """Averages several models' totals for the same images."""
-        return VoteTotals(
-            *(np.mean(each, 0) for each in zip(*(part.fields for part in parts), strict=True))
-        )
+        columns = zip(*(part.fields for part in parts), strict=True)
+        return parts[0]._with(*(np.mean(each, 0) for each in columns))
 
     @property
     def fields(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self.probabilities, self.log_probabilities, self.votes
+        return self.probabilities, self.logits, self.votes
+
+    def _with(self, probabilities: np.ndarray, logits: np.ndarray, votes: np.ndarray) -> Self:
+        return replace(self, probabilities=probabilities, logits=logits, votes=votes)
 
     def __len__(self) -> int:
         return len(self.probabilities)
 
-    def select(self, images: np.ndarray) -> "VoteTotals":
-        return VoteTotals(*(field[images] for field in self.fields))
+    def select(self, images: np.ndarray) -> Self:
+        return self._with(*(field[images] for field in self.fields))
 
-    def reordered(self, classes: np.ndarray) -> "VoteTotals":
+    def reordered(self, classes: np.ndarray) -> Self:
         """With the columns in the order of those class indices."""
-        return VoteTotals(*(field[:, classes] for field in self.fields))
+        return self._with(*(field[:, classes] for field in self.fields))
+
+    @property
+    def confidence(self) -> np.ndarray:
+        """Each image's top probability or, with several labels, that of its least certain."""
+        if self.multilabel:
+            return np.maximum(self.probabilities, 1 - self.probabilities).min(1)
+        return self.probabilities.max(1)
 
     def scores(self, mode: VoteMode = "soft") -> np.ndarray:
-        """Images x classes. Each row sums to 1, and its largest entry is the prediction."""
-        if mode == "soft":
+        """Images x classes. With one label, each row sums to 1 and its largest entry wins.
+
+        Several labels are decided by thresholds on probabilities, so their votes are not counted.
+        """
+        if self.multilabel and mode == "logits":
+            return _sigmoid(self.logits)
+        if self.multilabel or mode == "soft":
             return self.probabilities
         if mode == "logits":
-            weights = np.exp(self.log_probabilities - self.log_probabilities.max(1, keepdims=True))
+            weights = np.exp(self.logits - self.logits.max(1, keepdims=True))
         else:  # a majority vote, in which the scaled-down probabilities only break ties
             weights = self.votes.astype(float).round(5) + 1e-6 * self.probabilities.astype(float)
         return weights / weights.sum(1, keepdims=True)
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    """NaN for an infinite logit, as in a softmax, so that an overflow is noticed."""
+    return np.exp(-np.logaddexp(0, -logits)) + 0 * logits

@@ -56,6 +56,8 @@ def write_report(
     """`scores` are the model's on the validation split, if training still has them."""
     splits = {"validation": dataset.validation, "test": dataset.test, "training": dataset.train}
     split_name, split = next((name, split) for name, split in splits.items() if split)
+    if dataset.validation and (model.calibration.held_out or not scores):
+        scores = model.validation_scores(split)
     scored = Scored(split_name, split, scores or model.scores(split))
     write_page(path, model, scored, [history], dataset)
 

@@ -72,7 +72,7 @@ def test_a_table_becomes_a_table_of_labels_in_two_commands(cli, tmp_path):
     cli("predict", "tiny.yaml", "test", "--csv", "labels.csv")
     with Path("labels.csv").open() as file:
         written = list(csv.DictReader(file))
-    assert list(written[0]) == ["path", "label", "probability"] and len(written) == 9
+    assert list(written[0]) == ["path", "label", "probability", "unknown"] and len(written) == 9
     assert all(row["label"] == truth[Path(row["path"]).stem] for row in written)
     assert (
         "exists and is not"

@@ -1,0 +1,120 @@
+"""Fits a trained model's calibration, as its run ends."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from cudacnn.data import Dataset, DataSplit
+from cudacnn.inference import novelty
+from cudacnn.inference.model import Model, Outputs
+from cudacnn.inference.thresholds import best_f1_thresholds
+from cudacnn.inference.voting import VoteTotals
+from cudacnn.runs.calibration import Calibration, HeldOutPredictions
+
+TRAINING_IMAGES, IMAGES_PER_CLASS = 1024, 8  # for the class means
+MOST_CLASS_MEANS = 1024  # more classes share one mean
+MOST_HELD_OUT_IMAGES, MOST_HELD_OUT_VALUES = 20_000, 1 << 22  # a checkpoint keeps them
+LEAST_HELD_OUT = 10  # fewer images say nothing about a temperature
+MOST_FITTED_VALUES = 1 << 20
+TEMPERATURES = (1 / 128, 16)
+PIECE = 256  # images whose pixels are read at once
+
+
+def calibrate(
+    model: Model, dataset: Dataset, known: Mapping[str, Outputs] | None = None
+) -> dict[str, np.ndarray]:
+    """Sets `model.calibration`, and returns the tensors to add to its checkpoint.
+
+    `known` spares the pass over a split, by giving the outputs for all of its images. Those under
+    `train` must come from frozen features, with logits that are out of fold.
+    """
+    known, classes = known or {}, len(model.classes)
+
+    def outputs(name: str, positions: np.ndarray) -> Outputs:
+        split = dataset.splits[name]
+        if name in known:
+            return Outputs(known[name].logits[..., positions, :], known[name].features[positions])
+        return model.outputs(split.images, split.rows[positions])
+
+    def described(split: DataSplit, positions: np.ndarray, found: Outputs) -> list[np.ndarray]:
+        pieces = np.split(split.rows[positions], range(PIECE, len(positions), PIECE))
+        pixels = [novelty.pixel_statistics(split.images, p, model.preprocessing) for p in pieces]
+        return novelty.descriptors(found.features, np.concatenate(pixels))
+
+    room = max(min(MOST_HELD_OUT_IMAGES, MOST_HELD_OUT_VALUES // classes), 1)
+    held_out: list[tuple[DataSplit, np.ndarray]] = []
+    genuine = None
+    if validation := dataset.validation:
+        found = outputs("validation", positions := validation.spread(room))
+        held_out.append((validation.select(positions), found.logits))
+        genuine, room = described(validation, positions, found), room - len(positions)
+    if "train" in known and room:
+        positions = dataset.train.spread(room)
+        held_out.append((dataset.train.select(positions), known["train"].logits[..., positions, :]))
+
+    has_means = not model.multilabel and classes <= MOST_CLASS_MEANS
+    groups = dataset.train.labels if has_means else np.zeros(len(dataset.train), int)
+    positions = _balanced_sample(groups)
+    training = described(dataset.train, positions, outputs("train", positions))
+    sample = novelty.Sample(training, groups[positions])
+    calibration = _from_held_out(held_out, model.multilabel) if held_out else Calibration()
+    gaussians = novelty.fit_gaussians(sample, genuine, frozen="train" in known)
+    tensors = replace(calibration, gaussians=gaussians).tensors()
+    model.calibration = Calibration.from_tensors(tensors)  # rounded, as it is saved
+    return tensors
+
+
+def _balanced_sample(groups: np.ndarray) -> np.ndarray:
+    """The positions of as many images of each group, evenly spaced, or of all that it has."""
+    order, counts = groups.argsort(kind="stable"), np.unique(groups, return_counts=True)[1]
+    most = max(TRAINING_IMAGES // len(counts), IMAGES_PER_CLASS)
+    picks = [
+        start + np.linspace(0, count - 1, min(count, most)).astype(int)
+        for start, count in zip(counts.cumsum() - counts, counts, strict=True)
+    ]
+    return np.sort(order[np.concatenate(picks)])
+
+
+def _from_held_out(parts: list[tuple[DataSplit, np.ndarray]], multilabel: bool) -> Calibration:
+    """From the images of each part, and their logits."""
+    split = DataSplit.joined([split for split, _ in parts])
+    logits = np.concatenate([each.reshape(-1, *each.shape[-2:]) for _, each in parts], axis=1)
+    temperature = 1.0
+    if len(split) >= LEAST_HELD_OUT:
+        fitted = split.spread(max(MOST_FITTED_VALUES // logits[:, 0].size, LEAST_HELD_OUT))
+        temperature = fit_temperature(logits[:, fitted], split.labels[fitted])
+    probabilities = _probabilities(logits / temperature, multilabel).astype(np.float32)
+    thresholds = best_f1_thresholds(probabilities, split.labels) if multilabel else 0.5
+    held_out = HeldOutPredictions(probabilities, split.labels, split.digests)
+    return Calibration(temperature, thresholds, held_out=held_out)
+
+
+def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
+    """Minimises the cross-entropy of heads x images x classes logits, by golden-section search.
+
+    As in Platt scaling, n labels count as right with probability (n + 1) / (n + 2). Otherwise, a
+    few images without a mistake would make the model certain.
+    """
+    multilabel, doubt, logits = labels.ndim == 2, 1 / (labels.size + 2), logits.astype(float)
+
+    def loss(log_temperature: float) -> float:
+        found = _probabilities(logits / math.exp(log_temperature), multilabel)
+        right = np.where(labels, found, 1 - found) if multilabel else found[images, labels]
+        return -((1 - doubt) * np.log(right + 1e-300) + doubt * np.log(1 + 1e-15 - right)).mean()
+
+    images, ratio = np.arange(len(labels)), (math.sqrt(5) - 1) / 2
+    # The search moves `far` in towards `near`, or swaps them, and reuses the loss at `inner`.
+    far, near = map(math.log, TEMPERATURES)
+    least = loss(inner := far + ratio * (near - far))
+    while abs(near - far) > 0.02:
+        if (value := loss(trial := near + ratio * (far - near))) < least:
+            near, inner, least = inner, trial, value
+        else:
+            far, near = near, trial
+    return math.exp(inner)
+
+
+def _probabilities(logits: np.ndarray, multilabel: bool) -> np.ndarray:
+    return VoteTotals.of(logits, np.ones(len(logits)), multilabel).probabilities

@@ -1,0 +1,202 @@
+"""Measures how unlike the training images an image is. Above a novelty of 1, it is `unknown`.
+
+An image has three descriptors, and each has a Mahalanobis distance to the nearest class mean. The
+direction of the features suits pretrained networks. A small network that was trained from scratch
+needs their length too, and any network may give noise or a blank page ordinary features, which is
+what the pixels' statistics are for.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from cudacnn.data import Preprocessing
+from cudacnn.runs.calibration import Gaussian
+
+SAMPLED_VALUES = 4096  # of an image, for its statistics
+RANK = 32
+# For each descriptor: the share of its mean variance that is added along every axis, and the share
+# of genuine images that its limit flags. Pretrained features need most of that for their direction.
+SHRINKAGE = (0.1, 0.1, 0.001)
+SHARES = np.array([0.036, 0.007, 0.007])
+EXPECTED, MOST_FLAGGED = 0.04, 0.08  # shares of genuine images, by any descriptor
+FOLDS, ENOUGH_IMAGES = 10, 200  # to set the limits
+LEAST_FOR_NOTICE = 5
+TINY = 1e-12
+
+
+class Sample(NamedTuple):
+    """Images that a limit is fitted on."""
+
+    descriptors: list[np.ndarray]  # each images x width
+    groups: np.ndarray  # the class whose mean each image counts towards
+
+
+def row_step(shape: Sequence[int]) -> int:
+    """The statistics of an image of this shape are taken from one row in so many."""
+    return math.ceil(math.prod(shape) / SAMPLED_VALUES)
+
+
+def pixel_statistics(
+    images: np.ndarray, rows: np.ndarray, preprocessing: Preprocessing
+) -> np.ndarray:
+    """Of those stored images: each channel's mean, the corners', the contrast and the sharpness.
+
+    The sharpness is measured across and down. Pixels are in units of the training set's mean
+    standard deviation, and a volume counts as its slices laid one below another.
+    """
+    depth, height, width, channels = shape = preprocessing.shape
+    lines = np.arange(0, depth * height, row_step(shape))
+    here, below = (
+        images[rows[:, None], *np.divmod(chosen, height)].astype(np.float32)
+        for chosen in (lines, (lines + 1).clip(max=depth * height - 1))
+    )
+    means = here.mean(1).mean(1)
+    corners = here[:, [0, -1]][:, :, [0, -1]].mean((1, 2, 3))
+    # NumPy is slow over a short inner axis, so each row's channels stay interleaved.
+    here, below = (each.reshape(len(rows), len(lines), -1) for each in (here, below))
+    differences = (
+        here - np.tile(means, width)[:, None],
+        here[..., channels:] - here[..., :-channels],
+        below - here,
+    )
+    spreads = [np.abs(each, out=each).sum((1, 2)) / here[0].size for each in differences]
+    unit = preprocessing.full_scale * np.mean(preprocessing.std)
+    return np.hstack([means / unit, corners[:, None] / unit, np.sqrt(np.stack(spreads, 1) / unit)])
+
+
+def descriptors(features: np.ndarray, statistics: np.ndarray) -> list[np.ndarray]:
+    """`features` are the head's input, averaged over any positions."""
+    features = features.astype(float)
+    return [_unit(features), features, statistics.astype(float)]
+
+
+def _unit(points: np.ndarray) -> np.ndarray:
+    return points / np.sqrt(np.vecdot(points, points)).clip(TINY)[:, None]
+
+
+def novelty(gaussians: Sequence[Gaussian], described: Sequence[np.ndarray]) -> np.ndarray:
+    limits = np.concatenate([gaussian.limit for gaussian in gaussians])
+    return (_distances(gaussians, described) / limits).max(1)
+
+
+def _distances(gaussians: Sequence[Gaussian], described: Sequence[np.ndarray]) -> np.ndarray:
+    """Images x descriptors.
+
+    Dot products give each image the same result in any batch, and wake none of BLAS's threads.
+    """
+    columns = []
+    for gaussian, points in zip(gaussians, described, strict=True):
+        means, axes = gaussian.means.astype(float), gaussian.axes.astype(float)
+        along_axes = (np.vecdot(each[:, None], axes) for each in (points, means))
+        columns.append((_squared(points, means) - _squared(*along_axes)).min(1))
+    return np.stack(columns, 1).clip(TINY)
+
+
+def _squared(points: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Points x means: the squared Euclidean distances."""
+    lengths = np.vecdot(points, points)[:, None] + np.vecdot(means, means)
+    return lengths - 2 * np.vecdot(points[:, None], means)
+
+
+def fit_gaussians(
+    training: Sample, held_out: Sequence[np.ndarray] | None, frozen: bool
+) -> tuple[Gaussian, ...]:
+    """`held_out` describes other genuine images. `frozen` features did not learn from `training`.
+
+    If too few images are held out to set the limits, training images are cross-fitted too. A
+    network that has learned from them finds them more familiar than new ones, so the held-out
+    images then still set a floor.
+    """
+    # With fewer images than dimensions, a covariance would be mostly noise.
+    ranks = [RANK * (len(each) > each.shape[1]) for each in training.descriptors]
+    gaussians = _fit(training, ranks)
+    new = _distances(gaussians, held_out) if held_out else np.zeros((0, len(gaussians)))
+    pooled = new if len(new) >= ENOUGH_IMAGES else np.vstack([new, _cross_fitted(training, ranks)])
+    limits = _limits(pooled, SHARES if frozen or len(new) else SHARES / 2)
+    if not frozen and 0 < len(new) < ENOUGH_IMAGES:
+        limits = np.maximum(limits, _exceeded_by(new, 1.5 * SHARES))
+    return tuple(
+        gaussian._replace(limit=np.array([limit * 1.001], np.float32))  # a margin for rounding
+        for gaussian, limit in zip(gaussians, limits, strict=True)
+    )
+
+
+def _exceeded_by(distances: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """For each descriptor, the distance that this share of new images passes, or the largest."""
+    return np.quantile(distances, 1 - shares, axis=0, method="weibull").diagonal()
+
+
+def _limits(distances: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """A share that is rarer than any one image is extrapolated to, as of a log-normal tail.
+
+    The direction's is not: its distances are bounded, and strangers lie just under the bound.
+    """
+    deviations = np.vectorize(NormalDist().inv_cdf)
+    stretch = deviations(shares) / deviations(shares.clip(1 / max(len(distances) + 1, 3)))
+    stretch[0], median = 1, np.median(distances, 0)
+    return median * (_exceeded_by(distances, shares) / median) ** stretch
+
+
+def _cross_fitted(sample: Sample, ranks: Sequence[int]) -> np.ndarray:
+    """The distances of some images under Gaussians that were fitted without them."""
+    count = len(sample.groups)
+    folds = sample.groups.argsort(kind="stable").argsort() % FOLDS
+    parts: list[np.ndarray] = []
+    for fold in range(min(FOLDS, count, math.ceil(FOLDS * ENOUGH_IMAGES / count))):
+        kept = (folds != fold) | (count == 1)
+        rest = Sample([each[kept] for each in sample.descriptors], sample.groups[kept])
+        own = [each[folds == fold] for each in sample.descriptors]
+        parts.append(_distances(_fit(rest, ranks), own))
+    return np.vstack(parts)
+
+
+def _fit(sample: Sample, ranks: Sequence[int]) -> list[Gaussian]:
+    _, groups, counts = np.unique(sample.groups, return_inverse=True, return_counts=True)
+    order, gaussians = groups.argsort(kind="stable"), list[Gaussian]()
+    for points, rank, shrinkage in zip(sample.descriptors, ranks, SHRINKAGE, strict=True):
+        means = np.add.reduceat(points[order], counts.cumsum() - counts) / counts[:, None]
+        axes = np.zeros((0, points.shape[1]))
+        if rank:
+            axes = _axes((points - means[groups]) / math.sqrt(len(points)), rank, shrinkage)
+        elif not gaussians:  # the distance between directions is then the cosine's
+            means = _unit(means)
+        gaussians.append(Gaussian(means.astype(np.float32), axes.astype(np.float32), np.ones(1)))
+    return gaussians
+
+
+def _axes(offsets: np.ndarray, rank: int, shrinkage: float) -> np.ndarray:
+    variances, directions = _principal_axes(offsets, rank)
+    total, width = np.square(offsets).sum(), offsets.shape[1]
+    remaining = max(total - variances.sum(), 0) / max(width - len(variances), 1)
+    floor = remaining + shrinkage * total / width + TINY
+    axes = directions * np.sqrt(variances / (variances + floor))[:, None]
+    return axes.round(7) + 0.0  # what is left of a zero depends on BLAS's number of threads
+
+
+def _principal_axes(offsets: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """The largest variances and their directions, by subspace iteration: an SVD is too slow."""
+    rank = min(rank, *offsets.shape)
+    basis = np.random.default_rng(0).standard_normal((offsets.shape[1], rank))
+    for _ in range(2):
+        basis = np.linalg.qr(offsets.T @ (offsets @ basis)).Q
+    projected = offsets @ basis
+    variances, rotation = np.linalg.eigh(projected.T @ projected)
+    directions = (basis @ rotation).T
+    # An axis has no sign of its own, and the one that LAPACK picks may turn on rounding.
+    return variances.clip(0), directions * np.where(directions.sum(1) < 0, -1, 1)[:, None]
+
+
+def change_notice(flagged: int, images: int) -> str | None:
+    """A warning, if far more images are unknown than genuine ones would be, even by chance."""
+    most = MOST_FLAGGED * images
+    if flagged < max(LEAST_FOR_NOTICE, 1.5 * most, most + 3 * math.sqrt(most * (1 - MOST_FLAGGED))):
+        return None
+    return (
+        f"{flagged:,} of the {images:,} images ({flagged / images:.0%}) are unknown, far more than "
+        f"the {EXPECTED:.0%} or so expected. The images may have changed since the model was "
+        "trained, so check its answers before you rely on them"
+    )

@@ -1,0 +1,101 @@
+"""All that `test` and `predict` need of a model, and how several models' answers are combined."""
+
+from collections.abc import Sequence
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+
+from cudacnn.config import VoteOptions
+from cudacnn.errors import InputError
+from cudacnn.inference.voting import VoteTotals
+from cudacnn.runs.calibration import Calibration
+from cudacnn.system.console import say
+
+if TYPE_CHECKING:
+    from cudacnn.data import Preprocessing, Provenance
+
+Votes = Sequence[VoteOptions | None]  # one for each of several models
+
+
+class Answers(NamedTuple):
+    totals: VoteTotals  # calibrated
+    novelty: np.ndarray  # of each image; it is unknown if this is over 1
+
+    @property
+    def unknown(self) -> np.ndarray:
+        return self.novelty > 1
+
+    def reordered(self, classes: np.ndarray) -> "Answers":
+        return Answers(self.totals.reordered(classes), self.novelty)
+
+    @staticmethod
+    def mean(parts: Sequence["Answers"]) -> "Answers":
+        """Averages several models' answers for the same images."""
+        totals, novelties = zip(*parts, strict=True)
+        return Answers(VoteTotals.mean(totals), np.mean(novelties, 0))
+
+
+class Predictor(Protocol):
+    path: Path
+    classes: tuple[str, ...]
+    multilabel: bool
+    preprocessing: "Preprocessing"
+    calibration: Calibration
+    vote: VoteOptions  # how it votes, when it is asked to
+    batch_size: int
+
+    @property
+    def device(self) -> str:
+        """A description, for the user."""
+
+    @property
+    def provenance(self) -> "Provenance":
+        """Where its data is, and which images it has seen."""
+
+    def views(self, vote: VoteOptions | None) -> int:
+        """How many views of an image have a vote."""
+
+    def answers(
+        self,
+        images: np.ndarray,
+        rows: np.ndarray,
+        vote: VoteOptions | None = None,
+        batch: int | None = None,
+        quiet: bool = False,
+    ) -> Answers:
+        """For those rows of stored images. `quiet` hides the progress bar."""
+
+
+def class_orders(models: Sequence[Predictor]) -> list[np.ndarray]:
+    """For each model, its index of each of the first model's classes."""
+    first, orders = models[0], []
+    for model in models:
+        paths = f"{first.path} and {model.path}"
+        if set(model.classes) != set(first.classes):
+            raise InputError(f"{paths} know different classes")
+        if model.multilabel != first.multilabel:
+            raise InputError(f"{paths} cannot vote together, since only one is multi-label")
+        position = {name: index for index, name in enumerate(model.classes)}
+        orders.append(np.array([position[name] for name in first.classes]))
+    return orders
+
+
+def votes_of(models: Sequence[Predictor], vote: bool, below: float | None) -> Votes:
+    """Each model's options, or None for no vote. `below` asks for one, and replaces their own."""
+    if below is None and not vote:
+        return [None] * len(models)
+    votes = [model.vote for model in models]
+    if below is not None:
+        if isinstance(below, bool) or not isinstance(below, Real) or not 0 < below <= 1:
+            problem = "the probability to vote below must be a number above 0 and at most 1"
+            raise InputError(f"{problem}, not `{below}`")
+        votes = [each.model_copy(update={"below": float(below)}) for each in votes]
+    if most_views(models, votes) == 1:
+        say("This model has only one view of an image, so there is no other view to vote with")
+    return votes
+
+
+def most_views(models: Sequence[Predictor], votes: Votes) -> int:
+    return max(model.views(vote) for model, vote in zip(models, votes, strict=True))

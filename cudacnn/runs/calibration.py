@@ -1,0 +1,68 @@
+"""What a model learns after its weights: a temperature, thresholds, and what its images are like.
+
+Checkpoints hold it as tensors whose names start with `calibration:`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+PREFIX = "calibration:"
+DESCRIPTORS = ("direction", "features", "pixels")  # of an image; see inference/novelty.py
+
+
+class Gaussian(NamedTuple):
+    """A mean for each class, and one shared covariance that is low-rank plus isotropic.
+
+    Up to a factor, the squared Mahalanobis distance of an offset d is |d|^2 - |axes @ d|^2.
+    """
+
+    means: np.ndarray  # classes x width
+    axes: np.ndarray  # rank x width, perhaps of rank 0; orthogonal, and each shorter than 1
+    limit: np.ndarray  # one number: an image that is farther than this from every mean is unknown
+
+
+class HeldOutPredictions(NamedTuple):
+    """Calibrated predictions for images that the model did not learn from, to choose thresholds."""
+
+    probabilities: np.ndarray  # images x classes
+    labels: np.ndarray  # as a DataSplit has them
+    digests: np.ndarray
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The defaults leave a network's answers as they are."""
+
+    temperature: float = 1.0  # divides the logits
+    thresholds: np.ndarray | float = 0.5  # in a multi-label model, the probability that each needs
+    gaussians: tuple[Gaussian, ...] = ()  # one for each of DESCRIPTORS
+    held_out: HeldOutPredictions | None = None
+
+    @staticmethod
+    def from_tensors(tensors: Mapping[str, np.ndarray]) -> "Calibration":
+        def group(name: str, fields: tuple[str, ...]) -> list[np.ndarray]:
+            return [tensors[key] for f in fields if (key := f"{PREFIX}{name}.{f}") in tensors]
+
+        if f"{PREFIX}temperature" not in tensors:
+            return Calibration()
+        held_out = group("held_out", HeldOutPredictions._fields)
+        return Calibration(
+            tensors[f"{PREFIX}temperature"].item(),
+            tensors[f"{PREFIX}thresholds"],
+            tuple(Gaussian(*group(name, Gaussian._fields)) for name in DESCRIPTORS),
+            HeldOutPredictions(*held_out) if held_out else None,
+        )
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        tensors = {
+            "temperature": np.array([self.temperature], np.float32),
+            "thresholds": np.array(self.thresholds, np.float32, ndmin=1),
+        }
+        groups = [*zip(DESCRIPTORS, self.gaussians, strict=True), ("held_out", self.held_out)]
+        for name, group in groups:
+            if group:
+                tensors |= {f"{name}.{field}": array for field, array in group._asdict().items()}
+        return {PREFIX + name: array for name, array in tensors.items()}
