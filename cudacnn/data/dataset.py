@@ -22,7 +22,8 @@ class Layout(Options):
     dtype: StoredType
     full_scale: float  # the stored value of white: 255, 4095 for 12-bit data, 1 for unit floats
     fit: Fit
-    # The training set's lowest and highest values. None for 8-bit data, and from version 0.1.
+    # The training set's lowest and highest values. None for 8-bit data that is not dim,
+    # and from version 0.1.
     value_range: tuple[float, float] | None = None
     dimmest: float | None = None  # the lowest peak of any training image that declares no white
     white_by_peak: bool = False  # whether a 16-bit image is scaled by its own peak

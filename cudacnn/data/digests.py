@@ -5,10 +5,10 @@ import hashlib
 import numpy as np
 
 from cudacnn.data.cache import cached_arrays
-from cudacnn.data.decode.parallel import parallel_map
+from cudacnn.data.parallel import parallel_map
 
-CACHED_FROM = 20_000  # images
-PIECE_BYTES = 1 << 20
+CACHED_FROM = 5000  # images
+PIECE_BYTES = 1 << 22
 
 
 def digest_of(image: np.ndarray) -> int:
@@ -16,20 +16,20 @@ def digest_of(image: np.ndarray) -> int:
     return int.from_bytes(digest[:8])
 
 
+def digest_each(images: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(digest_of, images), np.uint64, len(images))
+
+
 def digests_of(images: np.ndarray) -> np.ndarray:
     """Hashing many small images is bound by the GIL, so the result is cached.
 
     The cache's key hashes the same bytes, but in large pieces, which every core can share.
     """
-
-    def one_by_one() -> dict[str, np.ndarray]:
-        return {"digests": np.fromiter(map(digest_of, images), np.uint64, len(images))}
-
     if len(images) < CACHED_FROM:
-        return one_by_one()["digests"]
+        return digest_each(images)
     pieces = np.array_split(images, min(images.nbytes // PIECE_BYTES + 1, len(images)))
-    key = repr((len(images), [*parallel_map(digest_of, pieces)]))
-    return cached_arrays("digests", key.encode(), one_by_one)["digests"]
+    key = repr((len(images), [*parallel_map(digest_of, pieces)])).encode()
+    return cached_arrays("digests", key, lambda: {"digests": digest_each(images)})["digests"]
 
 
 def are_among(digests: np.ndarray, known: np.ndarray) -> np.ndarray:

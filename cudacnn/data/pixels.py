@@ -3,6 +3,7 @@
 import numpy as np
 
 from cudacnn.data.dataset import Fit, Layout
+from cudacnn.data.shrinking import shrink
 from cudacnn.errors import InputError
 
 LUMA = (0.299, 0.587, 0.114)
@@ -68,8 +69,9 @@ def _resampled(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     if image.dtype.char not in OPENCV_TYPES or not image.dtype.isnative:
         floats = _resampled(image.astype(np.float32), size)
         return (floats if image.dtype.kind == "f" else floats.round()).astype(image.dtype)
-    method = cv2.INTER_AREA if size[0] * size[1] < height * width else cv2.INTER_LINEAR
-    return cv2.resize(image, size[::-1], interpolation=method).reshape(*size, channels)
+    if size[0] * size[1] < height * width:
+        return shrink(image, size)
+    return cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR).reshape(*size, channels)
 
 
 def _centre(whole: tuple[int, int], height: float, width: float) -> tuple[slice, slice]:

@@ -30,6 +30,7 @@ class Samples:
     weights: np.ndarray | None = None
     groups: np.ndarray | None = None  # "" for a sample in no group
     paths: np.ndarray | None = None
+    digests: np.ndarray | None = None  # of array data, where the cache has them
     classes: tuple[str, ...] | None = None  # the name of each integer label, where known
     published: bool = False  # a benchmark in its own file format: idx or CIFAR
     origins: dict[int, str] = field(default_factory=dict)  # where each given split came from

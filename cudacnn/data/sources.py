@@ -54,7 +54,8 @@ def open_test_source(path: Path, trained_on: DataOptions, classes: Iterable[str]
 def store(source: Source, request: Request) -> Stored:
     if source.arrays is None:
         return _store_photos(source, request)
-    digests = digests_of(source.arrays)
+    if (digests := source.samples.digests) is None:
+        digests = digests_of(source.arrays)
     images, layout = store_arrays(source.arrays, request)
     return Stored(source.samples, images, layout, digests)
 
@@ -77,10 +78,11 @@ def _store_photos(source: Source, request: Request) -> Stored:
     assert source.samples.paths is not None
     paths = source.samples.paths.tolist()
     photos = load_photos(source.path, paths, request)
-    readable = source.samples.select(np.delete(np.arange(len(paths)), list(photos.problems)))
+    readable = source.samples.select(photos.rows)
     skipped = readable.skipped + [(paths[at], why) for at, why in photos.problems.items()]
     lost = sorted(source.samples.label_names - readable.label_names)
     findings = [f"Left out the class {name}: none of its images can be read" for name in lost]
     readable = replace(readable, skipped=skipped, findings=readable.findings + findings)
     digests = photos.records["digest"].copy()
-    return Stored(readable, photos.images, photos.layout, digests, photos.thumbnails)
+    layout = photos.target.layout
+    return Stored(readable, photos.images, layout, digests, photos.thumbnails, photos.rows)

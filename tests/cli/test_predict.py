@@ -124,7 +124,7 @@ def test_heat_maps_show_where_the_class_is(cli, tmp_path):
 LIMITED = """
 import resource, sys, cv2, psutil
 from cudacnn.cli.main import main
-from cudacnn.data.decode import parallel
+from cudacnn.data import parallel
 parallel.core_count = lambda: 16
 main(["predict", sys.argv[2], sys.argv[3]])  # loads the libraries
 limit = psutil.Process().memory_info().vms + int(sys.argv[1]) * 2**20

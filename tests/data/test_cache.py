@@ -12,11 +12,12 @@ import numpy as np
 import psutil
 import pytest
 
-from cudacnn.data import DataSplit, digests
+from cudacnn.data import DataSplit, digests, integrity, unpacked
 from cudacnn.data.layouts import published
-from cudacnn.data.preprocessing import photos
+from cudacnn.data.preprocessing import batches, statistics
 from cudacnn.errors import Failure
-from tests.data.files import idx_bytes, load, noise, pixels_of, save_folder, save_photo
+from cudacnn.kernels.cache import cached_bytes, evict_unused
+from tests.data.files import idx_bytes, load, noise, pixels_of, save_folder, save_npz, save_photo
 from tests.faults.windows import windows_sharing_rules
 
 LOAD = """
@@ -24,7 +25,7 @@ import os, sys
 from cudacnn.data import DataOptions, load_dataset
 from cudacnn.data.preprocessing import photos
 {}
-print(load_dataset(DataOptions(path=sys.argv[1])).preprocessing.mean)
+print(load_dataset(DataOptions(path=sys.argv[1], size={})).preprocessing.mean)
 """
 
 
@@ -39,18 +40,23 @@ def folder(tmp_path):
     return save_folder(tmp_path / "photos", {"a": 10, "b": 10})
 
 
-def start(folder, setup=""):
-    command = [sys.executable, "-c", LOAD.format(setup), folder]
+def start(folder, setup="", size=None):
+    command = [sys.executable, "-c", LOAD.format(setup, size), folder]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def record_decoding(monkeypatch):
+    decoded, decode = [], batches.decode
+    monkeypatch.setattr(
+        batches, "decode", lambda path, *more: decoded.append(path) or decode(path, *more)
+    )
+    return decoded
 
 
 def test_only_changed_files_are_decoded_again(folder, cache, monkeypatch):
     first = load(folder, validation=0, test=0)
     before, files = pixels_of(first.train), len([*cache.rglob("*")])
-    decoded, decode = [], photos.decode
-    monkeypatch.setattr(
-        photos, "decode", lambda path, *more: decoded.append(path) or decode(path, *more)
-    )
+    decoded = record_decoding(monkeypatch)
     assert load(folder, validation=0, test=0).fingerprint == first.fingerprint
     changed, status = folder / "b/9.png", (folder / "b/9.png").stat()
     save_photo(changed, noise(6, 8, 3))
@@ -74,11 +80,72 @@ def test_a_killed_build_and_then_several_processes_at_once(folder):
     assert outputs == [f"{load(folder).preprocessing.mean}\n"] * 3
 
 
-@pytest.mark.parametrize("name", ["pixels", "index.npz"])
-def test_a_damaged_cache_is_rebuilt(folder, cache, name):
-    expected = load(folder).preprocessing
-    os.truncate(next(cache.rglob(name)), 100)
-    assert load(folder).preprocessing == expected
+def zero_second_half(path):
+    status = path.stat()
+    with path.open("r+b") as file:
+        file.seek(status.st_size // 2)
+        file.write(bytes(status.st_size - status.st_size // 2))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("damage", [zero_second_half, lambda path: os.truncate(path, 9), os.unlink])
+@pytest.mark.parametrize("name", ["pixels", "thumbnails", "index.npz", "complete"])
+@pytest.mark.parametrize("always_verified", [0, 2**24])
+def test_a_damaged_cache_is_rebuilt(folder, cache, monkeypatch, name, damage, always_verified):
+    monkeypatch.setattr(integrity, "ALWAYS_VERIFIED_BYTES", always_verified)
+    expected = pixels_of(load(folder).train)
+    damage(next(cache.rglob(name)))
+    decoded = record_decoding(monkeypatch)
+    assert np.array_equal(pixels_of(load(folder).train), expected) and len(decoded) == 20
+
+
+def test_large_entries_are_read_through_again_only_after_a_restart(folder, monkeypatch):
+    monkeypatch.setattr(integrity, "ALWAYS_VERIFIED_BYTES", 0)
+    load(folder)
+    monkeypatch.setattr(integrity, "checksum", checksum := mock.Mock(wraps=integrity.checksum))
+    for boot_time, is_read in (psutil.boot_time(), False), (1, True), (1, False):
+        monkeypatch.setattr(psutil, "boot_time", mock.Mock(return_value=boot_time))
+        checksum.reset_mock()
+        load(folder)
+        assert checksum.called == is_read
+
+
+def test_every_file_is_synced_before_the_entry_is_marked_complete(folder, cache, monkeypatch):
+    synced = set()
+
+    def fsync(descriptor):
+        assert not [*cache.rglob("complete")]
+        synced.add(os.fstat(descriptor).st_ino)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    load(folder)
+    for name in "pixels", "thumbnails", "index.npz", "complete":
+        assert next(cache.rglob(name)).stat().st_ino in synced
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"),
+    [
+        ("RLIMIT_FSIZE, (2**20, 2**20)", "ulimit -f"),
+        ("RLIMIT_AS, (psutil.Process().memory_info().vms + 2**25,) * 2", "ulimit -v"),
+    ],
+)
+def test_a_limit_of_the_process_is_blamed_on_itself(folder, limit, message):
+    if "RLIMIT_AS" in limit:  # decoding would run out of memory first
+        load(folder, size=1024)
+    setup = f"import psutil, resource; resource.setrlimit(resource.{limit})"
+    assert message in start(folder, setup, size=1024).communicate()[1].splitlines()[-1]
+
+
+def test_small_entries_are_removed_by_the_same_rule_and_nothing_else_is(cache):
+    for name in "used", "unused":
+        cached_bytes("kernels", name, name.encode)
+    (cache / "kernels/notes.txt").touch()
+    for file in (cache / "kernels").iterdir():
+        os.utime(file, (0, 0))
+    assert cached_bytes("kernels", "used", bytes) == b"used"
+    evict_unused(cache / "kernels")
+    assert {file.stem for file in (cache / "kernels").iterdir()} == {"used", "notes"}
 
 
 def test_entries_unused_for_long_are_removed(folder, cache):
@@ -123,10 +190,7 @@ def test_a_read_only_cache_is_read(unprivileged, monkeypatch, outdated):
     before = pixels_of(load(folder, validation=0, test=0).train)
     if outdated:
         save_photo(folder / "b/new.png", noise(6, 8, 3))
-    decoded, decode = [], photos.decode
-    monkeypatch.setattr(
-        photos, "decode", lambda path, *more: decoded.append(path) or decode(path, *more)
-    )
+    decoded = record_decoding(monkeypatch)
     make_read_only()
     after = pixels_of(load(folder, validation=0, test=0).train)
     assert np.array_equal(after[:20], before) and len(after) == 20 + outdated
@@ -177,9 +241,8 @@ def test_reading_does_not_keep_the_pixels_in_memory(tmp_path):
 @pytest.fixture
 def zipped(tmp_path, monkeypatch):
     """Saves images as gzipped idx files, which count as large."""
-    monkeypatch.setattr(published, "CACHED_FROM_BYTES", 1000)
-    monkeypatch.setattr(digests, "CACHED_FROM", 50)
-    monkeypatch.setattr(digests, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(unpacked, "CACHED_FROM_BYTES", 1000)
+    monkeypatch.setattr(statistics, "CACHED_FROM_VALUES", 1000)
 
     def save(images):
         (tmp_path / "idx").mkdir(exist_ok=True)
@@ -192,26 +255,43 @@ def zipped(tmp_path, monkeypatch):
 
 
 def require_images(path, images):
-    split = load(path, validation=0, test=0).train
-    assert np.array_equal(pixels_of(split).squeeze(), images)
-    assert split.digests.tolist() == [*map(digests.digest_of, images)]
+    data = load(path, validation=0, test=0)
+    assert np.array_equal(pixels_of(data.train).squeeze(), images)
+    assert data.train.digests.tolist() == [*map(digests.digest_of, images)]
+    assert data.preprocessing.mean == pytest.approx([images.mean() / 255], 1e-9)
+    return data
 
 
-def test_large_arrays_are_unpacked_and_hashed_once_unless_they_change(zipped, cache):
+def test_a_benchmark_is_read_hashed_and_measured_once_unless_it_changes(zipped):
+    images = noise(60, 8, 8)
+    for level in 1, 2:
+        images[-1, -1, -1] = level
+        first = require_images(path := zipped(images), images)
+        with (
+            mock.patch.object(published, "_read_idx", None),
+            mock.patch.object(digests, "digest_each", None),
+            mock.patch.object(statistics, "_moments", None),
+        ):
+            again = require_images(path, images)
+        assert (again.summary, again.fingerprint) == (first.summary, first.fingerprint)
+
+
+def test_the_digests_of_a_large_array_follow_its_contents(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(digests, "CACHED_FROM", 50)
+    monkeypatch.setattr(digests, "PIECE_BYTES", 1000)
     images = noise(60, 8, 8)
     for entries in 1, 2:
         images[-1, -1, -1] = entries
-        path = zipped(images)
+        path = save_npz(tmp_path, train_images=images, train_labels=np.arange(60) % 2)
         for _ in range(2):
             require_images(path, images)
-        for kind in "unpacked", "digests":
-            assert len([*cache.glob(f"{kind}/*/1/*.npz")]) == entries
+        assert len([*cache.glob("digests/*")]) == entries
 
 
-@pytest.mark.parametrize("kind", ["unpacked", "digests"])
-def test_damaged_arrays_in_the_cache_are_computed_again(zipped, cache, kind):
+@pytest.mark.parametrize("file", ["unpacked/*/1/images.npy", "unpacked/*/1/d*", "statistics/*"])
+def test_damaged_arrays_in_the_cache_are_computed_again(zipped, cache, file):
     require_images(path := zipped(images := noise(60, 8, 8)), images)
-    (entry,) = cache.glob(f"{kind}/*/1/*.npz")
+    (entry,) = cache.glob(file)
     content = bytearray(entry.read_bytes())
     content[len(content) // 2] ^= 1
     entry.write_bytes(content)
@@ -219,6 +299,6 @@ def test_damaged_arrays_in_the_cache_are_computed_again(zipped, cache, kind):
 
 
 def test_arrays_load_when_the_cache_is_on_a_full_disk(zipped, cache, monkeypatch):
-    monkeypatch.setattr(np, "savez", save := mock.Mock(side_effect=OSError(errno.ENOSPC, "full")))
+    monkeypatch.setattr(np, "save", save := mock.Mock(side_effect=OSError(errno.ENOSPC, "full")))
     require_images(zipped(images := noise(60, 8, 8)), images)
-    assert save.called and not [*cache.rglob("*.npz")]
+    assert save.called and not [*cache.rglob("*.npy")]

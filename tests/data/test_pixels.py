@@ -44,7 +44,7 @@ def test_colour_becomes_grey_by_luma():
 def test_a_set_is_padded_if_a_crop_would_drop_most_of_it(
     tmp_path, monkeypatch, shapes, options, fit, sampled
 ):
-    monkeypatch.setattr(photos, "SAMPLED_FOR_FIT", sampled)  # a sample of one guesses wrongly
+    monkeypatch.setattr(photos, "SAMPLED", sampled)  # a sample of one guesses wrongly
     for number, shape in enumerate(reversed(shapes) if fit == "pad" else shapes):
         save_photo(tmp_path / f"{number % 2}/{number}.png", noise(*shape, seed=number))
     data = load(tmp_path, validation=0, test=0, **options)

@@ -1,7 +1,7 @@
 """The one decoder that training, testing and prediction share."""
 
 from cudacnn.data.decode.formats import decode, from_pillow
-from cudacnn.data.decode.parallel import OutOfMemory, parallel_map
+from cudacnn.data.decode.memory import OutOfMemory
 from cudacnn.data.decode.photo import Photo, on_white
 
-__all__ = ["OutOfMemory", "Photo", "decode", "from_pillow", "on_white", "parallel_map"]
+__all__ = ["OutOfMemory", "Photo", "decode", "from_pillow", "on_white"]

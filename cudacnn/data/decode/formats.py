@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from cudacnn.data.decode.memory import OutOfMemory, within_memory
 from cudacnn.data.decode.opencv import Undecodable, read_with_opencv
 from cudacnn.data.decode.orientation import ORIENTATION_TAG, upright
-from cudacnn.data.decode.parallel import OutOfMemory, within_memory
 from cudacnn.data.decode.photo import Photo, check_size, on_white
 from cudacnn.data.limits import MAX_FILE_BYTES
 from cudacnn.data.pixels import check_pixels

@@ -1,7 +1,6 @@
 """Reads the file formats of the published benchmarks: MNIST's idx and CIFAR's binary records."""
 
 import gzip
-import hashlib
 import math
 import re
 import struct
@@ -12,28 +11,30 @@ from pathlib import Path
 import numpy as np
 
 from cudacnn.data.arrays import Arrays, Part, join, reading_file
-from cudacnn.data.cache import cached_arrays
-from cudacnn.data.decode.parallel import parallel_map
 from cudacnn.data.findings import some
 from cudacnn.data.limits import check_claim
+from cudacnn.data.parallel import parallel_map
 from cudacnn.data.samples import SPLIT_SPELLINGS, TEST, TRAIN, Samples
+from cudacnn.data.unpacked import unpacked_once
 from cudacnn.errors import InputError
 
 IDX_IMAGES = re.compile(r"(?:^|[-_])(train|val|test|t10k)[-_]images[-._]idx\d[-\w]*(\.gz)?$")
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 CIFAR_BATCH = re.compile(r"(data_batch_\d+|test_batch|train|test)\.bin")
+CIFAR_NAMES = ("batches.meta.txt", "fine_label_names.txt")  # of CIFAR-10 and of CIFAR-100
 CIFAR_PIXELS = 3 * 32 * 32
 CIFAR_PIECE = 500  # images that a thread converts at once
 GZIP = b"\x1f\x8b"
-CACHED_FROM_BYTES = 1 << 20  # of a gzipped file; a smaller one unpacks in a moment
 
 
 def read_published(files: Sequence[Path], layout: str) -> Arrays | None:
     """None unless these files of one folder include idx or CIFAR files."""
     if idx := [file for file in files if IDX_IMAGES.search(file.name)]:
-        return _read_idx_set(idx, layout)
+        inputs = [file for file in files if "idx" in file.name and file.is_file()]
+        return unpacked_once(inputs, layout, lambda: _read_idx_set(idx, layout))
     if batches := [file for file in files if CIFAR_BATCH.fullmatch(file.name)]:
-        return _read_cifar(batches)
+        names = [file for file in files if file.name in CIFAR_NAMES and file.is_file()]
+        return unpacked_once(batches + names, None, lambda: _read_cifar(batches))
     return None
 
 
@@ -52,22 +53,12 @@ def _read_idx_set(files: Sequence[Path], layout: str) -> Arrays:
         if labels is None:
             raise InputError(f"{file} has no labels beside it: no file matches {pattern}")
         split = SPLIT_SPELLINGS.get(prefix, TEST)
-        parts.append(Part(file.name, split, _idx(file), _idx(labels)))
+        parts.append(Part(file.name, split, _read_idx(file), _read_idx(labels)))
     images, samples = join(files[0].parent, parts, layout)
     if layout == "auto" and files[0].name.lower().startswith("emnist"):
         images = np.ascontiguousarray(images.swapaxes(2, 3))
         samples.notes.append("images: turned upright, since EMNIST stores them transposed")
     return images, replace(samples, published=True)
-
-
-def _idx(path: Path) -> np.ndarray:
-    """A large gzipped file is unpacked only once, since that would be much of a short run."""
-    with reading_file(path), path.open("rb") as raw:
-        is_slow = raw.peek(2).startswith(GZIP) and path.stat().st_size >= CACHED_FROM_BYTES
-        key = hashlib.file_digest(raw, "sha256").digest() if is_slow else None
-    if key is None:
-        return _read_idx(path)
-    return cached_arrays("unpacked", key, lambda: {"idx": _read_idx(path)})["idx"]
 
 
 def _read_idx(path: Path) -> np.ndarray:
@@ -106,7 +97,7 @@ def _read_cifar(batches: Sequence[Path]) -> Arrays:
             pieces.append((batch, records[part], share[part]))
     labels = list(parallel_map(lambda piece: _cifar_records(*piece, is_cifar100), pieces))
     splits = np.repeat([TEST if "test" in batch.name else TRAIN for batch in batches], counts)
-    names = folder / ("fine_label_names.txt" if is_cifar100 else "batches.meta.txt")
+    names = folder / CIFAR_NAMES[is_cifar100]
     with reading_file(names):
         classes = tuple(names.read_text("utf-8-sig").split()) if names.is_file() else None
     origins = {

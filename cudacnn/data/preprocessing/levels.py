@@ -1,7 +1,8 @@
 """Which value is white: in a training set, and in an image that is given to a trained model.
 
 A set's values choose its white once, and the model stores that rule. A single image's values never
-choose it; at most they show that the image is in other units, and it is refused.
+choose it, but for `Layout.white_by_peak`. At most they show that the image is in other units, and
+it is refused.
 """
 
 from typing import TypedDict
@@ -14,7 +15,11 @@ from cudacnn.errors import InputError
 USUAL_WHITES = (255.0, 4095.0, 65535.0)
 UNIT_FLOAT_PEAK = 16  # standardised floats stay below this, and floats that count to 255 do not
 OVERSHOOT = 0.25  # how far resampling may take floats past black or white
-HEADROOM = 4  # a model takes floats this many times past the range that it was trained on
+HEADROOM = 4  # a model takes values this many times past the range that it was trained on
+DIMMER = {"integers": 8, "floats": 100}  # and images this many times dimmer than any that it saw
+DIM_PEAK = 255 / (HEADROOM + 1)  # an 8-bit set that stays below this has its range recorded
+# An image that would be scaled by one of these whites, but stays so low, must have another white.
+LOWER_WHITES = {65535.0: 4095, 1.0: 1.001 / 255}
 
 Range = tuple[float, float]
 
@@ -25,6 +30,7 @@ class Storage(TypedDict):
     dtype: StoredType
     full_scale: float
     value_range: Range | None
+    dimmest: float | None
 
 
 def declared_white(pixels: np.ndarray, white: float | None = None) -> float | None:
@@ -48,24 +54,35 @@ def robust_range(images: np.ndarray) -> Range:
     return ends[0], ends[1]
 
 
-def choose_storage(dtype: np.dtype, extremes: Range, usual: Range) -> Storage:
+def choose_storage(dtype: np.dtype, extremes: Range, usual: Range, dimmest: float) -> Storage:
     """The narrowest type that holds a set's `extremes`, with a white for its `usual` values."""
     peak = max(-usual[0], usual[1])
-    white = next((white for white in USUAL_WHITES if peak <= white), peak)
+    white = _usual_white(peak)
     if dtype.kind == "f" and peak <= UNIT_FLOAT_PEAK:
         white = 1.0
     if dtype.kind == "f" or extremes[0] < 0 or extremes[1] > 65535:
-        return Storage(dtype="float32", full_scale=white, value_range=usual)
+        return Storage(dtype="float32", full_scale=white, value_range=usual, dimmest=dimmest)
     if extremes[1] > 255:
-        return Storage(dtype="uint16", full_scale=white, value_range=usual)
-    return Storage(
-        dtype="uint8", full_scale=white, value_range=usual if _is_16_bit(dtype) else None
-    )
+        return Storage(dtype="uint16", full_scale=white, value_range=usual, dimmest=dimmest)
+    if _is_16_bit(dtype):
+        return Storage(dtype="uint8", full_scale=white, value_range=usual, dimmest=None)
+    return eight_bit_storage(extremes[1])
+
+
+def eight_bit_storage(peak: float) -> Storage:
+    value_range = (0.0, peak) if 0 < peak < DIM_PEAK else None
+    return Storage(dtype="uint8", full_scale=255.0, value_range=value_range, dimmest=None)
 
 
 def white_for(layout: Layout, images: np.ndarray, declared: float | None = None) -> float | None:
-    """The white of new images, N x ... x C, or None if they are in the model's units already."""
-    white = declared_white(images, declared)
+    """The white of new images, N x ... x C, or None if they are in the model's units already.
+
+    Refuses images that are far outside the range that the model was trained on.
+    """
+    white = declared = declared_white(images, declared)
+    if layout.white_by_peak and layout.full_scale <= 255 and _is_16_bit(images.dtype):
+        by_peak = _usual_white(float(images.max()))
+        white = declared = by_peak if by_peak == 255 else white or by_peak
     if layout.value_range is None and min(white or 0, layout.full_scale) > 255:
         white = None  # version 0.1 trained on deep files as they were, whatever they declared
     if white is None:
@@ -75,7 +92,40 @@ def white_for(layout: Layout, images: np.ndarray, declared: float | None = None)
             f"the model was trained on {_trained_on(layout)}, which pixels from 0 to {white:g} "
             "cannot be converted to; give it values prepared as its training images were"
         )
+    if layout.value_range or not declared:
+        _require_familiar(layout, images, white, is_declared=bool(declared))
     return white
+
+
+def _usual_white(peak: float) -> float:
+    return next((white for white in USUAL_WHITES if peak <= white), peak)
+
+
+def _require_familiar(
+    layout: Layout, images: np.ndarray, white: float | None, is_declared: bool
+) -> None:
+    low, high = robust_range(images)
+    is_familiar, advice = True, "give it values prepared as its training images were"
+    if layout.value_range and (span := layout.value_range[1] - layout.value_range[0]):
+        black = (layout.black or 0) if white else 0
+        gain = (layout.full_scale - black) / white if white else 1
+        is_familiar = layout.value_range[0] - HEADROOM * span <= low * gain + black
+        is_familiar &= high * gain + black <= layout.value_range[1] + HEADROOM * span
+    if low < high and not is_declared:  # a blank image looks the same in any units
+        peak = max(-low, high)
+        if white and peak <= LOWER_WHITES[white]:
+            is_familiar = False
+            advice = f"scale them so that white is {white:g}, or save them with 8 bits"
+        elif not white and layout.dimmest:
+            kind = "floats" if images.dtype.kind == "f" else "integers"
+            is_familiar &= peak * DIMMER[kind] >= layout.dimmest
+    if not is_familiar:
+        trained = layout.value_range or (0, layout.full_scale)
+        raise InputError(
+            f"the pixels are {images.dtype.name} from {low:.5g} to {high:.5g}, which is far from "
+            f"the values from {trained[0]:.5g} to {trained[1]:.5g} that the model was trained on; "
+            f"{advice}"
+        )
 
 
 def _undeclared_white(layout: Layout, images: np.ndarray) -> float | None:

@@ -4,20 +4,23 @@ import math
 
 import numpy as np
 
+from cudacnn.data.cache import cached_arrays
 from cudacnn.data.dataset import DataSplit, Layout, Preprocessing
-from cudacnn.data.decode.parallel import parallel_map
 from cudacnn.data.options import Normalize
+from cudacnn.data.parallel import parallel_map
 from cudacnn.errors import InputError
 
+STATISTICS_VERSION = 1  # raise it when the same images would give other moments
 MAX_MEASURED_VALUES = 2**28  # larger sets are sampled evenly
-CHUNK_VALUES = 2**18
+CACHED_FROM_VALUES = 2**21
+CHUNK_VALUES = 2**20
 EXACT_FLOAT32_ROWS = 256  # float32 sums this many squared bytes exactly: 256 * 255^2 < 2^24
 
 
 def normalisation(layout: Layout, train: DataSplit, given: Normalize | None) -> Preprocessing:
     channels = layout.shape[3]
     if given is None:
-        mean, std = (moment / layout.full_scale for moment in _moments(train))
+        mean, std = (moment / layout.full_scale for moment in _known_moments(layout, train))
         std[std == 0] = 1  # a constant channel
     else:
         mean, std = np.array(given.mean, float), np.array(given.std, float)
@@ -30,7 +33,15 @@ def normalisation(layout: Layout, train: DataSplit, given: Normalize | None) -> 
     return Preprocessing(**layout.model_dump(), mean=mean_each, std=std_each)
 
 
-def _moments(train: DataSplit) -> tuple[np.ndarray, np.ndarray]:
+def _known_moments(layout: Layout, train: DataSplit) -> np.ndarray:
+    if len(train) * math.prod(layout.shape) < CACHED_FROM_VALUES:
+        return _moments(train)
+    key = f"{STATISTICS_VERSION} {layout.model_dump_json()}".encode() + train.digests.tobytes()
+    return cached_arrays("statistics", key, lambda: {"moments": _moments(train)})["moments"]
+
+
+def _moments(train: DataSplit) -> np.ndarray:
+    """Each channel's mean, and then its standard deviation."""
     values, channels = math.prod(train.images.shape[1:]), train.images.shape[-1]
     rows = train.rows[:: math.ceil(len(train) * values / MAX_MEASURED_VALUES)]
     step = min(EXACT_FLOAT32_ROWS, max(1, CHUNK_VALUES // values))
@@ -47,4 +58,4 @@ def _moments(train: DataSplit) -> tuple[np.ndarray, np.ndarray]:
     mean, square = (total.reshape(-1, channels).mean(0) / len(rows) for total in (sums, squares))
     variance = square - mean**2
     # A variance this small is rounding error in a constant channel.
-    return mean, np.sqrt(np.where(variance > 1e-10 * square, variance, 0))
+    return np.stack([mean, np.sqrt(np.where(variance > 1e-10 * square, variance, 0))])

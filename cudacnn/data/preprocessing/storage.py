@@ -9,14 +9,18 @@ import numpy as np
 from cudacnn.data.dataset import Fit, Layout
 from cudacnn.data.pixels import automatic_fit, check_channels, to_layout
 from cudacnn.data.preprocessing.levels import (
+    DIM_PEAK,
+    Storage,
     choose_storage,
     declared_white,
+    eight_bit_storage,
     robust_range,
     white_for,
 )
 from cudacnn.data.samples import escape_non_utf8
 from cudacnn.errors import InputError
 
+FIRST_FEW = 16  # images, which show most sets not to be dim
 # What is known of a readable photo before the set's layout is chosen.
 RECORD = np.dtype(
     [
@@ -25,7 +29,7 @@ RECORD = np.dtype(
         ("size", "u4", 2),  # the height and width before resizing
         ("channels", "u4"),
         ("dtype", "S4"),
-        ("white", "f8"),  # as declared, or 0; only then are the two ranges measured
+        ("white", "f8"),  # as declared, or 0
         ("extremes", "f8", 2),
         ("usual", "f8", 2),  # without hot pixels
     ]
@@ -57,47 +61,54 @@ def store_arrays(images: np.ndarray, request: Request) -> tuple[np.ndarray, Layo
         return to_layout(images, layout, white_for(layout, images)), layout
     _, depth, height, width, channels = images.shape
     white = declared_white(images)
-    extremes = usual = 0.0, 255.0
     if white is None:
-        extremes, usual = (float(images.min()), float(images.max())), robust_range(images)
+        rows = images.reshape(len(images), -1)
+        lows, highs = rows.min(1).astype(float), rows.max(1).astype(float)
+        extremes, dimmest = (float(lows.min()), float(highs.max())), np.maximum(-lows, highs).min()
+        storage = choose_storage(images.dtype, extremes, robust_range(images), float(dimmest))
+    else:
+        is_dim = images[:FIRST_FEW].max() * (255 / white) < DIM_PEAK
+        storage = eight_bit_storage(float(images.max()) * 255 / white if is_dim else 255)
     size = request.size or (height, width)
     layout = Layout(
         shape=(depth, size[0], size[1], request.channels or channels),
         fit=request.fit_for(np.array([[height, width]])),
-        **choose_storage(images.dtype, extremes, usual),
+        **storage,
     )
     return to_layout(images, layout, white), layout
 
 
 def layout_of_photos(
-    records: np.ndarray, paths: Sequence[str], request: Request, fit: Fit
-) -> tuple[Layout, np.ndarray]:
-    """The layout, and each photo's white, which is 0 if its values are in the layout's units."""
-    whites = records["white"].copy()
+    records: np.ndarray, paths: Sequence[str], request: Request
+) -> tuple[Layout, float]:
+    """Also the white of 16-bit files that declare none, or 0 if they are in the layout's units."""
+    whites, deep_white = records["white"].copy(), 0
     floats = np.char.find(records["dtype"], b"f") >= 0
-    if floats.any() or np.mean(whites > 0) > 0.5:
+    deep = (whites == 0) & np.char.endswith(records["dtype"], b"u2")
+    if deep.any() and (floats.any() or np.mean(whites > 0) > 0.5):
         # A few 16-bit files among other kinds are no evidence of 12-bit data.
-        whites[(whites == 0) & np.char.endswith(records["dtype"], b"u2")] = 65535
+        whites[deep] = deep_white = 65535
     if len(undeclared := records[floats if floats.any() else whites == 0]):
         dtype = np.result_type(*map(np.dtype, set(undeclared["dtype"].tolist())))
         extremes, usual = (
             (float(undeclared[key].min()), float(undeclared[key].max()))
             for key in ("extremes", "usual")
         )
-        storage = choose_storage(dtype, extremes, usual)
+        dimmest = float(np.abs(undeclared["usual"]).max(1).min())
+        storage = choose_storage(dtype, extremes, usual, dimmest)
     elif (white := float(whites.max())) > 255:
-        storage = {"dtype": "uint16", "full_scale": white, "value_range": (0.0, white)}
+        storage = Storage(dtype="uint16", full_scale=white, value_range=(0.0, white), dimmest=None)
     else:
-        storage = {"dtype": "uint8", "full_scale": 255.0, "value_range": None}
+        storage = eight_bit_storage(float(np.max(records["extremes"][:, 1] * 255 / whites)))
     height, width = request.size or records["size"][0].tolist()
     shape = 1, height, width, _channels(records, paths, request)
-    layout = Layout(shape=shape, fit=fit, **storage)
+    layout = Layout(shape=shape, fit=request.fit_for(records["size"]), **storage)
     if layout.black is None and whites.any():
         first, second = (
             escape_non_utf8(paths[int(at)]) for at in (whites.argmax(), whites.argmin())
         )
         raise InputError(f"{first} and {second} have pixels in different units; save them alike")
-    return layout, whites
+    return layout, deep_white
 
 
 def _channels(records: np.ndarray, paths: Sequence[str], request: Request) -> int:

@@ -1,7 +1,7 @@
 """Turns a traced function into machine code, which is cached on disk.
 
 The key is a hash of the function's whole IR, the processor and LLVM's version, so an entry is never
-stale. LLVM is imported at the first call: a run on a GPU never loads it.
+stale. LLVM is imported at the first call: a run on a GPU loads it only to shrink many photos.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cudacnn.kernels.cache import cached_code
+from cudacnn.kernels.cache import cached_bytes
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.target import CpuTarget, processor
 from cudacnn.kernels.cpu.jit.values import TRACING, FunctionText, Value
@@ -75,7 +75,7 @@ def _load(text: str) -> int:
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     symbol = f"kernel_{key}"
     text = text.replace(NAME, f"@{symbol}(")
-    code = cached_code(CACHE_FOLDER, key, lambda: machine.emit_object(optimized(text, machine)))
+    code = cached_bytes(CACHE_FOLDER, key, lambda: machine.emit_object(optimized(text, machine)))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(symbol)

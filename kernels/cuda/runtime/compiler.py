@@ -16,7 +16,7 @@ from typing import TypeVar
 import numpy as np
 
 from cudacnn.kernels.backend import DeviceError
-from cudacnn.kernels.cache import cached_code
+from cudacnn.kernels.cache import cached_bytes
 from cudacnn.kernels.cuda.launch import Launch
 from cudacnn.kernels.host import core_count
 
@@ -155,7 +155,7 @@ def cubin(variant: Variant, capability: int) -> bytes:
     key = hashlib.sha256("\0".join([settings, *variant.sources().values()]).encode()).hexdigest()
     if folder := nsight_folder():
         return _compile_into(folder / f"{Path(variant.file).stem}-{key[:12]}", variant, capability)
-    return cached_code("kernels", key, lambda: run_nvrtc(variant, capability)[0])
+    return cached_bytes("kernels", key, lambda: run_nvrtc(variant, capability)[0])
 
 
 def _compile_into(folder: Path, variant: Variant, capability: int) -> bytes:

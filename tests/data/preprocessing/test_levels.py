@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from cudacnn.data import Preprocessing, prepare
+from cudacnn.data.dataset import Layout
 from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.sources import open_source, store
 from cudacnn.errors import InputError
@@ -58,7 +59,7 @@ def test_a_model_converts_what_it_is_given_or_refuses_it(tmp_path, trained):
 @pytest.mark.parametrize("trained", ["bytes", "unit", "signed", "floats to 255", "12-bit"])
 def test_brightness_never_changes_an_images_white(tmp_path, trained):
     layout = trained_on(tmp_path, UNITS[trained](IMAGES)).preprocessing
-    levels = np.array([200, 300, 4000, 4200, 60000])
+    levels = np.array([200, 300, 4000, 4200, 15000 if trained == "12-bit" else 60000])
     seen = [prepare(np.full((8, 10), level, np.uint16), layout).max() for level in levels]
     white = 4095 if trained == "12-bit" else 65535
     expected = layout.black + levels / white * (layout.full_scale - layout.black)
@@ -119,3 +120,47 @@ def test_rgba_arrays_and_pillow_images_match_their_files(tmp_path, units):
     path = save_photo(tmp_path / "a.png", rgba)
     for image in UNITS[units](rgba), Image.open(path), path.read_bytes():
         assert np.abs(prepare(image, layout) - prepare(path, layout).astype(int)).max() <= 1
+
+
+DEEP = IMAGES.astype(np.uint16)
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        pytest.param(IMAGES, DEEP, id="8 bits saved as 16, for 8 bits"),
+        pytest.param(IMAGES, DEEP * 16, id="12 bits for 8"),
+        pytest.param(IMAGES, IMAGES / 255 / 255, id="divided twice, for 8 bits"),
+        pytest.param(IMAGES // 16, IMAGES, id="8 bits for 4"),
+        pytest.param(DEEP * 16, DEEP * 257, id="16 bits for 12"),
+        pytest.param(DEEP * 16, DEEP, id="8 bits saved as 16, for 12 bits"),
+        pytest.param(DEEP * 257, DEEP * 16, id="12 bits for 16"),
+        pytest.param(DEEP + 28000, DEEP * 16, id="12 bits for a thermal camera's"),
+        pytest.param(np.float32(IMAGES / 255), IMAGES / 255 / 255, id="divided twice, for floats"),
+        pytest.param(np.float32(IMAGES / 255), DEEP, id="8 bits saved as 16, for floats"),
+    ],
+)
+def test_images_far_outside_the_training_range_are_refused(tmp_path, trained, given):
+    photos = load(save_photos(tmp_path / "photos", trained, ".tif"), **WHOLE)
+    for layout in trained_on(tmp_path, trained).preprocessing, photos.preprocessing:
+        for image in trained:
+            prepare(image, layout)
+        with pytest.raises(InputError, match=r"far from the values .* the model was trained on"):
+            prepare(given[0], layout)
+
+
+def test_dim_images_are_taken_where_their_units_are_plain(tmp_path):
+    dim = IMAGES[0] // 32
+    assert np.array_equal(prepare(dim, trained_on(tmp_path, IMAGES).preprocessing)[0], dim)
+    exposures = DEEP * np.uint16([1, *[257] * 11])[:, None, None, None]
+    layout = trained_on(tmp_path, exposures).preprocessing
+    assert np.array_equal(prepare(DEEP[5], layout)[0], DEEP[5])
+
+
+@pytest.mark.parametrize("white", [255, 4095, 65535])
+def test_a_model_of_version_one_scales_a_deep_image_by_its_peak(white):
+    layout = Layout(
+        shape=(1, 8, 10, 3), dtype="uint8", full_scale=255, fit="crop", white_by_peak=True
+    )
+    image = (IMAGES[0] * (white / 255)).round().astype(np.uint16)
+    assert np.array_equal(prepare(image, layout)[0], IMAGES[0])

@@ -1,23 +1,20 @@
-"""Decodes on every core, but never more large photos at once than the memory holds."""
+"""Keeps threads from decoding more large photos at once than the memory holds."""
 
+import os
 import threading
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from cudacnn.data.decode.opencv import Undecodable
+from cudacnn.data.parallel import BYTES_PER_THREAD
+from cudacnn.data.workers import require_room
 from cudacnn.errors import Failure
-from cudacnn.kernels.host import core_count, free_bytes
+from cudacnn.kernels.host import free_bytes
 
-MAX_THREADS = 32
-MAX_ITEMS_PER_TASK = 8
-BYTES_PER_THREAD = 2**28  # its stack and malloc arena count against `ulimit -v`
 UNBUDGETED_BYTES = BYTES_PER_THREAD // 16  # each thread has this much to itself
 ALL_MEMORY = 2**62
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -50,6 +47,8 @@ class _MemoryBudget:
 
 
 _budget = _MemoryBudget()
+if hasattr(os, "register_at_fork"):  # the threads that hold reservations are not in the child
+    os.register_at_fork(after_in_child=lambda: _MemoryBudget.__init__(_budget))
 
 
 def within_memory(work: Callable[[], Result], size: int) -> Result:
@@ -59,6 +58,7 @@ def within_memory(work: Callable[[], Result], size: int) -> Result:
     with suppress(MemoryError, Undecodable, cv2.error):
         if size < UNBUDGETED_BYTES:
             return work()
+        require_room(size)
         with _budget.reserve(size):
             return work()
     with _budget.reserve(ALL_MEMORY):
@@ -68,29 +68,3 @@ def within_memory(work: Callable[[], Result], size: int) -> Result:
             if error.code == cv2.Error.StsNoMem:
                 raise MemoryError from None
             raise
-
-
-def parallel_map(
-    work: Callable[[Item], Result], items: Sequence[Item]
-) -> Generator[Result, None, None]:
-    """Yields in order, and runs only a few tasks ahead of the consumer."""
-    threads = min(MAX_THREADS, core_count(), len(items))
-    if threads < 2 or (threads := min(threads, free_bytes() // BYTES_PER_THREAD)) < 2:
-        yield from map(work, items)
-        return
-
-    def task(some: Sequence[Item]) -> list[Result]:
-        return [work(item) for item in some]
-
-    per_task = min(MAX_ITEMS_PER_TASK, len(items) // (8 * threads) + 1)
-    pool = ThreadPoolExecutor(threads)
-    pending: deque[Future[list[Result]]] = deque()
-    try:
-        for first in range(0, len(items), per_task):
-            pending.append(pool.submit(task, items[first : first + per_task]))
-            if len(pending) > 2 * threads:
-                yield from pending.popleft().result()
-        for future in pending:
-            yield from future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
