@@ -16,6 +16,6 @@ def loaded_engine(
     """An engine that is ready to step, and its bytes of memory without the stored images."""
     batch_bytes = workload.batch * workload.side**2 * workload.channels
     dataset = workload.dataset(batches=min(max(int(data_bytes // batch_bytes), 2), 64))
-    engine = Engine(config, dataset, backend.precision, streams=False)
+    engine = Engine(config, dataset, backend.precision, streams=False, on_cpu=backend.is_cpu)
     size = backend.footprint(engine.programs) - dataset.train.images.nbytes
     return LoadedEngine(engine, backend, starting_arrays(config, dataset, engine.network)), size

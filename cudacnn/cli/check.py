@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     weights = config.train.weights
     earlier = load_pretrained(config, weights) if weights and Path(weights).exists() else None
     dataset = load_dataset(config.data, ancestor=earlier.provenance if earlier else None)
-    engine = Engine(config, dataset, backend.precision, streams=True)
+    engine = Engine(config, dataset, backend.precision, streams=True, on_cpu=backend.is_cpu)
     network = engine.network
     result = {
         "device": backend.description,

@@ -6,6 +6,8 @@ of its first lane. Stages that are None leave no code.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import random
 from cudacnn.kernels.cpu.functions import Activation
@@ -13,6 +15,7 @@ from cudacnn.kernels.cpu.jit.kernel import pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import lane_numbers
 from cudacnn.kernels.cpu.jit.values import Int, Operand, Value, constant, where
+from cudacnn.kernels.cpu.memory import Memory
 from cudacnn.kernels.tensor import Tensor
 
 
@@ -121,3 +124,8 @@ class Epilogue(NamedTuple):
 
 
 NO_AFFINE = Affine(None, None, None)
+
+
+def write_mask(op: ops.Conv | ops.Pointwise, memory: Memory) -> None:
+    """No gradient here reads a mask, so this runs only as the reference for a GPU."""
+    memory[op.mask] = np.packbits(memory[op.y] > 0, axis=-1, bitorder="little")

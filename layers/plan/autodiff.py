@@ -7,6 +7,7 @@ terms. It treats parameters and activations alike; fusion later removes most of 
 import functools
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from cudacnn.kernels.tensor import Real, Tensor
 from cudacnn.layers import primitives
 from cudacnn.layers.graph import Graph
 from cudacnn.layers.moves import LARGEST_TABLE
+from cudacnn.layers.plan.folding import Folded, FoldedBatchNorm
 from cudacnn.layers.plan.lowering import PlanError
 
 
@@ -236,6 +238,63 @@ def _batch_norm(p: primitives.BatchNorm, dy: Tensor, backward: Backward) -> None
     norm = ops.BatchNormBackward(scale, p.x, mean, inverse_std, step, d_gamma)
     scaling = norm if d_gamma or step else ops.ScaleBackward(scale)
     backward.emit(ops.PointwiseGradient(dy, scaling=scaling, dx=dx, d_shift=d_beta))
+
+
+@_rule.register
+def _folded(p: Folded, dy: Tensor, backward: Backward) -> None:
+    conv, gradient = p.conv, _folded_gradient(p, dy, backward)
+    if dx := backward.term(conv.x):
+        scaled = conv.weights.like(f"{conv.weights.name}:scaled", Real.WORKING)
+        backward.emit(ops.ScaleWeights(conv.weights, gradient.scale, scaled))
+        backward.emit(ops.ConvInputGradient(dy, scaled, dx, conv.window, conv.groups))
+    backward.emit(_raw_wgrad(conv, dy, gradient))
+    backward.emit(gradient)
+
+
+@_rule.register
+def _folded_batch_norm(p: FoldedBatchNorm, dy: Tensor, backward: Backward) -> None:
+    """Here dgrad waits for wgrad, which gives the sums over dy that the norm's gradient needs."""
+    conv, step = p.conv, backward.graph.step
+    inputs, outputs = conv.weights.shape[2:]
+    weights = Tensor(f"{conv.weights.name}:dgrad", (1, 1, inputs, outputs + inputs), padded=(2, 3))
+    bias, dx = p.saved[0].like(f"{conv.y.name}:dgrad_bias"), backward.term(conv.x)
+    gradient = ops.ConvStatisticsGradient(
+        **vars(replace(_folded_gradient(p, dy, backward), bias=None)),
+        step=step,
+        pixels=math.prod(conv.grid),
+        input_mean=p.saved[0],
+        covariance=p.saved[1],
+        dgrad_weights=dx and weights,
+        dgrad_bias=dx and bias,
+    )
+    backward.emit(_raw_wgrad(conv, dy, gradient))
+    backward.emit(gradient)
+    if dx:
+        second = ops.ThroughStatistics(conv.x, bias, step)
+        backward.emit(
+            ops.ConvInputGradient(dy, weights, dx, conv.window, through_statistics=second)
+        )
+
+
+def _folded_gradient(p: Folded, dy: Tensor, backward: Backward) -> ops.FoldedGradient:
+    conv, affine = p.conv, p.affine
+    raw = conv.weights.like(f"{conv.weights.name}:raw_gradient", Real.FULL)
+    raw_bias = Tensor(f"{conv.y.name}:raw_bias_gradient", (1, dy.channels), Real.FULL)
+    d_weights, d_bias = backward.term(conv.weights), backward.term(conv.bias)
+    assert d_weights
+    if isinstance(affine, primitives.BatchNorm):
+        mean, inverse_std, scale, _ = affine.saved
+        d_scale, d_shift = backward.term(affine.gamma), backward.term(affine.beta)
+    else:
+        mean, inverse_std, scale = None, None, affine.other
+        d_scale, d_shift = backward.term(scale), None
+    given = raw, raw_bias, conv.weights, conv.bias, scale, mean, inverse_std
+    return ops.FoldedGradient(*given, d_weights, d_bias, d_scale, d_shift)
+
+
+def _raw_wgrad(conv: primitives.Convolve, dy: Tensor, gradient: ops.FoldedGradient) -> ops.Op:
+    raw = gradient.raw, gradient.raw_bias
+    return ops.ConvWeightGradient(conv.x, dy, *raw, conv.window, conv.groups)
 
 
 @_rule.register

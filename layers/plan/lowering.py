@@ -8,6 +8,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers import primitives
 from cudacnn.layers.graph import Graph
+from cudacnn.layers.plan.folding import Folded, FoldedBatchNorm
 
 
 class PlanError(Exception):
@@ -115,14 +116,55 @@ def _mix_filters(p: primitives.MixFilters, context: Context) -> list[ops.Op]:
 
 @_lower.register
 def _batch_norm(p: primitives.BatchNorm, context: Context) -> list[ops.Op]:
-    _, inverse_std, scale, shift = p.saved
+    return [_statistics(p, context), ops.Pointwise(p.x, p.y, *p.saved[2:])]
+
+
+def _statistics(p: primitives.BatchNorm, context: Context) -> ops.Op:
     given = p.gamma, p.beta, p.running_mean, p.running_variance
-    statistics = (
-        ops.FrozenStatistics(*given, inverse_std, scale, shift, p.epsilon)
-        if p.momentum is None
-        else ops.Statistics(p.x, context.step, *given, *p.saved, p.epsilon, p.momentum)
-    )
-    return [statistics, ops.Pointwise(p.x, p.y, scale, shift)]
+    if p.momentum is None:
+        return ops.FrozenStatistics(*given, *p.saved[1:], p.epsilon)
+    return ops.Statistics(p.x, context.step, *given, *p.saved, p.epsilon, p.momentum)
+
+
+@_lower.register
+def _folded(p: Folded, context: Context) -> list[ops.Op]:
+    conv, affine = p.conv, p.affine
+    if isinstance(affine, primitives.BatchNorm):
+        program, (scale, shift) = [_statistics(affine, context)], affine.saved[2:]
+        merges, bias = fold_bias(conv.bias, scale, shift)
+    else:
+        program, scale = [], affine.other
+        merges, bias = fold_bias(conv.bias, scale, None)
+    scaled = ops.Conv(conv.x, conv.weights, p.y, conv.window, conv.groups, scale, bias)
+    return [*program, *merges, scaled]
+
+
+@_lower.register
+def _folded_batch_norm(p: FoldedBatchNorm, context: Context) -> list[ops.Op]:
+    conv, norm = p.conv, p.affine
+    assert norm.momentum is not None
+    statistics = ops.ConvStatistics(
+        conv.x, conv.weights, conv.bias, context.step,
+        norm.gamma, norm.beta, norm.running_mean, norm.running_variance,
+        *norm.saved, *p.saved, norm.epsilon, norm.momentum,
+    )  # fmt: skip
+    scale, shift = norm.saved[2:]
+    return [statistics, ops.Conv(conv.x, conv.weights, p.y, conv.window, scale=scale, bias=shift)]
+
+
+def fold_bias(
+    bias: Tensor | None, scale: Tensor | None, shift: Tensor | None
+) -> tuple[list[ops.Op], Tensor | None]:
+    """The operations that compute bias * scale + shift, and their result. It is the bias of
+    (product + bias) * scale + shift, as product * scale + that."""
+    if not bias:
+        return [], shift
+    merges: list[ops.Op] = []
+    if scale:
+        merges.append(ops.Merge(bias, scale, bias := bias.like(bias.name), "product"))
+    if shift:
+        merges.append(ops.Merge(bias, shift, bias := bias.like(bias.name)))
+    return merges, bias
 
 
 @_lower.register

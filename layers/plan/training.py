@@ -11,6 +11,7 @@ from cudacnn.kernels.tensor import Real, Tensor, constant
 from cudacnn.layers.graph import Graph
 from cudacnn.layers.network import Network
 from cudacnn.layers.plan.autodiff import Backward
+from cudacnn.layers.plan.folding import fold
 from cudacnn.layers.plan.fusion import fuse
 from cudacnn.layers.plan.hoisting import hoist
 from cudacnn.layers.plan.lowering import operations
@@ -35,6 +36,7 @@ class StepOptions:
     beta2: float = 0.999
     muon_iterations: int = 5
     fused: bool = True
+    folds: bool = True  # see folding.py; it pays only where memory is the limit, as on a GPU
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,8 @@ class TrainingPlan:
             if name in learning and net.parameters[name].kind != "statistic"
             for tensor in state.trained.tensors([name])
         }
+        if options.fused and options.folds:
+            fold(net, destinations, state.precision)
         backward = Backward(net, seeds, destinations)
         currents = net.step, net.targets, self.views, self.rates
         forward = [

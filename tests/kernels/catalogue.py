@@ -2,7 +2,7 @@
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real
-from tests.kernels import programs
+from tests.kernels import folding, programs
 from tests.kernels.convolutions import RESNET, Layer, as_trained
 from tests.kernels.pointwise import RELU, batch_norm_program
 from tests.kernels.samples import arena, loss_scale_of, maps, step_of, targets_of, unpadded, vectors
@@ -22,6 +22,8 @@ def every_kind_of_operation():
         *programs.mixing_of(learned=True)[0],
         *batch_norm_program(x.shape, 3, function=RELU),
         ops.FrozenStatistics(gamma, beta, mean, variance, *affine, epsilon=1e-3),
+        folding.statistics_of(x.shape, 16, 3)[0],
+        folding.statistics_gradient_of(11, 16)[0],
         *programs.response_norm_of(x.shape, 5),
         ops.LayerNorm(x, gamma, beta, x.like("y"), 1e-6),
         ops.LayerNormGradient(x, gamma, x.like("dy"), x.like("dx"), *affine[:2], 1e-6),

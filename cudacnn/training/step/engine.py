@@ -35,6 +35,7 @@ class Engine:
         precision: Precision,
         streams: bool,
         world: ProcessGroup = SINGLE_PROCESS,
+        on_cpu: bool = False,
     ) -> None:
         train, images = config.train, dataset.train.images
         self.world, self.transform = world, InputTransform(dataset.preprocessing, config.augment)
@@ -81,6 +82,7 @@ class Engine:
             clip=train.clip,
             beta2=train.beta2,
             muon_iterations=train.muon.iterations,
+            folds=not on_cpu,
         )
         self.plan = TrainingPlan(self.state, self.feed_of_phase[0].source, options)
         self.phases = {

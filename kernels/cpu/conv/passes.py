@@ -1,15 +1,27 @@
 """Chooses the algorithm for each pass of a convolution, from its shapes alone."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import replace
 from types import ModuleType
 
 from cudacnn.kernels.cpu.conv import depthwise, im2col, problem, unshared, winograd
+from cudacnn.kernels.cpu.conv.folding import dgrad_through_statistics
 from cudacnn.kernels.cpu.conv.grouped import MergedGroups
-from cudacnn.kernels.cpu.epilogue import Affine, Epilogue
+from cudacnn.kernels.cpu.epilogue import Affine, Epilogue, write_mask
 from cudacnn.kernels.cpu.lowering import Context, Step, lower
 from cudacnn.kernels.cpu.sums import column_sums
-from cudacnn.kernels.ops import Conv, ConvInputGradient, ConvWeightGradient, Op
+from cudacnn.kernels.ops import (
+    Conv,
+    ConvInputGradient,
+    ConvWeightGradient,
+    Op,
+    PointwiseGradient,
+    Pooling,
+    PoolingBackward,
+    Window,
+)
+from cudacnn.kernels.tensor import Tensor
 
 
 def algorithm(correlation: problem.Correlation, context: Context) -> ModuleType:
@@ -31,17 +43,30 @@ def _forward(op: Conv, context: Context) -> list[Step]:
     correlation = problem.forward(op.x, merged.weights, op.y, op.window, merged.groups)
     epilogue = Epilogue.forward(op, Affine.of(op.scale, op.bias, op.addend))
     steps = algorithm(correlation, context).correlate(correlation, epilogue, context)
+    if op.mask and op.mask.persistent:
+        steps.append(functools.partial(write_mask, op))
     return [*_lower_all(merged.spread(), context), *steps, *statistics]
 
 
 @lower.register
 def _dgrad(op: ConvInputGradient, context: Context) -> list[Step]:
+    if op.addend and op.addend_stride > 1:
+        return _with_whole_addend(op, op.addend, context)
+    if op.through_statistics:
+        return dgrad_through_statistics(op, op.through_statistics, context)
     epilogue = Epilogue.backward(op)
     merged = MergedGroups(op.weights, op.groups, op.dx.channels // op.groups, context.target)
     steps = _lower_all(merged.spread(), context)
     for phase in problem.dgrad(replace(op, weights=merged.weights, groups=merged.groups)):
         steps += algorithm(phase, context).correlate(phase, epilogue, context)
     return steps
+
+
+def _with_whole_addend(op: ConvInputGradient, addend: Tensor, context: Context) -> list[Step]:
+    whole, stride = op.dx.like("addend"), op.addend_stride
+    unpooling = PoolingBackward(Pooling("sum", Window(stride=(1, stride, stride))))
+    spreading = PointwiseGradient(addend, unpooling=unpooling, dx=whole)
+    return _lower_all([spreading, replace(op, addend=whole, addend_stride=1)], context)
 
 
 @lower.register

@@ -4,11 +4,9 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from cudacnn.kernels.cpu import sums
 from cudacnn.kernels.cpu.elementwise.pooling import Pool
-from cudacnn.kernels.cpu.epilogue import NO_AFFINE, ActivationGradient, Affine, Epilogue
+from cudacnn.kernels.cpu.epilogue import NO_AFFINE, ActivationGradient, Affine, Epilogue, write_mask
 from cudacnn.kernels.cpu.grid import Grid, Line, pixels
 from cudacnn.kernels.cpu.jit.control import loop, vectors
 from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel, pointer
@@ -49,7 +47,7 @@ def _lower_forward(op: Pointwise, context: Context) -> list[Step]:
 
 def _write_mask_and_pooled_x(op: Pointwise, memory: Memory) -> None:
     """The gradient here reads neither, so this runs only as the reference for a GPU."""
-    memory[op.mask] = np.packbits(memory[op.y] > 0, axis=-1, bitorder="little")
+    write_mask(op, memory)
     if op.pooled_x and op.pooling and op.argmax:
         memory[op.pooled_x] = at_argmax(memory[op.x], op.pooling.window, memory[op.argmax])
 

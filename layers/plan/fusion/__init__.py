@@ -6,10 +6,12 @@ The passes, in order:
                   PointwiseGradient
     epilogues     a convolution, or another producer, takes over the Pointwise that follows it, and
                   a dgrad the derivative of the activation before its convolution
+    addends       a strided shortcut's gradient is stored without its zeros
     statistics    whatever writes a batch norm's input also sums its moments
     accumulation  weight gradients are summed in place, in their destination
     consumers     a producer takes in a pooling, a batch norm's gradient or a residual sum whole,
                   which the CUDA kernels fuse and the CPU runs as before
+    masks         the ReLU after a residual sum saves a bit of each element for its gradient
 
 Chains come first, because an activation costs less after a pooling than in the convolution before.
 """
@@ -20,12 +22,18 @@ from cudacnn.layers.plan.fusion.accumulation import accumulate_in_place
 from cudacnn.layers.plan.fusion.chains import fuse_chains
 from cudacnn.layers.plan.fusion.consumers import take_in_consumers
 from cudacnn.layers.plan.fusion.epilogues import fuse_epilogues, fuse_statistics
+from cudacnn.layers.plan.fusion.residuals import save_masks, subsample_addends
+
+LATER_PASSES = (
+    fuse_epilogues, subsample_addends, fuse_statistics, accumulate_in_place, take_in_consumers,
+    save_masks,
+)  # fmt: skip
 
 
 def fuse(forward: ops.Program, backward: Backward | None = None) -> list[ops.Op]:
     """Returns one program, which does the work of both."""
     program = fuse_chains(forward, backward)
-    for fusion in fuse_epilogues, fuse_statistics, accumulate_in_place, take_in_consumers:
+    for fusion in LATER_PASSES:
         program = fusion(program)
     unfused = [*forward, *(backward.ops if backward else ())]
     unwritten = {tensor for op in unfused for tensor in op.writes() if not tensor.persistent}

@@ -11,8 +11,6 @@ On a GPU, each pair saves a pass over memory:
 
 from dataclasses import replace
 
-import numpy as np
-
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, stages
@@ -86,23 +84,18 @@ def _for_epilogue(norm: ops.PointwiseGradient) -> ops.PointwiseGradient | None:
             return None
         pooled_x = norm.dy.like(f"{x.name}:pooled", x.dtype)
         return replace(norm, unpooling=replace(norm.unpooling, pooled_x=pooled_x))
-    if adds and function.name in ("relu", "leaky_relu") and (y := norm.activation.y):
-        shape = *y.shape[:-1], -(-y.channels // 8)
-        mask = Tensor(f"{y.name}:mask", shape, np.dtype(np.uint8), padded=())
-        return replace(norm, activation=replace(norm.activation, mask=mask))
     return norm if function.backward_from_output or not adds else None
 
 
 def _save_for_gradients(program: ops.Program) -> list[ops.Op]:
-    """Has each forward pass write the mask or the pooled x that its gradient has been given."""
+    """Has each forward pass write the pooled x that its gradient has been given."""
     parts = [part for op in program for part in op.unfused()]
     gradients = [part for part in parts if isinstance(part, ops.PointwiseGradient)]
-    masks = {each.activation.y: each.activation.mask for each in gradients if each.activation.mask}
     unpoolings = (each.unpooling for each in gradients if each.unpooling)
     pooled = {each.argmax: each.pooled_x for each in unpoolings if each.pooled_x}
     return [
-        replace(op, mask=masks.get(op.y), pooled_x=pooled.get(op.argmax))
-        if isinstance(op, ops.Pointwise)
+        replace(op, pooled_x=pooled[op.argmax])
+        if isinstance(op, ops.Pointwise) and op.argmax in pooled
         else op
         for op in program
     ]

@@ -10,6 +10,7 @@ from dataclasses import replace
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, pointwise_of, stages
+from cudacnn.layers.plan.lowering import fold_bias
 
 Writer = ops.Conv | ops.Pointwise
 
@@ -52,13 +53,7 @@ def _into_conv(conv: ops.Conv, second: ops.Pointwise) -> list[ops.Op]:
         return []  # unshared filters take a bias for each position
     folding: list[ops.Op] = []
     if conv.bias and list(earlier) == ["shift"] and (second.scale or second.shift):
-        # (product + bias) * scale + shift = product * scale + (bias * scale + shift)
-        bias = conv.bias
-        if second.scale:
-            folding.append(ops.Merge(bias, second.scale, bias := bias.like(bias.name), "product"))
-        if second.shift:
-            folding.append(ops.Merge(bias, second.shift, bias := bias.like(bias.name)))
-        later["shift"] = bias
+        folding, later["shift"] = fold_bias(conv.bias, second.scale, second.shift)
     elif not in_order(earlier, later):
         return []
     later["bias"] = later.pop("shift", conv.bias)

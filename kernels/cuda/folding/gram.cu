@@ -1,0 +1,97 @@
+// Partial sums of the Gram matrix x^T x, and of x's columns, over the live images of the batch.
+//
+// This is the wgrad GEMM of x with itself. But the matrix is symmetric, so only the tiles on and
+// below its diagonal are computed. The operands pass through registers, where the columns are
+// summed, and a tile on the diagonal loads its operand once.
+//
+// Layout: x is pixels x padded channels. Each split has a matrix in `partials`, and then a row of
+// sums, as wgrad_reduce.cu expects.
+// Threads: as in gemm.cuh. blockIdx.x is the tile, and blockIdx.y the split of the pixels.
+// Defines:
+//   ONE_TILE   whether the tile is known to cover the whole matrix
+#include "common/partition.cuh"
+#include "common/records.cuh"
+#include "common/reduce.cuh"
+#include "folding/square_tile.cuh"
+
+using Operand = OperandTile<Major::MN, TILE_M>;
+using ColumnSums = float[Operand::PANELS][Operand::CHUNK];  // of this thread's chunks
+
+DEVICE void add_columns(ColumnSums& sums, const Operand& operand) {
+  Operand::for_each_chunk([&](int pass, int panel) {
+    const Working* chunk = (const Working*)&operand.held[pass][panel];
+    UNROLLED for (int i = 0; i < Operand::CHUNK; i += 2) {
+      const float2 pair = load_pair(chunk + i);
+      sums[panel][i] += pair.x;
+      sums[panel][i + 1] += pair.y;
+    }
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+gram(const Working* __restrict__ x, const Step* __restrict__ step, float* __restrict__ partials,
+     u32 channels, u32 pixels) {
+  u32 tile_m = 0, tile_n = ONE_TILE ? 0 : blockIdx.x;
+  while (tile_n > tile_m) tile_n -= ++tile_m;
+  const u32 m0 = tile_m * TILE_M, n0 = tile_n * TILE_N;
+  const bool on_diagonal = m0 == n0;
+  const u32 live_pixels = step->live * pixels;
+  const Range k_tiles = partition((live_pixels + TILE_K - 1) / TILE_K, gridDim.y, blockIdx.y);
+  const u32 end = min(k_tiles.end * u32(TILE_K), live_pixels);
+
+  const auto fetch = [&](Operand& operand, u32 top, u32 left) {
+    Operand::for_each_chunk([&](int pass, int panel) {
+      const u32 row = top + Operand::row(pass), column = left + Operand::column(panel);
+      const uint4* from = (const uint4*)(x + (row * channels + column));
+      operand.held[pass][panel] = row < end && column < channels ? __ldg(from) : uint4{};
+    });
+  };
+  Operand a, b;
+  const auto fetch_both = [&](u32 top) {
+    fetch(a, top, m0);
+    if (!on_diagonal) fetch(b, top, n0);
+  };
+
+  Accumulators acc = {};
+  ColumnSums sums = {};
+  fetch_both(k_tiles.begin * TILE_K);
+  #pragma unroll 1
+  for (u32 top = k_tiles.begin * TILE_K; top < end; top += TILE_K) {
+    __syncthreads();  // every warp has multiplied the last k-tile
+    a.start_filling(0, true);
+    a.store_held();
+    if (on_diagonal) {
+      add_columns(sums, a);
+      a.start_filling(Operand::BYTES, true);
+      a.store_held();
+    } else {
+      b.start_filling(Operand::BYTES, true);
+      b.store_held();
+    }
+    fetch_both(top + TILE_K);
+    __syncthreads();
+    UNROLLED for (int k = 0; k < TILE_K; k += STEP_K) {
+      Fragments<Operand, Operand> fragments;
+      fragments.load(0, k);
+      fragments.multiply(acc);
+    }
+  }
+
+  float* const matrix = partials + blockIdx.y * (channels + 1) * channels;
+  for_each_pair(acc, m0, n0, [&](u32 row, u32 column, float first, float second) {
+    if (row >= channels || column >= channels) return;
+    store_pair(matrix + (row * channels + column), first, second);
+    if (on_diagonal) return;
+    matrix[column * channels + row] = first;
+    matrix[(column + 1) * channels + row] = second;
+  });
+  if (!on_diagonal) return;
+  UNROLLED for (int panel = 0; panel < Operand::PANELS; ++panel) {
+    const u32 column = m0 + Operand::column(panel);
+    const bool stores = Operand::row(0) == 0 && column < channels;
+    UNROLLED for (int i = 0; i < Operand::CHUNK; ++i) {
+      const float total = block_sum<THREADS, Operand::ROW_CHUNKS>(sums[panel][i]);
+      if (stores) matrix[channels * channels + column + i] = total;
+    }
+  }
+}

@@ -1,0 +1,84 @@
+// Batch normalisation's statistics of x @ w, from the Gram matrix of x; see ops.ConvStatistics.
+//
+// An output channel's variance is w^T covariance(x) w, in which much may cancel. So this small GEMM
+// is in fp32 in every tier.
+//
+// Layout: `gram` is inputs x inputs, and `weights` and `covariance` are inputs x outputs, with both
+// axes padded. `sums` holds the sums of x's columns.
+// Threads: a block takes a pack of output channels. Each group of 8 lanes takes 4 rows of the
+// product at a time. Its lanes divide the GEMM's K, and then each finishes one of the 8 channels.
+// Defines:
+//   WEIGHTS_TYPE   the weights' element type
+//   THREADS        threads in a block
+#include "common/records.cuh"
+#include "common/reduce.cuh"
+#include "norm/affine.cuh"
+
+constexpr int ROWS = 4;  // that a group of lanes takes
+
+// Adds up each of a pack's values over a group of 8 lanes, and gives lane k the k-th total.
+DEVICE float reduce_scatter(Pack values) {
+  UNROLLED for (int half = 4; half > 0; half /= 2) {
+    const bool upper = threadIdx.x & half;
+    UNROLLED for (int k = 0; k < half; ++k) {
+      const float kept = upper ? values[k + half] : values[k];
+      values[k] = kept + __shfl_xor_sync(FULL_MASK, upper ? values[k] : values[k + half], half);
+    }
+  }
+  return values[0];
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+conv_statistics(const float* __restrict__ gram, const float* __restrict__ sums,
+                const WEIGHTS_TYPE* __restrict__ weights, const float* __restrict__ bias,
+                const Step* __restrict__ step, const float* __restrict__ gamma,
+                const float* __restrict__ beta, float* __restrict__ running_mean,
+                float* __restrict__ running_variance, float* __restrict__ batch_mean,
+                float* inverse_std, float* scale, float* shift, float* __restrict__ input_mean,
+                float* __restrict__ covariance, u32 inputs, int channels, int pixels, float epsilon,
+                float momentum) {
+  const u32 outputs = 8 * gridDim.x, member = threadIdx.x % 8, c = 8 * blockIdx.x + member;
+  const int count = step->live * pixels;
+  const float inverse_count = __fdividef(1, max(count, 1));
+  float mean = 0, variance = 0;
+
+  // A warp's lanes stay together for the shuffles, so a group past the last row repeats it.
+  #pragma unroll 1
+  for (u32 top = threadIdx.x / 32 * 4 * ROWS; top < inputs; top += THREADS / 8 * ROWS) {
+    const u32 own = top + threadIdx.x % 32 / 8 * ROWS, first = min(own, inputs - ROWS);
+    float means[ROWS];
+    UNROLLED for (int i = 0; i < ROWS; ++i) means[i] = sums[first + i] * inverse_count;
+    Pack products[ROWS] = {};
+    #pragma unroll 4
+    for (u32 j = member; j < inputs; j += 8) {
+      const float4 four = *(const float4*)(gram + (j * inputs + first));  // a column, by symmetry
+      const float moments[] = {four.x, four.y, four.z, four.w};
+      const Pack w = load_pack(weights + (j * outputs + 8 * blockIdx.x));
+      UNROLLED for (int i = 0; i < ROWS; ++i) {
+        const float centred = fmaf(-sums[j], means[i], moments[i]);
+        FOR_PACK(k) products[i][k] += centred * w[k];
+      }
+    }
+    UNROLLED for (int i = 0; i < ROWS; ++i) {
+      const float product = reduce_scatter(products[i]) * inverse_count;
+      if (own != first) continue;
+      const float w = load(weights + ((first + i) * outputs + c));
+      covariance[(first + i) * outputs + c] = product;
+      if (c == 0) input_mean[first + i] = means[i];
+      mean += w * means[i];
+      variance += w * product;
+    }
+  }
+  mean = block_sum<THREADS, 8>(mean);
+  variance = block_sum<THREADS, 8>(variance);
+  if (threadIdx.x >= 8) return;
+
+  // A negative variance, or any variance of a single value, is only rounding error.
+  if (variance < 0 || count == 1) variance = 0;
+  Affine(gamma, beta, c).fold(c, channels, mean, variance, epsilon, inverse_std, scale, shift);
+  batch_mean[c] = mean;
+  if (count < 2 || !isfinite(variance)) return;
+  running_mean[c] += momentum * (mean + (bias ? bias[c] : 0) - running_mean[c]);
+  const float unbiased = variance + __fdividef(variance, count - 1);
+  running_variance[c] += momentum * (unbiased - running_variance[c]);
+}

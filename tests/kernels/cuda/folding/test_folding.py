@@ -1,0 +1,67 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cudacnn.kernels import ops
+from tests.kernels.folding import filters, gradient_of, statistics_gradient_of, statistics_of
+from tests.kernels.harness import BF16_ROUNDING, bank_conflicts, compare
+from tests.kernels.samples import in_bf16_first
+
+
+@in_bf16_first
+@pytest.mark.parametrize(
+    "shape, outputs, live", [((5, 9, 13, 19), 43, 4), ((3, 10, 9, 140), 16, 3)]
+)
+def test_statistics_come_from_the_live_images(check, shape, outputs, live):
+    op, inputs = statistics_of(shape, outputs, live)
+    inputs[op.x][live:] = np.nan
+    check([op], inputs, noise=1e-4)
+
+
+@pytest.mark.parametrize("live", [0, 1])
+def test_under_two_values_leave_the_running_statistics_alone(live):
+    op, inputs = statistics_of((2, 19), 24, live)
+    results = compare([op], inputs, [op.inverse_std, op.running_mean, op.running_variance])
+    np.testing.assert_allclose(results[op.inverse_std], op.epsilon**-0.5, 1e-5)
+    for running in op.running_mean, op.running_variance:
+        np.testing.assert_array_equal(results[running], inputs[running].astype(np.float32))
+
+
+def test_an_input_that_overflowed_leaves_the_running_statistics_alone():
+    op, inputs = statistics_of((4, 3, 3, 8), 16, 4)
+    inputs[op.x][1, 0, 2, 1, 5] = np.inf
+    results = compare([op], inputs, [op.running_mean, op.running_variance], "mma-fp16")
+    for running, found in results.items():
+        np.testing.assert_array_equal(found, inputs[running].astype(np.float32))
+
+
+@pytest.mark.parametrize("channels", [24, 72])
+def test_the_gram_matrix_has_no_bank_conflicts(channels):
+    op, inputs = statistics_of((2, 9, 9, channels), 8, 2)
+    assert bank_conflicts([op], inputs, noise=1e-4).get("gram", 0) == 0
+
+
+@in_bf16_first
+@pytest.mark.parametrize("groups", [1, 21])
+def test_a_scale_applies_to_the_weights_and_to_their_gradient(check, groups):
+    op, inputs = gradient_of(filters("weights", 21, 21, taps=9, groups=groups))
+    bare = replace(op, bias=None, mean=None, inverse_std=None, d_bias=None, d_shift=None)
+    check([ops.ScaleWeights(op.weights, op.scale, op.weights.like("scaled")), op], inputs)
+    check([bare], inputs)
+
+
+@in_bf16_first
+@pytest.mark.parametrize("channels, outputs", [(11, 24), (70, 200)])
+def test_the_gradient_goes_through_the_statistics(check, channels, outputs):
+    op, inputs = statistics_gradient_of(channels, outputs)
+    check([op], inputs, noise=dict.fromkeys([op.dgrad_weights, op.dgrad_bias], 2 * BF16_ROUNDING))
+    check([replace(op, dgrad_weights=None, dgrad_bias=None)], inputs)
+
+
+def test_the_dgrad_bias_cancels_the_means_for_the_weights_as_they_are_stored():
+    op, inputs = statistics_gradient_of(11, 24)
+    results = compare([op], inputs, noise=2 * BF16_ROUNDING)
+    means = np.concatenate([inputs[op.raw_bias] / 150, inputs[op.input_mean]])
+    products = results[op.dgrad_weights][0, 0] @ means
+    np.testing.assert_allclose(results[op.dgrad_bias], -products, atol=1e-5 * abs(products).max())

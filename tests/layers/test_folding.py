@@ -1,0 +1,194 @@
+"""Batch norms and channel scales that are folded into their convolutions, in training."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch.nn.functional as F
+
+from cudacnn.diagnostics.gradcheck import FixedBatch, perturbed
+from cudacnn.kernels import ops
+from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.layers.plan import folding
+from tests.kernels.harness import backends
+from tests.layers import contract
+from tests.layers.cases import Case, conv, norm
+
+
+@pytest.fixture(autouse=True)
+def everything_pays(monkeypatch):
+    monkeypatch.setattr(folding, "scale_pays", lambda *_: True)
+    monkeypatch.setattr(folding, "batch_norm_pays", lambda *_: True)
+
+
+def bottlenecks(x, p, batch=True):
+    def unit(x, name, **options):
+        return norm(conv(x, p, name, **options), p, f"{name}n", batch)
+
+    x = (unit(unit(x, "a", stride=2, padding=1).relu(), "b") + unit(x, "c", stride=2)).relu()
+    return unit((unit(unit(x, "d").relu(), "e") + x).relu(), "f")
+
+
+def bottleneck_layers(statistics):
+    def unit(name, options, after=""):
+        norm = f"{{name: {name}n, type: BatchNorm, statistics: {statistics}{after}}}"
+        return f"{{name: {name}, type: Conv, {options}}}, {norm}"
+
+    return ", ".join([
+        unit("a", "channels: 6, kernel: 3, stride: 2, padding: 1", ", activation: relu"),
+        unit("b", "channels: 16, kernel: 1"),
+        unit("c", "channels: 16, kernel: 1, stride: 2, bias: false, input: in"),
+        "{name: sum, type: Combine, inputs: [bn, cn], mode: sum, activation: relu}",
+        unit("d", "channels: 5, kernel: 1, bias: false", ", activation: relu"),
+        unit("e", "channels: 16, kernel: 1, bias: false", ", scale: false, bias: false"),
+        "{type: Combine, inputs: [en, sum], mode: sum, activation: relu}",
+        unit("f", "channels: 8, kernel: 1"),
+    ])  # fmt: skip
+
+
+def inverted_residual(x, p, batch=True):
+    y = F.silu(norm(conv(x, p, "a"), p, "an", batch))
+    y = F.hardswish(norm(conv(y, p, "b", padding=1, groups=24), p, "bn", batch))
+    return x + conv(y, p, "c")
+
+
+def inverted_residual_layers(statistics):
+    return (
+        "{name: a, type: NIN, channels: 24, bias: false}, "
+        f"{{name: an, type: BatchNorm, activation: silu, statistics: {statistics}}}, "
+        "{name: b, type: Conv, channels: 24, groups: 24, kernel: 3, padding: 1}, "
+        f"{{name: bn, type: BatchNorm, activation: hard_swish, statistics: {statistics}}}, "
+        "{name: c, type: NIN, channels: 5}, {type: Combine, inputs: [c, in], mode: sum}"
+    )
+
+
+def scaled_layers(drop_rate):
+    return (
+        "{name: a, type: NIN, channels: 12, activation: gelu}, {name: b, type: NIN, channels: 5}, "
+        f"{{name: gamma, type: ChannelScale}}, {{name: path, type: DropPath, rate: {drop_rate}}}, "
+        "{type: Combine, inputs: [path, in], mode: sum}"
+    )
+
+
+def scaled(x, p):
+    return x + conv(F.gelu(conv(x, p, "a")), p, "b") * p["gamma"][:, None, None]
+
+
+BOTTLENECKS = Case(bottleneck_layers("batch"), bottlenecks)
+# Each case, with the number of batch statistics and of other scales that are folded in it.
+CASES = {
+    "bottlenecks": (BOTTLENECKS, 4, 0),
+    "inverted residual": (Case(inverted_residual_layers("batch"), inverted_residual), 1, 0),
+    "channel scale": (Case(scaled_layers(0), scaled), 0, 1),
+    "bottlenecks on running statistics": (
+        Case(bottleneck_layers("running"), partial(bottlenecks, batch=False)), 0, 6,
+    ),
+    "inverted residual on running statistics": (
+        Case(inverted_residual_layers("running"), partial(inverted_residual, batch=False)), 0, 2,
+    ),
+    "first layer": (
+        Case("{name: a, type: NIN, channels: 8}, {name: an, type: BatchNorm}",
+             lambda x, p: norm(conv(x, p), p, "an"), first=True), 1, 0,
+    ),
+}  # fmt: skip
+
+
+def short_batch(case, backend, fused=True):
+    """The case's weights, and its step on five images, of which the last is only a filler."""
+    network, values, images, labels = case.problem(5)
+    batch = FixedBatch(network, backend, images, labels, fused)
+    step, targets = (backend.read(queue)() for queue in batch.plan.queues[:2])
+    step["live"], targets["weights"][:, 4] = 4, 0
+    backend.write(batch.plan.queues[0], step)
+    backend.write(batch.plan.queues[1], targets)
+    return values, batch
+
+
+def unfused(case):
+    return short_batch(case, CpuBackend("fp64"), fused=False)[1]
+
+
+def results(batch, values):
+    """The gradients, and the running statistics after the step."""
+    gradients, parameters = batch.gradients(values), batch.state.network.parameters
+    if loss_scale := batch.state.loss_scale:
+        gradients = {n: each / loss_scale.initial["scale"][0] for n, each in gradients.items()}
+    statistics = parameters.keys() - gradients.keys()
+    return gradients | {n: batch.backend.read(batch.state.trained.full[n])() for n in statistics}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_folded_step_agrees_with_pytorch(name):
+    case, with_statistics, others = CASES[name]
+    kinds = Counter(map(type, short_batch(case, CpuBackend("fp64"))[1].program))
+    assert (kinds[ops.ConvStatisticsGradient], kinds[ops.FoldedGradient]) == (
+        with_statistics,
+        others,
+    )
+    contract.check_against_pytorch(case)
+
+
+@pytest.mark.parametrize("case", [*(case for case, *_ in CASES.values()), Case(scaled_layers(0.4))])
+def test_a_short_batch_gives_the_unfused_gradients_and_running_statistics(case):
+    (values, fused), plain = short_batch(case, CpuBackend("fp64")), unfused(case)
+    contract.assert_same_gradients(results(fused, values), results(plain, values), 1e-9)
+
+
+def test_freezing_other_parameters_leaves_a_gradient_as_it_was():
+    (values, fused), plain = short_batch(BOTTLENECKS, CpuBackend("fp64")), unfused(BOTTLENECKS)
+    expected, tensors = plain.gradients(values), fused.state.by_name(fused.state.gradients)
+    parameters = fused.state.network.parameters
+    for frozen in "bn.weight", "b.weight", "a", ("in", "a", "c"), ("in", "a", "b", "c", "d"):
+        learning = [n for n in parameters if "running" in n or not n.startswith(frozen)]
+        fused.state.upload(fused.backend, values)
+        fused.backend.write(fused.plan.cursor, np.zeros(1, np.int32))
+        for tensor in tensors.values():
+            fused.backend.write(tensor, np.zeros(tensor.shape))
+        fused.backend.load([fused.plan.gradients(learning)])[0]()
+        found = {
+            n: parameters[n].to_saved(fused.backend.read(tensors[n])())
+            for n in learning
+            if n in expected
+        }
+        contract.assert_same_gradients(found, expected, 1e-9)
+
+
+def test_a_bottleneck_makes_no_element_wise_pass_over_its_wide_tensors():
+    program = short_batch(BOTTLENECKS, CpuBackend("fp64"))[1].program
+    parts = [part for op in program for part in op.unfused()]
+    passes = [p for p in parts if isinstance(p, ops.Pointwise | ops.PointwiseGradient)]
+    assert not [t.name for op in passes for t in op.reads() if t.shape[2:] == (4, 3, 16)]
+    dgrads = [op for op in program if isinstance(op, ops.ConvInputGradient)]
+    assert sum(bool(op.activation.mask) for op in dgrads) == 2
+    assert sum(op.addend_stride == 2 for op in dgrads) == 1
+
+
+@pytest.mark.parametrize("name", [
+    "bottlenecks",
+    pytest.param("inverted residual", marks=pytest.mark.slow),
+])  # fmt: skip
+def test_a_folded_step_on_cuda_agrees_with_the_unfused_reference(name):
+    values, fused = short_batch(CASES[name][0], backends("plain")[-1])
+    exact = unfused(CASES[name][0])
+    found = results(fused, values)
+    contract.assert_same_gradients(found, results(exact, values), 3e-4)
+    assert all((again == found[key]).all() for key, again in results(fused, values).items())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier, tolerance", [("mma-fp16", 0.01), ("wgmma", 0.08)])
+def test_a_folded_step_in_16_bits_is_close_to_the_reference(tier, tolerance):
+    """Rounding may flip a ReLU, which moves every earlier gradient. A fault would show for any
+    weights, so the closest of several counts."""
+    case = replace(BOTTLENECKS, shape=(1, 11, 9, 5))
+    values, fused = short_batch(case, backends(tier)[-1])
+    exact = unfused(case)
+    errors, length = [], np.linalg.norm
+    for _ in range(6):
+        found, expected = results(fused, values), results(exact, values)
+        sizes = {key: max(length(array), 1e-2) for key, array in expected.items()}
+        errors.append(np.max([length(found[k] - expected[k]) / size for k, size in sizes.items()]))
+        values = perturbed(fused.state.network, values)
+    assert np.min(errors) < tolerance, errors
