@@ -21,7 +21,7 @@ from cudacnn.inference.thresholds import Decision, Targets, decision_for
 from cudacnn.inference.voting import is_uncertain
 from cudacnn.runs.models import whole_history
 from cudacnn.system.console import say
-from cudacnn.system.files import require_replaceable, write_csv
+from cudacnn.system.files import require_replaceable, require_unedited, write_csv
 
 HeldOutSplit = Literal["test", "validation"]
 Figures = dict[str, Any]  # as `test --json` prints them
@@ -57,7 +57,7 @@ class ScoringOptions:
         if self.data and self.split != "test":
             raise InputError("--split picks from the run's own data, so it cannot go with --data")
         if self.csv:
-            require_replaceable(self.csv, ",".join(COLUMNS).encode(), "a predictions file")
+            require_unedited(self.csv, COLUMNS)
         if self.report:
             require_replaceable(self.report, REPORT_MARK, "a report")
 

@@ -15,7 +15,7 @@ from cudacnn.inference.prediction import Prediction, predict
 from cudacnn.inference.predictor import Predictor, votes_of
 from cudacnn.runs.models import is_model
 from cudacnn.system.console import above_progress, counted, printable, say
-from cudacnn.system.files import require_replaceable, write_csv
+from cudacnn.system.files import require_unedited, write_csv
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,10 +42,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("--probabilities adds columns to a table, so it needs --csv FILE")
     found = {place: _images_at(place, arguments.explain) for place in places}
     paths = [path for each in found.values() for path in each]
-    if arguments.csv:
-        require_replaceable(arguments.csv, b"path,label", "a predictions file")
     classifier = Classifier.open(names, arguments.device)
     models = classifier.models
+    if arguments.csv:
+        require_unedited(arguments.csv, _headings(models[0], with_probabilities=False))
     votes = votes_of(models, arguments.vote, arguments.vote_below)
     decide = classifier.decision(arguments.recall, arguments.precision)
     say(f"device: {models[0].device}")
@@ -70,8 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
     for failure in failures:
         say(f"skipped {failure}")
     if arguments.csv and rows:
-        write_csv(arguments.csv, [_headings(models[0], arguments.probabilities), *rows])
-        say(f"wrote the labels of {counted(len(rows), 'image')} to {arguments.csv}")
+        table = write_csv(arguments.csv, [_headings(models[0], arguments.probabilities), *rows])
+        say(f"wrote the labels of {counted(len(rows), 'image')} to {table}")
     if explanations and rows:
         say(f"drew {counted(len(rows), 'heat map')} in {arguments.explain}")
     _require_success(found, {row[0] for row in rows}, failures)

@@ -1,10 +1,12 @@
 """Text for people: messages on standard error, and tables."""
 
 import contextlib
+import os
 import re
 import shutil
 import sys
 import textwrap
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
 
@@ -31,18 +33,39 @@ def _message_stream() -> TextIO | None:
 
 def say(message: object, file: TextIO | None = None) -> None:
     """By default to standard error. A closed terminal or pipe must not end the work."""
-    from tqdm import tqdm
-
     if file := file or _message_stream():
-        with contextlib.suppress(OSError, ValueError):
-            tqdm.write(printable(message), file=file)
+        with contextlib.suppress(OSError, ValueError), above_progress(file):
+            file.write(printable(message) + "\n")
 
 
 def above_progress(file: TextIO) -> contextlib.AbstractContextManager[None]:
-    """Clears any progress bar while the block prints to a terminal."""
+    """Clears any progress bar while the block prints."""
+    if "tqdm" not in sys.modules or not (file.isatty() or _in_notebook()):
+        return contextlib.nullcontext()
     from tqdm import tqdm
 
-    return tqdm.external_write_mode(file) if file.isatty() else contextlib.nullcontext()
+    return tqdm.external_write_mode(file)
+
+
+class HiddenBar(contextlib.AbstractContextManager["HiddenBar"]):
+    """Spares the import of tqdm, and its locks, where no one would see a bar."""
+
+    n = 0
+
+    def _ignore(self, *arguments: object, **keywords: object) -> None:
+        pass
+
+    update = close = set_description_str = set_postfix_str = __exit__ = _ignore
+
+
+def _after_fork() -> None:
+    """A thread that was drawing a bar is not in the child, so it would never release the lock."""
+    if module := sys.modules.get("tqdm.std"):
+        module.tqdm.set_lock(threading.RLock())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def progress_bar(
@@ -53,12 +76,13 @@ def progress_bar(
     bar_format: str | None = None,
     smoothing: float = 0.3,
     delay: float = 0.5,
-) -> "tqdm":
+) -> "tqdm | HiddenBar":
     """Shows on a terminal or in a notebook, once the wait has lasted `delay` seconds."""
+    file = _message_stream()
+    if hidden or not (_in_notebook() or (file and not file.closed and file.isatty())):
+        return HiddenBar()
     from tqdm import tqdm
 
-    file = _message_stream()
-    is_watched = _in_notebook() or (file and not file.closed and file.isatty())
     return tqdm(
         total=total,
         initial=done,
@@ -70,7 +94,6 @@ def progress_bar(
         delay=delay,
         dynamic_ncols=not _in_notebook(),
         mininterval=0.5 if _in_notebook() else 0.1,  # a notebook stores every update
-        disable=hidden or not is_watched,
     )
 
 

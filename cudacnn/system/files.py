@@ -2,7 +2,9 @@
 
 import contextlib
 import csv
+import hashlib
 import io
+import itertools
 import os
 import re
 import time
@@ -10,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from cudacnn.errors import Failure, InputError
+from cudacnn.system.console import say
 
 MARK_BYTES = 4096
 SIGNED_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")  # a label such as -1 is no formula
@@ -72,16 +75,56 @@ def _rename(source: Path, target: Path, deadline: float) -> None:
             time.sleep(0.05)
 
 
+def require_unedited(table: Path, headings: Sequence[str]) -> None:
+    """Refuses, before the work is done, any file but an unedited table with those headings."""
+    require_replaceable(table, ",".join(headings).encode(), "a table of the same kind")
+    if not _may_replace(table, b""):
+        raise InputError(f"{table} may have been edited: move it, or choose another name")
+
+
 def write_csv(
     path: Path, rows: Iterable[Sequence[object]], wait_seconds: float = IN_USE_SECONDS
-) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+) -> Path:
+    """Returns where it wrote: at `path` or, if someone has edited that table, beside it.
+
+    Text that a spreadsheet would run as a formula gets a leading apostrophe.
+    """
     buffer = io.StringIO()
     csv.writer(buffer).writerows([_escape_formula(cell) for cell in row] for row in rows)
     text = buffer.getvalue()
     # Spreadsheets need a byte-order mark to read UTF-8, but `csv` takes it for part of a heading.
-    encoding = "ascii" if text.isascii() else "utf-8-sig"
-    replace_file(path, text.encode(encoding, "backslashreplace"), wait_seconds)
+    content = text.encode("ascii" if text.isascii() else "utf-8-sig", "backslashreplace")
+    others = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    target = next(each for each in itertools.chain([path], others) if _may_replace(each, content))
+    if target != path and not target.exists():
+        say(f"{path} has been edited, so it is kept as it is, and the new table is {target}")
+    # The old table's digest stays listed, in case of a kill before it is replaced.
+    digests = [_digest(each) for each in (_content(target), content)]
+    with contextlib.suppress(OSError):  # the table is then merely never replaced
+        _digests_file(target).write_text("\n".join(digests))
+    replace_file(target, content, wait_seconds)
+    return target
+
+
+def _may_replace(table: Path, new: bytes) -> bool:
+    """Whether no one's work would be lost. A table without digests may still gain rows."""
+    old, digests = _content(table), _content(_digests_file(table))
+    return not old or (_digest(old).encode() in digests if digests else new.startswith(old))
+
+
+def _digests_file(table: Path) -> Path:
+    return table.with_name(f".{table.name}.sha256")
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes() if path.is_file() else b""
+    except PermissionError as error:  # on Windows, a spreadsheet may lock it even against reading
+        raise FileInUse(f"cannot read {path}: {error.strerror}") from error
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _escape_formula(cell: object) -> object:

@@ -5,6 +5,7 @@ Its results depend on its number of threads, and its idle threads would spin on 
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -14,6 +15,16 @@ if TYPE_CHECKING:
 
 # The limit is the whole process's, so the first thread to need it sets it and the last restores it.
 _lock, _users, _limit = threading.Lock(), 0, contextlib.ExitStack()
+
+
+def _after_fork() -> None:
+    """The threads that were using BLAS are not in the child."""
+    global _lock, _users
+    _lock, _users = threading.Lock(), 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @contextlib.contextmanager
