@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +25,19 @@ from cudacnn.runs.history import Row
 from cudacnn.runs.models import find_checkpoints, whole_history
 from cudacnn.system.console import say
 
+if TYPE_CHECKING:
+    from cudacnn.export.graph import WeightType
+
+
+def _open(path: Path, device: str) -> Predictor:
+    if path.suffix.lower() != ".onnx":
+        return Model.open(path, device)
+    from cudacnn.export.runtime import ExportedModel
+
+    if device not in ("auto", "cpu"):
+        raise InputError(f"{path} is run by ONNX Runtime on the CPU, not on `{device}`")
+    return ExportedModel.open(path)
+
 
 class Classifier:
     """One trained model, or several that vote. It may be used from several threads at once."""
@@ -37,7 +51,7 @@ class Classifier:
     @staticmethod
     def open(names: Sequence[str | Path | None], device: str) -> "Classifier":
         paths = [path for name in names or [None] for path in find_checkpoints(name)]
-        return Classifier([Model.open(path, device) for path in paths])
+        return Classifier([_open(path, device) for path in paths])
 
     def __repr__(self) -> str:
         paths = ", ".join(str(model.path) for model in self.models)
@@ -109,15 +123,30 @@ class Classifier:
             )
             return score(self.models, options)
 
-    def export(self, path: str | os.PathLike[str]) -> str:
-        """Writes FILE.onnx, or the weights alone as FILE.safetensors, and describes the file."""
-        from cudacnn.api.exporting import export_checkpoint
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        weights: "WeightType" = "fp32",
+        recall: Targets = None,
+        precision: Targets = None,
+        unknown: bool = False,
+        data: str | os.PathLike[str] | None = None,
+    ) -> str:
+        """Writes FILE.onnx, or the weights alone as FILE.safetensors, and describes the file.
+
+        `weights` may be "fp16" or "int8", which are checked on held-out images, or on `data`.
+        `recall`, `precision` and `unknown` add outputs to an ONNX file.
+        """
+        from cudacnn.api.exporting import ExportOptions, export_checkpoint
 
         checkpoint = from_checkpoints(self.models, "`export`")[0].checkpoint
         if len(self.models) > 1:
             problem = f"a file holds one model, but these are {len(self.models)}"
             raise InputError(f"{problem}; export one of them, such as {checkpoint.path}")
-        return export_checkpoint(checkpoint, Path(path))
+        held_out = None if data is None else Path(data)
+        options = ExportOptions(self.decision(recall, precision), weights, unknown, held_out)
+        return export_checkpoint(checkpoint, Path(path), options)
 
     @property
     def history(self) -> list[Row]:

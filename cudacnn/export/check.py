@@ -1,22 +1,22 @@
 """Compares an export, run by ONNX Runtime, with the model that it came from."""
 
-import os
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 import numpy as np
 
 from cudacnn.data import Preprocessing, load_dataset, prepare
 from cudacnn.data.download import REMOTES, folder_of
-from cudacnn.errors import Failure
-from cudacnn.export.model import INPUT, OUTPUT
+from cudacnn.data.samples import TEST, VALIDATION
+from cudacnn.errors import Failure, InputError
+from cudacnn.export.runtime import ExportedModel
+from cudacnn.inference.ensemble import EnsembleEvaluation
+from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Model
-from cudacnn.inference.voting import VoteTotals
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
 
 TOLERANCE = 1e-3  # in a probability; both sides sum in float32, in different orders
-REAL_IMAGES, RANDOM_IMAGES, BATCH = 32, 4, 8
+NOVELTY_TOLERANCE = 0.01  # relative
+REAL_IMAGES, RANDOM_IMAGES = 32, 4
+ENOUGH_IMAGES = 100  # to see a point of accuracy
 
 
 def real_images(model: Model) -> np.ndarray:
@@ -38,25 +38,29 @@ def random_images(numbers: Preprocessing) -> np.ndarray:
     return pixels.astype(numbers.dtype)
 
 
-def open_session(exported: bytes) -> "InferenceSession":
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # its builds report home by default
-    try:
-        import onnxruntime
-    except ImportError:
-        advice = "run `pip install onnxruntime`, or use a Python that it supports"
-        raise Failure(f"ONNX files are checked and run by ONNX Runtime: {advice}") from None
-    return onnxruntime.InferenceSession(exported, providers=["CPUExecutionProvider"])
-
-
-def largest_difference(exported: bytes, model: Model, stored: np.ndarray) -> float:
+def largest_difference(exported: ExportedModel, model: Model, stored: np.ndarray) -> float:
     """The largest difference in any probability, over the images whose outputs are finite."""
-    logits = np.stack(model.activations(stored, ())).reshape(-1, len(stored), len(model.classes))
-    expected = VoteTotals.of(logits, np.ones(len(logits))).probabilities
-    if not (defined := np.isfinite(expected).all(1)).any():
-        raise Failure(f"{model.checkpoint.path} gives outputs that are not finite")
-    images = np.moveaxis(stored, -1, 1).astype(np.float32) / model.preprocessing.full_scale
-    session = open_session(exported)
-    images = images.reshape(-1, *session.get_inputs()[0].shape[1:])
-    batches = np.split(images, range(BATCH, len(images), BATCH))
-    actual = np.concatenate([session.run([OUTPUT], {INPUT: batch})[0] for batch in batches])
-    return float(np.abs(actual - expected)[defined].max())
+    logits = np.stack(model.activations(stored, ()), 1).reshape(len(stored), -1)
+    if not len(rows := np.flatnonzero(np.isfinite(logits).all(1))):
+        raise Failure(f"{model.path} gives outputs that are not finite")
+    actual, expected = (each.answers(stored, rows, quiet=True) for each in (exported, model))
+    agrees = np.allclose(actual.novelty, expected.novelty, NOVELTY_TOLERANCE, NOVELTY_TOLERANCE)
+    if actual.novelty.any() and not agrees:
+        raise Failure("ONNX Runtime disagrees with the model about which images are unknown")
+    return float(np.abs(actual.totals.probabilities - expected.totals.probabilities).max())
+
+
+def held_out_scores(models: list[ExportedModel], data: Path | None) -> list[Scores]:
+    """On `data`, or on the validation split. The test split is added only if that is too small."""
+    if data:
+        evaluation = EnsembleEvaluation(models, data)
+        if evaluation.seen.all():
+            raise InputError(f"the model was trained on every image of {data}; name other images")
+        return [scores.select(~evaluation.seen) for scores in evaluation.scores("soft").each]
+    images, parts = models[0].provenance.images, []
+    splits = [VALIDATION] if len(images.held_out(VALIDATION)) else []
+    if len(images.held_out(VALIDATION)) < ENOUGH_IMAGES and (len(images.test) or not splits):
+        splits.append(TEST)
+    for split in splits:
+        parts.append(EnsembleEvaluation(models, None, split=split).scores("soft").each)
+    return [*map(Scores.joined, zip(*parts, strict=True))]

@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
@@ -20,6 +21,10 @@ from cudacnn.layers.plan.lowering import PlanError, operations
 from cudacnn.layers.primitives import Primitive
 
 MOST_BYTES = 2**31 - 2**24  # of weights: protobuf's limit, less room for the nodes
+
+WeightType = Literal["fp32", "fp16", "int8"]
+INT8_PEAK = 127
+LEAST_INT8_FAN_IN = 32  # shorter filters, such as depthwise ones, save little and lose the most
 
 # Which of a sample's channels, depth, height and width a value has as axes, after the batch.
 VECTOR: Shape = (0,)
@@ -50,14 +55,18 @@ class OnnxGraph:
     """`primitives` are the part of the network that depends on the images. The rest, such as mixed
     or tied weights, has already been run, and `array` returns its results."""
 
-    def __init__(self, net: Graph) -> None:
+    def __init__(self, net: Graph, weight_type: WeightType) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[object, onnx.TensorProto] = {}
-        self.layer, self.images = "", net.images
+        self.layer, self.images, self._weight_type = "", net.images, weight_type
         self._values: dict[Tensor, Value] = {}
         self._reshaped: dict[tuple[str, Shape], str] = {}
         self._backend, self._bytes = CpuBackend(), 0
         self.primitives = [each for each in net.primitives if each.y in net.features]
+        self._readers: dict[Tensor, list[Primitive]] = defaultdict(list)
+        for primitive in self.primitives:
+            for tensor in primitive.inputs:
+                self._readers[tensor].append(primitive)
         fixed = [each for each in net.primitives if each.y not in net.features]
         for primitive in fixed:
             primitive.y.persistent = True
@@ -72,6 +81,26 @@ class OnnxGraph:
         name = f"{self.layer}/{kind}_{len(self.nodes)}"
         self.nodes.append(onnx.helper.make_node(kind, names, [name], name, **attributes))
         return name
+
+    def weights(self, array: np.ndarray) -> str:
+        """Filters or a matrix, with the outputs first. Smaller types have a scale for each output.
+
+        Runtimes fold the Cast and the Mul as they load the file, and then compute in float32.
+        """
+        is_int8 = self._weight_type == "int8"
+        if self._weight_type == "fp32" or (is_int8 and array[0].size < LEAST_INT8_FAN_IN):
+            return self._constant(array)
+        peaks = np.abs(array).max(tuple(range(1, array.ndim)), keepdims=True)
+        scales = np.where(peaks > 0, peaks, 1) / INT8_PEAK
+        small = np.int8((array / scales).round()) if is_int8 else np.float16(array / scales)
+        cast = self.node("Cast", self._initializer(np.asarray(small)), to=onnx.TensorProto.FLOAT)
+        return self.node("Mul", cast, scales)
+
+    def only_reader(self, x: Tensor) -> Primitive | None:
+        return self._readers[x][0] if len(self._readers[x]) == 1 else None
+
+    def has(self, y: Tensor) -> bool:
+        return y in self._values
 
     def value(self, x: Tensor) -> Value:
         return self._values[x]
@@ -112,9 +141,12 @@ class OnnxGraph:
         return self.node("Pad", name, [0, *before, 0, *after], fill)
 
     def _constant(self, numbers: ArrayLike) -> str:
-        """Equal ones are stored once, as each step of a recurrent layer asks for its weights."""
         array = np.asarray(numbers)
-        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, order="C")
+        return self._initializer(array.astype(np.float32 if array.dtype.kind == "f" else np.int64))
+
+    def _initializer(self, array: np.ndarray) -> str:
+        """Equal ones are stored once, as each step of a recurrent layer asks for its weights."""
+        array = np.asarray(array, order="C")
         key = array.dtype, array.shape, hashlib.sha256(array.data).digest()
         if key not in self.constants:
             self._bytes += array.nbytes

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -9,14 +10,17 @@ import onnx
 from cudacnn.data import Preprocessing
 from cudacnn.data.preprocessing.levels import white_for
 from cudacnn.errors import InputError
-from cudacnn.export import movement, normalization, pointwise, sliding  # noqa: F401 (they register the rules)
-from cudacnn.export.graph import IMAGE, VOLUME, OnnxGraph, along, per_channel, translate
+from cudacnn.export import movement, normalization, outputs, pointwise, sliding  # noqa: F401 (they register the rules)
+from cudacnn.export.graph import IMAGE, VOLUME, OnnxGraph, WeightType, along, per_channel, translate
+from cudacnn.export.outputs import INPUT
 from cudacnn.layers import DATA, Network
+from cudacnn.layers.graph import Graph
 from cudacnn.layers.parameters import Shape, Weights
 from cudacnn.pipeline.transforms import InputTransform
+from cudacnn.runs.calibration import Gaussian
 
-INPUT, OUTPUT = "images", "probabilities"
 OPSET, IR_VERSION = 17, 8  # old enough for most runtimes
+FLOAT, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.BOOL
 PIXEL_TYPES = ("uint8", "uint16", "float32")
 FITS = {
     "crop": "cut the largest centred part that has the input's proportions, then resize it",
@@ -25,37 +29,75 @@ FITS = {
 }
 
 
+@dataclass(frozen=True)
+class Answering:
+    """How a file turns its network's outputs into answers."""
+
+    classes: Sequence[str]
+    thresholds: np.ndarray  # for each class, or NaN where it has none
+    temperature: float = 1.0
+    multilabel: bool = False
+    gaussians: Sequence[Gaussian] = ()  # if it flags unknown images
+    head_input: str = DATA  # the layer that they describe
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
 def to_onnx(
     network: Network,
     arrays: Mapping[str, np.ndarray],
     transform: InputTransform,
-    classes: Sequence[str],
+    answering: Answering,
+    weight_type: WeightType = "fp32",
 ) -> bytes:
     net = network.lower(1, Weights())
     net.weights.fill(net.parameters, arrays)
-    graph, (depth, height, width, channels) = OnnxGraph(net), transform.preprocessing.shape
+    graph = OnnxGraph(net, weight_type)
+    depth, height, width, channels = transform.preprocessing.shape
     axes = VOLUME if depth > 1 else IMAGE
     graph.layer = DATA
     graph.write(net.images, _cropped_and_normalised(transform, axes, graph), axes)
     for primitive in graph.primitives:
-        graph.layer = primitive.y.name
-        translate(primitive, graph)
-    graph.layer = OUTPUT
-    answers = [graph.node("Softmax", graph.read(head.logits)) for head in net.heads]
-    if len(answers) > 1:
-        graph.node("Mean", *answers)
-    graph.nodes[-1].output[0] = OUTPUT
+        if not graph.has(primitive.y):  # else it was folded into a convolution
+            graph.layer = primitive.y.name
+            translate(primitive, graph)
 
     shape = along(axes, (channels, depth, height, width))
-    ends = [_batch(INPUT, shape)], [_batch(OUTPUT, (len(classes),))]
+    ends = [_batch(INPUT, shape)], _outputs(net, answering, transform.preprocessing, graph)
     model = onnx.helper.make_model(
         onnx.helper.make_graph(graph.nodes, "classifier", *ends, [*graph.constants.values()]),
         opset_imports=[onnx.helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
         producer_name="cudacnn",
     )
-    onnx.helper.set_model_props(model, _metadata(transform, shape, classes))
+    onnx.helper.set_model_props(model, _metadata(transform.preprocessing, shape, answering))
     return model.SerializeToString()
+
+
+def _outputs(
+    net: Graph, answering: Answering, stored: Preprocessing, graph: OnnxGraph
+) -> list[onnx.ValueInfoProto]:
+    described = []
+
+    def output(name: str, result: str, shape: Shape = (), kind: int = FLOAT) -> str:
+        """Names the result of the node that was added last."""
+        assert graph.nodes[-1].output == [result]
+        graph.nodes[-1].output[0] = name
+        described.append(_batch(name, shape, kind))
+        return name
+
+    graph.layer, each_class, thresholds = "answers", (len(answering.classes),), answering.thresholds
+    logits = [head.logits for head in net.heads]
+    result = outputs.probabilities(logits, answering.temperature, answering.multilabel, graph)
+    result = output("probabilities", result, each_class)
+    if answering.multilabel:
+        output("labels", graph.node("GreaterOrEqual", result, thresholds), each_class, BOOL)
+    elif not np.isnan(thresholds).all():
+        output("label", outputs.label(result, thresholds, graph), kind=onnx.TensorProto.INT64)
+    if answering.gaussians:
+        features = net.outputs[answering.head_input]
+        result = output("novelty", outputs.novelty(features, answering.gaussians, stored, graph))
+        output("unknown", graph.node("Greater", result, 1.0), kind=BOOL)
+    return described
 
 
 def _cropped_and_normalised(transform: InputTransform, axes: Shape, graph: OnnxGraph) -> str:
@@ -69,8 +111,8 @@ def _cropped_and_normalised(transform: InputTransform, axes: Shape, graph: OnnxG
     return graph.node("Div", x, per_channel(transform.preprocessing.std, axes))
 
 
-def _batch(name: str, shape: Shape) -> onnx.ValueInfoProto:
-    return onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
+def _batch(name: str, shape: Shape, kind: int = FLOAT) -> onnx.ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name, kind, ["batch", *shape])
 
 
 def _conversion(preprocessing: Preprocessing, dtype: str) -> tuple[float, float] | None:
@@ -87,10 +129,13 @@ def _conversion(preprocessing: Preprocessing, dtype: str) -> tuple[float, float]
     return (1 - black) / white, black
 
 
-def _metadata(transform: InputTransform, shape: Shape, classes: Sequence[str]) -> dict[str, str]:
-    numbers = transform.preprocessing
+def _metadata(numbers: Preprocessing, shape: Shape, answering: Answering) -> dict[str, str]:
+    thresholds = [None if np.isnan(each) else each for each in answering.thresholds.tolist()]
     return {
-        "classes": json.dumps(classes),
+        **answering.metadata,
+        "classes": json.dumps(answering.classes),
+        "thresholds": json.dumps(thresholds),
+        "preprocessing": numbers.model_dump_json(),
         "input_shape": json.dumps(shape),
         "channels": {1: "grey", 3: "RGB"}.get(shape[0], "as in the training data"),
         "full_scale": json.dumps(numbers.full_scale),

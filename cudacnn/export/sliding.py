@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cudacnn.export.folding import folded
 from cudacnn.export.graph import IMAGE, VECTOR, VOLUME, OnnxGraph, Value, along, axes_for, translate
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
@@ -67,16 +68,18 @@ def _convolve(p: primitives.Convolve, graph: OnnxGraph) -> None:
     if weights.shape[2] > 1:
         _unshared(slide, weights, biases, p.groups, graph)
         return
-    biases = [bias.ravel() for bias in biases]
+    outputs, weights, bias = folded(p.y, weights, biases[0].ravel() if biases else 0.0, graph)
+    biases = [np.broadcast_to(bias, len(weights))] if np.any(bias) else []
     if slide.is_global and p.groups == 1:
-        x = graph.reshaped(graph.value(p.x), (p.x.size,))
-        y = graph.node("Gemm", x, weights.reshape(len(weights), -1), *biases, transB=1)
-        graph.write(p.y, y, VECTOR)
+        x, axes = graph.reshaped(graph.value(p.x), (p.x.size,)), VECTOR
+        matrix = graph.weights(weights.reshape(len(weights), -1))
+        result = graph.node("Gemm", x, matrix, *biases, transB=1)
     else:
-        filters = weights.reshape(*weights.shape[:2], *slide.spatial(p.window.size))
-        x = graph.read(p.x, slide.axes)
-        y = graph.node("Conv", x, filters, *biases, group=p.groups, **slide.attributes())
-        graph.write(p.y, y, slide.axes)
+        x, axes = graph.read(p.x, slide.axes), slide.axes
+        filters = graph.weights(weights.reshape(*weights.shape[:2], *slide.spatial(p.window.size)))
+        result = graph.node("Conv", x, filters, *biases, group=p.groups, **slide.attributes())
+    for y in outputs:  # only the last has a reader, but the others now need no nodes
+        graph.write(y, result, axes)
 
 
 def _unshared(
@@ -92,7 +95,7 @@ def _unshared(
         planes = graph.reshaped(graph.value(x), (groups, inputs, x.size // x.channels))
         planes = graph.padded(planes, (0, 0, 0), (0, 0, 1))  # index -1 reads this zero
         patches = graph.node("Gather", planes, slide.cells(), axis=3)
-        filters = weights.reshape(groups, -1, inputs, positions, taps)
+        filters = graph.weights(weights.reshape(groups, -1, inputs, positions, taps))
         sums = graph.node("Einsum", patches, filters, equation="ngipt,goipt->ngop")
         result = graph.reshaped(Value(sums, (groups, outputs // groups, positions)), shape)
     for bias in biases:

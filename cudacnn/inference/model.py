@@ -80,6 +80,8 @@ class Model:
         self.config, self.classes = checkpoint.config, checkpoint.record.classes
         self.multilabel, self.vote = self.config.data.multilabel, self.config.vote
         self.calibration = Calibration.from_tensors(checkpoint.arrays)
+        thresholds = self.calibration.thresholds if self.multilabel else np.nan
+        self.thresholds = np.broadcast_to(thresholds, len(self.classes))
         train = self.config.train
         self.batch_size = min(math.ceil(train.batch_size / train.accumulate), LARGEST_BATCH)
         self.preprocessing = checkpoint.record.preprocessing

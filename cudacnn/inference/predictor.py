@@ -42,13 +42,16 @@ class Predictor(Protocol):
     classes: tuple[str, ...]
     multilabel: bool
     preprocessing: "Preprocessing"
-    calibration: Calibration
+    thresholds: np.ndarray  # of its own, for each class, or NaN where it has none
     vote: VoteOptions  # how it votes, when it is asked to
     batch_size: int
 
     @property
     def device(self) -> str:
         """A description, for the user."""
+
+    @property
+    def calibration(self) -> Calibration: ...
 
     @property
     def provenance(self) -> "Provenance":

@@ -57,7 +57,7 @@ class Decision:
         reached = probabilities >= self.thresholds
         if self.multilabel:
             return reached
-        if not self.chosen:
+        if np.isnan(self.thresholds).all():
             return probabilities.argmax(1)
         ranks = reached.astype(int) - (probabilities < self.thresholds)
         return np.where(ranks == ranks.max(1, keepdims=True), probabilities, -1).argmax(1)
@@ -88,10 +88,8 @@ def decision_for(
     models: Sequence[Predictor], recall: Targets = None, precision: Targets = None
 ) -> Decision:
     classes, multilabel, orders = models[0].classes, models[0].multilabel, class_orders(models)
-    thresholds = np.full(len(classes), np.nan)
-    if multilabel:
-        own = [np.broadcast_to(model.calibration.thresholds, len(classes)) for model in models]
-        thresholds = np.mean([each[order] for each, order in zip(own, orders, strict=True)], 0)
+    own = [model.thresholds[order] for model, order in zip(models, orders, strict=True)]
+    thresholds = np.mean(own, 0, float)
     chosen: dict[str, Threshold] = {}
     wanted: dict[Metric, Targets] = {"recall": recall, "precision": precision}
     for metric, targets in wanted.items():

@@ -126,7 +126,7 @@ def find_run(model: str | Path | None) -> Path:
     path = Path(model or "")
     if path.is_file() and path.suffix.lower() not in (".yaml", ".yml"):
         return path
-    if model and not path.exists() and (path.suffix == ".safetensors" or len(path.parts) > 1):
+    if model and not path.exists() and (path.suffix in (".safetensors", ".onnx") or path.parts[1:]):
         raise InputError(f"{path} does not exist")
     if model is not None and not path.exists() and str(model) not in recipe_names():
         run = RESULTS / path

@@ -9,7 +9,7 @@ from cudacnn.runs.folders import BEST, LAST
 from cudacnn.runs.history import Row
 from cudacnn.system.console import say
 
-MODEL_SUFFIXES = (".safetensors", ".yaml", ".yml")
+MODEL_SUFFIXES = (".safetensors", ".onnx", ".yaml", ".yml")
 
 
 def find_checkpoints(model: str | Path | None) -> list[Path]:

@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from cudacnn.errors import InputError
+from cudacnn.runs.calibration import Calibration
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
 
 
@@ -19,18 +20,23 @@ def encode_weights(checkpoint: Checkpoint, names: Iterable[str], file: Path) -> 
     for name in [name for name in arrays if name.endswith(".running_mean")]:
         # PyTorch's BatchNorm has this counter in its state, though a momentum leaves it unused.
         arrays[name.removesuffix("running_mean") + "num_batches_tracked"] = np.zeros((), np.int64)
-    record, source = checkpoint.record, checkpoint.path.resolve()
-    with contextlib.suppress(ValueError):  # on another drive
-        source = Path(os.path.relpath(source, file.parent.resolve()))
     metadata = {
         "format": "pt",  # Hugging Face's loaders require it
         "producer": "cudacnn",
-        "classes": json.dumps(record.classes),
-        "preprocessing": record.preprocessing.model_dump_json(),
-        "checkpoint": json.dumps(source.as_posix()),
-        "fingerprint": json.dumps(record.fingerprint),
+        "classes": json.dumps(checkpoint.record.classes),
+        "preprocessing": checkpoint.record.preprocessing.model_dump_json(),
+        "temperature": json.dumps(Calibration.from_tensors(checkpoint.arrays).temperature),
     }
-    return safetensors.numpy.save(arrays, metadata)
+    return safetensors.numpy.save(arrays, metadata | link_to(checkpoint, file))
+
+
+def link_to(checkpoint: Checkpoint, file: Path) -> dict[str, str]:
+    """The metadata by which `source_checkpoint` finds the checkpoint from an exported file."""
+    source = checkpoint.path.resolve()
+    with contextlib.suppress(ValueError):  # on another drive
+        source = Path(os.path.relpath(source, file.parent.resolve()))
+    fingerprint = checkpoint.record.fingerprint
+    return {"checkpoint": json.dumps(source.as_posix()), "fingerprint": json.dumps(fingerprint)}
 
 
 def is_exported(metadata: Mapping[str, str]) -> bool:

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 
-from cudacnn import export
 from cudacnn.config import AugmentOptions
 from cudacnn.data import Preprocessing
-from cudacnn.export.check import open_session
+from cudacnn.export.model import Answering, to_onnx
+from cudacnn.export.runtime import open_session
 from cudacnn.inference.voting import VoteTotals
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers.parameters import Weights
@@ -14,14 +14,15 @@ from cudacnn.layers.plan.lowering import operations
 from cudacnn.pipeline.transforms import InputTransform
 
 
-def exported(network, values):
+def exported(network, values, weights="fp32"):
     channels = network.shape[3]
     as_is = Preprocessing(
         shape=network.shape, dtype="float32", full_scale=1.0, fit="crop",
         mean=(0.0,) * channels, std=(1.0,) * channels,
     )  # fmt: skip
     classes = [str(label) for label in range(network.classes)]
-    return export.to_onnx(network, values, InputTransform(as_is, AugmentOptions()), classes)
+    answering = Answering(classes, np.full(len(classes), np.nan))
+    return to_onnx(network, values, InputTransform(as_is, AugmentOptions()), answering, weights)
 
 
 def onnx_answers(model, images):

@@ -69,7 +69,7 @@ def test_a_resnet_is_an_ordinary_graph():
     values = {name: np.ones(each.shape, np.float32) for name, each in network.parameters.items()}
     graph = onnx.shape_inference.infer_shapes(exported(network, values)).graph
     assert {node.op_type for node in graph.node} == {
-        *("Sub", "Div", "Conv", "BatchNormalization", "Relu", "MaxPool", "Add"),
+        *("Sub", "Div", "Conv", "Relu", "MaxPool", "Add"),
         *("GlobalAveragePool", "Flatten", "Gemm", "Softmax"),
     }
     assert {len(value.type.tensor_type.shape.dim) for value in graph.value_info} == {2, 4}

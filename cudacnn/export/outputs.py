@@ -1,0 +1,83 @@
+"""What follows the network in an ONNX file: probabilities, labels by threshold, and `unknown`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from cudacnn.data import Preprocessing
+from cudacnn.export.graph import OnnxGraph, axes_for
+from cudacnn.inference.novelty import TINY, row_step
+from cudacnn.kernels.tensor import Tensor
+from cudacnn.layers.geometry import channels_first
+from cudacnn.runs.calibration import Gaussian
+
+INPUT = "images"
+
+
+def probabilities(
+    logits: Sequence[Tensor], temperature: float, multilabel: bool, graph: OnnxGraph
+) -> str:
+    calibrated = (graph.scaled(graph.read(head), 1 / temperature) for head in logits)
+    heads = [graph.node("Sigmoid" if multilabel else "Softmax", each) for each in calibrated]
+    return graph.node("Mean", *heads) if len(heads) > 1 else heads[0]
+
+
+def label(probabilities: str, thresholds: np.ndarray, graph: OnnxGraph) -> str:
+    """A class that reaches its threshold beats those without one, which beat those that miss."""
+    reached = graph.node("GreaterOrEqual", probabilities, np.nan_to_num(thresholds))
+    reached = graph.node("Cast", reached, to=onnx.TensorProto.FLOAT)
+    bonus = graph.node("Mul", graph.node("Sub", reached, 0.5), 4.0 * ~np.isnan(thresholds))
+    return graph.node("ArgMax", graph.node("Add", probabilities, bonus), axis=1, keepdims=0)
+
+
+def novelty(
+    head_input: Tensor, gaussians: Sequence[Gaussian], stored: Preprocessing, graph: OnnxGraph
+) -> str:
+    """As inference/novelty.py computes it."""
+    features = graph.read(head_input)
+    if positions := list(range(2, 1 + len(axes_for(channels_first(head_input))))):
+        features = graph.node("ReduceMean", features, axes=positions, keepdims=0)
+    length = graph.node("Max", graph.node("Sqrt", _squared_length(features, graph)), TINY)
+    descriptors = graph.node("Div", features, length), features, _pixel_statistics(stored, graph)
+    ratios = [
+        graph.node("Div", _distance(descriptor, gaussian, graph), gaussian.limit)
+        for descriptor, gaussian in zip(descriptors, gaussians, strict=True)
+    ]
+    return graph.node("ReduceMax", graph.node("Concat", *ratios, axis=1), axes=[1], keepdims=0)
+
+
+def _distance(points: str, gaussian: Gaussian, graph: OnnxGraph) -> str:
+    """The least q(point - mean), where q(d) = |d|^2 - |axes @ d|^2, with the square expanded."""
+    centre, axes = gaussian.means.mean(0), gaussian.axes.astype(float)
+    points = graph.node("Sub", points, centre)  # keeps the terms small, since they mostly cancel
+    means = gaussian.means.astype(float) - centre
+    shrunk = means - means @ axes.T @ axes
+    rest = graph.node("Gemm", points, -2 * shrunk, np.vecdot(means, shrunk), transB=1)
+    own = _squared_length(points, graph)
+    if len(axes):
+        projected = graph.node("Gemm", points, axes, transB=1)
+        own = graph.node("Sub", own, _squared_length(projected, graph))
+    return graph.node("Add", own, graph.node("ReduceMin", rest, axes=[1]))
+
+
+def _squared_length(points: str, graph: OnnxGraph) -> str:
+    return graph.node("ReduceSumSquare", points, axes=[1])
+
+
+def _pixel_statistics(stored: Preprocessing, graph: OnnxGraph) -> str:
+    depth, height, width, channels = stored.shape
+    node, lines = graph.node, np.arange(0, depth * height, row_step(stored.shape))
+    pixels = node("Reshape", INPUT, [0, channels, depth * height, width])
+    pixels = node("Div", pixels, float(np.mean(stored.std)))
+    here = node("Gather", pixels, lines, axis=2)
+    below = node("Gather", pixels, (lines + 1).clip(max=depth * height - 1), axis=2)
+    beside = node("Gather", here, (np.arange(width) + 1).clip(max=width - 1), axis=3)
+    means = node("ReduceMean", here, axes=[2, 3])
+    ends = node("Gather", here, [0, len(lines) - 1], axis=2)
+    corners = node("ReduceMean", node("Gather", ends, [0, width - 1], axis=3), axes=[1, 2, 3])
+    spreads = [
+        node("Sqrt", node("ReduceMean", node("Abs", node("Sub", here, other)), axes=[1, 2, 3]))
+        for other in (means, beside, below)
+    ]
+    return node("Flatten", node("Concat", means, corners, *spreads, axis=1))

@@ -1,0 +1,122 @@
+"""An exported file as a model for `test` and `predict`, run by ONNX Runtime."""
+
+import functools
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cudacnn.config import VoteOptions
+from cudacnn.data import Preprocessing, Provenance
+from cudacnn.data.options import DataOptions
+from cudacnn.data.splits.run_images import RunImages
+from cudacnn.errors import Failure, InputError
+from cudacnn.inference.predictor import Answers
+from cudacnn.inference.voting import VoteTotals
+from cudacnn.kernels.host import thread_count
+from cudacnn.runs.calibration import Calibration
+from cudacnn.runs.checkpoint import Checkpoint
+from cudacnn.runs.weights import source_checkpoint
+from cudacnn.system.console import progress_bar, say
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+SMALLEST = np.finfo(np.float32).tiny
+
+
+def open_session(exported: bytes) -> "InferenceSession":
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # its builds report home by default
+    try:
+        import onnxruntime
+    except ImportError:
+        advice = "run `pip install onnxruntime`, or use a Python that it supports"
+        raise Failure(f"ONNX files are checked and run by ONNX Runtime: {advice}") from None
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = thread_count()
+    return onnxruntime.InferenceSession(exported, options, providers=["CPUExecutionProvider"])
+
+
+class ExportedModel:
+    """The file holds no record of its training images. Its checkpoint does, while that remains."""
+
+    device, vote, batch_size = "cpu, ONNX Runtime", VoteOptions(), 16
+
+    def __init__(self, path: Path, session: "InferenceSession") -> None:
+        self.path, self._session = path, session
+        self._metadata = metadata = session.get_modelmeta().custom_metadata_map
+        if "preprocessing" not in metadata:
+            problem = f"{path} does not say how to prepare its images"
+            raise InputError(f"{problem}: only files that cudacnn 0.3 or later exported do")
+        self.classes = tuple(json.loads(metadata["classes"]))
+        self.preprocessing = Preprocessing.model_validate_json(metadata["preprocessing"])
+        self.thresholds = np.array(json.loads(metadata["thresholds"]), float)
+        self._outputs = [output.name for output in session.get_outputs()]
+        self.multilabel = "labels" in self._outputs
+
+    @staticmethod
+    def open(path: Path) -> "ExportedModel":
+        try:
+            session = open_session(path.read_bytes())
+        except (Failure, MemoryError):
+            raise
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            raise InputError(f"cannot open {path} as an ONNX file ({error})") from None
+        model = ExportedModel(path, session)
+        if "novelty" not in model._outputs:
+            say(f"{path} was exported without --unknown, so it flags no image as unknown")
+        return model
+
+    @functools.cached_property
+    def _checkpoint(self) -> Checkpoint | None:
+        return source_checkpoint(self.path, self._metadata)
+
+    @property
+    def calibration(self) -> Calibration:
+        return Calibration.from_tensors(self._checkpoint.arrays if self._checkpoint else {})
+
+    @functools.cached_property
+    def provenance(self) -> Provenance:
+        if self._checkpoint:
+            return self._checkpoint.provenance
+        say(
+            f"The checkpoint that {self.path} came from is gone, so cudacnn cannot tell whether it "
+            "was trained on the images that it scores"
+        )
+        options = DataOptions(multilabel=self.multilabel)
+        return Provenance(options, self.preprocessing, self.classes, {}, RunImages.unknown())
+
+    def views(self, vote: VoteOptions | None) -> int:
+        return 1
+
+    def answers(
+        self,
+        images: np.ndarray,
+        rows: np.ndarray,
+        vote: VoteOptions | None = None,
+        batch: int | None = None,
+        quiet: bool = False,
+    ) -> Answers:
+        size, parts = batch or self.batch_size, []
+        with progress_bar(len(rows), "scoring", hidden=quiet) as bar:
+            for chunk in np.split(rows, range(size, len(rows), size)):
+                parts.append(self._run(images[chunk]))
+                bar.update(len(chunk))
+        outputs = dict(
+            zip(self._outputs, map(np.concatenate, zip(*parts, strict=True)), strict=True)
+        )
+        probabilities = outputs["probabilities"]
+        if not np.isfinite(probabilities).all():
+            raise Failure(f"{self.path} gives outputs that are not finite")
+        logits = np.log(probabilities.clip(SMALLEST))
+        if self.multilabel:
+            logits -= np.log((1 - probabilities).clip(SMALLEST))
+        totals = VoteTotals.of(logits[None], np.ones(1), self.multilabel)
+        return Answers(totals, outputs.get("novelty", np.zeros(len(rows))))
+
+    def _run(self, stored: np.ndarray) -> list[np.ndarray]:
+        [images] = self._session.get_inputs()
+        batch = np.moveaxis(stored, -1, 1).astype(np.float32) / self.preprocessing.full_scale
+        return self._session.run(None, {images.name: batch.reshape(-1, *images.shape[1:])})

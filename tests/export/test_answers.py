@@ -1,0 +1,111 @@
+"""An export answers as its model does, and `test` and `predict` take it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cudacnn
+from cudacnn.export.runtime import open_session
+from tests import tiny
+
+WIDE = [
+    {"name": "conv", "type": "Conv", "channels": 32, "kernel": 3, "activation": "relu"},
+    {"name": "dense", "type": "FC", "units": 48, "activation": "relu"},
+    {"name": "head", "type": "SoftMax"},
+]
+
+
+@pytest.fixture
+def run(cli, tmp_path):
+    tiny.save_photos(tmp_path / "photos", 150, 0)
+    tiny.save_photos(tmp_path / "new", 12, 1)
+    config = tiny.write_config(tmp_path, data={"path": "photos"}, network=WIDE)
+    cli("train", config, "--output", "run")
+    return "run"
+
+
+def outputs_of(file, images):
+    session = open_session(Path(file).read_bytes())
+    results = session.run(None, {"images": np.float32(images / 255).transpose(0, 3, 1, 2)})
+    return dict(zip((each.name for each in session.get_outputs()), results, strict=True))
+
+
+def unclear_images():
+    """Blends of two classes, and then images that are like none."""
+    first, second = (tiny.stripes(40, seed)[0] for seed in (5, 6))
+    strangers = np.uint8([np.zeros_like(first[0]), np.full_like(first[0], 255)])
+    return np.concatenate([first[:5], first // 2 + second // 2, strangers])
+
+
+def test_thresholds_and_unknown_are_outputs_on_request(cli, run):
+    images, model = unclear_images(), cudacnn.load(run)
+    cli("export", run, "plain.onnx")
+    assert list(outputs_of("plain.onnx", images)) == ["probabilities"]
+
+    cli("export", run, "m.onnx", "--recall", "a=0.9", "--unknown")
+    expected, outputs = model.predict(images, recall={"a": 0.9}), outputs_of("m.onnx", images)
+    assert [each.label for each in expected] != [each.label for each in model.predict(images)]
+    assert [model.classes[index] for index in outputs["label"]] == [e.label for e in expected]
+    assert outputs["unknown"].tolist() == [each.unknown for each in expected]
+    assert outputs["unknown"][-2:].all() and not outputs["unknown"].all()
+    for ours, its in zip(expected, cudacnn.load("m.onnx").predict(images), strict=True):
+        assert (its.label, its.unknown) == (ours.label, ours.unknown)
+        assert its.probabilities == pytest.approx(ours.probabilities, abs=1e-4)
+
+
+def test_a_multi_label_export_has_labels(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    images, classes = tiny.stripes(90, 0)
+    labels = np.stack([classes != 0, classes != 1, classes == 2], 1)
+    config = tiny.write_config(tmp_path, data={"multilabel": True}, train={"epochs": 6})
+    model = cudacnn.load(cudacnn.train(config, images=images, labels=labels))
+    model.export("m.onnx")
+    expected = [each.labels for each in model.predict(unclear_images())]
+    assert len(set(map(tuple, expected))) > 1
+    assert [each.labels for each in cudacnn.load("m.onnx").predict(unclear_images())] == expected
+    chosen = outputs_of("m.onnx", unclear_images())["labels"]
+    assert [{model.classes[i] for i in np.flatnonzero(row)} for row in chosen] == [
+        *map(set, expected)
+    ]
+
+
+def test_an_export_is_scored_as_honestly_as_its_run(cli, run):
+    cli("export", run, "m.onnx")
+    for data in [], ["--data", "photos"], ["--data", "new"]:
+        its, ours = (json.loads(cli("test", m, *data, "--json").stdout) for m in ("m.onnx", run))
+        assert [its[key] for key in ("images", "accuracy", "seen")] == [
+            ours[key] for key in ("images", "accuracy", "seen")
+        ]
+    shutil.rmtree(run)
+    alone = cli("test", "m.onnx", "--data", "new", "--json")
+    assert json.loads(alone.stdout)["accuracy"] == ours["accuracy"]
+    assert "cannot tell whether" in " ".join(alone.stderr.split())
+    assert "--data" in cli("test", "m.onnx", status=2).stderr
+    assert len(cli("predict", "m.onnx", "new").stdout.splitlines()) == 12
+
+
+def test_files_that_are_not_our_exports_are_refused(cli, run):
+    Path("junk.onnx").write_bytes(b"junk")
+    assert "as an ONNX file" in cli("predict", "junk.onnx", "new", status=2).stderr
+    assert "does not exist" in cli("predict", "absent.onnx", "new", status=2).stderr
+
+
+@pytest.mark.parametrize("weights, share", [("int8", 0.28), ("fp16", 0.52)])
+def test_smaller_weights_are_measured(cli, run, weights, share):
+    cli("export", run, "full.onnx")
+    said = cli("export", run, "small.onnx", "--weights", weights).stdout
+    assert "held-out images" in said and "change 0 answers" in said
+    assert Path("small.onnx").stat().st_size < share * Path("full.onnx").stat().st_size
+    full, small = (outputs_of(f, unclear_images()) for f in ("full.onnx", "small.onnx"))
+    assert 0 < np.abs(full["probabilities"] - small["probabilities"]).max() < 0.05
+    said = cli("export", run, "small.onnx", "--weights", weights, "--data", "new").stdout
+    assert "On 12 held-out images" in said
+
+
+def test_weights_that_cost_accuracy_are_not_written(cli, run, monkeypatch):
+    monkeypatch.setattr("cudacnn.export.graph.INT8_PEAK", 0.4)  # every weight rounds to zero
+    assert "costs over a point" in cli("export", run, "m.onnx", "--weights=int8", status=1).stderr
+    assert not Path("m.onnx").exists()
