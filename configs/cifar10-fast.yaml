@@ -47,4 +47,5 @@ vote:
     - {shift: [-1, -1], flip: true}
     - {shift: [1, 1]}
     - {shift: [1, 1], flip: true}
+calibrate: false
 report: false

@@ -1,16 +1,17 @@
 """Finds and reads config files, with the files that `extends` and `network` name."""
 
 import fnmatch
+import inspect
 import os
 from pathlib import Path
 
-from cudacnn import configs
 from cudacnn.config.document import MAX_BYTES, Node, Origin, parse, suggestion
 from cudacnn.config.hub import BACKBONES
 from cudacnn.config.keys import children, find
 from cudacnn.errors import InputError
+from cudacnn.layers import Layer
 
-RECIPES = Path(next(iter(configs.__path__)))
+RECIPES = Path(inspect.getfile(Layer)).parent.with_name("configs")  # always beside layers/
 PATH_KEYS = (
     "data.path",
     "data.images",

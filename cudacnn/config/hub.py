@@ -3,10 +3,11 @@
 import contextlib
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from pydantic import BaseModel, PositiveFloat, ValidationError
+from pydantic import PositiveFloat, TypeAdapter, ValidationError
 
 from cudacnn.errors import Failure, InputError
 
@@ -35,7 +36,8 @@ REVISIONS = {
 RECIPE_OF = {repository: recipe for recipe, repository in BACKBONES.items()}
 
 
-class Normalisation(BaseModel):
+@dataclass(frozen=True)
+class Normalisation:
     mean: tuple[float, ...] = ()
     std: tuple[PositiveFloat, ...] = ()
 
@@ -43,7 +45,8 @@ class Normalisation(BaseModel):
 IMAGENET = Normalisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
-class ModelSettings(BaseModel):
+@dataclass(frozen=True)
+class ModelSettings:
     """What we use of timm's config.json."""
 
     architecture: str | None = None
@@ -132,7 +135,7 @@ def read_settings(path: Path | None) -> ModelSettings:
     if not path:
         return ModelSettings()
     with contextlib.suppress(OSError, ValueError, ValidationError):
-        settings = ModelSettings.model_validate(json.loads(path.read_bytes()))
+        settings = TypeAdapter(ModelSettings).validate_python(json.loads(path.read_bytes()))
         if len(settings.pretrained_cfg.mean) == len(settings.pretrained_cfg.std):
             return settings
     raise InputError(f"{path} is damaged: the model's mean and deviation cannot be read from it")

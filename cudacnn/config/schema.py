@@ -271,6 +271,7 @@ class Sections(Options):
         TrainOptions(), "The optimiser, the schedule and the starting weights."
     )
     vote: VoteOptions = described(VoteOptions(), "Test-time augmentation and ensembles.")
+    calibrate: bool = described(True, "`false` leaves the model uncalibrated, and unable to flag unknown images.")
     report: bool = described(True, "`false` leaves out `report.html`.")
     tensorboard: bool = described(
         False, "`true` logs each epoch to the run's `tensorboard/` folder."
@@ -294,6 +295,7 @@ class Config:
     augment: AugmentOptions
     train: TrainOptions
     vote: VoteOptions
+    calibrate: bool
     report: bool
     tensorboard: bool
     overrides: list[Override] = field(default_factory=list)
@@ -352,6 +354,7 @@ class Config:
             "augment": self.augment.resolved(),
             "train": self.train.resolved(),
             "vote": self.vote.resolved(),
+            "calibrate": self.calibrate,
             "report": self.report,
             "tensorboard": self.tensorboard,
         }
