@@ -1,4 +1,4 @@
-# A wider, deeper cifar10-fast, with residuals and cutout, for 96%.
+# A wider, deeper cifar10-fast, with residuals and cutout.
 # The network follows arXiv 2404.00498.
 data: {dataset: cifar10, validation: 0}
 blocks:

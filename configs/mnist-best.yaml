@@ -1,4 +1,4 @@
-# A deeper, wider network, for the last few errors on MNIST.
+# A larger network, for the last few errors on MNIST.
 # Score it with --vote, and for the best score, as an ensemble of three seeds.
 data: {dataset: mnist, validation: 0}
 blocks:

@@ -185,8 +185,8 @@ def test_the_python_example(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.startswith(names["answer"].label)
 
 
-def test_the_timm_example(files):
-    """Our ResNet in PyTorch stands in for timm's. tests/export runs the page's ONNX example."""
+def test_exported_weights_load_into_a_pytorch_resnet(files):
+    """The timm example, with our ResNet in timm's place. tests/layers checks timm's own names."""
 
     def create_model(name, num_classes):
         network = resnet(int(name.removeprefix("resnet")))

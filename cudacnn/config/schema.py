@@ -271,7 +271,9 @@ class Sections(Options):
         TrainOptions(), "The optimiser, the schedule and the starting weights."
     )
     vote: VoteOptions = described(VoteOptions(), "Test-time augmentation and ensembles.")
-    calibrate: bool = described(True, "`false` leaves the model uncalibrated, and unable to flag unknown images.")
+    calibrate: bool = described(
+        True, "`false` leaves the model uncalibrated, and unable to flag unknown images."
+    )
     report: bool = described(True, "`false` leaves out `report.html`.")
     tensorboard: bool = described(
         False, "`true` logs each epoch to the run's `tensorboard/` folder."

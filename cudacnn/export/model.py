@@ -22,6 +22,7 @@ from cudacnn.runs.calibration import Gaussian
 OPSET, IR_VERSION = 17, 8  # old enough for most runtimes
 FLOAT, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.BOOL
 PIXEL_TYPES = ("uint8", "uint16", "float32")
+BY_PEAK = ". Divide a uint16 image by the first of 255, 4095 and 65535 that covers its values"
 FITS = {
     "crop": "cut the largest centred part that has the input's proportions, then resize it",
     "pad": "resize the whole image to fit inside the input, and centre it on zeros",
@@ -141,7 +142,8 @@ def _metadata(numbers: Preprocessing, shape: Shape, answering: Answering) -> dic
         "full_scale": json.dumps(numbers.full_scale),
         "dtype": numbers.dtype,
         "conversions": json.dumps({kind: _conversion(numbers, kind) for kind in PIXEL_TYPES}),
-        "range": "pixels * gain + offset, from `conversions`; normalisation is inside",
+        "range": "pixels * gain + offset, from `conversions`; normalisation is inside"
+        + (BY_PEAK if numbers.white_by_peak else ""),
         "fit": numbers.fit,
         "resize": FITS[numbers.fit],
         "interpolation": "OpenCV's INTER_AREA if that leaves fewer pixels, else INTER_LINEAR",
