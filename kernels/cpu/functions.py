@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cudacnn.kernels.cpu.jit import maths
 from cudacnn.kernels.cpu.jit.values import Operand, Value, clamp, maximum, where
-from cudacnn.kernels.ops import Function
+from cudacnn.kernels.ops import Function, FunctionName
 
 TANH_HEIGHT, TANH_RATE = 1.7159, 2 / 3
 
@@ -13,7 +13,7 @@ TANH_HEIGHT, TANH_RATE = 1.7159, 2 / 3
 class Activation(NamedTuple):
     """An `ops.Function` as a kernel's argument: its name is a constant, its numbers are not."""
 
-    name: str
+    name: FunctionName
     a: Operand
     b: Operand
 
@@ -27,6 +27,10 @@ class Activation(NamedTuple):
     def derivative(self, at: Value) -> Operand:
         """`at` is the output where `Function.backward_from_output`, and otherwise the input."""
         return FORMULAS[self.name].derivative(at, self)
+
+    def derivative_at_input(self, x: Value) -> Operand:
+        from_output = Function(self.name).backward_from_output
+        return self.derivative(self(x) if from_output else x)
 
 
 class Formulas(NamedTuple):

@@ -79,6 +79,14 @@ from cudacnn.kernels.ops.pointwise import (
     Scaling,
     Statistics,
 )
+from cudacnn.kernels.ops.squeeze_excite import (
+    MAX_GATED_IMAGES,
+    Activated,
+    Excite,
+    GateGradient,
+    Squeeze,
+    SqueezeExciteGradient,
+)
 from cudacnn.kernels.ops.window import Triple, Window
 
 __all__ = [
@@ -87,12 +95,14 @@ __all__ = [
     "ELASTIC_SIGMA",
     "IDENTITY",
     "LOSS_SCALE_GROWTH_STEPS",
+    "MAX_GATED_IMAGES",
     "MAX_LOSS_SCALE",
     "MIN_LOSS_SCALE",
     "NEWTON_SCHULZ",
     "NOISE_SALT",
     "NO_ACTIVATION",
     "Accumulate",
+    "Activated",
     "ActivationBackward",
     "AllReduce",
     "Augment",
@@ -107,12 +117,14 @@ __all__ = [
     "ConvWeightGradient",
     "Dropout",
     "DualStep",
+    "Excite",
     "FftConv",
     "FftConvGradient",
     "FoldedGradient",
     "FrozenStatistics",
     "Function",
     "FunctionName",
+    "GateGradient",
     "Gather",
     "LayerNorm",
     "LayerNormGradient",
@@ -143,6 +155,8 @@ __all__ = [
     "ScaleWeights",
     "Scaling",
     "SparsityPenalty",
+    "Squeeze",
+    "SqueezeExciteGradient",
     "Statistics",
     "ThroughStatistics",
     "Triple",

@@ -1,7 +1,7 @@
 """Memory-bound operations: activations, batch norm, pooling and merging."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from cudacnn.kernels.ops.base import Op, Producer
 from cudacnn.kernels.ops.window import Window
@@ -56,6 +56,11 @@ class Pooling:
 
     mode: Literal["max", "min", "average", "sum"]
     window: Window
+
+    @property
+    def tap_weight(self) -> float:
+        """In a sum or an average whose taps are all inside the input."""
+        return 1 / self.window.taps if self.mode == "average" else 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +132,15 @@ class Pointwise(Producer["Pointwise"]):
     mask: Tensor | None = None
     pooled_x: Tensor | None = None
 
+    @property
+    def sums_whole_images(self) -> bool:
+        """Whether its pooling is a global sum or average."""
+        if not (self.pooling and self.pooling.mode in ("sum", "average")):
+            return False
+        window = self.pooling.window
+        whole = window.span == window.size == self.x.shape[1:4] and not any(window.padding)
+        return whole and self.y.shape[1:4] == (1, 1, 1)
+
 
 @dataclass(frozen=True)
 class ActivationBackward:
@@ -174,6 +188,7 @@ class ScaleBackward:
     """dx = scale * g, for a scale that needs no gradient."""
 
     scale: Tensor
+    d_scale: ClassVar[None] = None
 
 
 @dataclass(frozen=True)
@@ -228,9 +243,7 @@ class PointwiseGradient(Producer["PointwiseGradient"]):
 
     @property
     def d_scale(self) -> Tensor | None:
-        if isinstance(self.scaling, LearnedScaleBackward | BatchNormBackward):
-            return self.scaling.d_scale
-        return None
+        return self.scaling.d_scale if self.scaling else None
 
     @property
     def batch_norm(self) -> BatchNormBackward | None:

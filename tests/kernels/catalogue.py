@@ -2,7 +2,8 @@
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real
-from tests.kernels import folding, programs
+from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
+from tests.kernels import folding, programs, squeeze_excite
 from tests.kernels.convolutions import RESNET, Layer, as_trained
 from tests.kernels.pointwise import RELU, batch_norm_program
 from tests.kernels.samples import arena, loss_scale_of, maps, step_of, targets_of, unpadded, vectors
@@ -21,6 +22,7 @@ def every_kind_of_operation():
         *programs.fft_conv_of(*programs.FFT_IMAGES)[0],
         *programs.mixing_of(learned=True)[0],
         *batch_norm_program(x.shape, 3, function=RELU),
+        *fuse_squeeze_excite(squeeze_excite.block(x.shape)),
         ops.FrozenStatistics(gamma, beta, mean, variance, *affine, epsilon=1e-3),
         folding.statistics_of(x.shape, 16, 3)[0],
         folding.statistics_gradient_of(11, 16)[0],

@@ -49,8 +49,8 @@ def test_gives_timms_logits_on_the_cpu_and_in_onnx(recipe):
 
 @pytest.mark.parametrize("recipe, expected", [
     ("convnext_tiny", {ops.Conv: 59, ops.LayerNorm: 23, ops.Pointwise: 1}),
-    ("efficientnet_b0", {ops.Conv: 82, ops.Broadcast: 16, ops.Pointwise: 17}),
-    ("mobilenetv3_small", {ops.Conv: 54, ops.Broadcast: 9, ops.Pointwise: 10}),
+    ("efficientnet_b0", {ops.Conv: 82, ops.Squeeze: 16, ops.Excite: 16, ops.Pointwise: 1}),
+    ("mobilenetv3_small", {ops.Conv: 54, ops.Squeeze: 9, ops.Excite: 9, ops.Pointwise: 1}),
 ])  # fmt: skip
 def test_at_inference_only_the_pooling_is_left_outside_epilogues(recipe, expected):
     plan = InferencePlan(State(network_of(recipe), "bf16"), source, 2)

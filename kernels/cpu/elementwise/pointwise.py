@@ -22,6 +22,7 @@ from cudacnn.kernels.ops import (
     PointwiseGradient,
     Pooling,
     Reduce,
+    Scaling,
 )
 from cudacnn.kernels.tensor import Tensor
 
@@ -29,9 +30,8 @@ from cudacnn.kernels.tensor import Tensor
 @lower.register
 def _lower_forward(op: Pointwise, context: Context) -> list[Step]:
     affine = Affine.of(op.scale, op.shift, op.addend)
-    if op.pooling and _is_global_sum(op, op.pooling):
-        scale = 1 / op.pooling.window.taps if op.pooling.mode == "average" else 1
-        return lower(Reduce(op.x, op.y, scale=scale), context)  # which reads x in order
+    if op.pooling and op.sums_whole_images and _only_pools(op):
+        return lower(Reduce(op.x, op.y, scale=op.pooling.tap_weight), context)  # it reads in order
     if op.pooling:
         rows = Chunks.of_rows(pixels(op.y), op.y.channels * op.pooling.window.taps)
         geometry = Grid.of(op.x), Grid.of(op.y), op.y.channels, op.argmax
@@ -52,12 +52,9 @@ def _write_mask_and_pooled_x(op: Pointwise, memory: Memory) -> None:
         memory[op.pooled_x] = at_argmax(memory[op.x], op.pooling.window, memory[op.argmax])
 
 
-def _is_global_sum(op: Pointwise, pooling: Pooling) -> bool:
-    window = pooling.window
-    whole = window.span == window.size == op.x.shape[1:4] and not any(window.padding)
+def _only_pools(op: Pointwise) -> bool:
     fused = op.scale or op.shift or op.addend or op.dropout or op.statistics
-    alone = not fused and op.function == IDENTITY and op.y.shape[1:4] == (1, 1, 1)
-    return whole and alone and pooling.mode in ("sum", "average")
+    return not fused and op.function == IDENTITY
 
 
 def apply_epilogue(x: Tensor, epilogue: Epilogue) -> Launch:
@@ -120,7 +117,7 @@ class Sums(NamedTuple):
 def _lower_gradient(op: PointwiseGradient, context: Context) -> list[Step]:
     like_x, before, unpooling = op.like_x, op.preactivation, op.unpooling
     norm = op.scaling if isinstance(op.scaling, BatchNormBackward) else None
-    mean, inverse_std, step = (norm.mean, norm.inverse_std, norm.step) if norm else (None,) * 3
+    mean, step = (norm.mean, norm.step) if norm else (None, None)
     scale = op.scaling.scale if op.scaling else None
     channels, stride = like_x.channels, context.target.whole_vectors(like_x.channels)
     rows = Chunks.of_rows(pixels(like_x), channels)
@@ -147,22 +144,51 @@ def _lower_gradient(op: PointwiseGradient, context: Context) -> list[Step]:
         )
     ]  # fmt: skip
     if totals:
-        columns, coefficients = Chunks(channels, 4 * context.target.lanes), workspace(2 * stride)
-        image_pixels = pixels(like_x) // like_x.shape[0]
-        steps.append(
-            _finish_sums(
-                columns.tasks, totals.partials, rows.tasks, stride, columns, inverse_std,
-                op.d_scale, op.d_shift, step, image_pixels, coefficients,
-            )
-        )  # fmt: skip
-        if step and op.dx:
-            steps.append(
-                _batch_norm_gradient(
-                    rows.tasks, g, op.x, mean, scale, coefficients, stride,
-                    step, image_pixels, op.dx, rows, channels,
-                )
-            )  # fmt: skip
+        finish, term = finish_sums(partials, rows.tasks, like_x, op.scaling, op.d_shift, context)
+        steps.append(finish)
+        if term and op.dx:
+            steps.append(_batch_norm_gradient(rows.tasks, g, term, scale, op.dx, rows, channels))
     return steps
+
+
+class BatchNormTerm(NamedTuple):
+    """What the batch's own statistics take from g. It is a + b * (x - mean), for each channel."""
+
+    a: Pointer
+    b: Pointer
+    x: Pointer
+    mean: Pointer
+    step: Pointer
+    image_pixels: int
+
+    def live_pixels(self) -> Value:
+        return self.step.field("live")[0] * self.image_pixels
+
+    def subtracted_from(self, g: Value, is_live: Value, index: Value, channel: Value) -> Value:
+        centred = self.x.load(index) - self.mean.load(channel)
+        lost = self.a.load(channel) + centred * self.b.load(channel)
+        return where(is_live, g - lost, 0)
+
+
+def finish_sums(
+    partials: Tensor,
+    rows: int,
+    like_x: Tensor,
+    scaling: Scaling | None,
+    d_shift: Tensor | None,
+    context: Context,
+) -> tuple[Launch, BatchNormTerm | None]:
+    """Adds up `rows` pairs of partial sums, which are laid out as in `Sums`."""
+    columns = Chunks(like_x.channels, 4 * context.target.lanes)
+    stride = context.target.whole_vectors(like_x.channels)
+    norm, term = scaling if isinstance(scaling, BatchNormBackward) else None, None
+    if norm and norm.step:
+        tensors = workspace(stride), workspace(stride), norm.x, norm.mean, norm.step
+        a, b, x, mean, step = (pointer(tensor) for tensor in tensors)
+        term = BatchNormTerm(a, b, x, mean, step, pixels(like_x) // like_x.shape[0])
+    outputs = scaling.d_scale if scaling else None, d_shift, term
+    inverse_std = norm.inverse_std if norm else None
+    return _finish_sums(columns.tasks, partials, rows, stride, columns, inverse_std, *outputs), term
 
 
 @kernel
@@ -215,11 +241,8 @@ def _finish_sums(
     inverse_std: Pointer | None,
     d_scale: Pointer | None,
     d_shift: Pointer | None,
-    step: Pointer | None,
-    image_pixels: Value,
-    coefficients: Pointer,
+    term: BatchNormTerm | None,
 ) -> None:
-    """Also writes each channel's a and b. Batch norm's dx is scale * (g - a - b * (x - mean))."""
     for channel in columns.vectors(task):
         of_g, of_product = (
             sums.sum_in_float64(partials + (channel + offset), rows, 2 * stride).to(real())
@@ -229,32 +252,25 @@ def _finish_sums(
         for output, value in (d_shift, of_g), (d_scale, of_product * factor):
             if output:
                 output.store(channel, value, columns.total - channel)
-        if step:
-            count = maximum(step.field("live")[0] * image_pixels, 1).to(real())
-            coefficients.store(channel, of_g / count)
-            coefficients.store(stride + channel, of_product * factor * factor / count)
+        if term:
+            count = maximum(term.live_pixels(), 1).to(real())
+            term.a.store(channel, of_g / count)
+            term.b.store(channel, of_product * factor * factor / count)
 
 
 @kernel
 def _batch_norm_gradient(
     task: Value,
     g: Pointer,
-    x: Pointer,
-    mean: Pointer,
+    term: BatchNormTerm,
     scale: Pointer,
-    coefficients: Pointer,
-    stride: Value,
-    step: Pointer,
-    image_pixels: Value,
     dx: Pointer,
     rows: Chunks,
     channels: Value,
 ) -> None:
-    live_rows = step.field("live")[0] * image_pixels
+    live_rows = term.live_pixels()
     for row in rows.items(task):
         for channel in vectors(channels):
             index = row * channels + channel
-            centred = x.load(index) - mean.load(channel)
-            lost = coefficients.load(channel) + centred * coefficients.load(stride + channel)
-            result = where(row < live_rows, (g.load(index) - lost) * scale.load(channel), 0)
-            dx.store(index, result, channels - channel)
+            result = term.subtracted_from(g.load(index), row < live_rows, index, channel)
+            dx.store(index, result * scale.load(channel), channels - channel)

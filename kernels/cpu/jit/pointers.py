@@ -78,7 +78,7 @@ class Pointer:
             operands = vector, (self + index).address, constant(1, "i32"), lanes_below(count)
             call(f"llvm.masked.store.{mangled(vector)}.p0", None, *operands)
 
-    def add_to(self, index: Int, value: Value) -> None:
+    def add_to(self, index: Int, value: Operand) -> None:
         self.store(index, self.load(index) + value)
 
     def gather(self, indices: Value, element: str = "") -> Value:

@@ -9,6 +9,31 @@ struct BlockShape {
   u32 padded_channels, packs, rows;
 };
 
+// Adds up one channel over a block's rows of threads. `column` is where the first row staged it.
+DEVICE float sum_column(const float* column, u32 rows, u32 row_threads) {
+  float total = 0;
+  #pragma unroll 1
+  for (u32 first = 0; first < rows; first += 8) {
+    UNROLLED for (u32 i = 0; i < 8; ++i) {
+      if (first + i < rows) total += column[(first + i) * row_threads];
+    }
+  }
+  return total;
+}
+
+// Adds up `values` over a block's rows of threads, of which there must be at least 8. Thread t gets
+// the total of the block's t-th channel.
+template <int MaxThreads> DEVICE float sum_over_rows(BlockShape block, const Pack& values) {
+  __shared__ float staged[8][MaxThreads + 4];  // padded as in PartialSums::reduce
+  const u32 thread = threadIdx.y * blockDim.x + threadIdx.x;
+  FOR_PACK(k) staged[k][thread] = values[k];
+  __syncthreads();
+  const u32 rows = thread < 8 * block.packs ? block.rows : 0;
+  const float total = sum_column(&staged[thread % 8][thread / 8], rows, block.packs);
+  __syncthreads();  // the next call reuses `staged`
+  return total;
+}
+
 // Two running sums for each channel: of values, and of those values times a factor.
 // Of the `ThreadsPerPack` neighbouring threads that share a pack, the first is counted.
 template <int MaxThreads, int ThreadsPerPack = 1> struct PartialSums {
@@ -69,13 +94,6 @@ template <int MaxThreads, int ThreadsPerPack = 1> struct PartialSums {
     const u32 which = thread >= 8 * block.packs;
     const u32 in_block = thread - which * 8 * block.packs;
     const float* column = &staged[8 * which + in_block % 8][in_block / 8 * ThreadsPerPack];
-    float total = 0;
-    #pragma unroll 1
-    for (u32 first = 0; first < block.rows; first += 8) {
-      UNROLLED for (u32 i = 0; i < 8; ++i) {
-        if (first + i < block.rows) total += column[(first + i) * block.packs * ThreadsPerPack];
-      }
-    }
-    use(which, in_block, total);
+    use(which, in_block, sum_column(column, block.rows, block.packs * ThreadsPerPack));
   }
 };

@@ -21,20 +21,28 @@ struct Totals {
 DEVICE int padded_channels() { return 8 * gridDim.x; }
 DEVICE int thread_channel() { return 8 * blockIdx.x + threadIdx.x % 8; }
 
+// Adds up term(partial, which) over `count` partials, where `which` is 0 for `sum` and 1 for `dot`.
 // Only the sum across threads is in fp64, which is slow on most GPUs. Each thread adds its own few
 // partials in fp32.
-DEVICE Totals reduce_partials(const float* __restrict__ partials, int count) {
+template <class Term> DEVICE Totals reduce_terms(int count, Term term) {
   constexpr int GROUPS = THREADS / 16, IN_FLIGHT = 8;
-  const float* column = partials + threadIdx.x / 8 % 2 * padded_channels() + thread_channel();
   const int stride = gridDim.y * GROUPS;
   float sum = 0;
   #pragma unroll 1
   for (int first = blockIdx.y * GROUPS; first < count; first += IN_FLIGHT * stride) {
     UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
       const int partial = first + i * stride + threadIdx.x / 16;
-      sum += partial < count ? column[partial * 2 * padded_channels()] : 0;
+      // Loads first and selects afterwards, so that no branch separates the loads.
+      const float value = term(min(partial, count - 1), threadIdx.x / 8 % 2);
+      sum += partial < count ? value : 0;
     }
   }
   const double total = block_sum<THREADS, 16>(double(sum));
   return {total, __shfl_xor_sync(FULL_MASK, total, 8)};
+}
+
+DEVICE Totals reduce_partials(const float* __restrict__ partials, int count) {
+  return reduce_terms(count, [&](int partial, int which) {
+    return partials[(2 * partial + which) * padded_channels() + thread_channel()];
+  });
 }

@@ -1,5 +1,7 @@
 """Launches the second stage of a per-channel reduction; see partials.cuh."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import PACK
@@ -23,12 +25,19 @@ def finish_reduction(
 ) -> list[Call]:
     """Launches kernel(partials, their count, *arguments), which calls `reduce_partials` itself."""
     count, _, channels = partials.shape
-    packs, block = ceil_div(channels, PACK), (THREADS,)
-    size, inputs = {"THREADS": THREADS}, (partials, np.int32(count))
     if count <= MAX_PARTIALS:
-        return [Launch(file, kernel, {**size, **defines}, (packs,), block, (*inputs, *arguments))]
+        return [launch(file, kernel, defines, partials, *arguments)]
     blocks = ceil_div(count, PARTIALS_PER_BLOCK)
     reduced = Tensor(f"{partials.name}.reduced", (blocks, 2, channels), Real.FULL)
-    grid, tensors = (packs, blocks), (*inputs, None, None, reduced)
-    first = Launch("common/partials.cu", "finish_sums", size, grid, block, tensors)
+    first = launch("common/partials.cu", "finish_sums", {}, partials, None, None, reduced)
+    first = replace(first, grid=(*first.grid, blocks))
     return [first, *finish_reduction(file, kernel, defines, reduced, *arguments)]
+
+
+def launch(
+    file: str, kernel: str, defines: Defines, partials: Tensor, *arguments: Argument
+) -> Launch:
+    """The same in a single launch, however many partials there are."""
+    grid, inputs = (ceil_div(partials.channels, PACK),), (partials, np.int32(partials.shape[0]))
+    defines = {"THREADS": THREADS, **defines}
+    return Launch(file, kernel, defines, grid, (THREADS,), (*inputs, *arguments))

@@ -1,7 +1,7 @@
 """Plans the grid of the kernels that use per_channel.cuh's thread mapping."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from cudacnn.kernels.cuda.launch import Argument, Defines, GpuTarget, Launch, ce
 from cudacnn.kernels.tensor import Real, Tensor
 
 MAX_BLOCK_PACKS = 16  # two cache lines of a row; wider blocks would only write more partial sums
+IMAGE_BLOCK_PACKS = (32, 16, 8, 4)  # the last is 64 bytes, which DRAM delivers at once
 BYTES_IN_FLIGHT = 64  # for each thread, which at four blocks is 64 KB for each SM
 MAX_BLOCKS_PER_SM = 4
 
@@ -19,11 +20,11 @@ REDUCING_BLOCKS_PER_SM, STREAMING_BLOCKS_PER_SM = 4, 12
 
 @dataclass(frozen=True)
 class PerChannelGrid:
-    """One pass over the pixels of `tensor`. Pairs are (x, y), which is (channels, rows)."""
+    """One pass over the pixels of `tensor`. x is along the channels, and y the rows."""
 
     tensor: Tensor
     defines: Defines
-    grid: tuple[int, int]
+    grid: tuple[int, ...]
     block: tuple[int, int]
     tiles: int
 
@@ -54,27 +55,72 @@ def per_channel_grid(
     `blocks_per_sm` is how many fit on an SM, given the registers that the kernel needs.
     """
     rows, packs = tensor.size // tensor.channels, ceil_div(tensor.channels, PACK)
-    channel_blocks = ceil_div(packs, min(MAX_BLOCK_PACKS, THREADS // threads_per_pack))
-    block_packs = ceil_div(packs, channel_blocks)
+    # Summing needs 16 threads for each pack. Other passes take whole rows of up to twice as many.
+    limit = MAX_BLOCK_PACKS if reduces or packs > 2 * MAX_BLOCK_PACKS else packs
+    block_packs = _block_packs(packs, min(limit, THREADS // threads_per_pack))
+    channel_blocks = ceil_div(packs, block_packs)
     if threads_per_pack > 1:  # they exchange by shuffles, which need whole warps
         block_packs = 1 << (block_packs - 1).bit_length()
     block_rows = THREADS // (block_packs * threads_per_pack)
 
-    unroll = ceil_div(BYTES_IN_FLIGHT, loads * PACK * target.itemsize(tensor))
+    unroll = _unroll(tensor, loads, target)
     if rows * channel_blocks < unroll * block_rows * target.multiprocessors:
         unroll = 1  # a small tensor needs the blocks more
 
     tiles = ceil_div(rows, block_rows * unroll)
     waves = (REDUCING_BLOCKS_PER_SM if reduces else STREAMING_BLOCKS_PER_SM) // blocks_per_sm
     max_row_blocks = max(1, target.multiprocessors * blocks_per_sm * waves // channel_blocks)
-    defines = {
-        "LAST_PACK_CHANNELS": tensor.channels - PACK * (packs - 1),
+    defines = _defines(tensor, blocks_per_sm, unroll, threads_per_pack)
+    grid = channel_blocks, ceil_div(tiles, ceil_div(tiles, max_row_blocks))
+    return PerChannelGrid(
+        tensor, defines, grid, (block_packs * threads_per_pack, block_rows), tiles
+    )
+
+
+def per_image_grid(
+    tensor: Tensor, target: GpuTarget, *, reduces: bool, loads: int, blocks_per_sm: int
+) -> PerChannelGrid:
+    """The same mapping within each image, with the images along z.
+
+    If the kernel `reduces`, a block takes all of an image's pixels. So it gets fewer channels,
+    until there are enough blocks to fill the GPU, or no pixels are left to share out.
+    """
+    images, *extent, channels = tensor.shape
+    pixels, packs = math.prod(extent), ceil_div(channels, PACK)
+    unroll = _unroll(tensor, loads, target)
+    wanted = target.multiprocessors * (
+        REDUCING_BLOCKS_PER_SM if reduces else STREAMING_BLOCKS_PER_SM
+    )
+    for limit in IMAGE_BLOCK_PACKS:
+        block_packs = _block_packs(packs, limit)
+        channel_blocks, block_rows = ceil_div(packs, block_packs), THREADS // block_packs
+        tiles = ceil_div(pixels, block_rows * unroll)
+        if not reduces or images * channel_blocks >= wanted or tiles <= 2:
+            break
+    row_blocks = 1 if reduces else ceil_div(wanted, images * channel_blocks)
+    grid = channel_blocks, ceil_div(tiles, ceil_div(tiles, row_blocks)), images
+    image, defines = (
+        replace(tensor, shape=(1, *extent, channels)),
+        _defines(tensor, blocks_per_sm, unroll),
+    )
+    return PerChannelGrid(image, defines, grid, (block_packs, block_rows), tiles)
+
+
+def _block_packs(packs: int, limit: int) -> int:
+    """Divides a row evenly among blocks, but never within a 32-byte sector, which is two packs."""
+    blocks = ceil_div(packs, limit)
+    return packs if blocks == 1 else 2 * ceil_div(packs, 2 * blocks)
+
+
+def _unroll(tensor: Tensor, loads: int, target: GpuTarget) -> int:
+    return ceil_div(BYTES_IN_FLIGHT, loads * PACK * target.itemsize(tensor))
+
+
+def _defines(tensor: Tensor, blocks_per_sm: int, unroll: int, threads_per_pack: int = 1) -> Defines:
+    return {
+        "LAST_PACK_CHANNELS": (tensor.channels - 1) % PACK + 1,
         "THREADS": THREADS,
         "BLOCKS_PER_SM": blocks_per_sm,
         "THREADS_PER_PACK": threads_per_pack,
         "UNROLL": unroll,
     }
-    grid = channel_blocks, ceil_div(tiles, ceil_div(tiles, max_row_blocks))
-    return PerChannelGrid(
-        tensor, defines, grid, (block_packs * threads_per_pack, block_rows), tiles
-    )

@@ -22,6 +22,7 @@
 #include "common/functions.cuh"
 #include "common/per_channel.cuh"
 #include "elementwise/unpooling.cuh"
+#include "norm/batch_gradient.cuh"
 
 static_assert(!UNPOOLS || CELL == 1);
 constexpr int WINDOWS_IN_FLIGHT = CANDIDATES <= 4 ? CANDIDATES : 3;
@@ -97,20 +98,14 @@ pointwise_gradient(u32 rows, u32 padded_channels, int tiles, u32 pixels,
     FOR_PACK(k) scale[k] = 1;
   }
 
-  // dx = scale * g + slope * x + intercept
-  Pack slope = {};
-  Pack intercept = {};
+  BatchGradient batch = {};
   if (BATCH_STATISTICS) {
     const ChannelSums totals =
         FINISHES_SUMS ? finish_sums(thread, partials, partial_count, d_shift, d_scale)
                       : ChannelSums{thread.block, load_pack(d_shift + c), load_pack(d_scale + c)};
-    const Pack inverse_std = load_pack(inverse_stds + c);
     const u32 live_pixels = CELL == 1 ? live_rows : step->live * INPUT_PIXELS;
-    const float factor = __fdividef(-1, max(live_pixels, 1u));
-    FOR_PACK(k) {
-      slope[k] = totals.dot[k] * factor * scale[k] * inverse_std[k];
-      intercept[k] = totals.sum[k] * factor * scale[k] - slope[k] * mean[k];
-    }
+    batch = BatchGradient::of(totals.sum, totals.dot, scale, mean, load_pack(inverse_stds + c),
+                              live_pixels);
   }
   ChannelSums sums = {thread.block};
 
@@ -146,7 +141,7 @@ pointwise_gradient(u32 rows, u32 padded_channels, int tiles, u32 pixels,
         result[k] = scale[k] * g[k];
         if (BATCH_STATISTICS) {
           const bool live = row.index < live_rows;
-          result[k] = live ? result[k] + (slope[k] * input[k] + intercept[k]) : 0;
+          result[k] = live ? result[k] + batch.at(input, k) : 0;
         }
       }
       const u32 at = thread.offset(pixel.index);

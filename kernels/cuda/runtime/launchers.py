@@ -9,3 +9,4 @@ from cudacnn.kernels.cuda.input import augment, load_features, next_batch
 from cudacnn.kernels.cuda.loss import loss, sparsity
 from cudacnn.kernels.cuda.norm import layer_norm, response_norm, statistics
 from cudacnn.kernels.cuda.optim import gradients, muon, update
+from cudacnn.kernels.cuda.squeeze_excite import squeeze_excite

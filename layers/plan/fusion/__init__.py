@@ -12,6 +12,7 @@ The passes, in order:
     consumers     a producer takes in a pooling, a batch norm's gradient or a residual sum whole,
                   which the CUDA kernels fuse and the CPU runs as before
     masks         the ReLU after a residual sum saves a bit of each element for its gradient
+    gates         squeeze and excitation computes its map twice, and never stores it
 
 Chains come first, because an activation costs less after a pooling than in the convolution before.
 """
@@ -23,10 +24,11 @@ from cudacnn.layers.plan.fusion.chains import fuse_chains
 from cudacnn.layers.plan.fusion.consumers import take_in_consumers
 from cudacnn.layers.plan.fusion.epilogues import fuse_epilogues, fuse_statistics
 from cudacnn.layers.plan.fusion.residuals import save_masks, subsample_addends
+from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
 
 LATER_PASSES = (
     fuse_epilogues, subsample_addends, fuse_statistics, accumulate_in_place, take_in_consumers,
-    save_masks,
+    save_masks, fuse_squeeze_excite,
 )  # fmt: skip
 
 

@@ -1,0 +1,32 @@
+// y = function(x * scale + shift) * gate + addend, or the same with the function applied last.
+//
+// Layout: as in source.cuh.
+// Threads: as in source.cuh.
+// Defines:
+//   GATE_TYPE, ADDEND_TYPE, Y_TYPE   element types
+//   ACTIVATES_LAST                   whether the function follows the sum, as in an SE-ResNet
+#include "squeeze_excite/source.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+excite(SOURCE_PARAMETERS, const GATE_TYPE* __restrict__ gates,
+       const ADDEND_TYPE* __restrict__ addend, Y_TYPE* __restrict__ y) {
+  const ImageThread thread(descending_image(), pixels, padded_channels, scales, shifts);
+  const Pack gate = load_pack(gates + thread.in_gate());
+  FOR_TILES_DESCENDING(tile) {
+    Pack xs[UNROLL], added[UNROLL];
+    FOR_ROWS(u) {
+      xs[u] = load_pack(x + thread.in_map(tile, u));
+      added[u] = load_pack(addend + thread.in_map(tile, u));
+    }
+    FOR_ROWS(u) {
+      Pack values;
+      FOR_PACK(k) {
+        float value = thread.normalised(xs[u], k);
+        value = (ACTIVATES_LAST ? value : activate(value)) * gate[k];
+        if (given<ADDEND_TYPE>) value += added[u][k];
+        values[k] = !thread.is_channel(k) ? 0 : ACTIVATES_LAST ? activate(value) : value;
+      }
+      store_pack(y + thread.in_map(tile, u), values);
+    }
+  }
+}
