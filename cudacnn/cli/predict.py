@@ -60,10 +60,9 @@ def run(arguments: argparse.Namespace) -> None:
     rows: list[list[object]] = []
     for answers, chunk in predict(models, paths, votes, decide, failures):
         rows += (_row(answer, arguments.probabilities) for answer in answers)
-        drawn = [
-            explanations.write(str(each.path), each.pixels, answer.label) if explanations else None
-            for answer, each in zip(answers, chunk, strict=True)
-        ]
+        drawn: Sequence[Path | None] = [None] * len(chunk)
+        if explanations:
+            drawn = explanations.write(chunk, [answer.label for answer in answers])
         if arguments.json or not arguments.csv:
             with above_progress(sys.stdout):
                 print("\n".join(map(_json_line if arguments.json else _line, answers, drawn)))

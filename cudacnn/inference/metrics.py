@@ -293,11 +293,11 @@ def probability_of(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     return np.where(labels, probabilities, 1 - probabilities)
 
 
-def label_names(labels: np.ndarray, classes: Sequence[str]) -> list[str]:
-    """Each image's class, or its labels with semicolons between them, for a table's cell."""
+def label_names(labels: np.ndarray, classes: Sequence[str], separator: str = ";") -> list[str]:
+    """Each image's class, or its labels as one text."""
     if labels.ndim == 1:
         return [classes[index] for index in labels.tolist()]
-    return [";".join(compress(classes, row)) for row in labels.tolist()]
+    return [separator.join(compress(classes, row)) for row in labels.tolist()]
 
 
 def _calibration_error(claimed: np.ndarray, happened: np.ndarray) -> float:

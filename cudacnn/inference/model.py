@@ -14,12 +14,14 @@ from cudacnn.config import VoteOptions
 from cudacnn.data import DataSplit, Provenance
 from cudacnn.errors import Failure, InputError
 from cudacnn.inference import novelty
+from cudacnn.inference.activation_maps import ActivationMap
 from cudacnn.inference.evaluator import Evaluator, OnKept, even_batch
 from cudacnn.inference.metrics import Scores, image_chunks
 from cudacnn.inference.predictor import Answers, Predictor
 from cudacnn.inference.thresholds import decision_for
 from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
+from cudacnn.layers import DATA
 from cudacnn.layers.dense import SoftMax
 from cudacnn.layers.plan import State
 from cudacnn.pipeline.image_store import Streamed
@@ -75,7 +77,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, state: State | None = None
+    ) -> None:
+        """`state` spares an upload, if the device already holds the checkpoint's weights."""
         self.checkpoint, self.path = checkpoint, checkpoint.path
         self.config, self.classes = checkpoint.config, checkpoint.record.classes
         self.multilabel, self.vote = self.config.data.multilabel, self.config.vote
@@ -86,17 +91,21 @@ class Model:
         self.batch_size = min(math.ceil(train.batch_size / train.accumulate), LARGEST_BATCH)
         self.preprocessing = checkpoint.record.preprocessing
         self.transform = InputTransform(self.preprocessing, self.config.augment)
-        self.network = build_network(self.config, self.transform, len(self.classes))
+        self.network = (
+            state.network
+            if state
+            else build_network(self.config, self.transform, len(self.classes))
+        )
         for name, parameter in self.network.parameters.items():
             if name not in checkpoint.arrays or checkpoint.arrays[name].shape != parameter.shape:
                 raise InputError(f"{checkpoint.path} is damaged: `{name}` does not fit its network")
-        self.use(backend)
+        self.use(backend, state)
 
-    def use(self, backend: Backend) -> None:
+    def use(self, backend: Backend, state: State | None = None) -> None:
         """The weights go to the device when they are first needed, which a report may never do."""
-        self.backend = backend
-        self._state: State | None = None
+        self.backend, self._state = backend, state
         self._evaluators: dict[tuple[int, tuple[str, ...]], Evaluator] = {}
+        self._activation_map: ActivationMap | None = None
 
     @staticmethod
     def open(model: str | Path | None, device: str) -> "Model":
@@ -116,6 +125,12 @@ class Model:
         """The name of the layer that the deepest head reads."""
         heads = [layer for layer in self.network.layers if isinstance(layer, SoftMax)]
         return heads[-1].inputs[0]
+
+    @property
+    def activation_map(self) -> ActivationMap:
+        if not self._activation_map:
+            self._activation_map = ActivationMap(self.network, self.checkpoint.arrays, self.backend)
+        return self._activation_map
 
     def view(self, stored: np.ndarray) -> np.ndarray:
         """The part of a stored image that the network sees, with white as 1."""
@@ -162,7 +177,8 @@ class Model:
         on_head_input: OnKept | None = None,
     ) -> VoteTotals:
         with _turns.take(self), progress_bar(len(rows), "scoring", hidden=quiet) as bar:
-            evaluator = self._evaluator(images, len(rows), batch, (self.head_input,))
+            size = self._batch_for(len(rows), batch or self.batch_size)
+            evaluator = self._evaluator(images, size, (self.head_input,))
             totals = evaluator.vote_totals(rows, self.voting(vote), bar.update, on_head_input)
         if self._fall_back_to_fp32(evaluator, [totals.probabilities]):
             return self.vote_totals(images, rows, vote, batch, quiet, on_head_input)
@@ -188,16 +204,34 @@ class Model:
     def outputs(self, images: np.ndarray, rows: np.ndarray) -> Outputs:
         logits, features = [], []
         with _turns.take(self):
-            # The batch does not depend on the count, so one plan serves each split that is given.
-            evaluator = self._evaluator(images, None, None, (self.head_input,))
-            for *heads, head_input in evaluator.outputs(rows, self.voting(None).views):
-                logits.append(np.concatenate(heads).reshape(len(heads), -1, len(self.classes)))
-                features.append(_pooled(head_input[0]))
+            evaluator = self._evaluator(images, self.batch_size, self._kept_for_a_run)
+            heads = len(evaluator.plan.logits)
+            for batch in evaluator.outputs(rows, self.voting(None).views):
+                logits.append(np.concatenate(batch[:heads]).reshape(heads, -1, len(self.classes)))
+                features.append(_pooled(batch[-1][0]))
         outputs = Outputs(np.concatenate(logits, axis=1), np.concatenate(features))
         if self._fall_back_to_fp32(evaluator, outputs):
             return self.outputs(images, rows)
         self._require_finite(outputs.logits)
         return outputs
+
+    @property
+    def _kept_for_a_run(self) -> tuple[str, ...]:
+        """One plan serves a run's calibration, on every split, and then its report's heat maps."""
+        cut = (name for name in self.activation_map.layers if name != self.head_input)
+        return (*cut, self.head_input)
+
+    def heat_maps(self, images: np.ndarray, labels: Sequence[int]) -> list[np.ndarray]:
+        """For stored images, where the evidence for those classes lies: D x H x W from 0 to 1."""
+        kept = self._kept_for_a_run
+        outputs = dict(zip(kept, self.activations(images, kept)[-len(kept) :], strict=True))
+        if DATA in self.activation_map.inputs:
+            outputs[DATA] = np.stack([*map(self.normalised, images)])
+        with _turns.take(self):
+            return [
+                self.activation_map.heat({name: y[at] for name, y in outputs.items()}, label)
+                for at, label in enumerate(labels)
+            ]
 
     def _require_finite(self, outputs: np.ndarray) -> None:
         if not np.isfinite(outputs).all():
@@ -206,7 +240,10 @@ class Model:
     def activations(self, images: np.ndarray, layers: Sequence[str]) -> list[np.ndarray]:
         """Each head's logits, then those layers' outputs, for stored images: N x D x H x W x C."""
         with _turns.take(self):
-            evaluator = self._evaluator(images, len(images), None, tuple(layers))
+            size = self._batch_for(len(images), self.batch_size)
+            if (self.batch_size, tuple(layers)) in self._evaluators:
+                size = self.batch_size  # a few spare images cost less than another plan
+            evaluator = self._evaluator(images, size, tuple(layers))
             batches = list(evaluator.outputs(np.arange(len(images)), self.voting(None).views))
         outputs = [np.concatenate(parts, axis=1)[0] for parts in zip(*batches, strict=True)]
         return (
@@ -231,10 +268,7 @@ class Model:
         maps = self.activations(images, [self.head_input])[-1]
         return np.moveaxis(maps, -1, 1).reshape(len(images), -1).astype(np.float32)
 
-    def _evaluator(
-        self, images: np.ndarray, count: int | None, batch: int | None, keep: tuple[str, ...]
-    ) -> Evaluator:
-        size = self._batch_for(count, batch or self.batch_size) if count else self.batch_size
+    def _evaluator(self, images: np.ndarray, size: int, keep: tuple[str, ...]) -> Evaluator:
         if (size, keep) not in self._evaluators:
             self._evaluators = {}  # frees the last one's memory first
             self._evaluators[size, keep] = self._evaluator_that_fits(images, size, keep)

@@ -1,4 +1,4 @@
-"""A run's curves as SVG. Importing matplotlib would take longer than a small run's training."""
+"""A run's curves, as SVG."""
 
 import itertools
 import math

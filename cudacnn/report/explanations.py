@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from cudacnn.errors import InputError
+from cudacnn.inference.chunks import Prepared
 from cudacnn.inference.model import Model
-from cudacnn.report.activation_maps import ActivationMap
 from cudacnn.report.pictures import to_bytes, view_and_overlay
 from cudacnn.system.files import replace_file, require_replaceable
 
@@ -22,32 +22,36 @@ class Explanations:
     """`names` gives each image's path relative to the folder that it was found in."""
 
     def __init__(self, models: Sequence[Model], folder: Path, names: Mapping[str, Path]) -> None:
-        first, self._maps = models[0], {}
-        for index, model in enumerate(models):
-            # Heat maps can be averaged only over models that see the same part of the image.
-            if _field_of_view(model) == _field_of_view(first):
-                self._maps[index] = ActivationMap(
-                    model.network, model.checkpoint.arrays, model.backend
-                )
-        if not self._maps[0].layers:
+        first = models[0]
+        # Heat maps can be averaged only over models that see the same part of the image.
+        self._models = {
+            index: model
+            for index, model in enumerate(models)
+            if _field_of_view(model) == _field_of_view(first) and model.activation_map.layers
+        }
+        if 0 not in self._models:
             problem = "no layer of its network keeps the image's layout"
             raise InputError(f"--explain cannot draw for {first.checkpoint.path}: {problem}")
-        self._models, self._files = models, _file_names(folder, names)
+        self._files = _file_names(folder, names)
         if folder.exists() and not folder.is_dir():
             raise InputError(f"{folder} is not a folder")
         folder.mkdir(parents=True, exist_ok=True)
         for file in self._files.values():
             require_replaceable(file, MARK.encode(), "a heat map")
 
-    def write(self, path: str, stored: Sequence[np.ndarray], label: str) -> Path:
-        """`stored` is the image as each model takes it."""
-        first = self._models[0]
-        heats = [
-            activation_map.heat(model.normalised(stored[index]), model.classes.index(label))
-            for index, activation_map in self._maps.items()
-            for model in [self._models[index]]
+    def write(self, chunk: Sequence[Prepared], labels: Sequence[str]) -> list[Path]:
+        by_model = [
+            model.heat_maps(
+                np.stack([each.pixels[index] for each in chunk]),
+                [*map(model.classes.index, labels)],
+            )
+            for index, model in self._models.items()
         ]
-        heat = np.mean([each for each in heats if each is not None], 0)
+        heats = (np.mean(each, 0) for each in zip(*by_model, strict=True))
+        return [*map(self._write, chunk, heats)]
+
+    def _write(self, image: Prepared, heat: np.ndarray) -> Path:
+        first, stored, path = self._models[0], image.pixels, str(image.path)
         heat /= max(heat.max(), 1e-30)
         planes = view_and_overlay(first.view(stored[0]), heat, first.preprocessing.dtype == "uint8")
         pixels = to_bytes(np.hstack(np.broadcast_arrays(*planes)))

@@ -11,6 +11,7 @@ from cudacnn.layers import Network
 
 LONGEST_SIDE = 224
 MAX_FILTERS = 64
+DARK_BLUE = np.array([13, 84, 190]) / 255
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,13 @@ def view_and_overlay(view: np.ndarray, heat: np.ndarray | None, is_8_bit: bool) 
     return [plane, 0.35 * plane.mean(2, keepdims=True) + 0.65 * colours]
 
 
+def shaded(shares: np.ndarray) -> str:
+    """A picture of a matrix, from white at 0 to dark blue at 1."""
+    return _png(1 + shares[..., None] * (DARK_BLUE - 1))
+
+
 def first_filters(network: Network, arrays: Mapping[str, np.ndarray]) -> Filters | None:
-    """Those of the first layer with weights, unless they have no shape that could be drawn."""
+    """The filters of the first layer with weights, unless their shape cannot be drawn."""
     first = next(each for each in network.parameters.values() if each.kind == "weight")
     layer = next(each for each in network.layers if each.name == first.layer)
     outputs, positions, inputs, taps = first.factors

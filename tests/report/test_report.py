@@ -10,19 +10,13 @@ import numpy as np
 import pytest
 
 import cudacnn
-from cudacnn.config import load_config, parse_config
+from cudacnn.config import load_config
 from cudacnn.data import load_dataset
-from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers import Network
-from cudacnn.report import diagram, pictures, write_report
-from cudacnn.report.activation_maps import ActivationMap
+from cudacnn.report import diagram, write_report
 from tests import tiny
-from tests.kernels.harness import TIERS, backends
-from tests.layers.cases import CASES
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
-
-POOLED = "{type: Pooling, mode: average, global: true}, {name: head, type: SoftMax}"
 
 
 class Page(HTMLParser):
@@ -56,11 +50,6 @@ def report(folder, arrays=None, **sections):
 def noise(shape, dtype=np.uint8, peak=255, classes=2, count=40):
     images = np.random.default_rng(0).random((count, *shape)) * peak
     return {"train_images": images.astype(dtype), "train_labels": np.arange(count) % classes}
-
-
-def network_of(layers, shape=(1, 12, 12, 2)):
-    network = Network(parse_config(f"data: {{}}\nnetwork: [{layers}]").layers, shape, 3)
-    return network, network.initial_values(0, lambda: None)
 
 
 def test_it_shows_the_scores_and_worst_mistakes_as_the_network_saw_them(tmp_path):
@@ -157,55 +146,6 @@ def test_a_cross_validation_shows_the_first_rows_of_its_csv(tmp_path):
     assert f"Out-of-fold accuracy {np.mean(right):.1%}" in page.text
 
 
-def test_under_global_pooling_the_map_is_the_classic_one():
-    network, values = network_of("{name: a, type: NIN, channels: 6, activation: relu}, " + POOLED)
-    image = np.random.default_rng(0).standard_normal(network.shape)
-    features = (image @ values["a.weight"][:, :, 0, 0].T).clip(0)
-    for label in range(3):
-        cam = (features @ values["head.weight"][label]).clip(0)
-        heat = ActivationMap(network, values, CpuBackend()).heat(image, label)
-        np.testing.assert_allclose(heat * cam.max(), cam, atol=1e-5)
-
-
-def test_under_a_dense_layer_each_place_has_its_own_weights():
-    network, values = network_of("{type: Activation, function: relu}, {name: head, type: SoftMax}")
-    values["head.weight"][1] = np.arange(288) == 3 * 12 + 7
-    heat = ActivationMap(network, values, CpuBackend()).heat(np.ones(network.shape), 1)
-    assert np.argwhere(heat).tolist() == [[0, 3, 7]]
-
-
-@pytest.mark.parametrize(
-    "layers",
-    [
-        "{type: Pooling, mode: average, size: 5, stride: 1}",
-        "{type: Pooling, mode: average, size: 3, stride: 2, padding: 1}",
-        "{type: Pad, padding: 3}, {type: Pooling, mode: average, size: 3, stride: 3}",
-        "{type: Crop, size: 24}, {type: Split, axis: width, part: 1}",
-        "{type: One}, {type: Permute, order: [channels, width, height]}",
-    ],
-)
-def test_the_map_lines_up_with_the_image(layers):
-    network, values = network_of(f"{layers}, {POOLED}", (1, 32, 32, 1))
-    values["head.weight"][:] = 1
-    image = np.zeros(network.shape)
-    image[0, 10, 22] = 1
-    heat = ActivationMap(network, values, CpuBackend()).heat(image, 0)[0]
-    centre = np.tensordot(np.indices(heat.shape), heat, 2) / heat.sum()
-    assert centre == pytest.approx([10, 22])
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_every_layer_has_a_map_and_filters_or_does_without(name):
-    network, values, images, _ = CASES[name].problem()
-    activation_map = ActivationMap(network, values, CpuBackend())
-    heats = [activation_map.heat(images[0], label) for label in range(3)]
-    if name == "fc first":
-        assert heats == [None] * 3
-    else:
-        assert np.shape(heats) == (3, *network.shape[:3]) and np.max(heats) == 1
-    assert bool(pictures.first_filters(network, values)) == CASES[name].first
-
-
 def test_a_resnet_takes_two_lanes_and_no_line_crosses_a_layer():
     layers = load_config("resnet50", []).layers
     drawn = diagram.draw(Network(layers, (1, 64, 64, 3), 5), layers)
@@ -213,22 +153,3 @@ def test_a_resnet_takes_two_lanes_and_no_line_crosses_a_layer():
     for node in drawn.nodes:
         for source in node.inputs:
             assert source.lane not in [s.lane for s in drawn.nodes[source.row + 1 : node.row]]
-
-
-@pytest.mark.slow
-@pytest.mark.uses_gpu
-@pytest.mark.parametrize("tier", TIERS)
-def test_a_gpu_draws_the_same_map(tier):
-    layers = (
-        "{type: Conv, channels: 8, kernel: 3, activation: relu}, {type: Pooling}, {type: BatchNorm}"
-    )
-    network, values = network_of(
-        f"{layers}, {{type: FC, units: 9, activation: gelu}}, {{type: SoftMax}}"
-    )
-    image = np.random.default_rng(0).standard_normal(network.shape)
-    found, expected = (
-        ActivationMap(network, values, backend).heat(image, 1)
-        for backend in (backends(tier)[0], CpuBackend())
-    )
-    assert expected.max() == 1
-    np.testing.assert_allclose(found, expected, atol=0.03)
