@@ -58,6 +58,8 @@ def test_every_runtime_agrees(name, sites, tmp_path):
     network = Network(load_config(name).layers, (1, 56, 56, 3), 10)
     values = backbones.weights({key: each.shape for key, each in network.parameters.items()})
     images = np.random.default_rng(0).standard_normal((max(BATCHES), 1, 56, 56, 3))
+    # With random weights, some backbones barely tell faint images apart.
+    images /= min(1, 20 * np.ptp(cpu_logits(network, values, images)[0], axis=0).max())
     np.save(tmp_path / "images.npy", images[:, 0].transpose(0, 3, 1, 2).astype("f", "C"))
     expected = {}
     for weights in "fp32", "fp16", "int8":
