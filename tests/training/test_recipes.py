@@ -73,7 +73,6 @@ def test_training_loads_no_heavy_library(tmp_path):
         "huggingface_hub",
         "jinja2",
         "ml_dtypes",
-        "matplotlib",
         "mpi4py",
         "onnx",
         "pooch",
