@@ -132,19 +132,6 @@ class Builder(Graph):
         """`table` is D x H x W x C. It numbers the sources' elements in that order; -1 is a 0."""
         return self.record(primitives.Gather(self._gatherable(sources), table))
 
-    def emit(self, op: ops.Op) -> None:
-        """Records a gather whose output tensor the caller has made."""
-        if type(op) is not ops.Gather or op.addend:
-            raise ValueError(
-                f"it emits the kernel operation `{type(op).__name__}`, which has no gradient rule. "
-                "Build it from the primitives in docs/adding-a-layer.md"
-            )
-        gather = primitives.Gather(op.sources, op.table)
-        if (gather.y.shape, gather.y.dtype) != (op.y.shape, op.y.dtype):
-            raise ValueError("a gather's output must have its table's shape and its sources' type")
-        gather.y = op.y
-        self.record(gather)
-
     def pool(self, x: Tensor, pooling: ops.Pooling, grid: Sequence[int]) -> Tensor:
         return self.record(primitives.Pool(self.per_image(x), pooling, tuple(grid)))
 
@@ -184,6 +171,8 @@ class Builder(Graph):
 
     def per_image(self, x: Tensor) -> Tensor:
         """Repeats for each image a map that is computed from parameters alone."""
+        if x in self.features and x.shape[0] == self.images.shape[0] and len(x.shape) == 5:
+            return x
         return self._expanded(x, (self.images.shape[0], *self._map_shape(x)[1:]), per_image=True)
 
     def _expanded(self, x: Tensor, shape: Shape, per_image: bool) -> Tensor:

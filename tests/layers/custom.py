@@ -91,10 +91,8 @@ def excitation_by_merge(self, net, x):
 
 @like(excited)
 def excitation_by_gather(self, net, x):
-    wide = x.like(self.name)
     table = np.broadcast_to(np.arange(x.channels, dtype=np.int32), x.shape[1:]).copy()
-    net.emit(ops.Gather((squeeze(net, x),), wide, table))
-    return net.merge(x, wide, "product")
+    return net.merge(x, net.gather([squeeze(net, x)], table), "product")
 
 
 @like(None)

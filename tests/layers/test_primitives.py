@@ -92,7 +92,6 @@ MISTAKES = {
     "takes two tensors and no weights": lambda self, net, x: net.merge(x, x, "product", (2, 1)),
     "`mish` is not one of": lambda self, net, x: net.apply(x, "mish"),
     "the axes are": lambda self, net, x: net.reduce(x, "mean", ["batch"]),
-    "kernel operation `Pointwise`": lambda self, net, x: net.emit(ops.Pointwise(x, x.like("y"))),
 }
 
 
