@@ -3,6 +3,7 @@
 Both back ends use it. A step is whatever they run in order: an operation, or a list of launches.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,30 +13,31 @@ import numpy as np
 from cudacnn.kernels.tensor import Tensor
 
 ALIGNMENT = 256  # bytes
+FOREVER = 2**62  # past every step and every offset
 
 
 @dataclass(frozen=True)
 class BufferPlan:
-    """Each array has one entry for each scratch tensor, in the order of `users`."""
-
-    users: dict[Tensor, list[int]]  # the steps that touch each scratch tensor
-    born: np.ndarray  # it is live during steps [born, dead)
-    dead: np.ndarray
-    start: np.ndarray  # and occupies bytes [start, end) of the pool
-    end: np.ndarray
-
-    @property
-    def offsets(self) -> dict[Tensor, int]:
-        return dict(zip(self.users, self.start.tolist(), strict=True))
+    users: dict[Tensor, list[int]]  # the steps that touch each scratch tensor, by first use
+    offsets: dict[Tensor, int]
+    sizes: dict[Tensor, int]  # in bytes, rounded up to the alignment
 
     @property
     def pool_bytes(self) -> int:
-        return int(self.end.max(initial=0))
+        return max((offset + self.sizes[t] for t, offset in self.offsets.items()), default=0)
 
-    def previous_occupants(self, index: int) -> np.ndarray:
-        """A mask of the tensors that held some of tensor `index`'s bytes before it did."""
-        overlaps = (self.start < self.end[index]) & (self.end > self.start[index])
-        return overlaps & (self.dead <= self.born[index])
+    def previous_occupants(self) -> dict[Tensor, list[Tensor]]:
+        """For each tensor, those that were the last to hold some of its bytes."""
+        starts = [0]  # of the pool's ranges of bytes
+        holders: list[Tensor | None] = [None]  # the latest, of each range
+        previous = {}
+        for tensor, start in self.offsets.items():
+            end = start + self.sizes[tensor]
+            first, last = bisect_right(starts, start) - 1, bisect_left(starts, end)
+            previous[tensor] = [holder for holder in holders[first:last] if holder]
+            inside = slice(bisect_left(starts, start), bisect_right(starts, end))
+            starts[inside], holders[inside] = (start, end), (tensor, holders[inside.stop - 1])
+        return previous
 
 
 def plan_buffers(
@@ -53,23 +55,31 @@ def plan_buffers(
         for tensor in tensors:
             if not tensor.persistent:
                 users[tensor].append(index)
-    born = np.array([indices[0] for indices in users.values()], int)
-    dead = np.array(
-        [max(released_at[i] if released_at else i + 1 for i in used) for used in users.values()],
-        int,
-    )
-    sizes = np.array([-(-size_of(tensor) // ALIGNMENT) * ALIGNMENT for tensor in users], np.int64)
-    start = _first_fit(born, dead, sizes)
-    return BufferPlan(dict(users), born, dead, start, start + sizes)
+    born = [used[0] for used in users.values()]
+    dead = [
+        max(map(released_at.__getitem__, used)) if released_at else used[-1] + 1
+        for used in users.values()
+    ]
+    sizes = {tensor: -(-size_of(tensor) // ALIGNMENT) * ALIGNMENT for tensor in users}
+    offsets = _first_fit(born, dead, list(sizes.values()))
+    return BufferPlan(dict(users), dict(zip(users, offsets, strict=True)), sizes)
 
 
-def _first_fit(born: np.ndarray, dead: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def _first_fit(born: list[int], dead: list[int], sizes: list[int]) -> list[int]:
     """Places the largest tensor first, each at the lowest offset that is free all its life."""
-    start = np.full(len(sizes), -1, np.int64)
-    for row in np.argsort(-sizes, kind="stable"):
-        conflicts = np.flatnonzero((start >= 0) & (born < dead[row]) & (dead > born[row]))
-        conflicts = conflicts[np.argsort(start[conflicts])]
-        gap_starts = np.maximum.accumulate(np.append(0, start[conflicts] + sizes[conflicts]))
-        fits = np.append(start[conflicts] - gap_starts[:-1] >= sizes[row], True)
-        start[row] = gap_starts[fits.argmax()]
-    return start
+    order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+    # A sentinel comes first. It is always live, ends at offset 0 and starts past all the others.
+    births, deaths = np.array(
+        [[-1, *(born[i] for i in order)], [FOREVER, *(dead[i] for i in order)]]
+    )
+    starts, ends = np.full(len(births), FOREVER), np.zeros(len(births), np.int64)
+    offsets = [0] * len(sizes)
+    for count, index in enumerate(order, 1):
+        live = (births[:count] < dead[index]) & (deaths[:count] > born[index])
+        gap_starts, gap_ends = ends[:count][live], starts[:count][live]
+        # Once both are sorted, the n-th end and the n-th start bound a gap, or else they cross.
+        gap_starts.sort()
+        gap_ends.sort()
+        offsets[index] = offset = int(gap_starts[(gap_ends - gap_starts >= sizes[index]).argmax()])
+        starts[count], ends[count] = offset, offset + sizes[index]
+    return offsets

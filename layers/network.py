@@ -82,7 +82,7 @@ class Network:
 
     def __init__(self, layers: Sequence[Layer], shape: Shape, classes: int) -> None:
         self.layers, self.shape, self.classes = breadth_first(layers), shape, classes
-        traced = self.lower(1, Weights())
+        self.traced = traced = self.lower(1, Weights())  # of inference on one image
         self.parameters = traced.parameters
         self.shapes = {name: tensor.shape[1:] for name, tensor in traced.outputs.items()}
         self.flops: dict[str, int] = defaultdict(int)  # of each layer's forward pass, per image
@@ -116,6 +116,13 @@ class Network:
             layouts[parameter.layer].append((parameter.shape, parameter.factors))
         return layouts
 
+    def declare(self, weights: Weights) -> None:
+        """Gives `weights` a tensor for each parameter, as `lower` does with `unfold`."""
+        # Only the first layer may unfold the images, so the others' layouts are known already.
+        self.lower(1, weights, unfold=True, count=1)
+        for name, tensor in self.traced.weights.full.items():
+            weights.declare(name, tensor.shape, tensor.padded)
+
     def lower(
         self,
         batch: int,
@@ -123,16 +130,18 @@ class Network:
         learning: Collection[str] | None = None,
         unfold: bool = False,
         records: tuple[Tensor, Tensor] | None = None,
+        count: int | None = None,
     ) -> Builder:
         """`unfold` says that `Augment` makes the images, so a layer may choose their layout.
 
         `records` are the step's and the targets' tensors, where several passes share them.
+        With a `count`, only that many layers are lowered.
         """
         net = Builder((batch, *self.shape), self.classes, weights, learning)
         net.step, net.targets = records or (net.step, net.targets)
         net.outputs[DATA] = net.images
         unfold = unfold and self._images_have_one_reader
-        for layer in self.layers:
+        for layer in self.layers[:count]:
             net.layer, net.may_unfold = layer.name, unfold and DATA in layer.inputs
             inputs = [net.outputs[name] for name in layer.inputs]
             try:

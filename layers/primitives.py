@@ -7,7 +7,8 @@ A map is an N x D x H x W x C tensor. N is 1 for a map that is computed from par
 """
 
 import math
-from dataclasses import dataclass, field, fields
+import operator
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -30,9 +31,9 @@ class Primitive:
         """Checks the inputs, and returns a new tensor for the result. The graph names it."""
         raise NotImplementedError
 
-    @property
+    @cached_property
     def inputs(self) -> list[Tensor]:
-        values = [getattr(self, each.name) for each in fields(self) if each.init]
+        values = [getattr(self, name) for name in self.__dataclass_fields__ if name != "y"]
         items = [item for v in values for item in (v if isinstance(v, tuple) else (v,))]
         return [item for item in items if isinstance(item, Tensor)]
 
@@ -213,7 +214,8 @@ class Convolve(Primitive):
         if self.bias and self.bias.shape != (positions, outputs):
             raise ValueError(f"`{self.bias.name}` does not have one value for each filter")
         after = window.padding_after((depth, height, width), self.grid)
-        if min(self.grid) < 1 or (after > np.maximum(window.padding, window.span)).any():
+        most = map(max, window.padding, window.span)
+        if min(self.grid) < 1 or any(map(operator.gt, after, most)):
             raise ValueError(f"{self.grid} windows do not fit an input of {_described(self.x)}")
         return Tensor("", (batch, *self.grid, outputs), self.dtype)
 

@@ -147,10 +147,15 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def stored_shape(tensor: Tensor) -> tuple[int, ...]:
-    shape = list(tensor.shape)
-    for axis in tensor.padded:
-        shape[axis] = ceil_div(shape[axis], CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
-    return tuple(shape)
+    return _padded_shape(tensor.shape, tensor.padded)
+
+
+@functools.lru_cache(1024)
+def _padded_shape(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, ...]:
+    padded = list(shape)
+    for axis in axes:
+        padded[axis] = ceil_div(shape[axis], CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
+    return tuple(padded)
 
 
 def stored_size(tensor: Tensor) -> int:

@@ -1,27 +1,13 @@
 """The base of all operations. Each lists what it reads and writes, so analyses can be generic."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import ClassVar, Generic, TypeVar
-from weakref import WeakKeyDictionary
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Generic, TypeVar
 
+from cudacnn.kernels.ops.window import Window
 from cudacnn.kernels.tensor import Arena, Tensor
 
-SomeOp = TypeVar("SomeOp", bound="Op")
-
-
-def _once(method: Callable[[SomeOp], list[Tensor]]) -> Callable[[SomeOp], list[Tensor]]:
-    """Operations never change, and each pass of the planner asks them again."""
-    known: WeakKeyDictionary[SomeOp, list[Tensor]] = WeakKeyDictionary()
-
-    @functools.wraps(method)
-    def remembered(op: SomeOp) -> list[Tensor]:
-        if (tensors := known.get(op)) is None:
-            tensors = known[op] = method(op)
-        return tensors.copy()
-
-    return remembered
+WITHOUT_TENSORS = frozenset({type(None), bool, int, float, str, Window})  # the commonest fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,21 +18,37 @@ class Op:
     """
 
     WRITES: ClassVar[tuple[str, ...]] = ()
+    # Operations never change, and each pass of the planner asks for their tensors again. A slot
+    # keeps the answer out of `vars`, which holds only the fields.
+    __slots__ = ("__dict__", "__weakref__", "_reads_and_writes")
 
-    @_once
-    def writes(self) -> list[Tensor]:
-        own = [tensor for name in self.WRITES for tensor in _tensors(getattr(self, name))]
-        inner = (value for value in vars(self).values() if isinstance(value, Op))
-        return own + [tensor for op in inner for tensor in op.writes()]
-
-    @_once
     def reads(self) -> list[Tensor]:
-        written = set(self.writes())
-        return [tensor for tensor in dict.fromkeys(_tensors(self)) if tensor not in written]
+        return self._tensors()[0].copy()
+
+    def writes(self) -> list[Tensor]:
+        return self._tensors()[1].copy()
 
     def unfused(self) -> list["Op"]:
         """Operations without a `consumer` that have the same effect when they run in turn."""
         return [self]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+        if (known := getattr(self, "_reads_and_writes", None)) is None:
+            writes, links = self._outputs()
+            written = {*writes, *links}
+            named = dict.fromkeys(_tensors_in(vars(self).values()))
+            known = [tensor for tensor in named if tensor not in written], writes
+            object.__setattr__(self, "_reads_and_writes", known)
+        return known
+
+    def _outputs(self) -> tuple[list[Tensor], list[Tensor]]:
+        """What it writes, and any tensors that only link its fused parts."""
+        own = _tensors_in([getattr(self, name) for name in self.WRITES])
+        inner = [value for value in vars(self).values() if isinstance(value, Op)]
+        return own + [tensor for op in inner for tensor in op.writes()], []
 
 
 Program = Sequence[Op]
@@ -66,26 +68,26 @@ class Producer(Op, Generic[Consumer]):
     def unfused(self) -> list[Op]:
         return [replace(self, consumer=None), *self.consumer.unfused()] if self.consumer else [self]
 
-    @_once
-    def writes(self) -> list[Tensor]:
+    def _outputs(self) -> tuple[list[Tensor], list[Tensor]]:
         if not self.consumer:
-            return super().writes()
-        return self.consumer.writes() + self.unfused()[0].writes()[1:]
-
-    @_once
-    def reads(self) -> list[Tensor]:
-        links = [part.writes()[0] for part in self.unfused()[:-1]]
-        return [tensor for tensor in super().reads() if tensor not in links]
+            return super()._outputs()
+        link, *others = replace(self, consumer=None)._outputs()[0]
+        writes, links = self.consumer._outputs()
+        return writes + others, [link, *links]
 
 
-def _tensors(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Arena):
-        yield from value.parts
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _tensors(item)
-    elif is_dataclass(value):
-        for each in fields(value):
-            yield from _tensors(getattr(value, each.name))
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Those among the values, and in their arenas, tuples and stages."""
+    tensors: list[Tensor] = []
+    for value in values:
+        if type(value) in WITHOUT_TENSORS:
+            continue
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, Arena):
+            tensors += value.parts
+        elif isinstance(value, tuple):
+            tensors += _tensors_in(value)
+        elif hasattr(value, "__dataclass_fields__"):
+            tensors += _tensors_in(vars(value).values())
+    return tensors

@@ -32,7 +32,7 @@ class Folded(Primitive):
     def output(self) -> Tensor:
         return self.affine.y
 
-    @property
+    @cached_property
     def inputs(self) -> list[Tensor]:
         return self.conv.inputs + self.affine.inputs[1:]
 

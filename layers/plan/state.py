@@ -65,7 +65,7 @@ class State:
 
     def _weights(self, prefix: str) -> tuple[Weights, Arena, Arena | None]:
         weights = Weights(self.precision, prefix)
-        self.network.lower(1, weights, unfold=True)
+        self.network.declare(weights)
         full, working = Arena(weights.full.values()), None
         if self.precision in HALF_PRECISIONS:
             working = Arena(weights.working.values())

@@ -64,18 +64,15 @@ class TrainingPlan:
         self.cursor = _persistent("cursor", (1,), np.dtype(np.int32))
         self.views = _persistent("views", (options.batch, options.views), options.view_type)
         self.rates = _persistent("rates", (groups,), records.RATE)
-        traced = state.network.lower(options.batch, state.trained, (), unfold=True)
-        self.step, self.targets = traced.step, traced.targets
+        self.step = _persistent("step", (1,), records.STEP)
+        self.targets = _persistent("targets", (options.batch,), records.TARGET)
         currents = self.step, self.targets, self.views, self.rates
         self.queues = tuple(
             _persistent(f"{t.name}:queue", (options.slots, *t.shape), t.dtype) for t in currents
         )
-        self.head_logs = [
-            _persistent("loss", (options.slots, options.batch, 2)) for _ in traced.heads
-        ]
-        self.penalty_logs = [
-            _persistent("penalty", (options.slots, p.x.channels)) for p in traced.penalties
-        ]
+        heads = state.network.traced.heads
+        self.head_logs = [_persistent("loss", (options.slots, options.batch, 2)) for _ in heads]
+        self.penalty_logs: list[Tensor] = []  # only a training pass has penalties, so it adds these
         table = options.target_table
         self.target_table = None if table is None else constant("target_table", table, (-1,))
         self.totals = state.trained.arena_like(":total") if options.accumulates else state.gradients
@@ -149,6 +146,9 @@ class TrainingPlan:
             losses.append(
                 ops.Loss(*tensors, kind, smoothing, head.weight, scale, self.target_table)
             )
+        self.penalty_logs = self.penalty_logs or [
+            _persistent("penalty", (self.options.slots, each.x.channels)) for each in net.penalties
+        ]
         for penalty, log in zip(net.penalties, self.penalty_logs, strict=True):
             tensors = penalty.x, net.targets, net.step, penalty.x.like(penalty.x.name), log
             losses.append(ops.SparsityPenalty(*tensors, penalty.target, penalty.weight, scale))

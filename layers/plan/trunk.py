@@ -42,7 +42,7 @@ def frozen_trunk(network: Network, changing: Collection[str]) -> Trunk | None:
     None if the rest of the network also reads the images themselves.
     """
     weights = Weights()
-    training, testing = network.lower(1, weights, changing), network.lower(1, weights)
+    training, testing = network.lower(1, weights, changing), network.traced
     varying = weights.tensors(changing)
     excluded = {p.y.name for p in training.primitives if not varying.isdisjoint(p.inputs)}
     excluded |= {penalty.x.name for penalty in training.penalties}

@@ -7,8 +7,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from cudacnn.kernels.buffers import plan_buffers
 from cudacnn.kernels.cuda.launch import GpuTarget
 from cudacnn.kernels.cuda.runtime.tasks import Task, lower
@@ -41,13 +39,9 @@ def schedule(program: Program, target: GpuTarget) -> Schedule:
     )
 
     # A tensor's first writer waits for the last users, on each stream, of the bytes that it takes.
-    last_users = np.full((len(buffers.users), STREAMS), -1)
-    for row, indices in enumerate(buffers.users.values()):
-        for index in indices:
-            last_users[row, streams[index]] = index
-    for row, first in enumerate(buffers.born):
-        latest = last_users[buffers.previous_occupants(row)].max(0, initial=-1)
-        needs[first].update(i for i in latest.tolist() if i >= 0)
+    last_users = {t: {streams[i]: i for i in used}.values() for t, used in buffers.users.items()}
+    for tensor, occupants in buffers.previous_occupants().items():
+        needs[buffers.users[tensor][0]].update(*map(last_users.__getitem__, occupants))
 
     waits = _fewest_waits(needs, streams)
     return Schedule(tasks, streams, waits, buffers.offsets, buffers.pool_bytes)

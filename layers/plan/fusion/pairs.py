@@ -16,7 +16,7 @@ Rule = Callable[[ops.Op, ops.Op, Tensor], list[ops.Op]]
 
 
 def count_readers(program: Iterable[ops.Op]) -> Counter[Tensor]:
-    return Counter(tensor for op in program for tensor in op.reads())
+    return Counter([tensor for op in program for tensor in op.reads()])
 
 
 def fuse_pairs(program: ops.Program, rule: Rule, early: bool = False) -> list[ops.Op]:
