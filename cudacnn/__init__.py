@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-
+    from cudacnn.api.arrays import Images, Labels
     from cudacnn.api.classifier import Classifier
 
 __all__ = ["load", "train"]
@@ -24,8 +23,8 @@ if Path(__file__).with_name("kernels").is_file():
 def train(
     config: str | Path | Mapping[str, object],
     *overrides: str | Mapping[str, object],
-    images: "ArrayLike | None" = None,
-    labels: "ArrayLike | None" = None,
+    images: "Images | None" = None,
+    labels: "Labels | None" = None,
     folds: int | None = None,
     output: str | Path | None = None,
     device: str = "auto",
@@ -33,7 +32,7 @@ def train(
     """Trains from a file, a recipe's name or a dict, and returns the run's folder.
 
     Overrides are strings such as "train.epochs=3", or dicts such as {"train.epochs": 3}.
-    `images` (N x H x W, or with channels last) and `labels` take the place of `data.path`.
+    `images` (an array, or a list of what `predict` takes) and `labels` replace `data.path`.
     `folds` cross-validates; the folder then holds out_of_fold.csv, and its folds vote.
     """
     from cudacnn.api import training

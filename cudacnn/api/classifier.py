@@ -5,13 +5,10 @@ import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from cudacnn.api.arrays import LabelledArrays
-from cudacnn.api.testing import Figures, HeldOutSplit, ScoringOptions, score
 from cudacnn.config import Config
 from cudacnn.data import find_images
 from cudacnn.data.preprocessing.preparation import Image
@@ -26,6 +23,8 @@ from cudacnn.runs.models import find_checkpoints, whole_history
 from cudacnn.system.console import say
 
 if TYPE_CHECKING:
+    from cudacnn.api.arrays import Images, Labels
+    from cudacnn.api.testing import Figures, HeldOutSplit
     from cudacnn.export.graph import WeightType
 
 
@@ -97,27 +96,31 @@ class Classifier:
         self,
         data: str | os.PathLike[str] | None = None,
         *,
-        images: ArrayLike | None = None,
-        labels: ArrayLike | None = None,
-        split: HeldOutSplit = "test",
+        images: "Images | None" = None,
+        labels: "Labels | None" = None,
+        split: "HeldOutSplit" = "test",
         vote: bool = False,
         vote_below: float | None = None,
         recall: Targets = None,
         precision: Targets = None,
         csv: str | os.PathLike[str] | None = None,
         report: str | os.PathLike[str] | None = None,
-    ) -> Figures:
+    ) -> "Figures":
         """Returns what `cudacnn test --json` prints.
 
-        It scores the run's own `split`, or else the labelled set at `data`, or else the arrays.
+        It scores the run's own `split`, or else the labelled set at `data`, or else `images`.
         """
+        from cudacnn.api.arrays import saved
+        from cudacnn.api.testing import ScoringOptions, score
+
         path, table, page = (None if each is None else Path(each) for each in (data, csv, report))
         with contextlib.ExitStack() as stack:
             if images is not None or labels is not None:
                 if path:
                     raise InputError("give either a path, or images= and labels=")
-                path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "arrays.npz")
-                LabelledArrays.of(images, labels).save(path)
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                classes = self.classes if self.models[0].multilabel else ()
+                path = stack.enter_context(saved(images, labels, folder, classes))
             options = ScoringOptions(
                 path, split, vote, vote_below, None, None, table, page, recall, precision
             )
@@ -161,11 +164,10 @@ class Classifier:
         if isinstance(images, np.ndarray) and images.dtype.kind not in "OU":
             return self._unstacked(images)
         is_one = isinstance(images, str | bytes | bytearray) or hasattr(images, "read")
-        if is_one or not isinstance(images, Iterable):
-            images = [images]
+        given = images if isinstance(images, Iterable) and not is_one else [images]
         each: list[Image] = []
-        for image in images:
-            if isinstance(image, str | os.PathLike) and Path(image).is_dir():
+        for image in cast("Iterable[Image]", given):
+            if isinstance(image, str | os.PathLike) and os.path.isdir(image):  # noqa: PTH112 (quicker)
                 if not (found := find_images([image])):
                     raise InputError(f"there are no images in {image}")
                 each += found

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from cudacnn.api.arrays import LabelledArrays
+from cudacnn.api.arrays import Images, Labels, saved
 from cudacnn.config import Config, load_config, parse_config
 from cudacnn.config.files import PATH_KEYS
 from cudacnn.errors import InputError
@@ -21,26 +20,17 @@ SECTIONS = ("data", "augment", "train", "vote")
 def train(
     config: str | Path | Settings,
     overrides: Sequence[str | Settings],
-    images: ArrayLike | None,
-    labels: ArrayLike | None,
+    images: "Images | None",
+    labels: "Labels | None",
     output: str | Path | None,
     device: str,
 ) -> Path:
     texts = [text for override in overrides for text in _as_texts(override)]
     if images is None and labels is None:
         return start(_config(config, texts), output, device)
-    # The arrays go to a file, so that the run can be resumed and tested like any other.
-    arrays = LabelledArrays.of(images, labels)
-    file = Path(output or RESULTS).absolute() / f"arrays-{arrays.digest()}.npz"
-    resolved = _config(config, [*texts, f"data.path={file}"])
-    if is_new := not file.exists():
-        arrays.save(file)
-    try:
-        return start(resolved, output, device)
-    except InputError as error:
-        if is_new:
-            file.unlink()
-        raise InputError(str(error).replace(str(file), "the arrays")) from None
+    # The images are saved, so that the run can be resumed and tested like any other.
+    with saved(images, labels, Path(output or RESULTS).absolute()) as path:
+        return start(_config(config, [*texts, f"data.path={path}"]), output, device)
 
 
 def _config(config: str | Path | Settings, overrides: Sequence[str]) -> Config:

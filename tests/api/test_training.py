@@ -57,8 +57,8 @@ def test_a_run_on_arrays_resumes_and_trials_share_them(cli):
     [
         ({"images": IMAGES}, "together"),
         ({"images": IMAGES, "labels": LABELS[:5]}, "^the arrays.* 60 images but 5 labels"),
-        ({"images": [IMAGES[0], IMAGES[1, 1:]], "labels": [0, 1]}, "differ in size"),
-        ({"images": ["a.png", "b.png"], "labels": [0, 1]}, "array of pixels"),
+        ({"images": [IMAGES[0], IMAGES[1, ..., 1:]], "labels": [0, 1]}, "differ in size"),
+        ({"images": ["a.png", "b.png"], "labels": [0, 1]}, "a.png does not exist"),
         ({"images": IMAGES[:3], "labels": ["a", np.nan, "b"]}, "label 1 is missing"),
         ({"images": IMAGES[:3], "labels": [0, 1, None]}, "label 2 is missing"),
         ({"images": IMAGES, "labels": np.linspace(0, 1, 60)}, "^the arrays"),

@@ -80,14 +80,14 @@ def _prepare_for(image: Image, layouts: Sequence[Layout]) -> list[np.ndarray]:
             if not os.fspath(image).endswith(ARRAY_SUFFIX):
                 return decode(image, finish, longest_side)
         elif hasattr(image, "read"):
-            return decode(_contents(cast(IO[bytes], image)), finish, longest_side)
-        return finish(_in_memory(image))
+            return decode(file_contents(cast(IO[bytes], image)), finish, longest_side)
+        return finish(in_memory(image))
     except InputError as error:
         name = escape_non_utf8(str(image)) if is_path else f"the {type(image).__name__} image"
         raise InputError(f"{name}: {error}") from None
 
 
-def _contents(file: IO[bytes]) -> bytes:
+def file_contents(file: IO[bytes]) -> bytes:
     """Reads from the start, as Pillow does, since an upload is often left at its end."""
     try:
         if not isinstance(start := file.read(0), bytes):
@@ -102,7 +102,7 @@ def _contents(file: IO[bytes]) -> bytes:
         raise InputError(f"cannot be read ({error})") from None
 
 
-def _in_memory(image: object) -> Photo:
+def in_memory(image: object) -> Photo:
     if isinstance(image, np.ndarray):
         return Photo(image)
     import PIL.Image

@@ -1,0 +1,63 @@
+"""`train` and `test` take the images that `predict` takes, and one label or several for each."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import cudacnn
+from tests import tiny
+
+IMAGES, LABELS = tiny.stripes(60, 0)
+NAMES = np.array(["a, b", "=c", "猫 1"])[LABELS].tolist()
+CONFIG = {
+    "data": {"size": [10, 8]},
+    "network": tiny.NETWORK,
+    "train": {"epochs": 3, "batch_size": 8},
+    "report": False,
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def mixed_forms():
+    def form(number, pixels):
+        pixels = pixels.repeat(1 + number % 3, 0).repeat(1 + number % 3, 1)
+        (picture := Image.fromarray(pixels)).save(path := Path(f"{number}.png"))
+        turned = Image.fromarray(np.rot90(pixels))
+        turned.getexif()[0x0112] = 6
+        files = path, str(path), path.read_bytes(), io.BytesIO(path.read_bytes())
+        return [*files, picture, picture.quantize(), turned, pixels][number % 8]
+
+    return [form(number, pixels) for number, pixels in enumerate(IMAGES)]
+
+
+def test_any_form_of_any_size_trains_and_tests():
+    run = cudacnn.train(CONFIG, images=mixed_forms(), labels=NAMES)
+    model = cudacnn.load(run)
+    assert [answer.label for answer in model.predict(IMAGES)] == NAMES
+    answers = model.predict(mixed_forms())
+    loss = -np.mean([np.log(a.probabilities[name]) for a, name in zip(answers, NAMES, strict=True)])
+    result = model.test(images=iter(mixed_forms()), labels=iter(NAMES))
+    assert (result["images"], result["loss"]) == (60, pytest.approx(loss, rel=1e-4))
+    assert model.test()["accuracy"] == 1
+    tiny.assert_identical(run, cudacnn.train(CONFIG, images=mixed_forms(), labels=NAMES))
+    assert len([*Path("Result").glob("images-*")]) == 1
+
+
+def test_a_folders_label_goes_to_each_of_its_images():
+    folders = sorted(tiny.save_photos(Path("photos"), 60, 0).iterdir())
+    model = cudacnn.load(cudacnn.train(CONFIG, images=folders, labels=[7, 8, 9]))
+    assert [answer.label for answer in model.predict(IMAGES)] == [str(7 + n) for n in LABELS]
+
+
+def test_floats_of_several_sizes_keep_their_values():
+    images = [(each / 255).astype(np.float32).repeat(1 + n % 2, 0) for n, each in enumerate(IMAGES)]
+    model = cudacnn.load(cudacnn.train(CONFIG, "data.fit=stretch", images=images, labels=LABELS))
+    assert model.preprocessing.dtype == "float32"
+    assert [answer.label for answer in model.predict(IMAGES / 255)] == [*map(str, LABELS)]
