@@ -52,3 +52,23 @@ def radiograph(seed):
     ribs = np.sin((y + 0.6 * x * x) * rng.normal(22, 1.5) + rng.normal())
     tissue = cv2.GaussianBlur(rng.normal(0, 45, x.shape), (0, 0), 2)
     return (200 - 130 * lungs + 15 * ribs * lungs + tissue).clip(0, 255).astype(np.uint8)
+
+
+def part(seed, kind=0):
+    """A part under a fixed camera: placed a little differently each time, with a blemish."""
+    rng, face = np.random.default_rng(seed), scene(500 + kind, 96, 96) * 0.5 + 120
+    cv2.circle(face, rng.integers(30, 66, 2).tolist(), 2, (40, 40, 40), -1)
+    outline = cv2.rectangle(np.zeros(face.shape), (22 + 3 * kind, 26), (74, 70), (1, 1, 1), -1)
+    pose = cv2.getRotationMatrix2D((48, 48), rng.uniform(-2, 2), 1)
+    pose[:, 2] += rng.normal(0, 1, 2)
+    face, outline = (cv2.warpAffine(each, pose, (96, 96)) for each in (face, outline))
+    image = scene(999, 96, 96) * 0.35 * (1 - outline) + face * outline
+    return (image + rng.normal(0, 3, image.shape)).clip(0, 255).astype(np.uint8)
+
+
+def still_frames(seed, frames, moving=True):
+    """From a fixed camera, with sensor noise, and perhaps a ball that rolls past."""
+    rng = np.random.default_rng(seed)
+    for at in range(frames):
+        view = cv2.circle(scene(seed), (10 + 2 * at, 36), 6 * moving, (250, 250, 250), -1)
+        yield (view + rng.normal(0, 4, view.shape)).clip(0, 255).astype(np.uint8)

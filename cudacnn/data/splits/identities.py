@@ -9,7 +9,7 @@ from cudacnn.data.cache import cached_arrays
 from cudacnn.data.splits import groups, hashes
 from cudacnn.data.splits.near_copies import PIECE, Thumbnails, find_near_copies
 
-SEARCH_VERSION = 1  # raise it when the search would group or hash images differently
+SEARCH_VERSION = 2  # raise it when the search would group or hash images differently
 CACHED_FROM = 200  # images; fewer are searched again in a moment
 
 

@@ -11,7 +11,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cudacnn.data.parallel import parallel_map
+from cudacnn.data.splits import groups
 from cudacnn.data.splits.alignment import gaussian
+from cudacnn.data.workers import in_worker
 
 COARSE = 12  # the side of the pixels that descriptors are computed from
 FREQUENCIES = 32  # the length of a descriptor
@@ -22,9 +25,11 @@ LEAF = 128  # and with a leaf of up to this many images in each tree
 TREES = 3
 SLIGHT_WARPS = 18  # the first of `warps()`; a tree does not bring copies together under the rest
 COSINES_AT_ONCE = 1 << 18  # they fit in a core's cache
+VIEWS_PER_TASK = 1 << 15  # images times warps
 FAR = 3  # further than any two descriptors are
 
 NEIGHBOUR = np.dtype([("position", np.int32), ("distance", np.float32)])
+Block = tuple[np.ndarray, int]  # images to compare, and the number of warps to try
 
 
 @functools.cache
@@ -52,15 +57,23 @@ def coarsened(thumbnails: np.ndarray) -> np.ndarray:
     return _unit(pixels - pixels.mean(1, keepdims=True))
 
 
-def nearest(pixels: np.ndarray, count: int) -> np.ndarray:
-    """NEIGHBOUR records for coarsened images: images x `count`, nearest first.
+def nearest(pixels: np.ndarray, classes: list[np.ndarray], count: int) -> np.ndarray:
+    """NEIGHBOUR records for coarsened images, within their classes: images x `count`.
 
-    The distance is 1 minus the cosine. `count` must be less than the number of images.
+    The nearest is first, and the distance is 1 minus the cosine. Every class needs two images. In
+    a small one, the furthest neighbour is repeated.
     """
     best = np.zeros((len(pixels), count), NEIGHBOUR)
     best["position"], best["distance"] = -1, FAR
-    for block, warp_count in _blocks(pixels):
-        found = _nearest_within(pixels[block], min(count, len(block) - 1), warp_count)
+    blocks = [block for members in classes for block in _blocks(pixels, members)]
+    work = np.cumsum([len(block) * warp_count for block, warp_count in blocks])
+    tasks = [[blocks[at] for at in each] for each in groups.members(work // VIEWS_PER_TASK)]
+
+    def search(task: list[Block]) -> list[np.ndarray]:
+        return in_worker(_nearest_in_each, [(pixels[block], n) for block, n in task], count)
+
+    results = itertools.chain.from_iterable(parallel_map(search, tasks))
+    for (block, _), found in zip(blocks, results, strict=True):
         found["position"] = block[found["position"]]
         known = best[block]
         repeats = (found["position"][:, :, None] == known["position"][:, None]).any(2)
@@ -68,6 +81,9 @@ def nearest(pixels: np.ndarray, count: int) -> np.ndarray:
         both = np.hstack([known, found])
         order = np.argsort(both["distance"], 1, kind="stable")[:, :count]
         best[block] = np.take_along_axis(both, order, 1)
+    for rank in range(1, count):
+        missing = best["distance"][:, rank] == FAR
+        best[missing, rank] = best[missing, rank - 1]
     return best
 
 
@@ -83,6 +99,10 @@ def _descriptors(pixels: np.ndarray, warp_count: int) -> np.ndarray:
     return _unit((pixels @ weights).reshape(len(pixels), warp_count, FREQUENCIES))
 
 
+def _nearest_in_each(blocks: list[Block], count: int) -> list[np.ndarray]:
+    return [_nearest_within(pixels, min(count, len(pixels) - 1), n) for pixels, n in blocks]
+
+
 def _nearest_within(pixels: np.ndarray, count: int, warp_count: int) -> np.ndarray:
     images, found = len(pixels), np.empty((len(pixels), count), NEIGHBOUR)
     views = _descriptors(pixels, warp_count)
@@ -96,20 +116,20 @@ def _nearest_within(pixels: np.ndarray, count: int, warp_count: int) -> np.ndarr
     return found
 
 
-def _blocks(pixels: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
-    """Sets of images among which copies are likely, each with the number of warps to try.
+def _blocks(pixels: np.ndarray, members: np.ndarray) -> Iterator[Block]:
+    """Sets of a class's images among which copies are likely.
 
     They are runs of files, since copies often have similar names, and leaves of random trees.
     """
-    everything, overlap = np.arange(len(pixels)), RUN // 6
-    if len(pixels) <= EXHAUSTIVE:
-        yield everything, len(warps())
+    overlap = RUN // 6
+    if len(members) <= EXHAUSTIVE:
+        yield members, len(warps())
         return
-    for start in range(0, len(pixels) - overlap, RUN - overlap):
-        yield everything[start : start + RUN], len(warps())
+    for start in range(0, len(members) - overlap, RUN - overlap):
+        yield members[start : start + RUN], len(warps())
     rng = np.random.default_rng(0)
     for _ in range(TREES):
-        yield from ((leaf, SLIGHT_WARPS) for leaf in _leaves(pixels, everything, rng))
+        yield from ((leaf, SLIGHT_WARPS) for leaf in _leaves(pixels, members, rng))
 
 
 def _leaves(

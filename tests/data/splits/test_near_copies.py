@@ -5,7 +5,18 @@ from cudacnn.data.download import QUICKSTART
 from cudacnn.data.splits import groups, hashes, neighbours
 from cudacnn.data.splits.near_copies import find_near_copies
 from cudacnn.data.splits.thumbnails import thumbnail
-from tests.data.scenes import augmented, radiograph, recompressed, scene, shrunk, turned, video
+from tests.data.files import load, save_npz
+from tests.data.scenes import (
+    augmented,
+    part,
+    radiograph,
+    recompressed,
+    scene,
+    shrunk,
+    still_frames,
+    turned,
+    video,
+)
 
 EDITS = {
     "shrunk": lambda image: recompressed(shrunk(image)),
@@ -49,10 +60,40 @@ def test_images_that_are_all_alike_stay_apart_but_their_copies_do_not():
     assert found.tolist() == [*range(100), *range(10)]
 
 
-def test_few_garments_are_taken_for_copies():
+@pytest.mark.parametrize("one_class", [False, True])
+def test_few_garments_are_taken_for_copies_though_some_are_odd(one_class):
     with np.load(QUICKSTART) as sample:
-        images, labels = sample["train_images"][:1000], sample["train_labels"][:1000]
-    assert len(set(grouped(images, labels))) > 990
+        images, labels = sample["train_images"][:600], sample["train_labels"][:600]
+    images[::8] = 255 - images[::8]
+    assert len(set(grouped(images, labels * (not one_class)))) >= 598
+
+
+PARTS = {
+    "with odd ones": lambda at: part(at) if at % 5 else 255 - part(at) if at % 10 else scene(at),
+    "of three kinds": lambda at: part(at, at % 3),
+    "sorted by kind": lambda at: part(at, at // 40),
+}
+
+
+@pytest.mark.parametrize("parts", PARTS)
+def test_parts_under_a_fixed_camera_stay_apart(parts):
+    assert len(set(grouped([*map(PARTS[parts], range(120))]))) == 120
+
+
+@pytest.mark.parametrize(("scenes", "moving"), [(1, True), (2, False), (6, False)])
+def test_the_frames_of_a_fixed_camera_are_grouped(scenes, moving):
+    frames = [frame for seed in range(scenes) for frame in still_frames(seed, 24, moving)]
+    order = np.arange(len(frames))
+    if scenes > 2:  # among that many scenes, the files need not be in order
+        np.random.default_rng(0).shuffle(order)
+    assert np.array_equal(grouped([frames[at] for at in order]), groups.equal_values(order // 24))
+
+
+def test_the_search_can_be_turned_off(tmp_path):
+    images = np.stack([scene(at // 2)[:, :: (-1) ** at] for at in range(20)] + [scene(0)])
+    path = save_npz(tmp_path, train_images=images, train_labels=np.arange(21) // 10 % 2)
+    assert len(load(path).copies) == 10
+    assert load(path, near_copies=False).copies == [["image 0", "image 20"]]
 
 
 def test_a_large_class_is_searched_in_linear_time(monkeypatch):
