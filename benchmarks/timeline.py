@@ -6,18 +6,23 @@ The command runs in a child process. Run it twice, since the first run fills the
 """
 
 import atexit
+import contextlib
 import functools
 import importlib.machinery
+import inspect
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Any
 
 LAUNCHED = "CUDACNN_TIMELINE_LAUNCHED"
 SHORTEST_SECONDS = 0.002  # a stage that takes less is not shown
-# By module: the functions to time. Its import is timed too.
+EPOCHS = "Trainer.epochs"
+# By module: the functions to time. Its import is timed too. One that is missing is passed over,
+# since `benchmarks.startup` runs this file in other checkouts.
 STAGES = {
     "numpy": [],
     "ml_dtypes": [],
@@ -38,35 +43,43 @@ STAGES = {
     "cudacnn.layers.plan.state": ["State.upload"],
     "cudacnn.pipeline.image_store": ["Resident.preload"],
     "cudacnn.training.checkpoint_writer": ["encode", "replace_file", "CheckpointWriter.close"],
-    "cudacnn.training.trainer": ["Trainer._train_epoch"],
+    "cudacnn.training.trainer": [EPOCHS],
     "cudacnn.training.preparation": ["open_device", "load_pretrained", "load_dataset"],
     "cudacnn.training.session": ["plan_engine", "starting_arrays", "_train_epochs", "_finish"],
 }
 
 spans: list[tuple[float, float, str]] = []
+cpu_seconds: dict[str, float] = {}  # of the whole process, during a stage's last span
 thread = threading.local()
 
 
-def timed(name: str, function: Callable[..., object]) -> Callable[..., object]:
-    @functools.wraps(function)
-    def call(*arguments: object, **keywords: object) -> object:
-        depth, start = getattr(thread, "depth", 0), time.time()
-        thread.depth = depth + 1
-        try:
-            return function(*arguments, **keywords)
-        finally:
-            thread.depth = depth
-            where = "" if threading.current_thread() is threading.main_thread() else " (a thread)"
-            spans.append((start, time.time(), "  " * depth + name + where))
+@contextlib.contextmanager
+def span(name: str) -> Iterator[None]:
+    depth, start, cpu = getattr(thread, "depth", 0), time.time(), time.process_time()
+    thread.depth = depth + 1
+    try:
+        yield
+    finally:
+        thread.depth, cpu_seconds[name] = depth, time.process_time() - cpu
+        where = "" if threading.current_thread() is threading.main_thread() else " (a thread)"
+        spans.append((start, time.time(), "  " * depth + name + where))
 
-    return call
+
+def timed(name: str, function: Callable[..., Any]) -> Callable[..., object]:
+    @functools.wraps(function)
+    def generator(*arguments: object) -> Iterator[object]:
+        with span(name):
+            yield from function(*arguments)
+
+    return generator if inspect.isgeneratorfunction(function) else span(name)(function)
 
 
 def time_functions(module: ModuleType) -> None:
     for path in STAGES[module.__name__]:
         *owners, name = path.split(".")
-        owner = functools.reduce(getattr, owners, module)
-        setattr(owner, name, timed(path, getattr(owner, name)))
+        with contextlib.suppress(AttributeError):
+            owner = functools.reduce(getattr, owners, module)
+            setattr(owner, name, timed(path, getattr(owner, name)))
 
 
 def time_stages() -> None:
@@ -89,6 +102,7 @@ def print_spans(launched: float) -> None:
     for start, end, name in sorted(spans):
         if end - start >= SHORTEST_SECONDS:
             print(f"{start - launched:7.3f} {end - launched:7.3f} {end - start:8.3f}  {name}")
+    print(f"CPU time outside the epochs: {time.process_time() - cpu_seconds.get(EPOCHS, 0):.3f} s")
 
 
 def main() -> int:
@@ -102,7 +116,7 @@ def main() -> int:
     import subprocess
 
     launched = time.time()
-    command = [sys.executable, "-m", "benchmarks.timeline", *sys.argv[1:]]
+    command = [sys.executable, "-m", __spec__.name, *sys.argv[1:]]
     status = subprocess.call(command, env=os.environ | {LAUNCHED: repr(launched)})
     print(f"the process ended after {time.time() - launched:.3f} s")
     return status

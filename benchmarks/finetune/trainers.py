@@ -30,7 +30,7 @@ class Cudacnn:
 
     def command(self, *words: object) -> str:
         line = [sys.executable, "-m", "cudacnn", *map(str, words)]
-        return _output(line, self._environment, self.run.parent)
+        return output_of(line, self._environment, self.run.parent)
 
     def train(self, task: Path, seed: int, overrides: Sequence[str] = ()) -> float:
         """Returns the seconds. Validation takes a tenth of the images, as it does by default."""
@@ -51,11 +51,11 @@ def timm_probe(task: Path) -> Result:
     """Offline, so that it does not wait for the hub. Its time ends when its head is fitted."""
     line = [sys.executable, str(Path(__file__).with_name("timm_probe.py")), str(task)]
     started = time.time()
-    printed = json.loads(_output(line, ENVIRONMENT | {"HF_HUB_OFFLINE": "1"}, task))
+    printed = json.loads(output_of(line, ENVIRONMENT | {"HF_HUB_OFFLINE": "1"}, task))
     return Result(printed["accuracy"], printed["trained_at"] - started)
 
 
-def _output(line: list[str], environment: dict[str, str], folder: Path) -> str:
+def output_of(line: list[str], environment: dict[str, str], folder: Path) -> str:
     done = subprocess.run(line, env=environment, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{' '.join(line)} failed:\n{done.stderr}")
