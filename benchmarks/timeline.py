@@ -45,7 +45,17 @@ STAGES = {
     "cudacnn.training.checkpoint_writer": ["encode", "replace_file", "CheckpointWriter.close"],
     "cudacnn.training.trainer": [EPOCHS],
     "cudacnn.training.preparation": ["open_device", "load_pretrained", "load_dataset"],
-    "cudacnn.training.session": ["plan_engine", "starting_arrays", "_train_epochs", "_finish"],
+    "cudacnn.training.session": [
+        "plan_engine",
+        "starting_arrays",
+        "probe_features",
+        "LoadedEngine.__init__",
+        "calibrate",
+        "finish",
+    ],
+    "cudacnn.training.finishing": ["calibrate"],
+    "cudacnn.training.probing": ["fit_probe"],
+    "cudacnn.report": ["write_report"],
 }
 
 spans: list[tuple[float, float, str]] = []

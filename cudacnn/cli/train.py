@@ -77,6 +77,8 @@ def _summary(folder: Path) -> str:
     else:
         score = f", validation accuracy {scores[0]:.2%}" if scores else ""
         lines = [f"{models[0]}: epoch {rows[0]['epoch']}{score}"]
+        if accuracy := rows[0].get("oof_accuracy"):
+            lines.append(f"out-of-fold accuracy on the training images: {accuracy:.2%}")
     if (report := folder / folders.REPORT).exists():
         lines.append(f"report: {report}")
     if "test" in records[0].fingerprint:

@@ -22,6 +22,8 @@ from cudacnn.kernels.host import free_bytes
 from cudacnn.runs.history import Row
 from cudacnn.runs.migration import FORMAT_VERSION, upgrade
 
+Choices = dict[str, str | int]  # values for keys of the `train` section
+
 
 class Progress(BaseModel):
     epoch: int = 0  # how many are complete
@@ -53,6 +55,7 @@ class Record(BaseModel):
     fingerprint: dict[str, str]
     optimizers: dict[str, str]
     progress: Progress
+    choices: Choices = {}  # what `train.probe` decided, in place of the config's values
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from cudacnn.config import Config
 from cudacnn.data import Dataset
 from cudacnn.errors import InputError
 from cudacnn.layers.options import Tuning
-from cudacnn.runs.checkpoint import Checkpoint
+from cudacnn.runs.checkpoint import Checkpoint, Choices
 from cudacnn.system.shell import command_line
 from cudacnn.training.step.lr_schedule import LrSchedule
 
@@ -41,6 +41,13 @@ def accepted_changes(checkpoint: Checkpoint, config: Config) -> list[str]:
             reason = f"it stopped within an epoch, whose batches would change ({change})"
             raise _cannot_resume(checkpoint, reason)
     return list(changes.values())
+
+
+def kept_choices(checkpoint: Checkpoint, config: Config) -> Choices:
+    """What the run's probe decided, except for the keys that have been changed since."""
+    old, new = checkpoint.config.train, config.train
+    choices = checkpoint.record.choices.items()
+    return {key: value for key, value in choices if getattr(old, key) == getattr(new, key)}
 
 
 def require_same_data(checkpoint: Checkpoint, dataset: Dataset) -> None:

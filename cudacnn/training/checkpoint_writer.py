@@ -3,9 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -27,10 +26,21 @@ class NotFinite(Failure):
     """The weights hold a NaN or an infinity, so they were not saved."""
 
 
-@dataclass(frozen=True, eq=False)
 class Snapshot:
-    record: Record
-    arrays: Download
+    """A run's state at one moment. Its tensors may still be on their way from the device."""
+
+    def __init__(self, record: Record, download: Download) -> None:
+        self.record, self._lock = record, threading.Lock()
+        self._arrays: Download | dict[str, np.ndarray] = download
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        with self._lock:
+            if callable(self._arrays):
+                arrays = self._arrays()
+                if not all(np.isfinite(array).all() for array in arrays.values()):
+                    raise NotFinite
+                self._arrays = arrays  # which also frees the buffers that the copy used
+            return self._arrays
 
 
 class CheckpointWriter:
@@ -44,27 +54,33 @@ class CheckpointWriter:
         delay = min(size / MAX_BYTES_PER_SECOND, save_every)
         self.folder = folder
         self._interval = min(max(MIN_SECONDS_BETWEEN_WRITES, delay), save_every)
-        self._next_write, self._closing = time.monotonic() + delay, threading.Event()
+        self._next_write, self._hurried = time.monotonic() + delay, threading.Event()
         self.metrics_in_use = False  # a viewer kept metrics.csv from its last update
+        self.newest: dict[str, Snapshot] = {}  # by file name, whether it is written yet or not
         self._thread = ThreadPoolExecutor(1)
         self._job: Future[None] | None = None
         self._lock = threading.Lock()
         self._waiting: dict[str, Snapshot] = {}
 
-    def save(self, snapshot: Snapshot, is_best: bool) -> None:
+    def save(self, snapshot: Snapshot, names: Collection[str]) -> None:
         """Returns at once. Raises the error of an earlier save, if one failed."""
         self._check()
         with self._lock:
             is_submitted = bool(self._waiting)
-            self._waiting[folders.LAST] = snapshot
-            if is_best:
-                self._waiting[folders.BEST] = snapshot
+            self._waiting |= dict.fromkeys(names, snapshot)
+        self.newest |= dict.fromkeys(names, snapshot)
         if not is_submitted:
             self._job = self._thread.submit(self._write, self._job)
 
+    def hurry(self) -> None:
+        """From now on, writes start without delay."""
+        self._hurried.set()
+
     def close(self) -> None:
-        """Writes what is waiting without delay."""
-        self._closing.set()
+        """Waits until everything is written."""
+        self.hurry()
+        if self._job:
+            wait([self._job])  # unlike a join, this can be repeated after Ctrl-C interrupts it
         self._thread.shutdown()
         self._check()
 
@@ -75,7 +91,7 @@ class CheckpointWriter:
     def _write(self, earlier: Future[None] | None) -> None:
         if earlier:
             earlier.result()  # after a failure, write nothing more
-        self._closing.wait(self._next_write - time.monotonic())
+        self._hurried.wait(self._next_write - time.monotonic())
         self._next_write = time.monotonic() + self._interval
         with self._lock:
             waiting, self._waiting = self._waiting, {}
@@ -83,12 +99,11 @@ class CheckpointWriter:
         # history that names a best checkpoint which was never written.
         for snapshot in dict.fromkeys(waiting[name] for name in sorted(waiting)):
             arrays = snapshot.arrays()
-            if not all(np.isfinite(array).all() for array in arrays.values()):
-                raise NotFinite
             content = encode(snapshot.record, arrays)
             for name in sorted(name for name in waiting if waiting[name] is snapshot):
                 replace_file(self.folder / name, content, CHECKPOINT_IN_USE_SECONDS)
-        self.write_metrics(waiting[folders.LAST].record.progress.history)
+        if folders.LAST in waiting:
+            self.write_metrics(waiting[folders.LAST].record.progress.history)
 
     def write_metrics(self, history: list[Row]) -> None:
         """Rewrites the whole file from the history, so that a kill cannot repeat or drop a row."""

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from cudacnn.config import Config
+from cudacnn.data import Dataset
 from cudacnn.errors import Failure
 from cudacnn.inference.metrics import is_at_chance
 from cudacnn.kernels.backend import Precision
@@ -12,6 +13,7 @@ from cudacnn.layers.base import Activated
 from cudacnn.runs import folders
 from cudacnn.runs.history import Row
 
+MIN_IMAGES = 10  # on fewer, a good model may well score as a guess does
 FP16_ADVICE = ". Values over 65,504 overflow fp16, so `train.precision=fp32` may also help"
 
 
@@ -19,8 +21,10 @@ class Diverged(Failure):
     pass
 
 
-def diverged(config: Config, precision: Precision, steps_taken: int, folder: Path) -> Diverged:
-    last_good = folders.checkpoint_in(folder, (folders.LAST, folders.BEST))
+def diverged(
+    config: Config, precision: Precision, steps_taken: int, folder: Path | None = None
+) -> Diverged:
+    last_good = folder and folders.checkpoint_in(folder, (folders.LAST, folders.BEST))
     return Diverged(
         f"the loss or the weights became NaN or infinite by step {steps_taken + 1}: "
         f"{_divergence_cause(config, steps_taken)}"
@@ -42,17 +46,23 @@ def _divergence_cause(config: Config, steps_taken: int) -> str:
     )
 
 
-def chance_warning(row: Row, labels: np.ndarray) -> str | None:
-    """`labels` are those that were scored: the validation ones, or else the training ones."""
+def chance_warning(row: Row, dataset: Dataset) -> str | None:
+    """Judges by out-of-fold scores if the epoch has them, or else by validation, or by training."""
+    is_validated = "val_balanced_accuracy" in row and "oof_balanced_accuracy" not in row
+    labels = ((is_validated and dataset.validation) or dataset.train).labels
     if labels.ndim == 2:
         return None  # accuracy has no single level of chance where an image has several labels
-    counts, images = np.bincount(labels), len(labels)
-    classes = int(np.count_nonzero(counts))
-    if "val_balanced_accuracy" in row:
-        score, chance, what = row["val_balanced_accuracy"], 1 / classes, "balanced validation"
+    counts = np.unique(labels, return_counts=True)[1]
+    # A balanced accuracy is as uncertain as a plain one of this many images.
+    chance, images = 1 / len(counts), len(counts) ** 2 / (1 / counts).sum()
+    if is_validated:
+        score, what = row["val_balanced_accuracy"], "balanced validation"
+    elif "oof_balanced_accuracy" in row:
+        score, what = row["oof_balanced_accuracy"], "balanced out-of-fold"
     else:
-        score, chance, what = row["train_accuracy"], counts.max() / images, "training"
-    if not is_at_chance(score, chance, images) or classes == 1:
+        score, what = row["train_accuracy"], "training"
+        chance, images = counts.max() / len(labels), len(labels)
+    if len(counts) == 1 or images < MIN_IMAGES or not is_at_chance(score, chance, round(images)):
         return None
     return (
         f"this model is at chance: its {what} accuracy is {score:.1%}, and guessing gives "

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cudacnn.data.summary import MAX_SKIPPED_LINES, SKIPPED_FILE
+from cudacnn.layers import Network
 from cudacnn.system.console import COLUMNS, counted
 from cudacnn.system.distributed import stop_advice
 from cudacnn.system.shell import command_line
 from cudacnn.training.preparation import Run
-from cudacnn.training.step.engine import Engine
+from cudacnn.training.probing import Probe
+from cudacnn.training.step.lr_schedule import LrSchedule
 from cudacnn.training.weights.pretrained import Pretrained
 
 MAX_NAMED_CLASSES = 20
@@ -28,17 +30,21 @@ def describe_data(run: Run) -> Iterator[str]:
         yield from _lost_classes(run, run.pretrained)
 
 
-def describe_training(run: Run, engine: Engine, folder: Path) -> Iterator[str]:
-    network, lr_schedule = engine.network, engine.lr_schedule
+def describe_training(
+    run: Run, network: Network, lr_schedule: LrSchedule, probe: Probe | None, folder: Path
+) -> Iterator[str]:
     if len(run.dataset.skipped) > MAX_SKIPPED_LINES:
         yield f"{folder / SKIPPED_FILE} lists every skipped file"
-    plan = f"{counted(lr_schedule.epochs, 'epoch')} of {counted(lr_schedule.steps, 'step')}"
-    yield f"run: {folder}, {network.parameter_count:,} parameters, {plan}"
+    plan = f", {counted(lr_schedule.epochs, 'epoch')} of {counted(lr_schedule.steps, 'step')}"
+    size = f"{network.parameter_count:,} parameters"
+    yield f"run: {folder}, {size}{'' if probe and probe.row else plan}"
     if run.pretrained:
         given = run.pretrained.parameters_for(run.config, network, run.dataset.classes)
         fresh = dict.fromkeys(p.layer for p in network.parameters.values() if p.name not in given)
         yield f"weights: {run.pretrained.source}; new layers: {', '.join(fresh) or 'none'}"
-    if run.config.train.freeze == "auto" and (frozen := lr_schedule.frozen_parts):
+    if probe:
+        yield from probe.verdict
+    elif lr_schedule.options.freeze == "auto" and (frozen := lr_schedule.frozen_parts):
         trained = "only the head" if "late" in frozen else "the last stage and the head"
         yield f"training {trained}; train.freeze=none trains the whole network"
     if run.world.size > 1 and (advice := stop_advice()):

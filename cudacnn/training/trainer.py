@@ -58,7 +58,6 @@ class Trainer:
         self.engine = engine = loaded.engine
         self.progress, self.save, self.world = progress, save, engine.world
         self.on_progress = on_progress
-        self.best_scores: Scores | None = None  # on validation, if the best epoch ran here
         self._voting = functools.cache(
             lambda vote: VotingViews.of(engine.transform, config.vote if vote else None)
         )
@@ -105,8 +104,6 @@ class Trainer:
                 return
             row = self._finish_epoch(scores)
             is_best = best_row(progress.history, self.config.train.metric) is row
-            if is_best and scores:
-                self.best_scores = scores[0]
             self._save(is_best, download)
             yield row, is_best
         for chunk in self._pending:  # steps beyond an early stop, which no checkpoint includes
@@ -213,8 +210,7 @@ class Trainer:
             "train_accuracy": progress.right / lr_schedule.images,
         }
         if scores:
-            for metric in "loss", "accuracy", "balanced_accuracy", "f1":
-                row[f"val_{metric}"] = getattr(scores[0], metric)
+            row |= validation_columns(scores[0])
         if len(scores) > 1:
             row["val_vote_accuracy"] = scores[1].accuracy
         if self.engine.state.loss_scale:
@@ -278,6 +274,11 @@ class Trainer:
         before, self._clock = self._clock, time.perf_counter()
         self.progress.seconds += self._clock - before
         return self._clock - before
+
+
+def validation_columns(scores: Scores) -> Row:
+    metrics = "loss", "accuracy", "balanced_accuracy", "f1"
+    return {f"val_{metric}": getattr(scores, metric) for metric in metrics}
 
 
 def _finite(scores: Scores) -> Scores:

@@ -94,7 +94,7 @@ arm(before('cudacnn.training.checkpoint_writer.CheckpointWriter.close', send('SI
 def test_a_report_that_was_interrupted_is_written_on_resume(cli, config, unbroken):
     report = unbroken / "report.html"
     report.write_text("of the first three epochs")
-    trap = "arm(before('cudacnn.training.session.Model', send('SIGTERM')))"
+    trap = "arm(before('cudacnn.training.finishing.Model', send('SIGTERM')))"
     longer = "train", "--resume", unbroken, "train.epochs=4", "report=true"
     stop = command(*longer, prelude=trap, status=143)
     assert shlex.join(advised(stop)) in (unbroken / "log.txt").read_text()

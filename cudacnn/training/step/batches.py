@@ -36,7 +36,7 @@ class Batches:
         self.passes = config.train.accumulate  # per step
         self.size = math.ceil(lr_schedule.batch / (self.passes * ranks))  # of one pass on one rank
         self.labels, self.target_table = _targets(dataset.train.labels)
-        self.weights = _sample_weights(config, dataset)
+        self.weights = sample_weights(config, dataset)
         self._epoch = functools.lru_cache(1)(self._draw_epoch)
 
     def draw(
@@ -161,7 +161,7 @@ def _balanced(shuffled: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return by_class[starts[classes] + rounds % counts[classes]]
 
 
-def _sample_weights(config: Config, dataset: Dataset) -> np.ndarray:
+def sample_weights(config: Config, dataset: Dataset) -> np.ndarray:
     """Normalised to a mean of 1, so that weighting does not change the effective rate."""
     split, wanted = dataset.train, config.train.class_weights
     # Of several labels, the rarest gives the weight. The last entry is for an image with none.

@@ -4,10 +4,11 @@ An entry's rows are keyed by the image's pixels and the view. So a resumed run, 
 cross-validation and a run with other rates or a few more photos all share it.
 """
 
+import functools
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,12 +22,16 @@ from cudacnn.data.digests import digest_of
 from cudacnn.inference.voting import VotingViews
 from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.cache import cache_root
+from cudacnn.kernels.ops import Program
 from cudacnn.layers.plan import CachedFeatures, InferencePlan, State, Trunk
 from cudacnn.pipeline.image_store import PIECE_BYTES, ImageStore, Streamed
 from cudacnn.pipeline.transforms import InputTransform
-from cudacnn.system.console import progress_bar
+from cudacnn.system.console import counted, duration, progress_bar
 
 KIND, KEYS, VALUES = "features", "keys.npy", "values.f32"
+# In fp32 the device is a CPU or a slow GPU, which gains nothing from more images at once. It would
+# only waste more on filling up the last batch.
+FP32_BATCH = 10
 
 
 class Entry(NamedTuple):
@@ -95,34 +100,46 @@ class FeatureCache:
         batch: int,
     ) -> None:
         self.trunk, self.rows, self._parent = trunk, rows, parent
+        self._batch = batch = min(batch, FP32_BATCH) if state.precision == "fp32" else batch
         self._config, self._state, self._transform = config, state, transform
         # Stands for the features in a plan, until `open` has computed them.
         self.placeholder = np.broadcast_to(np.float32(0), (rows.count, trunk.width))
         stored = parent.placeholder if parent else next(rows.by_split(np.zeros(0, int)))[0]
         self._store: ImageStore = Streamed(stored, batch)
-        source = (
-            CachedFeatures(parent.trunk, self._store.tensor)
-            if parent
-            else transform.source(self._store.tensor, training=False)
-        )
-        self._plan = InferencePlan(state, source, batch, trunk=trunk)
-        self.programs = [self._plan.prepare, self._plan.forward]
         self.computed = 0  # the rows that this run did not find in the cache
         self._name = ""
         self._opened: tuple[np.ndarray, np.ndarray] | None = None
 
+    @functools.cached_property
+    def _plan(self) -> InferencePlan:
+        table = self._store.tensor
+        source = (
+            CachedFeatures(self._parent.trunk, table)
+            if self._parent
+            else self._transform.source(table, training=False)
+        )
+        return InferencePlan(self._state, source, self._batch, trunk=self.trunk)
+
+    @property
+    def programs(self) -> list[Program]:
+        return [self._plan.prepare, self._plan.forward]
+
     def open(
-        self, backend: Backend, weights: Mapping[str, np.ndarray], quiet: bool
+        self, backend: Backend, weights: Mapping[str, np.ndarray], quiet: bool, upload: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
         """The features, and where each of `rows` is among them.
 
-        The device must hold the trunk's parameters, whose values `weights` has too.
+        The device must hold the trunk's `weights`, unless `upload` is to put them there if needed.
         """
         if self._opened:
             return self._opened
         if self._parent:
             self._store.attach(*self._parent.open(backend, weights, quiet))
         keys, self._name = self.rows.keys(), self._entry_name(backend, weights)
+
+        def meanwhile() -> None:
+            if upload:
+                self._state.upload(backend, weights)
 
         def build(folder: Path, old: Entry | None) -> None:
             kept = _rows_to_keep(old.keys, keys) if old else np.zeros(0, int)
@@ -133,7 +150,7 @@ class FeatureCache:
                 for piece in _pieces(old.values, kept) if old else ():
                     file.write(piece.data)
                 with progress_bar(len(missing), "frozen layers", hidden=quiet) as bar:
-                    for batch in self._compute(backend, missing):
+                    for batch in self._compute(backend, missing, meanwhile):
                         file.write(batch.data)
                         bar.update(len(batch))
             np.save(folder / KEYS, np.concatenate([known, keys[missing]]))
@@ -157,7 +174,7 @@ class FeatureCache:
             self.trunk.outputs,
             self._transform.preprocessing.model_dump(),
             [network.shape, config.augment.fill],
-            [type(backend).__name__, backend.precision, config.train.hopper, self._plan.batch],
+            [type(backend).__name__, backend.precision, config.train.hopper, self._batch],
         ]
         digest = hashlib.sha256(json.dumps(facts).encode())
         for name in self.trunk.parameters:
@@ -166,18 +183,17 @@ class FeatureCache:
                 digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()[:24]
 
-    def _read(self, folder: Path) -> Entry | None:
-        try:
-            keys = np.load(folder / KEYS)
-            shape = len(keys), self.trunk.width
-            return Entry(keys, np.memmap(folder / VALUES, np.float32, "r", shape=shape))
-        except (OSError, ValueError, EOFError):
-            return None
+    def _read(self, folder: Path) -> Entry:
+        keys = np.load(folder / KEYS)
+        shape = len(keys), self.trunk.width
+        return Entry(keys, np.memmap(folder / VALUES, np.float32, "r", shape=shape))
 
-    def _compute(self, backend: Backend, rows: np.ndarray) -> Iterator[np.ndarray]:
+    def _compute(
+        self, backend: Backend, rows: np.ndarray, meanwhile: Callable[[], None]
+    ) -> Iterator[np.ndarray]:
         """Yields those rows' features a batch at a time. The device stays one batch ahead."""
         plan, store = self._plan, self._store
-        prepare, forward = backend.load(self.programs)
+        prepare, forward = backend.load(self.programs, meanwhile)
         prepare()
         done = 0
         for images, views in self.rows.by_split(rows):
@@ -196,6 +212,11 @@ class FeatureCache:
                 if len(queued) == 2:
                     yield _as_rows([read() for read in queued.pop(0)])
             yield from (_as_rows([read() for read in reads]) for reads in queued)
+
+
+def describe_pass(computed: int, seconds: float) -> str:
+    work = f"computed once, for {counted(computed, 'view')}, in {duration(seconds)}"
+    return f"frozen layers: {work if computed else 'their outputs are cached'}"
 
 
 def room_on_disk() -> int:

@@ -17,9 +17,6 @@ from cudacnn.training.step.lr_schedule import LrSchedule
 
 # A trunk that does less work for each byte of its output is as quick to compute as to read.
 MIN_FLOPS_PER_BYTE = 500
-# In fp32 the device is a CPU or a slow GPU, which gains nothing from more images at once. It would
-# only waste more on filling up the last batch.
-FP32_TRUNK_BATCH = 10
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,6 @@ def plan_caches(
     if len(views) > math.ceil(cached_steps / lr_schedule.steps):  # most would never be drawn
         return caches
     rows = FeatureRows(dataset, transform, views, validates=not config.vote.every)
-    batch = min(batch, FP32_TRUNK_BATCH) if state.precision == "fp32" else batch
     cache = None
     for start, trunk in reversed(trunks.items()):  # from the shortest trunk, which comes last
         if not (cache and cache.trunk == trunk):

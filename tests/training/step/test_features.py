@@ -57,9 +57,9 @@ def computed(monkeypatch):
     """The number of rows that each trunk has been run on."""
     counts, compute = [], features.FeatureCache._compute
 
-    def counting(cache, backend, rows):
+    def counting(cache, backend, rows, meanwhile):
         counts.append(len(rows))
-        return compute(cache, backend, rows)
+        return compute(cache, backend, rows, meanwhile)
 
     monkeypatch.setattr(features.FeatureCache, "_compute", counting)
     return counts

@@ -1,0 +1,65 @@
+"""What follows a run's last epoch: calibration, the last checkpoints and the report."""
+
+from pathlib import Path
+
+from cudacnn.data import Dataset
+from cudacnn.inference.calibrating import calibrate
+from cudacnn.inference.model import Model
+from cudacnn.runs import folders
+from cudacnn.runs.calibration import PREFIX
+from cudacnn.runs.checkpoint import Checkpoint, Progress, read_checkpoint
+from cudacnn.runs.history import best_row
+from cudacnn.training import diagnosis
+from cudacnn.training.checkpoint_writer import CheckpointWriter, Snapshot
+from cudacnn.training.preparation import Run
+from cudacnn.training.step.loaded import Arrays
+
+
+def calibration_of(checkpoint: Checkpoint) -> Arrays:
+    return {name: array for name, array in checkpoint.arrays.items() if name.startswith(PREFIX)}
+
+
+def finish(run: Run, writer: CheckpointWriter, progress: Progress) -> None:
+    """Calibrates while the last save is still waiting, so a short run writes each file once."""
+    config, dataset, folder, history = run.config, run.dataset, writer.folder, progress.history
+    row = best_row(history, config.train.metric) or history[-1]
+    if warning := diagnosis.chance_warning(row, dataset):
+        run.logger.info(warning)
+    report, last = folder / folders.REPORT, folder / folders.LAST
+    is_reported = not writer.newest and report.exists() and _time(report) >= _time(last)
+    reports = config.report and not is_reported
+    if config.calibrate or reports:
+        model = Model(_best_checkpoint(writer), run.backend)
+        if config.calibrate and not calibration_of(model.checkpoint):
+            _save_calibrated(model, dataset, writer, progress)
+        writer.hurry()
+        if reports:
+            from cudacnn.report import write_report
+
+            write_report(report, model, dataset, history)
+    writer.close()
+    if reports:
+        report.touch()  # one that is older than the last checkpoint counts as outdated
+
+
+def _save_calibrated(
+    model: Model, dataset: Dataset, writer: CheckpointWriter, progress: Progress
+) -> None:
+    best = model.checkpoint
+    arrays, names = best.arrays | calibrate(model, dataset), {best.path.name}
+    if best.record.progress.position == progress.position:
+        names.add(folders.LAST)
+    writer.save(Snapshot(best.record, lambda: arrays), names)
+
+
+def _best_checkpoint(writer: CheckpointWriter) -> Checkpoint:
+    """The one that the folder stands for. It is read only if it comes from before a resume."""
+    has_best = folders.BEST in writer.newest or (writer.folder / folders.BEST).is_file()
+    name = folders.BEST if has_best else folders.LAST
+    if snapshot := writer.newest.get(name):
+        return Checkpoint(writer.folder / name, snapshot.record, snapshot.arrays())
+    return read_checkpoint(writer.folder / name)
+
+
+def _time(path: Path) -> int:
+    return path.stat().st_mtime_ns

@@ -1,0 +1,188 @@
+"""`train.probe`: fits a new head on frozen features, whose scores decide what else trains."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cudacnn.config import Config
+from cudacnn.data.digests import are_among
+from cudacnn.data.splits.folds import assign_folds
+from cudacnn.inference.metrics import Scores
+from cudacnn.inference.model import Outputs
+from cudacnn.inference.voting import VoteTotals, VotingViews
+from cudacnn.layers import Network
+from cudacnn.layers.dense import SoftMax
+from cudacnn.layers.elementwise import Dropout
+from cudacnn.layers.plan import State, Trunk, frozen_trunk
+from cudacnn.pipeline.network import build_network
+from cudacnn.pipeline.transforms import InputTransform
+from cudacnn.runs.checkpoint import Choices
+from cudacnn.runs.history import Row
+from cudacnn.training.diagnosis import diverged
+from cudacnn.training.linear_probe import fit_probe
+from cudacnn.training.preparation import Run
+from cudacnn.training.step.batches import sample_weights
+from cudacnn.training.step.features import FeatureCache, FeatureRows, describe_pass
+from cudacnn.training.step.loaded import Arrays
+from cudacnn.training.step.lr_schedule import LrSchedule
+from cudacnn.training.step.parts import IMAGES_FOR_LAST_STAGE
+from cudacnn.training.trainer import validation_columns
+
+FOLDS = 5
+# Past these, the regression would need gigabytes, and a few epochs have steps enough to converge.
+MAX_IMAGES, MAX_OUTPUTS = 20_000, 1 << 22
+SEPARATED = 0.9  # an out-of-fold score that is clearly below this calls for the whole network
+SATURATED = 0.97  # below this, a large set has something to teach the last stage
+WHOLE_NETWORK_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Probe:
+    network: Network
+    arrays: Arrays  # the starting weights, with the fitted head
+    choices: Choices
+    verdict: list[str]  # for the user
+    seconds: float
+    row: Row | None  # the run's only epoch, if nothing is left to train
+    outputs: dict[str, Outputs]  # by split; the training images' logits are out of fold
+
+
+def with_choices(config: Config, choices: Choices) -> Config:
+    return replace(config, train=config.train.model_copy(update=choices))
+
+
+def probe_features(run: Run) -> Probe | None:
+    """None if the config asks for no probe, or if the head is not a new linear layer."""
+    config, dataset, split = run.config, run.dataset, run.dataset.train
+    if not (config.train.probe and run.pretrained and config.train.freeze in ("auto", "trunk")):
+        return None
+    if len(split) > MAX_IMAGES or len(split) * len(dataset.classes) > MAX_OUTPUTS:
+        return None
+    transform = InputTransform(dataset.preprocessing, config.augment)
+    network = build_network(config, transform, len(dataset.classes))
+    head, started = network.layers[-1], time.perf_counter()
+    head_parameters = {f"{head.name}.weight", f"{head.name}.bias"}
+    given = run.pretrained.parameters_for(config, network, dataset.classes)
+    is_new = network.parameters.keys() - given.keys() == head_parameters
+    if not (is_new and isinstance(head, SoftMax) and (trunk := _trunk(network, head_parameters))):
+        return None
+    frozen = with_choices(config, {"freeze": "trunk"})
+    trains_more = LrSchedule(frozen, network, len(split)).optimizer_specs.keys() != head_parameters
+
+    arrays = given | {
+        name: np.zeros(network.parameters[name].shape, "f4") for name in head_parameters
+    }
+    every, computed = _features(run, network, transform, trunk, arrays)
+    features, validation_features = every[: len(split)], every[len(split) :]
+    probe = run.world.broadcast(
+        fit_probe(features, split.labels, len(dataset.classes), _weights(run), _folds(run))
+    )
+    fitted = {"weight": probe.weight, "bias": probe.bias}
+    arrays |= {f"{head.name}.{k}": (v / head.scale).astype("f4", "C") for k, v in fitted.items()}
+    seconds = time.perf_counter() - started
+
+    # Identical features are no evidence about the classes: the images themselves do not differ.
+    has_evidence = probe.scored.any() and (features != features[0]).any()
+    scored = probe.out_of_fold[probe.scored], split.labels[probe.scored]
+    evidence = _scores(*scored) if has_evidence else None
+    choices, decision = _choose(config, evidence, len(split))
+    outputs = {"validation": Outputs(probe.logits(validation_features), validation_features)}
+    verdict = [describe_pass(computed, seconds)]
+    if evidence and not _were_trained_on(run):
+        outputs["train"] = Outputs(probe.out_of_fold, features)
+        name, score, _ = _summary(evidence)
+        verdict.append(f"linear probe: {name} {score:.1%}, out of fold on the training images")
+
+    asks_for_steps = config.train.epochs or config.augment.model_dump(exclude_defaults=True)
+    if asks_for_steps or trains_more or choices.get("freeze", "trunk") != "trunk":
+        return Probe(network, arrays, choices, [*verdict, decision], seconds, None, {})
+    fit = _scores(probe.logits(features), split.labels)
+    row: Row = {"epoch": 1, "lr": 0.0, "train_loss": fit.loss, "train_accuracy": fit.accuracy}
+    if dataset.validation:
+        row |= validation_columns(_scores(outputs["validation"].logits, dataset.validation.labels))
+    if evidence and "train" in outputs:
+        row |= {"oof_accuracy": evidence.accuracy}
+        row |= {"oof_balanced_accuracy": evidence.balanced_accuracy}
+    row |= {"seconds": round(seconds, 3), "feed_seconds": 0.0}
+    return Probe(network, arrays, choices | {"epochs": 1}, [*verdict, decision], 0, row, outputs)
+
+
+def _trunk(network: Network, head_parameters: set[str]) -> Trunk | None:
+    """The frozen layers, if their output is a vector that the head reads, perhaps after dropout."""
+    trunk = frozen_trunk(network, head_parameters)
+    if not trunk or len(trunk.outputs) > 1 or network.shapes[trunk.outputs[0]][:3] != (1, 1, 1):
+        return None
+    between = [layer for layer in network.layers[:-1] if layer.name not in trunk.layers]
+    return trunk if all(isinstance(layer, Dropout) for layer in between) else None
+
+
+def _features(
+    run: Run, network: Network, transform: InputTransform, trunk: Trunk, arrays: Arrays
+) -> tuple[np.ndarray, int]:
+    """Of the training images and then the validation images; and how many were not cached."""
+    config, backend = run.config, run.backend
+    rows = FeatureRows(run.dataset, transform, VotingViews.of(transform, None).views, True)
+    state = State(network, backend.precision)
+    cache = FeatureCache(config, state, transform, trunk, rows, None, config.train.batch_size)
+    values, order = cache.open(backend, arrays, quiet=run.world.rank > 0, upload=True)
+    if not np.isfinite(features := np.asarray(values)[order]).all():
+        raise diverged(config, backend.precision, 0)
+    return features, cache.computed
+
+
+def _weights(run: Run) -> np.ndarray:
+    """Balanced sampling has the same effect as balanced class weights."""
+    config = run.config
+    if config.train.sampling == "balanced" and config.train.class_weights == "none":
+        config = with_choices(config, {"class_weights": "balanced"})
+    return sample_weights(config, run.dataset)
+
+
+def _folds(run: Run) -> np.ndarray:
+    split = run.dataset.train
+    return assign_folds(
+        split.labels, split.digests if split.groups is None else split.groups, FOLDS
+    )
+
+
+def _were_trained_on(run: Run) -> bool:
+    """Whether the starting weights have seen some training images, which flatters their scores."""
+    earlier = run.pretrained and run.pretrained.provenance
+    return bool(earlier and are_among(run.dataset.train.digests, earlier.images.seen).any())
+
+
+def _scores(logits: np.ndarray, labels: np.ndarray) -> Scores:
+    return Scores.of(
+        VoteTotals.of(logits[None], np.ones(1), labels.ndim == 2).probabilities, labels
+    )
+
+
+def _summary(scores: Scores) -> tuple[str, float, float]:
+    """The name of a score that counts each class alike, its value, and its standard error."""
+    if scores.multilabel:
+        name, by_class = "mean average precision", scores.class_average_precision
+    else:
+        name, by_class = "balanced accuracy", scores.recall
+    counts = scores.support[present := scores.support > 0]
+    score = float(by_class[present].mean())
+    return name, score, math.sqrt(score * (1 - score) * (1 / counts).sum()) / len(counts)
+
+
+def _choose(config: Config, evidence: Scores | None, images: int) -> tuple[Choices, str]:
+    """What trains after the probe, and why."""
+    if config.train.freeze == "trunk":
+        return {}, "training only the head"
+    _, score, error = _summary(evidence) if evidence else ("", 1, 0)
+    if score + error < SEPARATED and images < IMAGES_FOR_LAST_STAGE:
+        return {"freeze": "none", "min_steps": max(config.train.min_steps, WHOLE_NETWORK_STEPS)}, (
+            "the frozen features do not separate the classes, so the whole network trains; "
+            "train.freeze=trunk trains only the head, which is much quicker"
+        )
+    if score < SATURATED and images >= IMAGES_FOR_LAST_STAGE:
+        return {"freeze": "early"}, (
+            "that leaves room to improve, so the last stage trains too; "
+            "train.freeze=trunk trains only the head, which is quicker"
+        )
+    return {"freeze": "trunk"}, "training only the head; train.freeze=none trains the whole network"
