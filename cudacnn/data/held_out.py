@@ -32,6 +32,8 @@ class HeldOut:
 @within_memory()
 def load_held_out(run: Provenance, classes: Sequence[str], split: int = TEST) -> HeldOut:
     """The run's own test or validation images, wherever in its data they now are."""
+    if not (run.options.path or run.options.dataset):
+        raise InputError(f"the model has no record of its data; {USE_DATA}")
     if run.options.path and not Path(run.options.path).exists():
         raise InputError(f"{run.options.path}, which the model was trained on, is gone; {USE_DATA}")
     data = read_inventory(run.options, run.preprocessing.layout)
