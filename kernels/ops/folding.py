@@ -5,10 +5,11 @@ over z that training needs follows from matrices of the weights' size. Below, w 
 matrix with a column for each output channel, and dy is the gradient of z * scale + shift.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from cudacnn.kernels.ops.base import Op
+from cudacnn.kernels.ops.pointwise import Pointwise
 from cudacnn.kernels.tensor import Tensor
 
 
@@ -18,6 +19,8 @@ class ConvStatistics(Op):
 
     `mean` and `shift` are for x @ w, since the bias changes only the running mean. The gradient
     also needs x's `input_mean`, and the `covariance` of x with z, which has the weights' shape.
+
+    It may take in the `producer` of x, if that is a scale, a shift and a ReLU and nothing else.
     """
 
     WRITES = (
@@ -40,6 +43,10 @@ class ConvStatistics(Op):
     covariance: Tensor
     epsilon: float
     momentum: float
+    producer: Pointwise | None = None
+
+    def unfused(self) -> list[Op]:
+        return [self.producer, replace(self, producer=None)] if self.producer else [self]
 
 
 @dataclass(frozen=True, eq=False)

@@ -88,8 +88,9 @@ def _folded(conv: Convolve, affine: BatchNorm | Multiply, precision: Precision) 
 
 
 def scale_pays(conv: Convolve, precision: Precision) -> bool:
-    """Five passes over the output go. Passes over the weights come, in launches off the chain."""
-    return 5 * conv.y.size * _itemsize(precision) > 40 * conv.weights.size + LAUNCH_BYTES
+    """Five passes over the output go. Three over the weights come, and two over their gradient."""
+    size = _itemsize(precision)
+    return 5 * size * conv.y.size > (3 * size + 2 * 4) * conv.weights.size + LAUNCH_BYTES
 
 
 def batch_norm_pays(conv: Convolve, precision: Precision) -> bool:

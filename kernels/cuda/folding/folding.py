@@ -1,6 +1,7 @@
 """Launches the operations of kernels/ops/folding.py."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -49,10 +50,13 @@ def _conv_statistics(op: ConvStatistics, target: GpuTarget) -> list[Call]:
     finish = _launch(
         "statistics", "conv_statistics", op.weights, target, outputs // PACK, arguments
     )
-    return [*_gram(op.x, op.step, gram, sums, target), finish]
+    flops = 2 * op.weights.size * op.x.channels
+    return [*_gram(op, gram, sums, target), replace(finish, flops=flops)]
 
 
-def _gram(x: Tensor, step: Tensor, gram: Tensor, sums: Tensor, target: GpuTarget) -> list[Call]:
+def _gram(op: ConvStatistics, gram: Tensor, sums: Tensor, target: GpuTarget) -> list[Call]:
+    x, norm = op.x, op.producer
+    tensors = (norm.x, norm.scale, norm.shift, x) if norm else (x, None, None, None)
     side = SMALL_TILE if x.channels <= SMALL_TILE else LARGE_TILE
     k = GRAM_OPERAND_BYTES // (side * element_bytes(target))
     # Turing's loads cannot overlap with as many blocks, since it has too little shared memory.
@@ -64,13 +68,14 @@ def _gram(x: Tensor, step: Tensor, gram: Tensor, sums: Tensor, target: GpuTarget
     splits = min(max(wave // tiles, 1), ceil_div(images * pixels, 2 * k))
     as_wgrad = WgradProblem.of(ConvWeightGradient(x, x, gram, sums, Window()))
     partials = as_wgrad.workspace(splits)
+    sizes = np.int32(images * pixels), np.int32(gram.channels), np.int32(pixels)
     launch = Launch(
         "folding/gram.cu",
         "gram",
         tile.defines(target) | {"ONE_TILE": side == SMALL_TILE},
         (tiles, splits),
         (tile.threads,),
-        (x, step, partials, np.int32(gram.channels), np.int32(pixels)),
+        (*tensors, op.step, partials, *sizes),
         2 * GRAM_OPERAND_BYTES,
         x.size * (x.channels + 1),
     )

@@ -2,9 +2,10 @@
 //
 // This is the wgrad GEMM of x with itself. But the matrix is symmetric, so only the tiles on and
 // below its diagonal are computed. The operands pass through registers, where the columns are
-// summed, and a tile on the diagonal loads its operand once.
+// summed, and a tile on the diagonal loads its operand once. On that way they can also go
+// through the batch norm and the ReLU that make x, which spares those a pass of their own.
 //
-// Layout: x is pixels x padded channels. Each split has a matrix in `partials`, and then a row of
+// Layout: x is `rows` x padded channels, with `pixels` rows an image. Each split has a matrix in `partials`, and then a row of
 // sums, as wgrad_reduce.cu expects.
 // Threads: as in gemm.cuh. blockIdx.x is the tile, and blockIdx.y the split of the pixels.
 // Defines:
@@ -28,22 +29,44 @@ DEVICE void add_columns(ColumnSums& sums, const Operand& operand) {
   });
 }
 
+DEVICE void normalize_and_rectify(uint4& chunk, const float* scale, const float* shift) {
+  const auto relu = [](float x) { return x < 0 ? 0 : x; };  // keeps a NaN, unlike fmaxf
+  UNROLLED for (int i = 0; i < Operand::CHUNK; i += 2) {
+    Working* const pair = (Working*)&chunk + i;
+    const float2 x = load_pair(pair), a = load_pair(scale + i), b = load_pair(shift + i);
+    store_pair(pair, relu(x.x * a.x + b.x), relu(x.y * a.y + b.y));
+  }
+}
+
+// Given a `scale`, the kernel writes x = relu(source * scale + shift). Otherwise `source` is x.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-gram(const Working* __restrict__ x, const Step* __restrict__ step, float* __restrict__ partials,
-     u32 channels, u32 pixels) {
+gram(const Working* __restrict__ source, const float* scale, const float* shift, Working* x,
+     const Step* __restrict__ step, float* __restrict__ partials, u32 rows, u32 channels,
+     u32 pixels) {
   u32 tile_m = 0, tile_n = ONE_TILE ? 0 : blockIdx.x;
   while (tile_n > tile_m) tile_n -= ++tile_m;
   const u32 m0 = tile_m * TILE_M, n0 = tile_n * TILE_N;
   const bool on_diagonal = m0 == n0;
-  const u32 live_pixels = step->live * pixels;
-  const Range k_tiles = partition((live_pixels + TILE_K - 1) / TILE_K, gridDim.y, blockIdx.y);
-  const u32 end = min(k_tiles.end * u32(TILE_K), live_pixels);
+  const u32 live_rows = step->live * pixels;
+  const Range k_tiles = partition((rows + TILE_K - 1) / TILE_K, gridDim.y, blockIdx.y);
+  const u32 end = min(k_tiles.end * u32(TILE_K), rows);
 
   const auto fetch = [&](Operand& operand, u32 top, u32 left) {
     Operand::for_each_chunk([&](int pass, int panel) {
       const u32 row = top + Operand::row(pass), column = left + Operand::column(panel);
-      const uint4* from = (const uint4*)(x + (row * channels + column));
+      const uint4* from = (const uint4*)(source + (row * channels + column));
       operand.held[pass][panel] = row < end && column < channels ? __ldg(from) : uint4{};
+    });
+  };
+  const auto prepare = [&](Operand& operand, u32 top, u32 left) {
+    Operand::for_each_chunk([&](int pass, int panel) {
+      const u32 row = top + Operand::row(pass), column = left + Operand::column(panel);
+      uint4& chunk = operand.held[pass][panel];
+      if (scale && row < end && column < channels) {
+        normalize_and_rectify(chunk, scale + column, shift + column);
+        if (on_diagonal) *(uint4*)(x + (row * channels + column)) = chunk;
+      }
+      if (row >= live_rows) chunk = {};
     });
   };
   Operand a, b;
@@ -57,6 +80,8 @@ gram(const Working* __restrict__ x, const Step* __restrict__ step, float* __rest
   fetch_both(k_tiles.begin * TILE_K);
   #pragma unroll 1
   for (u32 top = k_tiles.begin * TILE_K; top < end; top += TILE_K) {
+    prepare(a, top, m0);
+    if (!on_diagonal) prepare(b, top, n0);
     __syncthreads();  // every warp has multiplied the last k-tile
     a.start_filling(0, true);
     a.store_held();

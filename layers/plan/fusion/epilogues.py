@@ -76,16 +76,21 @@ def _keep_preactivation(conv: ops.Op, op: ops.Op) -> ops.Op | None:
 
 
 def fuse_statistics(program: ops.Program) -> list[ops.Op]:
-    """Has a convolution or a Pointwise sum the moments of its output, for the batch norm after."""
+    """Takes a batch norm's statistics in the same pass that writes their input."""
     return _fuse_into_writers(program, _sum_moments)
 
 
 def _sum_moments(writer: Writer, op: ops.Op) -> ops.Op | None:
-    if not isinstance(op, ops.Statistics):
+    if not isinstance(op, ops.Statistics | ops.ConvStatistics):
         return None
-    # A computed gamma or beta might not be ready as early as x is.
-    is_ready = all(vector.persistent for vector in (op.gamma, op.beta) if vector)
-    return replace(writer, statistics=op) if is_ready else None
+    if not all(tensor is op.x or tensor.persistent for tensor in op.reads()):
+        return None  # a computed gamma, say, might not be ready as early as x is
+    if isinstance(op, ops.Statistics):
+        return replace(writer, statistics=op)
+    is_norm_and_relu = list(stages(writer)) == ["scale", "shift", "function"]
+    if isinstance(writer, ops.Pointwise) and is_norm_and_relu and writer.function.name == "relu":
+        return replace(op, producer=writer)
+    return None
 
 
 def _fuse_into_writers(
@@ -98,7 +103,10 @@ def _fuse_into_writers(
     fused: list[ops.Op] = []
     written_in: dict[Tensor, tuple[int, Writer]] = {}
     for op in program:
-        if isinstance(op, ops.Pointwise | ops.Statistics) and op.x in written_in:
+        if (
+            isinstance(op, ops.Pointwise | ops.Statistics | ops.ConvStatistics)
+            and op.x in written_in
+        ):
             index, writer = written_in[op.x]
             if both := rule(writer, op):
                 fused[index] = both

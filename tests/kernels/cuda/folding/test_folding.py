@@ -6,7 +6,8 @@ import pytest
 from cudacnn.kernels import ops
 from tests.kernels.folding import filters, gradient_of, statistics_gradient_of, statistics_of
 from tests.kernels.harness import BF16_ROUNDING, bank_conflicts, compare
-from tests.kernels.samples import in_bf16_first
+from tests.kernels.pointwise import RELU
+from tests.kernels.samples import in_bf16_first, normal, vectors
 
 
 @in_bf16_first
@@ -17,6 +18,17 @@ def test_statistics_come_from_the_live_images(check, shape, outputs, live):
     op, inputs = statistics_of(shape, outputs, live)
     inputs[op.x][live:] = np.nan
     check([op], inputs, noise=1e-4)
+
+
+@in_bf16_first
+def test_the_statistics_take_in_the_norm_and_relu_before_them(check):
+    op, inputs = statistics_of((5, 6, 7, 76), 16, 4)
+    scale, shift = vectors("input_scale input_shift", 76)
+    norm = ops.Pointwise(op.x.like("z"), op.x, scale, shift, function=RELU)
+    del inputs[op.x]
+    # The device takes them of x as it was rounded.
+    noise = dict.fromkeys(op.writes(), BF16_ROUNDING)
+    check([replace(op, producer=norm)], inputs | normal(norm.x, scale, shift), noise=noise)
 
 
 @pytest.mark.parametrize("live", [0, 1])
