@@ -9,6 +9,7 @@ import numpy as np
 
 from cudacnn.kernels import host
 from cudacnn.kernels.backend import Ceilings, Communicator, Precision, Timing
+from cudacnn.kernels.copying import copy_into
 from cudacnn.kernels.cpu.jit.kernel import allocate
 from cudacnn.kernels.cpu.jit.target import CpuTarget, host_target, processor
 from cudacnn.kernels.cpu.memory import Memory
@@ -79,7 +80,8 @@ class CpuBackend:
         return list(loaded)
 
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:
-        self.memory[tensor][first_row : first_row + len(array)] = array
+        rows = self.memory[tensor][first_row : first_row + len(array)]
+        copy_into(rows, np.asarray(array))
         self.memory.note_writes([tensor])
 
     write_ahead = write

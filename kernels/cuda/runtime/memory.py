@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from cudacnn.kernels.backend import TooLarge
+from cudacnn.kernels.copying import copy_into
 from cudacnn.kernels.cuda.launch import GpuTarget, arena_offsets, stored_shape
 from cudacnn.kernels.cuda.runtime import bf16
 from cudacnn.kernels.cuda.runtime.device import Driver, Event, Span, Stream
@@ -104,7 +105,8 @@ class Memory:
             else:
                 if row_shape != tensor.shape[1:]:
                     pinned.fill(0)
-                pinned.view(storage).reshape(len(piece), *row_shape)[corner(piece.shape)] = piece
+                rows = pinned.view(storage).reshape(len(piece), *row_shape)
+                copy_into(rows[corner(piece.shape)], piece)
             destination = span.part((first_row + row) * row_bytes, pinned.size)
             self._driver.upload(destination, pinned, stream)
             self._hold(pinned, stream)

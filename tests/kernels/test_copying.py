@@ -1,0 +1,14 @@
+import numpy as np
+import pytest
+
+from cudacnn.kernels.copying import copy_into
+
+
+@pytest.mark.parametrize("outputs", [256, 250])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.float64])
+def test_transposed_weights_land_in_a_padded_buffer(outputs, dtype):
+    source = np.random.default_rng(0).random((outputs, 40, 9), np.float32).transpose(2, 1, 0)
+    found, expected = np.zeros((2, 9, 48, 264), dtype)
+    copy_into(found[:, :40, :outputs], source)
+    expected[:, :40, :outputs] = source
+    np.testing.assert_array_equal(found, expected)
