@@ -26,7 +26,7 @@ class Record:
     grid: Sequence[int] = (1,)
     block: Sequence[int] = ()
     shared: int = 0
-    defines: Defines = field(default_factory=dict)
+    defines: Defines = field(default_factory=dict)  # with the launch's choices
     us: float = 0.0  # between two events, on an otherwise idle GPU
 
 
@@ -50,8 +50,9 @@ def describe(network: str, tasks: Sequence[Task], target: GpuTarget) -> Profile:
     for task, call in ((each, call) for each in tasks for call in each.calls):
         names = survey.kernel_name(call), task.writes[0].name, type(task.op).__name__
         counts = survey.flops(call), survey.bytes_moved(task, call, target)
-        is_ours = isinstance(call, Launch)
-        setup = (call.grid, call.block, call.shared_bytes, call.defines) if is_ours else ()
+        setup = ()
+        if isinstance(call, Launch):
+            setup = call.grid, call.block, call.shared_bytes, call.settings
         records.append(Record(*names, str(convolutions.get(task.op, "")), *counts, *setup))
     return Profile(network, target.tier, records, longest_chain(tasks))
 

@@ -5,6 +5,7 @@ A kernel that no rule here knows is taken at its word: its bytes, and its FLOPs 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,6 +16,7 @@ from cudacnn.kernels.cuda.launch import Defines, ceil_div
 
 Unit = Literal["wgmma", "mma.sync", "fp32"]
 GATHERING_KERNELS = ("fprop_dgrad", "wgrad")  # their threads find each pixel's window themselves
+ACTIVATION_INSTRUCTIONS = {"identity": 0, "relu": 16}  # for a pack; any other counts as SiLU
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ def work_of(record: Record) -> Work:
     work = Work(_unit(record.defines), record.bytes, record.flops, math.prod(record.grid))
     conv = Convolution.parse(record.conv) if record.conv and record.flops else None
     if conv and record.kernel.endswith("_depthwise"):
-        return _depthwise(work, record.defines, conv)
+        if "BANDS" in record.defines:
+            return _depthwise(work, record.defines, conv, record.grid)
+        return _depthwise_in_segments(work, record.defines, conv)
     if conv and record.kernel.endswith("_block_diagonal"):
         return _block_diagonal(work, record.defines, conv)
     if record.flops and {"TILE_M", "TILE_N", "TILE_K"} <= record.defines.keys():
@@ -109,8 +113,38 @@ def _implicit_gemm(work: Work, record: Record, conv: Convolution) -> Work:
     )
 
 
-def _depthwise(work: Work, defines: Defines, conv: Convolution) -> Work:
-    """See depthwise.cuh. The counts of instructions are read off its SASS."""
+def depthwise_step(defines: Defines, conv: Convolution) -> tuple[float, float]:
+    """A warp's FMAs and other instructions in a step of depthwise.cuh, as its SASS has them."""
+    tile_w, (stride_h, stride_w) = defines["TILE_W"], conv.stride
+    if conv.direction == "dgrad":
+        source_rows, columns, finished_rows = 1, (tile_w + conv.kernel[1]) // stride_w, stride_h
+    else:
+        source_rows, columns, finished_rows = stride_h, (tile_w - 1) * stride_w + conv.kernel[1], 1
+    fmas = tile_w * conv.taps / (stride_w if conv.direction == "dgrad" else 1)
+    reading = 17 + source_rows * (columns + 6 * ceil_div(columns, 8))
+    if conv.direction == "wgrad":  # it reads a row of dy too, and moves its window
+        return fmas, reading + 20 + tile_w * (defines["TILE_H"] + defines["HAS_BIAS"])
+    loads = sum(defines[f"HAS_{name}"] for name in ("ADDEND", "ACTIVATED"))
+    function = ACTIVATION_INSTRUCTIONS.get(defines["FUNCTION"], 48)
+    function = function + 40 if function and conv.direction == "dgrad" else function
+    epilogue = 24 + 8 * defines["HAS_BIAS"] + 20 * loads + 26 * defines["SUMS"] + function
+    return fmas, reading + finished_rows * epilogue
+
+
+def _depthwise(work: Work, defines: Defines, conv: Convolution, grid: Sequence[int]) -> Work:
+    """Each band takes the steps that fill its window too. Below the image they have no FMAs."""
+    fmas, others = depthwise_step(defines, conv)
+    extra = ceil_div(conv.kernel[0], conv.stride[0]) - 1
+    inside = conv.output_plane[0] + extra * (defines["BANDS"] - 1)
+    strips = grid[0] * defines["BAND_TILES"] * defines["THREADS"] / 32  # of a warp, in a band
+    steps = strips * (inside + extra / 2)
+    starts = 150 * strips * defines["BANDS"] + 6 * conv.taps * work.tiles * defines["THREADS"] / 32
+    instructions = strips * inside * fmas + steps * others + starts
+    return replace(work, unit="fp32", flops=64 * strips * inside * fmas, instructions=instructions)
+
+
+def _depthwise_in_segments(work: Work, defines: Defines, conv: Convolution) -> Work:
+    """The kernels of version 0.2.0, whose times on an H100 give the model its rate of issue."""
     tile_w, block_packs = defines["TILE_W"], defines["BLOCK_PACKS"]
     (height, width, channels), (taps_h, taps_w) = conv.destination, conv.kernel
     packs = ceil_div(channels, 8 * block_packs) * block_packs

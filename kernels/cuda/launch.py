@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -114,6 +114,12 @@ class Launch:
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0
     flops: int = 0  # of GEMMs, not counting padding
+    # What the arguments say of the tile, named like defines, for the tools that describe launches.
+    choices: Defines = field(default_factory=dict)
+
+    @property
+    def settings(self) -> Defines:
+        return {**self.defines, **self.choices}
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,12 +11,16 @@ from benchmarks.counts import fit
 from benchmarks.counts.__main__ import main
 from benchmarks.counts.cards import CARDS
 from benchmarks.counts.convolutions import Convolution
-from benchmarks.counts.cubins import Sass, flops_of, issue_cycles
+from benchmarks.counts.cubins import Cubin, Sass, flops_of, issue_cycles
 from benchmarks.counts.model import Constants, Launches, step_ms
 from benchmarks.counts.profiles import Record, describe, longest_chain
+from benchmarks.counts.work import depthwise_step
 from benchmarks.workloads import WORKLOADS
+from cudacnn.kernels.cuda.runtime.compiler import Variant
+from cudacnn.kernels.cuda.runtime.survey import H100
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.training.step.engine import Engine
+from tests.kernels.convolutions import Layer, as_trained
 
 LAYER = "64x16x64:type: Conv, kernel: 3, padding: 1"
 LAYER_FLOPS = 2 * 64 * 16 * 16 * 64 * 9 * 64
@@ -86,6 +90,21 @@ def test_compiled_counts(counted):
     assert counts["compile_seconds"] > 0
     for row in counts["launches"]:
         assert 16 <= row["notes"]["registers"] <= 255 and row["floors"]["issue"] > 0
+
+
+@pytest.mark.parametrize("kernel, stride", [(7, 1), pytest.param(3, 2, marks=pytest.mark.slow)])
+def test_the_depthwise_kernels_have_the_instructions_that_the_model_counts(kernel, stride):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    layer = Layer(8, 28, 32, 32, kernel, stride, kernel // 2, groups=32)
+    tasks = lower(as_trained(layer), H100)
+    records = [record for record in describe("", tasks, H100).launches if record.flops]
+    for record, task in zip(records, tasks, strict=True):
+        loop = Cubin.of(Variant.of(task.calls[0]), 90).sass(record.kernel).main_loop()
+        counted = sum(depthwise_step(record.defines, Convolution.parse(record.conv)))
+        # Below the image, fprop and dgrad take another branch of the loop, which slides the window.
+        window = record.defines["TILE_H"] * record.defines["TILE_W"]
+        branch = 0 if record.kernel.startswith("wgrad") else window
+        assert counted + branch == pytest.approx(loop.total(), rel=0.08)
 
 
 def test_a_convolution_is_read_back_from_its_name():

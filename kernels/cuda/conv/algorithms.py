@@ -10,7 +10,7 @@ from cudacnn.kernels.ops import Conv, ConvInputGradient
 NARROWEST_TILE = 16  # of an implicit GEMM, along N
 DIAGONAL_BLOCK = 32  # channels that a warp of the block-diagonal kernels multiplies
 MAX_DIAGONAL_TAPS = 27  # their weights take 2 KiB of shared memory a tap, and Turing has 64
-MAX_DEPTHWISE_WIDTH = 7  # a thread holds one row of the filter in registers
+MAX_DEPTHWISE_SIDE = 7  # a thread holds a channel's whole filter in registers
 
 
 class Algorithm(enum.Enum):
@@ -63,4 +63,7 @@ def choose_algorithm(groups: Groups, geometry: Geometry, target: GpuTarget) -> A
 
 def _suits_depthwise(geometry: Geometry) -> bool:
     plain_windows = all(axis.stride <= 2 and axis.dilation == 1 for axis in geometry.axes[1:])
-    return geometry.is_2d and plain_windows and geometry.axes[2].size <= MAX_DEPTHWISE_WIDTH
+    _, rows, columns = geometry.axes
+    # A narrow filter may be taller. Each of its rows also takes 8 registers for sums.
+    fits = rows.size * (columns.size + 8) <= MAX_DEPTHWISE_SIDE * (MAX_DEPTHWISE_SIDE + 8)
+    return geometry.is_2d and plain_windows and fits and columns.size <= MAX_DEPTHWISE_SIDE

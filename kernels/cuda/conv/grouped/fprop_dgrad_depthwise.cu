@@ -1,64 +1,130 @@
 // fprop or dgrad of a depthwise convolution, with the fused epilogue and batch-norm moments.
 //
-// Layout: as in depthwise.cuh.
-// Threads: a thread keeps one pack of channels, and computes one segment at a time. blockIdx.x
-// selects BLOCK_PACKS packs, and the block's threads stride over the segments with blockIdx.y.
+// Layout and threads: as in depthwise.cuh. A thread's window holds the sums of the destination's
+// unfinished rows. A step adds its source rows' products to them all, and so finishes the oldest.
 // Defines: only those of the headers.
 #include "common/partial_sums.cuh"
 #include "conv/epilogue.cuh"
 #include "conv/grouped/depthwise.cuh"
 
-constexpr int BLOCK_SEGMENTS = THREADS / BLOCK_PACKS;
+constexpr int FINISHED_ROWS = AxisH::PHASES;  // by each step
+// At a step, the window's first row is step * FINISHED_ROWS - LAG.
+constexpr int LAG = DGRAD ? AxisH::PADDING : WINDOW_STEPS - 1;
+constexpr int PREFETCH_ROWS = 2 * FINISHED_ROWS;  // how far ahead the epilogue's inputs go to L2
 
-DEVICE void convolve(Pack (&acc)[TILE_W], const Working* source, const Working* weights,
-                     const Extent& size, Segment segment) {
-  // In a strided dgrad, only every STRIDE-th row of the filter meets a row of the source.
-  const int first_tap = DGRAD ? (segment.y + AxisH::PADDING) % AxisH::STRIDE : 0;
-  #pragma unroll 1
-  for (int tap_h = first_tap; tap_h < AxisH::SIZE; tap_h += AxisH::PHASES) {
-    const int row = DGRAD ? (segment.y + AxisH::PADDING - tap_h) / AxisH::STRIDE
-                          : segment.y * AxisH::STRIDE - AxisH::PADDING + tap_h;
-    if (u32(row) >= size.h) continue;
-    Pack filter[AxisW::SIZE];
-    UNROLLED for (int tap = 0; tap < AxisW::SIZE; ++tap) {
-      filter[tap] = load_pack(weights + (tap_h * AxisW::SIZE + tap) * CHANNELS);
+using Window = float[TILE_H][TILE_W];
+
+// Where FMAs follow, sliding costs nothing: the first of each sum writes to the sum's new register.
+// `Alone`, it adds zeros, or the compiler would share its moves with the steps that need none.
+template <bool Alone> DEVICE void slide(Window& window) {
+  UNROLLED for (int row = 0; row < TILE_H; ++row) {
+    const int from = row + FINISHED_ROWS;
+    UNROLLED for (int i = 0; i < TILE_W; ++i) {
+      window[row][i] = from >= TILE_H ? 0 : Alone ? window[from][i] + 0 : window[from][i];
     }
-    for_each_product(source, size, segment, row, [&](int i, int tap, const Pack& values) {
-      FOR_PACK(k) acc[i][k] += values[k] * filter[tap][k];
-    });
   }
 }
 
+DEVICE void convolve(Window& window, const SourceStream& stream, int step,
+                     const float (&filter)[TAPS]) {
+  UNROLLED for (int r = 0; r < SOURCE_ROWS; ++r) {
+    float values[SOURCE_COLUMNS];
+    stream.read(step, r, values);
+    UNROLLED for (int row = 0; row < TILE_H; ++row) {
+      const int tap_h = DGRAD ? row : (TILE_H - 1 - row) * SOURCE_ROWS + r;
+      if (tap_h >= AxisH::SIZE) continue;
+      for_each_product([&](int i, int tap, int column) {
+        window[row][i] += values[column] * filter[tap_h * AxisW::SIZE + tap];
+      });
+    }
+  }
+}
+
+// Transposes finished rows in shared memory, from a channel of each pixel to a pack of one pixel.
+struct Transposer {
+  // Each half of a pack has its own plane. The padding puts the two planes in different banks.
+  static constexpr int PLANE_BYTES = (32 + SLOTS) * 16;
+  u32 writes_at, reads_at;
+
+  DEVICE Transposer() {
+    const u32 own = SourceStream::BYTES + threadIdx.x / 32 * FINISHED_ROWS * 2 * PLANE_BYTES;
+    const u32 lane = threadIdx.x % 32, channel = lane / SLOTS;
+    writes_at = in_register(own + channel / 4 * PLANE_BYTES + lane % SLOTS * 16 + channel % 4 * 4);
+    reads_at = in_register(own + lane * 16);
+  }
+
+  DEVICE void write(const Window& window) const {
+    UNROLLED for (int row = 0; row < FINISHED_ROWS; ++row) {
+      float* first = (float*)(dynamic_shared() + writes_at + row * 2 * PLANE_BYTES);
+      UNROLLED for (int i = 0; i < TILE_W; ++i) first[i * SLOTS * 4] = window[row][i];
+    }
+    __syncwarp();
+  }
+
+  DEVICE Pack read(int row) const {
+    const char* first = dynamic_shared() + reads_at + row * 2 * PLANE_BYTES;
+    const float4 a = *(const float4*)first, b = *(const float4*)(first + PLANE_BYTES);
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+};
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 fprop_dgrad_depthwise(const Working* __restrict__ source, const Working* __restrict__ weights,
-                      const Shape shape, EPILOGUE_PARAMETERS, const Step* step, float* moments,
-                      const Segments segments) {
-  const int channel = 8 * (blockIdx.x * BLOCK_PACKS + threadIdx.x % BLOCK_PACKS);
-  const int rank = threadIdx.x / BLOCK_PACKS;
-  const bool is_idle = channel >= CHANNELS || rank >= BLOCK_SEGMENTS;
-  const int live_images = MOMENTS ? step->live : 0;
+                      const Shape shape, EPILOGUE_PARAMETERS, const Step* batch, float* moments,
+                      const Tiling tiling) {
+  const Extent& size = shape.destination;
+  const int channel = min(tiling.channel(), size.c - 8);  // a slot past the end stores nothing
+  const int pixel = threadIdx.x % 32 / SLOTS;
   const Epilogue epilogue = EPILOGUE;
-  PartialSums<THREADS> sums = {{CHANNELS, BLOCK_PACKS, THREADS / BLOCK_PACKS}};
+  const Epilogue::Affine affine = epilogue.load_affine(channel);
+  const u32 packs = 1 << tiling.log_packs;
+  PartialSums<THREADS> sums = {{u32(size.c), packs, u32(THREADS) >> tiling.log_packs}};
+  SourceStream stream(source, shape.source, 0);
+  const Transposer transposer;
+  float filter[TAPS];
+  UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
+    filter[tap] = load(weights + u32(tap * size.c + channel + pixel));
+  }
 
-  const int first = is_idle ? segments.count : blockIdx.y * BLOCK_SEGMENTS + rank;
   #pragma unroll 1
-  for (int index = first; index < segments.count; index += gridDim.y * BLOCK_SEGMENTS) {
-    const Segment segment(shape, segments, index);
-    Pack acc[TILE_W] = {};
-    convolve(acc, source + channel, weights + channel, shape.source, segment);
+  for (int tile = blockIdx.y; tile < tiling.tiles; tile += gridDim.y) {
+    const Strip strip(shape, tiling, tile);
+    const bool stores = strip.exists && pixel < TILE_W && strip.x + pixel < size.w;
+    const bool is_counted = MOMENTS && strip.image < batch->live;
+    const u32 pitch = size.w * size.c;
+    const u32 corner = (u32(strip.image) * size.h + strip.top) * pitch + strip.x * size.c;
+    const u32 start = in_register(corner + pixel * size.c + channel);
+    const u32 rows = in_register(stores ? strip.bottom - strip.top : 0);
 
-    // Load all of the epilogue's inputs before the first store, which might alias them.
-    const u32 start = segment.start() + channel;
-    const Epilogue::Affine affine = epilogue.load_affine(channel);
-    UNROLLED for (int i = 0; i < TILE_W; ++i) {
-      const u32 at = start + (segment.has(i) ? i * CHANNELS : 0);
-      acc[i] = epilogue.apply(acc[i], at, affine, epilogue.load_inputs(at));
-    }
-    UNROLLED for (int i = 0; i < TILE_W; ++i) {
-      if (!segment.has(i)) continue;
-      store_pack(output + (start + i * CHANNELS), acc[i]);
-      if (MOMENTS && segment.image < live_images) sums.add_moments(true, as_stored(output, acc[i]));
-    }
+    // `y` counts from the strip's top, so it wraps around while the window fills.
+    const auto finish = [&](Pack values, u32 y) {
+      const u32 at = start + y * pitch;
+      if (y + PREFETCH_ROWS < rows) epilogue.prefetch_inputs(at + PREFETCH_ROWS * pitch);
+      if (y >= rows) return;
+      values = epilogue.apply(values, at, affine, epilogue.load_inputs(at));
+      store_pack(output + at, values);
+      if (is_counted) sums.add_moments(true, as_stored(output, values));
+    };
+
+    // The steps before the one that finishes the top row fill the window, unless they read padding.
+    const int first_finishing = (strip.top + LAG) / FINISHED_ROWS;
+    const int first_reading = min(first_finishing, SOURCE_PADDING / SOURCE_ROWS);
+    const int first = max(first_finishing - (WINDOW_STEPS - 1), first_reading);
+    const int end = (strip.bottom - 1 + LAG) / FINISHED_ROWS + 1;
+    start_source(stream, strip, channel, first, end);
+    u32 y = in_register(first * FINISHED_ROWS - LAG - strip.top);
+    Window window = {};
+    const auto visit = [&](int step) {
+      if (step * SOURCE_ROWS - SOURCE_PADDING < shape.source.h) {
+        slide<false>(window);
+        convolve(window, stream, step, filter);
+      } else {  // below the source's last row
+        slide<true>(window);
+      }
+      transposer.write(window);
+      UNROLLED for (int row = 0; row < FINISHED_ROWS; ++row) finish(transposer.read(row), y++);
+    };
+    for_each_step(first, end, visit, stream);
   }
   if constexpr (MOMENTS) sums.write(moments);
 }

@@ -1,52 +1,75 @@
 // Partial weight and bias gradients of a depthwise convolution, for wgrad_reduce.cu to add up.
 //
-// Layout: as in depthwise.cuh. `workspace` is splits x (TAPS + HAS_BIAS) x C, with the bias last.
-// Threads: one for each (split, block of channels, row of the filter, pack in that block), so that
-// the threads that read the same segments of dy are neighbours. A thread accumulates the taps of
-// its row over its split's range of segments.
+// Layout: as in depthwise.cuh. `workspace` is gridDim.y x (TAPS + HAS_BIAS) x C; the bias is last.
+// Threads: as in depthwise.cuh. A thread accumulates every tap of its channel, and its window holds
+// the rows of dy that the step's rows of x reach.
 // Defines:
 //   HAS_BIAS   whether there is a bias gradient
-#include "common/partition.cuh"
 #include "conv/grouped/depthwise.cuh"
 
-constexpr int CHANNEL_BLOCKS = ceil_div(CHANNELS / 8, BLOCK_PACKS);
+constexpr int GRADIENTS = TAPS + HAS_BIAS;
+
+// Adds up the slots that have the same channels, in a fixed order. It reuses the rings' memory.
+DEVICE void write_block_sums(const float (&acc)[GRADIENTS], float* workspace, int channels,
+                             int log_packs) {
+  float(*staged)[THREADS] = (float(*)[THREADS])dynamic_shared();
+  __syncthreads();
+  UNROLLED for (int row = 0; row < GRADIENTS; ++row) staged[row][threadIdx.x] = acc[row];
+  __syncthreads();
+
+  const int packs = 1 << log_packs;
+  const int in_block = threadIdx.x & (8 * packs - 1);
+  const int channel = blockIdx.x * 8 * packs + in_block;
+  if (channel >= channels) return;
+  #pragma unroll 1
+  for (int row = threadIdx.x / 8 >> log_packs; row < GRADIENTS; row += THREADS / 8 >> log_packs) {
+    float total = 0;
+    #pragma unroll 1
+    for (int slot = in_block / 8; slot < SLOTS; slot += packs) {
+      const float* column = &staged[row][in_block % 8 * SLOTS + slot];
+      UNROLLED for (int warp = 0; warp < THREADS / 32; ++warp) total += column[32 * warp];
+    }
+    workspace[(blockIdx.y * GRADIENTS + row) * channels + channel] = total;
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-wgrad_depthwise(const Working* __restrict__ x, const Working* __restrict__ dy,
-                const Shape shape, float* __restrict__ workspace, int splits,
-                const Segments segments) {
-  const u32 thread = blockIdx.x * THREADS + threadIdx.x;
-  const u32 split_and_block = thread / (BLOCK_PACKS * AxisH::SIZE);
-  const int channel = 8 * (split_and_block % CHANNEL_BLOCKS * BLOCK_PACKS + thread % BLOCK_PACKS);
-  const int tap_h = thread / BLOCK_PACKS % AxisH::SIZE;
-  const int split = split_and_block / CHANNEL_BLOCKS;
-  if (channel >= CHANNELS || split >= splits) return;
+wgrad_depthwise(const Working* __restrict__ x, const Working* __restrict__ dy, const Shape shape,
+                float* __restrict__ workspace, const Tiling tiling) {
+  const int channel = tiling.channel();
+  SourceStream x_stream(x, shape.source, 0);
+  RowStream<1, TILE_W> dy_stream(dy, shape.destination, SourceStream::BYTES);
+  float acc[GRADIENTS] = {};
 
-  Pack acc[AxisW::SIZE] = {};
-  Pack d_bias = {};
-  const Range range = partition(segments.count, splits, split);
   #pragma unroll 1
-  for (int index = range.begin; index < range.end; ++index) {
-    const Segment segment(shape, segments, index);
-    const Working* first = dy + (segment.start() + channel);
-    Pack upstream[TILE_W];
-    UNROLLED for (int i = 0; i < TILE_W; ++i) {
-      upstream[i] = load_pack_if(segment.has(i), first + i * CHANNELS);
-      if (HAS_BIAS) {
-        FOR_PACK(k) d_bias[k] += upstream[i][k];
-      }
-    }
-    const int row = segment.y * AxisH::STRIDE - AxisH::PADDING + tap_h;
-    if (u32(row) >= shape.source.h) continue;
-    const auto multiply = [&](int i, int tap, const Pack& values) {
-      FOR_PACK(k) acc[tap][k] += values[k] * upstream[i][k];
-    };
-    for_each_product(x + channel, shape.source, segment, row, multiply);
-  }
+  for (int tile = blockIdx.y; tile < tiling.tiles; tile += gridDim.y) {
+    const Strip strip(shape, tiling, tile);
+    // After the bottom row of dy, the steps go on for as long as x has rows that it reaches.
+    const int after_x = ceil_div(shape.source.h + SOURCE_PADDING, SOURCE_ROWS);
+    const int end = max(min(strip.bottom + TILE_H - 1, after_x), strip.bottom);
+    start_source(x_stream, strip, channel, strip.top, end);
+    dy_stream.start(strip, channel, strip.x, strip.top, strip.bottom);
+    float window[TILE_H][TILE_W] = {};  // the newest row first
 
-  float* partial = workspace + (split * (TAPS + HAS_BIAS) * CHANNELS + channel);
-  UNROLLED for (int tap = 0; tap < AxisW::SIZE; ++tap) {
-    store_pack(partial + (tap_h * AxisW::SIZE + tap) * CHANNELS, acc[tap]);
+    const auto visit = [&](int step) {
+      UNROLLED for (int age = TILE_H - 1; age > 0; --age) {
+        UNROLLED for (int i = 0; i < TILE_W; ++i) window[age][i] = window[age - 1][i];
+      }
+      dy_stream.read(step, 0, window[0]);
+      UNROLLED for (int i = 0; i < (HAS_BIAS ? TILE_W : 0); ++i) acc[GRADIENTS - 1] += window[0][i];
+      if ((step + 1) * SOURCE_ROWS <= SOURCE_PADDING) return;
+
+      UNROLLED for (int r = 0; r < SOURCE_ROWS; ++r) {
+        float values[SOURCE_COLUMNS];
+        x_stream.read(step, r, values);
+        UNROLLED for (int tap_h = r; tap_h < AxisH::SIZE; tap_h += SOURCE_ROWS) {
+          for_each_product([&](int i, int tap, int column) {
+            acc[tap_h * AxisW::SIZE + tap] += values[column] * window[tap_h / SOURCE_ROWS][i];
+          });
+        }
+      }
+    };
+    for_each_step(strip.top, end, visit, x_stream, dy_stream);
   }
-  if (HAS_BIAS && tap_h == 0) store_pack(partial + TAPS * CHANNELS, d_bias);
+  write_block_sums(acc, workspace, shape.destination.c, tiling.log_packs);
 }

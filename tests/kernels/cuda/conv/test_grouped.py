@@ -1,9 +1,13 @@
 """The kernels for depthwise and grouped convolutions, against the CPU back end."""
 
+from dataclasses import replace
+
 import pytest
 
 from cudacnn.kernels.cuda.launch import calls
+from cudacnn.kernels.cuda.runtime.compiler import Variant
 from cudacnn.kernels.cuda.runtime.survey import H100
+from tests.emulator import CARD, cuda_backend
 from tests.kernels.convolutions import Layer, as_trained, check, random_inputs
 from tests.kernels.harness import TARGETS, bank_conflicts, compile_everywhere
 
@@ -44,9 +48,43 @@ def check_all_passes(layer, tier, suffix):
     case(depthwise(3, (8, 9), 8, (2, 4), (2, 1), (0, 3))),
     case(depthwise(3, (6, 12), 8, (9, 2), (1, 2), (4, 0))),
     case(depthwise(3, (5, 8), 8, 1, stride=2, padding=2)),
+    case(depthwise(9, (21, 14), 40, 5, stride=2), "mma-fp16"),
+    case(depthwise(2, (19, 7), 32, 7, padding=0), "mma-fp16"),
+    case(depthwise(3, (10, 14), 48, 3, padding=5)),
+    case(depthwise(3, (13, 9), 32, 5, stride=2, padding=0)),
 ])  # fmt: skip
 def test_depthwise(layer, tier):
     check_all_passes(layer, tier, "_depthwise")
+
+
+@pytest.mark.parametrize("layer, tier", [
+    case(depthwise(2, (26, 7), 16, 5), quick=True),
+    case(depthwise(2, (45, 14), 16, 5, stride=2)),
+    case(depthwise(2, (37, 8), 8, 3, stride=2, padding=0), "mma-fp16"),
+])  # fmt: skip
+def test_a_small_batch_is_divided_into_bands_of_rows(layer, tier):
+    assert all(calls(op, H100)[0].choices["BANDS"] > 1 for op in layer.unfused())
+    check(layer.unfused(), tier)
+
+
+def test_a_block_takes_several_tiles():
+    layer = depthwise(11, (4, 21), 32, 5)
+    backend = cuda_backend("mma", card=replace(CARD, multiprocessors=1))
+    for launch in (calls(op, backend.target)[0] for op in layer.unfused()):
+        assert launch.choices["BAND_TILES"] > launch.grid[1]
+    check(layer.unfused(), "mma", on=[backend])
+
+
+def test_a_networks_depthwise_layers_share_their_kernels():
+    layers = depthwise(128, 56, 96, 7), depthwise(128, 7, 768, 7), depthwise(3, 14, 200, 7)
+    variants = {Variant.of(calls(op, H100)[0]) for layer in layers for op in layer.unfused()}
+    assert len(variants) == 3
+
+
+def test_depthwise_has_no_bank_conflicts():
+    program = depthwise(2, (26, 7), 32, 5).unfused()
+    conflicts = bank_conflicts(program, random_inputs(program))
+    assert conflicts["fprop_dgrad_depthwise"] == conflicts["wgrad_depthwise"] == 0
 
 
 @pytest.mark.parametrize("layer, tier", [
@@ -88,6 +126,7 @@ REAL_LAYERS = (
     grouped(64, 14, 1024, 32, stride=2),
     depthwise(64, 14, 672, 5),
     depthwise(64, 56, 72, 5, stride=2),
+    depthwise(64, 64, 96, 7),
 )
 OLDEST_AND_NEWEST = [t for t in TARGETS if t.capability in (75, 100) and t.tier != "plain"]
 
