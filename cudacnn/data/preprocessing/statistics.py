@@ -13,7 +13,7 @@ from cudacnn.errors import InputError
 STATISTICS_VERSION = 1  # raise it when the same images would give other moments
 MAX_MEASURED_VALUES = 2**28  # larger sets are sampled evenly
 CACHED_FROM_VALUES = 2**21
-CHUNK_VALUES = 2**20
+CHUNK_VALUES, CHUNKS_PER_TASK = 2**21, 8
 EXACT_FLOAT32_ROWS = 256  # float32 sums this many squared bytes exactly: 256 * 255^2 < 2^24
 
 
@@ -44,17 +44,21 @@ def _moments(train: DataSplit) -> np.ndarray:
     """Each channel's mean, and then its standard deviation."""
     values, channels = math.prod(train.images.shape[1:]), train.images.shape[-1]
     rows = train.rows[:: math.ceil(len(train) * values / MAX_MEASURED_VALUES)]
-    step = min(EXACT_FLOAT32_ROWS, max(1, CHUNK_VALUES // values))
+    step = max(1, CHUNK_VALUES // values)
     accumulator = "float32" if train.images.dtype == np.uint8 else "float64"
 
-    def sums_from(first: int) -> tuple[np.ndarray, np.ndarray]:
-        chunk = train.read(rows[first : first + step]).reshape(-1, values).astype(accumulator)
-        return np.einsum("ij->j", chunk), np.einsum("ij,ij->j", chunk, chunk)
+    def sums_of(task: np.ndarray) -> np.ndarray:
+        """Of each value over these images, and of its square."""
+        totals = np.zeros((2, values), accumulator)
+        for first in range(0, len(task), step):
+            chunk = train.read(task[first : first + step]).reshape(-1, values)
+            totals[0] += np.einsum("ij->j", chunk, dtype=accumulator, casting="unsafe")
+            totals[1] += np.einsum("ij,ij->j", chunk, chunk, dtype=accumulator, casting="unsafe")
+        return totals
 
-    sums, squares = np.zeros((2, values))
-    for chunk_sums, chunk_squares in parallel_map(sums_from, range(0, len(rows), step)):
-        sums += chunk_sums
-        squares += chunk_squares
+    length = min(EXACT_FLOAT32_ROWS, CHUNKS_PER_TASK * step)
+    tasks = np.split(rows, range(length, len(rows), length))
+    sums, squares = sum(parallel_map(sums_of, tasks), np.zeros((2, values)))
     mean, square = (total.reshape(-1, channels).mean(0) / len(rows) for total in (sums, squares))
     variance = square - mean**2
     # A variance this small is rounding error in a constant channel.
