@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows: list[list[object]] = []
     for answers, chunk in predict(models, paths, votes, decide, failures):
         rows += (_row(answer, arguments.probabilities) for answer in answers)
-        drawn: Sequence[Path | None] = [None] * len(chunk)
+        drawn: Sequence[Path | None] = [None] * len(answers)
         if explanations:
             drawn = explanations.write(chunk, [answer.label for answer in answers])
         if arguments.json or not arguments.csv:

@@ -9,7 +9,7 @@ import numpy as np
 from cudacnn.data.preprocessing.preparation import Image
 from cudacnn.errors import Failure
 from cudacnn.inference import novelty
-from cudacnn.inference.chunks import Prepared, prepared_chunks
+from cudacnn.inference.chunks import Chunk, prepared_chunks
 from cudacnn.inference.model import Model
 from cudacnn.inference.predictor import Answers, Predictor, Votes, class_orders, most_views
 from cudacnn.inference.thresholds import Decision
@@ -35,28 +35,27 @@ def predict(
     votes: Votes,
     decide: Decision,
     failures: list[Failure] | None = None,
-) -> Iterator[tuple[list[Prediction], list[Prepared]]]:
+) -> Iterator[tuple[list[Prediction], Chunk]]:
     """Yields a chunk at a time. The first model's `vote.mode` combines models and views."""
     classes, orders = models[0].classes, class_orders(models)
     mode = models[0].vote.mode if any(votes) or len(models) > 1 else "soft"
     flagged = count = 0
     for chunk in prepared_chunks(models, images, failures, most_views(models, votes)):
-        each = []
+        each, rows = [], np.arange(len(chunk.paths))
         for index, (model, order, vote) in enumerate(zip(models, orders, votes, strict=True)):
-            own = model.answers(_stacked(chunk, index), np.arange(len(chunk)), vote, quiet=True)
+            own = model.answers(chunk.pixels[index], rows, vote, quiet=True)
             each.append(own.reordered(order))
         answers = Answers.mean(each)
         probabilities = decide.probabilities(answers.totals, mode)
         decided, unknown = decide(probabilities), answers.unknown.tolist()
-        labels: Sequence[list[str] | None] = [None] * len(chunk)
+        labels: Sequence[list[str] | None] = [None] * len(rows)
         if decide.multilabel:
             labels = [list(compress(classes, row)) for row in decided.tolist()]
             decided = probabilities.argmax(1)
         names = [classes[index] for index in decided.tolist()]
         by_class = [dict(zip(classes, row, strict=True)) for row in probabilities.tolist()]
-        paths = [prepared.path for prepared in chunk]
-        yield list(map(Prediction, names, by_class, paths, unknown, labels)), chunk
-        flagged, count = flagged + sum(unknown), count + len(chunk)
+        yield list(map(Prediction, names, by_class, chunk.paths, unknown, labels)), chunk
+        flagged, count = flagged + sum(unknown), count + len(rows)
     if notice := novelty.change_notice(flagged, count):
         say(notice)
 
@@ -64,12 +63,8 @@ def predict(
 def embed(models: Sequence[Model], images: Sequence[Image]) -> np.ndarray:
     """Images x features: the input of each model's head, side by side."""
     chunks = [
-        np.hstack([model.features(_stacked(chunk, index)) for index, model in enumerate(models)])
+        np.hstack([model.features(chunk.pixels[index]) for index, model in enumerate(models)])
         for chunk in prepared_chunks(models, images, None)
     ]
     width = sum(np.prod(model.network.shapes[model.head_input]) for model in models)
     return np.concatenate([np.zeros((0, width), np.float32), *chunks])
-
-
-def _stacked(chunk: list[Prepared], model: int) -> np.ndarray:
-    return np.stack([prepared.pixels[model] for prepared in chunk])

@@ -37,6 +37,9 @@ class ImageStore(ABC):
 
     def _copy(self, backend: Backend, rows: np.ndarray, first_row: int) -> None:
         rows = rows if self._order is None else self._order[rows]
+        if not is_mapped(self.images) and len(rows) and (np.diff(rows) == 1).all():
+            backend.write_ahead(self.tensor, self.images[rows[0] : rows[-1] + 1], first_row)
+            return
         length = max(PIECE_BYTES // self.images[0].nbytes, 1)
         if len(rows) <= length:
             backend.write_ahead(self.tensor, read_rows(self.images, rows), first_row)
@@ -59,10 +62,7 @@ class Resident(ImageStore):
     def preload(self, backend: Backend) -> None:
         if self._uploaded:
             return
-        if self._order is None and not is_mapped(self.images):
-            backend.write_ahead(self.tensor, self.images, 0)
-        else:
-            self._copy(backend, np.arange(self.tensor.shape[0]), 0)
+        self._copy(backend, np.arange(self.tensor.shape[0]), 0)
         self._uploaded = True
 
     def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from cudacnn.errors import InputError
-from cudacnn.inference.chunks import Prepared
+from cudacnn.inference.chunks import Chunk
 from cudacnn.inference.model import Model
 from cudacnn.report.pictures import to_bytes, view_and_overlay
 from cudacnn.system.files import replace_file, require_replaceable
@@ -39,21 +39,18 @@ class Explanations:
         for file in self._files.values():
             require_replaceable(file, MARK.encode(), "a heat map")
 
-    def write(self, chunk: Sequence[Prepared], labels: Sequence[str]) -> list[Path]:
+    def write(self, chunk: Chunk, labels: Sequence[str]) -> list[Path]:
         by_model = [
-            model.heat_maps(
-                np.stack([each.pixels[index] for each in chunk]),
-                [*map(model.classes.index, labels)],
-            )
+            model.heat_maps(chunk.pixels[index], [*map(model.classes.index, labels)])
             for index, model in self._models.items()
         ]
         heats = (np.mean(each, 0) for each in zip(*by_model, strict=True))
-        return [*map(self._write, chunk, heats)]
+        return [*map(self._write, map(str, chunk.paths), chunk.pixels[0], heats)]
 
-    def _write(self, image: Prepared, heat: np.ndarray) -> Path:
-        first, stored, path = self._models[0], image.pixels, str(image.path)
+    def _write(self, path: str, stored: np.ndarray, heat: np.ndarray) -> Path:
+        first = self._models[0]
         heat /= max(heat.max(), 1e-30)
-        planes = view_and_overlay(first.view(stored[0]), heat, first.preprocessing.dtype == "uint8")
+        planes = view_and_overlay(first.view(stored), heat, first.preprocessing.dtype == "uint8")
         pixels = to_bytes(np.hstack(np.broadcast_arrays(*planes)))
         zoom = max(SHORTEST_SIDE // len(pixels), 1)
         metadata = PngImagePlugin.PngInfo()
