@@ -70,8 +70,8 @@ def _as_text(result: Figures, multilabel: bool) -> str:
         row = result["classes"][name]
         outcome = f"recall {_shown(row['recall'])} and precision {_shown(row['precision'])}"
         lines.append(printable(f"threshold {chosen['threshold']:.4g} for {name} gives {outcome}"))
-    if (vote := result.get("vote")) and vote["views"] > 1:
-        how = f"{vote['mode']} vote of {vote['views']:,} views"
+    if vote := result.get("vote"):
+        how = f"{vote['mode']} vote of {counted(vote['views'], 'view')}"
         lines.append(f"voted     {_accuracy(vote)}, {100 * vote['gain']:+.2f} points by a {how}")
         if vote["voted_images"] < vote["images"]:
             lines.append(f"          on only the {vote['voted_images']:,} least certain")

@@ -5,12 +5,14 @@ import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from cudacnn.config import VoteOptions
+from cudacnn.config.schema import TrainOptions
 from cudacnn.data import DataSplit, Provenance
 from cudacnn.errors import Failure, InputError
 from cudacnn.inference import novelty
@@ -35,6 +37,7 @@ from cudacnn.system.devices import in_fp32, open_device
 
 LARGEST_BATCH = 512  # by default; more gains little, and the training batch may not fit here
 SMALL_GPU_BATCH = 16  # for a few images, where latency matters
+LARGE_CHECKPOINT = 8 << 20  # bytes; it is read while the device starts
 MEMORY_SHARE = 0.5  # of what is free; on the CPU, decoding needs the rest
 
 
@@ -109,7 +112,13 @@ class Model:
 
     @staticmethod
     def open(model: str | Path | None, device: str) -> "Model":
-        checkpoint = read_checkpoint(find_model(model))
+        if (path := find_model(model)).stat().st_size < LARGE_CHECKPOINT:
+            checkpoint = read_checkpoint(path)
+        else:
+            with ThreadPoolExecutor(1) as thread:
+                reading = thread.submit(read_checkpoint, path)
+                open_device(device, TrainOptions())  # only the first opening is slow
+            checkpoint = reading.result()
         return Model(checkpoint, open_device(device, checkpoint.config.train))
 
     @property

@@ -95,8 +95,11 @@ def votes_of(models: Sequence[Predictor], vote: bool, below: float | None) -> Vo
             problem = "the probability to vote below must be a number above 0 and at most 1"
             raise InputError(f"{problem}, not `{below}`")
         votes = [each.model_copy(update={"below": float(below)}) for each in votes]
-    if most_views(models, votes) == 1:
-        say("This model has only one view of an image, so there is no other view to vote with")
+    if most_views(models, votes) == 1 and not any(isinstance(v.views, list) for v in votes):
+        say(
+            "There are no other views to vote with: this model has only one view of an image. "
+            "Training with `augment`, or with a list of `vote.views`, gives it more"
+        )
     return votes
 
 

@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import shutil
 import sys
@@ -36,10 +37,11 @@ def test_every_form_of_an_image_gets_the_same_answer(run, tmp_path):
     turned.getexif()[0x0112] = 6
     rgba = np.dstack([image, np.full(image.shape[:2], 255, np.uint8)])
     forms = [path, str(path), tmp_path, path.read_bytes(), Image.open(path), turned, rgba]
+    forms.append(io.BytesIO(path.read_bytes()))
     expected = probabilities(model.predict(image))
     for form in [*forms, iter([image]), np.array([str(path)])]:
         assert np.array_equal(probabilities(model.predict(form)), expected)
-    assert [answer.path for answer in model.predict(forms)] == [str(path)] * 3 + [None] * 4
+    assert [answer.path for answer in model.predict(forms)] == [str(path)] * 3 + [None] * 5
     assert model.predict([]) == []
     for wrong, cause in (b"junk", "not in an image format"), (run, "no images"), (3, "must be"):
         with pytest.raises(InputError, match=cause):
@@ -64,6 +66,7 @@ def test_embeddings_are_what_the_head_reads(run):
     features = model.embed(IMAGES)
     assert (features.shape, features.dtype, model.embed([]).shape) == ((12, 12), "f4", (0, 12))
     logits = torch.from_numpy(features @ weights["head.weight"].T + weights["head.bias"])
+    logits /= weights["calibration:temperature"].item()
     assert np.allclose(logits.softmax(1), probabilities(model.predict(IMAGES)), atol=1e-5)
 
 

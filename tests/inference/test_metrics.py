@@ -27,3 +27,24 @@ def test_what_is_undefined_is_nan():
     alone = Scores.of(np.eye(2)[[0, 1]], np.array([0, 0]))
     many = Scores.of(np.eye(MAX_CLASSES_FOR_AUC + 1)[:2], np.array([0, 1]))
     assert np.isnan([alone.roc_auc, alone.specificity, many.roc_auc]).all()
+
+
+def test_average_precision_is_the_mean_precision_at_each_positive():
+    rng = np.random.default_rng(0)
+    labels = rng.random((60, 3)) < [0.5, 0.1, 0]
+    probabilities = (rng.random((60, 3)) * 0.8 + labels / 5).round(1)
+    scores = Scores.joined([Scores.of(probabilities[p], labels[p]) for p in np.s_[:20, 20:]])
+    expected = [
+        np.mean([truth[column >= p].mean() for p in column[truth]])
+        for column, truth in zip(probabilities.T[:2], labels.T, strict=False)
+    ]
+    np.testing.assert_allclose(scores.class_average_precision, [*expected, np.nan])
+    assert scores.mean_average_precision == pytest.approx(np.mean(expected))
+
+
+def test_several_labels_are_scored_one_by_one():
+    labels = np.array([[1, 1], [1, 0], [0, 0], [0, 1]], bool)
+    scores = Scores.of(np.array([[0.9, 0.8], [0.6, 0.7], [0.1, 0.2], [0.3, 0.4]]), labels)
+    assert (scores.accuracy, scores.f1, scores.balanced_accuracy) == (0.5, 0.75, 0.75)
+    np.testing.assert_allclose(scores.confidence, [0.8, 0.6, 0.8, 0.6])
+    np.testing.assert_allclose(scores.recall_intervals[1], [0.0945, 0.9055], atol=1e-4)

@@ -12,6 +12,7 @@ from PIL import Image
 import cudacnn
 from cudacnn.errors import InputError
 from cudacnn.kernels.cuda import device_count
+from cudacnn.runs.calibration import Calibration
 from tests import tiny
 from tests.emulator import emulated
 
@@ -98,6 +99,7 @@ def test_the_config_and_the_commands_agree(cli, run, tmp_path):
 def test_training_validates_with_the_same_threshold(tmp_path):
     views = [{"shift": [3, 0]}]  # moves the band to the next class's place
     model = cudacnn.load(trained(tmp_path, every=1, below=0.4, views=views) / "last.safetensors")
+    model.models[0].calibration = Calibration()  # as it was during training
     gated, whole = (model.test(split="validation", vote=True, vote_below=p) for p in (None, 1))
     assert model.history[-1]["val_vote_accuracy"] == gated["vote"]["accuracy"]
     assert gated["vote"]["accuracy"] != whole["vote"]["accuracy"]

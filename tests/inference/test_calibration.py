@@ -1,0 +1,126 @@
+"""Probabilities, and `unknown`."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import cudacnn
+from cudacnn.inference import novelty
+from cudacnn.inference.calibrating import fit_temperature
+from cudacnn.inference.metrics import Scores
+from cudacnn.inference.model import Model
+from cudacnn.inference.voting import VoteTotals
+from cudacnn.runs.calibration import PREFIX
+from tests import tiny
+
+GENUINE, LABELS = tiny.stripes(600, 7)
+NOISE = np.random.default_rng(0).integers(0, 256, (40, 10, 8, 3), np.uint8)
+BLANKS = np.linspace(0, 255, 40).astype(np.uint8)[:, None, None, None] * np.ones_like(NOISE)
+SMOOTHED = {"epochs": 4, "label_smoothing": 0.4}  # so that the network lacks confidence
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calibration")
+    config = tiny.write_config(
+        folder, 1000, train=SMOOTHED, augment={"shift": 1}, data={"near_copies": False}
+    )
+    return cudacnn.train(config, output=folder / "run")
+
+
+def unknown(model, images, **options):
+    return np.array([answer.unknown for answer in model.predict(images, **options)])
+
+
+@pytest.mark.parametrize("temperature", [0.2, 1, 5])
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_the_true_temperature_is_found(temperature, multilabel):
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.standard_normal((1, 4000, 4))
+    true = VoteTotals.of(logits, np.ones(1), multilabel).probabilities
+    draws = rng.random(true.shape)
+    labels = draws < true if multilabel else (draws[:, :1] > true.cumsum(1)).sum(1)
+    assert fit_temperature(logits * temperature, labels) == pytest.approx(temperature, rel=0.06)
+    sharper = VoteTotals.of(3 * logits, np.ones(1), multilabel).probabilities
+    errors = [Scores.of(each, labels).calibration_error for each in (true, sharper)]
+    assert errors[0] < 0.025 and errors[1] > 0.1
+
+
+def test_a_few_images_without_a_mistake_do_not_make_a_model_certain():
+    labels = np.arange(18) % 3
+    logits = np.eye(3)[labels][None]
+    found = VoteTotals.of(logits / fit_temperature(logits, labels), np.ones(1)).confidence
+    np.testing.assert_allclose(found, 19 / 20, atol=0.005)
+
+
+def test_calibration_changes_probabilities_only_and_needs_its_tensors(run):
+    calibrated, plain = cudacnn.load(run), cudacnn.load(run)
+    [model] = plain.models
+    arrays = {k: v for k, v in model.checkpoint.arrays.items() if not k.startswith(PREFIX)}
+    plain.models = [Model(replace(model.checkpoint, arrays=arrays), model.backend)]
+    after, before = (each.test(images=GENUINE, labels=LABELS) for each in (calibrated, plain))
+    assert after["calibration_error"] < 0.02 and before["calibration_error"] > 0.2
+    assert after["accuracy"] == before["accuracy"] and not unknown(plain, NOISE).any()
+    assert before["unknown"] == 0 < after["unknown"] == unknown(calibrated, GENUINE).sum()
+
+
+def test_strangers_are_unknown_and_few_genuine_images_are(run, capsys):
+    model = cudacnn.load(run)
+    flags = unknown(model, GENUINE)
+    assert 0.01 < flags.mean() < 0.08 and "far more" not in capsys.readouterr().err
+    for strangers in NOISE, BLANKS, GENUINE[:40].swapaxes(1, 2):
+        assert unknown(model, strangers).mean() >= 0.95
+        assert "far more than the 4% or so expected" in capsys.readouterr().err
+    for options in {"vote": True}, {"vote_below": 0.9999}:
+        np.testing.assert_array_equal(unknown(model, GENUINE, **options), flags)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"network": [{"type": "SoftMax"}]},
+        {"network": [tiny.NETWORK[0], {"type": "SoftMax"}]},
+        {"data": {"validation": 0}},
+        {"data": {"validation": 0, "folds": 3}},
+    ],
+    ids=["linear", "head on a map", "no validation", "folds"],
+)
+def test_any_network_and_any_run_has_it(tmp_path, settings):
+    config = tiny.write_config(tmp_path, 300, **settings)
+    model = cudacnn.load(cudacnn.train(config, output=tmp_path / "run"))
+    assert unknown(model, GENUINE).mean() < 0.08
+    assert unknown(model, np.concatenate([NOISE, BLANKS])).mean() >= 0.95
+
+
+@pytest.mark.parametrize("per_class", [1, 16])
+def test_frozen_features_of_few_images_keep_the_bound_on_average(per_class):
+    rng, shares = np.random.default_rng(0), []
+    centres = rng.standard_normal((5, 200))
+
+    def draw(groups):
+        features = centres[groups] + rng.standard_normal((len(groups), 200))
+        return novelty.descriptors(features, rng.standard_normal((len(groups), 7)))
+
+    for _ in range(20):
+        groups = np.arange(5 * per_class) % 5
+        gaussians = novelty.fit_gaussians(novelty.Sample(draw(groups), groups), None, frozen=True)
+        shares.append((novelty.novelty(gaussians, draw(np.arange(200) % 5)) > 1).mean())
+    assert np.mean(shares) < 0.08
+
+
+def test_the_commands_give_it(cli, run, tmp_path):
+    photos = tiny.save_photos(tmp_path / "photos", 3, 0)
+    np.save(photos / "noise.npy", NOISE[0])
+    lines = cli("predict", run, photos, "--json", "--csv", "a.csv", "--probabilities").stdout
+    answers = [json.loads(line) for line in lines.splitlines()]
+    heading, *rows = (row.split(",") for row in (tmp_path / "a.csv").read_text().splitlines())
+    assert heading == ["path", "label", "probability", "unknown", "0", "1", "2"]
+    for answer, row in zip(answers, rows, strict=True):
+        assert answer["unknown"] is answer["path"].endswith("noise.npy") is (row[3] == "1")
+        assert [*map(float, row[4:])] == pytest.approx(
+            [*answer["probabilities"].values()], abs=1e-6
+        )
+    assert "but unknown" in cli("predict", run, photos / "noise.npy").stdout
+    assert "--csv" in cli("predict", run, photos, "--probabilities", status=2).stderr
