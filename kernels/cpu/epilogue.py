@@ -126,6 +126,6 @@ class Epilogue(NamedTuple):
 NO_AFFINE = Affine(None, None, None)
 
 
-def write_mask(op: ops.Conv | ops.Pointwise, memory: Memory) -> None:
+def write_mask(op: ops.Conv | ops.Pointwise | ops.Excite, memory: Memory) -> None:
     """No gradient here reads a mask, so this runs only as the reference for a GPU."""
     memory[op.mask] = np.packbits(memory[op.y] > 0, axis=-1, bitorder="little")

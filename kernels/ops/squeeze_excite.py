@@ -36,14 +36,18 @@ class Squeeze(Op):
 
 @dataclass(frozen=True, eq=False)
 class Excite(Op):
-    """y = function(source * gate + addend). This function or the source's is the identity."""
+    """y = function(source * gate + addend). This function or the source's is the identity.
 
-    WRITES = ("y",)
+    `mask` is as in `Pointwise`.
+    """
+
+    WRITES = ("y", "mask")
     source: Activated
     gate: Tensor
     y: Tensor
     addend: Tensor | None = None
     function: Function = IDENTITY
+    mask: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from cudacnn.kernels import ops
+from cudacnn.kernels.cuda.launch import ceil_div
 from tests.kernels.pointwise import batch_norm_program
-from tests.kernels.samples import maps
+from tests.kernels.samples import maps, unpadded
 
 SILU = ops.Function("silu")
 
@@ -40,4 +41,5 @@ def with_scaling(program, **changes):
 def with_residual(program, function):
     product = program[3].y
     after = ops.Pointwise(product, product.like("sum"), addend=product.like("shortcut"))
-    return [*program[:4], replace(after, function=function), *program[4:]]
+    mask = unpadded("mask", (*product.shape[:4], ceil_div(product.channels, 8)), "u1")
+    return [*program[:4], replace(after, function=function, mask=mask), *program[4:]]

@@ -1,5 +1,6 @@
 """Squeeze and excitation. Sums take whole images as tasks, and the other passes take pixels."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import sums
 from cudacnn.kernels.cpu.elementwise.pointwise import BatchNormTerm, finish_sums
-from cudacnn.kernels.cpu.epilogue import Affine, Epilogue
+from cudacnn.kernels.cpu.epilogue import Affine, Epilogue, write_mask
 from cudacnn.kernels.cpu.functions import Activation
 from cudacnn.kernels.cpu.grid import pixels
 from cudacnn.kernels.cpu.jit.control import loop, vectors
@@ -73,7 +74,10 @@ def _squeeze(
 def _lower_excite(op: ops.Excite, context: Context) -> list[Step]:
     rows = Chunks.of_rows(pixels(op.y), op.y.channels)
     epilogue = Epilogue(pointer(op.y), Affine.of(None, None, op.addend), Activation.of(op.function))
-    return [_excite(rows.tasks, Source.of(op.source), op.gate, epilogue, rows)]
+    launch = _excite(rows.tasks, Source.of(op.source), op.gate, epilogue, rows)
+    return (
+        [launch, functools.partial(write_mask, op)] if op.mask and op.mask.persistent else [launch]
+    )
 
 
 @kernel

@@ -94,3 +94,10 @@ template <class T> DEVICE Pack as_stored(const T*, const Pack& p) {
 
 #define UNROLLED _Pragma("unroll")
 #define FOR_PACK(k) UNROLLED for (int k = 0; k < 8; ++k)
+
+// A ReLU's mask: bit k says whether element k is positive.
+DEVICE u8 positive_bits(const Pack& values) {
+  u32 bits = 0;
+  FOR_PACK(k) bits |= u32(values[k] > 0) << k;
+  return bits;
+}

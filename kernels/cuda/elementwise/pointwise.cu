@@ -66,12 +66,6 @@ struct PoolAccumulator {
   }
 };
 
-DEVICE u8 positive_bits(const Pack& values) {
-  u32 bits = 0;
-  FOR_PACK(k) bits |= u32(values[k] > 0) << k;
-  return bits;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 pointwise(u32 rows, u32 padded_channels, int tiles, u32 pixels,
           const X_TYPE* __restrict__ x, const SCALE_TYPE* __restrict__ scales,

@@ -1,6 +1,6 @@
 // y = function(x * scale + shift) * gate + addend, or the same with the function applied last.
 //
-// Layout: as in source.cuh.
+// Layout: as in source.cuh. The mask, which may be null, has a byte for each pack of y.
 // Threads: as in source.cuh.
 // Defines:
 //   GATE_TYPE, ADDEND_TYPE, Y_TYPE   element types
@@ -9,7 +9,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 excite(SOURCE_PARAMETERS, const GATE_TYPE* __restrict__ gates,
-       const ADDEND_TYPE* __restrict__ addend, Y_TYPE* __restrict__ y) {
+       const ADDEND_TYPE* __restrict__ addend, Y_TYPE* __restrict__ y, u8* __restrict__ mask) {
   const ImageThread thread(descending_image(), pixels, padded_channels, scales, shifts);
   const Pack gate = load_pack(gates + thread.in_gate());
   FOR_TILES_DESCENDING(tile) {
@@ -27,6 +27,9 @@ excite(SOURCE_PARAMETERS, const GATE_TYPE* __restrict__ gates,
         values[k] = !thread.is_channel(k) ? 0 : ACTIVATES_LAST ? activate(value) : value;
       }
       store_pack(y + thread.in_map(tile, u), values);
+      if (ACTIVATES_LAST && mask) {
+        mask[thread.in_map(tile, u) / 8] = positive_bits(as_stored(y, values));
+      }
     }
   }
 }

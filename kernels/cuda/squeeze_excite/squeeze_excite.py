@@ -22,7 +22,7 @@ def _excite(op: ops.Excite, target: GpuTarget) -> list[Call]:
     last = op.function != ops.IDENTITY
     defines = {"ACTIVATES_LAST": last, **(function_defines(op.function, None) if last else {})}
     tensors = {"gate": op.gate, "addend": op.addend, "y": op.y}
-    return [_launch("excite", op.source, target, tensors, defines=defines)]
+    return [_launch("excite", op.source, target, tensors, op.mask, defines=defines)]
 
 
 @calls.register

@@ -168,10 +168,12 @@ def _residual(excite: ops.Op, after: ops.Op, link: Tensor) -> list[ops.Op]:
     if (
         isinstance(excite, ops.Excite)
         and second
-        and _is_alone(second)
+        and not (second.statistics or second.consumer)
         and stages(second).keys() <= ({"function"} if excite.addend else {"addend", "function"})
         and excite.source.function == excite.function == ops.IDENTITY
     ):
         addend = excite.addend or second.addend
-        return [replace(excite, y=second.y, addend=addend, function=second.function)]
+        return [
+            replace(excite, y=second.y, addend=addend, function=second.function, mask=second.mask)
+        ]
     return []
