@@ -57,6 +57,11 @@ class Pooling:
     mode: Literal["max", "min", "average", "sum"]
     window: Window
 
+    def sums_whole_images(self, x: Tensor, y: Tensor) -> bool:
+        window = self.window
+        whole = window.span == window.size == x.shape[1:4] and not any(window.padding)
+        return whole and y.shape[1:4] == (1, 1, 1) and self.mode in ("sum", "average")
+
     @property
     def tap_weight(self) -> float:
         """In a sum or an average whose taps are all inside the input."""
@@ -133,13 +138,12 @@ class Pointwise(Producer["Pointwise"]):
     pooled_x: Tensor | None = None
 
     @property
-    def sums_whole_images(self) -> bool:
-        """Whether its pooling is a global sum or average."""
-        if not (self.pooling and self.pooling.mode in ("sum", "average")):
-            return False
-        window = self.pooling.window
-        whole = window.span == window.size == self.x.shape[1:4] and not any(window.padding)
-        return whole and self.y.shape[1:4] == (1, 1, 1)
+    def global_pooling(self) -> Pooling | None:
+        """Its pooling, if that sums or averages whole images, and it has no other stage."""
+        others = self.scale, self.shift, self.addend, self.dropout, self.statistics, self.consumer
+        if not self.pooling or any(others) or self.function != IDENTITY:
+            return None
+        return self.pooling if self.pooling.sums_whole_images(self.x, self.y) else None
 
 
 @dataclass(frozen=True)
@@ -262,6 +266,15 @@ class PointwiseGradient(Producer["PointwiseGradient"]):
     def like_x(self) -> Tensor:
         """A tensor with the shape of g."""
         return self.x or self.dx or self.d_addend or self.dy
+
+    @property
+    def global_pooling(self) -> Pooling | None:
+        """Its pooling, if that sums or averages whole images, and it has no other stage."""
+        others = self.scaling, self.d_addend, self.d_shift, self.consumer
+        if not (self.unpooling and self.dx) or any(others) or self.activation != NO_ACTIVATION:
+            return None
+        pooling = self.unpooling.pooling
+        return pooling if pooling.sums_whole_images(self.dx, self.dy) else None
 
     @property
     def has_addend(self) -> bool:

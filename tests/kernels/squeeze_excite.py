@@ -16,7 +16,7 @@ def block(shape, live=None, function=SILU, mode="average"):
     statistics, norm, norm_gradient = batch_norm_program(shape, live, function=function)
     activated, small = norm.y, maps("squeezed", (shape[0], shape[-1]))
     gate, dy, term = small.like("gate"), activated.like("d_product"), activated.like("term")
-    pooling = ops.Pooling(mode, ops.Window(activated.shape[1:4]))
+    pooling = ops.Pooling(mode, ops.Window(activated.shape[1:4], activated.shape[1:4]))
     unpooling = ops.PoolingBackward(pooling)
     return [
         statistics,

@@ -16,7 +16,6 @@ from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
 from cudacnn.kernels.cpu.memory import Memory
 from cudacnn.kernels.cpu.windows import at_argmax
 from cudacnn.kernels.ops import (
-    IDENTITY,
     BatchNormBackward,
     Pointwise,
     PointwiseGradient,
@@ -30,8 +29,8 @@ from cudacnn.kernels.tensor import Tensor
 @lower.register
 def _lower_forward(op: Pointwise, context: Context) -> list[Step]:
     affine = Affine.of(op.scale, op.shift, op.addend)
-    if op.pooling and op.sums_whole_images and _only_pools(op):
-        return lower(Reduce(op.x, op.y, scale=op.pooling.tap_weight), context)  # it reads in order
+    if pooling := op.global_pooling:
+        return lower(Reduce(op.x, op.y, scale=pooling.tap_weight), context)  # it reads x in order
     if op.pooling:
         rows = Chunks.of_rows(pixels(op.y), op.y.channels * op.pooling.window.taps)
         geometry = Grid.of(op.x), Grid.of(op.y), op.y.channels, op.argmax
@@ -50,11 +49,6 @@ def _write_mask_and_pooled_x(op: Pointwise, memory: Memory) -> None:
     write_mask(op, memory)
     if op.pooled_x and op.pooling and op.argmax:
         memory[op.pooled_x] = at_argmax(memory[op.x], op.pooling.window, memory[op.argmax])
-
-
-def _only_pools(op: Pointwise) -> bool:
-    fused = op.scale or op.shift or op.addend or op.dropout or op.statistics
-    return not fused and op.function == IDENTITY
 
 
 def apply_epilogue(x: Tensor, epilogue: Epilogue) -> Launch:

@@ -23,13 +23,17 @@ from cudacnn.kernels.cuda.launch import (
 from cudacnn.kernels.cuda.norm.statistics import finish_statistics
 from cudacnn.kernels.ops import (
     IDENTITY,
+    MAX_GATED_IMAGES,
     NO_ACTIVATION,
+    Activated,
     BatchNormBackward,
+    Broadcast,
     Dropout,
     Function,
     Pointwise,
     PointwiseGradient,
     Pooling,
+    Squeeze,
     Window,
 )
 from cudacnn.kernels.tensor import Real, Tensor
@@ -42,6 +46,8 @@ MAX_FINISHED_BYTES = 128 << 10  # of partial sums, which an SM reads from L2 soo
 
 @calls.register
 def _pointwise(op: Pointwise, target: GpuTarget) -> list[Call]:
+    if op.global_pooling and op.x.shape[0] <= MAX_GATED_IMAGES:  # one kernel for every size
+        return calls(Squeeze(Activated(op.x), op.y, op.global_pooling.tap_weight), target)
     addend_affine = (op.scale, op.shift) if op.consumer else (None, None)
     if op.consumer:
         op = replace(op.consumer, addend=op.x)
@@ -89,6 +95,8 @@ def _threads_per_window(y: Tensor, taps: int, target: GpuTarget) -> int:
 
 @calls.register
 def _pointwise_gradient(op: PointwiseGradient, target: GpuTarget) -> list[Call]:
+    if op.global_pooling and op.dx:
+        return calls(Broadcast(op.dy, op.dx, scale=op.global_pooling.tap_weight), target)
     if not (op.batch_norm and op.dx):
         launch, partials = _gradient_pass(_with_frozen_statistics(op), target)
         return [launch, *(finish_sums(partials, op.d_shift, op.d_scale) if partials else [])]

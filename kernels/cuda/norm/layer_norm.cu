@@ -8,18 +8,20 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS, THREAD_PACKS <= 3 ? 2 : 1)
 layer_norm(const X_TYPE* __restrict__ xs, const GAMMA_TYPE* __restrict__ gammas,
-           const BETA_TYPE* __restrict__ betas, Y_TYPE* __restrict__ ys, int rows, float epsilon) {
-  Fragment gamma, beta, z;
+           const BETA_TYPE* __restrict__ betas, Y_TYPE* __restrict__ ys, int rows, u32 channels,
+           u32 row_threads, float epsilon) {
+  const RowLayout layout = {channels, row_threads};
+  Fragment gamma = {layout}, beta = {layout}, z = {layout};
   gamma.load_row(gammas, 0);
   beta.load_row(betas, 0);
   FOR_BLOCK_ROWS(first) {
-    const int row = first + threadIdx.x / ROW_THREADS;
+    const int row = first + layout.row_in_block;
     z.load_row(xs, min(row, rows - 1));
-    prefetch_next_row(xs, row, rows);
+    layout.prefetch_next_row(xs, row, rows);
     z.standardize(epsilon);
     FOR_THREAD_PACKS(i) FOR_PACK(k) {
       const float scale = given<GAMMA_TYPE> ? gamma.packs[i][k] : 1;
-      z.packs[i][k] = is_channel(i, k) ? z.packs[i][k] * scale + beta.packs[i][k] : 0;
+      z.packs[i][k] = layout.is_channel(i, k) ? z.packs[i][k] * scale + beta.packs[i][k] : 0;
     }
     if (row < rows) z.store_row(ys, row);
   }

@@ -2,71 +2,90 @@
 // while its mean, and then its variance about that mean, are summed.
 //
 // Layout: rows x padded channels, one row for each pixel.
-// Threads: ROW_THREADS threads share a row, and take its packs in turn. They are a part of a warp,
-// or the whole block for very wide rows. Blocks walk the rows with a grid stride.
+// Threads: `row_threads` threads share a row, and take its packs in turn. They are a part of a
+// warp, or the whole block for very wide rows. Blocks walk the rows with a grid stride. The sizes
+// are arguments, so that all the stages of a ConvNeXt share one compiled kernel.
 // Defines:
-//   CHANNELS      without padding
-//   ROW_THREADS   a power of two up to 32, or THREADS
-//   THREADS       threads in a block
+//   THREAD_PACKS   the most packs of a row that one thread takes
+//   EVEN           whether every thread has that many, and none of them holds padding
+//   WIDE           whether a row takes the whole block; otherwise it takes a power of two up to 32
+//   THREADS        threads in a block
 #pragma once
+#include "common/partial_sums.cuh"
 #include "common/reduce.cuh"
-
-constexpr int PACKS = ceil_div(CHANNELS, 8);
-constexpr int THREAD_PACKS = ceil_div(PACKS, ROW_THREADS);
-constexpr int BLOCK_ROWS = THREADS / ROW_THREADS;
 
 #define FOR_THREAD_PACKS(i) UNROLLED for (int i = 0; i < THREAD_PACKS; ++i)
 
-DEVICE int first_channel(int i) { return 8 * (i * ROW_THREADS + threadIdx.x % ROW_THREADS); }
+// How a block's threads divide its rows.
+struct RowLayout {
+  const u32 channels, row_threads;
+  const u32 padded_channels = (channels + 7) / 8 * 8;
+  const u32 block_rows = THREADS >> (__ffs(row_threads) - 1);
+  const u32 row_in_block = threadIdx.x >> (__ffs(row_threads) - 1);
+  const float inverse_channels = 1.0f / channels;
 
-// Whether element k of this thread's pack i is a channel, rather than padding or past the row.
-DEVICE bool is_channel(int i, int k = 0) {
-  return 8 * (i + 1) * ROW_THREADS <= CHANNELS || first_channel(i) + k < CHANNELS;
-}
+  DEVICE u32 first_channel(int i) const {
+    return 8 * (i * row_threads + (threadIdx.x & (row_threads - 1)));
+  }
 
-DEVICE float row_mean(float value) {
-  if constexpr (ROW_THREADS > 32) {
-    value = block_sum<THREADS>(value);
-  } else {
-    UNROLLED for (int distance = 1; distance < ROW_THREADS; distance *= 2) {
-      value += __shfl_xor_sync(FULL_MASK, value, distance);
+  DEVICE u32 offset(u32 row, int i) const { return row * padded_channels + first_channel(i); }
+
+  // Whether element k of this thread's pack i is a channel, rather than padding or past the row.
+  DEVICE bool is_channel(int i, int k = 0) const { return EVEN || first_channel(i) + k < channels; }
+
+  DEVICE float row_mean(float value) const {
+    if constexpr (WIDE) {
+      value = block_sum<THREADS>(value);
+    } else {
+      UNROLLED for (int distance = 1; distance < 32; distance *= 2) {
+        const float other = __shfl_xor_sync(FULL_MASK, value, distance);
+        if (distance < row_threads) value += other;
+      }
+    }
+    return value * inverse_channels;
+  }
+
+  // Few blocks fit on an SM, so their loads alone would not keep the memory busy. This fetches the
+  // row that the thread loads next into L2.
+  template <class T> DEVICE void prefetch_next_row(const T* tensor, int row, int rows) const {
+    const int next = row + gridDim.x * block_rows;
+    FOR_THREAD_PACKS(i) {
+      if (next < rows && is_channel(i)) prefetch_l2(tensor + offset(next, i));
     }
   }
-  return value * (1.0f / CHANNELS);
-}
+};
 
 // This thread's part of a row. Elements that are not channels hold zeros.
 struct Fragment {
-  Pack packs[THREAD_PACKS];
+  const RowLayout& layout;
+  Pack packs[THREAD_PACKS] = {};
 
   template <class T> DEVICE void load_row(const T* rows, int row) {
     FOR_THREAD_PACKS(i) {
-      packs[i] = is_channel(i) ? load_pack(rows + row * 8 * PACKS + first_channel(i)) : Pack{};
+      packs[i] = layout.is_channel(i) ? load_pack(rows + layout.offset(row, i)) : Pack{};
     }
   }
 
   template <class T> DEVICE void store_row(T* rows, int row) const {
     FOR_THREAD_PACKS(i) {
-      if (is_channel(i)) store_pack(rows + row * 8 * PACKS + first_channel(i), packs[i]);
+      if (layout.is_channel(i)) store_pack(rows + layout.offset(row, i), packs[i]);
     }
   }
 
   // Adds up the fragments of all the block's rows, and stores the totals as one row.
   DEVICE void store_block_sum(float* totals) const {
-    if constexpr (BLOCK_ROWS == 1) {
+    if constexpr (WIDE) {
       store_row(totals, 0);
     } else {
       // With 4 floats of padding a row, 8 channels x 4 packs fall in 32 different banks.
       __shared__ float staged[THREAD_PACKS][8][THREADS + 4];
       FOR_THREAD_PACKS(i) FOR_PACK(k) staged[i][k][threadIdx.x] = packs[i][k];
       __syncthreads();
+      const u32 threads = layout.row_threads;
       #pragma unroll 1
-      for (u32 c = threadIdx.x; c < 8 * PACKS; c += THREADS) {
-        const float* column = &staged[c / 8 / ROW_THREADS][c % 8][c / 8 % ROW_THREADS];
-        float total = 0;
-        #pragma unroll 8
-        for (int row = 0; row < BLOCK_ROWS; ++row) total += column[row * ROW_THREADS];
-        totals[c] = total;
+      for (u32 c = threadIdx.x; c < layout.padded_channels; c += THREADS) {
+        const float* column = &staged[c / 8 / threads][c % 8][c / 8 % threads];
+        totals[c] = sum_column(column, layout.block_rows, threads);
       }
       __syncthreads();  // the next call reuses `staged`
     }
@@ -76,27 +95,19 @@ struct Fragment {
   DEVICE float standardize(float epsilon) {
     float sum = 0, squares = 0;
     FOR_THREAD_PACKS(i) FOR_PACK(k) sum += packs[i][k];
-    const float mean = row_mean(sum);
+    const float mean = layout.row_mean(sum);
     FOR_THREAD_PACKS(i) FOR_PACK(k) {
-      packs[i][k] = is_channel(i, k) ? packs[i][k] - mean : 0;
+      packs[i][k] = layout.is_channel(i, k) ? packs[i][k] - mean : 0;
       squares += packs[i][k] * packs[i][k];
     }
-    const float inverse_std = rsqrtf(row_mean(squares) + epsilon);
+    const float inverse_std = rsqrtf(layout.row_mean(squares) + epsilon);
     FOR_THREAD_PACKS(i) FOR_PACK(k) packs[i][k] *= inverse_std;
     return inverse_std;
   }
 };
 
-// Few blocks fit on an SM, so their loads alone would not keep the memory busy. This fetches the
-// row that the thread loads next into L2.
-template <class T> DEVICE void prefetch_next_row(const T* tensor, int row, int rows) {
-  const int next = row + gridDim.x * BLOCK_ROWS;
-  FOR_THREAD_PACKS(i) {
-    if (next < rows && is_channel(i)) prefetch_l2(tensor + next * 8 * PACKS + first_channel(i));
-  }
-}
-
 // All of a block's threads run every iteration, since they take part in the sums. Those whose row
 // is past the end load the last row, and store nothing.
 #define FOR_BLOCK_ROWS(first) \
-  for (int first = blockIdx.x * BLOCK_ROWS; first < rows; first += gridDim.x * BLOCK_ROWS)
+  _Pragma("unroll 1") for (int first = blockIdx.x * layout.block_rows; first < rows; \
+                           first += gridDim.x * layout.block_rows)

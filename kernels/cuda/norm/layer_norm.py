@@ -49,11 +49,14 @@ def _launch(
     tensors: dict[str, Tensor | None],
     target: GpuTarget,
 ) -> Launch:
+    channels, row_threads = op.x.channels, _row_threads(op.x)
     defines: Defines = {
         **element_types(target, **tensors),
-        "CHANNELS": op.x.channels,
-        "ROW_THREADS": _row_threads(op.x),
+        "THREAD_PACKS": ceil_div(channels, PACK * row_threads),
+        "EVEN": channels % (PACK * row_threads) == 0,
+        "WIDE": row_threads == THREADS,
         "THREADS": THREADS,
     }
-    arguments = (*tensors.values(), np.int32(op.x.size // op.x.channels), np.float32(op.epsilon))
+    sizes = map(np.int32, (op.x.size // channels, channels, row_threads))
+    arguments = (*tensors.values(), *sizes, np.float32(op.epsilon))
     return Launch(f"norm/{kernel}.cu", kernel, defines, (blocks,), (THREADS,), arguments)

@@ -12,15 +12,17 @@
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 layer_norm_gradient(const X_TYPE* __restrict__ xs, const GAMMA_TYPE* __restrict__ gammas,
                     const DY_TYPE* __restrict__ dys, DX_TYPE* __restrict__ dxs,
-                    PARTIALS_TYPE* __restrict__ partials, int rows, float epsilon) {
-  Fragment gamma, z, g, d_beta = {}, d_gamma = {};
+                    PARTIALS_TYPE* __restrict__ partials, int rows, u32 channels, u32 row_threads,
+                    float epsilon) {
+  const RowLayout layout = {channels, row_threads};
+  Fragment gamma = {layout}, z = {layout}, g = {layout}, d_beta = {layout}, d_gamma = {layout};
   gamma.load_row(gammas, 0);
   FOR_BLOCK_ROWS(first) {
-    const int row = first + threadIdx.x / ROW_THREADS;
+    const int row = first + layout.row_in_block;
     z.load_row(xs, min(row, rows - 1));
     g.load_row(dys, min(row, rows - 1));
-    prefetch_next_row(xs, row, rows);
-    prefetch_next_row(dys, row, rows);
+    layout.prefetch_next_row(xs, row, rows);
+    layout.prefetch_next_row(dys, row, rows);
     const float inverse_std = z.standardize(epsilon);
     float sum = 0, dot = 0;
     FOR_THREAD_PACKS(i) FOR_PACK(k) {
@@ -31,16 +33,16 @@ layer_norm_gradient(const X_TYPE* __restrict__ xs, const GAMMA_TYPE* __restrict_
       sum += g.packs[i][k];
       dot += g.packs[i][k] * z.packs[i][k];
     }
-    const float mean = row_mean(sum), projection = row_mean(dot);
+    const float mean = layout.row_mean(sum), projection = layout.row_mean(dot);
     FOR_THREAD_PACKS(i) FOR_PACK(k) {
       const float dx = (g.packs[i][k] - mean - z.packs[i][k] * projection) * inverse_std;
-      g.packs[i][k] = is_channel(i, k) ? dx : 0;
+      g.packs[i][k] = layout.is_channel(i, k) ? dx : 0;
     }
     if (row < rows) g.store_row(dxs, row);
   }
 
   if constexpr (given<PARTIALS_TYPE>) {
-    d_beta.store_block_sum((float*)partials + 2 * blockIdx.x * 8 * PACKS);
-    d_gamma.store_block_sum((float*)partials + (2 * blockIdx.x + 1) * 8 * PACKS);
+    d_beta.store_block_sum((float*)partials + 2 * blockIdx.x * layout.padded_channels);
+    d_gamma.store_block_sum((float*)partials + (2 * blockIdx.x + 1) * layout.padded_channels);
   }
 }

@@ -34,9 +34,9 @@ class Block:
 
     pool: ops.Pointwise
     product: ops.Broadcast
-    gate_gradient: ops.Reduce | None
-    unpool: ops.PointwiseGradient | None
-    map_gradient: ops.Broadcast | None  # it adds the pooling's term to the product's
+    gate_gradient: ops.Reduce | None = None
+    unpool: ops.PointwiseGradient | None = None
+    map_gradient: ops.Broadcast | None = None  # it adds the pooling's term to the product's
 
 
 def fuse_squeeze_excite(program: ops.Program) -> list[ops.Op]:
@@ -51,56 +51,34 @@ def fuse_squeeze_excite(program: ops.Program) -> list[ops.Op]:
 
 
 def _block_of(product: ops.Broadcast, flow: Dataflow) -> Block | None:
-    """None unless the product is by a gate, and one global pooling also reads its map."""
+    """None unless the product is by a gate, and a global pooling also reads its map."""
     maps, gate = product.factor, product.x
     if not (maps and product.scale == 1 and maps.shape[0] <= ops.MAX_GATED_IMAGES):
         return None
-    pools = [op for op in flow.readers[maps] if _pools_whole(op, maps)]
-    if len(pools) != 1 or not isinstance(pools[0], ops.Pointwise) or gate.shape != pools[0].y.shape:
+    readers = flow.readers[maps]
+    pools = [op for op in readers if isinstance(op, ops.Pointwise) and op.global_pooling]
+    if len(pools) != 1 or pools[0].y.shape != gate.shape:
         return None
-    reductions = [
-        op for op in flow.readers[maps] if isinstance(op, ops.Reduce) and op.factor is maps
+    gate_gradients = [op for op in readers if isinstance(op, ops.Reduce) and op.factor is maps]
+    map_gradients = [
+        op for op in flow.readers[gate] if isinstance(op, ops.Broadcast) and op is not product
     ]
-    gradients = [
-        op
-        for op in flow.readers[gate]
-        if isinstance(op, ops.Broadcast) and op is not product and op.x is gate
-    ]
-    if len(reductions) > 1 or len(gradients) > len(reductions):
-        return None
-    if not reductions:
-        return Block(pools[0], product, None, None, None)
-    if reductions[0].y.shape != gate.shape or reductions[0].scale != 1:
-        return None
-    if not gradients:
-        return Block(pools[0], product, reductions[0], None, None)
-    (gradient,), term = gradients, gradients[0].addend
-    unpool = flow.writers.get(term) if term and flow.readers[term] == gradients else None
-    if (
-        gradient.factor is reductions[0].x
-        and isinstance(unpool, ops.PointwiseGradient)
-        and _only_unpools(unpool, pools[0])
-    ):
-        return Block(pools[0], product, reductions[0], unpool, gradient)
+    match gate_gradients, map_gradients:
+        case [], []:
+            return Block(pools[0], product)
+        case [ops.Reduce(scale=1) as reduction], [] if reduction.y.shape == gate.shape:
+            return Block(pools[0], product, reduction)
+        case [ops.Reduce(scale=1) as reduction], [ops.Broadcast(addend=Tensor() as term) as total]:
+            unpool = flow.writers.get(term)
+            if (
+                reduction.y.shape == gate.shape
+                and (total.x, total.factor, total.scale) == (gate, reduction.x, 1)
+                and isinstance(unpool, ops.PointwiseGradient)
+                and unpool.global_pooling == pools[0].pooling
+                and flow.readers[term] == [total]
+            ):
+                return Block(pools[0], product, reduction, unpool, total)
     return None
-
-
-def _pools_whole(op: ops.Op, maps: Tensor) -> bool:
-    """Whether `op` sums or averages each channel of `maps`, and does nothing else."""
-    if not (isinstance(op, ops.Pointwise) and op.pooling and op.x is maps and _is_alone(op)):
-        return False
-    return list(stages(op)) == ["pooling"] and op.sums_whole_images
-
-
-def _only_unpools(op: ops.PointwiseGradient, pool: ops.Pointwise) -> bool:
-    others = op.scaling, op.d_addend, op.d_shift, op.consumer
-    is_its_own = op.unpooling is not None and op.unpooling.pooling is pool.pooling
-    return is_its_own and op.activation == ops.NO_ACTIVATION and not any(others)
-
-
-def _is_alone(op: ops.Pointwise) -> bool:
-    """Whether it writes nothing but its y."""
-    return op.writes() == [op.y]
 
 
 def _fused(block: Block, flow: Dataflow) -> Replacements:
@@ -146,7 +124,7 @@ def _recomputable_chain(
     """The pass that writes the block's map, and its gradient, if nothing else needs that map."""
     maps = block.pool.x
     chain, gradient = flow.writers.get(maps), None
-    if not (isinstance(chain, ops.Pointwise) and _is_alone(chain) and not chain.consumer):
+    if not (isinstance(chain, ops.Pointwise) and chain.writes() == [maps] and not chain.consumer):
         return None, None
     # A shift alone passes its gradient on as it is, so no operation would be the chain's own.
     if stages(chain).keys() - {"scale", "shift", "function"} or list(stages(chain)) == ["shift"]:
