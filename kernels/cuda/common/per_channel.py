@@ -10,7 +10,7 @@ from cudacnn.kernels.cuda.launch import Argument, Defines, GpuTarget, Launch, ce
 from cudacnn.kernels.tensor import Real, Tensor
 
 MAX_BLOCK_PACKS = 16  # two cache lines of a row; wider blocks would only write more partial sums
-IMAGE_BLOCK_PACKS = (32, 16, 8, 4)  # the last is 64 bytes, which DRAM delivers at once
+MIN_BLOCK_PACKS = 4  # 64 bytes of a row, which DRAM delivers at once
 BYTES_IN_FLIGHT = 64  # for each thread, which at four blocks is 64 KB for each SM
 MAX_BLOCKS_PER_SM = 4
 
@@ -49,14 +49,17 @@ def per_channel_grid(
     loads: int = 1,
     threads_per_pack: int = 1,
     blocks_per_sm: int = MAX_BLOCKS_PER_SM,
+    narrow: bool = False,
 ) -> PerChannelGrid:
     """`loads` is how many packs the kernel reads for one pack of `tensor`.
 
-    `blocks_per_sm` is how many fit on an SM, given the registers that the kernel needs.
+    `blocks_per_sm` is how many fit on an SM, given the registers that the kernel needs. `narrow`
+    blocks suit a kernel that starts with some work for each of its channels.
     """
     rows, packs = tensor.size // tensor.channels, ceil_div(tensor.channels, PACK)
     # Summing needs 16 threads for each pack. Other passes take whole rows of up to twice as many.
     limit = MAX_BLOCK_PACKS if reduces or packs > 2 * MAX_BLOCK_PACKS else packs
+    limit = MIN_BLOCK_PACKS if narrow else limit
     block_packs = _block_packs(packs, min(limit, THREADS // threads_per_pack))
     channel_blocks = ceil_div(packs, block_packs)
     if threads_per_pack > 1:  # they exchange by shuffles, which need whole warps
@@ -91,7 +94,7 @@ def per_image_grid(
     wanted = target.multiprocessors * (
         REDUCING_BLOCKS_PER_SM if reduces else STREAMING_BLOCKS_PER_SM
     )
-    for limit in IMAGE_BLOCK_PACKS:
+    for limit in 32, 16, 8, MIN_BLOCK_PACKS:
         block_packs = _block_packs(packs, limit)
         channel_blocks, block_rows = ceil_div(packs, block_packs), THREADS // block_packs
         tiles = ceil_div(pixels, block_rows * unroll)

@@ -114,8 +114,8 @@ def batch_norm_dx(op: PointwiseGradient, partials: Tensor, target: GpuTarget) ->
     """The rest of batch norm's gradient, once some kernel has left the partial sums."""
     op = _with_sums(op)
     launch, _ = _gradient_pass(op, target, partials)
-    readers_per_sm = ceil_div(launch.grid[1], target.multiprocessors)
-    if readers_per_sm * target.bytes(partials) <= MAX_FINISHED_BYTES:
+    blocks_per_sm = ceil_div(math.prod(launch.grid), target.multiprocessors)
+    if blocks_per_sm * target.bytes(partials) / launch.grid[0] <= MAX_FINISHED_BYTES:
         return [launch]
     return [*finish_sums(partials, op.d_shift, op.d_scale), _gradient_pass(op, target)[0]]
 
@@ -161,7 +161,9 @@ def _gradient_pass(
     held = sum(map(bool, (scale, shift, op.consumer))) + 2 * bool(unfinished)
     held += 3 if reduces else 2 * bool(step)
     blocks = _blocks_per_sm(held, pooling, activation.function, activation.dropout)
-    grid = per_channel_grid(cells, target, reduces=reduces, loads=loads, blocks_per_sm=blocks)
+    grid = per_channel_grid(
+        cells, target, reduces=reduces, loads=loads, blocks_per_sm=blocks, narrow=bool(unfinished)
+    )
     partials = grid.partials() if reduces else unfinished
     inputs = {"x": x, "addend": addend, "scale": scale, "shift": shift, "mean": mean}
     defines = {

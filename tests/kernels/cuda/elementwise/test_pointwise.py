@@ -97,6 +97,7 @@ NORMS = {
     "relu": ((5, 3, 4, 13), 4, None, None, RELU),
     "no live image": ((5, 3, 4, 13), 0, None, None, RELU),
     "gelu, two blocks wide": ((3, 2, 3, 150), 3, None, None, GELU),
+    "whole rows of 32 packs": ((2, 2, 3, 256), 2, None, None, RELU),
     "stem": ((3, 6, 5, 10), 2, (3, 3, 3, 10), Pooling("max", POOL_3X3), RELU),
     "averaged volume": ((2, 2, 4, 4, 3), 2, (2, 2, 2, 2, 3), Pooling("average", POOL_2X2), RELU),
 }
