@@ -72,7 +72,7 @@ def features(op: Op, target: GpuTarget) -> set[Feature]:
     """
     found: set[Feature] = set()
     for launch in launches(op, target):
-        parts = [tile_of(launch), *(name for name, on in launch.defines.items() if on is True)]
+        parts = [tile_of(launch), *(name for name, on in launch.settings.items() if on is True)]
         parts += [f"argument {i}" for i, given in enumerate(launch.arguments) if given is not None]
         found |= {(type(op).__name__, launch.kernel, part) for part in parts}
     return found

@@ -15,7 +15,7 @@ from tests.emulator import standin
 
 def test_runners_up_have_other_shapes_until_none_is_left():
     gemm = tiles.GemmShape(4096, 256, 1024)
-    options = [(gemm, tile) for tile in tiles.gemm_tiles(gemm, H100)]
+    options = tiles.gemm_options(gemm, H100)
     shapes = set(map(shape_of, options))
     ranked = [runner_up(rank, options, H100) for rank in range(len(shapes) + 1)]
     assert ranked[0] == tiles.choose(options, H100) and ranked[-1] == ranked[-2]

@@ -47,6 +47,7 @@ Halves read_operand(u64 descriptor, Major major, u32 first, u32 count) {
   const u32 start = field(0), leading = field(16), stride = field(32), mode = descriptor >> 62;
   const u32 width = mode ? 256 >> mode : 16;
   if (descriptor & 0x3FFFC000C000C000) fail("a wgmma descriptor has reserved bits or a base offset set");
+  if (mode == 1 && stride % 1024) fail("no GPU has run a wgmma whose stride is not a multiple of the swizzle's period");
   Halves halves(16 * count);
   const auto read = [&](int index, u32 offset) {
     memcpy(&halves[index], async_chunk(swizzle(start + offset, width)), 16);

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from unittest import mock
 
-from cudacnn.kernels.cuda.conv.sm90.halo import HaloTile
 from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import SplitK
@@ -14,22 +13,26 @@ def forced_tile(tile):
 
     def choose(options, _):
         gemm = next(gemm for gemm, offered in options if type(offered) is type(tile))
-        if getattr(tile, "stationary_bytes", 0):
-            return gemm, replace(tile, stationary_bytes=2 * gemm.k * tile.n)
+        if getattr(tile, "ping_pong", False) and not gemm.epilogue:  # a wgrad has one tile a block
+            return gemm, replace(tile, ping_pong=False)
         return gemm, tile
 
     return mock.patch.object(tiles, "choose", choose)
 
 
-def forced_halo_tile(index):
-    """Forces the choice of one of the halo tiles."""
+def forced_method(method, index=0, **changes):
+    """Forces the choice of one of the tiles that fit a layer, among those of one kind of kernel."""
 
     def choose(options, _):
-        halos = [option for option in options if isinstance(option[1], HaloTile)]
-        return halos[index]
+        own = [option for option in options if getattr(option[1], "method", "") == method]
+        gemm, tile = own[index % len(own)]
+        return gemm, replace(tile, **changes)
 
     return mock.patch.object(tiles, "choose", choose)
 
 
-def wgmma_tile(m, n, consumers, splits=1, weight_stationary=False):
-    return WgmmaTile(m, n, 4 * consumers, 1, 64, 3, 1, SplitK(splits), int(weight_stationary))
+def wgmma_tile(m, n, consumers, splits=1, ping_pong=False):
+    return replace(WgmmaTile.of(m, n, consumers, ping_pong), stages=3, split_k=SplitK(splits))
+
+
+PING_PONG = wgmma_tile(128, 64, 2, ping_pong=True)

@@ -30,8 +30,8 @@ constexpr bool NORM_SUMS = SUMS && DGRAD;
 constexpr bool READS_MASK = HAS_MASK && DGRAD;
 constexpr bool READS_PREACTIVATION = HAS_PREACTIVATION && DGRAD;
 
-// One image where the function applies; epilogue.py's IMAGE. Its shape differs from the GEMM's after
-// pooling, and in a flattened fully connected layer.
+// One image where the function applies; epilogue.py's IMAGE. Its shape differs from the GEMM's
+// after pooling, and in a flattened fully connected layer.
 struct Image {
   Divisor size, height, width, padded_channels;  // `size` counts elements, with the padding
   u32 channels;
@@ -48,6 +48,24 @@ struct Image {
 #define EPILOGUE                                                                        \
   {output, image, scale, bias, addend, preactivation, activated, mask, targets, argmax, \
    norm_input, norm_scale, norm_shift, mean, inverse_std}
+
+// A pack as it lies in memory. In a 16-bit type it takes half as many registers as its values.
+template <class T> struct StoredPack {
+  static constexpr int REGISTERS = 2 * sizeof(T);
+  uint4 chunks[REGISTERS / 4];
+
+  static DEVICE StoredPack load(const T* from) {
+    StoredPack pack;
+    UNROLLED for (int i = 0; i < REGISTERS / 4; ++i) pack.chunks[i] = ((const uint4*)from)[i];
+    return pack;
+  }
+
+  DEVICE Pack values() const { return load_pack((const T*)chunks); }
+};
+
+template <class T> DEVICE StoredPack<T> load_if(bool wanted, const T* from) {
+  return wanted ? StoredPack<T>::load(from) : StoredPack<T>{};
+}
 
 // Loading is separate from `apply`, so that a kernel can start many loads before it needs one.
 // `at` is a pack's offset in the tensor that the function applies to.
@@ -86,10 +104,20 @@ struct Epilogue {
   };
 
   struct Inputs {
-    Pack addend, preactivation, activated, norm_input;
+    StoredPack<ADDEND_TYPE> addend;
+    StoredPack<SAVED_TYPE> preactivation, activated;
+    StoredPack<NORM_INPUT_TYPE> norm_input;
     u32 mask;
     ArgmaxPack<u8> argmax;
   };
+
+  // The registers that hold the used parts of those two.
+  static constexpr int AFFINE_REGISTERS =
+      8 * (HAS_SCALE + HAS_BIAS + HAS_NORM_SCALE + HAS_NORM_SHIFT);
+  static constexpr int INPUT_REGISTERS =
+      HAS_ADDEND * StoredPack<ADDEND_TYPE>::REGISTERS +
+      (READS_PREACTIVATION + HAS_ACTIVATED) * StoredPack<SAVED_TYPE>::REGISTERS +
+      NORM_SUMS * StoredPack<NORM_INPUT_TYPE>::REGISTERS + READS_MASK + 2 * UNPOOLS;
 
   // An unshared convolution has a bias for each `position`.
   DEVICE Affine load_affine(int channel, int position = 0) const {
@@ -117,10 +145,10 @@ struct Epilogue {
   }
 
   DEVICE Inputs load_inputs(u32 at) const {
-    return {adds(at) ? load_pack(addend + u32(addend_offset(at))) : Pack{},
-            READS_PREACTIVATION ? load_pack(preactivation + at) : Pack{},
-            HAS_ACTIVATED ? load_pack(activated + at) : Pack{},
-            NORM_SUMS ? load_pack(norm_input + at) : Pack{},
+    return {load_if(adds(at), addend + u32(addend_offset(at))),
+            load_if(READS_PREACTIVATION, preactivation + at),
+            load_if(HAS_ACTIVATED, activated + at),
+            load_if(NORM_SUMS, norm_input + at),
             READS_MASK ? mask[at / 8] : 0u,
             UNPOOLS ? load_argmax(argmax + at) : ArgmaxPack<u8>{}};
   }
@@ -140,17 +168,17 @@ struct Epilogue {
     const u32 element = at % image.size / image.padded_channels * image.channels + channel;
     if (!POOLS) acc = affine(acc);
     FOR_PACK(i) {
-      float value = HAS_ADDEND ? acc[i] + inputs.addend[i] : acc[i];
+      float value = HAS_ADDEND ? acc[i] + inputs.addend.values()[i] : acc[i];
       if (!DGRAD) {
         value = activate(value);
       } else if (HAS_ACTIVATED) {
-        value *= derivative_from_output(inputs.activated[i]);
+        value *= derivative_from_output(inputs.activated.values()[i]);
       } else if (HAS_MASK) {
         value *= inputs.mask & 1 << i ? derivative_from_output(1) : derivative_from_output(0);
       } else if (READS_PREACTIVATION) {
-        value *= derivative_from_input(inputs.preactivation[i]);
+        value *= derivative_from_input(inputs.preactivation.values()[i]);
       } else {
-        value *= derivative_from_input(affine.normalised(inputs.norm_input, i));
+        value *= derivative_from_input(affine.normalised(inputs.norm_input.values(), i));
       }
       value *= dropout_factor(targets, at / image.size, element + i);
       acc[i] = !PADDED || channel + i < image.channels ? value : 0;
@@ -163,7 +191,7 @@ struct Epilogue {
     if (DGRAD || !HAS_PREACTIVATION || !preactivation) return;
     Pack values = affine(acc);
     FOR_PACK(i) {
-      if (HAS_ADDEND) values[i] += inputs.addend[i];
+      if (HAS_ADDEND) values[i] += inputs.addend.values()[i];
       if (PADDED && at % image.padded_channels + i >= image.channels) values[i] = 0;
     }
     store_pack(preactivation + at, values);

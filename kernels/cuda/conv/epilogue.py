@@ -7,7 +7,15 @@ import numpy as np
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.common.functions import function_defines
-from cudacnn.kernels.cuda.launch import CHANNEL_MULTIPLE, Argument, Define, GpuTarget, stored_shape
+from cudacnn.kernels.cuda.gemm.tiles import EpilogueCost
+from cudacnn.kernels.cuda.launch import (
+    CHANNEL_MULTIPLE,
+    Argument,
+    Define,
+    GpuTarget,
+    stored_shape,
+    stored_size,
+)
 from cudacnn.kernels.ops import IDENTITY, Conv, ConvInputGradient, Dropout, Function
 from cudacnn.kernels.tensor import Tensor
 
@@ -190,6 +198,21 @@ class Epilogue:
         padded = self.output.channels % CHANNEL_MULTIPLE
         rounds_only = not (computes or self.dropout or padded or self.has(Add, MaxPool, Unpool))
         return target.itemsize(self.output) if rounds_only else 4
+
+    def cost(self, target: GpuTarget) -> EpilogueCost:
+        """The cycles follow from the times of launches on an H100."""
+        read = map(self.tensor, ("addend", "activated", "preactivation", "norm_input"))
+        moved = sum(
+            map(target.bytes, filter(None, (*read, self.tensor("unpooled") or self.output)))
+        )
+        accumulators = stored_size(self.output) * (4 if self.has(MaxPool) else 1)
+        staged = self.staged_bytes(target)
+        cycles = 700 if staged == 2 else 1000
+        if not self.has(MaxPool):  # which leaves a quarter of the elements
+            is_cheap = self.function.name in ("identity", "relu", "leaky_relu") and not self.dropout
+            cycles += 350 * self.sums + 700 * (not is_cheap) + 600 * self.has(Unpool)
+        loads = self.has(Add, DerivativeAtOutput, DerivativeAtInput, NormSums, Unpool)
+        return EpilogueCost(staged, moved / accumulators, cycles, loads, self.sums)
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
         """Those of epilogue.cuh and functions.cuh."""

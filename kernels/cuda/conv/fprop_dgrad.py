@@ -7,11 +7,11 @@ import numpy as np
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm
-from cudacnn.kernels.cuda.conv.epilogue import DerivativeAtInput, MaxPool, Moments, NormSums
+from cudacnn.kernels.cuda.conv.epilogue import Moments
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
+from cudacnn.kernels.cuda.conv.options import fprop_dgrad_options
 from cudacnn.kernels.cuda.conv.problem import ConvProblem
-from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
 from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
 from cudacnn.kernels.cuda.elementwise.pointwise import batch_norm_dx
 from cudacnn.kernels.cuda.gemm import tiles
@@ -22,7 +22,6 @@ from cudacnn.kernels.cuda.launch import (
     Define,
     GpuTarget,
     Launch,
-    TiledMap,
     calls,
     ceil_div,
 )
@@ -30,13 +29,9 @@ from cudacnn.kernels.cuda.norm.statistics import finish_statistics, statistics_c
 from cudacnn.kernels.ops import NO_ACTIVATION, Conv, ConvInputGradient, is_dense
 from cudacnn.kernels.tensor import Tensor
 
-DRAM_BANDWIDTH = 14  # bytes per cycle for each SM, on an H100
-
 
 @calls.register
 def _fprop(op: Conv, target: GpuTarget) -> list[Call]:
-    if op.consumer and _pools_quicker_apart(op, target):
-        return [call for part in op.unfused() for call in calls(part, target)]
     assert not op.preactivation or is_dense(op)
     launch, moments = _launch(ConvProblem.fprop(op), Groups.of(op), target)
     if not (statistics := (op.consumer or op).statistics):
@@ -44,16 +39,6 @@ def _fprop(op: Conv, target: GpuTarget) -> list[Call]:
     if moments:
         return [launch, *finish_statistics(statistics, moments, target)]
     return [launch, *statistics_calls(statistics, target)]
-
-
-def _pools_quicker_apart(op: Conv, target: GpuTarget) -> bool:
-    """TMA cannot order the pixels by window, so the wgmma kernels leave pooling to another pass."""
-    if target.tier != "wgmma":
-        return False
-    choices = (_choose_tile(ConvProblem.fprop(c), target) for c in (op, replace(op, consumer=None)))
-    fused, alone = (tile.cycles(gemm, target) for gemm, tile in choices)
-    pooling = tiles.LAUNCH_CYCLES + target.bytes(op.y) / (DRAM_BANDWIDTH * target.multiprocessors)
-    return alone + pooling < fused
 
 
 @calls.register
@@ -88,40 +73,11 @@ def _without_moments(problem: ConvProblem) -> ConvProblem:
 
 
 def _implicit_gemm(problem: ConvProblem, target: GpuTarget) -> tuple[Launch, Tensor | None]:
-    gemm, tile = _choose_tile(problem, target)
+    options = fprop_dgrad_options(problem.geometry, problem.epilogue.cost(target), target)
+    gemm, tile = tiles.choose(options, target)
     if isinstance(tile, WgmmaTile):
         return _wgmma_launch(problem, gemm, tile, target)
     return _cp_async_launch(problem, gemm, tile, target)
-
-
-def _choose_tile(problem: ConvProblem, target: GpuTarget) -> tuple[GemmShape, Tile]:
-    geometry = problem.geometry
-    window_size = geometry.taps * geometry.source_channels // geometry.gemm_groups
-    k = ceil_div(window_size, geometry.phases)  # on average
-    gemm = GemmShape(
-        geometry.pixels,
-        geometry.destination_channels,
-        k,
-        geometry.phases,
-        problem.epilogue.staged_bytes(target),
-    )
-    options = [(gemm, t) for t in tiles.gemm_tiles(gemm, target) if geometry.tile_fits_group(t.n)]
-    if im2col.supports(geometry, target) and not problem.epilogue.has(MaxPool):
-        size = im2col.padded_window_size(geometry)
-        if problem.second_source:
-            size = sum(ceil_div(x.channels, im2col.BLOCK) * im2col.BLOCK for x in problem.sources)
-        padded = replace(gemm, k=ceil_div(size, geometry.phases))
-        options += [(padded, tile) for tile in im2col.fprop_dgrad_tiles(padded, target)]
-        options += [(padded, tile) for tile in halo.fprop_dgrad_tiles(geometry, padded, target)]
-    if problem.epilogue.has(DerivativeAtInput, NormSums):
-        options = [option for option in options if not _spills_reading_x(option[1])]
-    return tiles.choose([option for option in options if not option[1].split_k_spills], target)
-
-
-def _spills_reading_x(tile: Tile) -> bool:
-    """A lone consumer warpgroup has 216 registers, too few for the largest tiles' epilogue."""
-    is_lone = isinstance(tile, WgmmaTile) and tile.warps == 4
-    return is_lone and tile.m * tile.n // 128 > tiles.MANY_ACCUMULATORS
 
 
 def _arguments(
@@ -130,15 +86,7 @@ def _arguments(
     """Those that follow the operands, in every tier."""
     tiles_n = divisor(ceil_div(problem.geometry.destination_channels, tile.n))
     shape, epilogue = problem.geometry.shape(), problem.epilogue
-    counts = tiles_n, np.int32(blocks_m)
-    return (
-        np.int32(problem.source.channels),
-        shape,
-        *epilogue.arguments,
-        epilogue.step,
-        partials,
-        *counts,
-    )
+    return shape, *epilogue.arguments, epilogue.step, partials, tiles_n, np.int32(blocks_m)
 
 
 def _evenness(geometry: Geometry, tile: Tile) -> dict[str, Define]:
@@ -171,6 +119,7 @@ def _cp_async_launch(
     partials = problem.partial_sums(blocks_m * gemm.batch * tile.warps_m)
     own = _evenness(problem.geometry, tile) | {"PERSISTENT": persistent}
     own["TWO_SOURCES"] = problem.second_source is not None
+    first_channels = np.int32(problem.source.channels)
     rest = *_arguments(problem, tile, partials, blocks_m), *tile.split_k_arguments(gemm)
     launch = Launch(
         "conv/fprop_dgrad.cu",
@@ -178,7 +127,7 @@ def _cp_async_launch(
         problem.defines(target) | tile.defines(target) | tile.split_k.defines() | own,
         (blocks_m * blocks_per_m, tile.split_k.splits),
         (tile.threads,),
-        (problem.source, problem.second_source, problem.weights, *rest),
+        (problem.source, problem.second_source, problem.weights, first_channels, *rest),
         tile.shared_bytes(gemm, target),
         problem.flops,
     )
@@ -197,19 +146,16 @@ def _wgmma_launch(
         # persistent block cycles through all of them, which balances the load.
         blocks_m = next(n for n in range(wave_m, 0, -1) if math.gcd(n, geometry.phases) == 1)
     partials = problem.partial_sums(blocks_m * tile.warps)
-    sources = [tile.source_map(geometry, source, tile.m) for source in problem.sources]
-    own = im2col.window_defines(geometry) | {"EVEN_N": gemm.n % tile.n == 0}
-    own["TWO_SOURCES"] = problem.second_source is not None
-    weight_shape = geometry.taps, geometry.in_channels, geometry.out_channels
-    weights = TiledMap(problem.weights, weight_shape, (1, im2col.BLOCK, im2col.BLOCK))
+    own = tile.fprop_dgrad_defines(geometry) | {"EVEN_N": False}
     launch = Launch(
         f"conv/sm90/fprop_dgrad_{tile.method}.cu",
         f"fprop_dgrad_{tile.method}",
         problem.defines(target) | tile.defines(target) | own,
         (blocks_m * tiles_n,),
         (tile.threads,),
-        (sources[0], sources[-1], weights, *_arguments(problem, tile, partials, blocks_m)),
+        (*tile.fprop_dgrad_operands(problem), *_arguments(problem, tile, partials, blocks_m)),
         tile.shared_bytes(gemm, target),
         problem.flops,
+        tile.choices(gemm),
     )
     return launch, partials

@@ -208,4 +208,9 @@ struct Phase {
     const bool exists = pixel < shape.pixels && to.d < size.d && to.h < size.h && to.w < size.w;
     return exists ? int(size.pixel(to)) : -1;
   }
+
+  // The same, after fprop has pooled its pixels in fours.
+  DEVICE int pooled_destination(int window) const {
+    return 4 * window < shape.pixels ? window : -1;
+  }
 };

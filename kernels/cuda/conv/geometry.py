@@ -1,7 +1,7 @@
 """A convolution's shape as the kernels see it; geometry.cuh explains the terms."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +49,8 @@ class Geometry:
     out_channels: int
     dgrad: bool = False
     gemm_groups: int = 1  # above 1, an implicit GEMM takes each of these groups separately
+    pooled: bool = False  # whether fprop goes on to pool 2 x 2 windows
+    second_channels: int = 0  # how many of the source's channels lie in a second tensor
 
     @classmethod
     def of(cls, x: Tensor, y: Tensor, window: Window, dgrad: bool = False) -> "Geometry":
@@ -60,8 +62,13 @@ class Geometry:
         """Turns a fully connected layer into a 1 x 1 convolution, which is a plain GEMM."""
         if self.gemm_groups > 1 or not all(axis.is_global for axis in self.axes):
             return self
-        elements = self.taps * self.in_channels
-        return Geometry(self.batch, (Axis(),) * 3, elements, self.out_channels, self.dgrad)
+        return replace(self, axes=(Axis(),) * 3, in_channels=self.taps * self.in_channels)
+
+    def then_pooled(self) -> "Geometry":
+        """An odd last row or column is in no pooling window, so it is not even computed."""
+        depth, *plane = self.axes
+        even = (axis._replace(outputs=axis.outputs // 2 * 2) for axis in plane)
+        return replace(self, axes=(depth, *even), pooled=True)
 
     @property
     def is_2d(self) -> bool:
@@ -92,6 +99,11 @@ class Geometry:
     @property
     def source_plane(self) -> tuple[int, ...]:
         return tuple(axis.outputs if self.dgrad else axis.inputs for axis in self.axes[1:])
+
+    @property
+    def source_pixels(self) -> int:
+        lengths = (axis.outputs if self.dgrad else axis.inputs for axis in self.axes)
+        return self.batch * math.prod(lengths)
 
     @property
     def source_channels(self) -> int:

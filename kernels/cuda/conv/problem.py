@@ -29,12 +29,8 @@ class ConvProblem:
 
     @classmethod
     def fprop(cls, op: Conv) -> "ConvProblem":
-        whole = geometry = Geometry.of(op.x, op.y, op.window)
-        epilogue = Epilogue.of_fprop(op)
-        if epilogue.has(MaxPool):  # an odd last row or column is in no window, so it is left out
-            depth, *plane = whole.axes
-            even = (axis._replace(outputs=axis.outputs // 2 * 2) for axis in plane)
-            geometry = replace(whole, axes=(depth, *even))
+        whole, epilogue = Geometry.of(op.x, op.y, op.window), Epilogue.of_fprop(op)
+        geometry = whole.then_pooled() if epilogue.has(MaxPool) else whole
         flops = multiply_flops(op) // whole.pixels * geometry.pixels
         return cls(geometry, flops, op.x, op.weights, epilogue)
 
@@ -44,12 +40,9 @@ class ConvProblem:
         second = op.through_statistics.x if op.through_statistics else None
         if second:
             assert op.window.taps == geometry.phases == 1 and op.dy.shape[:4] == second.shape[:4]
-            geometry = replace(geometry, out_channels=stored_shape(op.weights)[-1])
+            both, more = stored_shape(op.weights)[-1], stored_shape(second)[-1]
+            geometry = replace(geometry, out_channels=both, second_channels=more)
         return cls(geometry, multiply_flops(op), op.dy, op.weights, Epilogue.of_dgrad(op), second)
-
-    @property
-    def sources(self) -> list[Tensor]:
-        return [self.source, *([self.second_source] if self.second_source else [])]
 
     def partial_sums(self, count: int) -> Tensor | None:
         """For `count` warps or blocks, whose columns may span several pixels; see `flattened`."""

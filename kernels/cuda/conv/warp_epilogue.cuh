@@ -17,18 +17,21 @@
 // The pixel that the GEMM's row `first_row + row` computes, where `first_row` is a multiple of 16.
 // Rows past the end repeat the last, and are not stored.
 //
-// To pool, each 16 rows must hold whole windows. They are the first pixels of 4 windows, then their
-// second pixels, and so on. The launcher has cropped the output to an even height and width.
+// To pool, each 16 rows must hold whole windows. They are the upper pixels of 4 windows, and then
+// their lower pixels. The launcher has cropped the output to an even height and width.
 DEVICE u32 pixel_of_row(const Shape& shape, u32 first_row, u32 row) {
   if (!POOLS) return min(int(first_row + row), shape.pixels - 1);
-  const u32 window = min(first_row / 4 + (row / 16 * 4 + row % 4), u32(shape.pixels) / 4 - 1);
-  const u32 tap = row / 4 % 4;
-  return (2 * window / shape.count_w + tap / 2) * shape.count_w.value + 2 * window + tap % 2;
+  const u32 window = min(first_row / 4 + (row / 16 * 4 + row % 8 / 2), u32(shape.pixels) / 4 - 1);
+  return (2 * window / shape.count_w + row / 8 % 2) * shape.count_w.value + 2 * window + row % 2;
 }
 
 // The warp holds `Blocks` blocks of 16 rows, which start `BlockStride` rows apart, by `Columns`.
-// A `Rows` argument maps a row of the GEMM to a pixel, with `destination(row)`.
-template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
+// A `Rows` argument maps a row of the GEMM to a pixel, with `destination(row)`. To pool, it maps a
+// window, of which there is one for every 4 rows, with `pooled_destination(window)`.
+//
+// With few warps on an SM, the epilogue mostly waits for its loads. So if a thread may use
+// `Registers`, those that are left over hold loads that start early.
+template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct WarpEpilogue {
   static constexpr int PANEL_WIDTH = Columns < 64 ? Columns : 64;
   static constexpr int PANELS = Columns / PANEL_WIDTH;
   static constexpr int ROW_PACKS = PANEL_WIDTH / 8;
@@ -50,6 +53,23 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
     }
   };
 
+  // What one lane needs from global memory to store one block of one panel.
+  struct BlockInputs {
+    int at[PASSES];  // negative where it has no pack
+    Epilogue::Inputs inputs[PASSES];
+  };
+
+  static constexpr int ADDRESS_REGISTERS = 28;  // and loop counters, and one pack's arithmetic
+  static constexpr int BLOCK_REGISTERS = PASSES * (Epilogue::INPUT_REGISTERS + 1);
+  static constexpr int SPARE = Registers - Blocks * Columns / 2 - ADDRESS_REGISTERS -
+                               Epilogue::AFFINE_REGISTERS - SUMS * (16 + 4 * PANELS) -
+                               BLOCK_REGISTERS;
+  // Whether a block's inputs are loaded while the block before it is stored.
+  static constexpr bool LOADS_AHEAD =
+      Epilogue::INPUT_REGISTERS > 0 && SPARE >= BLOCK_REGISTERS + 4 * PLANES;
+  // Whether a block's staged packs are all read before the first is used.
+  static constexpr bool READS_AHEAD = SPARE - LOADS_AHEAD * BLOCK_REGISTERS >= 4 * PLANES * PASSES;
+
   const Shape& shape;
   Epilogue epilogue;
   u32 staging;  // the buffer's offset in shared memory
@@ -57,6 +77,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
   const Step* step;
   float totals[PANELS][4] = {};  // of the sums, spread over the lanes as `accumulate` describes
   u32 lane = threadIdx.x % 32;
+  BlockInputs next;  // if LOADS_AHEAD
 
   // The pack that this lane stores.
   DEVICE int row(int pass) const { return pass * PASS_ROWS + lane / ROW_PACKS; }
@@ -76,11 +97,23 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
     return plane * Plane::BYTES + (Plane::offset(row, 8 * pack) ^ plane * PANEL_WIDTH);
   }
 
+  template <class Rows>
+  DEVICE BlockInputs load_block(Rows rows, int first_row, int block, int panel) const {
+    BlockInputs loaded;
+    UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
+      const int pixel = rows.destination(first_row + block * BlockStride + row(pass));
+      const bool is_stored = pixel >= 0 && exists(column(panel));
+      loaded.at[pass] = is_stored ? pixel * shape.destination.c + column(panel) : -1;
+      loaded.inputs[pass] = epilogue.load_inputs(max(loaded.at[pass], 0));
+    }
+    return loaded;
+  }
+
   // Call this before the main loop, to bring the epilogue's inputs into L2 meanwhile.
-  template <class Rows> DEVICE void prefetch(Rows rows, int first_row) const {
-    constexpr bool HAS_INPUTS =
-        HAS_ADDEND || READS_PREACTIVATION || HAS_ACTIVATED || READS_MASK || NORM_SUMS || UNPOOLS;
-    constexpr int LINES = HAS_INPUTS ? 16 * Blocks * PANELS : 0;
+  template <class Rows> DEVICE void prefetch(Rows rows, int first_row) {
+    if constexpr (LOADS_AHEAD) next = load_block(rows, first_row, 0, 0);
+    constexpr bool IS_LOADED = LOADS_AHEAD && Blocks * PANELS == 1;
+    constexpr int LINES = Epilogue::INPUT_REGISTERS && !IS_LOADED ? 16 * Blocks * PANELS : 0;
     UNROLLED for (int i = lane; i < LINES; i += 32) {
       const int row = i / PANELS;
       const int column = first_column + i % PANELS * PANEL_WIDTH;
@@ -112,14 +145,14 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
     // The byte at which this lane's pair starts in its pack. Each plane has 16 bytes of a pack.
     const u32 in_pack = lane % 4 * 4 * PLANES;
     const u32 first_pair = staging + staged_offset(lane / 4, 0, in_pack / 16) + in_pack % 16;
-    __syncwarp();  // every lane has read the previous block
+    if (POOLS || !READS_AHEAD) __syncwarp();  // every lane has read the previous block
     write_staged(acc, panel * Blocks + block, first_pair);
     __syncwarp();
   }
 
-  // This lane's pack of row `row(0) + row_step`, where the step is a constant.
-  DEVICE StagedPack read_staged(int row_step) const {
-    const u32 own = staging + staged_offset(row(0), lane % ROW_PACKS, 0);
+  // This lane's pack of row `own_row + row_step`, where the step is a constant.
+  DEVICE StagedPack read_staged(int own_row, int row_step) const {
+    const u32 own = staging + staged_offset(own_row, lane % ROW_PACKS, 0);
     StagedPack pack;
     UNROLLED for (int plane = 0; plane < PLANES; ++plane) {
       pack.planes[plane] = *(const uint4*)Plane::address(own, staged_offset(row_step, 0, plane));
@@ -161,43 +194,50 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
 
   template <class Rows>
   DEVICE void store_block(const Accumulators& acc, int block, Rows rows, int first_row,
-                          Panel& panel) const {
-    // Start all of the block's global loads first, so that staging hides their latency.
-    int at[PASSES];
-    Epilogue::Inputs inputs[PASSES];
-    UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
-      const int pixel = rows.destination(first_row + block * BlockStride + row(pass));
-      at[pass] = pixel >= 0 && panel.column >= 0 ? pixel * shape.destination.c + panel.column : -1;
-      inputs[pass] = epilogue.load_inputs(max(at[pass], 0));
+                          Panel& panel) {
+    // Start the global loads first, so that staging hides some of their latency.
+    const BlockInputs own = LOADS_AHEAD ? next : load_block(rows, first_row, block, panel.index);
+    if (const int part = panel.index * Blocks + block + 1; LOADS_AHEAD && part < PANELS * Blocks) {
+      next = load_block(rows, first_row, part % Blocks, part / Blocks);
     }
 
     stage(acc, block, panel.index);
+    StagedPack packs[PASSES];
+    if constexpr (READS_AHEAD) {
+      UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
+        packs[pass] = read_staged(row(0), pass * PASS_ROWS);
+      }
+      __syncwarp();  // here, it also keeps the compiler from moving each read to its use
+    }
     UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
-      const StagedPack pack = read_staged(pass * PASS_ROWS);
-      if (at[pass] < 0) continue;
+      const StagedPack pack = READS_AHEAD ? packs[pass] : read_staged(row(0), pass * PASS_ROWS);
+      const int at = own.at[pass];
+      if (at < 0) continue;
       Pack values = pack.values();
       if (ROUND_ONLY) {
-        *(uint4*)(epilogue.output + at[pass]) = pack.planes[0];
+        *(uint4*)(epilogue.output + at) = pack.planes[0];
       } else {
-        values = store_one(values, at[pass], panel, inputs[pass]);
+        values = store_one(values, at, panel, own.inputs[pass]);
       }
-      panel.add(at[pass], values, inputs[pass].norm_input);
+      panel.add(at, values, own.inputs[pass].norm_input.values());
     }
   }
 
-  // Each lane pools one pack of one of the block's 4 windows; see `pixel_of_row`. A panel of fewer
-  // than 8 packs leaves some lanes idle.
-  DEVICE void pool_block(const Accumulators& acc, int block, int first_row, Panel& panel) const {
+  // Each 8 lanes pool one of the block's 4 windows; see `pixel_of_row`. A panel of fewer than 8
+  // packs leaves some of them idle.
+  template <class Rows>
+  DEVICE void pool_block(const Accumulators& acc, int block, Rows rows, int first_row,
+                         Panel& panel) const {
     stage(acc, block, panel.index);
-    const int window = row(0);
-    const int pixel = (first_row + block * BlockStride) / 4 + window;
-    if (window >= 4 || 4 * pixel >= shape.pixels || panel.column < 0) return;
+    const int window = lane / 8;
+    const int pixel = rows.pooled_destination((first_row + block * BlockStride) / 4 + window);
+    if (lane % 8 >= ROW_PACKS || pixel < 0 || panel.column < 0) return;
 
     Pack best;
     FOR_PACK(i) best[i] = minus_infinity();
     int argmax[8] = {};
     UNROLLED for (int tap = 0; tap < 4; ++tap) {
-      const Pack values = panel.affine(read_staged(4 * tap).values());
+      const Pack values = panel.affine(read_staged(2 * window, tap / 2 * 8 + tap % 2).values());
       FOR_PACK(i) {
         if (update_max(best[i], values[i])) argmax[i] = tap;
       }
@@ -221,7 +261,7 @@ template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
       for (int block = 0; block < Blocks; ++block) {
         lane = volatile_lane();  // or every staging address would stay in a register throughout
         if constexpr (POOLS) {
-          pool_block(acc, block, first_row, panel);
+          pool_block(acc, block, rows, first_row, panel);
         } else {
           store_block(acc, block, rows, first_row, panel);
         }

@@ -7,15 +7,12 @@ import numpy as np
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm
 from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
+from cudacnn.kernels.cuda.conv.options import wgrad_options
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
-from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
+from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
 from cudacnn.kernels.cuda.gemm import tiles
-from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK
-from cudacnn.kernels.cuda.launch import Argument, Call, GpuTarget, Launch, calls, ceil_div
+from cudacnn.kernels.cuda.launch import Argument, Call, Defines, GpuTarget, Launch, calls, ceil_div
 from cudacnn.kernels.ops import ConvWeightGradient, PointwiseGradient, multiply_flops
-
-# Below this, the launch of a separate reduction would cost more than it saves.
-SEPARATE_REDUCE_FLOPS = 2e9
 
 
 @calls.register
@@ -39,32 +36,18 @@ def _wgrad(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
 
 def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
     op, geometry = problem.op, replace(problem.geometry, gemm_groups=problem.op.groups).flattened()
-    sizes = problem.rows, geometry.out_channels, geometry.pixels
-    gemm = GemmShape(*sizes, windows_along_k=geometry.taps > 1)
-    options = [(gemm, t) for t in tiles.gemm_tiles(gemm, target) if geometry.tile_fits_group(t.n)]
-    if op.d_weights and im2col.supports(geometry, target):
-        padded = replace(gemm, m=im2col.padded_window_size(geometry) + (op.d_bias is not None))
-        options += [(padded, tile) for tile in im2col.wgrad_tiles(padded, target)]
-        if not op.d_bias:
-            options += [(padded, tile) for tile in halo.wgrad_tiles(geometry, padded, target)]
-    if 2 * gemm.m * gemm.n * gemm.k >= SEPARATE_REDUCE_FLOPS:
-        options += [
-            (shape, replace(tile, split_k=SplitK(tile.split_k.splits, separate_reduce=True)))
-            for shape, tile in options
-            if tile.split_k.splits > 1
-        ]
-    gemm, tile = tiles.choose(
-        [option for option in options if not option[1].split_k_spills], target
-    )
+    options = wgrad_options(geometry, problem.weight_rows, op.d_bias is not None, target)
+    gemm, tile = tiles.choose(options, target)
 
     folder, kernel, split_k = "conv", "wgrad", tile.split_k
     defines = problem.defines() | geometry.defines() | tile.defines(target) | split_k.defines()
     defines["EVEN_N"] = gemm.n % tile.n == 0
-    operands: tuple[Argument, Argument] = op.x, op.dy
-    if isinstance(tile, im2col.WgmmaTile):
+    operands: tuple[Argument, ...] = op.x, op.dy
+    choices: Defines = {}
+    if isinstance(tile, WgmmaTile):
         folder, kernel = "conv/sm90", f"wgrad_{tile.method}"
-        defines |= im2col.window_defines(geometry)
-        operands = tile.source_map(geometry, op.x, im2col.BLOCK), tile.dy_map(geometry, op.dy)
+        defines |= tile.wgrad_defines(geometry) | {"EVEN_N": False}
+        operands, choices = tile.wgrad_operands(geometry, op.x, op.dy), tile.choices(gemm)
     workspace = problem.workspace(split_k.splits)
     results = (workspace, None) if split_k.separate_reduce else (op.d_weights, op.d_bias)
     counts = np.int32(problem.weight_rows), divisor(ceil_div(gemm.n, tile.n))
@@ -77,5 +60,6 @@ def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
         (*operands, geometry.shape(), *results, *counts, *tile.split_k_arguments(gemm)),
         tile.shared_bytes(gemm, target),
         multiply_flops(op),
+        choices,
     )
     return [launch, problem.reduce(workspace)] if split_k.separate_reduce else [launch]

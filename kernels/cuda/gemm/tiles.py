@@ -4,9 +4,11 @@ The cost model counts the clock cycles of one SM. Its rates are data-sheet figur
 latencies are round numbers, so it ranks tiles but does not predict times.
 """
 
+import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,17 +19,18 @@ from cudacnn.kernels.tensor import Real, Tensor
 LATENCY = 800  # cycles, for a load that misses L1
 BARRIER_CYCLES, LAUNCH_CYCLES = 40, 5000
 WINDOW_CYCLES = 1  # to find one pixel's window, beyond what the MMAs hide
-L2_BANDWIDTH, SHARED_BANDWIDTH = 40, 128  # bytes per cycle, for one SM
+DRAM_BANDWIDTH, L2_BANDWIDTH, SHARED_BANDWIDTH = 13, 40, 128  # bytes per cycle, for one SM
 RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 REGISTERS_PER_SM = 65536
 MANY_ACCUMULATORS = 96  # for each thread; with more, a kernel is at the limit of 255 registers
 LONG_K_TILES = 64  # a block with more k-tiles is always split, unless half the GPU is busy
 FAN_IN = 8  # of split-K's reduction tree
+SEPARATE_REDUCE_FLOPS = 2e9  # with fewer, a second launch would cost more than it saves
 TURING_STAGES = 2  # a third k-tile is in registers
 MAX_BLACKWELL_WINDOWS = 12  # that a thread copies from; with more, ptxas spills their origins
 MAX_TURING_PRESSURE = 160  # registers for accumulators and that k-tile; with more, ptxas spills
 
-# (m, n, warps along m, warps along n)
+Shape = tuple[int, int, int, int]  # m, n, warps along m, warps along n
 SMALL_SHAPES = (
     (128, 64, 2, 2), (64, 128, 2, 2), (128, 32, 4, 1), (32, 128, 1, 4), (64, 64, 2, 2),
     (128, 16, 4, 1), (64, 32, 2, 2), (32, 64, 2, 2), (64, 16, 4, 1), (32, 32, 2, 2),
@@ -39,21 +42,41 @@ RARE_SHAPES, RARE_PENALTY = ((256, 128, 4, 2), (128, 256, 2, 4), (192, 64, 4, 1)
 MMA_SHAPES = ((128, 128, 2, 2), (256, 64, 4, 1), *RARE_SHAPES, (256, 32, 4, 1), *SMALL_SHAPES)
 
 
+class EpilogueCost(NamedTuple):
+    """What the choice of a tile needs to know of conv/warp_epilogue.cuh's work."""
+
+    staged_bytes: int  # of an element in the staging buffers
+    moved_bytes: float  # to and from global memory, for each accumulator
+    cycles: int  # that a lone warp takes for 16 x 64 accumulators, once its loads have arrived
+    loads: bool  # whether it reads a tensor as large as the output
+    sums: bool
+
+
 @dataclass(frozen=True)
 class GemmShape:
-    """`batch` GEMMs of m x k by k x n.
+    """`batch` GEMMs of m x k by k x n, whose operands have `operand_bytes` in global memory.
 
-    `staged_bytes` is the size of an element in the staging buffers of conv/warp_epilogue.cuh, or
-    0 for a kernel that has none. `windows_along_k` is for the wgrad of a filter with several taps,
-    whose main loop has to find the window of every pixel.
+    A wgrad has no `epilogue`, since it stores straight from its accumulators. `windows_along_k` is
+    for that of a filter with several taps, whose main loop has to find the window of every pixel.
     """
 
     m: int
     n: int
     k: int
     batch: int = 1
-    staged_bytes: int = 0
+    epilogue: EpilogueCost | None = None
     windows_along_k: bool = False
+    operand_bytes: int = 0
+    narrow_source: bool = False  # whether pixels have so few channels that TMA is slow to load them
+
+    @property
+    def staged_bytes(self) -> int:
+        return self.epilogue.staged_bytes if self.epilogue else 0
+
+    @property
+    def moved_bytes(self) -> float:
+        each = self.epilogue.moved_bytes if self.epilogue else 4
+        return self.operand_bytes + self.batch * self.m * self.n * each
 
 
 @dataclass(frozen=True)
@@ -62,6 +85,10 @@ class SplitK:
 
     splits: int = 1
     separate_reduce: bool = False
+
+    @property
+    def reduces_in_launch(self) -> bool:
+        return self.splits > 1 and not self.separate_reduce
 
     def cycles(self, elements: int) -> float:
         """To reduce one tile. A level of the tree is a store, an atomic and loads, in series."""
@@ -82,7 +109,7 @@ class SplitK:
 
     def arguments(self, warps: int, elements: int) -> tuple[Tensor | None, Tensor | None]:
         """The workspace and the counters, given the warps and the accumulators of one split."""
-        if self.splits == 1 or self.separate_reduce:
+        if not self.reduces_in_launch:
             return None, None
         workspace = Tensor("split-K workspace", (self.splits * elements,), Real.FULL, ())
         shape = (self.splits * warps,)
@@ -113,12 +140,6 @@ class Tile:
     @property
     def accumulators(self) -> int:
         return self.m * self.n // self.threads
-
-    @property
-    def split_k_spills(self) -> bool:
-        """The largest tiles have no registers left to add up split-K's results in the launch."""
-        reduces_in_launch = self.split_k.splits > 1 and not self.split_k.separate_reduce
-        return reduces_in_launch and self.accumulators > MANY_ACCUMULATORS
 
     def count(self, gemm: GemmShape) -> int:
         """The number of output tiles."""
@@ -155,14 +176,15 @@ class Tile:
         bytes_each = 8 if self.split_k.splits > 1 else 2 + max(gemm.staged_bytes, 2)
         return self.m * self.n * bytes_each / L2_BANDWIDTH
 
+    def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
+        """Each tile in use is one more kernel to compile, so some must win by this factor."""
+        is_rare = (self.m, self.n, self.warps_m, self.warps_n) in RARE_SHAPES
+        is_usual_wgrad = not gemm.epilogue and self.n == 256  # for wide layers
+        return RARE_PENALTY if is_rare and not is_usual_wgrad else 1
+
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
-        # One k-tile. Arithmetic, shared memory and L2 overlap, but never perfectly.
-        elements, row_bytes = self.m * self.n, self.k * element_bytes(target)
-        copied = (self.m + self.n) * row_bytes
-        read = (self.m * self.warps_n + self.n * self.warps_m) * row_bytes
-        arithmetic = elements * self.k / _fmas_per_cycle(target)
-        shared, l2 = (copied + read) / SHARED_BANDWIDTH, copied / L2_BANDWIDTH
-        k_tile = math.hypot(arithmetic, shared, l2) + BARRIER_CYCLES
+        shape = self.m, self.n, self.warps_m, self.warps_n
+        k_tile = self.k * _cycles_a_k(shape, target) + BARRIER_CYCLES
         k_tile += gemm.windows_along_k * self.k * WINDOW_CYCLES
         k_tile_stall = max(LATENCY / (self.stages - 1) - k_tile, k_tile / self.warps)
 
@@ -176,10 +198,10 @@ class Tile:
         resident = min(blocks, self.blocks_per_sm)
         waves = ceil_div(blocks, resident)
         total = max(blocks * busy + waves * stalled / resident, waves * (busy + stalled))
-        is_rare = (self.m, self.n, self.warps_m, self.warps_n) in RARE_SHAPES
-        is_wgrad = gemm.staged_bytes == 0  # it alone stores straight from its accumulators
-        is_rare &= not (is_wgrad and self.n == 256)  # its usual tile for wide layers
-        return (total + self.split_k.cycles(elements)) * (RARE_PENALTY if is_rare else 1)
+        return total + self.split_k.cycles(self.m * self.n)
+
+
+Option = tuple[GemmShape, Tile]  # a tile, and the GEMM's shape as its kernel pads it
 
 
 def element_bytes(target: GpuTarget) -> int:
@@ -191,53 +213,109 @@ def shared_bytes_per_block(target: GpuTarget, blocks_per_sm: int) -> int:
     return (target.shared_bytes + RESERVED_BYTES) // blocks_per_sm - RESERVED_BYTES
 
 
-def split_k_options(tiles: int, k_tiles: int, wave: int) -> list[SplitK]:
+def split_k_options(gemm: GemmShape, tiles: int, k_tiles: int, wave: int) -> list[SplitK]:
     """Splits that fill at most one wave of `wave` blocks, or two, with at least 2 k-tiles each."""
     one_wave = wave // tiles
     counts = {1, 2 * wave // tiles, one_wave, *(2**n for n in range(one_wave.bit_length()))}
-    fewest = min(k_tiles // LONG_K_TILES, one_wave // 2)
-    most = max(k_tiles // 2, 1)
-    return [SplitK(splits) for splits in sorted(counts) if max(fewest, 1) <= splits <= most]
+    fewest = max(min(k_tiles // LONG_K_TILES, one_wave // 2), 1)
+    splits = [count for count in sorted(counts) if fewest <= count <= max(k_tiles // 2, 1)]
+    options = list(map(SplitK, splits))
+    if not gemm.epilogue and 2 * gemm.m * gemm.n * gemm.k >= SEPARATE_REDUCE_FLOPS:
+        options += [SplitK(count, separate_reduce=True) for count in splits if count > 1]
+    return options
 
 
-def choose(options: Iterable[tuple[GemmShape, Tile]], target: GpuTarget) -> tuple[GemmShape, Tile]:
-    """The cheapest option. Each pairs a tile with the GEMM's shape as that kernel pads it."""
-    return min(options, key=lambda option: option[1].cycles(option[0], target))
+def estimate(gemm: GemmShape, tile: Tile, target: GpuTarget) -> float:
+    """The tile's cycles overlap with those of global memory, though not fully."""
+    memory = gemm.moved_bytes / (DRAM_BANDWIDTH * target.multiprocessors)
+    return (tile.cycles(gemm, target) ** 4 + memory**4) ** 0.25
 
 
-def gemm_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
-    """Every configuration of gemm.cuh that fits the GPU."""
-    plain = target.tier == "plain"
+def cost(option: Option, target: GpuTarget) -> float:
+    gemm, tile = option
+    return estimate(gemm, tile, target) * tile.penalty(gemm, target)
+
+
+def choose(options: Iterable[Option], target: GpuTarget) -> Option:
+    return min(options, key=lambda option: cost(option, target))
+
+
+def cheapest(gemm: GemmShape, configurations: Iterable[Tile], target: GpuTarget) -> list[Option]:
+    """The best configuration of one shape of tile, if it has any."""
+    best = min(configurations, key=lambda tile: tile.cycles(gemm, target), default=None)
+    return [(gemm, best)] if best else []
+
+
+def gemm_options(
+    gemm: GemmShape,
+    target: GpuTarget,
+    rivals: Iterable[Option] = (),
+    fits: Callable[[int], bool] = lambda n: True,
+) -> list[Option]:
+    """The best configuration of gemm.cuh for each shape of tile whose width `fits`.
+
+    Past the first, it skips the shapes whose main loop alone takes longer than another option.
+    """
+
+    def main_loop(shape: Shape) -> float:
+        count = ceil_div(gemm.m, shape[0]) * ceil_div(gemm.n, shape[1]) * gemm.batch
+        return count * gemm.k * _cycles_a_k(shape, target) / target.multiprocessors
+
+    def is_suitable(m: int, n: int) -> bool:
+        return fits(n) and not ((m > 64 and m >= 2 * gemm.m) or (n > 32 and n >= 2 * gemm.n))
+
+    shapes = PLAIN_SHAPES if target.tier == "plain" else MMA_SHAPES
+    bounds = sorted((main_loop(shape), shape) for shape in shapes if is_suitable(*shape[:2]))
+    lowest = min((cost(rival, target) for rival in rivals), default=math.inf)
+    options: list[Option] = []
+    for bound, shape in bounds:
+        if options and bound > lowest:
+            break
+        for option in cheapest(gemm, _configurations(shape, gemm, target), target):
+            options.append(option)
+            lowest = min(lowest, cost(option, target))
+    return options
+
+
+def _configurations(shape: Shape, gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
+    """Those that fit the GPU, without spilling registers."""
+    m, n, warps_m, warps_n = shape
+    plain, threads = target.tier == "plain", 32 * warps_m * warps_n
+    accumulators = m * n // threads
+    if accumulators > MANY_ACCUMULATORS and target.capability >= 120:
+        return  # ptxas spills there
     # A short K does not fill every stage, but with as many it shares the kernel of a long K.
     most_stages = TURING_STAGES if target.is_turing else 3 if plain else 5
-    for m, n, warps_m, warps_n in PLAIN_SHAPES if plain else MMA_SHAPES:
-        if (m > 64 and m >= 2 * gemm.m) or (n > 32 and n >= 2 * gemm.n):
-            continue  # half of it would be padding
-        threads = 32 * warps_m * warps_n
-        accumulators = m * n // threads
-        if accumulators > MANY_ACCUMULATORS and target.capability >= 120:
-            continue  # ptxas spills there
-        for k in (16,) if plain else (64, 32):
-            k_tiles, stage_bytes = ceil_div(gemm.k, k), (m + n) * k * element_bytes(target)
-            pressure = 4 * accumulators if plain else accumulators  # fp32 fragments are far larger
-            if target.is_turing and not plain:
-                pressure += stage_bytes // (4 * threads)  # the k-tile in registers
-                if pressure > MAX_TURING_PRESSURE:
-                    continue
-            if target.capability >= 100 and m * k // (8 * threads) > MAX_BLACKWELL_WINDOWS:
+    tiles = ceil_div(gemm.m, m) * ceil_div(gemm.n, n) * gemm.batch
+    for k in (16,) if plain else (64, 32):
+        k_tiles, stage_bytes = ceil_div(gemm.k, k), (m + n) * k * element_bytes(target)
+        pressure = 4 * accumulators if plain else accumulators  # fp32 fragments are far larger
+        if target.is_turing and not plain:
+            pressure += stage_bytes // (4 * threads)  # the k-tile in registers
+            if pressure > MAX_TURING_PRESSURE:
                 continue
-            registers = 255 if pressure > 64 else 168 if pressure > 16 else 128
-            for blocks_per_sm in range(REGISTERS_PER_SM // (registers * threads), 0, -1):
-                fitting_stages = shared_bytes_per_block(target, blocks_per_sm) // stage_bytes
-                stages = min(fitting_stages, most_stages)
-                if stages < min(3 if k_tiles > 1 else 2, most_stages):
-                    continue
-                tiles = Tile(m, n, warps_m, warps_n, k, stages).count(gemm)
-                wave = blocks_per_sm * target.multiprocessors
-                for split_k in split_k_options(tiles, k_tiles, wave):
-                    yield Tile(m, n, warps_m, warps_n, k, stages, blocks_per_sm, split_k)
+        if target.capability >= 100 and m * k // (8 * threads) > MAX_BLACKWELL_WINDOWS:
+            continue
+        registers = 255 if pressure > 64 else 168 if pressure > 16 else 128
+        for blocks_per_sm in range(REGISTERS_PER_SM // (registers * threads), 0, -1):
+            stages = min(shared_bytes_per_block(target, blocks_per_sm) // stage_bytes, most_stages)
+            if stages < min(3 if k_tiles > 1 else 2, most_stages):
+                continue
+            wave = blocks_per_sm * target.multiprocessors
+            for split_k in split_k_options(gemm, tiles, k_tiles, wave):
+                # The largest tiles have no registers left to add up the splits in the launch.
+                if accumulators <= MANY_ACCUMULATORS or not split_k.reduces_in_launch:
+                    yield Tile(*shape, k, stages, blocks_per_sm, split_k)
+            if stages == most_stages:
+                break  # a lower occupancy would gain nothing
 
 
-def _fmas_per_cycle(target: GpuTarget) -> int:
+@functools.cache
+def _cycles_a_k(shape: Shape, target: GpuTarget) -> float:
+    """Of gemm.cuh's main loop. Arithmetic, shared memory and L2 overlap, but never perfectly."""
+    m, n, warps_m, warps_n = shape
+    copied = (m + n) * element_bytes(target)
+    read = (m * warps_n + n * warps_m) * element_bytes(target)
     rates = peaks(target.capability)
-    return (rates.fp32 if target.tier == "plain" else rates.mma_sync) // 2
+    arithmetic = 2 * m * n / (rates.fp32 if target.tier == "plain" else rates.mma_sync)
+    return math.hypot(arithmetic, (copied + read) / SHARED_BANDWIDTH, copied / L2_BANDWIDTH)

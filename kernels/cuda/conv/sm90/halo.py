@@ -1,144 +1,223 @@
-"""Tiles and TMA maps for the wgmma tier's 3 x 3 kernels, which load halo tiles; see halo.cuh."""
+"""Tiles and TMA maps for the wgmma tier's kernels that load halo tiles; see halo.cuh."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import numpy as np
+
+from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.geometry import Geometry
+from cudacnn.kernels.cuda.conv.problem import ConvProblem
 from cudacnn.kernels.cuda.conv.sm90.im2col import (
     BLOCK,
     ROW_BYTES,
     WgmmaTile,
+    channel_steps,
+    corner_defines,
     corners,
-    with_most_stages,
+    padded_window_size,
+    weights_map,
 )
 from cudacnn.kernels.cuda.gemm.tiles import (
+    BARRIER_CYCLES,
     L2_BANDWIDTH,
     LATENCY,
-    SHARED_BANDWIDTH,
     GemmShape,
+    Option,
+    cheapest,
     split_k_options,
 )
 from cudacnn.kernels.cuda.launch import Argument, Define, GpuTarget, TiledMap, ceil_div
 from cudacnn.kernels.tensor import Tensor
 
-TAPS = 9
 MAX_PIXELS = 256  # the limit of both a warpgroup's accumulators and a side of a TMA box
+PATCH = 8
 FPROP_SHAPES = ((256, 64), (128, 128), (128, 64))
+HALO = np.dtype([("divisors", "u8", 3), ("sizes", "i4", 4)], align=True)  # halo.cuh's Halo
+
+
+@dataclass(frozen=True)
+class Halo:
+    """How images are cut into tiles of `rows` by `columns` of the destination's pixels."""
+
+    geometry: Geometry
+    rows: int
+    columns: int
+    pitch: int
+    reach: int  # pixels from the first that a tap's operand reads to the last
+
+    @classmethod
+    def of_rows(cls, geometry: Geometry, rows: int, operand_pixels: int) -> "Halo":
+        return cls(geometry, rows, geometry.counts[2], _shared_pitch(geometry), operand_pixels)
+
+    @classmethod
+    def of_patches(cls, geometry: Geometry, patches: int) -> "Halo":
+        """wgmma steps from one row of a patch to the next by a multiple of 8 pixels."""
+        columns = patches * PATCH
+        pitch = ceil_div(min(columns, geometry.counts[2]) + geometry.axes[2].span, 8) * 8
+        return cls(geometry, PATCH, columns, pitch, (PATCH - 1) * pitch + columns)
+
+    @property
+    def tiles_across(self) -> int:
+        return ceil_div(self.geometry.counts[2], self.columns)
+
+    @property
+    def tiles_per_image(self) -> int:
+        return ceil_div(self.geometry.counts[1], self.rows) * self.tiles_across
+
+    @property
+    def tiles(self) -> int:
+        return self.geometry.batch * self.tiles_per_image
+
+    @property
+    def bytes(self) -> int:
+        """Covers every tap's operand, rounded up to the swizzle's period of 8 rows."""
+        _, height, width = self.geometry.axes
+        pixels = max(self.reach + width.span, self.rows * self.pitch) + height.span * self.pitch
+        return ceil_div(pixels, 8) * 8 * ROW_BYTES
+
+    def argument(self, stages: int) -> np.ndarray:
+        divisors = list(map(divisor, (self.pitch, self.tiles_per_image, self.tiles_across)))
+        sizes = self.pitch * ROW_BYTES, self.rows, self.bytes, stages
+        return np.array([(divisors, sizes)], HALO)
+
+    def source_map(self, source: Tensor) -> TiledMap:
+        geometry = self.geometry
+        shape = geometry.batch, *geometry.source_plane, geometry.source_channels
+        return TiledMap(source, shape, (1, self.rows + geometry.axes[1].span, self.pitch, BLOCK))
 
 
 @dataclass(frozen=True, kw_only=True)
 class HaloTile(WgmmaTile):
-    """For fprop_dgrad_halo.cu. A tile covers `rows` rows of an image, and `m` is one consumer's."""
+    """For fprop_dgrad_halo.cu. With `stationary` weights, its stages are halo tiles."""
 
     method: ClassVar[str] = "halo"
-    geometry: Geometry
-    rows: int
-
-    @property
-    def halo_tiles(self) -> int:
-        return self.geometry.batch * ceil_div(self.geometry.counts[1], self.rows)
-
-    def halo_bytes(self, pixels: int) -> int:
-        """Covers every tap of `pixels` pixels, rounded up to the swizzle's period of 8 rows."""
-        _, height, width = self.geometry.axes
-        pitch = _pitch(self.geometry)
-        read = max(pixels + width.span, self.rows * pitch) + height.span * pitch
-        return ceil_div(read, 8) * 8 * ROW_BYTES
+    halo: Halo
+    stationary: bool = False
 
     @property
     def stage_bytes(self) -> int:
-        return self.halo_bytes(self.m)
+        return self.halo.bytes if self.stationary else self.n * ROW_BYTES
+
+    def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:
+        weights = self.halo.geometry.taps * self.n * ROW_BYTES
+        beside_stages = weights if self.stationary else 2 * self.halo.bytes
+        return super().shared_bytes(gemm, target) + beside_stages
 
     def count(self, gemm: GemmShape) -> int:
-        return self.halo_tiles * ceil_div(gemm.n, self.n)
+        return self.halo.tiles * ceil_div(gemm.n, self.n)
 
-    def source_map(self, geometry: Geometry, source: Tensor, pixels: int) -> Argument:
-        shape = geometry.batch, *geometry.source_plane, geometry.source_channels
-        return self._rows_map(source, shape, self.rows + geometry.axes[1].span)
+    def fprop_dgrad_defines(self, geometry: Geometry) -> dict[str, Define]:
+        own = {"WEIGHT_STATIONARY": self.stationary, "CHANNEL_STEPS": channel_steps(geometry)}
+        return corner_defines(geometry) | own
 
-    def _rows_map(self, tensor: Tensor, shape: tuple[int, ...], rows: int) -> TiledMap:
-        return TiledMap(tensor, shape, (1, rows, _pitch(self.geometry), BLOCK))
+    def choices(self, gemm: GemmShape) -> dict[str, Define]:
+        return {"TILE_K": self.k, "STAGES": self.stages, "HALO_ROWS": self.halo.rows}
 
-    def defines(self, target: GpuTarget) -> dict[str, Define]:
-        return super().defines(target) | {
-            "MMAS_M": self.m // BLOCK,
-            "HALO_ROWS": self.rows,
-            "PITCH": _pitch(self.geometry),
-            "HALO_BYTES": self.stage_bytes,
-        }
+    def fprop_dgrad_operands(self, problem: ConvProblem) -> tuple[Argument, ...]:
+        halo = self.halo
+        return halo.source_map(problem.source), weights_map(problem), halo.argument(self.stages)
+
+    def main_loop_cycles(self, gemm: GemmShape, resident: int) -> float:
+        assert gemm.epilogue
+        geometry = self.halo.geometry
+        blocks, taps = ceil_div(geometry.source_channels, BLOCK), geometry.taps
+        loaded = blocks * (self.halo.bytes + (0 if self.stationary else taps * self.stage_bytes))
+        # The other consumer's epilogue needs shared memory, and L1, meanwhile.
+        beside = self.m * self.n * (2 * gemm.staged_bytes + gemm.epilogue.moved_bytes)
+        k = blocks * taps * channel_steps(geometry) * 16
+        stages = 1 if self.stationary else blocks * taps
+        waiting = 0 if self.stationary else stages * LATENCY / (self.stages - 2)
+        return max(self.wgmma_cycles(k, loaded + beside), waiting) + stages * BARRIER_CYCLES / 2
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
-        k = TAPS * ceil_div(self.geometry.source_channels, 16) * 16
-        staged = 2 * self.m * self.n * gemm.staged_bytes
-        computing = self.wgmma_cycles(k, self.stage_bytes) + staged / SHARED_BANDWIDTH
-        epilogue = 1.5 * self.epilogue_cycles(gemm) + LATENCY / 2
-        # The two consumers overlap one's main loop with the other's epilogue.
-        per_tile = max(computing, (computing + epilogue) / 2) + self.stage_bytes / L2_BANDWIDTH / 8
-        tiles = ceil_div(self.count(gemm), target.multiprocessors)
-        return 4 * LATENCY + self.stationary_bytes / L2_BANDWIDTH + tiles * per_tile + epilogue
+        weights = self.stationary * self.halo.geometry.taps * self.n * ROW_BYTES
+        return super().cycles(gemm, target) + (weights + self.halo.bytes) / L2_BANDWIDTH
 
 
 @dataclass(frozen=True, kw_only=True)
-class WgradHaloTile(HaloTile):
+class WgradHaloTile(WgmmaTile):
     """For wgrad_halo.cu. `m` is all the taps of 64 channels, and `k` is a halo tile's pixels."""
+
+    method: ClassVar[str] = "halo"
+    halo: Halo
 
     @property
     def stage_bytes(self) -> int:
-        return self.halo_bytes(self.k) + self.k * ROW_BYTES
+        return self.halo.bytes + self.k * ROW_BYTES
 
-    def count(self, gemm: GemmShape) -> int:
-        return WgmmaTile.count(self, gemm)
+    def wgrad_defines(self, geometry: Geometry) -> dict[str, Define]:
+        return corner_defines(geometry) | {"TILE_K": self.k}
 
-    def dy_map(self, geometry: Geometry, dy: Tensor) -> Argument:
-        shape = geometry.batch, *geometry.counts[1:], geometry.out_channels
-        return self._rows_map(dy, shape, self.rows)
+    def choices(self, gemm: GemmShape) -> dict[str, Define]:
+        return {"STAGES": self.stages, "HALO_ROWS": self.halo.rows}
 
-    def defines(self, target: GpuTarget) -> dict[str, Define]:
-        return super().defines(target) | {"MMAS_M": 3, "HALO_BYTES": self.halo_bytes(self.k)}
+    def wgrad_operands(self, geometry: Geometry, x: Tensor, dy: Tensor) -> tuple[Argument, ...]:
+        halo, shape = self.halo, (geometry.batch, *geometry.counts[1:], geometry.out_channels)
+        dy_map = TiledMap(dy, shape, (1, halo.rows, halo.pitch, BLOCK))
+        return halo.source_map(x), dy_map, halo.argument(self.stages)
 
-    def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
-        return WgmmaTile.cycles(self, replace(gemm, k=self.halo_tiles * self.k), target)
+    def main_loop_cycles(self, gemm: GemmShape, resident: int) -> float:
+        computing = self.wgmma_cycles(self.k, self.stage_bytes)
+        k_tile = max(computing, self.stage_bytes / L2_BANDWIDTH) + BARRIER_CYCLES / 2
+        return ceil_div(self.halo.tiles, self.split_k.splits) * k_tile
 
 
-def fprop_dgrad_tiles(
-    geometry: Geometry, gemm: GemmShape, target: GpuTarget
-) -> Iterator[WgmmaTile]:
-    if not _supports(geometry) or geometry.source_channels > BLOCK:
+def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Iterator[Option]:
+    if not _supports(geometry):
         return
     _, height, width = geometry.counts
     for m, n in FPROP_SHAPES:
-        rows = min((m - width) // _pitch(geometry) + 1, height)
-        weights = TAPS * n * ROW_BYTES
-        tile = HaloTile(
-            m, n, 8, 1, BLOCK, stages=2, stationary_bytes=weights, geometry=geometry, rows=rows
-        )
-        if rows >= 1 and tile.shared_bytes(gemm, target) <= target.shared_bytes:
-            yield tile
+        if geometry.pooled:
+            halo = Halo.of_patches(geometry, m // BLOCK)
+        elif width <= m and _shared_pitch(geometry) <= MAX_PIXELS:
+            rows = min((m - width) // _shared_pitch(geometry) + 1, height)
+            halo = Halo.of_rows(geometry, rows, m)
+        else:
+            continue
+        if halo.rows + geometry.axes[1].span > MAX_PIXELS:
+            continue
+        for stationary in (True, False) if geometry.source_channels <= BLOCK else (False,):
+            tile = HaloTile(m, n, 8, 1, BLOCK, 0, ping_pong=True, halo=halo, stationary=stationary)
+            stages = tile.most_stages(gemm, target)
+            if not stationary:
+                stages = min(stages, geometry.taps + 1)  # see fprop_dgrad_halo.cu
+            if stages >= (2 if stationary else 3):
+                yield gemm, replace(tile, stages=stages)
+                break
 
 
-def wgrad_tiles(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Iterator[WgmmaTile]:
+def wgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Iterator[Option]:
+    """There is one, unless the filter is not 3 x 3."""
     # Wider layers reuse their operands enough with im2col, which multiplies no padding pixels.
-    if not _supports(geometry) or min(geometry.in_channels, geometry.out_channels) > 2 * BLOCK:
+    is_wide = min(geometry.in_channels, geometry.out_channels) > 2 * BLOCK
+    if is_wide or not _supports(geometry) or any(axis.size != 3 for axis in geometry.axes[1:]):
         return
-    pitch = _pitch(geometry)
-    for rows in range(1, min(MAX_PIXELS // pitch, geometry.counts[1]) + 1):
+    padded, pitch = replace(gemm, m=padded_window_size(geometry)), _shared_pitch(geometry)
+    _, height, _ = geometry.axes
+
+    def tile_of(rows: int) -> WgradHaloTile:
         k = ceil_div(rows * pitch, 16) * 16
-        shape = WgradHaloTile(TAPS * BLOCK, BLOCK, 12, 1, k, stages=0, geometry=geometry, rows=rows)
-        options = split_k_options(shape.count(gemm), shape.halo_tiles, target.multiprocessors)
-        for tile in with_most_stages([shape], gemm, target):
-            yield from (replace(tile, split_k=split_k) for split_k in options)
+        tile = WgradHaloTile(9 * BLOCK, BLOCK, 12, 1, k, 0, halo=Halo.of_rows(geometry, rows, k))
+        return replace(tile, stages=tile.most_stages(padded, target))
+
+    most_rows = min(MAX_PIXELS // pitch, height.outputs, MAX_PIXELS - height.span)
+    fitting = (tile for tile in map(tile_of, range(1, most_rows + 1)) if tile.stages >= 3)
+    for _, tile in cheapest(padded, fitting, target):
+        assert isinstance(tile, WgradHaloTile)
+        splits = split_k_options(
+            padded, tile.count(padded), tile.halo.tiles, target.multiprocessors
+        )
+        yield from cheapest(padded, (replace(tile, split_k=each) for each in splits), target)
 
 
 def _supports(geometry: Geometry) -> bool:
     plane = geometry.axes[1:]
-    if not all(a.size == 3 and a.stride == 1 and 0 <= a.padding <= a.span for a in plane):
-        return False
-    tallest_box = MAX_PIXELS // _pitch(geometry) + 1 + plane[0].span
-    return max(_pitch(geometry), tallest_box) <= MAX_PIXELS
+    return geometry.taps > 1 and all(a.stride == 1 and 0 <= a.padding <= a.span for a in plane)
 
 
-def _pitch(geometry: Geometry) -> int:
+def _shared_pitch(geometry: Geometry) -> int:
     """The width of the source plus the wider of its two paddings, which adjacent rows share."""
     (_, left), _ = corners(geometry)
     width, count = geometry.source_plane[1], geometry.counts[2]

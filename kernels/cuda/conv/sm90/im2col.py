@@ -1,18 +1,23 @@
 """Tiles and TMA maps for the wgmma tier's general kernels, which use TMA's im2col mode."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import numpy as np
+
 from cudacnn.kernels.cuda.conv.geometry import Geometry
+from cudacnn.kernels.cuda.conv.problem import ConvProblem
 from cudacnn.kernels.cuda.gemm.tiles import (
     BARRIER_CYCLES,
     L2_BANDWIDTH,
     LATENCY,
+    MANY_ACCUMULATORS,
     SHARED_BANDWIDTH,
     GemmShape,
+    Option,
     Tile,
+    cheapest,
     shared_bytes_per_block,
     split_k_options,
 )
@@ -23,150 +28,216 @@ from cudacnn.kernels.cuda.launch import (
     TiledMap,
     WindowMap,
     ceil_div,
-    stored_size,
 )
 from cudacnn.kernels.cuda.peaks import peaks
 from cudacnn.kernels.tensor import Tensor
 
 BLOCK = 64  # operands lie in shared memory as blocks of BLOCK x BLOCK
 ROW_BYTES = 2 * BLOCK
-BARRIER_BYTES = 128
-MAX_STAGES = BARRIER_BYTES // 16  # a stage has two 8-byte mbarriers
-FMAS_PER_CYCLE = peaks(90).tensor_cores // 2
+MAX_STAGES = 8
+BARRIER_BYTES = 16 * (MAX_STAGES + 1)  # two mbarriers for each stage, and two for the turns
 MAX_TMA_OFFSET, MAX_TMA_STRIDE = 127, 8  # the most that an im2col map can encode
 
-# (m, n, consumer warpgroups along m)
-FPROP_SHAPES = (
-    (128, 256, 2), (256, 128, 2), (256, 64, 2), (128, 128, 1), (128, 64, 1), (64, 64, 1),
-)  # fmt: skip
-WGRAD_SHAPES = (*FPROP_SHAPES, (192, 128, 3), (192, 64, 3))
+# These follow from the times of launches on an H100.
+FMAS_PER_CYCLE = 0.93 * peaks(90).tensor_cores / 2  # at full load, its clock slows down
+WEIGHTS_SHARE = 1 / 3  # of their L2 traffic, since blocks read the same ones at the same time
+PARTIAL_ROW_CYCLES = 6  # for TMA to load a pixel that has at most half a block of channels
+EXPOSED_LOAD_CYCLES, EARLY_LOAD_CYCLES = 1900, 600  # for the epilogue's inputs of 16 rows
 
 Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class WgmmaTile(Tile):
-    """A tile for pipeline.cuh. Its `warps` are those of the consumers.
-
-    `stationary_bytes` of weights stay in shared memory beside the pipeline's stages.
-    """
+    """A tile for pipeline.cuh. Its `warps` are those of the consumers."""
 
     method: ClassVar[str] = "im2col"  # the end of its kernels' names
-    stationary_bytes: int = 0
+    ping_pong: bool = False
+
+    @classmethod
+    def of(cls, m: int, n: int, consumers: int, ping_pong: bool = False) -> "WgmmaTile":
+        """Without stages. A lone consumer leaves half of the registers for a second block."""
+        return cls(
+            m, n, 4 * consumers, 1, BLOCK, 0, 2 if consumers == 1 else 1, ping_pong=ping_pong
+        )
 
     @property
     def threads(self) -> int:
         return 32 * self.warps + 128
 
     @property
-    def split_k_spills(self) -> bool:
-        return False  # the consumers hold no fragments, which leaves them the registers
+    def overlaps(self) -> bool:
+        """Whether an SM multiplies one tile while it runs another's epilogue."""
+        return self.ping_pong or self.blocks_per_sm > 1
+
+    @property
+    def mmas_m(self) -> int:
+        return self.m // (BLOCK if self.ping_pong else 16 * self.warps)
 
     @property
     def stage_bytes(self) -> int:
-        return (self.m + (0 if self.stationary_bytes else self.n)) * ROW_BYTES
+        return (self.m + self.n) * ROW_BYTES
 
     def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:
-        pipeline = self.stages * self.stage_bytes + BARRIER_BYTES
-        return pipeline + self.stationary_bytes + self.staging_bytes(gemm)
+        return self.stages * self.stage_bytes + BARRIER_BYTES + self.staging_bytes(gemm)
 
-    def source_map(self, geometry: Geometry, source: Tensor, pixels: int) -> Argument:
-        channels = stored_size(source) // (geometry.batch * math.prod(geometry.source_plane))
-        shape = geometry.batch, *geometry.source_plane, channels
-        return WindowMap(source, shape, *corners(geometry), _pixel_strides(geometry), pixels)
-
-    def dy_map(self, geometry: Geometry, dy: Tensor) -> Argument:
-        return TiledMap(dy, (1, geometry.pixels, geometry.out_channels), (1, BLOCK, BLOCK))
+    def most_stages(self, gemm: GemmShape, target: GpuTarget) -> int:
+        free = shared_bytes_per_block(target, self.blocks_per_sm) - self.shared_bytes(gemm, target)
+        return min(self.stages + free // self.stage_bytes, MAX_STAGES)
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
+        """Those of pipeline.cuh, except for the corner."""
         return {
             "TILE_M": self.m,
             "TILE_N": self.n,
-            "TILE_K": self.k,
             "CONSUMERS": self.warps // 4,
-            "MMAS_M": self.m // (16 * self.warps),
-            "STAGES": self.stages,
+            "PING_PONG": self.ping_pong,
+            "MMAS_M": self.mmas_m,
             "BLOCKS_PER_SM": self.blocks_per_sm,
-            "WEIGHT_STATIONARY": self.stationary_bytes > 0,
         }
 
-    def wgmma_cycles(self, k: int, loaded_bytes: int) -> float:
+    def fprop_dgrad_defines(self, geometry: Geometry) -> dict[str, Define]:
+        return corner_defines(geometry) | {
+            "STAGES": self.stages,
+            "CHANNEL_STEPS": channel_steps(geometry),
+            "TWO_SOURCES": geometry.second_channels > 0,
+        }
+
+    def wgrad_defines(self, geometry: Geometry) -> dict[str, Define]:
+        return corner_defines(geometry) | {"STAGES": self.stages}
+
+    def choices(self, gemm: GemmShape) -> dict[str, Define]:
+        return {"TILE_K": self.k, "WEIGHT_STATIONARY": self.weights_stay(gemm)}
+
+    def weights_stay(self, gemm: GemmShape) -> bool:
+        return bool(gemm.epilogue) and gemm.batch == 1 and gemm.k <= self.stages * self.k
+
+    def fprop_dgrad_operands(self, problem: ConvProblem) -> tuple[Argument, ...]:
+        geometry = problem.geometry
+        pixels = self.m // 2 if geometry.pooled else self.m
+        channels = geometry.source_channels - geometry.second_channels
+        first = second = _window_map(geometry, problem.source, channels, pixels)
+        if problem.second_source:
+            second = _window_map(geometry, problem.second_source, geometry.second_channels, pixels)
+        return first, second, weights_map(problem), np.int32(channels)
+
+    def wgrad_operands(self, geometry: Geometry, x: Tensor, dy: Tensor) -> tuple[Argument, ...]:
+        dy_map = TiledMap(dy, (1, geometry.pixels, geometry.out_channels), (1, BLOCK, BLOCK))
+        return _window_map(geometry, x, geometry.in_channels, BLOCK), dy_map
+
+    def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
+        return 1 if (self.m, self.n) == (128, 128) else UNCOMMON_PENALTY
+
+    def wgmma_cycles(self, k: int, loaded_bytes: float) -> float:
         """Each wgmma of 64 rows reads all of B from shared memory again."""
         read = self.m // BLOCK * (BLOCK + self.n) * 2 * k
         return max(self.m * self.n * k / FMAS_PER_CYCLE, (read + loaded_bytes) / SHARED_BANDWIDTH)
 
-    def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
-        blocks = ceil_div(self.count(gemm) * self.split_k.splits, target.multiprocessors)
-        resident = min(blocks, self.blocks_per_sm)  # one's main loop hides the other's epilogue
-
-        computing = self.wgmma_cycles(self.k, self.stage_bytes)
-        loading = self.stage_bytes / L2_BANDWIDTH
-        k_tile = max(computing, loading) + min(computing, loading) / 8 + BARRIER_CYCLES
-        k_tile = max(k_tile, LATENCY / ((self.stages - 2) * resident))
+    def main_loop_cycles(self, gemm: GemmShape, resident: int) -> float:
+        """For one tile, with the tensor cores to itself, while `resident` blocks load."""
+        a, b = self.m * ROW_BYTES, 0 if self.weights_stay(gemm) else self.n * ROW_BYTES
         k_tiles = ceil_div(ceil_div(gemm.k, self.k), self.split_k.splits)
+        from_l2 = a + b * WEIGHTS_SHARE
+        if gemm.epilogue and self.overlaps:
+            from_l2 += self.m * self.n * gemm.epilogue.moved_bytes / k_tiles
+        loading = from_l2 / L2_BANDWIDTH
+        if gemm.narrow_source:
+            loading = max(loading, self.m * PARTIAL_ROW_CYCLES)
+        latency = LATENCY / ((self.stages - 2) * resident)
+        k_tile = max(self.wgmma_cycles(self.k, a + b), loading, latency) + BARRIER_CYCLES / 2
+        return k_tiles * k_tile
 
-        # With few warps for each scheduler, the epilogue's instructions stall more.
-        epilogue = (self.epilogue_cycles(gemm) * (1 + 2 / self.warps) + LATENCY / 2) / resident**2
-        total = blocks * (k_tiles * k_tile + epilogue)
-        return 4 * LATENCY + total + self.split_k.cycles(self.m * self.n)
+    def epilogue_cycles(self, gemm: GemmShape) -> float:
+        """With two warps for each scheduler, it is bound by latency."""
+        if not (epilogue := gemm.epilogue):
+            return super().epilogue_cycles(gemm) * (1 + 2 / self.warps) + LATENCY / 2
+        # warp_epilogue.cuh loads ahead if the accumulators and the sums leave it the registers.
+        loads_ahead = not epilogue.sums or self.mmas_m * self.n // 2 <= MANY_ACCUMULATORS
+        waiting = epilogue.loads * (EARLY_LOAD_CYCLES if loads_ahead else EXPOSED_LOAD_CYCLES)
+        return self.mmas_m * self.n // BLOCK * (epilogue.cycles + waiting)
+
+    def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
+        tiles = ceil_div(self.count(gemm) * self.split_k.splits, target.multiprocessors)
+        main_loop = self.main_loop_cycles(gemm, min(tiles, self.blocks_per_sm))
+        epilogue = self.epilogue_cycles(gemm)
+        total = tiles * (main_loop + epilogue)
+        if self.overlaps:
+            one_consumer = ceil_div(tiles, 2) * (main_loop + epilogue) + (tiles + 1) % 2 * main_loop
+            total = max(tiles * main_loop + epilogue, one_consumer)
+        reduced = self.m * self.n * (tiles if self.split_k.separate_reduce else 1)
+        return 4 * LATENCY + total + self.split_k.cycles(reduced)
 
 
-def fprop_dgrad_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[WgmmaTile]:
-    """The GEMM's K must be `padded_window_size`. Weights can stay only if there is one phase."""
-    tiles = (
-        replace(tile, stationary_bytes=stationary)
-        for tile in _tiles_of(FPROP_SHAPES)
-        for stationary in ((0, 2 * gemm.k * tile.n) if gemm.batch == 1 else (0,))
+# Most layers share the kernels of 128 x 128. Another tile must win by this factor.
+UNCOMMON_PENALTY = 1.04
+FPROP_TILES = (
+    WgmmaTile.of(128, 128, 2, ping_pong=True),
+    WgmmaTile.of(128, 64, 2, ping_pong=True),
+    WgmmaTile.of(128, 256, 2),
+    WgmmaTile.of(256, 128, 2),
+    WgmmaTile.of(64, 64, 1),
+)
+WGRAD_TILES = (
+    WgmmaTile.of(128, 128, 1),
+    WgmmaTile.of(128, 256, 2),
+    WgmmaTile.of(256, 128, 2),
+    WgmmaTile.of(192, 128, 3),
+    WgmmaTile.of(192, 64, 3),
+    WgmmaTile.of(64, 64, 1),
+)
+
+
+def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Iterator[Option]:
+    padded = replace(
+        gemm,
+        k=ceil_div(padded_window_size(geometry), geometry.phases),
+        narrow_source=geometry.source_channels <= BLOCK // 2,
     )
-    return with_most_stages(tiles, gemm, target)
+    for tile in FPROP_TILES:
+        if not geometry.pooled or tile.mmas_m == 2:  # a window's two rows are in two blocks
+            yield padded, replace(tile, stages=tile.most_stages(gemm, target))
 
 
-def wgrad_tiles(gemm: GemmShape, target: GpuTarget) -> Iterator[WgmmaTile]:
-    """The GEMM's M must be `padded_window_size`, plus one for a bias."""
-    k_tiles = ceil_div(gemm.k, BLOCK)
-    for tile in with_most_stages(_tiles_of(WGRAD_SHAPES), gemm, target):
-        wave = tile.blocks_per_sm * target.multiprocessors
-        for split_k in split_k_options(tile.count(gemm), k_tiles, wave):
-            yield replace(tile, split_k=split_k)
-
-
-def _tiles_of(shapes: Iterable[tuple[int, int, int]]) -> Iterator[WgmmaTile]:
-    for m, n, consumers in shapes:
-        for blocks_per_sm in (2, 1) if consumers == 1 else (1,):
-            yield WgmmaTile(m, n, 4 * consumers, 1, BLOCK, 0, blocks_per_sm)
-
-
-def with_most_stages(
-    tiles: Iterable[WgmmaTile], gemm: GemmShape, target: GpuTarget
-) -> Iterator[WgmmaTile]:
-    """Gives tiles with 0 stages as many as fit, and drops those with too few to hide a load."""
-    for tile in tiles:
-        free = shared_bytes_per_block(target, tile.blocks_per_sm) - tile.shared_bytes(gemm, target)
-        if (stages := min(free // tile.stage_bytes, MAX_STAGES)) >= 3:
-            yield replace(tile, stages=stages)
+def wgrad_options(
+    geometry: Geometry, gemm: GemmShape, has_bias: bool, target: GpuTarget
+) -> Iterator[Option]:
+    padded = replace(
+        gemm,
+        m=padded_window_size(geometry) + has_bias,
+        narrow_source=geometry.source_channels <= BLOCK // 2,
+    )
+    for tile in WGRAD_TILES:
+        stages, wave = tile.most_stages(gemm, target), tile.blocks_per_sm * target.multiprocessors
+        splits = split_k_options(padded, tile.count(padded), ceil_div(gemm.k, BLOCK), wave)
+        configurations = (replace(tile, stages=stages, split_k=split_k) for split_k in splits)
+        yield from cheapest(padded, configurations, target)
 
 
 def supports(geometry: Geometry, target: GpuTarget) -> bool:
     """Whether the tier is wgmma, and an im2col map can describe the convolution's windows."""
     if target.tier != "wgmma" or not geometry.is_2d or geometry.gemm_groups > 1:
         return False
-    plane = geometry.axes[1:]
+    _, height, width = geometry.axes
     lower, upper = corners(geometry)
-    offsets = [*lower, *upper, *(axis.span for axis in plane)]
-    offsets_fit = max(map(abs, offsets)) <= MAX_TMA_OFFSET
-    strides_fit = all(axis.stride <= MAX_TMA_STRIDE for axis in plane)
-    return offsets_fit and strides_fit
+    offsets = [*lower, *upper, height.span + geometry.pooled * height.stride, width.span]
+    strides = height.stride, width.stride, *_traversal(geometry)[1]
+    return max(map(abs, offsets)) <= MAX_TMA_OFFSET and max(strides) <= MAX_TMA_STRIDE
 
 
 def padded_window_size(geometry: Geometry) -> int:
-    """Taps times channels, with each tap's channels padded to whole blocks."""
-    return geometry.taps * ceil_div(geometry.source_channels, BLOCK) * BLOCK
+    """Taps times channels, with each tap's channels from each source padded to whole blocks."""
+    sources = geometry.source_channels - geometry.second_channels, geometry.second_channels
+    return geometry.taps * sum(ceil_div(channels, BLOCK) for channels in sources) * BLOCK
 
 
-def window_defines(geometry: Geometry) -> dict[str, Define]:
+def channel_steps(geometry: Geometry) -> int:
+    """A 1 x 1 filter with few channels waits for memory anyway, so it shares the usual kernel."""
+    return ceil_div(min(geometry.source_channels, BLOCK) if geometry.taps > 1 else BLOCK, 16)
+
+
+def corner_defines(geometry: Geometry) -> dict[str, Define]:
     (top, left), _ = corners(geometry)
-    steps = ceil_div(min(geometry.source_channels, BLOCK), 16)
-    return {"CORNER_H": top, "CORNER_W": left, "CHANNEL_STEPS": steps}
+    return {"CORNER_H": top, "CORNER_W": left}
 
 
 def corners(geometry: Geometry) -> tuple[Pair, Pair]:
@@ -178,13 +249,27 @@ def corners(geometry: Geometry) -> tuple[Pair, Pair]:
         ceil_div(axis.padding - axis.span, axis.stride) if geometry.dgrad else -axis.padding
         for axis in geometry.axes[1:]
     )
-    counts, strides, sizes = geometry.counts[1:], _pixel_strides(geometry), geometry.source_plane
+    axes = zip((top, left), *_traversal(geometry), geometry.source_plane, strict=True)
     bottom, right = (
-        first + (count - 1) * stride - (size - 1)
-        for first, count, stride, size in zip((top, left), counts, strides, sizes, strict=True)
+        first + (count - 1) * stride - (size - 1) for first, count, stride, size in axes
     )
     return (top, left), (bottom, right)
 
 
-def _pixel_strides(geometry: Geometry) -> Pair:
-    return (1, 1) if geometry.dgrad else (geometry.axes[1].stride, geometry.axes[2].stride)
+def weights_map(problem: ConvProblem) -> TiledMap:
+    geometry = problem.geometry
+    shape = geometry.taps, geometry.in_channels, geometry.out_channels
+    return TiledMap(problem.weights, shape, (1, BLOCK, BLOCK))
+
+
+def _window_map(geometry: Geometry, source: Tensor, channels: int, pixels: int) -> WindowMap:
+    shape = geometry.batch, *geometry.source_plane, channels
+    return WindowMap(source, shape, *corners(geometry), _traversal(geometry)[1], pixels)
+
+
+def _traversal(geometry: Geometry) -> tuple[Pair, Pair]:
+    """The counts and the strides of a map's windows. To pool, it takes every other row of them."""
+    _, height, width = geometry.counts
+    down, across = (1 if geometry.dgrad else axis.stride for axis in geometry.axes[1:])
+    rows = 2 if geometry.pooled else 1
+    return (height // rows, width), (down * rows, across)

@@ -1,25 +1,27 @@
 // The warp-specialised main loop of the wgmma tier.
 //
 // A block has CONSUMERS warpgroups that issue wgmma, followed by one producer warpgroup, in which
-// a single thread issues TMA loads. They share a ring of STAGES buffers, each with a "full" and an
+// a single thread issues TMA loads. They share a ring of buffers, each with a "full" and an
 // "empty" mbarrier. A consumer computes MMAS_M x 64 rows by TILE_N columns. Its accumulators have
 // the layout that gemm.cuh describes, except that a warp's blocks of 16 rows are 64 rows apart.
 //
+// Consumers either share each tile, or ping-pong: then two of them take every other tile, and take
+// turns at the tensor cores, so that one multiplies while the other runs its epilogue.
+//
 // Defines:
-//   TILE_M, TILE_N, TILE_K   the block's tile
-//   CONSUMERS                consumer warpgroups
-//   MMAS_M                   64-row wgmma instructions that a consumer issues for each k-step
-//   CHANNEL_STEPS            k-steps of 16 in a block of channels: 4, unless the source has fewer
-//   STAGES                   buffers in the ring
-//   BLOCKS_PER_SM            the occupancy that the tile was chosen for
-//   WEIGHT_STATIONARY        whether weights are loaded once and kept; never so in wgrad
-//   CORNER_H, CORNER_W       the lowest source coordinates that any tap reads; negative if padded
+//   TILE_M, TILE_N       the tile
+//   CONSUMERS            consumer warpgroups
+//   PING_PONG            whether they take turns
+//   MMAS_M               64-row wgmma instructions that a consumer issues for each k-step
+//   BLOCKS_PER_SM        the occupancy that the tile was chosen for
+//   CORNER_H, CORNER_W   the lowest source coordinates that any tap reads; negative if padded
 #pragma once
 #include "common/reduce.cuh"
 #include "conv/geometry.cuh"
 
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int THREADS = 128 * (CONSUMERS + 1);
+static_assert(!PING_PONG || CONSUMERS == 2);
 
 // Operands lie in shared memory as blocks of 64 x 64, with 128-byte rows and the 128-byte swizzle.
 constexpr int ROW_BYTES = 128;
@@ -29,10 +31,8 @@ constexpr int B_BYTES = TILE_N * ROW_BYTES;
 constexpr Major WEIGHT_MAJOR = DGRAD ? Major::K : Major::MN;
 
 // All threads launch with the same number of registers. The producer then releases most of its own
-// to the consumers. A block with one consumer always leaves room for a second block, since it
-// could not use more than half of the register file.
-constexpr int MIN_BLOCKS_PER_SM = CONSUMERS == 1 ? 2 : BLOCKS_PER_SM;
-constexpr int LAUNCH_REGISTERS = 65536 / (THREADS * MIN_BLOCKS_PER_SM) / 8 * 8;
+// to the consumers.
+constexpr int LAUNCH_REGISTERS = 65536 / (THREADS * BLOCKS_PER_SM) / 8 * 8;
 constexpr int PRODUCER_REGISTERS = 40;
 constexpr int CONSUMER_REGISTERS =
     (LAUNCH_REGISTERS * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
@@ -53,23 +53,25 @@ using Accumulators = float[MMAS_M][TILE_N / 2];
 DEVICE int warp_index() { return __shfl_sync(FULL_MASK, threadIdx.x / 32, 0); }
 
 // wgmma's shared-memory descriptor for k-step `step` of the operand that starts at `blocks`.
-// Addresses and offsets are in units of 16 bytes.
-template <Major M> DEVICE u64 matrix_descriptor(const char* blocks, int step) {
+// Each 8 rows start `pitch` bytes after the last 8: a multiple of the swizzle's period of 1,024.
+// The descriptor's addresses and offsets are in units of 16 bytes.
+template <Major M>
+DEVICE u64 matrix_descriptor(const char* blocks, int step, u32 pitch = 8 * ROW_BYTES) {
   constexpr u64 SWIZZLE_128B = 1ull << 62;
-  constexpr u64 STRIDE_OFFSET = u64(8 * ROW_BYTES >> 4) << 32;  // to the next 8 rows
-  constexpr u32 LEADING_OFFSET = BLOCK_BYTES >> 4 << 16;        // to the next block, if MN-major
-  constexpr int STEP_SIZE = M == Major::K ? 2 : ROW_BYTES;      // 16 elements, or 16 rows
+  constexpr u32 LEADING_OFFSET = BLOCK_BYTES >> 4 << 16;    // to the next block, if MN-major
+  constexpr int STEP_SIZE = M == Major::K ? 2 : ROW_BYTES;  // 16 elements, or 16 rows
+  const u64 stride_offset = u64(pitch >> 4) << 32;
   const u32 start = (shared_address(blocks) & 0x3FFFF) / 16 + step * STEP_SIZE;
-  return SWIZZLE_128B | STRIDE_OFFSET | (LEADING_OFFSET + start);
+  return SWIZZLE_128B | stride_offset | (LEADING_OFFSET + start);
 }
 
 // Issues `Steps` k-steps of 16. A's blocks of 64 rows are `a_stride` bytes apart.
 template <Major A, Major B, int Steps>
 DEVICE void issue_wgmmas(Accumulators& acc, const char* a, const char* b,
-                         int a_stride = BLOCK_BYTES) {
+                         int a_stride = BLOCK_BYTES, u32 a_pitch = 8 * ROW_BYTES) {
   UNROLLED for (int step = 0; step < Steps; ++step) {
     UNROLLED for (int m = 0; m < MMAS_M; ++m) {
-      wgmma<TILE_N, A, B>(acc[m], matrix_descriptor<A>(a + m * a_stride, step),
+      wgmma<TILE_N, A, B>(acc[m], matrix_descriptor<A>(a + m * a_stride, step, a_pitch),
                           matrix_descriptor<B>(b, step));
     }
   }
@@ -101,32 +103,43 @@ DEVICE void fence_accumulators(Accumulators& acc) {
   }
 }
 
-// One thread's position in the ring of stages, which starts dynamic shared memory.
-template <int StageBytes> struct Pipeline {
-  static constexpr int BYTES = STAGES * StageBytes;
-  u64* barriers;  // STAGES full barriers, then STAGES empty ones
-  int index = 0;
-  int parity = 0;
+// `count` buffers in shared memory, one after another.
+struct Buffers {
+  char* first;
+  int bytes, count;
 
-  DEVICE char* stage() const { return dynamic_shared() + index * StageBytes; }
-  DEVICE u64* full() const { return barriers + index; }
-  DEVICE u64* empty() const { return barriers + STAGES + index; }
+  DEVICE char* operator[](int index) const { return first + index * bytes; }
+  DEVICE char* end() const { return (*this)[count]; }
 
-  // Sets bytes [begin, end) of every stage, which no load may overwrite. Call it before `init`.
-  static DEVICE void prefill(int begin, int end, uint4 chunk) {
+  // Sets bytes [from, to) of each, which no load may overwrite. Call it before `Pipeline::init`.
+  DEVICE void prefill(int from, int to, uint4 chunk) const {
     #pragma unroll 1
-    for (int i = begin + 16 * threadIdx.x; i < end; i += 16 * THREADS) {
-      UNROLLED for (int stage = 0; stage < STAGES; ++stage) {
-        *(uint4*)(dynamic_shared() + stage * StageBytes + i) = chunk;
+    for (int index = 0; index < count; ++index) {
+      #pragma unroll 1
+      for (int i = from + 16 * threadIdx.x; i < to; i += 16 * THREADS) {
+        *(uint4*)((*this)[index] + i) = chunk;
       }
     }
   }
+};
+
+// One thread's position in the ring of stages.
+struct Pipeline {
+  Buffers stages;
+  u64* barriers;  // a turn for each of two consumers, then a full and an empty one for each stage
+  int index = 0;
+  int parity = 0;
+  int turn_parity = 0;
+
+  DEVICE char* stage() const { return stages[index]; }
+  DEVICE u64* full() const { return barriers + 2 + 2 * index; }
+  DEVICE u64* empty() const { return full() + 1; }
 
   // Initialises the barriers, and makes all earlier shared-memory stores visible to TMA and wgmma.
-  DEVICE void init(int warps_per_stage) const {
-    if (threadIdx.x < STAGES) {
-      mbarrier_init(barriers + threadIdx.x, 1);
-      mbarrier_init(barriers + STAGES + threadIdx.x, warps_per_stage);
+  DEVICE void init() const {
+    if (threadIdx.x < 2 + 2 * stages.count) {
+      const bool is_full = threadIdx.x >= 2 && threadIdx.x % 2 == 0;
+      mbarrier_init(barriers + threadIdx.x, is_full ? 1 : PING_PONG ? 4 : CONSUMER_WARPS);
     }
     fence_async_proxy();
     __syncthreads();
@@ -139,29 +152,47 @@ template <int StageBytes> struct Pipeline {
   }
 
   DEVICE void advance() {
-    if (++index == STAGES) {
+    if (++index == stages.count) {
       index = 0;
       parity ^= 1;
     }
   }
 
+  // For a consumer: passes over the `count` stages of the other one's tile.
+  DEVICE void skip(int count) {
+    const u32 rounds = u32(index + count) / stages.count;
+    index += count - rounds * stages.count;
+    parity ^= rounds % 2;
+  }
+
   // For a consumer: calls issue(stage, i) on the next `count` stages. One group of wgmmas stays in
   // flight, so each stage is released only once the next one's have been issued.
-  template <class Issue> DEVICE void consume(Accumulators& acc, int count, Issue issue) {
+  //
+  // A wait tells only two phases of a barrier apart. That is enough after `skip` too, because a
+  // consumer gets its turn only once the other has seen all of the skipped stages fill.
+  template <class Issue>
+  DEVICE void consume(int consumer, Accumulators& acc, int count, Issue issue) {
     const bool first_lane = threadIdx.x % 32 == 0;
+    const auto pass_turn = [&] {
+      if (PING_PONG && first_lane) mbarrier_arrive(barriers + 1 - consumer);
+    };
     u64* previous = nullptr;
     fence_accumulators(acc);
+    if (PING_PONG) mbarrier_wait(barriers + consumer, turn_parity ^ (consumer == 0));  // 0 starts
+    turn_parity ^= 1;
     #pragma unroll 1
     for (int i = 0; i < count; ++i) {
       mbarrier_wait(full(), parity);
       wgmma_fence();
       issue(stage(), i);
       wgmma_commit();
+      if (i == count - 1) pass_turn();
       wgmma_wait<1>();
       if (i > 0 && first_lane) mbarrier_arrive(previous);
       previous = empty();
       advance();
     }
+    if (count == 0) pass_turn();
     wgmma_wait<0>();
     fence_accumulators(acc);
     if (count > 0 && first_lane) mbarrier_arrive(previous);

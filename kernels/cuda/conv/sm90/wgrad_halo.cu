@@ -4,45 +4,46 @@
 // same pitch. Those of the pixels that are not in the image, or not in the tile, are zero.
 // Threads: as in pipeline.cuh. blockIdx.x is (64 inputs, 64 outputs), and blockIdx.y splits the
 // halo tiles. Each of the three consumers accumulates the three taps of one row of the filter.
-// Defines: only those of the headers.
+// Defines:
+//   TILE_K   the pixels of dy in a stage: a multiple of 16
 #include "conv/sm90/halo.cuh"
 #include "conv/wgrad.cuh"
 
-constexpr int STAGE_BYTES = HALO_BYTES + TILE_K * ROW_BYTES;
-constexpr int DY_BYTES = HALO_ROWS * PITCH * ROW_BYTES;
 static_assert(CONSUMERS == AxisH::SIZE && MMAS_M == AxisW::SIZE && TILE_N == 64 && !HAS_BIAS);
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
-           const Shape shape, float* d_weights, float* d_bias, int weight_rows, Divisor tiles_n,
-           float4* workspace, int* counters) {
+           const Halo halo, const Shape shape, float* d_weights, float* d_bias, int weight_rows,
+           Divisor tiles_n, float4* workspace, int* counters) {
   const int first_input = blockIdx.x / tiles_n * 64;
   const int n0 = blockIdx.x % tiles_n * 64;
-  const Range tiles = split_range(shape.batch * halo_tiles_per_image(shape));
+  const Range tiles = split_range(shape.batch * halo.tiles_per_image.value);
+  const int dy_bytes = halo.rows * halo.row_bytes;
 
-  Pipeline<STAGE_BYTES> pipeline{(u64*)(dynamic_shared() + Pipeline<STAGE_BYTES>::BYTES)};
-  pipeline.prefill(LOADED_BYTES, HALO_BYTES, {});
-  pipeline.prefill(HALO_BYTES + DY_BYTES, STAGE_BYTES, {});
-  pipeline.init(CONSUMER_WARPS);
+  const Buffers stages = {dynamic_shared(), halo.bytes + TILE_K * ROW_BYTES, halo.stages};
+  Pipeline pipeline{stages, (u64*)stages.end()};
+  stages.prefill(halo.loaded_bytes(), halo.bytes, {});
+  stages.prefill(halo.bytes + dy_bytes, stages.bytes, {});
+  pipeline.init();
   const int warp = warp_index();
 
   if (warp >= CONSUMER_WARPS) {
     if (!become_producer()) return;
     #pragma unroll 1
     for (int index = tiles.begin; index < tiles.end; ++index) {
-      const HaloTile tile(shape, index);
-      pipeline.acquire(LOADED_BYTES + DY_BYTES);
+      const HaloTile tile(shape, halo, index);
+      pipeline.acquire(halo.loaded_bytes() + dy_bytes);
       tile.load(pipeline.stage(), x, pipeline.full(), first_input);
-      tma_load(pipeline.stage() + HALO_BYTES, dy, pipeline.full(), n0, 0, tile.top, tile.image);
+      tma_load(pipeline.stage() + halo.bytes, dy, pipeline.full(), n0, 0, tile.top, tile.image);
       pipeline.advance();
     }
   } else {
     become_consumer();
     const int first_tap = warp / 4 * MMAS_M;
-    const int a_offset = tap_offset(Phase(shape).tap(first_tap));
+    const int a_offset = halo.tap_offset(Phase(shape).tap(first_tap));
     Accumulators acc = {};
-    pipeline.consume(acc, tiles.end - tiles.begin, [&](const char* stage, int) {
-      issue_wgmmas<Major::MN, Major::MN, TILE_K / 16>(acc, stage + a_offset, stage + HALO_BYTES,
+    pipeline.consume(warp / 4, acc, tiles.end - tiles.begin, [&](const char* stage, int) {
+      issue_wgmmas<Major::MN, Major::MN, TILE_K / 16>(acc, stage + a_offset, stage + halo.bytes,
                                                       AxisW::TAP_STRIDE * ROW_BYTES);
     });
     if (!reduce_splits(acc, blockIdx.x * CONSUMER_WARPS + warp, workspace, counters)) return;

@@ -3,14 +3,15 @@
 // Layout: the GEMM is that of conv/wgrad.cu, except that M comes in blocks of 64 channels of one
 // tap. After the last of those comes a block of ones, for the bias. A stage holds 64 pixels.
 // Threads: as in pipeline.cuh. blockIdx.x is (M tile, N tile), and blockIdx.y the split of K.
-// Defines: only those of the headers.
+// Defines:
+//   STAGES   buffers in the ring
 #include "conv/sm90/pipeline.cuh"
 #include "conv/wgrad.cuh"
 
 constexpr int BLOCKS_PER_TILE = TILE_M / 64;
 constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
 
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
              const Shape shape, float* d_weights, float* d_bias, int weight_rows, Divisor tiles_n,
              float4* workspace, int* counters) {
@@ -21,9 +22,10 @@ wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
   const int weight_blocks = TAPS * tap_blocks;
   const int loaded_blocks = min(weight_blocks - tile_block, BLOCKS_PER_TILE);
 
-  Pipeline<STAGE_BYTES> pipeline{(u64*)(dynamic_shared() + Pipeline<STAGE_BYTES>::BYTES)};
-  pipeline.prefill(loaded_blocks * BLOCK_BYTES, A_BYTES, chunk_of_ones<bf16>());
-  pipeline.init(CONSUMER_WARPS);
+  const Buffers stages = {dynamic_shared(), STAGE_BYTES, STAGES};
+  Pipeline pipeline{stages, (u64*)stages.end()};
+  stages.prefill(loaded_blocks * BLOCK_BYTES, A_BYTES, chunk_of_ones<bf16>());
+  pipeline.init();
   const int warp = warp_index();
 
   if (warp >= CONSUMER_WARPS) {
@@ -53,7 +55,7 @@ wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
     become_consumer();
     const int first_block = warp / 4 * MMAS_M;
     Accumulators acc = {};
-    pipeline.consume(acc, k_tiles.end - k_tiles.begin, [&](const char* stage, int) {
+    pipeline.consume(warp / 4, acc, k_tiles.end - k_tiles.begin, [&](const char* stage, int) {
       const char* a = stage + first_block * BLOCK_BYTES;
       issue_wgmmas<Major::MN, Major::MN, 4>(acc, a, stage + A_BYTES);
     });

@@ -15,7 +15,7 @@ from cudacnn.kernels.tensor import Real
 from cudacnn.layers.plan.fusion.consumers import take_in_consumers
 from tests.kernels.consumers import conv_then_pool, dgrad_then_norm, dgrad_then_unpool
 from tests.kernels.convolutions import MNIST, RESNET, SPEEDRUN, Layer
-from tests.kernels.forced_tiles import forced_halo_tile, forced_tile, wgmma_tile
+from tests.kernels.forced_tiles import PING_PONG, forced_method, forced_tile, wgmma_tile
 from tests.kernels.harness import FP32_SUMS, ROUNDING, TARGETS, bank_conflicts, compare
 from tests.kernels.pointwise import GELU, POOL_3X3, RELU
 from tests.kernels.samples import normal, positive, require_registers_only
@@ -52,7 +52,7 @@ SLOW = pytest.mark.slow
 QUICK = {
     "mma": ("moments", "unpool", "residual, strided", "norm of a dense layer's"),
     "mma-fp16": ("activated", "unpool a dense layer's", "residual", "norm between poolings"),
-    "wgmma": ("unpool", "residual", "norm between poolings"),
+    "wgmma": ("activated", "folded norm", "unpool", "residual", "norm between poolings"),
     "plain": (),
 }
 
@@ -86,13 +86,13 @@ def check(unfused, tier, run=compare):
 def cases():
     for name in PROGRAMS:
         for tier in PRECISIONS:
-            if tier != "wgmma" or name in GRADIENTS:  # its kernels do not pool
+            if (name, tier) != ("volume", "wgmma"):
                 yield pytest.param(name, tier, marks=() if name in QUICK[tier] else SLOW)
 
 
 @pytest.mark.parametrize("name, tier", list(cases()))
 def test_a_fused_pair_equals_its_parts(name, tier):
-    with forced_tile(wgmma_tile(64, 64, 1)) if tier == "wgmma" else contextlib.nullcontext():
+    with forced_tile(PING_PONG) if tier == "wgmma" else contextlib.nullcontext():
         check(PROGRAMS[name](), tier)
 
 
@@ -110,7 +110,7 @@ def test_every_width_of_panel_is_right_and_free_of_bank_conflicts(tile):
 
 @pytest.mark.slow
 def test_halo_tiles_take_the_sums():
-    with forced_halo_tile(0):
+    with forced_method("halo"):
         check(dgrad_then_norm(Layer(4, (19, 20), 40, 56, 3, padding=1), residual=True), "wgmma")
 
 
@@ -133,20 +133,31 @@ def test_pooling_in_the_epilogue_passes_on_a_nan():
     assert np.isnan(compare(program, inputs, [y])[y]).sum() == 8
 
 
-def test_the_wgmma_tier_pools_apart_only_where_its_kernels_gain_more():
-    def kernels(layer):
-        [conv] = take_in_consumers(conv_then_pool(layer))
-        return [call.kernel for call in calls(conv, HOPPER)]
+@pytest.mark.parametrize("layer, index", [
+    (Layer(3, (19, 37), 24, 72, 3, padding=1), 0),
+    (Layer(4, 15, 72, 24, 3, padding=1), -1),
+    pytest.param(Layer(3, (12, 21), 32, 136, (5, 2), dilation=(1, 2)), 1, marks=SLOW),
+])  # fmt: skip
+def test_halo_tiles_pool(layer, index):
+    with forced_method("halo", index):
+        conflicts = check(conv_then_pool(layer, bias=True, moments=True), "wgmma", bank_conflicts)
+    assert conflicts["fprop_dgrad_halo"] == 0
 
-    assert kernels(Layer(128, 12, 32, 64, 5)) == ["fprop_dgrad"]
-    assert kernels(Layer(256, 14, 512, 512, 3, padding=1)) == ["fprop_dgrad_im2col", "pointwise"]
+
+@pytest.mark.parametrize("tile", [
+    wgmma_tile(256, 128, 2), pytest.param(wgmma_tile(128, 128, 2, ping_pong=True), marks=SLOW)
+], ids=lambda tile: f"{tile.m}x{tile.n}")  # fmt: skip
+def test_im2col_tiles_pool(tile):
+    with forced_tile(tile):
+        conflicts = check(conv_then_pool(LONG, moments=True), "wgmma", bank_conflicts)
+    assert conflicts["fprop_dgrad_im2col"] == 0
 
 
-@pytest.mark.slow
-def test_pooling_apart_equals_its_parts():
-    program, inputs = fused_with_inputs(conv_then_pool(ODD, function=RELU))
-    with mock.patch("cudacnn.kernels.cuda.conv.fprop_dgrad._pools_quicker_apart", lambda *_: True):
-        compare(program, inputs, [program[0].consumer.y], "wgmma")
+@pytest.mark.parametrize("layer", [SPEEDRUN[0], SPEEDRUN[2], SPEEDRUN[3]])
+def test_the_wgmma_kernels_pool_a_large_layer(layer):
+    [conv] = take_in_consumers(conv_then_pool(layer))
+    [launch] = calls(conv, HOPPER)
+    assert launch.kernel.endswith(("halo", "im2col")) and launch.defines["POOLS"]
 
 
 AS_TRAINED = {

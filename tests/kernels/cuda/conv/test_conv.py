@@ -26,7 +26,7 @@ from tests.kernels.convolutions import (
     check,
     random_inputs,
 )
-from tests.kernels.forced_tiles import forced_halo_tile, forced_tile, wgmma_tile
+from tests.kernels.forced_tiles import PING_PONG, forced_method, forced_tile, wgmma_tile
 from tests.kernels.harness import (
     WrongResult,
     as_stored,
@@ -87,7 +87,7 @@ def test_fp16_past_turing_and_fp32_on_it(tier, card):
 
 @pytest.mark.parametrize("name", IMAGES)
 def test_fused_passes_on_hopper(name):
-    with forced_tile(wgmma_tile(64, 64, 1)):
+    with forced_tile(PING_PONG):
         check(IMAGES[name].fused(), "wgmma")
 
 
@@ -138,7 +138,7 @@ def test_random_windows(seed):
     layer = random_layer(seed)
     check(layer.fused(), "mma")
     if layer.groups == 1 and seed % 4:
-        with forced_tile(wgmma_tile(64, 64, 1)):
+        with forced_tile(PING_PONG if seed % 3 else wgmma_tile(64, 64, 1)):
             check(layer.fused(), "wgmma")
 
 
@@ -169,21 +169,34 @@ def test_halo_tiles(layer, index):
         layer.fused()[1],
         layer.weight_gradient(accumulate=True),
     ]
-    with forced_halo_tile(index):
+    with forced_method("halo", index):
         check(program, "wgmma")
 
 
 def test_halo_tiles_are_free_of_bank_conflicts():
     program = Layer(2, 14, 64, 64, 3, padding=1).unfused()
-    with forced_halo_tile(0):
+    with forced_method("halo", 0):
         conflicts = bank_conflicts(program, random_inputs(program), "wgmma")
     assert conflicts == {"fprop_dgrad_halo": 0, "wgrad_halo": 0}
 
 
 def test_halo_tiles_over_several_blocks_of_channels():
-    with forced_halo_tile(-1):
+    with forced_method("halo", -1):
         check([Layer(2, 6, 72, 136, 3, padding=1).weight_gradient()], "wgmma")
         check([Layer(7, 6, 16, 136, 3, padding=1).fused()[0]], "wgmma")
+
+
+@pytest.mark.parametrize("layer, index", [
+    (Layer(7, (9, 8), 136, 72, 3, padding=1), -1),
+    (Layer(5, (7, 9), 72, 72, (2, 1), padding=(1, 0)), 0),
+    slow(Layer(4, 12, 128, 64, 5, padding=2), 0),
+])  # fmt: skip
+def test_halo_tiles_stream_the_weights_of_many_channels(layer, index):
+    """An odd number of blocks of channels starts every other tile in the second halo buffer."""
+    with forced_method("halo", index):
+        program = [layer.forward(moments=True), layer.fused()[1]]
+        assert not calls(program[0], HOPPER)[0].defines["WEIGHT_STATIONARY"]
+        check(program, "wgmma")
 
 
 def every_tile():
@@ -200,9 +213,9 @@ def every_tile():
     for shape in tiles.MMA_SHAPES:
         case = "mma-fp16", Tile(*shape, 32, tiles.TURING_STAGES)
         yield case if shape[:2] == (256, 128) else slow(*case)
-    for shape in im2col.WGRAD_SHAPES:
-        case = "wgmma", wgmma_tile(*shape)
-        yield case if shape[0] == 256 or shape[1] == 256 else slow(*case)
+    for tile in dict.fromkeys(im2col.FPROP_TILES + im2col.WGRAD_TILES):
+        case = "wgmma", replace(tile, stages=3)
+        yield case if 256 in (tile.m, tile.n) else slow(*case)
 
 
 def label(value):
@@ -245,7 +258,7 @@ def test_real_layers_with_concurrent_blocks(layer, tier):
     ("mma-fp16", Tile(64, 64, 2, 2, 64, 2)),
     ("mma", Tile(128, 128, 2, 2, 64, 3, split_k=SplitK(2))),
     ("wgmma", wgmma_tile(128, 256, 2)),
-    ("wgmma", wgmma_tile(128, 64, 1, weight_stationary=True)),
+    ("wgmma", replace(PING_PONG, stages=4)),
 ], ids=label)  # fmt: skip
 def test_moments_are_of_the_live_images_as_stored(tier, tile):
     op = LONG.forward(moments=True, bias=tile.m == 128 and tile.n == 64)
@@ -279,8 +292,10 @@ def test_split_k_on_hopper():
 
 
 def test_persistent_blocks_cycle_through_dgrad_phases():
-    with forced_tile(wgmma_tile(64, 64, 1)):
-        check([Layer(4, (13, 14), 16, 72, 3, stride=2, padding=1).input_gradient()], "wgmma")
+    """A 1 x 1 filter has phases without taps, which take a turn but no stage."""
+    layers = (Layer(9, (13, 14), 16, 72, kernel, 2, kernel // 2) for kernel in (3, 1))
+    with forced_tile(PING_PONG):
+        check([layer.input_gradient() for layer in layers], "wgmma")
 
 
 def test_a_short_k_shares_the_kernel_of_a_long_one():
@@ -329,6 +344,9 @@ WGMMA = wgmma_tile(128, 64, 2)
     (WGMMA, "conv/sm90/pipeline.cuh", "mbarrier_wait(empty(), parity ^ 1);", ""),
     (WGMMA, "conv/sm90/pipeline.cuh", "wgmma_wait<1>();", ""),
     (WGMMA, "conv/sm90/pipeline.cuh", "1ull << 62", "2ull << 62"),
+    (PING_PONG, "conv/sm90/pipeline.cuh", "if (PING_PONG) mbarrier_wait", "if (0) mbarrier_wait"),
+    (PING_PONG, "conv/sm90/pipeline.cuh", "parity ^= rounds % 2;", ""),
+    (PING_PONG, "conv/warp_epilogue.cuh", "      __syncwarp();  // here", "//"),
 ], ids=label)  # fmt: skip
 def test_planted_fault_is_found(tile, file, old, new, tmp_path, monkeypatch):
     shutil.copytree(compiler.SOURCES, tmp_path, dirs_exist_ok=True)
@@ -336,7 +354,7 @@ def test_planted_fault_is_found(tile, file, old, new, tmp_path, monkeypatch):
     assert text.count(old) == 1
     (tmp_path / file).write_text(text.replace(old, new))
     monkeypatch.setattr(compiler, "SOURCES", tmp_path)
-    tier = "wgmma" if tile is WGMMA else "mma"
+    tier = "wgmma" if isinstance(tile, im2col.WgmmaTile) else "mma"
     emulators = [cuda_backend(tier, reverse=reverse) for reverse in (False, True)]
     with forced_tile(tile), pytest.raises((WrongResult, KernelError)):
         check([LONG.forward(moments=True)], tier, on=emulators)

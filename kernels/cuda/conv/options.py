@@ -1,0 +1,62 @@
+"""Lists the tiles that could run a pass as an implicit GEMM, for `tiles.choose`.
+
+The lists are cached, since a network repeats its layers' shapes and planning delays every command.
+"""
+
+import functools
+
+from cudacnn.kernels.cuda.conv.geometry import Geometry
+from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
+from cudacnn.kernels.cuda.gemm.tiles import (
+    EpilogueCost,
+    GemmShape,
+    Option,
+    element_bytes,
+    gemm_options,
+)
+from cudacnn.kernels.cuda.launch import GpuTarget, ceil_div
+
+
+@functools.cache
+def fprop_dgrad_options(
+    geometry: Geometry, epilogue: EpilogueCost, target: GpuTarget
+) -> tuple[Option, ...]:
+    window_size = geometry.taps * geometry.source_channels // geometry.gemm_groups
+    gemm = GemmShape(
+        geometry.pixels,
+        geometry.destination_channels,
+        ceil_div(window_size, geometry.phases),  # on average
+        geometry.phases,
+        epilogue,
+        operand_bytes=_source_size(geometry) * element_bytes(target),
+    )
+    options: list[Option] = []
+    if im2col.supports(geometry, target):
+        options += im2col.fprop_dgrad_options(geometry, gemm, target)
+        options += halo.fprop_dgrad_options(geometry, gemm, target)
+    return *gemm_options(gemm, target, options, geometry.tile_fits_group), *options
+
+
+@functools.cache
+def wgrad_options(
+    geometry: Geometry, weight_rows: int, has_bias: bool, target: GpuTarget
+) -> tuple[Option, ...]:
+    elements = _source_size(geometry) + geometry.pixels * geometry.out_channels
+    gemm = GemmShape(
+        weight_rows + has_bias,
+        geometry.out_channels,
+        geometry.pixels,
+        windows_along_k=geometry.taps > 1,
+        operand_bytes=elements * element_bytes(target),
+    )
+    options: list[Option] = []
+    if weight_rows and im2col.supports(geometry, target):
+        options += im2col.wgrad_options(geometry, gemm, has_bias, target)
+        if not has_bias:
+            options += halo.wgrad_options(geometry, gemm, target)
+    return *gemm_options(gemm, target, options, geometry.tile_fits_group), *options
+
+
+def _source_size(geometry: Geometry) -> int:
+    """The elements that are read. A stride that is longer than the filter skips some."""
+    return min(geometry.source_pixels, geometry.pixels * geometry.taps) * geometry.source_channels
