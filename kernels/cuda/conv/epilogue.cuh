@@ -19,7 +19,7 @@
 //   SUMS            whether the kernel writes partial sums for a batch norm; in fprop, y's moments
 //   POOLS           whether fprop max-pools 2 x 2 windows, after the bias and before the function
 //   UNPOOLS         whether dgrad goes on through the gradient of such a pooling
-//   PADDED          whether the last pack has channels of padding, which must stay zero
+//   PADDED          whether the last pack may have channels of padding, which must stay zero
 #pragma once
 #include "common/functions.cuh"
 #include "common/max_pooling.cuh"
@@ -29,6 +29,7 @@ constexpr bool MOMENTS = SUMS && !DGRAD;
 constexpr bool NORM_SUMS = SUMS && DGRAD;
 constexpr bool READS_MASK = HAS_MASK && DGRAD;
 constexpr bool READS_PREACTIVATION = HAS_PREACTIVATION && DGRAD;
+constexpr bool READS_SAVED = READS_PREACTIVATION || HAS_ACTIVATED;
 
 // One image where the function applies; epilogue.py's IMAGE. Its shape differs from the GEMM's
 // after pooling, and in a flattened fully connected layer.
@@ -74,7 +75,7 @@ struct Epilogue {
   const Image& image;
   const float* scale;
   const float* bias;
-  const ADDEND_TYPE* addend;
+  const ADDEND_TYPE* addend;  // may be null if there is a bias
   SAVED_TYPE* preactivation;  // fprop writes it unless it is null, and dgrad reads it
   const SAVED_TYPE* activated;
   u8* mask;  // the same as the preactivation
@@ -105,7 +106,7 @@ struct Epilogue {
 
   struct Inputs {
     StoredPack<ADDEND_TYPE> addend;
-    StoredPack<SAVED_TYPE> preactivation, activated;
+    StoredPack<SAVED_TYPE> saved;  // the preactivation or the activated output
     StoredPack<NORM_INPUT_TYPE> norm_input;
     u32 mask;
     ArgmaxPack<u8> argmax;
@@ -116,7 +117,7 @@ struct Epilogue {
       8 * (HAS_SCALE + HAS_BIAS + HAS_NORM_SCALE + HAS_NORM_SHIFT);
   static constexpr int INPUT_REGISTERS =
       HAS_ADDEND * StoredPack<ADDEND_TYPE>::REGISTERS +
-      (READS_PREACTIVATION + HAS_ACTIVATED) * StoredPack<SAVED_TYPE>::REGISTERS +
+      READS_SAVED * StoredPack<SAVED_TYPE>::REGISTERS +
       NORM_SUMS * StoredPack<NORM_INPUT_TYPE>::REGISTERS + READS_MASK + 2 * UNPOOLS;
 
   // An unshared convolution has a bias for each `position`.
@@ -141,13 +142,12 @@ struct Epilogue {
   }
 
   DEVICE bool adds(u32 at) const {
-    return HAS_ADDEND && (ADDEND_STRIDE == 1 || addend_offset(at) >= 0);
+    return HAS_ADDEND && (!HAS_BIAS || addend) && (ADDEND_STRIDE == 1 || addend_offset(at) >= 0);
   }
 
   DEVICE Inputs load_inputs(u32 at) const {
     return {load_if(adds(at), addend + u32(addend_offset(at))),
-            load_if(READS_PREACTIVATION, preactivation + at),
-            load_if(HAS_ACTIVATED, activated + at),
+            load_if(READS_SAVED, (HAS_ACTIVATED ? activated : preactivation) + at),
             load_if(NORM_SUMS, norm_input + at),
             READS_MASK ? mask[at / 8] : 0u,
             UNPOOLS ? load_argmax(argmax + at) : ArgmaxPack<u8>{}};
@@ -167,18 +167,21 @@ struct Epilogue {
     const u32 channel = at % image.padded_channels;
     const u32 element = at % image.size / image.padded_channels * image.channels + channel;
     if (!POOLS) acc = affine(acc);
+    const Pack added = inputs.addend.values();
+    const Pack saved = inputs.saved.values();
+    const Pack unnormalised = inputs.norm_input.values();
     FOR_PACK(i) {
-      float value = HAS_ADDEND ? acc[i] + inputs.addend.values()[i] : acc[i];
+      float value = HAS_ADDEND ? acc[i] + added[i] : acc[i];
       if (!DGRAD) {
         value = activate(value);
       } else if (HAS_ACTIVATED) {
-        value *= derivative_from_output(inputs.activated.values()[i]);
+        value *= derivative_from_output(saved[i]);
       } else if (HAS_MASK) {
         value *= inputs.mask & 1 << i ? derivative_from_output(1) : derivative_from_output(0);
       } else if (READS_PREACTIVATION) {
-        value *= derivative_from_input(inputs.preactivation.values()[i]);
+        value *= derivative_from_input(saved[i]);
       } else {
-        value *= derivative_from_input(affine.normalised(inputs.norm_input.values(), i));
+        value *= derivative_from_input(affine.normalised(unnormalised, i));
       }
       value *= dropout_factor(targets, at / image.size, element + i);
       acc[i] = !PADDED || channel + i < image.channels ? value : 0;
@@ -190,8 +193,9 @@ struct Epilogue {
                                  const Inputs& inputs) const {
     if (DGRAD || !HAS_PREACTIVATION || !preactivation) return;
     Pack values = affine(acc);
+    const Pack added = inputs.addend.values();
     FOR_PACK(i) {
-      if (HAS_ADDEND) values[i] += inputs.addend.values()[i];
+      if (HAS_ADDEND) values[i] += added[i];
       if (PADDED && at % image.padded_channels + i >= image.channels) values[i] = 0;
     }
     store_pack(preactivation + at, values);

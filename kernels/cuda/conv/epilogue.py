@@ -216,16 +216,20 @@ class Epilogue:
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
         """Those of epilogue.cuh and functions.cuh."""
-        optional = "scale", "bias", "addend", "activated", "norm_scale", "norm_shift"
+        optional = "scale", "bias", "activated", "norm_scale", "norm_shift"
         strides = (stage.stride for stage in self.stages if isinstance(stage, Add))
         saved = self.tensor("activated") or self.tensor("preactivation")
         # Training and inference share a kernel, which checks whether it was given what it can save.
         can_save = self.has(Activate) and not self.function.backward_from_output
         can_mask = self.has(Activate) and self.has(Add) and self.function.name == "relu"
+        # So do layers with a folded batch norm and no function, with and without a residual sum.
+        is_folded = self.tensor("bias") and (self.tensor("scale") or self.has(KeepLive))
+        can_add = bool(is_folded) and self.function == IDENTITY and not self.has(MaxPool)
         return {
             **function_defines(self.function, self.dropout),
             **{f"HAS_{name.upper()}": self.tensor(name) is not None for name in optional},
             "HAS_PREACTIVATION": can_save or self.has(DerivativeAtInput),
+            "HAS_ADDEND": can_add or self.has(Add),
             "HAS_MASK": can_mask or self.tensor("mask") is not None,
             "ADDEND_STRIDE": next(strides, 1),
             "KEEPS_LIVE": self.has(KeepLive),

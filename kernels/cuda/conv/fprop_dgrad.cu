@@ -88,5 +88,9 @@ fprop_dgrad(const Working* source, const Working* second_source, const Working* 
     // refilling it.
     __syncthreads();
   }
-  out.store_sums(partials, block_row * WARPS_M + warp / WARPS_N);
+  if constexpr (SPLIT_K) {  // some of the block's warps may have left
+    out.store_sums(partials, block_row * WARPS_M + warp / WARPS_N);
+  } else {
+    out.store_block_sums(partials, block_row, WARPS_M, WARPS_N, [] { __syncthreads(); });
+  }
 }

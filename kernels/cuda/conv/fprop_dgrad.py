@@ -95,6 +95,8 @@ def _evenness(geometry: Geometry, tile: Tile) -> dict[str, Define]:
     A 1 x 1 convolution checks both if either needs it, so that more layers share a kernel. That
     adds little to a large tile's main loop, but much to a fully connected layer's short one.
     """
+    if tile.is_general:
+        return {"EVEN_K": False, "EVEN_N": False}
     even_k = geometry.source_channels // geometry.gemm_groups % tile.k == 0
     even_n = geometry.destination_channels % tile.n == 0
     if geometry.taps == 1 and geometry.pixels > geometry.batch:
@@ -116,9 +118,12 @@ def _cp_async_launch(
     if persistent:
         wave = tile.blocks_per_sm * target.multiprocessors
         blocks_m = min(blocks_m, max(wave // blocks_per_m, 1))
-    partials = problem.partial_sums(blocks_m * gemm.batch * tile.warps_m)
-    own = _evenness(problem.geometry, tile) | {"PERSISTENT": persistent}
+    splits_k = tile.split_k.splits > 1 or (tile.is_general and not sums)
+    partials = problem.partial_sums(blocks_m * gemm.batch * (tile.warps_m if splits_k else 1))
+    own = _evenness(problem.geometry, tile) | {"PERSISTENT": persistent, "SPLIT_K": splits_k}
     own["TWO_SOURCES"] = problem.second_source is not None
+    if tile.is_general and problem.epilogue.staged_bytes(target) == 4:
+        own["PADDED"] = True
     first_channels = np.int32(problem.source.channels)
     rest = *_arguments(problem, tile, partials, blocks_m), *tile.split_k_arguments(gemm)
     launch = Launch(
@@ -145,7 +150,7 @@ def _wgmma_launch(
         # Phases differ in their number of taps. With a stride that is coprime to their count, each
         # persistent block cycles through all of them, which balances the load.
         blocks_m = next(n for n in range(wave_m, 0, -1) if math.gcd(n, geometry.phases) == 1)
-    partials = problem.partial_sums(blocks_m * tile.warps)
+    partials = problem.partial_sums(blocks_m)
     own = tile.fprop_dgrad_defines(geometry) | {"EVEN_N": False}
     launch = Launch(
         f"conv/sm90/fprop_dgrad_{tile.method}.cu",

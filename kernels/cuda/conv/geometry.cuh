@@ -21,6 +21,9 @@
 #include "common/divisor.cuh"
 #include "common/numbers.cuh"
 
+template <bool First, class A, class B> struct Either { using Type = A; };
+template <class A, class B> struct Either<false, A, B> { using Type = B; };
+
 constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 
 // One axis of one phase. Tap t of the phase's pixel i reads the source at
@@ -71,9 +74,7 @@ constexpr int TAPS = AxisD::SIZE * AxisH::SIZE * AxisW::SIZE;
 
 // The three coordinates of a source pixel are packed as bit fields into one word. Each field has a
 // guard bit on top, which a borrow clears, so one subtraction checks all six bounds.
-template <bool Wide> struct Word { using Type = u32; };
-template <> struct Word<true> { using Type = u64; };
-using Coordinates = Word<(AxisD::BITS + AxisH::BITS + AxisW::BITS > 32)>::Type;
+using Coordinates = Either<(AxisD::BITS + AxisH::BITS + AxisW::BITS > 32), u64, u32>::Type;
 
 constexpr Coordinates pack_coordinates(int d, int h, int w) {
   const Coordinates depth = AxisD::BITS ? d : 0;

@@ -42,15 +42,14 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
 
   // A plane has 16 bytes of each pack. Values that are staged in fp32 need two planes.
   using Plane = Swizzled<u16, 16, PANEL_WIDTH>;
-  static constexpr int PLANES = ROUND_ONLY ? 1 : 2;
+  using Staged = typename Either<ROUND_ONLY, OUTPUT_TYPE, float>::Type;
+  static constexpr int PLANES = sizeof(Staged) / 2;
   static constexpr int STAGING_BYTES = PLANES * Plane::BYTES;
 
   struct StagedPack {
     uint4 planes[PLANES];
 
-    DEVICE Pack values() const {
-      return ROUND_ONLY ? load_pack((const OUTPUT_TYPE*)planes) : load_pack((const float*)planes);
-    }
+    DEVICE Pack values() const { return load_pack((const Staged*)planes); }
   };
 
   // What one lane needs from global memory to store one block of one panel.
@@ -126,18 +125,13 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
   // Writes one block of one panel to the staging buffer. Registers cannot be indexed at run time,
   // so this alone is compiled for each of them, and the rest of the epilogue only once.
   template <int Part = 0>
-  static DEVICE void write_staged(const Accumulators& acc, int part, u32 first_pair) {
+  static DEVICE void write_staged(const Accumulators& acc, int part, char* const (&to)[ROW_PACKS]) {
     if constexpr (Part + 1 < PANELS * Blocks) {
-      if (part != Part) return write_staged<Part + 1>(acc, part, first_pair);
+      if (part != Part) return write_staged<Part + 1>(acc, part, to);
     }
+    const float* values = &acc[Part % Blocks][Part / Blocks * PANEL_WIDTH / 2];
     UNROLLED for (int i = 0; i < 2 * ROW_PACKS; ++i) {
-      const float* two = &acc[Part % Blocks][Part / Blocks * PANEL_WIDTH / 2 + 2 * i];
-      char* const to = Plane::address(first_pair, staged_offset(i % 2 * 8, i / 2, 0));
-      if (ROUND_ONLY) {
-        store_pair((OUTPUT_TYPE*)to, two[0], two[1]);
-      } else {
-        store_pair((float*)to, two[0], two[1]);
-      }
+      store_pair((Staged*)(to[i / 2] + i % 2 * 8 * Plane::ROW_BYTES), values[2 * i], values[2 * i + 1]);
     }
   }
 
@@ -146,7 +140,11 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
     const u32 in_pack = lane % 4 * 4 * PLANES;
     const u32 first_pair = staging + staged_offset(lane / 4, 0, in_pack / 16) + in_pack % 16;
     if (POOLS || !READS_AHEAD) __syncwarp();  // every lane has read the previous block
-    write_staged(acc, panel * Blocks + block, first_pair);
+    char* pairs[ROW_PACKS];  // in the first of this lane's two rows
+    UNROLLED for (int i = 0; i < ROW_PACKS; ++i) {
+      pairs[i] = Plane::address(first_pair, staged_offset(0, i, 0));
+    }
+    write_staged(acc, panel * Blocks + block, pairs);
     __syncwarp();
   }
 
@@ -214,12 +212,12 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
       const int at = own.at[pass];
       if (at < 0) continue;
       Pack values = pack.values();
-      if (ROUND_ONLY) {
+      if constexpr (ROUND_ONLY) {
         *(uint4*)(epilogue.output + at) = pack.planes[0];
       } else {
         values = store_one(values, at, panel, own.inputs[pass]);
       }
-      panel.add(at, values, own.inputs[pass].norm_input.values());
+      if constexpr (SUMS) panel.add(at, values, own.inputs[pass].norm_input.values());
     }
   }
 
@@ -253,7 +251,7 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
   template <class Rows> DEVICE void store(const Accumulators& acc, Rows rows, int first_row) {
     const int live_size = MOMENTS || KEEPS_LIVE ? step->live * epilogue.image.size.value : 0;
     #pragma unroll 1
-    for (int p = 0; p < PANELS; ++p) {
+    for (int p = 0; p < PANELS && (p == 0 || exists(first_column + p * PANEL_WIDTH)); ++p) {
       const int first = exists(column(p)) ? column(p) : -1;
       __builtin_assume(!EVEN_N || first >= 0);
       Panel panel{p, first, epilogue.load_affine(channel_of(max(first, 0))), live_size};
@@ -266,7 +264,7 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
           store_block(acc, block, rows, first_row, panel);
         }
       }
-      if (SUMS) accumulate(p, panel.sum, panel.dot);
+      if constexpr (SUMS) accumulate(p, panel.sum, panel.dot);
     }
   }
 
@@ -311,6 +309,33 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
       const u32 pixel_start = index * shape.destination.c + column(p) + in_pack - channel;
       const u32 at = 2 * pixel_start + lane / 16 * epilogue.image.padded_channels.value + channel;
       if (stores) *(float4*)(partials + at) = make_float4(t[0], t[1], t[2], t[3]);
+    }
+  }
+
+  // The same for a whole block, which has `count` warps with these columns, `stride` warps apart.
+  // The first of them adds up their sums in order. `barrier` must wait for all of them.
+  template <class Barrier>
+  DEVICE void store_block_sums(float* partials, int index, int count, int stride, Barrier barrier) {
+    if constexpr (SUMS) {
+      static_assert(PANELS * 32 * sizeof(float4) <= STAGING_BYTES);
+      float4* const staged = (float4*)(dynamic_shared() + staging) + lane;
+      __syncwarp();  // every lane has read the last block
+      UNROLLED for (int p = 0; p < PANELS; ++p) {
+        staged[32 * p] = make_float4(totals[p][0], totals[p][1], totals[p][2], totals[p][3]);
+      }
+      barrier();
+      if (threadIdx.x >= 32 * stride) return;
+      #pragma unroll 1
+      for (int warp = stride; warp < count * stride; warp += stride) {
+        UNROLLED for (int p = 0; p < PANELS; ++p) {
+          const float4 other = staged[warp * (STAGING_BYTES / sizeof(float4)) + 32 * p];
+          totals[p][0] += other.x;
+          totals[p][1] += other.y;
+          totals[p][2] += other.z;
+          totals[p][3] += other.w;
+        }
+      }
+      store_sums(partials, index);
     }
   }
 };

@@ -42,6 +42,8 @@ def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
     folder, kernel, split_k = "conv", "wgrad", tile.split_k
     defines = problem.defines() | geometry.defines() | tile.defines(target) | split_k.defines()
     defines["EVEN_N"] = gemm.n % tile.n == 0
+    if tile.is_general:
+        defines |= {"EVEN_N": False, "SPLIT_K": True}
     operands: tuple[Argument, ...] = op.x, op.dy
     choices: Defines = {}
     if isinstance(tile, WgmmaTile):

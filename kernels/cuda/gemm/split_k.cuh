@@ -7,7 +7,7 @@
 // waits, so the blocks need not be resident together. Counters start at 0, and are reset to 0.
 //
 // Defines:
-//   SPLIT_K           whether there are several splits
+//   SPLIT_K           whether there may be several splits
 //   FAN_IN            the children of a node: a power of two
 //   SEPARATE_REDUCE   whether a second launch adds up the splits instead. That is quicker for large
 //                     tiles, because in the tree a single block reads all of a node's children.

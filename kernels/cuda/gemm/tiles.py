@@ -20,6 +20,7 @@ LATENCY = 800  # cycles, for a load that misses L1
 BARRIER_CYCLES, LAUNCH_CYCLES = 40, 5000
 WINDOW_CYCLES = 1  # to find one pixel's window, beyond what the MMAs hide
 DRAM_BANDWIDTH, L2_BANDWIDTH, SHARED_BANDWIDTH = 13, 40, 128  # bytes per cycle, for one SM
+CACHED_BYTES, FLOPS_A_BYTE = 16e6, 250
 RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 REGISTERS_PER_SM = 65536
 MANY_ACCUMULATORS = 96  # for each thread; with more, a kernel is at the limit of 255 registers
@@ -36,9 +37,13 @@ SMALL_SHAPES = (
     (128, 16, 4, 1), (64, 32, 2, 2), (32, 64, 2, 2), (64, 16, 4, 1), (32, 32, 2, 2),
 )  # fmt: skip
 PLAIN_SHAPES = ((128, 128, 2, 4), *SMALL_SHAPES)
-# Large tiles are slow to compile. So these must save a tenth of the cycles to be chosen, and most
-# layers share the kernels of the other two.
-RARE_SHAPES, RARE_PENALTY = ((256, 128, 4, 2), (128, 256, 2, 4), (192, 64, 4, 1)), 1.1
+# Each tile in use is one more kernel to compile. So most layers share the common ones, and another
+# must win by a factor, which is higher for the large tiles that are slow to compile.
+SMALLEST_SHAPE = SMALL_SHAPES[-1]
+COMMON_SHAPES = ((128, 128, 2, 4), (128, 128, 2, 2), (256, 64, 4, 1), SMALLEST_SHAPE)
+RARE_SHAPES = ((256, 128, 4, 2), (128, 256, 2, 4), (192, 64, 4, 1))
+UNCOMMON_PENALTY, RARE_PENALTY = 1.04, 1.1
+STREAMING_PENALTY = 1.2  # on an H100, tiles differ less than estimated where memory is the limit
 MMA_SHAPES = ((128, 128, 2, 2), (256, 64, 4, 1), *RARE_SHAPES, (256, 32, 4, 1), *SMALL_SHAPES)
 
 
@@ -77,6 +82,12 @@ class GemmShape:
     def moved_bytes(self) -> float:
         each = self.epilogue.moved_bytes if self.epilogue else 4
         return self.operand_bytes + self.batch * self.m * self.n * each
+
+    @property
+    def streams(self) -> bool:
+        """Whether it is too large for L2, and bound by memory rather than by arithmetic."""
+        flops = 2 * self.batch * self.m * self.n * self.k
+        return self.moved_bytes > max(CACHED_BYTES, flops / FLOPS_A_BYTE)
 
 
 @dataclass(frozen=True)
@@ -130,6 +141,18 @@ class Tile:
     split_k: SplitK = SplitK()
 
     @property
+    def shape(self) -> Shape:
+        return self.m, self.n, self.warps_m, self.warps_n
+
+    @property
+    def is_general(self) -> bool:
+        """Whether its kernel keeps every bounds check and split-K, so that all layers share it.
+
+        The smallest tile runs launches that are too short for those to matter.
+        """
+        return self.shape == SMALLEST_SHAPE
+
+    @property
     def warps(self) -> int:
         return self.warps_m * self.warps_n
 
@@ -177,14 +200,18 @@ class Tile:
         return self.m * self.n * bytes_each / L2_BANDWIDTH
 
     def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
-        """Each tile in use is one more kernel to compile, so some must win by this factor."""
-        is_rare = (self.m, self.n, self.warps_m, self.warps_n) in RARE_SHAPES
+        """The factor by which it must be quicker than a common tile."""
+        if target.tier == "wgmma" and gemm.streams:
+            return STREAMING_PENALTY
+        if self.is_general:
+            return 1
         is_usual_wgrad = not gemm.epilogue and self.n == 256  # for wide layers
-        return RARE_PENALTY if is_rare and not is_usual_wgrad else 1
+        if target.tier == "wgmma" or (self.shape in RARE_SHAPES and not is_usual_wgrad):
+            return RARE_PENALTY
+        return 1 if self.shape in COMMON_SHAPES or is_usual_wgrad else UNCOMMON_PENALTY
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
-        shape = self.m, self.n, self.warps_m, self.warps_n
-        k_tile = self.k * _cycles_a_k(shape, target) + BARRIER_CYCLES
+        k_tile = self.k * _cycles_a_k(self.shape, target) + BARRIER_CYCLES
         k_tile += gemm.windows_along_k * self.k * WINDOW_CYCLES
         k_tile_stall = max(LATENCY / (self.stages - 1) - k_tile, k_tile / self.warps)
 
@@ -228,7 +255,7 @@ def split_k_options(gemm: GemmShape, tiles: int, k_tiles: int, wave: int) -> lis
 def estimate(gemm: GemmShape, tile: Tile, target: GpuTarget) -> float:
     """The tile's cycles overlap with those of global memory, though not fully."""
     memory = gemm.moved_bytes / (DRAM_BANDWIDTH * target.multiprocessors)
-    return (tile.cycles(gemm, target) ** 4 + memory**4) ** 0.25
+    return LAUNCH_CYCLES / 2 + (tile.cycles(gemm, target) ** 4 + memory**4) ** 0.25
 
 
 def cost(option: Option, target: GpuTarget) -> float:
@@ -287,7 +314,7 @@ def _configurations(shape: Shape, gemm: GemmShape, target: GpuTarget) -> Iterato
     # A short K does not fill every stage, but with as many it shares the kernel of a long K.
     most_stages = TURING_STAGES if target.is_turing else 3 if plain else 5
     tiles = ceil_div(gemm.m, m) * ceil_div(gemm.n, n) * gemm.batch
-    for k in (16,) if plain else (64, 32):
+    for k in (16,) if plain else (64,) if shape == SMALLEST_SHAPE else (64, 32):
         k_tiles, stage_bytes = ceil_div(gemm.k, k), (m + n) * k * element_bytes(target)
         pressure = 4 * accumulators if plain else accumulators  # fp32 fragments are far larger
         if target.is_turing and not plain:

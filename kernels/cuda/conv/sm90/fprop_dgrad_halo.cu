@@ -72,9 +72,10 @@ fprop_dgrad_halo(const __grid_constant__ TensorMap source,
     for (int index = block_m + consumer * blocks_m; index < tiles; index += 2 * blocks_m) {
       Accumulators acc = {};
       const auto multiply = [&](const char* pixels, const char* tap_weights, int tap) {
+        const Descriptor a(pixels + halo.tap_offset(Phase(shape).tap(tap)),
+                           POOLS ? halo.row_bytes : 8 * ROW_BYTES);
         issue_wgmmas<Major::K, WEIGHT_MAJOR, CHANNEL_STEPS>(
-            acc, pixels + halo.tap_offset(Phase(shape).tap(tap)), tap_weights,
-            POOLS ? PATCH * ROW_BYTES : BLOCK_BYTES, POOLS ? halo.row_bytes : 8 * ROW_BYTES);
+            acc, a, tap_weights, POOLS ? PATCH * ROW_BYTES : BLOCK_BYTES);
       };
       const HaloTile tile(shape, halo, index);
       out.prefetch(tile, m0);
@@ -94,6 +95,6 @@ fprop_dgrad_halo(const __grid_constant__ TensorMap source,
       out.store(acc, tile, m0);
       pipeline.skip(count);
     }
-    out.store_sums(partials, block_m * CONSUMER_WARPS + warp);
+    out.store_block_sums(partials, block_m, CONSUMER_WARPS, 1, [&] { pipeline.join(); });
   }
 }

@@ -106,6 +106,6 @@ fprop_dgrad_im2col(const __grid_constant__ TensorMap source,
       if constexpr (POOLS) gather_pooling_windows(acc);
       out.store(acc, phase, m0);
     }
-    out.store_sums(partials, block_m * CONSUMER_WARPS + warp);
+    out.store_block_sums(partials, block_m, CONSUMER_WARPS, 1, [&] { pipeline.join(); });
   }
 }

@@ -14,6 +14,8 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     LATENCY,
     MANY_ACCUMULATORS,
     SHARED_BANDWIDTH,
+    STREAMING_PENALTY,
+    UNCOMMON_PENALTY,
     GemmShape,
     Option,
     Tile,
@@ -35,12 +37,13 @@ from cudacnn.kernels.tensor import Tensor
 BLOCK = 64  # operands lie in shared memory as blocks of BLOCK x BLOCK
 ROW_BYTES = 2 * BLOCK
 MAX_STAGES = 8
-BARRIER_BYTES = 16 * (MAX_STAGES + 1)  # two mbarriers for each stage, and two for the turns
+BARRIER_BYTES = 16 * (MAX_STAGES + 2)  # two mbarriers for each stage, and three more
 MAX_TMA_OFFSET, MAX_TMA_STRIDE = 127, 8  # the most that an im2col map can encode
 
 # These follow from the times of launches on an H100.
 FMAS_PER_CYCLE = 0.93 * peaks(90).tensor_cores / 2  # at full load, its clock slows down
 WEIGHTS_SHARE = 1 / 3  # of their L2 traffic, since blocks read the same ones at the same time
+MANY_PIXELS = 1024  # with fewer, too few blocks share the weights for that
 PARTIAL_ROW_CYCLES = 6  # for TMA to load a pixel that has at most half a block of channels
 EXPOSED_LOAD_CYCLES, EARLY_LOAD_CYCLES = 1900, 600  # for the epilogue's inputs of 16 rows
 
@@ -126,7 +129,9 @@ class WgmmaTile(Tile):
         return _window_map(geometry, x, geometry.in_channels, BLOCK), dy_map
 
     def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
-        return 1 if (self.m, self.n) == (128, 128) else UNCOMMON_PENALTY
+        if (self.m, self.n) == (128, 128):
+            return 1
+        return STREAMING_PENALTY if gemm.streams and self.method == "im2col" else UNCOMMON_PENALTY
 
     def wgmma_cycles(self, k: int, loaded_bytes: float) -> float:
         """Each wgmma of 64 rows reads all of B from shared memory again."""
@@ -137,7 +142,7 @@ class WgmmaTile(Tile):
         """For one tile, with the tensor cores to itself, while `resident` blocks load."""
         a, b = self.m * ROW_BYTES, 0 if self.weights_stay(gemm) else self.n * ROW_BYTES
         k_tiles = ceil_div(ceil_div(gemm.k, self.k), self.split_k.splits)
-        from_l2 = a + b * WEIGHTS_SHARE
+        from_l2 = a + b * (1 if gemm.epilogue and gemm.m < MANY_PIXELS else WEIGHTS_SHARE)
         if gemm.epilogue and self.overlaps:
             from_l2 += self.m * self.n * gemm.epilogue.moved_bytes / k_tiles
         loading = from_l2 / L2_BANDWIDTH
@@ -154,7 +159,7 @@ class WgmmaTile(Tile):
         # warp_epilogue.cuh loads ahead if the accumulators and the sums leave it the registers.
         loads_ahead = not epilogue.sums or self.mmas_m * self.n // 2 <= MANY_ACCUMULATORS
         waiting = epilogue.loads * (EARLY_LOAD_CYCLES if loads_ahead else EXPOSED_LOAD_CYCLES)
-        return self.mmas_m * self.n // BLOCK * (epilogue.cycles + waiting)
+        return self.mmas_m * ceil_div(min(self.n, gemm.n), BLOCK) * (epilogue.cycles + waiting)
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
         tiles = ceil_div(self.count(gemm) * self.split_k.splits, target.multiprocessors)
@@ -168,8 +173,6 @@ class WgmmaTile(Tile):
         return 4 * LATENCY + total + self.split_k.cycles(reduced)
 
 
-# Most layers share the kernels of 128 x 128. Another tile must win by this factor.
-UNCOMMON_PENALTY = 1.04
 FPROP_TILES = (
     WgmmaTile.of(128, 128, 2, ping_pong=True),
     WgmmaTile.of(128, 64, 2, ping_pong=True),

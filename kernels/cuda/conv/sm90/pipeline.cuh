@@ -52,27 +52,30 @@ using Accumulators = float[MMAS_M][TILE_N / 2];
 // The shuffle tells the compiler that the value is uniform across the warp.
 DEVICE int warp_index() { return __shfl_sync(FULL_MASK, threadIdx.x / 32, 0); }
 
-// wgmma's shared-memory descriptor for k-step `step` of the operand that starts at `blocks`.
-// Each 8 rows start `pitch` bytes after the last 8: a multiple of the swizzle's period of 1,024.
-// The descriptor's addresses and offsets are in units of 16 bytes.
-template <Major M>
-DEVICE u64 matrix_descriptor(const char* blocks, int step, u32 pitch = 8 * ROW_BYTES) {
-  constexpr u64 SWIZZLE_128B = 1ull << 62;
-  constexpr u32 LEADING_OFFSET = BLOCK_BYTES >> 4 << 16;    // to the next block, if MN-major
-  constexpr int STEP_SIZE = M == Major::K ? 2 : ROW_BYTES;  // 16 elements, or 16 rows
-  const u64 stride_offset = u64(pitch >> 4) << 32;
-  const u32 start = (shared_address(blocks) & 0x3FFFF) / 16 + step * STEP_SIZE;
-  return SWIZZLE_128B | stride_offset | (LEADING_OFFSET + start);
-}
+// wgmma's shared-memory descriptor for the operand that starts at `blocks`. Each 8 rows start
+// `pitch` bytes after the last 8: a multiple of the swizzle's period of 1,024.
+struct Descriptor {
+  u32 low, high;  // their addresses and offsets are in units of 16 bytes
+
+  DEVICE Descriptor(const char* blocks, u32 pitch = 8 * ROW_BYTES) {
+    constexpr u32 SWIZZLE_128B = 1u << 30;
+    constexpr u32 LEADING_OFFSET = BLOCK_BYTES / 16 << 16;  // to the next block, if MN-major
+    low = LEADING_OFFSET + (shared_address(blocks) & 0x3FFFF) / 16;
+    high = SWIZZLE_128B | pitch / 16;
+  }
+
+  // Of the operand that starts `bytes` later.
+  DEVICE u64 operator+(int bytes) const { return u64(high) << 32 | low + bytes / 16; }
+};
 
 // Issues `Steps` k-steps of 16. A's blocks of 64 rows are `a_stride` bytes apart.
 template <Major A, Major B, int Steps>
-DEVICE void issue_wgmmas(Accumulators& acc, const char* a, const char* b,
-                         int a_stride = BLOCK_BYTES, u32 a_pitch = 8 * ROW_BYTES) {
+DEVICE void issue_wgmmas(Accumulators& acc, Descriptor a, Descriptor b, int a_stride = BLOCK_BYTES) {
+  constexpr int A_STEP = 16 * (A == Major::K ? 2 : ROW_BYTES);  // 16 elements, or 16 rows
+  constexpr int B_STEP = 16 * (B == Major::K ? 2 : ROW_BYTES);
   UNROLLED for (int step = 0; step < Steps; ++step) {
     UNROLLED for (int m = 0; m < MMAS_M; ++m) {
-      wgmma<TILE_N, A, B>(acc[m], matrix_descriptor<A>(a + m * a_stride, step, a_pitch),
-                          matrix_descriptor<B>(b, step));
+      wgmma<TILE_N, A, B>(acc[m], a + (m * a_stride + step * A_STEP), b + step * B_STEP);
     }
   }
 }
@@ -126,20 +129,22 @@ struct Buffers {
 // One thread's position in the ring of stages.
 struct Pipeline {
   Buffers stages;
-  u64* barriers;  // a turn for each of two consumers, then a full and an empty one for each stage
+  u64* barriers;  // two for the turns and one for `join`, then a full and an empty one a stage
   int index = 0;
   int parity = 0;
   int turn_parity = 0;
 
   DEVICE char* stage() const { return stages[index]; }
-  DEVICE u64* full() const { return barriers + 2 + 2 * index; }
+  DEVICE u64* full() const { return barriers + 3 + 2 * index; }
   DEVICE u64* empty() const { return full() + 1; }
 
   // Initialises the barriers, and makes all earlier shared-memory stores visible to TMA and wgmma.
   DEVICE void init() const {
-    if (threadIdx.x < 2 + 2 * stages.count) {
-      const bool is_full = threadIdx.x >= 2 && threadIdx.x % 2 == 0;
-      mbarrier_init(barriers + threadIdx.x, is_full ? 1 : PING_PONG ? 4 : CONSUMER_WARPS);
+    if (threadIdx.x < 2) mbarrier_init(barriers + threadIdx.x, 4);
+    if (threadIdx.x == 0) mbarrier_init(barriers + 2, CONSUMER_WARPS);
+    if (threadIdx.x < stages.count) {
+      mbarrier_init(full() + 2 * threadIdx.x, 1);
+      mbarrier_init(empty() + 2 * threadIdx.x, PING_PONG ? 4 : CONSUMER_WARPS);
     }
     fence_async_proxy();
     __syncthreads();
@@ -196,5 +201,12 @@ struct Pipeline {
     wgmma_wait<0>();
     fence_accumulators(acc);
     if (count > 0 && first_lane) mbarrier_arrive(previous);
+  }
+
+  // For consumers, once: waits until all of their warps are here, and have made their stores.
+  DEVICE void join() const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(barriers + 2);
+    mbarrier_wait(barriers + 2, 0);
   }
 };
