@@ -70,7 +70,7 @@ class Tile:
         return cls(height, width, stages, shared, blocks)
 
     def defines(self, geometry: Geometry, target: GpuTarget) -> dict[str, Define]:
-        """Those of depthwise.cuh. It takes none of geometry.cuh's shortcuts, so none is defined."""
+        """Those of depthwise.cuh. It takes none of geometry.cuh's shortcuts, so all are off."""
         axes = zip("DHW", geometry.axes, strict=True)
         return geometry.defines() | {
             **{f"AXIS_{name}": listed(*axis[2:], 0) for name, axis in axes},
