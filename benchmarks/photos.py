@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -116,7 +117,7 @@ def timed(work: Callable[[], object], root: Path, spies: bool) -> dict[str, floa
     seconds = {name: clock() - starts[name] for name, clock in clocks.items()}
     if not spies:
         return seconds
-    spy.send_signal(2)
+    spy.send_signal(signal.SIGINT)
     spy.communicate()
     samples = sum(int(line.split()[-1]) for line in (root / "gil").read_text().splitlines())
     return {"gil": samples / SAMPLES_A_SECOND}
@@ -127,7 +128,9 @@ def measure(subject: str, root: Path, *flags: str) -> dict[str, float]:
 
     environment = standin.environment(dry=True) if subject == "predict" else None
     command = [sys.executable, "-m", "benchmarks.photos", "--subject", subject, root, *flags]
-    return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def compare(root: Path, count: int, subjects: list[str]) -> None:
@@ -137,12 +140,8 @@ def compare(root: Path, count: int, subjects: list[str]) -> None:
     config = {"data": data, "network": NETWORK, "augment": {"crop": SIDE - CROP}, "report": False}
     cudacnn.train(config, {"train.epochs": 1, "train.batch_size": 64}, output=root / "run")
     print(f"{count:,} photos on {core_count()} cores. Times are in ms a photo.")
-    print(
-        "| | Photos a second | CPU time | In the main thread | Under the GIL |"
-        + "\n|---"
-        + "|---" * 4
-        + "|"
-    )
+    print("| | Photos a second | CPU time | In the main thread | Under the GIL |")
+    print("|---|---|---|---|---|")
     for subject in subjects:
         seconds = measure(subject, root)
         if subject != "DataLoader" and shutil.which("py-spy"):

@@ -62,7 +62,8 @@ def file_state(path: str | Path) -> tuple[int, int, int]:
 
 
 def _state(files: list[Path]) -> str:
-    return repr([round(psutil.boot_time()), *map(file_state, files)])
+    """The time of booting is rounded, since it wavers on Windows."""
+    return repr([psutil.boot_time() // 10, *map(file_state, files)])
 
 
 def _checksum_of(path: Path) -> int:

@@ -1,8 +1,11 @@
 """Maps a function over items on every core, in order."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 from cudacnn.kernels.host import core_count, free_bytes
@@ -10,6 +13,8 @@ from cudacnn.kernels.host import core_count, free_bytes
 MAX_THREADS = 32
 BYTES_PER_THREAD = 2**28  # its stack and malloc arena count against `ulimit -v`
 TASKS_PER_THREAD = 4  # at least, so that the threads finish at about the same time
+PHOTOS_PER_TASK, BYTES_PER_TASK = 64, 2**22  # at most
+SAMPLED_SIZES = 16
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -19,10 +24,21 @@ def usable_threads() -> int:
     return max(min(MAX_THREADS, core_count(), free_bytes() // BYTES_PER_THREAD), 1)
 
 
-def task_slices(count: int, most: int) -> list[slice]:
-    """Divides `count` items into tasks of at most `most`, or smaller ones to keep cores busy."""
-    length = min(most, count // (TASKS_PER_THREAD * usable_threads()) + 1) if count > 1 else 1
-    return [slice(start, min(start + length, count)) for start in range(0, count, length)]
+def photo_tasks(photos: Sequence[object], most: int = PHOTOS_PER_TASK) -> list[slice]:
+    """Divides photos into tasks that are short, so that progress shows and Ctrl-C is heard."""
+    if len(photos) > 1:
+        sizes = [*map(_file_bytes, photos[:: len(photos) // SAMPLED_SIZES + 1])]
+        by_size = BYTES_PER_TASK * len(sizes) // (sum(sizes) + 1)
+        most = min(most, by_size + 1, len(photos) // (TASKS_PER_THREAD * usable_threads()) + 1)
+    return [slice(at, min(at + most, len(photos))) for at in range(0, len(photos), most)]
+
+
+def _file_bytes(photo: object) -> int:
+    """An image that is not a file is taken to be fairly large."""
+    if isinstance(photo, str | os.PathLike):
+        with suppress(OSError, ValueError):
+            return Path(photo).stat().st_size
+    return len(photo) if isinstance(photo, bytes) else BYTES_PER_TASK // 8
 
 
 def parallel_map(

@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,7 +69,7 @@ def serve() -> None:
 
 class _Worker:
     def __init__(self, own_bytes: int) -> None:
-        paths = [str(Path(path).absolute()) for path in sys.path]
+        paths = [str(Path(_working_folder(), path)) for path in sys.path]
         self.process = subprocess.Popen(
             [sys.executable, "-c", PROGRAM, str(own_bytes), *paths],
             stdin=subprocess.PIPE,
@@ -143,11 +143,11 @@ class _Pool:
 
     def call(self, function: Callable[..., Result], *arguments: object) -> Result:
         with self._lock:
-            worker = self._free.pop() if self._free else None
+            worker = self._free.pop() if self._free and self._users else None
         if worker:
-            call = pickle.dumps((Path.cwd(), function, arguments), pickle.HIGHEST_PROTOCOL)
-            for result in self._ask(worker, call) or ():
-                return result
+            call = pickle.dumps((_working_folder(), function, arguments), pickle.HIGHEST_PROTOCOL)
+            if reply := self._ask(worker, call):
+                return reply[0]
         return function(*arguments)
 
     def _ask(self, worker: _Worker, call: bytes) -> list[Any] | None:
@@ -170,6 +170,12 @@ class _Pool:
         _Pool.__init__(self)
 
 
+def _working_folder() -> str:
+    with suppress(FileNotFoundError):  # it was deleted, and so no path is relative to it
+        return str(Path.cwd())
+    return os.sep
+
+
 _pool = _Pool()
 atexit.register(_pool.stop_if_unused)
 if hasattr(os, "register_at_fork"):
@@ -177,15 +183,17 @@ if hasattr(os, "register_at_fork"):
 
 
 def in_worker(function: Callable[..., Result], *arguments: object) -> Result:
-    """Calls a module's function in a free worker, or else here. It may be called twice."""
+    """Calls a module's function in a free worker of `workers_for`, or else here.
+
+    The function must be safe to call twice.
+    """
     return _pool.call(function, *arguments)
 
 
-@contextmanager
-def workers_for(images: int) -> Iterator[None]:
+def workers_for(images: int) -> AbstractContextManager[None]:
     """Keeps a worker for each core while the block runs, if there are enough images to gain."""
     # Where Python is embedded or frozen, `sys.executable` would start the application again.
     is_python = Path(sys.executable or "").name.lower().startswith("python")
     threads = usable_threads() if is_python and images > 1 else 1
-    with _pool.in_use(threads if threads > 1 and images * threads >= WORTHWHILE else 0):
-        yield
+    is_worthwhile = threads > 1 and images * threads >= WORTHWHILE
+    return _pool.in_use(threads) if is_worthwhile else nullcontext()

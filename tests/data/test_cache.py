@@ -103,7 +103,7 @@ def test_large_entries_are_read_through_again_only_after_a_restart(folder, monke
     monkeypatch.setattr(integrity, "ALWAYS_VERIFIED_BYTES", 0)
     load(folder)
     monkeypatch.setattr(integrity, "checksum", checksum := mock.Mock(wraps=integrity.checksum))
-    for boot_time, is_read in (psutil.boot_time(), False), (1, True), (1, False):
+    for boot_time, is_read in (psutil.boot_time(), False), (100, True), (100, False):
         monkeypatch.setattr(psutil, "boot_time", mock.Mock(return_value=boot_time))
         checksum.reset_mock()
         load(folder)

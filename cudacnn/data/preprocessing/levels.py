@@ -105,26 +105,26 @@ def _require_familiar(
     layout: Layout, images: np.ndarray, white: float | None, is_declared: bool
 ) -> None:
     low, high = robust_range(images)
-    is_familiar, advice = True, "give it values prepared as its training images were"
-    if layout.value_range and (span := layout.value_range[1] - layout.value_range[0]):
-        black = (layout.black or 0) if white else 0
-        gain = (layout.full_scale - black) / white if white else 1
-        is_familiar = layout.value_range[0] - HEADROOM * span <= low * gain + black
-        is_familiar &= high * gain + black <= layout.value_range[1] + HEADROOM * span
-    if low < high and not is_declared:  # a blank image looks the same in any units
-        peak = max(-low, high)
-        if white and peak <= LOWER_WHITES[white]:
-            is_familiar = False
-            advice = f"scale them so that white is {white:g}, or save them with 8 bits"
-        elif not white and layout.dimmest:
-            kind = "floats" if images.dtype.kind == "f" else "integers"
-            is_familiar &= peak * DIMMER[kind] >= layout.dimmest
-    if not is_familiar:
-        trained = layout.value_range or (0, layout.full_scale)
+    pixels = f"the pixels are {images.dtype.name} from {low:.5g} to {high:.5g}"
+    # A blank image looks the same in any units.
+    peak = max(-low, high) if low < high and not is_declared else np.inf
+    if white and peak <= LOWER_WHITES.get(white, 0):
         raise InputError(
-            f"the pixels are {images.dtype.name} from {low:.5g} to {high:.5g}, which is far from "
-            f"the values from {trained[0]:.5g} to {trained[1]:.5g} that the model was trained on; "
-            f"{advice}"
+            f"{pixels}, which is almost black and far from what the model was trained on; "
+            f"scale them so that white is {white:g}, or save them with 8 bits"
+        )
+    kind = "floats" if images.dtype.kind == "f" else "integers"
+    is_dim = not white and peak * DIMMER[kind] < (layout.dimmest or 0)
+    if white:
+        black = layout.black or 0
+        low, high = (black + end * (layout.full_scale - black) / white for end in (low, high))
+    widest = _accepted_range(layout) if layout.dtype == "float32" else (0, layout.full_scale)
+    lowest, highest = layout.value_range or widest
+    margin = HEADROOM * (highest - lowest) or np.inf
+    if is_dim or low < lowest - margin or high > highest + margin:
+        raise InputError(
+            f"{pixels}, which is far from what the model was trained on: values from "
+            f"{lowest:.5g} to {highest:.5g}; prepare them as its training images were"
         )
 
 

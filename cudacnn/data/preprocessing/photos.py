@@ -14,7 +14,7 @@ from cudacnn.data.cache import cached, entry_name
 from cudacnn.data.dataset import Layout, read_rows
 from cudacnn.data.decode import decode
 from cudacnn.data.integrity import file_state, sync
-from cudacnn.data.parallel import parallel_map, task_slices
+from cudacnn.data.parallel import parallel_map, photo_tasks
 from cudacnn.data.preprocessing.batches import (
     SET_SIZE,
     Batch,
@@ -33,7 +33,6 @@ from cudacnn.system.console import progress_bar
 DECODER_VERSION = 3  # raise it when a file would decode to other pixels, or RECORD changes
 INDEX, PIXELS, THUMBNAILS = "index.npz", "pixels", "thumbnails"
 SAMPLED = 9  # photos from which the layout is guessed
-PHOTOS_PER_TASK = 64
 SYNC_SECONDS = 0.25
 
 
@@ -172,7 +171,7 @@ def _store_all(
 
     records = np.empty(len(paths), RECORD)
     problems: dict[int, str] = {}
-    tasks = task_slices(len(paths), PHOTOS_PER_TASK)
+    tasks = photo_tasks(paths)
     sizes: dict[tuple[int, int], str] = {}
     with (
         workers_for(int((old_positions < 0).sum())),

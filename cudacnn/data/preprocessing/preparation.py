@@ -14,7 +14,7 @@ from cudacnn.data.arrays import DECODING_ERRORS
 from cudacnn.data.dataset import Layout
 from cudacnn.data.decode import OutOfMemory, Photo, decode, from_pillow, on_white
 from cudacnn.data.folders import ARRAY_SUFFIX
-from cudacnn.data.parallel import parallel_map, task_slices
+from cudacnn.data.parallel import PHOTOS_PER_TASK, parallel_map, photo_tasks
 from cudacnn.data.pixels import check_pixels, to_layout
 from cudacnn.data.preprocessing.levels import white_for
 from cudacnn.data.samples import escape_non_utf8
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # A path, an open file, a file's contents, or grey, RGB or RGBA pixels.
 Image: TypeAlias = "str | os.PathLike[str] | IO[bytes] | bytes | np.ndarray | PIL.Image.Image"
-IMAGES_PER_TASK, VALUES_PER_TASK = 64, 2**22
+VALUES_PER_TASK = 2**22  # of prepared images
 
 
 def prepare(image: Image, layout: Layout) -> np.ndarray:
@@ -47,7 +47,7 @@ def prepare_all(
         return _prepare_each(images[part], layouts)
 
     values = sum(math.prod(layout.shape) for layout in layouts)
-    tasks = task_slices(len(images), min(IMAGES_PER_TASK, VALUES_PER_TASK // values + 1))
+    tasks = photo_tasks(images, min(PHOTOS_PER_TASK, VALUES_PER_TASK // values + 1))
     with workers_for(len(images) * are_files), closing(parallel_map(task, tasks)) as results:
         for part in results:
             yield from part

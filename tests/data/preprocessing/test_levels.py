@@ -145,7 +145,7 @@ def test_images_far_outside_the_training_range_are_refused(tmp_path, trained, gi
     for layout in trained_on(tmp_path, trained).preprocessing, photos.preprocessing:
         for image in trained:
             prepare(image, layout)
-        with pytest.raises(InputError, match=r"far from the values .* the model was trained on"):
+        with pytest.raises(InputError, match="far from what the model was trained on"):
             prepare(given[0], layout)
 
 
