@@ -1,7 +1,8 @@
 // fprop or dgrad of a depthwise convolution, with the fused epilogue and batch-norm moments.
 //
-// Layout and threads: as in depthwise.cuh. A thread's window holds the sums of the destination's
-// unfinished rows. A step adds its source rows' products to them all, and so finishes the oldest.
+// Layout: as in depthwise.cuh.
+// Threads: as in depthwise.cuh. A thread's window holds the sums of the destination's unfinished
+// rows. A step adds its source rows' products to them all, and so finishes the oldest.
 // Defines: only those of the headers.
 #include "common/partial_sums.cuh"
 #include "conv/epilogue.cuh"
