@@ -59,3 +59,7 @@ class Arena:
 def constant(name: str, values: np.ndarray, padded: tuple[int, ...] = ()) -> Tensor:
     dtype = Real.FULL if values.dtype.kind == "f" else values.dtype
     return Tensor(name, values.shape, dtype, padded, persistent=True, initial=values)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b

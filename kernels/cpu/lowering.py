@@ -13,7 +13,7 @@ from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.values import Value, lanes, minimum
 from cudacnn.kernels.cpu.memory import Memory, run
 from cudacnn.kernels.ops import Op
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 TASK_ELEMENTS = 1 << 13  # the least that repays handing out a task
 MOST_TASKS = 256  # enough to balance 64 threads
@@ -49,10 +49,6 @@ def workspace(count: int, dtype: Real | np.dtype = Real.FULL) -> Tensor:
 def zeros(count: int) -> Tensor:
     """What a kernel reads in place of a pixel outside the image."""
     return Tensor("zeros", (count,), Real.FULL, (), persistent=True)
-
-
-def ceil_div(count: int, size: int) -> int:
-    return (count + size - 1) // size
 
 
 class Chunks(NamedTuple):

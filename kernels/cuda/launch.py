@@ -10,7 +10,7 @@ import numpy as np
 
 from cudacnn.kernels.backend import Precision
 from cudacnn.kernels.ops import Op
-from cudacnn.kernels.tensor import Arena, Real, Tensor
+from cudacnn.kernels.tensor import Arena, Real, Tensor, ceil_div
 
 CHANNEL_MULTIPLE = 8  # 16 bytes of a 16-bit type: one vector access, one row of an ldmatrix tile
 ARENA_MULTIPLE = 128  # elements, so that each part is 256-byte aligned in 16 or 32 bits
@@ -146,10 +146,6 @@ Call = Launch | Fft | Collective
 def calls(op: Op, target: GpuTarget) -> list[Call]:
     """The calls that run `op`, in order. Each launcher module registers its operations here."""
     raise NotImplementedError(type(op).__name__)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def stored_shape(tensor: Tensor) -> tuple[int, ...]:
