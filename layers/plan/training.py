@@ -133,7 +133,7 @@ class TrainingPlan:
             *operations(net, backward.ops),
             *losses,
         ]
-        return fuse(forward, backward) if options.fused else forward + backward.ops
+        return fuse(forward, backward, options.folds) if options.fused else forward + backward.ops
 
     def _losses(self, net: Graph) -> list[ops.Loss | ops.SparsityPenalty]:
         """Each also writes the gradient of its input, where the backward pass starts."""

@@ -1,5 +1,7 @@
 """Launches the passes of a squeeze-and-excitation block."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from cudacnn.kernels import ops
@@ -60,7 +62,7 @@ def _launch(
     kernel: str,
     source: ops.Activated,
     target: GpuTarget,
-    tensors: dict[str, Tensor | None],
+    tensors: Mapping[str, Tensor | None],
     *rest: Argument,
     reduces: bool = False,
     defines: Defines | None = None,

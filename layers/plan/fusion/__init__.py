@@ -28,15 +28,18 @@ from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
 
 LATER_PASSES = (
     fuse_epilogues, subsample_addends, fuse_statistics, accumulate_in_place, take_in_consumers,
-    save_masks, fuse_squeeze_excite,
+    save_masks,
 )  # fmt: skip
 
 
-def fuse(forward: ops.Program, backward: Backward | None = None) -> list[ops.Op]:
-    """Returns one program, which does the work of both."""
+def fuse(
+    forward: ops.Program, backward: Backward | None = None, recomputes: bool = True
+) -> list[ops.Op]:
+    """Returns one program, which does the work of both. `recomputes` spends FLOPs to save bytes."""
     program = fuse_chains(forward, backward)
     for fusion in LATER_PASSES:
         program = fusion(program)
+    program = fuse_squeeze_excite(program, recomputes)
     unfused = [*forward, *(backward.ops if backward else ())]
     unwritten = {tensor for op in unfused for tensor in op.writes() if not tensor.persistent}
     for op in program:

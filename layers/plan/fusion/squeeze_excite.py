@@ -39,12 +39,14 @@ class Block:
     map_gradient: ops.Broadcast | None = None  # it adds the pooling's term to the product's
 
 
-def fuse_squeeze_excite(program: ops.Program) -> list[ops.Op]:
+def fuse_squeeze_excite(program: ops.Program, recomputes: bool = True) -> list[ops.Op]:
+    """Without `recomputes` the map is still stored, which is quicker on a CPU."""
     flow = Dataflow(program)
     replacements: Replacements = {}
     for op in program:
         if isinstance(op, ops.Broadcast) and (block := _block_of(op, flow)):
-            replacements |= _fused(block, flow)
+            chain = _recomputable_chain(block, flow) if recomputes else (None, None)
+            replacements |= _fused(block, *chain)
     if not replacements:
         return list(program)
     return fuse_pairs([new for op in program for new in replacements.get(op, [op])], _residual)
@@ -81,11 +83,13 @@ def _block_of(product: ops.Broadcast, flow: Dataflow) -> Block | None:
     return None
 
 
-def _fused(block: Block, flow: Dataflow) -> Replacements:
+def _fused(
+    block: Block, chain: ops.Pointwise | None, chain_gradient: ops.PointwiseGradient | None
+) -> Replacements:
+    """Any `chain` that writes the map, and its gradient, become part of the new operations."""
     pool, product = block.pool, block.product
     assert pool.pooling
     weight = pool.pooling.tap_weight
-    chain, chain_gradient = _recomputable_chain(block, flow)
     fused: Replacements = {op: [] for op in (chain, chain_gradient, block.unpool) if op}
     source = ops.Activated(pool.x)
     if chain:
@@ -130,9 +134,10 @@ def _recomputable_chain(
     if stages(chain).keys() - {"scale", "shift", "function"} or list(stages(chain)) == ["shift"]:
         return None, None
     if block.map_gradient:
-        gradient, *others = flow.readers[block.map_gradient.y]
-        if others or not isinstance(gradient, ops.PointwiseGradient):
+        reader, *others = flow.readers[block.map_gradient.y]
+        if others or not isinstance(reader, ops.PointwiseGradient):
             return None, None
+        gradient = reader
     own = block.pool, block.product, block.gate_gradient, gradient
     is_private = not maps.persistent and maps is not block.product.addend
     if is_private and all(op in own for op in flow.readers[maps]):

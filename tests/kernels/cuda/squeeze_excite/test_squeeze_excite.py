@@ -60,10 +60,12 @@ def on_the_cpu(program, inputs, outputs):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_fusing_changes_nothing(name):
+@pytest.mark.parametrize("recomputes", [True, False])
+def test_fusing_changes_nothing(name, recomputes):
     unfused = BLOCKS[name]()
-    fused = fuse_squeeze_excite(unfused)
-    assert not any(isinstance(op, ops.Pointwise | ops.PointwiseGradient) for op in fused)
+    fused = fuse_squeeze_excite(unfused, recomputes)
+    left = (ops.Pointwise, ops.PointwiseGradient) if recomputes else ()
+    assert not any(isinstance(op, (ops.Broadcast, ops.Reduce, *left)) for op in fused)
     read = {tensor for op in unfused for tensor in op.reads()}
     outputs = [tensor for op in unfused for tensor in op.writes() if tensor not in read]
     found, expected = (on_the_cpu(each, inputs_of(unfused), outputs) for each in (fused, unfused))
