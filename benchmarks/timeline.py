@@ -42,7 +42,11 @@ STAGES = {
     ],
     "cudacnn.layers.plan.state": ["State.upload"],
     "cudacnn.pipeline.image_store": ["Resident.preload"],
-    "cudacnn.training.checkpoint_writer": ["encode", "replace_file", "CheckpointWriter.close"],
+    "cudacnn.training.checkpoint_writer": [
+        "checkpoint_pieces",
+        "replace_files",
+        "CheckpointWriter.close",
+    ],
     "cudacnn.training.trainer": [EPOCHS],
     "cudacnn.training.preparation": ["open_device", "load_pretrained", "load_dataset"],
     "cudacnn.training.session": [

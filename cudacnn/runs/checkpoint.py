@@ -1,15 +1,12 @@
 """The checkpoint format: one safetensors file that stands alone. See docs/checkpoints.md."""
 
-import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 import yaml
 from pydantic import BaseModel
 
@@ -18,9 +15,9 @@ from cudacnn.config.schema import Override
 from cudacnn.data import Preprocessing, Provenance
 from cudacnn.data.splits.run_images import RunImages
 from cudacnn.errors import InputError
-from cudacnn.kernels.host import free_bytes
 from cudacnn.runs.history import Row
 from cudacnn.runs.migration import FORMAT_VERSION, upgrade
+from cudacnn.runs.tensor_files import bytes_of, file_pieces, opened, read_tensors, tensor_digests
 
 Choices = dict[str, str | int]  # values for keys of the `train` section
 
@@ -76,38 +73,21 @@ class Checkpoint:
         )
 
 
-def encode(record: Record, arrays: dict[str, np.ndarray]) -> bytes:
+def checkpoint_pieces(record: Record, arrays: dict[str, np.ndarray]) -> list[memoryview]:
+    """The file's content, in order."""
     metadata = {key: json.dumps(value) for key, value in record.model_dump().items()}
     metadata |= {"format": "cudacnn", "format_version": str(FORMAT_VERSION)}
-    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    return safetensors.numpy.save(arrays, metadata | {"sha256": _digest(metadata, arrays)})
+    return file_pieces(metadata | {"sha256": _digest(metadata, arrays)}, arrays)
 
 
-def read_tensors(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
-    with _opened(path, copies=2) as file:  # it is mapped, and then copied
-        if any(file.get_slice(name).get_dtype() == "BF16" for name in file.keys()):  # noqa: SIM118
-            import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16, and is slow to import)
-        return file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+def encode(record: Record, arrays: dict[str, np.ndarray]) -> bytes:
+    return b"".join(checkpoint_pieces(record, arrays))
 
 
 def read_record(path: Path) -> Record:
     """Reads only the header, so it is quick, but does not verify the checksum."""
-    with _opened(path) as file:
+    with opened(path) as file:
         return _record(path, file.metadata() or {}, {})
-
-
-@contextlib.contextmanager
-def _opened(path: Path, copies: int = 0) -> Iterator[safetensors.safe_open]:
-    """The library refuses a header of over 100 MB, or one that claims more than the file holds."""
-    try:
-        if copies * path.stat().st_size > free_bytes():
-            raise InputError(f"{path} is too large for the memory that is free")
-        with safetensors.safe_open(path, "np") as file:
-            yield file
-    except (safetensors.SafetensorError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{path} is truncated, damaged or not a checkpoint ({error})") from None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error}") from None
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -144,6 +124,8 @@ def _record(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray])
 def _digest(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
     layout = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
     digest = hashlib.sha256(json.dumps([metadata, layout], sort_keys=True).encode())
-    for name in sorted(arrays):
-        digest.update(arrays[name].ravel().view(np.uint8).data)
+    in_order = [arrays[name] for name in sorted(arrays)]
+    is_one_stream = metadata["format_version"] in ("1", "2")  # which only one core can hash
+    for piece in map(bytes_of, in_order) if is_one_stream else [tensor_digests(in_order)]:
+        digest.update(piece)
     return digest.hexdigest()

@@ -9,6 +9,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cudacnn.errors import Failure, InputError
@@ -49,18 +50,36 @@ def require_replaceable(path: Path, mark: bytes, what: str) -> None:
 
 def replace_file(path: Path, content: bytes, wait_seconds: float = IN_USE_SECONDS) -> None:
     """Writes atomically. Waits that long for another program to close the old file."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+    replace_files([path], [content], wait_seconds)
+
+
+def replace_files(
+    paths: Sequence[Path], pieces: Sequence[bytes | memoryview], wait_seconds: float
+) -> None:
+    """Gives each file the same content. The copies are synced side by side, and appear in order."""
+    partials = [path.with_name(f".{path.name}.partial") for path in paths]
+
+    def write(partial: Path) -> None:
         with partial.open("wb") as file:
-            file.write(content)
+            file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
-        _rename(partial, path, time.monotonic() + wait_seconds)
+
+    path = paths[0]
+    try:
+        with ThreadPoolExecutor(len(paths)) as pool:
+            others = [pool.submit(write, partial) for partial in partials[1:]]
+            write(partials[0])
+        for path, partial, job in zip(paths, partials, [None, *others], strict=True):
+            if job:
+                job.result()
+            _rename(partial, path, time.monotonic() + wait_seconds)
     except OSError as error:
         raise Failure(f"cannot write {path}: {error.strerror}") from error
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        for partial in partials:
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
 
 def _rename(source: Path, target: Path, deadline: float) -> None:
@@ -98,8 +117,10 @@ def write_csv(
     target = next(each for each in itertools.chain([path], others) if _may_replace(each, content))
     if target != path and not target.exists():
         say(f"{path} has been edited, so it is kept as it is, and the new table is {target}")
+    if (old := _content(target)) == content and _digests_file(target).exists():
+        return target
     # The old table's digest stays listed, in case of a kill before it is replaced.
-    digests = [_digest(each) for each in (_content(target), content)]
+    digests = [_digest(each) for each in (old, content)]
     with contextlib.suppress(OSError):  # the table is then merely never replaced
         _digests_file(target).write_text("\n".join(digests))
     replace_file(target, content, wait_seconds)

@@ -11,9 +11,9 @@ import numpy as np
 
 from cudacnn.errors import Failure
 from cudacnn.runs import folders
-from cudacnn.runs.checkpoint import Record, encode
+from cudacnn.runs.checkpoint import Record, checkpoint_pieces
 from cudacnn.runs.history import Row
-from cudacnn.system.files import FileInUse, replace_file, write_csv
+from cudacnn.system.files import FileInUse, replace_files, write_csv
 
 CHECKPOINT_IN_USE_SECONDS = 60  # on Windows, for another process to finish reading the old one
 MIN_SECONDS_BETWEEN_WRITES = 2
@@ -98,10 +98,9 @@ class CheckpointWriter:
         # The best goes first: a kill between the two then repeats an epoch, rather than leaving a
         # history that names a best checkpoint which was never written.
         for snapshot in dict.fromkeys(waiting[name] for name in sorted(waiting)):
-            arrays = snapshot.arrays()
-            content = encode(snapshot.record, arrays)
-            for name in sorted(name for name in waiting if waiting[name] is snapshot):
-                replace_file(self.folder / name, content, CHECKPOINT_IN_USE_SECONDS)
+            paths = [self.folder / name for name in sorted(waiting) if waiting[name] is snapshot]
+            pieces = checkpoint_pieces(snapshot.record, snapshot.arrays())
+            replace_files(paths, pieces, CHECKPOINT_IN_USE_SECONDS)
         if folders.LAST in waiting:
             self.write_metrics(waiting[folders.LAST].record.progress.history)
 

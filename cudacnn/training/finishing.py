@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from cudacnn.data import Dataset
 from cudacnn.inference.calibrating import calibrate
 from cudacnn.inference.model import Model
+from cudacnn.layers.plan import State
 from cudacnn.runs import folders
 from cudacnn.runs.calibration import PREFIX
 from cudacnn.runs.checkpoint import Checkpoint, Progress, read_checkpoint
@@ -19,8 +19,11 @@ def calibration_of(checkpoint: Checkpoint) -> Arrays:
     return {name: array for name, array in checkpoint.arrays.items() if name.startswith(PREFIX)}
 
 
-def finish(run: Run, writer: CheckpointWriter, progress: Progress) -> None:
-    """Calibrates while the last save is still waiting, so a short run writes each file once."""
+def finish(run: Run, writer: CheckpointWriter, progress: Progress, state: State | None) -> None:
+    """Calibrates while the last save is still waiting, so a short run writes each file once.
+
+    `state` holds the last epoch's weights, if they are on the device.
+    """
     config, dataset, folder, history = run.config, run.dataset, writer.folder, progress.history
     row = best_row(history, config.train.metric) or history[-1]
     if warning := diagnosis.chance_warning(row, dataset):
@@ -29,9 +32,13 @@ def finish(run: Run, writer: CheckpointWriter, progress: Progress) -> None:
     is_reported = not writer.newest and report.exists() and _time(report) >= _time(last)
     reports = config.report and not is_reported
     if config.calibrate or reports:
-        model = Model(_best_checkpoint(writer), run.backend)
-        if config.calibrate and not calibration_of(model.checkpoint):
-            _save_calibrated(model, dataset, writer, progress)
+        best = _best_checkpoint(writer)
+        is_last = best.record.progress.position == progress.position
+        model = Model(best, run.backend, state if is_last else None)
+        if config.calibrate and not calibration_of(best):
+            arrays = best.arrays | calibrate(model, dataset)
+            names = {best.path.name, folders.LAST} if is_last else {best.path.name}
+            writer.save(Snapshot(best.record, lambda: arrays), names)
         writer.hurry()
         if reports:
             from cudacnn.report import write_report
@@ -40,16 +47,6 @@ def finish(run: Run, writer: CheckpointWriter, progress: Progress) -> None:
     writer.close()
     if reports:
         report.touch()  # one that is older than the last checkpoint counts as outdated
-
-
-def _save_calibrated(
-    model: Model, dataset: Dataset, writer: CheckpointWriter, progress: Progress
-) -> None:
-    best = model.checkpoint
-    arrays, names = best.arrays | calibrate(model, dataset), {best.path.name}
-    if best.record.progress.position == progress.position:
-        names.add(folders.LAST)
-    writer.save(Snapshot(best.record, lambda: arrays), names)
 
 
 def _best_checkpoint(writer: CheckpointWriter) -> Checkpoint:

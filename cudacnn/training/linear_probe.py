@@ -80,8 +80,8 @@ def fit_probe(
     logits = outputs[best] * scale + offset
     temperature = fit_temperature(logits[None, scored], labels[scored])
     weight, bias = ridge.solve(PENALTIES[best])
-    head = (weight * scale).T, bias * scale + offset, logits
-    return LinearProbe(*(each / temperature for each in head), scored)  # type: ignore[call-arg]
+    scale, offset = scale / temperature, offset / temperature
+    return LinearProbe((weight * scale).T, bias * scale + offset, logits / temperature, scored)
 
 
 class _Separation(NamedTuple):

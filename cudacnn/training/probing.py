@@ -21,7 +21,7 @@ from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.runs.checkpoint import Choices
 from cudacnn.runs.history import Row
 from cudacnn.training.diagnosis import diverged
-from cudacnn.training.linear_probe import fit_probe
+from cudacnn.training.linear_probe import LinearProbe, fit_probe
 from cudacnn.training.preparation import Run
 from cudacnn.training.step.batches import sample_weights
 from cudacnn.training.step.features import FeatureCache, FeatureRows, describe_pass
@@ -45,8 +45,10 @@ class Probe:
     choices: Choices
     verdict: list[str]  # for the user
     seconds: float
-    row: Row | None  # the run's only epoch, if nothing is left to train
-    outputs: dict[str, Outputs]  # by split; the training images' logits are out of fold
+    # These are set if the probe is the whole model, since nothing is left to train.
+    row: Row | None = None  # the run's only epoch
+    outputs: dict[str, Outputs] | None = None  # by split; the training logits are out of fold
+    state: State | None = None  # holds `arrays` on the device, if the frozen layers had to run
 
 
 def with_choices(config: Config, choices: Choices) -> Config:
@@ -62,56 +64,71 @@ def probe_features(run: Run) -> Probe | None:
         return None
     transform = InputTransform(dataset.preprocessing, config.augment)
     network = build_network(config, transform, len(dataset.classes))
-    head, started = network.layers[-1], time.perf_counter()
-    head_parameters = {f"{head.name}.weight", f"{head.name}.bias"}
     given = run.pretrained.parameters_for(config, network, dataset.classes)
-    is_new = network.parameters.keys() - given.keys() == head_parameters
-    if not (is_new and isinstance(head, SoftMax) and (trunk := _trunk(network, head_parameters))):
+    if not (trunk := _trunk(network, new=network.parameters.keys() - given.keys())):
         return None
-    frozen = with_choices(config, {"freeze": "trunk"})
-    trains_more = LrSchedule(frozen, network, len(split)).optimizer_specs.keys() != head_parameters
+    has_steps = _asks_for_steps(config, network, len(split))
 
-    arrays = given | {
-        name: np.zeros(network.parameters[name].shape, "f4") for name in head_parameters
-    }
-    every, computed = _features(run, network, transform, trunk, arrays)
-    features, validation_features = every[: len(split)], every[len(split) :]
-    probe = run.world.broadcast(
-        fit_probe(features, split.labels, len(dataset.classes), _weights(run), _folds(run))
+    started, state = time.perf_counter(), State(network, run.backend.precision)
+    features, computed = _features(run, state, transform, trunk, given)
+    training, validation = np.split(features, [len(split)])
+    fitted = run.world.broadcast(
+        fit_probe(training, split.labels, len(dataset.classes), _weights(run), _folds(run))
     )
-    fitted = {"weight": probe.weight, "bias": probe.bias}
-    arrays |= {f"{head.name}.{k}": (v / head.scale).astype("f4", "C") for k, v in fitted.items()}
-    seconds = time.perf_counter() - started
+    head, seconds = _head_arrays(network, fitted), time.perf_counter() - started
 
-    # Identical features are no evidence about the classes: the images themselves do not differ.
-    has_evidence = probe.scored.any() and (features != features[0]).any()
-    scored = probe.out_of_fold[probe.scored], split.labels[probe.scored]
-    evidence = _scores(*scored) if has_evidence else None
+    evidence = None
+    # If every image has the same features, the images themselves do not differ.
+    if fitted.scored.any() and (training != training[0]).any():
+        evidence = _scores(fitted.out_of_fold[fitted.scored], split.labels[fitted.scored])
     choices, decision = _choose(config, evidence, len(split))
-    outputs = {"validation": Outputs(probe.logits(validation_features), validation_features)}
-    verdict = [describe_pass(computed, seconds)]
-    if evidence and not _were_trained_on(run):
-        outputs["train"] = Outputs(probe.out_of_fold, features)
+    verdict = [describe_pass(computed, seconds), decision]
+    if evidence := None if _were_trained_on(run) else evidence:
         name, score, _ = _summary(evidence)
-        verdict.append(f"linear probe: {name} {score:.1%}, out of fold on the training images")
+        verdict.insert(1, f"linear probe: {name} {score:.1%}, out of fold on the training images")
+    probe = Probe(network, given | head, choices, verdict, seconds)
+    if has_steps or choices.get("freeze", "trunk") != "trunk":
+        return probe
 
-    asks_for_steps = config.train.epochs or config.augment.model_dump(exclude_defaults=True)
-    if asks_for_steps or trains_more or choices.get("freeze", "trunk") != "trunk":
-        return Probe(network, arrays, choices, [*verdict, decision], seconds, None, {})
-    fit = _scores(probe.logits(features), split.labels)
+    outputs = {"validation": Outputs(fitted.logits(validation), validation)}
+    fit = _scores(fitted.logits(training), split.labels)
     row: Row = {"epoch": 1, "lr": 0.0, "train_loss": fit.loss, "train_accuracy": fit.accuracy}
     if dataset.validation:
         row |= validation_columns(_scores(outputs["validation"].logits, dataset.validation.labels))
-    if evidence and "train" in outputs:
-        row |= {"oof_accuracy": evidence.accuracy}
-        row |= {"oof_balanced_accuracy": evidence.balanced_accuracy}
+    if evidence:
+        outputs["train"] = Outputs(fitted.out_of_fold, training)
+        row |= {f"oof_{key}": getattr(evidence, key) for key in ("accuracy", "balanced_accuracy")}
     row |= {"seconds": round(seconds, 3), "feed_seconds": 0.0}
-    return Probe(network, arrays, choices | {"epochs": 1}, [*verdict, decision], 0, row, outputs)
+    for name, array in head.items() if computed else ():
+        tensor = state.trained.full[name]
+        run.backend.write(tensor, network.parameters[name].to_stored(array, tensor.shape))
+    choices, on_device = choices | {"epochs": 1}, state if computed else None
+    return replace(probe, choices=choices, row=row, outputs=outputs, state=on_device)
 
 
-def _trunk(network: Network, head_parameters: set[str]) -> Trunk | None:
-    """The frozen layers, if their output is a vector that the head reads, perhaps after dropout."""
-    trunk = frozen_trunk(network, head_parameters)
+def _head_parameters(network: Network) -> list[str]:
+    return [f"{network.layers[-1].name}.{role}" for role in ("weight", "bias")]
+
+
+def _head_arrays(network: Network, fitted: LinearProbe) -> Arrays:
+    head = network.layers[-1]
+    assert isinstance(head, SoftMax)
+    arrays = ((each / head.scale).astype(np.float32, "C") for each in (fitted.weight, fitted.bias))
+    return dict(zip(_head_parameters(network), arrays, strict=True))
+
+
+def _asks_for_steps(config: Config, network: Network, images: int) -> bool:
+    """Whether the config wants more than a converged head, whatever the probe finds."""
+    trained = LrSchedule(with_choices(config, {"freeze": "trunk"}), network, images).optimizer_specs
+    augments = config.augment.model_dump(exclude_defaults=True)
+    return bool(config.train.epochs or augments or trained.keys() - _head_parameters(network))
+
+
+def _trunk(network: Network, new: set[str]) -> Trunk | None:
+    """The frozen layers, if only the head is new and it reads a vector, perhaps after dropout."""
+    if not isinstance(network.layers[-1], SoftMax) or new != set(_head_parameters(network)):
+        return None
+    trunk = frozen_trunk(network, new)
     if not trunk or len(trunk.outputs) > 1 or network.shapes[trunk.outputs[0]][:3] != (1, 1, 1):
         return None
     between = [layer for layer in network.layers[:-1] if layer.name not in trunk.layers]
@@ -119,12 +136,13 @@ def _trunk(network: Network, head_parameters: set[str]) -> Trunk | None:
 
 
 def _features(
-    run: Run, network: Network, transform: InputTransform, trunk: Trunk, arrays: Arrays
+    run: Run, state: State, transform: InputTransform, trunk: Trunk, given: Arrays
 ) -> tuple[np.ndarray, int]:
     """Of the training images and then the validation images; and how many were not cached."""
     config, backend = run.config, run.backend
     rows = FeatureRows(run.dataset, transform, VotingViews.of(transform, None).views, True)
-    state = State(network, backend.precision)
+    parameters = state.network.parameters
+    arrays = given | {n: np.zeros(parameters[n].shape) for n in parameters.keys() - given.keys()}
     cache = FeatureCache(config, state, transform, trunk, rows, None, config.train.batch_size)
     values, order = cache.open(backend, arrays, quiet=run.world.rank > 0, upload=True)
     if not np.isfinite(features := np.asarray(values)[order]).all():

@@ -67,7 +67,7 @@ def _keep_probe(run: Run, config: Config, probe: Probe, progress: Progress) -> P
     def save_and_finish() -> None:
         writer.save(Snapshot(record, lambda: arrays), BOTH if run.dataset.validation else BOTH[1:])
         run.logger.log_epoch(progress.history[0], 1, is_best=False)
-        finish(run, writer, progress)
+        finish(run, writer, progress, probe.state)
 
     with claimed_folder(run, []) as folder:
         for line in overview.describe_training(run, probe.network, lr_schedule, probe, folder):
@@ -82,16 +82,16 @@ def _train_in_epochs(run: Run, config: Config, probe: Probe | None) -> Path:
     progress = saved.model_copy(deep=True)
     progress.seconds += probe.seconds if probe else 0
     loaded = _load_engine(run, config, probe)
-    lr_schedule, network = loaded.engine.lr_schedule, loaded.engine.network
+    lr_schedule, state = loaded.engine.lr_schedule, loaded.engine.state
     with claimed_folder(run, progress.history) as folder:
-        for line in overview.describe_training(run, network, lr_schedule, probe, folder):
+        for line in overview.describe_training(run, state.network, lr_schedule, probe, folder):
             run.logger.info(line)
         _open_features(run, loaded, progress)
         try:
-            with saving(run, folder, progress, loaded.engine.state.saved_bytes) as writer:
+            with saving(run, folder, progress, state.saved_bytes) as writer:
                 _run_epochs(run, loaded, _record(run, lr_schedule, probe), progress, writer)
                 del loaded  # calibration and the report need the device's memory
-                run.world.on_rank_zero(lambda: finish(run, writer, progress))
+                run.world.on_rank_zero(lambda: finish(run, writer, progress, state))
         except NotFinite:
             taken = progress.epoch * lr_schedule.steps + progress.step
             raise diagnosis.diverged(config, run.backend.precision, taken, folder) from None

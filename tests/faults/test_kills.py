@@ -1,6 +1,7 @@
 """SIGKILL and a full disk."""
 
 import errno
+import os
 import signal
 from pathlib import Path
 
@@ -84,7 +85,12 @@ def test_a_failure_of_the_final_save_fails_the_command(cli, config, unbroken):
     assert_same_run("run", unbroken)
 
 
-def test_no_checkpoint_names_a_best_that_could_not_be_written(cli, config):
-    with traps.before("os.fsync", DISK_FULL, 2):
-        assert "best.safetensors" in cli("train", config, "--output", "run", status=1).stderr
+def test_no_checkpoint_names_a_best_that_could_not_be_written(cli, config, monkeypatch):
+    def fail_for_the_best(descriptor):
+        for partial in Path("run").glob(".best.*"):
+            if os.path.samestat(os.fstat(descriptor), partial.stat()):
+                DISK_FULL()
+
+    monkeypatch.setattr(os, "fsync", fail_for_the_best)
+    assert "best.safetensors" in cli("train", config, "--output", "run", status=1).stderr
     assert not list(Path("run").glob("*.safetensors"))

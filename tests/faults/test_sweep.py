@@ -72,7 +72,7 @@ def test_a_diverged_point_is_counted_and_ranked_last(cli, config):
 def test_all_ranks_move_on_from_a_point_that_only_the_writer_saw_diverge(config):
     trap = """
 from cudacnn.training.checkpoint_writer import NotFinite
-arm(before('cudacnn.training.checkpoint_writer.encode', fail(NotFinite())))"""
+arm(before('cudacnn.training.checkpoint_writer.checkpoint_pieces', fail(NotFinite())))"""
     job = command("sweep", config, "train.seed=0,1", "--json", prelude=trap, ranks=2)
     (row,) = json.loads(job.stdout)["rows"]
     assert (row["runs"], row["diverged"]) == (1, 1)

@@ -76,7 +76,8 @@ def test_a_stop_around_the_end_of_an_epoch_resumes_exactly(cli, config, step, mo
 
 def test_quick_epochs_are_written_once_at_the_start_and_once_at_the_end(cli, config, monkeypatch):
     monkeypatch.setattr(checkpoint_writer, "MIN_SECONDS_BETWEEN_WRITES", 250)
-    with mock.patch.object(checkpoint_writer, "encode", wraps=checkpoint_writer.encode) as encode:
+    pieces = checkpoint_writer.checkpoint_pieces
+    with mock.patch.object(checkpoint_writer, pieces.__name__, wraps=pieces) as encode:
         cli("train", config, "train.metric=last", "train.epochs=20", "--output", "run")
     assert encode.call_count <= 2
     assert progress("run").epoch == progress("run", "best").epoch == len(metrics("run")) == 20

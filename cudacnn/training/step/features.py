@@ -26,6 +26,7 @@ from cudacnn.kernels.ops import Program
 from cudacnn.layers.plan import CachedFeatures, InferencePlan, State, Trunk
 from cudacnn.pipeline.image_store import PIECE_BYTES, ImageStore, Streamed
 from cudacnn.pipeline.transforms import InputTransform
+from cudacnn.runs.tensor_files import tensor_digests
 from cudacnn.system.console import counted, duration, progress_bar
 
 KIND, KEYS, VALUES = "features", "keys.npy", "values.f32"
@@ -176,12 +177,9 @@ class FeatureCache:
             [network.shape, config.augment.fill],
             [type(backend).__name__, backend.precision, config.train.hopper, self._batch],
         ]
-        digest = hashlib.sha256(json.dumps(facts).encode())
-        for name in self.trunk.parameters:
-            if network.parameters[name].layer in own:
-                array = weights.get(f"{name}:unaveraged", weights[name])
-                digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()[:24]
+        names = (name for name in self.trunk.parameters if network.parameters[name].layer in own)
+        arrays = [weights.get(f"{name}:unaveraged", weights[name]) for name in names]
+        return hashlib.sha256(json.dumps(facts).encode() + tensor_digests(arrays)).hexdigest()[:24]
 
     def _read(self, folder: Path) -> Entry:
         keys = np.load(folder / KEYS)

@@ -14,8 +14,9 @@ from cudacnn.errors import InputError
 from cudacnn.layers import Network
 from cudacnn.layers.base import Layer
 from cudacnn.layers.dense import SoftMax
-from cudacnn.runs.checkpoint import read_tensors, verified
+from cudacnn.runs.checkpoint import verified
 from cudacnn.runs.folders import describe_model, find_model
+from cudacnn.runs.tensor_files import read_tensors
 from cudacnn.runs.weights import is_exported, source_checkpoint
 from cudacnn.system.console import say
 from cudacnn.training.weights.architecture import first_difference, unfilled_trunk
