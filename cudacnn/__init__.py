@@ -21,12 +21,13 @@ if Path(__file__).with_name("kernels").is_file():
 
 
 def train(
-    config: str | Path | Mapping[str, object],
+    config: str | Path | Mapping[str, object] | None = None,
     *overrides: str | Mapping[str, object],
     images: "Images | None" = None,
     labels: "Labels | None" = None,
     folds: int | None = None,
     output: str | Path | None = None,
+    resume: bool | str | Path = False,
     device: str = "auto",
 ) -> Path:
     """Trains from a file, a recipe's name or a dict, and returns the run's folder.
@@ -34,12 +35,13 @@ def train(
     Overrides are strings such as "train.epochs=3", or dicts such as {"train.epochs": 3}.
     `images` (an array, or a list of what `predict` takes) and `labels` replace `data.path`.
     `folds` cross-validates; the folder then holds out_of_fold.csv, and its folds vote.
+    `resume` goes on with that run or, if it is True, with `output` or else the newest run.
     """
     from cudacnn.api import training
 
     if folds is not None:
         overrides = (*overrides, {"data.folds": folds})
-    return training.train(config, overrides, images, labels, output, device)
+    return training.train(config, overrides, images, labels, output, resume, device)
 
 
 def load(

@@ -11,26 +11,40 @@ from cudacnn.config import Config, load_config, parse_config
 from cudacnn.config.files import PATH_KEYS
 from cudacnn.errors import InputError
 from cudacnn.runs.folders import RESULTS
-from cudacnn.training.launch import start
+from cudacnn.training import launch
+from cudacnn.training.resuming import find_resumption
 
 Settings = Mapping[str, object]
 SECTIONS = ("data", "augment", "train", "vote")
 
 
 def train(
-    config: str | Path | Settings,
+    config: str | Path | Settings | None,
     overrides: Sequence[str | Settings],
     images: "Images | None",
     labels: "Labels | None",
     output: str | Path | None,
+    resume: bool | str | Path,
     device: str,
 ) -> Path:
     texts = [text for override in overrides for text in _as_texts(override)]
+    folder = Path(output) if output else None
+    given = Path(resume) if isinstance(resume, str | Path) else None
+
+    def launched(texts: Sequence[str]) -> Path:
+        if resume:
+            named = None if config is None else str(config)
+            wanted = _config(config, texts) if isinstance(config, Mapping) else named
+            return launch.resume(find_resumption(wanted, texts, given, folder), device)
+        if config is None:
+            raise InputError("name a config or a recipe, or a run to go on with as resume=")
+        return launch.start(_config(config, texts), folder, device)
+
     if images is None and labels is None:
-        return start(_config(config, texts), output, device)
+        return launched(texts)
     # The images are saved, so that the run can be resumed and tested like any other.
-    with saved(images, labels, Path(output or RESULTS).absolute()) as path:
-        return start(_config(config, [*texts, f"data.path={path}"]), output, device)
+    with saved(images, labels, (folder or RESULTS).absolute()) as path:
+        return launched([*texts, f"data.path={path}"])
 
 
 def _config(config: str | Path | Settings, overrides: Sequence[str]) -> Config:

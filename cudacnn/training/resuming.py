@@ -28,8 +28,16 @@ class Resumption:
 
 
 def find_resumption(
-    name: str | None, overrides: Sequence[str], given: Path | None, output: Path | None
+    wanted: str | Config | None, overrides: Sequence[str], given: Path | None, output: Path | None
 ) -> Resumption:
+    """`wanted` names a config, or is a whole one that has had the overrides applied."""
+
+    def config_for(checkpoint: Checkpoint | None) -> Config:
+        if isinstance(wanted, Config):
+            return wanted
+        return _config(wanted, overrides, folder, checkpoint)
+
+    name = wanted if isinstance(wanted, str) else None
     if given and not given.exists():
         raise InputError(f"{given} does not exist")
     if given and given.is_file():
@@ -40,13 +48,13 @@ def find_resumption(
             advice = f"copy {folder} to {output}, and resume that"
             raise InputError(f"a cross-validation goes on only in its own folder: {advice}")
         if not (newest := folders.checkpoint_in(folder, (folders.LAST, folders.BEST))):
-            return Resumption(_config(name, overrides, folder, None), None, output or folder)
+            return Resumption(config_for(None), None, output or folder)
         path = newest
     checkpoint = _resumable(path)
     in_place = is_own(checkpoint, folder) and not (
         folders.users_file(folder) or is_behind(checkpoint, folder)
     )
-    config = _with_saved_layout(_config(name, overrides, folder, checkpoint), checkpoint)
+    config = _with_saved_layout(config_for(checkpoint), checkpoint)
     return Resumption(config, checkpoint, output or (folder if in_place else None))
 
 

@@ -1,12 +1,16 @@
+import contextlib
 import enum
+import functools
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cudacnn
-from cudacnn.errors import InputError
+from cudacnn.errors import InputError, Stopped
 from tests import tiny
+from tests.faults import traps
+from tests.faults.running import assert_same_run, progress
 
 IMAGES, LABELS = tiny.stripes(60, 0)
 CONFIG = {"network": tiny.NETWORK, "train": {"epochs": 3, "batch_size": 8}, "report": False}
@@ -87,3 +91,29 @@ def test_overrides_as_dicts(tmp_path):
     for wrong, cause in ({"train.epoch": 1}, "epochs"), (["train.lr=1"], "not `list`"):
         with pytest.raises(InputError, match=cause):
             cudacnn.train(path, wrong)
+
+
+@pytest.mark.parametrize("how", ["the same call", "by its folder", "the newest"])
+def test_a_stopped_run_resumes(how):
+    call = functools.partial(cudacnn.train, CONFIG, images=IMAGES, labels=LABELS)
+    call(output="unbroken")
+    with contextlib.ExitStack() as stack, pytest.raises(Stopped):
+        for patch in traps.at_step(9, traps.send("SIGINT")):
+            stack.enter_context(patch)
+        call()
+    assert progress("Result/config").epoch < 3
+    resumed = {
+        "the same call": lambda: call(resume=True),
+        "by its folder": lambda: cudacnn.train(resume="Result/config"),
+        "the newest": lambda: cudacnn.train(resume=True),
+    }[how]()
+    assert_same_run(resumed, "unbroken")
+
+
+def test_a_finished_run_is_extended(tmp_path):
+    config = tiny.write_config(tmp_path)
+    run = cudacnn.train(config)
+    assert cudacnn.train(config, {"train.epochs": 4}, resume=True) == run
+    assert progress(run).epoch == 4
+    with pytest.raises(InputError, match="name a config"):
+        cudacnn.train()
