@@ -257,7 +257,7 @@ def _folded_batch_norm(p: FoldedBatchNorm, dy: Tensor, backward: Backward) -> No
     conv, step = p.conv, backward.graph.step
     inputs, outputs = conv.weights.shape[2:]
     weights = Tensor(f"{conv.weights.name}:dgrad", (1, 1, inputs, outputs + inputs), padded=(2, 3))
-    bias, dx = p.saved[0].like(f"{conv.y.name}:dgrad_bias"), backward.term(conv.x)
+    bias, dx = p.saved[0].like(f"{p.y.name}:dgrad_bias"), backward.term(conv.x)
     gradient = ops.ConvStatisticsGradient(
         **vars(replace(_folded_gradient(p, dy, backward), bias=None)),
         step=step,
@@ -279,7 +279,7 @@ def _folded_batch_norm(p: FoldedBatchNorm, dy: Tensor, backward: Backward) -> No
 def _folded_gradient(p: Folded, dy: Tensor, backward: Backward) -> ops.FoldedGradient:
     conv, affine = p.conv, p.affine
     raw = conv.weights.like(f"{conv.weights.name}:raw_gradient", Real.FULL)
-    raw_bias = Tensor(f"{conv.y.name}:raw_bias_gradient", (1, dy.channels), Real.FULL)
+    raw_bias = Tensor(f"{p.y.name}:raw_bias_gradient", (1, dy.channels), Real.FULL)
     d_weights, d_bias = backward.term(conv.weights), backward.term(conv.bias)
     assert d_weights
     if isinstance(affine, primitives.BatchNorm):

@@ -192,3 +192,16 @@ def test_a_folded_step_in_16_bits_is_close_to_the_reference(tier, tolerance):
         errors.append(np.max([length(found[k] - expected[k]) / size for k, size in sizes.items()]))
         values = perturbed(fused.state.network, values)
     assert np.min(errors) < tolerance, errors
+
+
+@pytest.mark.slow
+def test_an_input_far_from_zero_costs_a_folded_step_no_more_than_an_unfused_one():
+    """The covariance is then a small difference of large sums, and so is the input's gradient."""
+    case = Case("{name: a, type: NIN, channels: 32}, {type: BatchNorm}", shape=(1, 20, 20, 8))
+    errors = []
+    for fused in True, False:
+        values, batch = short_batch(case, backends("mma")[-1], fused)
+        values["in.bias"] = 30 * np.ones_like(values["in.bias"])
+        found, expected = results(batch, values), results(unfused(case), values)
+        errors.append({key: np.linalg.norm(found[key] - expected[key]) for key in expected})
+    assert [key for key in expected if not errors[0][key] <= 1.5 * errors[1][key]] == [], errors

@@ -5,30 +5,35 @@ import pytest
 
 from cudacnn.kernels import ops
 from tests.kernels.folding import filters, gradient_of, statistics_gradient_of, statistics_of
-from tests.kernels.harness import BF16_ROUNDING, bank_conflicts, compare
+from tests.kernels.harness import BF16_ROUNDING, TARGETS, bank_conflicts, compare
 from tests.kernels.pointwise import RELU
-from tests.kernels.samples import in_bf16_first, normal, vectors
+from tests.kernels.samples import normal, require_registers_only, vectors
+
+OTHER_TIERS = [pytest.param(tier, marks=pytest.mark.slow) for tier in ("plain", "mma-fp16")]
+in_each_tier = pytest.mark.parametrize("tier", ["mma", *OTHER_TIERS])
 
 
-@in_bf16_first
+@in_each_tier
 @pytest.mark.parametrize(
     "shape, outputs, live", [((5, 9, 13, 19), 43, 4), ((3, 10, 9, 140), 16, 3)]
 )
-def test_statistics_come_from_the_live_images(check, shape, outputs, live):
+def test_statistics_come_from_the_live_images(tier, shape, outputs, live):
     op, inputs = statistics_of(shape, outputs, live)
     inputs[op.x][live:] = np.nan
-    check([op], inputs, noise=1e-4)
+    compare([op], inputs, tier=tier, noise=1e-4)
 
 
-@in_bf16_first
-def test_the_statistics_take_in_the_norm_and_relu_before_them(check):
+@in_each_tier
+def test_the_statistics_take_in_the_norm_and_relu_before_them(tier):
     op, inputs = statistics_of((5, 6, 7, 76), 16, 4)
     scale, shift = vectors("input_scale input_shift", 76)
     norm = ops.Pointwise(op.x.like("z"), op.x, scale, shift, function=RELU)
     del inputs[op.x]
     # The device takes them of x as it was rounded.
     noise = dict.fromkeys(op.writes(), BF16_ROUNDING)
-    check([replace(op, producer=norm)], inputs | normal(norm.x, scale, shift), noise=noise)
+    compare(
+        [replace(op, producer=norm)], inputs | normal(norm.x, scale, shift), tier=tier, noise=noise
+    )
 
 
 @pytest.mark.parametrize("live", [0, 1])
@@ -54,21 +59,28 @@ def test_the_gram_matrix_has_no_bank_conflicts(channels):
     assert bank_conflicts([op], inputs, noise=1e-4).get("gram", 0) == 0
 
 
-@in_bf16_first
+@in_each_tier
 @pytest.mark.parametrize("groups", [1, 21])
-def test_a_scale_applies_to_the_weights_and_to_their_gradient(check, groups):
+def test_a_scale_applies_to_the_weights_and_to_their_gradient(tier, groups):
     op, inputs = gradient_of(filters("weights", 21, 21, taps=9, groups=groups))
     bare = replace(op, bias=None, mean=None, inverse_std=None, d_bias=None, d_shift=None)
-    check([ops.ScaleWeights(op.weights, op.scale, op.weights.like("scaled")), op], inputs)
-    check([bare], inputs)
+    compare(
+        [ops.ScaleWeights(op.weights, op.scale, op.weights.like("scaled")), op], inputs, tier=tier
+    )
+    compare([bare], inputs, tier=tier)
 
 
-@in_bf16_first
+@in_each_tier
 @pytest.mark.parametrize("channels, outputs", [(11, 24), (70, 200)])
-def test_the_gradient_goes_through_the_statistics(check, channels, outputs):
+def test_the_gradient_goes_through_the_statistics(tier, channels, outputs):
     op, inputs = statistics_gradient_of(channels, outputs)
-    check([op], inputs, noise=dict.fromkeys([op.dgrad_weights, op.dgrad_bias], 2 * BF16_ROUNDING))
-    check([replace(op, dgrad_weights=None, dgrad_bias=None)], inputs)
+    compare(
+        [op],
+        inputs,
+        tier=tier,
+        noise=dict.fromkeys([op.dgrad_weights, op.dgrad_bias], 2 * BF16_ROUNDING),
+    )
+    compare([replace(op, dgrad_weights=None, dgrad_bias=None)], inputs, tier=tier)
 
 
 def test_the_dgrad_bias_cancels_the_means_for_the_weights_as_they_are_stored():
@@ -77,3 +89,11 @@ def test_the_dgrad_bias_cancels_the_means_for_the_weights_as_they_are_stored():
     means = np.concatenate([inputs[op.raw_bias] / 150, inputs[op.input_mean]])
     products = results[op.dgrad_weights][0, 0] @ means
     np.testing.assert_allclose(results[op.dgrad_bias], -products, atol=1e-5 * abs(products).max())
+
+
+@pytest.mark.slow
+def test_no_kernel_spills():
+    kinds = (75, "mma-fp16"), (89, "mma"), (90, "plain"), (90, "wgmma"), (120, "mma")
+    targets = [target for target in TARGETS if (target.capability, target.tier) in kinds]
+    narrow, wide = (statistics_of((2, 9, 9, channels), 16, 2)[0] for channels in (24, 72))
+    require_registers_only([narrow, wide, statistics_gradient_of(11, 24)[0]], targets)

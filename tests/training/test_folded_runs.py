@@ -1,0 +1,60 @@
+"""Whole runs whose batch norms are folded into convolutions, against runs that fold nothing."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from cudacnn.kernels.cuda import device_count
+from cudacnn.layers.plan import folding
+from tests import tiny
+from tests.emulator import emulated
+from tests.faults.running import BIN, command
+
+pytestmark = pytest.mark.slow
+NETWORK = [
+    {"name": "stem", "type": "Conv", "channels": 4, "kernel": 3, "bias": False},
+    {"name": "stem_norm", "type": "BatchNorm", "activation": "tanh"},  # no kink for fp16 to cross
+    {"name": "wide", "type": "Conv", "channels": 16, "kernel": 1},
+    {"name": "norm", "type": "BatchNorm", "activation": "silu"},
+    {"name": "head", "type": "SoftMax"},
+]
+# The CPU has the reference for a folded plan, though it never chooses one.
+FOLD_ON_THE_CPU = """
+from cudacnn.layers.plan import StepOptions, folding
+from cudacnn.training.step import engine
+folding.batch_norm_pays = lambda *_: print("folded") or True
+engine.StepOptions = lambda **options: StepOptions(**options | {"folds": True})
+"""
+
+
+@pytest.fixture
+def config(tmp_path):
+    """The last batch of an epoch is short, and the norm is frozen in the second epoch."""
+    train = {"epochs": 2, "batch_size": 6, "accumulate": 2, "lr": 0.02}
+    groups = [{"match": "norm", "stop": 0.5}]
+    return tiny.write_config(tmp_path, 40, network=NETWORK, train=train | {"groups": groups})
+
+
+@pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-4), ("fp16", 5e-3)])
+@pytest.mark.uses_gpu
+def test_with_accumulation_and_phases(cli, config, tmp_path, monkeypatch, precision, tolerance):
+    asked = []
+    for name in "batch_norm_pays", "scale_pays":
+        monkeypatch.setattr(folding, name, lambda *_, name=name: asked.append(name) or True)
+    cli("train", config, "--device", "cpu", "--output", "cpu")
+    assert not asked
+    with contextlib.nullcontext() if device_count() else emulated():
+        cli("train", config, f"train.precision={precision}", "--output", "gpu")
+    assert set(asked) == {"batch_norm_pays", "scale_pays"}
+    found = tiny.tensors(tmp_path / "gpu")  # in fp16 it has the loss scale too
+    for name, expected in tiny.tensors(tmp_path / "cpu").items():
+        np.testing.assert_allclose(found[name], expected, tolerance, tolerance, err_msg=name)
+
+
+@pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs the dev extra")
+def test_on_two_ranks(cli, config, tmp_path):
+    arguments = "train", config, "train.accumulate=1", "--device", "cpu", "--output"
+    command(*arguments, "plain", ranks=2)
+    assert "folded" in command(*arguments, "run", ranks=2, prelude=FOLD_ON_THE_CPU).stdout
+    tiny.assert_close(tmp_path / "run", tmp_path / "plain", 1e-4)
