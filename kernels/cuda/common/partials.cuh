@@ -24,13 +24,14 @@ DEVICE int thread_channel() { return 8 * blockIdx.x + threadIdx.x % 8; }
 // Adds up term(partial, which) over `count` partials, where `which` is 0 for `sum` and 1 for `dot`.
 // Only the sum across threads is in fp64, which is slow on most GPUs. Each thread adds its own few
 // partials in fp32.
-template <int InFlight, class Term> DEVICE Totals reduce_terms(int count, Term term) {
-  constexpr int GROUPS = THREADS / 16;
+template <class Term> DEVICE Totals reduce_terms(int count, Term term) {
+  // The time is that of the trips to L2. One takes a row from each of two blocks on an H100's SMs.
+  constexpr int GROUPS = THREADS / 16, IN_FLIGHT = 9;
   const int stride = gridDim.y * GROUPS;
   float sum = 0;
   #pragma unroll 1
-  for (int first = blockIdx.y * GROUPS; first < count; first += InFlight * stride) {
-    UNROLLED for (int i = 0; i < InFlight; ++i) {
+  for (int first = blockIdx.y * GROUPS; first < count; first += IN_FLIGHT * stride) {
+    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
       const int partial = first + i * stride + threadIdx.x / 16;
       // Loads first and selects afterwards, so that no branch separates the loads.
       const float value = term(min(partial, count - 1), threadIdx.x / 8 % 2);
@@ -41,10 +42,8 @@ template <int InFlight, class Term> DEVICE Totals reduce_terms(int count, Term t
   return {total, __shfl_xor_sync(FULL_MASK, total, 8)};
 }
 
-// Its time is that of its trips to L2. With 17 loads in flight, a row from each of 8 warps on each
-// of an H100's SMs takes two.
 DEVICE Totals reduce_partials(const float* __restrict__ partials, int count) {
-  return reduce_terms<17>(count, [&](int partial, int which) {
+  return reduce_terms(count, [&](int partial, int which) {
     return partials[(2 * partial + which) * padded_channels() + thread_channel()];
   });
 }

@@ -9,7 +9,7 @@ from cudacnn.kernels.cuda.launch import Argument, Call, Defines, Launch, ceil_di
 from cudacnn.kernels.tensor import Real, Tensor
 
 THREADS = 512
-# A block takes 256 partials for each trip to L2, and a launch costs about as much as six trips. So
+# A block takes 288 partials for each trip to L2, and a launch costs about as much as six trips. So
 # past this many, an extra launch with more blocks reduces them first.
 MAX_PARTIALS = 2048
 PARTIALS_PER_BLOCK = 256  # in that extra launch

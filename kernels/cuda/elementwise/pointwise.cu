@@ -1,13 +1,13 @@
 // y = dropout(function(pool(x * scale + shift + addend))) and the moments of y, in one pass.
 //
 // Layout: every tensor is N x D x H x W x padded channels. The argmax indices and pooled_x have the
-// shape of y, and the mask has a byte for each pack of y.
+// shape of y, and the mask has a byte for each pack of y. `argmax` is null in evaluation.
 // Threads: as in per_channel.cuh, over the pixels of y. Where those are few and the windows are
 // large, THREADS_PER_PACK threads (a power of two up to 32) divide a window's taps among them.
 // Defines:
 //   X_TYPE, SCALE_TYPE, SHIFT_TYPE, ADDEND_TYPE, Y_TYPE, POOLED_X_TYPE   element types
 //   NORMALIZES_ADDEND   whether the addend has a scale and a shift too, as a shortcut's batch norm
-//   STORES_ARGMAX, STORES_MASK   what to save for the backward pass, besides any pooled_x
+//   STORES_MASK         whether to save a ReLU's mask for the backward pass
 //   MOMENTS             whether to write partial moments of y, for a batch norm that follows
 #include "common/functions.cuh"
 #include "common/per_channel.cuh"
@@ -134,7 +134,7 @@ pointwise(u32 rows, u32 padded_channels, int tiles, u32 pixels,
       const u32 at = thread.offset(row.index);
       store_pack(y + at, values);
       store_pack(pooled_x + at, pools[u].selected_x);
-      if (STORES_ARGMAX) store_argmax(argmax + at, indices);
+      if (HAS_ARGMAX && argmax) store_argmax(argmax + at, indices);
       if (STORES_MASK) mask[at / 8] = positive_bits(as_stored(y, values));
       if (MOMENTS) moments.add_moments(row.in_range && row.index < live_rows, as_stored(y, values));
     }

@@ -41,7 +41,8 @@ from cudacnn.kernels.tensor import Real, Tensor
 NO_POOLING = Pooling("sum", Window())
 MAX_THREADS_PER_PACK = 16  # so that a warp still reads whole 32-byte sectors
 MIN_TAPS_PER_THREAD = 6  # with fewer, dividing a window does not pay for the shuffles
-MAX_FINISHED_BYTES = 128 << 10  # of partial sums, which an SM reads from L2 sooner than a launch
+# An H100's SM reads this much of partial sums from L2 in about 1 µs, and a launch takes 2 to 3.
+MAX_FINISHED_BYTES = 64 << 10
 
 
 @calls.register
@@ -70,7 +71,6 @@ def _pointwise(op: Pointwise, target: GpuTarget) -> list[Call]:
         **function_defines(op.function, op.dropout),
         **_pooling_defines(op.pooling, op.dropout, op.x, op.y),
         "NORMALIZES_ADDEND": any(addend_affine),
-        "STORES_ARGMAX": int(bool(op.argmax)),
         "STORES_MASK": bool(op.mask),
         "MOMENTS": int(bool(statistics)),
     }

@@ -16,7 +16,7 @@ finish_gated_sums(const float* __restrict__ image_sums, int images,
   const int c = thread_channel(), channels = padded_channels();
   const float centre = mean ? mean[c] : 0;
   const float factor = mean ? inverse_std[c] : 1;
-  const Totals totals = reduce_terms<8>(images, [&](int image, int which) {
+  const Totals totals = reduce_terms(images, [&](int image, int which) {
     const float* sums = image_sums + (4 * image + which) * channels + c;
     const int at = image * channels + c;
     return load(gate + at) * sums[0] + weight * load(d_squeezed + at) * sums[2 * channels];
