@@ -15,6 +15,7 @@ BYTES_PER_THREAD = 2**28  # its stack and malloc arena count against `ulimit -v`
 TASKS_PER_THREAD = 4  # at least, so that the threads finish at about the same time
 PHOTOS_PER_TASK, BYTES_PER_TASK = 64, 2**22  # at most
 SAMPLED_SIZES = 16
+SECONDS_PER_PHOTO, SECONDS_PER_BYTE, USUAL_BYTES = 2.5e-4, 4e-8, 2**16
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,10 +28,20 @@ def usable_threads() -> int:
 def photo_tasks(photos: Sequence[object], most: int = PHOTOS_PER_TASK) -> list[slice]:
     """Divides photos into tasks that are short, so that progress shows and Ctrl-C is heard."""
     if len(photos) > 1:
-        sizes = [*map(_file_bytes, photos[:: len(photos) // SAMPLED_SIZES + 1])]
-        by_size = BYTES_PER_TASK * len(sizes) // (sum(sizes) + 1)
+        by_size = BYTES_PER_TASK // (_mean_bytes(photos) + 1)
         most = min(most, by_size + 1, len(photos) // (TASKS_PER_THREAD * usable_threads()) + 1)
     return [slice(at, min(at + most, len(photos))) for at in range(0, len(photos), most)]
+
+
+def decoding_seconds(photos: Sequence[object]) -> float:
+    """A rough estimate of the CPU time. Large files count as usual ones: they add no Python."""
+    size = min(_mean_bytes(photos), USUAL_BYTES) if photos else 0
+    return len(photos) * (SECONDS_PER_PHOTO + SECONDS_PER_BYTE * size)
+
+
+def _mean_bytes(photos: Sequence[object]) -> int:
+    sample = photos[:: len(photos) // SAMPLED_SIZES + 1]
+    return sum(map(_file_bytes, sample)) // len(sample)
 
 
 def _file_bytes(photo: object) -> int:

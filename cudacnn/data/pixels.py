@@ -1,5 +1,7 @@
 """Brings pixels to a layout's size, channels and range, for training and prediction alike."""
 
+import math
+
 import numpy as np
 
 from cudacnn.data.dataset import Fit, Layout
@@ -50,8 +52,9 @@ def resize(images: np.ndarray, size: tuple[int, int], fit: Fit) -> np.ndarray:
         source = _centre((height, width), size[0] / max(scales), size[1] / max(scales))
     elif fit == "pad":
         target = _centre(size, height * min(scales), width * min(scales))
-    if not leading and fit != "pad":
-        return _resampled(images[source], size)
+    if math.prod(leading) == 1 and fit != "pad":
+        image = images.reshape(height, width, channels)
+        return _resampled(image[source], size).reshape(*leading, *size, channels)
     resized = np.zeros((*leading, *size, channels), images.dtype)
     for index in np.ndindex(*leading):
         new = resized[index][target]

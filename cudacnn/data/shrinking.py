@@ -12,6 +12,7 @@ import numpy as np
 from cudacnn.kernels.host import free_bytes
 
 COMPILED_AFTER = 2**27  # values; OpenCV takes about as long over these as the kernel does to load
+SMALLEST_COMPILED = 2**15  # values; on a smaller image, calling the kernel costs what it saves
 LLVM_BYTES = 2**30  # of address space, which loading it may take
 
 Shrink = Callable[[np.ndarray, tuple[int, int]], np.ndarray]
@@ -25,7 +26,8 @@ def shrink(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     (height, width, channels), (rows, columns) = image.shape, size
     # OpenCV has other arithmetic for whole factors, and for a side that grows.
     is_usual = height >= rows and width >= columns and (height % rows or width % columns)
-    if is_usual and image.dtype == np.uint8 and image.strides[1:] == (channels, 1):
+    is_bytes = image.dtype == np.uint8 and image.strides[1:] == (channels, 1)
+    if is_usual and is_bytes and image.size >= SMALLEST_COMPILED:
         _values_so_far += image.size
         if _values_so_far > COMPILED_AFTER:
             return _quickest()(image, size)

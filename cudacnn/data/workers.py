@@ -23,7 +23,9 @@ from typing import Any, TypeVar
 from cudacnn.data.parallel import usable_threads
 from cudacnn.kernels.host import free_bytes
 
-WORTHWHILE = 4000  # images times cores; fewer images are done before workers would have started
+LEAST_SECONDS = 0.2
+# Seconds times cores. A worker takes half a second to start, and gains more on more cores.
+WORTH_STARTING = 8
 IDLE_SECONDS = 2  # workers wait this long for the next stage of a load
 PIPE_BYTES = 2**20
 PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
@@ -121,6 +123,10 @@ class _Pool:
         self._users = 0
         self._timer: threading.Timer | None = None
 
+    @property
+    def is_started(self) -> bool:
+        return bool(self._workers)
+
     @contextmanager
     def in_use(self, wanted: int) -> Iterator[None]:
         with self._lock:
@@ -190,10 +196,10 @@ def in_worker(function: Callable[..., Result], *arguments: object) -> Result:
     return _pool.call(function, *arguments)
 
 
-def workers_for(images: int) -> AbstractContextManager[None]:
-    """Keeps a worker for each core while the block runs, if there are enough images to gain."""
+def workers_for(seconds: float) -> AbstractContextManager[None]:
+    """Keeps a worker for each core while the block runs, if about that much CPU time repays it."""
     # Where Python is embedded or frozen, `sys.executable` would start the application again.
     is_python = Path(sys.executable or "").name.lower().startswith("python")
-    threads = usable_threads() if is_python and images > 1 else 1
-    is_worthwhile = threads > 1 and images * threads >= WORTHWHILE
+    threads = usable_threads() if is_python and seconds >= LEAST_SECONDS else 1
+    is_worthwhile = threads > 1 and (_pool.is_started or seconds * threads >= WORTH_STARTING)
     return _pool.in_use(threads) if is_worthwhile else nullcontext()

@@ -24,6 +24,7 @@ def test_the_kernel_gives_opencvs_pixels(channels):
 @pytest.mark.parametrize("size", [(25, 31), (20, 30), (50, 11), (40, 31)])
 def test_no_result_depends_on_whether_the_kernel_is_loaded(monkeypatch, size):
     monkeypatch.setattr(shrinking, "COMPILED_AFTER", 0)
+    monkeypatch.setattr(shrinking, "SMALLEST_COMPILED", 0)
     image = noise(40, 60, 3)
     for each in image, image[::-1], image[:, ::-1], image[..., :2], image * np.uint16(257):
         assert np.array_equal(shrink(each, size), with_opencv(each, size))

@@ -40,7 +40,7 @@ def wait_until(condition):
 def started():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(parallel, "core_count", lambda: 2)
-        with workers_for(workers.WORTHWHILE):
+        with workers_for(workers.WORTH_STARTING):
             wait_until(lambda: len(workers._pool._free) == 2)
             yield
     workers._pool.stop_if_unused()
@@ -49,7 +49,7 @@ def started():
 
 def test_a_few_images_start_no_process():
     before = psutil.Process().children()
-    with workers_for(100):
+    with workers_for(parallel.decoding_seconds([bytes(50_000)] * 50)):
         assert psutil.Process().children() == before
 
 

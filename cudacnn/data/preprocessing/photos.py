@@ -14,7 +14,7 @@ from cudacnn.data.cache import cached, entry_name
 from cudacnn.data.dataset import Layout, read_rows
 from cudacnn.data.decode import decode
 from cudacnn.data.integrity import file_state, sync
-from cudacnn.data.parallel import parallel_map, photo_tasks
+from cudacnn.data.parallel import decoding_seconds, parallel_map, photo_tasks
 from cudacnn.data.preprocessing.batches import (
     SET_SIZE,
     Batch,
@@ -174,7 +174,7 @@ def _store_all(
     tasks = photo_tasks(paths)
     sizes: dict[tuple[int, int], str] = {}
     with (
-        workers_for(int((old_positions < 0).sum())),
+        workers_for(decoding_seconds(paths) * float(np.mean(old_positions < 0))),
         progress_bar(len(paths), "decoding") as bar,
         (folder / THUMBNAILS).open("wb") as thumbnails,
         closing(_syncing(pixel_file, parallel_map(store, tasks))) as batches,

@@ -14,7 +14,7 @@ from cudacnn.data.arrays import DECODING_ERRORS
 from cudacnn.data.dataset import Layout
 from cudacnn.data.decode import OutOfMemory, Photo, decode, from_pillow, on_white
 from cudacnn.data.folders import ARRAY_SUFFIX
-from cudacnn.data.parallel import PHOTOS_PER_TASK, parallel_map, photo_tasks
+from cudacnn.data.parallel import PHOTOS_PER_TASK, decoding_seconds, parallel_map, photo_tasks
 from cudacnn.data.pixels import check_pixels, to_layout
 from cudacnn.data.preprocessing.levels import white_for
 from cudacnn.data.samples import escape_non_utf8
@@ -48,7 +48,8 @@ def prepare_all(
 
     values = sum(math.prod(layout.shape) for layout in layouts)
     tasks = photo_tasks(images, min(PHOTOS_PER_TASK, VALUES_PER_TASK // values + 1))
-    with workers_for(len(images) * are_files), closing(parallel_map(task, tasks)) as results:
+    seconds = decoding_seconds(images) if are_files else 0
+    with workers_for(seconds), closing(parallel_map(task, tasks)) as results:
         for part in results:
             yield from part
 

@@ -45,15 +45,15 @@ def _moments(train: DataSplit) -> np.ndarray:
     values, channels = math.prod(train.images.shape[1:]), train.images.shape[-1]
     rows = train.rows[:: math.ceil(len(train) * values / MAX_MEASURED_VALUES)]
     step = max(1, CHUNK_VALUES // values)
-    accumulator = "float32" if train.images.dtype == np.uint8 else "float64"
+    accumulator = np.float32 if train.images.dtype == np.uint8 else np.float64
 
     def sums_of(task: np.ndarray) -> np.ndarray:
         """Of each value over these images, and of its square."""
         totals = np.zeros((2, values), accumulator)
         for first in range(0, len(task), step):
             chunk = train.read(task[first : first + step]).reshape(-1, values)
-            totals[0] += np.einsum("ij->j", chunk, dtype=accumulator, casting="unsafe")
-            totals[1] += np.einsum("ij,ij->j", chunk, chunk, dtype=accumulator, casting="unsafe")
+            totals[0] += np.einsum("ij->j", chunk, dtype=accumulator)
+            totals[1] += np.einsum("ij,ij->j", chunk, chunk, dtype=accumulator)
         return totals
 
     length = min(EXACT_FLOAT32_ROWS, CHUNKS_PER_TASK * step)

@@ -33,6 +33,7 @@ LARGEST_SHARE, VARIETY, VARIETY_IN_SEQUENCE = 0.6, 0.5, 0.35
 # Neighbours are aligned only if their descriptors are near, and in a large set, very near.
 NEAR_DISTANCE = 0.35
 LARGE_SET, VERY_NEAR_RATIO, VERY_NEAR_DISTANCE = 2000, 0.45, 0.04
+THOROUGH_SECONDS, QUICK_SECONDS = 1e-3, 1e-4  # an image, roughly: in a small set, and a large one
 IMAGES_AT_ONCE = 2**16  # of whole classes, which bounds the memory
 PIECE = 256  # thumbnails converted to floats at once
 BATCH = 64  # pairs aligned at once
@@ -44,13 +45,14 @@ def find_near_copies(read: Thumbnails, labels: np.ndarray) -> np.ndarray:
     """The groups. Copies under different labels cannot flatter a score, so are not looked for."""
     from threadpoolctl import threadpool_limits
 
-    found = np.arange(len(labels))
+    found, thorough = np.arange(len(labels)), len(labels) < LARGE_SET
+    seconds = len(labels) * (THOROUGH_SECONDS if thorough else QUICK_SECONDS)
     classes = [rows for rows in groups.members(labels) if len(rows) > 1]
     batches = np.cumsum([*map(len, classes)]) // IMAGES_AT_ONCE
-    with threadpool_limits(1), workers_for(len(labels)):
+    with threadpool_limits(1), workers_for(seconds):
         for batch in groups.members(batches):
             search = _Search(read, [classes[at] for at in batch])
-            found[search.rows] = search.rows[search.groups(thorough=len(labels) < LARGE_SET)]
+            found[search.rows] = search.rows[search.groups(thorough)]
     return found
 
 
