@@ -37,7 +37,8 @@ def _noise(images: int, shape: Shape, classes: tuple[str, ...]) -> Dataset:
         shape=shape, dtype="uint8", full_scale=255.0, fit="crop",
         mean=(0.5,) * channels, std=(0.29,) * channels,
     )  # fmt: skip
-    split = DataSplit(pixels, np.arange(images), rng.integers(len(classes), size=images))
+    rows, labels = np.arange(images), rng.integers(len(classes), size=images)
+    split = DataSplit(pixels, rows, labels, digests=rows.astype(np.uint64))
     return Dataset(classes, preprocessing, split, None, None, {})
 
 
@@ -66,7 +67,8 @@ def dataset_like(options: DataOptions, source: Source | None = None) -> Dataset:
         labels = np.arange(size) % len(classes)
         if options.multilabel:
             labels = labels[:, None] == np.arange(len(classes))
-        return DataSplit(dataset.train.images, np.zeros(size, int), labels)
+        rows = np.zeros(size, int)
+        return DataSplit(dataset.train.images, rows, labels, digests=rows.astype(np.uint64))
 
     return replace(
         dataset,

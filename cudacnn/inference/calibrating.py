@@ -13,8 +13,8 @@ from cudacnn.inference.thresholds import best_f1_thresholds
 from cudacnn.inference.voting import VoteTotals
 from cudacnn.runs.calibration import Calibration, HeldOutPredictions
 
-TRAINING_IMAGES, IMAGES_PER_CLASS = 1024, 8  # for the class means
-MOST_CLASS_MEANS = 1024  # more classes share one mean
+TRAINING_IMAGES = 1024  # for the class means
+MOST_CLASS_MEANS = 128  # more classes share one, since each mean adds to every prediction's time
 MOST_HELD_OUT_IMAGES, MOST_HELD_OUT_VALUES = 20_000, 1 << 22  # a checkpoint keeps them
 LEAST_HELD_OUT = 10  # fewer images say nothing about a temperature
 MOST_FITTED_VALUES = 1 << 20
@@ -69,7 +69,7 @@ def calibrate(
 def _balanced_sample(groups: np.ndarray) -> np.ndarray:
     """The positions of as many images of each group, evenly spaced, or of all that it has."""
     order, counts = groups.argsort(kind="stable"), np.unique(groups, return_counts=True)[1]
-    most = max(TRAINING_IMAGES // len(counts), IMAGES_PER_CLASS)
+    most = TRAINING_IMAGES // len(counts)
     picks = [
         start + np.linspace(0, count - 1, min(count, most)).astype(int)
         for start, count in zip(counts.cumsum() - counts, counts, strict=True)

@@ -50,22 +50,27 @@ def pixel_statistics(
     """
     depth, height, width, channels = shape = preprocessing.shape
     lines = np.arange(0, depth * height, row_step(shape))
+    # NumPy is slow over a short inner axis, so each row's channels stay interleaved.
     here, below = (
-        images[rows[:, None], *np.divmod(chosen, height)].astype(np.float32)
+        images[rows[:, None], *np.divmod(chosen, height)].reshape(len(rows), len(lines), -1)
         for chosen in (lines, (lines + 1).clip(max=depth * height - 1))
     )
-    means = here.mean(1).mean(1)
-    corners = here[:, [0, -1]][:, :, [0, -1]].mean((1, 2, 3))
-    # NumPy is slow over a short inner axis, so each row's channels stay interleaved.
-    here, below = (each.reshape(len(rows), len(lines), -1) for each in (here, below))
-    differences = (
-        here - np.tile(means, width)[:, None],
-        here[..., channels:] - here[..., :-channels],
-        below - here,
+    here = here.astype(np.float32)
+    means = here.mean(1).reshape(len(rows), width, channels).mean(1)
+    corners = here[:, [0, -1]][..., np.r_[:channels, -channels:0]].mean((1, 2))
+    scratch = np.concatenate([here[..., channels:], here[..., -channels:]], axis=2)  # one across
+    across, down, contrast = (
+        np.abs(np.subtract(here, other, out=scratch), out=scratch).mean((1, 2))
+        for other in (scratch, below, np.tile(means, width)[:, None])
     )
-    spreads = [np.abs(each, out=each).sum((1, 2)) / here[0].size for each in differences]
     unit = preprocessing.full_scale * np.mean(preprocessing.std)
-    return np.hstack([means / unit, corners[:, None] / unit, np.sqrt(np.stack(spreads, 1) / unit)])
+    return np.hstack(
+        [
+            means / unit,
+            corners[:, None] / unit,
+            np.sqrt(np.stack([contrast, across, down], 1) / unit),
+        ]
+    )
 
 
 def descriptors(features: np.ndarray, statistics: np.ndarray) -> list[np.ndarray]:
@@ -111,11 +116,15 @@ def fit_gaussians(
     network that has learned from them finds them more familiar than new ones, so the held-out
     images then still set a floor.
     """
+    from threadpoolctl import threadpool_limits
+
     # With fewer images than dimensions, a covariance would be mostly noise.
     ranks = [RANK * (len(each) > each.shape[1]) for each in training.descriptors]
-    gaussians = _fit(training, ranks)
-    new = _distances(gaussians, held_out) if held_out else np.zeros((0, len(gaussians)))
-    pooled = new if len(new) >= ENOUGH_IMAGES else np.vstack([new, _cross_fitted(training, ranks)])
+    with threadpool_limits(1, "blas"):  # its rounding depends on its number of threads
+        gaussians = _fit(training, ranks)
+        pooled = new = _distances(gaussians, held_out) if held_out else np.zeros((0, len(ranks)))
+        if len(new) < ENOUGH_IMAGES:
+            pooled = np.vstack([new, _cross_fitted(training, ranks)])
     limits = _limits(pooled, SHARES if frozen or len(new) else SHARES / 2)
     if not frozen and 0 < len(new) < ENOUGH_IMAGES:
         limits = np.maximum(limits, _exceeded_by(new, 1.5 * SHARES))
@@ -127,7 +136,9 @@ def fit_gaussians(
 
 def _exceeded_by(distances: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """For each descriptor, the distance that this share of new images passes, or the largest."""
-    return np.quantile(distances, 1 - shares, axis=0, method="weibull").diagonal()
+    below = np.arange(1, len(distances) + 1) / (len(distances) + 1)
+    pairs = zip(shares, np.sort(distances.T), strict=True)
+    return np.array([np.interp(1 - share, below, ascending) for share, ascending in pairs])
 
 
 def _limits(distances: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -137,7 +148,7 @@ def _limits(distances: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """
     deviations = np.vectorize(NormalDist().inv_cdf)
     stretch = deviations(shares) / deviations(shares.clip(1 / max(len(distances) + 1, 3)))
-    stretch[0], median = 1, np.median(distances, 0)
+    stretch[0], median = 1, _exceeded_by(distances, np.full(len(shares), 0.5))
     return median * (_exceeded_by(distances, shares) / median) ** stretch
 
 
@@ -173,8 +184,7 @@ def _axes(offsets: np.ndarray, rank: int, shrinkage: float) -> np.ndarray:
     total, width = np.square(offsets).sum(), offsets.shape[1]
     remaining = max(total - variances.sum(), 0) / max(width - len(variances), 1)
     floor = remaining + shrinkage * total / width + TINY
-    axes = directions * np.sqrt(variances / (variances + floor))[:, None]
-    return axes.round(7) + 0.0  # what is left of a zero depends on BLAS's number of threads
+    return directions * np.sqrt(variances / (variances + floor))[:, None]
 
 
 def _principal_axes(offsets: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
@@ -185,9 +195,7 @@ def _principal_axes(offsets: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndar
         basis = np.linalg.qr(offsets.T @ (offsets @ basis)).Q
     projected = offsets @ basis
     variances, rotation = np.linalg.eigh(projected.T @ projected)
-    directions = (basis @ rotation).T
-    # An axis has no sign of its own, and the one that LAPACK picks may turn on rounding.
-    return variances.clip(0), directions * np.where(directions.sum(1) < 0, -1, 1)[:, None]
+    return variances.clip(0), (basis @ rotation).T
 
 
 def change_notice(flagged: int, images: int) -> str | None:

@@ -12,8 +12,10 @@ import pytest
 import cudacnn
 from cudacnn.config import load_config
 from cudacnn.data import load_dataset
+from cudacnn.inference.metrics import Scores
+from cudacnn.inference.model import Model
 from cudacnn.layers import Network
-from cudacnn.report import diagram, write_report
+from cudacnn.report import charts, diagram, write_report
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -66,6 +68,36 @@ def test_it_shows_the_scores_and_worst_mistakes_as_the_network_saw_them(tmp_path
     assert len(page.images("Filter")) == 6
     links = [given[key] for _, given in page.tags for key in ("src", "href") if key in given]
     assert all(link.startswith("data:") for link in links)
+
+
+def test_without_mistakes_it_shows_the_least_confident_images(tmp_path):
+    page = report(tmp_path, train={"epochs": 4})
+    model = cudacnn.load(tmp_path / "run", "cpu")
+    split = load_dataset(model.config.data).validation
+    images = split.read(split.rows)[:, 0]
+    order = np.argsort([answer.probability for answer in model.predict(images)])
+    assert "There are no mistakes" in page.text and "taken for" not in page.text
+    np.testing.assert_array_equal([*map(pixels, page.images("The image"))], images[order[:12]])
+    assert page.text.startswith("run: cudacnn report") and "run tiny on tiny.npz" in page.text
+    assert "<section><details>\n<summary><h2>Network" in (tmp_path / "run/report.html").read_text()
+
+
+def test_a_precision_recall_line_encloses_the_average_precision():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 12, 900)
+    scores = Scores.of(rng.random((900, 12)) + np.eye(12)[labels] * np.linspace(1, 0, 12), labels)
+    lines = charts.precision_recall(scores)
+    assert [line.column for line in lines] == [*range(4, 12)]
+    for line in lines:
+        recall, precision = np.array([p.split(",") for p in line.points.split()], float).T / 100
+        assert np.trapezoid(precision, recall) == pytest.approx(line.average_precision, abs=0.002)
+
+
+def test_a_run_plans_its_network_once_more_for_calibration_and_report(tmp_path, monkeypatch):
+    plans, usual = [], Model._evaluator_that_fits
+    monkeypatch.setattr(Model, "_evaluator_that_fits", lambda *a: plans.append(a) or usual(*a))
+    assert report(tmp_path, noise((8, 8), count=200)).images("Its class-activation map")
+    assert len(plans) == 1
 
 
 @pytest.mark.parametrize("split, test", [("test", 0.2), ("training", 0)])
