@@ -53,7 +53,8 @@ def work_of(record: Record) -> Work:
 def _unit(defines: Defines) -> Unit:
     if "CONSUMERS" in defines:
         return "wgmma"
-    return "mma.sync" if "TURING" in defines and _element_bytes(defines) == 2 else "fp32"
+    has_mmas = "TURING" in defines or "WARPS_M" in defines
+    return "mma.sync" if has_mmas and _element_bytes(defines) == 2 else "fp32"
 
 
 def _element_bytes(defines: Defines) -> int:
@@ -92,7 +93,8 @@ def _implicit_gemm(work: Work, record: Record, conv: Convolution) -> Work:
     rows = conv.taps * conv.inputs if is_wgrad else pixels
     k = ceil_div(record.flops // (2 * rows * channels), 16) * 16
     if "HALO_ROWS" in defines:  # whole rows of an image make a tile, with the padding between them
-        halos = conv.batch * ceil_div(height, defines["HALO_ROWS"])
+        halos = conv.batch * ceil_div(height, defines["HALO_ROWS"]) * defines.get("HALOS_ACROSS", 1)
+        k = defines.get("GEMM_K", k)
         k, rows = (halos * defines["TILE_K"], rows) if is_wgrad else (k, halos * m)
     # A kernel may put the channels along either side of its tile.
     tiles = min(ceil_div(rows, a) * ceil_div(channels, b) for a, b in ((m, n), (n, m)))

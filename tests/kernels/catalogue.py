@@ -14,6 +14,7 @@ def every_kind_of_operation():
     gamma, beta, mean, variance, *affine = vectors("gamma beta mean variance inverse a b", 11)
     log = unpadded("log", (3, 11))
     return [
+        *as_trained(RESNET[0]),
         *as_trained(RESNET[1]),
         *as_trained(RESNET[7]),
         *Layer(3, 5, 3, 10, 3, unshared=True).fused(),

@@ -8,6 +8,7 @@ import numpy as np
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm
 from cudacnn.kernels.cuda.conv.epilogue import Moments
+from cudacnn.kernels.cuda.conv.few_channels import tiles as few_channels
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.options import fprop_dgrad_options
@@ -75,6 +76,8 @@ def _without_moments(problem: ConvProblem) -> ConvProblem:
 def _implicit_gemm(problem: ConvProblem, target: GpuTarget) -> tuple[Launch, Tensor | None]:
     options = fprop_dgrad_options(problem.geometry, problem.epilogue.cost(target), target)
     gemm, tile = tiles.choose(options, target)
+    if isinstance(tile, few_channels.FewChannelsTile):
+        return few_channels.fprop(problem, gemm, tile, target)
     if isinstance(tile, WgmmaTile):
         return _wgmma_launch(problem, gemm, tile, target)
     return _cp_async_launch(problem, gemm, tile, target)

@@ -5,9 +5,11 @@ The lists are cached, since a network repeats its layers' shapes and planning de
 
 import functools
 
+from cudacnn.kernels.cuda.conv.few_channels import tiles as few_channels
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
 from cudacnn.kernels.cuda.gemm.tiles import (
+    FEW_CHANNELS,
     EpilogueCost,
     GemmShape,
     Option,
@@ -29,11 +31,14 @@ def fprop_dgrad_options(
         geometry.phases,
         epilogue,
         operand_bytes=_source_size(geometry) * element_bytes(target),
+        narrow_taps=_narrow_taps(geometry),
     )
     options: list[Option] = []
     if im2col.supports(geometry, target):
         options += im2col.fprop_dgrad_options(geometry, gemm, target)
         options += halo.fprop_dgrad_options(geometry, gemm, target)
+    if few_channels.supports(geometry, target):
+        options += few_channels.fprop_options(geometry, gemm, target)
     return *gemm_options(gemm, target, options, geometry.tile_fits_group), *options
 
 
@@ -48,13 +53,21 @@ def wgrad_options(
         geometry.pixels,
         windows_along_k=geometry.taps > 1,
         operand_bytes=elements * element_bytes(target),
+        narrow_taps=_narrow_taps(geometry),
     )
     options: list[Option] = []
     if weight_rows and im2col.supports(geometry, target):
         options += im2col.wgrad_options(geometry, gemm, has_bias, target)
         if not has_bias:
             options += halo.wgrad_options(geometry, gemm, target)
+    if weight_rows and few_channels.supports(geometry, target):
+        options += few_channels.wgrad_options(geometry, gemm, target)
     return *gemm_options(gemm, target, options, geometry.tile_fits_group), *options
+
+
+def _narrow_taps(geometry: Geometry) -> int:
+    is_narrow = geometry.source_channels // geometry.gemm_groups <= FEW_CHANNELS
+    return ceil_div(geometry.taps, geometry.phases) if is_narrow else 0
 
 
 def _source_size(geometry: Geometry) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm
+from cudacnn.kernels.cuda.conv.few_channels import tiles as few_channels
 from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.options import wgrad_options
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
@@ -38,6 +39,8 @@ def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
     op, geometry = problem.op, replace(problem.geometry, gemm_groups=problem.op.groups).flattened()
     options = wgrad_options(geometry, problem.weight_rows, op.d_bias is not None, target)
     gemm, tile = tiles.choose(options, target)
+    if isinstance(tile, few_channels.FewChannelsTile):
+        return few_channels.wgrad(problem, gemm, tile, target)
 
     folder, kernel, split_k = "conv", "wgrad", tile.split_k
     defines = problem.defines() | geometry.defines() | tile.defines(target) | split_k.defines()

@@ -18,6 +18,7 @@ from cudacnn.kernels.tensor import Real, Tensor
 
 LATENCY = 800  # cycles, for a load that misses L1
 BARRIER_CYCLES, LAUNCH_CYCLES = 40, 5000
+FEW_CHANNELS, GATHER_CYCLES = 32, 1.3  # such narrow pixels take that long to gather, for each tap
 WINDOW_CYCLES = 1  # to find one pixel's window, beyond what the MMAs hide
 DRAM_BANDWIDTH, L2_BANDWIDTH, SHARED_BANDWIDTH = 13, 40, 128  # bytes per cycle, for one SM
 CACHED_BYTES, FLOPS_A_BYTE = 16e6, 250
@@ -26,7 +27,7 @@ REGISTERS_PER_SM = 65536
 MANY_ACCUMULATORS = 96  # for each thread; with more, a kernel is at the limit of 255 registers
 LONG_K_TILES = 64  # a block with more k-tiles is always split, unless half the GPU is busy
 FAN_IN = 8  # of split-K's reduction tree
-SEPARATE_REDUCE_FLOPS = 2e9  # with fewer, a second launch would cost more than it saves
+SPLITS_IN_FLIGHT = 64  # in wgrad_reduce.cu
 TURING_STAGES = 2  # a third k-tile is in registers
 MAX_BLACKWELL_WINDOWS = 12  # that a thread copies from; with more, ptxas spills their origins
 MAX_TURING_PRESSURE = 160  # registers for accumulators and that k-tile; with more, ptxas spills
@@ -72,7 +73,7 @@ class GemmShape:
     epilogue: EpilogueCost | None = None
     windows_along_k: bool = False
     operand_bytes: int = 0
-    narrow_source: bool = False  # whether pixels have so few channels that TMA is slow to load them
+    narrow_taps: int = 0  # the filter's taps, if its pixels have at most FEW_CHANNELS
 
     @property
     def staged_bytes(self) -> int:
@@ -101,10 +102,15 @@ class SplitK:
     def reduces_in_launch(self) -> bool:
         return self.splits > 1 and not self.separate_reduce
 
-    def cycles(self, elements: int) -> float:
-        """To reduce one tile. A level of the tree is a store, an atomic and loads, in series."""
+    def cycles(self, elements: int, blocks: int) -> float:
+        """To reduce the tiles of an SM's blocks. A tree's level is a store, an atomic and loads."""
         if self.separate_reduce:
-            return LAUNCH_CYCLES + 8 * elements / L2_BANDWIDTH
+            elements *= blocks
+            return (
+                LAUNCH_CYCLES
+                + self.splits // SPLITS_IN_FLIGHT * LATENCY
+                + 8 * elements / L2_BANDWIDTH
+            )
         cycles, nodes = 0.0, self.splits
         while nodes > 1:
             cycles += 3 * LATENCY + (min(nodes, FAN_IN) + 1) * 4 * elements / L2_BANDWIDTH
@@ -213,6 +219,9 @@ class Tile:
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
         k_tile = self.k * _cycles_a_k(self.shape, target) + BARRIER_CYCLES
         k_tile += gemm.windows_along_k * self.k * WINDOW_CYCLES
+        if gemm.narrow_taps > 1:
+            window = gemm.k if gemm.epilogue else gemm.m
+            k_tile += GATHER_CYCLES * gemm.narrow_taps * self.m * min(self.k, gemm.k) / window
         k_tile_stall = max(LATENCY / (self.stages - 1) - k_tile, k_tile / self.warps)
 
         # One block.
@@ -225,7 +234,7 @@ class Tile:
         resident = min(blocks, self.blocks_per_sm)
         waves = ceil_div(blocks, resident)
         total = max(blocks * busy + waves * stalled / resident, waves * (busy + stalled))
-        return total + self.split_k.cycles(self.m * self.n)
+        return total + self.split_k.cycles(self.m * self.n, blocks)
 
 
 Option = tuple[GemmShape, Tile]  # a tile, and the GEMM's shape as its kernel pads it
@@ -247,7 +256,7 @@ def split_k_options(gemm: GemmShape, tiles: int, k_tiles: int, wave: int) -> lis
     fewest = max(min(k_tiles // LONG_K_TILES, one_wave // 2), 1)
     splits = [count for count in sorted(counts) if fewest <= count <= max(k_tiles // 2, 1)]
     options = list(map(SplitK, splits))
-    if not gemm.epilogue and 2 * gemm.m * gemm.n * gemm.k >= SEPARATE_REDUCE_FLOPS:
+    if not gemm.epilogue:
         options += [SplitK(count, separate_reduce=True) for count in splits if count > 1]
     return options
 

@@ -33,7 +33,8 @@ from cudacnn.kernels.tensor import Tensor
 
 MAX_PIXELS = 256  # the limit of both a warpgroup's accumulators and a side of a TMA box
 PATCH = 8
-FPROP_SHAPES = ((256, 64), (128, 128), (128, 64))
+FPROP_SHAPES = ((256, 64), (192, 64), (128, 128), (128, 64))
+NARROW_DGRAD_SHAPES = ((256, 32), (192, 32))
 HALO = np.dtype([("divisors", "u8", 3), ("sizes", "i4", 4)], align=True)  # halo.cuh's Halo
 
 
@@ -100,6 +101,12 @@ class HaloTile(WgmmaTile):
     def stage_bytes(self) -> int:
         return self.halo.bytes if self.stationary else self.n * ROW_BYTES
 
+    @property
+    def gemm_k(self) -> int:
+        """With the padding of the channels."""
+        geometry = self.halo.geometry
+        return padded_window_size(geometry) * channel_steps(geometry) // 4
+
     def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:
         weights = self.halo.geometry.taps * self.n * ROW_BYTES
         beside_stages = weights if self.stationary else 2 * self.halo.bytes
@@ -113,11 +120,21 @@ class HaloTile(WgmmaTile):
         return corner_defines(geometry) | own
 
     def choices(self, gemm: GemmShape) -> dict[str, Define]:
-        return {"TILE_K": self.k, "STAGES": self.stages, "HALO_ROWS": self.halo.rows}
+        return {
+            "TILE_K": self.k,
+            "GEMM_K": self.gemm_k,
+            "STAGES": self.stages,
+            "HALO_ROWS": self.halo.rows,
+            "HALOS_ACROSS": self.halo.tiles_across,
+        }
 
     def fprop_dgrad_operands(self, problem: ConvProblem) -> tuple[Argument, ...]:
         halo = self.halo
-        return halo.source_map(problem.source), weights_map(problem), halo.argument(self.stages)
+        return (
+            halo.source_map(problem.source),
+            weights_map(problem, self.n),
+            halo.argument(self.stages),
+        )
 
     def main_loop_cycles(self, gemm: GemmShape, resident: int) -> float:
         assert gemm.epilogue
@@ -126,10 +143,12 @@ class HaloTile(WgmmaTile):
         loaded = blocks * (self.halo.bytes + (0 if self.stationary else taps * self.stage_bytes))
         # The other consumer's epilogue needs shared memory, and L1, meanwhile.
         beside = self.m * self.n * (2 * gemm.staged_bytes + gemm.epilogue.moved_bytes)
-        k = blocks * taps * channel_steps(geometry) * 16
         stages = 1 if self.stationary else blocks * taps
         waiting = 0 if self.stationary else stages * LATENCY / (self.stages - 2)
-        return max(self.wgmma_cycles(k, loaded + beside), waiting) + stages * BARRIER_CYCLES / 2
+        return (
+            max(self.wgmma_cycles(self.gemm_k, loaded + beside), waiting)
+            + stages * BARRIER_CYCLES / 2
+        )
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
         weights = self.stationary * self.halo.geometry.taps * self.n * ROW_BYTES
@@ -168,7 +187,7 @@ def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) 
     if not _supports(geometry):
         return
     _, height, width = geometry.counts
-    for m, n in FPROP_SHAPES:
+    for m, n in FPROP_SHAPES + (NARROW_DGRAD_SHAPES if geometry.dgrad and gemm.n <= 32 else ()):
         if geometry.pooled:
             halo = Halo.of_patches(geometry, m // BLOCK)
         elif width <= m and _shared_pitch(geometry) <= MAX_PIXELS:

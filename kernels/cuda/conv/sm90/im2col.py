@@ -44,7 +44,7 @@ MAX_TMA_OFFSET, MAX_TMA_STRIDE = 127, 8  # the most that an im2col map can encod
 FMAS_PER_CYCLE = 0.93 * peaks(90).tensor_cores / 2  # at full load, its clock slows down
 WEIGHTS_SHARE = 1 / 3  # of their L2 traffic, since blocks read the same ones at the same time
 MANY_PIXELS = 1024  # with fewer, too few blocks share the weights for that
-PARTIAL_ROW_CYCLES = 6  # for TMA to load a pixel that has at most half a block of channels
+PARTIAL_ROW_CYCLES = 6  # for TMA to load a pixel that has few channels
 EXPOSED_LOAD_CYCLES, EARLY_LOAD_CYCLES = 1900, 600  # for the epilogue's inputs of 16 rows
 
 Pair = tuple[int, int]
@@ -122,7 +122,7 @@ class WgmmaTile(Tile):
         first = second = _window_map(geometry, problem.source, channels, pixels)
         if problem.second_source:
             second = _window_map(geometry, problem.second_source, geometry.second_channels, pixels)
-        return first, second, weights_map(problem), np.int32(channels)
+        return first, second, weights_map(problem, self.n), np.int32(channels)
 
     def wgrad_operands(self, geometry: Geometry, x: Tensor, dy: Tensor) -> tuple[Argument, ...]:
         dy_map = TiledMap(dy, (1, geometry.pixels, geometry.out_channels), (1, BLOCK, BLOCK))
@@ -146,7 +146,7 @@ class WgmmaTile(Tile):
         if gemm.epilogue and self.overlaps:
             from_l2 += self.m * self.n * gemm.epilogue.moved_bytes / k_tiles
         loading = from_l2 / L2_BANDWIDTH
-        if gemm.narrow_source:
+        if gemm.narrow_taps:
             loading = max(loading, self.m * PARTIAL_ROW_CYCLES)
         latency = LATENCY / ((self.stages - 2) * resident)
         k_tile = max(self.wgmma_cycles(self.k, a + b), loading, latency) + BARRIER_CYCLES / 2
@@ -159,7 +159,8 @@ class WgmmaTile(Tile):
         # warp_epilogue.cuh loads ahead if the accumulators and the sums leave it the registers.
         loads_ahead = not epilogue.sums or self.mmas_m * self.n // 2 <= MANY_ACCUMULATORS
         waiting = epilogue.loads * (EARLY_LOAD_CYCLES if loads_ahead else EXPOSED_LOAD_CYCLES)
-        return self.mmas_m * ceil_div(min(self.n, gemm.n), BLOCK) * (epilogue.cycles + waiting)
+        panels = ceil_div(min(self.n, gemm.n), BLOCK)
+        return self.mmas_m * panels * (epilogue.cycles * min(self.n / BLOCK, 1) + waiting)
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
         tiles = ceil_div(self.count(gemm) * self.split_k.splits, target.multiprocessors)
@@ -169,8 +170,7 @@ class WgmmaTile(Tile):
         if self.overlaps:
             one_consumer = ceil_div(tiles, 2) * (main_loop + epilogue) + (tiles + 1) % 2 * main_loop
             total = max(tiles * main_loop + epilogue, one_consumer)
-        reduced = self.m * self.n * (tiles if self.split_k.separate_reduce else 1)
-        return 4 * LATENCY + total + self.split_k.cycles(reduced)
+        return 4 * LATENCY + total + self.split_k.cycles(self.m * self.n, tiles)
 
 
 FPROP_TILES = (
@@ -191,11 +191,7 @@ WGRAD_TILES = (
 
 
 def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Iterator[Option]:
-    padded = replace(
-        gemm,
-        k=ceil_div(padded_window_size(geometry), geometry.phases),
-        narrow_source=geometry.source_channels <= BLOCK // 2,
-    )
+    padded = replace(gemm, k=ceil_div(padded_window_size(geometry), geometry.phases))
     for tile in FPROP_TILES:
         if not geometry.pooled or tile.mmas_m == 2:  # a window's two rows are in two blocks
             yield padded, replace(tile, stages=tile.most_stages(gemm, target))
@@ -204,11 +200,7 @@ def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) 
 def wgrad_options(
     geometry: Geometry, gemm: GemmShape, has_bias: bool, target: GpuTarget
 ) -> Iterator[Option]:
-    padded = replace(
-        gemm,
-        m=padded_window_size(geometry) + has_bias,
-        narrow_source=geometry.source_channels <= BLOCK // 2,
-    )
+    padded = replace(gemm, m=padded_window_size(geometry) + has_bias)
     for tile in WGRAD_TILES:
         stages, wave = tile.most_stages(gemm, target), tile.blocks_per_sm * target.multiprocessors
         splits = split_k_options(padded, tile.count(padded), ceil_div(gemm.k, BLOCK), wave)
@@ -259,10 +251,11 @@ def corners(geometry: Geometry) -> tuple[Pair, Pair]:
     return (top, left), (bottom, right)
 
 
-def weights_map(problem: ConvProblem) -> TiledMap:
+def weights_map(problem: ConvProblem, tile_n: int) -> TiledMap:
+    """Only a dgrad's tile may be narrower than a block, since its N is the weights' rows."""
     geometry = problem.geometry
     shape = geometry.taps, geometry.in_channels, geometry.out_channels
-    return TiledMap(problem.weights, shape, (1, BLOCK, BLOCK))
+    return TiledMap(problem.weights, shape, (1, min(tile_n, BLOCK), BLOCK))
 
 
 def _window_map(geometry: Geometry, source: Tensor, channels: int, pixels: int) -> WindowMap:

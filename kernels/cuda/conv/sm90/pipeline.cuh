@@ -29,6 +29,7 @@ constexpr int BLOCK_BYTES = 64 * ROW_BYTES;
 constexpr int A_BYTES = TILE_M * ROW_BYTES;
 constexpr int B_BYTES = TILE_N * ROW_BYTES;
 constexpr Major WEIGHT_MAJOR = DGRAD ? Major::K : Major::MN;
+static_assert(TILE_N % 64 == 0 || DGRAD);  // a narrower B must have N along its rows
 
 // All threads launch with the same number of registers. The producer then releases most of its own
 // to the consumers.

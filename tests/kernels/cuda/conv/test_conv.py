@@ -158,7 +158,7 @@ def test_wgmma_refuses_windows_that_tma_cannot_describe(layer):
 
 @pytest.mark.parametrize("layer, index", [
     (Layer(4, (19, 20), 40, 56, 3, padding=1), 0),
-    (Layer(3, (9, 17), 24, 20, 3, padding=(2, 0)), 1),
+    (Layer(3, (9, 17), 24, 20, 3, padding=(2, 0)), -1),  # its dgrad has 32 columns
     (Layer(2, (12, 11), 64, 64, 3, padding=(1, 4), dilation=(1, 2)), -1),
     slow(Layer(2, (5, 56), 64, 64, 3, padding=1), 0),
     slow(Layer(9, (2, 1), 8, 8, 3, padding=1), -1),

@@ -34,13 +34,13 @@ def name(value):
 @pytest.mark.parametrize("target", TARGETS, ids=name)
 def test_resident_blocks_fit_in_shared_memory(target):
     for launch in gemm_launches(BENCHMARK_LAYERS, target):
-        taken = launch.defines["BLOCKS_PER_SM"] * (launch.shared_bytes + RESERVED_BYTES)
+        taken = launch.settings["BLOCKS_PER_SM"] * (launch.shared_bytes + RESERVED_BYTES)
         assert taken <= target.shared_bytes + RESERVED_BYTES
 
 
 @pytest.mark.parametrize("target", [MMA, WGMMA], ids=name)
-def test_mnist_takes_one_launch_a_pass(target):
-    program = [op for layer in MNIST for op in as_trained(layer)]
+def test_mnists_fprops_and_dgrads_take_one_launch_each(target):
+    program = [op for layer in MNIST for op in as_trained(layer)[:2]]
     assert [len(task.calls) for task in lower(program, target)] == [1] * len(program)
 
 
@@ -62,9 +62,8 @@ def test_fully_connected_layers_are_plain_gemms_on_most_of_the_chip(layer):
 def test_wgmma_takes_the_wide_layers_and_leaves_the_stem():
     wide = [layer for layer in SPEEDRUN + RESNET if layer.inputs >= 64 and layer.size != 1]
     assert all(launch.kernel.endswith(WGMMA_KERNELS) for launch in gemm_launches(wide, WGMMA))
-    assert not any(
-        launch.kernel.endswith(WGMMA_KERNELS) for launch in gemm_launches(RESNET[:1], WGMMA)
-    )
+    fprop, _, wgrad = gemm_launches(RESNET[:1], WGMMA)
+    assert (fprop.kernel, wgrad.kernel) == ("fprop_few_channels", "wgrad_few_channels")
 
 
 def test_persistent_blocks_meet_every_phase():
@@ -85,7 +84,7 @@ def test_layers_that_differ_only_in_their_sizes_share_their_kernels(tile, target
 
 
 def compiled_cases():
-    quick = (RESNET[1], MMA), (RESNET[1], WGMMA), (RESNET[7], WGMMA)
+    quick = (RESNET[0], MMA), (RESNET[1], MMA), (RESNET[1], WGMMA), (RESNET[7], WGMMA)
     for target in TARGETS:
         for layer in BENCHMARK_LAYERS:
             wanted = (layer, target) in quick or (layer is RESNET[4] and target != TARGETS[3])

@@ -1,0 +1,238 @@
+"""Tiles and launches for the kernels of this folder; see halo.cuh."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from cudacnn.kernels.cuda.common.divisor import divisor
+from cudacnn.kernels.cuda.conv.geometry import Geometry
+from cudacnn.kernels.cuda.conv.problem import ConvProblem, WgradProblem, blocks_along_rows
+from cudacnn.kernels.cuda.gemm.tiles import (
+    FEW_CHANNELS,
+    L2_BANDWIDTH,
+    LATENCY,
+    SHARED_BANDWIDTH,
+    GemmShape,
+    Option,
+    SplitK,
+    Tile,
+    cheapest,
+    shared_bytes_per_block,
+)
+from cudacnn.kernels.cuda.launch import Call, Define, GpuTarget, Launch, ceil_div
+from cudacnn.kernels.cuda.peaks import peaks
+from cudacnn.kernels.ops import multiply_flops
+from cudacnn.kernels.tensor import Tensor
+
+MAX_WARPS, WARPS_PER_SM, WARP_PIXELS = 8, 16, 32
+MAX_WINDOW = 256  # taps times channels, with the bias: all of them are in one wgrad tile
+MAX_WGRAD_PIXELS = 1024
+MANY_PIXELS = 16384  # with fewer, the gain is not worth compiling another kernel
+STEP_CYCLES = 80  # the latency of a k-step
+ISSUE_SHARE = 0.4  # of the cycles that a lone warp spends on the epilogue
+HALO = np.dtype([("divisors", "u8", 2), ("sizes", "i4", 2)], align=True)  # halo.cuh's Halo
+
+
+@dataclass(frozen=True, kw_only=True)
+class FewChannelsTile(Tile):
+    """It covers `rows` rows of an image of y. Those pixels are `m` in fprop, and `k` in wgrad."""
+
+    method: ClassVar[str] = "few_channels"
+    geometry: Geometry
+    rows: int
+
+    @property
+    def tiles_per_image(self) -> int:
+        return ceil_div(self.geometry.counts[1], self.rows)
+
+    @property
+    def halo_tiles(self) -> int:
+        return self.geometry.batch * self.tiles_per_image
+
+    @property
+    def columns(self) -> int:
+        """Of x, with the padding."""
+        width = self.geometry.axes[2]
+        return (width.outputs - 1) * width.stride + width.span + 1
+
+    @property
+    def row_bytes(self) -> int:
+        return self.columns * 16 * (self.geometry.in_channels // 8 | 1)
+
+    @property
+    def halo_bytes(self) -> int:
+        height = self.geometry.axes[1]
+        return ((self.rows - 1) * height.stride + height.span + 1) * self.row_bytes
+
+    @property
+    def matrix_bytes(self) -> int:
+        """Of the GEMM's B: the weights in fprop, and dy in wgrad."""
+        return self.k * (2 * self.n + 16)
+
+    def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:
+        beside_operands = self.staging_bytes(gemm) if gemm.epilogue else 16
+        return beside_operands + self.matrix_bytes + self.halo_bytes
+
+    def grid(self, gemm: GemmShape, target: GpuTarget) -> tuple[int, int]:
+        tiles_n = ceil_div(gemm.n, self.n)
+        return tiles_n, blocks_along_rows(self.halo_tiles, tiles_n, self.blocks_per_sm, target)
+
+    def defines(self, target: GpuTarget) -> dict[str, Define]:
+        """Those of halo.cuh."""
+        return {
+            "WORKING_TYPE": target.type_name(None),
+            "CHANNELS": self.geometry.in_channels,
+            "TILE_N": self.n,
+            "EVEN_N": self.geometry.out_channels % self.n == 0,
+        }
+
+    def choices(self) -> dict[str, Define]:
+        return {
+            "TILE_K": self.k,
+            "WARPS_M": self.warps_m,
+            "BLOCKS_PER_SM": self.blocks_per_sm,
+            "HALO_ROWS": self.rows,
+        }
+
+    def argument(self) -> np.ndarray:
+        row_chunks = self.columns * self.geometry.in_channels // 8
+        divisors = divisor(self.tiles_per_image), divisor(row_chunks)
+        return np.array([(divisors, (self.rows, self.row_bytes))], HALO)
+
+    def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
+        return 1 if self.geometry.pixels >= MANY_PIXELS else math.inf
+
+    def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
+        # One tile.
+        copied = self.halo_bytes + (0 if gemm.epilogue else self.matrix_bytes)
+        read = 2 * self.k * (self.m * self.warps_n + self.n * self.warps_m)
+        arithmetic = 2 * self.m * self.n * self.k / peaks(target.capability).mma_sync
+        busy = math.hypot(arithmetic, (copied + read) / SHARED_BANDWIDTH, copied / L2_BANDWIDTH)
+        stalled = 2 * LATENCY + self.k // 16 * STEP_CYCLES
+        if gemm.epilogue:
+            epilogue = gemm.epilogue.cycles * WARP_PIXELS / 16 * self.n / 64
+            busy += ISSUE_SHARE * epilogue * self.warps / 4
+            stalled += (1 - ISSUE_SHARE) * epilogue
+
+        # One SM. Blocks that are resident together hide each other's stalls.
+        tiles_n, blocks = self.grid(gemm, target)
+        each, resident = (
+            ceil_div(self.halo_tiles, blocks),
+            ceil_div(tiles_n * blocks, target.multiprocessors),
+        )
+        total = each * max(resident * busy + stalled / resident, busy + stalled)
+        if gemm.epilogue:
+            return total + resident * self.matrix_bytes / L2_BANDWIDTH
+        return total + SplitK(blocks, separate_reduce=True).cycles(self.m * self.n, resident)
+
+
+def supports(geometry: Geometry, target: GpuTarget) -> bool:
+    """The kernels need tensor cores and cp.async."""
+    if target.tier == "plain" or target.is_turing or geometry.dgrad or geometry.gemm_groups > 1:
+        return False
+    is_small = (
+        geometry.in_channels <= FEW_CHANNELS and geometry.taps * geometry.in_channels < MAX_WINDOW
+    )
+    return geometry.is_2d and geometry.taps > 1 and is_small
+
+
+def fprop_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> list[Option]:
+    _, height, width = geometry.counts
+    step = 2 if geometry.pooled else 1  # a tile must hold whole windows
+    most_rows = min(MAX_WARPS * WARP_PIXELS // width, height)
+
+    def tiles() -> Iterator[FewChannelsTile]:
+        for rows in _row_counts(height // step, most_rows // step):
+            warps, k = ceil_div(rows * step * width, WARP_PIXELS), ceil_div(gemm.k, 16) * 16
+            shape = warps * WARP_PIXELS, _tile_n(gemm), warps, 1, k
+            yield from _resident(shape, geometry, rows * step, gemm, target)
+
+    return cheapest(gemm, tiles(), target)
+
+
+def wgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> list[Option]:
+    _, height, width = geometry.counts
+    warps_m = min(ceil_div(gemm.m, 16), MAX_WARPS // 2)
+    m = ceil_div(gemm.m, 16 * warps_m) * 16 * warps_m
+
+    def tiles() -> Iterator[FewChannelsTile]:
+        for rows in _row_counts(height, min(MAX_WGRAD_PIXELS // width, height)):
+            shape = m, _tile_n(gemm), warps_m, 2, ceil_div(rows * width, 16) * 16
+            yield from _resident(shape, geometry, rows, gemm, target)
+
+    return cheapest(gemm, tiles(), target)
+
+
+def _tile_n(gemm: GemmShape) -> int:
+    return 64 if ceil_div(gemm.n, 32) % 2 == 0 else 32
+
+
+def _row_counts(height: int, most: int) -> list[int]:
+    """Those that cut an image into equal tiles, as nearly as they can."""
+    return sorted({ceil_div(height, ceil_div(height, rows)) for rows in range(1, most + 1)})
+
+
+def _resident(
+    shape: tuple[int, int, int, int, int],
+    geometry: Geometry,
+    rows: int,
+    gemm: GemmShape,
+    target: GpuTarget,
+) -> Iterator[FewChannelsTile]:
+    """The tile at the highest occupancy that fits. A lone block could not hide its copies."""
+    for blocks in range(min(WARPS_PER_SM // (shape[2] * shape[3]), 4), 1, -1):
+        tile = FewChannelsTile(*shape, 1, blocks, geometry=geometry, rows=rows)
+        if tile.shared_bytes(gemm, target) <= shared_bytes_per_block(target, blocks):
+            yield tile
+            return
+
+
+def fprop(
+    problem: ConvProblem, gemm: GemmShape, tile: FewChannelsTile, target: GpuTarget
+) -> tuple[Launch, Tensor | None]:
+    (tiles_n, blocks_m), epilogue = tile.grid(gemm, target), problem.epilogue
+    partials = problem.partial_sums(blocks_m)
+    operands = problem.source, problem.weights, tile.argument(), problem.geometry.shape()
+    launch = Launch(
+        "conv/few_channels/fprop.cu",
+        "fprop_few_channels",
+        problem.defines(target) | tile.defines(target),
+        (blocks_m * tiles_n,),
+        (tile.threads,),
+        (
+            *operands,
+            *epilogue.arguments,
+            epilogue.step,
+            partials,
+            divisor(tiles_n),
+            np.int32(blocks_m),
+        ),
+        tile.shared_bytes(gemm, target),
+        problem.flops,
+        tile.choices() | {"TILE_M": tile.m, "WEIGHT_STATIONARY": True, "GEMM_K": tile.k},
+    )
+    return launch, partials
+
+
+def wgrad(
+    problem: WgradProblem, gemm: GemmShape, tile: FewChannelsTile, target: GpuTarget
+) -> list[Call]:
+    grid, op = tile.grid(gemm, target), problem.op
+    workspace = problem.workspace(grid[1])
+    own = {"TILE_M": tile.m, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n}
+    own_split_k = SplitK(2, separate_reduce=True).defines()
+    launch = Launch(
+        "conv/few_channels/wgrad.cu",
+        "wgrad_few_channels",
+        problem.defines() | tile.geometry.defines() | tile.defines(target) | own | own_split_k,
+        grid,
+        (tile.threads,),
+        (op.x, op.dy, tile.argument(), tile.geometry.shape(), workspace),
+        tile.shared_bytes(gemm, target),
+        multiply_flops(op),
+        tile.choices(),
+    )
+    return [launch, problem.reduce(workspace)]
