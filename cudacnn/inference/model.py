@@ -80,6 +80,8 @@ if hasattr(os, "register_at_fork"):
 
 
 class Model:
+    """A `Predictor` that also has its layers, for heat maps, embeddings and calibration."""
+
     def __init__(
         self, checkpoint: Checkpoint, backend: Backend, state: State | None = None
     ) -> None:
@@ -88,8 +90,6 @@ class Model:
         self.config, self.classes = checkpoint.config, checkpoint.record.classes
         self.multilabel, self.vote = self.config.data.multilabel, self.config.vote
         self.calibration = Calibration.from_tensors(checkpoint.arrays)
-        thresholds = self.calibration.thresholds if self.multilabel else np.nan
-        self.thresholds = np.broadcast_to(thresholds, len(self.classes))
         train = self.config.train
         self.batch_size = min(math.ceil(train.batch_size / train.accumulate), LARGEST_BATCH)
         self.preprocessing = checkpoint.record.preprocessing
@@ -128,6 +128,11 @@ class Model:
     @property
     def provenance(self) -> Provenance:
         return self.checkpoint.provenance
+
+    @property
+    def thresholds(self) -> np.ndarray:
+        own = self.calibration.thresholds if self.multilabel else np.nan
+        return np.broadcast_to(own, len(self.classes))
 
     @property
     def head_input(self) -> str:
@@ -279,7 +284,8 @@ class Model:
 
     def _evaluator(self, images: np.ndarray, size: int, keep: tuple[str, ...]) -> Evaluator:
         if (size, keep) not in self._evaluators:
-            self._evaluators = {}  # frees the last one's memory first
+            # One is kept for each purpose, since --explain alternates between two.
+            self._evaluators = {key: e for key, e in self._evaluators.items() if key[1] != keep}
             self._evaluators[size, keep] = self._evaluator_that_fits(images, size, keep)
         evaluator = self._evaluators[size, keep]
         evaluator.store.images, evaluator.temperature = images, self.calibration.temperature

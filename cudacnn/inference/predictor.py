@@ -42,7 +42,6 @@ class Predictor(Protocol):
     classes: tuple[str, ...]
     multilabel: bool
     preprocessing: "Preprocessing"
-    thresholds: np.ndarray  # of its own, for each class, or NaN where it has none
     vote: VoteOptions  # how it votes, when it is asked to
     batch_size: int
 
@@ -52,6 +51,10 @@ class Predictor(Protocol):
 
     @property
     def calibration(self) -> Calibration: ...
+
+    @property
+    def thresholds(self) -> np.ndarray:
+        """Its own threshold for each class, or NaN where it has none."""
 
     @property
     def provenance(self) -> "Provenance":

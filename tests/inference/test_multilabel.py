@@ -72,6 +72,14 @@ def test_scores_and_the_report(cli, run):
     assert ">blue, red<" in page and ">no label<" in page and "Confusion" not in page
 
 
+def test_the_runs_report_decides_by_the_fitted_thresholds(tmp_path):
+    run = trained(tmp_path, "train.epochs=1", "train.lr=0.002")
+    model = cudacnn.load(run)
+    assert (model.models[0].thresholds != 0.5).any()
+    f1 = model.test(split="validation")["f1"]
+    assert f"Mean F1</span><b>{f1:.1%}" in (run / "report.html").read_text()
+
+
 def test_a_recall_replaces_only_that_labels_threshold(run):
     model = cudacnn.load(run)
     own, decided = model.decision(None, None), model.decision({"green": 0.9}, None)
