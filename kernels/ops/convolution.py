@@ -32,6 +32,9 @@ class Conv(Producer[Pointwise]):
 
     Such a convolution may instead store its `preactivation`, which is the input of a function that
     is not `backward_from_output`. Or it may store a `mask` of y, as a Pointwise does.
+
+    If it is 1 x 1 at stride 1, and x has a multiple of 8 channels, those of a `second_source` may
+    follow them.
     """
 
     WRITES = ("y", "preactivation", "mask")
@@ -48,6 +51,7 @@ class Conv(Producer[Pointwise]):
     statistics: Statistics | None = None
     preactivation: Tensor | None = None
     mask: Tensor | None = None
+    second_source: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -51,11 +51,15 @@ class ConvStatistics(Op):
 
 @dataclass(frozen=True, eq=False)
 class ScaleWeights(Op):
-    """scaled = w * scale, so that a dgrad can read dy in place of the gradient of z."""
+    """scaled = w * scale. With that, a dgrad can read dy in place of the gradient of z.
+
+    Several matrices, each with its own scale, are stacked. All but the last must then have a
+    multiple of 8 rows.
+    """
 
     WRITES = ("scaled",)
-    weights: Tensor
-    scale: Tensor
+    weights: tuple[Tensor, ...]
+    scales: tuple[Tensor, ...]
     scaled: Tensor
 
 

@@ -245,7 +245,7 @@ def _folded(p: Folded, dy: Tensor, backward: Backward) -> None:
     conv, gradient = p.conv, _folded_gradient(p, dy, backward)
     if dx := backward.term(conv.x):
         scaled = conv.weights.like(f"{conv.weights.name}:scaled", Real.WORKING)
-        backward.emit(ops.ScaleWeights(conv.weights, gradient.scale, scaled))
+        backward.emit(ops.ScaleWeights((conv.weights,), (gradient.scale,), scaled))
         backward.emit(ops.ConvInputGradient(dy, scaled, dx, conv.window, conv.groups))
     backward.emit(_raw_wgrad(conv, dy, gradient))
     backward.emit(gradient)

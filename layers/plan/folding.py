@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeGuard
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.backend import HALF_PRECISIONS, Precision
@@ -20,6 +21,11 @@ from cudacnn.layers.primitives import BatchNorm, Convolve, Multiply, Pool, Primi
 # the H100, so one plan suits them all.
 TENSOR_CORE_FLOPS_A_BYTE, FP32_FLOPS_A_BYTE = 150, 8
 LAUNCH_BYTES = 10e6  # for a small launch in the step's longest chain
+# Folding has kernels of its own, which take seconds to compile. So it must save this share of the
+# step, which makes about so many passes over each convolution's output.
+LEAST_SHARE, PASSES_AN_OUTPUT = 0.02, 13
+
+Affine = BatchNorm | Multiply
 
 
 @dataclass(eq=False)
@@ -27,7 +33,7 @@ class Folded(Primitive):
     """A convolution, and the `affine` map of each channel that is the only reader of its output."""
 
     conv: Convolve
-    affine: BatchNorm | Multiply
+    affine: Affine
 
     def output(self) -> Tensor:
         return self.affine.y
@@ -54,55 +60,64 @@ def fold(net: Graph, learning: Collection[Tensor], precision: Precision) -> None
     """Rewrites the graph. The method needs a wgrad, so the weights must be among the `learning`."""
     readers = Counter(x for primitive in net.primitives for x in primitive.inputs)
     readers.update([head.logits for head in net.heads] + [each.x for each in net.penalties])
-    candidates = {
-        p.y: p
+    convs = {p.y: p for p in net.primitives if type(p) is Convolve and p.weights in learning}
+    pairs = [
+        (convs[p.x], p)
         for p in net.primitives
-        if type(p) is Convolve and p.weights in learning and readers[p.y] == 1
-        if p.weights.shape[0] == 1 and p.dtype is Real.WORKING
-    }
+        if isinstance(p, BatchNorm | Multiply) and p.x in convs and readers[p.x] == 1
+    ]
+    savings = {pair: saving(*pair, precision) for pair in pairs if _can_fold(*pair)}
+    savings = {pair: saved for pair, saved in savings.items() if saved > 0}
+    step_bytes = PASSES_AN_OUTPUT * _itemsize(precision) * sum(y.size for y in convs)
+    if sum(savings.values()) < LEAST_SHARE * step_bytes:
+        return
     rewritten: dict[Primitive, list[Primitive]] = {}
-    for p in net.primitives:
-        if not (isinstance(p, BatchNorm | Multiply) and p.x in candidates):
-            continue
-        if folded := _folded(candidates[p.x], p, precision):
-            rewritten |= {candidates[p.x]: [], p: folded}
-            net.features.update(each.y for each in folded)
+    for conv, affine in savings:
+        rewritten |= {conv: [], affine: _folded(conv, affine)}
+        net.features.update(each.y for each in rewritten[affine])
     net.primitives = [new for p in net.primitives for new in rewritten.get(p, [p])]
 
 
-def _folded(conv: Convolve, affine: BatchNorm | Multiply, precision: Precision) -> list[Primitive]:
-    """The primitives that replace the pair, or none."""
-    if isinstance(affine, Multiply) and not affine.is_per_channel:
-        return []
-    if isinstance(affine, Multiply) or affine.momentum is None:
-        return [Folded(conv, affine)] if scale_pays(conv, precision) else []
+def _takes_statistics(affine: Affine) -> TypeGuard[BatchNorm]:
+    return isinstance(affine, BatchNorm) and affine.momentum is not None
+
+
+def _can_fold(conv: Convolve, affine: Affine) -> bool:
+    if conv.weights.shape[0] > 1 or conv.dtype is not Real.WORKING:
+        return False
+    if not _takes_statistics(affine):
+        return isinstance(affine, BatchNorm) or affine.is_per_channel
     window = conv.window
-    is_pointwise = window.taps == conv.groups == 1 and not any(window.padding)
-    if not (is_pointwise and conv.y.channels % 8 == 0 and batch_norm_pays(conv, precision)):
-        return []
-    if conv.x.shape[:4] == conv.y.shape[:4] and window.stride == (1, 1, 1):
+    padding = *window.padding, *window.padding_after(conv.x.shape[1:4], conv.grid)
+    return window.taps == conv.groups == 1 and not any(padding) and conv.y.channels % 8 == 0
+
+
+def _folded(conv: Convolve, affine: Affine) -> list[Primitive]:
+    if not _takes_statistics(affine):
+        return [Folded(conv, affine)]
+    if conv.x.shape[1:4] == conv.grid:
         return [FoldedBatchNorm(replace(conv, window=ops.Window()), affine)]
-    subsample = Pool(conv.x, ops.Pooling("sum", ops.Window(stride=window.stride)), conv.grid)
+    subsample = Pool(conv.x, ops.Pooling("sum", ops.Window(stride=conv.window.stride)), conv.grid)
     subsample.y.name = f"{conv.y.name}:input"
     return [subsample, FoldedBatchNorm(replace(conv, x=subsample.y, window=ops.Window()), affine)]
 
 
-def scale_pays(conv: Convolve, precision: Precision) -> bool:
-    """Five passes over the output go. Three over the weights come, and two over their gradient."""
+def saving(conv: Convolve, affine: Affine, precision: Precision) -> float:
+    """The time that folding the pair would save, in bytes. It is negative for a loss."""
     size = _itemsize(precision)
-    return 5 * size * conv.y.size > (3 * size + 2 * 4) * conv.weights.size + LAUNCH_BYTES
-
-
-def batch_norm_pays(conv: Convolve, precision: Precision) -> bool:
-    """Five or six passes over the output go. Two over the input come, and two more if it must be
-    subsampled. So do two GEMMs of the input with a square matrix, and two of the weights with one.
-    """
+    if not _takes_statistics(affine):
+        # Five passes over the output go. Three over the weights come, and two over their gradient.
+        return 5 * size * conv.y.size - (3 * size + 2 * 4) * conv.weights.size - LAUNCH_BYTES
     inputs, outputs = conv.weights.shape[2:]
-    pixels, is_strided = conv.y.size // outputs, conv.window.stride != (1, 1, 1)
-    saved = (5.5 * outputs - (4 if is_strided else 2) * inputs) * pixels * _itemsize(precision)
+    if outputs <= inputs:
+        return 0
+    # Five or six passes over the output go. Two over the input come, and two more to subsample it.
+    pixels, input_passes = conv.y.size // outputs, 2 if conv.x.shape[1:4] == conv.grid else 4
+    traffic = (5.5 * outputs - input_passes * inputs) * pixels * size
+    # The input has two more GEMMs with a square matrix, and the weights one in fp32.
     flops_a_byte = TENSOR_CORE_FLOPS_A_BYTE if precision in HALF_PRECISIONS else FP32_FLOPS_A_BYTE
     arithmetic = inputs**2 * (4 * pixels / flops_a_byte + 2 * outputs / FP32_FLOPS_A_BYTE)
-    return outputs > inputs and saved > arithmetic + 3 * LAUNCH_BYTES
+    return traffic - arithmetic - 3 * LAUNCH_BYTES
 
 
 def _itemsize(precision: Precision) -> int:

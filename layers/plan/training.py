@@ -36,7 +36,7 @@ class StepOptions:
     beta2: float = 0.999
     muon_iterations: int = 5
     fused: bool = True
-    folds: bool = True  # see folding.py; it pays only where memory is the limit, as on a GPU
+    memory_bound: bool = True  # as a GPU is, so that more FLOPs and launches may buy fewer bytes
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class TrainingPlan:
             if name in learning and net.parameters[name].kind != "statistic"
             for tensor in state.trained.tensors([name])
         }
-        if options.fused and options.folds:
+        if options.fused and options.memory_bound:
             fold(net, destinations, state.precision)
         backward = Backward(net, seeds, destinations)
         currents = net.step, net.targets, self.views, self.rates
@@ -133,7 +133,9 @@ class TrainingPlan:
             *operations(net, backward.ops),
             *losses,
         ]
-        return fuse(forward, backward, options.folds) if options.fused else forward + backward.ops
+        if not options.fused:
+            return forward + backward.ops
+        return fuse(forward, backward, options.memory_bound)
 
     def _losses(self, net: Graph) -> list[ops.Loss | ops.SparsityPenalty]:
         """Each also writes the gradient of its input, where the backward pass starts."""

@@ -1,17 +1,17 @@
 """Batch norms and channel scales that are folded into their convolutions, in training."""
 
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 import torch.nn.functional as F
 
-from cudacnn.diagnostics.gradcheck import FixedBatch, perturbed
+from cudacnn.diagnostics.gradcheck import FixedBatch
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers.plan import folding
+from cudacnn.layers.plan.fusion import residuals
 from tests.kernels.harness import backends
 from tests.layers import contract
 from tests.layers.cases import Case, conv, norm
@@ -19,8 +19,8 @@ from tests.layers.cases import Case, conv, norm
 
 @pytest.fixture(autouse=True)
 def everything_pays(monkeypatch):
-    monkeypatch.setattr(folding, "scale_pays", lambda *_: True)
-    monkeypatch.setattr(folding, "batch_norm_pays", lambda *_: True)
+    monkeypatch.setattr(folding, "saving", lambda *_: np.inf)
+    monkeypatch.setattr(residuals, "LEAST_SHORTCUT_SIZE", 0)
 
 
 def bottlenecks(x, p, batch=True):
@@ -37,7 +37,7 @@ def bottleneck_layers(statistics):
         return f"{{name: {name}, type: Conv, {options}}}, {norm}"
 
     return ", ".join([
-        unit("a", "channels: 6, kernel: 3, stride: 2, padding: 1", ", activation: relu"),
+        unit("a", "channels: 8, kernel: 3, stride: 2, padding: 1", ", activation: relu"),
         unit("b", "channels: 16, kernel: 1"),
         unit("c", "channels: 16, kernel: 1, stride: 2, bias: false, input: in"),
         "{name: sum, type: Combine, inputs: [bn, cn], mode: sum, activation: relu}",
@@ -163,6 +163,7 @@ def test_a_bottleneck_makes_no_element_wise_pass_over_its_wide_tensors():
     dgrads = [op for op in program if isinstance(op, ops.ConvInputGradient)]
     assert sum(bool(op.activation.mask) for op in dgrads) == 2
     assert sum(op.addend_stride == 2 for op in dgrads) == 1
+    assert sum(bool(op.second_source) for op in program if isinstance(op, ops.Conv)) == 1
 
 
 @pytest.mark.parametrize("name", [
@@ -178,20 +179,14 @@ def test_a_folded_step_on_cuda_agrees_with_the_unfused_reference(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tier, tolerance", [("mma-fp16", 0.01), ("wgmma", 0.08)])
+@pytest.mark.parametrize("tier, tolerance", [("mma-fp16", 0.005), ("wgmma", 0.04)])
 def test_a_folded_step_in_16_bits_is_close_to_the_reference(tier, tolerance):
-    """Rounding may flip a ReLU, which moves every earlier gradient. A fault would show for any
-    weights, so the closest of several counts."""
-    case = replace(BOTTLENECKS, shape=(1, 11, 9, 5))
+    """With tanh, since rounding may flip a ReLU, which would move every earlier gradient."""
+    case = Case(BOTTLENECKS.layers.replace("relu", "tanh"), shape=(1, 11, 9, 5))
     values, fused = short_batch(case, backends(tier)[-1])
-    exact = unfused(case)
-    errors, length = [], np.linalg.norm
-    for _ in range(6):
-        found, expected = results(fused, values), results(exact, values)
-        sizes = {key: max(length(array), 1e-2) for key, array in expected.items()}
-        errors.append(np.max([length(found[k] - expected[k]) / size for k, size in sizes.items()]))
-        values = perturbed(fused.state.network, values)
-    assert np.min(errors) < tolerance, errors
+    contract.assert_same_gradients(
+        results(fused, values), results(unfused(case), values), tolerance
+    )
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda.runtime.survey import H100, survey
 from cudacnn.kernels.cuda.runtime.tasks import lower
-from cudacnn.layers.plan import TrainingPlan, folding
+from cudacnn.layers.plan import TrainingPlan
 from cudacnn.training.step.engine import Engine
 from tests.kernels.harness import backends
 from tests.layers.cases import CASES, Case
@@ -38,14 +38,17 @@ def test_small_networks_take_few_launches(recipe, launches, chain):
     assert longest_chain(tasks) <= chain
 
 
-@pytest.mark.parametrize("name, limit", [("speedrun", 5), ("resnet18", 16), ("resnet50", 57)])
+@pytest.mark.parametrize("name, limit", [
+    ("speedrun", 5), ("resnet18", 16), ("resnet50", 57), ("convnext_tiny", 32),
+    ("efficientnet_b0", 40),
+])  # fmt: skip
 def test_gigabytes_that_a_step_moves(name, limit):
-    [cost] = survey([engine_of(name).last_phase.step], H100).programs
-    assert cost.bytes_moved <= limit * 1e9
+    found = survey([engine_of(name).last_phase.step], replace(H100, tier="wgmma"))
+    assert found.programs[0].bytes_moved <= limit * 1e9
+    assert found.footprint <= 8.5e9
 
 
-def test_a_resnet_fuses_each_norm_with_its_neighbours(monkeypatch):
-    monkeypatch.setattr(folding, "batch_norm_pays", lambda *_: False)  # test_folding.py has those
+def test_a_resnet_fuses_each_norm_with_its_neighbours():
     engine = engine_of("resnet18")
     step = engine.phases[0].step
     # Every norm's gradient starts in a dgrad, except the last and those of the three shortcuts.

@@ -23,8 +23,8 @@ NETWORK = [
 FOLD_ON_THE_CPU = """
 from cudacnn.layers.plan import StepOptions, folding
 from cudacnn.training.step import engine
-folding.batch_norm_pays = lambda *_: print("folded") or True
-engine.StepOptions = lambda **options: StepOptions(**options | {"folds": True})
+folding.saving = lambda *_: print("folded") or 1e9
+engine.StepOptions = lambda **options: StepOptions(**options | {"memory_bound": True})
 """
 
 
@@ -39,14 +39,13 @@ def config(tmp_path):
 @pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-4), ("fp16", 5e-3)])
 @pytest.mark.uses_gpu
 def test_with_accumulation_and_phases(cli, config, tmp_path, monkeypatch, precision, tolerance):
-    asked = []
-    for name in "batch_norm_pays", "scale_pays":
-        monkeypatch.setattr(folding, name, lambda *_, name=name: asked.append(name) or True)
+    momenta = set()
+    monkeypatch.setattr(folding, "saving", lambda conv, norm, _: momenta.add(norm.momentum) or 1e9)
     cli("train", config, "--device", "cpu", "--output", "cpu")
-    assert not asked
+    assert not momenta
     with contextlib.nullcontext() if device_count() else emulated():
         cli("train", config, f"train.precision={precision}", "--output", "gpu")
-    assert set(asked) == {"batch_norm_pays", "scale_pays"}
+    assert momenta == {0.1, None}
     found = tiny.tensors(tmp_path / "gpu")  # in fp16 it has the loss scale too
     for name, expected in tiny.tensors(tmp_path / "cpu").items():
         np.testing.assert_allclose(found[name], expected, tolerance, tolerance, err_msg=name)

@@ -82,7 +82,7 @@ class Engine:
             clip=train.clip,
             beta2=train.beta2,
             muon_iterations=train.muon.iterations,
-            folds=not on_cpu,
+            memory_bound=not on_cpu,
         )
         self.plan = TrainingPlan(self.state, self.feed_of_phase[0].source, options)
         self.phases = {

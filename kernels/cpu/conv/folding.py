@@ -46,7 +46,8 @@ def _matrix(tensor: Tensor, memory: Memory) -> np.ndarray:
 
 @run.register
 def _scale_weights(op: ops.ScaleWeights, memory: Memory) -> None:
-    memory[op.scaled] = memory[op.weights] * _vector(op.scale, memory)
+    pairs = zip(op.weights, op.scales, strict=True)
+    memory[op.scaled] = np.vstack([_matrix(w, memory) * _vector(s, memory) for w, s in pairs])
 
 
 @run.register
@@ -97,3 +98,12 @@ def dgrad_through_statistics(
     first = ops.Conv(through.x, of_x, addend, ops.Window(), bias=through.bias, addend=op.addend)
     second = replace(op, weights=of_dy, addend=addend, through_statistics=None)
     return [split_weights, *lower(first, context), *lower(second, context), clear_filler_images]
+
+
+def conv_of_two_sources(op: ops.Conv, second: Tensor, context: Context) -> list[Step]:
+    both = Tensor("sources", (*op.x.shape[:-1], op.x.channels + second.channels))
+
+    def concatenate(memory: Memory) -> None:
+        memory[both] = np.concatenate([memory[op.x], memory[second]], -1)
+
+    return [concatenate, *lower(replace(op, x=both, second_source=None), context)]

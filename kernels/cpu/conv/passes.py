@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import ModuleType
 
 from cudacnn.kernels.cpu.conv import depthwise, im2col, problem, unshared, winograd
-from cudacnn.kernels.cpu.conv.folding import dgrad_through_statistics
+from cudacnn.kernels.cpu.conv.folding import conv_of_two_sources, dgrad_through_statistics
 from cudacnn.kernels.cpu.conv.grouped import MergedGroups
 from cudacnn.kernels.cpu.epilogue import Affine, Epilogue, write_mask
 from cudacnn.kernels.cpu.lowering import Context, Step, lower
@@ -38,6 +38,8 @@ def _lower_all(operations: Iterable[Op], context: Context) -> list[Step]:
 
 @lower.register
 def _forward(op: Conv, context: Context) -> list[Step]:
+    if op.second_source:
+        return conv_of_two_sources(op, op.second_source, context)
     statistics = lower(op.statistics, context) if op.statistics else []
     merged = MergedGroups(op.weights, op.groups, op.y.channels // op.groups, context.target)
     correlation = problem.forward(op.x, merged.weights, op.y, op.window, merged.groups)

@@ -32,7 +32,10 @@ class ConvProblem:
         whole, epilogue = Geometry.of(op.x, op.y, op.window), Epilogue.of_fprop(op)
         geometry = whole.then_pooled() if epilogue.has(MaxPool) else whole
         flops = multiply_flops(op) // whole.pixels * geometry.pixels
-        return cls(geometry, flops, op.x, op.weights, epilogue)
+        if second := op.second_source:
+            both, more = stored_shape(op.weights)[2], stored_shape(second)[-1]
+            geometry = replace(geometry, in_channels=both, second_channels=more)
+        return cls(geometry, flops, op.x, op.weights, epilogue, second)
 
     @classmethod
     def dgrad(cls, op: ConvInputGradient) -> "ConvProblem":

@@ -84,10 +84,17 @@ def _gram(op: ConvStatistics, gram: Tensor, sums: Tensor, target: GpuTarget) -> 
 
 @calls.register
 def _scale_weights(op: ScaleWeights, target: GpuTarget) -> list[Call]:
-    rows, outputs = _matrix_shape(op.weights)
-    blocks = ceil_div(rows * outputs, PACK * THREADS)
-    arguments = op.weights, op.scale, op.scaled, np.int32(rows), np.int32(outputs)
-    return [_launch("gradient", "scale_weights", op.weights, target, blocks, arguments)]
+    launches: list[Call] = []
+    first_row = 0
+    for weights, scale in zip(op.weights, op.scales, strict=True):
+        rows, outputs = _matrix_shape(weights)
+        sizes = np.int32(first_row), np.int32(rows), np.int32(outputs)
+        blocks, arguments = ceil_div(rows * outputs, PACK * THREADS), (weights, scale, op.scaled)
+        launches.append(
+            _launch("gradient", "scale_weights", weights, target, blocks, arguments + sizes)
+        )
+        first_row += rows
+    return launches
 
 
 @calls.register

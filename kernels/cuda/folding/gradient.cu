@@ -15,13 +15,13 @@ using Weight = WEIGHTS_TYPE;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 scale_weights(const Weight* __restrict__ weights, const float* __restrict__ scale,
-              Weight* __restrict__ scaled, u32 rows, u32 outputs) {
+              Weight* __restrict__ scaled, u32 first_row, u32 rows, u32 outputs) {
   const u32 at = 8 * (blockIdx.x * THREADS + threadIdx.x);
   if (at >= rows * outputs) return;
   Pack values = load_pack(weights + at);
   const Pack factors = load_pack(scale + at % outputs);
   FOR_PACK(k) values[k] *= factors[k];
-  store_pack(scaled + at, values);
+  store_pack(scaled + (first_row * outputs + at), values);
 }
 
 // The arguments from `step` on are null, unless the gradient goes through the batch's statistics.

@@ -13,6 +13,7 @@ The passes, in order:
                   which the CUDA kernels fuse and the CPU runs as before
     masks         the ReLU after a residual sum saves a bit of each element for its gradient
     gates         squeeze and excitation computes its map twice, and never stores it
+    shortcuts     a projection shortcut joins the GEMM that adds it
 
 Chains come first, because an activation costs less after a pooling than in the convolution before.
 """
@@ -23,23 +24,22 @@ from cudacnn.layers.plan.fusion.accumulation import accumulate_in_place
 from cudacnn.layers.plan.fusion.chains import fuse_chains
 from cudacnn.layers.plan.fusion.consumers import take_in_consumers
 from cudacnn.layers.plan.fusion.epilogues import fuse_epilogues, fuse_statistics
-from cudacnn.layers.plan.fusion.residuals import save_masks, subsample_addends
+from cudacnn.layers.plan.fusion.residuals import join_shortcuts, save_masks, subsample_addends
 from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
-
-LATER_PASSES = (
-    fuse_epilogues, subsample_addends, fuse_statistics, accumulate_in_place, take_in_consumers,
-    save_masks,
-)  # fmt: skip
 
 
 def fuse(
-    forward: ops.Program, backward: Backward | None = None, recomputes: bool = True
+    forward: ops.Program, backward: Backward | None = None, memory_bound: bool = True
 ) -> list[ops.Op]:
-    """Returns one program, which does the work of both. `recomputes` spends FLOPs to save bytes."""
-    program = fuse_chains(forward, backward)
-    for fusion in LATER_PASSES:
+    """Returns one program, which does the work of both. See `StepOptions.memory_bound`."""
+    program = fuse_epilogues(fuse_chains(forward, backward))
+    if memory_bound:
+        program = subsample_addends(program)
+    for fusion in fuse_statistics, accumulate_in_place, take_in_consumers, save_masks:
         program = fusion(program)
-    program = fuse_squeeze_excite(program, recomputes)
+    program = fuse_squeeze_excite(program, recomputes=memory_bound)
+    if memory_bound and backward:
+        program = join_shortcuts(program)
     unfused = [*forward, *(backward.ops if backward else ())]
     unwritten = {tensor for op in unfused for tensor in op.writes() if not tensor.persistent}
     for op in program:

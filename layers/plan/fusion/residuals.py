@@ -1,4 +1,4 @@
-"""Trims what a dgrad's epilogue reads at the two ends of a residual block."""
+"""Trims the traffic at the two ends of a residual block."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,7 +7,39 @@ import numpy as np
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
-from cudacnn.layers.plan.fusion.pairs import fuse_pairs
+from cudacnn.layers.plan.fusion.pairs import fuse_pairs, stages
+
+LEAST_SHORTCUT_SIZE = 1 << 23  # elements; storing fewer costs less than the two launches that scale
+
+
+def join_shortcuts(program: ops.Program) -> list[ops.Op]:
+    """A 1 x 1 convolution and the projection shortcut that it adds become one GEMM.
+
+    Each has a scale of its own, so those go into the weights.
+    """
+    return fuse_pairs(program, _joined_shortcut)
+
+
+def _joined_shortcut(shortcut: ops.Op, main: ops.Op, link: Tensor) -> list[ops.Op]:
+    if not (isinstance(shortcut, ops.Conv) and isinstance(main, ops.Conv)):
+        return []
+    only_scales = shortcut.writes() == [link] and stages(shortcut).keys() <= {"scale", "shift"}
+    if not (only_scales and main.addend is link is not main.x and link.size >= LEAST_SHORTCUT_SIZE):
+        return []
+    are_pointwise = all(ops.is_dense(c) and c.window == ops.Window() for c in (shortcut, main))
+    fit = are_pointwise and main.x.shape[:4] == shortcut.x.shape[:4] and main.x.channels % 8 == 0
+    if not (fit and main.scale and main.bias and shortcut.scale and shortcut.bias):
+        return []
+    shape = 1, 1, main.x.channels + shortcut.x.channels, link.channels
+    weights = Tensor(f"{main.y.name}:weights", shape, padded=(2, 3))
+    bias = main.bias.like(f"{main.y.name}:bias")
+    return [
+        ops.ScaleWeights((main.weights, shortcut.weights), (main.scale, shortcut.scale), weights),
+        ops.Merge(main.bias, shortcut.bias, bias),
+        replace(
+            main, second_source=shortcut.x, weights=weights, scale=None, bias=bias, addend=None
+        ),
+    ]
 
 
 def subsample_addends(program: ops.Program) -> list[ops.Op]:

@@ -1,3 +1,4 @@
+import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -5,9 +6,10 @@ import pytest
 
 from cudacnn.kernels import ops
 from tests.kernels.folding import filters, gradient_of, statistics_gradient_of, statistics_of
+from tests.kernels.forced_tiles import forced_tile, wgmma_tile
 from tests.kernels.harness import BF16_ROUNDING, TARGETS, bank_conflicts, compare
 from tests.kernels.pointwise import RELU
-from tests.kernels.samples import normal, require_registers_only, vectors
+from tests.kernels.samples import maps, normal, require_registers_only, vectors
 
 OTHER_TIERS = [pytest.param(tier, marks=pytest.mark.slow) for tier in ("plain", "mma-fp16")]
 in_each_tier = pytest.mark.parametrize("tier", ["mma", *OTHER_TIERS])
@@ -65,9 +67,22 @@ def test_a_scale_applies_to_the_weights_and_to_their_gradient(tier, groups):
     op, inputs = gradient_of(filters("weights", 21, 21, taps=9, groups=groups))
     bare = replace(op, bias=None, mean=None, inverse_std=None, d_bias=None, d_shift=None)
     compare(
-        [ops.ScaleWeights(op.weights, op.scale, op.weights.like("scaled")), op], inputs, tier=tier
+        [ops.ScaleWeights((op.weights,), (op.scale,), op.weights.like("scaled")), op],
+        inputs,
+        tier=tier,
     )
     compare([bare], inputs, tier=tier)
+
+
+@pytest.mark.parametrize("tier", ["mma", "wgmma"])
+def test_a_convolution_reads_two_sources_through_stacked_weights(tier):
+    x, second = maps("x", (3, 5, 7, 72)), maps("second", (3, 5, 7, 21))
+    weights = filters("weights", 72, 40), filters("second_weights", 21, 40)
+    scales, stacked = vectors("scale second_scale", 40), filters("stacked", 72 + 21, 40)
+    conv = ops.Conv(x, stacked, maps("y", (3, 5, 7, 40)), ops.Window(), second_source=second)
+    with forced_tile(wgmma_tile(64, 64, 1)) if tier == "wgmma" else contextlib.nullcontext():
+        program = [ops.ScaleWeights(weights, tuple(scales), stacked), conv]
+        compare(program, normal(x, second, *weights, *scales), tier=tier, noise=BF16_ROUNDING)
 
 
 @in_each_tier
