@@ -27,3 +27,23 @@ def test_a_model_at_chance_is_said_to_be(cli, tmp_path):
     assert "at chance" in done.stderr and "ROC AUC   0." in done.stdout
     page = Path("r.html").read_text()
     assert "at chance" in page and "the vote of" in page and "taken for" in page
+
+
+def test_a_split_that_lost_copies_is_also_scored_with_them(cli, tmp_path):
+    config = tiny.write_config(tmp_path)
+    arrays = dict(np.load("tiny.npz"))
+    arrays["test_images"][:4] = arrays["train_images"][:4]
+    arrays["test_labels"][:4] = arrays["train_labels"][:4]
+    arrays["test_labels"][4] = (arrays["test_labels"][4] + 1) % 3
+    np.savez("tiny.npz", **arrays)
+    cli("train", config)
+    result = json.loads(cli("test", "--json").stdout)
+    assert (result["accuracy"], result["with_copies"]["accuracy"]) == (18 / 19, 22 / 23)
+    assert "on 23 images, with the copies" in cli("test").stdout
+
+
+def test_a_vote_of_one_view_is_said_to_be_none(cli, tmp_path):
+    cli("train", tiny.write_config(tmp_path, train={"epochs": 1}))
+    assert "no other views" in cli("test", "--vote").stderr
+    cli("train", "tiny.yaml", "augment.flip=true")
+    assert "no other views" not in cli("test", "--vote").stderr
