@@ -202,10 +202,7 @@ struct Epilogue {
   }
 
   DEVICE void save_mask(u32 at, const Pack& stored) const {
-    if (DGRAD || !HAS_MASK || !mask) return;
-    u32 bits = 0;
-    FOR_PACK(i) bits |= (stored[i] > 0) << i;
-    mask[at / 8] = bits;
+    if (!DGRAD && HAS_MASK && mask) mask[at / 8] = positive_bits(stored);
   }
 
   DEVICE void store(u32 at, const Pack& values, const Inputs& inputs) const {

@@ -58,8 +58,7 @@ def wgrad_options(
     options: list[Option] = []
     if weight_rows and im2col.supports(geometry, target):
         options += im2col.wgrad_options(geometry, gemm, has_bias, target)
-        if not has_bias:
-            options += halo.wgrad_options(geometry, gemm, target)
+        options += halo.wgrad_options(geometry, gemm, target)
     if weight_rows and few_channels.supports(geometry, target):
         options += few_channels.wgrad_options(geometry, gemm, target)
     return *gemm_options(gemm, target, options, geometry.tile_fits_group), *options

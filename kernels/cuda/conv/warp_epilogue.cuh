@@ -131,7 +131,8 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
     }
     const float* values = &acc[Part % Blocks][Part / Blocks * PANEL_WIDTH / 2];
     UNROLLED for (int i = 0; i < 2 * ROW_PACKS; ++i) {
-      store_pair((Staged*)(to[i / 2] + i % 2 * 8 * Plane::ROW_BYTES), values[2 * i], values[2 * i + 1]);
+      char* const pair = to[i / 2] + i % 2 * 8 * Plane::ROW_BYTES;
+      store_pair((Staged*)pair, values[2 * i], values[2 * i + 1]);
     }
   }
 

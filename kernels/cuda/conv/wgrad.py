@@ -12,7 +12,8 @@ from cudacnn.kernels.cuda.conv.options import wgrad_options
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
 from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
 from cudacnn.kernels.cuda.gemm import tiles
-from cudacnn.kernels.cuda.launch import Argument, Call, Defines, GpuTarget, Launch, calls, ceil_div
+from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK, Tile
+from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls, ceil_div
 from cudacnn.kernels.ops import ConvWeightGradient, PointwiseGradient, multiply_flops
 
 
@@ -37,34 +38,59 @@ def _wgrad(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
 
 def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
     op, geometry = problem.op, replace(problem.geometry, gemm_groups=problem.op.groups).flattened()
+    problem = replace(problem, geometry=geometry)
     options = wgrad_options(geometry, problem.weight_rows, op.d_bias is not None, target)
     gemm, tile = tiles.choose(options, target)
     if isinstance(tile, few_channels.FewChannelsTile):
         return few_channels.wgrad(problem, gemm, tile, target)
+    if isinstance(tile, WgmmaTile):
+        return _wgmma_calls(problem, gemm, tile, target)
+    return _cp_async_calls(problem, gemm, tile, target)
 
-    folder, kernel, split_k = "conv", "wgrad", tile.split_k
+
+def _cp_async_calls(
+    problem: WgradProblem, gemm: GemmShape, tile: Tile, target: GpuTarget
+) -> list[Call]:
+    op, geometry, split_k = problem.op, problem.geometry, tile.split_k
     defines = problem.defines() | geometry.defines() | tile.defines(target) | split_k.defines()
     defines["EVEN_N"] = gemm.n % tile.n == 0
     if tile.is_general:
         defines |= {"EVEN_N": False, "SPLIT_K": True}
-    operands: tuple[Argument, ...] = op.x, op.dy
-    choices: Defines = {}
-    if isinstance(tile, WgmmaTile):
-        folder, kernel = "conv/sm90", f"wgrad_{tile.method}"
-        defines |= tile.wgrad_defines(geometry) | {"EVEN_N": False}
-        operands, choices = tile.wgrad_operands(geometry, op.x, op.dy), tile.choices(gemm)
     workspace = problem.workspace(split_k.splits)
     results = (workspace, None) if split_k.separate_reduce else (op.d_weights, op.d_bias)
     counts = np.int32(problem.weight_rows), divisor(ceil_div(gemm.n, tile.n))
     launch = Launch(
-        f"{folder}/{kernel}.cu",
-        kernel,
+        "conv/wgrad.cu",
+        "wgrad",
         defines,
         (tile.count(gemm), split_k.splits),
         (tile.threads,),
-        (*operands, geometry.shape(), *results, *counts, *tile.split_k_arguments(gemm)),
+        (op.x, op.dy, geometry.shape(), *results, *counts, *tile.split_k_arguments(gemm)),
         tile.shared_bytes(gemm, target),
         multiply_flops(op),
-        choices,
     )
     return [launch, problem.reduce(workspace)] if split_k.separate_reduce else [launch]
+
+
+def _wgmma_calls(
+    problem: WgradProblem, gemm: GemmShape, tile: WgmmaTile, target: GpuTarget
+) -> list[Call]:
+    """One kernel serves with and without splits or a bias; see sm90/wgrad.cuh."""
+    op, geometry, splits = problem.op, problem.geometry, tile.split_k.splits
+    own = {"HAS_BIAS": False, "ACCUMULATE": op.accumulate and splits == 1, "EVEN_N": False}
+    defines = geometry.defines() | tile.defines(target) | tile.wgrad_defines(geometry) | own
+    workspace = problem.workspace(splits)
+    results = workspace if splits > 1 else op.d_weights, op.d_bias
+    counts = np.int32(problem.weight_rows), divisor(ceil_div(gemm.n, tile.n))
+    launch = Launch(
+        f"conv/sm90/wgrad_{tile.method}.cu",
+        f"wgrad_{tile.method}",
+        defines | SplitK().defines() | {"SPLIT_K": True},
+        (tile.count(gemm), splits),
+        (tile.threads,),
+        (*tile.wgrad_operands(geometry, op.x, op.dy), geometry.shape(), *results, *counts),
+        tile.shared_bytes(gemm, target),
+        multiply_flops(op),
+        tile.choices(gemm) | {"SEPARATE_REDUCE": splits > 1},
+    )
+    return [launch, problem.reduce(workspace)] if splits > 1 else [launch]

@@ -78,7 +78,8 @@ struct HaloTile {
 
 // Starts to copy columns [n0, n0 + TILE_N) of `count` rows of a matrix, as the GEMM's B. What lies
 // past its `rows` or its `width` becomes zeros.
-DEVICE void start_matrix_copy(char* to, const Working* from, int count, int rows, int width, int n0) {
+DEVICE void start_matrix_copy(char* to, const Working* from, int count, int rows, int width,
+                              int n0) {
   #pragma unroll 1
   for (u32 i = threadIdx.x; i < count * (TILE_N / 8); i += blockDim.x) {
     const int row = i / (TILE_N / 8);

@@ -26,7 +26,7 @@ fprop_dgrad_halo(const __grid_constant__ TensorMap source,
                          WEIGHT_STATIONARY ? halo.stages : 2};
   const Buffers taps = {halos.end(), B_BYTES, WEIGHT_STATIONARY ? TAPS : halo.stages};
   Pipeline pipeline{WEIGHT_STATIONARY ? halos : taps, (u64*)taps.end()};
-  halos.prefill(halo.loaded_bytes(), halo.bytes, {});
+  halos.clear(halo.loaded_bytes(), halo.bytes);
   pipeline.init();
   const int warp = warp_index();
   const int block_m = blockIdx.x / tiles_n;

@@ -18,6 +18,7 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     UNCOMMON_PENALTY,
     GemmShape,
     Option,
+    SplitK,
     Tile,
     cheapest,
     shared_bytes_per_block,
@@ -38,6 +39,7 @@ BLOCK = 64  # operands lie in shared memory as blocks of BLOCK x BLOCK
 ROW_BYTES = 2 * BLOCK
 MAX_STAGES = 8
 BARRIER_BYTES = 16 * (MAX_STAGES + 2)  # two mbarriers for each stage, and three more
+BIAS_WARPS = 3  # in a block of a wgrad; see sm90/wgrad.cuh
 MAX_TMA_OFFSET, MAX_TMA_STRIDE = 127, 8  # the most that an im2col map can encode
 
 # These follow from the times of launches on an H100.
@@ -200,12 +202,20 @@ def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) 
 def wgrad_options(
     geometry: Geometry, gemm: GemmShape, has_bias: bool, target: GpuTarget
 ) -> Iterator[Option]:
-    padded = replace(gemm, m=padded_window_size(geometry) + has_bias)
+    padded = replace(gemm, m=padded_window_size(geometry))
     for tile in WGRAD_TILES:
         stages, wave = tile.most_stages(gemm, target), tile.blocks_per_sm * target.multiprocessors
-        splits = split_k_options(padded, tile.count(padded), ceil_div(gemm.k, BLOCK), wave)
+        if has_bias and tile.n // BLOCK > BIAS_WARPS * ceil_div(padded.m, tile.m):
+            continue
+        splits = wgrad_splits(padded, tile.count(padded), ceil_div(gemm.k, BLOCK), wave)
         configurations = (replace(tile, stages=stages, split_k=split_k) for split_k in splits)
         yield from cheapest(padded, configurations, target)
+
+
+def wgrad_splits(gemm: GemmShape, tiles: int, k_tiles: int, wave: int) -> list[SplitK]:
+    """These kernels always leave it to a second launch to add up the splits."""
+    options = split_k_options(gemm, tiles, k_tiles, wave)
+    return [split_k for split_k in options if not split_k.reduces_in_launch]
 
 
 def supports(geometry: Geometry, target: GpuTarget) -> bool:

@@ -71,7 +71,8 @@ struct Descriptor {
 
 // Issues `Steps` k-steps of 16. A's blocks of 64 rows are `a_stride` bytes apart.
 template <Major A, Major B, int Steps>
-DEVICE void issue_wgmmas(Accumulators& acc, Descriptor a, Descriptor b, int a_stride = BLOCK_BYTES) {
+DEVICE void issue_wgmmas(Accumulators& acc, Descriptor a, Descriptor b,
+                         int a_stride = BLOCK_BYTES) {
   constexpr int A_STEP = 16 * (A == Major::K ? 2 : ROW_BYTES);  // 16 elements, or 16 rows
   constexpr int B_STEP = 16 * (B == Major::K ? 2 : ROW_BYTES);
   UNROLLED for (int step = 0; step < Steps; ++step) {
@@ -115,13 +116,13 @@ struct Buffers {
   DEVICE char* operator[](int index) const { return first + index * bytes; }
   DEVICE char* end() const { return (*this)[count]; }
 
-  // Sets bytes [from, to) of each, which no load may overwrite. Call it before `Pipeline::init`.
-  DEVICE void prefill(int from, int to, uint4 chunk) const {
+  // Zeroes bytes [from, to) of each, which no load may overwrite. Call it before `Pipeline::init`.
+  DEVICE void clear(int from, int to) const {
     #pragma unroll 1
     for (int index = 0; index < count; ++index) {
       #pragma unroll 1
       for (int i = from + 16 * threadIdx.x; i < to; i += 16 * THREADS) {
-        *(uint4*)((*this)[index] + i) = chunk;
+        *(uint4*)((*this)[index] + i) = {};
       }
     }
   }
@@ -140,12 +141,13 @@ struct Pipeline {
   DEVICE u64* empty() const { return full() + 1; }
 
   // Initialises the barriers, and makes all earlier shared-memory stores visible to TMA and wgmma.
-  DEVICE void init() const {
+  // `other_warps` also read every stage, besides its consumers.
+  DEVICE void init(int other_warps = 0) const {
     if (threadIdx.x < 2) mbarrier_init(barriers + threadIdx.x, 4);
     if (threadIdx.x == 0) mbarrier_init(barriers + 2, CONSUMER_WARPS);
     if (threadIdx.x < stages.count) {
       mbarrier_init(full() + 2 * threadIdx.x, 1);
-      mbarrier_init(empty() + 2 * threadIdx.x, PING_PONG ? 4 : CONSUMER_WARPS);
+      mbarrier_init(empty() + 2 * threadIdx.x, (PING_PONG ? 4 : CONSUMER_WARPS) + other_warps);
     }
     fence_async_proxy();
     __syncthreads();

@@ -1,4 +1,4 @@
-// wgrad of a 3 x 3 convolution without a bias, by halo tiles (see halo.cuh).
+// wgrad of a 3 x 3 convolution, by halo tiles (see halo.cuh).
 //
 // Layout: as in conv/wgrad.cu. A stage holds a halo tile of x, and then TILE_K pixels of dy at the
 // same pitch. Those of the pixels that are not in the image, or not in the tile, are zero.
@@ -7,34 +7,36 @@
 // Defines:
 //   TILE_K   the pixels of dy in a stage: a multiple of 16
 #include "conv/sm90/halo.cuh"
-#include "conv/wgrad.cuh"
+#include "conv/sm90/wgrad.cuh"
 
-static_assert(CONSUMERS == AxisH::SIZE && MMAS_M == AxisW::SIZE && TILE_N == 64 && !HAS_BIAS);
+static_assert(CONSUMERS == AxisH::SIZE && MMAS_M == AxisW::SIZE && TILE_N == 64);
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
            const Halo halo, const Shape shape, float* d_weights, float* d_bias, int weight_rows,
-           Divisor tiles_n, float4* workspace, int* counters) {
-  const int first_input = blockIdx.x / tiles_n * 64;
-  const int n0 = blockIdx.x % tiles_n * 64;
+           Divisor tiles_n) {
+  const WgradBlock own(d_weights, d_bias, weight_rows, shape.destination.c, tiles_n);
+  const int first_input = own.tile_m * 64;
   const Range tiles = split_range(shape.batch * halo.tiles_per_image.value);
   const int dy_bytes = halo.rows * halo.row_bytes;
 
   const Buffers stages = {dynamic_shared(), halo.bytes + TILE_K * ROW_BYTES, halo.stages};
   Pipeline pipeline{stages, (u64*)stages.end()};
-  stages.prefill(halo.loaded_bytes(), halo.bytes, {});
-  stages.prefill(halo.bytes + dy_bytes, stages.bytes, {});
-  pipeline.init();
+  stages.clear(halo.loaded_bytes(), halo.bytes);
+  stages.clear(halo.bytes + dy_bytes, stages.bytes);
+  pipeline.init(own.bias_warps());
   const int warp = warp_index();
 
   if (warp >= CONSUMER_WARPS) {
-    if (!become_producer()) return;
+    const bool is_producer = become_producer();
+    own.sum_bias<TILE_K>(warp, pipeline, tiles.end - tiles.begin, halo.bytes);
+    if (!is_producer) return;
     #pragma unroll 1
     for (int index = tiles.begin; index < tiles.end; ++index) {
       const HaloTile tile(shape, halo, index);
       pipeline.acquire(halo.loaded_bytes() + dy_bytes);
       tile.load(pipeline.stage(), x, pipeline.full(), first_input);
-      tma_load(pipeline.stage() + halo.bytes, dy, pipeline.full(), n0, 0, tile.top, tile.image);
+      tma_load(pipeline.stage() + halo.bytes, dy, pipeline.full(), own.n0, 0, tile.top, tile.image);
       pipeline.advance();
     }
   } else {
@@ -46,12 +48,10 @@ wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMa
       issue_wgmmas<Major::MN, Major::MN, TILE_K / 16>(acc, stage + a_offset, stage + halo.bytes,
                                                       AxisW::TAP_STRIDE * ROW_BYTES);
     });
-    if (!reduce_splits(acc, blockIdx.x * CONSUMER_WARPS + warp, workspace, counters)) return;
-    const Gradients gradients = {d_weights, d_bias, weight_rows, shape.destination.c};
     UNROLLED for (int m = 0; m < MMAS_M; ++m) {
       const int tap_start = (first_tap + m) * shape.source.c;
       const int m0 = tap_start + first_input + warp % 4 * 16;
-      gradients.store(acc[m], m0, tap_start + shape.source.c, n0);
+      own.gradients.store(acc[m], m0, tap_start + shape.source.c, own.n0);
     }
   }
 }

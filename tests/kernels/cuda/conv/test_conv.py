@@ -10,6 +10,7 @@ import pytest
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import device_count
 from cudacnn.kernels.cuda.conv.geometry import Geometry
+from cudacnn.kernels.cuda.conv.options import wgrad_options
 from cudacnn.kernels.cuda.conv.sm90 import im2col
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import SplitK, Tile
@@ -167,7 +168,7 @@ def test_halo_tiles(layer, index):
     program = [
         layer.forward(moments=True),
         layer.fused()[1],
-        layer.weight_gradient(accumulate=True),
+        layer.weight_gradient(bias=True, accumulate=True),
     ]
     with forced_method("halo", index):
         check(program, "wgmma")
@@ -182,7 +183,7 @@ def test_halo_tiles_are_free_of_bank_conflicts():
 
 def test_halo_tiles_over_several_blocks_of_channels():
     with forced_method("halo", -1):
-        check([Layer(2, 6, 72, 136, 3, padding=1).weight_gradient()], "wgmma")
+        check([Layer(2, 6, 72, 136, 3, padding=1).weight_gradient(bias=True)], "wgmma")
         check([Layer(7, 6, 16, 136, 3, padding=1).fused()[0]], "wgmma")
 
 
@@ -288,7 +289,16 @@ def test_split_k_with_a_separate_reduction(splits):
 
 def test_split_k_on_hopper():
     with forced_tile(wgmma_tile(192, 64, 3, splits=10)):
-        check([LONG.weight_gradient(bias=True)], "wgmma")
+        check([LONG.weight_gradient(bias=True), LONG.weight_gradient(accumulate=True)], "wgmma")
+
+
+def test_three_warps_cannot_sum_the_bias_of_the_widest_tile_alone():
+    layer = Layer(64, 28, 64, 256, 1)
+    geometry = Geometry.of(layer.x, layer.y, layer.window)
+    for has_bias in False, True:
+        options = wgrad_options(geometry, 64, has_bias, HOPPER)
+        wide = [tile for _, tile in options if isinstance(tile, im2col.WgmmaTile) and tile.n == 256]
+        assert bool(wide) != has_bias
 
 
 def test_persistent_blocks_cycle_through_dgrad_phases():
