@@ -1,11 +1,13 @@
 # Fine-tunes a pretrained network on your photos.
 # Give it a folder or a CSV: cudacnn train finetune data.path=photos/
-data: {size: 160, channels: 3}
+data: {size: 224, fit: stretch, channels: 3}    # a crop would hide the sides of a wide photo
 network: auto               # the network of the weights, and by default convnext_tiny
-# Without augmentation, the frozen layers are computed only once for each photo.
 train:
   weights: auto             # the network's ImageNet weights
-  freeze: auto              # all but the head, and from 400 images on, all before the last stage
+  probe: true               # fits the head exactly on the frozen features, and scores it
+  freeze: auto              # that score decides whether more than the head trains
+  class_weights: balanced   # so that a rare class is not ignored
+  # The rest applies if epochs follow the probe.
   min_steps: 16             # five epochs, or more for under 100 images
   batch_size: 32
   optimizer: adamw
@@ -23,6 +25,7 @@ by_backbone:
   # ConvNeXt's features, from ImageNet-22k, need only a new head. Those from ImageNet-1k suit a new
   # task less well, so the last stage always learns, and random crops keep it from overfitting.
   - match: [resnet*, efficientnet_b0, mobilenetv3_*]
+    data: {size: 160}
     augment: {resized_crop: 0.35}
     train:
       freeze: early

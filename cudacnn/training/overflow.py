@@ -34,7 +34,8 @@ def repair_overflows(
         return
     backend, state = in_fp32(loaded.backend), State(engine.network, "fp32")
     state.upload(backend, (download or loaded.download())())
-    evaluator = Evaluator(state, engine.transform, Streamed(split.images, FP32_BATCH), FP32_BATCH)
+    store, multilabel = Streamed(split.images, FP32_BATCH), split.labels.ndim == 2
+    evaluator = Evaluator(state, engine.transform, store, FP32_BATCH, multilabel=multilabel)
     evaluator.bind(backend, backend.load(evaluator.programs))
     repeated = evaluator.vote_totals(split.rows[positions[overflowed]], voting)
     for field, values in zip(totals.fields, repeated.fields, strict=True):

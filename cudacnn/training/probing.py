@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cudacnn.config import Config
+from cudacnn.config.schema import TrainOptions
 from cudacnn.data.digests import are_among
 from cudacnn.data.splits.folds import assign_folds
 from cudacnn.inference.metrics import Scores
@@ -33,9 +34,10 @@ from cudacnn.training.trainer import validation_columns
 FOLDS = 5
 # Past these, the regression would need gigabytes, and a few epochs have steps enough to converge.
 MAX_IMAGES, MAX_OUTPUTS = 20_000, 1 << 22
-SEPARATED = 0.9  # an out-of-fold score that is clearly below this calls for the whole network
-SATURATED = 0.97  # below this, a large set has something to teach the last stage
-WHOLE_NETWORK_STEPS = 100
+# The whole network trains if the out-of-fold score is over a standard error below these. A large
+# set makes that slow, and has enough images to teach the last stage until the score is SATURATED.
+SEPARATED, SEPARATED_IN_A_LARGE_SET, SATURATED = 0.9, 0.8, 0.95
+MIN_STEPS, SMALL_BATCH = 100, 8  # for the whole network; small batches make those steps cheap
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,11 @@ def probe_features(run: Run) -> Probe | None:
     )
     head, seconds = _head_arrays(network, fitted), time.perf_counter() - started
 
-    evidence = None
-    # If every image has the same features, the images themselves do not differ.
-    if fitted.scored.any() and (training != training[0]).any():
-        evidence = _scores(fitted.out_of_fold[fitted.scored], split.labels[fitted.scored])
-    choices, decision = _choose(config, evidence, len(split))
+    scored = fitted.out_of_fold[fitted.scored], split.labels[fitted.scored]
+    evidence = _scores(*scored) if fitted.scored.any() else None
+    # If every image has the same features, the images do not differ, and no training would help.
+    differ = (training != training[0]).any()
+    choices, decision = _choose(config.train, evidence if differ else None, len(split))
     verdict = [describe_pass(computed, seconds), decision]
     if evidence := None if _were_trained_on(run) else evidence:
         name, score, _ = _summary(evidence)
@@ -188,19 +190,20 @@ def _summary(scores: Scores) -> tuple[str, float, float]:
     return name, score, math.sqrt(score * (1 - score) * (1 / counts).sum()) / len(counts)
 
 
-def _choose(config: Config, evidence: Scores | None, images: int) -> tuple[Choices, str]:
+def _choose(train: TrainOptions, evidence: Scores | None, images: int) -> tuple[Choices, str]:
     """What trains after the probe, and why."""
-    if config.train.freeze == "trunk":
+    if train.freeze == "trunk":
         return {}, "training only the head"
     _, score, error = _summary(evidence) if evidence else ("", 1, 0)
-    if score + error < SEPARATED and images < IMAGES_FOR_LAST_STAGE:
-        return {"freeze": "none", "min_steps": max(config.train.min_steps, WHOLE_NETWORK_STEPS)}, (
-            "the frozen features do not separate the classes, so the whole network trains; "
-            "train.freeze=trunk trains only the head, which is much quicker"
-        )
-    if score < SATURATED and images >= IMAGES_FOR_LAST_STAGE:
-        return {"freeze": "early"}, (
-            "that leaves room to improve, so the last stage trains too; "
-            "train.freeze=trunk trains only the head, which is quicker"
-        )
+    is_small = images < IMAGES_FOR_LAST_STAGE
+    quicker = "train.freeze=trunk trains only the head, which is quicker"
+    if score + error < (SEPARATED if is_small else SEPARATED_IN_A_LARGE_SET):
+        choices: Choices = {"freeze": "none", "min_steps": max(train.min_steps, MIN_STEPS)}
+        if is_small:
+            choices["batch_size"] = min(train.batch_size, SMALL_BATCH)
+        reason = "the frozen features do not separate the classes"
+        return choices, f"{reason}, so the whole network trains; {quicker}"
+    if score < SATURATED and not is_small:
+        reason = "the frozen features leave room to improve"
+        return {"freeze": "early"}, f"{reason}, so the last stage trains too; {quicker}"
     return {"freeze": "trunk"}, "training only the head; train.freeze=none trains the whole network"

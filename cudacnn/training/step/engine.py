@@ -113,7 +113,14 @@ class Engine:
         batch = even_batch(math.ceil(len(validation) / self.world.size), self.batches.size)
         is_shared = isinstance(store, Resident) and table is store.images
         own_store = store if is_shared else Streamed(table, batch)
-        evaluator = Evaluator(self.state, self.transform, own_store, batch, cached=trunk)
+        evaluator = Evaluator(
+            self.state,
+            self.transform,
+            own_store,
+            batch,
+            cached=trunk,
+            multilabel=validation.labels.ndim == 2,
+        )
         return Feed(store, source, cache, evaluator, rows)
 
     @property
