@@ -60,7 +60,8 @@ def calibrate(
     training = described(dataset.train, positions, outputs("train", positions))
     sample = novelty.Sample(training, groups[positions])
     calibration = _from_held_out(held_out, model.multilabel) if held_out else Calibration()
-    gaussians = novelty.fit_gaussians(sample, genuine, frozen="train" in known)
+    pretrained = bool(model.config.train.weights)
+    gaussians = novelty.fit_gaussians(sample, genuine, pretrained, frozen="train" in known)
     tensors = replace(calibration, gaussians=gaussians).tensors()
     model.calibration = Calibration.from_tensors(tensors)  # rounded, as it is saved
     return tensors

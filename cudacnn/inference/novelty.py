@@ -21,7 +21,7 @@ RANK = 32
 # For each descriptor: the share of its mean variance that is added along every axis, and the share
 # of genuine images that its limit flags. Pretrained features need most of that for their direction.
 SHRINKAGE = (0.1, 0.1, 0.001)
-SHARES = np.array([0.036, 0.007, 0.007])
+PRETRAINED_SHARES, EQUAL_SHARES = np.array([0.036, 0.007, 0.007]), np.full(3, 0.016)
 EXPECTED, MOST_FLAGGED = 0.04, 0.08  # shares of genuine images, by any descriptor
 FOLDS, ENOUGH_IMAGES = 10, 200  # to set the limits
 LEAST_FOR_NOTICE = 5
@@ -108,13 +108,13 @@ def _squared(points: np.ndarray, means: np.ndarray) -> np.ndarray:
 
 
 def fit_gaussians(
-    training: Sample, held_out: Sequence[np.ndarray] | None, frozen: bool
+    training: Sample, held_out: Sequence[np.ndarray] | None, pretrained: bool, frozen: bool
 ) -> tuple[Gaussian, ...]:
     """`held_out` describes other genuine images. `frozen` features did not learn from `training`.
 
     If too few images are held out to set the limits, training images are cross-fitted too. A
     network that has learned from them finds them more familiar than new ones, so the held-out
-    images then still set a floor.
+    images then still set a floor, and without any, the limits are set wider.
     """
     from threadpoolctl import threadpool_limits
 
@@ -125,9 +125,10 @@ def fit_gaussians(
         pooled = new = _distances(gaussians, held_out) if held_out else np.zeros((0, len(ranks)))
         if len(new) < ENOUGH_IMAGES:
             pooled = np.vstack([new, _cross_fitted(training, ranks)])
-    limits = _limits(pooled, SHARES if frozen or len(new) else SHARES / 2)
+    shares = PRETRAINED_SHARES if pretrained else EQUAL_SHARES
+    limits = _limits(pooled, shares if frozen or len(new) else shares / 2)
     if not frozen and 0 < len(new) < ENOUGH_IMAGES:
-        limits = np.maximum(limits, _exceeded_by(new, 1.5 * SHARES))
+        limits = np.maximum(limits, _exceeded_by(new, 1.5 * shares))
     return tuple(
         gaussian._replace(limit=np.array([limit * 1.001], np.float32))  # a margin for rounding
         for gaussian, limit in zip(gaussians, limits, strict=True)
