@@ -1,6 +1,7 @@
 """Gives classes their names and their order, and matches labels to them by name."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -35,6 +36,24 @@ def classes_of(samples: Samples) -> tuple[str, ...]:
             f"training needs two classes or more, and the data has only {some(classes)}"
         )
     return tuple(classes)
+
+
+def with_class_names(samples: Samples, names: Sequence[str]) -> Samples:
+    """Gives integer labels the names in `data.classes`."""
+    if samples.paths is None:
+        return replace(samples, classes=tuple(names))
+    if not all(map(str.isdecimal, labels := samples.label_names)):
+        raise InputError("data.classes names integer labels, but these photos' classes have names")
+    if (largest := max(map(int, labels), default=0)) >= len(names):
+        covered = f"the {len(names)} class names cover only 0 to {len(names) - 1}"
+        raise InputError(f"the data has the label {largest}, but {covered}")
+    named = {label: class_name(names[int(label)]) for label in labels}
+    if samples.labels.ndim == 1:
+        renamed = np.array([named[label] for label in samples.labels], object)
+    else:
+        old = replace(samples, classes=tuple(named[name] for name in samples.classes or ()))
+        renamed = label_indices(old, list(map(class_name, names)))
+    return replace(samples, labels=renamed, classes=tuple(names))
 
 
 def label_indices(samples: Samples, classes: Sequence[str]) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cudacnn.data.dataset import DataSplit
 from cudacnn.data.digests import are_among
-from cudacnn.data.inventory import Inventory, read_inventory, within_memory
+from cudacnn.data.inventory import Inventory, within_memory
 from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.provenance import Provenance
 from cudacnn.data.samples import SPLITS, TEST, TRAIN, escape_non_utf8
@@ -34,9 +34,9 @@ def load_held_out(run: Provenance, classes: Sequence[str], split: int = TEST) ->
     """The run's own test or validation images, wherever in its data they now are."""
     if not (run.options.path or run.options.dataset):
         raise InputError(f"the model has no record of its data; {USE_DATA}")
-    if run.options.path and not Path(run.options.path).exists():
-        raise InputError(f"{run.options.path}, which the model was trained on, is gone; {USE_DATA}")
-    data = read_inventory(run.options, run.preprocessing.layout)
+    for path in (path for path in run.options.paths if not Path(path).exists()):
+        raise InputError(f"{path}, which the model was trained on, is gone; {USE_DATA}")
+    data = run.read(run.options)
     record, images, given = run.images_among(data), data.identities, data.stored.samples.splits
     own, uses, name = record.held_out(split), record.uses(images), SPLITS[split]
     if len(record.seen) and (uses == UNUSED).all():

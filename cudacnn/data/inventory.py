@@ -11,6 +11,7 @@ import numpy as np
 from cudacnn.data.classes import classes_of, label_indices
 from cudacnn.data.dataset import DataSplit, Layout, read_rows
 from cudacnn.data.download import QUICKSTART, REMOTES, fetch, folder_of
+from cudacnn.data.merging import merged
 from cudacnn.data.options import DataOptions
 from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.samples import TRAIN, VALIDATION
@@ -98,9 +99,10 @@ def read_inventory(
     options: DataOptions,
     trained: Layout | None = None,
     before_slow_work: BeforeSlowWork = lambda source: None,
+    known: Sequence[str] = (),
 ) -> Inventory:
-    """`trained` is the layout of a checkpoint that was trained on this data."""
-    source = _open(options, before_slow_work)
+    """`trained` is the layout of a run on this data. Its `known` classes answer any question."""
+    source = _open(options, before_slow_work, known)
     if not source.samples.published:
         before_slow_work(source)
     request = Request(options.height_width, options.fit, options.channels)
@@ -133,9 +135,9 @@ def within_memory() -> Iterator[None]:
         ) from None
 
 
-def _open(options: DataOptions, before_slow_work: BeforeSlowWork) -> Source:
-    if options.path is not None:
-        return open_source(Path(options.path), options)
+def _open(options: DataOptions, before_slow_work: BeforeSlowWork, known: Sequence[str]) -> Source:
+    if options.paths:
+        return merged([open_source(Path(path), options, known) for path in options.paths])
     if options.dataset is None:
         raise InputError(
             "the config names no data; add data.path=FOLDER to the command, or set data.dataset"

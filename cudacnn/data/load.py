@@ -31,13 +31,14 @@ def load_dataset(
     before_slow_work: BeforeSlowWork = lambda source: None,
 ) -> Dataset:
     """A `resumed` run keeps its own splits. What an `ancestor` has seen is not held out."""
-    data = read_inventory(
-        options, resumed.preprocessing.layout if resumed else None, before_slow_work
-    )
+    if resumed:
+        data = resumed.read(options, before_slow_work)
+    else:
+        data = read_inventory(options, before_slow_work=before_slow_work)
     given, layout, images = data.stored.samples, data.stored.layout, data.identities
     uses = ancestor.uses(data) if ancestor else np.full(len(data.labels), UNUSED)
     if resumed:
-        assigned = restored_splits(given.splits, images.digests, resumed.images_among(data))
+        assigned = restored_splits(given, images.digests, resumed.images_among(data))
     else:
         assigned = new_splits(given, data.labels, images, data.groups, uses, options)
     splits = {
@@ -59,6 +60,9 @@ def load_dataset(
         *([PADDED] if options.fit == "auto" and layout.fit == "pad" else []),
     ]
     earlier = resumed or ancestor
+    record = RunImages.of(assigned, images, earlier.images if earlier else None)
+    if resumed and resumed.images.reader != record.reader:
+        record = replace(record, reader=resumed.images.reader, left_out=resumed.images.left_out)
     # Folds are normalised alike, so that they can share a frozen trunk's features.
     measured = data.split(np.flatnonzero(assigned < TEST)) if options.folds else train
     return Dataset(
@@ -72,6 +76,6 @@ def load_dataset(
         summary=summarise(samples, data.classes),
         skipped=[(escape_non_utf8(file), escape_non_utf8(why)) for file, why in samples.skipped],
         copies=copy_groups(samples, images.copies),
-        record=RunImages.of(assigned, images, earlier.images if earlier else None).tensors(),
+        record=record.tensors(),
         test_is_carved=bool(((assigned == TEST) & (given.splits == TRAIN)).any()),
     )

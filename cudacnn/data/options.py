@@ -1,11 +1,12 @@
 """The `data:` section of a config."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, field_validator, model_validator
 
 from cudacnn.data.dataset import Fit
 from cudacnn.data.limits import MAX_SIDE
+from cudacnn.data.samples import class_name
 from cudacnn.layers.options import Idle, OptionError, Options, Share, described, idle
 
 MAX_FOLDS = 100
@@ -33,6 +34,18 @@ class Columns(Options):
         return self.model_dump(exclude_unset=True)
 
 
+class SplitNames(Options):
+    """The folders, tables or cells that stand for each split, beside the usual words."""
+
+    train: str | list[str] | None = None
+    validation: str | list[str] | None = None
+    test: str | list[str] | None = None
+
+    def resolved(self) -> dict[str, list[str]]:
+        given = self.model_dump(exclude_none=True)
+        return {split: [each] if isinstance(each, str) else each for split, each in given.items()}
+
+
 class DataOptions(Options):
     dataset: Literal["quickstart", "mnist", "fashion-mnist", "cifar10", "cifar100"] | None = (
         described(None, "`quickstart` is 6,000 Fashion-MNIST images that come with cudacnn.")
@@ -46,6 +59,8 @@ class DataOptions(Options):
     layout: str = described(
         "auto", "Says which level of folders is the class, or names an array's axes."
     )
+    skip: list[str] | None = described(None, "Labels and folders whose images are left out.")
+    splits: SplitNames | None = described(None, "Other names for `train`, `validation` and `test`.")
     images: str | None = described(None, "The folder that a table's paths start from.")
     columns: Columns | None = described(
         None, "Names a table's `path`, `label`, `group`, `split` and `weight` columns."
@@ -106,6 +121,16 @@ class DataOptions(Options):
         if self.fold and self.folds and self.fold > self.folds:
             raise OptionError("fold", f"`fold` must be from 1 to {self.folds}")
         return self
+
+    def resolved(self) -> dict[str, Any]:
+        """Even `multilabel: false` answers a question, so it is saved only if it was given."""
+        is_given = "multilabel" in self.model_fields_set
+        return {k: v for k, v in super().resolved().items() if is_given or k != "multilabel"}
+
+    def split_called(self, name: str) -> str:
+        """The split that `splits` gives this name, or else the name."""
+        named = self.splits.resolved() if self.splits else {}
+        return next((split for split, names in named.items() if class_name(name) in names), name)
 
     @property
     def paths(self) -> list[str]:

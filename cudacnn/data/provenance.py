@@ -1,17 +1,22 @@
 """Tells which of a set's images an earlier run has seen, even as copies or from another folder."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from cudacnn.data.dataset import DataSplit, Preprocessing
 from cudacnn.data.digests import are_among
-from cudacnn.data.inventory import Inventory, read_inventory
+from cudacnn.data.inventory import BeforeSlowWork, Inventory, read_inventory
 from cudacnn.data.options import DataOptions
-from cudacnn.data.samples import TEST
+from cudacnn.data.recorded import recorded_photos
+from cudacnn.data.samples import SPLITS, TEST, TRAIN, VALIDATION
+from cudacnn.data.sources import Source
 from cudacnn.data.splits import groups
+from cudacnn.data.splits.assign import restored_splits
 from cudacnn.data.splits.near_copies import find_near_copies
-from cudacnn.data.splits.run_images import UNUSED, RunImages
+from cudacnn.data.splits.run_images import READER_VERSION, UNUSED, RunImages
 from cudacnn.data.splits.thumbnails import SIDE
 from cudacnn.errors import InputError
 
@@ -25,6 +30,47 @@ class Provenance:
     classes: tuple[str, ...]
     fingerprint: dict[str, str]
     images: RunImages
+
+    def read(
+        self, options: DataOptions, before_slow_work: BeforeSlowWork = lambda source: None
+    ) -> Inventory:
+        """The run's data as the run read it, even if it began under other rules for layouts."""
+        layout = self.preprocessing.layout
+        if self.images.reader == READER_VERSION:
+            return read_inventory(options, layout, before_slow_work)
+        try:
+            data = read_inventory(options, layout, before_slow_work, self.classes)
+        except InputError:
+            if recorded := self._recorded(options, self.images):
+                return recorded
+            raise
+        if data.source.arrays is not None or self._is_unchanged(data):
+            return data
+        return self._recorded(options, self.images_among(data)) or data
+
+    def _is_unchanged(self, data: Inventory) -> bool:
+        """Whether `data` gives the run's splits again. Its own test split may have grown."""
+        digests, layout = data.stored.digests, self.preprocessing.layout
+        splits = restored_splits(data.stored.samples, digests, self.images_among(data))
+        with suppress(InputError):  # from a held-out class that the training split lacks
+            for split in TRAIN, VALIDATION:
+                rows = np.flatnonzero(splits == split)
+                found = data.split(rows, split == TRAIN).fingerprint(layout) if len(rows) else None
+                if found != self.fingerprint.get(SPLITS[split]):
+                    return False
+            has_test = are_among(self.images.test, digests[splits == TEST]).all()
+            return bool(has_test) and data.classes == self.classes
+        return False
+
+    def _recorded(self, options: DataOptions, images: RunImages) -> Inventory | None:
+        with suppress(InputError, OSError):
+            layout = self.preprocessing.layout
+            if options.paths and (
+                stored := recorded_photos(options, layout, self.classes, self.fingerprint, images)
+            ):
+                source = Source(Path(options.paths[0]), stored.samples)
+                return Inventory(source, stored, self.classes, options)
+        return None
 
     def images_among(self, data: Inventory) -> RunImages:
         """`images`, with its validation split worked out from `data` if the record lacks it."""
@@ -54,7 +100,7 @@ class Provenance:
         """
         uses = np.full(len(data.labels), UNUSED)
         try:
-            own = read_inventory(self.options, self.preprocessing.layout)
+            own = self.read(self.options)
         except InputError:
             return uses
         if own.stored.samples.published:

@@ -31,6 +31,7 @@ class Samples:
     groups: np.ndarray | None = None  # "" for a sample in no group
     paths: np.ndarray | None = None
     digests: np.ndarray | None = None  # of array data, where the cache has them
+    sources: np.ndarray | None = None  # which of several in `data.path` it came from
     classes: tuple[str, ...] | None = None  # the name of each integer label, where known
     published: bool = False  # a benchmark in its own file format: idx or CIFAR
     origins: dict[int, str] = field(default_factory=dict)  # where each given split came from
@@ -43,7 +44,13 @@ class Samples:
         """The labels that some photo has."""
         if self.labels.ndim == 1:
             return set(self.labels)
-        return set(compress(self.classes or (), self.labels.any(0)))
+        return set(compress(self.classes or (), self.labels.sum(0)))
+
+    def has_own(self, split: int) -> np.ndarray:
+        """Whether each sample's source sets images aside for that split itself."""
+        if self.sources is None:
+            return np.full(len(self.splits), split in self.splits)
+        return np.isin(self.sources, self.sources[self.splits == split])
 
     def name(self, at: int) -> str:
         return f"image {at}" if self.paths is None else escape_non_utf8(self.paths[at])

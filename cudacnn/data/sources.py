@@ -40,8 +40,11 @@ class Stored:
     rows: np.ndarray | None = None  # each sample's, where unreadable photos leave gaps in `images`
 
 
-def open_source(path: Path, options: DataOptions | None = None) -> Source:
-    arrays, samples = list_training_data(path, options or DataOptions())
+def open_source(
+    path: Path, options: DataOptions | None = None, known: Iterable[str] = ()
+) -> Source:
+    """`known` are the classes of a run on this data, which answer any question."""
+    arrays, samples = list_training_data(path, options or DataOptions(), frozenset(known))
     return Source(path, samples, arrays)
 
 

@@ -24,7 +24,7 @@ def real_images(model: Model) -> np.ndarray:
     options = model.config.data
     if not options.path and options.dataset in REMOTES and not folder_of(options.dataset).is_dir():
         raise Failure(f"{options.dataset} is not on this machine")
-    split = load_dataset(options).train
+    split = load_dataset(options, resumed=model.checkpoint.provenance).train
     chosen = split.spread(REAL_IMAGES)
     return np.stack([prepare(each, model.preprocessing) for each in split.read(split.rows[chosen])])
 

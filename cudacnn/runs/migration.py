@@ -4,7 +4,8 @@ No other module knows of format versions. A field that is added to the record ne
 only if its default would change what an earlier checkpoint means.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,22 @@ import yaml
 
 FORMAT_VERSION = 3
 
-Fields = dict[str, Any]  # a checkpoint's metadata, parsed from JSON, with `config` from YAML
+Fields = dict[str, Any]  # a checkpoint's metadata, parsed from JSON
 Tensors = dict[str, np.ndarray]
 
 
 def upgrade(path: Path, version: int, fields: Fields, tensors: Tensors) -> None:
     """Changes `fields` and `tensors` in place. `tensors` is empty if only the header was read."""
-    if version == FORMAT_VERSION:
-        return
-    fields["config"] = yaml.load(fields["config"], yaml.CSafeLoader)
     for earlier in range(version, FORMAT_VERSION):
         STEPS[earlier](path, fields, tensors)
-    fields["config"] = yaml.safe_dump(
-        fields["config"], sort_keys=False, default_flow_style=None, allow_unicode=True
-    )
+
+
+@contextmanager
+def _parsed_config(fields: Fields) -> Iterator[dict[str, Any]]:
+    """Writes it back on exit. It takes some milliseconds, so only a step that edits it uses it."""
+    yield (config := yaml.load(fields["config"], yaml.CSafeLoader))
+    style: dict[str, Any] = {"sort_keys": False, "default_flow_style": None, "allow_unicode": True}
+    fields["config"] = yaml.dump(config, Dumper=yaml.CSafeDumper, **style)
 
 
 def _from_format_1(path: Path, fields: Fields, tensors: Tensors) -> None:
@@ -35,9 +38,10 @@ def _from_format_1(path: Path, fields: Fields, tensors: Tensors) -> None:
     It did not record which of `data:train` were validated on. That takes the data to work out, so
     `data:validation` stays absent.
     """
-    config, progress = fields["config"], fields["progress"]
-    config["data"]["layout"] = "plain"
-    config["vote"]["views"] = config["vote"].get("views") or "combinations"
+    with _parsed_config(fields) as config:
+        config["data"]["layout"] = "plain"
+        config["vote"]["views"] = config["vote"].get("views") or "combinations"
+    progress = fields["progress"]
     # A run that stopped early finished too. Only a finished run has a report.
     is_over = progress["epoch"] == config["train"].get("epochs")
     is_over |= path.with_name("report.html").exists()

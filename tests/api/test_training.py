@@ -26,7 +26,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     "names",
     [
         [3, 10, 200],
-        [-1, 0, 1],
+        [-2, -1, 1],
         ["cat", "猫", "dog"],
         [True, False, False],
         [*Animal],

@@ -76,7 +76,8 @@ def write_sample(folder, kind):
         return folder, folder / "data_batch_1.bin"
     save_folder(folder, {"a": 1, "b": 1})
     if kind == "csv":
-        (folder / "a.csv").write_text('path,label,weight,split\na/0.png,a,1,\n"b/0.png",b,2,train')
+        rows = 'path,label,sample_weight,split\na/0.png,a,1,\n"b/0.png",b,2,train'
+        (folder / "a.csv").write_text(rows)
         return folder / "a.csv", folder / "a.csv"
     return folder, save_photo(folder / f"a/1.{kind}", noise(4, 4, 3))
 

@@ -7,12 +7,14 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 from cudacnn.data.folders import Folder, scan, stem_of
-from cudacnn.data.layouts.masks import remove_masks
+from cudacnn.data.layouts.pruning import prune
 from cudacnn.data.layouts.split_folders import split_of_path
+from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import TRAIN, class_name
 from cudacnn.errors import InputError
 
 SAMPLE_ROWS = 32
+_parts = lru_cache(maxsize=4096)(lambda folder: Path(folder).parts)
 
 
 def _key(path: str) -> str:
@@ -21,38 +23,33 @@ def _key(path: str) -> str:
     return (stem if stem.isascii() else class_name(stem)).casefold().lstrip("0") or stem[:1]
 
 
-@lru_cache(maxsize=4096)
-def _parts(folder: str) -> tuple[str, ...]:
-    return Path(folder).parts
-
-
 class PhotoFinder:
     """Walks its folder only if some table's paths do not work as they are."""
 
-    def __init__(self, root: Path, tree: Folder | None = None) -> None:
-        self.root, self._tree = root, tree
-        self._splits: dict[str, int | None] = {}
+    def __init__(self, root: Path, options: DataOptions, tree: Folder | None = None) -> None:
+        self.root, self.options, self._tree = root, options, tree
+        self._splits = cache(self._split_of_folder)
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
         if self._tree is None:
             self._tree = scan(self.root)
-            remove_masks(self._tree)
+            prune(self._tree, self.options, frozenset())
         photos = defaultdict(list)
         for photo in self._tree.all_photos():
             photos[_key(photo)].append(photo)
         return dict(photos)
 
     def folders_of(self, path: str) -> tuple[str, ...]:
-        """Those between the root and the file."""
+        """The folders between the root and the file."""
         return _parts(path.removeprefix(f"{self.root}{os.sep}").rpartition(os.sep)[0])
+
+    def _split_of_folder(self, folder: str) -> int | None:
+        return split_of_path([*map(self.options.split_called, self.folders_of(folder + os.sep))])
 
     def split_of(self, path: str) -> int | None:
         """The split that the file's folders are named after."""
-        folder = path.rpartition(os.sep)[0]
-        if folder not in self._splits:
-            self._splits[folder] = split_of_path(self.folders_of(path))
-        return self._splits[folder]
+        return self._splits(path.rpartition(os.sep)[0])
 
     def matches(self, cell: str) -> list[str]:
         """The photos of that name, whose folders agree with any that the cell gives."""
@@ -69,13 +66,12 @@ class PhotoFinder:
     def is_stem(self, cell: str) -> bool:
         return bool(self.matches(cell))
 
-    def locate(
-        self, start: Path, cells: Sequence[str], splits: Sequence[int], labels: Sequence[str]
-    ) -> list[str]:
-        """Each cell's photo. Where there is none, the path as written, to be reported missing."""
-        written = as_written(start, cells)
+    def locate(self, start: Path, rows: Sequence[tuple[str, int, str]]) -> list[str]:
+        """The photo of each row: a cell, a split and a label. One that is missing is as written."""
+        cells = [cell for cell, _, _ in rows]
+        written = _as_written(start, cells)
         sample = written[:: max(1, len(written) // SAMPLE_ROWS)]
-        if 2 * sum(map(os.path.isfile, sample)) > len(sample):
+        if self.options.layout == "plain" or 2 * sum(map(os.path.isfile, sample)) > len(sample):
             return written
         found = list(map(self.matches, cells))
         # If the splits number their photos alike, a row must never take another split's photo.
@@ -83,18 +79,17 @@ class PhotoFinder:
             present = {self.split_of(photo) for photos in found for photo in photos}
             found = [
                 [p for p in photos if self.split_of(p) in (None, s if s in present else TRAIN)]
-                for photos, s in zip(found, splits, strict=True)
+                for photos, (_, s, _) in zip(found, rows, strict=True)
             ]
         return [
-            photos[0] if len(photos) == 1 else self._choose(photos, start, path, label)
-            for photos, path, label in zip(found, written, labels, strict=True)
+            photos[0] if len(photos) == 1 else self._choose(photos, path, label)
+            for photos, path, (_, _, label) in zip(found, written, rows, strict=True)
         ]
 
-    def _choose(self, photos: list[str], start: Path, written: str, label: str) -> str:
+    def _choose(self, photos: list[str], written: str, label: str) -> str:
         folder, _, name = written.rpartition(os.sep)
         preferences = (
             lambda photo: photo.rpartition(os.sep)[0] == folder,
-            lambda photo: photo.startswith(f"{start}{os.sep}"),
             lambda photo: label in map(class_name, self.folders_of(photo)),
             lambda photo: name in (stem_of(photo), photo.rpartition(os.sep)[2]),
         )
@@ -108,18 +103,14 @@ class PhotoFinder:
         return photos[0] if photos else written
 
 
-def as_written(start: Path, cells: Sequence[str]) -> list[str]:
+def _as_written(start: Path, cells: Sequence[str]) -> list[str]:
     """Joins each folder once, since pathlib would take most of a long table's time."""
 
     @cache
     def joined(folder: str) -> str:
-        path = start / folder
-        if (
-            ".." in path.parts
-            and Path(normal := os.path.normpath(path)).resolve() == path.resolve()
-        ):
-            path = Path(normal)  # as the walk spells it
-        return str(path).rstrip(os.sep) + os.sep
+        path, normal = start / folder, Path(os.path.normpath(start / folder))  # as a walk spells it
+        is_same = path == normal or path.resolve() == normal.resolve()
+        return str(normal if is_same else path).rstrip(os.sep) + os.sep
 
     parts = (cell.replace("\\", "/").rpartition("/") for cell in cells)
     return [joined(folder + slash) + name for folder, slash, name in parts]

@@ -1,26 +1,26 @@
-"""Refuses labels that are not one class for each image."""
+"""Tells labels that name one class from placeholders, lists of several, and measurements."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Sequence, Set
 from functools import lru_cache
 
-from cudacnn.data.layouts.names import vocabulary, words
-from cudacnn.data.samples import ONE_LABEL, TEST, TRAIN, VALIDATION
+import numpy as np
+
+from cudacnn.data.layouts.cells import Cells
+from cudacnn.data.layouts.names import is_unlabelled, may_be_no_label
+from cudacnn.data.layouts.questions import Question, choice
+from cudacnn.data.multilabel import SEVERAL
+from cudacnn.data.options import DataOptions
+from cudacnn.data.samples import ONE_LABEL, Samples, class_name, some
 from cudacnn.errors import InputError
 
-# How spreadsheets, pandas, R and databases write an empty cell.
-MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "NULL", "null", "?"}
-MISSING |= {case(word) for word in ("unlabeled", "unlabelled") for case in (str.lower, str.title)}
+Label = str | tuple[str, ...]  # a class or, with `data.multilabel`, any number of them
+
 FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0*)?")
-LIST = re.compile(r"\[.*[,\s].*\]|.+[|;].+|\d+(\s+\d+)+")
-MEASUREMENTS = vocabulary("age price count score height width length size mass year value")
 MAX_GRADES = 20  # numbers such as 0.5, 1 and 1.5 may be classes, if they are few and they repeat
-LEAST_COMBINATIONS = 10
-TRAIN_SHARE = 0.6  # at least, for a split's number to be taken for the training split
-REPEATED_SHARE = 0.05  # a few photos listed under two classes are slips, and are only reported
+UNMARKED = "none"  # the label of a one-hot row that is all zeros
 
 
 @lru_cache(maxsize=256)
@@ -31,74 +31,76 @@ def flag_of(cell: str) -> bool | None:
     return FLAG_WORDS.get(cell.lower())
 
 
-def are_flags(cells: Iterable[str]) -> bool:
-    return all(flag_of(cell) is not None for cell in cells)
+def are_labelled(where: str, samples: Samples, options: DataOptions, known: Set[str]) -> np.ndarray:
+    """False for each sample whose label says that it has none. Those are added to `skipped`."""
+    each = {label: {label} if isinstance(label, str) else {*label} for label in set(samples.labels)}
+    labels = set[str]().union(*each.values())
+    unwanted = set(map(class_name, options.skip or ())) - known | {""}
+    if options.layout != "plain" and (known or options.skip is None):
+        unwanted |= _placeholders(where, labels - {""}, known)
+    elif options.skip:
+        unwanted |= set(filter(is_unlabelled, labels))
+    marks = {label: min(own) or "empty" for label in each if (own := unwanted & each[label])}
+    kept = np.array([label not in marks for label in samples.labels], bool)
+    for at in np.flatnonzero(~kept).tolist():
+        samples.skipped.append((samples.name(at), f"the label is {marks[samples.labels[at]]}"))
+    return kept
 
 
-def numbered_splits(cells: Iterable[str]) -> dict[str, int]:
-    """The split that each number stands for, or nothing if their counts do not show it.
-
-    Most rows are training images. Of two numbers, the other is the test split, since some tables
-    mark training images by 0 and some by 1. Three must be in order, as in CelebA.
-    """
-    counts = Counter(cell for cell in cells if cell)
-    if len(counts) not in (2, 3) or not all(map(WHOLE_NUMBER.fullmatch, counts)):
-        return {}
-    [(train, rows)] = counts.most_common(1)
-    numbers = sorted(counts, key=lambda cell: float(cell.replace(",", ".")))
-    if rows < TRAIN_SHARE * counts.total():
-        return {}
-    if len(numbers) == 2:
-        return {number: TRAIN if number == train else TEST for number in numbers}
-    return dict(zip(numbers, (TRAIN, VALIDATION, TEST), strict=True)) if numbers[0] == train else {}
+def _placeholders(where: str, labels: Set[str], known: Set[str]) -> set[str]:
+    """The labels that surely stand for none. It asks about any that merely might."""
+    negative = {label for label in labels if label[:1] == "-" and WHOLE_NUMBER.fullmatch(label)}
+    doubtful = set(filter(may_be_no_label, labels)) | (negative if len(negative) == 1 else set())
+    if known:
+        return doubtful - known
+    if len(labels) == 2:  # a lone class cannot be learned, so -1 beside 1 is one too
+        doubtful -= {*negative, "none", "None"}
+    if doubtful and not (all(map(is_unlabelled, doubtful)) and len(labels - doubtful) > 1):
+        raise skip_question(where, doubtful, labels)
+    return doubtful
 
 
-def require_classes(where: str, heading: str, paths: Sequence[str], labels: Sequence[str]) -> None:
+def skip_question(where: str, doubtful: Set[str], labels: Set[str]) -> Question:
+    def result(classes: Set[str]) -> str:
+        return f"{len(classes):,} class{'es' * (len(classes) != 1)}: {some(sorted(classes))}"
+
+    return Question(
+        f"{where}: {some(sorted(doubtful))} may be a class, or may mark images that have no label",
+        choice("skip", sorted(doubtful), result(labels - doubtful)),
+        choice("skip", [], result(labels)),
+    )
+
+
+def from_one_hot(table: Cells, at: list[int], options: DataOptions, known: Set[str]) -> list[Label]:
+    """Each row's label, from the columns at those positions."""
+    names, found = [class_name(table.heading(each)) for each in at], list[Label]()
+    for (line, _), *flags in zip(table.rows, *map(table.column, at), strict=True):
+        ones = tuple(name for name, flag in zip(names, flags, strict=True) if flag_of(flag))
+        for slip in (f for f in flags if flag_of(f) is None and f and not may_be_no_label(f)):
+            raise InputError(f"{table.path}, line {line}: a one-hot cell is {slip!r}, not 0 or 1")
+        if len(ones) > 1 and not options.multilabel:
+            problem = f"{table.path}, line {line} has several labels ({some(ones)})"
+            one = choice("columns.label", ones[0], "only that column, as yes or no")
+            raise Question(f"{problem}, but {ONE_LABEL}", SEVERAL, one)
+        found.append(ones if options.multilabel else "".join(ones) or UNMARKED)
+    if UNMARKED in found and UNMARKED not in names and options.skip is None and not known:
+        where = f"{table.path}: {found.count(UNMARKED):,} rows have a 1 in none of {some(names)}"
+        raise InputError(f"{skip_question(where, {UNMARKED}, {UNMARKED, *names})}{SEVERAL}")
+    return found
+
+
+def require_classes(where: str, heading: str, labels: Sequence[str], is_guessed: bool) -> None:
+    """Refuses measurements. Many whole numbers are classes only in a column that is named so."""
     distinct = set(labels)
     if broken := min((label for label in distinct if re.search("[\t\n]", label)), default=None):
         cause = "a tab" if "\t" in broken else "a line break"
         raise InputError(f"{where}: the label {broken!r} has {cause} in it; remove that")
-    if example := _several_in_one(distinct):
-        raise InputError(
-            f"{where}: the label {example!r} is a list of several, but {ONE_LABEL}. "
-            "If it is one class, join its words with underscores"
-        )
-    if _are_continuous(distinct, len(labels), heading):
+    are_whole = all(map(WHOLE_NUMBER.fullmatch, distinct))
+    most = MAX_GRADES if are_whole else min(MAX_GRADES, max(2, len(labels) // 4))
+    are_measured = all(map(NUMBER.fullmatch, distinct)) and (is_guessed or not are_whole)
+    if are_measured and len(distinct) > most:
         raise InputError(
             f"{where}: the labels in column {heading} are continuous ({len(distinct):,} different "
             f"numbers in {len(labels):,} rows), and cudacnn does no regression. Bin them into "
-            "classes, or choose another column with data.columns.label"
+            "classes, or name the column of classes in data.columns.label"
         )
-    if len(set(paths)) < len(paths):
-        counts = Counter(path for path, _ in dict.fromkeys(zip(paths, labels, strict=True)))
-        repeated = [path for path, count in counts.items() if count > 1]
-        if len(repeated) > max(1, REPEATED_SHARE * len(counts)):
-            raise InputError(
-                f"{where}: {len(repeated):,} images have several labels, on separate rows, "
-                f"such as {repeated[0]}; {ONE_LABEL}"
-            )
-
-
-def _several_in_one(labels: Set[str]) -> str | None:
-    """A label that lists others. Names with spaces or commas, such as `polar bear`, are not."""
-    parts = {label: frozenset(re.split(r"[\s,+&/]+", label)) for label in sorted(labels)}
-    for label in (label for label in parts if not NUMBER.fullmatch(label)):
-        pieces = set(map(str.strip, label.split(","))), set(label.split())
-        if LIST.fullmatch(label) or any(len(each) > 1 and each <= labels for each in pieces):
-            return label
-    # Where tags seldom occur alone, most labels are still another label with one tag more.
-    combinations = set(parts.values())
-    longer = [
-        label
-        for label, own in parts.items()
-        if len(own) > 2 and any(own - {word} in combinations for word in own)
-    ]
-    return longer[0] if len(longer) >= max(LEAST_COMBINATIONS, len(labels) / 2) else None
-
-
-def _are_continuous(labels: Set[str], rows: int, heading: str) -> bool:
-    if not all(map(NUMBER.fullmatch, labels)):
-        return False
-    if not all(map(WHOLE_NUMBER.fullmatch, labels)):
-        return len(labels) > min(MAX_GRADES, max(2, rows / 4))
-    return len(labels) > MAX_GRADES and not MEASUREMENTS.isdisjoint(words(heading))

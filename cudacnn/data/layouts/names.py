@@ -1,76 +1,55 @@
-"""What the name of a folder, a file or a column says about its contents."""
+"""What the name of a folder, a label or a column says. docs/layouts.md has each list of words."""
 
 import re
-import unicodedata
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from cudacnn.data.samples import TEST, TRAIN, VALIDATION
+from cudacnn.data.samples import SPLIT_SPELLINGS, TEST, TRAIN
 
-
-@lru_cache(maxsize=4096)
-def words(name: str) -> tuple[str, ...]:
-    """In lower case and without accents: `Validación_trainSet2` has four."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
-    letters = (c for c in unicodedata.normalize("NFKD", spaced) if not unicodedata.combining(c))
-    return tuple(re.findall(r"\d+|[^\W\d_]+", "".join(letters)))
-
-
-def vocabulary(text: str) -> frozenset[str]:
-    return frozenset(words(text))
-
-
-SPLIT_WORDS = {
-    TRAIN: vocabulary(
-        "train training trainings trainval trn entrainement apprentissage entrenamiento treino "
-        "treinamento addestramento allenamento trening treningowy egitim eğitim latih "
-        "обучение обучающая 训练 訓練 学習 학습 훈련"
-    ),
-    VALIDATION: vocabulary(
-        "val valid validation validate dev validacion validacao validierung validierungs "
-        "validazione validatie validasi walidacja walidacyjny dogrulama "
-        "валидация валидационная 验证 驗證 検証 검증"
-    ),
-    TEST: vocabulary(
-        "test testing tst eval evaluation holdout heldout prueba pruebas teste testen essai "
-        "testowy uji тест тестовая 测试 測試 テスト 테스트"
-    ),
+SPLIT_WORDS = SPLIT_SPELLINGS | {
+    "trainval": TRAIN,
+    "eval": TEST,
+    "evaluation": TEST,
+    "holdout": TEST,
 }
-# Words that say only that there are images inside.
-GENERIC_WORDS = vocabulary(
-    "image images img imgs photo photos pictures pics jpeg jpg png jpegimages data dataset "
-    "datasets set sets files input archive imagenes imagens bilder daten datos dados donnees "
-    "выборка"
+FILLER = re.compile(r"(dataset|data|set|images?|photos?|\d)+$")  # says nothing of the contents
+PART_WORDS = ("fold", "part", "batch")
+
+# These two never decide a reading. They only raise a question.
+PLACEHOLDER = re.compile(
+    r"na|nan|null|none|missing|unknown|(un|no|not|to|tobe)(labels?|labell?ed|sort|sorted)"
 )
-COMPOUND_ENDING = re.compile(f"({'|'.join(GENERIC_WORDS)}|{'|'.join(words('集 データ 用'))})$")
-PART_WORDS = vocabulary("fold part batch chunk shard split subset")
-# What the images of one group have in common, the widest first.
-GROUP_WORDS = words(
-    "patient subject participant person donor individual case lesion study specimen slide "
-    "series scan video sequence session"
+DOUBTFUL_ENDINGS = (
+    "test", "testing", "val", "validation", "eval", "evaluation", "holdout", "pred", "predict",
+    "prediction", "predictions", "inference", "all", "masks", "annotations", "thumbnails",
+)  # fmt: skip
+
+# For each role, the first heading that a table has wins.
+HEADINGS = {
+    "path": ("path", "filepath", "imagepath", "file", "filename", "image", "imagename"),
+    "label": ("label", "labels", "class", "classname", "category", "target"),
+    "weight": ("sampleweight",),
+    "group": ("group",),
+    "split": ("split",),
+}
+# The rest are tried only for a role that those leave open.
+LABEL_HEADINGS = ("labelname", "dx", "diagnosis", "species", "breed", "tags", "classid", "labelid")
+OTHER_HEADINGS = ("fold", "kfold", "index", "width", "height", "weight", "date")  # never the label
+PEOPLE = ("patient", "subject", "participant", "person", "donor", "mrn")
+THINGS = (
+    "user",
+    "animal",
+    "case",
+    "lesion",
+    "study",
+    "slide",
+    "series",
+    "scan",
+    "video",
+    "session",
 )
-SOURCE_WORDS = vocabulary(
-    "day week run take clip vid seq cam camera site plate p s original originals augmented "
-    "extra more new old flickr google bing baidu web internet scraped downloaded downloads dcim "
-    "jan january feb february mar march apr april may jun june jul july aug august sep sept "
-    "september oct october nov november dec december"
-)
-UNLABELLED_WORDS = vocabulary(
-    "unlabeled unlabelled unannotated pred predict prediction predictions inference submission"
-)
-TO_DO_WORDS = vocabulary("unsorted label labeled labelled sort sorted classify classified annotate")
-# They say which test set a folder is, where `tube` or `blood` would name a class.
-TEST_SET_WORDS = vocabulary(
-    "kaggle competition challenge contest leaderboard official public private final blind hidden "
-    "unseen unknown external independent manual custom my our own new old extra more other real "
-    "world random sample samples example examples single mixed all for to model demo web internet "
-    "stage stg phase round v"
-)
-COLLECTION_WORDS = vocabulary("all combined merged mixed backup thumbs thumbnails previews")
-EXTRA_WORDS = vocabulary(
-    "sample samples example examples demo doc docs papers figures plots results output outputs "
-    "assets meta"
-)
+ID_ENDINGS = ("id", "uid", "instanceuid", "no", "number", "name")
 
 
 class SplitName(NamedTuple):
@@ -78,18 +57,24 @@ class SplitName(NamedTuple):
     rest: tuple[str, ...]  # the words that say more than the split: `seg` in seg_train_images
 
 
+@lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
+    """In lower case: `seg_trainSet2` has four."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return tuple(re.findall(r"\d+|[^\W\d_]+", spaced.casefold()))
+
+
+def key_words(name: str) -> tuple[str, ...]:
+    """The words without their fillers: `Training_set` and `testdata2` each have one."""
+    return tuple(filter(None, (FILLER.sub("", word) for word in words(name))))
+
+
 def split_name(name: str) -> SplitName | None:
-    """None unless it has a split's word. Only its neighbours show whether it means that split."""
-    splits, rest = set(), []
-    for word in words(name):
-        stem = COMPOUND_ENDING.sub("", word)
-        if named := {split for split, spellings in SPLIT_WORDS.items() if stem in spellings}:
-            splits |= named
-        elif not (word in GENERIC_WORDS or word.isdecimal()):
-            rest.append(word)
+    """None unless it has a split's word. Only its contents show whether it means that split."""
+    splits = {SPLIT_WORDS[word] for word in key_words(name) if word in SPLIT_WORDS}
     if not splits or {TRAIN, TEST} <= splits:
         return None
-    return SplitName(min(splits), tuple(rest))
+    return SplitName(min(splits), tuple(w for w in key_words(name) if w not in SPLIT_WORDS))
 
 
 def plain_split(name: str) -> int | None:
@@ -98,59 +83,36 @@ def plain_split(name: str) -> int | None:
     return named.split if named and not named.rest else None
 
 
-def _meaningful(name: str) -> list[str]:
-    return [word for word in words(name) if not (word in GENERIC_WORDS or word.isdecimal())]
-
-
 def is_generic(name: str) -> bool:
     """Such as `images` or `data_2`."""
-    return not _meaningful(name) and not GENERIC_WORDS.isdisjoint(words(name))
-
-
-def is_numbered(name: str) -> bool:
-    return any(word.isdecimal() for word in words(name))
+    return not key_words(name) and any(map(str.isalpha, name))
 
 
 def is_part(name: str) -> bool:
-    """A numbered piece of a set, such as `fold_1` or `HAM10000_images_part_2`."""
-    return is_numbered(name) and (is_generic(name) or not PART_WORDS.isdisjoint(words(name)))
-
-
-def is_source(name: str) -> bool:
-    """Says when or from whom photos were taken, such as `2024-05-01`, `day3` or `patient_7`."""
-    if re.match(r"(19|20)\d\d", name) or is_part(name):
-        return True
-    meaningful = _meaningful(name)
-    return bool(meaningful) and all(w in SOURCE_WORDS or w in GROUP_WORDS for w in meaningful)
+    """A numbered piece of a set, such as `fold_1`, `images_002` or `HAM10000_images_part_2`."""
+    is_numbered = len(words(name)) > 1 and words(name)[-1].isdecimal()
+    return is_numbered and (is_generic(name) or words(name)[-2] in PART_WORDS)
 
 
 def is_unlabelled(name: str) -> bool:
-    """Such as `seg_pred`, `unsorted` or `to_label`, but not `unsorted_waste`."""
-    meaningful = _meaningful(name)
-    is_to_do = meaningful[:1] in (["to"], ["unsorted"]) and meaningful[-1] in TO_DO_WORDS
-    return is_to_do or not UNLABELLED_WORDS.isdisjoint(meaningful)
+    return key_words(name) in (("unlabeled",), ("unlabelled",))
 
 
-def is_test_set(name: str) -> bool:
-    """Such as `kaggle_test` or `birds_test_images`, but not `test_tube` or `blood_test`."""
-    if not (named := split_name(name)) or named.split != TEST:
-        return False
-    last = words(name)[-1]
-    says_images = plain_split(_meaningful(name)[-1]) and COMPOUND_ENDING.search(last)
-    return bool(says_images) or TEST_SET_WORDS.issuperset(named.rest)
+def may_be_no_label(name: str) -> bool:
+    """Such as `NA`, `no_label` or `?`."""
+    return name in ("?", "-") or bool(PLACEHOLDER.fullmatch("".join(key_words(name))))
 
 
-def without_split(name: str) -> str:
-    """The class in a name that gives a split too: `Type_1` in Type_1_train."""
-    parts = re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name)
-    return "_".join(p for p in parts if p and plain_split(p) is None and not is_generic(p))
+def may_be_no_class(folder: str) -> bool:
+    """Such as `kaggle_test`, `seg_pred` or `to_sort`."""
+    return may_be_no_label(folder) or "".join(key_words(folder)[-1:]) in DOUBTFUL_ENDINGS
 
 
-def is_collection(name: str) -> bool:
-    """Such as `all_images` or `thumbnails`, which may hold the other folders' photos again."""
-    return is_generic(name) or not COLLECTION_WORDS.isdisjoint(words(name))
+def first_of(spellings: Sequence[str], header: Sequence[str]) -> int | None:
+    plain = ["".join(words(heading)) for heading in header]
+    return next((plain.index(spelling) for spelling in spellings if spelling in plain), None)
 
 
-def is_extra(name: str) -> bool:
-    """Something that comes with a set, such as `samples` or `figures`."""
-    return not EXTRA_WORDS.isdisjoint(words(name))
+def may_name_photos(heading: str) -> bool:
+    """Such as `id`, `image_id` or `file`. Under other headings, a number is only a number."""
+    return bool(re.search(r"^(id|image|img|file|path|name$)|id$", "".join(words(heading))))

@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,19 +10,19 @@ import numpy as np
 from numpy.lib import format as npy
 
 from cudacnn.data.arrays import Arrays, Part, join, reading_file
-from cudacnn.data.findings import some
+from cudacnn.data.layouts.labels import are_labelled
 from cudacnn.data.layouts.names import plain_split, words
 from cudacnn.data.limits import check_claim
-from cudacnn.data.samples import TRAIN
+from cudacnn.data.options import DataOptions
+from cudacnn.data.samples import TRAIN, some
 from cudacnn.errors import InputError
 
-# The first spelling that a file has wins.
-IMAGE_WORDS = ("images", "x", "image", "imgs", "data", "inputs")
+IMAGE_WORDS = ("images", "x", "image", "imgs", "data", "inputs")  # the first one found wins
 LABEL_WORDS = ("labels", "y", "label", "targets", "target")
 EXTRAS = ("train_weights", "classes")
 
 
-def read_npz(path: Path, layout: str, multilabel: bool) -> Arrays:
+def read_npz(path: Path, axes: str, options: DataOptions, known: Set[str]) -> Arrays:
     with reading_file(path), zipfile.ZipFile(path) as archive:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
         pairs = _pairs(path, [key for key in members if key != members[key].filename])
@@ -35,13 +36,19 @@ def read_npz(path: Path, layout: str, multilabel: bool) -> Arrays:
     ]
     if not parts:
         raise InputError(f"{path} holds no images")
-    pixels, samples = join(path, parts, layout, multilabel)
+    pixels, samples = join(path, parts, axes, options.multilabel)
     if ignored := [key for key in members if key not in wanted]:
         samples.notes.append(f"ignored arrays: {some(ignored)}")
     if "train_weights" in arrays:
         weights = _weights(path, arrays["train_weights"], samples.splits == TRAIN)
         samples = replace(samples, weights=weights)
-    if "classes" in arrays and samples.classes is None:
+    if samples.classes is not None:  # the labels are text, which may say that there is none
+        texts = np.array(samples.classes, object)[samples.labels]
+        kept = are_labelled(str(path), replace(samples, labels=texts), options, known)
+        classes, labels = np.unique(texts[kept], return_inverse=True)
+        samples = replace(samples.select(kept), labels=labels, classes=tuple(classes))
+        pixels = pixels if kept.all() else pixels[kept]
+    elif "classes" in arrays:
         with reading_file(path):
             names = tuple(arrays["classes"].astype(str).ravel().tolist())
         samples = replace(samples, classes=names)
@@ -55,14 +62,10 @@ def _pairs(path: Path, keys: list[str]) -> list[tuple[int, str, str]]:
         images.pop("", None)
         labels.pop("", None)
     if not keys:
-        raise InputError(
-            f"{path} is a zip archive, not an .npz file; unpack it, and give the folder"
-        )
+        raise InputError(f"{path} is a zip archive, not an .npz file; unpack it")
     if not images:
-        raise InputError(
-            f"{path} holds {some(keys)}, but an .npz needs train_images and train_labels, "
-            "or x_train and y_train"
-        )
+        needs = "needs train_images and train_labels, or x_train and y_train"
+        raise InputError(f"{path} holds {some(keys)}, but an .npz {needs}")
     for prefix in images.keys() ^ labels.keys():
         present, absent = (images, "labels") if prefix in images else (labels, "images")
         missing = f"{prefix}_{absent}".lstrip("_")

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from cudacnn.data.findings import some
 from cudacnn.data.folders import Folder, stem_of
 from cudacnn.data.layouts.names import split_name
+from cudacnn.data.layouts.questions import choice
 from cudacnn.data.layouts.split_folders import splits_within_class
-from cudacnn.data.samples import SPLIT_SPELLINGS, TRAIN, class_name
+from cudacnn.data.samples import SPLIT_SPELLINGS, TRAIN, class_name, some
 from cudacnn.errors import InputError
-from cudacnn.system.shell import command_line
 
 CLASS, SPLIT, GROUP, ANY, FILENAME = "CLASS", "SPLIT", "GROUP", "ANY", "FILENAME"
 # A class and a serial number: cat.12, Abyssinian_100, cat (3), dog7, 0_153 or 0042_horse.
@@ -36,7 +36,7 @@ def label_in_name(photo: str) -> str:
 
 
 def labels_of(folder: Folder, placement: Placement) -> list[str]:
-    """Of each photo in it; empty for one whose name should give the label but does not."""
+    """A label for each photo in the folder. It is empty where a file's name gives none."""
     if placement.label is None:
         return list(map(label_in_name, folder.photos))
     return [placement.label] * len(folder.photos)
@@ -48,11 +48,16 @@ def classes_in(reading: Reading) -> set[str]:
     return (labels | {placement.label or "" for placement in reading.values()}) - {""}
 
 
+def steps_to(folder: Folder, top: Folder) -> tuple[str, ...]:
+    """The names of the folders below `top`, down to this one."""
+    return Path(folder.path).relative_to(top.path).parts
+
+
 def read_class(folder: Folder, placement: Placement) -> Reading:
     """All the photos below a class folder, whose own subfolders may be splits."""
     reading = {folder: placement} if folder.photos else {}
     may_split = placement.split == TRAIN and placement.label is not None
-    splits = splits_within_class(folder, placement.label or "") if may_split else {}
+    splits = splits_within_class(folder) if may_split else {}
     for each in folder.subfolders:
         inner = placement
         if each in splits:
@@ -74,7 +79,9 @@ def read_pattern(tree: Folder, pattern: str) -> Reading:
 def _match(folder: Folder, steps: Sequence[str], placement: Placement) -> Reading:
     if not steps or steps[0] == FILENAME:
         return read_class(folder, placement)
-    reading: Reading = {}
+    # A photo that lies above its class's GROUP folders is in no group.
+    has_class = placement.label is not None and steps[0] in (ANY, GROUP)
+    reading = {folder: placement} if has_class and folder.photos else {}
     for each in folder.subfolders:
         if steps[0] == CLASS:
             inner = replace(placement, label=class_name(each.name))
@@ -108,9 +115,11 @@ def read_plain(tree: Folder) -> Reading:
     }
 
 
-def choice(tree: Folder, pattern: str) -> str:
-    """A line of a refusal: the key to type, and what it would give."""
+def layout_choice(tree: Folder, pattern: str) -> str:
+    """A line of a question, which shows what that `data.layout` gives."""
     reading = read_pattern(tree, pattern)
     classes, photos = sorted(classes_in(reading)), sum(len(folder.photos) for folder in reading)
-    typed = command_line(f"data.layout={pattern}")
-    return f"\n  {typed} gives {photos:,} photos in {len(classes):,} classes: {some(classes)}"
+    result = f"{photos:,} photos in {len(classes):,} classes: {some(classes)}"
+    if groups := sorted({placement.group for placement in reading.values()} - {""}):
+        result += f"; and {len(groups):,} groups, such as {groups[0]}"
+    return choice("layout", pattern, result) if len(classes) > 1 else ""

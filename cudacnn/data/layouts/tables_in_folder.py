@@ -1,277 +1,203 @@
 """Finds the tables in a data set's folder, and joins them with what its class folders say."""
 
 import os
-from collections import Counter
+import re
+import zipfile
 from collections.abc import Iterator, Sequence, Set
+from contextlib import suppress
 from pathlib import Path
 
-from cudacnn.data.findings import some
-from cudacnn.data.folders import Folder, is_image_name
-from cudacnn.data.layouts.cells import SAMPLE_CHARACTERS, EmptyTable, NoPhotosFound, NoPhotosListed
+from cudacnn.data.arrays import DECODING_ERRORS
+from cudacnn.data.folders import Folder
+from cudacnn.data.layouts.cells import SAMPLE_CHARACTERS, NoPhotosListed
+from cudacnn.data.layouts.columns import cannot_tell
 from cudacnn.data.layouts.finder import PhotoFinder
-from cudacnn.data.layouts.headings import OTHER_HEADINGS, first_of, plain_heading
-from cudacnn.data.layouts.labels import MAX_GRADES, NUMBER, WHOLE_NUMBER
-from cudacnn.data.layouts.names import is_generic, split_name, vocabulary, words
+from cudacnn.data.layouts.labels import MAX_GRADES, NUMBER
+from cudacnn.data.layouts.names import first_of, split_name, words
 from cudacnn.data.layouts.patterns import Placement, Reading, classes_in
-from cudacnn.data.layouts.split_folders import photo_folders
-from cudacnn.data.layouts.table import Entry, Table, open_table, read_entries, require_columns
-from cudacnn.data.options import Columns, DataOptions
-from cudacnn.data.samples import TRAIN
+from cudacnn.data.layouts.questions import Question, choice
+from cudacnn.data.layouts.table import Entry, Table, require_columns
+from cudacnn.data.options import DataOptions
+from cudacnn.data.samples import TRAIN, some
 from cudacnn.errors import InputError
-from cudacnn.system.shell import command_line
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
-LIST_SUFFIXES = (".txt", ".lst", ".list")
-OTHER_TABLE_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet")
-UNREADABLE_SUFFIXES = (*OTHER_TABLE_SUFFIXES, ".mat", ".json")
-MAX_LISTS = 40  # a folder with more of these files has one for each photo, such as its boxes
-LABEL_WORDS = vocabulary("label labels annotation annotations classes gt truth groundtruth list")
-TABLE_FOLDER_WORDS = LABEL_WORDS | vocabulary("meta metadata lists splits csv tables")
-# A column with such a heading could be either the label or a note about the class folders.
-LABEL_LIKE_WORDS = vocabulary("kind type grade level stage severity condition disease emotion")
-PREDICTION_WORDS = vocabulary("submission submissions prediction predictions preds")
-PREDICTION_HEADINGS = ("prediction", "probability")
-
-
-def table_files(folder: Folder, any_text: bool) -> Iterator[str]:
-    """In wrappers, splits and folders such as `meta`. Elsewhere, only those named as labels."""
-    suffixes = LIST_SUFFIXES + UNREADABLE_SUFFIXES
-    lists = [file for file in folder.other_files if file.lower().endswith(suffixes)]
-    yield from (file for file in folder.other_files if file.lower().endswith(TABLE_SUFFIXES))
-    if len(lists) <= MAX_LISTS:
-        named = (f for f in lists if _is_named_as_labels(f) or is_generic(Path(f).stem))
-        yield from lists if any_text else named
-    with_photos = photo_folders(folder)
-    for each in folder.subfolders:
-        is_for_tables = not TABLE_FOLDER_WORDS.isdisjoint(words(each.name))
-        if is_for_tables or [each] == with_photos or is_generic(each.name) or split_name(each.name):
-            yield from table_files(each, any_text)
-        elif each.count:
-            files = (file for inner in each.walk() for file in inner.other_files)
-            tables = (file for file in files if file.lower().endswith(TABLE_SUFFIXES))
-            yield from (file for file in tables if _has_word(file, TABLE_FOLDER_WORDS))
-
-
-def _has_word(file: str | Path, vocabulary: Set[str]) -> bool:
-    return not vocabulary.isdisjoint(words(Path(file).stem))
-
-
-def _is_named_as_labels(file: str | Path) -> bool:
-    return bool(split_name(Path(file).stem)) or _has_word(file, LABEL_WORDS | {"split"})
+TABLE_SUFFIXES, LIST_SUFFIXES = (".csv", ".tsv", ".jsonl"), (".txt", ".lst", ".list")
+UNREADABLE_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".xml", ".mat")
+MAX_FILES = 40  # a folder with more of one kind has a file for each photo, such as its boxes
+# A table with one of these as its name, or as a heading, was written by a model.
+OUTPUTS = ("submission", "samplesubmission", "skipped", "prediction", "probability")
 
 
 class FolderTables:
     """The tables that say something about the photos in a folder."""
 
     def __init__(self, tree: Folder, reading: Reading, options: DataOptions, known: Set[str]):
-        self.root, self.options, self.reading = Path(tree.path), options, reading
-        self.classes = classes_in(reading)
-        self.finder = PhotoFinder(self.root, tree)
-        self.photo_finder = PhotoFinder(Path(options.images)) if options.images else self.finder
+        self.reading, self.classes, self.known = reading, classes_in(reading), known
+        self.finder = PhotoFinder(Path(tree.path), options, tree)
+        self.photos = PhotoFinder(Path(options.images), options) if options.images else self.finder
         self.tables: list[Table] = []
         self.ignored: list[str] = []
         self.errors: list[InputError] = []  # why a table gave no labels
-        self._lost_labels: list[str] = []  # why a table that should have won cannot be used
+        self.uses_folders = False  # whether `join` took a label from one
+        self._unread: list[InputError] = []  # of the tables that seem to hold labels
         self._placements: dict[str, Placement] = {f.path: p for f, p in reading.items()}
-        opened = []
-        for file in table_files(tree, any_text=not reading):
-            if table := self._open(Path(file), known or self.classes):
-                opened.append(table)
-        if opened and not known:
-            require_columns(opened, options.columns)
-        has_sure_labels = any(t.roles.has_labels and not t.roles.is_label_guessed for t in opened)
-        if self._lost_labels and self.reading and not (known or has_sure_labels):
-            raise InputError(f"{self._lost_labels[0]}. To use the folders instead, add the key:")
+        if opened := list(filter(None, map(self._open, table_files(tree, reading)))):
+            require_columns(opened)
+        is_settled = any(map(_has_sure_labels, opened))
+        if self._unread and not (known or is_settled):
+            raise self._unread[0]
         for table in opened:
-            if table.roles.is_label_guessed:
-                self._check_guess(table, has_sure_labels)
-            elif self.reading and not has_sure_labels:
-                self._require_no_hidden_label(table)
+            if (is_settled or reading) and "label" not in table.given.resolved():
+                self._check_guess(table, is_settled)
             self._read(table)
 
-    def _open(self, path: Path, known: Set[str]) -> Table | None:
-        name = str(path.relative_to(self.root))
+    def _open(self, path: Path) -> Table | None:
+        name, suffix = str(path.relative_to(self.finder.root)), path.suffix.lower()
         try:
-            if path.suffix.lower() in UNREADABLE_SUFFIXES:
-                problem = f"{self.root} has no class folders, and {name} cannot be read"
-                raise NoPhotosListed(f'{problem}; if it has the labels, save it as "CSV UTF-8"')
-            if not _has_word(path, PREDICTION_WORDS):
-                table = open_table(path, name, self.photo_finder, self.options, known)
-                if first_of(PREDICTION_HEADINGS, table.cells.header) is None:
-                    return table
+            if suffix in UNREADABLE_SUFFIXES:
+                cure = 'if it has the labels, save it as "CSV UTF-8"'
+                raise NoPhotosListed(f"{path} cannot be read; {cure}")
+            table = Table(path, self.photos, self.known, self.classes)
+            if first_of(OUTPUTS, [path.stem, *table.cells.header]) is None:
+                table.name = name
+                return table
         except NoPhotosListed as error:
-            if path.suffix.lower() not in LIST_SUFFIXES:
-                self.errors.append(error)
-            if why := self._why_labels_are_lost(path, error):
-                self._lost_labels.append(why)
+            self.errors += [] if suffix in LIST_SUFFIXES else [error]
+            found = _words_in(path)
+            photos = sum(self.photos.is_stem(word) for word in found if not word.isdecimal())
+            is_named = {"label", "labels"} & {*words(path.stem)} and suffix not in (".json", ".txt")
+            if (photos > 1 or is_named) and not all(found >= {*c.split()} for c in self.classes):
+                self._unread.append(error)  # it may label the photos, and not as the folders do
         self.ignored.append(name)
         return None
 
-    def _why_labels_are_lost(self, path: Path, error: NoPhotosListed) -> str | None:
-        """None for a file that may never have held the photos' labels, or repeats the folders'."""
-        if isinstance(error, NoPhotosFound):
-            return None if self.classes & error.cells else str(error)
-        if not _has_word(path, LABEL_WORDS - {"classes", "list"}):
-            return None
-        if path.suffix.lower() in OTHER_TABLE_SUFFIXES or self._is_json_of_labels(path):
-            return f'{path} may hold the labels, but cannot be read; save it as "CSV UTF-8"'
-        is_empty = path.suffix.lower() in TABLE_SUFFIXES and isinstance(error, EmptyTable)
-        return str(error) if is_empty else None
-
-    def _is_json_of_labels(self, path: Path) -> bool:
-        """Whether it names photos, but none of the folders' classes."""
-        if path.suffix.lower() != ".json" or not _has_word(path, {"label", "labels"}):
-            return False
-        with path.open(encoding="utf-8", errors="replace") as file:
-            strings = set(file.read(SAMPLE_CHARACTERS).split('"'))
-        return any(map(is_image_name, strings)) and not self.classes & strings
-
-    def _check_guess(self, table: Table, has_sure_labels: bool) -> None:
-        """A table's only other column may as well be the author or a checksum as the label."""
-        cells, at = table.cells, table.roles.columns["label"]
-        values = set(cells.column(at))
-        do_repeat = 2 * len(values) <= len(set(cells.column(table.roles.columns["path"])))
-        pairs = zip(cells.column(table.roles.columns["path"]), cells.column(at), strict=True)
-        if all(f"/{label}/" in f"/{path}" for path, label in pairs):
-            return  # it repeats the folders' names
-        if not (self.reading or has_sure_labels) or (do_repeat and _is_named_as_labels(cells.path)):
+    def _check_guess(self, table: Table, is_settled: bool) -> None:
+        """Beside other labels, a column of no known heading may be the author or the site."""
+        cells, roles = table.cells, table.roles
+        if roles.has_labels and not roles.is_label_guessed:
             return
-        if has_sure_labels or not do_repeat:
-            del table.roles.columns["label"]
+        paths, at = cells.column(roles.columns["path"]), roles.columns.get("label", cells.width)
+        pairs = zip(paths, cells.column(at), strict=True)
+        repeats_folders = all(label and f"/{label}/" in f"/{path}" for path, label in pairs)
+        is_named = "labels" in words(cells.path.stem) or split_name(cells.path.stem)
+        if repeats_folders or (roles.has_labels and is_named and not is_settled):
             return
-        key = command_line(f"data.columns.label={cells.heading(at)}")
-        raise InputError(
-            f"the classes may be those of {cells.path} or the folders beside it. Choose one:"
-            f"\n  {key} gives the classes {some(sorted(values))}"
-        )
-
-    def _require_no_hidden_label(self, table: Table) -> None:
-        """labels.csv should win over the folders, even if it is unclear which column would."""
-        cells, given = table.cells, (self.options.columns or Columns()).model_fields_set
-        for at in () if "label" in given else table.roles.unused(cells):
-            is_label_like = not LABEL_LIKE_WORDS.isdisjoint(words(cells.heading(at)))
-            if is_label_like or _is_named_as_labels(cells.path):
-                values = set(cells.column(at)) - {""}
-                are_grades = (
-                    len(values) <= MAX_GRADES
-                    and all(map(WHOLE_NUMBER.fullmatch, values))
-                    and plain_heading(cells.heading(at)) not in OTHER_HEADINGS
-                )
-                are_names = not any(map(NUMBER.fullmatch, values))
-                if 1 < len(values) <= len(cells.rows) / 2 and (are_names or are_grades):
-                    raise table.no_label_error()
+        roles.one_hot, _ = [], roles.columns.pop("label", None)
+        values = {at: set(cells.column(at)) - {""} for at in roles.spare(cells)}
+        few = {at: each for at, each in values.items() if 1 < len(each) <= len(set(paths)) / 2}
+        likely = [a for a in few if len(few[a]) <= MAX_GRADES or not all(map(NUMBER.match, few[a]))]
+        if likely and not (is_settled or self.known):
+            alone = choice("path", str(cells.path), "what the table alone says")
+            null = choice("columns.label", "null", "the folders' classes, with the other columns")
+            raise InputError(f"{cannot_tell(cells, 'label', likely)}{alone}{null}")
 
     def _read(self, table: Table) -> None:
         path, roles = table.cells.path, table.roles
-        named = split_name(path.stem)
-        own_split = named.split if named else self.finder.split_of(str(path))
+        named = split_name(table.options.split_called(path.stem))
         if not roles.has_labels and roles.unused(table.cells):
             self.errors.insert(0, table.no_label_error())
-        # A bare list of photos gives a split to those that the folders label.
-        gives_split = roles.split_flags or (own_split is not None and self.reading)
-        if not (roles.has_labels or gives_split or len(roles.columns) > 1):
+        if roles.has_labels:
+            table.read(named.split if named else self.finder.split_of(str(path)))
+        elif len(roles.columns) > 1 or roles.split_flags or (named and self.reading):
+            table.read(named.split if named else None)  # it adds to what the folders say
+        # A competition's test.csv has its labels left blank.
+        if any(entry.label or not roles.has_labels for entry in table.entries):
+            self.tables.append(table)
+        else:
             self.ignored.append(table.name)
-            return
-        start = Path(self.options.images or path.parent)
-        read_entries(table, self.photo_finder, start, False, own_split)
-        if own_split and not table.entries:  # a competition's test.csv, with its labels left blank
-            self.ignored.append(table.name)
-            return
-        table.require_classes()
-        self.tables.append(table)
 
-    def placement_of(self, photo: str) -> Placement | None:
-        return self._placements.get(photo.rpartition(os.sep)[0])
+    def _placement(self, entry: Entry) -> Placement | None:
+        return self._placements.get(entry.path.rpartition(os.sep)[0])
 
     def join(self) -> list[Entry]:
         """The tables' rows, and then any other photos that the class folders label."""
         entries = _merged(self.tables)
-        if any(entry.label and entry.split == TRAIN for entry in entries):
+        if any(entry.label is not None and entry.split == TRAIN for entry in entries):
             # Beside train.csv, a table that gives no split only adds columns to its rows.
             entries = [entry for entry in entries if entry.split is not None]
         self._name_numbered_labels(entries)
-        stated = [entry for entry in entries if entry.label or entry.split is not None]
-        for entry in entries if self.reading else ():
-            self._complete(entry)
-        stated = [entry for entry in stated if entry.label]
-        entries = [entry for entry in entries if entry.label]
-        if not all(entry.label in self.classes for entry in stated):
-            self._require_most_photos(stated)
-            if any(not entry.split for entry in stated):
-                return stated  # the folders are not the classes, so they label nothing
-        # A table that lists most photos selects them. A short one only corrects the folders.
-        is_selection = 2 * _count(stated) >= sum(len(folder.photos) for folder in self.reading)
-        covered = {entry.split or TRAIN for entry in stated if is_selection or entry.split}
-        listed = {entry.path for entry in entries}.union(*(t.unlabelled for t in self.tables))
-        for folder, placement in self.reading.items():
-            if placement.split not in covered:
-                entries += [self._complete(Entry(p)) for p in folder.photos if p not in listed]
-        return entries
+        covered = {entry.split for entry in entries}
+        listed = set[str]().union(*(table.listed for table in self.tables))
+        others = [folder for folder, each in self.reading.items() if each.split not in covered]
+        unlisted = [Entry(photo) for each in others for photo in each.photos if photo not in listed]
+        if not self._are_folders_classes(entries, len(unlisted)):
+            self._placements, unlisted = {}, []
+        for entry in entries + unlisted:
+            placement = self._placement(entry)
+            if placement and entry.label is None:
+                entry.label, self.uses_folders = placement.label, True
+            if entry.split is None:
+                entry.split = placement.split if placement else self.photos.split_of(entry.path)
+                if placement and (placement.split or not entry.origin):
+                    entry.origin = os.path.relpath(placement.origin, self.finder.root)
+        return [entry for entry in entries + unlisted if entry.label is not None]
 
-    def _complete(self, entry: Entry) -> Entry:
-        placement = self.placement_of(entry.path)
-        if placement and entry.label is None:
-            entry.label = placement.label
-        if entry.split is None and placement:
-            entry.split = placement.split
-            if placement.split != TRAIN or not entry.origin:
-                entry.origin = os.path.relpath(placement.origin, self.root)
-        elif entry.split is None:
-            entry.split = self.finder.split_of(entry.path)
-        return entry
+    def _are_folders_classes(self, entries: Sequence[Entry], unlisted: int) -> bool:
+        """They are if the tables label no photo in them, mostly agree, or only correct them."""
+        stated = (entry for entry in entries if entry.label is not None)
+        pairs = [(entry.label, p.label) for entry in stated if (p := self._placement(entry))]
+        labels, agreed = {label for label, _ in pairs}, sum(a == b for a, b in pairs)
+        corrects = labels <= self.classes and not all(map(str.isdecimal, self.classes))
+        if not pairs or corrects or 2 * agreed > len(pairs):
+            return True
+        if unlisted > len(pairs) and not self.known:  # a few rows may be notes about the folders
+            path, names = self.tables[0].cells.path, some(sorted(map(str, labels)))
+            problem = f"the classes may be those of {path} or the folders beside it"
+            raise Question(problem, choice("path", str(path), f"{len(entries):,} photos: {names}"))
+        return False
 
     def _name_numbered_labels(self, entries: Sequence[Entry]) -> None:
         """Where a table's numbers stand for the class folders, the folders' names are kept."""
-        if not self.reading or not all(entry.label.isdecimal() for entry in entries if entry.label):
-            return
-        labelled = [(entry, entry.label) for entry in entries if entry.label]
-        pairs = {
-            (int(label), placement.label)
-            for entry, label in labelled
-            if (placement := self.placement_of(entry.path))
-        } or {(int(name), name) for name in self.classes if name.isdecimal()}
-        if len(pairs) == len(names := dict(pairs)) == len(set(names.values())):
-            for entry, label in labelled:
-                entry.label = names.get(int(label), label)
-
-    def _require_most_photos(self, entries: Sequence[Entry]) -> None:
-        """A few rows with other labels may be notes about the class folders."""
-        rows = Counter(entry.path.rpartition(os.sep)[0] for entry in entries)
-        photos = sum(len(folder.photos) for folder in self.reading if folder.path in rows)
-        if 2 * _count(entries) < photos:
-            path, labels = self.tables[0].cells.path, {entry.label or "" for entry in entries}
-            key = command_line(f"data.path={path}")
-            raise InputError(
-                f"the classes may be those of {path} or the folders beside it. Choose one:\n  "
-                f"{key} gives {len(entries):,} photos: {some(sorted(labels))}"
-            )
+        labelled = [(entry, str(entry.label)) for entry in entries if entry.label is not None]
+        if self.reading and all(label.isdecimal() for _, label in labelled):
+            pairs = {(int(label), p.label) for e, label in labelled if (p := self._placement(e))}
+            pairs = pairs or {(int(name), name) for name in self.classes if name.isdecimal()}
+            if len(pairs) == len(names := dict(pairs)) == len(set(names.values())):
+                for entry, label in labelled:
+                    entry.label = names.get(int(label), label)
 
 
-def _count(entries: Sequence[Entry]) -> int:
-    return len({entry.path for entry in entries})
+def table_files(tree: Folder, reading: Reading) -> Iterator[Path]:
+    """A text file among a class's photos is not a list of labels."""
+    for folder in tree.walk():
+        for kind in TABLE_SUFFIXES, UNREADABLE_SUFFIXES, () if folder in reading else LIST_SUFFIXES:
+            files = [Path(file) for file in folder.other_files if file.lower().endswith(kind)]
+            yield from files if len(files) <= MAX_FILES else ()
+
+
+def _words_in(file: Path) -> set[str]:
+    """From the start of a file of any format, or of each part of a workbook, which is a zip."""
+    with file.open("rb") as opened:
+        start = opened.read(SAMPLE_CHARACTERS)
+    with suppress(*DECODING_ERRORS), zipfile.ZipFile(file) as zipped:
+        parts = zipped.infolist()[:MAX_FILES]
+        start = b" ".join(zipped.open(part).read(SAMPLE_CHARACTERS) for part in parts)
+    return set(re.findall(r"[\w.-]+", start.replace(b"\0", b"").decode(errors="replace")))
+
+
+def _has_sure_labels(table: Table) -> bool:
+    is_filled = any(table.cells.column(table.roles.columns.get("label", 0)))
+    return table.roles.has_labels and is_filled and not table.roles.is_label_guessed
 
 
 def _merged(tables: Sequence[Table]) -> list[Entry]:
     """One entry for a photo that several tables list, provided that they agree."""
-    entries: list[Entry] = []
-    earlier: dict[str, tuple[Entry, Table]] = {}
-    for table in sorted(tables, key=lambda table: not table.roles.has_labels):
-        for entry in table.entries:
-            if entry.path not in earlier:
-                entries.append(entry)
-                continue
-            first, other = earlier[entry.path]
-            if first.split is None and entry.split is not None:
-                first.origin = entry.origin
+    first, *others = sorted(tables, key=lambda table: not table.roles.has_labels)
+    entries = list(first.entries)
+    for table in others:
+        earlier = {entry.path: entry for entry in entries}
+        entries += [entry for entry in table.entries if entry.path not in earlier]
+        for old, new in ((earlier[e.path], e) for e in table.entries if e.path in earlier):
+            old.origin = new.origin if old.split is None and new.split is not None else old.origin
             for fact in "label", "split", "group", "weight":
-                old, new = getattr(first, fact), getattr(entry, fact)
-                if old is None:
-                    setattr(first, fact, new)
-                elif new not in (None, old) and fact in ("label", "split"):
+                if getattr(old, fact) is None:
+                    setattr(old, fact, getattr(new, fact))
+                elif fact in ("label", "split") and getattr(new, fact) not in (
+                    None,
+                    getattr(old, fact),
+                ):
+                    problem = f"{table.cells.path} and another table disagree about the {fact} of"
                     raise InputError(
-                        f"{other.cells.path} and {table.name} disagree about the {fact} of "
-                        f"{entry.path}; set data.path to the table that is meant"
+                        f"{problem} {new.path}; set data.path to the one that is meant"
                     )
-        if len(tables) > 1:
-            earlier = {entry.path: (entry, table) for entry in table.entries} | earlier
     return entries

@@ -1,5 +1,7 @@
 """Gives each image its split: afresh for a new run, or as a resumed run had them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cudacnn.data.digests import are_among
@@ -35,7 +37,10 @@ def new_splits(
     splits[unfit & (splits != TRAIN)] = LEFT_OUT
 
     uses = groups.lowest(together, earlier_uses)
-    return carve(splits, labels, images.digests, together, uses, options)
+    has_own = {
+        split: replace(samples, splits=splits).has_own(split) for split in (VALIDATION, TEST)
+    }
+    return carve(splits, has_own, labels, images.digests, together, uses, options)
 
 
 def related_images(samples: Samples, labels: np.ndarray, images: Identities) -> np.ndarray:
@@ -47,12 +52,12 @@ def related_images(samples: Samples, labels: np.ndarray, images: Identities) -> 
     return groups.merged(together, np.where(samples.groups == "", together, named))
 
 
-def restored_splits(given: np.ndarray, digests: np.ndarray, run: RunImages) -> np.ndarray:
+def restored_splits(given: Samples, digests: np.ndarray, run: RunImages) -> np.ndarray:
     """New images stay where the data puts them, so that the fingerprints show a change."""
-    splits, pool = given.copy(), given == TRAIN
+    splits, pool = given.splits.copy(), given.splits == TRAIN
     splits[~pool & are_among(digests, run.left_out)] = LEFT_OUT
-    if VALIDATION not in splits:
-        splits[pool & are_among(digests, run.held_out(VALIDATION))] = VALIDATION
+    carved = pool & ~replace(given, splits=splits).has_own(VALIDATION)
+    splits[carved & are_among(digests, run.held_out(VALIDATION))] = VALIDATION
     splits[pool & are_among(digests, run.test) & ~are_among(digests, run.seen)] = TEST
     return splits
 

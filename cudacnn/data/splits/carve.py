@@ -1,6 +1,7 @@
 """Holds out validation and test images: stratified, seeded, and with each group on one side."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -14,20 +15,21 @@ from cudacnn.errors import InputError
 
 def carve(
     splits: np.ndarray,
+    has_own: Mapping[int, np.ndarray],
     labels: np.ndarray,
     digests: np.ndarray,
     groups: np.ndarray,
     earlier_uses: np.ndarray,
     options: DataOptions,
 ) -> np.ndarray:
-    """Fills the splits that `splits` lacks from its training images.
+    """Fills each split from the training images whose source has none of its own.
 
     An image is not held out for a later split than the one in `earlier_uses`, which is what the
     starting weights used its group for. The draw depends on pixels, not on names or places.
     """
     splits, keys = splits.copy(), _group_keys(digests, groups, options.seed)
     test, validation = (
-        0 if split in splits else share
+        0 if has_own[split].all() else share
         for split, share in ((TEST, options.test), (VALIDATION, options.validation))
     )
     strata = labels if labels.ndim == 1 else with_unlabelled_class(labels)
@@ -36,7 +38,10 @@ def carve(
     for split, share in ((TEST, test), (VALIDATION, validation)):
         if not share or (split == VALIDATION and options.folds):
             continue
-        pool = np.flatnonzero(splits == TRAIN)
+        # A group that reaches into a source with its own split stays with that one's training.
+        pool = np.flatnonzero(
+            (splits == TRAIN) & lowest(groups, ~has_own[split] | (splits != TRAIN))
+        )
         totals = class_counts(strata[pool], classes)
         quotas = (totals * share + 0.5).astype(int)
         if labels.ndim == 2:  # a label's threshold and score need an image, however rare it is

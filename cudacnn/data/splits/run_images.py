@@ -81,6 +81,15 @@ class RunImages:
         digests = self.test if split == TEST else self.validation
         return NO_DIGESTS if digests is None else digests
 
+    def own(self, split: int) -> np.ndarray:
+        """A split's digests, in order. Without a validation split, inherited ones follow TRAIN."""
+        if split != TRAIN:
+            return self.held_out(split)
+        validated = self.held_out(VALIDATION)
+        starts = np.flatnonzero(self.seen == validated[0])[::-1] if len(validated) else ()
+        ends = (at for at in starts if np.array_equal(self.seen[at:][: len(validated)], validated))
+        return self.seen[: next(ends, None)]
+
     def uses(self, images: Identities) -> np.ndarray:
         """What the run did with each of these images: a split, or UNUSED."""
         uses = self._uses_by_digest(images.digests)

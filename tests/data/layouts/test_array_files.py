@@ -8,7 +8,7 @@ from cudacnn.data import DataOptions
 from cudacnn.data.samples import TEST, TRAIN, VALIDATION
 from cudacnn.data.sources import open_source
 from tests.data.files import idx_bytes, load, noise, save_idx, save_npz
-from tests.data.layouts.trees import refusal
+from tests.data.layouts.trees import offered_options, refusal
 
 IMAGES, LABELS = noise(6, 5, 7), np.arange(6) % 3
 
@@ -35,6 +35,14 @@ def test_text_labels_are_matched_across_splits(tmp_path, kind):
     data = load(path, validation=0)
     assert data.classes == ("ant", "bee", "cow")
     assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([2, 0, 1] * 2, [2])
+
+
+def test_it_asks_whether_a_placeholder_among_text_labels_is_a_class(tmp_path):
+    path = save_npz(tmp_path, x=IMAGES, y=np.array(["-1", "0", "1"])[LABELS])
+    without, _ = offered_options(refusal(path))
+    source = open_source(path, DataOptions(**without))
+    assert source.samples.classes == ("0", "1")
+    assert np.array_equal(source.arrays[:, 0, :, :, 0], IMAGES[LABELS > 0])
 
 
 def test_one_hot_labels_and_no_split(tmp_path):

@@ -1,11 +1,10 @@
-import itertools
 import os
 
 import pytest
 
-from tests.data.files import noise, save_photo
 from tests.data.layouts.trees import (
     CLASSES,
+    answers,
     build,
     listed,
     listed_for_model,
@@ -28,12 +27,6 @@ LAYOUTS = {
     "wrapper named as a split": in_splits("test_data/train", "test_data/test"),
     "named splits": in_splits("training_set", "test_set", unused="single_prediction/{n}.jpg"),
     "capitals": in_splits("TrainData", "TESTSET", "Validation Images"),
-    "french": in_splits("entraînement", "essai", "validation"),
-    "spanish": in_splits("datos/entrenamiento", "datos/prueba", "datos/validación"),
-    "german": in_splits("Trainingsdaten", "Testdaten"),
-    "russian": in_splits("обучение", "тест"),
-    "chinese": in_splits("训练集", "测试集", "验证集"),
-    "korean": in_splits("학습", "테스트"),
     "numbered splits": in_splits("1_train", "3_test", "2_val"),
     "food-11": in_splits("training", "evaluation", "validation"),
     "trainval": in_splits("trainval", "holdout"),
@@ -42,12 +35,6 @@ LAYOUTS = {
     ),
     "one split doubled": in_splits("train/train", "test"),
     "validation inside train": in_splits("train/train", "test", "train/val"),
-    "chest x-ray": in_splits(
-        "chest_xray/train",
-        "chest_xray/test",
-        "chest_xray/val",
-        unused="chest_xray/chest_xray/train/{c}/{i}.jpg|chest_xray/__MACOSX/train/{c}/{i}.jpg",
-    ),
     "new plant diseases": in_splits(
         "set/set/train", None, "set/set/valid", unused="test/test/{n}.jpg"
     ),
@@ -56,7 +43,6 @@ LAYOUTS = {
         "fruits-360/Test",
         unused="fruits-360/test-multiple_fruits/{n}.jpg|fruits-360/papers/{n}.png",
     ),
-    "augmented copy of train": in_splits("train", "test", unused="train_augmented/{c}/{i}.jpg"),
     "split within class": {"train": "{c}/train/{i}.jpg", "test": "{c}/test/{i}.jpg"},
     "long split names within class": {
         "train": "{c}/seg_train/{i}.jpg",
@@ -69,22 +55,12 @@ LAYOUTS = {
     "loose test photos": {"train": FLAT, "unused": "test/{n}.jpg"},
     "loose test photos, wrapped": {"train": "train/" + FLAT, "unused": "test/unknown/{n}.jpg"},
     "unlabelled": {"train": FLAT, "unused": "unlabeled/{n}.jpg|cover.jpg"},
-    "a competition's photos": {"train": FLAT, "unused": "kaggle_test/{n}.jpg|test/{n}.jpg"},
-    "test images of a named set": {"train": FLAT, "unused": "insects test images/{n}.jpg"},
-    "all the photos again": {"train": "{c}/{n}.jpg", "unused": "all/{n}.jpg|thumbnails/{n}.png"},
-    "photos to do": {"train": FLAT, "unused": "to_be_labeled/{n}.jpg|inference/{n}.jpg"},
     "numbered class and split in one name": {
         "train": "{c}_train/{i}.jpg",
         "test": "{c}_test/{i}.jpg",
         "classes": ("Normal", "Type_1", "Type_2"),
     },
     "a test folder for each class": {"train": FLAT, "test": "{c}_test/{i}.jpg"},
-    "the test split shows the level": {
-        "train": "train/{c}/indoor/{i}.jpg|train/{c}/outdoor/{i}.jpg",
-        "test": "test/" + FLAT,
-    },
-    "unzipped into itself": {"train": "flowers/" + FLAT, "unused": "flowers/flowers/" + FLAT},
-    "samples beside the set": {"train": "dataset/" + FLAT, "unused": "samples/{n}.jpg"},
     "stanford dogs": {"train": "images/Images/" + FLAT, "unused": "annotations/Annotation/{c}/{i}"},
     "numbered folds": {"train": "fold_0/{c}/{i}.jpg|fold_1/{c}/{i}.jpg|fold_2/{c}/{i}.jpg"},
     "folds inside train": {
@@ -92,16 +68,10 @@ LAYOUTS = {
         "test": "test/{c}/{i}.jpg",
     },
     "covid radiography": {"train": "set/{c}/images/{i}.png", "unused": "set/{c}/masks/{i}.png"},
-    "masks that mirror the classes": {"train": "color/" + FLAT, "unused": "segmented/" + FLAT},
-    "masks inside each class": {"train": FLAT, "unused": "{c}/masks/{i}.png"},
-    "masks beside the classes": {"train": "{c}/{n}.jpg", "unused": "masks/{n}.png"},
     "masks beside their photos": {
         "train": "{c}/{c} ({i}).png",
         "unused": "{c}/{c} ({i})_mask.png|{c}/{c} ({i})_mask_1.png",
     },
-    "masks named by a prefix": {"train": "{c}/img_{i}.png", "unused": "{c}/mask_{i}.png"},
-    "ground truth": {"train": "{c}/scans/{i}.png", "unused": "{c}/ground_truth/{i}.png"},
-    "a mask folder for each class": {"train": FLAT, "unused": "{c}_masks/{i}.png"},
     # Ordinary sets, which the rules above must leave alone.
     "vehicles": {"train": FLAT, "classes": ("bus", "car", "train")},
     "bus and train": {"train": FLAT, "classes": ("bus", "train")},
@@ -112,16 +82,7 @@ LAYOUTS = {
         "classes": ("bus", "car", "train"),
     },
     "vehicles with images": {"train": "{c}/images/{i}.jpg", "classes": ("bus", "car", "train")},
-    "vehicles with kinds": {
-        "train": "{c}/old {c}/{i}.jpg|{c}/fast {c}/{i}.jpg",
-        "classes": ("bus", "car", "train"),
-    },
     "split words in classes": {"train": FLAT, "classes": ("bullet_train", "test_tube", "valid")},
-    "kinds of test": {"train": FLAT, "classes": ("blood_test", "swab", "test_strip", "x-ray")},
-    "classes that end in images": {
-        "train": FLAT,
-        "classes": ("blood_test_images", "blurry_images", "dark_images", "valid_images"),
-    },
     "unsorted waste": {"train": FLAT, "classes": ("glass", "paper", "unsorted_waste")},
     "valid and invalid": {"train": FLAT, "classes": ("expired", "invalid", "valid")},
     "test and control": in_splits("train", "test", classes=("control", "test", "x")),
@@ -131,20 +92,16 @@ LAYOUTS = {
         "test": "{c}/test/{i}.jpg",
         "classes": ("bare", "mask"),
     },
-    "masks as goods": {"train": FLAT, "classes": ("gloves", "hats", "masks")},
     "face and face mask": {"train": FLAT, "classes": ("face", "face_mask")},
     "photos as a class": {"train": FLAT, "classes": ("drawings", "photos")},
+    "wrestling": {"train": FLAT, "classes": ("guard", "mount", "submission")},
+    "words that once named other folders": {
+        "train": FLAT,
+        "classes": ("backup", "labels", "results", "samples", "truth"),
+    },
+    "many patients in each class": {"train": "{c}/{c}{i}/1.jpg|{c}/{c}{i}/2.jpg|{c}/{c}x/{i}.jpg"},
     "digits": {"train": FLAT, "classes": ("0", "1", "2")},
     "years": in_splits("train", "test", classes=("1990", "2000"), unused="misc/{n}.jpg"),
-    "batches in each class": {"train": "{c}/batch1/{i}.jpg|{c}/batch2/{i}.jpg"},
-    "dates in each class": {"train": "{c}/2023-05/{i}.jpg|{c}/2024-01/{i}.jpg"},
-    "sites in each class": {"train": "{c}/flickr/{i}.jpg|{c}/google images/{i}.jpg"},
-    "months in each class": {"train": "{c}/March/{i}.jpg|{c}/April/{i}.jpg"},
-    "a few photos put aside in each class": {
-        "train": "{c}/{i}.jpg|{c}/{i}a.jpg|{c}/{i}b.jpg|{c}/blurry/{i}.jpg|{c}/dark/{i}.jpg"
-    },
-    "patients in each class": {"train": "{c}/patient_1/{i}.jpg|{c}/patient_2/{i}.jpg"},
-    "kinds in each class": {"train": "{c}/big {c}/{i}.jpg|{c}/small {c}/{i}.jpg"},
 }
 
 
@@ -187,6 +144,53 @@ AMBIGUOUS = {
         "classes": ("Abyssinian", "great_pyrenees"),
     },
     "one of two classes named as unlabelled": {"train": FLAT, "classes": ("sorted", "unsorted")},
+    "spanish": in_splits("datos/entrenamiento", "datos/prueba", "datos/validación"),
+    "chinese": {"train": "训练集/{c}/{i}.jpg|训练集/{c}/{i}.png", "test": "测试集/" + FLAT},
+    "augmented copy of train": in_splits("train", "test", unused="train_augmented/{c}/{i}.jpg"),
+    "a competition's photos": {"train": FLAT, "unused": "kaggle_test/{n}.jpg|test/{n}.jpg"},
+    "test images of a named set": {"train": FLAT, "unused": "insects test images/{n}.jpg"},
+    "all the photos again": {"train": "{c}/{n}.jpg", "unused": "all/{n}.jpg|thumbnails/{n}.png"},
+    "photos to do": {"train": FLAT, "unused": "to_be_labeled/{n}.jpg|inference/{n}.jpg"},
+    "the test split shows the level": {
+        "train": "train/{c}/indoor/{i}.jpg|train/{c}/outdoor/{i}.jpg",
+        "test": "test/" + FLAT,
+    },
+    "samples beside the set": {"train": "dataset/" + FLAT, "unused": "samples/{n}.jpg"},
+    "masks that mirror the classes": {"train": "color/" + FLAT, "unused": "segmented/" + FLAT},
+    "masks inside each class": {"train": FLAT, "unused": "{c}/masks/{i}.png"},
+    "masks beside the classes": {"train": "{c}/{n}.jpg", "unused": "masks/{n}.png"},
+    "ground truth": {"train": "{c}/scans/{i}.png", "unused": "{c}/ground_truth/{i}.png"},
+    "a mask folder for each class": {"train": FLAT, "unused": "{c}_masks/{i}.png"},
+    "vehicles with kinds": {
+        "train": "{c}/old {c}/{i}.jpg|{c}/fast {c}/{i}.jpg",
+        "classes": ("bus", "car", "train"),
+    },
+    "kinds of test": {"train": FLAT, "classes": ("blood_test", "swab", "test_strip", "x-ray")},
+    "classes that end in images": {
+        "train": FLAT,
+        "classes": ("blood_test_images", "blurry_images", "dark_images", "valid_images"),
+    },
+    "masks as goods": {"train": FLAT, "classes": ("gloves", "hats", "masks")},
+    "batches in each class": {"train": "{c}/batch1/{i}.jpg|{c}/batch2/{i}.jpg"},
+    "patients in each class": {"train": "{c}/patient_1/{i}.jpg|{c}/patient_2/{i}.jpg"},
+    "kinds in each class": {"train": "{c}/big {c}/{i}.jpg|{c}/small {c}/{i}.jpg"},
+    "unzipped into itself": {"train": "flowers/" + FLAT, "unused": "flowers/flowers/" + FLAT},
+    "chest x-ray": in_splits(
+        "chest_xray/train",
+        "chest_xray/test",
+        "chest_xray/val",
+        unused="chest_xray/chest_xray/train/{c}/{i}.jpg|chest_xray/__MACOSX/train/{c}/{i}.jpg",
+    ),
+    "a few photos put aside in each class": {
+        "train": "{c}/{i}.jpg|{c}/{i}a.jpg|{c}/{i}b.jpg|{c}/blurry/{i}.jpg|{c}/dark/{i}.jpg"
+    },
+    "evaluation": {"train": FLAT, "classes": ("evaluation", "invoice", "letter")},
+    "cvat": {"train": FLAT, "unused": "no_label/{n}.jpg"},
+    "placeholders in splits": in_splits("train", "test", unused="train/Not Labeled/{n}.jpg"),
+    "more photos beside the splits": {
+        "train": "train/{c}/{i}.jpg|extra/{c}/{i}.jpg",
+        "test": "test/{c}/{i}.jpg",
+    },
     "classes named as parts": {"train": FLAT, "classes": ("part1", "part2")},
 }
 
@@ -194,8 +198,8 @@ AMBIGUOUS = {
 @pytest.mark.parametrize("name", AMBIGUOUS)
 def test_a_refusal_offers_the_key_that_gives_the_right_reading(tmp_path, name):
     right = build(tmp_path, **AMBIGUOUS[name])
-    offers = offered_options(refusal(tmp_path))
-    assert right in [listed(tmp_path, **options) for options in offers]
+    assert offered_options(refusal(tmp_path))
+    assert right in answers(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -215,13 +219,26 @@ def test_a_refusal_shows_the_classes_of_each_reading(tmp_path):
 
 def test_unlike_split_names_over_loose_photos_are_not_classes(tmp_path):
     build(tmp_path, train="dogs_train/{n}.jpg|kaggle_test/{n}.jpg")
-    assert "need a folder for each class" in refusal(tmp_path)
+    assert "kaggle_test may be a class, or" in refusal(tmp_path)
 
 
 def test_patient_folders_become_groups(tmp_path):
     build(tmp_path, **AMBIGUOUS["patient, then class"])
     assert {"layout": "GROUP/CLASS"} in offered_options(refusal(tmp_path))
     assert set(samples_at(tmp_path, layout="GROUP/CLASS").groups) == {"8863", "8864", "9022"}
+
+
+def test_subfolders_are_held_out_whole_without_asking(tmp_path):
+    build(tmp_path, **LAYOUTS["many patients in each class"])
+    samples = samples_at(tmp_path)
+    assert len(set(samples.groups)) == 15 and "kept in one split" in samples.notes[-1]
+    assert samples_at(tmp_path, layout="CLASS").groups is None
+
+
+def test_it_asks_which_level_of_subfolders_is_the_patient(tmp_path):
+    touch(tmp_path, "{c}/kind {k}/case{n}/40X/1.png|{c}/other {k}/case{n}x/100X/1.png")
+    assert {"layout": "CLASS/ANY/GROUP"} in offered_options(refusal(tmp_path))
+    assert len(set(samples_at(tmp_path, layout="CLASS/ANY/GROUP").groups)) == 24
 
 
 @pytest.mark.parametrize(
@@ -231,22 +248,6 @@ def test_patient_folders_become_groups(tmp_path):
 def test_wrong_patterns(tmp_path, layout, message):
     build(tmp_path, train=FLAT)
     assert message in refusal(tmp_path, layout=layout)
-
-
-@pytest.mark.parametrize(("levels", "classes"), [(2, {"a", "b"}), (256, {"scans", "masks"})])
-def test_pixels_tell_masks_from_photos_of_masks(tmp_path, levels, classes):
-    for parent, name in itertools.product("ab", ("scans", "masks")):
-        save_photo(tmp_path / parent / name / "1.png", noise(9, 9) // (256 // levels))
-    layout = "auto" if levels == 2 else "ANY/CLASS"
-    assert set(samples_at(tmp_path, layout=layout).labels) == classes
-    assert len(samples_at(tmp_path, layout=layout).skipped) == (2 if levels == 2 else 0)
-
-
-@pytest.mark.parametrize("classes", [("lie", "truth"), ("mask", "photo", "real")])
-def test_photos_are_not_masks_for_their_folders_name(tmp_path, classes):
-    for name in classes:
-        save_photo(tmp_path / name / "1.png", noise(9, 9))
-    assert tuple(samples_at(tmp_path).labels) == classes
 
 
 @pytest.mark.parametrize("odd", ["test", "unsorted", "kaggle_test", "masks"])
@@ -265,7 +266,7 @@ def test_plain_infers_nothing(tmp_path):
 def test_photos_keep_the_order_of_their_names(tmp_path):
     """A run's fingerprint depends on it."""
     touch(tmp_path, "a/1.jpg|a/2/x.jpg|a/2.jpg|a/3.jpg|a b/1.jpg")
-    found = [os.path.relpath(path, tmp_path) for path in samples_at(tmp_path).paths]
+    found = [os.path.relpath(path, tmp_path) for path in samples_at(tmp_path, layout="CLASS").paths]
     assert found == ["a/1.jpg", "a/2/x.jpg", "a/2.jpg", "a/3.jpg", "a b/1.jpg"]
 
 

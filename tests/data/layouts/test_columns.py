@@ -2,7 +2,15 @@ import pytest
 
 from cudacnn.config import parse_config
 from cudacnn.data.samples import TEST, TRAIN, VALIDATION
-from tests.data.layouts.trees import CLASSES, build, listed_for_model, refusal, samples_at, touch
+from tests.data.layouts.trees import (
+    CLASSES,
+    build,
+    listed_for_model,
+    offered_options,
+    refusal,
+    samples_at,
+    touch,
+)
 
 
 def write_table(root, columns, rows=12):
@@ -29,8 +37,6 @@ def write_table(root, columns, rows=12):
         ({"arm": ["test", "control"]}, [TRAIN] * 4),
         ({"seen from": ["train", "bus"]}, [TRAIN] * 4),
         ({"fold": [0, 1]}, [TRAIN] * 4),
-        ({"partition": [0, 0, 0, 1]}, [TRAIN] * 3 + [TEST]),
-        ({"data_split": [1, 0, 1, 1]}, [TRAIN, TEST, TRAIN, TRAIN]),
         ({"partition": [0, 1, 2, 3]}, [TRAIN] * 4),
     ],
 )
@@ -42,14 +48,11 @@ def test_split_columns(tmp_path, columns, splits):
 
 
 @pytest.mark.parametrize("heading", ["split", "partition"])
-def test_numbered_splits_are_read_only_where_their_counts_show_which_is_which(tmp_path, heading):
-    table = write_table(tmp_path, {"label": CLASSES, heading: [0, 0, 0, 0, 1, 2]})
-    samples = samples_at(table)
-    assert samples.splits.tolist() == ([TRAIN] * 4 + [VALIDATION, TEST]) * 2
-    assert samples.origins[TEST] == f"2 in column {heading} of table.csv"
-    for numbers in [0, 1], [0, 1, 2, 2, 2, 2]:
-        table = write_table(tmp_path, {"label": CLASSES, heading: numbers})
-        assert "data.columns.split" in refusal(table)
+def test_it_asks_what_numbered_splits_stand_for(tmp_path, heading):
+    table = write_table(tmp_path, {"label": CLASSES, heading: [0, 0, 0, 2, 2, 1]})
+    by_size, ignored = offered_options(refusal(table))
+    assert samples_at(table, **by_size).splits.tolist() == [0, 0, 0, TEST, TEST, VALIDATION] * 2
+    assert not samples_at(table, **ignored).splits.any()
 
 
 @pytest.mark.parametrize(
@@ -69,7 +72,7 @@ def test_the_only_column_left_is_not_always_the_label(tmp_path, columns):
     assert "which column is the label" in refusal(write_table(tmp_path, columns, rows=24))
 
 
-@pytest.mark.parametrize(("heading", "is_group"), [("animal_id", 1), ("MRN", 1), ("animal", 0)])
+@pytest.mark.parametrize(("heading", "is_group"), [("animal_id", 1), ("MRN", 1), ("camera", 0)])
 def test_other_identifiers_group_rows(tmp_path, heading, is_group):
     table = write_table(tmp_path, {"label": CLASSES, heading: range(10)})
     assert (samples_at(table).groups is not None) == is_group
@@ -114,7 +117,7 @@ def test_a_null_column_survives_in_the_saved_config():
 
 def test_a_models_classes_find_the_label_column(tmp_path):
     right = build(tmp_path, train="{n}.jpg", tables={"t.csv": ("file,a,b", "{n}.jpg,x{i},{c}")})
-    assert "data.columns.label to one of these: a (x0), b (ant)" in refusal(tmp_path)
+    assert "data.columns.label=b gives ant, bee, cow" in refusal(tmp_path)
     assert listed_for_model(tmp_path / "t.csv") == right
 
 
@@ -141,6 +144,8 @@ TAGS += [f"{tag} {more}" for tag in TAGS for more in ("road", "water", "farm", "
         ({"label": ["['a', 'b']", "['a']"]}, "is a list"),
         ({"label": ["cat\tdog", "cat"]}, "has a tab"),
         ({"tags": TAGS}, "is a list"),
+        ({"labels": ["clear road", "clear water", "haze road", "haze water"]}, "is a list"),
+        ({"kind": ["cat,dog", "cat,bird", "fish"]}, "is a list"),
         ({"file": ["a.jpg", "b.jpg"], "label": CLASSES}, "2 images have several labels"),
         ({"target": [n / 7 for n in range(24)]}, "continuous"),
         ({"target": [f"{n},25" for n in range(24)]}, "continuous"),
@@ -158,7 +163,8 @@ def test_labels_that_are_not_one_class_an_image(tmp_path, columns, message):
     [
         ["bear", "polar bear", "hot dog", "dog"],
         ["tench, Tinca tinca", "T-shirt/top", "salt & pepper"],
-        [f"{rank} of {suit}" for rank in range(2, 8) for suit in ("clubs", "hearts")],
+        ["A310", "Cessna 172", "Cessna 208", "Falcon 900"],
+        ["-1", "1"],
         ["0.5", "1.0", "1.5"],
         ["None", "mild"],
         [str(number) for number in range(24)],
@@ -168,18 +174,70 @@ def test_labels_that_only_look_so(tmp_path, labels):
     assert set(samples_at(write_table(tmp_path, {"label": labels}, rows=24)).labels) == set(labels)
 
 
-@pytest.mark.parametrize(
-    ("cell", "why"),
-    [
-        ("", "the label is empty"),
-        ("NA", "the label is NA"),
-        ("unlabeled", "the label is unlabeled"),
-    ],
-)
-def test_rows_without_a_label_are_skipped(tmp_path, cell, why):
+@pytest.mark.parametrize("cell", ["", "unlabeled"])
+def test_rows_without_a_label_are_skipped(tmp_path, cell):
     table = write_table(tmp_path, {"label": ["a", "b", cell]}, rows=3)
     assert samples_at(table).skipped == samples_at(tmp_path).skipped
-    assert samples_at(table).skipped == [(f"{table}, line 4 (2.jpg)", why)]
+    [(where, why)] = samples_at(table).skipped
+    assert "2.jpg" in where and why == f"the label is {cell or 'empty'}"
+
+
+@pytest.mark.parametrize("cell", ["NA", "#N/A", "null", "None", "?", "no label", "-1", "-100"])
+def test_it_asks_whether_a_placeholder_is_a_class(tmp_path, cell):
+    table = write_table(tmp_path, {"label": ["0", "1", cell]})
+    without, kept = offered_options(refusal(table))
+    assert set(samples_at(table, **without).labels) == {"0", "1"}
+    assert set(samples_at(table, **kept).labels) == {"0", "1", cell}
+    assert len(listed_for_model(table, ["0", "1"])) == 8
+    assert len(listed_for_model(table, ["0", "1", cell])) == 12
+
+
+def test_only_sample_weight_weights_the_loss_unasked(tmp_path):
+    table = write_table(tmp_path, {"label": "ab", "Weight": [14, 205]})
+    same, weighted = offered_options(refusal(table))
+    assert samples_at(table, **same).weights is None
+    assert samples_at(table, **weighted).weights.tolist() == [14, 205] * 6
+    table = write_table(tmp_path, {"label": "ab", "sample_weight": [1, 3], "weight_g": [14, 205]})
+    assert samples_at(table).weights.tolist() == [1, 3] * 6
+
+
+def test_names_of_several_words_are_kept_whole_if_the_user_says_so(tmp_path):
+    cards = [f"{rank} of {suit}" for rank in range(2, 8) for suit in ("clubs", "hearts")]
+    table = write_table(tmp_path, {"label": cards})
+    assert offered_options(refusal(table)) == [{"multilabel": True}, {"multilabel": False}]
+    assert samples_at(table, multilabel=False).labels.tolist() == cards
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"labels": ["a", "b a", "", "c b"]},
+        {"labels": ["a", "b|a", "", "c | b"]},
+        {"labels": ["a", "b, a", "", "c,b"]},
+        {"labels": ["['a']", "['b', 'a']", "[]", "['c' 'b']"]},
+        {"a": [1, 1, 0, 0], "b": [0, 1, 0, 1], "c": [0, 0, 0, 1]},
+        {"file": [f"{n}.jpg" for n in (0, 1, 1, 2, 3, 3)], "label": ["a", *"ba", "", *"cb"]},
+    ],
+)
+def test_several_labels(tmp_path, columns):
+    table = write_table(tmp_path, columns, rows=max(map(len, columns.values())))
+    for path in table, tmp_path:
+        assert {"multilabel": True} in offered_options(refusal(path))
+        samples = samples_at(path, multilabel=True)
+        assert samples.classes == ("a", "b", "c") and not samples.skipped
+        assert samples.labels.tolist() == [[1, 0, 0], [1, 1, 0], [0, 0, 0], [0, 1, 1]]
+
+
+def test_a_list_with_a_separator_keeps_the_spaces_in_its_names(tmp_path):
+    table = write_table(tmp_path, {"labels": ["polar bear;seal", "polar bear"]})
+    assert samples_at(table, multilabel=True).classes == ("polar bear", "seal")
+
+
+def test_a_tables_many_folders_are_held_out_whole(tmp_path):
+    files = [f"patient{n // 2}/visit{n % 2}/1.jpg" for n in range(24)]
+    table = write_table(tmp_path, {"file": files, "label": "aabb"}, rows=24)
+    assert samples_at(table).groups.tolist() == [f"patient{n // 2}" for n in range(24)]
+    assert samples_at(table, columns={"group": None}).groups is None
 
 
 def test_a_non_breaking_space_in_a_label_is_a_space(tmp_path):

@@ -45,7 +45,7 @@ def test_labels_spelt_almost_alike_are_named(tmp_path, first, second, alike):
 def test_optional_columns_and_skipped_rows(tmp_path):
     data = load_table(
         tmp_path,
-        "path;label;weight;split;group\nimg/gone.png;a;9\nimg/0.png;a;0,5;;ann\n"
+        "path;label;sample_weight;split;group\nimg/gone.png;a;9\nimg/0.png;a;0,5;;ann\n"
         "img/1.png;b;;Train\nimg/2.png;b;3;test;ann\nimg/3.png;",
     )
     assert data.train.weights.tolist() == [0.5, 1]
@@ -63,8 +63,8 @@ def test_optional_columns_and_skipped_rows(tmp_path):
         ("path,label\nimg/0.png,a,b", "line 2 has more cells"),
         ('path,label\nimg/0.png,"a\nimg/1.png,b', "never closed"),
         ("path,label,split\nimg/0.png,a,spare", "line 2: the split is 'spare'"),
-        ("path,label,weight\nimg/0.png,a,nan", "line 2: the weight"),
-        ("path;label;weight\nimg/0.png;a;1,250", "ambiguous"),
+        ("path,label,sample_weight\nimg/0.png,a,nan", "line 2: the weight"),
+        ("path;label;sample_weight\nimg/0.png;a;1,250", "ambiguous"),
         ("path,label\nelsewhere/0.png,a", "none of the 1 photos"),
         ("path,label\nimg/0.png,thé", "CSV UTF-8"),
     ],

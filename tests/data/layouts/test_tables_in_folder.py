@@ -1,7 +1,10 @@
+import zipfile
+
 import pytest
 
 from tests.data.layouts.trees import (
     CLASSES,
+    answers,
     build,
     listed,
     listed_for_model,
@@ -155,15 +158,14 @@ LAYOUTS = {
         "test": "{c}/b{i}.jpg",
         "tables": {"test.txt": ("", "{c}/b{i}.jpg")},
     },
-    "cub": {
-        "train": "CUB/images/{c}/a{n}.jpg",
-        "test": "CUB/images/{c}/b{n}.jpg",
-        "unused": "segmentations/{c}/a{n}.png",
-        "tables": {
-            "CUB/images.txt": ("", "1{n} {c}/a{n}.jpg|9{n} {c}/b{n}.jpg"),
-            "CUB/train_test_split.txt": ("", "1{n} 1|9{n} 0"),
-            "CUB/image_class_labels.txt": ("", "1{n} {k}|9{n} {k}"),
-        },
+    "names that end in numbers": {
+        "train": "{n}.jpg",
+        "classes": ("A310", "Cessna 172", "Cessna 208"),
+        "tables": {"train.txt": ("", "{n}.jpg {c}")},
+    },
+    "a table that lists most of the photos in class folders": {
+        "train": "{c}/a{i}.jpg|{c}/b{i}.jpg|{c}/c{i}.jpg",
+        "tables": {"t.csv": ("path,label", "{c}/a{i}.jpg,{c}|{c}/b{i}.jpg,{c}")},
     },
     "gtsrb": {
         "train": "Train/{c}/{n}.png",
@@ -193,7 +195,10 @@ LAYOUTS = {
         "tables": {"list.txt": ("# file label", "my photos/no {n}.png {c}")},
     },
     # Tables that must leave the class folders alone.
-    "credits": {"train": FOLDERS, "tables": {"LICENSE.txt": ("", "{c}/{i}.jpg CC-BY by {i}")}},
+    "credits": {
+        "train": FOLDERS,
+        "tables": {"LICENSE.txt": ("", "{c}/{i}.jpg CC-BY by author{n}")},
+    },
     "checksums": {"train": FOLDERS, "tables": {"sums.csv": ("file,md5", "{c}/{i}.jpg,a{n}")}},
     "sizes": {"train": FOLDERS, "tables": {"info.csv": ("file,w,h", "{c}/{i}.jpg,{n},32")}},
     "names": {"train": "{c}/{n}.jpg", "tables": {"classes.csv": ("id,name", "{k},{c}s")}},
@@ -277,15 +282,18 @@ def test_a_table_that_may_be_notes_shows_both_readings(tmp_path, table):
     right = build(tmp_path, train=FOLDERS)
     rows = sorted({table[1].format(c=c, i=i) for c in CLASSES for i in range(4)})
     (tmp_path / "notes.csv").write_text("\n".join([table[0], *rows]))
-    by_table, by_folders = offered_options(refusal(tmp_path))
+    by_table, *_, by_folders = offered_options(refusal(tmp_path))
     assert listed(tmp_path, **by_folders) == right
     labels = samples_at(tmp_path / by_table.pop("path", ""), **by_table).labels
     assert set(labels) == {row.split(",")[1] for row in rows}
 
 
 def test_a_column_of_numbers_does_not_silently_replace_numbered_folders(tmp_path):
-    build(tmp_path, NUMBERS, train=FOLDERS, tables={"t.csv": ("file,blur", "{c}/{i}.jpg,1")})
-    assert len(offered_options(refusal(tmp_path))) == 2
+    build(
+        tmp_path, [*NUMBERS, "3"], train=FOLDERS, tables={"t.csv": ("file,blur", "{c}/{i}.jpg,{i}")}
+    )
+    offers = offered_options(refusal(tmp_path))
+    assert {"columns": {"label": "blur"}} in offers and {"layout": "CLASS"} in offers
 
 
 def test_labels_in_another_format_are_named(tmp_path):
@@ -368,8 +376,23 @@ def test_a_list_without_a_header_names_its_columns_by_number(tmp_path):
     }
     photos = {"train": "images/a_{n}.jpg", "test": "images/b_{n}.jpg"}
     right = build(tmp_path, NUMBERS, "annotations/trimaps/a_{n}.png", tables, **photos)
-    assert "set data.columns.label to one of these: 2 (0), 3 (" in refusal(tmp_path)
-    assert listed(tmp_path, columns={"label": "2"}) == right
+    assert "data.columns.label=2 gives 0, 1, 2" in refusal(tmp_path)
+    assert "data.images" in refusal(tmp_path, columns={"label": "2"})
+    assert listed(tmp_path, columns={"label": "2"}, images=str(tmp_path / "images")) == right
+
+
+def test_it_asks_whether_a_lists_numbers_belong_to_its_names(tmp_path):
+    planes = ("Boeing 737", "Boeing 747", "Cessna 172")
+    right = build(tmp_path, planes, train="{n}.jpg", tables={"train.txt": ("", "{n}.jpg {c}")})
+    assert offered_options(refusal(tmp_path)) and right in answers(tmp_path)
+    assert listed_for_model(tmp_path, planes) == right
+
+
+def test_a_workbook_that_names_the_photos_is_not_ignored(tmp_path):
+    build(tmp_path, train="north/n{n}.jpg|south/s{n}.jpg")
+    with zipfile.ZipFile(tmp_path / "survey.xlsx", "w", zipfile.ZIP_DEFLATED) as workbook:
+        workbook.writestr("xl/sharedStrings.xml", "<t>n1.jpg</t><t>ant</t><t>s2.jpg</t><t>bee</t>")
+    assert "survey.xlsx cannot be read" in refusal(tmp_path)
 
 
 def test_keys_for_tables_are_refused_without_one(tmp_path):

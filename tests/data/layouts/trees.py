@@ -6,12 +6,14 @@ import shlex
 
 import pytest
 
+from cudacnn.config import parse_config
 from cudacnn.data import DataOptions
 from cudacnn.data.samples import SPLITS
 from cudacnn.data.sources import open_source, open_test_source
 from cudacnn.errors import InputError
 
 CLASSES = ("ant", "bee", "cow")
+BARE_CONFIG = "data: {}\nnetwork: [{type: SoftMax}]"
 PHOTOS = 4  # of each class, for each template
 
 
@@ -70,12 +72,16 @@ def refusal(path, **options):
 
 
 def offered_options(message):
-    """The `data:` section that each line of a refusal offers."""
-    offers = []
-    for typed in re.findall(r"^  (.+) gives ", message, re.M):
-        key, _, value = shlex.split(typed)[0].partition("=")
-        section = value
-        for step in reversed(key.split(".")[1:]):
-            section = {step: section}
-        offers.append(section)
-    return offers
+    """The `data:` section that each line of a question offers, when it is typed."""
+    keys = [shlex.split(typed)[0] for typed in re.findall(r"^  (.+?) gives ", message, re.M)]
+    sections = (parse_config(BARE_CONFIG, overrides=[key]).data for key in keys)
+    return [section.model_dump(exclude_unset=True) for section in sections]
+
+
+def answers(path, **options):
+    """Every listing that answering the questions can lead to."""
+    try:
+        return [listed(options.pop("path", path), **options)]
+    except InputError as error:
+        offers = [options | each for each in offered_options(str(error)) if each.keys() - options]
+        return [listing for each in offers for listing in answers(path, **each)]
