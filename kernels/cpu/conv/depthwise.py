@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cudacnn.kernels.cpu.conv.problem import Correlation, Placement
+from cudacnn.kernels.cpu.conv.problem import Correlation, OutputView
 from cudacnn.kernels.cpu.epilogue import Epilogue
 from cudacnn.kernels.cpu.grid import Grid
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
@@ -101,7 +101,7 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     lines = Chunks.of_rows(problem.rows // width, width * problem.x.channels)
     launch = _correlate(
         lines.tasks,
-        Input.of(problem), problem.weights, problem.taps.ravel(), problem.placement, epilogue,
+        Input.of(problem), problem.weights, problem.taps.ravel(), problem.output_view, epilogue,
         lines, Scratch(8 * context.target.lanes),
         strip=Strip.of(problem),
     )  # fmt: skip
@@ -114,7 +114,7 @@ def _correlate(
     x: Input,
     weights: Pointer,
     taps: Pointer,
-    placement: Placement,
+    view: OutputView,
     epilogue: Epilogue,
     lines: Chunks,
     results: Pointer,
@@ -129,7 +129,7 @@ def _correlate(
                 x.prefetch(line, left, channel, strip)
                 for j in range(strip.length):
                     epilogue.prefetch(
-                        placement.pixel(line, left + strip.length + j) * channels + channel
+                        view.pixel(line, left + strip.length + j) * channels + channel
                     )
                 sums = [Variable(splat(0)) for _ in range(strip.length)]
                 for row, pixels in x.rows(line, left, strip):
@@ -143,7 +143,7 @@ def _correlate(
                 for i, total in enumerate(sums):
                     results.store(i * lanes(), total.value)
                 for x_out in loop(left, minimum(left + strip.length, x.results.width)):
-                    index = placement.pixel(line, x_out) * channels + channel
+                    index = view.pixel(line, x_out) * channels + channel
                     finished = results.load((x_out - left) * lanes())
                     epilogue.store(finished, index, channel, channels - channel)
 

@@ -45,21 +45,21 @@ class Matrix(NamedTuple):
     k_stride: Int
 
 
-class Stream(NamedTuple):
-    """Memory that will soon be needed. Each step along K prefetches from a `stride` further on."""
+class Prefetch(NamedTuple):
+    """Memory to prefetch: each step along K fetches from a `stride` further on."""
 
     start: Pointer
     stride: Int
 
 
-class Product(NamedTuple):
+class Gemm(NamedTuple):
     """c = a @ b, or c += a @ b. c is `width` wide, with room for a whole number of tiles."""
 
     a: Matrix
     b: Pointer
     c: Pointer
     rows: Int
-    depth: Int
+    k_size: Int
     width: int
     adds: Value | bool = False
 
@@ -67,27 +67,27 @@ class Product(NamedTuple):
         """Loops over the first row of each."""
         return loop(0, self.rows, ROWS)
 
-    def next_b(self, row: Value) -> Stream:
+    def next_b(self, row: Value) -> Prefetch:
         """A tile's part of the panel that follows b. Together, the tiles cover all of it."""
         tiles = (constant(self.rows) + (ROWS - 1)) // ROWS
         stride = minimum((tiles + (self.width - 1)) // tiles, lanes())
-        return Stream(self.b + (self.width + row // ROWS * stride) * self.depth, stride)
+        return Prefetch(self.b + (self.width + row // ROWS * stride) * self.k_size, stride)
 
-    def next_a(self, row: Value) -> Stream:
+    def next_a(self, row: Value) -> Prefetch:
         """The rows of the tile after next, where they lie close together."""
-        return Stream(self.a.start + (row + 2 * ROWS) * self.a.row_stride, ROWS + 1)
+        return Prefetch(self.a.start + (row + 2 * ROWS) * self.a.row_stride, ROWS + 1)
 
-    def multiply_tile(self, row: Value, *streams: Stream) -> None:
+    def multiply_tile(self, row: Value, *prefetches: Prefetch) -> None:
         a, columns = self.a, range(0, self.width, lanes())
         tile = [[Variable(splat(0)) for _ in columns] for _ in range(ROWS)]
         if isinstance(a.row_stride, int):  # a scratch matrix, where one pointer serves all rows
             starts = [a.start + row * a.row_stride + i * a.row_stride for i in range(ROWS)]
         else:  # past its last row, a repeats it
             starts = [a.start + minimum(row + i, self.rows - 1) * a.row_stride for i in range(ROWS)]
-        assume(constant(self.depth) > 0)
-        for k in loop(self.depth):
-            for stream in streams:
-                stream.start.prefetch(k * stream.stride)
+        assume(constant(self.k_size) > 0)
+        for k in loop(self.k_size):
+            for prefetch in prefetches:
+                prefetch.start.prefetch(k * prefetch.stride)
             b_row = [self.b.load(k * self.width + j) for j in columns]
             for start, accumulators in zip(starts, tile, strict=True):
                 element = start[k * a.k_stride].broadcast()
@@ -118,9 +118,9 @@ class Filters(NamedTuple):
 
     def pack(self, width: int) -> tuple[Tensor, Launch]:
         """As groups x panels x taps x channels read x `width`."""
-        depth, columns = self.shape
-        panels, blocks = ceil_div(columns, width), Chunks(depth, PACK_ROWS)
-        packed = workspace(self.groups * panels * len(self.taps) * depth * width)
+        k_size, columns = self.shape
+        panels, blocks = ceil_div(columns, width), Chunks(k_size, PACK_ROWS)
+        packed = workspace(self.groups * panels * len(self.taps) * k_size * width)
         tensors = self.weights, self.weights.shape[2:], self.taps, packed
         taps = Chunks(len(self.taps), 1)
         tasks, sizes = self.groups * taps.tasks * blocks.tasks, (taps, blocks, columns, panels)
@@ -142,14 +142,14 @@ def _pack(
     width: int,
     transposed: bool,
 ) -> None:
-    (inputs, outputs), depth = shape, blocks.total
+    (inputs, outputs), k_size = shape, blocks.total
     group, tap, block = unravel(task, taps, blocks)
     first, last = blocks.bounds(block)
     source = weights + (
-        numbers[tap] * inputs * outputs + group * (depth if transposed else columns)
+        numbers[tap] * inputs * outputs + group * (k_size if transposed else columns)
     )
     for panel in loop(panels):
-        target = packed + ((group * panels + panel) * taps.total + tap) * depth * width
+        target = packed + ((group * panels + panel) * taps.total + tap) * k_size * width
         if not transposed:
             for k in loop(first, last):
                 for j in range(0, width, lanes()):

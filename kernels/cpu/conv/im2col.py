@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from cudacnn.kernels.cpu import sums
 from cudacnn.kernels.cpu.conv import gemm
-from cudacnn.kernels.cpu.conv.gemm import ROWS, Matrix, Product, Stream
+from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, Prefetch
 from cudacnn.kernels.cpu.conv.patches import Patches
-from cudacnn.kernels.cpu.conv.problem import Correlation, Placement
+from cudacnn.kernels.cpu.conv.problem import Correlation, OutputView
 from cudacnn.kernels.cpu.epilogue import Epilogue
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer
@@ -19,31 +19,31 @@ TASKS = 32  # wanted where there is enough work
 TASK_PRODUCTS = 1 << 19  # the least work for a task
 BLOCK_BYTES, LARGEST_BLOCK_BYTES = 1 << 18, 1 << 22  # of a task's patches
 FEWEST_ROWS, MOST_ROWS = 8 * ROWS, 64 * ROWS  # fewer rows do not repay reading the weights
-DEPTH_BLOCK = 512  # rows of a panel that are used at a time
+K_BLOCK = 512  # rows of a panel that are used at a time
 WGRAD_BLOCK, WGRAD_PIXELS = 288, 128  # rows and columns of a task's gradient, and its steps in K
 
 
 class Output(NamedTuple):
     epilogue: Epilogue
-    placement: Placement
+    view: OutputView
     channels: Int
     columns: Int  # the channels of one group
 
 
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
     target, filters = context.target, problem.filters
-    depth, columns = len(filters.taps) * filters.shape[0], filters.shape[1]
+    k_size, columns = len(filters.taps) * filters.shape[0], filters.shape[1]
     width = gemm.panel_width(columns, target)
     packed, packing = filters.pack(width)
-    stride = gemm.row_stride(depth + target.lanes, target)
+    stride = gemm.row_stride(k_size + target.lanes, target)
     blocks = _row_blocks(problem.rows, stride * target.real.itemsize)
     # Where there are few rows, the columns are divided too.
-    wanted = min(TASKS, problem.rows * depth * columns // TASK_PRODUCTS + 1)
+    wanted = min(TASKS, problem.rows * k_size * columns // TASK_PRODUCTS + 1)
     panels = Chunks.into(ceil_div(columns, width), ceil_div(wanted, blocks.tasks))
-    output = Output(epilogue, problem.placement, problem.y.channels, columns)
+    output = Output(epilogue, problem.output_view, problem.y.channels, columns)
     block = Scratch(0 if problem.is_pointwise else blocks.size * stride)
     scratches = block, stride, Scratch(blocks.size, INDEX), Scratch(blocks.size * width)
-    arguments = Patches.of(problem), packed, depth, output, blocks, panels, *scratches
+    arguments = Patches.of(problem), packed, k_size, output, blocks, panels, *scratches
     launch = _correlate(problem.groups * blocks.tasks * panels.tasks, *arguments, width=width)
     return [*problem.packing(packed, [packing], context), launch]
 
@@ -59,7 +59,7 @@ def _correlate(
     task: Value,
     patches: Patches,
     packed: Pointer,
-    depth: Value,
+    k_size: Value,
     output: Output,
     blocks: Chunks,
     panels: Chunks,
@@ -79,13 +79,13 @@ def _correlate(
         else Matrix(own, patches.pixel_stride, 1)
     )
     if patches.offsets:
-        patches.copy(group, (first, last), (0, depth), a)
+        patches.copy(group, (first, last), (0, k_size), a)
     for line in patches.results.lines(first, last):
         for x in loop(line.start, line.stop):
-            starts[line.origin + x - first] = output.placement.pixel(line, x) * output.channels
-    with when(depth.equals(0)):  # a phase of dgrad that no tap reaches
+            starts[line.origin + x - first] = output.view.pixel(line, x) * output.channels
+    with when(k_size == 0):  # a phase of dgrad that no tap reaches
         sums.clear(results, rows * width)
-    prefetch_stride = following.distance_from(own) // maximum(rows * depth // ROWS, 1) + 1
+    prefetch_stride = following.distance_from(own) // maximum(rows * k_size // ROWS, 1) + 1
 
     def finished(panel: Value, row: Value, is_last: Value) -> Iterator[tuple[Value, Value, Value]]:
         """If a tile's sums are complete, loops over its vectors' places, indices and columns."""
@@ -95,19 +95,19 @@ def _correlate(
                 yield i * width + j, starts[i] + group * output.columns + column, column
 
     for panel in panels.items(part):
-        for k in loop(0, maximum(depth, 1), DEPTH_BLOCK):
-            b = packed + ((group * panels.total + panel) * depth + k) * width
-            steps, is_last = minimum(depth - k, DEPTH_BLOCK), k + DEPTH_BLOCK >= depth
-            product = Product(a._replace(start=a.start + k), b, results, rows, steps, width, k > 0)
-            for row in product.tiles():
+        for k in loop(0, maximum(k_size, 1), K_BLOCK):
+            b = packed + ((group * panels.total + panel) * k_size + k) * width
+            steps, is_last = minimum(k_size - k, K_BLOCK), k + K_BLOCK >= k_size
+            matmul = Gemm(a._replace(start=a.start + k), b, results, rows, steps, width, k > 0)
+            for row in matmul.tiles():
                 for _, index, _ in finished(panel, row, is_last):
                     output.epilogue.prefetch(index)
-                next_block = Stream(
-                    following + (row // ROWS * depth + k) * prefetch_stride, prefetch_stride
+                next_block = Prefetch(
+                    following + (row // ROWS * k_size + k) * prefetch_stride, prefetch_stride
                 )
-                upcoming = next_block if patches.offsets else product.next_a(row)
-                with when(depth > 0):
-                    product.multiply_tile(row, product.next_b(row), upcoming)
+                upcoming = next_block if patches.offsets else matmul.next_a(row)
+                with when(k_size > 0):
+                    matmul.multiply_tile(row, matmul.next_b(row), upcoming)
                 for place, index, column in finished(panel, row, is_last):
                     channel, count = group * output.columns + column, output.columns - column
                     output.epilogue.store(results.load(place), index, channel, count)
@@ -165,14 +165,14 @@ def _weight_gradient(
         next_dy = dy + ((pixel + steps) * channels + corner)
         for column in loop(0, right - left, width):
             b, c = panels + column * WGRAD_PIXELS, results + column * rows.size
-            product = Product(transposed, b, c, bottom - top, steps, width, pixel > first)
-            for row in product.tiles():
+            matmul = Gemm(transposed, b, c, bottom - top, steps, width, pixel > first)
+            for row in matmul.tiles():
                 # Each tile prefetches one vector of each of the next pixels, of x and of dy.
                 ahead = (column // width * rows.size + row) // ROWS * lanes()
                 of_x = next_x + minimum(ahead, minimum(patches.channels, bottom - top) - 1)
                 of_dy = next_dy + minimum(ahead, right - left - 1)
                 x_stride = patches.pixel_stride * patches.strides[2]
-                product.multiply_tile(row, Stream(of_x, x_stride), Stream(of_dy, channels))
+                matmul.multiply_tile(row, Prefetch(of_x, x_stride), Prefetch(of_dy, channels))
     for row in loop(bottom - top):
         target = partials + ((split * rows.total + top + row) * channels + corner)
         for at in vectors(right - left):

@@ -34,8 +34,8 @@ class Axis(NamedTuple):
         return bool(self.offsets) and adjacent and self.stride == self.step == 1
 
 
-class Placement(NamedTuple):
-    """Where results go in the output."""
+class OutputView(NamedTuple):
+    """The output pixels that the results go to: along each axis, every `step`th from `first`."""
 
     grid: Grid
     first: tuple[Int, ...]
@@ -85,9 +85,9 @@ class Correlation:
         return Filters(self.weights, self.taps.ravel(), self.groups, self.transposed)
 
     @property
-    def placement(self) -> Placement:
+    def output_view(self) -> OutputView:
         firsts, steps = zip(*((axis.first, axis.step) for axis in self.axes), strict=True)
-        return Placement(Grid.of(self.y), firsts, steps)
+        return OutputView(Grid.of(self.y), firsts, steps)
 
     @property
     def is_pointwise(self) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cudacnn.kernels.cpu.conv.problem import Correlation, Placement
+from cudacnn.kernels.cpu.conv.problem import Correlation, OutputView
 from cudacnn.kernels.cpu.epilogue import Epilogue
 from cudacnn.kernels.cpu.grid import Grid
 from cudacnn.kernels.cpu.jit.control import loop, vectors
@@ -84,7 +84,7 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     transposes = problem.transposed and problem.groups == 1
     weights, steps = _transposed(problem.weights, context) if transposes else (problem.weights, [])
     positions, sizes = _positions(problem), (problem.window.taps, problem.y.channels)
-    arguments = Input.of(problem), weights, *sizes, problem.placement, epilogue, positions
+    arguments = Input.of(problem), weights, *sizes, problem.output_view, epilogue, positions
     return [*steps, _correlate(positions.tasks, *arguments, is_dgrad=problem.transposed)]
 
 
@@ -95,7 +95,7 @@ def _correlate(
     weights: Pointer,
     taps: Value,
     outputs: Value,
-    placement: Placement,
+    view: OutputView,
     epilogue: Epilogue,
     positions: Chunks,
     *,
@@ -117,7 +117,7 @@ def _correlate(
                         for image, total in zip(images, sums, strict=True):
                             total += x.read(image, pixel, row, channel) * vector
                 for image, total in zip(images, sums, strict=True):
-                    pixel = placement.pixel((image, z, y), position % x.results.width)
+                    pixel = view.pixel((image, z, y), position % x.results.width)
                     own.store(total.value, pixel * outputs + channel, channel, outputs - channel)
 
 

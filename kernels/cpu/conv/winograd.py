@@ -8,7 +8,7 @@ its own cache. The depth of a 3-D window is treated as more input channels.
 from collections.abc import Iterator
 
 from cudacnn.kernels.cpu.conv import gemm
-from cudacnn.kernels.cpu.conv.gemm import ROWS, Matrix, Product, Stream
+from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, Prefetch
 from cudacnn.kernels.cpu.conv.problem import Correlation
 from cudacnn.kernels.cpu.conv.winograd_tiles import Stack, Tiles, tile_count
 from cudacnn.kernels.cpu.conv.winograd_transforms import TILE, matrices, transform
@@ -43,14 +43,16 @@ def pays(problem: Correlation, target: CpuTarget) -> bool:
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
     target, (planes, size, _) = context.target, problem.taps.shape
     filters = problem.filters._replace(taps=problem.taps.transpose(1, 2, 0).ravel())
-    depth, columns = planes * filters.shape[0], filters.shape[1]
+    k_size, columns = planes * filters.shape[0], filters.shape[1]
     width, positions = gemm.panel_width(columns, target), (TILE + size - 1) ** 2
-    panel_count, parts = ceil_div(columns, width), Chunks(depth * width, FILTER_COLUMNS)
+    panel_count, parts = ceil_div(columns, width), Chunks(k_size * width, FILTER_COLUMNS)
     packed, packing = filters.pack(width)
     transformed = workspace(panel_count * positions * parts.total)
-    halfway = Scratch(positions * max(FILTER_COLUMNS, target.whole_vectors(problem.x.channels)))
+    intermediate = Scratch(
+        positions * max(FILTER_COLUMNS, target.whole_vectors(problem.x.channels))
+    )
     transforming = _transform_filters(
-        panel_count * parts.tasks, packed, transformed, parts, halfway, size=size
+        panel_count * parts.tasks, packed, transformed, parts, intermediate, size=size
     )
 
     # Larger filters come from further out in the cache, so it takes more tiles to hide their wait.
@@ -58,8 +60,10 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     most = 4 * ROWS if filter_bytes < 1 << 20 else 8 * ROWS if filter_bytes < 1 << 24 else 12 * ROWS
     blocks = Chunks.evenly(tile_count(problem), most, ROWS)
     panels = Chunks.into(panel_count, ceil_div(FORWARD_TASKS, blocks.tasks))
-    inputs = Stack.of(positions, blocks.size, gemm.row_stride(depth + target.lanes, target), target)
-    scratches = inputs, Stack.of(positions, blocks.size, width, target), halfway
+    inputs = Stack.of(
+        positions, blocks.size, gemm.row_stride(k_size + target.lanes, target), target
+    )
+    scratches = inputs, Stack.of(positions, blocks.size, width, target), intermediate
     tensors = *Tiles.of(problem), planes, transformed, epilogue
     launch = _correlate(
         blocks.tasks * panels.tasks, *tensors, blocks, panels, *scratches, size=size, width=width
@@ -73,7 +77,7 @@ def _transform_filters(
     packed: Pointer,
     transformed: Pointer,
     parts: Chunks,
-    halfway: Pointer,
+    intermediate: Pointer,
     *,
     size: int,
 ) -> None:
@@ -82,7 +86,7 @@ def _transform_filters(
     source = Stack(packed + (panel * size * size * stride + first), stride, 0)
     target = transformed + (panel * side * side * stride + first)
     for i, j, column, vector in transform(
-        matrices(size).filters, source.tile(0, size), last - first, halfway
+        matrices(size).filters, source.tile(0, size), last - first, intermediate
     ):
         target.store((i * side + j) * stride + column, vector)
 
@@ -99,18 +103,18 @@ def _correlate(
     panels: Chunks,
     inputs: Stack,
     products: Stack,
-    halfway: Pointer,
+    intermediate: Pointer,
     *,
     size: int,
     width: int,
 ) -> None:
-    side, depth, (to_inputs, _, to_outputs) = TILE + size - 1, planes * x.channels, matrices(size)
+    side, k_size, (to_inputs, _, to_outputs) = TILE + size - 1, planes * x.channels, matrices(size)
     block, part = unravel(task, panels)
     first, last = blocks.bounds(block)
     for tile in loop(first, last):
         for plane in loop(planes):
             target = inputs.moved(tile - first, plane * x.channels)
-            x.transform(to_inputs, tile, plane, (0, x.channels), target, halfway)
+            x.transform(to_inputs, tile, plane, (0, x.channels), target, intermediate)
     share = (x.channels + panels.total - 1) // panels.total
     for panel in panels.items(part):
         for position in loop(side * side):
@@ -121,15 +125,15 @@ def _correlate(
                 for index in x.indices(tile + blocks.size, size - 1, (panel * share, share)):
                     x.pixels.prefetch(index)
             a = Matrix(inputs.matrix(position), inputs.row_stride, 1)
-            b = filters + (panel * side * side + position) * depth * width
-            product = Product(a, b, products.matrix(position), last - first, depth, width)
-            for row in product.tiles():
-                product.multiply_tile(row, product.next_b(row), product.next_a(row))
+            b = filters + (panel * side * side + position) * k_size * width
+            matmul = Gemm(a, b, products.matrix(position), last - first, k_size, width)
+            for row in matmul.tiles():
+                matmul.multiply_tile(row, matmul.next_b(row), matmul.next_a(row))
         count = minimum(y.channels - panel * width, width)
         for tile in loop(first, last):
             image, z, top, left = y.corner(tile)
             source = products.tile(tile - first, side)
-            for i, j, column, vector in transform(to_outputs, source, count, halfway):
+            for i, j, column, vector in transform(to_outputs, source, count, intermediate):
                 with when((top + i < y.grid.height) & (left + j < y.grid.width)):
                     channel = panel * width + column
                     index = y.grid.pixel(image, z, top + i, left + j) * y.channels + channel
@@ -171,7 +175,7 @@ def _weight_gradient(
     inputs: Stack,
     gradients: Stack,
     totals: Stack,
-    halfway: Pointer,
+    intermediate: Pointer,
     *,
     size: int,
     width: int,
@@ -191,10 +195,10 @@ def _weight_gradient(
     for tile in loop(first, last, WGRAD_TILES):
         steps, read = minimum(last - tile, WGRAD_TILES), (top, bottom - top)
         for k in loop(steps):
-            x.transform(to_inputs, tile + k, plane, read, inputs.moved(k), halfway)
+            x.transform(to_inputs, tile + k, plane, read, inputs.moved(k), intermediate)
         for written, sums in panels():
             for k in loop(steps):
-                dy.transform(to_outputs.T, tile + k, 0, written, gradients.moved(k), halfway)
+                dy.transform(to_outputs.T, tile + k, 0, written, gradients.moved(k), intermediate)
             for position in loop(side * side):
                 for upcoming in loop(tile + steps + position, tile + 2 * steps, side * side):
                     for index in dy.indices(upcoming, 0, written):
@@ -203,18 +207,18 @@ def _weight_gradient(
                         for index in x.indices(upcoming, size - 1, read):
                             x.pixels.prefetch(index)
                 a, c = Matrix(inputs.matrix(position), 1, inputs.row_stride), sums.matrix(position)
-                product = Product(
+                matmul = Gemm(
                     a, gradients.matrix(position), c, bottom - top, steps, width, tile > first
                 )
-                for row in product.tiles():
-                    next_c = Stream(
+                for row in matmul.tiles():
+                    next_c = Prefetch(
                         c + (row + 2 * ROWS) * width, ceil_div(ROWS * width, WGRAD_TILES)
                     )
-                    product.multiply_tile(row, next_c)
+                    matmul.multiply_tile(row, next_c)
     for (column, count), sums in panels():
         for row in loop(top, bottom):
             for i, j, at, vector in transform(
-                to_filters.T, sums.tile(row - top, side), count, halfway
+                to_filters.T, sums.tile(row - top, side), count, intermediate
             ):
                 tap = ((split * planes + plane) * size + i) * size + j
                 partials.store(

@@ -92,7 +92,7 @@ class Tiles(NamedTuple):
         plane: Int,
         channels: Channels,
         to: Stack,
-        halfway: Pointer,
+        intermediate: Pointer,
     ) -> None:
         image, z, top, left = self.corner(tile)
 
@@ -103,5 +103,5 @@ class Tiles(NamedTuple):
             )
             return start.or_else(present, self.zeros) + channels[0]
 
-        for i, j, column, vector in transform(matrix, pixel, channels[1], halfway):
+        for i, j, column, vector in transform(matrix, pixel, channels[1], intermediate):
             to.matrix(i * len(matrix) + j).store(column, vector)

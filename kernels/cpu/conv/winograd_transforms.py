@@ -41,22 +41,22 @@ def matrices(size: int) -> Matrices:
 
 
 def transform(
-    matrix: np.ndarray, tile: Callable[[Int, Int], Pointer], count: Int, halfway: Pointer
+    matrix: np.ndarray, tile: Callable[[Int, Int], Pointer], count: Int, intermediate: Pointer
 ) -> Iterator[tuple[Value, int, Value, Value]]:
     """Loops over matrix @ tile @ matrix.T, yielding a row, a column, a channel and their vector.
 
-    `tile` points to the `count` channels at a row and column. `halfway` holds matrix @ tile.
+    `tile` points to the `count` channels at a row and column. `intermediate` holds matrix @ tile.
     """
     rows, side = matrix.shape
     for j in loop(side):
         sources = [tile(i, j) for i in range(side)]
         for channel in vectors(count):
-            target = halfway + (channel * rows * side + j * lanes())
+            target = intermediate + (channel * rows * side + j * lanes())
             for i, vector in enumerate(_apply(matrix, [at.load(channel) for at in sources])):
                 target.store(i * side * lanes(), vector)
     for row in loop(rows):
         for channel in vectors(count):
-            source = halfway + (channel * rows * side + row * side * lanes())
+            source = intermediate + (channel * rows * side + row * side * lanes())
             loaded = [source.load(j * lanes()) for j in range(side)]
             for column, vector in enumerate(_apply(matrix, loaded)):
                 yield row, column, channel, vector

@@ -70,7 +70,7 @@ class Renderer(NamedTuple):
             return self.images.sample(self.views, number, at, channel, count)
         amount = (self.views + number).field("sharpen")[0]
         totals = [Variable(splat(0)) for _ in range(count)]
-        for i in loop(where(amount.equals(0), 4, 0), 5):  # the four diagonals, then the centre
+        for i in loop(where(amount == 0, 4, 0), 5):  # the four diagonals, then the centre
             dy, dx = (where(i < 4, side.to(real()) - 0.5, 0) for side in (i // 2, i % 2))
             values = self.images.sample(
                 self.views, number, [at[0], at[1] + dy, at[2] + dx], channel, count
@@ -222,7 +222,7 @@ def _mixed(
     _, y, x = at
     results, columns = [Variable(splat(0)) for _ in range(count)], x.to("i32") + lane_numbers()
     for number in loop(first, first + views):
-        view, is_first = renderer.views + number, number.equals(first)
+        view, is_first = renderer.views + number, number == first
         top, bottom, left, right = (view.field("box")[side] for side in range(4))
         in_box = (
             (columns >= left.to("i32")) & (columns < right.to("i32")) & (y >= top) & (y < bottom)

@@ -93,7 +93,7 @@ def _copy_runs(
         for number in loop(line.start, line.stop):
             target, source, length = (runs[3 * number + i] for i in range(3))
             target, source = line.image * y_size + target, line.image * x_size + source
-            with when(length.equals(1)):
+            with when(length == 1):
                 element = x[source] if x else 0.0
                 y[target] = element + addend[target] if addend else element
             with when(length > 1):

@@ -71,7 +71,7 @@ class Images(NamedTuple):
             period = maximum(2 * last, 1)
             at = maths.absolute(at - period * maths.rint(at * (1 / period)))
         index = minimum(maximum(0, at), last)  # in this order, even NaN gives a valid index
-        return index.to("i32"), where(index.equals(at), 1.0, 0) if self.fill == "black" else 1
+        return index.to("i32"), where(index == at, 1.0, 0) if self.fill == "black" else 1
 
     def _read(self, view: Pointer, pixel: Value, channel: Value, count: int) -> list[Value]:
         """Gathers are slow, so each takes a 32-bit word: all three channels of an 8-bit pixel."""
@@ -88,7 +88,7 @@ class Images(NamedTuple):
     def _toned(self, views: Pointer, number: Value, channel: Value, value: Value) -> Value:
         result = Variable(value)
         if self.curves:
-            with when(~(views + number).field("tone")[0].equals(records.TONE_NONE)):
+            with when((views + number).field("tone")[0] != records.TONE_NONE):
                 curve = self.curves + (number * self.channels + channel) * LEVELS
                 result.value = curve.gather(_level(value).to("i32"))
         return result.value
@@ -108,11 +108,11 @@ def tone_curves(task: Value, images: Images, views: Pointer, ranks: Pointer) -> 
     assert images.curves
     view, curve = views + task // images.channels, images.curves + task * LEVELS
     tone, tone_level = view.field("tone")[0], view.field("tone_level")[0]
-    equalizes = tone.equals(records.TONE_EQUALIZE)
+    equalizes = tone == records.TONE_EQUALIZE
     lowest, highest = Variable(LEVELS - 1), Variable(0)
     for level in loop(LEVELS):
         ranks[level] = 0
-    with when(equalizes | tone.equals(records.TONE_STRETCH)):
+    with when(equalizes | (tone == records.TONE_STRETCH)):
         plane = images.of_view(view) + task % images.channels
         for pixel in loop(images.grid.pixel(constant(1), 0, 0, 0)):
             level = _level(plane[pixel * images.channels].to(real()) / images.full_scale).to("i64")
@@ -130,6 +130,6 @@ def tone_curves(task: Value, images: Images, views: Pointer, ranks: Pointer) -> 
         stretched = (ranks[level] - ranks[lowest.value]) * 255 // maximum(spread, 1)
         result = where(highest.value > lowest.value, stretched, level)
         posterized = level & -(constant(LEVELS) >> tone_level)
-        result = where(tone.equals(records.TONE_POSTERIZE), posterized, result)
-        inverts = tone.equals(records.TONE_SOLARIZE) & (level >= tone_level)
+        result = where(tone == records.TONE_POSTERIZE, posterized, result)
+        inverts = (tone == records.TONE_SOLARIZE) & (level >= tone_level)
         curve[level] = where(inverts, 255 - level, result).to(real()) / 255

@@ -85,7 +85,7 @@ def log(x: Value) -> Value:
     exponent = field.to("float") - where(is_subnormal, 150.0, 127)
     s = (m - 1) / (m + 1)
     result = exponent * math.log(2) + 2 * (s + s * _polynomial(s * s, [1 / 3, 1 / 5, 1 / 7, 1 / 9]))
-    unusual = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
+    unusual = where(x == 0, -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, unusual)
 
 

@@ -107,7 +107,7 @@ def _work(queue: Pointer, start: Value, scratch: Pointer) -> None:
     for position in loop(start, 1 << 62):
         row = queue.viewed_as(ROW) + position
         function, words, tasks = (row.field(name)[0] for name in ("function", "words", "tasks"))
-        with when(function.equals(0)):
+        with when(function == 0):
             leave(-1)
         first, count = Variable(0), Variable(0)
         first.value, count.value = _take(row)

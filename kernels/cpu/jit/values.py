@@ -66,7 +66,7 @@ def _operator(on_integers: str, on_floats: str = "", reflected: bool = False) ->
 
 
 class Value:
-    """`//`, `%` and `>>` are unsigned. A comparison with NaN is false."""
+    """`//`, `%` and `>>` are unsigned. With NaN, every comparison but `!=` is false."""
 
     def __init__(self, name: str, element: str, is_vector: bool = False) -> None:
         self.name, self.element, self.is_vector = name, element, is_vector
@@ -100,7 +100,8 @@ class Value:
     __le__ = _operator("icmp sle", "fcmp ole")
     __gt__ = _operator("icmp sgt", "fcmp ogt")
     __ge__ = _operator("icmp sge", "fcmp oge")
-    equals = _operator("icmp eq", "fcmp oeq")
+    __eq__ = equals = _operator("icmp eq", "fcmp oeq")  # type: ignore[assignment]
+    __ne__ = _operator("icmp ne", "fcmp une")  # type: ignore[assignment]
     is_index_below = _operator("icmp ult")  # 0 <= self < other
 
     def __neg__(self) -> "Value":
@@ -110,7 +111,7 @@ class Value:
         return self ^ -1
 
     def is_nan(self) -> "Value":
-        return ~self.equals(self)
+        return self != self
 
     def to(self, element: str) -> "Value":
         """Converts the number. Integers of under 32 bits are unsigned."""

@@ -17,7 +17,7 @@ from cudacnn.kernels.tensor import Tensor
 
 def step_is_taken(loss_scale: Pointer | None) -> Value:
     """Dynamic loss scaling skips a step whose gradients overflowed."""
-    return loss_scale.field("bad_steps")[0].equals(0) if loss_scale else constant(True)
+    return loss_scale.field("bad_steps")[0] == 0 if loss_scale else constant(True)
 
 
 @lower.register
@@ -93,7 +93,7 @@ def _lower_accumulate(op: ops.Accumulate, context: Context) -> list[Step]:
 def _accumulate(
     task: Value, gradients: Pointer, totals: Pointer, step: Pointer, chunks: Chunks
 ) -> None:
-    restarts = step.field("keep")[0].equals(0)
+    restarts = step.field("keep")[0] == 0
     for index in chunks.vectors(task):
         total = gradients.load(index) + where(restarts, 0, totals.load(index))
         totals.store(index, total, chunks.total - index)
