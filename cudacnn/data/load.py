@@ -1,5 +1,6 @@
 """From a config's `data:` section to splits that are ready for the network."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +12,9 @@ from cudacnn.data.options import DataOptions
 from cudacnn.data.preprocessing.statistics import normalisation
 from cudacnn.data.provenance import Provenance
 from cudacnn.data.samples import SPLITS, TEST, TRAIN, escape_non_utf8
-from cudacnn.data.splits.assign import new_splits, restored_splits
+from cudacnn.data.splits.assign import new_splits, next_fold, restored_splits
 from cudacnn.data.splits.findings import copy_groups, review_splits
-from cudacnn.data.splits.run_images import UNUSED, RunImages
+from cudacnn.data.splits.run_images import READER_VERSION, UNUSED, RunImages
 from cudacnn.data.summary import reading_findings, summarise
 from cudacnn.errors import InputError
 
@@ -29,16 +30,26 @@ def load_dataset(
     resumed: Provenance | None = None,
     ancestor: Provenance | None = None,
     before_slow_work: BeforeSlowWork = lambda source: None,
+    earlier_folds: Sequence[Provenance] = (),
 ) -> Dataset:
-    """A `resumed` run keeps its own splits. What an `ancestor` has seen is not held out."""
-    if resumed:
-        data = resumed.read(options, before_slow_work)
+    """A `resumed` run keeps its own splits. What an `ancestor` has seen is not held out.
+
+    A new fold goes on from `earlier_folds`, if those were drawn under other rules than today's.
+    """
+    earlier_folds = [fold for fold in earlier_folds if fold.images.reader != READER_VERSION]
+    if begun := resumed or next(iter(earlier_folds), None):
+        data = begun.read(options, before_slow_work)
     else:
         data = read_inventory(options, before_slow_work=before_slow_work)
     given, layout, images = data.stored.samples, data.stored.layout, data.identities
     uses = ancestor.uses(data) if ancestor else np.full(len(data.labels), UNUSED)
     if resumed:
         assigned = restored_splits(given, images.digests, resumed.images_among(data))
+    elif earlier_folds:
+        records = [fold.images for fold in earlier_folds]
+        assigned = next_fold(
+            given, data.labels, images.digests, data.groups, uses, records, options
+        )
     else:
         assigned = new_splits(given, data.labels, images, data.groups, uses, options)
     splits = {
@@ -61,8 +72,8 @@ def load_dataset(
     ]
     earlier = resumed or ancestor
     record = RunImages.of(assigned, images, earlier.images if earlier else None)
-    if resumed and resumed.images.reader != record.reader:
-        record = replace(record, reader=resumed.images.reader, left_out=resumed.images.left_out)
+    if begun and begun.images.reader != READER_VERSION:
+        record = replace(record, reader=begun.images.reader, left_out=begun.images.left_out)
     # Folds are normalised alike, so that they can share a frozen trunk's features.
     measured = data.split(np.flatnonzero(assigned < TEST)) if options.folds else train
     return Dataset(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cudacnn.data.dataset import DataSplit, Preprocessing
+from cudacnn.data.dataset import Dataset, DataSplit, Preprocessing
 from cudacnn.data.digests import are_among
 from cudacnn.data.inventory import BeforeSlowWork, Inventory, read_inventory
 from cudacnn.data.options import DataOptions
@@ -30,6 +30,12 @@ class Provenance:
     classes: tuple[str, ...]
     fingerprint: dict[str, str]
     images: RunImages
+
+    @staticmethod
+    def of(options: DataOptions, data: Dataset) -> "Provenance":
+        """As a checkpoint that was trained on `data` gives it."""
+        images = RunImages.from_tensors(data.record)
+        return Provenance(options, data.preprocessing, data.classes, data.fingerprint, images)
 
     def read(
         self, options: DataOptions, before_slow_work: BeforeSlowWork = lambda source: None

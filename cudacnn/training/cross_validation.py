@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cudacnn.config import Config
-from cudacnn.data import Dataset, DataSplit
+from cudacnn.data import Dataset, DataSplit, Provenance
 from cudacnn.errors import InputError, Stopped
 from cudacnn.inference.model import Model
 from cudacnn.inference.out_of_fold import OutOfFold
@@ -44,7 +44,8 @@ class CrossValidation:
                     changes.accepted_changes(checkpoint, self._fold_config(fold))
 
     def run(self) -> Path:
-        run = self._prepare(1, self.output)
+        earlier: list[Provenance] = []
+        run = self._prepare(1, self.output, earlier)
         session.check(run)
         first, held_out = run.dataset, []
         with ExitStack() as stack:
@@ -53,8 +54,9 @@ class CrossValidation:
                 for fold in self.folds:
                     if fold > 1:
                         del run  # frees its images and its device first
-                        run = self._prepare(fold, folder)
+                        run = self._prepare(fold, folder, earlier)
                     held_out.append(_train(run, folder, first))
+                    earlier.append(Provenance.of(run.config.data, run.dataset))
                 backend = run.backend
                 self.world.on_rank_zero(lambda: self._finish(folder, backend, first, held_out))
             except Interrupt as interrupt:  # between two folds, or after the last
@@ -67,10 +69,11 @@ class CrossValidation:
         train = self.config.train.model_copy(update={"metric": "last"})
         return replace(self.config, data=data, train=train, report=False)
 
-    def _prepare(self, fold: int, folder: Path | None) -> Run:
+    def _prepare(self, fold: int, folder: Path | None, earlier: list[Provenance]) -> Run:
         output = folder and folders.fold_folder(folder, fold)
         checkpoint = newest_checkpoint(output) if output else None
-        return prepare_run(self._fold_config(fold), self.device, output, checkpoint)
+        config = self._fold_config(fold)
+        return prepare_run(config, self.device, output, checkpoint, earlier_folds=earlier)
 
     def _prepare_folder(self, stack: ExitStack) -> Path:
         folder = stack.enter_context(folders.claim(self.output, self.config.name))

@@ -1,13 +1,13 @@
 """Opens a run's device, weights and data, and refuses what cannot be trained. It writes nothing."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cudacnn.config import Config
-from cudacnn.data import Dataset, load_dataset
+from cudacnn.data import Dataset, Provenance, load_dataset
 from cudacnn.data.sources import Source
 from cudacnn.kernels.backend import Backend
 from cudacnn.runs import folders
@@ -49,6 +49,7 @@ def prepare_run(
     output: Path | None,
     checkpoint: Checkpoint | None = None,
     quiet: bool = False,
+    earlier_folds: Sequence[Provenance] = (),
 ) -> Run:
     world = init_process_group()
     _require_one_run(world, config, output, checkpoint)
@@ -70,7 +71,7 @@ def prepare_run(
     if config.train.weights and not checkpoint:
         opened()  # a broken install is reported before the download
         pretrained = load_pretrained(config, config.train.weights)
-    dataset = _load_data(config, checkpoint, pretrained, opened, world)
+    dataset = _load_data(config, checkpoint, pretrained, earlier_folds, opened, world)
     backend = opened()
     world.require_same(device=type(backend).__name__, data=dataset.fingerprint)
     return Run(
@@ -97,6 +98,7 @@ def _load_data(
     config: Config,
     checkpoint: Checkpoint | None,
     pretrained: Pretrained | None,
+    earlier_folds: Sequence[Provenance],
     opened: Callable[[], Backend],
     world: ProcessGroup,
 ) -> Dataset:
@@ -110,6 +112,7 @@ def _load_data(
             resumed=checkpoint.provenance if checkpoint else None,
             ancestor=pretrained.provenance if pretrained else None,
             before_slow_work=before_slow_work,
+            earlier_folds=earlier_folds,
         )
     scored = {"train.patience": config.train.patience, "vote.every": config.vote.every}
     for key, value in scored.items():

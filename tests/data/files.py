@@ -7,7 +7,6 @@ import numpy as np
 from PIL import Image
 
 from cudacnn.data import DataOptions, Provenance, load_dataset
-from cudacnn.data.splits.run_images import RunImages
 
 
 def load(path, **options):
@@ -15,10 +14,8 @@ def load(path, **options):
 
 
 def provenance_of(data, **options):
-    """As a checkpoint that was trained on `data` would give it."""
-    images = RunImages.from_tensors(data.record)
     options = DataOptions(**options | {"path": str(options.get("path", "gone"))})
-    return Provenance(options, data.preprocessing, data.classes, data.fingerprint, images)
+    return Provenance.of(options, data)
 
 
 def noise(*shape, seed=0):

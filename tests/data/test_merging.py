@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 from cudacnn.data import DataOptions, Provenance, load_dataset, load_held_out
-from cudacnn.data.splits.run_images import RunImages
 from cudacnn.errors import InputError
 from tests.data.files import noise, save_folder, save_npz
 
@@ -39,8 +38,7 @@ def test_a_folder_without_splits_of_its_own_is_still_scored(tmp_path):
     assert (len(data.validation), len(data.test)) == (4 + 2, 6 + 2)
     assert not {*data.train.digests} & {*data.validation.digests, *data.test.digests}
 
-    images = RunImages.from_tensors(data.record)
-    run = Provenance(options, data.preprocessing, data.classes, data.fingerprint, images)
+    run = Provenance.of(options, data)
     assert load_dataset(options, resumed=run).fingerprint == data.fingerprint
     assert load_held_out(run, data.classes).split.paths == data.test.paths
 

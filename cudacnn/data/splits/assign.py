@@ -1,5 +1,6 @@
 """Gives each image its split: afresh for a new run, or as a resumed run had them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -60,6 +61,26 @@ def restored_splits(given: Samples, digests: np.ndarray, run: RunImages) -> np.n
     splits[carved & are_among(digests, run.held_out(VALIDATION))] = VALIDATION
     splits[pool & are_among(digests, run.test) & ~are_among(digests, run.seen)] = TEST
     return splits
+
+
+def next_fold(
+    given: Samples,
+    labels: np.ndarray,
+    digests: np.ndarray,
+    together: np.ndarray,
+    earlier_uses: np.ndarray,
+    earlier_folds: Sequence[RunImages],
+    options: DataOptions,
+) -> np.ndarray:
+    """Keeps those folds' test split, and validates on a share of what none of them did."""
+    assert options.folds
+    splits = restored_splits(given, digests, earlier_folds[0])
+    splits[splits == VALIDATION] = TRAIN
+    validated = np.concatenate([fold.held_out(VALIDATION) for fold in earlier_folds])
+    uses = np.where(are_among(digests, validated), TRAIN, earlier_uses)
+    rest = options.model_copy(update={"folds": options.folds - len(earlier_folds), "fold": 1})
+    has_own = {TEST: np.ones(len(splits), bool), VALIDATION: np.zeros(len(splits), bool)}
+    return carve(splits, has_own, labels, digests, together, uses, rest)
 
 
 def long_videos(copies: np.ndarray, labels: np.ndarray) -> np.ndarray:
