@@ -9,6 +9,7 @@ from cudacnn.layers import (  # noqa: F401 (importing a module registers its lay
     pooling,
     recurrent,
     shaping,
+    transformer,
 )
 from cudacnn.layers.base import LAYER_TYPES, Layer
 from cudacnn.layers.network import DATA, Network, NetworkError, breadth_first

@@ -13,7 +13,7 @@ from cudacnn.layers.builder import Builder
 from cudacnn.layers.dense import SoftMax
 from cudacnn.layers.initializers import damping
 from cudacnn.layers.parameters import Shape, Weights
-from cudacnn.layers.primitives import Convolve
+from cudacnn.layers.primitives import Attention, Convolve
 
 DATA = "data"
 MOST_OPERATIONS = 50_000
@@ -87,7 +87,7 @@ class Network:
         self.shapes = {name: tensor.shape[1:] for name, tensor in traced.outputs.items()}
         self.flops: dict[str, int] = defaultdict(int)  # of each layer's forward pass, per image
         for primitive in traced.primitives:
-            if isinstance(primitive, Convolve):
+            if isinstance(primitive, Convolve | Attention) and primitive.y in traced.features:
                 self.flops[primitive.y.name] += primitive.flops
         self.counts: dict[str, int] = defaultdict(int)  # of each layer's parameters
         for parameter in self.parameters.values():

@@ -30,14 +30,15 @@ class Parameter:
     tuning: Tuning
     count: int  # of learned values, which leaves out missing connections
     is_matrix: bool = False  # whether Muon applies: shared weights of a hidden layer
+    as_stored: bool = False  # whether checkpoints have the kernels' order, with the channels last
 
     def to_stored(self, saved: np.ndarray, shape: Shape) -> np.ndarray:
-        return to_stored(saved, self.factors).reshape(shape)
+        return (saved if self.as_stored else to_stored(saved, self.factors)).reshape(shape)
 
     def to_saved(self, stored: np.ndarray) -> np.ndarray:
         outputs, positions, inputs, taps = self.factors
         moved = stored.reshape(positions, taps, inputs, outputs).transpose(3, 0, 2, 1)
-        return np.ascontiguousarray(moved).reshape(self.shape)
+        return np.ascontiguousarray(stored if self.as_stored else moved).reshape(self.shape)
 
 
 def to_stored(saved: np.ndarray, factors: Shape) -> np.ndarray:

@@ -14,6 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from cudacnn.kernels import ops
+from cudacnn.kernels.ops.attention import HEAD_MULTIPLE, LARGEST_HEAD
 from cudacnn.kernels.tensor import Real, Tensor
 from cudacnn.layers.geometry import describe, require_windows_on_pixels
 from cudacnn.layers.moves import Move
@@ -308,6 +309,35 @@ class LayerNorm(Normalize):
 @dataclass(eq=False)
 class ResponseNorm(Unary):
     response: ops.Response
+
+
+@dataclass(eq=False)
+class Attention(Primitive):
+    """Multi-head self-attention among the positions of each image, as in `ops.Attention`."""
+
+    qkv: Tensor
+    heads: int
+
+    def output(self) -> Tensor:
+        *positions, channels = map_shape(self.qkv)
+        size, left = divmod(channels, 3 * self.heads)
+        if left or size % HEAD_MULTIPLE or size > LARGEST_HEAD:
+            raise ValueError(
+                f"a head's channels must be a multiple of {HEAD_MULTIPLE}, up to {LARGEST_HEAD}, "
+                f"but `heads: {self.heads}` gives each {channels / 3 / self.heads:.4g} "
+                f"of the {channels / 3:g}"
+            )
+        return Tensor("", (*positions, channels // 3), self.qkv.dtype)
+
+    @cached_property
+    def logsumexp(self) -> Tensor:
+        """Saved for the gradient."""
+        shape = self.y.shape[0], self.heads, math.prod(self.y.shape[1:4])
+        return Tensor(f"{self.y.name}:logsumexp", shape, Real.FULL, ())
+
+    @property
+    def flops(self) -> int:
+        return ops.multiply_flops(ops.Attention(self.qkv, self.y, None, self.heads))
 
 
 def is_channel_vector(vector: Tensor, x: Tensor) -> bool:

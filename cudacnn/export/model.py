@@ -10,7 +10,14 @@ import onnx
 from cudacnn.data import Preprocessing
 from cudacnn.data.preprocessing.levels import white_for
 from cudacnn.errors import InputError
-from cudacnn.export import movement, normalization, outputs, pointwise, sliding  # noqa: F401 (they register the rules)
+from cudacnn.export import (  # noqa: F401 (they register the rules)
+    attention,
+    movement,
+    normalization,
+    outputs,
+    pointwise,
+    sliding,
+)
 from cudacnn.export.graph import IMAGE, VOLUME, OnnxGraph, WeightType, along, per_channel, translate
 from cudacnn.export.outputs import INPUT
 from cudacnn.layers import DATA, Network

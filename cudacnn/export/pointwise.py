@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from cudacnn.export.graph import OnnxGraph, along, axes_for, per_channel, translate
+from cudacnn.export.graph import OnnxGraph, Value, along, axes_for, per_channel, translate
 from cudacnn.kernels import ops
 from cudacnn.layers import primitives
 from cudacnn.layers.geometry import channels_first
@@ -55,9 +55,19 @@ def _merge(p: primitives.Merge, graph: OnnxGraph) -> None:
 @translate.register
 def _broadcast(p: primitives.Broadcast, graph: OnnxGraph) -> None:
     axes = axes_for(channels_first(p.y))
-    batch = graph.node("Shape", graph.value(graph.images).name, end=1)
-    shape = graph.node("Concat", batch, np.array(along(axes, channels_first(p.y))), axis=0)
-    graph.write(p.y, graph.node("Expand", graph.read(p.x, axes), shape))
+    x, shape = graph.read(p.x, axes), along(axes, channels_first(p.y))
+    if not graph.has(p.x):
+        x = graph.node("Add", _zero_for_each_image(len(axes), graph), x)
+    graph.write(p.y, x if p.x.shape == p.y.shape else graph.node("Expand", x, [1, *shape]))
+
+
+def _zero_for_each_image(rank: int, graph: OnnxGraph) -> str:
+    """It brings the batch's size into a constant, which OpenCV 4 cannot do with a Shape node."""
+    images = graph.value(graph.images)
+    axes = range(1, 1 + len(images.shape))
+    corner = graph.node("Slice", images.name, [0 for _ in axes], [1 for _ in axes], axes)
+    zeros = Value(graph.node("Mul", corner, 0.0), (1,) * len(axes))
+    return graph.reshaped(zeros, (1,) * rank)
 
 
 @translate.register

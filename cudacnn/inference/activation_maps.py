@@ -4,9 +4,13 @@ The network is cut where its feature maps stop being laid out like the image. Ea
 the cut counts for its values times the gradient of the class's logit. Under global average pooling
 and a head, that is exactly Zhou's CAM. Unlike Grad-CAM, it does not average the gradient over the
 map, so it also holds under dense layers, whose weights differ from place to place (HiResCAM).
+
+A vision transformer is cut before its last attention, which is where the patches last reach the
+class token.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -27,6 +31,7 @@ class Grid(NamedTuple):
 
     origin: np.ndarray
     step: np.ndarray
+    patches: tuple[int, ...] = ()  # the D x H x W of the cells, if they end a sequence of tokens
 
 
 class ActivationMap:
@@ -81,7 +86,9 @@ class ActivationMap:
 
 def _spread(cells: np.ndarray, grid: Grid, size: tuple[int, ...]) -> np.ndarray:
     """Evidence per pixel, interpolated between the cells' centres."""
-    for axis, (origin, step, length) in enumerate(zip(*grid, size, strict=True)):
+    if grid.patches:
+        cells = cells.ravel()[-math.prod(grid.patches) :].reshape(grid.patches)
+    for axis, (origin, step, length) in enumerate(zip(grid.origin, grid.step, size, strict=True)):
         at = ((np.arange(length) - origin) / step).clip(0, cells.shape[axis] - 1)
         nearness = (1 - np.abs(at[:, None] - np.arange(cells.shape[axis]))).clip(0)
         cells = np.moveaxis(np.tensordot(nearness / step, cells, (1, axis)), 0, axis)
@@ -91,26 +98,37 @@ def _spread(cells: np.ndarray, grid: Grid, size: tuple[int, ...]) -> np.ndarray:
 def _grids(net: Graph) -> dict[Tensor, Grid]:
     """The grid of every map that has several cells, still in the image's order."""
     grids = {net.images: Grid(np.zeros(3), np.ones(3))}
+    attentions = [p for p in net.primitives if isinstance(p, primitives.Attention)]
+    from_images = {net.images}
     for primitive in net.primitives:
-        y = primitive.y
+        y, inputs = primitive.y, [x for x in primitive.inputs if x in from_images]
+        if inputs:
+            from_images.add(y)
         # An input of one cell is a gate that is broadcast over the map, so it moves nothing.
-        maps = [x for x in primitive.inputs if x in net.features and x.shape[1:4] != (1, 1, 1)]
+        maps = [x for x in inputs if x.shape[1:4] != (1, 1, 1)]
         sources = [grids.get(x) for x in maps]
         placed = [source for source in sources if source]
         if not placed or len(placed) < len(sources) or y.shape[1:4] == (1, 1, 1):
             continue
-        origin, step = placed[0]
+        origin, step, patches = placed[0]
+        if patches and primitive in attentions[-1:]:
+            continue
         agree = all(
             (other.step == step).all() and (abs(other.origin - origin) <= step).all()
             for other in placed
         )
-        if agree and (grid := _through(primitive, origin, step)):
+        if agree and (grid := _through(primitive, placed[0])):
             grids[y] = grid
     return grids
 
 
-def _through(p: primitives.Primitive, origin: np.ndarray, step: np.ndarray) -> Grid | None:
+def _through(p: primitives.Primitive, grid: Grid) -> Grid | None:
+    origin, step, patches = grid
     match p:
+        case primitives.Gather(moves=(moves.Reshape((_, 1, 1, -1)), moves.Concat(3))):
+            return Grid(origin, step, patches or p.sources[-1].shape[1:4])  # as Tokens does
+        case _ if patches:
+            return grid if p.y.shape[1:4] == p.inputs[0].shape[1:4] else None
         case (
             primitives.Convolve(window=window) | primitives.Pool(pooling=ops.Pooling(window=window))
         ):

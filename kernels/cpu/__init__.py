@@ -1,6 +1,7 @@
 """The CPU back end: it trains where there is no GPU, and is the CUDA kernels' reference."""
 
 # Importing a module registers its operations.
+from cudacnn.kernels.cpu import attention  # noqa: F401
 from cudacnn.kernels.cpu.backend import CpuBackend
 from cudacnn.kernels.cpu.conv import fourier, mix_weights, passes  # noqa: F401
 from cudacnn.kernels.cpu.elementwise import broadcast, merge, pointwise, squeeze_excite  # noqa: F401

@@ -1,5 +1,6 @@
 """The operations: each docstring is the contract that both back ends meet."""
 
+from cudacnn.kernels.ops.attention import Attention, AttentionGradient
 from cudacnn.kernels.ops.base import Op, Program
 from cudacnn.kernels.ops.broadcast import Broadcast, Reduce
 from cudacnn.kernels.ops.channel_norm import (
@@ -105,6 +106,8 @@ __all__ = [
     "Activated",
     "ActivationBackward",
     "AllReduce",
+    "Attention",
+    "AttentionGradient",
     "Augment",
     "BatchNormBackward",
     "Broadcast",

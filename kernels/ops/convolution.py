@@ -8,6 +8,7 @@ whose window is its whole input. Weights are WORKING; their gradients and biases
 
 from dataclasses import dataclass
 
+from cudacnn.kernels.ops.attention import Attention, AttentionGradient
 from cudacnn.kernels.ops.base import Op, Producer
 from cudacnn.kernels.ops.pointwise import (
     IDENTITY,
@@ -174,8 +175,12 @@ def is_dense(op: Conv | ConvInputGradient) -> bool:
 
 
 def multiply_flops(op: Op) -> int:
-    """The FLOPs of a direct convolution or one of its gradients, and 0 for other operations."""
+    """The FLOPs of a direct convolution, attention or their gradients, and 0 for all else."""
     match op:
+        case Attention():
+            return 2 * op.product_flops
+        case AttentionGradient():
+            return 4 * op.product_flops  # without what it recomputes
         case ConvInputGradient(weights=weights, dx=maps, through_statistics=ThroughStatistics()):
             return 2 * maps.size * weights.shape[3]
         case (

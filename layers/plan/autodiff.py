@@ -211,6 +211,8 @@ def _pool(p: primitives.Pool, dy: Tensor, backward: Backward) -> None:
 
 @_rule.register
 def _convolve(p: primitives.Convolve, dy: Tensor, backward: Backward) -> None:
+    if dy.dtype is Real.FULL:  # y depends on parameters alone, but GEMMs take working operands
+        backward.emit(ops.Merge(dy, None, dy := dy.like(dy.name, Real.WORKING)))
     if dx := backward.term(p.x):
         backward.emit(ops.ConvInputGradient(dy, p.weights, dx, p.window, p.groups))
     d_weights, d_bias = backward.term(p.weights), backward.term(p.bias)
@@ -307,3 +309,9 @@ def _layer_norm(p: primitives.LayerNorm, dy: Tensor, backward: Backward) -> None
 def _response_norm(p: primitives.ResponseNorm, dy: Tensor, backward: Backward) -> None:
     if dx := backward.term(p.x):
         backward.emit(ops.ResponseNormGradient(p.x, dy, dx, p.response))
+
+
+@_rule.register
+def _attention(p: primitives.Attention, dy: Tensor, backward: Backward) -> None:
+    if d_qkv := backward.term(p.qkv):
+        backward.emit(ops.AttentionGradient(p.qkv, p.y, p.logsumexp, p.heads, dy, d_qkv))

@@ -175,3 +175,9 @@ def _layer_norm(p: primitives.LayerNorm, context: Context) -> list[ops.Op]:
 @_lower.register
 def _response_norm(p: primitives.ResponseNorm, context: Context) -> list[ops.Op]:
     return [ops.ResponseNorm(p.x, p.y, p.response)]
+
+
+@_lower.register
+def _attention(p: primitives.Attention, context: Context) -> list[ops.Op]:
+    logsumexp = p.logsumexp if p.logsumexp in context.saved else None
+    return [ops.Attention(p.qkv, p.y, logsumexp, p.heads)]

@@ -70,6 +70,19 @@ def test_the_map_lines_up_with_the_image(layers):
     assert centre == pytest.approx([10, 22])
 
 
+def test_a_transformers_map_is_on_the_patch_that_the_class_token_reads():
+    network, values = network_of(
+        "{type: PatchEmbedding, channels: 8, patch: 3}, {name: registers, type: Tokens, count: 4}, "
+        "{name: class, type: Tokens}, {name: a, type: Attention, heads: 1, bias: false}, "
+        "{type: FirstToken}, {type: SoftMax}",
+        (1, 12, 15, 1),
+    )
+    image = np.zeros(network.shape)
+    image[0, 3:6, 9:12] = 1
+    heat = sum(heat_of(network, values, sign * image, 0)[0] for sign in (1, -1))
+    assert np.tensordot(np.indices(heat.shape), heat, 2) / heat.sum() == pytest.approx([4, 10])
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_every_layer_has_a_map_and_filters_or_does_without(name):
     network, values, images, _ = CASES[name].problem()

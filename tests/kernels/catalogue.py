@@ -4,6 +4,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real
 from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
 from tests.kernels import folding, programs, squeeze_excite
+from tests.kernels.attention import attention_of
 from tests.kernels.convolutions import RESNET, Layer, as_trained
 from tests.kernels.pointwise import RELU, batch_norm_program
 from tests.kernels.samples import arena, loss_scale_of, maps, step_of, targets_of, unpadded, vectors
@@ -30,6 +31,7 @@ def every_kind_of_operation():
         *programs.response_norm_of(x.shape, 5),
         ops.LayerNorm(x, gamma, beta, x.like("y"), 1e-6),
         ops.LayerNormGradient(x, gamma, x.like("dy"), x.like("dx"), *affine[:2], 1e-6),
+        *attention_of(2, 5, 2, 8)[0],
         ops.Broadcast(maps("gate", (4, 11)), x.like("y"), factor=x),
         ops.Reduce(x, maps("sum", (4, 11))),
         ops.Merge(x, x.like("b"), x.like("y")),

@@ -106,6 +106,31 @@ def convnext_block(x, p):
     return x + y.movedim(-1, 1)
 
 
+def attention(x, p, name="a", heads=2):
+    tokens = x.flatten(2).mT
+    qkv = F.linear(tokens, p[f"{name}.qkv.weight"], p.get(f"{name}.qkv.bias"))
+    q, k, v = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    results = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+    y = F.linear(results, p[f"{name}.proj.weight"], p.get(f"{name}.proj.bias"))
+    return y.mT.reshape(x.shape)
+
+
+def positions(x, p, grid):
+    learned = p["a"].mT.unflatten(2, grid)
+    return x + F.interpolate(learned, x.shape[2:], mode="bicubic", antialias=True)
+
+
+def tokens(x, p, name="a"):
+    return torch.cat([p[name].mT.expand(len(x), -1, -1), x.flatten(2)], 2)
+
+
+def vision_transformer(x, p):
+    x = tokens(positions(conv(x, p, "b", stride=2), p, (4, 4)), p, "c")
+    x = x + attention(layer_norm(x, p, "d.norm1", 1e-6), p, "d.attn", 1) * p["d.ls1.gamma"][:, None]
+    hidden = F.gelu(linear(layer_norm(x[..., 0], p, "d.norm2", 1e-6), p, "d.mlp.fc1"))
+    return x[..., 0] + linear(hidden, p, "d.mlp.fc2") * p["d.ls2.gamma"]
+
+
 def a(options):
     return f"{{name: a, type: {options}}}"
 
@@ -314,6 +339,20 @@ CASES = {
         a("GRU, units: 4, along: columns, output: sequence"),
         lambda x, p: recurrent(torch.nn.GRU, x, p, 3, True),
         SHORT,
+    ),
+    "attention": Case(a("Attention, heads: 2"), attention, (1, 7, 6, 16)),
+    "position embedding": Case(  # one axis shrinks, and the other grows
+        a("PositionEmbedding, grid: [16, 4]"), lambda x, p: positions(x, p, (16, 4))
+    ),
+    "tokens": Case(a("Tokens, count: 3"), tokens),
+    "vision transformer": Case(
+        "{name: b, type: PatchEmbedding, channels: 8, patch: 2}, "
+        + a("PositionEmbedding, grid: 4")
+        + ", {name: c, type: Tokens}, "
+        + "{name: d, type: TransformerBlock, width: 8, heads: 1, pool: true}",
+        vision_transformer,
+        (1, 4, 6, 3),
+        first=True,
     ),
     "two heads": Case(
         "{name: b, type: SoftMax, loss: mse, loss_weight: 0.3, scale: 0.5}, "

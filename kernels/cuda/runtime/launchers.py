@@ -1,6 +1,7 @@
 """Imports every launcher module, so that each registers its operations with `calls`."""
 
 # ruff: noqa: F401
+from cudacnn.kernels.cuda.attention import attention
 from cudacnn.kernels.cuda.conv import fprop_dgrad, mix_weights, wgrad
 from cudacnn.kernels.cuda.conv.fft import fft_conv
 from cudacnn.kernels.cuda.elementwise import broadcast, gather, merge, pointwise

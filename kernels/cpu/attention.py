@@ -1,0 +1,217 @@
+"""Attention and its gradient, for a panel of one head's queries at a time.
+
+The scores are computed transposed, as keys x queries, with the queries in the vector lanes. So the
+softmax needs no sum across lanes, its result is already a packed panel for the next product, and
+the keys and values are read where they lie.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, panel_width
+from cudacnn.kernels.cpu.jit import maths
+from cudacnn.kernels.cpu.jit.control import loop, vectors, when
+from cudacnn.kernels.cpu.jit.kernel import Scratch, kernel
+from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.simd import splat, transpose
+from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, maximum, minimum
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, lower
+from cudacnn.kernels.ops import Attention, AttentionGradient
+from cudacnn.kernels.ops.attention import AttentionPass
+
+
+class Rows(NamedTuple):
+    """One head's channels of `count` consecutive tokens."""
+
+    start: Pointer
+    stride: Int
+    count: Int
+    size: Int
+
+    def part(self, first: Value, most: int) -> "Rows":
+        start = self.start + first * self.stride
+        return self._replace(start=start, count=minimum(self.count - first, most))
+
+    def times(self, panel: Pointer, result: Pointer, width: int) -> None:
+        a = Matrix(self.start, self.stride, 1)
+        _multiply(Gemm(a, panel, result, self.count, self.size, width))
+
+    def transposed_times(self, panel: Pointer, result: Pointer, width: int) -> None:
+        a = Matrix(self.start, 1, self.stride)
+        _multiply(Gemm(a, panel, result, self.size, self.count, width))
+
+    def pack_transposed(self, panel: Pointer, width: int) -> None:
+        """Columns past the last token repeat it."""
+        for token in vectors(width):
+            offsets = [minimum(token + i, self.count - 1) * self.stride for i in range(lanes())]
+            for channel in vectors(self.size):
+                square = transpose([self.start.load(offset + channel) for offset in offsets])
+                for i, vector in enumerate(square):
+                    panel.store((channel + i) * width + token, vector)
+
+    def unpack_transposed(self, panel: Pointer, width: int) -> None:
+        for token in vectors(self.count):
+            for channel in vectors(self.size):
+                square = [panel.load((channel + i) * width + token) for i in range(lanes())]
+                for i, vector in enumerate(transpose(square)):
+                    with when(token + i < self.count):
+                        at = (token + i) * self.stride + channel
+                        self.start.store(at, vector, self.size - channel)
+
+
+class Heads(NamedTuple):
+    count: int
+    size: int
+    tokens: int
+    scale: float
+
+    @classmethod
+    def of(cls, op: AttentionPass) -> "Heads":
+        return cls(op.heads, op.head_size, op.tokens, op.scale)
+
+    def rows(self, maps: Pointer, number: Value, parts: int = 1) -> Iterator[Rows]:
+        """A head's rows in each of the maps' parts. `number` counts the heads of all images."""
+        channels, image, head = self.count * self.size, number // self.count, number % self.count
+        start = maps + (image * self.tokens * parts * channels + head * self.size)
+        for part in range(parts):
+            yield Rows(start + part * channels, parts * channels, self.tokens, self.size)
+
+
+def _multiply(gemm: Gemm) -> None:
+    for row in gemm.tiles():
+        gemm.multiply_tile(row)
+
+
+def _panel(rows: int, width: int, context: Context) -> Scratch:
+    """With room for whole tiles of a product, and for whole squares of a transposition."""
+    return Scratch((rows + max(ROWS, context.target.lanes)) * width)
+
+
+@lower.register
+def _lower_forward(op: Attention, context: Context) -> list[Step]:
+    width = panel_width(op.tokens, context.target)
+    panels = Chunks(op.tokens, width)
+    scratches = _panel(op.head_size, width, context), _panel(op.tokens, width, context)
+    arguments = op.qkv, op.y, op.logsumexp, Heads.of(op), panels, *scratches
+    return [_forward(op.y.shape[0] * op.heads * panels.tasks, *arguments, width=width)]
+
+
+@kernel
+def _forward(
+    task: Value,
+    qkv: Pointer,
+    y: Pointer,
+    logsumexp: Pointer | None,
+    heads: Heads,
+    panels: Chunks,
+    panel: Pointer,
+    scores: Pointer,
+    *,
+    width: int,
+) -> None:
+    number, first = task // panels.tasks, task % panels.tasks * width
+    (q, k, v), [results] = heads.rows(qkv, number, 3), heads.rows(y, number)
+    q.part(first, width).pack_transposed(panel, width)
+    k.times(panel, scores, width)
+    for query in vectors(width):
+        column = scores + query
+        largest, total = Variable(splat(-math.inf)), Variable(splat(0))
+        for key in loop(heads.tokens):
+            largest.value = maximum(largest.value, column.load(key * width))
+        for key in loop(heads.tokens):
+            weight = maths.exp((column.load(key * width) - largest.value) * heads.scale)
+            column.store(key * width, weight)
+            total += weight
+        inverse = 1 / total.value
+        for key in loop(heads.tokens):
+            column.store(key * width, column.load(key * width) * inverse)
+        if logsumexp:
+            saved = largest.value * heads.scale + maths.log(total.value)
+            token = first + query
+            logsumexp.store(number * heads.tokens + token, saved, heads.tokens - token)
+    v.transposed_times(scores, panel, width)
+    results.part(first, width).unpack_transposed(panel, width)
+
+
+class KeySums(NamedTuple):
+    """dk or dv, which are sums over the queries. Each `width` of a head's channels has a panel."""
+
+    start: Pointer
+    panel_size: Value
+    width: int
+
+    def add(self, weights: Matrix, keys: Int, rows: Rows, packed: Pointer, adds: Value) -> None:
+        """Adds weights @ rows."""
+        for channel in loop(0, rows.size, self.width):
+            for query in loop(rows.count):
+                for j in range(0, self.width, lanes()):
+                    vector = rows.start.load(query * rows.stride + channel + j)
+                    packed.store(query * self.width + j, vector)
+            sums = self.start + channel // self.width * self.panel_size
+            _multiply(Gemm(weights, packed, sums, keys, rows.count, self.width, adds))
+
+    def store(self, rows: Rows) -> None:
+        for channel in vectors(rows.size):
+            sums = self.start + (channel // self.width * self.panel_size + channel % self.width)
+            for key in loop(rows.count):
+                at = key * rows.stride + channel
+                rows.start.store(at, sums.load(key * self.width), rows.size - channel)
+
+
+@lower.register
+def _lower_gradient(op: AttentionGradient, context: Context) -> list[Step]:
+    width, sums_width = (panel_width(n, context.target) for n in (op.tokens, op.head_size))
+    of_channels, of_keys = (_panel(rows, width, context) for rows in (op.head_size, op.tokens))
+    panel_size = _panel(op.tokens, sums_width, context).count
+    sums = Scratch(ceil_div(op.head_size, sums_width) * panel_size)
+    scratches = (of_channels,) * 2, (of_keys,) * 2, (sums,) * 2, Scratch(width * sums_width)
+    arguments = op.qkv, op.y, op.logsumexp, op.dy, op.d_qkv, Heads.of(op), panel_size, *scratches
+    return [_gradient(op.y.shape[0] * op.heads, *arguments, width=width, sums_width=sums_width)]
+
+
+@kernel
+def _gradient(
+    task: Value,
+    qkv: Pointer,
+    y: Pointer,
+    logsumexp: Pointer,
+    dy: Pointer,
+    d_qkv: Pointer,
+    heads: Heads,
+    panel_size: Value,
+    of_channels: tuple[Pointer, Pointer],
+    of_keys: tuple[Pointer, Pointer],
+    sums: tuple[Pointer, Pointer],
+    packed: Pointer,
+    *,
+    width: int,
+    sums_width: int,
+) -> None:
+    """A task is a whole head, since all its queries add to dk and dv."""
+    (q, k, v), (dq, dk, dv) = heads.rows(qkv, task, 3), heads.rows(d_qkv, task, 3)
+    [results], [d_results] = heads.rows(y, task), heads.rows(dy, task)
+    (panel, dy_panel), (p, ds) = of_channels, of_keys
+    dk_sums, dv_sums = (KeySums(start, panel_size, sums_width) for start in sums)
+    for first in loop(0, heads.tokens, width):
+        own_q, own_dy = q.part(first, width), d_results.part(first, width)
+        own_q.pack_transposed(panel, width)
+        k.times(panel, p, width)
+        own_dy.pack_transposed(dy_panel, width)
+        v.times(dy_panel, ds, width)
+        results.part(first, width).pack_transposed(panel, width)
+        for query in vectors(own_q.count):
+            delta = Variable(splat(0))
+            for at in loop(query, heads.size * width, width):
+                delta += panel.load(at) * dy_panel.load(at)
+            shift = logsumexp.load(task * heads.tokens + first + query)
+            for at in loop(query, heads.tokens * width, width):
+                probability = maths.exp(p.load(at) * heads.scale - shift)
+                p.store(at, probability)
+                ds.store(at, probability * (ds.load(at) - delta.value) * heads.scale)
+        k.transposed_times(ds, panel, width)
+        dq.part(first, width).unpack_transposed(panel, width)
+        dk_sums.add(Matrix(ds, width, 1), heads.tokens, own_q, packed, first > 0)
+        dv_sums.add(Matrix(p, width, 1), heads.tokens, own_dy, packed, first > 0)
+    dk_sums.store(dk)
+    dv_sums.store(dv)

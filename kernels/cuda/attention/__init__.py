@@ -1,0 +1,1 @@
+"""Attention and its gradient, which never store the scores."""

@@ -1,0 +1,48 @@
+// Attention's forward pass, with an online softmax. Each query keeps its largest score so far and
+// its total weight, and rescales its sums when a tile of keys raises that largest score.
+//
+// Layout: as in kernels/ops/attention.py. `logsumexp` may be null.
+// Threads: as in attention.cuh. A block owns queries, and streams the keys and values.
+// Defines: those of attention.cuh.
+#include "attention/attention.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+attention(const Working* __restrict__ qkv, Working* __restrict__ y, float* __restrict__ logsumexp,
+          int tokens, float scale) {
+  const float MINUS_INFINITY = __uint_as_float(0xFF800000), rate = scale * LOG2_E;
+  Working* const q = Source(qkv, tokens, 0, 3).fetch_own(0);
+  const Source keys(qkv, tokens, 1, 3), values(qkv, tokens, 2, 3);
+
+  Results results = {};
+  float largest[2] = {MINUS_INFINITY, MINUS_INFINITY}, total[2] = {};
+  for_each_tile(keys, values, [&](int first, const Working* k, const Working* v) {
+    Scores s = {};
+    add_dot_products(s, q, k);
+    float raised[2] = {largest[0], largest[1]}, decay[2];
+    FOR_ELEMENTS(s, j, i) {
+      if (lane_column(j, i) >= tokens - first) s[j][i] = MINUS_INFINITY;
+      raised[i / 2] = fmaxf(raised[i / 2], s[j][i]);
+    }
+    UNROLLED for (int row = 0; row < 2; ++row) {
+      raised[row] = over_row(raised[row], Max());
+      decay[row] = exp2f((largest[row] - raised[row]) * rate);
+      largest[row] = raised[row];
+      total[row] *= decay[row];
+    }
+    FOR_ELEMENTS(s, j, i) total[i / 2] += s[j][i] = exp2f((s[j][i] - largest[i / 2]) * rate);
+    FOR_ELEMENTS(results, j, i) results[j][i] *= decay[i / 2];
+    add_weighted_rows(results, s, v);
+  });
+
+  float inverse[2];
+  UNROLLED for (int row = 0; row < 2; ++row) {
+    const float sum = over_row(total[row], Sum());
+    inverse[row] = 1 / sum;
+    const int token = warp_token() + lane_row(row);
+    if (logsumexp && lane() % 4 == 0 && token < tokens) {
+      per_token(logsumexp, tokens)[token] = largest[row] * scale + logf(sum);
+    }
+  }
+  FOR_ELEMENTS(results, j, i) results[j][i] *= inverse[i / 2];
+  Head<Working>(y, tokens).store(results, q);
+}
