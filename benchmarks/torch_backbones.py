@@ -1,4 +1,4 @@
-"""ConvNeXt-T, EfficientNet-B0 and MobileNetV3-Large in PyTorch, built as timm builds them."""
+"""ConvNeXt-T, DINOv2, EfficientNet-B0 and MobileNetV3-Large, built as timm builds them."""
 
 import torch
 from torch import nn
@@ -20,9 +20,9 @@ class ChannelsLast(nn.Sequential):
 
 
 class ChannelScale(nn.Module):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, start: float = 1e-6) -> None:
         super().__init__()
-        self.gamma = nn.Parameter(torch.full((channels,), 1e-6))
+        self.gamma = nn.Parameter(torch.full((channels,), start))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x * self.gamma
@@ -39,6 +39,38 @@ def convnext_tiny() -> nn.Module:
             layers.append(Skip(nn.Conv2d(width, width, 7, padding=3, groups=width), mixing))
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(768), nn.Linear(768, 1000)
     return nn.Sequential(*layers, *head)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = self.qkv(x).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        results = nn.functional.scaled_dot_product_attention(q, k, v)
+        return self.proj(results.transpose(1, 2).flatten(2))
+
+
+class Dinov2(nn.Module):
+    """For 224 pixels. As with timm's `img_size`, the position embedding has the patches' grid."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(3, width, 14, 14)
+        self.positions = nn.Parameter(0.02 * torch.randn(1, 16 * 16, width))
+        self.tokens = nn.Parameter(0.02 * torch.randn(1, 5, width))
+        self.blocks = nn.Sequential()
+        for _ in range(12):
+            mlp = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+            for branch in [Attention(width)], mlp:
+                self.blocks.append(Skip(nn.LayerNorm(width), *branch, ChannelScale(width, 0.1)))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 1000)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        x = self.patches(images).flatten(2).mT + self.positions
+        x = torch.cat([self.tokens.expand(len(x), -1, -1), x], 1)
+        return self.head(self.norm(self.blocks(x))[:, 0])
 
 
 def _normalized(

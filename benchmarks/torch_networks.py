@@ -133,6 +133,8 @@ BY_RECIPE: dict[str, Callable[[], nn.Module]] = {
     "resnet34": partial(resnet, 34),
     "resnet50": partial(resnet, 50),
     "convnext_tiny": torch_backbones.convnext_tiny,
+    "dinov2_base": partial(torch_backbones.Dinov2, 768),
+    "dinov2_small": partial(torch_backbones.Dinov2, 384),
     "efficientnet_b0": torch_backbones.efficientnet_b0,
     "mobilenetv3_large": torch_backbones.mobilenetv3_large,
 }

@@ -3,7 +3,7 @@
 data: {size: 224, fit: stretch, channels: 3}    # a crop would hide the sides of a wide photo
 network: auto               # the network of the weights, and by default convnext_tiny
 train:
-  weights: auto             # the network's ImageNet weights
+  weights: auto             # the network's pretrained weights
   probe: true               # fits the head exactly on the frozen features, and scores it
   freeze: auto              # that score decides whether more than the head trains
   class_weights: balanced   # so that a rare class is not ignored
@@ -37,3 +37,6 @@ by_backbone:
   - match: [resnet18, resnet34]     # these gain from the size that they were pretrained at
     data: {size: 224}
     train: {lr: 2e-3, groups: {0: {lr_scale: 5}}}
+  - match: dinov2_*         # sizes must be multiples of 14, and transformers need gentler steps
+    data: {size: 168}
+    train: {lr: 5e-5, clip: 1, groups: {0: {lr_scale: 20}}}

@@ -13,7 +13,7 @@ import cudacnn
 from benchmarks.cpu.measuring import Rows, in_new_process, median_seconds, milliseconds
 from cudacnn.export.model import INPUT
 
-NETWORKS = "resnet18", "convnext_tiny", "efficientnet_b0", "mobilenetv3_large"
+NETWORKS = "resnet18", "convnext_tiny", "dinov2_small", "efficientnet_b0", "mobilenetv3_large"
 BATCHES, SIDE = (1, 8), 224
 
 

@@ -23,6 +23,8 @@ BATCHES = {"mnist": 128, "nin": 128, "speedrun": 250, "resnet18": 32, "resnet50"
 TUNED = {name: replace(WORKLOADS[name], batch=batch) for name, batch in BATCHES.items()}
 BACKBONES = {
     "convnext_tiny": Workload("convnext_tiny", 8, 160, classes=1000),
+    "dinov2_small": Workload("dinov2_small", 8, 224, classes=1000),
+    "dinov2_base": Workload("dinov2_base", 4, 224, classes=1000),
     "efficientnet_b0": Workload("efficientnet_b0", 16, 160, classes=1000),
 }
 PLAIN_WIDTHS = 40, 80, 160, 320

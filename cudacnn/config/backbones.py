@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -60,7 +60,7 @@ def resolve_weights(root: Node) -> Pretraining:
 
 
 def _recipe_like(network: Node, root: Node) -> str:
-    recipe = network.text if network.text in BACKBONES else _nearest_backbone(_layer_names(root))
+    recipe = network.text if network.text in BACKBONES else _nearest_backbone(_layer_widths(root))
     if not recipe:
         raise network.error(
             f"only these networks come with weights: {', '.join(BACKBONES)}. For another, give "
@@ -94,14 +94,16 @@ def _of_file(file: Path) -> Pretraining:
     try:
         with safetensors.safe_open(file, "np") as opened:
             metadata, names = opened.metadata() or {}, opened.keys()
+            shapes = {name: opened.get_slice(name).get_shape() for name in names}
         if metadata.get("format") == "cudacnn":
             run = parse(json.loads(metadata["config"]), f"the config in {file}")
             data = _input_of(run, json.loads(metadata["preprocessing"])["shape"])
-            backbone = _nearest_backbone(_layer_names(run))
+            backbone = _nearest_backbone(_layer_widths(run))
             return Pretraining(run.value["network"].value, backbone=backbone, data=data)
     except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
         raise InputError(f"{file} is truncated, damaged or not a checkpoint ({error})") from None
-    if recipe := _nearest_backbone({name.rpartition(".")[0] for name in names}):
+    widths = {name.rpartition(".")[0]: shape[0] for name, shape in shapes.items() if shape}
+    if recipe := _nearest_backbone(widths):
         return Pretraining(recipe, backbone=recipe)
     raise InputError(f"{file} does not say which network it is for, so name one with `network`")
 
@@ -118,13 +120,22 @@ def _input_of(run: Node, stored: list[int]) -> dict[str, str]:
     }
 
 
-def _nearest_backbone(names: Collection[str]) -> str | None:
-    """The smallest of the backbones that have the most of these layers, if that is over half."""
-    layers = {recipe: _layer_names(read_config(RECIPES / f"{recipe}.yaml")) for recipe in BACKBONES}
-    shared = {recipe: len(its_own.intersection(names)) for recipe, its_own in layers.items()}
-    nearest = max(layers, key=lambda recipe: (shared[recipe], -len(layers[recipe])))
-    return nearest if 2 * shared[nearest] > len(names) else None
+def _nearest_backbone(widths: Mapping[str, object]) -> str | None:
+    """The backbone that has the most of these layers, if that is over half.
+
+    Among equals, it is the one whose layers' widths agree best, and then the smallest.
+    """
+
+    def likeness(recipe: str) -> tuple[int, int, int]:
+        its_own = _layer_widths(read_config(RECIPES / f"{recipe}.yaml"))
+        shared = its_own.keys() & widths.keys()
+        return len(shared), sum(its_own[name] == widths[name] for name in shared), -len(its_own)
+
+    nearest = max(BACKBONES, key=likeness)
+    return nearest if 2 * likeness(nearest)[0] > len(widths) else None
 
 
-def _layer_names(root: Node) -> set[str]:
-    return {layer.name for layer in expand(root.value["network"], root.value.get("blocks"))}
+def _layer_widths(root: Node) -> dict[str, object]:
+    """Each layer's `channels` by its name, or None where it has no such key."""
+    layers = expand(root.value["network"], root.value.get("blocks"))
+    return {layer.name: (key := find(layer.node, "channels")) and key.value for layer in layers}

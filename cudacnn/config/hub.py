@@ -14,9 +14,11 @@ from cudacnn.errors import Failure, InputError
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)(@\w[\w.-]*)?")
 WEIGHTS, SETTINGS = "model.safetensors", "config.json"
 
-# Each backbone recipe's ImageNet weights, at the revision whose logits were checked against timm.
+# Each backbone recipe's pretrained weights, at the revision whose logits were checked against timm.
 BACKBONES = {
     "convnext_tiny": "timm/convnext_tiny.fb_in22k_ft_in1k",
+    "dinov2_base": "timm/vit_base_patch14_reg4_dinov2.lvd142m",
+    "dinov2_small": "timm/vit_small_patch14_reg4_dinov2.lvd142m",
     "efficientnet_b0": "timm/efficientnet_b0.ra_in1k",
     "mobilenetv3_large": "timm/mobilenetv3_large_100.ra_in1k",
     "mobilenetv3_small": "timm/mobilenetv3_small_100.lamb_in1k",
@@ -26,6 +28,8 @@ BACKBONES = {
 }
 REVISIONS = {
     "convnext_tiny": "bc48a87f119bae1b06418f5340bfa97ef75d4609",
+    "dinov2_base": "3b06466a5548c52b8b98822e1390987695fcbf82",
+    "dinov2_small": "c04b5193082a8d5b0c4856c7937384a48136c5de",
     "efficientnet_b0": "1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a",
     "mobilenetv3_large": "96f46a1c52932f27492dff66c72378eb99b443a7",
     "mobilenetv3_small": "76b303ec28c466e9df37f4745dfb7aef20ab87ae",
@@ -34,6 +38,8 @@ REVISIONS = {
     "resnet50": "767268603ca0cb0bfe326fa87277f19c419566ef",
 }
 RECIPE_OF = {repository: recipe for recipe, repository in BACKBONES.items()}
+# timm calls its repositories timm/ARCHITECTURE.TAG.
+RECIPE_OF_ARCHITECTURE = {Path(repository).stem: recipe for repository, recipe in RECIPE_OF.items()}
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,8 @@ class ModelSettings:
 
     @property
     def recipe(self) -> str | None:
-        """The name that a recipe for it would have. timm's `_100` is a width multiplier of 1."""
-        return self.architecture and self.architecture.removesuffix("_100")
+        """The backbone recipe for the architecture, or else the architecture's own name."""
+        return RECIPE_OF_ARCHITECTURE.get(self.architecture or "", self.architecture)
 
 
 class HubModel(NamedTuple):

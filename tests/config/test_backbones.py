@@ -20,8 +20,8 @@ def auto(*overrides):
 
 
 def save_weights_of(recipe, path):
-    names = Network(load_config(recipe).layers, (1, 32, 32, 3), 2).parameters
-    save_file({name: np.zeros(1, np.float32) for name in names}, path)
+    parameters = Network(load_config(recipe).layers, (1, 56, 56, 3), 2).parameters
+    save_file({name: np.zeros(p.shape[0], np.float32) for name, p in parameters.items()}, path)
 
 
 def test_the_default_is_convnext():
@@ -36,12 +36,15 @@ def test_either_key_picks_a_backbone(recipe, tmp_path, monkeypatch):
     (tmp_path / "auto").touch()
     by_network, own = auto(f"network={recipe}"), load_config(recipe)
     assert by_network.resolved() == auto(f"train.weights={BACKBONES[recipe]}").resolved()
-    assert by_network.layers == own.layers and recipe in by_network.train.weights
+    assert by_network.layers == own.layers
+    assert all(word in by_network.train.weights for word in recipe.split("_"))
     assert own.train.weights is None
     assert parse_config(f"data: {{}}\nnetwork: {recipe}").train.weights is None
 
 
-@pytest.mark.parametrize("recipe", ["resnet18", "resnet34", "mobilenetv3_small", "convnext_tiny"])
+@pytest.mark.parametrize("recipe", [
+    "resnet18", "resnet34", "mobilenetv3_small", "convnext_tiny", "dinov2_small", "dinov2_base",
+])  # fmt: skip
 def test_a_bare_file_is_recognised_by_its_names(recipe, tmp_path):
     save_weights_of(recipe, tmp_path / "w.safetensors")
     assert auto(f"train.weights={tmp_path}/w.safetensors").layers == load_config(recipe).layers

@@ -17,6 +17,8 @@ from tests.faults.running import assert_same_run, stop_at
 
 FIRST_LATE_AND_HEAD = {
     "convnext_tiny": ("stages.3.downsample.1", "head.fc"),
+    "dinov2_base": ("blocks.9.norm1", "head"),
+    "dinov2_small": ("blocks.9.norm1", "head"),
     "efficientnet_b0": ("blocks.5.0.conv_dw", "classifier"),
     "mobilenetv3_large": ("blocks.5.0.conv_dw", "classifier"),
     "mobilenetv3_small": ("blocks.4.0.conv_dw", "classifier"),
@@ -29,7 +31,7 @@ QUICK = ["network=resnet18", "augment=null", "train.freeze=auto", "train.min_ste
 
 @pytest.mark.parametrize("recipe", BACKBONES)
 def test_the_late_part_is_the_last_stage(recipe):
-    parts = parts_of(Network(load_config(recipe).layers, (1, 96, 96, 3), 2))
+    parts = parts_of(Network(load_config(recipe).layers, (1, 112, 112, 3), 2))
     late, head = ([name for name in parts if parts[name] == part] for part in ("late", "head"))
     assert (late[0], *head) == FIRST_LATE_AND_HEAD[recipe]
 
@@ -56,12 +58,13 @@ def test_more_images_train_more_layers(images, overrides, first, last):
 
 
 @pytest.mark.parametrize("recipe", BACKBONES)
-def test_on_few_photos_only_convnext_keeps_its_last_stage(recipe):
+def test_on_few_photos_only_the_imagenet_1k_backbones_train_their_last_stage(recipe):
     config = load_config("finetune", [f"network={recipe}"])
-    network = Network(config.layers, (1, 64, 64, 3), 2)
+    network = Network(config.layers, (1, 56, 56, 3), 2)
     schedule, parts = LrSchedule(config, network, 90), parts_of(network)
     trained = {parts[network.parameters[n].layer] for n in schedule.trainable(schedule.total - 1)}
-    expected = ({"head"}, None, 18) if recipe == "convnext_tiny" else ({"head", "late"}, 0.35, 72)
+    keeps_it = recipe.startswith(("convnext", "dinov2"))
+    expected = ({"head"}, None, 18) if keeps_it else ({"head", "late"}, 0.35, 72)
     assert (trained, config.augment.resized_crop, schedule.total) == expected
 
 

@@ -1,0 +1,16 @@
+# DINOv2's ViT-B/14 with registers (arXiv 2304.07193 and 2309.16588) from scratch.
+# It needs a folder of photos: data.path=photos/
+# Its names are those of timm/vit_base_patch14_reg4_dinov2.lvd142m. Sizes must be multiples of 14.
+data: {size: 252, channels: 3}
+network:
+  - {name: patch_embed.proj, type: PatchEmbedding, channels: 768, patch: 14}
+  - {name: pos_embed, type: PositionEmbedding, grid: 37}
+  - {name: reg_token, type: Tokens, count: 4}
+  - {name: cls_token, type: Tokens}
+  - {name: blocks, type: TransformerBlock, width: 768, heads: 12, repeat: 11}
+  - {name: blocks.11, type: TransformerBlock, width: 768, heads: 12, pool: true}
+  - {name: norm, type: LayerNorm, epsilon: 1e-6}
+  - {name: head, type: SoftMax}
+augment: {crop: 28, resized_crop: 0.08, flip: true}
+train: {epochs: 90, batch_size: 128, optimizer: adamw, lr: 3e-4, warmup: 0.1, weight_decay: 0.05,
+        label_smoothing: 0.1, clip: 1}
