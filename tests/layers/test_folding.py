@@ -6,6 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from cudacnn.diagnostics.gradcheck import FixedBatch
 from cudacnn.kernels import ops
@@ -17,10 +19,12 @@ from tests.layers import contract
 from tests.layers.cases import Case, conv, norm
 
 
-@pytest.fixture(autouse=True)
-def everything_pays(monkeypatch):
-    monkeypatch.setattr(folding, "saving", lambda *_: np.inf)
-    monkeypatch.setattr(residuals, "LEAST_SHORTCUT_SIZE", 0)
+@pytest.fixture(autouse=True, scope="module")
+def everything_pays():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(folding, "saving", lambda *_: np.inf)
+        patch.setattr(residuals, "LEAST_SHORTCUT_SIZE", 0)
+        yield
 
 
 def bottlenecks(x, p, batch=True):
@@ -153,6 +157,40 @@ def test_freezing_other_parameters_leaves_a_gradient_as_it_was():
             if n in expected
         }
         contract.assert_same_gradients(found, expected, 1e-9)
+
+
+AFFINES = ["BatchNorm", "BatchNorm", "BatchNorm, statistics: running", "ChannelScale", "One"]
+
+
+@st.composite
+def residual_graphs(draw):
+    """Each unit is a convolution and an affine layer, and may add any earlier map of its size."""
+    strides, unread, layers = {"in": 1}, set(), []
+    for index in range(draw(st.integers(2, 5))):
+        source = draw(st.sampled_from(list(strides)[::-1]))
+        stride, kernel = draw(st.sampled_from([(1, 1), (1, 1), (2, 1), (1, 3), (2, 3)]))
+        window = f"kernel: {kernel}, stride: {stride}, padding: {kernel // 2}"
+        same = [name for name, total in strides.items() if total == stride * strides[source]]
+        addends = draw(st.lists(st.sampled_from(same), max_size=2)) if same else []
+        inputs = [f"a{index}", *addends]
+        activation = draw(st.sampled_from(["identity", "identity", "relu", "relu", "silu"]))
+        last = "Combine, mode: sum, activation" if addends else "Activation, function"
+        layers += [
+            f"{{type: Conv, input: {source}, channels: 8, bias: {draw(st.booleans())}, {window}}}",
+            f"{{name: a{index}, type: {draw(st.sampled_from(AFFINES))}}}",
+            f"{{name: u{index}, inputs: {inputs}, type: {last}: {activation}}}",
+        ]
+        strides[f"u{index}"] = stride * strides[source]
+        unread = unread - {source, *inputs} | {f"u{index}"}
+    layers.append(f"{{type: Combine, mode: flatten, inputs: {sorted(unread)}}}")
+    return Case(", ".join(layers), shape=(1, 7, 6, 8))
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(residual_graphs())
+def test_a_random_residual_graph_has_the_unfused_gradients(case):
+    values, fused = short_batch(case, CpuBackend("fp64"))
+    contract.assert_same_gradients(results(fused, values), results(unfused(case), values), 1e-8)
 
 
 def test_a_bottleneck_makes_no_element_wise_pass_over_its_wide_tensors():

@@ -7,7 +7,7 @@ import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import PACK, element_types
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
-from cudacnn.kernels.cuda.gemm.tiles import TURING_STAGES, Tile, element_bytes
+from cudacnn.kernels.cuda.gemm.tiles import RESERVED_BYTES, TURING_STAGES, Tile, element_bytes
 from cudacnn.kernels.cuda.launch import (
     Argument,
     Call,
@@ -59,8 +59,8 @@ def _gram(op: ConvStatistics, gram: Tensor, sums: Tensor, target: GpuTarget) -> 
     tensors = (norm.x, norm.scale, norm.shift, x) if norm else (x, None, None, None)
     side = SMALL_TILE if x.channels <= SMALL_TILE else LARGE_TILE
     k = GRAM_OPERAND_BYTES // (side * element_bytes(target))
-    # Turing's loads cannot overlap with as many blocks, since it has too little shared memory.
-    blocks_per_sm = min(GRAM_BLOCKS_PER_SM[side], target.shared_bytes // (2 * GRAM_OPERAND_BYTES))
+    fitting = target.shared_bytes // (2 * GRAM_OPERAND_BYTES + RESERVED_BYTES)
+    blocks_per_sm = min(GRAM_BLOCKS_PER_SM[side], fitting)
     tile = Tile(side, side, 2, 2, k, TURING_STAGES, blocks_per_sm)
     tiles = math.comb(ceil_div(x.channels, side) + 1, 2)
     images, pixels = x.shape[0], math.prod(x.shape[1:-1])
