@@ -31,6 +31,10 @@ class Folder:
     count: int = 0  # of the photos at any depth
     error: str | None = None  # why it could not be listed
 
+    @property
+    def is_renamed(self) -> bool:
+        return self.name != Path(self.path).name
+
     def walk(self) -> Iterator["Folder"]:
         """This folder, and then every folder below it."""
         yield self

@@ -115,7 +115,7 @@ def _labellings(
     by_column: dict[str, Labelling] = defaultdict(list)
     weights: dict[str, float] = {}
     finder = PhotoFinder(Path(options.images or (root if tree else root.parent)), options)
-    for file in table_files(tree, {}) if tree else [root]:
+    for file in table_files(tree, finder) if tree else [root]:
         with suppress(InputError):
             table = Table(file, finder, set(classes), set(classes))
             paths = _photos_of_rows(table, Path(options.images or file.parent))

@@ -104,3 +104,9 @@ def test_find_images(tmp_path):
     assert found == ["a/0.png", "a/1.png", "b/deep/0.png"]
     with pytest.raises(InputError, match="absent"):
         find_images([tmp_path / "absent"])
+
+
+def test_a_name_in_data_skip_that_matches_nothing_is_reported(tmp_path):
+    data = load(save_folder(tmp_path, {"a": 2, "b": 2, "c": 1}), skip=["c", "d"], **WHOLE)
+    assert data.classes == ("a", "b")
+    assert data.findings[-1] == "data.skip names d, but no label or folder is called that"

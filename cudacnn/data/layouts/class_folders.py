@@ -9,7 +9,7 @@ from cudacnn.data.layouts import names, patterns, split_folders
 from cudacnn.data.layouts.labels import skip_question
 from cudacnn.data.layouts.patterns import ANY, CLASS, GROUP, SPLIT, Placement, Reading, classes_in
 from cudacnn.data.layouts.questions import Question, choice, splits_choice
-from cudacnn.data.layouts.split_folders import find_splits, inner_names, photo_folders
+from cudacnn.data.layouts.split_folders import Splits, find_splits, inner_names, photo_folders
 from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import SPLITS, TRAIN, class_name
 
@@ -54,7 +54,7 @@ class ClassFolders:
         may_be_unlabelled = level.split is None and "test" not in level.known
         may_split = len(known) < len(folders) and level.split in (None, TRAIN)
         if may_split and (splits := find_splits(folders, may_be_unlabelled)):
-            return self._read_splits(folders, splits, level)
+            return self._read_splits(splits, [f for f in folders if f not in splits], level)
         if len(folders) == 1 and not known:
             return self._read_wrapper(folders[0], level)
         are_parts = not known and all(names.is_part(each.name) for each in folders)
@@ -78,11 +78,8 @@ class ClassFolders:
             return {}
         return self._read_classes([folder], level)
 
-    def _read_splits(
-        self, folders: Sequence[Folder], splits: dict[Folder, int], level: Level
-    ) -> Reading:
+    def _read_splits(self, splits: Splits, others: list[Folder], level: Level) -> Reading:
         """The training split goes first, since its classes show where those of the others are."""
-        others = [each for each in folders if each not in splits]
         has_train = TRAIN in splits.values()
         reading = {} if has_train else self._read(others, level)
         firsts: dict[int, Folder] = {}
@@ -91,7 +88,8 @@ class ClassFolders:
             inside = replace(level.inside(folder, splits[folder]), known=known)
             if found := self._read(photo_folders(folder), inside):
                 first = firsts.setdefault(splits[folder], folder)
-                if names.key_words(first.name) == names.key_words(folder.name):
+                is_given = first.is_renamed or folder.is_renamed  # by data.splits
+                if is_given or names.key_words(first.name) == names.key_words(folder.name):
                     reading |= found
                 else:  # such as train_augmented beside train
                     self._ask_about_extra(folder, splits[folder])
@@ -131,13 +129,18 @@ class ClassFolders:
 
     def _group_subfolders(self, readings: dict[Folder, Reading], level: Level) -> None:
         """Photos of one subfolder may be of one patient or scene, which would flatter a score."""
-        below: dict[Folder, dict[Folder, tuple[str, ...]]] = {}  # the steps after any wrappers
-        wrappers: dict[Folder, tuple[str, ...]] = {}
-        for top, reading in readings.items():
-            steps = {f: patterns.steps_to(f, top) for f in reading if reading[f].split == TRAIN}
-            if len(steps) > 1:
-                wrappers[top] = tuple(commonprefix(list(steps.values())))  # noqa: RUF071
-                below[top] = {f: each[len(wrappers[top]) :] for f, each in steps.items()}
+        homes = {
+            top: {f: patterns.steps_to(f, top) for f in reading if reading[f].split == TRAIN}
+            for top, reading in readings.items()
+        }
+        lone = [s for each in homes.values() if len(each) == 1 for s in each.values() if s]
+        is_level = 1 < len(set(lone)) < len(lone)  # as in patient1/benign and patient2/malignant
+        wrappers = {t: () if is_level else commonprefix([*homes[t].values()]) for t in homes}  # noqa: RUF071
+        below = {
+            top: {folder: steps[len(wrappers[top]) :] for folder, steps in each.items()}
+            for top, each in homes.items()
+            if len(each) > 1 or (each and is_level)
+        }
         if not below:
             return
         inner = [{steps[0] for steps in each.values() if steps} for each in below.values()]

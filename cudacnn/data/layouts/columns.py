@@ -131,8 +131,7 @@ def _find_label(table: Cells, roles: Roles, known: Set[str], groups: list[int]) 
     elif matching:
         roles.columns["label"] = matching[0]
         roles.is_label_guessed = all(map(str.isdecimal, known))  # numbers match by chance
-    # Failing another column, even a subject is the class, as for faces.
-    elif len(others := [at for at in values if at not in groups] or [*values] * (not known)) == 1:
+    elif len(others := [at for at in values if at not in groups]) == 1:
         cells = values[others[0]]
         is_measured = bool(table.header) and all(map(NUMBER.fullmatch, cells))  # refused later
         if is_measured or not len(cells) == len(table.rows) > MAX_GRADES:  # as a URL, or an index

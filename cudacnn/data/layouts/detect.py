@@ -24,10 +24,7 @@ from cudacnn.data.samples import Samples
 from cudacnn.data.unpacked import unpacked_once
 from cudacnn.errors import InputError
 
-EXPECTED = (
-    "a folder of photos for each class, a CSV of paths and labels, an .npz file, "
-    "or a folder of idx or binary CIFAR files"
-)
+EXPECTED = "a folder for each class, a CSV of paths and labels, an .npz file, or idx or CIFAR files"
 Listing = tuple[np.ndarray | None, Samples]  # with the images, if a file held them as arrays
 
 
@@ -60,10 +57,8 @@ def _list(path: Path, options: DataOptions, known: Set[str], axes: str) -> Listi
     """`axes` is the `data.layout` for arrays."""
     path = path.resolve() if ".." in path.parts else path.absolute()
     try:
-        if path.is_dir():
-            arrays, samples = _list_folder(scan(path), options, known, axes)
-        else:
-            arrays, samples = _list_file(path, options, known, axes)
+        read = partial(_list_folder, scan(path)) if path.is_dir() else partial(_list_file, path)
+        arrays, samples = read(options, known, axes)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or path}: {error.strerror}") from None
     if arrays is None:
@@ -102,9 +97,7 @@ def _list_folder(tree: Folder, options: DataOptions, known: Set[str], axes: str)
             if len(data) == 1:
                 return _list_file(data[0], options, known, axes)
             names = ", ".join(file.name for file in data)
-            raise InputError(
-                f"{folder.path} holds several data files ({names}); give the path of one"
-            )
+            raise InputError(f"{folder.path} holds several data files ({names}); give one's path")
         if len(folder.subfolders) != 1:
             break
         folder = folder.subfolders[0]

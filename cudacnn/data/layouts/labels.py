@@ -49,12 +49,13 @@ def are_labelled(where: str, samples: Samples, options: DataOptions, known: Set[
 
 def _placeholders(where: str, labels: Set[str], known: Set[str]) -> set[str]:
     """The labels that surely stand for none. It asks about any that merely might."""
+    doubtful = set(filter(may_be_no_label, labels))
     negative = {label for label in labels if label[:1] == "-" and WHOLE_NUMBER.fullmatch(label)}
-    doubtful = set(filter(may_be_no_label, labels)) | (negative if len(negative) == 1 else set())
     if known:
-        return doubtful - known
-    if len(labels) == 2:  # a lone class cannot be learned, so -1 beside 1 is one too
-        doubtful -= {*negative, "none", "None"}
+        return (doubtful | negative) - known
+    if len(labels - negative) > 1:  # a lone class cannot be learned, so -1 beside 1 is a class
+        doubtful |= negative
+    doubtful -= {"none", "None"} if len(labels) == 2 else set()
     if doubtful and not (all(map(is_unlabelled, doubtful)) and len(labels - doubtful) > 1):
         raise skip_question(where, doubtful, labels)
     return doubtful

@@ -18,7 +18,8 @@ PART_WORDS = ("fold", "part", "batch")
 
 # These two never decide a reading. They only raise a question.
 PLACEHOLDER = re.compile(
-    r"na|nan|null|none|missing|unknown|(un|no|not|to|tobe)(labels?|labell?ed|sort|sorted)"
+    r"na|nan|null|none|missing|unknown|undefined|tbd"
+    r"|(un|no|not|to|tobe)(labels?|labell?ed|sort|sorted|classified|categori[sz]ed|assigned)"
 )
 DOUBTFUL_ENDINGS = (
     "test", "testing", "val", "validation", "eval", "evaluation", "holdout", "pred", "predict",

@@ -80,7 +80,7 @@ def _match(folder: Folder, steps: Sequence[str], placement: Placement) -> Readin
     if not steps or steps[0] == FILENAME:
         return read_class(folder, placement)
     # A photo that lies above its class's GROUP folders is in no group.
-    has_class = placement.label is not None and steps[0] in (ANY, GROUP)
+    has_class = placement.label is not None and GROUP in steps
     reading = {folder: placement} if has_class and folder.photos else {}
     for each in folder.subfolders:
         if steps[0] == CLASS:

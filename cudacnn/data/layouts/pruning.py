@@ -35,7 +35,7 @@ def _why_left_out(folder: Folder, parent: Folder, options: DataOptions, known: S
     if (name := class_name(folder.name)) in known:
         return ""
     if name in (options.skip or ()):
-        return "data.skip names its folder"
+        return f"data.skip names {name}"
     if (known or options.skip != []) and is_unlabelled(name):
         return UNLABELLED
     has_images = any(each.name.lower() == "images" for each in parent.subfolders)

@@ -7,6 +7,8 @@ from cudacnn.data.folders import Folder
 from cudacnn.data.layouts.names import key_words, may_be_no_class, plain_split, split_name
 from cudacnn.data.samples import TRAIN, class_name
 
+Splits = dict[Folder, int]
+
 
 def photo_folders(parent: Folder) -> list[Folder]:
     return [each for each in parent.subfolders if each.count]
@@ -22,7 +24,7 @@ def inner_names(folder: Folder) -> set[str]:
     return {class_name(each.name) for each in subfolders}
 
 
-def find_splits(folders: Sequence[Folder], may_be_unlabelled: bool) -> dict[Folder, int]:
+def find_splits(folders: Sequence[Folder], may_be_unlabelled: bool) -> Splits:
     """Those of these siblings that are splits. Their names are not enough: see docs/layouts.md."""
     named = {each: name for each in folders if (name := split_name(each.name))}
     if not named or len(folders) < 2:
@@ -51,7 +53,7 @@ def find_splits(folders: Sequence[Folder], may_be_unlabelled: bool) -> dict[Fold
     return {each: splits[each] for each in held_out if is_split(each)}
 
 
-def splits_within_class(folder: Folder) -> dict[Folder, int]:
+def splits_within_class(folder: Folder) -> Splits:
     """Such as cat/train beside cat/test, or cat/cat_train beside cat/cat_test."""
     named = {each: name for each in photo_folders(folder) if (name := split_name(each.name))}
     are_alike = len(set(named.values())) > len({name.rest for name in named.values()}) == 1
@@ -67,8 +69,8 @@ def classes_with_splits(folders: Sequence[Folder]) -> dict[Folder, tuple[str, in
         split = plain_split(last) if key_words(stem) or stem.isdecimal() else None
         found[folder] = (folder.name, TRAIN) if split is None else (stem, split)
     trained = {stem for stem, split in found.values() if split == TRAIN}
-    twins = {stem for stem, split in found.values() if split != TRAIN} & trained
-    return {each: pair for each, pair in found.items() if pair[0] in twins and len(twins) > 1}
+    held_out = {stem for stem, split in found.values() if split != TRAIN}
+    return found if trained == held_out and len(trained) > 1 else {}
 
 
 def split_of_path(steps: Sequence[str]) -> int | None:

@@ -63,7 +63,8 @@ class Table:
         return f"{self.cells.path}, line {self.cells.rows[row][0]}"
 
     def no_label_error(self) -> InputError:
-        return columns.cannot_tell(self.cells, "label", self.roles.unused(self.cells))
+        group = [at for role, at in self.roles.columns.items() if role == "group"]
+        return columns.cannot_tell(self.cells, "label", self.roles.unused(self.cells) + group)
 
     def read(self, own_split: int | None = None) -> None:
         """`own_split` is the one that the table is named after."""

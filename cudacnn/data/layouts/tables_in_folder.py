@@ -5,6 +5,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from cudacnn.data.arrays import DECODING_ERRORS
@@ -23,7 +24,7 @@ from cudacnn.errors import InputError
 
 TABLE_SUFFIXES, LIST_SUFFIXES = (".csv", ".tsv", ".jsonl"), (".txt", ".lst", ".list")
 UNREADABLE_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".xml", ".mat")
-MAX_FILES = 40  # a folder with more of one kind has a file for each photo, such as its boxes
+MAX_FILES = 40  # a folder with more of one kind has a file for each photo
 # A table with one of these as its name, or as a heading, was written by a model.
 OUTPUTS = ("submission", "samplesubmission", "skipped", "prediction", "probability")
 
@@ -41,7 +42,7 @@ class FolderTables:
         self.uses_folders = False  # whether `join` took a label from one
         self._unread: list[InputError] = []  # of the tables that seem to hold labels
         self._placements: dict[str, Placement] = {f.path: p for f, p in reading.items()}
-        if opened := list(filter(None, map(self._open, table_files(tree, reading)))):
+        if opened := list(filter(None, map(self._open, table_files(tree, self.photos)))):
             require_columns(opened)
         is_settled = any(map(_has_sure_labels, opened))
         if self._unread and not (known or is_settled):
@@ -157,12 +158,12 @@ class FolderTables:
                     entry.label = names.get(int(label), label)
 
 
-def table_files(tree: Folder, reading: Reading) -> Iterator[Path]:
-    """A text file among a class's photos is not a list of labels."""
-    for folder in tree.walk():
-        for kind in TABLE_SUFFIXES, UNREADABLE_SUFFIXES, () if folder in reading else LIST_SUFFIXES:
-            files = [Path(file) for file in folder.other_files if file.lower().endswith(kind)]
-            yield from files if len(files) <= MAX_FILES else ()
+def table_files(tree: Folder, finder: PhotoFinder) -> Iterator[Path]:
+    """Not the files that each describe one photo, such as its boxes."""
+    for folder, kind in product(tree.walk(), (TABLE_SUFFIXES, UNREADABLE_SUFFIXES, LIST_SUFFIXES)):
+        files = [Path(file) for file in folder.other_files if file.lower().endswith(kind)]
+        if len(files) <= MAX_FILES:
+            yield from (file for file in files if len(files) < 3 or not finder.is_stem(file.stem))
 
 
 def _words_in(file: Path) -> set[str]:

@@ -184,11 +184,16 @@ AMBIGUOUS = {
     "a few photos put aside in each class": {
         "train": "{c}/{i}.jpg|{c}/{i}a.jpg|{c}/{i}b.jpg|{c}/blurry/{i}.jpg|{c}/dark/{i}.jpg"
     },
+    "patients with one class each": {"train": "patient{n}/{c}/1.jpg|patient{n}/{c}/2.jpg"},
+    "tests of some of the classes": {
+        "train": FLAT,
+        "classes": ("blood", "blood_test", "scan", "urine", "urine_test"),
+    },
     "evaluation": {"train": FLAT, "classes": ("evaluation", "invoice", "letter")},
     "cvat": {"train": FLAT, "unused": "no_label/{n}.jpg"},
     "placeholders in splits": in_splits("train", "test", unused="train/Not Labeled/{n}.jpg"),
     "more photos beside the splits": {
-        "train": "train/{c}/{i}.jpg|extra/{c}/{i}.jpg",
+        "train": "training_set/{c}/{i}.jpg|extra/{c}/{i}.jpg",
         "test": "test/{c}/{i}.jpg",
     },
     "classes named as parts": {"train": FLAT, "classes": ("part1", "part2")},

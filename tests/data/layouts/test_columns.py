@@ -90,9 +90,10 @@ def test_columns_that_are_no_groups(tmp_path, columns):
     assert samples_at(write_table(tmp_path, {"label": CLASSES} | columns)).groups is None
 
 
-def test_a_subject_is_the_label_where_there_is_no_other(tmp_path):
+def test_it_asks_before_it_takes_a_group_for_the_label(tmp_path):
     table = write_table(tmp_path, {"subject": CLASSES})
-    assert samples_at(table).labels.tolist() == list(CLASSES) * 4
+    [offer] = offered_options(refusal(table))
+    assert samples_at(table, **offer).labels.tolist() == list(CLASSES) * 4
 
 
 def test_data_columns_names_them_outright(tmp_path):

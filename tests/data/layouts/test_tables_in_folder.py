@@ -97,6 +97,17 @@ LAYOUTS = {
             f"{site}/labels.csv": ("file,label", "{n}.jpg,{c}") for site in ("north", "south")
         },
     },
+    "a list in each source's folder": {
+        "train": "north/a{n}.jpg|south/b{n}.jpg",
+        "tables": {
+            "north/labels.txt": ("", "a{n}.jpg {c}"),
+            "south/labels.txt": ("", "b{n}.jpg {c}"),
+        },
+    },
+    "boxes beside each photo": {
+        "train": FOLDERS,
+        "tables": {f"ant/{i}.txt": ("", "{i} 0.5 0.{k} 0.1 0.1") for i in range(4)},
+    },
     "a list with a header": {
         "train": "a{n}.jpg",
         "test": "b{n}.jpg",
