@@ -211,8 +211,9 @@ class Epilogue:
         if not self.has(MaxPool):  # which leaves a quarter of the elements
             is_cheap = self.function.name in ("identity", "relu", "leaky_relu") and not self.dropout
             cycles += 350 * self.sums + 700 * (not is_cheap) + 600 * self.has(Unpool)
-        loads = self.has(Add, DerivativeAtOutput, DerivativeAtInput, NormSums, Unpool)
-        return EpilogueCost(staged, moved / accumulators, cycles, loads, self.sums)
+        loads = sum(map(self.has, (Add, DerivativeAtOutput, DerivativeAtInput, NormSums, Unpool)))
+        vectors = sum(bool(self.tensor(n)) for n in ("scale", "bias", "norm_scale", "norm_shift"))
+        return EpilogueCost(staged, moved / accumulators, cycles, loads, vectors, self.sums)
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
         """Those of epilogue.cuh and functions.cuh."""

@@ -30,7 +30,8 @@ DEVICE u32 pixel_of_row(const Shape& shape, u32 first_row, u32 row) {
 // window, of which there is one for every 4 rows, with `pooled_destination(window)`.
 //
 // With few warps on an SM, the epilogue mostly waits for its loads. So if a thread may use
-// `Registers`, those that are left over hold loads that start early.
+// `Registers`, those that are left over hold loads that start early. Such a kernel must
+// call `load_constants` first.
 template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct WarpEpilogue {
   static constexpr int PANEL_WIDTH = Columns < 64 ? Columns : 64;
   static constexpr int PANELS = Columns / PANEL_WIDTH;
@@ -58,7 +59,7 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
     Epilogue::Inputs inputs[PASSES];
   };
 
-  static constexpr int ADDRESS_REGISTERS = 28;  // and loop counters, and one pack's arithmetic
+  static constexpr int ADDRESS_REGISTERS = 24;  // and loop counters, and one pack's arithmetic
   static constexpr int BLOCK_REGISTERS = PASSES * (Epilogue::INPUT_REGISTERS + 1);
   static constexpr int SPARE = Registers - Blocks * Columns / 2 - ADDRESS_REGISTERS -
                                Epilogue::AFFINE_REGISTERS - SUMS * (16 + 4 * PANELS) -
@@ -76,7 +77,9 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
   const Step* step;
   float totals[PANELS][4] = {};  // of the sums, spread over the lanes as `accumulate` describes
   u32 lane = threadIdx.x % 32;
-  BlockInputs next;  // if LOADS_AHEAD
+  BlockInputs next;   // if LOADS_AHEAD
+  float4* constants;  // these two are set by `load_constants`
+  int live_size;
 
   // The pack that this lane stores.
   DEVICE int row(int pass) const { return pass * PASS_ROWS + lane / ROW_PACKS; }
@@ -94,6 +97,55 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
   // The XOR puts the two halves of an fp32 pack in different banks.
   static DEVICE u32 staged_offset(u32 row, u32 pack, u32 plane) {
     return plane * Plane::BYTES + (Plane::offset(row, 8 * pack) ^ plane * PANEL_WIDTH);
+  }
+
+  // The elements before the images that only fill up a short batch.
+  DEVICE int load_live_size() const {
+    return MOMENTS || KEEPS_LIVE ? step->live * epilogue.image.size.value : 0;
+  }
+
+  // Calls visit(values, first, second) on each vector that is used, with the places of its halves.
+  template <class Visit>
+  DEVICE void for_each_constant(Epilogue::Affine& affine, int pack, Visit visit) const {
+    float4* place = constants + pack;
+    const auto take = [&](Pack& values) {
+      visit(values.values, place[0], place[Columns / 8]);
+      place += Columns / 4;
+    };
+    if constexpr (HAS_SCALE) take(affine.scale);
+    if constexpr (HAS_BIAS) take(affine.bias);
+    if constexpr (HAS_NORM_SCALE) take(affine.norm_scale);
+    if constexpr (HAS_NORM_SHIFT) take(affine.norm_shift);
+  }
+
+  // Keeps the columns' scales and biases in shared memory. ptxas tracks all of a loop's global
+  // loads with one scoreboard, so a wait for one of these would wait for the next block's inputs
+  // too. The block's first threads must call it, and `barrier` must wait for all that do.
+  template <class Barrier> DEVICE void load_constants(char* to, Barrier barrier) {
+    constants = (float4*)to;
+    live_size = load_live_size();
+    if constexpr (Epilogue::AFFINE_REGISTERS > 0) {
+      const int column = first_column + 8 * threadIdx.x;
+      if (threadIdx.x < Columns / 8) {
+        Epilogue::Affine affine = epilogue.load_affine(exists(column) ? channel_of(column) : 0);
+        for_each_constant(affine, threadIdx.x, [](float* v, float4& first, float4& second) {
+          first = make_float4(v[0], v[1], v[2], v[3]);
+          second = make_float4(v[4], v[5], v[6], v[7]);
+        });
+      }
+      barrier();
+    }
+  }
+
+  DEVICE Epilogue::Affine affine_of(int panel, int column) const {
+    if (!Registers) return epilogue.load_affine(channel_of(column));
+    Epilogue::Affine affine;
+    const int pack = panel * ROW_PACKS + lane % ROW_PACKS;
+    for_each_constant(affine, pack, [](float* v, float4 first, float4 second) {
+      v[0] = first.x, v[1] = first.y, v[2] = first.z, v[3] = first.w;
+      v[4] = second.x, v[5] = second.y, v[6] = second.z, v[7] = second.w;
+    });
+    return affine;
   }
 
   template <class Rows>
@@ -164,7 +216,7 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
     int index;
     int column;
     Epilogue::Affine affine;
-    int live_size;  // elements before the images that only fill up a short batch
+    int live_size;
     Pack sum = {};
     Pack dot = {};
 
@@ -250,12 +302,12 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
   }
 
   template <class Rows> DEVICE void store(const Accumulators& acc, Rows rows, int first_row) {
-    const int live_size = MOMENTS || KEEPS_LIVE ? step->live * epilogue.image.size.value : 0;
+    if (!Registers) live_size = load_live_size();
     #pragma unroll 1
     for (int p = 0; p < PANELS && (p == 0 || exists(first_column + p * PANEL_WIDTH)); ++p) {
       const int first = exists(column(p)) ? column(p) : -1;
       __builtin_assume(!EVEN_N || first >= 0);
-      Panel panel{p, first, epilogue.load_affine(channel_of(max(first, 0))), live_size};
+      Panel panel{p, first, affine_of(p, max(first, 0)), live_size};
       #pragma unroll 1
       for (int block = 0; block < Blocks; ++block) {
         lane = volatile_lane();  // or every staging address would stay in a register throughout

@@ -54,7 +54,8 @@ class EpilogueCost(NamedTuple):
     staged_bytes: int  # of an element in the staging buffers
     moved_bytes: float  # to and from global memory, for each accumulator
     cycles: int  # that a lone warp takes for 16 x 64 accumulators, once its loads have arrived
-    loads: bool  # whether it reads a tensor as large as the output
+    loads: int  # tensors as large as the output that it reads
+    vectors: int  # scales and biases
     sums: bool
 
 

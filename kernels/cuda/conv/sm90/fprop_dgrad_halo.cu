@@ -67,6 +67,7 @@ fprop_dgrad_halo(const __grid_constant__ TensorMap source,
     const int m0 = warp % 4 * 16;
     const int count = WEIGHT_STATIONARY ? 1 : blocks * TAPS;  // stages for a tile
     Output out{shape, EPILOGUE, u32(warp * Output::STAGING_BYTES), n0, step};
+    out.load_constants(pipeline.end(), [&] { pipeline.join(); });
     pipeline.skip(consumer * count);
     #pragma unroll 1
     for (int index = block_m + consumer * blocks_m; index < tiles; index += 2 * blocks_m) {

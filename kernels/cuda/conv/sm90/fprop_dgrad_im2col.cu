@@ -85,6 +85,7 @@ fprop_dgrad_im2col(const __grid_constant__ TensorMap source,
     const int first_block = PING_PONG ? 0 : consumer * MMAS_M;  // of 64 rows
     const int own_rows = 64 * first_block + warp % 4 * (POOLS ? 32 : 16);
     Output out{shape, EPILOGUE, u32(warp * Output::STAGING_BYTES), n0, step};
+    out.load_constants(pipeline.end(), [&] { pipeline.join(); });
     bool is_own = !PING_PONG || consumer == 0;
     #pragma unroll 1
     for (u32 tile = block_m; tile < tiles; tile += blocks_m, is_own ^= PING_PONG) {

@@ -16,6 +16,7 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     SHARED_BANDWIDTH,
     STREAMING_PENALTY,
     UNCOMMON_PENALTY,
+    EpilogueCost,
     GemmShape,
     Option,
     SplitK,
@@ -38,7 +39,7 @@ from cudacnn.kernels.tensor import Tensor
 BLOCK = 64  # operands lie in shared memory as blocks of BLOCK x BLOCK
 ROW_BYTES = 2 * BLOCK
 MAX_STAGES = 8
-BARRIER_BYTES = 16 * (MAX_STAGES + 2)  # two mbarriers for each stage, and three more
+BARRIER_BYTES = 160  # as in pipeline.cuh
 BIAS_WARPS = 3  # in a block of a wgrad; see sm90/wgrad.cuh
 MAX_TMA_OFFSET, MAX_TMA_STRIDE = 127, 8  # the most that an im2col map can encode
 
@@ -84,7 +85,8 @@ class WgmmaTile(Tile):
         return (self.m + self.n) * ROW_BYTES
 
     def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:
-        return self.stages * self.stage_bytes + BARRIER_BYTES + self.staging_bytes(gemm)
+        constants = 4 * self.n * gemm.epilogue.vectors if gemm.epilogue else 0
+        return self.staging_bytes(gemm) + self.stages * self.stage_bytes + BARRIER_BYTES + constants
 
     def most_stages(self, gemm: GemmShape, target: GpuTarget) -> int:
         free = shared_bytes_per_block(target, self.blocks_per_sm) - self.shared_bytes(gemm, target)
@@ -154,13 +156,18 @@ class WgmmaTile(Tile):
         k_tile = max(self.wgmma_cycles(self.k, a + b), loading, latency) + BARRIER_CYCLES / 2
         return k_tiles * k_tile
 
+    def loads_ahead(self, epilogue: EpilogueCost) -> bool:
+        """Whether warp_epilogue.cuh is left the registers for that."""
+        if not epilogue.sums or self.mmas_m * self.n // 2 <= MANY_ACCUMULATORS:
+            return True
+        return self.ping_pong and epilogue.loads == 1 and epilogue.vectors <= 2
+
     def epilogue_cycles(self, gemm: GemmShape) -> float:
         """With two warps for each scheduler, it is bound by latency."""
         if not (epilogue := gemm.epilogue):
             return super().epilogue_cycles(gemm) * (1 + 2 / self.warps) + LATENCY / 2
-        # warp_epilogue.cuh loads ahead if the accumulators and the sums leave it the registers.
-        loads_ahead = not epilogue.sums or self.mmas_m * self.n // 2 <= MANY_ACCUMULATORS
-        waiting = epilogue.loads * (EARLY_LOAD_CYCLES if loads_ahead else EXPOSED_LOAD_CYCLES)
+        each = EARLY_LOAD_CYCLES if self.loads_ahead(epilogue) else EXPOSED_LOAD_CYCLES
+        waiting = each if epilogue.loads else 0
         panels = ceil_div(min(self.n, gemm.n), BLOCK)
         return self.mmas_m * panels * (epilogue.cycles * min(self.n / BLOCK, 1) + waiting)
 

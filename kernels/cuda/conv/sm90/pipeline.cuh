@@ -34,7 +34,7 @@ static_assert(TILE_N % 64 == 0 || DGRAD);  // a narrower B must have N along its
 // All threads launch with the same number of registers. The producer then releases most of its own
 // to the consumers.
 constexpr int LAUNCH_REGISTERS = 65536 / (THREADS * BLOCKS_PER_SM) / 8 * 8;
-constexpr int PRODUCER_REGISTERS = 40;
+constexpr int PRODUCER_REGISTERS = PING_PONG ? 24 : 40;
 constexpr int CONSUMER_REGISTERS =
     (LAUNCH_REGISTERS * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
 
@@ -128,6 +128,8 @@ struct Buffers {
   }
 };
 
+constexpr int BARRIER_BYTES = 160;  // for up to 8 stages
+
 // One thread's position in the ring of stages.
 struct Pipeline {
   Buffers stages;
@@ -135,10 +137,12 @@ struct Pipeline {
   int index = 0;
   int parity = 0;
   int turn_parity = 0;
+  int join_parity = 0;
 
   DEVICE char* stage() const { return stages[index]; }
   DEVICE u64* full() const { return barriers + 3 + 2 * index; }
   DEVICE u64* empty() const { return full() + 1; }
+  DEVICE char* end() const { return (char*)barriers + BARRIER_BYTES; }
 
   // Initialises the barriers, and makes all earlier shared-memory stores visible to TMA and wgmma.
   // `other_warps` also read every stage, besides its consumers.
@@ -206,10 +210,11 @@ struct Pipeline {
     if (count > 0 && first_lane) mbarrier_arrive(previous);
   }
 
-  // For consumers, once: waits until all of their warps are here, and have made their stores.
-  DEVICE void join() const {
+  // For consumers: waits until all of their warps are here, and have made their stores.
+  DEVICE void join() {
     __syncwarp();
     if (threadIdx.x % 32 == 0) mbarrier_arrive(barriers + 2);
-    mbarrier_wait(barriers + 2, 0);
+    mbarrier_wait(barriers + 2, join_parity);
+    join_parity ^= 1;
   }
 };

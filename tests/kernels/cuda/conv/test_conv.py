@@ -349,7 +349,7 @@ WGMMA = wgmma_tile(128, 64, 2)
     (MMA, "gemm/gemm.cuh", "    __syncthreads();", ""),
     (MMA, "gemm/gemm.cuh", "cp_async_wait<STAGES - 2>", "cp_async_wait<STAGES - 1>"),
     (MMA, "conv/fprop_dgrad.cu", "    __syncthreads();", ""),
-    (PING_PONG, "conv/sm90/pipeline.cuh", "mbarrier_wait(barriers + 2, 0);", ""),
+    (PING_PONG, "conv/sm90/pipeline.cuh", "mbarrier_wait(barriers + 2, join_parity);", ""),
     (MMA, "conv/warp_epilogue.cuh", "pairs);\n    __syncwarp();", "pairs);"),
     (SPLIT, "gemm/split_k.cuh", "if (lane == 0) *counter = 0;", ""),
     (WGMMA, "conv/sm90/pipeline.cuh", "mbarrier_wait(empty(), parity ^ 1);", ""),
