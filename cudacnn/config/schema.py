@@ -1,5 +1,6 @@
 """The sections of a config, other than `data` and the layers."""
 
+import functools
 import itertools
 import os
 import re
@@ -362,6 +363,10 @@ class Config:
         }
 
     def to_yaml(self) -> str:
+        return self._yaml
+
+    @functools.cached_property
+    def _yaml(self) -> str:
         return yaml.dump(
             self.resolved(),
             Dumper=_Dumper,

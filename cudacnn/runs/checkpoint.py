@@ -60,10 +60,11 @@ class Checkpoint:
     path: Path
     record: Record
     arrays: dict[str, np.ndarray]
+    parsed: Config | None = None  # the record's config, if the run that made it is at hand
 
     @functools.cached_property
     def config(self) -> Config:
-        return saved_config(self.record.config, self.record.name, self.record.source)
+        return self.parsed or saved_config(self.record.config, self.record.name, self.record.source)
 
     @property
     def provenance(self) -> Provenance:

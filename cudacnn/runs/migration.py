@@ -54,6 +54,7 @@ def _from_format_1(path: Path, fields: Fields, tensors: Tensors) -> None:
 def _from_format_2(path: Path, fields: Fields, tensors: Tensors) -> None:
     """Format 2 is that of release 0.2.0."""
     fields["progress"]["finished"] = bool(fields["progress"]["finished"])  # null if converted
+    fields["config"] += "calibrate: false\n"  # or resuming a finished run would change its answers
     tensors["data:reader"] = np.array([2], np.uint8)
 
 

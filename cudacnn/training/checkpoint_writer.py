@@ -29,11 +29,11 @@ class NotFinite(Failure):
 class Snapshot:
     """A run's state at one moment. Its tensors may still be on their way from the device."""
 
-    def __init__(self, record: Record, download: Download) -> None:
-        self.record, self._lock = record, threading.Lock()
-        self._arrays: Download | dict[str, np.ndarray] = download
+    def __init__(self, record: Record, arrays: Download | dict[str, np.ndarray]) -> None:
+        self.record, self._arrays, self._lock = record, arrays, threading.Lock()
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Raises NotFinite if the device's weights have diverged."""
         with self._lock:
             if callable(self._arrays):
                 arrays = self._arrays()

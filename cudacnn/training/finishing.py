@@ -1,7 +1,10 @@
 """What follows a run's last epoch: calibration, the last checkpoints and the report."""
 
+import importlib
+import threading
 from pathlib import Path
 
+from cudacnn.config import Config
 from cudacnn.inference.calibrating import calibrate
 from cudacnn.inference.model import Model
 from cudacnn.layers.plan import State
@@ -19,6 +22,11 @@ def calibration_of(checkpoint: Checkpoint) -> Arrays:
     return {name: array for name, array in checkpoint.arrays.items() if name.startswith(PREFIX)}
 
 
+def import_report_early() -> None:
+    """On a thread, which runs while the training thread waits for the device."""
+    threading.Thread(target=importlib.import_module, args=["cudacnn.report"]).start()
+
+
 def finish(run: Run, writer: CheckpointWriter, progress: Progress, state: State | None) -> None:
     """Calibrates while the last save is still waiting, so a short run writes each file once.
 
@@ -32,13 +40,13 @@ def finish(run: Run, writer: CheckpointWriter, progress: Progress, state: State 
     is_reported = not writer.newest and report.exists() and _time(report) >= _time(last)
     reports = config.report and not is_reported
     if config.calibrate or reports:
-        best = _best_checkpoint(writer)
+        best = _best_checkpoint(writer, config)
         is_last = best.record.progress.position == progress.position
         model = Model(best, run.backend, state if is_last else None)
         if config.calibrate and not calibration_of(best):
             arrays = best.arrays | calibrate(model, dataset)
             names = {best.path.name, folders.LAST} if is_last else {best.path.name}
-            writer.save(Snapshot(best.record, lambda: arrays), names)
+            writer.save(Snapshot(best.record, arrays), names)
         writer.hurry()
         if reports:
             from cudacnn.report import write_report
@@ -49,12 +57,12 @@ def finish(run: Run, writer: CheckpointWriter, progress: Progress, state: State 
         report.touch()  # one that is older than the last checkpoint counts as outdated
 
 
-def _best_checkpoint(writer: CheckpointWriter) -> Checkpoint:
+def _best_checkpoint(writer: CheckpointWriter, config: Config) -> Checkpoint:
     """The one that the folder stands for. It is read only if it comes from before a resume."""
     has_best = folders.BEST in writer.newest or (writer.folder / folders.BEST).is_file()
     name = folders.BEST if has_best else folders.LAST
     if snapshot := writer.newest.get(name):
-        return Checkpoint(writer.folder / name, snapshot.record, snapshot.arrays())
+        return Checkpoint(writer.folder / name, snapshot.record, snapshot.arrays(), config)
     return read_checkpoint(writer.folder / name)
 
 

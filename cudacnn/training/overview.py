@@ -39,7 +39,7 @@ def describe_training(
     size = f"{network.parameter_count:,} parameters"
     yield f"run: {folder}, {size}{'' if probe and probe.row else plan}"
     if run.pretrained:
-        given = run.pretrained.parameters_for(run.config, network, run.dataset.classes)
+        given = set(run.pretrained.supplied(network, run.dataset.classes))
         fresh = dict.fromkeys(p.layer for p in network.parameters.values() if p.name not in given)
         yield f"weights: {run.pretrained.source}; new layers: {', '.join(fresh) or 'none'}"
     if probe:

@@ -14,7 +14,7 @@ from cudacnn.system.console import counted
 from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, overview
 from cudacnn.training.checkpoint_writer import CheckpointWriter, Download, NotFinite, Snapshot
-from cudacnn.training.finishing import calibration_of, finish
+from cudacnn.training.finishing import calibration_of, finish, import_report_early
 from cudacnn.training.preparation import Run
 from cudacnn.training.probing import Probe, probe_features, with_choices
 from cudacnn.training.run_bar import RunBar
@@ -61,11 +61,11 @@ def _keep_probe(run: Run, config: Config, probe: Probe, progress: Progress) -> P
     record = _record(run, lr_schedule, probe).model_copy(update={"progress": progress})
     arrays = probe.arrays | run.dataset.record
     if config.calibrate:
-        model = Model(Checkpoint(Path(folders.LAST), record, arrays), run.backend)
+        model = Model(Checkpoint(Path(folders.LAST), record, arrays, run.config), run.backend)
         arrays = arrays | calibrate(model, run.dataset, probe.outputs)
 
     def save_and_finish() -> None:
-        writer.save(Snapshot(record, lambda: arrays), BOTH if run.dataset.validation else BOTH[1:])
+        writer.save(Snapshot(record, arrays), BOTH if run.dataset.validation else BOTH[1:])
         run.logger.log_epoch(progress.history[0], 1, is_best=False)
         finish(run, writer, progress, probe.state)
 
@@ -151,6 +151,8 @@ def _run_epochs(
     with on_stop_signal(trainer.request_stop), closing(bar):
         if resumed and (run.changes or not run.in_place or resumed.path.name != folders.LAST):
             save(False)  # so that a kill in the first epoch does not undo the resume
+        if config.report and world.rank == 0:
+            import_report_early()
         for row, is_best in trainer.epochs():
             run.logger.log_epoch(row, lr_schedule.epochs, is_best and train.metric != "last")
     if number := trainer.agreed_signal():

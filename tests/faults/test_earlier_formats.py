@@ -11,7 +11,9 @@ import pytest
 
 import cudacnn
 from cudacnn.runs.checkpoint import read_checkpoint, read_record, read_tensors
+from cudacnn.runs.folders import find_model
 from cudacnn.runs.migration import FORMAT_VERSION
+from cudacnn.training.finishing import calibration_of
 from tests.faults.running import ROOT, metrics
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -45,3 +47,11 @@ def test_its_config_keeps_the_defaults_of_its_release(version, layout, views):
     checkpoint = read_checkpoint(path)
     assert (checkpoint.config.data.layout, checkpoint.config.vote.views) == (layout, views)
     assert read_record(path) == checkpoint.record
+
+
+def test_an_earlier_run_is_calibrated_only_on_request(cli, tmp_path):
+    shutil.copy(FIXTURES / "version1/tiny.npz", tmp_path)
+    cli("train", "--resume", shutil.copy(FIXTURES / "version2/stopped.safetensors", tmp_path))
+    assert not calibration_of(read_checkpoint(find_model("Result/tiny")))
+    cli("train", "--resume", "Result/tiny", "calibrate=true")
+    assert calibration_of(read_checkpoint(find_model("Result/tiny")))

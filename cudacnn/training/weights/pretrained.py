@@ -33,19 +33,25 @@ class Pretrained:
     layers: Sequence[Layer] = ()
     architecture: str | None = None  # for a model from the hub, spelt as a recipe's name would be
 
+    def supplied(self, network: Network, classes: tuple[str, ...]) -> list[str]:
+        """The names of the parameters that it fills. A head for other classes is left out."""
+        heads = {layer.name for layer in network.layers if isinstance(layer, SoftMax)}
+        same_classes = self.classes in (None, classes)
+        return [
+            name
+            for name, parameter in network.parameters.items()
+            if name in self.arrays
+            if parameter.layer not in heads
+            or (same_classes and self.arrays[name].shape == parameter.shape)
+        ]
+
     def parameters_for(
         self, config: Config, network: Network, classes: tuple[str, ...]
     ) -> dict[str, np.ndarray]:
-        """The parameters that it supplies. A head for other classes is left out.
-
-        Refuses weights of another architecture, and weights that fill only part of the trunk.
-        """
-        heads = {layer.name for layer in network.layers if isinstance(layer, SoftMax)}
-        matched, other_classes = {}, self.classes not in (None, classes)
-        for name in network.parameters.keys() & self.arrays.keys():
+        """Refuses weights of another architecture, and weights that fill only part of the trunk."""
+        matched = {}
+        for name in self.supplied(network, classes):
             array, shape = self.arrays[name], network.parameters[name].shape
-            if network.parameters[name].layer in heads and (other_classes or array.shape != shape):
-                continue
             array = array.astype(np.float32, copy=False)
             if array.ndim == len(shape) == 4 and (array.shape[1], shape[1]) == (3, 1):
                 array = array.sum(1, keepdims=True)  # colour filters, for grey images
