@@ -4,6 +4,7 @@ import fnmatch
 import inspect
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 from cudacnn.config.document import MAX_BYTES, Node, Origin, parse, suggestion
 from cudacnn.config.hub import BACKBONES
@@ -24,6 +25,13 @@ MAX_ANCESTORS = 16
 AUTO = "auto"  # as `network` or `train.weights`: see backbones.py
 DEFAULT_BACKBONE = "convnext_tiny"
 BY_BACKBONE_SECTIONS = ("data", "augment", "train", "vote")
+
+
+class FineTuning(NamedTuple):
+    """What the entries of `by_backbone` are matched against."""
+
+    backbone: str | None
+    has_teacher: bool
 
 
 def recipe_names() -> list[str]:
@@ -49,7 +57,7 @@ def _is_recipe(path: Path) -> bool:
 
 
 def read_config(
-    path: Path, backbone: str | None = None, descendants: tuple[Path, ...] = ()
+    path: Path, tuning: FineTuning | None = None, descendants: tuple[Path, ...] = ()
 ) -> Node:
     """`descendants` are the files whose `extends` led here."""
     try:
@@ -59,25 +67,25 @@ def read_config(
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if _is_recipe(path):
         root.mark(Origin.RECIPE)
-    return resolve(root, path.parent, backbone, (*descendants, path.resolve()))
+    return resolve(root, path.parent, tuning, (*descendants, path.resolve()))
 
 
 def resolve(
-    root: Node, folder: Path, backbone: str | None = None, files: tuple[Path, ...] = ()
+    root: Node, folder: Path, tuning: FineTuning | None = None, files: tuple[Path, ...] = ()
 ) -> Node:
     """Makes the paths absolute, starting from `folder`, and merges in what the config extends.
 
-    Each file's settings for `backbone` count as if they were written in that file's own sections.
+    Each file's settings for `tuning` count as if they were written in that file's own sections.
     """
     root.mapping("a config, with its `data` and `network`,")
-    _apply_backbone_settings(root, backbone)
+    _apply_backbone_settings(root, tuning)
     for key in PATH_KEYS:
         if node := find(root, key):
             make_absolute(node, key, folder)
     extends = root.value.pop("extends", None)
     if not extends or extends.value is None:
         return root
-    base = read_config(_base_path(extends, folder, files), backbone, files)
+    base = read_config(_base_path(extends, folder, files), tuning, files)
     network = find(root, "network")
     if isinstance(network.value, dict) if network else "blocks" in root.value:
         if (inherited := find(base, "network")) and inherited.value == AUTO:
@@ -86,13 +94,16 @@ def resolve(
     return _merged(base.mark(Origin.INHERITED), root)
 
 
-def _apply_backbone_settings(root: Node, backbone: str | None) -> None:
+def _apply_backbone_settings(root: Node, tuning: FineTuning | None) -> None:
     """Takes `by_backbone` out of the config, and merges in the entries that match."""
     entries = root.value.pop("by_backbone", None)
     for entry in entries.items("`by_backbone`") if entries and entries.value is not None else ():
         sections = dict(entry.mapping("an entry of `by_backbone`"))
         if not (match := sections.pop("match", None)):
             raise entry.error("an entry of `by_backbone` needs a `match`, such as resnet*")
+        teacher = sections.pop("teacher", Node(None, entry.place))
+        if not isinstance(teacher.value, bool | None):
+            raise teacher.error("`teacher` must be true or false")
         matched: set[str] = set()
         for pattern in match.items("`match`") if isinstance(match.value, list) else [match]:
             if not (names := fnmatch.filter(BACKBONES, pattern.text or "")):
@@ -103,7 +114,7 @@ def _apply_backbone_settings(root: Node, backbone: str | None) -> None:
             if name not in BY_BACKBONE_SECTIONS:
                 hint = suggestion(name, BY_BACKBONE_SECTIONS)
                 raise node.error(f"`by_backbone` cannot change `{name}`{hint}")
-        if backbone in matched:
+        if tuning and tuning.backbone in matched and teacher.value in (None, tuning.has_teacher):
             _merged(root, Node(sections, entry.place))
 
 

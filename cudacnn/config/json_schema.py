@@ -71,6 +71,7 @@ def json_schema() -> Schema:
         "type": "object",
         "required": ["match"],
         "properties": {"match": {"anyOf": [names, {"type": "array", "items": names}]}}
+        | {"teacher": {"type": "boolean"}}
         | {section: root["properties"][section] for section in BY_BACKBONE_SECTIONS},
         "additionalProperties": False,
     }

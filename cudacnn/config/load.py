@@ -12,6 +12,7 @@ from cudacnn.config.blocks import expand
 from cudacnn.config.document import Node, Origin, parse
 from cudacnn.config.files import (
     PATH_KEYS,
+    FineTuning,
     absolute_path,
     find_config,
     include_network,
@@ -43,8 +44,8 @@ def parse_config(
 ) -> Config:
     """Its paths are relative to the working folder."""
 
-    def read(backbone: str | None) -> Node:
-        return resolve(parse(text, name), Path(), backbone)
+    def read(tuning: FineTuning | None) -> Node:
+        return resolve(parse(text, name), Path(), tuning)
 
     return _build(read, name, source or name, overrides, ())
 
@@ -77,7 +78,7 @@ def _edits_layers(override: Override) -> bool:
 
 
 def _build(
-    read: Callable[[str | None], Node],
+    read: Callable[[FineTuning | None], Node],
     name: str,
     source: str,
     overrides: Sequence[str],
@@ -87,9 +88,9 @@ def _build(
     typed = [_parse_override(argument) for argument in overrides]
     root = read(None)
     _override(root, earlier, typed, None)
-    pretraining = resolve_weights(root)
+    pretraining, teacher = resolve_weights(root), find(root, "train.teacher")
 
-    root = read(pretraining.backbone)
+    root = read(FineTuning(pretraining.backbone, bool(teacher and teacher.value)))
     applied = _override(root, earlier, typed, pretraining)
     pretraining.fill_in(root)
     return replace(_checked(root, name, source), overrides=applied)

@@ -318,6 +318,7 @@ class Config:
         without_muon = train.muon.resolved() != usual.muon.resolved() and "muon" not in optimizers
         nothing_to_fill = augment.fill != AugmentOptions().fill and not passes_edge
         with_folds = "with `folds`: each keeps its last epoch, so that its score is not flattered"
+        untaught = self.data.unlabelled and not train.teacher
         chooses = train.metric not in (usual.metric, "last")
         return (
             idle(
@@ -332,6 +333,7 @@ class Config:
                 "train.metric",
                 by="data.folds data.fold",
             )
+            | idle(untaught, "without `train.teacher`", "data.unlabelled", by="train.teacher")
             | idle(without_adamw, "without the optimizer adamw", "train.beta2", by=choosers)
             | idle(without_muon, "without the optimizer muon", "train.muon", by=choosers)
             | idle(

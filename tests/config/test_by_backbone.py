@@ -48,3 +48,12 @@ def test_a_resumed_run_keeps_its_overrides():
 def test_mistakes_are_named_with_their_line(entries, message):
     with pytest.raises(InputError, match=f"config:3: .*{message}"):
         parse_config(f"{OWN}by_backbone: {entries}")
+
+
+@pytest.mark.parametrize("overrides, rate", [([], None), (["train.teacher=big"], 0.5)])
+def test_an_entry_may_need_a_teacher(tmp_path, overrides, rate):
+    (path := tmp_path / "own.yaml").write_text(
+        "{data: {path: x}, network: resnet18, train: {weights: auto},"
+        " by_backbone: [{match: resnet*, teacher: true, train: {lr: 0.5}}]}"
+    )
+    assert load_config(path, overrides).train.lr == rate
