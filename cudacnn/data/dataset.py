@@ -139,6 +139,8 @@ class Dataset:
     copies: Sequence[Sequence[str]] = ()  # the names in each group of copies and near-copies
     record: dict[str, np.ndarray] = field(default_factory=dict)  # of the splits, for checkpoints
     test_is_carved: bool = False  # from the training images, since the data has none of its own
+    unlabelled: DataSplit | None = None  # of `data.unlabelled`; each label is -1, or no flags
+    soft_targets: np.ndarray | None = None  # a teacher's probabilities for the training images
 
     @property
     def splits(self) -> dict[str, DataSplit]:

@@ -19,7 +19,8 @@ from cudacnn.data.sources import Source, Stored, open_source, store_as_trained
 from cudacnn.data.splits.assign import related_images
 from cudacnn.data.splits.groups import equal_values
 from cudacnn.data.splits.identities import Identities, identify
-from cudacnn.data.splits.thumbnails import thumbnail
+from cudacnn.data.splits.near_copies import Thumbnails
+from cudacnn.data.splits.thumbnails import SIDE, thumbnail
 from cudacnn.errors import InputError
 
 SMALLEST_SEARCHED = 12  # pixels a side; smaller arrays have no detail to recognise a copy by
@@ -70,6 +71,17 @@ class Inventory:
 
     def thumbnails(self, rows: np.ndarray) -> np.ndarray:
         return read_rows(self._thumbnails, rows)
+
+    def thumbnails_before(self, own: np.ndarray, others: Thumbnails) -> Thumbnails:
+        """Reads the thumbnails of those samples and then of other images, as one set."""
+
+        def read(rows: np.ndarray) -> np.ndarray:
+            pixels, is_own = np.empty((len(rows), SIDE, SIDE), np.uint8), rows < len(own)
+            pixels[is_own] = self.thumbnails(own[rows[is_own]])
+            pixels[~is_own] = others(rows[~is_own] - len(own))
+            return pixels
+
+        return read
 
     @functools.cached_property
     def _thumbnails(self) -> np.ndarray:

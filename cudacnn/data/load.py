@@ -16,6 +16,7 @@ from cudacnn.data.splits.assign import new_splits, next_fold, restored_splits
 from cudacnn.data.splits.findings import copy_groups, review_splits
 from cudacnn.data.splits.run_images import READER_VERSION, UNUSED, RunImages
 from cudacnn.data.summary import reading_findings, summarise
+from cudacnn.data.unlabelled import with_unlabelled
 from cudacnn.errors import InputError
 
 PADDED = (
@@ -31,8 +32,9 @@ def load_dataset(
     ancestor: Provenance | None = None,
     before_slow_work: BeforeSlowWork = lambda source: None,
     earlier_folds: Sequence[Provenance] = (),
+    teacher: Provenance | None = None,
 ) -> Dataset:
-    """A `resumed` run keeps its own splits. What an `ancestor` has seen is not held out.
+    """A `resumed` run keeps its own splits. What an `ancestor` or `teacher` saw is not held out.
 
     A new fold goes on from `earlier_folds`, if those were drawn under other rules than today's.
     """
@@ -42,7 +44,8 @@ def load_dataset(
     else:
         data = read_inventory(options, before_slow_work=before_slow_work)
     given, layout, images = data.stored.samples, data.stored.layout, data.identities
-    uses = ancestor.uses(data) if ancestor else np.full(len(data.labels), UNUSED)
+    models = [model for model in (ancestor, teacher) if model]
+    uses = np.min([np.full(len(data.labels), UNUSED), *(model.uses(data) for model in models)], 0)
     if resumed:
         assigned = restored_splits(given, images.digests, resumed.images_among(data))
     elif earlier_folds:
@@ -64,20 +67,22 @@ def load_dataset(
         raise InputError("every training image has the weight 0")
 
     samples = replace(given, splits=assigned)
+    learners = "teacher or starting weights" if teacher else "starting weights"
     findings = [
         *reading_findings(samples),
         *review(samples, data.labels, data.classes, images.digests),
-        *review_splits(given, assigned, data.search_classes, images, uses, options),
+        *review_splits(given, assigned, data.search_classes, images, uses, options, learners),
         *_idle_skips(options, given),
         *([PADDED] if options.fit == "auto" and layout.fit == "pad" else []),
     ]
-    earlier = resumed or ancestor
-    record = RunImages.of(assigned, images, earlier.images if earlier else None)
+    record = RunImages.of(assigned, images)
+    for model in [resumed] if resumed else models:
+        record = record.having_seen(model.images.seen, model.images.all_hashes)
     if begun and begun.images.reader != READER_VERSION:
         record = replace(record, reader=begun.images.reader, left_out=begun.images.left_out)
     # Folds are normalised alike, so that they can share a frozen trunk's features.
     measured = data.split(np.flatnonzero(assigned < TEST)) if options.folds else train
-    return Dataset(
+    dataset = Dataset(
         data.classes,
         normalisation(layout, measured, options.normalize),
         train,
@@ -91,6 +96,7 @@ def load_dataset(
         record=record.tensors(),
         test_is_carved=bool(((assigned == TEST) & (given.splits == TRAIN)).any()),
     )
+    return with_unlabelled(dataset, data, assigned) if options.unlabelled else dataset
 
 
 def _idle_skips(options: DataOptions, samples: Samples) -> list[str]:

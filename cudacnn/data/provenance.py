@@ -17,7 +17,6 @@ from cudacnn.data.splits import groups
 from cudacnn.data.splits.assign import restored_splits
 from cudacnn.data.splits.near_copies import find_near_copies
 from cudacnn.data.splits.run_images import READER_VERSION, UNUSED, RunImages
-from cudacnn.data.splits.thumbnails import SIDE
 from cudacnn.errors import InputError
 
 
@@ -117,13 +116,7 @@ class Provenance:
         else:
             labels, own_labels = data.labels, own.labels_among(data.classes)
         seen = np.flatnonzero((own_uses < TEST) & np.isin(own_labels, labels))
-
-        def thumbnails(rows: np.ndarray) -> np.ndarray:
-            """Of `data`, and then of `seen`."""
-            pixels, new = np.empty((len(rows), SIDE, SIDE), np.uint8), rows < len(uses)
-            pixels[new] = data.thumbnails(rows[new])
-            pixels[~new] = own.thumbnails(seen[rows[~new] - len(uses)])
-            return pixels
-
+        every = np.arange(len(uses))
+        thumbnails = data.thumbnails_before(every, lambda rows: own.thumbnails(seen[rows]))
         copies = find_near_copies(thumbnails, np.concatenate([labels, own_labels[seen]]))
         return groups.lowest(copies, np.concatenate([uses, own_uses[seen]]))[: len(uses)]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Set
+from pathlib import Path
 
 from cudacnn.data.folders import Folder, stem_of
 from cudacnn.data.layouts.names import is_unlabelled
@@ -34,6 +35,8 @@ def prune(tree: Folder, options: DataOptions, known: Set[str]) -> list[Skipped]:
 def _why_left_out(folder: Folder, parent: Folder, options: DataOptions, known: Set[str]) -> str:
     if (name := class_name(folder.name)) in known:
         return ""
+    if options.unlabelled and Path(folder.path) == Path(options.unlabelled).absolute():
+        return "it is in data.unlabelled"
     if name in (options.skip or ()):
         return f"data.skip names {name}"
     if (known or options.skip != []) and is_unlabelled(name):

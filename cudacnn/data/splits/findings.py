@@ -27,8 +27,9 @@ def review_splits(
     images: Identities,
     earlier_uses: np.ndarray,
     options: DataOptions,
+    learners: str,
 ) -> Iterator[str]:
-    """`given` has the data's own splits, and `splits` the run's."""
+    """`given` has the data's own splits, and `splits` the run's. `learners` had `earlier_uses`."""
     yield from _copies(given, splits, labels, images.copies)
     for split in VALIDATION, TEST:
         offered = given.splits == split
@@ -38,9 +39,9 @@ def review_splits(
                 f"as copies of training images: {_examples(given, left_out)}"
             )
     if seen := int((earlier_uses[given.splits == TRAIN] == TRAIN).sum()):
-        yield f"The starting weights were trained on {seen:,} of the images; those are not held out"
+        yield f"The {learners} were trained on {seen:,} of the images; those are not held out"
     yield from _leaks(given, splits, images.copies)
-    reason = "too few images or groups" + (" that the starting weights have not seen" * bool(seen))
+    reason = "too few images or groups" + (f" that the {learners} have not seen" * bool(seen))
     for split, share in ((VALIDATION, options.validation), (TEST, options.test)):
         if share and split not in splits:
             yield f"There is no {SPLITS[split]} split: {reason} to hold any out"

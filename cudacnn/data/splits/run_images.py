@@ -21,7 +21,7 @@ READER_VERSION = 3  # raise it when the same files and keys would give other ima
 class RunImages:
     """Digests, and the perceptual hashes of `seen` and then `test`, if there are any."""
 
-    seen: np.ndarray  # trained or validated on, by the run or by one that its weights came from
+    seen: np.ndarray  # trained or validated on, by the run or by a model that it learned from
     validation: np.ndarray | None  # those of `seen`; None if the record does not say
     test: np.ndarray
     left_out: np.ndarray  # of the data's own validation and test splits, as copies of seen images
@@ -29,21 +29,21 @@ class RunImages:
     reader: int = READER_VERSION  # of the code that listed and labelled them
 
     @staticmethod
-    def of(splits: np.ndarray, images: Identities, earlier: "RunImages | None") -> "RunImages":
+    def of(splits: np.ndarray, images: Identities) -> "RunImages":
         train, validation, test, left_out = (
             np.flatnonzero(splits == split) for split in (TRAIN, VALIDATION, TEST, LEFT_OUT)
         )
-        own = np.concatenate([train, validation])
-        seen, perceptual = images.digests[own], images.hashes[own]
-        if earlier:
-            inherited = np.flatnonzero(~are_among(earlier.seen, seen))
-            seen = np.concatenate([seen, earlier.seen[inherited]])
-            perceptual = np.concatenate([perceptual, earlier.all_hashes[inherited]])
-        perceptual = np.concatenate([perceptual, images.hashes[test]])
-        if not perceptual.any():
-            perceptual = perceptual[:0]
-        digests = images.digests
+        own, digests = np.concatenate([train, validation]), images.digests
+        perceptual = _unless_blank(images.hashes[np.concatenate([own, test])])
+        seen = digests[own]
         return RunImages(seen, digests[validation], digests[test], digests[left_out], perceptual)
+
+    def having_seen(self, digests: np.ndarray, perceptual: np.ndarray) -> "RunImages":
+        """Adds images that were learned from in another way, such as by the starting weights."""
+        new = np.flatnonzero(~are_among(digests, self.seen))
+        before, after = np.split(self.all_hashes, [len(self.seen)])
+        joined = _unless_blank(np.concatenate([before, perceptual[new], after]))
+        return replace(self, seen=np.concatenate([self.seen, digests[new]]), hashes=joined)
 
     @staticmethod
     def unknown() -> "RunImages":
@@ -139,3 +139,7 @@ class RunImages:
         # In a tiny set, it may by chance be the last few images.
         for start in backwards[:1] if len(backwards) else range(len(listed))[:-30:-1]:
             yield pool[are_among(digests[pool], listed[start:])]
+
+
+def _unless_blank(perceptual: np.ndarray) -> np.ndarray:
+    return perceptual if perceptual.any() else perceptual[:0]
