@@ -1,4 +1,4 @@
-"""The operations of kernels/ops/folding.py in NumPy, as the reference for a GPU.
+"""The operations of a folded plan (see kernels/ops/folding.py), as the reference for a GPU.
 
 The CPU's own plans do not fold. Its element-wise passes are a small part of a step, and the extra
 arithmetic takes as long as they did.

@@ -47,10 +47,8 @@ def _conv_statistics(op: ConvStatistics, target: GpuTarget) -> list[Call]:
     )  # fmt: skip
     sizes = map(np.int32, (inputs, op.weights.channels, pixels))
     arguments = *tensors, *sizes, np.float32(op.epsilon), np.float32(op.momentum)
-    finish = _launch(
-        "statistics", "conv_statistics", op.weights, target, outputs // PACK, arguments
-    )
-    flops = 2 * op.weights.size * op.x.channels
+    blocks, flops = outputs // PACK, 2 * op.weights.size * op.x.channels
+    finish = _launch("statistics", "conv_statistics", op.weights, target, blocks, arguments)
     return [*_gram(op, gram, sums, target), replace(finish, flops=flops)]
 
 
@@ -61,7 +59,7 @@ def _gram(op: ConvStatistics, gram: Tensor, sums: Tensor, target: GpuTarget) -> 
     k = GRAM_OPERAND_BYTES // (side * element_bytes(target))
     fitting = target.shared_bytes // (2 * GRAM_OPERAND_BYTES + RESERVED_BYTES)
     blocks_per_sm = min(GRAM_BLOCKS_PER_SM[side], fitting)
-    tile = Tile(side, side, 2, 2, k, TURING_STAGES, blocks_per_sm)
+    tile = Tile(side, side, 2, 2, k, TURING_STAGES, blocks_per_sm)  # it uses only one stage
     tiles = math.comb(ceil_div(x.channels, side) + 1, 2)
     images, pixels = x.shape[0], math.prod(x.shape[1:-1])
     wave = blocks_per_sm * target.multiprocessors

@@ -28,7 +28,7 @@ DEVICE float reduce_scatter(Pack values) {
   return values[0];
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
 conv_statistics(const float* __restrict__ gram, const float* __restrict__ sums,
                 const WEIGHTS_TYPE* __restrict__ weights, const float* __restrict__ bias,
                 const Step* __restrict__ step, const float* __restrict__ gamma,
@@ -40,6 +40,9 @@ conv_statistics(const float* __restrict__ gram, const float* __restrict__ sums,
   const u32 outputs = 8 * gridDim.x, member = threadIdx.x % 8, c = 8 * blockIdx.x + member;
   const int count = step->live * pixels;
   const float inverse_count = __fdividef(1, max(count, 1));
+  const Affine affine(gamma, beta, c);
+  const RunningStatistics running = {running_mean + c, running_variance + c};
+  const float offset = bias ? bias[c] : 0;
   float mean = 0, variance = 0;
 
   // A warp's lanes stay together for the shuffles, so a group past the last row repeats it.
@@ -75,10 +78,7 @@ conv_statistics(const float* __restrict__ gram, const float* __restrict__ sums,
 
   // A negative variance, or any variance of a single value, is only rounding error.
   if (variance < 0 || count == 1) variance = 0;
-  Affine(gamma, beta, c).fold(c, channels, mean, variance, epsilon, inverse_std, scale, shift);
+  affine.fold(c, channels, mean, variance, epsilon, inverse_std, scale, shift);
   batch_mean[c] = mean;
-  if (count < 2 || !isfinite(variance)) return;
-  running_mean[c] += momentum * (mean + (bias ? bias[c] : 0) - running_mean[c]);
-  const float unbiased = variance + __fdividef(variance, count - 1);
-  running_variance[c] += momentum * (unbiased - running_variance[c]);
+  running.update(mean + offset, variance, count, momentum);
 }

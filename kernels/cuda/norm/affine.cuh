@@ -1,4 +1,5 @@
-// Folds batch normalisation into one scale and one shift for each channel.
+// Folds batch normalisation into one scale and one shift for each channel, and keeps its running
+// statistics.
 #pragma once
 #include "common/ptx.cuh"
 
@@ -17,5 +18,21 @@ struct Affine {
     inverse_std[c] = inverse;
     scale[c] = factor;
     shift[c] = beta - mean * factor;
+  }
+};
+
+// One channel's running mean and variance, which it loads as it is made.
+struct RunningStatistics {
+  float* const mean;
+  float* const variance;
+  const float old_mean = *mean, old_variance = *variance;
+
+  // Moves them towards a batch's. `biased` is the variance of its `count` values.
+  DEVICE void update(float batch_mean, float biased, int count, float momentum) const {
+    // One value has no unbiased variance, and a batch that overflowed fp16 must leave no trace.
+    if (count < 2 || !isfinite(biased)) return;
+    *mean = old_mean + momentum * (batch_mean - old_mean);
+    const float unbiased = biased + __fdividef(biased, count - 1);
+    *variance = old_variance + momentum * (unbiased - old_variance);
   }
 };

@@ -17,8 +17,7 @@ finish_statistics(const float* __restrict__ partials, int parts, const Step* __r
   // Everything is loaded before the reduction, so that the kernel waits for memory only once.
   const int c = thread_channel();
   const int count = step->live * pixels;
-  const float old_mean = running_mean[c];
-  const float old_variance = running_variance[c];
+  const RunningStatistics running = {running_mean + c, running_variance + c};
   const Affine affine(gamma, beta, c);
   const Totals totals = reduce_partials(partials, parts);
   if (threadIdx.x >= 8) return;
@@ -32,10 +31,5 @@ finish_statistics(const float* __restrict__ partials, int parts, const Step* __r
   const float variance = difference < 0 || count == 1 ? 0 : difference;
   affine.fold(c, channels, mean, variance, epsilon, inverse_std, scale, shift);
   batch_mean[c] = mean;
-
-  // One value has no unbiased variance, and a batch that overflowed fp16 must leave no trace.
-  if (count < 2 || !isfinite(variance)) return;
-  running_mean[c] = old_mean + momentum * (float(mean) - old_mean);
-  const float unbiased = variance + __fdividef(variance, count - 1);
-  running_variance[c] = old_variance + momentum * (unbiased - old_variance);
+  running.update(mean, variance, count, momentum);
 }

@@ -13,6 +13,7 @@ from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, pointwise_of,
 from cudacnn.layers.plan.lowering import fold_bias
 
 Writer = ops.Conv | ops.Pointwise
+Reader = ops.Pointwise | ops.Statistics | ops.ConvStatistics
 
 
 def fuse_epilogues(program: ops.Program) -> list[ops.Op]:
@@ -103,10 +104,7 @@ def _fuse_into_writers(
     fused: list[ops.Op] = []
     written_in: dict[Tensor, tuple[int, Writer]] = {}
     for op in program:
-        if (
-            isinstance(op, ops.Pointwise | ops.Statistics | ops.ConvStatistics)
-            and op.x in written_in
-        ):
+        if isinstance(op, Reader) and op.x in written_in:
             index, writer = written_in[op.x]
             if both := rule(writer, op):
                 fused[index] = both
