@@ -124,7 +124,8 @@ def _held_out_curve(models: Sequence[Predictor], name: str) -> Curve:
         if not (held_out := model.calibration.held_out):
             raise InputError(
                 f"{model.path} has no predictions on held-out images to choose a threshold on; "
-                "`cudacnn train --resume` adds them, if its run has a validation split"
+                "if its run has a validation split, `cudacnn train --resume RUN calibrate=true` "
+                "adds them"
             )
         index, labels = model.classes.index(name), held_out.labels
         is_positive = labels[:, index] if model.multilabel else labels == index

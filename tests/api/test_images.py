@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import cudacnn
+from cudacnn.errors import InputError
 from tests import tiny
 
 IMAGES, LABELS = tiny.stripes(60, 0)
@@ -61,3 +62,25 @@ def test_floats_of_several_sizes_keep_their_values():
     model = cudacnn.load(cudacnn.train(CONFIG, "data.fit=stretch", images=images, labels=LABELS))
     assert model.preprocessing.dtype == "float32"
     assert [answer.label for answer in model.predict(IMAGES / 255)] == [*map(str, LABELS)]
+
+
+@pytest.mark.parametrize("as_image", [np.asarray, Image.fromarray])
+def test_lists_of_labels_need_the_key_and_may_be_empty(as_image):
+    rng = np.random.default_rng(0)
+    marks, pixels = rng.random((90, 3)) < 0.4, rng.integers(0, 60, (90, 10, 8, 3), np.uint8)
+    pixels += 190 * marks[:, None, None].astype(np.uint8)
+    images = [*map(as_image, pixels)]
+    lists = [np.array(["x", "y", "z"])[row].tolist() for row in marks]
+    with pytest.raises(InputError, match="multilabel"):
+        cudacnn.train(CONFIG, images=images, labels=lists)
+    assert not [*Path("Result").iterdir()]
+    settings = {
+        "data.multilabel": True,
+        "data.near_copies": False,
+        "network": [{"type": "SoftMax"}],
+    }
+    model = cudacnn.load(cudacnn.train(CONFIG, settings, images=images, labels=lists))
+    assert [answer.labels for answer in model.predict(images)] == lists and [] in lists
+    for spelling in lists, [*map(set, lists)], marks, marks.astype(int).tolist():
+        result = model.test(images=images, labels=spelling)
+        assert (result["images"], result["f1"], result["mean_average_precision"]) == (90, 1, 1)

@@ -14,7 +14,7 @@ from tests import tiny
 CLASSES = np.array(["blue", "green", "red"])
 CONFIG = {
     "data": {"multilabel": True, "near_copies": False, "validation": 0.25},
-    "network": tiny.NETWORK,
+    "network": [tiny.NETWORK[0], tiny.NETWORK[-1]],
     "augment": {"flip": True},
     "train": {"epochs": 6, "batch_size": 16},
 }
@@ -73,7 +73,7 @@ def test_scores_and_the_report(cli, run):
 
 
 def test_the_runs_report_decides_by_the_fitted_thresholds(tmp_path):
-    run = trained(tmp_path, "train.epochs=1", "train.lr=0.002")
+    run = trained(tmp_path, "train.epochs=1", "train.lr=0.0005")
     model = cudacnn.load(run)
     assert (model.models[0].thresholds != 0.5).any()
     f1 = model.test(split="validation")["f1"]
