@@ -1,11 +1,13 @@
 """The description of a pass that every convolution kernel takes, whichever algorithm it uses."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from cudacnn.kernels.cuda.conv.epilogue import Epilogue, MaxPool
 from cudacnn.kernels.cuda.conv.geometry import Geometry
+from cudacnn.kernels.cuda.gemm.tiles import SplitK
 from cudacnn.kernels.cuda.launch import Define, GpuTarget, Launch, ceil_div, stored_shape
 from cudacnn.kernels.ops import Conv, ConvInputGradient, ConvWeightGradient, multiply_flops
 from cudacnn.kernels.tensor import Real, Tensor
@@ -59,6 +61,14 @@ class ConvProblem:
         return self.geometry.defines() | self.epilogue.defines(target)
 
 
+class SeparateReduction(NamedTuple):
+    """What a wgrad kernel needs to leave its splits of K to a second launch, and that launch."""
+
+    defines: dict[str, Define]
+    results: tuple[Tensor | None, Tensor | None]  # the kernel's `d_weights` and `d_bias`
+    launches: list[Launch]
+
+
 @dataclass(frozen=True)
 class WgradProblem:
     """A wgrad. For each position, its result is a matrix with the bias gradient as its last row."""
@@ -88,6 +98,15 @@ class WgradProblem:
         """Holds a partial result for each split, which `reduce` then adds up."""
         shape = splits, self.rows, self.geometry.out_channels
         return Tensor("split-K workspace", shape, Real.FULL)
+
+    def reduced_apart(self, splits: int) -> "SeparateReduction":
+        """For wgrad.cuh. The same kernel serves a single split, which needs no second launch."""
+        op, defines = self.op, self.defines() | SplitK(2, separate_reduce=True).defines()
+        if splits == 1:
+            return SeparateReduction(defines, (op.d_weights, op.d_bias), [])
+        workspace = self.workspace(splits)
+        defines["ACCUMULATE"] = False
+        return SeparateReduction(defines, (workspace, op.d_bias), [self.reduce(workspace)])
 
     def reduce(self, workspace: Tensor) -> Launch:
         splits, rows, columns = workspace.shape

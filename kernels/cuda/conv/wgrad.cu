@@ -46,7 +46,7 @@ wgrad(const Working* x, const Working* dy, const Shape shape, float* d_weights, 
   Accumulators acc = {};
   const Range k_tiles = split_range((shape.pixels + TILE_K - 1u) / TILE_K);
   gemm_main_loop<WindowTile, GradientTile>(acc, k_tiles.begin, k_tiles.end, load_tiles);
-  const Gradients gradients = {d_weights, d_bias, weight_rows, outputs};
+  const auto gradients = Gradients::of_block(d_weights, d_bias, weight_rows, outputs);
   if (m0 + warp_m0() >= gradients.rows() || n0 + warp_n0() >= outputs) return;
   if (!reduce_splits(acc, blockIdx.x * WARPS + threadIdx.x / 32, workspace, counters)) return;
   UNROLLED for (int i = 0; i < WARP_M / 16; ++i) {

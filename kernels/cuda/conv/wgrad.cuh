@@ -1,11 +1,11 @@
 // Stores the result of a wgrad GEMM, which has a row for each tap of each input channel.
 //
 // The bias gradient is one more row of that GEMM: the weight gradient of an input that is always 1.
-// With split-K's SEPARATE_REDUCE, `d_weights` is instead a workspace that holds such a matrix for
-// each split, and wgrad_reduce.cu adds them up.
+// With split-K's SEPARATE_REDUCE and several splits, `d_weights` is instead a workspace that holds
+// such a matrix for each split, and wgrad_reduce.cu adds them up.
 //
 // Defines:
-//   HAS_BIAS     whether there is a bias gradient
+//   HAS_BIAS     whether the GEMM has the row of a bias gradient
 //   ACCUMULATE   whether to add to the gradients rather than overwrite them
 //   EVEN_N       whether the output channels fill whole tiles
 #pragma once
@@ -25,6 +25,15 @@ struct Gradients {
   int weight_rows;  // 0 if only the bias has a gradient
   int columns;
 
+  // Where this block's go. `d_bias` is null if there is no bias.
+  static DEVICE Gradients of_block(float* d_weights, float* d_bias, int weight_rows, int columns) {
+    if (SEPARATE_REDUCE && gridDim.y > 1) {
+      d_weights += blockIdx.y * (weight_rows + (d_bias != nullptr)) * columns;
+      if (d_bias) d_bias = d_weights + weight_rows * columns;
+    }
+    return {d_weights, d_bias, weight_rows, columns};
+  }
+
   DEVICE int rows() const { return weight_rows + HAS_BIAS; }
 
   // Stores 16 rows of a warp's accumulators, which start at (m0, n0), except rows from m_end on.
@@ -34,15 +43,13 @@ struct Gradients {
     UNROLLED for (int half = 0; half < 2; ++half) {
       const int row = m0 + 8 * half + threadIdx.x % 32 / 4;
       if (row >= m_end) continue;
-      float* const first = SEPARATE_REDUCE ? d_weights + (blockIdx.y * rows() + row) * columns
-                           : HAS_BIAS && row == weight_rows ? d_bias
-                                                            : d_weights + u32(row * columns);
+      float* const first = HAS_BIAS && row == weight_rows ? d_bias : d_weights + u32(row * columns);
       UNROLLED for (int n = 0; n < Count / 4; ++n) {
         if (!EVEN_N && n0 + 8 * n >= columns) continue;
         float2* const to = (float2*)(first + column + 8 * n);
         const float* two = &acc[4 * n + 2 * half];
-        *to = ACCUMULATE && !SEPARATE_REDUCE ? make_float2(to->x + two[0], to->y + two[1])
-                                             : make_float2(two[0], two[1]);
+        *to = ACCUMULATE ? make_float2(to->x + two[0], to->y + two[1])
+                         : make_float2(two[0], two[1]);
       }
     }
   }

@@ -12,7 +12,7 @@ from cudacnn.kernels.cuda.conv.options import wgrad_options
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
 from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
 from cudacnn.kernels.cuda.gemm import tiles
-from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK, Tile
+from cudacnn.kernels.cuda.gemm.tiles import GemmShape, Tile
 from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls, ceil_div
 from cudacnn.kernels.ops import ConvWeightGradient, PointwiseGradient, multiply_flops
 
@@ -52,12 +52,12 @@ def _cp_async_calls(
     problem: WgradProblem, gemm: GemmShape, tile: Tile, target: GpuTarget
 ) -> list[Call]:
     op, geometry, split_k = problem.op, problem.geometry, tile.split_k
-    defines = problem.defines() | geometry.defines() | tile.defines(target) | split_k.defines()
-    defines["EVEN_N"] = gemm.n % tile.n == 0
-    if tile.is_general:
-        defines |= {"EVEN_N": False, "SPLIT_K": True}
-    workspace = problem.workspace(split_k.splits)
-    results = (workspace, None) if split_k.separate_reduce else (op.d_weights, op.d_bias)
+    splitting, results, reduction = problem.reduced_apart(split_k.splits)
+    if split_k.reduces_in_launch or (tile.is_general and not split_k.separate_reduce):
+        splitting = problem.defines() | split_k.defines() | {"SPLIT_K": True}
+        results, reduction = (op.d_weights, op.d_bias), []
+    even_n = gemm.n % tile.n == 0 and not tile.is_general
+    defines = geometry.defines() | tile.defines(target) | splitting | {"EVEN_N": even_n}
     counts = np.int32(problem.weight_rows), divisor(ceil_div(gemm.n, tile.n))
     launch = Launch(
         "conv/wgrad.cu",
@@ -69,28 +69,26 @@ def _cp_async_calls(
         tile.shared_bytes(gemm, target),
         multiply_flops(op),
     )
-    return [launch, problem.reduce(workspace)] if split_k.separate_reduce else [launch]
+    return [launch, *reduction]
 
 
 def _wgmma_calls(
     problem: WgradProblem, gemm: GemmShape, tile: WgmmaTile, target: GpuTarget
 ) -> list[Call]:
-    """One kernel serves with and without splits or a bias; see sm90/wgrad.cuh."""
+    """One kernel serves with and without a bias; see sm90/wgrad.cuh."""
     op, geometry, splits = problem.op, problem.geometry, tile.split_k.splits
-    own = {"HAS_BIAS": False, "ACCUMULATE": op.accumulate and splits == 1, "EVEN_N": False}
-    defines = geometry.defines() | tile.defines(target) | tile.wgrad_defines(geometry) | own
-    workspace = problem.workspace(splits)
-    results = workspace if splits > 1 else op.d_weights, op.d_bias
+    splitting, results, reduction = problem.reduced_apart(splits)
+    defines = geometry.defines() | tile.defines(target) | tile.wgrad_defines(geometry) | splitting
     counts = np.int32(problem.weight_rows), divisor(ceil_div(gemm.n, tile.n))
     launch = Launch(
         f"conv/sm90/wgrad_{tile.method}.cu",
         f"wgrad_{tile.method}",
-        defines | SplitK().defines() | {"SPLIT_K": True},
+        defines | {"HAS_BIAS": False, "EVEN_N": False},
         (tile.count(gemm), splits),
         (tile.threads,),
         (*tile.wgrad_operands(geometry, op.x, op.dy), geometry.shape(), *results, *counts),
         tile.shared_bytes(gemm, target),
         multiply_flops(op),
-        tile.choices(gemm) | {"SEPARATE_REDUCE": splits > 1},
+        tile.choices(gemm),
     )
-    return [launch, problem.reduce(workspace)] if splits > 1 else [launch]
+    return [launch, *reduction]

@@ -250,13 +250,18 @@ def shared_bytes_per_block(target: GpuTarget, blocks_per_sm: int) -> int:
     return (target.shared_bytes + RESERVED_BYTES) // blocks_per_sm - RESERVED_BYTES
 
 
-def split_k_options(gemm: GemmShape, tiles: int, k_tiles: int, wave: int) -> list[SplitK]:
-    """Splits that fill at most one wave of `wave` blocks, or two, with at least 2 k-tiles each."""
+def split_k_options(
+    gemm: GemmShape, tiles: int, k_tiles: int, wave: int, in_launch: bool = False
+) -> list[SplitK]:
+    """Splits that fill at most one wave of `wave` blocks, or two, with at least 2 k-tiles each.
+
+    `in_launch` says whether the kernel may add them up itself. A wgrad can leave it to another.
+    """
     one_wave = wave // tiles
     counts = {1, 2 * wave // tiles, one_wave, *(2**n for n in range(one_wave.bit_length()))}
     fewest = max(min(k_tiles // LONG_K_TILES, one_wave // 2), 1)
     splits = [count for count in sorted(counts) if fewest <= count <= max(k_tiles // 2, 1)]
-    options = list(map(SplitK, splits))
+    options = [SplitK(count) for count in splits if in_launch or count == 1]
     if not gemm.epilogue:
         options += [SplitK(count, separate_reduce=True) for count in splits if count > 1]
     return options
@@ -324,6 +329,9 @@ def _configurations(shape: Shape, gemm: GemmShape, target: GpuTarget) -> Iterato
     # A short K does not fill every stage, but with as many it shares the kernel of a long K.
     most_stages = TURING_STAGES if target.is_turing else 3 if plain else 5
     tiles = ceil_div(gemm.m, m) * ceil_div(gemm.n, n) * gemm.batch
+    # The largest tiles have no registers left to add up splits. In a wgrad, that would be one more
+    # kernel for each tile, and gains only on the smallest.
+    in_launch = accumulators <= MANY_ACCUMULATORS if gemm.epilogue else shape == SMALLEST_SHAPE
     for k in (16,) if plain else (64,) if shape == SMALLEST_SHAPE else (64, 32):
         k_tiles, stage_bytes = ceil_div(gemm.k, k), (m + n) * k * element_bytes(target)
         pressure = 4 * accumulators if plain else accumulators  # fp32 fragments are far larger
@@ -339,10 +347,8 @@ def _configurations(shape: Shape, gemm: GemmShape, target: GpuTarget) -> Iterato
             if stages < min(3 if k_tiles > 1 else 2, most_stages):
                 continue
             wave = blocks_per_sm * target.multiprocessors
-            for split_k in split_k_options(gemm, tiles, k_tiles, wave):
-                # The largest tiles have no registers left to add up the splits in the launch.
-                if accumulators <= MANY_ACCUMULATORS or not split_k.reduces_in_launch:
-                    yield Tile(*shape, k, stages, blocks_per_sm, split_k)
+            for split_k in split_k_options(gemm, tiles, k_tiles, wave, in_launch):
+                yield Tile(*shape, k, stages, blocks_per_sm, split_k)
             if stages == most_stages:
                 break  # a lower occupancy would gain nothing
 

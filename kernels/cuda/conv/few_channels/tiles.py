@@ -221,18 +221,17 @@ def wgrad(
     problem: WgradProblem, gemm: GemmShape, tile: FewChannelsTile, target: GpuTarget
 ) -> list[Call]:
     grid, op = tile.grid(gemm, target), problem.op
-    workspace = problem.workspace(grid[1])
+    splitting, results, reduction = problem.reduced_apart(grid[1])
     own = {"TILE_M": tile.m, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n}
-    own_split_k = SplitK(2, separate_reduce=True).defines()
     launch = Launch(
         "conv/few_channels/wgrad.cu",
         "wgrad_few_channels",
-        problem.defines() | tile.geometry.defines() | tile.defines(target) | own | own_split_k,
+        tile.geometry.defines() | tile.defines(target) | own | splitting,
         grid,
         (tile.threads,),
-        (op.x, op.dy, tile.argument(), tile.geometry.shape(), workspace),
+        (op.x, op.dy, tile.argument(), tile.geometry.shape(), *results),
         tile.shared_bytes(gemm, target),
         multiply_flops(op),
         tile.choices(),
     )
-    return [launch, problem.reduce(workspace)]
+    return [launch, *reduction]

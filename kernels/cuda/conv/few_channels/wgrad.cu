@@ -1,8 +1,7 @@
 // wgrad of a two-dimensional convolution of few channels, by halo tiles (see halo.cuh).
 //
 // Layout: the GEMM is that of conv/wgrad.cu, and a block has all of its M. Shared memory holds a
-// chunk of ones for the bias, a tile of dy and its halo tile of x. Each block writes its own
-// partial result, for wgrad_reduce.cu.
+// chunk of ones for the bias, a tile of dy and its halo tile of x. Each block is a split of K.
 // Threads: WARPS_M x WARPS_N warps. blockIdx.x is the N tile, and blocks stride over the halo tiles
 // with blockIdx.y. While one block waits for its tile, the others on its SM multiply.
 // Defines:
@@ -17,7 +16,7 @@ static_assert(SEPARATE_REDUCE);
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2)
 wgrad_few_channels(const Working* x, const Working* dy, const Halo halo, const Shape shape,
-                   float* workspace) {
+                   float* d_weights, float* d_bias) {
   const int lane = threadIdx.x % 32;
   const int m0 = threadIdx.x / 32 / WARPS_N * BLOCKS * 16;
   const int warp_n0 = threadIdx.x / 32 % WARPS_N * WARP_N;
@@ -56,7 +55,7 @@ wgrad_few_channels(const Working* x, const Working* dy, const Halo halo, const S
     __syncthreads();  // every warp has read the tile
   }
 
-  const Gradients result = {workspace, nullptr, 8 * WINDOW_CHUNKS, outputs};
+  const auto result = Gradients::of_block(d_weights, d_bias, 8 * WINDOW_CHUNKS, outputs);
   UNROLLED for (int m = 0; m < BLOCKS; ++m) {
     result.store(acc[m], m0 + 16 * m, result.rows(), n0 + warp_n0);
   }

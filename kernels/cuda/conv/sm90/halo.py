@@ -18,7 +18,6 @@ from cudacnn.kernels.cuda.conv.sm90.im2col import (
     corners,
     padded_window_size,
     weights_map,
-    wgrad_splits,
 )
 from cudacnn.kernels.cuda.gemm.tiles import (
     BARRIER_CYCLES,
@@ -27,6 +26,7 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     GemmShape,
     Option,
     cheapest,
+    split_k_options,
 )
 from cudacnn.kernels.cuda.launch import Argument, Define, GpuTarget, TiledMap, ceil_div
 from cudacnn.kernels.tensor import Tensor
@@ -225,7 +225,9 @@ def wgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Ite
     fitting = (tile for tile in map(tile_of, range(1, most_rows + 1)) if tile.stages >= 3)
     for _, tile in cheapest(padded, fitting, target):
         assert isinstance(tile, WgradHaloTile)
-        splits = wgrad_splits(padded, tile.count(padded), tile.halo.tiles, target.multiprocessors)
+        splits = split_k_options(
+            padded, tile.count(padded), tile.halo.tiles, target.multiprocessors
+        )
         yield from cheapest(padded, (replace(tile, split_k=each) for each in splits), target)
 
 

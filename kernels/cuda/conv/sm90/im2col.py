@@ -19,7 +19,6 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     EpilogueCost,
     GemmShape,
     Option,
-    SplitK,
     Tile,
     cheapest,
     shared_bytes_per_block,
@@ -214,15 +213,9 @@ def wgrad_options(
         stages, wave = tile.most_stages(gemm, target), tile.blocks_per_sm * target.multiprocessors
         if has_bias and tile.n // BLOCK > BIAS_WARPS * ceil_div(padded.m, tile.m):
             continue
-        splits = wgrad_splits(padded, tile.count(padded), ceil_div(gemm.k, BLOCK), wave)
+        splits = split_k_options(padded, tile.count(padded), ceil_div(gemm.k, BLOCK), wave)
         configurations = (replace(tile, stages=stages, split_k=split_k) for split_k in splits)
         yield from cheapest(padded, configurations, target)
-
-
-def wgrad_splits(gemm: GemmShape, tiles: int, k_tiles: int, wave: int) -> list[SplitK]:
-    """These kernels always leave it to a second launch to add up the splits."""
-    options = split_k_options(gemm, tiles, k_tiles, wave)
-    return [split_k for split_k in options if not split_k.reduces_in_launch]
 
 
 def supports(geometry: Geometry, target: GpuTarget) -> bool:

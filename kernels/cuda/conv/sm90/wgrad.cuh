@@ -1,7 +1,4 @@
-// What the wgmma tier's wgrad kernels share: where their results go, and the bias gradient.
-//
-// With several splits of K, `d_weights` is a workspace with a matrix for each split, whose last row
-// is the bias's, and wgrad_reduce.cu adds them up. A null `d_bias` means that there is no bias.
+// What the wgmma tier's wgrad kernels share: a block's place in the grid, and the bias gradient.
 //
 // As a row of the GEMM, the bias would take a whole block of 64 rows. Instead, the producer
 // warpgroup's three idle warps each add up 64 columns of dy as the stages pass. The tiles along M
@@ -10,7 +7,7 @@
 #include "conv/sm90/pipeline.cuh"
 #include "conv/wgrad.cuh"
 
-static_assert(SPLIT_K && !SEPARATE_REDUCE && !HAS_BIAS);  // both are settled here, at run time
+static_assert(SEPARATE_REDUCE && !HAS_BIAS);
 
 struct WgradBlock {
   int tile_m, tiles_m, n0;
@@ -19,11 +16,8 @@ struct WgradBlock {
   DEVICE WgradBlock(float* d_weights, float* d_bias, int weight_rows, int columns, Divisor tiles_n)
       : tile_m(blockIdx.x / tiles_n),
         tiles_m(gridDim.x / tiles_n),
-        n0(blockIdx.x % tiles_n * TILE_N) {
-    float* const own = d_weights + blockIdx.y * (weight_rows + (d_bias != nullptr)) * columns;
-    float* const bias = d_bias && gridDim.y > 1 ? own + weight_rows * columns : d_bias;
-    gradients = {own, bias, weight_rows, columns};
-  }
+        n0(blockIdx.x % tiles_n * TILE_N),
+        gradients(Gradients::of_block(d_weights, d_bias, weight_rows, columns)) {}
 
   // The launcher makes sure that no block needs more than three.
   DEVICE int bias_warps() const {
