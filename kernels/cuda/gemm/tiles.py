@@ -41,9 +41,8 @@ PLAIN_SHAPES = ((128, 128, 2, 4), *SMALL_SHAPES)
 # Each tile in use is one more kernel to compile. So most layers share the common ones, and another
 # must win by a factor, which is higher for the large tiles that are slow to compile.
 SMALLEST_SHAPE = SMALL_SHAPES[-1]
-COMMON_SHAPES = ((128, 128, 2, 4), (128, 128, 2, 2), (256, 64, 4, 1), SMALLEST_SHAPE)
 RARE_SHAPES = ((256, 128, 4, 2), (128, 256, 2, 4), (192, 64, 4, 1))
-UNCOMMON_PENALTY, RARE_PENALTY = 1.04, 1.1
+UNCOMMON_PENALTY, RARE_PENALTY = 1.04, 1.14
 STREAMING_PENALTY = 1.2  # on an H100, tiles differ less than estimated where memory is the limit
 MMA_SHAPES = ((128, 128, 2, 2), (256, 64, 4, 1), *RARE_SHAPES, (256, 32, 4, 1), *SMALL_SHAPES)
 
@@ -213,9 +212,8 @@ class Tile:
         if self.is_general:
             return 1
         is_usual_wgrad = not gemm.epilogue and self.n == 256  # for wide layers
-        if target.tier == "wgmma" or (self.shape in RARE_SHAPES and not is_usual_wgrad):
-            return RARE_PENALTY
-        return 1 if self.shape in COMMON_SHAPES or is_usual_wgrad else UNCOMMON_PENALTY
+        is_rare = self.shape in RARE_SHAPES and not is_usual_wgrad
+        return RARE_PENALTY if is_rare or target.tier == "wgmma" else UNCOMMON_PENALTY
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
         k_tile = self.k * _cycles_a_k(self.shape, target) + BARRIER_CYCLES
@@ -307,11 +305,11 @@ def gemm_options(
         return fits(n) and not ((m > 64 and m >= 2 * gemm.m) or (n > 32 and n >= 2 * gemm.n))
 
     shapes = PLAIN_SHAPES if target.tier == "plain" else MMA_SHAPES
-    bounds = sorted((main_loop(shape), shape) for shape in shapes if is_suitable(*shape[:2]))
+    suitable = [shape for shape in shapes if is_suitable(*shape[:2])]
     lowest = min((cost(rival, target) for rival in rivals), default=math.inf)
     options: list[Option] = []
-    for bound, shape in bounds:
-        if options and bound > lowest:
+    for shape in sorted(suitable, key=main_loop):
+        if options and main_loop(shape) > lowest:
             break
         for option in cheapest(gemm, _configurations(shape, gemm, target), target):
             options.append(option)
