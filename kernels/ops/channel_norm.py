@@ -23,7 +23,7 @@ class LayerNorm(Op):
 
 @dataclass(frozen=True, eq=False)
 class LayerNormGradient(Op):
-    """Recomputes the mean and variance, since it reads x anyway."""
+    """Recomputes the mean and variance, since it reads x anyway. An `addend` is added to dx."""
 
     WRITES = ("dx", "d_gamma", "d_beta")
     x: Tensor
@@ -33,6 +33,7 @@ class LayerNormGradient(Op):
     d_gamma: Tensor | None
     d_beta: Tensor | None
     epsilon: float
+    addend: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -78,10 +78,18 @@ def test_a_transformer_refuses_what_does_not_fit(layers, shape, message):
         Network(parse_config(f"data: {{}}\nnetwork: {layers}").layers, shape, 2)
 
 
-def test_drop_path_and_its_residual_add_are_one_pass():
-    network = network_of("convnext_tiny", "blocks.ConvNeXtBlock.arguments.drop_path=0.1")
+def step_of(network):
     state = State(network, "bf16", dict.fromkeys(network.parameters, OptimizerSpec("adamw", 0)))
-    step = TrainingPlan(state, source, StepOptions(2)).phase(network.parameters).step
+    return TrainingPlan(state, source, StepOptions(2)).phase(network.parameters).step
+
+
+def test_a_transformers_residual_gradients_are_added_by_its_norms():
+    step = step_of(network_of("dinov2_small"))
+    assert sum(bool(op.addend) for op in step if isinstance(op, ops.LayerNormGradient)) == 24
+
+
+def test_drop_path_and_its_residual_add_are_one_pass():
+    step = step_of(network_of("convnext_tiny", "blocks.ConvNeXtBlock.arguments.drop_path=0.1"))
     assert sum(bool(op.factor and op.addend) for op in step if isinstance(op, ops.Broadcast)) == 17
     [last_add] = [op for op in step if isinstance(op, ops.Pointwise) and op.addend]
     assert last_add.pooling  # the last of the 18 blocks adds inside the global pooling

@@ -59,7 +59,7 @@ def _lower_gradient(op: LayerNormGradient, context: Context) -> list[Step]:
     sums = [total and PartialSums(total, rows.tasks) for total in (op.d_gamma, op.d_beta)]
     partials = tuple(each and each.partials for each in sums)
     scratch = Scratch(channels), Scratch(channels)
-    tensors = op.x, op.gamma, op.dy, op.dx, partials, scratch
+    tensors = op.x, op.gamma, op.dy, op.addend, op.dx, partials, scratch
     launch = _gradient(rows.tasks, *tensors, rows, channels, float(op.epsilon))
     return [launch, *(step for each in sums if each for step in each.launches())]
 
@@ -70,6 +70,7 @@ def _gradient(
     x: Pointer,
     gamma: Pointer | None,
     dy: Pointer,
+    addend: Pointer | None,
     dx: Pointer | None,
     partials: tuple[Pointer | None, Pointer | None],
     sums: tuple[Pointer, Pointer],
@@ -87,7 +88,8 @@ def _gradient(
             d_gamma.add_to(c, dy.load(start + c) * z(c))
             d_beta.add_to(c, dy.load(start + c))
             if dx:
-                dx.store(start + c, (dz(c) - mean - z(c) * projection) * inverse_std, channels - c)
+                own = (dz(c) - mean - z(c) * projection) * inverse_std
+                dx.store(start + c, own + addend.load(start + c) if addend else own, channels - c)
 
     d_gamma, d_beta = sums
     for total in sums:

@@ -25,7 +25,8 @@ def _layer_norm_gradient(op: LayerNormGradient, target: GpuTarget) -> list[Call]
     blocks, partials = _blocks(op.x, GRADIENT_BLOCKS, target), None
     if op.d_gamma or op.d_beta:
         partials = Tensor(f"{op.dy.name}.partials", (blocks, 2, op.x.channels), Real.FULL)
-    tensors = {"x": op.x, "gamma": op.gamma, "dy": op.dy, "dx": op.dx, "partials": partials}
+    tensors = {"x": op.x, "gamma": op.gamma, "dy": op.dy, "addend": op.addend}
+    tensors |= {"dx": op.dx, "partials": partials}
     launch = _launch("layer_norm_gradient", op, blocks, tensors, target)
     if not partials:
         return [launch]

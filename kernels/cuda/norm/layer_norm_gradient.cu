@@ -4,16 +4,16 @@
 // from each block.
 // Threads: as in layer_norm.cuh.
 // Defines:
-//   X_TYPE, GAMMA_TYPE, DY_TYPE, DX_TYPE   element types
-//   PARTIALS_TYPE                          Absent if gamma and beta need no gradient
+//   X_TYPE, GAMMA_TYPE, DY_TYPE, ADDEND_TYPE, DX_TYPE   element types
+//   PARTIALS_TYPE                                       Absent if gamma and beta need no gradient
 #include "norm/layer_norm.cuh"
 
 // With dz = dy * gamma: dx = (dz - mean(dz) - z * mean(dz * z)) * inverse_std.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 layer_norm_gradient(const X_TYPE* __restrict__ xs, const GAMMA_TYPE* __restrict__ gammas,
-                    const DY_TYPE* __restrict__ dys, DX_TYPE* __restrict__ dxs,
-                    PARTIALS_TYPE* __restrict__ partials, int rows, u32 channels, u32 row_threads,
-                    float epsilon) {
+                    const DY_TYPE* __restrict__ dys, const ADDEND_TYPE* __restrict__ addends,
+                    DX_TYPE* __restrict__ dxs, PARTIALS_TYPE* __restrict__ partials, int rows,
+                    u32 channels, u32 row_threads, float epsilon) {
   const RowLayout layout = {channels, row_threads};
   Fragment gamma = {layout}, z = {layout}, g = {layout}, d_beta = {layout}, d_gamma = {layout};
   gamma.load_row(gammas, 0);
@@ -23,6 +23,11 @@ layer_norm_gradient(const X_TYPE* __restrict__ xs, const GAMMA_TYPE* __restrict_
     g.load_row(dys, min(row, rows - 1));
     layout.prefetch_next_row(xs, row, rows);
     layout.prefetch_next_row(dys, row, rows);
+    Fragment addend = {layout};
+    if constexpr (given<ADDEND_TYPE>) {
+      addend.load_row(addends, min(row, rows - 1));
+      layout.prefetch_next_row(addends, row, rows);
+    }
     const float inverse_std = z.standardize(epsilon);
     float sum = 0, dot = 0;
     FOR_THREAD_PACKS(i) FOR_PACK(k) {
@@ -35,7 +40,8 @@ layer_norm_gradient(const X_TYPE* __restrict__ xs, const GAMMA_TYPE* __restrict_
     }
     const float mean = layout.row_mean(sum), projection = layout.row_mean(dot);
     FOR_THREAD_PACKS(i) FOR_PACK(k) {
-      const float dx = (g.packs[i][k] - mean - z.packs[i][k] * projection) * inverse_std;
+      float dx = (g.packs[i][k] - mean - z.packs[i][k] * projection) * inverse_std;
+      if (given<ADDEND_TYPE>) dx += addend.packs[i][k];
       g.packs[i][k] = layout.is_channel(i, k) ? dx : 0;
     }
     if (row < rows) g.store_row(dxs, row);

@@ -30,6 +30,11 @@ def _epilogue(first: ops.Op, consumer: ops.Op, link: Tensor) -> list[ops.Op]:
                 return _into_conv(first, second)
             case ops.ConvInputGradient(addend=None, activation=ops.NO_ACTIVATION) if only_adds:
                 return [replace(first, dx=second.y, addend=second.addend)]
+            # A sum whose x is dx comes straight after, so nothing has read d_gamma or d_beta yet.
+            case ops.LayerNormGradient(addend=None) if (
+                only_adds and second is consumer and link is first.dx
+            ):
+                return [replace(first, dx=second.y, addend=second.addend)]
             case ops.Gather(addend=None) | ops.Broadcast(addend=None) if only_adds:
                 return [replace(first, y=second.y, addend=second.addend)]
     match first, consumer:

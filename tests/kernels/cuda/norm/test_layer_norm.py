@@ -15,13 +15,14 @@ SHAPES = [
 @in_bf16_first
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_layer_norm_and_its_gradient(check, shape):
-    x, y, dy, dx = (maps(name, shape) for name in ("x", "y", "dy", "dx"))
+    x, y, dy, dx, addend = (maps(name, shape) for name in ("x", "y", "dy", "dx", "addend"))
     gamma, beta, d_gamma, d_beta = vectors("gamma beta d_gamma d_beta", x.channels)
     program = [
         ops.LayerNorm(x, gamma, beta, y, 1e-3),
         ops.LayerNormGradient(x, gamma, dy, dx, d_gamma, d_beta, 1e-3),
+        ops.LayerNormGradient(x, gamma, dy, dx.like("sum"), None, None, 1e-3, addend),
     ]
-    check(program, normal(x, dy, gamma, beta))
+    check(program, normal(x, dy, gamma, beta, addend))
 
 
 @in_all_precisions
