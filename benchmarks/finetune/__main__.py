@@ -3,7 +3,7 @@
     python -m benchmarks.finetune PHOTOS [--seeds 0 1 2] [--tasks few all fashion] [KEY=VALUE ...]
 
 PHOTOS has a folder for each class. `few` trains on 20 of each class, `all` on nine tenths of them,
-and `fashion` on 1,000 Fashion-MNIST images as PNG files.
+and `fashion` on 1,000 Fashion-MNIST images as PNG files. `network=NAME` changes both backbones.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.finetune.tasks import FEW, divide_photos, draw_fashion, warm_up_task
 from benchmarks.finetune.trainers import Cudacnn, Result, timm_probe
-from cudacnn.config.hub import BACKBONES
+from cudacnn.config import load_config
 from cudacnn.system.console import say, table
 
 TASKS = {"few": f"{FEW} photos a class", "all": "all the photos", "fashion": "1,000 Fashion-MNIST"}
@@ -47,9 +47,10 @@ def main() -> None:
             "finetune": functools.partial(ours.measure, overrides=arguments.overrides)
         }
         if not arguments.no_peer:
-            hf_hub_download(BACKBONES["convnext_tiny"], "model.safetensors")
-            timm_probe(warm_up)
-            trainers["timm_probe.py"] = lambda task, seed: timm_probe(task)
+            weights = str(load_config("finetune", arguments.overrides).train.weights)
+            hf_hub_download(weights, "model.safetensors")
+            timm_probe(warm_up, weights)
+            trainers["timm_probe.py"] = lambda task, seed: timm_probe(task, weights)
         if arguments.baseline:
             trainers["baseline"] = Cudacnn(scratch / "baseline", arguments.baseline).measure
         for task in arguments.tasks:

@@ -39,7 +39,8 @@ def predicting(run: Path, backbone: str, with_peer: bool) -> list[float]:
     import torch
 
     name = BACKBONES[backbone].removeprefix("timm/")
-    network = timm.create_model(name, num_classes=len(model.classes)).eval()
+    any_size = {"dynamic_img_size": True} if "dinov2" in name else {}
+    network = timm.create_model(name, num_classes=len(model.classes), **any_size).eval()
     weights = {key: torch.tensor(model.checkpoint.arrays[key]) for key in model.network.parameters}
     network.load_state_dict(weights, strict=False)  # it also has batch norm's unused counters
     batch = torch.tensor(model.normalised(images[0]), dtype=torch.float32).movedim(3, 1)

@@ -1,6 +1,6 @@
 """What a timm user would write: frozen features and logistic regression.
 
-    python timm_probe.py FOLDER      FOLDER holds train/CLASS/ and test/CLASS/
+    python timm_probe.py FOLDER MODEL      FOLDER holds train/CLASS/ and test/CLASS/
 
 Prints the test accuracy as JSON, with the clock's time at the end of training. Needs torch,
 torchvision, timm and scikit-learn.
@@ -16,13 +16,13 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torchvision import datasets, transforms
 
-MODEL, SIZE = "convnext_tiny.fb_in22k_ft_in1k", 160
+SIZE, DINOV2_SIZE = 160, 168
 
 
-def features(model: torch.nn.Module, folder: str) -> tuple[np.ndarray, np.ndarray]:
+def features(model: torch.nn.Module, folder: str, size: int) -> tuple[np.ndarray, np.ndarray]:
     steps = [
-        transforms.Resize(SIZE, transforms.InterpolationMode.BICUBIC),
-        transforms.CenterCrop(SIZE),
+        transforms.Resize(size, transforms.InterpolationMode.BICUBIC),
+        transforms.CenterCrop(size),
         transforms.ToTensor(),
         transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"]),
     ]
@@ -32,17 +32,19 @@ def features(model: torch.nn.Module, folder: str) -> tuple[np.ndarray, np.ndarra
     return torch.cat(batches).numpy(), np.array(photos.targets)
 
 
-def main(folder: str) -> None:
-    model = timm.create_model(MODEL, pretrained=True, num_classes=0)
+def main(folder: str, name: str) -> None:
+    options = {"img_size": DINOV2_SIZE} if "dinov2" in name else {}
+    size = options.get("img_size", SIZE)
+    model = timm.create_model(name, pretrained=True, num_classes=0, **options)
     model = model.eval().to(memory_format=torch.channels_last)
-    x, y = features(model, f"{folder}/train")
+    x, y = features(model, f"{folder}/train", size)
     centre = x.mean(0)
     scale = np.sqrt(((x - centre) ** 2).sum(1).mean())
     head = LogisticRegression(C=100, max_iter=500).fit((x - centre) / scale, y)
     trained_at = time.time()
-    x, y = features(model, f"{folder}/test")
+    x, y = features(model, f"{folder}/test", size)
     print(json.dumps({"accuracy": head.score((x - centre) / scale, y), "trained_at": trained_at}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -47,9 +47,10 @@ class Cudacnn:
         return Result(scores["accuracy"], seconds)
 
 
-def timm_probe(task: Path) -> Result:
+def timm_probe(task: Path, repository: str) -> Result:
     """Offline, so that it does not wait for the hub. Its time ends when its head is fitted."""
-    line = [sys.executable, str(Path(__file__).with_name("timm_probe.py")), str(task)]
+    script = Path(__file__).with_name("timm_probe.py")
+    line = [sys.executable, str(script), str(task), repository.removeprefix("timm/")]
     started = time.time()
     printed = json.loads(output_of(line, ENVIRONMENT | {"HF_HUB_OFFLINE": "1"}, task))
     return Result(printed["accuracy"], printed["trained_at"] - started)
