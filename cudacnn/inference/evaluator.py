@@ -132,8 +132,10 @@ class Evaluator:
         on_batch: Callable[[VoteTotals], object],
         on_kept: OnKept | None = None,
     ) -> VoteTotals:
-        no_logits, batch = np.zeros((1, 0, self.classes), np.float32), self.plan.batch
-        parts = [VoteTotals.of(no_logits, np.ones(1), self.multilabel)]
+        if not len(rows):
+            no_logits = np.zeros((1, 0, self.classes), np.float32)
+            return VoteTotals.of(no_logits, np.ones(1), self.multilabel)
+        parts, batch = list[VoteTotals](), self.plan.batch
         for number, outputs in enumerate(self.outputs(rows, voting.views)):
             parts.append(self._totals(outputs, voting))
             if on_kept:

@@ -1,6 +1,8 @@
 """One checkpoint's network on a device."""
 
 import contextlib
+import functools
+import hashlib
 import math
 import os
 import threading
@@ -23,6 +25,7 @@ from cudacnn.inference.predictor import Answers, Predictor
 from cudacnn.inference.thresholds import decision_for
 from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
+from cudacnn.kernels.cache import cached_bytes
 from cudacnn.layers import DATA
 from cudacnn.layers.dense import SoftMax
 from cudacnn.layers.plan import State
@@ -102,6 +105,11 @@ class Model:
         for name, parameter in self.network.parameters.items():
             if name not in checkpoint.arrays or checkpoint.arrays[name].shape != parameter.shape:
                 raise InputError(f"{checkpoint.path} is damaged: `{name}` does not fit its network")
+        heads = [layer for layer in self.network.layers if isinstance(layer, SoftMax)]
+        self.head_input = heads[-1].inputs[0]  # the layer that the deepest head reads
+        self._plain_view = VotingViews.of(self.transform, None)
+        # Identifies all the layers below the head, if their outputs come from the cache.
+        self.trunk_digest: str | None = None
         self.use(backend, state)
 
     def use(self, backend: Backend, state: State | None = None) -> None:
@@ -135,10 +143,12 @@ class Model:
         return np.broadcast_to(own, len(self.classes))
 
     @property
-    def head_input(self) -> str:
-        """The name of the layer that the deepest head reads."""
-        heads = [layer for layer in self.network.layers if isinstance(layer, SoftMax)]
-        return heads[-1].inputs[0]
+    def calibration(self) -> Calibration:
+        return self._calibration
+
+    @calibration.setter
+    def calibration(self, calibration: Calibration) -> None:
+        self._calibration, self._novelty = calibration, novelty.Novelty(calibration.gaussians)
 
     @property
     def activation_map(self) -> ActivationMap:
@@ -157,7 +167,7 @@ class Model:
         return (self.view(stored) - self.preprocessing.mean) / self.preprocessing.std
 
     def voting(self, vote: VoteOptions | None) -> VotingViews:
-        return VotingViews.of(self.transform, vote)
+        return VotingViews.of(self.transform, vote) if vote else self._plain_view
 
     def views(self, vote: VoteOptions | None) -> int:
         return self.voting(vote).count
@@ -176,7 +186,7 @@ class Model:
             pixels = novelty.pixel_statistics(images, batch_rows, self.preprocessing)
             with np.errstate(invalid="ignore"):  # an overflow is dealt with after the pass
                 described = novelty.descriptors(_pooled(head_input), pixels)
-                found[batch_rows] = novelty.novelty(gaussians, described)
+                found[batch_rows] = self._novelty(described)
 
         totals = self.vote_totals(images, rows, vote, batch, quiet, measure if gaussians else None)
         return Answers(totals, found[rows])
@@ -237,8 +247,7 @@ class Model:
 
     def heat_maps(self, images: np.ndarray, labels: Sequence[int]) -> list[np.ndarray]:
         """For stored images, where the evidence for those classes lies: D x H x W from 0 to 1."""
-        kept = self._kept_for_a_run
-        outputs = dict(zip(kept, self.activations(images, kept)[-len(kept) :], strict=True))
+        outputs = self._maps_at_cut(images)
         if DATA in self.activation_map.inputs:
             outputs[DATA] = np.stack([*map(self.normalised, images)])
         with _turns.take(self):
@@ -246,6 +255,26 @@ class Model:
                 self.activation_map.heat({name: y[at] for name, y in outputs.items()}, label)
                 for at, label in enumerate(labels)
             ]
+
+    def _maps_at_cut(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        """A run that found its features in the cache would load the network only for these."""
+        kept, shapes = self._kept_for_a_run, self.network.shapes
+        compute = functools.cache(lambda: self.activations(images, kept)[-len(kept) :])
+        if not self.trunk_digest:
+            return dict(zip(kept, compute(), strict=True))
+
+        def cached(layer: int, image: int) -> np.ndarray:
+            digest = hashlib.sha256(f"{self.trunk_digest} {kept[layer]}".encode())
+            digest.update(images[image].tobytes())
+            content = cached_bytes(
+                "maps", digest.hexdigest(), lambda: np.float32(compute()[layer][image]).tobytes()
+            )
+            return np.frombuffer(content, np.float32).reshape(shapes[kept[layer]])
+
+        return {
+            name: np.stack([cached(layer, image) for image in range(len(images))])
+            for layer, name in enumerate(kept)
+        }
 
     def _require_finite(self, outputs: np.ndarray) -> None:
         if not np.isfinite(outputs).all():

@@ -83,22 +83,27 @@ def _unit(points: np.ndarray) -> np.ndarray:
     return points / np.sqrt(np.vecdot(points, points)).clip(TINY)[:, None]
 
 
-def novelty(gaussians: Sequence[Gaussian], described: Sequence[np.ndarray]) -> np.ndarray:
-    limits = np.concatenate([gaussian.limit for gaussian in gaussians])
-    return (_distances(gaussians, described) / limits).max(1)
-
-
-def _distances(gaussians: Sequence[Gaussian], described: Sequence[np.ndarray]) -> np.ndarray:
-    """Images x descriptors.
+class Novelty:
+    """Measures described images against some Gaussians.
 
     Dot products give each image the same result in any batch, and wake none of BLAS's threads.
     """
-    columns = []
-    for gaussian, points in zip(gaussians, described, strict=True):
-        means, axes = gaussian.means.astype(float), gaussian.axes.astype(float)
-        along_axes = (np.vecdot(each[:, None], axes) for each in (points, means))
-        columns.append((_squared(points, means) - _squared(*along_axes)).min(1))
-    return np.stack(columns, 1).clip(TINY)
+
+    def __init__(self, gaussians: Sequence[Gaussian]) -> None:
+        self._limits = np.array([gaussian.limit.item() for gaussian in gaussians])
+        pairs = [(each.means.astype(float), each.axes.astype(float)) for each in gaussians]
+        self._parts = [(means, axes, np.vecdot(means[:, None], axes)) for means, axes in pairs]
+
+    def __call__(self, described: Sequence[np.ndarray]) -> np.ndarray:
+        return (self.distances(described) / self._limits).max(1)
+
+    def distances(self, described: Sequence[np.ndarray]) -> np.ndarray:
+        """Images x descriptors, each to the nearest mean."""
+        columns = [
+            _squared(points, means) - _squared(np.vecdot(points[:, None], axes), means_on_axes)
+            for points, (means, axes, means_on_axes) in zip(described, self._parts, strict=True)
+        ]
+        return np.stack([column.min(1) for column in columns], 1).clip(TINY)
 
 
 def _squared(points: np.ndarray, means: np.ndarray) -> np.ndarray:
@@ -122,7 +127,8 @@ def fit_gaussians(
     ranks = [RANK * (len(each) > each.shape[1]) for each in training.descriptors]
     with threadpool_limits(1, "blas"):  # its rounding depends on its number of threads
         gaussians = _fit(training, ranks)
-        pooled = new = _distances(gaussians, held_out) if held_out else np.zeros((0, len(ranks)))
+        new = Novelty(gaussians).distances(held_out) if held_out else np.zeros((0, len(ranks)))
+        pooled = new
         if len(new) < ENOUGH_IMAGES:
             pooled = np.vstack([new, _cross_fitted(training, ranks)])
     shares = PRETRAINED_SHARES if pretrained else EQUAL_SHARES
@@ -162,7 +168,7 @@ def _cross_fitted(sample: Sample, ranks: Sequence[int]) -> np.ndarray:
         kept = (folds != fold) | (count == 1)
         rest = Sample([each[kept] for each in sample.descriptors], sample.groups[kept])
         own = [each[folds == fold] for each in sample.descriptors]
-        parts.append(_distances(_fit(rest, ranks), own))
+        parts.append(Novelty(_fit(rest, ranks)).distances(own))
     return np.vstack(parts)
 
 

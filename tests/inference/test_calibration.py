@@ -108,7 +108,7 @@ def test_frozen_features_of_few_images_keep_the_bound_on_average(per_class):
         gaussians = novelty.fit_gaussians(
             novelty.Sample(draw(groups), groups), None, True, frozen=True
         )
-        shares.append((novelty.novelty(gaussians, draw(np.arange(200) % 5)) > 1).mean())
+        shares.append((novelty.Novelty(gaussians)(draw(np.arange(200) % 5)) > 1).mean())
     assert np.mean(shares) < 0.08
 
 

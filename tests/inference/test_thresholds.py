@@ -22,7 +22,12 @@ def overlapping(count, seed):
 
 def trained(folder, count, *overrides):
     return cudacnn.train(
-        CONFIG, "data.near_copies=false", *overrides, **overlapping(count, 0), output=folder
+        CONFIG,
+        "data.near_copies=false",
+        "data.skip=[]",
+        *overrides,
+        **overlapping(count, 0),
+        output=folder,
     )
 
 

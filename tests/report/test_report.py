@@ -100,6 +100,18 @@ def test_a_run_plans_its_network_once_more_for_calibration_and_report(tmp_path, 
     assert len(plans) == 1
 
 
+def test_the_maps_of_a_cached_trunk_need_no_network_the_second_time(tmp_path):
+    report(tmp_path, noise((8, 8)))
+    images, heats = noise((1, 8, 8, 1), count=3)["train_images"], []
+    for digest, chosen, runs in (None, [0, 1], 1), ("a", [0, 1, 2], 1), ("a", [1, 0], 0):
+        [model] = cudacnn.load(tmp_path / "run", "cpu").models
+        model.trunk_digest = digest and f"{digest}{tmp_path}"
+        heats.append(model.heat_maps(images[chosen], [1] * len(chosen)))
+        assert len(model._evaluators) == runs
+    np.testing.assert_allclose(heats[2][::-1], heats[0], atol=1e-6)
+    assert np.max(heats[0]) == 1
+
+
 @pytest.mark.parametrize("split, test", [("test", 0.2), ("training", 0)])
 def test_without_validation_it_says_what_it_scored(tmp_path, split, test):
     page = report(tmp_path, noise((8, 8)), data={"validation": 0, "test": test})
