@@ -16,9 +16,12 @@ from cudacnn.kernels.cpu.jit.kernel import Scratch, kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import splat, transpose
 from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, maximum, minimum
-from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, lower
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, lower, unravel
+from cudacnn.kernels.cpu.sums import copy
 from cudacnn.kernels.ops import Attention, AttentionGradient
 from cudacnn.kernels.ops.attention import AttentionPass
+
+TASKS = 32  # wanted, so with few images a head's queries are divided
 
 
 class Rows(NamedTuple):
@@ -32,6 +35,12 @@ class Rows(NamedTuple):
     def part(self, first: Value, most: int) -> "Rows":
         start = self.start + first * self.stride
         return self._replace(start=start, count=minimum(self.count - first, most))
+
+    def copied(self, scratch: Pointer) -> "Rows":
+        """Rows that are far apart share cache sets, so those that are read often are copied."""
+        for row in loop(self.count):
+            copy(self.start + row * self.stride, scratch + row * self.size, self.size)
+        return self._replace(start=scratch, stride=self.size)
 
     def times(self, panel: Pointer, result: Pointer, width: int) -> None:
         a = Matrix(self.start, self.stride, 1)
@@ -88,13 +97,19 @@ def _panel(rows: int, width: int, context: Context) -> Scratch:
     return Scratch((rows + max(ROWS, context.target.lanes)) * width)
 
 
+def _copies(op: AttentionPass) -> tuple[Scratch, Scratch]:
+    """For one head's keys and values."""
+    return Scratch(op.tokens * op.head_size), Scratch(op.tokens * op.head_size)
+
+
 @lower.register
 def _lower_forward(op: Attention, context: Context) -> list[Step]:
     width = panel_width(op.tokens, context.target)
-    panels = Chunks(op.tokens, width)
-    scratches = _panel(op.head_size, width, context), _panel(op.tokens, width, context)
-    arguments = op.qkv, op.y, op.logsumexp, Heads.of(op), panels, *scratches
-    return [_forward(op.y.shape[0] * op.heads * panels.tasks, *arguments, width=width)]
+    count = op.y.shape[0] * op.heads
+    queries = Chunks.evenly(op.tokens, ceil_div(op.tokens, ceil_div(TASKS, count)), width)
+    panels = _panel(op.head_size, width, context), _panel(op.tokens, width, context)
+    arguments = op.qkv, op.y, op.logsumexp, Heads.of(op), queries, _copies(op), *panels
+    return [_forward(count * queries.tasks, *arguments, width=width)]
 
 
 @kernel
@@ -104,34 +119,45 @@ def _forward(
     y: Pointer,
     logsumexp: Pointer | None,
     heads: Heads,
-    panels: Chunks,
+    queries: Chunks,
+    copies: tuple[Pointer, Pointer],
     panel: Pointer,
     scores: Pointer,
     *,
     width: int,
 ) -> None:
-    number, first = task // panels.tasks, task % panels.tasks * width
+    number, part = unravel(task, queries)
     (q, k, v), [results] = heads.rows(qkv, number, 3), heads.rows(y, number)
-    q.part(first, width).pack_transposed(panel, width)
-    k.times(panel, scores, width)
-    for query in vectors(width):
-        column = scores + query
-        largest, total = Variable(splat(-math.inf)), Variable(splat(0))
-        for key in loop(heads.tokens):
-            largest.value = maximum(largest.value, column.load(key * width))
-        for key in loop(heads.tokens):
-            weight = maths.exp((column.load(key * width) - largest.value) * heads.scale)
-            column.store(key * width, weight)
+    k, v = map(Rows.copied, (k, v), copies)
+    for first in loop(*queries.bounds(part), width):
+        q.part(first, width).pack_transposed(panel, width)
+        k.times(panel, scores, width)
+        totals = _exponentiate(scores, heads, width)
+        v.transposed_times(scores, panel, width)
+        for query, (largest, total) in zip(range(0, width, lanes()), totals, strict=True):
+            inverse, token = 1 / total, first + query
+            for at in loop(query, heads.size * width, width):
+                panel.store(at, panel.load(at) * inverse)
+            if logsumexp:
+                saved = largest * heads.scale + maths.log(total)
+                logsumexp.store(number * heads.tokens + token, saved, heads.tokens - token)
+        results.part(first, width).unpack_transposed(panel, width)
+
+
+def _exponentiate(scores: Pointer, heads: Heads, width: int) -> list[tuple[Value, Value]]:
+    """Leaves the softmax's numerators. Returns each vector of columns' largest scores and sums."""
+    columns = [
+        (scores + j, Variable(splat(-math.inf)), Variable(splat(0)))
+        for j in range(0, width, lanes())
+    ]
+    for row in loop(0, heads.tokens * width, width):
+        for column, largest, _ in columns:
+            largest.value = maximum(largest.value, column.load(row))
+    for row in loop(0, heads.tokens * width, width):
+        for column, largest, total in columns:
+            column.store(row, weight := maths.exp((column.load(row) - largest.value) * heads.scale))
             total += weight
-        inverse = 1 / total.value
-        for key in loop(heads.tokens):
-            column.store(key * width, column.load(key * width) * inverse)
-        if logsumexp:
-            saved = largest.value * heads.scale + maths.log(total.value)
-            token = first + query
-            logsumexp.store(number * heads.tokens + token, saved, heads.tokens - token)
-    v.transposed_times(scores, panel, width)
-    results.part(first, width).unpack_transposed(panel, width)
+    return [(largest.value, total.value) for _, largest, total in columns]
 
 
 class KeySums(NamedTuple):
@@ -165,7 +191,13 @@ def _lower_gradient(op: AttentionGradient, context: Context) -> list[Step]:
     of_channels, of_keys = (_panel(rows, width, context) for rows in (op.head_size, op.tokens))
     panel_size = _panel(op.tokens, sums_width, context).count
     sums = Scratch(ceil_div(op.head_size, sums_width) * panel_size)
-    scratches = (of_channels,) * 2, (of_keys,) * 2, (sums,) * 2, Scratch(width * sums_width)
+    scratches = (
+        _copies(op),
+        (of_channels,) * 2,
+        (of_keys,) * 2,
+        (sums,) * 2,
+        Scratch(width * sums_width),
+    )
     arguments = op.qkv, op.y, op.logsumexp, op.dy, op.d_qkv, Heads.of(op), panel_size, *scratches
     return [_gradient(op.y.shape[0] * op.heads, *arguments, width=width, sums_width=sums_width)]
 
@@ -180,6 +212,7 @@ def _gradient(
     d_qkv: Pointer,
     heads: Heads,
     panel_size: Value,
+    copies: tuple[Pointer, Pointer],
     of_channels: tuple[Pointer, Pointer],
     of_keys: tuple[Pointer, Pointer],
     sums: tuple[Pointer, Pointer],
@@ -191,6 +224,7 @@ def _gradient(
     """A task is a whole head, since all its queries add to dk and dv."""
     (q, k, v), (dq, dk, dv) = heads.rows(qkv, task, 3), heads.rows(d_qkv, task, 3)
     [results], [d_results] = heads.rows(y, task), heads.rows(dy, task)
+    k, v = map(Rows.copied, (k, v), copies)
     (panel, dy_panel), (p, ds) = of_channels, of_keys
     dk_sums, dv_sums = (KeySums(start, panel_size, sums_width) for start in sums)
     for first in loop(0, heads.tokens, width):
