@@ -16,7 +16,7 @@ using WindowTile = OperandTile<Major::K, TILE_M>;
 using WeightTile = OperandTile<DGRAD ? Major::K : Major::MN, TILE_N>;
 using Output = WarpEpilogue<WARP_M / 16, 16, WARP_N>;
 static_assert(WindowTile::PANELS == 1 && WindowTile::PASS_ROWS % 16 == 0);
-static_assert(!(SPLIT_K && PERSISTENT));
+static_assert(!(SPLIT_K && PERSISTENT) && !(POOLS && TWO_SOURCES));
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 fprop_dgrad(const Working* source, const Working* second_source, const Working* weights,

@@ -18,10 +18,12 @@ from cudacnn.kernels.tensor import Real, Tensor
 
 LATENCY = 800  # cycles, for a load that misses L1
 BARRIER_CYCLES, LAUNCH_CYCLES = 40, 5000
-FEW_CHANNELS, GATHER_CYCLES = 32, 1.3  # such narrow pixels take that long to gather, for each tap
+FEW_CHANNELS = 32
+GATHER_CYCLES = 1.3  # for one tap of a pixel that has at most that many, as fitted to an H100
 WINDOW_CYCLES = 1  # to find one pixel's window, beyond what the MMAs hide
 DRAM_BANDWIDTH, L2_BANDWIDTH, SHARED_BANDWIDTH = 13, 40, 128  # bytes per cycle, for one SM
-CACHED_BYTES, FLOPS_A_BYTE = 16e6, 250
+CACHED_BYTES = 16e6  # of a launch's tensors, that L2 can supply
+FLOPS_A_BYTE = 250  # with fewer, an H100 is bound by memory
 RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 REGISTERS_PER_SM = 65536
 MANY_ACCUMULATORS = 96  # for each thread; with more, a kernel is at the limit of 255 registers
@@ -32,15 +34,15 @@ TURING_STAGES = 2  # a third k-tile is in registers
 MAX_BLACKWELL_WINDOWS = 12  # that a thread copies from; with more, ptxas spills their origins
 MAX_TURING_PRESSURE = 160  # registers for accumulators and that k-tile; with more, ptxas spills
 
-Shape = tuple[int, int, int, int]  # m, n, warps along m, warps along n
+TileShape = tuple[int, int, int, int]  # m, n, warps along m, warps along n
 SMALL_SHAPES = (
     (128, 64, 2, 2), (64, 128, 2, 2), (128, 32, 4, 1), (32, 128, 1, 4), (64, 64, 2, 2),
     (128, 16, 4, 1), (64, 32, 2, 2), (32, 64, 2, 2), (64, 16, 4, 1), (32, 32, 2, 2),
 )  # fmt: skip
 PLAIN_SHAPES = ((128, 128, 2, 4), *SMALL_SHAPES)
-# Each tile in use is one more kernel to compile. So most layers share the common ones, and another
-# must win by a factor, which is higher for the large tiles that are slow to compile.
 SMALLEST_SHAPE = SMALL_SHAPES[-1]
+# Each tile in use is one more kernel to compile. So a tile's cycles count for more unless many
+# layers share it, and most of all for these large ones, which are slow to compile.
 RARE_SHAPES = ((256, 128, 4, 2), (128, 256, 2, 4), (192, 64, 4, 1))
 UNCOMMON_PENALTY, RARE_PENALTY = 1.04, 1.14
 STREAMING_PENALTY = 1.2  # on an H100, tiles differ less than estimated where memory is the limit
@@ -105,12 +107,8 @@ class SplitK:
     def cycles(self, elements: int, blocks: int) -> float:
         """To reduce the tiles of an SM's blocks. A tree's level is a store, an atomic and loads."""
         if self.separate_reduce:
-            elements *= blocks
-            return (
-                LAUNCH_CYCLES
-                + self.splits // SPLITS_IN_FLIGHT * LATENCY
-                + 8 * elements / L2_BANDWIDTH
-            )
+            waiting = LAUNCH_CYCLES + self.splits // SPLITS_IN_FLIGHT * LATENCY
+            return waiting + 8 * elements * blocks / L2_BANDWIDTH
         cycles, nodes = 0.0, self.splits
         while nodes > 1:
             cycles += 3 * LATENCY + (min(nodes, FAN_IN) + 1) * 4 * elements / L2_BANDWIDTH
@@ -147,7 +145,7 @@ class Tile:
     split_k: SplitK = SplitK()
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> TileShape:
         return self.m, self.n, self.warps_m, self.warps_n
 
     @property
@@ -266,7 +264,7 @@ def split_k_options(
 
 
 def estimate(gemm: GemmShape, tile: Tile, target: GpuTarget) -> float:
-    """The tile's cycles overlap with those of global memory, though not fully."""
+    """A launch's cycles. The tile's own overlap with those of global memory, but not fully."""
     memory = gemm.moved_bytes / (DRAM_BANDWIDTH * target.multiprocessors)
     return LAUNCH_CYCLES / 2 + (tile.cycles(gemm, target) ** 4 + memory**4) ** 0.25
 
@@ -297,7 +295,7 @@ def gemm_options(
     Past the first, it skips the shapes whose main loop alone takes longer than another option.
     """
 
-    def main_loop(shape: Shape) -> float:
+    def main_loop(shape: TileShape) -> float:
         count = ceil_div(gemm.m, shape[0]) * ceil_div(gemm.n, shape[1]) * gemm.batch
         return count * gemm.k * _cycles_a_k(shape, target) / target.multiprocessors
 
@@ -317,7 +315,7 @@ def gemm_options(
     return options
 
 
-def _configurations(shape: Shape, gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
+def _configurations(shape: TileShape, gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
     """Those that fit the GPU, without spilling registers."""
     m, n, warps_m, warps_n = shape
     plain, threads = target.tier == "plain", 32 * warps_m * warps_n
@@ -352,7 +350,7 @@ def _configurations(shape: Shape, gemm: GemmShape, target: GpuTarget) -> Iterato
 
 
 @functools.cache
-def _cycles_a_k(shape: Shape, target: GpuTarget) -> float:
+def _cycles_a_k(shape: TileShape, target: GpuTarget) -> float:
     """Of gemm.cuh's main loop. Arithmetic, shared memory and L2 overlap, but never perfectly."""
     m, n, warps_m, warps_n = shape
     copied = (m + n) * element_bytes(target)

@@ -119,11 +119,9 @@ class FewChannelsTile(Tile):
 
         # One SM. Blocks that are resident together hide each other's stalls.
         tiles_n, blocks = self.grid(gemm, target)
-        each, resident = (
-            ceil_div(self.halo_tiles, blocks),
-            ceil_div(tiles_n * blocks, target.multiprocessors),
-        )
-        total = each * max(resident * busy + stalled / resident, busy + stalled)
+        resident = ceil_div(tiles_n * blocks, target.multiprocessors)
+        each_round = max(resident * busy + stalled / resident, busy + stalled)
+        total = ceil_div(self.halo_tiles, blocks) * each_round
         if gemm.epilogue:
             return total + resident * self.matrix_bytes / L2_BANDWIDTH
         return total + SplitK(blocks, separate_reduce=True).cycles(self.m * self.n, resident)
@@ -133,10 +131,8 @@ def supports(geometry: Geometry, target: GpuTarget) -> bool:
     """The kernels need tensor cores and cp.async."""
     if target.tier == "plain" or target.is_turing or geometry.dgrad or geometry.gemm_groups > 1:
         return False
-    is_small = (
-        geometry.in_channels <= FEW_CHANNELS and geometry.taps * geometry.in_channels < MAX_WINDOW
-    )
-    return geometry.is_2d and geometry.taps > 1 and is_small
+    taps, channels = geometry.taps, geometry.in_channels
+    return geometry.is_2d and taps > 1 and channels <= FEW_CHANNELS and taps * channels < MAX_WINDOW
 
 
 def fprop_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> list[Option]:

@@ -15,7 +15,7 @@
 
 using Output = WarpEpilogue<MMAS_M, POOLS ? 16 : 64, TILE_N, CONSUMER_REGISTERS>;
 constexpr int STAGING_BYTES = CONSUMER_WARPS * Output::STAGING_BYTES;
-static_assert(!POOLS || MMAS_M == 2);
+static_assert(!POOLS || (MMAS_M == 2 && !TWO_SOURCES));
 
 // A warp has 16 upper pixels in one block and the 16 below them in the other, but the epilogue
 // needs whole windows in each block. Exchanging halves of the blocks only renames registers.

@@ -208,7 +208,7 @@ def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) 
 
 
 def wgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Iterator[Option]:
-    """There is one, unless the filter is not 3 x 3."""
+    """The best tile for a 3 x 3 filter. It picks the rows first, and then the splits."""
     # Wider layers reuse their operands enough with im2col, which multiplies no padding pixels.
     is_wide = min(geometry.in_channels, geometry.out_channels) > 2 * BLOCK
     if is_wide or not _supports(geometry) or any(axis.size != 3 for axis in geometry.axes[1:]):
