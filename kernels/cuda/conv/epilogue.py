@@ -189,6 +189,11 @@ class Epilogue:
         """Whether the kernel writes partial sums for a batch norm."""
         return self.has(Moments, NormSums)
 
+    @property
+    def only_pools(self) -> bool:
+        others = self.tensor("scale") or self.tensor("bias") or self.dropout
+        return self.has(MaxPool) and not others and self.function == IDENTITY
+
     def staged_bytes(self, target: GpuTarget) -> int:
         """The size of an element in the staging buffer.
 

@@ -121,7 +121,7 @@ def _cp_async_launch(
     if persistent:
         wave = tile.blocks_per_sm * target.multiprocessors
         blocks_m = min(blocks_m, max(wave // blocks_per_m, 1))
-    splits_k = tile.split_k.splits > 1 or (tile.is_general and not sums)
+    splits_k = tile.split_k.splits > 1
     partials = problem.partial_sums(blocks_m * gemm.batch * (tile.warps_m if splits_k else 1))
     own = _evenness(problem.geometry, tile) | {"PERSISTENT": persistent, "SPLIT_K": splits_k}
     own["TWO_SOURCES"] = problem.second_source is not None
@@ -154,7 +154,9 @@ def _wgmma_launch(
         # persistent block cycles through all of them, which balances the load.
         blocks_m = next(n for n in range(wave_m, 0, -1) if math.gcd(n, geometry.phases) == 1)
     partials = problem.partial_sums(blocks_m)
-    own = tile.fprop_dgrad_defines(geometry) | {"EVEN_N": False}
+    own = tile.fprop_dgrad_defines(geometry) | {"EVEN_N": False, "KEEPS_SIZE": False}
+    if problem.epilogue.only_pools:  # a batch norm follows, so evaluation shares training's kernel
+        own["SUMS"] = True
     launch = Launch(
         f"conv/sm90/fprop_dgrad_{tile.method}.cu",
         f"fprop_dgrad_{tile.method}",

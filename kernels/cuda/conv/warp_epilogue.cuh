@@ -6,6 +6,7 @@
 //
 // The warp may also keep two sums for each channel, for a batch norm. In fprop they are the moments
 // of y. In dgrad they are the sums of g and of g * norm_input, where g is what the epilogue stores.
+// A kernel that pools may be given no `step` and no `partials`, and then leaves no sums.
 //
 // Defines:
 //   EVEN_N   whether the destination's channels fill whole tiles
@@ -101,7 +102,8 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
 
   // The elements before the images that only fill up a short batch.
   DEVICE int load_live_size() const {
-    return MOMENTS || KEEPS_LIVE ? step->live * epilogue.image.size.value : 0;
+    const bool has_step = KEEPS_LIVE || (MOMENTS && (!POOLS || step));
+    return has_step ? step->live * epilogue.image.size.value : 0;
   }
 
   // Calls visit(values, first, second) on each vector that is used, with the places of its halves.
@@ -370,6 +372,7 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
   template <class Barrier>
   DEVICE void store_block_sums(float* partials, int index, int count, int stride, Barrier barrier) {
     if constexpr (SUMS) {
+      if (POOLS && !partials) return;
       static_assert(PANELS * 32 * sizeof(float4) <= STAGING_BYTES);
       float4* const staged = (float4*)(dynamic_shared() + staging) + lane;
       __syncwarp();  // every lane has read the last block

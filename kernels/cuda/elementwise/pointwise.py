@@ -115,7 +115,9 @@ def batch_norm_dx(op: PointwiseGradient, partials: Tensor, target: GpuTarget) ->
     op = _with_sums(op)
     launch, _ = _gradient_pass(op, target, partials)
     blocks_per_sm = ceil_div(math.prod(launch.grid), target.multiprocessors)
-    if blocks_per_sm * target.bytes(partials) / launch.grid[0] <= MAX_FINISHED_BYTES:
+    read = blocks_per_sm * target.bytes(partials) / launch.grid[0]
+    # In a larger pass, the microsecond that this saves is not worth compiling another kernel.
+    if blocks_per_sm <= 2 and read <= MAX_FINISHED_BYTES:
         return [launch]
     return [*finish_sums(partials, op.d_shift, op.d_scale), _gradient_pass(op, target)[0]]
 

@@ -150,7 +150,7 @@ class Tile:
 
     @property
     def is_general(self) -> bool:
-        """Whether its kernel keeps every bounds check and split-K, so that all layers share it.
+        """Whether its kernel keeps every bounds check, and wgrad's split-K, so layers share it.
 
         The smallest tile runs launches that are too short for those to matter.
         """

@@ -23,6 +23,7 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     BARRIER_CYCLES,
     L2_BANDWIDTH,
     LATENCY,
+    UNCOMMON_PENALTY,
     GemmShape,
     Option,
     cheapest,
@@ -33,7 +34,10 @@ from cudacnn.kernels.tensor import Tensor
 
 MAX_PIXELS = 256  # the limit of both a warpgroup's accumulators and a side of a TMA box
 PATCH = 8
-FPROP_SHAPES = ((256, 64), (192, 64), (128, 128), (128, 64))
+FPROP_SHAPES = ((256, 64), (128, 128), (128, 64))
+# A size in between fits some images better. In large layers, that is too little of a step to repay
+# compiling a kernel for each epilogue and each resolution of the training.
+SMALL_LAYER_SHAPES, LARGE_LAYER_PIXELS = ((192, 64),), 100_000
 NARROW_DGRAD_SHAPES = ((256, 32), (192, 32))
 HALO = np.dtype([("divisors", "u8", 3), ("sizes", "i4", 4)], align=True)  # halo.cuh's Halo
 
@@ -115,6 +119,12 @@ class HaloTile(WgmmaTile):
     def count(self, gemm: GemmShape) -> int:
         return self.halo.tiles * ceil_div(gemm.n, self.n)
 
+    def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
+        """To pool, the widest tile is the common one."""
+        if self.halo.geometry.pooled and self.m == MAX_PIXELS:
+            return 1
+        return _penalty(self, gemm, target)
+
     def fprop_dgrad_defines(self, geometry: Geometry) -> dict[str, Define]:
         own = {"WEIGHT_STATIONARY": self.stationary, "CHANNEL_STEPS": channel_steps(geometry)}
         return corner_defines(geometry) | own
@@ -166,6 +176,9 @@ class WgradHaloTile(WgmmaTile):
     def stage_bytes(self) -> int:
         return self.halo.bytes + self.k * ROW_BYTES
 
+    def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
+        return _penalty(self, gemm, target)
+
     def wgrad_defines(self, geometry: Geometry) -> dict[str, Define]:
         return corner_defines(geometry) | {"TILE_K": self.k}
 
@@ -183,11 +196,18 @@ class WgradHaloTile(WgmmaTile):
         return ceil_div(self.halo.tiles, self.split_k.splits) * k_tile
 
 
+def _penalty(tile: HaloTile | WgradHaloTile, gemm: GemmShape, target: GpuTarget) -> float:
+    is_large = tile.halo.geometry.pixels >= LARGE_LAYER_PIXELS
+    return max(UNCOMMON_PENALTY, tile.least_gain(gemm, target) if is_large else 1)
+
+
 def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Iterator[Option]:
     if not _supports(geometry):
         return
     _, height, width = geometry.counts
-    for m, n in FPROP_SHAPES + (NARROW_DGRAD_SHAPES if geometry.dgrad and gemm.n <= 32 else ()):
+    shapes = [*FPROP_SHAPES, *(SMALL_LAYER_SHAPES if geometry.pixels < LARGE_LAYER_PIXELS else ())]
+    shapes += NARROW_DGRAD_SHAPES if geometry.dgrad and gemm.n <= 32 else ()
+    for m, n in shapes:
         if geometry.pooled:
             halo = Halo.of_patches(geometry, m // BLOCK)
         elif width <= m and _shared_pitch(geometry) <= MAX_PIXELS:

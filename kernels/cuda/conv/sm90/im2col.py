@@ -21,6 +21,7 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     Option,
     Tile,
     cheapest,
+    estimate,
     shared_bytes_per_block,
     split_k_options,
 )
@@ -48,6 +49,9 @@ WEIGHTS_SHARE = 1 / 3  # of their L2 traffic, since blocks read the same ones at
 MANY_PIXELS = 1024  # with fewer, too few blocks share the weights for that
 PARTIAL_ROW_CYCLES = 6  # for TMA to load a pixel that has few channels
 EXPOSED_LOAD_CYCLES, EARLY_LOAD_CYCLES = 1900, 600  # for the epilogue's inputs of 16 rows
+
+# In a layer that fills the GPU, a tile must save this much over a common one to be worth compiling.
+LEAST_GAIN_CYCLES = 10_000
 
 Pair = tuple[int, int]
 
@@ -132,9 +136,23 @@ class WgmmaTile(Tile):
         return _window_map(geometry, x, geometry.in_channels, BLOCK), dy_map
 
     def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
-        if (self.m, self.n) == (128, 128):
+        # Where the epilogue's loads set the pace, the narrow tile may be the only one with the
+        # registers to start them early.
+        epilogue = gemm.epilogue
+        loads_late = epilogue and epilogue.loads and not FPROP_TILES[0].loads_ahead(epilogue)
+        if (self.m, self.n) == (128, BLOCK if loads_late and gemm.streams else 128):
             return 1
-        return STREAMING_PENALTY if gemm.streams and self.method == "im2col" else UNCOMMON_PENALTY
+        if (self.m, self.n) == (128, BLOCK) and gemm.n == BLOCK and gemm.k > 4 * BLOCK:
+            return 1  # the other would waste half of a long main loop
+        factor = STREAMING_PENALTY if gemm.streams else UNCOMMON_PENALTY
+        common_tiles = ceil_div(gemm.m, 128) * ceil_div(gemm.n, 128) * gemm.batch
+        if epilogue and gemm.n > BLOCK and 2 * common_tiles >= target.multiprocessors:
+            return max(factor, self.least_gain(gemm, target))
+        return factor
+
+    def least_gain(self, gemm: GemmShape, target: GpuTarget) -> float:
+        """LEAST_GAIN_CYCLES, as a penalty."""
+        return 1 + LEAST_GAIN_CYCLES / estimate(gemm, self, target)
 
     def wgmma_cycles(self, k: int, loaded_bytes: float) -> float:
         """Each wgmma of 64 rows reads all of B from shared memory again."""

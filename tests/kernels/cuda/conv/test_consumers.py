@@ -29,6 +29,7 @@ LEAKY = Function("leaky_relu", 0.25)
 
 POOLS = {
     "moments": lambda: conv_then_pool(ODD, moments=True),
+    "alone": lambda: conv_then_pool(ODD),
     "activated": lambda: conv_then_pool(ODD, bias=True, function=LEAKY, dropout=0.25),
     "folded norm": lambda: conv_then_pool(STRIDED, scale=True, function=RELU),
     "volume": lambda: conv_then_pool(Layer(2, (3, 4, 5), 8, 8, (2, 1, 1))),
@@ -52,7 +53,7 @@ SLOW = pytest.mark.slow
 QUICK = {
     "mma": ("moments", "unpool", "residual, strided", "norm of a dense layer's"),
     "mma-fp16": ("activated", "unpool a dense layer's", "residual", "norm between poolings"),
-    "wgmma": ("activated", "folded norm", "unpool", "residual", "norm between poolings"),
+    "wgmma": ("alone", "activated", "folded norm", "unpool", "residual", "norm between poolings"),
     "plain": (),
 }
 
