@@ -9,7 +9,7 @@ from cudacnn.cli.arguments import add_config, add_device, add_json
 from cudacnn.config import Config, load_config
 from cudacnn.data import Dataset, load_dataset
 from cudacnn.data.classes import class_counts
-from cudacnn.data.samples import some
+from cudacnn.data.samples import abridged
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda import choose_tier
 from cudacnn.kernels.cuda.runtime.survey import H100, survey
@@ -61,6 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
             name: class_counts(split.labels, len(dataset.classes)).tolist()
             for name, split in dataset.splits.items()
         },
+        "totals": {name: len(split) for name, split in dataset.splits.items()},
         "summary": dataset.summary,
         "findings": dataset.findings,
         "skipped": [{"path": path, "reason": reason} for path, reason in dataset.skipped],
@@ -86,7 +87,7 @@ def gpu_step(config: Config, dataset: Dataset) -> dict[str, int] | None:
 
 
 def _copies_as_text(copies: Sequence[Sequence[str]]) -> Iterator[str]:
-    yield from (printable(f"  copies: {some(group)}") for group in copies[:SHOWN_GROUPS])
+    yield from (printable(f"  copies: {abridged(group)}") for group in copies[:SHOWN_GROUPS])
     if len(copies) > SHOWN_GROUPS:
         yield f"  and {len(copies) - SHOWN_GROUPS:,} more groups of copies, which --json lists"
 
@@ -111,7 +112,7 @@ def _as_text(result: dict[str, Any], with_layers: bool) -> str:
     images = result["images"]
     by_class = [
         *zip(result["classes"], *images.values(), strict=True),
-        ("all", *map(sum, images.values())),
+        ("all", *result["totals"].values()),  # with several labels, less than the sum
     ]
     lines = [
         f"device: {result['device']}",

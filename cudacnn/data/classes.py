@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cudacnn.data.limits import MAX_CLASSES
-from cudacnn.data.samples import TRAIN, Samples, class_name, some
+from cudacnn.data.samples import TRAIN, Samples, abridged, class_name
 from cudacnn.errors import InputError
 
 
@@ -30,10 +30,10 @@ def classes_of(samples: Samples) -> tuple[str, ...]:
     if len(classes) > MAX_CLASSES:
         raise InputError(f"the data is past the limit of {MAX_CLASSES:,} classes")
     if len(set(classes)) < len(classes):
-        raise InputError(f"two classes have the same name: {some(classes)}")
+        raise InputError(f"two classes have the same name: {abridged(classes)}")
     if len(classes) < 2:
         raise InputError(
-            f"training needs two classes or more, and the data has only {some(classes)}"
+            f"training needs two classes or more, and the data has only {abridged(classes)}"
         )
     return tuple(classes)
 
@@ -83,7 +83,7 @@ def _positions(samples: Samples, labels: np.ndarray, classes: Sequence[str]) -> 
     positions = {name: at for at, name in enumerate(classes)}
     if unknown := [name for name in names if name not in positions]:
         raise InputError(
-            f"unknown class {some(unknown)}: the training images have only {some(classes)}"
+            f"unknown class {abridged(unknown)}: the training images have only {abridged(classes)}"
         )
     return np.array([positions[name] for name in names], np.int32)
 

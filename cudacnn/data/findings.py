@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from cudacnn.data.classes import class_counts
-from cudacnn.data.samples import TRAIN, Samples, some
+from cudacnn.data.samples import TRAIN, Samples, abridged
 
 IMBALANCE = 3  # the largest class over the smallest
 
@@ -25,7 +25,7 @@ def review(
 
 def _class_findings(counts: np.ndarray, classes: Sequence[str]) -> Iterator[str]:
     if unseen := [classes[label] for label in np.flatnonzero(counts == 0).tolist()]:
-        yield f"No training images for these classes: {some(unseen)}"
+        yield f"No training images for these classes: {abridged(unseen)}"
     most, least = int(counts.argmax()), int(np.where(counts, counts, np.inf).argmin())
     if counts[most] >= IMBALANCE * counts[least]:
         yield (
@@ -38,7 +38,7 @@ def _class_findings(counts: np.ndarray, classes: Sequence[str]) -> Iterator[str]
         spellings[" ".join(plain.replace("_", " ").split())].append(name)
     for names in spellings.values():
         if len(names) > 1:
-            yield f"These are separate classes, though spelt almost alike: {some(names)}"
+            yield f"These are separate classes, though spelt almost alike: {abridged(names)}"
 
 
 def _conflicts(
@@ -53,4 +53,4 @@ def _conflicts(
     if samples.paths is not None:
         yield from (f"The same image is in two classes: {pair}" for pair in pairs)
     elif pairs:
-        yield f"The same image is in two classes: {some(pairs)}"
+        yield f"The same image is in two classes: {abridged(pairs)}"

@@ -11,7 +11,7 @@ from cudacnn.data.inventory import BeforeSlowWork, read_inventory, within_memory
 from cudacnn.data.options import DataOptions
 from cudacnn.data.preprocessing.statistics import normalisation
 from cudacnn.data.provenance import Provenance
-from cudacnn.data.samples import SPLITS, TEST, TRAIN, Samples, escape_non_utf8, some
+from cudacnn.data.samples import SPLITS, TEST, TRAIN, Samples, abridged, escape_non_utf8
 from cudacnn.data.splits.assign import new_splits, next_fold, restored_splits
 from cudacnn.data.splits.findings import copy_groups, review_splits
 from cudacnn.data.splits.run_images import READER_VERSION, UNUSED, RunImages
@@ -103,4 +103,6 @@ def _idle_skips(options: DataOptions, samples: Samples) -> list[str]:
     """A misspelt name would leave its images in the set."""
     reasons = {why for _, why in samples.skipped} if options.skip else ()
     idle = [n for n in options.skip or () if not any(why.endswith(f" {n}") for why in reasons)]
-    return [f"data.skip names {some(idle)}, but no label or folder is called that"] if idle else []
+    return (
+        [f"data.skip names {abridged(idle)}, but no label or folder is called that"] if idle else []
+    )

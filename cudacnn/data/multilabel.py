@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 
 from cudacnn.data.classes import in_class_order
-from cudacnn.data.layouts.questions import Question, choice
+from cudacnn.data.questions import Question, choice
 from cudacnn.data.samples import ONE_LABEL, Samples, class_name
 
 SEPARATORS = "|;,"  # within a cell; a space is the last resort

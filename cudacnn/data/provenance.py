@@ -10,7 +10,6 @@ from cudacnn.data.dataset import Dataset, DataSplit, Preprocessing
 from cudacnn.data.digests import are_among
 from cudacnn.data.inventory import BeforeSlowWork, Inventory, read_inventory
 from cudacnn.data.options import DataOptions
-from cudacnn.data.recorded import recorded_photos
 from cudacnn.data.samples import SPLITS, TEST, TRAIN, VALIDATION
 from cudacnn.data.sources import Source
 from cudacnn.data.splits import groups
@@ -68,14 +67,15 @@ class Provenance:
         return False
 
     def _recorded(self, options: DataOptions, images: RunImages) -> Inventory | None:
+        from cudacnn.data.recorded import recorded_photos  # it is seldom needed
+
+        layout, stored = self.preprocessing.layout, None
         with suppress(InputError, OSError):
-            layout = self.preprocessing.layout
-            if options.paths and (
-                stored := recorded_photos(options, layout, self.classes, self.fingerprint, images)
-            ):
-                source = Source(Path(options.paths[0]), stored.samples)
-                return Inventory(source, stored, self.classes, options)
-        return None
+            stored = recorded_photos(options, layout, self.classes, self.fingerprint, images)
+        if stored is None:
+            return None
+        source = Source(Path(options.paths[0]), stored.samples)
+        return Inventory(source, stored, self.classes, options)
 
     def images_among(self, data: Inventory) -> RunImages:
         """`images`, with its validation split worked out from `data` if the record lacks it."""

@@ -60,7 +60,7 @@ class Samples:
         return replace(self, **{name: column[kept] for name, column in columns.items()})
 
 
-def some(names: Sequence[str], count: int | None = None) -> str:
+def abridged(names: Sequence[str], count: int | None = None) -> str:
     """The first few of `count` names, for a message."""
     more = (count or len(names)) - EXAMPLES
     return ", ".join(names[:EXAMPLES]) + (f" and {more:,} more" if more > 0 else "")

@@ -8,7 +8,6 @@ import numpy as np
 
 from cudacnn.data.dataset import Layout
 from cudacnn.data.digests import digests_of
-from cudacnn.data.layouts.detect import list_test_data, list_training_data
 from cudacnn.data.options import DataOptions
 from cudacnn.data.preprocessing.photos import load_photos
 from cudacnn.data.preprocessing.storage import Request, store_arrays
@@ -44,12 +43,16 @@ def open_source(
     path: Path, options: DataOptions | None = None, known: Iterable[str] = ()
 ) -> Source:
     """`known` are the classes of a run on this data, which answer any question."""
+    from cudacnn.data.layouts.detect import list_training_data  # `predict` starts without it
+
     arrays, samples = list_training_data(path, options or DataOptions(), frozenset(known))
     return Source(path, samples, arrays)
 
 
 def open_test_source(path: Path, trained_on: DataOptions, classes: Iterable[str]) -> Source:
     """Other data for a model that has those classes and was trained with that `data:` section."""
+    from cudacnn.data.layouts.detect import list_test_data
+
     arrays, samples = list_test_data(path, trained_on, frozenset(classes))
     return Source(path, samples, arrays)
 

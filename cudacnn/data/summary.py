@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from cudacnn.data.findings import some
-from cudacnn.data.samples import SPLITS, Samples, Skipped, escape_non_utf8
+from cudacnn.data.samples import SPLITS, Samples, Skipped, abridged, escape_non_utf8
 
 SKIPPED_FILE = "skipped.csv"
 MAX_SKIPPED_LINES = 5
@@ -20,7 +19,7 @@ def summarise(samples: Samples, classes: Sequence[str]) -> tuple[str, ...]:
         for split, name in enumerate(SPLITS)
         if split in samples.splits
     ]
-    lines = f"classes: {some(classes)}", *samples.notes, f"splits: {'; '.join(splits)}"
+    lines = f"classes: {abridged(classes)}", *samples.notes, f"splits: {'; '.join(splits)}"
     return tuple(map(escape_non_utf8, lines))
 
 

@@ -7,10 +7,10 @@ from os.path import commonprefix
 from cudacnn.data.folders import Folder
 from cudacnn.data.layouts import names, patterns, split_folders
 from cudacnn.data.layouts.labels import skip_question
-from cudacnn.data.layouts.patterns import ANY, CLASS, GROUP, SPLIT, Placement, Reading, classes_in
-from cudacnn.data.layouts.questions import Question, choice, splits_choice
+from cudacnn.data.layouts.patterns import ANY, CLASS, GROUP, SPLIT, Assignment, Reading, classes_in
 from cudacnn.data.layouts.split_folders import Splits, find_splits, inner_names, photo_folders
 from cudacnn.data.options import DataOptions
+from cudacnn.data.questions import Question, choice, splits_choice
 from cudacnn.data.samples import SPLITS, TRAIN, class_name
 
 LEAST_GROUPS = 5  # in each class, for its subfolders to be held out whole without asking
@@ -118,7 +118,7 @@ class ClassFolders:
         if self.known and classes & self.known:
             labels = {f: pair for f, pair in labels.items() if class_name(pair[0]) not in doubtful}
         readings = {
-            each: patterns.read_class(each, Placement(class_name(label), split, level.origin))
+            each: patterns.read_class(each, Assignment(class_name(label), split, level.origin))
             for each, (label, split) in labels.items()
         }
         if not (level.known or level.split):

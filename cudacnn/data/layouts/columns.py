@@ -10,9 +10,9 @@ from cudacnn.data.layouts import names
 from cudacnn.data.layouts.cells import Cells, NamesPhoto, NoPhotosListed
 from cudacnn.data.layouts.labels import MAX_GRADES, NUMBER, WHOLE_NUMBER, flag_of
 from cudacnn.data.layouts.names import first_of, plain_split, split_name, words
-from cudacnn.data.layouts.questions import Question, choice
 from cudacnn.data.options import Columns
-from cudacnn.data.samples import SPLITS, TRAIN, class_name, some
+from cudacnn.data.questions import Question, choice
+from cudacnn.data.samples import SPLITS, TRAIN, abridged, class_name
 from cudacnn.errors import InputError
 
 SAMPLE_ROWS = 200
@@ -46,7 +46,7 @@ class Roles:
         roles = {role: [at] for role, at in self.columns.items()}
         roles |= {"label": self.one_hot} if self.one_hot else {}
         roles |= {"split": [*self.split_flags]} if self.split_flags else {}
-        shown = {role: some([*map(table.heading, each)]) for role, each in roles.items()}
+        shown = {role: abridged([*map(table.heading, each)]) for role, each in roles.items()}
         used = ", ".join(f"{role}: {shown[role]}" for role in Columns.model_fields if role in shown)
         ignored = ", ".join(map(table.heading, self.unused(table)))
         return used + (f"; ignored: {ignored}" if ignored else "")
@@ -63,7 +63,7 @@ def column_named(table: Cells, name: str) -> int | None:
 def cannot_tell(table: Cells, role: str, candidates: Sequence[int]) -> InputError:
     problem = f"{table.path}: cannot tell which column is the {role}"
     values = {table.heading(at): sorted(set(table.column(at)) - {""}) for at in candidates}
-    choices = [choice(f"columns.{role}", name, some(cells)) for name, cells in values.items()]
+    choices = [choice(f"columns.{role}", name, abridged(cells)) for name, cells in values.items()]
     return Question(problem, *choices) if choices else InputError(f"{problem}; it has no other")
 
 
@@ -83,19 +83,15 @@ def stated_roles(table: Cells, given: Columns, is_stem: NamesPhoto) -> Roles:
 
 
 def _path_column(table: Cells, named: int | None, taken: Set[int], is_stem: NamesPhoto) -> int:
-    samples = {at: set(table.column(at, SAMPLE_ROWS)) for at in range(table.width)}
-    samples = {at: cells for at, cells in samples.items() if at not in taken}
+    samples = {at: {*table.column(at, SAMPLE_ROWS)} for at in range(table.width) if at not in taken}
     files = [at for at in samples if any(map(is_image_name, samples[at]))]
     if len(files) > 1 and named not in files:
         raise cannot_tell(table, "path", files)
     if files:
         return named if named in files else files[0]
     is_id = {at: not table.header or names.may_name_photos(table.heading(at)) for at in samples}
-    hits = {
-        at: sum(map(is_stem, cells))
-        for at, cells in samples.items()
-        if is_id[at] or not all(map(str.isdecimal, cells))
-    }
+    possible = (at for at in samples if is_id[at] or not all(map(str.isdecimal, samples[at])))
+    hits = {at: sum(map(is_stem, samples[at])) for at in possible}
     if not any(hits.values()):
         raise NoPhotosListed(f"{table.path} has no column of photos' names")
     return max(hits, key=lambda at: (hits[at], at == named, is_id[at]))
@@ -120,7 +116,8 @@ def infer_roles(table: Cells, roles: Roles, given: Columns, known: Set[str], pla
 
 def _find_label(table: Cells, roles: Roles, known: Set[str], groups: list[int]) -> None:
     values = {at: set(table.column(at)) - {""} for at in roles.spare(table)}
-    flags = [at for at in values if _is_flags(table.column(at))]
+    folds = first_of(["fold", "kfold"], table.header)
+    flags = [at for at in roles.unused(table) if at != folds and _is_flags(table.column(at))]
     matching = [at for at in values if values[at] and set(map(class_name, values[at])) <= known]
     named = first_of(names.LABEL_HEADINGS, table.header)
     if named in values and not (named in flags and len(flags) > 1):
@@ -140,9 +137,7 @@ def _find_label(table: Cells, roles: Roles, known: Set[str], groups: list[int]) 
 
 def _is_flags(cells: list[str]) -> bool:
     """A column with one slip still counts, so that reading it names the slip."""
-    counts = {
-        cell: n for cell, n in Counter(cells).items() if cell and not names.may_be_no_label(cell)
-    }
+    counts = {c: n for c, n in Counter(cells).items() if c and not names.may_be_no_label(c)}
     slips = sum(n for cell, n in counts.items() if flag_of(cell) is None)
     return bool(counts) and slips <= (sum(counts.values()) > 2)
 

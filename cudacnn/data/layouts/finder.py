@@ -68,12 +68,11 @@ class PhotoFinder:
 
     def locate(self, start: Path, rows: Sequence[tuple[str, int, str]]) -> list[str]:
         """The photo of each row: a cell, a split and a label. One that is missing is as written."""
-        cells = [cell for cell, _, _ in rows]
-        written = _as_written(start, cells)
+        written = _as_written(start, [cell for cell, _, _ in rows])
         sample = written[:: max(1, len(written) // SAMPLE_ROWS)]
         if self.options.layout == "plain" or 2 * sum(map(os.path.isfile, sample)) > len(sample):
             return written
-        found = list(map(self.matches, cells))
+        found = [self.matches(cell) for cell, _, _ in rows]
         # If the splits number their photos alike, a row must never take another split's photo.
         if any(len(set(map(self.split_of, photos))) > 1 for photos in found if len(photos) > 1):
             present = {self.split_of(photo) for photos in found for photo in photos}
@@ -96,10 +95,8 @@ class PhotoFinder:
         for is_preferred in preferences:
             photos = list(filter(is_preferred, photos)) or photos
         if len(photos) > 1:
-            raise InputError(
-                f"the table's {name} may be {photos[0]} or {photos[1]}; set data.images to the "
-                "folder that is meant, or write the paths in full"
-            )
+            cure = "set data.images to the folder that is meant, or write the paths in full"
+            raise InputError(f"the table's {name} may be {photos[0]} or {photos[1]}; {cure}")
         return photos[0] if photos else written
 
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from cudacnn.data.layouts.cells import Cells
 from cudacnn.data.layouts.names import is_unlabelled, may_be_no_label
-from cudacnn.data.layouts.questions import Question, choice
 from cudacnn.data.multilabel import SEVERAL
 from cudacnn.data.options import DataOptions
-from cudacnn.data.samples import ONE_LABEL, Samples, class_name, some
+from cudacnn.data.questions import Question, choice
+from cudacnn.data.samples import ONE_LABEL, Samples, abridged, class_name
 from cudacnn.errors import InputError
 
 Label = str | tuple[str, ...]  # a class or, with `data.multilabel`, any number of them
@@ -63,13 +63,11 @@ def _placeholders(where: str, labels: Set[str], known: Set[str]) -> set[str]:
 
 def skip_question(where: str, doubtful: Set[str], labels: Set[str]) -> Question:
     def result(classes: Set[str]) -> str:
-        return f"{len(classes):,} class{'es' * (len(classes) != 1)}: {some(sorted(classes))}"
+        return f"{len(classes):,} class{'es' * (len(classes) != 1)}: {abridged(sorted(classes))}"
 
-    return Question(
-        f"{where}: {some(sorted(doubtful))} may be a class, or may mark images that have no label",
-        choice("skip", sorted(doubtful), result(labels - doubtful)),
-        choice("skip", [], result(labels)),
-    )
+    problem = f"{abridged(sorted(doubtful))} may be a class, or may mark images that have no label"
+    without = choice("skip", sorted(doubtful), result(labels - doubtful))
+    return Question(f"{where}: {problem}", without, choice("skip", [], result(labels)))
 
 
 def from_one_hot(table: Cells, at: list[int], options: DataOptions, known: Set[str]) -> list[Label]:
@@ -80,12 +78,14 @@ def from_one_hot(table: Cells, at: list[int], options: DataOptions, known: Set[s
         for slip in (f for f in flags if flag_of(f) is None and f and not may_be_no_label(f)):
             raise InputError(f"{table.path}, line {line}: a one-hot cell is {slip!r}, not 0 or 1")
         if len(ones) > 1 and not options.multilabel:
-            problem = f"{table.path}, line {line} has several labels ({some(ones)})"
+            problem = f"{table.path}, line {line} has several labels ({abridged(ones)})"
             one = choice("columns.label", ones[0], "only that column, as yes or no")
             raise Question(f"{problem}, but {ONE_LABEL}", SEVERAL, one)
         found.append(ones if options.multilabel else "".join(ones) or UNMARKED)
     if UNMARKED in found and UNMARKED not in names and options.skip is None and not known:
-        where = f"{table.path}: {found.count(UNMARKED):,} rows have a 1 in none of {some(names)}"
+        where = (
+            f"{table.path}: {found.count(UNMARKED):,} rows have a 1 in none of {abridged(names)}"
+        )
         raise InputError(f"{skip_question(where, {UNMARKED}, {UNMARKED, *names})}{SEVERAL}")
     return found
 

@@ -14,7 +14,7 @@ from cudacnn.data.layouts.labels import are_labelled
 from cudacnn.data.layouts.names import plain_split, words
 from cudacnn.data.limits import check_claim
 from cudacnn.data.options import DataOptions
-from cudacnn.data.samples import TRAIN, some
+from cudacnn.data.samples import TRAIN, abridged
 from cudacnn.errors import InputError
 
 IMAGE_WORDS = ("images", "x", "image", "imgs", "data", "inputs")  # the first one found wins
@@ -38,7 +38,7 @@ def read_npz(path: Path, axes: str, options: DataOptions, known: Set[str]) -> Ar
         raise InputError(f"{path} holds no images")
     pixels, samples = join(path, parts, axes, options.multilabel)
     if ignored := [key for key in members if key not in wanted]:
-        samples.notes.append(f"ignored arrays: {some(ignored)}")
+        samples.notes.append(f"ignored arrays: {abridged(ignored)}")
     if "train_weights" in arrays:
         weights = _weights(path, arrays["train_weights"], samples.splits == TRAIN)
         samples = replace(samples, weights=weights)
@@ -65,7 +65,7 @@ def _pairs(path: Path, keys: list[str]) -> list[tuple[int, str, str]]:
         raise InputError(f"{path} is a zip archive, not an .npz file; unpack it")
     if not images:
         needs = "needs train_images and train_labels, or x_train and y_train"
-        raise InputError(f"{path} holds {some(keys)}, but an .npz {needs}")
+        raise InputError(f"{path} holds {abridged(keys)}, but an .npz {needs}")
     for prefix in images.keys() ^ labels.keys():
         present, absent = (images, "labels") if prefix in images else (labels, "images")
         missing = f"{prefix}_{absent}".lstrip("_")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from cudacnn.data.folders import Folder, stem_of
 from cudacnn.data.layouts.names import split_name
-from cudacnn.data.layouts.questions import choice
 from cudacnn.data.layouts.split_folders import splits_within_class
-from cudacnn.data.samples import SPLIT_SPELLINGS, TRAIN, class_name, some
+from cudacnn.data.questions import choice
+from cudacnn.data.samples import SPLIT_SPELLINGS, TRAIN, abridged, class_name
 from cudacnn.errors import InputError
 
 CLASS, SPLIT, GROUP, ANY, FILENAME = "CLASS", "SPLIT", "GROUP", "ANY", "FILENAME"
@@ -18,7 +18,7 @@ NUMBERED_NAME = re.compile(r"(.*[^\W_])[\W_]+\d+\)?|(.*[^\W\d_])\d+|\d+[\W_]+(.+
 
 
 @dataclass(frozen=True)
-class Placement:
+class Assignment:
     """What a folder's place in the tree says of the photos directly in it."""
 
     label: str | None = None  # None where each file's name gives its own
@@ -27,7 +27,7 @@ class Placement:
     group: str = ""
 
 
-Reading = dict[Folder, Placement]
+Reading = dict[Folder, Assignment]
 
 
 def label_in_name(photo: str) -> str:
@@ -35,17 +35,17 @@ def label_in_name(photo: str) -> str:
     return class_name(found[1] or found[2] or found[3]) if found else ""
 
 
-def labels_of(folder: Folder, placement: Placement) -> list[str]:
+def labels_of(folder: Folder, assigned: Assignment) -> list[str]:
     """A label for each photo in the folder. It is empty where a file's name gives none."""
-    if placement.label is None:
+    if assigned.label is None:
         return list(map(label_in_name, folder.photos))
-    return [placement.label] * len(folder.photos)
+    return [assigned.label] * len(folder.photos)
 
 
 def classes_in(reading: Reading) -> set[str]:
-    by_name = (folder for folder, placement in reading.items() if placement.label is None)
+    by_name = (folder for folder, assigned in reading.items() if assigned.label is None)
     labels = {label_in_name(photo) for folder in by_name for photo in folder.photos}
-    return (labels | {placement.label or "" for placement in reading.values()}) - {""}
+    return (labels | {assigned.label or "" for assigned in reading.values()}) - {""}
 
 
 def steps_to(folder: Folder, top: Folder) -> tuple[str, ...]:
@@ -53,15 +53,15 @@ def steps_to(folder: Folder, top: Folder) -> tuple[str, ...]:
     return Path(folder.path).relative_to(top.path).parts
 
 
-def read_class(folder: Folder, placement: Placement) -> Reading:
+def read_class(folder: Folder, assigned: Assignment) -> Reading:
     """All the photos below a class folder, whose own subfolders may be splits."""
-    reading = {folder: placement} if folder.photos else {}
-    may_split = placement.split == TRAIN and placement.label is not None
+    reading = {folder: assigned} if folder.photos else {}
+    may_split = assigned.split == TRAIN and assigned.label is not None
     splits = splits_within_class(folder) if may_split else {}
     for each in folder.subfolders:
-        inner = placement
+        inner = assigned
         if each in splits:
-            inner = replace(placement, split=splits[each], origin=each.path)
+            inner = replace(assigned, split=splits[each], origin=each.path)
         reading |= read_class(each, inner)
     return reading
 
@@ -69,28 +69,26 @@ def read_class(folder: Folder, placement: Placement) -> Reading:
 def read_pattern(tree: Folder, pattern: str) -> Reading:
     steps = pattern.replace("\\", "/").strip("/").split("/")
     if steps.count(CLASS) + steps.count(FILENAME) != 1 or FILENAME in steps[:-1]:
-        raise InputError(
-            f"data.layout is `{pattern}`, but for a folder of photos it must be auto, plain, or "
-            f"a pattern that has one {CLASS} or ends in {FILENAME}, such as {SPLIT}/{ANY}/{CLASS}"
-        )
-    return _match(tree, steps, Placement(origin=tree.path))
+        rule = f"auto, plain, or a pattern that has one {CLASS} or ends in {FILENAME}"
+        raise InputError(f"data.layout is `{pattern}`, but for photos it must be {rule}")
+    return _match(tree, steps, Assignment(origin=tree.path))
 
 
-def _match(folder: Folder, steps: Sequence[str], placement: Placement) -> Reading:
+def _match(folder: Folder, steps: Sequence[str], assigned: Assignment) -> Reading:
     if not steps or steps[0] == FILENAME:
-        return read_class(folder, placement)
+        return read_class(folder, assigned)
     # A photo that lies above its class's GROUP folders is in no group.
-    has_class = placement.label is not None and GROUP in steps
-    reading = {folder: placement} if has_class and folder.photos else {}
+    has_class = assigned.label is not None and GROUP in steps
+    reading = {folder: assigned} if has_class and folder.photos else {}
     for each in folder.subfolders:
         if steps[0] == CLASS:
-            inner = replace(placement, label=class_name(each.name))
+            inner = replace(assigned, label=class_name(each.name))
         elif steps[0] == GROUP:
-            inner = replace(placement, group=each.name)
+            inner = replace(assigned, group=each.name)
         elif steps[0] == SPLIT and (name := split_name(each.name)):
-            inner = replace(placement, split=name.split, origin=each.path)
+            inner = replace(assigned, split=name.split, origin=each.path)
         elif steps[0] == ANY or class_name(steps[0]) == class_name(each.name):
-            inner = placement
+            inner = assigned
         else:
             continue
         reading |= _match(each, steps[1:], inner)
@@ -99,15 +97,12 @@ def _match(folder: Folder, steps: Sequence[str], placement: Placement) -> Readin
 
 def read_plain(tree: Folder) -> Reading:
     """`data.layout: plain`: the top folders are the classes, or exactly named splits of them."""
-    splits = {
-        each: SPLIT_SPELLINGS[name]
-        for each in tree.subfolders
-        if (name := each.name.lower()) in SPLIT_SPELLINGS
-    }
+    lower = {each: each.name.lower() for each in tree.subfolders}
+    splits = {f: SPLIT_SPELLINGS[name] for f, name in lower.items() if name in SPLIT_SPELLINGS}
     if not (any(each.subfolders for each in splits) or len(splits) == len(tree.subfolders) > 1):
         splits = {tree: TRAIN}
     return {
-        folder: Placement(class_name(top.name), split, parent.path)
+        folder: Assignment(class_name(top.name), split, parent.path)
         for parent, split in splits.items()
         for top in parent.subfolders
         for folder in top.walk()
@@ -119,7 +114,7 @@ def layout_choice(tree: Folder, pattern: str) -> str:
     """A line of a question, which shows what that `data.layout` gives."""
     reading = read_pattern(tree, pattern)
     classes, photos = sorted(classes_in(reading)), sum(len(folder.photos) for folder in reading)
-    result = f"{photos:,} photos in {len(classes):,} classes: {some(classes)}"
-    if groups := sorted({placement.group for placement in reading.values()} - {""}):
+    result = f"{photos:,} photos in {len(classes):,} classes: {abridged(classes)}"
+    if groups := sorted({assigned.group for assigned in reading.values()} - {""}):
         result += f"; and {len(groups):,} groups, such as {groups[0]}"
     return choice("layout", pattern, result) if len(classes) > 1 else ""

@@ -1,6 +1,7 @@
 """Lists a folder of photos, by its tables or by its class folders, and says what it left out."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Set
 from dataclasses import replace
 
@@ -12,12 +13,12 @@ from cudacnn.data.layouts.class_folders import ClassFolders, GroupsQuestion
 from cudacnn.data.layouts.names import split_name
 from cudacnn.data.layouts.patterns import Reading, classes_in, layout_choice
 from cudacnn.data.layouts.pruning import UNLABELLED, prune
-from cudacnn.data.layouts.questions import Question, choice
 from cudacnn.data.layouts.split_folders import split_of_path
 from cudacnn.data.layouts.table import as_samples
 from cudacnn.data.layouts.tables_in_folder import FolderTables
 from cudacnn.data.options import DataOptions
-from cudacnn.data.samples import SPLITS, TRAIN, Samples, some
+from cudacnn.data.questions import Question, choice
+from cudacnn.data.samples import TRAIN, Samples, abridged
 from cudacnn.data.splits.folder_groups import with_groups
 from cudacnn.errors import InputError
 
@@ -36,8 +37,12 @@ def list_photos(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
     if not known and len(set(samples.labels)) == 1 and any(why == UNLABELLED for _, why in pruned):
         problem = f"{tree.path} has one class, and photos that seem to be unlabelled"
         raise Question(problem, choice("skip", [], "those as a second class"))
-    listed = set(samples.paths if pruned and samples.paths is not None else ())
-    return replace(samples, skipped=samples.skipped + [s for s in pruned if s[0] not in listed])
+    if not pruned or samples.paths is None:
+        return samples
+    # A table may label pruned photos, but not those that the user's own keys leave out.
+    used = set(samples.paths) - {photo for photo, why in pruned if "data." in why}
+    samples.skipped.extend(each for each in pruned if each[0] not in used)
+    return samples.select(np.array([path in used for path in samples.paths], bool))
 
 
 def _detect(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
@@ -71,7 +76,7 @@ def _detect(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
         samples = _from_folders(tree, _by_file_names(tree, known, tables.errors))
     if questions and not known:
         raise questions[0]
-    samples.notes.extend([f"ignored tables: {some(tables.ignored)}"] if tables.ignored else [])
+    samples.notes.extend([f"ignored tables: {abridged(tables.ignored)}"] if tables.ignored else [])
     return samples
 
 
@@ -79,10 +84,10 @@ def _by_file_names(tree: Folder, known: Set[str], table_errors: list[InputError]
     """The files' names may hold the classes, but IMG_1 and DSC_1 look the same, so this asks."""
     reading: Reading = {}
     for folder in (each for each in tree.walk() if each.photos):
-        distinct = set(labels := patterns.labels_of(folder, patterns.Placement()))
+        distinct = set(labels := patterns.labels_of(folder, patterns.Assignment()))
         if "" not in distinct and (distinct <= known or 1 < len(distinct) <= len(labels) / 2):
             split = split_of_path(patterns.steps_to(folder, tree)) or TRAIN
-            reading[folder] = patterns.Placement(None, split, folder.path)
+            reading[folder] = patterns.Assignment(None, split, folder.path)
     if classes_in(reading) & known:
         return reading
     offer = layout_choice(tree, _pattern_of(tree, reading) if reading else patterns.CLASS)
@@ -106,26 +111,24 @@ def _pattern_of(tree: Folder, reading: Reading) -> str:
 
 def _from_folders(tree: Folder, reading: Reading) -> Samples:
     folders = [folder for folder in tree.walk() if folder in reading]
-    placements, counts = [reading[f] for f in folders], [len(f.photos) for f in folders]
+    assigned, counts = [reading[f] for f in folders], [len(f.photos) for f in folders]
     paths = [photo for folder in folders for photo in folder.photos]
-    origins = dict.fromkeys((p.split, os.path.relpath(p.origin, tree.path)) for p in placements)
-    by_name = any(placement.label is None for placement in placements)
+    origins = defaultdict[int, list[str]](list)
+    for split, origin in dict.fromkeys((each.split, each.origin) for each in assigned):
+        origins[split].append(origin.removeprefix(tree.path + os.sep))
+    by_name = any(each.label is None for each in assigned)
     skipped = [(file, "not named as an image") for each in folders for file in each.other_files]
     unplaced = (each for each in tree.walk() if each not in reading)
     samples = Samples(
         np.array([label for f in folders for label in patterns.labels_of(f, reading[f])], object),
-        np.repeat(np.array([p.split for p in placements], int), counts),
+        np.repeat(np.array([p.split for p in assigned], int), counts),
         paths=np.array(paths, object),
-        origins={
-            split: some(names)
-            for split in range(len(SPLITS))
-            if (names := [tree.path if o == "." else o for s, o in origins if s == split])
-        },
+        origins={split: abridged(names) for split, names in origins.items()},
         notes=[f"labels: the names of the {'files' if by_name else 'folders'}"],
         skipped=skipped + [(p, "it is in no class folder") for f in unplaced for p in f.photos],
         findings=list(_empty_folders(tree, reading)),
     )
-    groups = np.repeat(np.array([p.group for p in placements], object), counts)
+    groups = np.repeat(np.array([p.group for p in assigned], object), counts)
     samples = with_groups(samples, groups, "a data.layout without GROUP")
     if any(folder.subfolders for folder in folders):
         positions = {path: at for at, path in enumerate(paths)}
@@ -136,7 +139,7 @@ def _from_folders(tree: Folder, reading: Reading) -> Samples:
 def _empty_folders(tree: Folder, reading: Reading) -> Iterator[str]:
     """A line for each folder that cannot be read, and one for the empty class folders."""
     yield from (f"Left out {f.path}: {f.error}" for f in tree.walk() if f.error)
-    classes = {placement.label for placement in reading.values()}
+    classes = {assigned.label for assigned in reading.values()}
     levels = (f.subfolders for f in tree.walk() if any(s.name in classes for s in f.subfolders))
     if empty := [each.path for level in levels for each in level if not (each.count or each.error)]:
-        yield f"Left out {some(empty)}: no images there"
+        yield f"Left out {abridged(empty)}: no images there"

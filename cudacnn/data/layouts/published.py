@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from cudacnn.data.arrays import Arrays, Part, join, reading_file
-from cudacnn.data.findings import some
 from cudacnn.data.limits import check_claim
 from cudacnn.data.parallel import parallel_map
-from cudacnn.data.samples import SPLIT_SPELLINGS, TEST, TRAIN, Samples
+from cudacnn.data.samples import SPLIT_SPELLINGS, TEST, TRAIN, Samples, abridged
 from cudacnn.data.unpacked import unpacked_once
 from cudacnn.errors import InputError
 
@@ -101,7 +100,9 @@ def _read_cifar(batches: Sequence[Path]) -> Arrays:
     with reading_file(names):
         classes = tuple(names.read_text("utf-8-sig").split()) if names.is_file() else None
     origins = {
-        split: some([batch.name for batch in batches if ("test" in batch.name) == (split == TEST)])
+        split: abridged(
+            [batch.name for batch in batches if ("test" in batch.name) == (split == TEST)]
+        )
         for split in set(splits.tolist())
     }
     samples = Samples(np.concatenate(labels), splits, classes=classes, origins=origins)

@@ -15,10 +15,10 @@ from cudacnn.data.layouts.cells import read_cells
 from cudacnn.data.layouts.finder import PhotoFinder
 from cudacnn.data.layouts.labels import Label
 from cudacnn.data.layouts.names import first_of, may_be_no_label, split_name
-from cudacnn.data.layouts.questions import Question, choice, splits_choice
 from cudacnn.data.multilabel import label_lists, require_one_label
 from cudacnn.data.options import Columns, DataOptions
-from cudacnn.data.samples import TEST, TRAIN, Samples, Skipped, class_name, some
+from cudacnn.data.questions import Question, choice, splits_choice
+from cudacnn.data.samples import TEST, TRAIN, Samples, Skipped, abridged, class_name
 from cudacnn.data.splits.folder_groups import grouped_by_folder
 from cudacnn.errors import InputError
 
@@ -212,8 +212,8 @@ def as_samples(entries: Sequence[Entry], tables: Sequence[Table]) -> Samples:
         np.array(weights, np.float32) if has_weights else None,
         np.array([entry.group or "" for entry in entries], object) if has_groups else None,
         np.array([entry.path for entry in entries], object),
-        origins={split: some(names) for split, names in origins.items()},
-        notes=[f"columns of {some(names)}: {roles}" for roles, names in alike.items()],
+        origins={split: abridged(names) for split, names in origins.items()},
+        notes=[f"columns of {abridged(names)}: {roles}" for roles, names in alike.items()],
         skipped=[row for table in tables for row in table.skipped],
     )
     is_settled = table.is_plain or table.known or "group" in table.given.resolved()

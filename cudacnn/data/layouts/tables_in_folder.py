@@ -15,11 +15,11 @@ from cudacnn.data.layouts.columns import cannot_tell
 from cudacnn.data.layouts.finder import PhotoFinder
 from cudacnn.data.layouts.labels import MAX_GRADES, NUMBER
 from cudacnn.data.layouts.names import first_of, split_name, words
-from cudacnn.data.layouts.patterns import Placement, Reading, classes_in
-from cudacnn.data.layouts.questions import Question, choice
+from cudacnn.data.layouts.patterns import Assignment, Reading, classes_in
 from cudacnn.data.layouts.table import Entry, Table, require_columns
 from cudacnn.data.options import DataOptions
-from cudacnn.data.samples import TRAIN, some
+from cudacnn.data.questions import Question, choice
+from cudacnn.data.samples import TRAIN, abridged
 from cudacnn.errors import InputError
 
 TABLE_SUFFIXES, LIST_SUFFIXES = (".csv", ".tsv", ".jsonl"), (".txt", ".lst", ".list")
@@ -41,7 +41,7 @@ class FolderTables:
         self.errors: list[InputError] = []  # why a table gave no labels
         self.uses_folders = False  # whether `join` took a label from one
         self._unread: list[InputError] = []  # of the tables that seem to hold labels
-        self._placements: dict[str, Placement] = {f.path: p for f, p in reading.items()}
+        self._by_folder: dict[str, Assignment] = {f.path: p for f, p in reading.items()}
         if opened := list(filter(None, map(self._open, table_files(tree, self.photos)))):
             require_columns(opened)
         is_settled = any(map(_has_sure_labels, opened))
@@ -83,7 +83,8 @@ class FolderTables:
         is_named = "labels" in words(cells.path.stem) or split_name(cells.path.stem)
         if repeats_folders or (roles.has_labels and is_named and not is_settled):
             return
-        roles.one_hot, _ = [], roles.columns.pop("label", None)
+        roles.columns.pop("label", None)
+        roles.one_hot.clear()
         values = {at: set(cells.column(at)) - {""} for at in roles.spare(cells)}
         few = {at: each for at, each in values.items() if 1 < len(each) <= len(set(paths)) / 2}
         likely = [a for a in few if len(few[a]) <= MAX_GRADES or not all(map(NUMBER.match, few[a]))]
@@ -107,8 +108,8 @@ class FolderTables:
         else:
             self.ignored.append(table.name)
 
-    def _placement(self, entry: Entry) -> Placement | None:
-        return self._placements.get(entry.path.rpartition(os.sep)[0])
+    def _assigned(self, entry: Entry) -> Assignment | None:
+        return self._by_folder.get(entry.path.rpartition(os.sep)[0])
 
     def join(self) -> list[Entry]:
         """The tables' rows, and then any other photos that the class folders label."""
@@ -122,27 +123,27 @@ class FolderTables:
         others = [folder for folder, each in self.reading.items() if each.split not in covered]
         unlisted = [Entry(photo) for each in others for photo in each.photos if photo not in listed]
         if not self._are_folders_classes(entries, len(unlisted)):
-            self._placements, unlisted = {}, []
+            self._by_folder, unlisted = {}, []
         for entry in entries + unlisted:
-            placement = self._placement(entry)
-            if placement and entry.label is None:
-                entry.label, self.uses_folders = placement.label, True
+            assigned = self._assigned(entry)
+            if assigned and entry.label is None:
+                entry.label, self.uses_folders = assigned.label, True
             if entry.split is None:
-                entry.split = placement.split if placement else self.photos.split_of(entry.path)
-                if placement and (placement.split or not entry.origin):
-                    entry.origin = os.path.relpath(placement.origin, self.finder.root)
+                entry.split = assigned.split if assigned else self.photos.split_of(entry.path)
+                if assigned and (assigned.split or not entry.origin):
+                    entry.origin = os.path.relpath(assigned.origin, self.finder.root)
         return [entry for entry in entries + unlisted if entry.label is not None]
 
     def _are_folders_classes(self, entries: Sequence[Entry], unlisted: int) -> bool:
         """They are if the tables label no photo in them, mostly agree, or only correct them."""
         stated = (entry for entry in entries if entry.label is not None)
-        pairs = [(entry.label, p.label) for entry in stated if (p := self._placement(entry))]
+        pairs = [(entry.label, p.label) for entry in stated if (p := self._assigned(entry))]
         labels, agreed = {label for label, _ in pairs}, sum(a == b for a, b in pairs)
         corrects = labels <= self.classes and not all(map(str.isdecimal, self.classes))
         if not pairs or corrects or 2 * agreed > len(pairs):
             return True
         if unlisted > len(pairs) and not self.known:  # a few rows may be notes about the folders
-            path, names = self.tables[0].cells.path, some(sorted(map(str, labels)))
+            path, names = self.tables[0].cells.path, abridged(sorted(map(str, labels)))
             problem = f"the classes may be those of {path} or the folders beside it"
             raise Question(problem, choice("path", str(path), f"{len(entries):,} photos: {names}"))
         return False
@@ -151,7 +152,7 @@ class FolderTables:
         """Where a table's numbers stand for the class folders, the folders' names are kept."""
         labelled = [(entry, str(entry.label)) for entry in entries if entry.label is not None]
         if self.reading and all(label.isdecimal() for _, label in labelled):
-            pairs = {(int(label), p.label) for e, label in labelled if (p := self._placement(e))}
+            pairs = {(int(label), p.label) for e, label in labelled if (p := self._assigned(e))}
             pairs = pairs or {(int(name), name) for name in self.classes if name.isdecimal()}
             if len(pairs) == len(names := dict(pairs)) == len(set(names.values())):
                 for entry, label in labelled:

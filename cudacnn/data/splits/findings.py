@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from cudacnn.data.options import DataOptions
-from cudacnn.data.samples import EXAMPLES, SPLITS, TEST, TRAIN, VALIDATION, Samples, some
+from cudacnn.data.samples import EXAMPLES, SPLITS, TEST, TRAIN, VALIDATION, Samples, abridged
 from cudacnn.data.splits import groups
 from cudacnn.data.splits.assign import long_videos
 from cudacnn.data.splits.identities import Identities
@@ -81,9 +81,9 @@ def _leaks(samples: Samples, splits: np.ndarray, copies: np.ndarray) -> Iterator
         if samples.groups is not None and (
             shared := sorted(set(samples.groups[here]) & set(samples.groups[there]) - {""})
         ):
-            yield f"Leak: {SPLITS[first]} and {SPLITS[second]} share the groups {some(shared)}"
+            yield f"Leak: {SPLITS[first]} and {SPLITS[second]} share the groups {abridged(shared)}"
 
 
 def _examples(samples: Samples, marked: np.ndarray) -> str:
     rows = np.flatnonzero(marked)
-    return some([samples.name(at) for at in rows[:EXAMPLES]], len(rows))
+    return abridged([samples.name(at) for at in rows[:EXAMPLES]], len(rows))

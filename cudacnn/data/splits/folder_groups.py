@@ -1,14 +1,13 @@
 """Keeps the photos of one folder in one split, since it may be one patient's or one scene's."""
 
 import os
-import statistics
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from cudacnn.data.samples import SPLITS, TRAIN, Samples, some
+from cudacnn.data.samples import SPLITS, TRAIN, Samples, abridged
 
 LEAST_FOLDERS = 6  # at one level of a table's paths, for them to be taken for groups
 
@@ -17,7 +16,9 @@ def with_groups(samples: Samples, folders: np.ndarray, other_key: str) -> Sample
     """`folders` names each sample's group, and `other_key` is what would mix them instead."""
     if not (names := sorted(set(folders) - {""})):
         return samples
-    note = f"groups: the folders {some(names)} are each kept in one split; {other_key} mixes them"
+    note = (
+        f"groups: the folders {abridged(names)} are each kept in one split; {other_key} mixes them"
+    )
     return replace(samples, groups=folders, notes=[*samples.notes, note])
 
 
@@ -32,8 +33,8 @@ def grouped_by_folder(samples: Samples) -> Samples:
         names = {home: "".join(each[level : level + 1]) for home, each in steps.items()}
         spans = Counter(label for _, label in {(names[home], label) for home, label in training})
         # With several labels, each combination is rare, so one folder for each proves nothing.
-        typical = max if isinstance(samples.labels[0], tuple) else statistics.median
-        if len(set(names.values())) >= LEAST_FOLDERS and typical(spans.values()) >= len(SPLITS):
+        typical = np.max if isinstance(samples.labels[0], tuple) else np.median
+        if len(set(names.values())) >= LEAST_FOLDERS and typical([*spans.values()]) >= len(SPLITS):
             folders = np.array([names.get(home, "") for home in homes], object)
             return with_groups(samples, folders, "data.columns.group=null")
     return samples

@@ -229,6 +229,16 @@ def test_several_labels(tmp_path, columns):
         assert samples.labels.tolist() == [[1, 0, 0], [1, 1, 0], [0, 0, 0], [0, 1, 1]]
 
 
+def test_one_hot_columns_may_have_names_that_other_columns_have(tmp_path):
+    columns = {"date": [1, 0, 0], "person": [0, 1, 0], "train": [0, 0, 1], "fold": [0, 1]}
+    assert set(samples_at(write_table(tmp_path, columns)).labels) == {"date", "person", "train"}
+
+
+def test_data_skip_leaves_out_a_folder_that_a_table_lists(tmp_path):
+    write_table(tmp_path, {"file": ["a/1.jpg", "a/2.jpg", "b/3.jpg"], "label": CLASSES}, rows=3)
+    assert samples_at(tmp_path, skip=["b"]).labels.tolist() == ["ant", "bee"]
+
+
 def test_a_list_with_a_separator_keeps_the_spaces_in_its_names(tmp_path):
     table = write_table(tmp_path, {"labels": ["polar bear;seal", "polar bear"]})
     assert samples_at(table, multilabel=True).classes == ("polar bear", "seal")
