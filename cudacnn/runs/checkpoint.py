@@ -19,7 +19,7 @@ from cudacnn.runs.history import Row
 from cudacnn.runs.migration import FORMAT_VERSION, upgrade
 from cudacnn.runs.tensor_files import bytes_of, file_pieces, opened, read_tensors, tensor_digests
 
-Choices = dict[str, str | int]  # values for keys of the `train` section
+Choices = dict[str, str | int | float]  # values for keys of the `train` section
 
 
 class Progress(BaseModel):

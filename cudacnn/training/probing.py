@@ -37,6 +37,7 @@ MAX_IMAGES, MAX_OUTPUTS = 20_000, 1 << 22
 # The whole network trains if the out-of-fold score is over a standard error below these. A large
 # set makes that slow, and has enough images to teach the last stage until the score is SATURATED.
 SEPARATED, SEPARATED_IN_A_LARGE_SET, SATURATED = 0.9, 0.8, 0.95
+MAX_HEAD_GAIN = 12  # a class's weights times the features, by their norms, at the full rate
 MIN_STEPS, SMALL_BATCH = 100, 8  # for the whole network; small batches make those steps cheap
 
 
@@ -85,11 +86,15 @@ def probe_features(run: Run) -> Probe | None:
     differ = (training != training[0]).any()
     choices, decision = _choose(config.train, evidence if differ else None, len(split))
     verdict = [describe_pass(computed, seconds), decision]
+    if trains_features := choices.get("freeze", "trunk") != "trunk":
+        rate = _safe_rate(config.train.base_rate, fitted, training)
+        choices |= {"lr": rate}
+        verdict.append("chosen: " + " ".join(f"train.{k}={v}" for k, v in choices.items()))
     if evidence := None if _were_trained_on(run) else evidence:
         name, score, _ = _summary(evidence)
         verdict.insert(1, f"linear probe: {name} {score:.1%}, out of fold on the training images")
     probe = Probe(network, given | head, choices, verdict, seconds)
-    if has_steps or choices.get("freeze", "trunk") != "trunk":
+    if has_steps or trains_features:
         return probe
 
     outputs = {"validation": Outputs(fitted.logits(validation), validation)}
@@ -106,6 +111,12 @@ def probe_features(run: Run) -> Probe | None:
         run.backend.write(tensor, network.parameters[name].to_stored(array, tensor.shape))
     choices, on_device = choices | {"epochs": 1}, state if computed else None
     return replace(probe, choices=choices, row=row, outputs=outputs, state=on_device)
+
+
+def _safe_rate(rate: float, fitted: LinearProbe, features: np.ndarray) -> float:
+    """A head for a faint cue has large weights, so the usual steps would wreck its logits."""
+    gain = np.linalg.norm(fitted.weight, axis=1).mean() * np.linalg.norm(features, axis=1).mean()
+    return rate if gain <= MAX_HEAD_GAIN else float(f"{rate * MAX_HEAD_GAIN / gain:.2g}")
 
 
 def _head_parameters(network: Network) -> list[str]:

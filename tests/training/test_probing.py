@@ -13,6 +13,7 @@ from cudacnn.config import load_config
 from cudacnn.inference.metrics import Scores
 from cudacnn.runs.checkpoint import read_checkpoint
 from cudacnn.training import probing
+from cudacnn.training.linear_probe import LinearProbe
 from tests import tiny
 from tests.emulator import emulated
 from tests.faults.running import assert_same_run, metrics, outcome, stop_at
@@ -142,6 +143,12 @@ def test_what_each_score_leads_to(images, right, freeze):
     answers = np.where(np.arange(images) < right * images, labels, 1 - labels)
     evidence = Scores.of(np.eye(2)[answers], labels)
     assert probing._choose(load_config("finetune").train, evidence, images)[0]["freeze"] == freeze
+
+
+def test_a_head_with_large_weights_lowers_the_rate():
+    features = np.full((4, 9), 10.0)
+    small, large = (LinearProbe(np.full((2, 9), w), None, None, None) for w in (0.1, 1))
+    assert [probing._safe_rate(3e-4, head, features) for head in (small, large)] == [3e-4, 4e-5]
 
 
 @pytest.mark.slow
