@@ -40,3 +40,7 @@ by_backbone:
   - match: dinov2_*         # sizes must be multiples of 14, and transformers need gentler steps
     data: {size: 168}
     train: {lr: 5e-5, clip: 1, groups: {0: {lr_scale: 20}}}
+  # A teacher's answers on many photos can train all of a small network, with its batch norms.
+  - match: [resnet*, efficientnet_b0, mobilenetv3_*]
+    teacher: true
+    train: {freeze: none, lr: 1e-3, min_steps: 300, warmup: 0.15, label_smoothing: 0, groups: []}

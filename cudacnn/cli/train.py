@@ -15,6 +15,8 @@ from cudacnn.system.shell import command_line
 from cudacnn.training import launch
 from cudacnn.training.resuming import find_resumption
 
+MULTILABEL_METRIC = "mean_average_precision"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -67,18 +69,22 @@ def _summary(folder: Path) -> str:
     models = [folders.find_model(run) for run in folds or [folder]]
     records = [read_record(model) for model in models]
     rows = [record.progress.history[-1] for record in records]
-    scores = [row["val_accuracy"] for row in rows if "val_accuracy" in row]
+    # With several labels, accuracy asks for all of an image's to be right, which says little.
+    metric = MULTILABEL_METRIC if any(MULTILABEL_METRIC in key for key in rows[0]) else "accuracy"
+    name = metric.replace("_", " ")
+    scores = [row[key] for row in rows if (key := f"val_{metric}") in row]
     if folds:
         mean, spread = statistics.mean(scores), statistics.stdev(scores)
+        averaged = name if name.startswith("mean") else f"mean {name}"
         lines = [
-            f"{folder}: {len(folds)} folds, mean accuracy {mean:.2%}, std {spread:.2%}",
+            f"{folder}: {len(folds)} folds, {averaged} {mean:.2%}, std {spread:.2%}",
             f"likeliest wrong labels first: {folder / folders.OUT_OF_FOLD}",
         ]
     else:
-        score = f", validation accuracy {scores[0]:.2%}" if scores else ""
+        score = f", validation {name} {scores[0]:.2%}" if scores else ""
         lines = [f"{models[0]}: epoch {rows[0]['epoch']}{score}"]
-        if accuracy := rows[0].get("oof_accuracy"):
-            lines.append(f"out-of-fold accuracy on the training images: {accuracy:.2%}")
+        if (out_of_fold := rows[0].get(f"oof_{metric}")) is not None:
+            lines.append(f"out-of-fold {name} on the training images: {out_of_fold:.2%}")
     if (report := folder / folders.REPORT).exists():
         lines.append(f"report: {report}")
     if "test" in records[0].fingerprint:

@@ -15,7 +15,14 @@ from cudacnn.system.shell import command_line
 from cudacnn.training.step.lr_schedule import LrSchedule
 
 SPLIT_KEYS = ("data.validation", "data.test", "data.folds", "data.fold", "data.seed")
-FIXED = (*SPLIT_KEYS, "augment.crop", "data.normalize", "train.weights", "train.metric")
+FIXED = (
+    *SPLIT_KEYS,
+    "augment.crop",
+    "data.normalize",
+    "train.weights",
+    "train.teacher",
+    "train.metric",
+)
 FIXED_WITHIN_AN_EPOCH = ("train.batch_size", "train.seed", "train.sampling")
 FIXED_FOR_SDCA = (*FIXED_WITHIN_AN_EPOCH, "train.weight_decay")  # it keeps a dual for each batch
 MUTABLE_LAYER_KEYS = (*Tuning.model_fields, "dropout", "rate", "method", "loss_weight")
@@ -60,7 +67,7 @@ def require_same_data(checkpoint: Checkpoint, dataset: Dataset) -> None:
     if record.preprocessing.layout != dataset.preprocessing.layout:
         layouts = f"{record.preprocessing.layout} -> {dataset.preprocessing.layout}"
         raise _cannot_resume(checkpoint, f"the data is stored differently ({layouts})")
-    for split in "train", "validation":
+    for split in "train", "validation", "unlabelled":
         if record.fingerprint.get(split) != dataset.fingerprint.get(split):
             reason = f"the data has changed: the {split} split has other images or labels"
             raise _cannot_resume(checkpoint, reason)

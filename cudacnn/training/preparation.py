@@ -15,7 +15,7 @@ from cudacnn.runs.checkpoint import Checkpoint
 from cudacnn.system.devices import open_device
 from cudacnn.system.distributed import init_process_group
 from cudacnn.system.process_group import ProcessGroup
-from cudacnn.training import changes, resuming
+from cudacnn.training import changes, distillation, resuming
 from cudacnn.training.logger import RunLogger
 from cudacnn.training.precompiling import precompiling
 from cudacnn.training.weights.pretrained import Pretrained, load_pretrained
@@ -71,9 +71,16 @@ def prepare_run(
     if config.train.weights and not checkpoint:
         opened()  # a broken install is reported before the download
         pretrained = load_pretrained(config, config.train.weights)
-    dataset = _load_data(config, checkpoint, pretrained, earlier_folds, opened, world)
+    teacher = None if checkpoint else distillation.read_teacher(config)
+    dataset = _load_data(config, checkpoint, pretrained, teacher, earlier_folds, opened, world)
     backend = opened()
     world.require_same(device=type(backend).__name__, data=dataset.fingerprint)
+    if teacher:
+        answers = distillation.teacher_answers(config, teacher, dataset, backend)
+        logger.info(f"teacher: {teacher.path}, which has answered for {len(answers):,} images")
+        dataset = distillation.with_answers(dataset, world.broadcast(answers))
+    elif checkpoint and config.train.teacher:
+        dataset = distillation.with_answers(dataset, checkpoint.arrays[distillation.ANSWERS])
     return Run(
         config, device, output, world, logger, backend, dataset, pretrained, checkpoint, changed,
         in_place,
@@ -98,6 +105,7 @@ def _load_data(
     config: Config,
     checkpoint: Checkpoint | None,
     pretrained: Pretrained | None,
+    teacher: Checkpoint | None,
     earlier_folds: Sequence[Provenance],
     opened: Callable[[], Backend],
     world: ProcessGroup,
@@ -111,6 +119,7 @@ def _load_data(
             config.data,
             resumed=checkpoint.provenance if checkpoint else None,
             ancestor=pretrained.provenance if pretrained else None,
+            teacher=teacher.provenance if teacher else None,
             before_slow_work=before_slow_work,
             earlier_folds=earlier_folds,
         )

@@ -29,7 +29,7 @@ from cudacnn.training.step.features import FeatureCache, FeatureRows, describe_p
 from cudacnn.training.step.loaded import Arrays
 from cudacnn.training.step.lr_schedule import LrSchedule
 from cudacnn.training.step.parts import IMAGES_FOR_LAST_STAGE
-from cudacnn.training.trainer import validation_columns
+from cudacnn.training.trainer import score_columns
 
 FOLDS = 5
 # Past these, the regression would need gigabytes, and a few epochs have steps enough to converge.
@@ -62,6 +62,8 @@ def probe_features(run: Run) -> Probe | None:
     """None if the config asks for no probe, or if the head is not a new linear layer."""
     config, dataset, split = run.config, run.dataset, run.dataset.train
     if not (config.train.probe and run.pretrained and config.train.freeze in ("auto", "trunk")):
+        return None
+    if config.train.teacher:  # the probe would learn from labels alone
         return None
     if len(split) > MAX_IMAGES or len(split) * len(dataset.classes) > MAX_OUTPUTS:
         return None
@@ -101,10 +103,12 @@ def probe_features(run: Run) -> Probe | None:
     fit = _scores(fitted.logits(training), split.labels)
     row: Row = {"epoch": 1, "lr": 0.0, "train_loss": fit.loss, "train_accuracy": fit.accuracy}
     if dataset.validation:
-        row |= validation_columns(_scores(outputs["validation"].logits, dataset.validation.labels))
+        row |= score_columns(
+            "val", _scores(outputs["validation"].logits, dataset.validation.labels)
+        )
     if evidence:
         outputs["train"] = Outputs(fitted.out_of_fold, training)
-        row |= {f"oof_{key}": getattr(evidence, key) for key in ("accuracy", "balanced_accuracy")}
+        row |= score_columns("oof", evidence)
     row |= {"seconds": round(seconds, 3), "feed_seconds": 0.0}
     for name, array in head.items() if computed else ():
         tensor = state.trained.full[name]

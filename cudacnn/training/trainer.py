@@ -210,7 +210,7 @@ class Trainer:
             "train_accuracy": progress.right / lr_schedule.images,
         }
         if scores:
-            row |= validation_columns(scores[0])
+            row |= score_columns("val", scores[0])
         if len(scores) > 1:
             row["val_vote_accuracy"] = scores[1].accuracy
         if self.engine.state.loss_scale:
@@ -276,9 +276,11 @@ class Trainer:
         return self._clock - before
 
 
-def validation_columns(scores: Scores) -> Row:
-    metrics = "loss", "accuracy", "balanced_accuracy", "f1"
-    return {f"val_{metric}": getattr(scores, metric) for metric in metrics}
+def score_columns(prefix: str, scores: Scores) -> Row:
+    metrics = ["loss", "accuracy", "balanced_accuracy", "f1"]
+    if scores.multilabel and scores.support.any():
+        metrics.append("mean_average_precision")
+    return {f"{prefix}_{metric}": getattr(scores, metric) for metric in metrics}
 
 
 def _finite(scores: Scores) -> Scores:

@@ -29,3 +29,10 @@ def test_it_learns_every_label(cli, tmp_path, keys):
     cli("train", config, *keys)
     first, *_, last = metrics("Result/tiny")
     assert first["train_accuracy"] < last["train_accuracy"] == 1 and last["train_loss"] < 0.1
+
+
+def test_a_run_is_summed_up_by_its_mean_average_precision(cli, tmp_path):
+    config = tiny.write_config(tmp_path, data={"multilabel": True}, network=[{"type": "SoftMax"}])
+    save_bands(tmp_path)
+    assert "validation mean average precision 100.00%" in cli("train", config).stdout
+    assert "folds, mean average precision 100.00%" in cli("train", config, "--folds", 2).stdout

@@ -35,7 +35,7 @@ class Batches:
         self.lr_schedule, self.rank, self.ranks = lr_schedule, rank, ranks
         self.passes = config.train.accumulate  # per step
         self.size = math.ceil(lr_schedule.batch / (self.passes * ranks))  # of one pass on one rank
-        self.labels, self.target_table = _targets(dataset.train.labels)
+        self.labels, self.target_table = _targets(dataset)
         self.weights = sample_weights(config, dataset)
         self._epoch = functools.lru_cache(1)(self._draw_epoch)
 
@@ -135,8 +135,11 @@ class Batches:
         views["image"] = self.split.rows.take(samples)
 
 
-def _targets(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+def _targets(dataset: Dataset) -> tuple[np.ndarray, np.ndarray | None]:
     """Each sample's label for `ops.Loss`, and the table of any dense targets that they index."""
+    labels = dataset.train.labels
+    if dataset.soft_targets is not None:
+        return np.arange(len(labels)), dataset.soft_targets
     if labels.ndim == 1:
         return labels, None
     table, rows = np.unique(labels, axis=0, return_inverse=True)

@@ -1,0 +1,92 @@
+"""`train.teacher`: a student learns from a model's answers."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cudacnn
+from cudacnn.data.synthetic import noise
+from cudacnn.training import distillation
+from tests import tiny
+from tests.faults.running import assert_same_run, stop_at
+
+STUDENT = "data.path=few", "data.validation=0", "data.test=0", "train.teacher=teacher"
+
+
+@pytest.fixture
+def config(cli, tmp_path):
+    """With a trained teacher, three labelled photos, and unlabelled ones."""
+    config = tiny.write_config(tmp_path, train={"epochs": 6, "batch_size": 8})
+    for name, count, seed in ("many", 90, 0), ("few", 3, 1), ("loose", 90, 2), ("held", 30, 3):
+        tiny.save_photos(tmp_path / name, count, seed)
+    cli("train", config, "data.path=many", "--output", "teacher")
+    return config
+
+
+def accuracy(cli, run):
+    return json.loads(cli("test", run, "--data", "held", "--json").stdout)["accuracy"]
+
+
+def test_unlabelled_photos_teach_what_the_labels_do_not(cli, config):
+    shutil.rmtree("few")
+    tiny.save_photos(Path("few"), 3, 1, names=("b", "c", "a"))  # every label is wrong
+    cli("train", config, *STUDENT, "data.unlabelled=loose", "--output", "student")
+    assert accuracy(cli, "student") == 1
+    for seen in "loose", "many":  # by the student, and by its teacher
+        assert "90 of these 90 images" in cli("test", "student", "--data", seen).stderr
+
+
+def test_the_answers_are_the_teachers_at_its_own_size_and_in_the_students_order(cli, config):
+    cli("train", config, "data.classes=[c, a, b]", "--output", "shuffled")
+    cli(
+        "train",
+        config,
+        *STUDENT,
+        "train.teacher=shuffled",
+        "data.size=8",
+        "train.epochs=1",
+        "--output",
+        "student",
+    )
+    classes = cudacnn.load("student").classes
+    expected = [
+        [p.probabilities[c] for c in classes] for p in cudacnn.load("shuffled").predict("few")
+    ]
+    found = tiny.tensors(Path("student"))[distillation.ANSWERS]
+    np.testing.assert_allclose(sorted(found.tolist()), sorted(expected), atol=1e-5)
+
+
+def test_a_student_resumes_without_its_teacher(cli, config):
+    words = "train", config, *STUDENT, "data.unlabelled=loose"
+    cli(*words, "--output", "unbroken")
+    stop_at(cli, 15, *words, "--output", "run")
+    shutil.rmtree("teacher")
+    shutil.copytree("run", "other")
+    cli("train", "--resume", "run")
+    assert_same_run("run", "unbroken")
+    next(Path("loose").glob("*/*")).unlink()
+    assert "unlabelled split" in cli("train", "--resume", "other", status=2).stderr
+
+
+def test_arrays_are_distilled_too(cli, config):
+    cli("train", config, "--output", "arrays")
+    cli("train", config, "train.teacher=arrays", "train.seed=1", "--output", "student")
+    assert json.loads(cli("test", "student", "--json").stdout)["accuracy"] == 1
+
+
+def test_a_teacher_of_other_classes_is_refused(cli, config):
+    Path("few/a").rename("few/ant")
+    assert "only the teacher has `a`" in cli("train", config, *STUDENT, status=2).stderr
+
+
+def test_a_label_is_half_of_its_target_and_the_rest_is_the_softened_answer():
+    dataset = noise(2, 4, 1, 2)
+    train = replace(dataset.train.select(np.array([0])), labels=np.array([1]))
+    dataset = replace(dataset, train=train, unlabelled=dataset.train.select(np.array([1])))
+    distilled = distillation.with_answers(dataset, np.array([[0.9, 0.1]] * 2, np.float32))
+    np.testing.assert_allclose(distilled.soft_targets, [[0.375, 0.625], [0.75, 0.25]], 1e-6)
+    assert distilled.train.labels.tolist() == [1, 0]
