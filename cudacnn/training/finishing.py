@@ -27,7 +27,13 @@ def import_report_early() -> None:
     threading.Thread(target=importlib.import_module, args=["cudacnn.report"]).start()
 
 
-def finish(run: Run, writer: CheckpointWriter, progress: Progress, state: State | None) -> None:
+def finish(
+    run: Run,
+    writer: CheckpointWriter,
+    progress: Progress,
+    state: State | None,
+    trunk_digest: str | None = None,
+) -> None:
     """Calibrates while the last save is still waiting, so a short run writes each file once.
 
     `state` holds the last epoch's weights, if they are on the device.
@@ -43,6 +49,7 @@ def finish(run: Run, writer: CheckpointWriter, progress: Progress, state: State 
         best = _best_checkpoint(writer, config)
         is_last = best.record.progress.position == progress.position
         model = Model(best, run.backend, state if is_last else None)
+        model.trunk_digest = trunk_digest
         if config.calibrate and not calibration_of(best):
             arrays = best.arrays | calibrate(model, dataset)
             names = {best.path.name, folders.LAST} if is_last else {best.path.name}

@@ -48,10 +48,10 @@ class Probe:
     choices: Choices
     verdict: list[str]  # for the user
     seconds: float
-    # These are set if the probe is the whole model, since nothing is left to train.
-    row: Row | None = None  # the run's only epoch
-    outputs: dict[str, Outputs] | None = None  # by split; the training logits are out of fold
-    state: State | None = None  # holds `arrays` on the device, if the frozen layers had to run
+    outputs: dict[str, Outputs]  # by split; the training logits are out of fold
+    trunk_digest: str
+    state: State | None  # holds `arrays` on the device, if the frozen layers had to run
+    row: Row | None  # the run's only epoch, if nothing is left to train
 
 
 def with_choices(config: Config, choices: Choices) -> Config:
@@ -70,51 +70,59 @@ def probe_features(run: Run) -> Probe | None:
     transform = InputTransform(dataset.preprocessing, config.augment)
     network = build_network(config, transform, len(dataset.classes))
     given = run.pretrained.parameters_for(config, network, dataset.classes)
-    if not (trunk := _trunk(network, new=network.parameters.keys() - given.keys())):
-        return None
-    has_steps = _asks_for_steps(config, network, len(split))
+    if len(seen := _seen_images_here(run)) and seen.all():  # so a new head forgets nothing
+        given = {name: given[name] for name in given.keys() - _head_parameters(network)}
+    trunk = _trunk(network, new=network.parameters.keys() - given.keys())
+    return trunk and _probe(run, State(network, run.backend.precision), transform, trunk, given)
 
-    started, state = time.perf_counter(), State(network, run.backend.precision)
-    features, computed = _features(run, state, transform, trunk, given)
-    training, validation = np.split(features, [len(split)])
+
+def _probe(run: Run, state: State, transform: InputTransform, trunk: Trunk, given: Arrays) -> Probe:
+    config, dataset, network = run.config, run.dataset, state.network
+    labels, started = dataset.train.labels, time.perf_counter()
+    has_steps = _asks_for_steps(config, network, len(labels))
+    features, cache = _features(run, state, transform, trunk, given)
+    training, validation = np.split(features, [len(labels)])
     fitted = run.world.broadcast(
-        fit_probe(training, split.labels, len(dataset.classes), _weights(run), _folds(run))
+        fit_probe(training, labels, len(dataset.classes), _weights(run), _folds(run))
     )
     head, seconds = _head_arrays(network, fitted), time.perf_counter() - started
-
-    scored = fitted.out_of_fold[fitted.scored], split.labels[fitted.scored]
-    evidence = _scores(*scored) if fitted.scored.any() else None
-    # If every image has the same features, the images do not differ, and no training would help.
-    differ = (training != training[0]).any()
-    choices, decision = _choose(config.train, evidence if differ else None, len(split))
-    verdict = [describe_pass(computed, seconds), decision]
-    if trains_features := choices.get("freeze", "trunk") != "trunk":
-        rate = _safe_rate(config.train.base_rate, fitted, training)
-        choices |= {"lr": rate}
-        verdict.append("chosen: " + " ".join(f"train.{k}={v}" for k, v in choices.items()))
-    if evidence := None if _were_trained_on(run) else evidence:
-        name, score, _ = _summary(evidence)
-        verdict.insert(1, f"linear probe: {name} {score:.1%}, out of fold on the training images")
-    probe = Probe(network, given | head, choices, verdict, seconds)
-    if has_steps or trains_features:
-        return probe
-
-    outputs = {"validation": Outputs(fitted.logits(validation), validation)}
-    fit = _scores(fitted.logits(training), split.labels)
-    row: Row = {"epoch": 1, "lr": 0.0, "train_loss": fit.loss, "train_accuracy": fit.accuracy}
-    if dataset.validation:
-        row |= score_columns(
-            "val", _scores(outputs["validation"].logits, dataset.validation.labels)
-        )
-    if evidence:
-        outputs["train"] = Outputs(fitted.out_of_fold, training)
-        row |= score_columns("oof", evidence)
-    row |= {"seconds": round(seconds, 3), "feed_seconds": 0.0}
-    for name, array in head.items() if computed else ():
+    for name, array in head.items() if cache.computed else ():
         tensor = state.trained.full[name]
         run.backend.write(tensor, network.parameters[name].to_stored(array, tensor.shape))
-    choices, on_device = choices | {"epochs": 1}, state if computed else None
-    return replace(probe, choices=choices, row=row, outputs=outputs, state=on_device)
+
+    scored = fitted.scored
+    evidence = _scores(fitted.out_of_fold[scored], labels[scored]) if scored.any() else None
+    # If every image has the same features, the images do not differ, and no training would help.
+    differ = (training != training[0]).any()
+    choices, decision = _choose(config.train, evidence if differ else None, len(labels))
+    verdict = [describe_pass(cache.computed, seconds), decision]
+    outputs = {"validation": Outputs(fitted.logits(validation), validation)}
+    scores = {}
+    if dataset.validation:
+        scores["val"] = _scores(outputs["validation"].logits, dataset.validation.labels)
+    if evidence and not _seen_images_here(run).any():  # which would flatter it
+        name, score, _ = _summary(evidence)
+        verdict.insert(1, f"linear probe: {name} {score:.1%}, out of fold on the training images")
+        outputs["train"], scores["oof"] = Outputs(fitted.out_of_fold, training), evidence
+
+    row = None
+    if choices.get("freeze", "trunk") != "trunk":
+        choices["lr"] = _safe_rate(config.train.base_rate, fitted, training)
+        verdict.append("chosen: " + " ".join(f"train.{k}={v}" for k, v in choices.items()))
+    elif not has_steps:
+        choices["epochs"], row = 1, _row(_scores(fitted.logits(training), labels), scores, seconds)
+    on_device = state if row and cache.computed else None
+    return Probe(
+        network, given | head, choices, verdict, seconds, outputs, cache.digest, on_device, row
+    )
+
+
+def _row(fit: Scores, held_out: dict[str, Scores], seconds: float) -> Row:
+    """The probe as an epoch of metrics.csv. `held_out` is by the prefix of its columns."""
+    row: Row = {"epoch": 1, "lr": 0.0, "train_loss": fit.loss, "train_accuracy": fit.accuracy}
+    for prefix, scores in held_out.items():
+        row |= score_columns(prefix, scores)
+    return row | {"seconds": round(seconds, 3), "feed_seconds": 0.0}
 
 
 def _safe_rate(rate: float, fitted: LinearProbe, features: np.ndarray) -> float:
@@ -154,8 +162,8 @@ def _trunk(network: Network, new: set[str]) -> Trunk | None:
 
 def _features(
     run: Run, state: State, transform: InputTransform, trunk: Trunk, given: Arrays
-) -> tuple[np.ndarray, int]:
-    """Of the training images and then the validation images; and how many were not cached."""
+) -> tuple[np.ndarray, FeatureCache]:
+    """Of the training images and then the validation images."""
     config, backend = run.config, run.backend
     rows = FeatureRows(run.dataset, transform, VotingViews.of(transform, None).views, True)
     parameters = state.network.parameters
@@ -164,7 +172,7 @@ def _features(
     values, order = cache.open(backend, arrays, quiet=run.world.rank > 0, upload=True)
     if not np.isfinite(features := np.asarray(values)[order]).all():
         raise diverged(config, backend.precision, 0)
-    return features, cache.computed
+    return features, cache
 
 
 def _weights(run: Run) -> np.ndarray:
@@ -177,21 +185,21 @@ def _weights(run: Run) -> np.ndarray:
 
 def _folds(run: Run) -> np.ndarray:
     split = run.dataset.train
-    return assign_folds(
-        split.labels, split.digests if split.groups is None else split.groups, FOLDS
-    )
+    groups = split.digests if split.groups is None else split.groups
+    return assign_folds(split.labels, groups, FOLDS)
 
 
-def _were_trained_on(run: Run) -> bool:
-    """Whether the starting weights have seen some training images, which flatters their scores."""
-    earlier = run.pretrained and run.pretrained.provenance
-    return bool(earlier and are_among(run.dataset.train.digests, earlier.images.seen).any())
+def _seen_images_here(run: Run) -> np.ndarray:
+    """For each image that the starting weights have seen, whether this run's data has it too."""
+    if not (earlier := run.pretrained and run.pretrained.provenance):
+        return np.zeros(0, bool)
+    digests = np.concatenate([split.digests for split in run.dataset.splits.values()])
+    return are_among(earlier.images.seen, digests)
 
 
 def _scores(logits: np.ndarray, labels: np.ndarray) -> Scores:
-    return Scores.of(
-        VoteTotals.of(logits[None], np.ones(1), labels.ndim == 2).probabilities, labels
-    )
+    totals = VoteTotals.of(logits[None], np.ones(1), labels.ndim == 2)
+    return Scores.of(totals.probabilities, labels)
 
 
 def _summary(scores: Scores) -> tuple[str, float, float]:

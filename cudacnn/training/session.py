@@ -67,7 +67,7 @@ def _keep_probe(run: Run, config: Config, probe: Probe, progress: Progress) -> P
     def save_and_finish() -> None:
         writer.save(Snapshot(record, arrays), BOTH if run.dataset.validation else BOTH[1:])
         run.logger.log_epoch(progress.history[0], 1, is_best=False)
-        finish(run, writer, progress, probe.state)
+        finish(run, writer, progress, probe.state, probe.trunk_digest)
 
     with claimed_folder(run, []) as folder:
         for line in overview.describe_training(run, probe.network, lr_schedule, probe, folder):

@@ -36,8 +36,8 @@ def test_unlabelled_photos_teach_what_the_labels_do_not(cli, config):
     tiny.save_photos(Path("few"), 3, 1, names=("b", "c", "a"))  # every label is wrong
     cli("train", config, *STUDENT, "data.unlabelled=loose", "--output", "student")
     assert accuracy(cli, "student") == 1
-    for seen in "loose", "many":  # by the student, and by its teacher
-        assert "90 of these 90 images" in cli("test", "student", "--data", seen).stderr
+    for folder, seen in ("loose", 90), ("many", 81):  # by the student, and by its teacher
+        assert f"{seen} of these 90 images" in cli("test", "student", "--data", folder).stderr
 
 
 def test_the_answers_are_the_teachers_at_its_own_size_and_in_the_students_order(cli, config):

@@ -114,8 +114,17 @@ def test_one_validation_image_of_a_rare_class_gives_no_verdict(cli, config):
 def test_weights_that_have_seen_the_images_get_no_out_of_fold_score(cli, config):
     tinted(RED)
     cli("train", config, "--output", "base")
-    said = cli("train", config, "train.weights=base", "data.classes=[x, y]", "--output", "run")
+    said = cli("train", config, "train.weights=base", "--output", "run")
     assert len(metrics("run")) == 1 and "out of fold" not in said.stderr and accuracy(cli) == 1
+
+
+def test_a_head_that_learned_from_other_images_is_kept(cli, config):
+    tinted(RED)
+    cli("train", config, "--output", "base")
+    tinted(GREEN, (9, 9))
+    cli("train", config, "train.weights=base", "train.lr=0", "--output", "run")
+    heads = (tiny.tensors(Path(run))["head.weight"] for run in ("base", "run"))
+    np.testing.assert_array_equal(*heads)
 
 
 def test_the_photos_of_one_group_stay_in_one_fold(cli, config, tmp_path):

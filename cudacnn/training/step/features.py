@@ -108,7 +108,7 @@ class FeatureCache:
         stored = parent.placeholder if parent else next(rows.by_split(np.zeros(0, int)))[0]
         self._store: ImageStore = Streamed(stored, batch)
         self.computed = 0  # the rows that this run did not find in the cache
-        self._name = ""
+        self.digest = ""  # of all that the features depend on, once it is open
         self._opened: tuple[np.ndarray, np.ndarray] | None = None
 
     @functools.cached_property
@@ -136,7 +136,7 @@ class FeatureCache:
             return self._opened
         if self._parent:
             self._store.attach(*self._parent.open(backend, weights, quiet))
-        keys, self._name = self.rows.keys(), self._entry_name(backend, weights)
+        keys, self.digest = self.rows.keys(), self._entry_name(backend, weights)
 
         def meanwhile() -> None:
             if upload:
@@ -160,7 +160,7 @@ class FeatureCache:
         def is_complete(entry: Entry) -> bool:
             return bool(np.isin(keys, entry.keys).all())
 
-        entry = cached(KIND, self._name, self._read, is_complete, build)
+        entry = cached(KIND, self.digest, self._read, is_complete, build)
         order = np.argsort(entry.keys)
         self._opened = entry.values, order[np.searchsorted(entry.keys, keys, sorter=order)]
         return self._opened
@@ -170,7 +170,7 @@ class FeatureCache:
         config, network, parent = self._config, self._state.network, self._parent
         own = self.trunk.layers - (parent.trunk.layers if parent else set())
         facts = [
-            parent._name if parent else [config.data.path, config.data.dataset],
+            parent.digest if parent else [config.data.path, config.data.dataset],
             [layer.resolved() for layer in network.layers if layer.name in own],
             self.trunk.outputs,
             self._transform.preprocessing.model_dump(),
