@@ -16,6 +16,7 @@ from cudacnn.kernels.cuda.runtime.survey import H100, survey
 from cudacnn.layers.geometry import describe
 from cudacnn.system.console import printable, quantity, table
 from cudacnn.system.devices import open_device
+from cudacnn.training.distillation import read_teacher
 from cudacnn.training.step.engine import Engine
 from cudacnn.training.step.planning import plan_engine
 from cudacnn.training.weights.pretrained import load_pretrained
@@ -35,7 +36,10 @@ def run(arguments: argparse.Namespace) -> None:
     backend = open_device(arguments.device, config.train)
     weights = config.train.weights
     earlier = load_pretrained(config, weights) if weights and Path(weights).exists() else None
-    dataset = load_dataset(config.data, ancestor=earlier.provenance if earlier else None)
+    ancestor, teacher = (
+        each.provenance if each else None for each in (earlier, read_teacher(config))
+    )
+    dataset = load_dataset(config.data, ancestor=ancestor, teacher=teacher)
     engine = Engine(config, dataset, backend.precision, streams=True, on_cpu=backend.is_cpu)
     network = engine.network
     result = {
