@@ -20,11 +20,11 @@ REPEATED_SHARE = 0.05  # a few photos listed under two classes are slips, and ar
 SEVERAL = choice("multilabel", "true", "each image all of its labels")
 
 
-def require_one_label(where: str, heading: str, rows: Set[tuple[str, str]]) -> None:
+def require_one_label(where: str, rows: Set[tuple[str, str]]) -> None:
     """Asks if the labels of these paths seem to be lists, or many paths have several rows."""
     counts = Counter(path for path, _ in rows)
     repeated = [path for path, count in counts.items() if count > 1]
-    if example := _list_among({label for _, label in rows}, heading):
+    if example := _list_among({label for _, label in rows}):
         problem, other = f"the label {example!r} is a list of several", "each whole cell as a class"
     elif len(repeated) > max(1, REPEATED_SHARE * len(counts)):
         problem = f"{len(repeated):,} images have several labels, such as {min(repeated)}"
@@ -35,15 +35,15 @@ def require_one_label(where: str, heading: str, rows: Set[tuple[str, str]]) -> N
     raise Question(f"{where}: {problem}, but {ONE_LABEL}", SEVERAL, one_each)
 
 
-def _list_among(labels: Set[str], heading: str) -> str | None:
-    """Lists combine a few tags in many ways. Names such as `polar bear` have words of their own."""
-    for separator in r"\s*[,+&/]\s*", r"[\s,]+":
-        pieces = {label: re.split(separator, label) for label in sorted(labels)}
-        uses = Counter(piece for each in pieces.values() for piece in set(each))
-        are_few = len(uses) < len(labels) + (heading.lower() in ("labels", "tags"))
+def _list_among(labels: Set[str]) -> str | None:
+    """A label whose words all recur in others. A name such as `polar bear` has one of its own."""
+    names = sorted(label for label in labels if not re.fullmatch(r"-?\d+,\d+", label))  # as 0,5
+    # Between commas or plus signs, one piece that recurs is enough.
+    for separator, enough in (r"\s*[,+]\s*", any), (r"[\s,+&/]+", all):
+        pieces = {label: frozenset(re.split(separator, label)) - {""} for label in names}
+        uses = Counter(chain.from_iterable(set(pieces.values())))
         for label, own in pieces.items():
-            is_shared = set(own) <= labels or any(uses[each] > 1 for each in label.split(",")[:-1])
-            if LIST.fullmatch(label) or (len(own) > 1 and (are_few or is_shared)):
+            if LIST.fullmatch(label) or (len(own) > 1 and enough(uses[each] > 1 for each in own)):
                 return label
     return None
 

@@ -108,7 +108,7 @@ class Table:
             is_guessed = self.roles.is_label_guessed and bool(self.cells.header)
             labels.require_classes(where, heading, [label for _, label in rows], is_guessed)
             if "multilabel" not in self.options.model_fields_set:
-                require_one_label(where, heading, rows)
+                require_one_label(where, rows)
         return names
 
     def _splits(self, own_split: int | None) -> tuple[Sequence[int | None], str]:

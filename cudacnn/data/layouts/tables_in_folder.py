@@ -20,13 +20,14 @@ from cudacnn.data.layouts.table import Entry, Table, require_columns
 from cudacnn.data.options import DataOptions
 from cudacnn.data.questions import Question, choice
 from cudacnn.data.samples import TRAIN, abridged
+from cudacnn.data.summary import SKIPPED_FILE
 from cudacnn.errors import InputError
 
 TABLE_SUFFIXES, LIST_SUFFIXES = (".csv", ".tsv", ".jsonl"), (".txt", ".lst", ".list")
 UNREADABLE_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".xml", ".mat")
 MAX_FILES = 40  # a folder with more of one kind has a file for each photo
 # A table with one of these as its name, or as a heading, was written by a model.
-OUTPUTS = ("submission", "samplesubmission", "skipped", "prediction", "probability")
+OUTPUTS = ("submission", "samplesubmission", "prediction", "probability")
 
 
 class FolderTables:
@@ -59,18 +60,30 @@ class FolderTables:
                 cure = 'if it has the labels, save it as "CSV UTF-8"'
                 raise NoPhotosListed(f"{path} cannot be read; {cure}")
             table = Table(path, self.photos, self.known, self.classes)
-            if first_of(OUTPUTS, [path.stem, *table.cells.header]) is None:
-                table.name = name
-                return table
+            if first_of(OUTPUTS, [path.stem, *table.cells.header]) is not None:
+                cure = "if it has the labels, give it as data.path"
+                raise NoPhotosListed(f"{path} seems to hold a model's answers; {cure}")
         except NoPhotosListed as error:
             self.errors += [] if suffix in LIST_SUFFIXES else [error]
-            found = _words_in(path)
-            photos = sum(self.photos.is_stem(word) for word in found if not word.isdecimal())
-            is_named = {"label", "labels"} & {*words(path.stem)} and suffix not in (".json", ".txt")
-            if (photos > 1 or is_named) and not all(found >= {*c.split()} for c in self.classes):
-                self._unread.append(error)  # it may label the photos, and not as the folders do
-        self.ignored.append(name)
-        return None
+            self._unread += [error] if self._may_hold_other_labels(path) else []
+            self.ignored.append(name)
+            return None
+        table.name = name
+        return table
+
+    def _may_hold_other_labels(self, path: Path) -> bool:
+        """Whether a file speaks of labels or of the classes' photos, but not of the classes."""
+        found = _words_in(path)
+        if not self.classes or any(found.issuperset(name.split()) for name in self.classes):
+            return False
+        named = (
+            each for word in found if not word.isdecimal() for each in self.photos.matches(word)
+        )
+        photos = sum(self._assigned(Entry(photo)) is not None for photo in named)
+        is_table = path.suffix.lower() not in (".json", ".xml", *LIST_SUFFIXES)
+        is_output = first_of(OUTPUTS, [path.stem]) is not None
+        says_label = not {"label", "labels"}.isdisjoint({*words(path.stem), *found})
+        return photos > 1 or (is_table and says_label and not is_output)
 
     def _check_guess(self, table: Table, is_settled: bool) -> None:
         """Beside other labels, a column of no known heading may be the author or the site."""
@@ -163,6 +176,7 @@ def table_files(tree: Folder, finder: PhotoFinder) -> Iterator[Path]:
     """Not the files that each describe one photo, such as its boxes."""
     for folder, kind in product(tree.walk(), (TABLE_SUFFIXES, UNREADABLE_SUFFIXES, LIST_SUFFIXES)):
         files = [Path(file) for file in folder.other_files if file.lower().endswith(kind)]
+        files = [file for file in files if file.name != SKIPPED_FILE]  # of a run in this folder
         if len(files) <= MAX_FILES:
             yield from (file for file in files if len(files) < 3 or not finder.is_stem(file.stem))
 
@@ -174,7 +188,7 @@ def _words_in(file: Path) -> set[str]:
     with suppress(*DECODING_ERRORS), zipfile.ZipFile(file) as zipped:
         parts = zipped.infolist()[:MAX_FILES]
         start = b" ".join(zipped.open(part).read(SAMPLE_CHARACTERS) for part in parts)
-    return set(re.findall(r"[\w.-]+", start.replace(b"\0", b"").decode(errors="replace")))
+    return set(re.findall(r"[\w./-]+", start.replace(b"\0", b"").decode(errors="replace")))
 
 
 def _has_sure_labels(table: Table) -> bool:

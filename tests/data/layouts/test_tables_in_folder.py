@@ -244,6 +244,10 @@ LAYOUTS = {
         "train": FOLDERS,
         "tables": {"train.csv": ("image_id,label", "old{n},{c}")},
     },
+    "a run in the folder": {
+        "train": FOLDERS,
+        "tables": {"Result/net/skipped.csv": ("path,reason", "{c}/{i}.jpg,damaged {k}")},
+    },
     "a short list": {"train": FOLDERS, "tables": {"hard.csv": ("path,label", "ant/0.jpg,ant")}},
 }
 
@@ -334,6 +338,9 @@ def test_a_faulty_table_does_not_leave_the_folders_as_the_classes(tmp_path, tabl
     [
         ("data.txt", ("", "north/{n}.jpg {c}|south/x{n}.jpg {c}")),
         ("info.csv", ("file,grade,camera", "north/{n}.jpg,{k},a|south/x{n}.jpg,{k},b")),
+        ("all.json", ("{", '"north/{n}.jpg": "{c}",')),
+        ("answers.csv", ("path,label,probability", "north/{n}.jpg,{c},0.9")),
+        ("data.csv", ("image_id,label", "lost{n},{c}")),
         ("labels.json", ("{", '"north/{n}.jpg": "{c}",')),
     ],
 )
