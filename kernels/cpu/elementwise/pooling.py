@@ -19,6 +19,7 @@ from cudacnn.kernels.cpu.jit.values import (
     where,
 )
 from cudacnn.kernels.ops import Pooling
+from cudacnn.kernels.tensor import ceil_div
 
 UNROLLED = 9  # steps; more become loops
 
@@ -61,7 +62,7 @@ class Pool(NamedTuple):
     ) -> Value:
         """For an input pixel. `read` gives the gradient at an index of the output."""
         window, total = self.pooling.window, Variable(splat(0))
-        overlaps = tuple(-(-span // s) for span, s in zip(window.span, window.stride, strict=True))
+        overlaps = tuple(map(ceil_div, window.span, window.stride))
         for back in _steps(overlaps):
             at, tap, covers = [], [], constant(True)
             for axis, position in enumerate((line.z, line.y, x)):

@@ -118,10 +118,10 @@ def _gate_gradient(
             for kind, term in enumerate(terms):
                 running.add_to(kind * stride + channel, term)
         sums.copy(running, d_gate + image * channels, channels)
-        for kind in range(4) if image_sums else ():
-            assert image_sums
-            row = image_sums + (4 * image + kind) * channels
-            sums.copy(running + (kind + 1) * stride, row, channels)
+        if image_sums:
+            for kind in range(4):
+                row = image_sums + (4 * image + kind) * channels
+                sums.copy(running + (kind + 1) * stride, row, channels)
 
 
 class Gating(NamedTuple):

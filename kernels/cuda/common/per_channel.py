@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS
-from cudacnn.kernels.cuda.launch import Argument, Defines, GpuTarget, Launch, ceil_div
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.cuda.launch import Argument, Defines, GpuTarget, Launch
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 MAX_BLOCK_PACKS = 16  # two cache lines of a row; wider blocks would only write more partial sums
 MIN_BLOCK_PACKS = 4  # 64 bytes of a row, which DRAM delivers at once
@@ -91,9 +91,8 @@ def per_image_grid(
     images, *extent, channels = tensor.shape
     pixels, packs = math.prod(extent), ceil_div(channels, PACK)
     unroll = _unroll(tensor, loads, target)
-    wanted = target.multiprocessors * (
-        REDUCING_BLOCKS_PER_SM if reduces else STREAMING_BLOCKS_PER_SM
-    )
+    per_sm = REDUCING_BLOCKS_PER_SM if reduces else STREAMING_BLOCKS_PER_SM
+    wanted = per_sm * target.multiprocessors
     for limit in 32, 16, 8, MIN_BLOCK_PACKS:
         block_packs = _block_packs(packs, limit)
         channel_blocks, block_rows = ceil_div(packs, block_packs), THREADS // block_packs
@@ -102,10 +101,8 @@ def per_image_grid(
             break
     row_blocks = 1 if reduces else ceil_div(wanted, images * channel_blocks)
     grid = channel_blocks, ceil_div(tiles, ceil_div(tiles, row_blocks)), images
-    image, defines = (
-        replace(tensor, shape=(1, *extent, channels)),
-        _defines(tensor, blocks_per_sm, unroll),
-    )
+    image = replace(tensor, shape=(1, *extent, channels))
+    defines = _defines(tensor, blocks_per_sm, unroll)
     return PerChannelGrid(image, defines, grid, (block_packs, block_rows), tiles)
 
 

@@ -44,7 +44,8 @@ struct ImageThread : ChannelThread {
     const float total = sum_over_rows<THREADS>(block, sums);
     const u32 in_block = threadIdx.y * blockDim.x + threadIdx.x;
     const u32 c = 8 * blockIdx.x * block.packs + in_block;
-    if (in_block < 8 * block.packs && c < padded_channels) store(row + c, c < channels() ? total : 0);
+    if (in_block >= 8 * block.packs || c >= padded_channels) return;
+    store(row + c, c < channels() ? total : 0);
   }
 };
 

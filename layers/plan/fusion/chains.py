@@ -64,10 +64,9 @@ def _chain_gradient(
     if g and readers[g] == count_readers(parts)[g]:
         g = None
     scaled = next((part for part in parts if part.scaling), None)
-    if scaled:
-        scaling, dx, d_addend = scaled.scaling, scaled.dx, g
-    else:
-        scaling, (dx, d_addend) = None, (None, g) if chain.scale else (g, None)
+    scaling = scaled.scaling if scaled else None
+    # Without a scale, x and the addend have the same gradient.
+    dx, d_addend = (scaled.dx if scaled else None, g) if chain.scale else (g, None)
 
     # Where x is read anyway, a kernel may spare itself y. Without a dx, x gives unpooling's shape.
     has_x = (scaled and scaled.x) or (chain.pooling and not dx)
