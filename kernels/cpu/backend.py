@@ -82,7 +82,7 @@ class CpuBackend:
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:
         rows = self.memory[tensor][first_row : first_row + len(array)]
         copy_into(rows, np.asarray(array))
-        self.memory.note_writes([tensor])
+        self.memory.version(tensor).number += 1
 
     write_ahead = write
 

@@ -4,6 +4,7 @@ They work on a vector in registers. `index` is its place in the flattened tensor
 of its first lane. Stages that are None leave no code.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +81,14 @@ class ActivationGradient(NamedTuple):
         return dy if x is None else dy * self.activation.derivative(x)
 
 
+class Destination(NamedTuple):
+    """Where a vector goes. At most `room` lanes are written, which may be none."""
+
+    offset: Value
+    channel: Int
+    room: Int
+
+
 class Epilogue(NamedTuple):
     """What becomes of a result on its way to `y`. Forward and backward passes each use a part."""
 
@@ -111,16 +120,27 @@ class Epilogue(NamedTuple):
 
     def store(self, result: Value, index: Value, channel: Int, count: Int) -> None:
         """Writes no more than `count` lanes."""
-        result = self.affine(result, index, channel)
+        self.store_all([result], [Destination(index, channel, count)])
+
+    def store_all(self, results: Sequence[Value], places: Sequence[Destination]) -> None:
+        """All are computed before any is stored, so their activations overlap."""
+
+        def write(tensor: Pointer, vectors: Sequence[Value]) -> None:
+            tensor.store_all([(p.offset, x, p.room) for x, p in zip(vectors, places, strict=True)])
+
+        inputs = [self.affine(x, p.offset, p.channel) for x, p in zip(results, places, strict=True)]
         if self.preactivation and not self.gradient:
-            self.preactivation.store(index, result, count)
+            write(self.preactivation, inputs)
+        write(self.y, [self._finished(x, p.offset) for x, p in zip(inputs, places, strict=True)])
+
+    def _finished(self, result: Value, index: Value) -> Value:
         result = self.activation(result)
         if self.dropout:
             result = self.dropout(result, index)
         if self.gradient:
             x = self.preactivation.load(index) if self.preactivation else None
             result = self.gradient(result, index, x)
-        self.y.store(index, result, count)
+        return result
 
 
 NO_AFFINE = Affine(None, None, None)

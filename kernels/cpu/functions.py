@@ -59,7 +59,8 @@ FORMULAS = {
         lambda x, f: maths.normal_cdf(x) + x * maths.normal_density(x),
     ),
     "silu": Formulas(
-        lambda x, f: x * maths.sigmoid(x), lambda x, f: (s := maths.sigmoid(x)) * (1 + x * (1 - s))
+        lambda x, f: x / (1 + maths.exp(-x)),
+        lambda x, f: (s := maths.sigmoid(x)) * (1 + x * (1 - s)),
     ),
     "hard_sigmoid": Formulas(
         lambda x, f: _hard_sigmoid(x), lambda x, f: where(maths.absolute(x) < 3, 1 / 6, 0)

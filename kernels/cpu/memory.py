@@ -3,7 +3,8 @@
 import copy
 import functools
 import weakref
-from collections.abc import Iterable, MutableMapping
+from collections.abc import MutableMapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,13 +14,20 @@ from cudacnn.kernels.ops import Op
 from cudacnn.kernels.tensor import Real, Tensor
 
 
+@dataclass
+class Version:
+    """Counts the writes to a persistent tensor."""
+
+    number: int = 0
+
+
 class Memory:
     """Tensors have no padding here, and never move: compiled kernels hold their addresses."""
 
     def __init__(self, real: np.dtype, world: Communicator | None) -> None:
         self.real, self.world = real, world
         self._persistent: MutableMapping[Tensor, np.ndarray] = weakref.WeakKeyDictionary()
-        self._versions: MutableMapping[Tensor, int] = weakref.WeakKeyDictionary()
+        self._versions: MutableMapping[Tensor, Version] = weakref.WeakKeyDictionary()
         self._scratch: dict[Tensor, np.ndarray] = {}
 
     def with_scratch(self, pool: np.ndarray, offsets: dict[Tensor, int]) -> "Memory":
@@ -28,13 +36,8 @@ class Memory:
         memory._scratch = {t: self._view(t, pool[offset:]) for t, offset in offsets.items()}
         return memory
 
-    def version(self, tensor: Tensor) -> int:
-        """Changes whenever a persistent tensor is written."""
-        return self._versions.get(tensor, 0)
-
-    def note_writes(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            self._versions[tensor] = self.version(tensor) + 1
+    def version(self, tensor: Tensor) -> Version:
+        return self._versions.setdefault(tensor, Version())
 
     def dtype(self, tensor: Tensor) -> np.dtype:
         if isinstance(tensor.dtype, Real):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from cudacnn.kernels.cpu.memory import Memory
 from cudacnn.kernels.ops import Op, Program
 
 NUMPY_TEMPORARIES = 3  # arrays as large as its largest output that NumPy code may hold at once
-LAUNCHES_PER_CALL = 64  # Python sees signals only between calls
+BYTES_PER_CALL = 1 << 29  # of tensors. Python sees signals only between calls.
 
 
 class LoweredProgram:
@@ -54,11 +54,11 @@ class LoadedProgram:
     ) -> None:
         self._lowered, self._scratches = lowered, scratches
         self._memory = memory.with_scratch(pool, lowered.buffers.offsets)
-        self._written = lowered.written & lowered.persistent
+        self._written = [memory.version(tensor) for tensor in lowered.written & lowered.persistent]
         steps = list(itertools.chain(*lowered.steps))
         self._calls = self._bind(steps)
         self._prepackings = [
-            (step.source, self._launch_list(step.launches))
+            (memory.version(step.source), self._launch_list(step.launches))
             for step in steps
             if isinstance(step, Prepacking)
         ]
@@ -82,11 +82,12 @@ class LoadedProgram:
         return list(zip(self._lowered.ops, seconds, strict=True))
 
     def _prepare(self) -> None:
-        for index, (source, pack) in enumerate(self._prepackings):
-            if self._packed_versions[index] != (version := self._memory.version(source)):
+        for index, (version, pack) in enumerate(self._prepackings):
+            if self._packed_versions[index] != (number := version.number):
                 pack()
-                self._packed_versions[index] = version
-        self._memory.note_writes(self._written)
+                self._packed_versions[index] = number
+        for version in self._written:
+            version.number += 1
 
     def _bind(self, steps: Iterable[Step]) -> list[Callable[[], None]]:
         calls: list[Callable[[], None]] = []
@@ -96,10 +97,20 @@ class LoadedProgram:
                 functions = [step for step in neighbours if callable(step)]
                 calls.append(functools.partial(_run_numpy, functions, self._memory))
             else:
-                launches = _launches(neighbours)
-                for first in range(0, len(launches), LAUNCHES_PER_CALL):
-                    calls.append(self._launch_list(launches[first : first + LAUNCHES_PER_CALL]))
+                calls += map(self._launch_list, self._calls_of(_launches(neighbours)))
         return calls
+
+    def _calls_of(self, launches: Iterable[Launch]) -> Iterator[list[Launch]]:
+        """Each call wakes the threads again, so many small launches share one."""
+        call, size = [], 0
+        for launch in launches:
+            call.append(launch)
+            size += sum(map(self._memory.nbytes, launch.tensors()))
+            if size >= BYTES_PER_CALL:
+                yield call
+                call, size = [], 0
+        if call:
+            yield call
 
     def _launch_list(self, launches: Sequence[Launch]) -> LaunchList:
         memory = self._memory

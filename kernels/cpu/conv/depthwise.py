@@ -1,18 +1,28 @@
 """Depthwise convolution. Lanes are channels, and a strip of adjacent pixels shares its loads."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from cudacnn.kernels.cpu.conv.problem import Correlation, OutputView
-from cudacnn.kernels.cpu.epilogue import Epilogue
+from cudacnn.kernels.cpu.epilogue import Destination, Epilogue
 from cudacnn.kernels.cpu.grid import Grid
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
-from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel, pointer
-from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer
+from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
 from cudacnn.kernels.cpu.jit.simd import splat
-from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, inside, lanes, maximum, minimum
+from cudacnn.kernels.cpu.jit.values import (
+    Int,
+    Value,
+    Variable,
+    inside,
+    lanes,
+    maximum,
+    minimum,
+    where,
+)
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, zeros
 from cudacnn.kernels.cpu.sums import PartialSums
 
@@ -45,6 +55,8 @@ class Strip(NamedTuple):
 
 
 class Input(NamedTuple):
+    """Pixels are read through an indirection buffer, so padding costs nothing for each channel."""
+
     x: Pointer
     grid: Grid
     channels: Int
@@ -53,42 +65,58 @@ class Input(NamedTuple):
     offsets: Pointer
     filter_rows: Int
     zeros: Pointer
+    table: Pointer  # for each row of the filter that meets the image: its number, then its pixels
+    columns: Int  # of pixels in the table
 
     @classmethod
     def of(cls, problem: Correlation) -> "Input":
-        x, (depth, height, width) = problem.x, problem.taps.shape
+        x, (depth, height, width), strip = problem.x, problem.taps.shape, Strip.of(problem)
         offsets = problem.offsets if problem.taps.size else np.zeros(3, np.int64)
         geometry = Grid.of(x), x.channels, problem.results, problem.strides, pointer(offsets)
-        return cls(
-            pointer(x), *geometry, depth * height if width else 0, pointer(zeros(x.channels))
+        rows = depth * height if width else 0
+        columns = (problem.axes[2].length + strip.length) * strip.stride + max(
+            strip.offsets, default=0
         )
+        table = pointer(Scratch(rows * (1 + columns), INDEX))
+        return cls(pointer(x), *geometry, rows, pointer(zeros(x.channels)), table, columns)
 
-    def prefetch(
-        self, line: tuple[Value, Value, Value], x: Value, channel: Value, strip: Strip
-    ) -> None:
-        """The rows that this strip's columns will newly need in the next line of results."""
-        last = self.offsets + 3 * (maximum(self.filter_rows, 1) - 1) * len(strip.offsets)
-        z, y = line[1] * self.strides[0] + last[0], line[2] * self.strides[1] + last[1]
-        for row in loop(self.strides[1]):
-            start = self.grid.pixel(line[0], z, y + 1 + row, x * strip.stride) * self.channels
-            for j in range(strip.length * strip.stride):
-                self.x.prefetch(start + channel * strip.length * strip.stride + j * lanes())
-
-    def rows(
-        self, line: tuple[Value, Value, Value], x: Value, strip: Strip
-    ) -> Iterator[tuple[Value, dict[int, Pointer]]]:
-        """Loops over the filter's rows that meet the image, yielding the pixels that each reads."""
+    def start_line(self, line: tuple[Value, Value, Value], strip: Strip) -> Value:
+        """Fills the table for a line of results, and returns the length of what it filled."""
+        end = Variable(0)
         for row in loop(self.filter_rows):
             dz, dy, dx = (self.offsets[3 * row * len(strip.offsets) + axis] for axis in range(3))
             z, y = line[1] * self.strides[0] + dz, line[2] * self.strides[1] + dy
             with when(self.grid.has_line(z, y)):
-                left = x * strip.stride + dx
-                start = self.x + self.grid.pixel(line[0], z, y, left) * self.channels
-                pixels = {}
-                for j in strip.uses():
-                    present = inside(left + j, self.grid.width)
-                    pixels[j] = (start + j * self.channels).or_else(present, self.zeros)
-                yield row, pixels
+                entries, first = self.table + end.value, self.grid.pixel(line[0], z, y, dx)
+                entries[0] = row
+                for j in loop(self.columns):
+                    pixel = self.x + (first + j) * self.channels
+                    entries[1 + j] = pixel.or_else(
+                        inside(dx + j, self.grid.width), self.zeros
+                    ).address
+                end += 1 + self.columns
+        return end.value
+
+    def rows(
+        self, end: Value, x: Value, strip: Strip
+    ) -> Iterator[tuple[Value, Callable[[int], Pointer]]]:
+        """Loops over the table's rows, yielding each one's number and the strip's pixels in it."""
+        for start in loop(0, end, 1 + self.columns):
+            pixels = self.table + (start + 1 + x * strip.stride)
+            yield self.table[start], functools.partial(pixels.pointer_at, dtype=self.x.dtype)
+
+    def upcoming(self, line: tuple[Value, Value, Value], x: Value, strip: Strip) -> Pointer:
+        """The first pixel that the strip below this one will read, and this one does not."""
+        last = self.offsets + 3 * (maximum(self.filter_rows, 1) - 1) * len(strip.offsets)
+        z, y = line[1] * self.strides[0] + last[0], line[2] * self.strides[1] + last[1]
+        return self.x + self.grid.pixel(line[0], z, y + 1, x * strip.stride) * self.channels
+
+    def prefetch(self, upcoming: Pointer, channel: Value, strip: Strip) -> None:
+        """One vector of channels' share of the new pixels of the strip below."""
+        span = strip.length * strip.stride
+        for row in loop(self.strides[1]):
+            for j in range(0, span * lanes(), cache_line()):
+                upcoming.prefetch(row * self.grid.width * self.channels + channel * span + j)
 
 
 def suits(problem: Correlation) -> bool:
@@ -97,15 +125,11 @@ def suits(problem: Correlation) -> bool:
 
 
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
-    width = problem.axes[2].length
-    lines = Chunks.of_rows(problem.rows // width, width * problem.x.channels)
-    launch = _correlate(
-        lines.tasks,
-        Input.of(problem), problem.weights, problem.taps.ravel(), problem.output_view, epilogue,
-        lines, Scratch(8 * context.target.lanes),
-        strip=Strip.of(problem),
-    )  # fmt: skip
-    return [launch]
+    width, channels = problem.axes[2].length, problem.x.channels
+    lines = Chunks.of_rows(problem.rows // width, width * channels * (1 + problem.taps.size // 9))
+    taps = problem.taps.ravel() * channels
+    arguments = Input.of(problem), problem.weights, taps, problem.output_view, epilogue, lines
+    return [_correlate(lines.tasks, *arguments, strip=Strip.of(problem))]
 
 
 @kernel
@@ -117,35 +141,41 @@ def _correlate(
     view: OutputView,
     epilogue: Epilogue,
     lines: Chunks,
-    results: Pointer,
     *,
     strip: Strip,
 ) -> None:
-    size, channels = len(strip.offsets), x.channels
+    size, channels, width = len(strip.offsets), x.channels, x.results.width
     for number in lines.items(task):
         line = x.results.locate(number)
-        for left in loop(0, x.results.width, strip.length):
+        end, start, step = (
+            x.start_line(line, strip),
+            view.pixel(line, 0) * channels,
+            view.step[2] * channels,
+        )
+        for left in loop(0, width, strip.length):
+            upcoming, columns = (
+                x.upcoming(line, left, strip),
+                [left + i for i in range(strip.length)],
+            )
+            starts = [start + minimum(column, width - 1) * step for column in columns]
             for channel in vectors(channels):
-                x.prefetch(line, left, channel, strip)
-                for j in range(strip.length):
-                    epilogue.prefetch(
-                        view.pixel(line, left + strip.length + j) * channels + channel
-                    )
-                sums = [Variable(splat(0)) for _ in range(strip.length)]
-                for row, pixels in x.rows(line, left, strip):
-                    filters = [
-                        weights.load(taps[row * size + t] * channels + channel) for t in range(size)
-                    ]
-                    for column, uses in strip.uses().items():
-                        vector = pixels[column].load(channel)
+                x.prefetch(upcoming, channel, strip)
+                with when(channel % cache_line() == 0):
+                    for column in columns:
+                        epilogue.prefetch(start + (column + strip.length) * step + channel)
+                sums = [Variable(splat(0)) for _ in columns]
+                for row, pixel in x.rows(end, left, strip):
+                    filters = [(weights + channel).load(taps[row * size + t]) for t in range(size)]
+                    for j, uses in strip.uses().items():
+                        vector = pixel(j).load(channel)
                         for result, tap in uses:
                             sums[result] += vector * filters[tap]
-                for i, total in enumerate(sums):
-                    results.store(i * lanes(), total.value)
-                for x_out in loop(left, minimum(left + strip.length, x.results.width)):
-                    index = view.pixel(line, x_out) * channels + channel
-                    finished = results.load((x_out - left) * lanes())
-                    epilogue.store(finished, index, channel, channels - channel)
+                counts = [where(column < width, channels - channel, 0) for column in columns]
+                places = [
+                    Destination(at + channel, channel, n)
+                    for at, n in zip(starts, counts, strict=True)
+                ]
+                epilogue.store_all([total.value for total in sums], places)
 
 
 def weight_gradient(problem: Correlation, accumulate: bool, context: Context) -> list[Launch]:
@@ -184,21 +214,24 @@ def _weight_gradient(
             totals.store(channel * taps + tap * lanes(), 0)
     for number in lines.items(task):
         line = x.results.locate(number)
+        end = x.start_line(line, strip)
         for left in loop(0, width, strip.length):
+            upcoming = x.upcoming(line, left, strip)
             starts = [
                 (dy + (number * width + left + j) * channels).or_else(left + j < width, x.zeros)
                 for j in range(strip.length)
             ]
             for channel in vectors(channels):
-                x.prefetch(line, left, channel, strip)
-                for j in range(strip.length):
-                    dy.prefetch((number * width + left + strip.length + j) * channels + channel)
+                x.prefetch(upcoming, channel, strip)
+                following = dy + (number * width + left + strip.length) * channels
+                for j in range(0, strip.length * lanes(), cache_line()):
+                    following.prefetch(channel * strip.length + j)
                 gradients = [start.load(channel) for start in starts]
-                for row, pixels in x.rows(line, left, strip):
+                for row, pixel in x.rows(end, left, strip):
                     place = totals + (channel * taps + row * size * lanes())
                     sums = [place.load(t * lanes()) for t in range(size)]
                     for column, uses in strip.uses().items():
-                        vector = pixels[column].load(channel)
+                        vector = pixel(column).load(channel)
                         for result, t in uses:
                             sums[t] += vector * gradients[result]
                     for t, total in enumerate(sums):

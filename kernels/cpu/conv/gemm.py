@@ -1,8 +1,8 @@
 """The matrix product that all dense convolutions share, and the packing of weights for it.
 
-A tile of ROWS x `width` results stays in registers. Each step along K broadcasts one element from
-each row of A, which may have any strides, and loads one row of a packed panel of B: K x `width`,
-contiguous. `width` is a compile-time constant, of one to four vectors.
+A tile of `height` x `width` results stays in registers. Its shape is a compile-time constant, one
+to four vectors wide. Each step along K broadcasts one element from each row of A, which may have
+any strides, and loads one row of a packed panel of B: K x `width`, contiguous.
 """
 
 import itertools
@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cudacnn.kernels.cpu.jit.control import assume, loop, vectors, when
-from cudacnn.kernels.cpu.jit.kernel import CACHE_LINE, Launch, kernel
-from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.kernel import Launch, kernel
+from cudacnn.kernels.cpu.jit.pointers import CACHE_LINE, Pointer
 from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, transpose
 from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, constant, lanes, minimum, where
@@ -21,6 +21,7 @@ from cudacnn.kernels.cpu.lowering import Chunks, ceil_div, unravel, workspace
 from cudacnn.kernels.tensor import Tensor
 
 ROWS = 6
+FMAS_IN_FLIGHT = 8  # a tile with fewer accumulators waits for its own results
 PACK_ROWS = 128  # of a panel, in one task
 
 
@@ -29,6 +30,20 @@ def panel_width(columns: int, target: CpuTarget) -> int:
     widest = (target.registers - 1) // (ROWS + 1)  # accumulators, a row of B and a broadcast
     widths = [count * target.lanes for count in range(1, widest + 1)]
     return min(widths, key=lambda width: ceil_div(columns, width) * (width + target.lanes / 4))
+
+
+def tile_shape(rows: int, columns: int, target: CpuTarget) -> tuple[int, int]:
+    """The height and width that take the fewest cycles. With 16 registers, a wide tile is lower."""
+
+    def cost(shape: tuple[int, int]) -> float:
+        height, width = shape
+        step = max(height * width // target.lanes, FMAS_IN_FLIGHT) + height / 4
+        return ceil_div(rows, height) * ceil_div(columns, width) * step
+
+    # The registers hold the accumulators, a row of B and a broadcast.
+    heights = {count: min((target.registers - 1) // count - 1, ROWS) for count in range(1, 5)}
+    shapes = [(height, count * target.lanes) for count, height in heights.items() if height >= 4]
+    return (1, 4 * target.lanes) if rows == 1 else min(shapes, key=cost)
 
 
 def row_stride(count: int, target: CpuTarget) -> int:
@@ -62,28 +77,31 @@ class Gemm(NamedTuple):
     k_size: Int
     width: int
     adds: Value | bool = False
+    height: int = ROWS
 
     def tiles(self) -> Iterator[Value]:
         """Loops over the first row of each."""
-        return loop(0, self.rows, ROWS)
+        return loop(0, self.rows, self.height)
 
     def next_b(self, row: Value) -> Prefetch:
         """A tile's part of the panel that follows b. Together, the tiles cover all of it."""
-        tiles = (constant(self.rows) + (ROWS - 1)) // ROWS
+        tiles = (constant(self.rows) + (self.height - 1)) // self.height
         stride = minimum((tiles + (self.width - 1)) // tiles, lanes())
-        return Prefetch(self.b + (self.width + row // ROWS * stride) * self.k_size, stride)
+        return Prefetch(self.b + (self.width + row // self.height * stride) * self.k_size, stride)
 
     def next_a(self, row: Value) -> Prefetch:
         """The rows of the tile after next, where they lie close together."""
-        return Prefetch(self.a.start + (row + 2 * ROWS) * self.a.row_stride, ROWS + 1)
+        return Prefetch(self.a.start + (row + 2 * self.height) * self.a.row_stride, self.height + 1)
 
     def multiply_tile(self, row: Value, *prefetches: Prefetch) -> None:
         a, columns = self.a, range(0, self.width, lanes())
-        tile = [[Variable(splat(0)) for _ in columns] for _ in range(ROWS)]
+        tile = [[Variable(splat(0)) for _ in columns] for _ in range(self.height)]
         if isinstance(a.row_stride, int):  # a scratch matrix, where one pointer serves all rows
-            starts = [a.start + row * a.row_stride + i * a.row_stride for i in range(ROWS)]
+            starts = [a.start + row * a.row_stride + i * a.row_stride for i in range(self.height)]
         else:  # past its last row, a repeats it
-            starts = [a.start + minimum(row + i, self.rows - 1) * a.row_stride for i in range(ROWS)]
+            starts = [
+                a.start + minimum(row + i, self.rows - 1) * a.row_stride for i in range(self.height)
+            ]
         assume(constant(self.k_size) > 0)
         for k in loop(self.k_size):
             for prefetch in prefetches:
@@ -96,10 +114,9 @@ class Gemm(NamedTuple):
         c, accumulators = self.c + row * self.width, list(itertools.chain(*tile))
         with when(self.adds):
             for number, accumulator in enumerate(accumulators):
-                c.add_to(number * lanes(), accumulator.value)
-        with when(~constant(self.adds)):
-            for number, accumulator in enumerate(accumulators):
-                c.store(number * lanes(), accumulator.value)
+                accumulator += c.load(number * lanes())
+        for number, accumulator in enumerate(accumulators):
+            c.store(number * lanes(), accumulator.value)
 
 
 class Filters(NamedTuple):

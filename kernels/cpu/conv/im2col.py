@@ -1,6 +1,5 @@
 """Convolution as one matrix product, a cache-sized block of patches at a time."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudacnn.kernels.cpu import sums
@@ -8,19 +7,21 @@ from cudacnn.kernels.cpu.conv import gemm
 from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, Prefetch
 from cudacnn.kernels.cpu.conv.patches import Patches
 from cudacnn.kernels.cpu.conv.problem import Correlation, OutputView
-from cudacnn.kernels.cpu.epilogue import Epilogue
+from cudacnn.kernels.cpu.epilogue import Destination, Epilogue
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer
-from cudacnn.kernels.cpu.jit.pointers import Pointer
-from cudacnn.kernels.cpu.jit.values import Int, Value, lanes, maximum, minimum, where
+from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
+from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, maximum, minimum, where
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, unravel
 
 TASKS = 32  # wanted where there is enough work
 TASK_PRODUCTS = 1 << 19  # the least work for a task
 BLOCK_BYTES, LARGEST_BLOCK_BYTES = 1 << 18, 1 << 22  # of a task's patches
 FEWEST_ROWS, MOST_ROWS = 8 * ROWS, 64 * ROWS  # fewer rows do not repay reading the weights
+EPILOGUE_VECTORS = 6  # that are finished at a time
 K_BLOCK = 512  # rows of a panel that are used at a time
 WGRAD_BLOCK, WGRAD_PIXELS = 288, 128  # rows and columns of a task's gradient, and its steps in K
+PANEL_ROWS = WGRAD_PIXELS + 1  # so that the panels of dy do not share cache sets
 
 
 class Output(NamedTuple):
@@ -33,25 +34,28 @@ class Output(NamedTuple):
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
     target, filters = context.target, problem.filters
     k_size, columns = len(filters.taps) * filters.shape[0], filters.shape[1]
-    width = gemm.panel_width(columns, target)
+    height, width = gemm.tile_shape(problem.rows, columns, target)
     packed, packing = filters.pack(width)
     stride = gemm.row_stride(k_size + target.lanes, target)
-    blocks = _row_blocks(problem.rows, stride * target.real.itemsize)
-    # Where there are few rows, the columns are divided too.
-    wanted = min(TASKS, problem.rows * k_size * columns // TASK_PRODUCTS + 1)
+    blocks = _row_blocks(problem.rows, stride * target.real.itemsize, height)
+    # Where there are few rows, the columns are divided too. Reading the weights costs as much as
+    # multiplying them by two tiles.
+    wanted = min(TASKS, max(problem.rows, 2 * ROWS) * k_size * columns // TASK_PRODUCTS + 1)
     panels = Chunks.into(ceil_div(columns, width), ceil_div(wanted, blocks.tasks))
     output = Output(epilogue, problem.output_view, problem.y.channels, columns)
     block = Scratch(0 if problem.is_pointwise else blocks.size * stride)
-    scratches = block, stride, Scratch(blocks.size, INDEX), Scratch(blocks.size * width)
+    scratches = block, stride, Scratch(blocks.size + height, INDEX), Scratch(blocks.size * width)
     arguments = Patches.of(problem), packed, k_size, output, blocks, panels, *scratches
-    launch = _correlate(problem.groups * blocks.tasks * panels.tasks, *arguments, width=width)
+    launch = _correlate(
+        problem.groups * blocks.tasks * panels.tasks, *arguments, height=height, width=width
+    )
     return [*problem.packing(packed, [packing], context), launch]
 
 
-def _row_blocks(rows: int, row_bytes: int) -> Chunks:
+def _row_blocks(rows: int, row_bytes: int, height: int) -> Chunks:
     fewest = min(FEWEST_ROWS, LARGEST_BLOCK_BYTES // row_bytes + 1)
     most = max(min(BLOCK_BYTES // row_bytes, MOST_ROWS, ceil_div(rows, TASKS)), fewest)
-    return Chunks.evenly(rows, most, ROWS)
+    return Chunks.evenly(rows, most, height)
 
 
 @kernel
@@ -68,6 +72,7 @@ def _correlate(
     starts: Pointer,
     results: Pointer,
     *,
+    height: int,
     width: int,
 ) -> None:
     group, block, part = unravel(task, blocks, panels)
@@ -83,34 +88,55 @@ def _correlate(
     for line in patches.results.lines(first, last):
         for x in loop(line.start, line.stop):
             starts[line.origin + x - first] = output.view.pixel(line, x) * output.channels
+    for i in loop(rows, rows + height):  # as in a, the last row repeats
+        starts[i] = starts[rows - 1]
     with when(k_size == 0):  # a phase of dgrad that no tap reaches
-        sums.clear(results, rows * width)
-    prefetch_stride = following.distance_from(own) // maximum(rows * k_size // ROWS, 1) + 1
+        sums.clear(results, (rows + height) * width)
+    prefetch_stride = following.distance_from(own) // maximum(rows * k_size // height, 1) + 1
+    at_once = max(
+        n
+        for n in range(1, height + 1)
+        if height % n == 0 and n * width <= EPILOGUE_VECTORS * lanes()
+    )
 
-    def finished(panel: Value, row: Value, is_last: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """If a tile's sums are complete, loops over its vectors' places, indices and columns."""
-        for i in loop(row, where(is_last, minimum(row + ROWS, rows), row)):
-            for j in range(0, width, lanes()):
-                column = panel * width + j
-                yield i * width + j, starts[i] + group * output.columns + column, column
+    def destinations(panel: Value, row: Value, count: int, step: int) -> list[Destination]:
+        """Of every `step`th column in `count` rows of a panel."""
+        columns = [panel * width + j for j in range(0, width, step)]
+        channels = [(group * output.columns + j, output.columns - j) for j in columns]
+        return [Destination(starts[row + i] + c, c, n) for i in range(count) for c, n in channels]
 
     for panel in panels.items(part):
         for k in loop(0, maximum(k_size, 1), K_BLOCK):
             b = packed + ((group * panels.total + panel) * k_size + k) * width
             steps, is_last = minimum(k_size - k, K_BLOCK), k + K_BLOCK >= k_size
-            matmul = Gemm(a._replace(start=a.start + k), b, results, rows, steps, width, k > 0)
+            matmul = Gemm(
+                a._replace(start=a.start + k), b, results, rows, steps, width, k > 0, height
+            )
             for row in matmul.tiles():
-                for _, index, _ in finished(panel, row, is_last):
-                    output.epilogue.prefetch(index)
+                with when(is_last):
+                    for place in destinations(panel, row, height, cache_line()):
+                        output.epilogue.prefetch(place.offset)
                 next_block = Prefetch(
-                    following + (row // ROWS * k_size + k) * prefetch_stride, prefetch_stride
+                    following + (row // height * k_size + k) * prefetch_stride, prefetch_stride
                 )
                 upcoming = next_block if patches.offsets else matmul.next_a(row)
                 with when(k_size > 0):
                     matmul.multiply_tile(row, matmul.next_b(row), upcoming)
-                for place, index, column in finished(panel, row, is_last):
-                    channel, count = group * output.columns + column, output.columns - column
-                    output.epilogue.store(results.load(place), index, channel, count)
+                for i in loop(row, where(is_last, minimum(row + height, rows), row), at_once):
+                    done = [results.load(i * width + j) for j in range(0, at_once * width, lanes())]
+                    output.epilogue.store_all(done, destinations(panel, i, at_once, lanes()))
+
+
+class Block(NamedTuple):
+    """Part of a matrix."""
+
+    start: Pointer
+    row_stride: Int
+    columns: Int
+
+    def prefetch_row(self, row: Value) -> None:
+        for column in loop(0, self.columns, cache_line()):
+            self.start.prefetch(row * self.row_stride + column)
 
 
 def weight_gradient(problem: Correlation, accumulate: bool, context: Context) -> list[Launch]:
@@ -124,7 +150,7 @@ def weight_gradient(problem: Correlation, accumulate: bool, context: Context) ->
     total = sums.PartialSums(problem.weights, splits.tasks, accumulate)
     stride = gemm.row_stride(rows.size + target.lanes, target)
     block = Matrix(pointer(Scratch(WGRAD_PIXELS * stride)), stride, 1)
-    scratches = block, Scratch(WGRAD_PIXELS * columns.size), Scratch(rows.size * columns.size)
+    scratches = block, Scratch(PANEL_ROWS * columns.size), Scratch(rows.size * columns.size)
     tensors = Patches.of(problem), problem.y, problem.y.channels, total.partials
     launch = _weight_gradient(
         blocks * splits.tasks, *tensors, rows, columns, splits, *scratches, width=width
@@ -160,21 +186,31 @@ def _weight_gradient(
             for column in loop(0, right - left, width):
                 for j in range(0, width, lanes()):
                     vector = dy.load((pixel + k) * channels + corner + column + j)
-                    panels.store(column * WGRAD_PIXELS + k * width + j, vector)
-        next_x = patches.origin(group, pixel + steps) + top % patches.channels
-        next_dy = dy + ((pixel + steps) * channels + corner)
+                    panels.store(column * PANEL_ROWS + k * width + j, vector)
+        upcoming = (
+            Block(
+                patches.origin(group, pixel + steps) + top % patches.channels,
+                patches.pixel_stride * patches.strides[2],
+                minimum(patches.channels, bottom - top),
+            ),
+            Block(dy + ((pixel + steps) * channels + corner), channels, right - left),
+        )
+        tiles = (right - left + width - 1) // width * ((bottom - top + ROWS - 1) // ROWS)
+        done, fetched = Variable(0), Variable(0)
         for column in loop(0, right - left, width):
-            b, c = panels + column * WGRAD_PIXELS, results + column * rows.size
+            b, c = panels + column * PANEL_ROWS, results + column * rows.size
             matmul = Gemm(transposed, b, c, bottom - top, steps, width, pixel > first)
             for row in matmul.tiles():
-                # Each tile prefetches one vector of each of the next pixels, of x and of dy.
-                ahead = (column // width * rows.size + row) // ROWS * lanes()
-                of_x = next_x + minimum(ahead, minimum(patches.channels, bottom - top) - 1)
-                of_dy = next_dy + minimum(ahead, right - left - 1)
-                x_stride = patches.pixel_stride * patches.strides[2]
-                matmul.multiply_tile(row, Prefetch(of_x, x_stride), Prefetch(of_dy, channels))
+                done += 1  # each tile prefetches its share of the next pixels
+                due = done.value * WGRAD_PIXELS // tiles
+                for k in loop(fetched.value, due):
+                    for each in upcoming:
+                        each.prefetch_row(k)
+                fetched.value = due
+                matmul.multiply_tile(row)
     for row in loop(bottom - top):
         target = partials + ((split * rows.total + top + row) * channels + corner)
         for at in vectors(right - left):
             result = results.load((at // width * rows.size + row) * width + at % width)
+            target.prefetch(4 * channels + at)
             target.store(at, result, right - left - at)

@@ -41,7 +41,7 @@ class OutputView(NamedTuple):
     first: tuple[Int, ...]
     step: tuple[Int, ...]
 
-    def pixel(self, line: Line | tuple[Value, Value, Value], x: Value) -> Value:
+    def pixel(self, line: Line | tuple[Value, Value, Value], x: Int) -> Value:
         axes = zip((line[1], line[2], x), self.first, self.step, strict=True)
         return self.grid.pixel(line[0], *(first + i * step for i, first, step in axes))
 

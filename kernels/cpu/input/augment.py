@@ -203,9 +203,12 @@ def _augment(
                     target = padded + (output.padding + x * channels + channel + offset)
                     for number in range(lanes()):
                         target[number * (3 if at_once == 3 else channels)] = lane(value, number)
+        row = output.y + line * output.pieces * output.length
         for piece in loop(output.pieces):
-            target = output.y + (line * output.pieces + piece) * output.length
-            sums.copy(padded + piece * output.step, target, output.length)
+            # A masked store is slow, so a piece runs over into the next, which is written later.
+            for i in vectors(output.length):
+                at, vector = piece * output.length + i, padded.load(piece * output.step + i)
+                row.store(at, vector, output.pieces * output.length - at)
 
 
 def _mixed(

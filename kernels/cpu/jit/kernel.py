@@ -19,12 +19,11 @@ from typing import NamedTuple, cast, overload
 import numpy as np
 
 from cudacnn.kernels.cpu.jit import compiler
-from cudacnn.kernels.cpu.jit.pointers import OVERREAD_BYTES, Pointer
+from cudacnn.kernels.cpu.jit.pointers import CACHE_LINE, OVERREAD_BYTES, Pointer
 from cudacnn.kernels.cpu.jit.target import CpuTarget
-from cudacnn.kernels.cpu.jit.values import Value, instruction
+from cudacnn.kernels.cpu.jit.values import Value
 from cudacnn.kernels.tensor import Real, Tensor
 
-CACHE_LINE = 64
 INDEX = np.dtype(np.int64)
 
 
@@ -172,7 +171,7 @@ def _bind(signature: Hashable, slots: Iterator[Pointer], scratch: Pointer) -> ob
         return detail
     slot = next(slots)
     if kind == "pointer":
-        return Pointer(instruction(f"load ptr, {slot.address}"), detail)
+        return slot.pointer_at(0, detail)
     if kind == "scratch":
         return (scratch + slot[0]).viewed_as(detail)
     return slot.viewed_as(np.dtype(np.float64))[0] if kind == "real" else slot[0]

@@ -7,12 +7,23 @@ import math
 from collections.abc import Sequence
 
 from cudacnn.kernels.cpu.jit.simd import lane, with_lane
-from cudacnn.kernels.cpu.jit.values import Value, call, clamp, constant, lanes, mangled, where
+from cudacnn.kernels.cpu.jit.values import (
+    Value,
+    call,
+    clamp,
+    constant,
+    lanes,
+    mangled,
+    maximum,
+    where,
+)
 
 # Adding this to a float32 rounds it to an integer, and leaves that plus 127 in the lowest bits.
 ROUNDER = 1.5 * 2**23 + 127
 LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
 ONE_BITS, SQRT_HALF_BITS = 0x3F800000, 0x3F3504F3
+# The minimax polynomial for 2^x - 1 where |x| <= 1/2, to within 1e-7 of 2^x.
+EXP2_SERIES = 0.69314698, 0.24022242, 0.055507337, 0.0096715128, 0.0013264727
 # Abramowitz and Stegun's formula 26.2.17 for the normal distribution, to within 7.5e-8.
 TAIL_RATE, TAIL_SERIES = (
     0.2316419,
@@ -57,14 +68,20 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
+def _power_of_two(rounded: Value) -> Value:
+    """Of an exponent to which ROUNDER was added."""
+    return (rounded.cast("bitcast", "i32") << 23).cast("bitcast", "float")
+
+
 def _exp_factors(x: Value) -> tuple[Value, Value]:
     """A power of two p and a small e, such that exp(x) = p * (1 + e), in float32."""
     x = clamp(x, -88, 89)  # where p becomes 0 and infinity
     rounded = x * math.log2(math.e) + ROUNDER
     exponent = rounded - ROUNDER
     remainder = x - exponent * LN2_HIGH - exponent * (math.log(2) - LN2_HIGH)
-    power = (rounded.cast("bitcast", "i32") << 23).cast("bitcast", "float")
-    return power, _polynomial(remainder, [1 / math.factorial(n) for n in range(1, 7)])
+    return _power_of_two(rounded), _polynomial(
+        remainder, [1 / math.factorial(n) for n in range(1, 7)]
+    )
 
 
 def exp(x: Value) -> Value:
@@ -102,7 +119,13 @@ def sigmoid(x: Value) -> Value:
 
 
 def normal_density(x: Value) -> Value:
-    return exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
+    """In float32 its error is small beside its peak, though not beside its value far out."""
+    if x.element == "double":
+        return exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
+    exponent = maximum(x * x * (-0.5 * math.log2(math.e)), -127)
+    rounded = exponent + ROUNDER
+    fraction, peak = exponent - (rounded - ROUNDER), (2 * math.pi) ** -0.5
+    return _power_of_two(rounded) * (_polynomial(fraction, [peak * c for c in EXP2_SERIES]) + peak)
 
 
 def normal_cdf(x: Value) -> Value:

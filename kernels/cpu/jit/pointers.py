@@ -4,6 +4,9 @@ A vector load always reads all its lanes, even past the end of a row or a tensor
 followed by `OVERREAD_BYTES`. What such lanes hold is arbitrary, so they must never be stored.
 """
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
 from cudacnn.kernels.cpu.jit.control import when
@@ -20,12 +23,19 @@ from cudacnn.kernels.cpu.jit.values import (
     instruction,
     lanes,
     mangled,
+    minimum,
     real,
     statement,
     where,
 )
 
 OVERREAD_BYTES = 1024
+CACHE_LINE = 64
+
+
+def cache_line() -> int:
+    """In elements of the real type."""
+    return CACHE_LINE // TRACING.get().target.real.itemsize
 
 
 class Pointer:
@@ -57,6 +67,10 @@ class Pointer:
         """Itself if `valid`, else `other`."""
         return Pointer(where(valid, self.address, other.address).name, self.dtype)
 
+    def pointer_at(self, index: Int, dtype: np.dtype) -> "Pointer":
+        """Reads one from a table, into which its `address` was written."""
+        return Pointer(instruction(f"load ptr, {(self + index).address}"), dtype)
+
     def __getitem__(self, index: Int) -> Value:
         return self._read(index, False).to(real() if self.element in FLOATS else "i64")
 
@@ -71,12 +85,29 @@ class Pointer:
         vector = self._converted(value).broadcast()
         if count is None:
             return self._write(index, vector)
-        partial = constant(True) if TRACING.get().target.has_masks else constant(count) < lanes()
-        with when(~partial):
-            self._write(index, vector)
-        with when(partial):
+        masked = constant(True)
+        if not TRACING.get().target.has_masks:
+            with when(constant(count) >= lanes()):
+                self._write(index, vector)
+            masked = (constant(count) - 1).is_index_below(lanes() - 1)
+        with when(masked):
             operands = vector, (self + index).address, constant(1, "i32"), lanes_below(count)
             call(f"llvm.masked.store.{mangled(vector)}.p0", None, *operands)
+
+    def store_all(self, stores: Sequence[tuple[Int, Value, Int]]) -> None:
+        """The arguments of several calls of `store`, which share one branch where they can.
+
+        With a branch each, LLVM would also put off computing each vector until its turn.
+        """
+        each_alone = constant(True)
+        if len(stores) > 1 and not TRACING.get().target.has_masks:
+            fewest = functools.reduce(minimum, (constant(count) for *_, count in stores))
+            with when(~(each_alone := fewest < lanes())):
+                for index, vector, _ in stores:
+                    self.store(index, vector)
+        with when(each_alone):
+            for store in stores:
+                self.store(*store)
 
     def add_to(self, index: Int, value: Operand) -> None:
         self.store(index, self.load(index) + value)
@@ -94,7 +125,8 @@ class Pointer:
         call("llvm.prefetch.p0", None, (self + index).address, read, second_level, data)
 
     def _converted(self, value: Operand) -> Value:
-        return constant(value, self.element).to(self.element)
+        value = constant(value, self.element)
+        return value if value.element == "ptr" else value.to(self.element)
 
     def _read(self, index: Int, is_vector: bool) -> Value:
         result = Value("", self.element, is_vector)

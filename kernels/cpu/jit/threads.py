@@ -17,8 +17,8 @@ import numpy as np
 
 from cudacnn.kernels.cpu.jit import compiler
 from cudacnn.kernels.cpu.jit.control import leave, loop, loop_while, when
-from cudacnn.kernels.cpu.jit.kernel import CACHE_LINE, Launch, allocate, entry_point
-from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.kernel import Launch, allocate, entry_point
+from cudacnn.kernels.cpu.jit.pointers import CACHE_LINE, Pointer
 from cudacnn.kernels.cpu.jit.target import CpuTarget, processor
 from cudacnn.kernels.cpu.jit.values import (
     Value,
@@ -70,15 +70,24 @@ class LaunchList:
         # Each run has its own counters, because a thread may arrive after the run has ended.
         queue = allocate(self._rows.nbytes, zeroed=False)
         queue[:] = self._rows.view(np.uint8)
-        # Where no more threads may start, as when the interpreter exits, fewer do the same work.
-        with contextlib.suppress(RuntimeError):
-            for scratch in self._scratches[1:]:
-                pool().submit(self._work, queue, scratch)
+        self._start(queue, 1)
         try:
             self._work(queue, self._scratches[0])
         except BaseException:  # such as Ctrl-C: no thread may still be writing when it is handled
             self._work(queue, self._scratches[0])
             raise
+
+    def _start(self, queue: np.ndarray, number: int) -> None:
+        # Where no more threads may start, as when the interpreter exits, fewer do the same work.
+        if number < len(self._scratches):
+            with contextlib.suppress(RuntimeError):
+                pool().submit(self._help, queue, number)
+
+    def _help(self, queue: np.ndarray, number: int) -> None:
+        """Each thread wakes two more, so that the caller is not kept from its tasks."""
+        self._start(queue, 2 * number)
+        self._start(queue, 2 * number + 1)
+        self._work(queue, self._scratches[number])
 
     def _work(self, queue: np.ndarray, scratch: int) -> None:
         address, position = queue.ctypes.data, 0

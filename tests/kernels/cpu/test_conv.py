@@ -21,6 +21,8 @@ CASES = {
     "1x1, stride 2": (im2col, Layer(3, 9, 20, 50, 1, stride=2)),
     "stride and dilation": (im2col, Layer(3, (14, 17), 70, 50, 3, (2, 3), (2, 1), (2, 2))),
     "dense": (im2col, Layer(5, 4, 40, 50, 4)),
+    "dense, one image": (im2col, Layer(1, 1, 600, 75, 1)),
+    "1x1, low tiles": (im2col, Layer(1, 7, 30, 70, 1)),
     "volume": (im2col, Layer(2, (5, 6, 7), 2, 10, (2, 3, 2), (2, 1, 2), (1, 1, 0))),
     "groups": (im2col, Layer(3, 8, 12, 30, 3, padding=1, groups=3)),
     "narrow groups": (im2col, Layer(3, 8, 48, 24, 3, 2, 1, groups=24)),

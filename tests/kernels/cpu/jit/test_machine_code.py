@@ -20,6 +20,7 @@ PROCESSORS = {
     "neoverse-n1": ("aarch64-unknown-linux-gnu", 16, 32),
 }
 MULTIPLY_ADD = re.compile(r"\b(vfmadd\d+ps|fmla)\b")
+INNERMOST_LOOP = re.compile(r"\n(\.LBB\w+):((?:\n\t.*)*?)\t\1\b")
 VECTOR_SPILL = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\bq\d+, \[sp")
 
 
@@ -34,7 +35,7 @@ def test_a_tile_stays_in_registers_and_uses_fused_multiply_adds(name):
     target = CpuTarget(np.dtype(np.float32), *unit)
     program = [
         op
-        for layer in (Layer(8, 16, 64, 64, 3, padding=1), Layer(8, 16, 64, 64, 1))
+        for layer in (Layer(8, 16, 64, 64, 3, padding=1), Layer(8, 16, 64, 96, 1))
         for op in (layer.forward(bias=True, function=ops.Function("gelu")), layer.weight_gradient())
     ]
     for op in program:
@@ -44,13 +45,10 @@ def test_a_tile_stays_in_registers_and_uses_fused_multiply_adds(name):
             if step.body.__name__ in ("_correlate", "_weight_gradient")
         ]
         text = compiler.trace(launch.variant(target).trace, target)
-        blocks = re.split(r"\n\.LBB", machine.emit_assembly(compiler.optimized(text, machine)))
-        products = ROWS * dict(launch.constants)["width"] // target.lanes
-        loops = [block.split("\n\tj")[0].split("\n\tb.")[0] for block in blocks]
-        inner = [
-            loop
-            for loop in loops
-            if len(MULTIPLY_ADD.findall(loop)) == products and re.search("prefetch|prfm", loop)
-        ]
+        assembly = machine.emit_assembly(compiler.optimized(text, machine))
+        tile = dict(launch.constants)
+        products = tile.get("height", ROWS) * tile["width"] // target.lanes
+        loops = [body for _, body in INNERMOST_LOOP.findall(assembly)]
+        inner = [loop for loop in loops if len(MULTIPLY_ADD.findall(loop)) == products]
         assert inner, launch.body.__module__
         assert not any(map(VECTOR_SPILL.search, inner)), inner
