@@ -115,7 +115,7 @@ def _as_volumes(images: np.ndarray, axes: str) -> np.ndarray:
 
 
 def _labels(labels: np.ndarray, multilabel: bool) -> np.ndarray:
-    """As int64, as text or, for several labels, as rows of booleans."""
+    """Checks the labels, and gives int64, text or, for several labels, rows of booleans."""
     if labels.ndim not in (1, 2):
         raise InputError(f"the labels' shape is {labels.shape}, not N, Nx1 or one-hot")
     if len(labels) > MAX_IMAGES:

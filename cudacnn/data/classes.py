@@ -68,7 +68,7 @@ def label_indices(samples: Samples, classes: Sequence[str]) -> np.ndarray:
 
 
 def _positions(samples: Samples, labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-    """Of distinct labels, in ascending order."""
+    """The position in `classes` of each of some distinct labels, which are in ascending order."""
     names = [str(label) for label in labels]
     if labels.dtype != object and len(labels):
         # Integer labels are indices into the class names, unless the names are numbers too.

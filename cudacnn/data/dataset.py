@@ -23,16 +23,17 @@ class Layout(Options):
     full_scale: float  # the stored value of white: 255, 4095 for 12-bit data, 1 for unit floats
     fit: Fit
     # The training set's lowest and highest values. None for 8-bit data that is not dim,
-    # and from version 0.1.
+    # and where they were not recorded.
     value_range: tuple[float, float] | None = None
     dimmest: float | None = None  # the lowest peak of any training image that declares no white
     white_by_peak: bool = False  # whether a 16-bit image is scaled by its own peak
+    unbounded: bool = False  # without a `value_range`: whether its floats leave 0 to white
 
     @property
     def black(self) -> float | None:
         """The stored value of black. None for data that has none, such as standardised floats."""
         if self.dtype != "float32" or self.value_range is None:
-            return 0
+            return None if self.unbounded else 0
         low, high = (value / self.full_scale for value in self.value_range)
         if high > 1.25:  # the margins allow for the overshoot of resampling
             return None
@@ -54,15 +55,6 @@ class Preprocessing(Layout):
     def layout(self) -> Layout:
         return Layout(**{name: getattr(self, name) for name in Layout.model_fields})
 
-    @property
-    def black(self) -> float | None:
-        if self.dtype == "float32" and self.value_range is None:
-            # Version 0.1 stored no range, but within [0, 1] variance <= mean * (1 - mean).
-            moments = zip(self.mean, self.std, strict=True)
-            if any(std != 1 and std**2 > mean * (1 - mean) + 1e-3 for mean, std in moments):
-                return None
-        return super().black
-
 
 @dataclass(frozen=True)
 class DataSplit:
@@ -83,7 +75,7 @@ class DataSplit:
 
     @staticmethod
     def joined(parts: Sequence["DataSplit"]) -> "DataSplit":
-        """Of splits of the same images, without their weights."""
+        """Concatenates splits that share one array of images. Their weights are dropped."""
         groups = [part.groups for part in parts if part.groups is not None]
         return DataSplit(
             parts[0].images,
@@ -95,7 +87,7 @@ class DataSplit:
         )
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        """Those rows of `images`, in memory."""
+        """Copies those rows of `images` into memory."""
         return read_rows(self.images, rows)
 
     def spread(self, most: int) -> np.ndarray:

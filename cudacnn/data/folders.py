@@ -1,7 +1,6 @@
 """Walks a folder once, into a tree of the photos and other files in it."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,16 +52,6 @@ def stem_of(path: str) -> str:
     """The file's name, without its extension if that is an image's."""
     name = path.rpartition(os.sep)[2]
     return name.rpartition(".")[0] if is_image_name(name) else name
-
-
-def folders_of_namesakes(stems: set[str], folders: Iterable[Folder]) -> set[Folder]:
-    """Those with the only photo of one of these names, provided that most names have just one."""
-    homes = defaultdict(list)
-    for folder in folders:
-        for stem in stems.intersection(map(stem_of, folder.photos)):
-            homes[stem].append(folder)
-    paired = [found[0] for found in homes.values() if len(found) == 1]
-    return set(paired) if 2 * len(paired) > len(stems) else set()
 
 
 def in_name_order(paths: Iterable[str]) -> list[str]:

@@ -42,7 +42,7 @@ class Inventory:
         return self.labels_of(np.arange(len(self.stored.digests)), self.classes)
 
     def labels_of(self, rows: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-        """As `DataSplit.labels`, for those classes."""
+        """Those samples' labels in the form of `DataSplit.labels`, numbered by `classes`."""
         labels = label_indices(self.stored.samples.select(rows), classes)
         if labels.ndim == 2 or not self.options.multilabel:
             return labels

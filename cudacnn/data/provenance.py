@@ -31,7 +31,7 @@ class Provenance:
 
     @staticmethod
     def of(options: DataOptions, data: Dataset) -> "Provenance":
-        """As a checkpoint that was trained on `data` gives it."""
+        """The provenance that a checkpoint would have if it were trained on `data`."""
         images = RunImages.from_tensors(data.record)
         return Provenance(options, data.preprocessing, data.classes, data.fingerprint, images)
 

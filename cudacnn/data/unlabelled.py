@@ -92,7 +92,7 @@ def _stored_together(data: Inventory, folder: Path) -> tuple[Stored, np.ndarray]
 
 
 def _identities(data: Inventory, held_out: np.ndarray, new: Stored) -> Identities:
-    """Of those images of `data` and then the new ones. With no classes, all are compared."""
+    """Finds copies among the held-out images and then the new ones, whatever their classes."""
     assert new.thumbnails is not None
     thumbnails = data.thumbnails_before(held_out, partial(read_rows, new.thumbnails))
     digests = np.concatenate([data.stored.digests[held_out], new.digests])

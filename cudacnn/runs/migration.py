@@ -55,6 +55,11 @@ def _from_format_2(path: Path, fields: Fields, tensors: Tensors) -> None:
     """Format 2 is that of release 0.2.0."""
     fields["progress"]["finished"] = bool(fields["progress"]["finished"])  # null if converted
     fields["config"] += "calibrate: false\n"  # or resuming a finished run would change its answers
+    stored = fields["preprocessing"]
+    if stored["dtype"] == "float32" and stored.get("value_range") is None:  # it began in format 1
+        # Values from 0 to 1 have a variance of at most mean * (1 - mean).
+        moments = zip(stored["mean"], stored["std"], strict=True)
+        stored["unbounded"] = any(s != 1 and s**2 > m * (1 - m) + 1e-3 for m, s in moments)
     tensors["data:reader"] = np.array([2], np.uint8)
 
 

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import cudacnn
+from cudacnn.data import Preprocessing
 from cudacnn.runs.checkpoint import read_checkpoint, read_record, read_tensors
 from cudacnn.runs.folders import find_model
-from cudacnn.runs.migration import FORMAT_VERSION
+from cudacnn.runs.migration import FORMAT_VERSION, upgrade
 from cudacnn.training.finishing import calibration_of
 from tests.faults.running import ROOT, metrics
 
@@ -55,3 +56,15 @@ def test_an_earlier_run_is_calibrated_only_on_request(cli, tmp_path):
     assert not calibration_of(read_checkpoint(find_model("Result/tiny")))
     cli("train", "--resume", "Result/tiny", "calibrate=true")
     assert calibration_of(read_checkpoint(find_model("Result/tiny")))
+
+
+@pytest.mark.parametrize(("mean", "std", "black"), [(0.4, 0.3, 0), (0.0, 0.9, None)])
+def test_the_moments_of_floats_without_a_range_show_whether_they_have_a_black(mean, std, black):
+    stored = {"shape": [1, 4, 4, 1], "dtype": "float32", "full_scale": 1.0, "fit": "crop"}
+    fields = {
+        "preprocessing": stored | {"mean": [mean], "std": [std]},
+        "progress": {"finished": None},
+        "config": "",
+    }
+    upgrade(FIXTURES / "old.safetensors", 2, fields, {})
+    assert Preprocessing.model_validate_json(json.dumps(fields["preprocessing"])).black == black

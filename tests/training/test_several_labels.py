@@ -1,9 +1,13 @@
 """Training with `data.multilabel`."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
+from cudacnn.kernels.cuda import device_count
 from tests import tiny
+from tests.emulator import emulated
 from tests.faults.running import metrics
 
 
@@ -36,3 +40,21 @@ def test_a_run_is_summed_up_by_its_mean_average_precision(cli, tmp_path):
     save_bands(tmp_path)
     assert "validation mean average precision 100.00%" in cli("train", config).stdout
     assert "folds, mean average precision 100.00%" in cli("train", config, "--folds", 2).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.uses_gpu
+def test_cuda_follows_the_cpu_with_mixup(cli, tmp_path):
+    config = tiny.write_config(
+        tmp_path,
+        data={"multilabel": True},
+        augment={"mixup": 0.4},
+        train={"epochs": 2, "precision": "fp32", "label_smoothing": 0.1},
+    )
+    save_bands(tmp_path, 60)
+    with contextlib.nullcontext() if device_count() else emulated():
+        cli("train", config, "--device", "cuda", "--output", "gpu")
+    cli("train", config, "--device", "cpu", "--output", "cpu")
+    tiny.assert_close(tmp_path / "gpu", tmp_path / "cpu", 1e-4)
+    for ours, theirs in zip(metrics("gpu"), metrics("cpu"), strict=True):
+        assert ours == pytest.approx(theirs, abs=1e-4)

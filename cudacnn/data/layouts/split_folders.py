@@ -25,7 +25,7 @@ def inner_names(folder: Folder) -> set[str]:
 
 
 def find_splits(folders: Sequence[Folder], may_be_unlabelled: bool) -> Splits:
-    """Those of these siblings that are splits. Their names are not enough: see docs/layouts.md."""
+    """The siblings that are splits. A name is not enough: it must hold the classes too."""
     named = {each: name for each in folders if (name := split_name(each.name))}
     if not named or len(folders) < 2:
         return {}

@@ -84,7 +84,7 @@ def white_for(layout: Layout, images: np.ndarray, declared: float | None = None)
         by_peak = _usual_white(float(images.max()))
         white = declared = by_peak if by_peak == 255 else white or by_peak
     if layout.value_range is None and min(white or 0, layout.full_scale) > 255:
-        white = None  # version 0.1 trained on deep files as they were, whatever they declared
+        white = None  # without a range, it trained on deep files as they were, declared or not
     if white is None:
         white = _undeclared_white(layout, images)
     if white and layout.black is None:

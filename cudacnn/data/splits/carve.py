@@ -92,6 +92,10 @@ def _hold_out(
     taken = [0] * len(totals)
     short = {label for label, quota in enumerate(quotas) if quota}
     held = np.zeros(len(labels), bool)
+    if len(starts) == len(labels):  # no groups, so each class simply gives its first images
+        for of_class in (order[each] for each in members(labels[order])):
+            held[of_class[: quotas[labels[of_class[0]]]]] = True
+        return held
 
     def members_of(group: int) -> tuple[np.ndarray, Counter[int]]:
         images = order[starts[group] : starts[group] + sizes[group]]

@@ -23,7 +23,7 @@ def with_groups(samples: Samples, folders: np.ndarray, other_key: str) -> Sample
 
 
 def grouped_by_folder(samples: Samples) -> Samples:
-    """For a table without groups: by the first level of folders that divides the classes up."""
+    """Groups a table's photos by the first level of folders that divides the classes up."""
     assert samples.paths is not None
     homes = [path.rpartition(os.sep)[0] for path in samples.paths]
     rows = zip(homes, samples.labels, samples.splits.tolist(), strict=True)

@@ -39,7 +39,7 @@ def assign_folds(labels: np.ndarray, keys: np.ndarray, folds: int) -> np.ndarray
 
 
 def _assign_rarest_first(labels: np.ndarray, keys: np.ndarray, folds: int) -> np.ndarray:
-    """For several labels an image. Among groups of one size, rare labels are placed first."""
+    """Assigns images with several labels. Among groups of one size, rare labels go first."""
     flags, assigned = with_unlabelled_class(labels), np.empty(len(labels), int)
     totals = flags.sum(0)
     counts, fold_sizes = np.zeros((len(totals), folds), int), np.zeros(folds, int)

@@ -47,7 +47,7 @@ class RunImages:
 
     @staticmethod
     def unknown() -> "RunImages":
-        """For weights that were trained elsewhere."""
+        """An empty record, for weights that were trained elsewhere."""
         no_hashes = np.zeros((0, hashes.BYTES), np.uint8)
         return RunImages(NO_DIGESTS, NO_DIGESTS, NO_DIGESTS, NO_DIGESTS, no_hashes)
 

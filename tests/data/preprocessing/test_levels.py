@@ -78,11 +78,11 @@ def test_a_set_in_other_units_is_refused_rather_than_skipped(tmp_path):
         stored_for(layout, save_photos(tmp_path / "new", IMAGES))
 
 
-def test_a_model_of_version_one_has_only_its_moments_to_go_by():
+def test_a_model_without_a_recorded_range():
     shared = {"shape": (1, 8, 10, 3), "dtype": "float32", "full_scale": 1.0, "fit": "crop"}
     unit = Preprocessing(**shared, mean=(0.4,) * 3, std=(0.3,) * 3)
     assert np.allclose(prepare(IMAGES[0], unit)[0], IMAGES[0] / 255)
-    signed = Preprocessing(**shared, mean=(0.1,) * 3, std=(0.5,) * 3)
+    signed = Preprocessing(**shared, mean=(0.1,) * 3, std=(0.5,) * 3, unbounded=True)
     assert prepare(UNITS["signed"](IMAGES[0]), signed).min() < -0.9
     with pytest.raises(InputError, match="values outside 0 to 1"):
         prepare(IMAGES[0], signed)
