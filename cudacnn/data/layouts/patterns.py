@@ -11,6 +11,7 @@ from cudacnn.data.layouts.split_folders import splits_within_class
 from cudacnn.data.questions import choice
 from cudacnn.data.samples import SPLIT_SPELLINGS, TRAIN, abridged, class_name
 from cudacnn.errors import InputError
+from cudacnn.system.console import counted
 
 CLASS, SPLIT, GROUP, ANY, FILENAME = "CLASS", "SPLIT", "GROUP", "ANY", "FILENAME"
 # A class and a serial number: cat.12, Abyssinian_100, cat (3), dog7, 0_153 or 0042_horse.
@@ -116,5 +117,5 @@ def layout_choice(tree: Folder, pattern: str) -> str:
     classes, photos = sorted(classes_in(reading)), sum(len(folder.photos) for folder in reading)
     result = f"{photos:,} photos in {len(classes):,} classes: {abridged(classes)}"
     if groups := sorted({assigned.group for assigned in reading.values()} - {""}):
-        result += f"; and {len(groups):,} groups, such as {groups[0]}"
+        result += f"; and {counted(len(groups), 'group')}, such as {groups[0]}"
     return choice("layout", pattern, result) if len(classes) > 1 else ""

@@ -9,7 +9,7 @@ from cudacnn.data.layouts.names import is_unlabelled
 from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import Skipped, class_name
 
-MASK_ENDING = re.compile(r"_mask(_\d+)?$")
+MASK_ENDING = re.compile(r"_(mask|seg|segmentation|gt)(_\d+)?\.\w+$")
 UNLABELLED = "it is unlabelled"
 
 
@@ -47,6 +47,6 @@ def _why_left_out(folder: Folder, parent: Folder, options: DataOptions, known: S
 
 def _masks_beside_photos(folder: Folder) -> set[str]:
     """Such as scan_mask.png beside scan.png."""
-    marked = [p for p in folder.photos if "_mask" in p and MASK_ENDING.search(stem_of(p))]
+    marked = list(filter(MASK_ENDING.search, folder.photos))
     stems = set(map(stem_of, folder.photos)) if marked else ()
-    return {photo for photo in marked if MASK_ENDING.sub("", stem_of(photo)) in stems}
+    return {photo for photo in marked if stem_of(MASK_ENDING.sub(".png", photo)) in stems}

@@ -70,7 +70,7 @@ LAYOUTS = {
     "covid radiography": {"train": "set/{c}/images/{i}.png", "unused": "set/{c}/masks/{i}.png"},
     "masks beside their photos": {
         "train": "{c}/{c} ({i}).png",
-        "unused": "{c}/{c} ({i})_mask.png|{c}/{c} ({i})_mask_1.png",
+        "unused": "{c}/{c} ({i})_mask.png|{c}/{c} ({i})_mask_1.png|{c}/{c} ({i})_gt.bmp",
     },
     # Ordinary sets, which the rules above must leave alone.
     "vehicles": {"train": FLAT, "classes": ("bus", "car", "train")},
