@@ -38,10 +38,10 @@ def file_pieces(metadata: Mapping[str, str], arrays: Mapping[str, np.ndarray]) -
     return [memoryview(start), *(bytes_of(arrays[name]) for name in names)]
 
 
-def read_tensors(path: Path) -> tuple[dict[str, str], dict[str, np.ndarray]]:
-    """The metadata, and views of one copy of the file, so that the file may then be replaced."""
+def read_tensors(path: Path, mapped: bool = False) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    """The metadata, and views of a copy of the file. One that never changes may be `mapped`."""
     with opened(path, copies=2):  # the weights are copied again on their way to the device
-        content = np.fromfile(path, np.uint8)
+        content = np.asarray(np.memmap(path, mode="r")) if mapped else np.fromfile(path, np.uint8)
         start = LENGTH_BYTES + int.from_bytes(content[:LENGTH_BYTES].data, "little")
         header = json.loads(content[LENGTH_BYTES:start].tobytes())
         metadata = header.pop("__metadata__", None) or {}

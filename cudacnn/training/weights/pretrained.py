@@ -120,7 +120,7 @@ def _from_export(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndar
 
 
 def _from_file(path: Path, name: str, settings: ModelSettings) -> Pretrained:
-    metadata, arrays = read_tensors(path)
+    metadata, arrays = read_tensors(path, mapped=not Path(name).exists())  # in the hub's cache
     if is_exported(metadata):
         return _from_export(path, metadata, arrays)
     if metadata.get("format") != "cudacnn":
