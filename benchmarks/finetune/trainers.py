@@ -34,7 +34,8 @@ class Cudacnn:
 
     def train(self, task: Path, seed: int, overrides: Sequence[str] = ()) -> float:
         """Returns the seconds. Validation takes a tenth of the images, as it does by default."""
-        for folder in self.run, *(self._cache / kind for kind in ("photos", "copies", "features")):
+        kinds = "photos", "copies", "features", "maps"
+        for folder in self.run, *(self._cache / kind for kind in kinds):
             shutil.rmtree(folder, ignore_errors=True)
         keys = f"data.path={task / 'train'}", "data.test=0", f"data.seed={seed}", *overrides
         started = time.perf_counter()

@@ -111,6 +111,7 @@ def _probe(run: Run, state: State, transform: InputTransform, trunk: Trunk, give
         verdict.append("chosen: " + " ".join(f"train.{k}={v}" for k, v in choices.items()))
     elif not has_steps:
         choices["epochs"], row = 1, _row(_scores(fitted.logits(training), labels), scores, seconds)
+        verdict.append("the head has converged, so no steps follow unless you set train.epochs")
     on_device = state if row and cache.computed else None
     return Probe(
         network, given | head, choices, verdict, seconds, outputs, cache.digest, on_device, row
