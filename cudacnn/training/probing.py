@@ -72,8 +72,9 @@ def probe_features(run: Run) -> Probe | None:
     given = run.pretrained.parameters_for(config, network, dataset.classes)
     if len(seen := _seen_images_here(run)) and seen.all():  # so a new head forgets nothing
         given = {name: given[name] for name in given.keys() - _head_parameters(network)}
-    trunk = _trunk(network, new=network.parameters.keys() - given.keys())
-    return trunk and _probe(run, State(network, run.backend.precision), transform, trunk, given)
+    if not (trunk := _trunk(network, new=network.parameters.keys() - given.keys())):
+        return None
+    return _probe(run, State(network, run.backend.precision), transform, trunk, given)
 
 
 def _probe(run: Run, state: State, transform: InputTransform, trunk: Trunk, given: Arrays) -> Probe:
