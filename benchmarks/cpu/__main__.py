@@ -12,6 +12,7 @@ from benchmarks.cpu import commands, depthwise, predicting, training
 
 TABLES = {
     "steps": training.steps,
+    "avx2": training.steps_with_avx2,
     "threads": training.threads,
     "depthwise": depthwise.table,
     "predict": predicting.table,

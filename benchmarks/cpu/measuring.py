@@ -5,6 +5,7 @@ That gives it its own peak of memory, and keeps one's idle threads from spinning
 
 import math
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -22,9 +23,23 @@ Result = TypeVar("Result")
 SECONDS, FEWEST_RUNS = 0.5, 3
 
 
-def in_new_process(function: Callable[..., Result], *arguments: object) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+def in_new_process(
+    function: Callable[..., Result], *arguments: object, setup: Callable[[], None] | None = None
+) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), setup) as process:
         return process.submit(function, *arguments).result()
+
+
+def restrict_to_avx2() -> None:
+    """Hides AVX-512 from cudacnn and from PyTorch, in a process that has not yet used either."""
+    import llvmlite.binding as llvm
+
+    os.environ.update(
+        ATEN_CPU_CAPABILITY="avx2", ONEDNN_MAX_CPU_ISA="AVX2", MKL_ENABLE_INSTRUCTIONS="AVX2"
+    )
+    features = llvm.get_host_cpu_features()
+    features.update({name: False for name in features if name.startswith(("avx512", "avx10"))})
+    llvm.get_host_cpu_features = lambda: features
 
 
 def median_seconds(work: Callable[[], object], to_beat: float = math.inf) -> float:

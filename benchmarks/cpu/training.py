@@ -1,7 +1,7 @@
 """A step of SGD with momentum. Ours also gathers and normalises its batch."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -90,15 +90,22 @@ def _pytorch(workload: Workload) -> tuple[float, int]:
     return min(seconds, other), peak
 
 
-def steps(only: Collection[str]) -> Rows:
+def steps(only: Collection[str], setup: Callable[[], None] | None = None) -> Rows:
     yield "Step of", "Batch", "cudacnn, ms", "PyTorch, ms", "Speed", "cudacnn, MB", "PyTorch, MB"
     for name, workload in NETWORKS.items():
         if name in (only or NETWORKS):
-            theirs, their_bytes = in_new_process(_pytorch, workload)
-            ours, our_bytes = in_new_process(_ours, workload)
+            theirs, their_bytes = in_new_process(_pytorch, workload, setup=setup)
+            ours, our_bytes = in_new_process(_ours, workload, setup=setup)
             times = milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}"
             shape = f"{workload.batch} of {workload.side} px"
             yield f"`{name}`", shape, *times, round(our_bytes / 1e6), round(their_bytes / 1e6)
+
+
+def steps_with_avx2(only: Collection[str]) -> Rows:
+    """As on most laptops, with both libraries restricted alike."""
+    return steps(
+        only or ("resnet18", "convnext_tiny", "efficientnet_b0"), measuring.restrict_to_avx2
+    )
 
 
 def _with_threads(workload: Workload, count: int) -> tuple[float, bytes]:
