@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from cudacnn.kernels.cpu.jit.control import loop, vectors
+from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, sum_of_lanes
-from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, where
+from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, where
 from cudacnn.kernels.cpu.lowering import TASK_ELEMENTS, Chunks, workspace
 from cudacnn.kernels.tensor import Tensor
 
@@ -41,8 +41,10 @@ def sum_in_float64(start: Pointer, count: Int, stride: Int) -> Value:
 def sum_of_row(count: Value, term: Callable[[Value], Value]) -> Value:
     """Of `count` elements, which `term` gives a vector at a time."""
     total = Variable(splat(0))
-    for index in vectors(count):
-        total += where(lanes_below(count - index), term(index), 0)
+    for index in vectors(whole := count - count % lanes()):
+        total += term(index)
+    with when(whole < count):
+        total += where(lanes_below(count - whole), term(whole), 0)
     return sum_of_lanes(total.value)
 
 

@@ -12,7 +12,8 @@ from cudacnn.kernels.cpu.grid import Grid
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
-from cudacnn.kernels.cpu.jit.simd import splat
+from cudacnn.kernels.cpu.jit.simd import lane_numbers, splat
+from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.values import (
     Int,
     Value,
@@ -69,31 +70,29 @@ class Input(NamedTuple):
     columns: Int  # of pixels in the table
 
     @classmethod
-    def of(cls, problem: Correlation) -> "Input":
+    def of(cls, problem: Correlation, target: CpuTarget) -> "Input":
         x, (depth, height, width), strip = problem.x, problem.taps.shape, Strip.of(problem)
         offsets = problem.offsets if problem.taps.size else np.zeros(3, np.int64)
         geometry = Grid.of(x), x.channels, problem.results, problem.strides, pointer(offsets)
         rows = depth * height if width else 0
-        columns = (problem.axes[2].length + strip.length) * strip.stride + max(
-            strip.offsets, default=0
-        )
+        reach = (problem.axes[2].length + strip.length) * strip.stride
+        columns = target.whole_vectors(reach + max(strip.offsets, default=0))
         table = pointer(Scratch(rows * (1 + columns), INDEX))
         return cls(pointer(x), *geometry, rows, pointer(zeros(x.channels)), table, columns)
 
     def start_line(self, line: tuple[Value, Value, Value], strip: Strip) -> Value:
         """Fills the table for a line of results, and returns the length of what it filled."""
-        end = Variable(0)
+        end, steps = Variable(0), lane_numbers().to("i64") * (self.channels * self.x.dtype.itemsize)
         for row in loop(self.filter_rows):
             dz, dy, dx = (self.offsets[3 * row * len(strip.offsets) + axis] for axis in range(3))
             z, y = line[1] * self.strides[0] + dz, line[2] * self.strides[1] + dy
             with when(self.grid.has_line(z, y)):
                 entries, first = self.table + end.value, self.grid.pixel(line[0], z, y, dx)
                 entries[0] = row
-                for j in loop(self.columns):
-                    pixel = self.x + (first + j) * self.channels
-                    entries[1 + j] = pixel.or_else(
-                        inside(dx + j, self.grid.width), self.zeros
-                    ).address
+                for j in vectors(self.columns):
+                    pixels = (self.x + (first + j) * self.channels).as_integer() + steps
+                    present = inside(lane_numbers().to("i64") + (dx + j), self.grid.width)
+                    entries.store(1 + j, where(present, pixels, self.zeros.as_integer()))
                 end += 1 + self.columns
         return end.value
 
@@ -128,7 +127,14 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     width, channels = problem.axes[2].length, problem.x.channels
     lines = Chunks.of_rows(problem.rows // width, width * channels * (1 + problem.taps.size // 9))
     taps = problem.taps.ravel() * channels
-    arguments = Input.of(problem), problem.weights, taps, problem.output_view, epilogue, lines
+    arguments = (
+        Input.of(problem, context.target),
+        problem.weights,
+        taps,
+        problem.output_view,
+        epilogue,
+        lines,
+    )
     return [_correlate(lines.tasks, *arguments, strip=Strip.of(problem))]
 
 
@@ -186,7 +192,7 @@ def weight_gradient(problem: Correlation, accumulate: bool, context: Context) ->
     totals = Scratch(problem.window.taps * context.target.whole_vectors(problem.x.channels))
     launch = _weight_gradient(
         lines.tasks,
-        Input.of(problem),
+        Input.of(problem, context.target),
         problem.y,
         sums.partials,
         lines,

@@ -15,7 +15,7 @@ from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, maximum,
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, unravel
 
 TASKS = 32  # wanted where there is enough work
-TASK_PRODUCTS = 1 << 19  # the least work for a task
+TASK_PRODUCTS = 1 << 17  # the least work for a task
 BLOCK_BYTES, LARGEST_BLOCK_BYTES = 1 << 18, 1 << 22  # of a task's patches
 FEWEST_ROWS, MOST_ROWS = 8 * ROWS, 64 * ROWS  # fewer rows do not repay reading the weights
 EPILOGUE_VECTORS = 6  # that are finished at a time
@@ -37,10 +37,11 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     height, width = gemm.tile_shape(problem.rows, columns, target)
     packed, packing = filters.pack(width)
     stride = gemm.row_stride(k_size + target.lanes, target)
-    blocks = _row_blocks(problem.rows, stride * target.real.itemsize, height)
-    # Where there are few rows, the columns are divided too. Reading the weights costs as much as
-    # multiplying them by two tiles.
-    wanted = min(TASKS, max(problem.rows, 2 * ROWS) * k_size * columns // TASK_PRODUCTS + 1)
+    blocks = _row_blocks(problem, stride * target.real.itemsize, height)
+    # Where there are few rows, the columns are divided too, though each part copies the patches.
+    # Reading the weights takes as long as multiplying them by two tiles.
+    work = max(problem.rows, 2 * ROWS) * k_size * columns
+    wanted = min(TASKS, work // (TASK_PRODUCTS if problem.is_pointwise else 4 * TASK_PRODUCTS) + 1)
     panels = Chunks.into(ceil_div(columns, width), ceil_div(wanted, blocks.tasks))
     output = Output(epilogue, problem.output_view, problem.y.channels, columns)
     block = Scratch(0 if problem.is_pointwise else blocks.size * stride)
@@ -52,8 +53,10 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     return [*problem.packing(packed, [packing], context), launch]
 
 
-def _row_blocks(rows: int, row_bytes: int, height: int) -> Chunks:
-    fewest = min(FEWEST_ROWS, LARGEST_BLOCK_BYTES // row_bytes + 1)
+def _row_blocks(problem: Correlation, row_bytes: int, height: int) -> Chunks:
+    rows, fewest = problem.rows, min(FEWEST_ROWS, LARGEST_BLOCK_BYTES // row_bytes + 1)
+    if problem.is_pointwise and rows < 2 * fewest:  # so each weight is read once
+        fewest = rows
     most = max(min(BLOCK_BYTES // row_bytes, MOST_ROWS, ceil_div(rows, TASKS)), fewest)
     return Chunks.evenly(rows, most, height)
 

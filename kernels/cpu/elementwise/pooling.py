@@ -72,12 +72,12 @@ class Pool(NamedTuple):
                 at.append(padded // stride - back[axis])
                 tap.append(distance // dilation)
                 covers &= inside(at[-1], self.outputs[axis]) & (distance < window.span[axis])
-                covers &= (distance % dilation).equals(0)
+                covers &= distance % dilation == 0
             with when(covers):
                 index = self.outputs.pixel(line.image, *at) * self.channels + channel
                 share = read(index)
                 if self.argmax:
-                    chosen = self.argmax.load(index).to("i32").equals(self._number(tuple(tap)))
+                    chosen = self.argmax.load(index).to("i32") == self._number(tuple(tap))
                     share = where(chosen, share, 0)
                 total += share / self._count(tuple(at)) if self.pooling.mode == "average" else share
         return total.value

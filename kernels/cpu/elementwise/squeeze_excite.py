@@ -1,4 +1,4 @@
-"""Squeeze and excitation. Sums take whole images as tasks, and the other passes take pixels."""
+"""Squeeze and excitation. Sums take images or their parts as tasks, and the others take pixels."""
 
 import functools
 import math
@@ -15,7 +15,18 @@ from cudacnn.kernels.cpu.jit.control import loop, vectors
 from cudacnn.kernels.cpu.jit.kernel import Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.values import Operand, Value
-from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, workspace
+from cudacnn.kernels.cpu.lowering import (
+    TASK_ELEMENTS,
+    Chunks,
+    Context,
+    Step,
+    ceil_div,
+    lower,
+    unravel,
+    workspace,
+)
+
+SQUEEZE_PARTS = 16  # of a large image, so that predicting one image keeps the threads busy
 
 
 class Source(NamedTuple):
@@ -53,21 +64,33 @@ def _images(source: ops.Activated) -> Chunks:
 
 @lower.register
 def _lower_squeeze(op: ops.Squeeze, context: Context) -> list[Step]:
-    images, running = _images(op.source), Scratch(op.y.channels)
-    return [_squeeze(images.tasks, Source.of(op.source), op.weight, op.y, running, images)]
+    source = Source.of(op.source)
+    parts = Chunks.into(source.pixels, SQUEEZE_PARTS, ceil_div(4 * TASK_ELEMENTS, source.channels))
+    total, images = sums.PartialSums(op.y, parts.tasks), _images(op.source)
+    arguments = source, op.weight, total.partials, Scratch(source.channels), images, parts
+    return [_squeeze(images.tasks * parts.tasks, *arguments), *total.launches()]
 
 
 @kernel
 def _squeeze(
-    task: Value, source: Source, weight: Value, y: Pointer, running: Pointer, images: Chunks
+    task: Value,
+    source: Source,
+    weight: Value,
+    partials: Pointer,
+    running: Pointer,
+    images: Chunks,
+    parts: Chunks,
 ) -> None:
-    channels = source.channels
-    for image in images.items(task):
+    (group, part), channels = unravel(task, parts), source.channels
+    for image in images.items(group):
         sums.clear(running, channels)
-        for _, index, channel in source.walk(image * source.pixels, (image + 1) * source.pixels):
+        for _, index, channel in source.walk(
+            *(image * source.pixels + at for at in parts.bounds(part))
+        ):
             running.add_to(channel, source.value(index, channel))
+        row = partials + (part * images.total + image) * channels
         for channel in vectors(channels):
-            y.store(image * channels + channel, weight * running.load(channel), channels - channel)
+            row.store(channel, weight * running.load(channel), channels - channel)
 
 
 @lower.register

@@ -11,6 +11,7 @@ from cudacnn.kernels import records
 from cudacnn.kernels.cpu import random, sums
 from cudacnn.kernels.cpu.grid import Grid
 from cudacnn.kernels.cpu.input.sampling import LEVELS, Images, tone_curves
+from cudacnn.kernels.cpu.jit import maths
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
@@ -40,8 +41,28 @@ class Renderer(NamedTuple):
     fields: Pointer | None  # views x 2 x height x width
     elastic: Operand
     recolour: bool
-    mean: Pointer
+    mean: Pointer  # both are repeated for each pixel of a line
     std: Pointer
+
+    def copy_if_cropped(self, number: Value, z: Value, y: Value, target: Pointer) -> Value | bool:
+        """Writes a line that needs no interpolation, as in prediction. Returns whether it did."""
+        if self.views.dtype != records.VIEW or self.fields or self.recolour or self.images.curves:
+            return False
+        images, view, width = self.images, self.views + number, self.grid.width
+        warps = [view.field("warp") + 4 * axis for axis in range(3)]
+        start = [_affine(warp, (z.to(real()), y.to(real()), 0)) for warp in warps]
+        cropped = constant(True)
+        for warp, at, size, step in zip(warps, start, images.grid, (0, 0, 1), strict=True):
+            room = constant(size - step * (width - 1)).to(real())
+            cropped &= (warp[2] == step) & (maths.floor(at) == at) & (at >= 0) & (at < room)
+        with when(cropped):
+            pixel = images.grid.pixel(view.field("image")[0], *(at.to("i64") for at in start))
+            for i in vectors(count := width * images.channels):
+                value = (
+                    images.pixels.load(pixel * images.channels + i).to(real()) / images.full_scale
+                )
+                target.store(i, (value - self.mean.load(i)) / self.std.load(i), count - i)
+        return cropped
 
     def render(
         self, number: Value, z: Value, y: Value, x: Value, channel: Value, count: int
@@ -80,7 +101,7 @@ class Renderer(NamedTuple):
         return [total.value for total in totals]
 
 
-def _affine(row: Pointer, point: Sequence[Value]) -> Value:
+def _affine(row: Pointer, point: Sequence[Operand]) -> Value:
     return sum((row[axis] * point[axis] for axis in range(3)), row[3])
 
 
@@ -118,7 +139,10 @@ def _lower(op: Augment, context: Context) -> list[Step]:
         scratches = Scratch(width + reach + spare), Scratch((height + reach) * (width + spare))
         steps.append(_elastic_field(2 * views, op.views, height, width, fields, *scratches))
 
-    mean, std = (pointer(np.resize(np.array(each, float), channels)) for each in (op.mean, op.std))
+    mean, std = (
+        pointer(np.tile(np.resize(each, channels), width + spare).astype(context.target.real))
+        for each in (op.mean, op.std)
+    )
     renderer = Renderer(
         images, pointer(op.views), Grid(depth, height, width), pointer(fields), float(op.elastic),
         op.recolour, mean, std,
@@ -185,7 +209,10 @@ def _augment(
     sums.clear(padded, output.padded_length)
     for line in lines.items(task):
         image, z, y = grid.locate(line)
-        for x in vectors(grid.width):
+        copied = not noise and renderer.copy_if_cropped(
+            image * views, z, y, padded + output.padding
+        )
+        for x in vectors(where(copied, 0, grid.width)):
             for channel in loop(0, channels, at_once):
                 values = _mixed(renderer, image * views, views, (z, y, x), channel, at_once)
                 for offset, value in enumerate(values):

@@ -52,10 +52,12 @@ class Pointer:
     def viewed_as(self, dtype: np.dtype) -> "Pointer":
         return Pointer(self.address.name, dtype)
 
+    def as_integer(self) -> Value:
+        return self.address.cast("ptrtoint", "i64")
+
     def distance_from(self, other: "Pointer") -> Value:
         """In elements. `other` must not be further on."""
-        own, its = (each.address.cast("ptrtoint", "i64") for each in (self, other))
-        return (own - its) // self.dtype.itemsize
+        return (self.as_integer() - other.as_integer()) // self.dtype.itemsize
 
     def field(self, name: str) -> "Pointer":
         """Of the record that it points to."""
@@ -68,7 +70,7 @@ class Pointer:
         return Pointer(where(valid, self.address, other.address).name, self.dtype)
 
     def pointer_at(self, index: Int, dtype: np.dtype) -> "Pointer":
-        """Reads one from a table, into which its `address` was written."""
+        """Reads a pointer that was stored as an integer."""
         return Pointer(instruction(f"load ptr, {(self + index).address}"), dtype)
 
     def __getitem__(self, index: Int) -> Value:
@@ -125,8 +127,7 @@ class Pointer:
         call("llvm.prefetch.p0", None, (self + index).address, read, second_level, data)
 
     def _converted(self, value: Operand) -> Value:
-        value = constant(value, self.element)
-        return value if value.element == "ptr" else value.to(self.element)
+        return constant(value, self.element).to(self.element)
 
     def _read(self, index: Int, is_vector: bool) -> Value:
         result = Value("", self.element, is_vector)
