@@ -100,7 +100,7 @@ class Value:
     __le__ = _operator("icmp sle", "fcmp ole")
     __gt__ = _operator("icmp sgt", "fcmp ogt")
     __ge__ = _operator("icmp sge", "fcmp oge")
-    __eq__ = equals = _operator("icmp eq", "fcmp oeq")  # type: ignore[assignment]
+    __eq__ = _operator("icmp eq", "fcmp oeq")  # type: ignore[assignment]
     __ne__ = _operator("icmp ne", "fcmp une")  # type: ignore[assignment]
     is_index_below = _operator("icmp ult")  # 0 <= self < other
 

@@ -49,7 +49,7 @@ def _loss(
             """Of a vector of classes, before smoothing."""
             if target_table:
                 return target_table.load(label * classes + c)
-            return where(lane_numbers().equals((label - c).to("i32")), splat(1), 0)
+            return where(lane_numbers() == (label - c).to("i32"), splat(1), 0)
 
         def terms(x: Value, wanted: Value) -> tuple[Value, Value]:
             """The loss of a vector of logits, and its gradient."""
@@ -82,7 +82,7 @@ def _loss(
         for c in vectors(classes):
             d_row.store(c, loss_and_gradient(c)[1] * scale, classes - c)
         log_row[0] = sums.sum_of_row(classes, lambda c: loss_and_gradient(c)[0])
-        log_row[1] = sums.sum_of_row(classes, mistakes).equals(0)
+        log_row[1] = sums.sum_of_row(classes, mistakes) == 0
 
     for image in images.items(task):
         log_row = log + 2 * (step.field("slot")[0] * images.total + image)
