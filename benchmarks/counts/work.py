@@ -101,6 +101,7 @@ def _implicit_gemm(work: Work, record: Record, conv: Convolution) -> Work:
 
     x = size * conv.batch * math.prod(conv.plane) * conv.inputs
     y = size * conv.batch * math.prod(conv.output_plane) * conv.outputs
+    y //= 4 if defines.get("POOLS") else 1
     operands = x + y + size * conv.taps * conv.inputs * conv.outputs
     # A stride that is longer than the filter leaves some of x unread.
     unread = x * max(1 - conv.taps / math.prod(conv.stride), 0) * (conv.direction != "dgrad")

@@ -211,7 +211,9 @@ class Tile:
             return 1
         is_usual_wgrad = not gemm.epilogue and self.n == 256  # for wide layers
         is_rare = self.shape in RARE_SHAPES and not is_usual_wgrad
-        return RARE_PENALTY if is_rare or target.tier == "wgmma" else UNCOMMON_PENALTY
+        # Only these tiles can split an fprop's K, which a GEMM of few rows needs to fill the GPU.
+        is_rare |= target.tier == "wgmma" and not (gemm.epilogue and self.split_k.splits > 1)
+        return RARE_PENALTY if is_rare else UNCOMMON_PENALTY
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
         k_tile = self.k * _cycles_a_k(self.shape, target) + BARRIER_CYCLES
