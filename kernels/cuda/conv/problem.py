@@ -61,8 +61,8 @@ class ConvProblem:
         return self.geometry.defines() | self.epilogue.defines(target)
 
 
-class SeparateReduction(NamedTuple):
-    """What a wgrad kernel needs to leave its splits of K to a second launch, and that launch."""
+class Splitting(NamedTuple):
+    """What a wgrad kernel needs to split K, and the launch that adds up the splits, if any."""
 
     defines: dict[str, Define]
     results: tuple[Tensor | None, Tensor | None]  # the kernel's `d_weights` and `d_bias`
@@ -99,14 +99,16 @@ class WgradProblem:
         shape = splits, self.rows, self.geometry.out_channels
         return Tensor("split-K workspace", shape, Real.FULL)
 
-    def reduced_apart(self, splits: int) -> "SeparateReduction":
-        """For wgrad.cuh. The same kernel serves a single split, which needs no second launch."""
-        op, defines = self.op, self.defines() | SplitK(2, separate_reduce=True).defines()
-        if splits == 1:
-            return SeparateReduction(defines, (op.d_weights, op.d_bias), [])
+    def split(self, split_k: SplitK, in_launch: bool = False) -> "Splitting":
+        """For wgrad.cuh. A single split can share the kernel of either kind of reduction."""
+        op, splits = self.op, split_k.splits
+        apart = not (split_k.reduces_in_launch or (in_launch and splits == 1))
+        defines = self.defines() | SplitK(2, separate_reduce=apart).defines()
+        if splits == 1 or not apart:
+            return Splitting(defines, (op.d_weights, op.d_bias), [])
         workspace = self.workspace(splits)
         defines["ACCUMULATE"] = False
-        return SeparateReduction(defines, (workspace, op.d_bias), [self.reduce(workspace)])
+        return Splitting(defines, (workspace, op.d_bias), [self.reduce(workspace)])
 
     def reduce(self, workspace: Tensor) -> Launch:
         splits, rows, columns = workspace.shape

@@ -5,7 +5,7 @@
 // such a matrix for each split, and wgrad_reduce.cu adds them up.
 //
 // Defines:
-//   HAS_BIAS     whether the GEMM has the row of a bias gradient
+//   HAS_BIAS     whether the GEMM has a row for the bias, unless `d_bias` is null
 //   ACCUMULATE   whether to add to the gradients rather than overwrite them
 //   EVEN_N       whether the output channels fill whole tiles
 #pragma once
@@ -34,7 +34,7 @@ struct Gradients {
     return {d_weights, d_bias, weight_rows, columns};
   }
 
-  DEVICE int rows() const { return weight_rows + HAS_BIAS; }
+  DEVICE int rows() const { return weight_rows + (HAS_BIAS && d_bias); }
 
   // Stores 16 rows of a warp's accumulators, which start at (m0, n0), except rows from m_end on.
   template <int Count>

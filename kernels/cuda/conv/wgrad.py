@@ -12,7 +12,7 @@ from cudacnn.kernels.cuda.conv.options import wgrad_options
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
 from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
 from cudacnn.kernels.cuda.gemm import tiles
-from cudacnn.kernels.cuda.gemm.tiles import GemmShape, Tile
+from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK, Tile
 from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls, ceil_div
 from cudacnn.kernels.ops import ConvWeightGradient, PointwiseGradient, multiply_flops
 
@@ -52,12 +52,11 @@ def _cp_async_calls(
     problem: WgradProblem, gemm: GemmShape, tile: Tile, target: GpuTarget
 ) -> list[Call]:
     op, geometry, split_k = problem.op, problem.geometry, tile.split_k
-    splitting, results, reduction = problem.reduced_apart(split_k.splits)
-    if split_k.reduces_in_launch or (tile.is_general and not split_k.separate_reduce):
-        splitting = problem.defines() | split_k.defines() | {"SPLIT_K": True}
-        results, reduction = (op.d_weights, op.d_bias), []
+    splitting, results, reduction = problem.split(split_k, in_launch=tile.is_general)
     even_n = gemm.n % tile.n == 0 and not tile.is_general
     defines = geometry.defines() | tile.defines(target) | splitting | {"EVEN_N": even_n}
+    if geometry.taps == 1:  # a network has these both with a folded batch norm's bias and without
+        defines["HAS_BIAS"] = True
     counts = np.int32(problem.weight_rows), divisor(ceil_div(gemm.n, tile.n))
     launch = Launch(
         "conv/wgrad.cu",
@@ -77,7 +76,7 @@ def _wgmma_calls(
 ) -> list[Call]:
     """One kernel serves with and without a bias; see sm90/wgrad.cuh."""
     op, geometry, splits = problem.op, problem.geometry, tile.split_k.splits
-    splitting, results, reduction = problem.reduced_apart(splits)
+    splitting, results, reduction = problem.split(SplitK(splits, separate_reduce=True))
     defines = geometry.defines() | tile.defines(target) | tile.wgrad_defines(geometry) | splitting
     counts = np.int32(problem.weight_rows), divisor(ceil_div(gemm.n, tile.n))
     launch = Launch(

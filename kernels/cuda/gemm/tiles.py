@@ -29,6 +29,10 @@ REGISTERS_PER_SM = 65536
 MANY_ACCUMULATORS = 96  # for each thread; with more, a kernel is at the limit of 255 registers
 LONG_K_TILES = 64  # a block with more k-tiles is always split, unless half the GPU is busy
 FAN_IN = 8  # of split-K's reduction tree
+SEPARATE_REDUCE_FLOPS = 2e9  # a smaller wgrad takes one launch, as small steps are bound by them
+# A larger one is split until it fills this share of the SMs, unless its K is so short that the
+# partial results would outweigh its operands.
+FULL_SHARE, LONG_K = 0.9, 8192
 SPLITS_IN_FLIGHT = 64  # in wgrad_reduce.cu
 TURING_STAGES = 2  # a third k-tile is in registers
 MAX_BLACKWELL_WINDOWS = 12  # that a thread copies from; with more, ptxas spills their origins
@@ -85,6 +89,11 @@ class GemmShape:
     def moved_bytes(self) -> float:
         each = self.epilogue.moved_bytes if self.epilogue else 4
         return self.operand_bytes + self.batch * self.m * self.n * each
+
+    @property
+    def reduces_apart(self) -> bool:
+        """Whether it is a wgrad whose splits of K are added up by a second launch."""
+        return not self.epilogue and 2 * self.m * self.n * self.k >= SEPARATE_REDUCE_FLOPS
 
     @property
     def streams(self) -> bool:
@@ -249,20 +258,28 @@ def shared_bytes_per_block(target: GpuTarget, blocks_per_sm: int) -> int:
 
 
 def split_k_options(
-    gemm: GemmShape, tiles: int, k_tiles: int, wave: int, in_launch: bool = False
+    gemm: GemmShape,
+    tiles: int,
+    k_tiles: int,
+    blocks_per_sm: int,
+    target: GpuTarget,
+    in_launch: bool = False,
 ) -> list[SplitK]:
-    """Splits that fill at most one wave of `wave` blocks, or two, with at least 2 k-tiles each.
+    """Splits that fill at most one wave of blocks, or two, with at least 2 k-tiles each.
 
-    `in_launch` says whether the kernel may add them up itself. A wgrad can leave it to another.
+    `in_launch` says whether the kernel can add them up itself.
     """
+    wave = blocks_per_sm * target.multiprocessors
     one_wave = wave // tiles
     counts = {1, 2 * wave // tiles, one_wave, *(2**n for n in range(one_wave.bit_length()))}
     fewest = max(min(k_tiles // LONG_K_TILES, one_wave // 2), 1)
     splits = [count for count in sorted(counts) if fewest <= count <= max(k_tiles // 2, 1)]
-    options = [SplitK(count) for count in splits if in_launch or count == 1]
-    if not gemm.epilogue:
-        options += [SplitK(count, separate_reduce=True) for count in splits if count > 1]
-    return options
+    if not gemm.reduces_apart:
+        return [SplitK(count) for count in splits if in_launch or count == 1]
+    if gemm.k >= LONG_K:
+        least = FULL_SHARE * target.multiprocessors
+        splits = [count for count in splits if count * tiles >= least] or splits
+    return [SplitK(count, separate_reduce=count > 1) for count in splits]
 
 
 def estimate(gemm: GemmShape, tile: Tile, target: GpuTarget) -> float:
@@ -327,9 +344,7 @@ def _configurations(shape: TileShape, gemm: GemmShape, target: GpuTarget) -> Ite
     # A short K does not fill every stage, but with as many it shares the kernel of a long K.
     most_stages = TURING_STAGES if target.is_turing else 3 if plain else 5
     tiles = ceil_div(gemm.m, m) * ceil_div(gemm.n, n) * gemm.batch
-    # The largest tiles have no registers left to add up splits. In a wgrad, that would be one more
-    # kernel for each tile, and gains only on the smallest.
-    in_launch = accumulators <= MANY_ACCUMULATORS if gemm.epilogue else shape == SMALLEST_SHAPE
+    in_launch = accumulators <= MANY_ACCUMULATORS  # larger tiles have no registers left for that
     for k in (16,) if plain else (64,) if shape == SMALLEST_SHAPE else (64, 32):
         k_tiles, stage_bytes = ceil_div(gemm.k, k), (m + n) * k * element_bytes(target)
         pressure = 4 * accumulators if plain else accumulators  # fp32 fragments are far larger
@@ -344,8 +359,7 @@ def _configurations(shape: TileShape, gemm: GemmShape, target: GpuTarget) -> Ite
             stages = min(shared_bytes_per_block(target, blocks_per_sm) // stage_bytes, most_stages)
             if stages < min(3 if k_tiles > 1 else 2, most_stages):
                 continue
-            wave = blocks_per_sm * target.multiprocessors
-            for split_k in split_k_options(gemm, tiles, k_tiles, wave, in_launch):
+            for split_k in split_k_options(gemm, tiles, k_tiles, blocks_per_sm, target, in_launch):
                 yield Tile(*shape, k, stages, blocks_per_sm, split_k)
             if stages == most_stages:
                 break  # a lower occupancy would gain nothing

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.problem import ConvProblem, WgradProblem, blocks_along_rows
 from cudacnn.kernels.cuda.gemm.tiles import (
+    FAN_IN,
     FEW_CHANNELS,
     L2_BANDWIDTH,
     LATENCY,
@@ -77,8 +78,16 @@ class FewChannelsTile(Tile):
         return beside_operands + self.matrix_bytes + self.halo_bytes
 
     def grid(self, gemm: GemmShape, target: GpuTarget) -> tuple[int, int]:
+        """The tiles along N, and the blocks that share the halo tiles."""
         tiles_n = ceil_div(gemm.n, self.n)
-        return tiles_n, blocks_along_rows(self.halo_tiles, tiles_n, self.blocks_per_sm, target)
+        if not gemm.epilogue:
+            return tiles_n, self.split_k.splits
+        return tiles_n, self.wave(gemm, target)
+
+    def wave(self, gemm: GemmShape, target: GpuTarget) -> int:
+        """The blocks for each tile along N that fill the GPU once."""
+        tiles_n = ceil_div(gemm.n, self.n)
+        return blocks_along_rows(self.halo_tiles, tiles_n, self.blocks_per_sm, target)
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
         """Those of halo.cuh."""
@@ -111,7 +120,7 @@ class FewChannelsTile(Tile):
         read = 2 * self.k * (self.m * self.warps_n + self.n * self.warps_m)
         arithmetic = 2 * self.m * self.n * self.k / peaks(target.capability).mma_sync
         busy = math.hypot(arithmetic, (copied + read) / SHARED_BANDWIDTH, copied / L2_BANDWIDTH)
-        stalled = 2 * LATENCY + self.k // 16 * STEP_CYCLES
+        stalled: float = 2 * LATENCY + self.k // 16 * STEP_CYCLES
         if gemm.epilogue:
             epilogue = gemm.epilogue.cycles * WARP_PIXELS / 16 * self.n / 64
             busy += ISSUE_SHARE * epilogue * self.warps / 4
@@ -124,7 +133,7 @@ class FewChannelsTile(Tile):
         total = ceil_div(self.halo_tiles, blocks) * each_round
         if gemm.epilogue:
             return total + resident * self.matrix_bytes / L2_BANDWIDTH
-        return total + SplitK(blocks, separate_reduce=True).cycles(self.m * self.n, resident)
+        return total + self.split_k.cycles(self.m * self.n, resident)
 
 
 def supports(geometry: Geometry, target: GpuTarget) -> bool:
@@ -157,7 +166,11 @@ def wgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> lis
     def tiles() -> Iterator[FewChannelsTile]:
         for rows in _row_counts(height, min(MAX_WGRAD_PIXELS // width, height)):
             shape = m, _tile_n(gemm), warps_m, 2, ceil_div(rows * width, 16) * 16
-            yield from _resident(shape, geometry, rows, gemm, target)
+            for tile in _resident(shape, geometry, rows, gemm, target):
+                wave, apart = tile.wave(gemm, target), gemm.reduces_apart
+                # Within the launch, fewer splits can save a level of the tree.
+                for splits in (wave,) if apart else (wave, min(wave, FAN_IN**2)):
+                    yield replace(tile, split_k=SplitK(splits, separate_reduce=apart))
 
     return cheapest(gemm, tiles(), target)
 
@@ -217,7 +230,7 @@ def wgrad(
     problem: WgradProblem, gemm: GemmShape, tile: FewChannelsTile, target: GpuTarget
 ) -> list[Call]:
     grid, op = tile.grid(gemm, target), problem.op
-    splitting, results, reduction = problem.reduced_apart(grid[1])
+    splitting, results, reduction = problem.split(tile.split_k)
     own = {"TILE_M": tile.m, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n}
     launch = Launch(
         "conv/few_channels/wgrad.cu",
@@ -225,7 +238,14 @@ def wgrad(
         tile.geometry.defines() | tile.defines(target) | own | splitting,
         grid,
         (tile.threads,),
-        (op.x, op.dy, tile.argument(), tile.geometry.shape(), *results),
+        (
+            op.x,
+            op.dy,
+            tile.argument(),
+            tile.geometry.shape(),
+            *results,
+            *tile.split_k_arguments(gemm),
+        ),
         tile.shared_bytes(gemm, target),
         multiply_flops(op),
         tile.choices(),

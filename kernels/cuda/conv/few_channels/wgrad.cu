@@ -12,11 +12,10 @@
 
 constexpr int BLOCKS = TILE_M / WARPS_M / 16;  // of 16 rows, for each warp
 constexpr int WARP_N = TILE_N / WARPS_N;
-static_assert(SEPARATE_REDUCE);
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2)
 wgrad_few_channels(const Working* x, const Working* dy, const Halo halo, const Shape shape,
-                   float* d_weights, float* d_bias) {
+                   float* d_weights, float* d_bias, float4* workspace, int* counters) {
   const int lane = threadIdx.x % 32;
   const int m0 = threadIdx.x / 32 / WARPS_N * BLOCKS * 16;
   const int warp_n0 = threadIdx.x / 32 % WARPS_N * WARP_N;
@@ -55,6 +54,8 @@ wgrad_few_channels(const Working* x, const Working* dy, const Halo halo, const S
     __syncthreads();  // every warp has read the tile
   }
 
+  const int tree = blockIdx.x * WARPS_M * WARPS_N + threadIdx.x / 32;
+  if (!reduce_splits(acc, tree, workspace, counters)) return;
   const auto result = Gradients::of_block(d_weights, d_bias, 8 * WINDOW_CHUNKS, outputs);
   UNROLLED for (int m = 0; m < BLOCKS; ++m) {
     result.store(acc[m], m0 + 16 * m, result.rows(), n0 + warp_n0);

@@ -245,9 +245,7 @@ def wgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Ite
     fitting = (tile for tile in map(tile_of, range(1, most_rows + 1)) if tile.stages >= 3)
     for _, tile in cheapest(padded, fitting, target):
         assert isinstance(tile, WgradHaloTile)
-        splits = split_k_options(
-            padded, tile.count(padded), tile.halo.tiles, target.multiprocessors
-        )
+        splits = split_k_options(gemm, tile.count(padded), tile.halo.tiles, 1, target)
         yield from cheapest(padded, (replace(tile, split_k=each) for each in splits), target)
 
 

@@ -228,10 +228,10 @@ def wgrad_options(
 ) -> Iterator[Option]:
     padded = replace(gemm, m=padded_window_size(geometry))
     for tile in WGRAD_TILES:
-        stages, wave = tile.most_stages(gemm, target), tile.blocks_per_sm * target.multiprocessors
+        stages, k_tiles = tile.most_stages(gemm, target), ceil_div(gemm.k, BLOCK)
         if has_bias and tile.n // BLOCK > BIAS_WARPS * ceil_div(padded.m, tile.m):
             continue
-        splits = split_k_options(padded, tile.count(padded), ceil_div(gemm.k, BLOCK), wave)
+        splits = split_k_options(gemm, tile.count(padded), k_tiles, tile.blocks_per_sm, target)
         configurations = (replace(tile, stages=stages, split_k=split_k) for split_k in splits)
         yield from cheapest(padded, configurations, target)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from cudacnn.kernels.cuda.gemm.tiles import SplitK
 from cudacnn.kernels.cuda.launch import GpuTarget, calls
 from tests.emulator import CARD, cuda_backend
 from tests.kernels.consumers import conv_then_pool
@@ -41,6 +42,11 @@ def test_fp16():
     with forced_method("few_channels"):
         program = [STEM.forward(bias=True), STEM.weight_gradient(bias=True)]
         check(program, "mma-fp16", on=[cuda_backend("mma-fp16", card=CARD)])
+
+
+def test_a_second_launch_can_add_up_the_splits():
+    with forced_method("few_channels", split_k=SplitK(4, separate_reduce=True)):
+        check([STEM.weight_gradient(bias=True, accumulate=True)], "mma")
 
 
 def test_pooling():

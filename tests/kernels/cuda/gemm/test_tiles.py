@@ -39,8 +39,8 @@ def test_resident_blocks_fit_in_shared_memory(target):
 
 
 @pytest.mark.parametrize("target", [MMA, WGMMA], ids=name)
-def test_mnists_fprops_and_dgrads_take_one_launch_each(target):
-    program = [op for layer in MNIST for op in as_trained(layer)[:2]]
+def test_mnist_takes_one_launch_a_pass(target):
+    program = [op for layer in MNIST for op in as_trained(layer)]
     assert [len(task.calls) for task in lower(program, target)] == [1] * len(program)
 
 
