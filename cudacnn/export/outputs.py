@@ -1,5 +1,6 @@
 """What follows the network in an ONNX file: probabilities, labels by threshold, and `unknown`."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,7 +8,14 @@ import onnx
 
 from cudacnn.data import Preprocessing
 from cudacnn.export.graph import OnnxGraph, axes_for
-from cudacnn.inference.novelty import TINY, row_step
+from cudacnn.inference.novelty import TINY
+from cudacnn.inference.pixel_statistics import (
+    COARSE_STEP,
+    FAINT,
+    LEAST_SPREAD,
+    band_weights,
+    sampled_lines,
+)
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.geometry import channels_first
 from cudacnn.runs.calibration import Gaussian
@@ -39,7 +47,7 @@ def novelty(
     if positions := list(range(2, 1 + len(axes_for(channels_first(head_input))))):
         features = graph.node("ReduceMean", features, axes=positions, keepdims=0)
     length = graph.node("Max", graph.node("Sqrt", _squared_length(features, graph)), TINY)
-    descriptors = graph.node("Div", features, length), features, _pixel_statistics(stored, graph)
+    descriptors = graph.node("Div", features, length), features, *_pixel_statistics(stored, graph)
     ratios = [
         graph.node("Div", _distance(descriptor, gaussian, graph), gaussian.limit)
         for descriptor, gaussian in zip(descriptors, gaussians, strict=True)
@@ -65,19 +73,42 @@ def _squared_length(points: str, graph: OnnxGraph) -> str:
     return graph.node("ReduceSumSquare", points, axes=[1])
 
 
-def _pixel_statistics(stored: Preprocessing, graph: OnnxGraph) -> str:
+def _pixel_statistics(stored: Preprocessing, graph: OnnxGraph) -> list[str]:
+    """As inference/pixel_statistics.py computes them."""
     depth, height, width, channels = stored.shape
-    node, lines = graph.node, np.arange(0, depth * height, row_step(stored.shape))
+    node, (lines, next_lines) = graph.node, sampled_lines(stored.shape)
+
+    def mean(values: str) -> str:
+        return node("ReduceMean", values, axes=[1, 2, 3])
+
+    def gradient(values: str, step: int = 1) -> str:
+        further = np.arange(width) + step * (np.arange(width) + step < width)
+        beside = node("Gather", values, further, axis=3)
+        return node("Abs", node("Sub", values, beside))
+
     pixels = node("Reshape", INPUT, [0, channels, depth * height, width])
-    pixels = node("Div", pixels, float(np.mean(stored.std)))
-    here = node("Gather", pixels, lines, axis=2)
-    below = node("Gather", pixels, (lines + 1).clip(max=depth * height - 1), axis=2)
-    beside = node("Gather", here, (np.arange(width) + 1).clip(max=width - 1), axis=3)
-    means = node("ReduceMean", here, axes=[2, 3])
-    ends = node("Gather", here, [0, len(lines) - 1], axis=2)
-    corners = node("ReduceMean", node("Gather", ends, [0, width - 1], axis=3), axes=[1, 2, 3])
-    spreads = [
-        node("Sqrt", node("ReduceMean", node("Abs", node("Sub", here, other)), axes=[1, 2, 3]))
-        for other in (means, beside, below)
-    ]
-    return node("Flatten", node("Concat", means, corners, *spreads, axis=1))
+    here, lower = (
+        node("Div", node("Gather", pixels, chosen, axis=2), float(np.mean(stored.std)))
+        for chosen in (lines, next_lines)
+    )
+    grey, below = (node("ReduceMean", each, axes=[1]) for each in (here, lower))
+    chroma, across, centred = node("Sub", here, grey), gradient(grey), node("Sub", grey, mean(grey))
+    ends = node("Gather", grey, [0, len(lines) - 1], axis=2)
+    corners = mean(node("Gather", ends, [0, width - 1], axis=3))
+    fine, coarse = mean(across), mean(gradient(grey, COARSE_STEP))
+    colour, colour_across = mean(node("Abs", chroma)), mean(gradient(chroma))
+    contrast = node("Sqrt", mean(node("Mul", centred, centred)))
+    down, faint = mean(node("Abs", node("Sub", grey, below))), mean(node("Min", across, FAINT))
+    spreads = node("Concat", contrast, down, faint, fine, coarse, colour, colour_across, axis=1)
+    sharpness = (
+        node("Div", part, node("Add", whole, LEAST_SPREAD))
+        for part, whole in ((fine, coarse), (colour_across, colour))
+    )
+    levels = node("ReduceMean", here, axes=[2, 3]), corners
+    cells = node("MatMul", band_weights(len(lines)).T, across)
+    cells = node("Sqrt", node("MatMul", cells, band_weights(width)))
+    descriptors = (
+        node("Concat", *levels, node("Sqrt", spreads), *sharpness, axis=1),
+        node("Div", cells, node("Add", mean(cells), math.sqrt(LEAST_SPREAD))),
+    )
+    return [node("Flatten", each) for each in descriptors]

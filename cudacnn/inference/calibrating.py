@@ -9,6 +9,7 @@ import numpy as np
 from cudacnn.data import Dataset, DataSplit
 from cudacnn.inference import novelty
 from cudacnn.inference.model import Model, Outputs
+from cudacnn.inference.pixel_statistics import pixel_statistics
 from cudacnn.inference.thresholds import best_f1_thresholds
 from cudacnn.inference.voting import VoteTotals
 from cudacnn.runs.calibration import Calibration, HeldOutPredictions
@@ -19,7 +20,6 @@ MOST_HELD_OUT_IMAGES, MOST_HELD_OUT_VALUES = 20_000, 1 << 22  # a checkpoint kee
 LEAST_HELD_OUT = 10  # fewer images say nothing about a temperature
 MOST_FITTED_VALUES = 1 << 20
 TEMPERATURES = (1 / 128, 16)
-PIECE = 256  # images whose pixels are read at once
 
 
 def calibrate(
@@ -39,9 +39,8 @@ def calibrate(
         return model.outputs(split.images, split.rows[positions])
 
     def described(split: DataSplit, positions: np.ndarray, found: Outputs) -> list[np.ndarray]:
-        pieces = np.split(split.rows[positions], range(PIECE, len(positions), PIECE))
-        pixels = [novelty.pixel_statistics(split.images, p, model.preprocessing) for p in pieces]
-        return novelty.descriptors(found.features, np.concatenate(pixels))
+        pixels = pixel_statistics(split.images, split.rows[positions], model.preprocessing)
+        return novelty.descriptors(found.features, pixels)
 
     room = max(min(MOST_HELD_OUT_IMAGES, MOST_HELD_OUT_VALUES // classes), 1)
     held_out: list[tuple[DataSplit, np.ndarray]] = []

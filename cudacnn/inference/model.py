@@ -21,6 +21,7 @@ from cudacnn.inference import novelty
 from cudacnn.inference.activation_maps import ActivationMap
 from cudacnn.inference.evaluator import Evaluator, OnKept, even_batch
 from cudacnn.inference.metrics import Scores, image_chunks
+from cudacnn.inference.pixel_statistics import pixel_statistics
 from cudacnn.inference.predictor import Answers, Predictor
 from cudacnn.inference.thresholds import decision_for
 from cudacnn.inference.voting import VoteTotals, VotingViews
@@ -183,7 +184,7 @@ class Model:
         gaussians, found = self.calibration.gaussians, np.zeros(len(images), np.float32)
 
         def measure(batch_rows: np.ndarray, head_input: np.ndarray) -> None:
-            pixels = novelty.pixel_statistics(images, batch_rows, self.preprocessing)
+            pixels = pixel_statistics(images, batch_rows, self.preprocessing)
             with np.errstate(invalid="ignore"):  # an overflow is dealt with after the pass
                 described = novelty.descriptors(_pooled(head_input), pixels)
                 found[batch_rows] = self._novelty(described)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 PREFIX = "calibration:"
-DESCRIPTORS = ("direction", "features", "pixels")  # of an image; see inference/novelty.py
+DESCRIPTORS = ("direction", "features", "pixels", "layout")  # see inference/novelty.py
 
 
 class Gaussian(NamedTuple):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from cudacnn.inference import novelty
 from cudacnn.inference.calibrating import fit_temperature
 from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Model
+from cudacnn.inference.pixel_statistics import pixel_statistics
 from cudacnn.inference.voting import VoteTotals
 from cudacnn.runs.calibration import PREFIX
 from tests import tiny
@@ -101,7 +103,7 @@ def test_frozen_features_of_few_images_keep_the_bound_on_average(per_class):
 
     def draw(groups):
         features = centres[groups] + rng.standard_normal((len(groups), 200))
-        return novelty.descriptors(features, rng.standard_normal((len(groups), 7)))
+        return novelty.descriptors(features, rng.standard_normal((2, len(groups), 13)))
 
     for _ in range(20):
         groups = np.arange(5 * per_class) % 5
@@ -126,3 +128,35 @@ def test_the_commands_give_it(cli, run, tmp_path):
         )
     assert "but unknown" in cli("predict", run, photos / "noise.npy").stdout
     assert "--csv" in cli("predict", run, photos, "--probabilities", status=2).stderr
+
+
+def smooth_photos(count, seed):
+    """Colourful blobs of any brightness and contrast, as varied as photos are."""
+    rng = np.random.default_rng(seed)
+    coarse = rng.normal(0, 1, (count, 6, 6, 3)) + rng.normal(0, 1, (count, 6, 6, 1))
+    weights = np.stack([np.interp(np.linspace(0, 5, 24), range(6), row) for row in np.eye(6)])
+    blobs = np.einsum("nijc,iy,jx->nyxc", coarse, weights, weights, optimize=True)
+    contrast, level = (rng.uniform(*span, (count, 1, 1, 1)) for span in ((5, 40), (80, 170)))
+    return level + contrast * blobs
+
+
+@pytest.mark.parametrize("kind", ["grey", "faint noise", "framed"])
+def test_the_pixels_catch_strangers_whose_features_are_ordinary(kind):
+    rng, photos = np.random.default_rng(0), smooth_photos(100, 2)
+    frame = np.pad(np.hanning(16), 4)
+    strangers = {
+        "grey": photos.mean(3, keepdims=True).repeat(3, 3),
+        "faint noise": rng.normal(128, 4, photos.shape),
+        "framed": 128 + (photos - 128) * np.outer(frame, frame)[..., None],
+    }[kind]
+    stored = SimpleNamespace(shape=(1, 24, 24, 3), full_scale=255, std=[0.2] * 3)
+
+    def described(images):
+        images = images.clip(0, 255).astype(np.uint8)[:, None]
+        pixels = pixel_statistics(images, np.arange(len(images)), stored)
+        return novelty.descriptors(rng.standard_normal((len(images), 8)), pixels)
+
+    sample = novelty.Sample(described(smooth_photos(600, 0)), np.arange(600) % 3)
+    measure = novelty.Novelty(novelty.fit_gaussians(sample, None, False, False))
+    assert (measure(described(smooth_photos(600, 1))) > 1).mean() < 0.08
+    assert (measure(described(strangers)) > 1).mean() >= 0.95
