@@ -3,7 +3,8 @@
     python -m benchmarks.unknown PHOTOS OTHER_DATA... [--seeds N]
 
 `finetune` learns from 20 photos of each class but one, and the class that is left out gives the
-similar strangers. Each other data set gives far strangers. `quickstart` then meets them all.
+similar strangers. Then `quickstart`'s network learns from scratch: from its own images, from each
+other data set, and from the photos at 32 pixels. Every model meets the other sets, and noise.
 """
 
 import argparse
@@ -19,7 +20,8 @@ from cudacnn.data import DataOptions, find_images, load_dataset
 from cudacnn.runs.calibration import Calibration
 from cudacnn.system.console import table
 
-SCORED = 60  # images of each class, and of each other set
+SCORED = 60  # by `finetune`: images of each class, and of each other set
+STRANGERS = 300  # of each set, for the small networks
 
 
 def unknown(model: Classifier, images: list) -> float:
@@ -35,38 +37,54 @@ def measure(model: Classifier, strangers: dict[str, list], **genuine: list) -> d
     return {"genuine": result["unknown"] / result["images"], **shares, **named}
 
 
+def images_of(options: DataOptions) -> list:
+    split = load_dataset(options).train
+    return list(split.read(split.rows[split.spread(STRANGERS)])[:, 0])
+
+
+def fine_tuned(photos: Path, strangers: dict[str, list], seed: int, run: Path) -> dict[str, float]:
+    rng, folders = np.random.default_rng(seed), sorted(filter(Path.is_dir, photos.iterdir()))
+    by_class = {each.name: rng.permutation(find_images([each])).tolist() for each in folders}
+    strangers = strangers | {photos.name: by_class.pop(folders[seed % len(folders)].name)}
+    given, new = (
+        {
+            "images": [path for paths in by_class.values() for path in paths[part]],
+            "labels": [name for name, paths in by_class.items() for _ in paths[part]],
+        }
+        for part in (slice(FEW), slice(FEW, FEW + SCORED))
+    )
+    model = cudacnn.load(cudacnn.train("finetune", **given, output=run))
+    return measure(model, {name: images[:SCORED] for name, images in strangers.items()}, **new)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("others", type=Path, nargs="+")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=3, help="runs of `finetune`")
     arguments = parser.parse_args()
-    far = {}
-    for path in arguments.others:
-        split = load_dataset(DataOptions(path=str(path))).train
-        far[path.name] = list(split.read(split.rows[split.spread(SCORED)])[:, 0])
-    folders = sorted(path for path in arguments.photos.iterdir() if path.is_dir())
+    photos, rng = arguments.photos, np.random.default_rng(0)
+    strangers = {path.name: images_of(DataOptions(path=str(path))) for path in arguments.others}
+    strangers |= {
+        "quickstart": images_of(DataOptions(dataset="quickstart")),
+        photos.name: rng.permutation(find_images([photos]))[:STRANGERS].tolist(),
+        "noise": list(rng.integers(0, 256, (STRANGERS, 64, 64, 3), np.uint8)),
+    }
+    keys = {path.name: [f"data.path={path}"] for path in arguments.others}
+    keys |= {
+        "quickstart": [],
+        photos.name: [f"data.path={photos}", "data.size=32", "data.test=0.25"],
+    }
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         for seed in range(arguments.seeds):
-            rng = np.random.default_rng(seed)
-            photos = {each.name: rng.permutation(find_images([each])).tolist() for each in folders}
-            similar = photos.pop(folders[seed % len(folders)].name)[:SCORED]
-            given, new = (
-                {
-                    "images": [path for paths in photos.values() for path in paths[part]],
-                    "labels": [name for name, paths in photos.items() for _ in paths[part]],
-                }
-                for part in (slice(FEW), slice(FEW, FEW + SCORED))
-            )
-            run = cudacnn.train("finetune", **given, output=Path(scratch, str(seed)))
-            results[f"finetune {seed}"] = measure(
-                cudacnn.load(run), {"photos": similar} | far, **new
-            )
-        model = cudacnn.load(cudacnn.train("quickstart", output=Path(scratch, "quickstart")))
-        results["quickstart"] = measure(model, {"photos": similar} | far)
+            run = Path(scratch, f"finetune-{seed}")
+            results[run.name] = fine_tuned(photos, strangers, seed, run)
+        for name, own in keys.items():
+            model = cudacnn.load(cudacnn.train("quickstart", *own, output=Path(scratch, name)))
+            results[f"from scratch on {name}"] = measure(model, strangers)
     rows = [[name, *(f"{value:.1%}" for value in row.values())] for name, row in results.items()]
-    print(table(["model", *results["quickstart"]], rows))
+    print(table(["model", *results["from scratch on quickstart"]], rows))
 
 
 if __name__ == "__main__":
