@@ -19,7 +19,9 @@ BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
 HUNG_SECONDS = 600
-EMULATED = "from tests.emulator import emulated; (gpu := emulated()).__enter__()"
+EMULATED = """import atexit, tests.emulator
+(gpu := tests.emulator.emulated()).__enter__()
+atexit.register(gpu.__exit__, None, None, None)"""
 
 
 @contextlib.contextmanager

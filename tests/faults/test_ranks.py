@@ -67,7 +67,7 @@ def test_several_ranks_train_the_model_that_one_does(cli, plain, ranks, override
 
 
 def test_batch_norm_resumes_exactly_and_is_scored_as_it_is_saved(cli, config):
-    arguments = "train", config, "--device", "cpu", "--output"
+    arguments = "train", config, "calibrate=false", "--device", "cpu", "--output"
     command(*arguments, "unbroken", ranks=2)
     trap = "arm(at_step(9, send('SIGTERM')), rank=1); arm(single_steps(), rank=0)"
     stop = command(*arguments, "run", prelude=trap, ranks=2, status=143)
