@@ -101,7 +101,7 @@ SUBJECTS = {"DataLoader": data_loader, "first load": first_load, "predict": pred
 
 
 def cpu_seconds() -> float:
-    """Of this process and of its children, living or not."""
+    """CPU time of this process and of its children, living or not."""
     own = psutil.Process()
     return sum(sum(each.cpu_times()[:4]) for each in (own, *own.children()))
 

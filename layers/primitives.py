@@ -235,7 +235,7 @@ class FftConvolve(Convolve):
 
     @cached_property
     def lengths(self) -> ops.Triple:
-        """Of the transforms: the padded input's, rounded up until no prime factor is over 7."""
+        """The FFT's lengths: the padded input's, rounded up until no prime factor is over 7."""
         inputs = self.x.shape[1:4]
         padded = np.add(inputs, self.window.padding) + self.window.padding_after(inputs, self.grid)
         depth, height, width = (
@@ -246,7 +246,7 @@ class FftConvolve(Convolve):
 
     @cached_property
     def spectra(self) -> tuple[Tensor, Tensor]:
-        """Of x and of the filters, saved for the gradient."""
+        """The spectra of x and of the filters, saved for the gradient."""
         name, dtype = f"{self.y.name}:spectrum", np.dtype(np.complex64)
         of_x, of_filters = (
             Tensor(name, ops.spectrum_shape(count * self.x.channels, self.lengths), dtype, ())

@@ -39,7 +39,7 @@ class Results:
         self.write()
 
     def figures(self, prefix: str) -> dict[str, Figures]:
-        """Of the checks whose names start so, by the rest of the name."""
+        """The figures of the checks whose names start so, by the rest of the name."""
         rows = (row for name, row in self.rows.items() if name.startswith(prefix))
         return {row.name.removeprefix(prefix): row.figures for row in rows}
 

@@ -30,7 +30,7 @@ class Setting:
 
     @property
     def timed_tiers(self) -> list[str]:
-        """Those of bf16; on a GPU without it, that of fp16."""
+        """The bf16 tiers, or the fp16 tier on a GPU without bf16."""
         return [tier for tier in self.tiers if tier in ("mma", "wgmma")] or self.tiers[-1:]
 
 

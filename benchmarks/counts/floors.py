@@ -26,7 +26,7 @@ def busy_multiprocessors(work: Work, card: Card) -> float:
 
 
 def cycles_a_microsecond(work: Work, card: Card) -> float:
-    """Of all the busy SMs together."""
+    """The cycles of all the busy SMs together."""
     return busy_multiprocessors(work, card) * card.clock_hertz / 1e6
 
 

@@ -18,7 +18,7 @@ from cudacnn.training import launch, preparation, trainer
 
 
 def host_seconds(subject: Subject, card: Card) -> tuple[float, float]:
-    """Of the training thread, validation included; and of the other threads, such as the saver."""
+    """CPU time of the training thread, with validation, and of the other threads."""
     epochs, seconds = trainer.Trainer.epochs, list[float]()
 
     def timed_epochs(self: trainer.Trainer) -> Iterator[object]:

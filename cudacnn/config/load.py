@@ -42,7 +42,7 @@ def load_config(
 def parse_config(
     text: str, name: str = "config", overrides: Sequence[str] = (), source: str = ""
 ) -> Config:
-    """Its paths are relative to the working folder."""
+    """Checks a config's text. Its paths are relative to the working folder."""
 
     def read(tuning: FineTuning | None) -> Node:
         return resolve(parse(text, name), Path(), tuning)

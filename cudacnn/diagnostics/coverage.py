@@ -79,7 +79,7 @@ def features(op: Op, target: GpuTarget) -> set[Feature]:
 
 
 def cost(op: Op) -> int:
-    """Of running it on the reference, in FLOPs."""
+    """The FLOPs that the operation takes on the reference."""
     return multiply_flops(op) + FLOPS_AN_ELEMENT * sum(t.size for t in op.reads() + op.writes())
 
 
@@ -88,7 +88,7 @@ def shipped_recipes() -> dict[str, Config]:
 
 
 def planned_ops(config: Config, precision: Precision, batch: int) -> list[Op]:
-    """Those of training and of evaluation, whether or not the config has a validation split."""
+    """The operations of training and of evaluation, even without a validation split."""
     config = replace(
         config,
         data=config.data.model_copy(update={"validation": config.data.validation or 0.1}),

@@ -188,7 +188,7 @@ class Scores:
 
     @property
     def class_specificity(self) -> np.ndarray:
-        """Of the other classes' images, the share that is not taken for this class."""
+        """The share of the other classes' images that is not taken for this class."""
         others = len(self.labels) - self.support
         return _ratio(others - (self.predicted - self.hits), others)
 

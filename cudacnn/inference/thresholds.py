@@ -138,7 +138,7 @@ def _held_out_curve(models: Sequence[Predictor], name: str) -> Curve:
 
 
 def _choose(name: str, curve: Curve, metric: Metric, target: float) -> Threshold:
-    """Of the thresholds that reach the target, the one that does best by the other metric."""
+    """The threshold that reaches the target, and does best by the other metric."""
     positives = int(curve.hits[-1])
     if metric == "recall":
         # A new image scores below the k-th lowest of n with probability k / (n + 1).

@@ -56,7 +56,7 @@ class InputTransform:
 
     @property
     def view_type(self) -> np.dtype:
-        """Of a training image's records."""
+        """The type of a training image's records."""
         return records.EDITED_VIEW if self.recolours or self.has_boxes else records.VIEW
 
     def shrunk_grid(self, size: int | None) -> np.ndarray:

@@ -77,7 +77,7 @@ def is_trained(folder: Path) -> bool:
 
 
 def newest_run(config: str | Path | None, trained: bool) -> Path:
-    """Of that config, or of any. A `trained` one has a checkpoint, and finished ones come first."""
+    """The config's newest run, or any config's. With `trained`, finished runs come first."""
     if config is not None and Path(config).name == CONFIG and origin_of(Path(config).parent):
         return Path(config).parent
     wanted = None if config is None else source_of(find_config(config))

@@ -165,7 +165,7 @@ def _trunk(network: Network, new: set[str]) -> Trunk | None:
 def _features(
     run: Run, state: State, transform: InputTransform, trunk: Trunk, given: Arrays
 ) -> tuple[np.ndarray, FeatureCache]:
-    """Of the training images and then the validation images."""
+    """The features of the training images and then the validation images."""
     config, backend = run.config, run.backend
     rows = FeatureRows(run.dataset, transform, VotingViews.of(transform, None).views, True)
     parameters = state.network.parameters

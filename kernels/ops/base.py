@@ -77,7 +77,7 @@ class Producer(Op, Generic[Consumer]):
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Those among the values, and in their arenas, tuples and stages."""
+    """The tensors among the values, and in their arenas, tuples and stages."""
     tensors: list[Tensor] = []
     for value in values:
         if type(value) in WITHOUT_TENSORS:

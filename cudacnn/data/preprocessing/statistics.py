@@ -48,7 +48,7 @@ def _moments(train: DataSplit) -> np.ndarray:
     accumulator = np.float32 if train.images.dtype == np.uint8 else np.float64
 
     def sums_of(task: np.ndarray) -> np.ndarray:
-        """Of each value over these images, and of its square."""
+        """Sums each value over these images, and its square."""
         totals = np.zeros((2, values), accumulator)
         for first in range(0, len(task), step):
             chunk = train.read(task[first : first + step]).reshape(-1, values)

@@ -135,7 +135,7 @@ def _blocks(pixels: np.ndarray, members: np.ndarray) -> Iterator[Block]:
 def _leaves(
     pixels: np.ndarray, members: np.ndarray, rng: np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """Of a random projection tree. Its directions are symmetric, so mirror images stay together."""
+    """A random projection tree's leaves. Symmetric directions keep mirror images together."""
     if len(members) <= LEAF:
         yield members
         return

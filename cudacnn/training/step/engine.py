@@ -26,7 +26,7 @@ FP32_CHUNK_BYTES = 8 << 20  # a CPU or a slow GPU gains nothing from larger buff
 
 
 class Engine:
-    """It only plans, and allocates nothing. A `LoadedEngine` runs it on a device."""
+    """Plans a run's steps, and allocates nothing. A `LoadedEngine` runs it on a device."""
 
     def __init__(
         self,

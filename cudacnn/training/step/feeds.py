@@ -56,7 +56,7 @@ def plan_caches(
 
 
 def _trunks(state: State, lr_schedule: LrSchedule) -> dict[int, Trunk]:
-    """Those that are worth caching. A layer that has trained in an earlier phase is in none."""
+    """The trunks that are worth caching. None has a layer that trained in an earlier phase."""
     trunks, changing = {}, set[str]()
     for start in lr_schedule.phase_starts:
         changing |= lr_schedule.trainable(start)

@@ -84,7 +84,7 @@ def _function_ids(layers: Sequence[Layer], known: dict[str, int]) -> dict[str, i
 
 
 def _options(layer: Layer) -> Options:
-    """Those that decide what the layer computes, each in one spelling."""
+    """The options that decide what the layer computes, each in one spelling."""
     options = layer.resolved()
     if isinstance(layer, SoftMax) or options["type"] in IDENTITIES:
         return {"type": options["type"]}

@@ -221,7 +221,7 @@ class Epilogue:
         return EpilogueCost(staged, moved / accumulators, cycles, loads, vectors, self.sums)
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
-        """Those of epilogue.cuh and functions.cuh."""
+        """The defines of epilogue.cuh and functions.cuh."""
         optional = "scale", "bias", "activated", "norm_scale", "norm_shift"
         strides = (stage.stride for stage in self.stages if isinstance(stage, Add))
         saved = self.tensor("activated") or self.tensor("preactivation")
@@ -252,7 +252,7 @@ class Epilogue:
 
     @property
     def arguments(self) -> tuple[Argument, ...]:
-        """Those for EPILOGUE_PARAMETERS."""
+        """The arguments for EPILOGUE_PARAMETERS."""
         result, (_, *lengths) = self.tensor("unpooled") or self.output, stored_shape(self.output)
         divisors = list(map(divisor, (math.prod(lengths), *lengths[1:])))
         image = np.array([(divisors, self.output.channels, result.shape[2:4])], IMAGE)

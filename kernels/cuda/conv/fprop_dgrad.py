@@ -86,7 +86,7 @@ def _implicit_gemm(problem: ConvProblem, target: GpuTarget) -> tuple[Launch, Ten
 def _arguments(
     problem: ConvProblem, tile: Tile, partials: Tensor | None, blocks_m: int
 ) -> tuple[Argument, ...]:
-    """Those that follow the operands, in every tier."""
+    """The arguments that follow the operands, in every tier."""
     tiles_n = divisor(ceil_div(problem.geometry.destination_channels, tile.n))
     shape, epilogue = problem.geometry.shape(), problem.epilogue
     return shape, *epilogue.arguments, epilogue.step, partials, tiles_n, np.int32(blocks_m)

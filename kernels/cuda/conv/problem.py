@@ -57,7 +57,7 @@ class ConvProblem:
         return Tensor("partial sums", shape, Real.FULL) if self.epilogue.sums else None
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
-        """Those of epilogue.cuh and of the headers that it includes."""
+        """The defines of epilogue.cuh and of the headers that it includes."""
         return self.geometry.defines() | self.epilogue.defines(target)
 
 

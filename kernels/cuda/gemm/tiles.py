@@ -335,7 +335,7 @@ def gemm_options(
 
 
 def _configurations(shape: TileShape, gemm: GemmShape, target: GpuTarget) -> Iterator[Tile]:
-    """Those that fit the GPU, without spilling registers."""
+    """The tiles of this shape that fit the GPU, without spilling registers."""
     m, n, warps_m, warps_n = shape
     plain, threads = target.tier == "plain", 32 * warps_m * warps_n
     accumulators = m * n // threads
@@ -367,7 +367,7 @@ def _configurations(shape: TileShape, gemm: GemmShape, target: GpuTarget) -> Ite
 
 @functools.cache
 def _cycles_a_k(shape: TileShape, target: GpuTarget) -> float:
-    """Of gemm.cuh's main loop. Arithmetic, shared memory and L2 overlap, but never perfectly."""
+    """The cycles of gemm.cuh's main loop. Arithmetic, shared memory and L2 overlap in part."""
     m, n, warps_m, warps_n = shape
     copied = (m + n) * element_bytes(target)
     read = (m * warps_n + n * warps_m) * element_bytes(target)

@@ -52,7 +52,7 @@ class Variant:
 
 @functools.cache
 def _read_source(folder: Path, file: str) -> tuple[str, list[str]]:
-    """Its text and its includes. Like a Python module, it is read once in a process."""
+    """A source file's text and includes. Like a Python module, it is read once in a process."""
     text = (folder / file).read_text(encoding="utf-8")
     return text, re.findall(r'#include "(.+?)"', text)
 

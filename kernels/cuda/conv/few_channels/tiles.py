@@ -55,7 +55,7 @@ class FewChannelsTile(Tile):
 
     @property
     def columns(self) -> int:
-        """Of x, with the padding."""
+        """The columns of x, with the padding."""
         width = self.geometry.axes[2]
         return (width.outputs - 1) * width.stride + width.span + 1
 
@@ -70,7 +70,7 @@ class FewChannelsTile(Tile):
 
     @property
     def matrix_bytes(self) -> int:
-        """Of the GEMM's B: the weights in fprop, and dy in wgrad."""
+        """The size of the GEMM's B: the weights in fprop, and dy in wgrad."""
         return self.k * (2 * self.n + 16)
 
     def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:
@@ -90,7 +90,7 @@ class FewChannelsTile(Tile):
         return blocks_along_rows(self.halo_tiles, tiles_n, self.blocks_per_sm, target)
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
-        """Those of halo.cuh."""
+        """The defines of halo.cuh."""
         return {
             "WORKING_TYPE": target.type_name(None),
             "CHANNELS": self.geometry.in_channels,
@@ -180,7 +180,7 @@ def _tile_n(gemm: GemmShape) -> int:
 
 
 def _row_counts(height: int, most: int) -> list[int]:
-    """Those that cut an image into equal tiles, as nearly as they can."""
+    """The numbers of rows that cut an image into equal tiles, as nearly as they can."""
     return sorted({ceil_div(height, ceil_div(height, rows)) for rows in range(1, most + 1)})
 
 

@@ -61,7 +61,7 @@ def wgrad(problem: WgradProblem, groups: Groups, target: GpuTarget) -> list[Call
 
 
 def _defines(groups: Groups, blocks_per_sm: int, target: GpuTarget) -> dict[str, Define]:
-    """Those of block_diagonal.cuh."""
+    """The defines of block_diagonal.cuh."""
     return {
         "WORKING_TYPE": target.type_name(None),
         "GROUP_SIZE": groups.inputs,

@@ -70,7 +70,7 @@ class Tile:
         return cls(height, width, stages, shared, blocks)
 
     def defines(self, geometry: Geometry, target: GpuTarget) -> dict[str, Define]:
-        """Those of depthwise.cuh. It takes none of geometry.cuh's shortcuts, so all are off."""
+        """The defines of depthwise.cuh, with all of geometry.cuh's shortcuts off."""
         axes = zip("DHW", geometry.axes, strict=True)
         return geometry.defines() | {
             **{f"AXIS_{name}": listed(*axis[2:], 0) for name, axis in axes},
@@ -111,7 +111,7 @@ class Tiling:
             return cls((channel_blocks, blocks), row_strips, band_tiles, bands, rows, log_packs)
 
         def steps(tiling: Tiling) -> int:
-            """Of the busiest SM. Short bands fill the GPU, but each must fill its window anew."""
+            """The busiest SM's steps. Short bands fill the GPU, but each refills its window."""
             blocks = ceil_div(channel_blocks * tiling.grid[1], target.multiprocessors)
             tiles = ceil_div(tiling.bands * band_tiles, tiling.grid[1])
             return max(blocks, BUSY_BLOCKS_PER_SM) * tiles * (tiling.band_rows + tile.height)

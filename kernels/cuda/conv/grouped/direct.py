@@ -50,7 +50,7 @@ def wgrad(problem: WgradProblem, groups: Groups, target: GpuTarget) -> Launch:
 
 
 def _defines(groups: Groups, geometry: Geometry, target: GpuTarget) -> dict[str, Define]:
-    """Those of direct.cuh."""
+    """The defines of direct.cuh."""
     return {
         "WORKING_TYPE": target.type_name(None),
         "THREADS": THREADS,

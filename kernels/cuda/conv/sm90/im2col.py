@@ -96,7 +96,7 @@ class WgmmaTile(Tile):
         return min(self.stages + free // self.stage_bytes, MAX_STAGES)
 
     def defines(self, target: GpuTarget) -> dict[str, Define]:
-        """Those of pipeline.cuh, except for the corner."""
+        """The defines of pipeline.cuh, except for the corner."""
         return {
             "TILE_M": self.m,
             "TILE_N": self.n,
