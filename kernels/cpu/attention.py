@@ -25,52 +25,52 @@ TASKS = 32  # wanted, so with few images a head's queries are divided
 
 
 class Rows(NamedTuple):
-    """One head's channels of `count` consecutive tokens."""
+    """One head's channels of some consecutive tokens."""
 
     start: Pointer
     stride: Int
-    count: Int
+    tokens: Int
     size: Int
 
     def part(self, first: Value, most: int) -> "Rows":
         start = self.start + first * self.stride
-        return self._replace(start=start, count=minimum(self.count - first, most))
+        return self._replace(start=start, tokens=minimum(self.tokens - first, most))
 
     def copied(self, scratch: Pointer) -> "Rows":
         """Rows that are far apart share cache sets, so those that are read often are copied."""
-        for row in loop(self.count):
+        for row in loop(self.tokens):
             copy(self.start + row * self.stride, scratch + row * self.size, self.size)
         return self._replace(start=scratch, stride=self.size)
 
     def times(self, panel: Pointer, result: Pointer, width: int) -> None:
         a = Matrix(self.start, self.stride, 1)
-        _multiply(Gemm(a, panel, result, self.count, self.size, width))
+        _multiply(Gemm(a, panel, result, self.tokens, self.size, width))
 
     def transposed_times(self, panel: Pointer, result: Pointer, width: int) -> None:
         a = Matrix(self.start, 1, self.stride)
-        _multiply(Gemm(a, panel, result, self.size, self.count, width))
+        _multiply(Gemm(a, panel, result, self.size, self.tokens, width))
 
     def pack_transposed(self, panel: Pointer, width: int) -> None:
         """Columns past the last token repeat it."""
         for token in vectors(width):
-            offsets = [minimum(token + i, self.count - 1) * self.stride for i in range(lanes())]
+            offsets = [minimum(token + i, self.tokens - 1) * self.stride for i in range(lanes())]
             for channel in vectors(self.size):
                 square = transpose([self.start.load(offset + channel) for offset in offsets])
                 for i, vector in enumerate(square):
                     panel.store((channel + i) * width + token, vector)
 
     def unpack_transposed(self, panel: Pointer, width: int) -> None:
-        for token in vectors(self.count):
+        for token in vectors(self.tokens):
             for channel in vectors(self.size):
                 square = [panel.load((channel + i) * width + token) for i in range(lanes())]
                 for i, vector in enumerate(transpose(square)):
-                    with when(token + i < self.count):
+                    with when(token + i < self.tokens):
                         at = (token + i) * self.stride + channel
                         self.start.store(at, vector, self.size - channel)
 
 
 class Heads(NamedTuple):
-    count: int
+    per_image: int
     size: int
     tokens: int
     scale: float
@@ -81,7 +81,8 @@ class Heads(NamedTuple):
 
     def rows(self, maps: Pointer, number: Value, parts: int = 1) -> Iterator[Rows]:
         """A head's rows in each of the maps' parts. `number` counts the heads of all images."""
-        channels, image, head = self.count * self.size, number // self.count, number % self.count
+        image, head = number // self.per_image, number % self.per_image
+        channels = self.per_image * self.size
         start = maps + (image * self.tokens * parts * channels + head * self.size)
         for part in range(parts):
             yield Rows(start + part * channels, parts * channels, self.tokens, self.size)
@@ -170,17 +171,17 @@ class KeySums(NamedTuple):
     def add(self, weights: Matrix, keys: Int, rows: Rows, packed: Pointer, adds: Value) -> None:
         """Adds weights @ rows."""
         for channel in loop(0, rows.size, self.width):
-            for query in loop(rows.count):
+            for query in loop(rows.tokens):
                 for j in range(0, self.width, lanes()):
                     vector = rows.start.load(query * rows.stride + channel + j)
                     packed.store(query * self.width + j, vector)
             sums = self.start + channel // self.width * self.panel_size
-            _multiply(Gemm(weights, packed, sums, keys, rows.count, self.width, adds))
+            _multiply(Gemm(weights, packed, sums, keys, rows.tokens, self.width, adds))
 
     def store(self, rows: Rows) -> None:
         for channel in vectors(rows.size):
             sums = self.start + (channel // self.width * self.panel_size + channel % self.width)
-            for key in loop(rows.count):
+            for key in loop(rows.tokens):
                 at = key * rows.stride + channel
                 rows.start.store(at, sums.load(key * self.width), rows.size - channel)
 
@@ -234,7 +235,7 @@ def _gradient(
         own_dy.pack_transposed(dy_panel, width)
         v.times(dy_panel, ds, width)
         results.part(first, width).pack_transposed(panel, width)
-        for query in vectors(own_q.count):
+        for query in vectors(own_q.tokens):
             delta = Variable(splat(0))
             for at in loop(query, heads.size * width, width):
                 delta += panel.load(at) * dy_panel.load(at)

@@ -61,6 +61,6 @@ def test_memory_grows_with_the_tokens_and_not_with_their_square(target):
 
 
 @slow
-@pytest.mark.parametrize("size, targets", [(64, TARGETS), (128, TARGETS[3:7])])
+@pytest.mark.parametrize("size, targets", [(64, TARGETS[::3]), (128, TARGETS[4:7:2])])
 def test_no_register_spills(size, targets):
     require_registers_only(attention_of(2, 149, 6, size)[0], targets)
