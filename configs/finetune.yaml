@@ -43,4 +43,5 @@ by_backbone:
   # A teacher's answers on many photos can train all of a small network, with its batch norms.
   - match: [resnet*, efficientnet_b0, mobilenetv3_*]
     teacher: true
-    train: {freeze: none, lr: 1e-3, min_steps: 300, warmup: 0.15, label_smoothing: 0, groups: []}
+    data: {size: 224}
+    train: {freeze: none, lr: 7e-4, min_steps: 190, warmup: 0.15, label_smoothing: 0, groups: []}
