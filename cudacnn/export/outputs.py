@@ -107,8 +107,6 @@ def _pixel_statistics(stored: Preprocessing, graph: OnnxGraph) -> list[str]:
     levels = node("ReduceMean", here, axes=[2, 3]), corners
     cells = node("MatMul", band_weights(len(lines)).T, across)
     cells = node("Sqrt", node("MatMul", cells, band_weights(width)))
-    descriptors = (
-        node("Concat", *levels, node("Sqrt", spreads), *sharpness, axis=1),
-        node("Div", cells, node("Add", mean(cells), math.sqrt(LEAST_SPREAD))),
-    )
-    return [node("Flatten", each) for each in descriptors]
+    cells = node("Div", cells, node("Add", mean(cells), math.sqrt(LEAST_SPREAD)))
+    overall = node("Flatten", node("Concat", *levels, node("Sqrt", spreads), *sharpness, axis=1))
+    return [overall, node("Concat", overall, node("Flatten", cells), axis=1)]

@@ -37,8 +37,8 @@ def pixel_statistics(
 
     The first has the channels' means, the corners' brightness, the square roots of some spreads
     (which are then nearly normal), and two measures of sharpness that ignore the contrast. The
-    second says where the detail lies, by the gradient in each cell of a grid. As one descriptor,
-    each would drown the other's outliers.
+    second adds where the detail lies, as the gradient in each cell of a grid. Alone, it would miss
+    noise, since so many values dilute the few that are unusual.
     """
     slices, lines = np.divmod(sampled_lines(preprocessing.shape), preprocessing.shape[1])
     unit = float(preprocessing.full_scale * np.mean(preprocessing.std))
@@ -49,11 +49,10 @@ def pixel_statistics(
     )
     *_, across, coarse, chroma, chroma_across = spreads
     sharpness = across / (coarse + LEAST_SPREAD), chroma_across / (chroma + LEAST_SPREAD)
+    overall = np.stack([*levels, *np.sqrt(spreads), *sharpness], 1)
     cells = np.sqrt(cells.T, order="C")
-    return [
-        np.stack([*levels, *np.sqrt(spreads), *sharpness], 1),
-        cells / (cells.mean(1, keepdims=True) + math.sqrt(LEAST_SPREAD)),
-    ]
+    cells /= cells.mean(1, keepdims=True) + math.sqrt(LEAST_SPREAD)
+    return [overall, np.hstack([overall, cells])]
 
 
 def _averages(sample: np.ndarray, faint: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
