@@ -4,19 +4,40 @@ import numpy as np
 
 STRIP = 16  # values: a cache line of floats
 LEAST_STRIPPED = 1 << 15  # a smaller array is in the cache anyway
+LEAST_FOR_OPENCV = 1 << 19  # values; a network with no larger matrix would not repay the import
 
 
 def copy_into(destination: np.ndarray, source: np.ndarray) -> None:
-    """As `destination[...] = source`, but twice as fast for a large transposed array.
+    """As `destination[...] = source`, but several times as fast for a large transposed array.
 
     Weights are transposed on their way from a checkpoint. NumPy would fill whole rows of the
-    destination, and fetch a cache line for each value. A strip of columns reuses those lines.
+    destination, and fetch a cache line for each value. A strip of columns reuses those lines,
+    and OpenCV, which takes only matrices, also transposes blocks in registers.
     """
     is_transposed = source.size >= LEAST_STRIPPED and source.strides[-1] > STRIP * source.itemsize
     is_plain = source.dtype.kind == "f" and source.shape == destination.shape
-    if not (is_transposed and is_plain) or source.shape[-1] % STRIP:
+    if is_transposed and is_plain and _is_large_matrix(destination.squeeze(), source.squeeze().T):
+        import cv2
+
+        cv2.transpose(source.squeeze().T, destination.squeeze())
+    elif is_transposed and is_plain and not source.shape[-1] % STRIP:
+        _copy_in_strips(destination, source)
+    else:
         destination[...] = source
-        return
+
+
+def _is_large_matrix(*arrays: np.ndarray) -> bool:
+    """Whether each is one that OpenCV can use in place: float32, with contiguous rows."""
+    return all(
+        each.ndim == 2
+        and each.size >= LEAST_FOR_OPENCV
+        and each.dtype == np.float32
+        and each.strides[0] > each.strides[1] == each.itemsize
+        for each in arrays
+    )
+
+
+def _copy_in_strips(destination: np.ndarray, source: np.ndarray) -> None:
     source, destination = (
         np.moveaxis(each.reshape(*each.shape[:-1], -1, STRIP), -2, 0)
         for each in (source, destination)

@@ -8,13 +8,13 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from cudacnn.config import VoteOptions
-from cudacnn.config.schema import TrainOptions
 from cudacnn.data import DataSplit, Provenance
 from cudacnn.errors import Failure, InputError
 from cudacnn.inference import novelty
@@ -34,14 +34,13 @@ from cudacnn.pipeline.image_store import Streamed
 from cudacnn.pipeline.network import build_network
 from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.runs.calibration import Calibration
-from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
+from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint, read_record
 from cudacnn.runs.folders import find_model
 from cudacnn.system.console import progress_bar
 from cudacnn.system.devices import in_fp32, open_device
 
 LARGEST_BATCH = 512  # by default; more gains little, and the training batch may not fit here
 SMALL_GPU_BATCH = 16  # for a few images, where latency matters
-LARGE_CHECKPOINT = 8 << 20  # bytes; it is read while the device starts
 MEMORY_SHARE = 0.5  # of what is free; on the CPU, decoding needs the rest
 
 
@@ -121,14 +120,17 @@ class Model:
 
     @staticmethod
     def open(model: str | Path | None, device: str) -> "Model":
-        if (path := find_model(model)).stat().st_size < LARGE_CHECKPOINT:
-            checkpoint = read_checkpoint(path)
-        else:
-            with ThreadPoolExecutor(1) as thread:
-                reading = thread.submit(read_checkpoint, path)
-                open_device(device, TrainOptions())  # only the first opening is slow
-            checkpoint = reading.result()
-        return Model(checkpoint, open_device(device, checkpoint.config.train))
+        """The header says enough to start the device, while a thread reads the weights."""
+        with ThreadPoolExecutor(1) as thread:
+            reading = thread.submit(read_checkpoint, path := find_model(model))
+            try:
+                header = Checkpoint(path, read_record(path), {})
+                backend = open_device(device, header.config.train)
+            finally:
+                checkpoint = reading.result()  # damage explains any error in the header
+        if checkpoint.record != header.record:  # a run has just replaced the file
+            return Model(checkpoint, open_device(device, checkpoint.config.train))
+        return Model(replace(checkpoint, parsed=header.config), backend)
 
     @property
     def device(self) -> str:

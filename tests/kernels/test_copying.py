@@ -12,3 +12,13 @@ def test_transposed_weights_land_in_a_padded_buffer(outputs, dtype):
     copy_into(found[:, :40, :outputs], source)
     expected[:, :40, :outputs] = source
     np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("padding", [0, 6])
+def test_a_large_transposed_matrix_lands_in_place(dtype, padding):
+    source = np.random.default_rng(0).random((1, 1050, 600), np.float32).swapaxes(1, 2)[:, 7:]
+    found, expected = np.zeros((2, 1, 593, 1050 + padding), dtype)
+    copy_into(found[..., :1050], source)
+    expected[..., :1050] = source
+    np.testing.assert_array_equal(found, expected)
