@@ -2,8 +2,8 @@
 
 An image has four descriptors, and each has a Mahalanobis distance to the nearest class mean. The
 direction of the features suits pretrained networks. A small network that was trained from scratch
-needs their length too, and it gives ordinary features to much that it never met, so there the
-pixels' statistics (pixel_statistics.py) catch most strangers.
+needs their length too. Even so, it gives ordinary features to many strangers, which the two
+descriptors of the pixels (pixel_statistics.py) then catch.
 """
 
 import functools
@@ -34,9 +34,9 @@ class Settings(NamedTuple):
 
 SETTINGS = {
     "direction": Settings(0.1, 200, 0.036, 0.006, from_network=True),
-    "features": Settings(0.1, 200, 0.006, 0.01, from_network=True),
+    "features": Settings(0.1, 200, 0.006, 0.014, from_network=True),
     "pixels": Settings(0.001, 800, 0.006, 0.018, from_network=False),
-    "layout": Settings(0.001, 800, 0.002, 0.018, from_network=False),
+    "layout": Settings(0.001, 800, 0.002, 0.024, from_network=False),
 }
 
 
@@ -94,9 +94,10 @@ def fit_gaussians(
 ) -> tuple[Gaussian, ...]:
     """`held_out` describes other genuine images. `frozen` features did not learn from `training`.
 
-    If too few images are held out to set a limit, training images are cross-fitted too. A network
-    that has learned from them finds them more familiar than new ones, so the held-out images then
-    still set a floor, and without any, the limit is set wider.
+    If too few images are held out to set a limit, training images are cross-fitted too. They seem
+    more familiar than new ones to a network that has learned from them, so the held-out images
+    still set a floor, and without any, the limit is set wider. Their pixels seem so only if they
+    come in bursts or from a few scenes, so that floor is lower by what chance could explain.
     """
     from threadpoolctl import threadpool_limits
 
@@ -116,8 +117,9 @@ def fit_gaussians(
             # Distances between directions are bounded, and strangers lie just under the bound.
             rule = _exceeded_by if name == "direction" else _extrapolated
             limit = rule(pooled, share / 2 if learned and not held_out else share)
-            if learned and 0 < len(new) < len(pooled):
-                limit = max(limit, _exceeded_by(new, 1.5 * share))
+            if held_out and (learned or not settings.from_network):
+                by_chance = 2 * math.sqrt(share / len(new)) + 1 / len(new)
+                limit = max(limit, _exceeded_by(new, 1.5 * share if learned else share + by_chance))
             gaussians.append(gaussian._replace(limit=np.array([limit * MARGIN], np.float32)))
     return tuple(gaussians)
 

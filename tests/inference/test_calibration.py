@@ -140,6 +140,14 @@ def smooth_photos(count, seed):
     return level + contrast * blobs
 
 
+def described(images):
+    """With features that say nothing."""
+    stored = SimpleNamespace(shape=(1, 24, 24, 3), full_scale=255, std=[0.2] * 3)
+    images = images.clip(0, 255).astype(np.uint8)[:, None]
+    features = np.random.default_rng(images.sum()).standard_normal((len(images), 8))
+    return novelty.descriptors(features, pixel_statistics(images, np.arange(len(images)), stored))
+
+
 @pytest.mark.parametrize("kind", ["grey", "faint noise", "framed"])
 def test_the_pixels_catch_strangers_whose_features_are_ordinary(kind):
     rng, photos = np.random.default_rng(0), smooth_photos(100, 2)
@@ -149,14 +157,18 @@ def test_the_pixels_catch_strangers_whose_features_are_ordinary(kind):
         "faint noise": rng.normal(128, 4, photos.shape),
         "framed": 128 + (photos - 128) * np.outer(frame, frame)[..., None],
     }[kind]
-    stored = SimpleNamespace(shape=(1, 24, 24, 3), full_scale=255, std=[0.2] * 3)
-
-    def described(images):
-        images = images.clip(0, 255).astype(np.uint8)[:, None]
-        pixels = pixel_statistics(images, np.arange(len(images)), stored)
-        return novelty.descriptors(rng.standard_normal((len(images), 8)), pixels)
-
     sample = novelty.Sample(described(smooth_photos(600, 0)), np.arange(600) % 3)
     measure = novelty.Novelty(novelty.fit_gaussians(sample, None, False, False))
     assert (measure(described(smooth_photos(600, 1))) > 1).mean() < 0.08
     assert (measure(described(strangers)) > 1).mean() >= 0.95
+
+
+def test_bursts_of_frames_in_training_do_not_make_new_scenes_unknown():
+    frames = np.random.default_rng(0).normal(smooth_photos(40, 0).repeat(20, 0), 0.2)
+    sample = novelty.Sample(described(frames), np.arange(800) // 400)
+    held_out, new = (
+        described(np.random.default_rng(seed).normal(smooth_photos(400, seed), 0.2))
+        for seed in (1, 2)
+    )
+    measure = novelty.Novelty(novelty.fit_gaussians(sample, held_out, True, frozen=True))
+    assert (measure(new) > 1).mean() < 0.08
