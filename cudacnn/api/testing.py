@@ -86,8 +86,9 @@ def score(models: Sequence[Predictor], options: ScoringOptions) -> Figures:
         result["unseen"] = _figures(plain.select(~seen), classes)
     if left_out := evaluation.left_out_scores(plain_mode):
         result["with_copies"] = _figures(Scores.joined([plain, left_out]), classes)
+    headlines = ["accuracy", *(["mean_average_precision"] if plain.multilabel else [])]
     result["models"] = [
-        {"path": str(model.path), "accuracy": scores.accuracy}
+        {"path": str(model.path)} | {key: _defined(getattr(scores, key)) for key in headlines}
         for model, scores in zip(models, each, strict=True)
     ]
     if decide.chosen:
@@ -146,13 +147,14 @@ def _thresholds(decide: Decision) -> Figures:
     }
 
 
-def _figures(scores: Scores, classes: tuple[str, ...]) -> Figures:
-    def defined(value: Any) -> float | list[float] | None:
-        """A number, or an interval. JSON has no NaN."""
-        if isinstance(value, tuple):
-            return None if math.isnan(value[0]) else list(value)
-        return None if math.isnan(value) else float(value)
+def _defined(value: Any) -> float | list[float] | None:
+    """A number, or an interval. JSON has no NaN."""
+    if isinstance(value, tuple):
+        return None if math.isnan(value[0]) else list(value)
+    return None if math.isnan(value) else float(value)
 
+
+def _figures(scores: Scores, classes: tuple[str, ...]) -> Figures:
     columns: dict[str, Any] = {
         "precision": scores.precision,
         "precision_interval": scores.precision_intervals,
@@ -165,13 +167,13 @@ def _figures(scores: Scores, classes: tuple[str, ...]) -> Figures:
     }
     figures = {
         "images": len(scores.labels),
-        **{key: defined(getattr(scores, key)) for key in SUMMARY},
+        **{key: _defined(getattr(scores, key)) for key in SUMMARY},
     }
     if len(classes) >= CLASSES_FOR_TOP and not scores.multilabel:
         figures[f"top{TOP}"] = scores.top(TOP)
     by_class = {
         name: {"images": int(scores.support[index])}
-        | {key: defined(column[index]) for key, column in columns.items()}
+        | {key: _defined(column[index]) for key, column in columns.items()}
         for index, name in enumerate(classes)
     }
     return figures | {"classes": by_class}

@@ -49,7 +49,7 @@ def _as_text(result: Figures, multilabel: bool) -> str:
 
     lines = [_class_table(result["classes"], multilabel), ""]
     for model in result["models"]:
-        alone = f": {model['accuracy']:.2%}" if len(result["models"]) > 1 else ""
+        alone = f": {_headline(model, multilabel)}" if len(result["models"]) > 1 else ""
         lines.append(printable(f"model     {model['path']}{alone}"))
     if multilabel:
         lines.append(f"mAP       {_shown(result['mean_average_precision'], '.4f')}")
@@ -73,6 +73,8 @@ def _as_text(result: Figures, multilabel: bool) -> str:
     if vote := result.get("vote"):
         how = f"{vote['mode']} vote of {counted(vote['views'], 'view')}"
         lines.append(f"voted     {_accuracy(vote)}, {100 * vote['gain']:+.2f} points by a {how}")
+        if multilabel:
+            lines.append(f"          {_headline(vote, multilabel)}")
         if vote["voted_images"] < vote["images"]:
             lines.append(f"          on only the {vote['voted_images']:,} least certain")
     return "\n".join(lines)
@@ -98,6 +100,12 @@ def _class_table(classes: Figures, multilabel: bool) -> str:
     ]
     shares = "precision (95%)", "recall (95%)", "specificity", "F1"
     return table(["class", "images", *shares, heading], rows)
+
+
+def _headline(figures: Figures, multilabel: bool) -> str:
+    if multilabel:
+        return f"mAP {_shown(figures['mean_average_precision'], '.4f')}"
+    return f"{figures['accuracy']:.2%}"
 
 
 def _accuracy(figures: Figures) -> str:
