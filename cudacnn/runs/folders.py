@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import filelock
-
 from cudacnn.config import Config, find_config, recipe_names, source_of
 from cudacnn.config.document import suggestion
 from cudacnn.config.schema import Override
@@ -165,6 +163,8 @@ def require_free(folder: Path, resuming_its_run: bool) -> None:
 @contextlib.contextmanager
 def claim(folder: Path | None, name: str) -> Iterator[Path]:
     """Holds the folder's lock. With none given, takes the first free one of NAME, NAME-2, ..."""
+    import filelock  # slow to import, and only training needs it
+
     try:
         folder = folder or _fresh_folder(name)
         folder.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,9 @@ from cudacnn.training.logger import RunLogger
 from cudacnn.training.preparation import Run, prepare_run
 from cudacnn.training.resuming import newest_checkpoint, resume_command
 
-METRICS = {"accuracy": ".2%", "balanced_accuracy": ".2%", "f1": ".2%", "loss": ".4f"}
+# The table's headings, by the attribute of `Scores` that each shows. The loss follows them.
+SHARES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "f1": "F1"}
+MULTILABEL_SHARES = {"mean_average_precision": "mAP", "f1": "mean F1", "accuracy": "all right"}
 
 
 class CrossValidation:
@@ -89,8 +91,9 @@ class CrossValidation:
         models = [Model(read_checkpoint(path), backend) for path in paths]
         result = OutOfFold.predict(models, held_out, dataset.test_is_carved)
         self.logger.info(_scores_table(result), wrap=False)
-        share = f"{result.disagreements:,} of the {len(result.split):,} labels"
-        self.logger.info(f"{share} differ from their out-of-fold prediction")
+        share = f"{result.disagreements:,} of the {len(result.split):,}"
+        what = "sets of labels" if result.scores.multilabel else "labels"
+        self.logger.info(f"{share} {what} differ from their out-of-fold prediction")
         if self.config.report:
             from cudacnn.report import write_folds_report
 
@@ -118,12 +121,13 @@ def _contents(dataset: Dataset) -> tuple[str, str | None]:
 
 
 def _scores_table(result: OutOfFold) -> str:
-    folds = result.fold_scores
-    values = [[getattr(scores, metric) for metric in METRICS] for scores in folds]
+    folds, shares = result.fold_scores, MULTILABEL_SHARES if result.scores.multilabel else SHARES
+    values = [[getattr(scores, metric) for metric in (*shares, "loss")] for scores in folds]
     rows = [(fold, f"{len(folds[fold - 1].labels):,}", row) for fold, row in enumerate(values, 1)]
     spreads = [
         (name, "", list(map(function, zip(*values, strict=True))))
         for name, function in (("mean", statistics.mean), ("std", statistics.stdev))
     ]
-    cells = [[name, n, *map(format, row, METRICS.values())] for name, n, row in (*rows, *spreads)]
-    return table(["fold", "images", "accuracy", "balanced accuracy", "F1", "loss"], cells)
+    formats = [*[".2%"] * len(shares), ".4f"]
+    cells = [[name, n, *map(format, row, formats)] for name, n, row in (*rows, *spreads)]
+    return table(["fold", "images", *shares.values(), "loss"], cells)

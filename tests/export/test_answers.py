@@ -109,3 +109,24 @@ def test_weights_that_cost_accuracy_are_not_written(cli, run, monkeypatch):
     monkeypatch.setattr("cudacnn.export.graph.INT8_PEAK", 0.4)  # every weight rounds to zero
     assert "costs over a point" in cli("export", run, "m.onnx", "--weights=int8", status=1).stderr
     assert not Path("m.onnx").exists()
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (1, 5, 2, 3), (1, 70, 90, 3), (3, 6, 7, 2)])
+def test_novelty_agrees_for_images_of_any_shape(tmp_path, shape):
+    rng, labels = np.random.default_rng(0), np.arange(60) % 2
+    images = rng.integers(0, 256, (66, *shape[shape[0] == 1 :]), np.uint8)
+    np.savez(tmp_path / "data.npz", train_images=images[:60], train_labels=labels)
+    config = tmp_path / "linear.yaml"
+    config.write_text(
+        "data: {path: data.npz, near_copies: false}\nnetwork: [{type: SoftMax}]\ntrain: {epochs: 1}"
+    )
+    model = cudacnn.load(cudacnn.train(config, output=tmp_path / "run"))
+    model.export(tmp_path / "m.onnx", unknown=True)
+    stored = images[60:].reshape(6, *shape) // np.arange(1, 7, dtype=np.uint8).reshape(
+        6, 1, 1, 1, 1
+    )
+    ours, its = (
+        each.models[0].answers(stored, np.arange(6), None).novelty
+        for each in (model, cudacnn.load(tmp_path / "m.onnx"))
+    )
+    np.testing.assert_allclose(its, ours, rtol=0.01, atol=0.001)

@@ -60,7 +60,8 @@ def test_predictions_list_the_labels(cli, run):
 def test_scores_and_the_report(cli, run):
     model, (images, labels) = cudacnn.load(run), tinted(40, 1)
     assert "Validation mAP" in (run / "report.html").read_text()
-    assert "mAP" in cli("test", run, "--vote", "--mode", "logits").stdout
+    printed = cli("test", run, run, "--vote", "--mode", "logits").stdout
+    assert printed.count("safetensors: mAP") == 2 and "mAP" in printed.partition("voted")[2]
     right = model.test(images=images, labels=labels, vote=True)
     assert right["mean_average_precision"] == right["f1"] == right["vote"]["f1"] == 1
     labels[labels.index([])] = ["blue", "red"]
@@ -90,6 +91,7 @@ def test_cross_validation_finds_the_wrong_label_and_its_folds_vote(tmp_path):
     folder = trained(tmp_path, {"data": {"folds": 2, "validation": 0}, "train.epochs": 8})
     first = rows_of(folder / "out_of_fold.csv")[0]
     assert first["path"] == "0" and first["label"] != first["prediction"]
+    assert "mAP" in (folder / "log.txt").read_text()
     assert "Out-of-fold mAP" in (folder / "report.html").read_text()
     images, labels = tinted(16, 1)
     assert [answer.labels for answer in cudacnn.load(folder).predict(images)] == labels
