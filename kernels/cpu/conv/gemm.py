@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cudacnn.kernels.cpu.jit.control import assume, loop, vectors, when
+from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import Launch, kernel
 from cudacnn.kernels.cpu.jit.pointers import CACHE_LINE, Pointer
 from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, transpose
@@ -102,7 +102,6 @@ class Gemm(NamedTuple):
             starts = [
                 a.start + minimum(row + i, self.rows - 1) * a.row_stride for i in range(self.height)
             ]
-        assume(constant(self.k_size) > 0)
         for k in loop(self.k_size):
             for prefetch in prefetches:
                 prefetch.start.prefetch(k * prefetch.stride)

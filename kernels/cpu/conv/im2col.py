@@ -93,8 +93,6 @@ def _correlate(
             starts[line.origin + x - first] = output.view.pixel(line, x) * output.channels
     for i in loop(rows, rows + height):  # as in a, the last row repeats
         starts[i] = starts[rows - 1]
-    with when(k_size == 0):  # a phase of dgrad that no tap reaches
-        sums.clear(results, (rows + height) * width)
     prefetch_stride = following.distance_from(own) // maximum(rows * k_size // height, 1) + 1
     at_once = max(
         n
@@ -109,7 +107,7 @@ def _correlate(
         return [Destination(starts[row + i] + c, c, n) for i in range(count) for c, n in channels]
 
     for panel in panels.items(part):
-        for k in loop(0, maximum(k_size, 1), K_BLOCK):
+        for k in loop(0, maximum(k_size, 1), K_BLOCK):  # K is 0 in a phase that no tap reaches
             b = packed + ((group * panels.total + panel) * k_size + k) * width
             steps, is_last = minimum(k_size - k, K_BLOCK), k + K_BLOCK >= k_size
             matmul = Gemm(
@@ -123,8 +121,7 @@ def _correlate(
                     following + (row // height * k_size + k) * prefetch_stride, prefetch_stride
                 )
                 upcoming = next_block if patches.offsets else matmul.next_a(row)
-                with when(k_size > 0):
-                    matmul.multiply_tile(row, matmul.next_b(row), upcoming)
+                matmul.multiply_tile(row, matmul.next_b(row), upcoming)
                 for i in loop(row, where(is_last, minimum(row + height, rows), row), at_once):
                     done = [results.load(i * width + j) for j in range(0, at_once * width, lanes())]
                     output.epilogue.store_all(done, destinations(panel, i, at_once, lanes()))

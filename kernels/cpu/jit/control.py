@@ -11,7 +11,6 @@ from cudacnn.kernels.cpu.jit.values import (
     Int,
     Value,
     Variable,
-    call,
     constant,
     lanes,
     statement,
@@ -57,10 +56,6 @@ def loop(start: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Value]:
 def vectors(count: Int) -> Iterator[Value]:
     """Loops over `count` elements, a vector at a time."""
     return loop(0, count, lanes())
-
-
-def assume(condition: Value) -> None:
-    call("llvm.assume", None, condition)
 
 
 def leave(result: Int) -> None:
