@@ -16,6 +16,7 @@ from cudacnn.training import probing
 from cudacnn.training.linear_probe import LinearProbe
 from tests import tiny
 from tests.emulator import emulated
+from tests.faults import traps
 from tests.faults.running import assert_same_run, metrics, outcome, stop_at
 
 TRAIN = {
@@ -86,6 +87,26 @@ def test_features_that_do_not_separate_the_classes_are_trained(cli, config):
     assert trunk_has_changed() and accuracy(cli) == 1
     said = cli("train", config, "train.freeze=trunk", "--output", "head").stderr
     assert "at chance: its balanced out-of-fold" in said and not trunk_has_changed("head")
+
+
+def test_a_large_set_with_room_to_improve_goes_on_to_the_last_stage(cli, config):
+    tinted(RED, (260, 260))
+    with np.load("tiny.npz") as file:
+        arrays = dict(file)
+    arrays["train_labels"][::10] ^= 1
+    np.savez("tiny.npz", **arrays)
+    assert "the last stage trains too" in cli("train", config, "--output", "run").stderr
+    assert len(metrics("run")) == 5 and accuracy(cli) == 1
+    assert trunk_has_changed()  # its one convolution is the last stage
+
+
+def test_a_stop_after_the_probe_loses_nothing(cli, config):
+    tinted(RED)
+    cli("train", config, "--output", "unbroken")
+    with traps.before("cudacnn.training.session.finish", traps.send("SIGINT")):
+        assert "saved after epoch 1" in cli("train", config, "--output", "run", status=130).stderr
+    cli("train", "--resume", "run")
+    assert_same_run("run", "unbroken")
 
 
 def test_a_resumed_run_keeps_its_choices(cli, config):
