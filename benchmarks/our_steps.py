@@ -11,11 +11,16 @@ DATA_BYTES = 300e6  # far past the cache
 
 
 def loaded_engine(
-    workload: Workload, config: Config, backend: Backend, data_bytes: float = DATA_BYTES
+    workload: Workload,
+    config: Config,
+    backend: Backend,
+    data_bytes: float = DATA_BYTES,
+    folds: bool = True,
 ) -> tuple[LoadedEngine, int]:
     """An engine that is ready to step, and its bytes of memory without the stored images."""
     batch_bytes = workload.batch * workload.side**2 * workload.channels
     dataset = workload.dataset(batches=min(max(int(data_bytes // batch_bytes), 2), 64))
-    engine = Engine(config, dataset, backend.precision, streams=False, on_cpu=backend.is_cpu)
+    unfolded = backend.is_cpu or not folds  # the CPU's plan folds no norm into a convolution
+    engine = Engine(config, dataset, backend.precision, streams=False, on_cpu=unfolded)
     size = backend.footprint(engine.programs) - dataset.train.images.nbytes
     return LoadedEngine(engine, backend, starting_arrays(config, dataset, engine.network)), size

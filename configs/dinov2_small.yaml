@@ -1,4 +1,5 @@
-# DINOv2's ViT-S/14 with registers (arXiv 2304.07193 and 2309.16588) from scratch.
+# DINOv2's ViT-S/14 (arXiv 2304.07193) from scratch.
+# It has the register tokens of arXiv 2309.16588.
 # It needs a folder of photos: data.path=photos/
 # Its names are those of timm/vit_small_patch14_reg4_dinov2.lvd142m. Sizes must be multiples of 14.
 data: {size: 252, channels: 3}

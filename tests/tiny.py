@@ -58,7 +58,10 @@ def assert_close(run, other, tolerance):
     ours, theirs = tensors(run), tensors(other)
     assert ours.keys() == theirs.keys()
     for name in ours:
-        np.testing.assert_allclose(ours[name], theirs[name], tolerance, tolerance, False, name)
+        pair = ours[name], theirs[name]
+        if name.endswith(".axes"):  # a principal axis has no sign, so compare their projections
+            pair = (axes.T @ axes for axes in pair)
+        np.testing.assert_allclose(*pair, tolerance, tolerance, False, name)
 
 
 def save_photos(folder, count, seed, names=("a", "b", "c")):

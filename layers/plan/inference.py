@@ -1,9 +1,11 @@
 """The programs that turn a batch of stored images into logits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.layers.network import DATA
 from cudacnn.layers.plan.fusion import fuse
 from cudacnn.layers.plan.hoisting import hoist
 from cudacnn.layers.plan.lowering import operations
@@ -38,8 +40,13 @@ class InferencePlan:
         self.features = [net.outputs[name].like(name, Real.FULL) for name in keep]
         for tensor in self.logits + self.features:
             tensor.persistent = True
+        start = start_pass(net, source, self.views)
+        if net.unfold and DATA in keep:  # the first layer reads the images in another layout
+            [augment] = start
+            assert isinstance(augment, ops.Augment)
+            start.append(replace(augment, y=net.outputs[DATA], unfold=None))
         program = [
-            *start_pass(net, source, self.views),
+            *start,
             *operations(net),
             *(ops.Merge(net.outputs[copy.name], None, copy) for copy in self.features),
         ]

@@ -140,3 +140,14 @@ def test_exported_weights_replace_only_their_own_kind(cli, run):
     assert "exists and is not" in cli("export", run, run / "last.safetensors", status=2).stderr
     assert (run / "last.safetensors").read_bytes() == before
     assert ".onnx or .safetensors" in cli("export", run, "m.pt", status=2).stderr
+
+
+def test_a_head_that_reads_the_images_embeds_them_as_they_are(tmp_path):
+    normalize = {"normalize": {"mean": 0.5, "std": 0.25}}
+    config = tiny.write_config(tmp_path, data=normalize, network=[{"type": "SoftMax"}])
+    model, images = (
+        cudacnn.load(cudacnn.train(config, output=tmp_path / "run")),
+        tiny.stripes(3, 9)[0],
+    )
+    expected = ((images / 255 - 0.5) / 0.25).transpose(0, 3, 1, 2).reshape(3, -1)
+    np.testing.assert_allclose(model.embed(images), expected, atol=1e-5)

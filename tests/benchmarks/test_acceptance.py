@@ -14,12 +14,10 @@ import pytest
 from benchmarks.acceptance import results, runner, stages
 from benchmarks.acceptance.checks import convolutions, steps
 from benchmarks.acceptance.runner import ROOT, Check, Result
-from benchmarks.counts.convolutions import convolutions_of
 from benchmarks.counts.profiles import load_profiles
 from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels.cuda.launch import Tier
 from cudacnn.kernels.ops import multiply_flops
-from cudacnn.training.step.engine import Engine
 from tests import tiny
 from tests.emulator import standin
 
@@ -107,7 +105,7 @@ def test_convolutions_and_recipes_are_timed(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", standin.environment(dry=True))
     timed = run_alone(Check("a", "convolutions.ours", (["mnist"], "mma")), tmp_path)
     assert timed.status == "passed"
-    assert set(timed.figures) == set(map(str, convolutions.planned("mnist")))
+    assert set(timed.figures) == set(map(str, convolutions.planned("mnist").values()))
 
     recipe = str(tiny.write_config(tmp_path)), str(tmp_path / "tiny.npz"), 2, 0.9
     trained = run_alone(Check("b", "training.recipe", recipe), tmp_path)
@@ -194,8 +192,7 @@ def test_cudnn_is_given_the_same_arithmetic(network):
     import torch
 
     workload = WORKLOADS[network]
-    step = Engine(workload.config(), workload.dataset(), "bf16", streams=False).last_phase.step
-    found = convolutions_of(step)
+    found = convolutions.planned(network)
     forward = [layer for layer in found.values() if layer.direction == "fprop"]
     ours = [(f.inputs, f.outputs, f.kernel, f.stride, f.padding) for f in forward]
     assert sorted(ours) == sorted(pytorchs_convolutions(workload))

@@ -55,7 +55,8 @@ def test_a_checkpoint_is_a_pytorch_model(cli, tmp_path):
     x = (torch.tensor(images).movedim(3, 1) / 255 - 0.4) / 0.2
     x = F.max_pool2d(F.conv2d(x, p["conv.weight"], p["conv.bias"]).relu(), 2).flatten(1)
     x = F.linear(x, p["dense.weight"], p["dense.bias"]).relu()
-    expected = F.linear(x, p["head.weight"], p["head.bias"]).softmax(1).numpy()
+    logits = F.linear(x, p["head.weight"], p["head.bias"])
+    expected = (logits / p["calibration:temperature"]).softmax(1).numpy()
     found = [
         list(each.probabilities.values()) for each in cudacnn.load(device="cpu").predict(images)
     ]

@@ -2,6 +2,7 @@
 
 The comparison favours cuDNN. Ours is timed inside a step, between two events, with all that is
 fused into it. cuDNN's is the bare convolution, repeated on inputs that may stay in the cache.
+Norms are not folded here, since a folded convolution has other shapes than cuDNN's.
 """
 
 import statistics
@@ -16,6 +17,7 @@ from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels.cuda.launch import Launch
 from cudacnn.kernels.cuda.runtime.survey import kernel_name
 from cudacnn.kernels.cuda.runtime.tasks import lower
+from cudacnn.kernels.ops import Op
 from cudacnn.training.step.engine import Engine
 from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.step.timing import step_seconds
@@ -30,17 +32,17 @@ class Timed(NamedTuple):
     seconds: float
 
 
-def planned(network: str) -> list[Convolution]:
+def planned(network: str) -> dict[Op, Convolution]:
     workload = WORKLOADS[network]
-    engine = Engine(workload.config(), workload.dataset(), "bf16", streams=False)
-    return list(convolutions_of(engine.last_phase.step).values())
+    engine = Engine(workload.config(), workload.dataset(), "bf16", streams=False, on_cpu=True)
+    return convolutions_of(engine.last_phase.step)
 
 
 def ours(networks: list[str], tier: str) -> Iterator[Figures]:
     """A shape that occurs several times gets the mean of its times."""
     seconds: dict[str, list[float]] = {}
     for network in networks:
-        for timed in timed_in_a_step(engine_on_gpu(network, tier)[0]):
+        for timed in timed_in_a_step(engine_on_gpu(network, tier, folds=False)[0]):
             seconds.setdefault(str(timed.convolution), []).append(timed.seconds)
         yield {name: 1e6 * statistics.mean(times) for name, times in seconds.items()}
 
@@ -63,7 +65,7 @@ def cudnn(networks: list[str]) -> Iterator[Figures]:
     from benchmarks.torch_steps import gpu_dtype, median_seconds
 
     torch.backends.cudnn.benchmark = True
-    for convolution in dict.fromkeys(each for network in networks for each in planned(network)):
+    for convolution in dict.fromkeys(each for name in networks for each in planned(name).values()):
         run, graph = in_pytorch(convolution, "cuda", gpu_dtype()), torch.cuda.CUDAGraph()
         run()  # autotunes, which a capture forbids
         with torch.cuda.graph(graph):

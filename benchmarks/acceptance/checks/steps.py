@@ -24,9 +24,9 @@ OVERRIDES = {
 }
 
 
-def engine_on_gpu(network: str, tier: str) -> tuple[LoadedEngine, int]:
+def engine_on_gpu(network: str, tier: str, folds: bool = True) -> tuple[LoadedEngine, int]:
     config = WORKLOADS[network].config(OVERRIDES[tier])
-    return loaded_engine(WORKLOADS[network], config, open_device("cuda", config.train))
+    return loaded_engine(WORKLOADS[network], config, open_device("cuda", config.train), folds=folds)
 
 
 def launch_seconds(loaded: LoadedEngine) -> list[float]:
