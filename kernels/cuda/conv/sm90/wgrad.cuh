@@ -42,6 +42,7 @@ struct WgradBlock {
         const Pack values = load_pack((const bf16*)(dy + row * ROW_BYTES + (lane ^ row) % 8 * 16));
         FOR_PACK(k) sum[k] += values[k];
       }
+      fence_async_proxy();  // these reads must finish before TMA refills the stage
       __syncwarp();
       if (lane == 0) mbarrier_arrive(pipeline.empty());
     }
