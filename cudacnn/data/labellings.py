@@ -12,9 +12,9 @@ from cudacnn.data.layouts.labels import NUMBER, flag_of
 from cudacnn.data.layouts.names import split_name, words
 from cudacnn.data.layouts.patterns import label_in_name
 from cudacnn.data.layouts.table import Table
-from cudacnn.data.layouts.tables_in_folder import table_files
 from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import TRAIN, class_name
+from cudacnn.data.table_files import table_files
 from cudacnn.errors import InputError
 
 Labelling = list[tuple[str, str]]  # photos and their classes, in the order of their source
@@ -33,7 +33,7 @@ def labellings_of(
     by_column: dict[str, Labelling] = defaultdict(list)
     weights: dict[str, float] = {}
     finder = PhotoFinder(Path(options.images or (root if tree else root.parent)), options)
-    for file in table_files(tree, finder) if tree else [root]:
+    for file in table_files(tree, finder.is_stem) if tree else [root]:
         with suppress(InputError):
             table = Table(file, finder, set(classes), set(classes))
             photos_of_rows = _photos_of_rows(table, Path(options.images or file.parent))

@@ -14,17 +14,20 @@ from cudacnn.data.classes import in_class_order
 from cudacnn.data.questions import Question, choice
 from cudacnn.data.samples import ONE_LABEL, Samples, class_name
 
-SEPARATORS = "|;,"  # within a cell; a space is the last resort
+SEPARATORS = "|;,"  # within a cell; these divide it wherever they are
+JOINERS = (",", "+", " and ", "&", "/", " ", ":", "_")  # these may also be part of a name
 LIST = re.compile(r"\[.*\]|.+[|;].+|\d+(\s+\d+)+")
 REPEATED_SHARE = 0.05  # a few photos listed under two classes are slips, and are only reported
 SEVERAL = choice("multilabel", "true", "each image all of its labels")
 
 
-def require_one_label(where: str, rows: Set[tuple[str, str]]) -> None:
+def require_one_label(where: str, heading: str, rows: Set[tuple[str, str]]) -> None:
     """Asks if the labels of these paths seem to be lists, or many paths have several rows."""
     counts = Counter(path for path, _ in rows)
     repeated = [path for path, count in counts.items() if count > 1]
-    if example := _list_among({label for _, label in rows}):
+    labels = sorted({label for _, label in rows})
+    lists = (each for each in labels if LIST.fullmatch(each) or (heading == "tags" and " " in each))
+    if example := next(lists, None) or _joined(set(labels))[0]:
         problem, other = f"the label {example!r} is a list of several", "each whole cell as a class"
     elif len(repeated) > max(1, REPEATED_SHARE * len(counts)):
         problem = f"{len(repeated):,} images have several labels, such as {min(repeated)}"
@@ -35,17 +38,25 @@ def require_one_label(where: str, rows: Set[tuple[str, str]]) -> None:
     raise Question(f"{where}: {problem}, but {ONE_LABEL}", SEVERAL, one_each)
 
 
-def _list_among(labels: Set[str]) -> str | None:
-    """A label whose words all recur in others. A name such as `polar bear` has one of its own."""
+def _joined(labels: Set[str]) -> tuple[str | None, str | None]:
+    """A label that seems to join several, and its joiner.
+
+    Its pieces recur, and either one is a label itself or most such labels are like it. Names such
+    as `golden eagle` mostly have a word of their own.
+    """
     names = sorted(label for label in labels if not re.fullmatch(r"-?\d+,\d+", label))  # as 0,5
-    # Between commas or plus signs, one piece that recurs is enough.
-    for separator, enough in (r"\s*[,+]\s*", any), (r"[\s,+&/]+", all):
-        pieces = {label: frozenset(re.split(separator, label)) - {""} for label in names}
+    for joiner in JOINERS:
+        pieces = {name: frozenset(map(str.strip, name.split(joiner))) - {""} for name in names}
         uses = Counter(chain.from_iterable(set(pieces.values())))
-        for label, own in pieces.items():
-            if LIST.fullmatch(label) or (len(own) > 1 and enough(uses[each] > 1 for each in own)):
-                return label
-    return None
+        several = [name for name in names if len(pieces[name]) > 1]
+        enough = any if joiner in ",+" else all
+        recurring = [name for name in several if enough(uses[each] > 1 for each in pieces[name])]
+        if joiner in ":_":
+            recurring = [name for name in several if pieces[name] <= labels]
+        are_most = 2 * len(recurring) > len(several)
+        if lists := [name for name in recurring if are_most or pieces[name] & labels]:
+            return lists[0], joiner
+    return None, None
 
 
 def label_lists(
@@ -59,14 +70,15 @@ def label_lists(
     for path, cell in zip(paths, cells, strict=True):
         lists.setdefault(path, set()).update([cell] if cell else [])
     if all(len(labels) < 2 for labels in lists.values()):
-        divided = _divided(set(cells) - known)
+        divided = _divided(set(cells) - known, known)
         lists = {p: {*chain(*(divided.get(c, [c]) for c in each))} for p, each in lists.items()}
     return [tuple(sorted(lists[path])) for path in paths]
 
 
-def _divided(cells: Set[str]) -> dict[str, list[str]]:
+def _divided(cells: Set[str], known: Set[str]) -> dict[str, list[str]]:
     """The whole column has one separator, so that `polar bear|seal` has two labels."""
     separator = next((each for each in SEPARATORS if any(each in cell for cell in cells)), None)
+    separator = separator or _joined(cells | known)[1]
     has_brackets = all(cell[:1] in "[({" for cell in cells)
 
     def pieces(cell: str) -> Iterable[object]:

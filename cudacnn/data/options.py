@@ -60,6 +60,7 @@ class DataOptions(Options):
         "auto", "Says which level of folders is the class, or names an array's axes."
     )
     skip: list[str] | None = described(None, "Labels and folders whose images are left out.")
+    keep: list[str] | None = described(None, "Labels and folders that are classes, such as `NA`.")
     splits: SplitNames | None = described(None, "Other names for `train`, `validation` and `test`.")
     images: str | None = described(None, "The folder that a table's paths start from.")
     columns: Columns | None = described(

@@ -24,7 +24,7 @@ def trained(folder, count, *overrides):
     return cudacnn.train(
         CONFIG,
         "data.near_copies=false",
-        "data.skip=[]",
+        "data.keep=[unknown]",
         *overrides,
         **overlapping(count, 0),
         output=folder,

@@ -12,10 +12,10 @@ from pathlib import Path
 from cudacnn.data.folders import IMAGE_SUFFIXES, is_image_name
 from cudacnn.data.layouts.names import may_name_photos, plain_split
 from cudacnn.data.limits import MAX_FILE_BYTES
+from cudacnn.data.table_files import SAMPLE_CHARACTERS
 from cudacnn.errors import InputError
 
 SEPARATORS = ",;\t|"
-SAMPLE_CHARACTERS = 65536
 SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 # In a list separated by spaces, a path may have spaces too, so its extension marks its end.
 LISTED_PATH = re.compile(rf'"?(.+(?:{SUFFIX}))"?(?:\s+(.*))?', re.I)

@@ -46,12 +46,13 @@ class ClassFolders:
 
     def __init__(self, tree: Folder, options: DataOptions, known: Set[str]) -> None:
         self.tree, self.options, self.known = tree, options, known
+        self.kept = set(options.keep or ())
         self.questions: list[Question] = []
         self.reading = self._read(photo_folders(tree), Level(tree.path, known))
 
     def _read(self, folders: Sequence[Folder], level: Level) -> Reading:
         known = [each for each in folders if _is_known(each, level.known)]
-        may_be_unlabelled = level.split is None and "test" not in level.known
+        may_be_unlabelled = level.split is None and "test" not in level.known | self.kept
         may_split = len(known) < len(folders) and level.split in (None, TRAIN)
         if may_split and (splits := find_splits(folders, may_be_unlabelled)):
             return self._read_splits(splits, [f for f in folders if f not in splits], level)
@@ -112,7 +113,7 @@ class ClassFolders:
         twins = split_folders.classes_with_splits(folders) if level.split is None else {}
         labels = {each: twins.get(each, (each.name, level.split or TRAIN)) for each in folders}
         classes = {class_name(label) for label, _ in labels.values()}
-        doubtful = set(filter(names.may_be_no_class, classes - level.known))
+        doubtful = set(filter(names.may_be_no_class, classes - level.known - self.kept))
         if len(classes) == 2:  # a lone class cannot be learned, so `test` beside `control` is one
             doubtful -= {"test", "Test", "none", "None"}
         if self.known and classes & self.known:
@@ -123,8 +124,8 @@ class ClassFolders:
         }
         if not (level.known or level.split):
             self._group_subfolders(readings, level)
-            if doubtful and self.options.skip is None and level.split is None:
-                self.questions.append(skip_question(self.tree.path, doubtful, classes))
+        if doubtful and not level.known and level.split is None:
+            self.questions.append(skip_question(self.tree.path, doubtful, classes, self.options))
         return {folder: each for reading in readings.values() for folder, each in reading.items()}
 
     def _group_subfolders(self, readings: dict[Folder, Reading], level: Level) -> None:
@@ -153,7 +154,8 @@ class ClassFolders:
             return
         offers = _patterns(level.steps, wrappers[largest], depth, is_shared, largest.name)
         choices = [patterns.layout_choice(self.tree, "/".join(steps)) for steps in offers]
-        extras = sorted(distinct) * (len(distinct) < 3) + [largest.name] * (not are_alike)
+        extras = sorted(distinct) * (len(distinct) < 3)
+        extras += [largest.name] * (not are_alike and len(readings) > 2)
         choices += map(self._skip_choice, extras)  # such as masks, or the set unzipped again
         if is_shared and level.split is None:
             choices.append(splits_choice({each.name: each.count for each in readings}))

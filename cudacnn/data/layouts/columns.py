@@ -25,6 +25,7 @@ class Roles:
 
     columns: dict[str, int]  # by role
     one_hot: list[int] = field(default_factory=list)  # in place of a label column
+    more_labels: list[int] = field(default_factory=list)  # such as `label2` beside `label`
     split_flags: dict[int, int] = field(default_factory=dict)  # such as `is_valid`, and its split
     is_label_guessed: bool = False  # no heading, key or known class says that it is the label
 
@@ -33,7 +34,7 @@ class Roles:
         return "label" in self.columns or bool(self.one_hot)
 
     def unused(self, table: Cells) -> list[int]:
-        used = {*self.columns.values(), *self.one_hot, *self.split_flags}
+        used = {*self.columns.values(), *self.one_hot, *self.more_labels, *self.split_flags}
         cells = table.header or table.rows[0][1]
         return [at for at, cell in enumerate(cells) if cell and at not in used]
 
@@ -100,6 +101,8 @@ def _path_column(table: Cells, named: int | None, taken: Set[int], is_stem: Name
 def infer_roles(table: Cells, roles: Roles, given: Columns, known: Set[str], plain: bool) -> None:
     """Fills in what the other columns give. `known` are the classes to expect, if any."""
     open_roles = {"label"} if plain else set(Columns.model_fields)
+    if not plain and "label" not in given.model_fields_set:
+        _find_several_labels(table, roles)
     open_roles -= given.model_fields_set | set(roles.columns)
     if "split" in open_roles:
         _find_split(table, roles)
@@ -112,6 +115,14 @@ def infer_roles(table: Cells, roles: Roles, given: Columns, known: Set[str], pla
         labels = table.column(roles.columns.get("label", table.width))
         if len(set(zip(labels, table.column(groups[0]), strict=True))) > len(set(labels)):
             roles.columns["group"] = groups[0]
+
+
+def _find_several_labels(table: Cells, roles: Roles) -> None:
+    stems = list(map(names.label_heading, table.header))
+    alike = [at for at, stem in enumerate(stems) if stem and stems.count(stem) > 1]
+    if alike and not all(_is_flags(table.column(at)) for at in alike):  # as class_0 and class_1
+        first = roles.columns.setdefault("label", alike[0])
+        roles.more_labels = [at for at in alike if at != first and stems[at] == stems[first]]
 
 
 def _find_label(table: Cells, roles: Roles, known: Set[str], groups: list[int]) -> None:
@@ -143,6 +154,7 @@ def _is_flags(cells: list[str]) -> bool:
 
 
 def _find_split(table: Cells, roles: Roles) -> None:
+    labels = table.column(roles.columns.get("label", table.width))  # a list's may be `blood test`
     for at in roles.unused(table):
         heading, cells = table.heading(at), table.column(at)
         named, values = split_name(heading), set(cells) - {""}
@@ -151,7 +163,7 @@ def _find_split(table: Cells, roles: Roles) -> None:
             # A mostly true `is_valid` marks sound records, not the validation split.
             if named.split == TRAIN or 2 * sum(map(bool, map(flag_of, cells))) <= len(cells):
                 roles.split_flags[at] = named.split
-        elif 1 < len(values) <= LEAST_GROUPS:
+        elif 1 < len(values) <= LEAST_GROUPS and not all(map(str.endswith, labels, cells)):
             splits = {name.split for value in values if (name := split_name(value))}
             are_numbers = len(values) <= len(SPLITS) and all(map(WHOLE_NUMBER.fullmatch, values))
             is_numbered = are_numbers and not {"split", "partition"}.isdisjoint(words(heading))

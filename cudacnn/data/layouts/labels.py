@@ -20,6 +20,8 @@ FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 WHOLE_NUMBER = re.compile(r"[-+]?\d+([.,]0*)?")
 MAX_GRADES = 20  # numbers such as 0.5, 1 and 1.5 may be classes, if they are few and they repeat
+SENTINELS = {"99", "255", "999", "9999", "65535"}
+ERROR_VALUE = re.compile(r"#[A-Z/0]+[!?]|\\N")  # a spreadsheet's, or a database's null
 UNMARKED = "none"  # the label of a one-hot row that is all zeros
 
 
@@ -36,10 +38,8 @@ def are_labelled(where: str, samples: Samples, options: DataOptions, known: Set[
     each = {label: {label} if isinstance(label, str) else {*label} for label in set(samples.labels)}
     labels = set[str]().union(*each.values())
     unwanted = set(map(class_name, options.skip or ())) - known | {""}
-    if options.layout != "plain" and (known or options.skip is None):
-        unwanted |= _placeholders(where, labels - {""}, known)
-    elif options.skip:
-        unwanted |= set(filter(is_unlabelled, labels))
+    if options.layout != "plain":
+        unwanted |= _placeholders(where, labels - unwanted, options, known)
     marks = {label: min(own) or "empty" for label in each if (own := unwanted & each[label])}
     kept = np.array([label not in marks for label in samples.labels], bool)
     for at in np.flatnonzero(~kept).tolist():
@@ -47,27 +47,30 @@ def are_labelled(where: str, samples: Samples, options: DataOptions, known: Set[
     return kept
 
 
-def _placeholders(where: str, labels: Set[str], known: Set[str]) -> set[str]:
+def _placeholders(where: str, labels: Set[str], options: DataOptions, known: Set[str]) -> set[str]:
     """The labels that surely stand for none. It asks about any that merely might."""
-    doubtful = set(filter(may_be_no_label, labels))
-    negative = {label for label in labels if label[:1] == "-" and WHOLE_NUMBER.fullmatch(label)}
+    doubtful = {each for each in labels if may_be_no_label(each) or ERROR_VALUE.fullmatch(each)}
+    odd = {label for label in labels if label[:1] == "-" and WHOLE_NUMBER.fullmatch(label)}
+    codes = (labels | known) - doubtful - odd - SENTINELS
+    if codes <= set(map(str, range(len(codes) + 1))):  # 255 stands out beside 0, 1 and 2
+        odd |= {each for each in labels & SENTINELS if int(each) > 2 * len(codes)}
     if known:
-        return (doubtful | negative) - known
-    if len(labels - negative) > 1:  # a lone class cannot be learned, so -1 beside 1 is a class
-        doubtful |= negative
-    doubtful -= {"none", "None"} if len(labels) == 2 else set()
+        return (doubtful | odd) - known
+    doubtful |= odd if len(labels - odd) > 1 else set()  # beside a lone 1, -1 is the other class
+    doubtful -= {*(options.keep or ()), *["none", "None"] * (len(labels) == 2)}
     if doubtful and not (all(map(is_unlabelled, doubtful)) and len(labels - doubtful) > 1):
-        raise skip_question(where, doubtful, labels)
+        raise skip_question(where, doubtful, labels, options)
     return doubtful
 
 
-def skip_question(where: str, doubtful: Set[str], labels: Set[str]) -> Question:
-    def result(classes: Set[str]) -> str:
-        return f"{len(classes):,} class{'es' * (len(classes) != 1)}: {abridged(sorted(classes))}"
+def skip_question(where: str, names: Set[str], labels: Set[str], options: DataOptions) -> Question:
+    def offer(key: str, earlier: list[str] | None, classes: Set[str]) -> str:
+        result = f"{len(classes):,} class{'es' * (len(classes) != 1)}: {abridged(sorted(classes))}"
+        return choice(key, [*(earlier or ()), *sorted(names)], result)
 
-    problem = f"{abridged(sorted(doubtful))} may be a class, or may mark images that have no label"
-    without = choice("skip", sorted(doubtful), result(labels - doubtful))
-    return Question(f"{where}: {problem}", without, choice("skip", [], result(labels)))
+    problem = f"{abridged(sorted(names))} may be a class, or may mark images that have no label"
+    without = offer("skip", options.skip, labels - names)
+    return Question(f"{where}: {problem}", without, offer("keep", options.keep, labels))
 
 
 def from_one_hot(table: Cells, at: list[int], options: DataOptions, known: Set[str]) -> list[Label]:
@@ -82,11 +85,11 @@ def from_one_hot(table: Cells, at: list[int], options: DataOptions, known: Set[s
             one = choice("columns.label", ones[0], "only that column, as yes or no")
             raise Question(f"{problem}, but {ONE_LABEL}", SEVERAL, one)
         found.append(ones if options.multilabel else "".join(ones) or UNMARKED)
-    if UNMARKED in found and UNMARKED not in names and options.skip is None and not known:
-        where = (
-            f"{table.path}: {found.count(UNMARKED):,} rows have a 1 in none of {abridged(names)}"
-        )
-        raise InputError(f"{skip_question(where, {UNMARKED}, {UNMARKED, *names})}{SEVERAL}")
+    settled = {*names, *(options.skip or ()), *(options.keep or ())}
+    if UNMARKED in found and UNMARKED not in settled and not known:
+        rows = f"{found.count(UNMARKED):,} rows have a 1 in none of {abridged(names)}"
+        question = skip_question(f"{table.path}: {rows}", {UNMARKED}, {UNMARKED, *names}, options)
+        raise InputError(f"{question}{SEVERAL}")
     return found
 
 

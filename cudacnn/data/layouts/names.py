@@ -7,19 +7,15 @@ from typing import NamedTuple
 
 from cudacnn.data.samples import SPLIT_SPELLINGS, TEST, TRAIN
 
-SPLIT_WORDS = SPLIT_SPELLINGS | {
-    "trainval": TRAIN,
-    "eval": TEST,
-    "evaluation": TEST,
-    "holdout": TEST,
-}
+SPLIT_WORDS = SPLIT_SPELLINGS | {"trainval": TRAIN}
+SPLIT_WORDS |= dict.fromkeys(("eval", "evaluation", "holdout"), TEST)
 FILLER = re.compile(r"(dataset|data|set|images?|photos?|\d)+$")  # says nothing of the contents
 PART_WORDS = ("fold", "part", "batch")
 
 # These two never decide a reading. They only raise a question.
 PLACEHOLDER = re.compile(
-    r"na|nan|null|none|missing|unknown|undefined|tbd"
-    r"|(un|no|not|to|tobe)(labels?|labell?ed|sort|sorted|classified|categori[sz]ed|assigned)"
+    r"na|nan|nil|null|none|missing|unk|unknown|undefined|ignored?|tbd|todo|(un|no|not|to|tobe|needs)"
+    r"(label|sort|class|categor|assign|annotat|tag|review)(s|y|[lg]?ed|ified|i[sz]ed|e|ions?)?"
 )
 DOUBTFUL_ENDINGS = (
     "test", "testing", "val", "validation", "eval", "evaluation", "holdout", "pred", "predict",
@@ -39,17 +35,8 @@ LABEL_HEADINGS = ("labelname", "dx", "diagnosis", "species", "breed", "tags", "c
 OTHER_HEADINGS = ("fold", "kfold", "index", "width", "height", "weight", "date")  # never the label
 PEOPLE = ("patient", "subject", "participant", "person", "donor", "mrn")
 THINGS = (
-    "user",
-    "animal",
-    "case",
-    "lesion",
-    "study",
-    "slide",
-    "series",
-    "scan",
-    "video",
-    "session",
-)
+    "user", "animal", "case", "lesion", "study", "slide", "series", "scan", "video", "session",
+)  # fmt: skip
 ID_ENDINGS = ("id", "uid", "instanceuid", "no", "number", "name")
 
 
@@ -101,7 +88,7 @@ def is_unlabelled(name: str) -> bool:
 
 def may_be_no_label(name: str) -> bool:
     """Such as `NA`, `no_label` or `?`."""
-    return name in ("?", "-") or bool(PLACEHOLDER.fullmatch("".join(key_words(name))))
+    return bool(re.fullmatch(r"[-?]+", name) or PLACEHOLDER.fullmatch("".join(key_words(name))))
 
 
 def may_be_no_class(folder: str) -> bool:
@@ -112,6 +99,12 @@ def may_be_no_class(folder: str) -> bool:
 def first_of(spellings: Sequence[str], header: Sequence[str]) -> int | None:
     plain = ["".join(words(heading)) for heading in header]
     return next((plain.index(spelling) for spelling in spellings if spelling in plain), None)
+
+
+def label_heading(heading: str) -> str:
+    """What `label`, `label2` and `secondary_labels` have in common. Empty for other headings."""
+    stem = re.sub(r"^second(ary)?|(?<!s)s?\d*$|\d+$", "", "".join(words(heading)))
+    return stem if stem in (*HEADINGS["label"], "tag") else ""
 
 
 def may_name_photos(heading: str) -> bool:

@@ -42,16 +42,18 @@ def read_npz(path: Path, axes: str, options: DataOptions, known: Set[str]) -> Ar
     if "train_weights" in arrays:
         weights = _weights(path, arrays["train_weights"], samples.splits == TRAIN)
         samples = replace(samples, weights=weights)
-    if samples.classes is not None:  # the labels are text, which may say that there is none
-        texts = np.array(samples.classes, object)[samples.labels]
-        kept = are_labelled(str(path), replace(samples, labels=texts), options, known)
-        classes, labels = np.unique(texts[kept], return_inverse=True)
-        samples = replace(samples.select(kept), labels=labels, classes=tuple(classes))
-        pixels = pixels if kept.all() else pixels[kept]
-    elif "classes" in arrays:
+    if samples.classes is None and "classes" in arrays:
         with reading_file(path):
             names = tuple(arrays["classes"].astype(str).ravel().tolist())
-        samples = replace(samples, classes=names)
+        return pixels, replace(samples, classes=names)
+    if samples.labels.ndim == 1:  # a label may say that there is none
+        texts = np.array(samples.classes)[samples.labels] if samples.classes else samples.labels
+        named = replace(samples, labels=texts.astype(str).astype(object))
+        kept = are_labelled(str(path), named, options, known)
+        samples, pixels = samples.select(kept), pixels if kept.all() else pixels[kept]
+        if samples.classes:
+            classes, labels = np.unique(texts[kept], return_inverse=True)
+            samples = replace(samples, labels=labels, classes=tuple(classes.tolist()))
     return pixels, samples
 
 

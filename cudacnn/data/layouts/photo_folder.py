@@ -10,14 +10,14 @@ import numpy as np
 from cudacnn.data.folders import Folder, in_name_order
 from cudacnn.data.layouts import patterns
 from cudacnn.data.layouts.class_folders import ClassFolders, GroupsQuestion
+from cudacnn.data.layouts.labels import skip_question
 from cudacnn.data.layouts.names import split_name
 from cudacnn.data.layouts.patterns import Reading, classes_in, layout_choice
 from cudacnn.data.layouts.pruning import UNLABELLED, prune
 from cudacnn.data.layouts.split_folders import split_of_path
-from cudacnn.data.layouts.table import as_samples
+from cudacnn.data.layouts.table import ColumnQuestion
 from cudacnn.data.layouts.tables_in_folder import FolderTables
-from cudacnn.data.options import DataOptions
-from cudacnn.data.questions import Question, choice
+from cudacnn.data.options import Columns, DataOptions
 from cudacnn.data.samples import TRAIN, Samples, abridged
 from cudacnn.data.splits.folder_groups import with_groups
 from cudacnn.errors import InputError
@@ -28,21 +28,30 @@ def list_photos(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
     if options.layout == "plain":
         return _from_folders(tree, patterns.read_plain(tree))
     pruned = prune(tree, options, known)
-    if options.layout == "auto":
-        samples = _detect(tree, options, known)
-    elif reading := patterns.read_pattern(tree, options.layout):
-        samples = _from_folders(tree, reading)
-    else:
-        raise InputError(f"no photo in {tree.path} is where data.layout={options.layout} says")
-    if not known and len(set(samples.labels)) == 1 and any(why == UNLABELLED for _, why in pruned):
-        problem = f"{tree.path} has one class, and photos that seem to be unlabelled"
-        raise Question(problem, choice("skip", [], "those as a second class"))
+    samples = (_detect if options.layout == "auto" else _by_pattern)(tree, options, known)
+    unlabelled = {why.removeprefix(UNLABELLED) for _, why in pruned if why.startswith(UNLABELLED)}
+    if not known and unlabelled and len(classes := set(samples.labels)) == 1:
+        raise skip_question(tree.path, unlabelled, classes | unlabelled, options)
     if not pruned or samples.paths is None:
         return samples
     # A table may label pruned photos, but not those that the user's own keys leave out.
     used = set(samples.paths) - {photo for photo, why in pruned if "data." in why}
     samples.skipped.extend(each for each in pruned if each[0] not in used)
     return samples.select(np.array([path in used for path in samples.paths], bool))
+
+
+def _by_pattern(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
+    """The folders give the labels, and any tables give only splits, groups and weights."""
+    if not (reading := patterns.read_pattern(tree, options.layout)):
+        raise InputError(f"no photo in {tree.path} is where data.layout={options.layout} says")
+    columns = (options.columns or Columns()).model_copy(update={"label": None})
+    options = options.model_copy(update={"columns": columns})
+    try:
+        return FolderTables(tree, reading, options, known).samples() or _from_folders(tree, reading)
+    except ColumnQuestion:
+        raise
+    except InputError as error:
+        return replace(_from_folders(tree, reading), notes=[f"ignored tables: {error}"])
 
 
 def _detect(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
@@ -52,21 +61,16 @@ def _detect(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
     names_columns = options.columns and any(options.columns.resolved().values())
     try:
         tables = FolderTables(tree, reading if has_classes else {}, options, known)
-        entries = tables.join() if tables.tables else []
+        samples = tables.samples()
+    except ColumnQuestion:
+        raise
     except InputError as error:
         offer = layout_choice(tree, _pattern_of(tree, reading)) if has_classes else ""
         lead = ". To use the folders instead, add the key:" * bool(offer and "\n" not in str(error))
         raise InputError(f"{error}{lead}{offer}") from None
-    if entries:
-        if not known and entries[0].split and len({entry.split for entry in entries}) == 1:
-            entries = [replace(entry, split=TRAIN) for entry in entries]  # a lone test.csv
-        samples = as_samples(entries, tables.tables)
-        listed = {entry.path for entry in entries}.union(*(t.listed for t in tables.tables))
-        unlisted = [photo for photo in tree.all_photos() if photo not in listed]
-        samples.skipped.extend((photo, "no table lists it") for photo in unlisted)
-        answered = GroupsQuestion if tables.uses_folders else Question
-        if samples.groups is not None or not tables.uses_folders:
-            questions = [each for each in questions if not isinstance(each, answered)]
+    if samples:  # the tables answer the folders' questions, as far as they replace them
+        rest = [q for q in questions if samples.groups is None or type(q) is not GroupsQuestion]
+        questions = rest if tables.uses_folders else []
     elif not known and (options.images or (names_columns and not tables.ignored)):
         problem = f"data.images and data.columns need a table of labels, but {tree.path} has none"
         raise tables.errors[0] if tables.errors else InputError(problem)

@@ -10,7 +10,7 @@ from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import Skipped, class_name
 
 MASK_ENDING = re.compile(r"_(mask|seg|segmentation|gt)(_\d+)?\.\w+$")
-UNLABELLED = "it is unlabelled"
+UNLABELLED = "it is in "  # and then the name of the folder
 
 
 def prune(tree: Folder, options: DataOptions, known: Set[str]) -> list[Skipped]:
@@ -33,14 +33,14 @@ def prune(tree: Folder, options: DataOptions, known: Set[str]) -> list[Skipped]:
 
 
 def _why_left_out(folder: Folder, parent: Folder, options: DataOptions, known: Set[str]) -> str:
-    if (name := class_name(folder.name)) in known:
+    if (name := class_name(folder.name)) in known or name in (options.keep or ()):
         return ""
     if options.unlabelled and Path(folder.path) == Path(options.unlabelled).absolute():
-        return "it is in data.unlabelled"
+        return "data.unlabelled holds it"
     if name in (options.skip or ()):
         return f"data.skip names {name}"
-    if (known or options.skip != []) and is_unlabelled(name):
-        return UNLABELLED
+    if is_unlabelled(name):
+        return UNLABELLED + name
     has_images = any(each.name.lower() == "images" for each in parent.subfolders)
     return "it is a mask" if name.lower() == "masks" and has_images else ""
 

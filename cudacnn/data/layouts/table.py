@@ -15,12 +15,16 @@ from cudacnn.data.layouts.cells import read_cells
 from cudacnn.data.layouts.finder import PhotoFinder
 from cudacnn.data.layouts.labels import Label
 from cudacnn.data.layouts.names import first_of, may_be_no_label, split_name
-from cudacnn.data.multilabel import label_lists, require_one_label
+from cudacnn.data.multilabel import SEVERAL, label_lists, require_one_label
 from cudacnn.data.options import Columns, DataOptions
 from cudacnn.data.questions import Question, choice, splits_choice
 from cudacnn.data.samples import TEST, TRAIN, Samples, Skipped, abridged, class_name
 from cudacnn.data.splits.folder_groups import grouped_by_folder
 from cudacnn.errors import InputError
+
+
+class ColumnQuestion(Question):
+    """It is about splits or weights, so it stands wherever the labels come from."""
 
 
 @dataclass(slots=True)
@@ -43,10 +47,8 @@ class Table:
 
     def __init__(self, path: Path, finder: PhotoFinder, known: Set[str], expected: Set[str]):
         self.finder, self.options, self.known, self.name = finder, finder.options, known, path.name
-        self.given, self.is_plain = (
-            self.options.columns or Columns(),
-            self.options.layout == "plain",
-        )
+        self.given = self.options.columns or Columns()
+        self.is_plain = self.options.layout == "plain"
         self.cells = cells = read_cells(path, finder.is_stem)
         self.roles = columns.stated_roles(cells, self.given, finder.is_stem)
         self.entries: list[Entry] = []
@@ -88,10 +90,8 @@ class Table:
         if self.options.multilabel:  # each of a photo's rows has all of its labels by now
             self.entries = list({entry.path: entry for entry in self.entries}.values())
         if "label" in roles.columns and not own_split and not any(found):
-            heading = cells.heading(roles.columns["label"])
-            raise InputError(
-                f"{cells.path}: the column {heading} is empty, so no photo has a label"
-            )
+            problem = f"the column {cells.heading(roles.columns['label'])} is empty"
+            raise InputError(f"{cells.path}: {problem}, so no photo has a label")
 
     def _labels(self, paths: Sequence[str]) -> Sequence[Label | None]:
         if self.roles.one_hot:
@@ -100,15 +100,19 @@ class Table:
             return [None] * len(paths)
         name = cache(lambda cell: class_name(cell.replace("\xa0", " ")))  # as from a web page
         names = list(map(name, self.cells.column(at)))
+        others = [each for each in self.roles.more_labels if any(self.cells.column(each))]
         if self.options.multilabel:
-            return label_lists(paths, names, self.known)
+            names += [name(cell) for each in others for cell in self.cells.column(each)]
+            return label_lists([*paths] * (1 + len(others)), names, self.known)[: len(paths)]
+        if others and not self.known:
+            raise InputError(f"{columns.cannot_tell(self.cells, 'label', [at, *others])}{SEVERAL}")
         rows = {(path, each) for path, each in zip(paths, names, strict=True) if path and each}
         if rows and not (self.is_plain or self.known):
             where, heading = str(self.cells.path), self.cells.heading(at)
             is_guessed = self.roles.is_label_guessed and bool(self.cells.header)
             labels.require_classes(where, heading, [label for _, label in rows], is_guessed)
             if "multilabel" not in self.options.model_fields_set:
-                require_one_label(where, rows)
+                require_one_label(where, heading, rows)
         return names
 
     def _splits(self, own_split: int | None) -> tuple[Sequence[int | None], str]:
@@ -119,11 +123,9 @@ class Table:
             named = {value: split_name(self.options.split_called(value)) for value in counts}
             if unknown := [value for value, name in named.items() if not name]:
                 where = self._line(values.index(unknown[0]))
-                raise Question(
-                    f"{where}: the split is {unknown[0]!r}, not train, val or test",
-                    splits_choice(counts),
-                    choice("columns.split", "null", "the table without that column"),
-                )
+                problem = f"{where}: the split is {unknown[0]!r}, not train, val or test"
+                without = choice("columns.split", "null", "the table without that column")
+                raise ColumnQuestion(problem, splits_choice(counts), without)
             splits = [n.split if (n := named.get(v)) else own_split or TRAIN for v in values]
             return splits, f"column {cells.heading(at)} of {self.name}"
         if not flags:
@@ -147,7 +149,7 @@ class Table:
             return [self._weight(row, cell) for row, cell in enumerate(cells.column(at))]
         at = first_of(["weight"], cells.header)
         if at in self.roles.unused(cells) and not (self.known or "weight" in self.given.resolved()):
-            raise Question(
+            raise ColumnQuestion(
                 f"{cells.path}: `{cells.heading(at)}` may be a measurement, or may scale the loss",
                 choice("columns.weight", "null", "every image the same weight in the loss"),
                 choice("columns.weight", cells.heading(at), "each image that weight in the loss"),
@@ -155,15 +157,12 @@ class Table:
         return [None] * len(cells.rows)
 
     def _weight(self, row: int, cell: str) -> float:
-        problem = f"is {cell!r}, not a number of 0 or more"
+        number, problem = cell.replace(",", ".").rstrip(".") or "1", "not a number of 0 or more"
         if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
-            problem = f"{cell} is ambiguous; write it with a point or none"
-        elif (
-            labels.NUMBER.fullmatch(number := cell.replace(",", ".").rstrip(".") or "1")
-            and 0 <= float(number) < 1e30
-        ):
+            problem = "which is ambiguous; write it with a point or none"
+        elif labels.NUMBER.fullmatch(number) and 0 <= float(number) < 1e30:
             return float(number)
-        raise InputError(f"{self._line(row)}: the weight {problem}")
+        raise InputError(f"{self._line(row)}: the weight is {cell!r}, {problem}")
 
     def _locate(self, entries: Sequence[Entry], has_splits: bool) -> None:
         """Makes their paths whole. Split folders in those count, unless they are the classes."""
@@ -216,5 +215,5 @@ def as_samples(entries: Sequence[Entry], tables: Sequence[Table]) -> Samples:
         notes=[f"columns of {abridged(names)}: {roles}" for roles, names in alike.items()],
         skipped=[row for table in tables for row in table.skipped],
     )
-    is_settled = table.is_plain or table.known or "group" in table.given.resolved()
+    is_settled = table.options.layout != "auto" or table.known or "group" in table.given.resolved()
     return samples if has_groups or is_settled else grouped_by_folder(samples)

@@ -3,29 +3,26 @@
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from contextlib import suppress
-from itertools import product
+from dataclasses import replace
 from pathlib import Path
 
+from cudacnn.data import table_files as files
 from cudacnn.data.arrays import DECODING_ERRORS
 from cudacnn.data.folders import Folder
-from cudacnn.data.layouts.cells import SAMPLE_CHARACTERS, NoPhotosListed
+from cudacnn.data.layouts.cells import NoPhotosListed
 from cudacnn.data.layouts.columns import cannot_tell
 from cudacnn.data.layouts.finder import PhotoFinder
 from cudacnn.data.layouts.labels import MAX_GRADES, NUMBER
 from cudacnn.data.layouts.names import first_of, split_name, words
-from cudacnn.data.layouts.patterns import Assignment, Reading, classes_in
-from cudacnn.data.layouts.table import Entry, Table, require_columns
+from cudacnn.data.layouts.patterns import Assignment, Reading, classes_in, label_in_name
+from cudacnn.data.layouts.table import Entry, Table, as_samples, require_columns
 from cudacnn.data.options import DataOptions
 from cudacnn.data.questions import Question, choice
-from cudacnn.data.samples import TRAIN, abridged
-from cudacnn.data.summary import SKIPPED_FILE
+from cudacnn.data.samples import TRAIN, Samples, abridged
 from cudacnn.errors import InputError
 
-TABLE_SUFFIXES, LIST_SUFFIXES = (".csv", ".tsv", ".jsonl"), (".txt", ".lst", ".list")
-UNREADABLE_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".json", ".xml", ".mat")
-MAX_FILES = 40  # a folder with more of one kind has a file for each photo
 # A table with one of these as its name, or as a heading, was written by a model.
 OUTPUTS = ("submission", "samplesubmission", "prediction", "probability")
 
@@ -40,13 +37,15 @@ class FolderTables:
         self.tables: list[Table] = []
         self.ignored: list[str] = []
         self.errors: list[InputError] = []  # why a table gave no labels
-        self.uses_folders = False  # whether `join` took a label from one
+        self.uses_folders = False  # whether they give some label, or the tables only repeat them
         self._unread: list[InputError] = []  # of the tables that seem to hold labels
         self._by_folder: dict[str, Assignment] = {f.path: p for f, p in reading.items()}
-        if opened := list(filter(None, map(self._open, table_files(tree, self.photos)))):
+        self.tree, has_pattern = tree, options.layout != "auto"
+        paths = files.table_files(tree, self.photos.is_stem)
+        if opened := list(filter(None, map(self._open, paths))):
             require_columns(opened)
         is_settled = any(map(_has_sure_labels, opened))
-        if self._unread and not (known or is_settled):
+        if self._unread and not (known or is_settled or has_pattern):
             raise self._unread[0]
         for table in opened:
             if (is_settled or reading) and "label" not in table.given.resolved():
@@ -56,7 +55,7 @@ class FolderTables:
     def _open(self, path: Path) -> Table | None:
         name, suffix = str(path.relative_to(self.finder.root)), path.suffix.lower()
         try:
-            if suffix in UNREADABLE_SUFFIXES:
+            if suffix in files.UNREADABLE_SUFFIXES:
                 cure = 'if it has the labels, save it as "CSV UTF-8"'
                 raise NoPhotosListed(f"{path} cannot be read; {cure}")
             table = Table(path, self.photos, self.known, self.classes)
@@ -64,7 +63,7 @@ class FolderTables:
                 cure = "if it has the labels, give it as data.path"
                 raise NoPhotosListed(f"{path} seems to hold a model's answers; {cure}")
         except NoPhotosListed as error:
-            self.errors += [] if suffix in LIST_SUFFIXES else [error]
+            self.errors += [error] * (suffix in files.TABLE_SUFFIXES + files.UNREADABLE_SUFFIXES)
             self._unread += [error] if self._may_hold_other_labels(path) else []
             self.ignored.append(name)
             return None
@@ -76,11 +75,9 @@ class FolderTables:
         found = _words_in(path)
         if not self.classes or any(found.issuperset(name.split()) for name in self.classes):
             return False
-        named = (
-            each for word in found if not word.isdecimal() for each in self.photos.matches(word)
-        )
-        photos = sum(self._assigned(Entry(photo)) is not None for photo in named)
-        is_table = path.suffix.lower() not in (".json", ".xml", *LIST_SUFFIXES)
+        named = (self.photos.matches(word) for word in found if not word.isdecimal())
+        photos = sum(self._assigned(Entry(photo)) is not None for each in named for photo in each)
+        is_table = path.suffix.lower() not in (".json", ".xml", *files.LIST_SUFFIXES)
         is_output = first_of(OUTPUTS, [path.stem]) is not None
         says_label = not {"label", "labels"}.isdisjoint({*words(path.stem), *found})
         return photos > 1 or (is_table and says_label and not is_output)
@@ -124,7 +121,19 @@ class FolderTables:
     def _assigned(self, entry: Entry) -> Assignment | None:
         return self._by_folder.get(entry.path.rpartition(os.sep)[0])
 
-    def join(self) -> list[Entry]:
+    def samples(self) -> Samples | None:
+        """None if the tables add nothing to the folders."""
+        if not (entries := self._join() if self.tables else []):
+            return None
+        if not self.known and entries[0].split and len({entry.split for entry in entries}) == 1:
+            entries = [replace(entry, split=TRAIN) for entry in entries]  # a lone test.csv
+        samples = as_samples(entries, self.tables)
+        listed = {entry.path for entry in entries}.union(*(t.listed for t in self.tables))
+        unlisted = [photo for photo in self.tree.all_photos() if photo not in listed]
+        samples.skipped.extend((photo, "no table lists it") for photo in unlisted)
+        return samples
+
+    def _join(self) -> list[Entry]:
         """The tables' rows, and then any other photos that the class folders label."""
         entries = _merged(self.tables)
         if any(entry.label is not None and entry.split == TRAIN for entry in entries):
@@ -140,7 +149,9 @@ class FolderTables:
         for entry in entries + unlisted:
             assigned = self._assigned(entry)
             if assigned and entry.label is None:
-                entry.label, self.uses_folders = assigned.label, True
+                entry.label, self.uses_folders = assigned.label or label_in_name(entry.path), True
+            if assigned and assigned.group and entry.group is None:
+                entry.group = assigned.group
             if entry.split is None:
                 entry.split = assigned.split if assigned else self.photos.split_of(entry.path)
                 if assigned and (assigned.split or not entry.origin):
@@ -153,6 +164,7 @@ class FolderTables:
         pairs = [(entry.label, p.label) for entry in stated if (p := self._assigned(entry))]
         labels, agreed = {label for label, _ in pairs}, sum(a == b for a, b in pairs)
         corrects = labels <= self.classes and not all(map(str.isdecimal, self.classes))
+        self.uses_folders = agreed == len(entries)
         if not pairs or corrects or 2 * agreed > len(pairs):
             return True
         if unlisted > len(pairs) and not self.known:  # a few rows may be notes about the folders
@@ -172,22 +184,13 @@ class FolderTables:
                     entry.label = names.get(int(label), label)
 
 
-def table_files(tree: Folder, finder: PhotoFinder) -> Iterator[Path]:
-    """Not the files that each describe one photo, such as its boxes."""
-    for folder, kind in product(tree.walk(), (TABLE_SUFFIXES, UNREADABLE_SUFFIXES, LIST_SUFFIXES)):
-        files = [Path(file) for file in folder.other_files if file.lower().endswith(kind)]
-        files = [file for file in files if file.name != SKIPPED_FILE]  # of a run in this folder
-        if len(files) <= MAX_FILES:
-            yield from (file for file in files if len(files) < 3 or not finder.is_stem(file.stem))
-
-
 def _words_in(file: Path) -> set[str]:
     """From the start of a file of any format, or of each part of a workbook, which is a zip."""
     with file.open("rb") as opened:
-        start = opened.read(SAMPLE_CHARACTERS)
+        start = opened.read(files.SAMPLE_CHARACTERS)
     with suppress(*DECODING_ERRORS), zipfile.ZipFile(file) as zipped:
-        parts = zipped.infolist()[:MAX_FILES]
-        start = b" ".join(zipped.open(part).read(SAMPLE_CHARACTERS) for part in parts)
+        parts = map(zipped.open, zipped.infolist()[: files.MAX_FILES])
+        start = b" ".join(part.read(files.SAMPLE_CHARACTERS) for part in parts)
     return set(re.findall(r"[\w./-]+", start.replace(b"\0", b"").decode(errors="replace")))
 
 
@@ -198,22 +201,16 @@ def _has_sure_labels(table: Table) -> bool:
 
 def _merged(tables: Sequence[Table]) -> list[Entry]:
     """One entry for a photo that several tables list, provided that they agree."""
-    first, *others = sorted(tables, key=lambda table: not table.roles.has_labels)
-    entries = list(first.entries)
-    for table in others:
+    entries: list[Entry] = []
+    for table in sorted(tables, key=lambda table: not table.roles.has_labels):
         earlier = {entry.path: entry for entry in entries}
         entries += [entry for entry in table.entries if entry.path not in earlier]
         for old, new in ((earlier[e.path], e) for e in table.entries if e.path in earlier):
             old.origin = new.origin if old.split is None and new.split is not None else old.origin
             for fact in "label", "split", "group", "weight":
-                if getattr(old, fact) is None:
+                if (own := getattr(old, fact)) is None:
                     setattr(old, fact, getattr(new, fact))
-                elif fact in ("label", "split") and getattr(new, fact) not in (
-                    None,
-                    getattr(old, fact),
-                ):
+                elif fact in ("label", "split") and getattr(new, fact) not in (None, own):
                     problem = f"{table.cells.path} and another table disagree about the {fact} of"
-                    raise InputError(
-                        f"{problem} {new.path}; set data.path to the one that is meant"
-                    )
+                    raise InputError(f"{problem} {new.path}; give the right one as data.path")
     return entries

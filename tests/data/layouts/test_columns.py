@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from cudacnn.config import parse_config
@@ -141,12 +142,14 @@ TAGS += [f"{tag} {more}" for tag in TAGS for more in ("road", "water", "farm", "
         ({"labels": ["scab", "rust", "scab rust"]}, "'scab rust' is a list"),
         ({"labels": ["scab", "rust", "scab, rust"]}, "'scab, rust' is a list"),
         ({"Finding Labels": ["Mass|Edema", "No Finding"]}, "'Mass|Edema' is a list"),
+        ({"label": ["cat", "dog", "cat_dog"]}, "'cat_dog' is a list"),
         ({"target": ["16 0", "7"]}, "'16 0' is a list"),
         ({"label": ["['a', 'b']", "['a']"]}, "is a list"),
         ({"label": ["cat\tdog", "cat"]}, "has a tab"),
         ({"tags": TAGS}, "is a list"),
         ({"labels": ["clear road", "clear water", "haze road", "haze water"]}, "is a list"),
         ({"genre": ["action comedy", "drama", "action drama", "comedy horror"]}, "is a list"),
+        ({"tags": ["sea sun", "sea palm", "snow"]}, "is a list"),
         ({"kind": ["cat,dog", "cat,bird", "fish"]}, "is a list"),
         ({"file": ["a.jpg", "b.jpg"], "label": CLASSES}, "2 images have several labels"),
         ({"target": [n / 7 for n in range(24)]}, "continuous"),
@@ -166,6 +169,9 @@ def test_labels_that_are_not_one_class_an_image(tmp_path, columns, message):
         ["bear", "polar bear", "hot dog", "dog"],
         ["tench, Tinca tinca", "T-shirt/top", "salt & pepper"],
         ["A310", "Cessna 172", "Cessna 208", "Falcon 900"],
+        ["golden eagle", "bald eagle", "golden retriever", "labrador retriever"],
+        ["red_shirt", "blue_shirt", "red_dress", "blue_dress"],
+        ["10", "50", "255"],
         ["-1", "1"],
         ["A+", "A-", "B+", "AB+"],
         ["0,5", "1,5", "1"],
@@ -186,7 +192,9 @@ def test_rows_without_a_label_are_skipped(tmp_path, cell):
     assert "2.jpg" in where and why == f"the label is {cell or 'empty'}"
 
 
-@pytest.mark.parametrize("cell", ["NA", "#N/A", "null", "None", "?", "no label", "-1", "-100"])
+@pytest.mark.parametrize(
+    "cell", ["NA", "#N/A", "#REF!", "null", "None", "??", "no label", "untagged", "-1", "255", "99"]
+)
 def test_it_asks_whether_a_placeholder_is_a_class(tmp_path, cell):
     table = write_table(tmp_path, {"label": ["0", "1", cell]})
     without, kept = offered_options(refusal(table))
@@ -194,6 +202,20 @@ def test_it_asks_whether_a_placeholder_is_a_class(tmp_path, cell):
     assert set(samples_at(table, **kept).labels) == {"0", "1", cell}
     assert len(listed_for_model(table, ["0", "1"])) == 8
     assert len(listed_for_model(table, ["0", "1", cell])) == 12
+
+
+def test_skipping_one_label_does_not_answer_for_another(tmp_path):
+    table = write_table(tmp_path, {"label": ["a", "b", "NA", "junk"]})
+    without, kept = offered_options(refusal(table, skip=["junk"]))
+    assert set(samples_at(table, **without).labels) == {"a", "b"}
+    assert set(samples_at(table, skip=["junk"], **kept).labels) == {"a", "b", "NA"}
+
+
+def test_it_asks_about_a_sentinel_among_an_arrays_labels(tmp_path):
+    np.savez(tmp_path / "set.npz", x=np.zeros((6, 4, 4), "u1"), y=[0, 1, 255] * 2)
+    without, kept = offered_options(refusal(tmp_path))
+    assert samples_at(tmp_path, **without).labels.tolist() == [0, 1] * 2
+    assert samples_at(tmp_path, **kept).labels.tolist() == [0, 1, 255] * 2
 
 
 def test_only_sample_weight_weights_the_loss_unasked(tmp_path):
@@ -219,6 +241,9 @@ def test_names_of_several_words_are_kept_whole_if_the_user_says_so(tmp_path):
         {"labels": ["a", "b|a", "", "c | b"]},
         {"labels": ["a", "b, a", "", "c,b"]},
         {"labels": ["['a']", "['b', 'a']", "[]", "['c' 'b']"]},
+        *({"labels": ["a", f"b{joiner}a", "", f"c{joiner}b"]} for joiner in ("+", "/", " and ")),
+        {"label": ["a", "b", "", "c"], "label2": ["", "a", "", "b"]},
+        {"class_1": ["a", "b", "", "c"], "class_2": ["", "a", "", "b"]},
         {"a": [1, 1, 0, 0], "b": [0, 1, 0, 1], "c": [0, 0, 0, 1]},
         {"file": [f"{n}.jpg" for n in (0, 1, 1, 2, 3, 3)], "label": ["a", *"ba", "", *"cb"]},
     ],

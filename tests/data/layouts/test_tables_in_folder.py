@@ -104,6 +104,14 @@ LAYOUTS = {
             "south/labels.txt": ("", "b{n}.jpg {c}"),
         },
     },
+    "another suffix": {
+        "train": "north/a{n}.jpg|south/b{n}.jpg",
+        "tables": {"info.dat": ("file,label", "a{n}.jpg,{c}|b{n}.jpg,{c}")},
+    },
+    "a backup of the table": {
+        "train": "{n}.jpg",
+        "tables": {"t.csv": ("file,label", "{n}.jpg,{c}"), "t.csv~": ("file,label", "{n}.jpg,x")},
+    },
     "boxes beside each photo": {
         "train": FOLDERS,
         "tables": {f"ant/{i}.txt": ("", "{i} 0.5 0.{k} 0.1 0.1") for i in range(4)},
@@ -211,6 +219,7 @@ LAYOUTS = {
         "tables": {"LICENSE.txt": ("", "{c}/{i}.jpg CC-BY by author{n}")},
     },
     "checksums": {"train": FOLDERS, "tables": {"sums.csv": ("file,md5", "{c}/{i}.jpg,a{n}")}},
+    "a list of checksums": {"train": FOLDERS, "tables": {"MD5SUMS": ("", "f{n}  {c}/{i}.jpg")}},
     "sizes": {"train": FOLDERS, "tables": {"info.csv": ("file,w,h", "{c}/{i}.jpg,{n},32")}},
     "names": {"train": "{c}/{n}.jpg", "tables": {"classes.csv": ("id,name", "{k},{c}s")}},
     "folds": {
@@ -411,6 +420,26 @@ def test_a_workbook_that_names_the_photos_is_not_ignored(tmp_path):
     with zipfile.ZipFile(tmp_path / "survey.xlsx", "w", zipfile.ZIP_DEFLATED) as workbook:
         workbook.writestr("xl/sharedStrings.xml", "<t>n1.jpg</t><t>ant</t><t>s2.jpg</t><t>bee</t>")
     assert "survey.xlsx cannot be read" in refusal(tmp_path)
+
+
+def test_a_pattern_keeps_a_lists_split(tmp_path):
+    photos = {"train": "{c}/{c}1/{i}.jpg|{c}/{c}2/{i}.jpg", "test": "{c}/{c}3/{i}.jpg"}
+    right = build(tmp_path, tables={"test.txt": ("", "{c}/{c}3/{i}.jpg {k}")}, **photos)
+    assert listed(tmp_path, layout="CLASS/GROUP") == listed(tmp_path, layout="CLASS") == right
+    assert len(set(samples_at(tmp_path, layout="CLASS/GROUP").groups)) == 9
+    assert samples_at(tmp_path, layout="CLASS").groups is None
+
+
+def test_a_table_that_repeats_the_folders_does_not_mix_their_subfolders(tmp_path):
+    tables = {"t.csv": ("file,label", "a{n}.jpg,{c}|b{n}.jpg,{c}")}
+    build(tmp_path, train="{c}/{c}1/a{n}.jpg|{c}/{c}2/b{n}.jpg", tables=tables)
+    assert {"layout": "CLASS/GROUP"} in offered_options(refusal(tmp_path))
+
+
+def test_a_lists_names_may_end_in_a_splits_word(tmp_path):
+    names = ("blood test", "steam train")
+    right = build(tmp_path, names, train="{n}.jpg", tables={"all.txt": ("", "{n}.jpg {c}")})
+    assert right in answers(tmp_path)
 
 
 def test_keys_for_tables_are_refused_without_one(tmp_path):
