@@ -68,7 +68,7 @@ def test_a_table_becomes_a_table_of_labels_in_two_commands(cli, tmp_path):
             truth[f"{split[1]}{number}"] = NAMES[label]
     rows = [f"{key},{label}" for key, label in truth.items() if key[0] == "r"]
     Path("train.csv").write_text("\n".join(["id,label", *rows]))
-    keys = "data.path=train.csv", "data.skip=[]", "train.batch_size=8"  # -1 is a class here
+    keys = "data.path=train.csv", "data.keep=[-1]", "train.batch_size=8"  # -1 is a class here
     cli("train", tiny.write_config(tmp_path), *keys)
     cli("predict", "tiny.yaml", "test", "--csv", "labels.csv")
     with Path("labels.csv").open() as file:
