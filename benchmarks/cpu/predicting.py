@@ -12,6 +12,7 @@ import numpy as np
 import cudacnn
 from benchmarks.cpu.measuring import Rows, in_new_process, median_seconds, milliseconds
 from cudacnn.export.model import INPUT
+from cudacnn.export.runtime import open_session
 
 NETWORKS = "resnet18", "convnext_tiny", "dinov2_small", "efficientnet_b0", "mobilenetv3_large"
 BATCHES, SIDE = (1, 8), 224
@@ -48,7 +49,6 @@ def _peers(network: str, exported: Path) -> list[tuple[float, float]]:
     import torch
 
     from benchmarks.torch_networks import BY_RECIPE
-    from cudacnn.export.check import open_session
 
     batches = [np.ascontiguousarray(_images(n).transpose(0, 3, 1, 2) / 255, "f") for n in BATCHES]
     session = open_session(exported.read_bytes())
