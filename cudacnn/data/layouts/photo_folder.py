@@ -133,7 +133,7 @@ def _from_folders(tree: Folder, reading: Reading) -> Samples:
         findings=list(_empty_folders(tree, reading)),
     )
     groups = np.repeat(np.array([p.group for p in assigned], object), counts)
-    samples = with_groups(samples, groups, "a data.layout without GROUP")
+    samples = with_groups(samples, groups)
     if any(folder.subfolders for folder in folders):
         positions = {path: at for at, path in enumerate(paths)}
         samples = samples.select(np.array([positions[path] for path in in_name_order(paths)]))

@@ -19,7 +19,7 @@ from cudacnn.data.multilabel import SEVERAL, label_lists, require_one_label
 from cudacnn.data.options import Columns, DataOptions
 from cudacnn.data.questions import Question, choice, splits_choice
 from cudacnn.data.samples import TEST, TRAIN, Samples, Skipped, abridged, class_name
-from cudacnn.data.splits.folder_groups import grouped_by_folder
+from cudacnn.data.splits.folder_groups import grouped_by_folder, with_groups
 from cudacnn.errors import InputError
 
 
@@ -79,10 +79,9 @@ class Table:
         found, (splits, origin) = self._labels(paths), self._splits(own_split)
         facts = zip(paths, found, splits, self._groups(), self._weights(), strict=True)
         entries = [Entry(*each, origin) for each in facts]
-        for at, entry in enumerate(entries):
-            if not entry.path or entry.label == "":
-                where = f"{self._line(at)} ({entry.path})" if entry.path else self._line(at)
-                self.skipped.append((where, f"the {'label' if entry.path else 'path'} is empty"))
+        for at, entry in ((at, e) for at, e in enumerate(entries) if not e.path or e.label == ""):
+            where = f"{self._line(at)} ({entry.path})" if entry.path else self._line(at)
+            self.skipped.append((where, f"the {'label' if entry.path else 'path'} is empty"))
         entries = [entry for entry in entries if entry.path]
         self._locate(entries, has_splits="split" in roles.columns or bool(roles.split_flags))
         self.listed = {entry.path for entry in entries}
@@ -198,7 +197,6 @@ def require_columns(tables: Sequence[Table]) -> None:
 
 def as_samples(entries: Sequence[Entry], tables: Sequence[Table]) -> Samples:
     weights = [1 if entry.weight is None else entry.weight for entry in entries]
-    has_weights = any(entry.weight is not None for entry in entries)
     has_groups = any(entry.group is not None for entry in entries)
     origins, alike = defaultdict(list), defaultdict(list)
     for split, origin in dict.fromkeys((entry.split or TRAIN, entry.origin) for entry in entries):
@@ -208,12 +206,14 @@ def as_samples(entries: Sequence[Entry], tables: Sequence[Table]) -> Samples:
     samples = Samples(
         np.fromiter((entry.label for entry in entries), object, len(entries)),
         np.array([entry.split or TRAIN for entry in entries], int),
-        np.array(weights, np.float32) if has_weights else None,
+        np.array(weights, np.float32) if any(e.weight is not None for e in entries) else None,
         np.array([entry.group or "" for entry in entries], object) if has_groups else None,
         np.array([entry.path for entry in entries], object),
         origins={split: abridged(names) for split, names in origins.items()},
         notes=[f"columns of {abridged(names)}: {roles}" for roles, names in alike.items()],
         skipped=[row for table in tables for row in table.skipped],
     )
+    if samples.groups is not None and not any("group" in each.roles.columns for each in tables):
+        return with_groups(samples, samples.groups)
     is_settled = table.options.layout != "auto" or table.known or "group" in table.given.resolved()
     return samples if has_groups or is_settled else grouped_by_folder(samples)

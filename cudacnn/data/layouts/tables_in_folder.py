@@ -40,12 +40,12 @@ class FolderTables:
         self.uses_folders = False  # whether they give some label, or the tables only repeat them
         self._unread: list[InputError] = []  # of the tables that seem to hold labels
         self._by_folder: dict[str, Assignment] = {f.path: p for f, p in reading.items()}
-        self.tree, has_pattern = tree, options.layout != "auto"
+        self.tree, self.has_pattern = tree, options.layout != "auto"
         paths = files.table_files(tree, self.photos.is_stem)
         if opened := list(filter(None, map(self._open, paths))):
             require_columns(opened)
         is_settled = any(map(_has_sure_labels, opened))
-        if self._unread and not (known or is_settled or has_pattern):
+        if self._unread and not (known or is_settled or self.has_pattern):
             raise self._unread[0]
         for table in opened:
             if (is_settled or reading) and "label" not in table.given.resolved():
@@ -140,7 +140,7 @@ class FolderTables:
             # Beside train.csv, a table that gives no split only adds columns to its rows.
             entries = [entry for entry in entries if entry.split is not None]
         self._name_numbered_labels(entries)
-        covered = {entry.split for entry in entries}
+        covered = set() if self.has_pattern else {entry.split for entry in entries}
         listed = set[str]().union(*(table.listed for table in self.tables))
         others = [folder for folder, each in self.reading.items() if each.split not in covered]
         unlisted = [Entry(photo) for each in others for photo in each.photos if photo not in listed]

@@ -12,7 +12,9 @@ from cudacnn.data.samples import SPLITS, TRAIN, Samples, abridged
 LEAST_FOLDERS = 6  # at one level of a table's paths, for them to be taken for groups
 
 
-def with_groups(samples: Samples, folders: np.ndarray, other_key: str) -> Samples:
+def with_groups(
+    samples: Samples, folders: np.ndarray, other_key: str = "a data.layout without GROUP"
+) -> Samples:
     """`folders` names each sample's group, and `other_key` is what would mix them instead."""
     if not (names := sorted(set(folders) - {""})):
         return samples

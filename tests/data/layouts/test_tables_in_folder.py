@@ -428,6 +428,13 @@ def test_a_pattern_keeps_a_lists_split(tmp_path):
     assert listed(tmp_path, layout="CLASS/GROUP") == listed(tmp_path, layout="CLASS") == right
     assert len(set(samples_at(tmp_path, layout="CLASS/GROUP").groups)) == 9
     assert samples_at(tmp_path, layout="CLASS").groups is None
+    assert "kept in one split" in samples_at(tmp_path, layout="CLASS/GROUP").notes[-1]
+
+
+def test_a_pattern_keeps_the_photos_that_a_table_omits(tmp_path):
+    tables = {"train.csv": ("file,label", "ant/{i}.jpg,blurred")}
+    right = build(tmp_path, train=FOLDERS, tables=tables)
+    assert sorted(set(listed(tmp_path, layout="CLASS"))) == right
 
 
 def test_a_table_that_repeats_the_folders_does_not_mix_their_subfolders(tmp_path):
