@@ -124,8 +124,8 @@ def shrunk(words):
 
 def check_extras(words):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    [extras] = re.findall(r" \.\[(.*)\]", " ".join(words))
-    assert set(extras.split(",")) <= project["optional-dependencies"].keys()
+    [extras] = re.findall(r" \.(?:\[(.*)\]|$)", " ".join(words))
+    assert set(filter(None, extras.split(","))) <= project["optional-dependencies"].keys()
 
 
 @pytest.mark.parametrize(
