@@ -5,8 +5,9 @@ from collections import Counter
 
 from benchmarks.counts.cubins import Cubin, Instructions, Sass, flops_of, issue_cycles
 from benchmarks.counts.work import Work
-from cudacnn.kernels.cuda.launch import Launch, ceil_div
+from cudacnn.kernels.cuda.launch import Launch
 from cudacnn.kernels.cuda.runtime.compiler import Variant
+from cudacnn.kernels.tensor import ceil_div
 
 
 def inspect(launch: Launch, work: Work, capability: int) -> tuple[int, dict[str, int | str]]:

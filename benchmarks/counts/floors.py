@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from benchmarks.counts.work import Work
-from cudacnn.kernels.cuda.launch import ceil_div
 from cudacnn.kernels.cuda.runtime.device import Card
+from cudacnn.kernels.tensor import ceil_div
 
 MMA_SYNC_SHARE = {90: 0.63}  # of the tensor cores' peak that mma.sync can reach, by capability
 L2_BYTES_A_CYCLE = {75: 20, 86: 13, 89: 13, 90: 40, 100: 40, 120: 13}  # for each SM; assumed

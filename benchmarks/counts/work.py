@@ -12,7 +12,8 @@ from typing import Literal
 from benchmarks.counts.convolutions import Convolution
 from benchmarks.counts.profiles import Record
 from cudacnn.kernels.cuda.conv.algorithms import DIAGONAL_BLOCK
-from cudacnn.kernels.cuda.launch import Defines, ceil_div
+from cudacnn.kernels.cuda.launch import Defines
+from cudacnn.kernels.tensor import ceil_div
 
 Unit = Literal["wgmma", "mma.sync", "fp32"]
 GATHERING_KERNELS = ("fprop_dgrad", "wgrad")  # their threads find each pixel's window themselves

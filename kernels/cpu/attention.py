@@ -16,10 +16,11 @@ from cudacnn.kernels.cpu.jit.kernel import Scratch, kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import splat, transpose
 from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, maximum, minimum
-from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, lower, unravel
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, unravel
 from cudacnn.kernels.cpu.sums import copy
 from cudacnn.kernels.ops import Attention, AttentionGradient
 from cudacnn.kernels.ops.attention import AttentionPass
+from cudacnn.kernels.tensor import ceil_div
 
 TASKS = 32  # wanted, so with few images a head's queries are divided
 

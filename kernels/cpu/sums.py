@@ -31,7 +31,7 @@ class PartialSums:
 
 
 def sum_in_float64(start: Pointer, count: Int, stride: Int) -> Value:
-    """Of `count` vectors."""
+    """Sums `count` vectors."""
     total = Variable(splat(0).to("double"))
     for index in loop(count):
         total += start.load(index * stride).to("double")
@@ -39,7 +39,7 @@ def sum_in_float64(start: Pointer, count: Int, stride: Int) -> Value:
 
 
 def sum_of_row(count: Value, term: Callable[[Value], Value]) -> Value:
-    """Of `count` elements, which `term` gives a vector at a time."""
+    """Sums `count` elements, which `term` gives a vector at a time."""
     total = Variable(splat(0))
     for index in vectors(whole := count - count % lanes()):
         total += term(index)
@@ -70,7 +70,7 @@ def _add_rows(
 
 
 def column_sums(x: Tensor, total: Tensor, accumulate: bool) -> list[Launch]:
-    """Of x, read as rows as long as `total`."""
+    """Sums the columns of x, read as rows as long as `total`."""
     rows = Chunks.for_column_sums(x.size // total.size, total.size)
     sums = PartialSums(total, rows.tasks, accumulate)
     launch = _sum_rows(rows.tasks, x, rows, total.size, sums.partials, Scratch(total.size))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.cuda.launch import ceil_div
+from cudacnn.kernels.tensor import ceil_div
 from tests.kernels.pointwise import batch_norm_program
 from tests.kernels.samples import maps, unpadded
 

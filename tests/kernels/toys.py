@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from cudacnn.kernels.cuda.launch import Launch, calls, ceil_div, stored_size
+from cudacnn.kernels.cuda.launch import Launch, calls, stored_size
 from cudacnn.kernels.ops import Op
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,8 +24,9 @@ from cudacnn.kernels.cpu.jit.values import (
     minimum,
     where,
 )
-from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, zeros
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, zeros
 from cudacnn.kernels.cpu.sums import PartialSums
+from cudacnn.kernels.tensor import ceil_div
 
 WGRAD_TASKS = 32
 WIDEST = 32  # a filter's row is unrolled

@@ -17,8 +17,8 @@ from cudacnn.kernels.cpu.jit.pointers import CACHE_LINE, Pointer
 from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, transpose
 from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, constant, lanes, minimum, where
-from cudacnn.kernels.cpu.lowering import Chunks, ceil_div, unravel, workspace
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.cpu.lowering import Chunks, unravel, workspace
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 ROWS = 6
 FMAS_IN_FLIGHT = 8  # a tile with fewer accumulators waits for its own results

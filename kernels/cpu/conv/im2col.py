@@ -12,7 +12,8 @@ from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
 from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, maximum, minimum, where
-from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, unravel
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, unravel
+from cudacnn.kernels.tensor import ceil_div
 
 TASKS = 32  # wanted where there is enough work
 TASK_PRODUCTS = 1 << 17  # the least work for a task
@@ -101,7 +102,7 @@ def _correlate(
     )
 
     def destinations(panel: Value, row: Value, count: int, step: int) -> list[Destination]:
-        """Of every `step`th column in `count` rows of a panel."""
+        """The destination of every `step`th column in `count` rows of a panel."""
         columns = [panel * width + j for j in range(0, width, step)]
         channels = [(group * output.columns + j, output.columns - j) for j in columns]
         return [Destination(starts[row + i] + c, c, n) for i in range(count) for c, n in channels]

@@ -18,8 +18,9 @@ from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.values import Value, minimum
-from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, unravel, workspace
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, unravel, workspace
 from cudacnn.kernels.cpu.sums import PartialSums
+from cudacnn.kernels.tensor import ceil_div
 
 FORWARD_TASKS, WGRAD_TASKS = 8, 32  # wanted, even where dividing the channels repeats transforms
 WGRAD_BLOCK, WGRAD_TILES = 128, 48  # channels each way in a task's gradient, and its steps in K

@@ -15,7 +15,8 @@ from cudacnn.kernels.cpu.jit.kernel import Scratch, pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.values import Int, Value, inside
-from cudacnn.kernels.cpu.lowering import ceil_div, zeros
+from cudacnn.kernels.cpu.lowering import zeros
+from cudacnn.kernels.tensor import ceil_div
 
 Channels = tuple[Int, Int]  # the first, and how many
 
@@ -63,7 +64,7 @@ class Tiles(NamedTuple):
 
     @classmethod
     def of(cls, problem: Correlation) -> list["Tiles"]:
-        """Of its input and of its output."""
+        """The tiles of the input and of the output."""
         offsets = tuple(axis.offsets[0] for axis in problem.axes), (0, 0, 0)
         tiles = Grid(*_tile_grid(problem))
         return [

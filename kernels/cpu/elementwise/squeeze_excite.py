@@ -20,11 +20,11 @@ from cudacnn.kernels.cpu.lowering import (
     Chunks,
     Context,
     Step,
-    ceil_div,
     lower,
     unravel,
     workspace,
 )
+from cudacnn.kernels.tensor import ceil_div
 
 SQUEEZE_PARTS = 16  # of a large image, so that predicting one image keeps the threads busy
 

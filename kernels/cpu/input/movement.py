@@ -9,8 +9,9 @@ from cudacnn.kernels.cpu.jit.kernel import kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import splat
 from cudacnn.kernels.cpu.jit.values import Value
-from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, ceil_div, lower
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower
 from cudacnn.kernels.ops import Gather, LoadFeatures, NextBatch
+from cudacnn.kernels.tensor import ceil_div
 
 WORD = np.dtype(np.int32)
 

@@ -69,7 +69,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _power_of_two(rounded: Value) -> Value:
-    """Of an exponent to which ROUNDER was added."""
+    """Two to the power of an exponent to which ROUNDER was added."""
     return (rounded.cast("bitcast", "i32") << 23).cast("bitcast", "float")
 
 

@@ -60,7 +60,7 @@ class Pointer:
         return (self.as_integer() - other.as_integer()) // self.dtype.itemsize
 
     def field(self, name: str) -> "Pointer":
-        """Of the record that it points to."""
+        """A pointer to one field of the record that this points to."""
         assert self.dtype.fields
         dtype, offset, *_ = self.dtype.fields[name]
         return Pointer(instruction(f"getelementptr i8, {self.address}, i64 {offset}"), dtype.base)

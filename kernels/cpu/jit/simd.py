@@ -58,7 +58,7 @@ def sum_of_lanes(vector: Value) -> Value:
 
 
 def transpose(rows: Sequence[Value]) -> Sequence[Value]:
-    """Of a square matrix, by interleaving its two halves log2(lanes) times."""
+    """Transposes a square matrix, by interleaving its two halves log2(lanes) times."""
     count, half = lanes(), lanes() // 2
     for _ in range(count.bit_length() - 1):
         rows = [

@@ -209,7 +209,7 @@ def call(function: str, result: Value | None, *arguments: Value) -> Value:
 
 
 def mangled(value: Value) -> str:
-    """Its type, as the names of overloaded intrinsics spell it."""
+    """A value's type, as the names of overloaded intrinsics spell it."""
     element = f"f{BITS[value.element]}" if value.element in FLOATS else value.element
     return f"v{lanes()}{element}" if value.is_vector else element
 

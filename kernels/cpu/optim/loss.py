@@ -46,7 +46,7 @@ def _loss(
         log_total = maths.log(sums.sum_of_row(classes, lambda c: maths.exp(row.load(c) - row[top])))
 
         def targets_of(label: Value, c: Value) -> Value:
-            """Of a vector of classes, before smoothing."""
+            """The targets of a vector of classes, before smoothing."""
             if target_table:
                 return target_table.load(label * classes + c)
             return where(lane_numbers() == (label - c).to("i32"), splat(1), 0)
@@ -63,7 +63,7 @@ def _loss(
             return (1 - wanted) * x - log_probability, maths.exp(log_probability) - wanted
 
         def loss_and_gradient(c: Value) -> tuple[Value, Value]:
-            """Of a vector of classes, for both labels."""
+            """A vector of classes' loss and gradient, for both labels."""
             loss = gradient = splat(0)
             for i, label in enumerate(labels):
                 wanted = smoothing * uniform + (1 - smoothing) * targets_of(label, c)

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from cudacnn.kernels.cuda.launch import Argument, Call, Defines, GpuTarget, Launch, calls, ceil_div
+from cudacnn.kernels.cuda.launch import Argument, Call, Defines, GpuTarget, Launch, calls
 from cudacnn.kernels.ops import Attention, AttentionGradient
 from cudacnn.kernels.ops.attention import AttentionPass
+from cudacnn.kernels.tensor import ceil_div
 
 # Warps in a block and tokens in a streamed tile, the best first. Tiles are small because sequences
 # are short, and a ViT's few extra tokens always start one more tile.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cudacnn.kernels.cuda.launch import ceil_div
+from cudacnn.kernels.tensor import ceil_div
 
 
 def divisor(value: int) -> np.uint64:

@@ -1,7 +1,7 @@
 """Helpers for the launchers of memory-bound kernels, which give a thread to each pack."""
 
-from cudacnn.kernels.cuda.launch import Argument, Defines, GpuTarget, Launch, ceil_div
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.cuda.launch import Argument, Defines, GpuTarget, Launch
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 PACK = 8  # elements in one vectorised access; numbers.cuh's Pack
 THREADS = 256

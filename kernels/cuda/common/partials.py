@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import PACK
-from cudacnn.kernels.cuda.launch import Argument, Call, Defines, Launch, ceil_div
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.cuda.launch import Argument, Call, Defines, Launch
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 THREADS = 512
 # A block takes 288 partials for each trip to L2, and a launch costs about as much as six trips. So

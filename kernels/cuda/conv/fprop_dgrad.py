@@ -17,18 +17,10 @@ from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
 from cudacnn.kernels.cuda.elementwise.pointwise import batch_norm_dx
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import GemmShape, Tile
-from cudacnn.kernels.cuda.launch import (
-    Argument,
-    Call,
-    Define,
-    GpuTarget,
-    Launch,
-    calls,
-    ceil_div,
-)
+from cudacnn.kernels.cuda.launch import Argument, Call, Define, GpuTarget, Launch, calls
 from cudacnn.kernels.cuda.norm.statistics import finish_statistics, statistics_calls
 from cudacnn.kernels.ops import NO_ACTIVATION, Conv, ConvInputGradient, is_dense
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 
 @calls.register

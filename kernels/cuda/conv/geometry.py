@@ -8,9 +8,9 @@ import numpy as np
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.common.packs import listed
-from cudacnn.kernels.cuda.launch import Define, ceil_div, stored_shape
+from cudacnn.kernels.cuda.launch import Define, stored_shape
 from cudacnn.kernels.ops import Window
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 MIN_COORDINATE_BITS = 10  # three such fields fit a word, and all small images share a kernel
 SHAPE = np.dtype([  # geometry.cuh's Shape

@@ -16,7 +16,8 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     element_bytes,
     gemm_options,
 )
-from cudacnn.kernels.cuda.launch import GpuTarget, ceil_div
+from cudacnn.kernels.cuda.launch import GpuTarget
+from cudacnn.kernels.tensor import ceil_div
 
 
 @functools.cache

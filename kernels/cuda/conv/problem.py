@@ -8,9 +8,9 @@ import numpy as np
 from cudacnn.kernels.cuda.conv.epilogue import Epilogue, MaxPool
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.gemm.tiles import SplitK
-from cudacnn.kernels.cuda.launch import Define, GpuTarget, Launch, ceil_div, stored_shape
+from cudacnn.kernels.cuda.launch import Define, GpuTarget, Launch, stored_shape
 from cudacnn.kernels.ops import Conv, ConvInputGradient, ConvWeightGradient, multiply_flops
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 REDUCE_THREADS = 128
 

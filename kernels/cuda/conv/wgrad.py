@@ -13,8 +13,9 @@ from cudacnn.kernels.cuda.conv.problem import WgradProblem
 from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK, Tile
-from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls, ceil_div
+from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls
 from cudacnn.kernels.ops import ConvWeightGradient, PointwiseGradient, multiply_flops
+from cudacnn.kernels.tensor import ceil_div
 
 
 @calls.register

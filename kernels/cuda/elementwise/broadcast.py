@@ -7,17 +7,9 @@ import numpy as np
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, element_types, flat_launch, listed
-from cudacnn.kernels.cuda.launch import (
-    Call,
-    Defines,
-    GpuTarget,
-    Launch,
-    calls,
-    ceil_div,
-    stored_size,
-)
+from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, Launch, calls, stored_size
 from cudacnn.kernels.ops import Broadcast, Reduce
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 TERMS_PER_THREAD = 4  # with fewer, the block reduction costs more than the loads
 

@@ -17,7 +17,6 @@ from cudacnn.kernels.cuda.launch import (
     GpuTarget,
     Launch,
     calls,
-    ceil_div,
     stored_size,
 )
 from cudacnn.kernels.cuda.norm.statistics import finish_statistics
@@ -36,7 +35,7 @@ from cudacnn.kernels.ops import (
     Squeeze,
     Window,
 )
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 NO_POOLING = Pooling("sum", Window())
 MAX_THREADS_PER_PACK = 16  # so that a warp still reads whole 32-byte sectors

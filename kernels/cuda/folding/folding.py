@@ -15,7 +15,6 @@ from cudacnn.kernels.cuda.launch import (
     GpuTarget,
     Launch,
     calls,
-    ceil_div,
     stored_shape,
 )
 from cudacnn.kernels.ops import (
@@ -26,7 +25,7 @@ from cudacnn.kernels.ops import (
     ScaleWeights,
     Window,
 )
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 THREADS = 512
 SMALL_TILE, LARGE_TILE = 32, 64

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cudacnn.kernels.cuda.launch import Define, GpuTarget, ceil_div
+from cudacnn.kernels.cuda.launch import Define, GpuTarget
 from cudacnn.kernels.cuda.peaks import peaks
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 LATENCY = 800  # cycles, for a load that misses L1
 BARRIER_CYCLES, LAUNCH_CYCLES = 40, 5000

@@ -6,10 +6,10 @@ import numpy as np
 
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.common.packs import element_types
-from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, Launch, calls, ceil_div
+from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, Launch, calls
 from cudacnn.kernels.ops import ELASTIC_RADIUS, ELASTIC_SIGMA, NOISE_SALT, Augment, Unfold
 from cudacnn.kernels.records import EDITED_VIEW
-from cudacnn.kernels.tensor import Tensor, constant
+from cudacnn.kernels.tensor import Tensor, ceil_div, constant
 
 IMAGE_TYPES = {"uint8": "u8", "uint16": "u16", "float32": "float"}
 LEVELS = 256

@@ -3,8 +3,9 @@
 import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import THREADS, element_types
-from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls, ceil_div
+from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls
 from cudacnn.kernels.ops import Loss
+from cudacnn.kernels.tensor import ceil_div
 
 
 @calls.register

@@ -4,9 +4,9 @@ import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, element_types
 from cudacnn.kernels.cuda.common.partials import finish_sums
-from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, Launch, calls, ceil_div
+from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, Launch, calls
 from cudacnn.kernels.ops import LayerNorm, LayerNormGradient
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 # The gradient holds five values for each of a thread's channels: 120 registers with three packs.
 PACKS_PER_THREAD = 3

@@ -2,17 +2,9 @@
 
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, element_types
-from cudacnn.kernels.cuda.launch import (
-    Call,
-    Defines,
-    GpuTarget,
-    Launch,
-    calls,
-    ceil_div,
-    stored_size,
-)
+from cudacnn.kernels.cuda.launch import Call, Defines, GpuTarget, Launch, calls, stored_size
 from cudacnn.kernels.ops import ResponseNorm, ResponseNormGradient
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 MAX_THREADS = 512
 

@@ -10,7 +10,6 @@ from cudacnn.kernels.cuda.launch import (
     GpuTarget,
     arena_offsets,
     calls,
-    ceil_div,
     stored_size,
 )
 from cudacnn.kernels.ops import (
@@ -23,7 +22,7 @@ from cudacnn.kernels.ops import (
     DualStep,
     UnscaleGradients,
 )
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 FILE = "optim/gradients.cu"
 

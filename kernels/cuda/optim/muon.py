@@ -14,12 +14,11 @@ from cudacnn.kernels.cuda.launch import (
     Launch,
     arena_offsets,
     calls,
-    ceil_div,
     stored_shape,
     stored_size,
 )
 from cudacnn.kernels.ops import NEWTON_SCHULZ, MuonMatrix, Orthogonalize
-from cudacnn.kernels.tensor import Arena, Real, Tensor, constant
+from cudacnn.kernels.tensor import Arena, Real, Tensor, ceil_div, constant
 
 TILE = 64  # small, since even a whole network's Gram matrices hardly fill a GPU
 ELEMENTWISE_THREADS = TILE**2 // PACK  # in a block of the two kernels that have no GEMM

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from elftools.elf.elffile import ELFFile
 
-from cudacnn.kernels.cuda.launch import ceil_div
+from cudacnn.kernels.tensor import ceil_div
 from tests.emulator.streams import require
 
 # Attributes in the .nv.info sections, named as nvdisasm prints them.

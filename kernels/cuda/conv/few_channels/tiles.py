@@ -23,10 +23,10 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     cheapest,
     shared_bytes_per_block,
 )
-from cudacnn.kernels.cuda.launch import Call, Define, GpuTarget, Launch, ceil_div
+from cudacnn.kernels.cuda.launch import Call, Define, GpuTarget, Launch
 from cudacnn.kernels.cuda.peaks import peaks
 from cudacnn.kernels.ops import multiply_flops
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 MAX_WARPS, WARPS_PER_SM, WARP_PIXELS = 8, 16, 32
 MAX_WINDOW = 256  # taps times channels, with the bias: all of them are in one wgrad tile

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cudacnn.kernels.cuda.common.packs import PACK, axis_defines, element_types, flat_launch
-from cudacnn.kernels.cuda.launch import Call, Defines, Fft, GpuTarget, calls, ceil_div, stored_shape
+from cudacnn.kernels.cuda.launch import Call, Defines, Fft, GpuTarget, calls, stored_shape
 from cudacnn.kernels.ops import FftConv, FftConvGradient, Triple, Window, spectrum_shape
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 ORIGIN, UNIT = (0, 0, 0), (1, 1, 1)
 TILE = 4  # the side of the tile that one thread of complex_gemm.cu computes

@@ -5,9 +5,9 @@ import numpy as np
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.algorithms import DIAGONAL_BLOCK, Groups
 from cudacnn.kernels.cuda.conv.problem import ConvProblem, WgradProblem, blocks_along_rows
-from cudacnn.kernels.cuda.launch import Call, Define, GpuTarget, Launch, ceil_div
+from cudacnn.kernels.cuda.launch import Call, Define, GpuTarget, Launch
 from cudacnn.kernels.ops import multiply_flops
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 WARPS, THREADS = 4, 128
 FPROP_BLOCKS_PER_SM, WGRAD_BLOCKS_PER_SM = 3, 2  # the most at which no register spills

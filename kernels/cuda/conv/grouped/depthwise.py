@@ -10,9 +10,9 @@ from cudacnn.kernels.cuda.conv.epilogue import Epilogue
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.problem import ConvProblem, WgradProblem, blocks_along_rows
 from cudacnn.kernels.cuda.gemm.tiles import REGISTERS_PER_SM, element_bytes, shared_bytes_per_block
-from cudacnn.kernels.cuda.launch import Call, Define, GpuTarget, Launch, ceil_div
+from cudacnn.kernels.cuda.launch import Call, Define, GpuTarget, Launch
 from cudacnn.kernels.ops import multiply_flops
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 THREADS = 128
 BLOCK_SLOTS = THREADS // PACK

@@ -7,8 +7,9 @@ from cudacnn.kernels.cuda.conv.algorithms import Groups
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.problem import ConvProblem, WgradProblem
 from cudacnn.kernels.cuda.gemm.tiles import SplitK
-from cudacnn.kernels.cuda.launch import Define, GpuTarget, Launch, ceil_div
+from cudacnn.kernels.cuda.launch import Define, GpuTarget, Launch
 from cudacnn.kernels.ops import multiply_flops
+from cudacnn.kernels.tensor import ceil_div
 
 THREADS = 128
 BLOCKS_PER_SM = 8

@@ -29,8 +29,8 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     cheapest,
     split_k_options,
 )
-from cudacnn.kernels.cuda.launch import Argument, Define, GpuTarget, TiledMap, ceil_div
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.cuda.launch import Argument, Define, GpuTarget, TiledMap
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 MAX_PIXELS = 256  # the limit of both a warpgroup's accumulators and a side of a TMA box
 PATCH = 8

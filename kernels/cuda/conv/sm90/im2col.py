@@ -25,16 +25,9 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     shared_bytes_per_block,
     split_k_options,
 )
-from cudacnn.kernels.cuda.launch import (
-    Argument,
-    Define,
-    GpuTarget,
-    TiledMap,
-    WindowMap,
-    ceil_div,
-)
+from cudacnn.kernels.cuda.launch import Argument, Define, GpuTarget, TiledMap, WindowMap
 from cudacnn.kernels.cuda.peaks import peaks
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 BLOCK = 64  # operands lie in shared memory as blocks of BLOCK x BLOCK
 ROW_BYTES = 2 * BLOCK
