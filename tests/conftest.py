@@ -43,7 +43,7 @@ def cli(tmp_path, monkeypatch, capsys):
         returned = main([str(argument) for argument in arguments])
         out, err = capsys.readouterr()
         assert returned == status, err
-        assert "Traceback" not in err
+        assert "Traceback" not in err, err
         return subprocess.CompletedProcess(arguments, returned, out, err)
 
     return run

@@ -34,7 +34,7 @@ class Line(NamedTuple):
 def confusion(scores: Scores) -> Confusion:
     """With more than MAX_CELLS classes, a pixel shows the largest share in its block of cells."""
     pairs, counts = np.unique(
-        scores.labels * scores.classes + scores.predictions, return_counts=True
+        scores.labels.astype(np.int64) * scores.classes + scores.predictions, return_counts=True
     )
     cells = np.array(np.divmod(pairs, scores.classes))
     errors = np.flatnonzero(cells[0] != cells[1])

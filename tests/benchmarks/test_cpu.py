@@ -25,4 +25,5 @@ def test_both_sides_have_weights_of_the_same_sizes(name):
         model = workload.in_torch()
         images = torch.empty(2, workload.channels, workload.side, workload.side)
         assert model(images).shape == (2, workload.classes)
-    assert sorted(ours) == sorted(each.numel() for each in model.parameters() if each.ndim > 1)
+    weights = (each for name, each in model.named_parameters() if name.endswith("weight"))
+    assert sorted(ours) == sorted(each.numel() for each in weights if each.ndim > 1)

@@ -88,7 +88,8 @@ def test_a_fault_in_a_wgmma_kernel_alone_is_found_and_named(cli, monkeypatch):
 
     def without_its_last_block(driver, module, name, grid, block, *rest):
         takes_tensor_maps = any(type(each).__name__ == "TensorMap" for each in rest[0])
-        if takes_tensor_maps and "wgrad" in name and grid[0] > 1:
+        # A smaller grid may be one row of tiles, which the kernel must have whole to run at all.
+        if takes_tensor_maps and "wgrad" in name and grid[0] > 4:
             grid = grid[0] - 1, *grid[1:]
         return honest(driver, module, name, grid, block, *rest)
 

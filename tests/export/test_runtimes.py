@@ -59,13 +59,16 @@ def test_every_runtime_agrees(name, sites, tmp_path):
     values = backbones.weights({key: each.shape for key, each in network.parameters.items()})
     images = np.random.default_rng(0).standard_normal((max(BATCHES), 1, 56, 56, 3))
     # With random weights, some backbones barely tell faint images apart.
-    images /= min(1, 20 * np.ptp(cpu_logits(network, values, images)[0], axis=0).max())
+    for _ in range(12):
+        if np.ptp(logits := cpu_logits(network, values, images)[0], axis=0).max() > 0.03:
+            break
+        images *= 2
     np.save(tmp_path / "images.npy", images[:, 0].transpose(0, 3, 1, 2).astype("f", "C"))
     expected = {}
     for weights in "fp32", "fp16", "int8":
         (tmp_path / f"{weights}.onnx").write_bytes(model := exported(network, values, weights))
         expected[weights] = np.concatenate([onnx_answers(model, images[:n]) for n in BATCHES])
-    odds = np.exp(cpu_logits(network, values, images)[0])
+    odds = np.exp(logits)
     np.testing.assert_allclose(expected["fp32"][1:4], odds / odds.sum(1)[:, None], rtol=1e-3)
     assert np.ptp(np.log(expected["fp32"]), axis=0).max() > 0.01  # or the images would not matter
 

@@ -54,7 +54,8 @@ def with_target_table(classes, kind):
 @pytest.mark.parametrize("classes", [3, 301])
 def test_target_table(check, kind, classes):
     op, inputs = with_target_table(classes, kind)
-    results = check([op], inputs)
+    if (results := check([op], inputs)) is None:  # it was only compiled, and checked for spills
+        return
     x = inputs[op.logits].reshape(4, 1, classes)
     rows = op.target_table.initial[op.targets.initial["labels"]]
     if kind == "cross_entropy":
