@@ -1,14 +1,18 @@
 """Runs a list of launches on a pool of threads, without returning to Python between them.
 
-Each thread takes runs of consecutive tasks from an atomic counter, so a task may prefetch for the
-next. When a launch has none left, the thread spins until all are finished, and goes on to the next
-launch. Threads wait for tasks and never for each other, so one that starts late holds nothing up.
+Each thread has its own range of a launch's tasks, so it mostly reads what it wrote in the launch
+before, and a task may prefetch for the next. Then it steals from the other ranges, and spins until
+all are finished. Threads wait for tasks and never for each other, so a late one holds nothing up.
+
+After a run, the pool's threads spin a little longer for the next. Waking one can take as long as a
+small network does, because the scheduler may first put it on the caller's core.
 """
 
 import contextlib
 import ctypes
 import functools
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,33 +21,48 @@ import numpy as np
 
 from cudacnn.kernels.cpu.jit import compiler
 from cudacnn.kernels.cpu.jit.control import leave, loop, loop_while, when
-from cudacnn.kernels.cpu.jit.kernel import Launch, allocate, entry_point
+from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, allocate, entry_point
 from cudacnn.kernels.cpu.jit.pointers import CACHE_LINE, Pointer
 from cudacnn.kernels.cpu.jit.target import CpuTarget, processor
 from cudacnn.kernels.cpu.jit.values import (
+    Int,
     Value,
     Variable,
     call,
+    constant,
     instruction,
-    maximum,
-    minimum,
     statement,
 )
 from cudacnn.kernels.tensor import Tensor
 
 SPINS = 1 << 14  # under a millisecond; then a thread sleeps, in case it keeps another off its core
+SPINS_BETWEEN_RUNS = 4 * SPINS
 SLEEP_SECONDS = 2e-5
-RUNS_PER_THREAD = 4
+MOST_RUNS = 64  # that a thread follows before it returns to Python, which can then free them
 MOST_THREADS = 1024
 
-# A row of the queue. It fills a cache line, so threads contend only for the current launch's.
-ROW = np.dtype(
-    {
-        "names": ["function", "words", "tasks", "threads", "taken", "finished"],
-        "formats": [np.int64] * 6,
-        "itemsize": CACHE_LINE,
-    }
-)
+ROW = np.dtype([("function", INDEX), ("words", INDEX), ("tasks", INDEX)])
+HEADER = np.dtype([(name, INDEX) for name in ("next", "rows", "launches", "scratches", "threads")])
+COUNTER = CACHE_LINE // INDEX.itemsize  # each has a cache line to itself
+
+Worker = Callable[[int, int, None], int]
+
+
+class Run:
+    """One call of a launch list, with counters of its own, since a thread may arrive after its end.
+
+    After the header, each launch counts its finished tasks, and those taken from each range.
+    """
+
+    def __init__(self, rows: np.ndarray, scratches: np.ndarray) -> None:
+        self.threads, self._referred_to = len(scratches), [rows, scratches]
+        memory = allocate((1 + len(rows) * (1 + self.threads)) * CACHE_LINE)
+        self._header, self.address = memory[: HEADER.itemsize].view(HEADER), memory.ctypes.data
+        self._header[0] = 0, rows.ctypes.data, len(rows), scratches.ctypes.data, self.threads
+
+    def link(self, following: "Run") -> None:
+        self._following = following
+        self._header["next"] = following.address
 
 
 class LaunchList:
@@ -57,97 +76,132 @@ class LaunchList:
         scratches: Sequence[np.ndarray],
         owners: object,
     ) -> None:
-        self._words = [np.array(launch.words(address_of, target), np.int64) for launch in launches]
-        self._rows = np.zeros(len(launches) + 1, ROW)  # the last, with no function, ends the list
-        for index, (launch, words) in enumerate(zip(launches, self._words, strict=True)):
-            function = entry_point(launch.variant(target))
-            self._rows[index] = function, words.ctypes.data, launch.tasks, len(scratches), 0, 0
-        threads = max(1, *(launch.tasks for launch in launches))
-        self._scratches = [scratch.ctypes.data for scratch in scratches[:threads]]
-        self._worker, self._owners = _worker(target), (launches, scratches, owners)
+        words = [np.array(launch.words(address_of, target), INDEX) for launch in launches]
+        rows = [
+            (entry_point(launch.variant(target)), own.ctypes.data, launch.tasks)
+            for launch, own in zip(launches, words, strict=True)
+        ]
+        self._rows, threads = np.array(rows, ROW), max(1, *(launch.tasks for launch in launches))
+        self._scratches = np.array([scratch.ctypes.data for scratch in scratches[:threads]], INDEX)
+        self._worker, self._owners = _worker(target), (launches, words, scratches, owners)
 
     def __call__(self) -> None:
-        # Each run has its own counters, because a thread may arrive after the run has ended.
-        queue = allocate(self._rows.nbytes, zeroed=False)
-        queue[:] = self._rows.view(np.uint8)
-        self._start(queue, 1)
+        run = Run(self._rows, self._scratches)
         try:
-            self._work(queue, self._scratches[0])
+            if run.threads > 1:
+                pool().join(run, self._worker)
+            self._work(run)
         except BaseException:  # such as Ctrl-C: no thread may still be writing when it is handled
-            self._work(queue, self._scratches[0])
+            self._work(run)
             raise
 
-    def _start(self, queue: np.ndarray, number: int) -> None:
-        # Where no more threads may start, as when the interpreter exits, fewer do the same work.
-        if number < len(self._scratches):
-            with contextlib.suppress(RuntimeError):
-                pool().submit(self._help, queue, number)
-
-    def _help(self, queue: np.ndarray, number: int) -> None:
-        """Each thread wakes two more, so that the caller is not kept from its tasks."""
-        self._start(queue, 2 * number)
-        self._start(queue, 2 * number + 1)
-        self._work(queue, self._scratches[number])
-
-    def _work(self, queue: np.ndarray, scratch: int) -> None:
-        address, position = queue.ctypes.data, 0
-        while (position := self._worker(address, position, scratch)) >= 0:
+    def _work(self, run: Run) -> None:
+        while not self._worker(run.address, 0, None):
             time.sleep(SLEEP_SECONDS)
 
 
-@functools.cache
-def pool() -> ThreadPoolExecutor:
-    """Starts threads only as they are needed."""
-    return ThreadPoolExecutor(MOST_THREADS, "cudacnn")
+class Pool:
+    """The threads that help callers, numbered from 1. They follow a linked list of runs."""
+
+    def __init__(self) -> None:
+        self.executor = ThreadPoolExecutor(MOST_THREADS, "cudacnn")
+        self._lock, self._awake = threading.Lock(), set[int]()
+        self._latest = Run(np.zeros(0, ROW), np.zeros(0, INDEX))
+
+    def join(self, run: Run, worker: Worker) -> None:
+        with self._lock:
+            self._latest.link(run)
+            self._latest = run
+            asleep = [number for number in range(1, run.threads) if number not in self._awake]
+        self._wake(asleep, worker)
+
+    def _wake(self, numbers: list[int], worker: Worker) -> None:
+        # Where no more threads may start, as when the interpreter exits, fewer do the same work.
+        if numbers:
+            with contextlib.suppress(RuntimeError):
+                self.executor.submit(self._help, numbers[0], numbers[1:], worker)
+
+    def _help(self, number: int, others: list[int], worker: Worker) -> None:
+        """Each thread wakes two more, so that the caller is not kept from its tasks."""
+        self._wake(others[::2], worker)
+        self._wake(others[1::2], worker)
+        with self._lock:
+            if number in self._awake:
+                return
+            self._awake.add(number)
+        while True:
+            run = self._latest  # this keeps it alive, and all that follow it
+            ended = worker(run.address, number, None)
+            with self._lock:
+                if ended == self._latest.address or number >= self._latest.threads:
+                    return self._awake.remove(number)
+            time.sleep(SLEEP_SECONDS)
 
 
+pool = functools.cache(Pool)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pool.cache_clear)
 
 
 @functools.cache
-def _worker(target: CpuTarget) -> Callable[[int, int, int], int]:
+def _worker(target: CpuTarget) -> Worker:
     prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
     return prototype(compiler.compile_function(_work, target))
 
 
-def _work(queue: Pointer, start: Value, scratch: Pointer) -> None:
-    """Returns -1 at the end of the queue, or its position in it after SPINS idle spins."""
-    for position in loop(start, 1 << 62):
-        row = queue.viewed_as(ROW) + position
-        function, words, tasks = (row.field(name)[0] for name in ("function", "words", "tasks"))
-        with when(function == 0):
-            leave(-1)
-        first, count = Variable(0), Variable(0)
-        first.value, count.value = _take(row)
-        for _ in loop_while(first, below=tasks):
-            for task in loop(first.value, minimum(first.value + count.value, tasks)):
-                operands = ", ".join(
-                    map(str, (words.cast("inttoptr", "ptr"), task, scratch.address))
-                )
-                statement(f"call i64 {function.cast('inttoptr', 'ptr').name}({operands})")
-            _add(row.field("finished"), minimum(count.value, tasks - first.value))
-            first.value, count.value = _take(row)
-        finished, spins = Variable(_acquire(row.field("finished"))), Variable(0)
-        for _ in loop_while(finished, below=tasks):
-            with when(spins.value > SPINS):
-                leave(position)
-            if processor()[0].startswith("x86"):
-                call("llvm.x86.sse2.pause", None)
-            spins += 1
-            finished.value = _acquire(row.field("finished"))
+def _work(first: Pointer, thread: Value, _: Pointer) -> None:
+    """Returns the address of the last run once it has ended, or 0 to be called again."""
+    address = Variable(first.as_integer())
+    for _run in loop(MOST_RUNS):
+        run = Pointer(address.value.cast("inttoptr", "ptr").name, INDEX)
+        field = run.viewed_as(HEADER).field
+        rows, threads = field("rows").pointer_at(0, ROW), field("threads")[0]
+        with when(thread < threads):
+            scratch = field("scratches").pointer_at(0, INDEX).pointer_at(thread, INDEX)
+            for launch in loop(field("launches")[0]):
+                counters = run + (1 + launch * (1 + threads)) * COUNTER
+                _launch(rows + launch, counters, thread, threads, scratch)
+        with when(thread == 0):
+            leave(address.value)
+        address.value = _wait(field("next"), 1, SPINS_BETWEEN_RUNS, address.value)
 
 
-def _take(row: Pointer) -> tuple[Value, Value]:
-    """The first of a run of tasks, and its length. Runs shrink as the launch nears its end."""
-    left = maximum(row.field("tasks")[0] - _acquire(row.field("taken")), 0)
-    count = left // (RUNS_PER_THREAD * row.field("threads")[0]) + 1
-    return _add(row.field("taken"), count), count
+def _launch(
+    row: Pointer, finished: Pointer, thread: Value, threads: Value, scratch: Pointer
+) -> None:
+    function, words = (row.field(name).pointer_at(0, INDEX) for name in ("function", "words"))
+    tasks = row.field("tasks")[0]
+    for turn in loop(threads):
+        owner = (thread + turn) % threads
+        first, last = ((tasks * edge + threads - 1) // threads for edge in (owner, owner + 1))
+        taken = finished + (1 + owner) * COUNTER
+        with when(first + _acquire(taken) < last):
+            task, done = Variable(first + _add(taken, 1)), Variable(0)
+            for number in loop_while(task, below=last):
+                operands = f"{words.address}, {number}, {scratch.address}"
+                statement(f"call i64 {function.address.name}({operands})")
+                done += 1
+                task.value = first + _add(taken, 1)
+            _add(finished, done.value)
+    _wait(finished, tasks, SPINS, 0)
 
 
-def _add(counter: Pointer, count: Value) -> Value:
+def _wait(counter: Pointer, least: Int, most_spins: int, failure: Int) -> Value:
+    """Returns the counter once it reaches `least`. If it takes too long, the worker returns."""
+    count, spins = Variable(_acquire(counter)), Variable(0)
+    for _ in loop_while(count, below=least):
+        with when(spins.value > most_spins):
+            leave(failure)
+        if processor()[0].startswith("x86"):
+            call("llvm.x86.sse2.pause", None)
+        spins += 1
+        count.value = _acquire(counter)
+    return count.value
+
+
+def _add(counter: Pointer, count: Int) -> Value:
     """Returns its old value."""
-    return Value(instruction(f"atomicrmw add {counter.address}, {count} acq_rel"), "i64")
+    return Value(instruction(f"atomicrmw add {counter.address}, {constant(count)} acq_rel"), "i64")
 
 
 def _acquire(counter: Pointer) -> Value:

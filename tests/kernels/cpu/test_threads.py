@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from cudacnn.kernels import host, ops
 from cudacnn.kernels.cpu import backend
 from cudacnn.kernels.cpu.jit.kernel import allocate
+from cudacnn.kernels.cpu.jit.threads import Pool
 from cudacnn.kernels.tensor import Tensor
 from tests import tiny
 from tests.kernels.convolutions import Layer, random_inputs
@@ -72,8 +73,8 @@ def test_back_ends_run_side_by_side_and_leave_blas_as_it_was(by_fft):
 
 
 def test_the_caller_does_all_the_work_where_no_thread_may_start(monkeypatch):
-    expected, closed = convolve(), ThreadPoolExecutor()
-    closed.shutdown()
+    expected, closed = convolve(), Pool()
+    closed.executor.shutdown()
     monkeypatch.setattr("cudacnn.kernels.cpu.jit.threads.pool", lambda: closed)
     assert convolve() == expected
 
