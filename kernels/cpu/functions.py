@@ -55,7 +55,7 @@ FORMULAS = {
     ),
     "sigmoid": Formulas(lambda x, f: maths.sigmoid(x), lambda y, f: y * (1 - y)),
     "gelu": Formulas(
-        lambda x, f: x * maths.normal_cdf(x),
+        lambda x, f: maths.gelu(x),
         lambda x, f: maths.normal_cdf(x) + x * maths.normal_density(x),
     ),
     "silu": Formulas(

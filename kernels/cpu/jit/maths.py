@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from cudacnn.kernels.cpu.jit.simd import lane, with_lane
 from cudacnn.kernels.cpu.jit.values import (
+    Operand,
     Value,
     call,
     clamp,
@@ -15,20 +16,18 @@ from cudacnn.kernels.cpu.jit.values import (
     lanes,
     mangled,
     maximum,
+    minimum,
     where,
 )
 
 # Adding this to a float32 rounds it to an integer, and leaves that plus 127 in the lowest bits.
 ROUNDER = 1.5 * 2**23 + 127
-LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
 ONE_BITS, SQRT_HALF_BITS = 0x3F800000, 0x3F3504F3
-# The minimax polynomial for 2^x - 1 where |x| <= 1/2, to within 1e-7 of 2^x.
-EXP2_SERIES = 0.69314698, 0.24022242, 0.055507337, 0.0096715128, 0.0013264727
-# Abramowitz and Stegun's formula 26.2.17 for the normal distribution, to within 7.5e-8.
-TAIL_RATE, TAIL_SERIES = (
-    0.2316419,
-    (0.31938153, -0.356563782, 1.781477937, -1.821255978, 1.330274429),
-)
+# The minimax polynomial for exp(x) - 1 where |x| <= log(2) / 2, to within 2e-7 of exp(x).
+EXP_SERIES = 1, 0.499994025, 0.16666831, 0.0418725946, 0.00833808107
+# The normal distribution's tail is 1 / q(x)^16, as in Abramowitz and Stegun's formula 26.2.19.
+TAIL_SERIES = 0.0520745296, 0.0220817073, 0.00341220282, 4.93059839e-5, 4.72830877e-5, 6.1461225e-6
+TAIL_END = 12  # past it, the tail is under 1e-32 and q(x)^16 would overflow
 
 
 def _intrinsic(name: str, x: Value) -> Value:
@@ -78,10 +77,7 @@ def _exp_factors(x: Value) -> tuple[Value, Value]:
     x = clamp(x, -88, 89)  # where p becomes 0 and infinity
     rounded = x * math.log2(math.e) + ROUNDER
     exponent = rounded - ROUNDER
-    remainder = x - exponent * LN2_HIGH - exponent * (math.log(2) - LN2_HIGH)
-    return _power_of_two(rounded), _polynomial(
-        remainder, [1 / math.factorial(n) for n in range(1, 7)]
-    )
+    return _power_of_two(rounded), _polynomial(x - exponent * math.log(2), EXP_SERIES)
 
 
 def exp(x: Value) -> Value:
@@ -119,17 +115,24 @@ def sigmoid(x: Value) -> Value:
 
 
 def normal_density(x: Value) -> Value:
-    """In float32 its error is small beside its peak, though not beside its value far out."""
-    if x.element == "double":
-        return exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
-    exponent = maximum(x * x * (-0.5 * math.log2(math.e)), -127)
-    rounded = exponent + ROUNDER
-    fraction, peak = exponent - (rounded - ROUNDER), (2 * math.pi) ** -0.5
-    return _power_of_two(rounded) * (_polynomial(fraction, [peak * c for c in EXP2_SERIES]) + peak)
+    return exp(x * x * -0.5) * (2 * math.pi) ** -0.5
+
+
+def _times_tail(factor: Operand, distance: Value) -> Value:
+    """Times the chance that a normal variable exceeds `distance`, from 0 to TAIL_END."""
+    if distance.element == "double":
+        return factor * 0.5 * from_c_library("erfc", distance * math.sqrt(0.5))
+    q = _polynomial(distance, TAIL_SERIES) + 2 ** (1 / 16)
+    for _ in range(4):
+        q *= q
+    return factor / q
 
 
 def normal_cdf(x: Value) -> Value:
-    if x.element == "double":
-        return 0.5 * from_c_library("erfc", x * -math.sqrt(0.5))
-    tail = _polynomial(1 / (1 + TAIL_RATE * absolute(x)), TAIL_SERIES) * normal_density(x)
+    tail = _times_tail(1, minimum(absolute(x), TAIL_END))
     return where(x < 0, tail, 1 - tail)
+
+
+def gelu(x: Value) -> Value:
+    distance = minimum(absolute(x), TAIL_END)
+    return maximum(x, 0) - _times_tail(distance, distance)
