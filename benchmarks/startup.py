@@ -23,16 +23,21 @@ from cudacnn.data import find_images
 from cudacnn.system.console import table
 
 COMMANDS = ("cifar10-fast", "quickstart", "finetune", "predict")
+EMULATOR = "tests/emulator"
 STAND_IN = ["tests.emulator", "--through-cupy", "--dry", "--module"]
 
 
 def measure(checkout: Path, folder: Path, words: list[str], device: str | None) -> list[float]:
     """The seconds outside the epochs: on the clock, and of CPU time."""
-    paths = os.pathsep.join([str(checkout.absolute()), str(folder.parent)])
+    paths = os.pathsep.join([str(folder.parent), str(checkout.absolute())])
     variables = ENVIRONMENT | {"PYTHONPATH": paths, "CUDACNN_CACHE": str(folder / "cache")}
     line = [sys.executable, "-m", *([] if device else STAND_IN), "timeline", *words]
     text = output_of([*line, "--device", device or "cuda"], variables, folder)
-    patterns = "ended after (\\S+)", f"(\\S+) +{timeline.EPOCHS}", "outside the epochs: (\\S+)"
+    patterns = (
+        "ended after (\\S+)",
+        f"(\\S+) +\\S+ +{timeline.EPOCHS}",
+        "outside the epochs: (\\S+)",
+    )
     whole, epochs, cpu = (sum(map(float, re.findall(each, text))) for each in patterns)
     return [whole - epochs, cpu]
 
@@ -53,7 +58,9 @@ def main() -> None:
         scratch = (arguments.keep or Path(temporary)).absolute()
         if not (scratch / "photos").exists():
             divide_photos(arguments.photos, FEW, 0, scratch / "photos")
-        shutil.copy(timeline.__file__, scratch)  # so that both checkouts are timed by one method
+        # Both checkouts are timed by one method, over one stand-in.
+        shutil.copy(timeline.__file__, scratch)
+        shutil.copytree(checkouts["ours"] / EMULATOR, scratch / EMULATOR, dirs_exist_ok=True)
         commands = {
             "cifar10-fast": ["train", "cifar10-fast", f"data.path={arguments.cifar.absolute()}"],
             "quickstart": ["train", "quickstart"],

@@ -62,7 +62,7 @@ STAGES = {
     "cudacnn.report": ["write_report"],
 }
 
-spans: list[tuple[float, float, str]] = []
+spans: list[tuple[float, float, float, str]] = []  # start, end, its thread's CPU seconds, name
 cpu_seconds: dict[str, float] = {}  # of the whole process, during a stage's last span
 thread = threading.local()
 
@@ -70,13 +70,15 @@ thread = threading.local()
 @contextlib.contextmanager
 def span(name: str) -> Iterator[None]:
     depth, start, cpu = getattr(thread, "depth", 0), time.time(), time.process_time()
-    thread.depth = depth + 1
+    thread.depth, own_cpu = depth + 1, time.thread_time()
     try:
         yield
     finally:
         thread.depth, cpu_seconds[name] = depth, time.process_time() - cpu
         where = "" if threading.current_thread() is threading.main_thread() else " (a thread)"
-        spans.append((start, time.time(), "  " * depth + name + where))
+        spans.append(
+            (start, time.time(), time.thread_time() - own_cpu, "  " * depth + name + where)
+        )
 
 
 def timed(name: str, function: Callable[..., Any]) -> Callable[..., object]:
@@ -112,10 +114,11 @@ def time_stages() -> None:
 
 
 def print_spans(launched: float) -> None:
-    print("   from      to  seconds")
-    for start, end, name in sorted(spans):
+    print("   from      to  seconds    CPU")
+    for start, end, cpu, name in sorted(spans):
         if end - start >= SHORTEST_SECONDS:
-            print(f"{start - launched:7.3f} {end - launched:7.3f} {end - start:8.3f}  {name}")
+            times = f"{start - launched:7.3f} {end - launched:7.3f} {end - start:8.3f} {cpu:6.3f}"
+            print(f"{times}  {name}")
     print(f"CPU time outside the epochs: {time.process_time() - cpu_seconds.get(EPOCHS, 0):.3f} s")
 
 

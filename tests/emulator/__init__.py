@@ -6,31 +6,16 @@ python -m tests.emulator ARGS                  the same for a whole cudacnn comm
 python -m tests.emulator --through-cupy ARGS   under the real CuPy and driver.py; see standin/
 """
 
-import contextlib
-from dataclasses import replace
-from unittest import mock
+import importlib
 
-from cudacnn.kernels.cuda.runtime import libcuda, opening
-from cudacnn.kernels.cuda.runtime.backend import CudaBackend
-from tests.emulator.driver import CARD, EmulatedDriver
 from tests.emulator.streams import KernelError
 
-__all__ = ["CARD", "TURING", "EmulatedDriver", "KernelError", "cuda_backend", "emulated"]
-
-TURING = replace(CARD, name="emulated Turing", capability=75, shared_bytes=64 * 1024)
-
-
-def cuda_backend(tier, world=None, reverse=False, card=CARD):
-    """`reverse` runs the last block and its last thread first; a race may show in one order."""
-    return CudaBackend(EmulatedDriver(0, card, reverse), tier, world)
+IN_BACKENDS = "CARD", "TURING", "EmulatedDriver", "cuda_backend", "emulated"
+__all__ = ["KernelError", *IN_BACKENDS]
 
 
-@contextlib.contextmanager
-def emulated(card=CARD, gpus=2):
-    answers = {"cuDriverGetVersion": 13000, "cuDeviceGetCount": gpus}
-    with (
-        mock.patch.object(libcuda, "_query", answers.get),
-        mock.patch.object(libcuda, "device_uuid", lambda index: bytes([index])),
-        mock.patch.object(opening, "_open_driver", lambda index: EmulatedDriver(index, card)),
-    ):
-        yield
+def __getattr__(name):
+    """The stand-in shares this package, and must not import cudacnn before a command does."""
+    if name not in IN_BACKENDS:
+        raise AttributeError(name)
+    return getattr(importlib.import_module("tests.emulator.backends"), name)

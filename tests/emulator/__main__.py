@@ -7,6 +7,7 @@ from importlib import metadata
 
 from packaging.version import Version
 
+from benchmarks.counts.cards import CARDS
 from cudacnn.cli.main import main
 from tests.emulator import emulated, standin
 
@@ -17,7 +18,7 @@ parser.add_argument(
     help="use the real CuPy, NVRTC and driver.py, over a stand-in for NVIDIA's libraries",
 )
 group = parser.add_argument_group("with --through-cupy", argument_default=argparse.SUPPRESS)
-group.add_argument("--card", choices=standin.CARDS, help="by default h100")
+group.add_argument("--card", choices=CARDS, help="by default h100")
 group.add_argument("--dry", action="store_true", help="check each launch, but run no kernel")
 group.add_argument("--gpus", type=int, help="how many there are; by default 1")
 group.add_argument("--gib", type=float, help="each one's memory; by default 16")

@@ -3,6 +3,7 @@
 A Python process started with `environment()` sees the stand-in as its GPU, and so do its children.
 NVRTC builds real cubins, each launch is checked against its cubin, and the emulator runs it.
 The rules enforced here are our reading of CUDA's documentation, not a real driver's behaviour.
+It imports nothing of cudacnn until a GPU is opened, so that a command starts as it really would.
 """
 
 import json
@@ -10,12 +11,8 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from benchmarks.counts.cards import CARDS
-
 VARIABLE = "CUDACNN_STANDIN"
 HERE = Path(__file__).parent
-
-__all__ = ["CARDS", "Settings", "environment"]
 
 
 @dataclass(frozen=True)

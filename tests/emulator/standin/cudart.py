@@ -26,8 +26,8 @@ class Event:
 
 
 class Cudart:
-    def __init__(self, gpu):
-        self._gpu, self._current = gpu, 0
+    def __init__(self, gpu, on_open):
+        self._gpu, self._on_open, self._current = gpu, on_open, 0
         self._queued_at_last_poll = None
 
     def cudaGetLastError(self):
@@ -44,6 +44,7 @@ class Cudart:
 
     def cudaSetDevice(self, index: c_int):
         check(0 <= index < self._gpu.settings.gpus, status.INVALID_DEVICE)
+        self._on_open()
         self._current = index
 
     def cudaGetDevice(self, out):

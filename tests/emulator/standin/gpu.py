@@ -1,14 +1,13 @@
 """The state that the stand-in libraries share: handles, memory, streams and faults."""
 
 import ctypes
+import functools
 import itertools
 import mmap
 from collections import Counter
 
 import numpy as np
 
-from cudacnn.kernels.cuda.runtime.device import Span
-from tests.emulator.standin import CARDS
 from tests.emulator.streams import finish
 
 # The statuses that the runtime and driver APIs have in common.
@@ -44,6 +43,8 @@ class Heap:
 
     def allocate(self, size):
         """Pages cost nothing until they are touched, so a dry run can be as large as the card."""
+        from cudacnn.kernels.cuda.runtime.device import Span
+
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE)
         block = np.frombuffer(pages, np.uint8)
         if self._poison:
@@ -66,7 +67,7 @@ class Gpu:
     """Several GPUs differ only in their UUIDs: a process is expected to use one of them."""
 
     def __init__(self, settings):
-        self.settings, self.card = settings, CARDS[settings.card]
+        self.settings = settings
         self.total_bytes = int(settings.gib * 2**30)
         self.device, self.pinned = Heap(not settings.dry), Heap(not settings.dry)
         self.streams = []
@@ -75,6 +76,12 @@ class Gpu:
         self.hung = ctypes.c_int()  # read by the C side; see library.py
         self.communicates = False
         self._objects, self._handles = {}, itertools.count(0x1000, 16)
+
+    @functools.cached_property
+    def card(self):
+        from benchmarks.counts.cards import CARDS
+
+        return CARDS[self.settings.card]
 
     def create(self, out, value, kind=ctypes.c_uint64):
         """Stores a new handle for `value` at the address `out`."""

@@ -3,8 +3,6 @@
 import ctypes
 import functools
 
-from cudacnn.kernels.cuda.runtime import compiler, opening
-from cudacnn.kernels.cuda.runtime.device import Span
 from tests.emulator.standin import Settings, cufft, nccl
 from tests.emulator.standin.cudart import Cudart
 from tests.emulator.standin.gpu import Gpu
@@ -16,13 +14,12 @@ from tests.emulator.standin.library import function_names, serve
 def install():
     """Returns the GPU's state, so a test can call this again to look at it."""
     gpu = Gpu(Settings.inherited())
-    libcuda, cudart = Libcuda(gpu), Cudart(gpu)
+    libcuda = Libcuda(gpu)
+    cudart = Cudart(gpu, on_open=functools.cache(lambda: _observe(libcuda)))
     serve(libcuda, "libcuda.so.1", gpu)
     serve(cufft.Cufft(gpu), "libcufft.so.12", gpu, cufft.UNUSED.split())
     serve(nccl.Nccl(gpu), "libnccl.so.2", gpu, nccl.UNUSED.split())
     _replace_runtime(serve(cudart, "libstandin_cudart.so", gpu), function_names(cudart))
-    _observe_cubins(libcuda)
-    _observe_arguments(libcuda)
     return gpu
 
 
@@ -35,33 +32,26 @@ def _replace_runtime(library, names):
         ctypes.pythonapi.PyCapsule_SetPointer(capsule, getattr(library, name))
 
 
-def _observe_cubins(libcuda):
-    """The driver sees only a cubin, but the emulator needs the source that it came from."""
-    cubin = compiler.cubin
+def _observe(libcuda):
+    """Tells the stand-in two things that a real driver is never told."""
+    from cudacnn.kernels.cuda.runtime import compiler
+    from cudacnn.kernels.cuda.runtime.device import Span
+    from cudacnn.kernels.cuda.runtime.driver import CupyDriver
 
-    def observed(variant, capability):
-        code = cubin(variant, capability)
+    build, prepare = compiler.cubin, CupyDriver.kernel
+
+    def cubin(variant, capability):
+        """The emulator needs the source that a cubin came from."""
+        code = build(variant, capability)
         libcuda.variants[code] = variant
         return code
 
-    compiler.cubin = observed
+    @functools.wraps(prepare)
+    def kernel(driver, module, name, grid, block, arguments, *options):
+        """Checks the number and the sizes of a launch's arguments."""
+        enqueue = prepare(driver, module, name, grid, block, arguments, *options)
+        sizes = [8 if isinstance(a, Span) else a.nbytes for a in arguments]
+        libcuda.last_function.kernel.check_arguments(sizes)
+        return enqueue
 
-
-def _observe_arguments(libcuda):
-    """cuLaunchKernel is not told the number or the sizes of its arguments, so check them here."""
-    open_driver = opening._open_driver
-
-    def observed(index):
-        driver = open_driver(index)
-        prepare = driver.kernel
-
-        def kernel(module, name, grid, block, arguments, shared_bytes):
-            enqueue = prepare(module, name, grid, block, arguments, shared_bytes)
-            sizes = [8 if isinstance(a, Span) else a.nbytes for a in arguments]
-            libcuda.last_function.kernel.check_arguments(sizes)
-            return enqueue
-
-        driver.kernel = kernel
-        return driver
-
-    opening._open_driver = observed
+    compiler.cubin, CupyDriver.kernel = cubin, kernel

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudacnn.kernels.cuda.runtime.compiler import Variant
 from tests.emulator import build, rules
 from tests.emulator.rules import array_at
 from tests.emulator.standin import cubin
@@ -32,7 +31,7 @@ ERROR_NAMES = {
 @dataclass
 class Function:
     kernel: cubin.Kernel
-    variant: Variant
+    variant: object  # the `compiler.Variant` that it came from
     max_dynamic_shared_bytes: int
 
 
@@ -69,8 +68,7 @@ class Libcuda:
         store(out, ctypes.addressof(_error_name(code)))
 
     def cuModuleLoadData(self, out, image):
-        # The call gives no length, so compare a piece at a time and never read past a mismatch.
-        code = next(code for code in list(self.variants) if _starts_with(image, code))
+        code = cubin.cubin_at(image)
         is_supported = cubin.cuda_major(code) <= self._gpu.settings.cuda // 1000
         check(is_supported, status.INVALID_IMAGE, "the cubin is newer than the driver")
         functions = {
@@ -160,12 +158,6 @@ _emulated_module = functools.cache(build.kernel_library)
 @functools.cache
 def _error_name(code):
     return ctypes.create_string_buffer(f"CUDA_ERROR_{ERROR_NAMES.get(code, code)}".encode())
-
-
-def _starts_with(address, expected, piece=64):
-    starts = range(0, len(expected), piece)
-    pieces = ((start, expected[start : start + piece]) for start in starts)
-    return all(ctypes.string_at(address + start, len(part)) == part for start, part in pieces)
 
 
 def _ints(address, count, dtype=np.int32):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.counts.cards import CARDS
 from cudacnn.config import recipe_names
 from tests import tiny
 from tests.emulator import build, emulated, standin
@@ -45,7 +46,7 @@ def test_the_back_end_works_without_deprecated_calls():
 def test_training_gives_the_same_bits_as_on_the_emulated_driver(cli, config, tmp_path, overrides):
     done = through_cupy("train", config, *overrides, "--output", tmp_path / "real")
     assert "device: cuda:0, stand-in H100" in done.stderr
-    with emulated(standin.CARDS["h100"]):
+    with emulated(CARDS["h100"]):
         cli("train", config, *overrides, "--output", "emulated")
     tiny.assert_identical(Path("real"), Path("emulated"))
 
