@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from cudacnn.kernels.ops.base import Op
-from cudacnn.kernels.ops.pointwise import Pointwise
+from cudacnn.kernels.ops.pointwise import Pointwise, Statistics
 from cudacnn.kernels.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class ConvStatistics(Op):
+class ConvStatistics(Statistics):
     """`Statistics` of z = x @ w + bias, for a 1 x 1 convolution at stride 1, from x's covariance.
 
     `mean` and `shift` are for x @ w, since the bias changes only the running mean. The gradient
@@ -23,26 +23,11 @@ class ConvStatistics(Op):
     It may take in the `producer` of x, if that is a scale, a shift and a ReLU and nothing else.
     """
 
-    WRITES = (
-        "running_mean", "running_variance", "mean", "inverse_std", "scale", "shift",
-        "input_mean", "covariance",
-    )  # fmt: skip
-    x: Tensor
+    WRITES = (*Statistics.WRITES, "input_mean", "covariance")
     weights: Tensor
     bias: Tensor | None
-    step: Tensor
-    gamma: Tensor | None
-    beta: Tensor | None
-    running_mean: Tensor
-    running_variance: Tensor
-    mean: Tensor
-    inverse_std: Tensor
-    scale: Tensor
-    shift: Tensor
     input_mean: Tensor
     covariance: Tensor
-    epsilon: float
-    momentum: float
     producer: Pointwise | None = None
 
     def unfused(self) -> list[Op]:

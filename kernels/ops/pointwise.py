@@ -80,7 +80,9 @@ class Statistics(Op):
     shift = beta - mean * scale
     """
 
-    WRITES = ("running_mean", "running_variance", "mean", "inverse_std", "scale", "shift")
+    WRITES: ClassVar[tuple[str, ...]] = (
+        "running_mean", "running_variance", "mean", "inverse_std", "scale", "shift",
+    )  # fmt: skip
     x: Tensor
     step: Tensor
     gamma: Tensor | None

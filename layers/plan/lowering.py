@@ -142,12 +142,13 @@ def _folded(p: Folded, context: Context) -> list[ops.Op]:
 @_lower.register
 def _folded_batch_norm(p: FoldedBatchNorm, context: Context) -> list[ops.Op]:
     conv, norm = p.conv, p.affine
-    assert norm.momentum is not None
     statistics = ops.ConvStatistics(
-        conv.x, conv.weights, conv.bias, context.step,
-        norm.gamma, norm.beta, norm.running_mean, norm.running_variance,
-        *norm.saved, *p.saved, norm.epsilon, norm.momentum,
-    )  # fmt: skip
+        **vars(_statistics(norm, context)) | {"x": conv.x},
+        weights=conv.weights,
+        bias=conv.bias,
+        input_mean=p.saved[0],
+        covariance=p.saved[1],
+    )
     scale, shift = norm.saved[2:]
     return [statistics, ops.Conv(conv.x, conv.weights, p.y, conv.window, scale=scale, bias=shift)]
 

@@ -13,13 +13,14 @@ def filters(name, inputs, outputs, taps=1, dtype=Real.WORKING, groups=1):
 def statistics_of(shape, outputs, live):
     x = maps("x", shape)
     weights = filters("weights", x.channels, outputs)
-    given = vectors("bias gamma beta running_mean running_variance", outputs)
-    results = vectors("mean inverse_std scale shift", outputs) + vectors("input_mean", x.channels)
+    bias, *given = vectors("bias gamma beta running_mean running_variance", outputs)
+    results = vectors("mean inverse_std scale shift", outputs)
+    (input_mean,) = vectors("input_mean", x.channels)
     covariance = weights.like("covariance", Real.FULL)
     op = ops.ConvStatistics(
-        x, weights, given[0], step_of(live=live), *given[1:], *results, covariance, 1e-3, 0.3
+        x, step_of(live=live), *given, *results, 1e-3, 0.3, weights, bias, input_mean, covariance
     )
-    return op, normal(weights, *given[:4]) | positive(x, given[4])
+    return op, normal(weights, bias, *given[:3]) | positive(x, given[3])
 
 
 def gradient_of(weights):

@@ -13,6 +13,8 @@ from cudacnn.kernels.cpu.lowering import Context, Step, lower
 from cudacnn.kernels.cpu.memory import Memory, run
 from cudacnn.kernels.tensor import Tensor
 
+lower.register(ops.ConvStatistics, lower.dispatch(ops.Op))  # not by the kernels of its base class
+
 
 @run.register
 def _statistics(op: ops.ConvStatistics, memory: Memory) -> None:

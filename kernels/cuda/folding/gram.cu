@@ -5,8 +5,8 @@
 // summed, and a tile on the diagonal loads its operand once. On that way they can also go
 // through the batch norm and the ReLU that make x, which spares those a pass of their own.
 //
-// Layout: x is `rows` x padded channels, with `pixels` rows an image. Each split has a matrix in `partials`, and then a row of
-// sums, as wgrad_reduce.cu expects.
+// Layout: x is `rows` x padded channels, with `pixels` rows an image. Each split has a matrix in
+// `partials`, and then a row of sums, as wgrad_reduce.cu expects.
 // Threads: as in gemm.cuh. blockIdx.x is the tile, and blockIdx.y the split of the pixels.
 // Defines:
 //   ONE_TILE   whether the tile is known to cover the whole matrix

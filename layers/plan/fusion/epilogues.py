@@ -13,7 +13,7 @@ from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, pointwise_of,
 from cudacnn.layers.plan.lowering import fold_bias
 
 Writer = ops.Conv | ops.Pointwise
-Reader = ops.Pointwise | ops.Statistics | ops.ConvStatistics
+Reader = ops.Pointwise | ops.Statistics
 
 
 def fuse_epilogues(program: ops.Program) -> list[ops.Op]:
@@ -87,11 +87,11 @@ def fuse_statistics(program: ops.Program) -> list[ops.Op]:
 
 
 def _sum_moments(writer: Writer, op: ops.Op) -> ops.Op | None:
-    if not isinstance(op, ops.Statistics | ops.ConvStatistics):
+    if not isinstance(op, ops.Statistics):
         return None
     if not all(tensor is op.x or tensor.persistent for tensor in op.reads()):
         return None  # a computed gamma, say, might not be ready as early as x is
-    if isinstance(op, ops.Statistics):
+    if not isinstance(op, ops.ConvStatistics):
         return replace(writer, statistics=op)
     is_norm_and_relu = list(stages(writer)) == ["scale", "shift", "function"]
     if isinstance(writer, ops.Pointwise) and is_norm_and_relu and writer.function.name == "relu":
