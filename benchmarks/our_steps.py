@@ -20,7 +20,7 @@ def loaded_engine(
     """An engine that is ready to step, and its bytes of memory without the stored images."""
     batch_bytes = workload.batch * workload.side**2 * workload.channels
     dataset = workload.dataset(batches=min(max(int(data_bytes // batch_bytes), 2), 64))
-    unfolded = backend.is_cpu or not folds  # the CPU's plan folds no norm into a convolution
-    engine = Engine(config, dataset, backend.precision, streams=False, on_cpu=unfolded)
+    memory_bound = folds and not backend.is_cpu
+    engine = Engine(config, dataset, backend.precision, streams=False, memory_bound=memory_bound)
     size = backend.footprint(engine.programs) - dataset.train.images.nbytes
     return LoadedEngine(engine, backend, starting_arrays(config, dataset, engine.network)), size

@@ -40,7 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
         each.provenance if each else None for each in (earlier, read_teacher(config))
     )
     dataset = load_dataset(config.data, ancestor=ancestor, teacher=teacher)
-    engine = Engine(config, dataset, backend.precision, streams=True, on_cpu=backend.is_cpu)
+    engine = Engine(
+        config, dataset, backend.precision, streams=True, memory_bound=not backend.is_cpu
+    )
     network = engine.network
     result = {
         "device": backend.description,

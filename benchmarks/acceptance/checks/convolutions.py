@@ -34,7 +34,9 @@ class Timed(NamedTuple):
 
 def planned(network: str) -> dict[Op, Convolution]:
     workload = WORKLOADS[network]
-    engine = Engine(workload.config(), workload.dataset(), "bf16", streams=False, on_cpu=True)
+    engine = Engine(
+        workload.config(), workload.dataset(), "bf16", streams=False, memory_bound=False
+    )
     return convolutions_of(engine.last_phase.step)
 
 

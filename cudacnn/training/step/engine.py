@@ -26,7 +26,10 @@ FP32_CHUNK_BYTES = 8 << 20  # a CPU or a slow GPU gains nothing from larger buff
 
 
 class Engine:
-    """Plans a run's steps, and allocates nothing. A `LoadedEngine` runs it on a device."""
+    """Plans a run's steps, and allocates nothing. A `LoadedEngine` runs it on a device.
+
+    `memory_bound` is that of `StepOptions`, and is false for a CPU.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class Engine:
         precision: Precision,
         streams: bool,
         world: ProcessGroup = SINGLE_PROCESS,
-        on_cpu: bool = False,
+        memory_bound: bool = True,
     ) -> None:
         train, images = config.train, dataset.train.images
         self.world, self.transform = world, InputTransform(dataset.preprocessing, config.augment)
@@ -82,7 +85,7 @@ class Engine:
             clip=train.clip,
             beta2=train.beta2,
             muon_iterations=train.muon.iterations,
-            memory_bound=not on_cpu,
+            memory_bound=memory_bound,
         )
         self.plan = TrainingPlan(self.state, self.feed_of_phase[0].source, options)
         self.phases = {

@@ -35,7 +35,7 @@ def plan_engine(
         trial = replace(config, train=config.train.model_copy(update={"accumulate": accumulate}))
         plans: list[tuple[Engine, float]] = []
         for streams in choices:
-            engine = Engine(trial, dataset, backend.precision, streams, world, on_cpu)
+            engine = Engine(trial, dataset, backend.precision, streams, world, not on_cpu)
             on_host = HOST_COPIES * engine.state.saved_bytes if on_cpu else 0
             try:
                 plans.append((engine, backend.footprint(engine.programs) + on_host))
