@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from cudacnn.config import Config
-from cudacnn.data import find_images
+from cudacnn.data.folders import images_in
 from cudacnn.data.preprocessing.preparation import Image
 from cudacnn.errors import InputError
 from cudacnn.inference import prediction
@@ -168,7 +168,7 @@ class Classifier:
         each: list[Image] = []
         for image in cast("Iterable[Image]", given):
             if isinstance(image, str | os.PathLike) and os.path.isdir(image):  # noqa: PTH112 (quicker)
-                if not (found := find_images([image])):
+                if not (found := images_in(Path(image))):
                     raise InputError(f"there are no images in {image}")
                 each += found
             else:

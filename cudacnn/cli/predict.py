@@ -7,8 +7,8 @@ from pathlib import Path
 
 from cudacnn.api.classifier import Classifier
 from cudacnn.cli.arguments import MODEL_HELP, add_device, add_json, add_thresholds, add_vote
-from cudacnn.data import find_images
 from cudacnn.data.decode import OutOfMemory
+from cudacnn.data.folders import find_images, images_in
 from cudacnn.errors import Failure, InputError
 from cudacnn.inference.model import from_checkpoints
 from cudacnn.inference.prediction import Prediction, predict
@@ -77,16 +77,15 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _images_at(place: str, heat_maps: Path | None) -> list[str]:
-    root, paths = Path(place), find_images([place])
-    if not root.is_dir():
-        return [str(root)]
+    if not os.path.isdir(root := Path(place)):  # noqa: PTH112 (`is_dir` raises for some names)
+        return [*map(str, find_images([root]))]
     if heat_maps and heat_maps.resolve().is_relative_to(root.resolve()):
         # A later run would take the heat maps for images to label.
         raise InputError(f"--explain {heat_maps} is within {place}; choose a folder outside it")
-    if not paths:
+    if not (paths := images_in(root)):
         hint = "; models go before the images" if is_model(place) else ""
         raise InputError(f"there are no images in {place}{hint}")
-    return [*map(os.fspath, paths)]
+    return paths
 
 
 def _short_names(found: dict[str, list[str]]) -> dict[str, Path]:

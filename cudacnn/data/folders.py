@@ -107,14 +107,16 @@ def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
             path.stat()
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-        found += _images_in(scan(path)) if path.is_dir() else [path]
+        found += map(Path, images_in(path)) if path.is_dir() else [path]
     return found
 
 
-def _images_in(tree: Folder) -> list[Path]:
+def images_in(root: Path) -> list[str]:
+    """As `find_images` for one folder, but quicker, since it makes no Path for each image."""
+    tree = scan(root)
     files = tree.all_photos()
     for folder in tree.walk():
         if folder.error:
             raise InputError(f"cannot read {folder.path}: {folder.error}")
         files += [file for file in folder.other_files if file.endswith(ARRAY_SUFFIX)]
-    return list(map(Path, in_name_order(files)))
+    return [file.removeprefix(os.curdir + os.sep) for file in in_name_order(files)]

@@ -8,7 +8,7 @@ import onnx
 
 from cudacnn.data import Preprocessing
 from cudacnn.export.graph import OnnxGraph, axes_for
-from cudacnn.inference.novelty import TINY
+from cudacnn.inference.novelty import TINY, Distance
 from cudacnn.inference.pixel_statistics import (
     COARSE_STEP,
     FAINT,
@@ -49,22 +49,18 @@ def novelty(
     length = graph.node("Max", graph.node("Sqrt", _squared_length(features, graph)), TINY)
     descriptors = graph.node("Div", features, length), features, *_pixel_statistics(stored, graph)
     ratios = [
-        graph.node("Div", _distance(descriptor, gaussian, graph), gaussian.limit)
+        graph.node("Div", _distance(descriptor, Distance(gaussian), graph), gaussian.limit)
         for descriptor, gaussian in zip(descriptors, gaussians, strict=True)
     ]
     return graph.node("ReduceMax", graph.node("Concat", *ratios, axis=1), axes=[1], keepdims=0)
 
 
-def _distance(points: str, gaussian: Gaussian, graph: OnnxGraph) -> str:
-    """The least q(point - mean), where q(d) = |d|^2 - |axes @ d|^2, with the square expanded."""
-    centre, axes = gaussian.means.mean(0), gaussian.axes.astype(float)
-    points = graph.node("Sub", points, centre)  # keeps the terms small, since they mostly cancel
-    means = gaussian.means.astype(float) - centre
-    shrunk = means - means @ axes.T @ axes
-    rest = graph.node("Gemm", points, -2 * shrunk, np.vecdot(means, shrunk), transB=1)
+def _distance(points: str, distance: Distance, graph: OnnxGraph) -> str:
+    points = graph.node("Sub", points, distance.centre)
+    rest = graph.node("Gemm", points, distance.weights, distance.biases, transB=1)
     own = _squared_length(points, graph)
-    if len(axes):
-        projected = graph.node("Gemm", points, axes, transB=1)
+    if len(distance.axes):
+        projected = graph.node("Gemm", points, distance.axes, transB=1)
         own = graph.node("Sub", own, _squared_length(projected, graph))
     return graph.node("Add", own, graph.node("ReduceMin", rest, axes=[1]))
 

@@ -98,6 +98,7 @@ class ExportedModel:
         vote: VoteOptions | None = None,
         batch: int | None = None,
         quiet: bool = False,
+        statistics: np.ndarray | None = None,
     ) -> Answers:
         size, parts = batch or self.batch_size, []
         with progress_bar(len(rows), "scoring", hidden=quiet) as bar:

@@ -40,7 +40,7 @@ def calibrate(
 
     def described(split: DataSplit, positions: np.ndarray, found: Outputs) -> list[np.ndarray]:
         pixels = pixel_statistics(split.images, split.rows[positions], model.preprocessing)
-        return novelty.descriptors(found.features, pixels)
+        return novelty.descriptors(found.features, pixels, split.images.shape[-1])
 
     room = max(min(MOST_HELD_OUT_IMAGES, MOST_HELD_OUT_VALUES // classes), 1)
     held_out: list[tuple[DataSplit, np.ndarray]] = []

@@ -145,7 +145,7 @@ class Evaluator:
 
     def _totals(self, outputs: list[np.ndarray], voting: VotingViews) -> VoteTotals:
         heads = len(self.plan.logits)
-        weights = np.tile(voting.weights, heads)
+        weights = np.concatenate([voting.weights] * heads)
         logits = np.concatenate(outputs[:heads]).reshape(len(weights), -1, self.classes)
         return VoteTotals.of(logits / self.temperature, weights, self.multilabel)
 

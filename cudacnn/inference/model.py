@@ -41,6 +41,8 @@ from cudacnn.system.devices import in_fp32, open_device
 
 LARGEST_BATCH = 512  # by default; more gains little, and the training batch may not fit here
 SMALL_GPU_BATCH = 16  # for a few images, where latency matters
+FEW_ON_CPU = 8  # fewer images go one at a time, since a new plan costs more than a batch saves
+SPARE_SHARE = 0.25  # of a batch may be empty, if that spares a new plan
 MEMORY_SHARE = 0.5  # of what is free; on the CPU, decoding needs the rest
 
 
@@ -182,13 +184,17 @@ class Model:
         vote: VoteOptions | None = None,
         batch: int | None = None,
         quiet: bool = False,
+        statistics: np.ndarray | None = None,
     ) -> Answers:
         gaussians, found = self.calibration.gaussians, np.zeros(len(images), np.float32)
 
         def measure(batch_rows: np.ndarray, head_input: np.ndarray) -> None:
-            pixels = pixel_statistics(images, batch_rows, self.preprocessing)
+            if statistics is None:
+                pixels = pixel_statistics(images, batch_rows, self.preprocessing)
+            else:
+                pixels = statistics[batch_rows]
             with np.errstate(invalid="ignore"):  # an overflow is dealt with after the pass
-                described = novelty.descriptors(_pooled(head_input), pixels)
+                described = novelty.descriptors(_pooled(head_input), pixels, images.shape[-1])
                 found[batch_rows] = self._novelty(described)
 
         totals = self.vote_totals(images, rows, vote, batch, quiet, measure if gaussians else None)
@@ -204,7 +210,7 @@ class Model:
         on_head_input: OnKept | None = None,
     ) -> VoteTotals:
         with _turns.take(self), progress_bar(len(rows), "scoring", hidden=quiet) as bar:
-            size = self._batch_for(len(rows), batch or self.batch_size)
+            size = self._batch_for(len(rows), batch or self.batch_size, (self.head_input,))
             evaluator = self._evaluator(images, size, (self.head_input,))
             totals = evaluator.vote_totals(rows, self.voting(vote), bar.update, on_head_input)
         if self._fall_back_to_fp32(evaluator, [totals.probabilities]):
@@ -286,7 +292,7 @@ class Model:
     def activations(self, images: np.ndarray, layers: Sequence[str]) -> list[np.ndarray]:
         """Each head's logits, then those layers' outputs, for stored images: N x D x H x W x C."""
         with _turns.take(self):
-            size = self._batch_for(len(images), self.batch_size)
+            size = self._batch_for(len(images), self.batch_size, tuple(layers))
             if (self.batch_size, tuple(layers)) in self._evaluators:
                 size = self.batch_size  # a few spare images cost less than another plan
             evaluator = self._evaluator(images, size, tuple(layers))
@@ -316,40 +322,51 @@ class Model:
 
     def _evaluator(self, images: np.ndarray, size: int, keep: tuple[str, ...]) -> Evaluator:
         if (size, keep) not in self._evaluators:
-            # One is kept for each purpose, since --explain alternates between two.
-            self._evaluators = {key: e for key, e in self._evaluators.items() if key[1] != keep}
+            # Each purpose keeps a plan for a few images and one for many. --explain has two.
+            small = 1 if self.backend.is_cpu else SMALL_GPU_BATCH
+            for other, kept in list(self._evaluators):
+                if kept == keep and small not in (size, other):
+                    del self._evaluators[other, kept]
             self._evaluators[size, keep] = self._evaluator_that_fits(images, size, keep)
         evaluator = self._evaluators[size, keep]
         evaluator.store.images, evaluator.temperature = images, self.calibration.temperature
         return evaluator
 
-    def _batch_for(self, count: int, most: int) -> int:
+    def _batch_for(self, count: int, most: int, keep: tuple[str, ...]) -> int:
         """Each batch size may need other kernels on a GPU, so it gets only two sizes."""
-        if self.backend.is_cpu:
-            return even_batch(count, most)
-        return min(SMALL_GPU_BATCH, most) if count <= 2 * SMALL_GPU_BATCH else most
+        if not self.backend.is_cpu:
+            return min(SMALL_GPU_BATCH, most) if count <= 2 * SMALL_GPU_BATCH else most
+        wanted = even_batch(count, most)
+        for size, kept in self._evaluators:
+            if kept == keep and (1 - SPARE_SHARE) * size <= wanted <= size <= most:
+                return size
+        return 1 if count < FEW_ON_CPU else wanted
 
     def _evaluator_that_fits(
         self, images: np.ndarray, batch: int, keep: tuple[str, ...]
     ) -> Evaluator:
         """Results do not depend on the batch size, so it may shrink to fit the memory."""
-        if not self._state:
-            state = State(self.network, self.backend.precision)
-            state.upload(self.backend, self.checkpoint.arrays)
-            self._state = state
+        state = self._state or State(self.network, self.backend.precision)
         store = Streamed(images, batch)
-        evaluator = Evaluator(
-            self._state, self.transform, store, batch, keep, multilabel=self.multilabel
-        )
+        evaluator = Evaluator(state, self.transform, store, batch, keep, multilabel=self.multilabel)
         room = MEMORY_SHARE * self.backend.free_bytes()
         if batch > 1 and self.backend.footprint(evaluator.programs) > room:
             return self._evaluator_that_fits(images, batch // 2, keep)
-        evaluator.bind(self.backend, self.backend.load(evaluator.programs))
+
+        def upload() -> None:
+            if not self._state:
+                state.upload(self.backend, self.checkpoint.arrays)
+                self._state = state
+
+        prepare, forward = self.backend.load(evaluator.programs, meanwhile=upload)
+        prepare()  # once, since the weights never change
+        evaluator.bind(self.backend, [lambda: None, forward])
         return evaluator
 
 
 def _pooled(maps: np.ndarray) -> np.ndarray:
-    return maps.reshape(len(maps), -1, maps.shape[-1]).mean(1)
+    by_position = maps.reshape(len(maps), -1, maps.shape[-1])
+    return by_position.sum(1) / by_position.shape[1]
 
 
 def from_checkpoints(models: Sequence[Predictor], purpose: str) -> list[Model]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cudacnn.inference.pixel_statistics import OVERALL
 from cudacnn.runs.calibration import DESCRIPTORS, Gaussian
 
 RANK = 32
@@ -47,46 +48,50 @@ class Sample(NamedTuple):
     groups: np.ndarray  # the class whose mean each image counts towards
 
 
-def descriptors(features: np.ndarray, statistics: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """`features` are the head's input, averaged over any positions."""
-    features = features.astype(float)
-    return [_unit(features), features, *statistics]
+def descriptors(features: np.ndarray, statistics: np.ndarray, channels: int) -> list[np.ndarray]:
+    """From the head's input, averaged over any positions, and the image's `pixel_statistics`.
+
+    With their grid, the statistics miss noise, since so many values dilute the few that are
+    unusual. So they are also measured without it.
+    """
+    features, statistics = features.astype(float), statistics.astype(float, "C")
+    return [_unit(features), features, statistics[:, : channels + OVERALL], statistics]
 
 
 def _unit(points: np.ndarray) -> np.ndarray:
-    return points / np.sqrt(np.vecdot(points, points)).clip(TINY)[:, None]
+    return points / np.sqrt(np.vecdot(points, points) + TINY**2)[:, None]
 
 
 class Novelty:
     """Measures described images against a Gaussian for each descriptor."""
 
     def __init__(self, gaussians: Sequence[Gaussian]) -> None:
-        self._parts = [(_Distance(gaussian), gaussian.limit.item()) for gaussian in gaussians]
+        self._parts = [(Distance(gaussian), gaussian.limit.item()) for gaussian in gaussians]
 
     def __call__(self, described: Sequence[np.ndarray]) -> np.ndarray:
         pairs = zip(described, self._parts, strict=True)
-        return np.max([distance(points) / limit for points, (distance, limit) in pairs], axis=0)
+        return np.maximum.reduce([distance(points) / limit for points, (distance, limit) in pairs])
 
 
-class _Distance:
+class Distance:
     """The squared Mahalanobis distance of each point to a Gaussian's nearest mean.
 
-    Dot products give each point the same result in any batch, and wake none of BLAS's threads.
+    With p = point - centre, it is |p|^2 - |axes @ p|^2 + min(weights @ p + biases). The centre
+    keeps those terms small, since they mostly cancel. Dot products give each point the same result
+    in any batch, and wake none of BLAS's threads.
     """
 
     def __init__(self, gaussian: Gaussian) -> None:
-        self._means, self._axes = gaussian.means.astype(float), gaussian.axes.astype(float)
-        self._means_on_axes = np.vecdot(self._means[:, None], self._axes)
+        self.centre, self.axes = gaussian.means.mean(0), gaussian.axes.astype(float)
+        means = gaussian.means.astype(float) - self.centre
+        shrunk = means - np.einsum("ca,aw->cw", np.vecdot(means[:, None], self.axes), self.axes)
+        self.weights, self.biases = -2 * shrunk, np.vecdot(means, shrunk)
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        on_axes = _squared(np.vecdot(points[:, None], self._axes), self._means_on_axes)
-        return (_squared(points, self._means) - on_axes).min(1).clip(TINY)
-
-
-def _squared(points: np.ndarray, means: np.ndarray) -> np.ndarray:
-    """Points x means: the squared Euclidean distances."""
-    lengths = np.vecdot(points, points)[:, None] + np.vecdot(means, means)
-    return lengths - 2 * np.vecdot(points[:, None], means)
+        points = points - self.centre
+        on_axes = np.vecdot(points[:, None], self.axes)
+        nearest = (np.vecdot(points[:, None], self.weights) + self.biases).min(1)
+        return np.maximum(np.vecdot(points, points) - np.vecdot(on_axes, on_axes) + nearest, TINY)
 
 
 def fit_gaussians(
@@ -110,7 +115,7 @@ def fit_gaussians(
             # With fewer images than dimensions, a covariance would be mostly noise.
             fit = functools.partial(_fit, name, RANK * (len(points) > points.shape[1]))
             gaussian = fit(points, training.groups)
-            pooled = new = _Distance(gaussian)(held_out[at]) if held_out else np.zeros(0)
+            pooled = new = Distance(gaussian)(held_out[at]) if held_out else np.zeros(0)
             if len(new) < settings.enough_images:
                 crossed = _cross_fitted(fit, points, training.groups, settings.enough_images)
                 pooled = np.concatenate([new, crossed])
@@ -154,7 +159,7 @@ def _cross_fitted(
     parts: list[np.ndarray] = []
     for fold in range(min(FOLDS, count, math.ceil(FOLDS * wanted / count))):
         kept = (folds != fold) | (count == 1)
-        parts.append(_Distance(fit(points[kept], groups[kept]))(points[folds == fold]))
+        parts.append(Distance(fit(points[kept], groups[kept]))(points[folds == fold]))
     return np.concatenate(parts)
 
 

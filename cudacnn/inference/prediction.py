@@ -42,8 +42,9 @@ def predict(
     flagged = count = 0
     for chunk in prepared_chunks(models, images, failures, most_views(models, votes)):
         each, rows = [], np.arange(len(chunk.paths))
-        for index, (model, order, vote) in enumerate(zip(models, orders, votes, strict=True)):
-            own = model.answers(chunk.pixels[index], rows, vote, quiet=True)
+        voters = zip(models, orders, votes, chunk.pixels, chunk.statistics, strict=True)
+        for model, order, vote, pixels, statistics in voters:
+            own = model.answers(pixels, rows, vote, quiet=True, statistics=statistics)
             each.append(own.reordered(order))
         answers = Answers.mean(each)
         probabilities = decide.probabilities(answers.totals, mode)

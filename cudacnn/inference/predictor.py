@@ -28,13 +28,17 @@ class Answers(NamedTuple):
         return self.novelty > 1
 
     def reordered(self, classes: np.ndarray) -> "Answers":
-        return Answers(self.totals.reordered(classes), self.novelty)
+        """With the columns in the order of those class indices."""
+        fields = self.totals.fields.take(classes, 2)
+        return Answers(VoteTotals(fields, self.totals.multilabel), self.novelty)
 
     @staticmethod
     def mean(parts: Sequence["Answers"]) -> "Answers":
         """Averages several models' answers for the same images."""
-        totals, novelties = zip(*parts, strict=True)
-        return Answers(VoteTotals.mean(totals), np.mean(novelties, 0))
+        if len(parts) == 1:
+            return parts[0]
+        fields, novelty = np.mean([p.totals.fields for p in parts], 0), [p.novelty for p in parts]
+        return Answers(VoteTotals(fields, parts[0].totals.multilabel), np.mean(novelty, 0))
 
 
 class Predictor(Protocol):
@@ -70,8 +74,9 @@ class Predictor(Protocol):
         vote: VoteOptions | None = None,
         batch: int | None = None,
         quiet: bool = False,
+        statistics: np.ndarray | None = None,
     ) -> Answers:
-        """For those rows of stored images. `quiet` hides the progress bar."""
+        """For those rows of stored images, whose `pixel_statistics` may be known already."""
 
 
 def class_orders(models: Sequence[Predictor]) -> list[np.ndarray]:

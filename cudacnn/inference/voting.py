@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
@@ -69,8 +68,8 @@ class ConfidenceGate:
 
     def add_votes(self, totals: "VoteTotals", uncertain: np.ndarray, others: "VoteTotals") -> None:
         """Adds the other views' totals for those images into the plain view's, in place."""
-        for field, values in zip(totals.fields, others.fields, strict=True):
-            field[uncertain] = self.share * field[uncertain] + (1 - self.share) * values
+        own = self.share * totals.fields[:, uncertain]
+        totals.fields[:, uncertain] = own + (1 - self.share) * others.fields
 
 
 def is_uncertain(confidence: np.ndarray, below: float | np.ndarray) -> np.ndarray:
@@ -124,11 +123,9 @@ def _shift_limits(transform: InputTransform) -> list[list[float]]:
 
 @dataclass(frozen=True)
 class VoteTotals:
-    """Weighted means over heads, views and models, each images x classes."""
+    """Weighted means over heads, views and models."""
 
-    probabilities: np.ndarray
-    logits: np.ndarray
-    votes: np.ndarray
+    fields: np.ndarray  # 3 x images x classes: the probabilities, the logits and the votes
     multilabel: bool = False  # each class has a sigmoid of its own, in place of one softmax
 
     @staticmethod
@@ -136,44 +133,30 @@ class VoteTotals:
         """From logits of voters x images x classes, where a voter is one head on one view."""
         with np.errstate(invalid="ignore"):  # NaNs pass through, and the caller reports them
             if multilabel:
-                each = _sigmoid(logits), logits, logits > 0
+                each = np.array([_sigmoid(logits), logits, logits > 0])
             else:
-                top = logits.argmax(2, keepdims=True)  # far quicker than `max` over a few classes
-                shifted = logits - np.take_along_axis(logits, top, 2)
+                # `argmax` is far quicker than `max` over a few classes.
+                is_top = logits.argmax(2, keepdims=True) == np.arange(logits.shape[2])
+                shifted = logits - logits[is_top].reshape(len(logits), -1, 1)
                 logs = shifted - np.log(np.exp(shifted).sum(2, keepdims=True))
-                each = np.exp(logs), logs, top == np.arange(logits.shape[2])
+                each = np.array([np.exp(logs), logs, is_top])
         shares = (weights / weights.sum()).astype(np.float32)
-        probabilities, logits, votes = (np.einsum("v,vnk->nk", shares, values) for values in each)
-        return VoteTotals(probabilities, logits, votes, multilabel)
+        return VoteTotals(np.einsum("v,fvnk->fnk", shares, each), multilabel)
 
     @staticmethod
     def joined(parts: Sequence["VoteTotals"]) -> "VoteTotals":
         """Concatenates the totals of different images."""
-        columns = zip(*(part.fields for part in parts), strict=True)
-        return parts[0]._with(*map(np.concatenate, columns))
-
-    @staticmethod
-    def mean(parts: Sequence["VoteTotals"]) -> "VoteTotals":
-        """Averages several models' totals for the same images."""
-        columns = zip(*(part.fields for part in parts), strict=True)
-        return parts[0]._with(*(np.mean(each, 0) for each in columns))
+        return VoteTotals(np.concatenate([part.fields for part in parts], 1), parts[0].multilabel)
 
     @property
-    def fields(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self.probabilities, self.logits, self.votes
-
-    def _with(self, probabilities: np.ndarray, logits: np.ndarray, votes: np.ndarray) -> Self:
-        return replace(self, probabilities=probabilities, logits=logits, votes=votes)
+    def probabilities(self) -> np.ndarray:
+        return self.fields[0]
 
     def __len__(self) -> int:
-        return len(self.probabilities)
+        return self.fields.shape[1]
 
-    def select(self, images: np.ndarray) -> Self:
-        return self._with(*(field[images] for field in self.fields))
-
-    def reordered(self, classes: np.ndarray) -> Self:
-        """With the columns in the order of those class indices."""
-        return self._with(*(field[:, classes] for field in self.fields))
+    def select(self, images: np.ndarray) -> "VoteTotals":
+        return VoteTotals(self.fields[:, images], self.multilabel)
 
     @property
     def confidence(self) -> np.ndarray:
@@ -187,14 +170,15 @@ class VoteTotals:
 
         Several labels are decided by thresholds on probabilities, so their votes are not counted.
         """
+        probabilities, logits, votes = self.fields
         if self.multilabel and mode == "logits":
-            return _sigmoid(self.logits)
+            return _sigmoid(logits)
         if self.multilabel or mode == "soft":
-            return self.probabilities
+            return probabilities
         if mode == "logits":
-            weights = np.exp(self.logits - self.logits.max(1, keepdims=True))
+            weights = np.exp(logits - logits.max(1, keepdims=True))
         else:  # a majority vote, in which the scaled-down probabilities only break ties
-            weights = self.votes.astype(float).round(5) + 1e-6 * self.probabilities.astype(float)
+            weights = votes.astype(float).round(5) + 1e-6 * probabilities.astype(float)
         return weights / weights.sum(1, keepdims=True)
 
 

@@ -4,15 +4,16 @@ import os
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
 from cudacnn.data import parallel, workers
-from cudacnn.data.preprocessing.preparation import prepare_all
 from cudacnn.data.workers import in_worker, require_room, workers_for
 from cudacnn.errors import InputError
+from cudacnn.inference.chunks import prepared_chunks
 from tests.data.files import load, noise, pixels_of, save_folder, save_photo
 
 UNGUARDED_SCRIPT = """
@@ -63,7 +64,8 @@ def test_a_set_is_stored_and_prepared_as_it_is_by_threads(started, tmp_path, mon
     def results(cache):
         monkeypatch.setenv("CUDACNN_CACHE", str(tmp_path / cache))
         data = load(folder, size=5)
-        prepared = [*map(repr, prepare_all(paths, [data.preprocessing]))]
+        model = SimpleNamespace(preprocessing=data.preprocessing, batch_size=4, classes="ab")
+        prepared = repr([*prepared_chunks([model], paths, failures := []), failures])
         return data.fingerprint, data.skipped, pixels_of(data.train).tolist(), prepared
 
     with monkeypatch.context() as patch:

@@ -103,7 +103,7 @@ def test_frozen_features_of_few_images_keep_the_bound_on_average(per_class):
 
     def draw(groups):
         features = centres[groups] + rng.standard_normal((len(groups), 200))
-        return novelty.descriptors(features, rng.standard_normal((2, len(groups), 13)))
+        return novelty.descriptors(features, rng.standard_normal((len(groups), 29)), 3)
 
     for _ in range(20):
         groups = np.arange(5 * per_class) % 5
@@ -145,7 +145,8 @@ def described(images):
     stored = SimpleNamespace(shape=(1, 24, 24, 3), full_scale=255, std=[0.2] * 3)
     images = images.clip(0, 255).astype(np.uint8)[:, None]
     features = np.random.default_rng(images.sum()).standard_normal((len(images), 8))
-    return novelty.descriptors(features, pixel_statistics(images, np.arange(len(images)), stored))
+    statistics = pixel_statistics(images, np.arange(len(images)), stored)
+    return novelty.descriptors(features, statistics, 3)
 
 
 @pytest.mark.parametrize("kind", ["grey", "faint noise", "framed"])

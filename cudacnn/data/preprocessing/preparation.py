@@ -1,72 +1,35 @@
 """Prepares new images for a trained model, as its training images were."""
 
-import math
 import os
-from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from inspect import iscoroutine
-from pathlib import PurePath
 from typing import IO, TYPE_CHECKING, TypeAlias, cast
 
 import numpy as np
 
 from cudacnn.data.arrays import DECODING_ERRORS
 from cudacnn.data.dataset import Layout
-from cudacnn.data.decode import OutOfMemory, Photo, decode, from_pillow, on_white
+from cudacnn.data.decode import Photo, decode, from_pillow, on_white
 from cudacnn.data.folders import ARRAY_SUFFIX
-from cudacnn.data.parallel import PHOTOS_PER_TASK, decoding_seconds, parallel_map, photo_tasks
 from cudacnn.data.pixels import check_pixels, to_layout
 from cudacnn.data.preprocessing.levels import white_for
 from cudacnn.data.samples import escape_non_utf8
-from cudacnn.data.workers import in_worker, workers_for
-from cudacnn.errors import Failure, InputError
+from cudacnn.errors import InputError
 
 if TYPE_CHECKING:
     import PIL.Image
 
 # A path, an open file, a file's contents, or grey, RGB or RGBA pixels.
 Image: TypeAlias = "str | os.PathLike[str] | IO[bytes] | bytes | np.ndarray | PIL.Image.Image"
-VALUES_PER_TASK = 2**22  # of prepared images
 
 
 def prepare(image: Image, layout: Layout) -> np.ndarray:
     """The image as training would store it: D x H x W x C."""
-    return _prepare_for(image, [layout])[0]
+    return prepare_for(image, [layout])[0]
 
 
-def prepare_all(
-    images: Sequence[Image], layouts: Sequence[Layout]
-) -> Generator[list[np.ndarray] | Failure, None, None]:
-    """Works on all cores. Yields each image in each of the layouts, or why it cannot be read."""
-    are_files = all(isinstance(image, str | bytes | PurePath) for image in images)
-
-    def task(part: slice) -> list[list[np.ndarray] | Failure]:
-        if are_files:
-            files = [each if isinstance(each, bytes) else str(each) for each in images[part]]
-            return in_worker(_prepare_each, files, layouts)
-        return _prepare_each(images[part], layouts)
-
-    values = sum(math.prod(layout.shape) for layout in layouts)
-    tasks = photo_tasks(images, min(PHOTOS_PER_TASK, VALUES_PER_TASK // values + 1))
-    seconds = decoding_seconds(images) if are_files else 0
-    with workers_for(seconds), closing(parallel_map(task, tasks)) as results:
-        for part in results:
-            yield from part
-
-
-def _prepare_each(
-    images: Sequence[Image], layouts: Sequence[Layout]
-) -> list[list[np.ndarray] | Failure]:
-    def attempt(image: Image) -> list[np.ndarray] | Failure:
-        try:
-            return _prepare_for(image, layouts)
-        except (InputError, OutOfMemory) as error:
-            return type(error)(*error.args)  # its traceback would keep the decoder's buffers alive
-
-    return [attempt(image) for image in images]
-
-
-def _prepare_for(image: Image, layouts: Sequence[Layout]) -> list[np.ndarray]:
+def prepare_for(image: Image, layouts: Sequence[Layout]) -> list[np.ndarray]:
     """Decodes the image once for several models."""
 
     def finish(photo: Photo) -> list[np.ndarray]:
