@@ -1,13 +1,19 @@
-"""The interface that the CPU and CUDA back ends implement."""
+"""The interface that the CPU and CUDA back ends implement.
+
+It imports nothing slow, since a command needs it to start a GPU before all else.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
-import numpy as np
+if TYPE_CHECKING:
+    import numpy as np
 
-from cudacnn.kernels.ops import Program
-from cudacnn.kernels.tensor import Tensor
+    from cudacnn.kernels.ops import Program
+    from cudacnn.kernels.tensor import Tensor
 
 # The dtype of activations, and of weights as they are multiplied: what `Real.WORKING` stands for.
 Precision = Literal["bf16", "fp16", "fp32", "fp64"]

@@ -8,6 +8,7 @@ import numpy as np
 
 from cudacnn.data.classes import class_counts
 from cudacnn.data.samples import TRAIN, Samples, abridged
+from cudacnn.data.splits import groups
 
 IMBALANCE = 3  # the largest class over the smallest
 
@@ -44,7 +45,8 @@ def _class_findings(counts: np.ndarray, classes: Sequence[str]) -> Iterator[str]
 def _conflicts(
     samples: Samples, labels: np.ndarray, classes: Sequence[str], digests: np.ndarray
 ) -> Iterator[str]:
-    order = np.lexsort((labels, digests))
+    repeated = np.flatnonzero(groups.sizes(groups.equal_values(digests)) > 1)
+    order = repeated[np.lexsort((labels[repeated], digests[repeated]))]
     clashes = np.flatnonzero((np.diff(digests[order]) == 0) & (np.diff(labels[order]) != 0))
     pairs = [
         " = ".join(f"{samples.name(at)} ({classes[labels[at]]})" for at in order[i : i + 2])

@@ -110,7 +110,7 @@ def _load_engine(run: Run, config: Config, probe: Probe | None) -> LoadedEngine:
         return LoadedEngine(engine, run.backend, probe.arrays)
     if run.checkpoint or run.pretrained or run.backend.is_cpu:
         return LoadedEngine(engine, run.backend, _initial_arrays(run, engine))
-    with ThreadPoolExecutor(1) as thread:  # new weights are drawn while the images are uploaded
+    with ThreadPoolExecutor(1) as thread:  # new weights are drawn while the steps are loaded
         return LoadedEngine(engine, run.backend, thread.submit(_initial_arrays, run, engine))
 
 

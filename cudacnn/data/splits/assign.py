@@ -85,7 +85,7 @@ def next_fold(
 
 def long_videos(copies: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Marks the images of groups that are most of their class, and so cannot be held out whole."""
-    sizes = np.bincount(copies)[copies]
+    sizes = groups.sizes(copies)
     return (sizes >= LONG_IMAGES) & (sizes > LONG_SHARE * np.bincount(labels)[labels])
 
 

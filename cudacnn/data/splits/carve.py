@@ -70,7 +70,7 @@ def _group_keys(digests: np.ndarray, groups: np.ndarray, seed: int) -> np.ndarra
     keys = _mixed(digests + np.uint64(seed))
     least = lowest(groups, keys)
     # Mixed again, or large groups, whose lowest key is lower, would always be drawn first.
-    return np.where(np.isin(groups, groups[keys != least]), _mixed(least), least)
+    return np.where(lowest(groups, keys == least), least, _mixed(least))
 
 
 def _mixed(keys: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from cudacnn.data.splits.run_images import LEFT_OUT
 
 def copy_groups(samples: Samples, copies: np.ndarray) -> list[list[str]]:
     """The names in each group of two or more, largest first."""
-    grouped = np.flatnonzero(np.bincount(copies)[copies] > 1)
+    grouped = np.flatnonzero(groups.sizes(copies) > 1)
     found = sorted(groups.members(copies[grouped]), key=len, reverse=True)
     return [[samples.name(at) for at in grouped[members]] for members in found]
 
@@ -71,7 +71,7 @@ def _copies(
 def _leaks(samples: Samples, splits: np.ndarray, copies: np.ndarray) -> Iterator[str]:
     for first, second in combinations(range(len(SPLITS)), 2):
         here, there = splits == first, splits == second
-        leaked = there & (samples.splits == second) & np.isin(copies, copies[here])
+        leaked = there & (samples.splits == second) & ~groups.lowest(copies, ~here)
         if leaked.any():
             yield (
                 f"Leak: the {SPLITS[second]} split shares {leaked.sum():,} of its {there.sum():,} "

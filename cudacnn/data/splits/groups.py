@@ -5,8 +5,8 @@ import numpy as np
 
 def equal_values(values: np.ndarray) -> np.ndarray:
     """The groups of images that have the same value."""
-    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
-    return firsts[inverse]
+    numbers = np.unique(values, return_inverse=True)[1]  # `return_index` takes a slower sort
+    return lowest(numbers, np.arange(len(values)))
 
 
 def joined(groups: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -27,9 +27,15 @@ def merged(groups: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 def lowest(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
     """For each image, the lowest value in its group."""
-    least = values.copy()
+    least = np.empty_like(values)
+    least[groups] = values
     np.minimum.at(least, groups, values)
     return least[groups]
+
+
+def sizes(groups: np.ndarray) -> np.ndarray:
+    """For each image, the number of images in its group."""
+    return np.bincount(groups)[groups]
 
 
 def members(keys: np.ndarray) -> list[np.ndarray]:

@@ -27,19 +27,19 @@ class LoadedEngine:
     """The initial `arrays` are needed last, so another thread may still be drawing them."""
 
     def __init__(self, engine: Engine, backend: Backend, arrays: Arrays | Future[Arrays]) -> None:
-        def initial() -> Arrays:
-            return arrays.result() if isinstance(arrays, Future) else arrays
-
-        def upload() -> None:
+        def upload_what_is_ready() -> None:
             if None in engine.feeds:
                 engine.feeds[None].store.preload(backend)
-            engine.state.upload(backend, initial())
+            if not isinstance(arrays, Future):
+                engine.state.upload(backend, arrays)
 
-        loaded = iter(backend.load(engine.repeated, meanwhile=upload))
+        loaded = iter(backend.load(engine.repeated, meanwhile=upload_what_is_ready))
+        if isinstance(arrays, Future):
+            engine.state.upload(backend, arrays := arrays.result())
         self._programs = {start: list(itertools.islice(loaded, 3)) for start in engine.phases}
         for evaluator in engine.evaluators:
             evaluator.bind(backend, list(itertools.islice(loaded, 2)))
-        self.engine, self.backend, self._initial = engine, backend, initial()
+        self.engine, self.backend, self._initial = engine, backend, arrays
         self.feed = engine.feed_of_phase[0]  # of the phase that is running
         self._phase: int | None = None  # its first step
         self._unopened = set(engine.caches)

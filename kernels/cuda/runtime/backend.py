@@ -44,6 +44,7 @@ ARITHMETIC = {
     "wgmma": "bf16 on wgmma",
 }
 BF16_BYTES = 2
+Place = Callable[[Tensor | Arena], Span]
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,11 +106,11 @@ class CudaBackend:
         planned, self._planned = self._planned, {}
         plans = [planned.get(tuple(p)) or schedule(p, self.target) for p in programs]
         pool = self.memory.allocate(survey.scratch_bytes(plans), "the activations")
-        self._compile(plans, meanwhile)
+        modules = self._compile(plans, meanwhile)
         loaded = []
         for program, plan in zip(programs, plans, strict=True):
             place = functools.partial(self._place, plan, pool)
-            calls = [[self._bind(call, place) for call in task.calls] for task in plan.tasks]
+            calls = [[self._bind(c, modules, place) for c in task.calls] for task in plan.tasks]
             if compiler.nsight_folder():
                 # Nsight ties NVTX ranges to launches, and a graph's kernels have none of their own.
                 named = zip(plan.tasks, calls, strict=True)
@@ -138,27 +139,27 @@ class CudaBackend:
                 self._compile_variant(variant)
 
         tasks = (task for program in programs for task in lower(program, self.target))
-        compiler.in_parallel(compile_unless_stopped, self._new_variants(tasks))
+        compiler.in_parallel(compile_unless_stopped, self._new(_variants(tasks)))
 
-    def _compile(self, plans: list[Schedule], meanwhile: Callable[[], None]) -> None:
-        tasks = (task for plan in plans for task in plan.tasks)
-        compiler.in_parallel(self._compile_variant, self._new_variants(tasks), meanwhile)
+    def _compile(
+        self, plans: list[Schedule], meanwhile: Callable[[], None]
+    ) -> dict[Launch, Module]:
+        variants = _variants(task for plan in plans for task in plan.tasks)
+        compiler.in_parallel(self._compile_variant, self._new(variants), meanwhile)
+        return {launch: self._modules[variant] for launch, variant in variants.items()}
 
     def _compile_variant(self, variant: Variant) -> None:
         self._modules[variant] = self.driver.load(variant)
 
-    def _new_variants(self, tasks: Iterable[Task]) -> list[Variant]:
-        launches = [call for task in tasks for call in task.calls if isinstance(call, Launch)]
-        # GEMMs take longest to compile, so they start first and the small kernels fill the gaps.
-        launches.sort(key=lambda launch: not launch.flops)
-        return [v for v in dict.fromkeys(map(Variant.of, launches)) if v not in self._modules]
+    def _new(self, variants: dict[Launch, Variant]) -> list[Variant]:
+        return [each for each in dict.fromkeys(variants.values()) if each not in self._modules]
 
     def _place(self, plan: Schedule, pool: Span, tensor: Tensor | Arena) -> Span:
         if isinstance(tensor, Arena) or tensor.persistent:
             return self.memory.span(tensor)
         return pool.part(plan.offsets[tensor], self.target.bytes(tensor))
 
-    def _bind(self, call: Call, place: Callable[[Tensor | Arena], Span]) -> Enqueue:
+    def _bind(self, call: Call, modules: dict[Launch, Module], place: Place) -> Enqueue:
         """Does the set-up that a capture forbids, and returns the launch itself."""
         if isinstance(call, Fft):
             planes, spectrum = place(call.planes), place(call.spectrum)
@@ -170,14 +171,11 @@ class CudaBackend:
             floats = allocation.part(place(call.first).address - allocation.address, 4 * call.count)
             return self.driver.all_reduce(self._world, floats)
         arguments = [self._argument(argument, place) for argument in call.arguments]
-        module = self._modules[Variant.of(call)]
         return self.driver.kernel(
-            module, call.kernel, call.grid, call.block, arguments, call.shared_bytes
+            modules[call], call.kernel, call.grid, call.block, arguments, call.shared_bytes
         )
 
-    def _argument(
-        self, argument: Argument, place: Callable[[Tensor | Arena], Span]
-    ) -> KernelArgument:
+    def _argument(self, argument: Argument, place: Place) -> KernelArgument:
         if argument is None:
             return np.uint64(0)
         if isinstance(argument, Tensor | Arena):
@@ -238,3 +236,9 @@ class CudaBackend:
             )
             for (task, call), start, end in zip(steps, stamps, stamps[1:], strict=False)
         ]
+
+
+def _variants(tasks: Iterable[Task]) -> dict[Launch, Variant]:
+    """GEMMs take longest to compile, so they come first and the small kernels fill the gaps."""
+    launches = (call for task in tasks for call in task.calls if isinstance(call, Launch))
+    return {each: Variant.of(each) for each in sorted(launches, key=lambda each: not each.flops)}

@@ -1,4 +1,7 @@
-"""Opens a GPU, or explains why it cannot. CuPy is imported only here, when it is needed."""
+"""Opens a GPU, or explains why it cannot.
+
+Its imports come late, so that `start_cuda` can run before NumPy, let alone CuPy, is imported.
+"""
 
 import contextlib
 import os
@@ -8,12 +11,12 @@ import threading
 from typing import TYPE_CHECKING
 
 from cudacnn.kernels.backend import Communicator, DeviceError, PrecisionChoice
-from cudacnn.kernels.cuda.launch import AMPERE, Tier
-from cudacnn.kernels.cuda.runtime import compiler, libcuda
-from cudacnn.kernels.cuda.runtime.device import Driver
+from cudacnn.kernels.cuda.runtime import libcuda
 
 if TYPE_CHECKING:
+    from cudacnn.kernels.cuda.launch import Tier
     from cudacnn.kernels.cuda.runtime.backend import CudaBackend
+    from cudacnn.kernels.cuda.runtime.device import Driver
 
 TURING, HOPPER = 75, 90
 # Installing for CUDA 12 does not replace these builds for CUDA 13, or the reverse. The two CuPys
@@ -61,7 +64,9 @@ def _reinstall_hint() -> str:
     return f"run `pip uninstall {CUDA_BUILDS}`, then {libcuda.install_hint('cuda')}"
 
 
-def _open_driver(index: int) -> Driver:
+def _open_driver(index: int) -> "Driver":
+    from cudacnn.kernels.cuda.runtime import compiler
+
     try:
         nvrtc_major, _ = compiler.nvrtc_version()
         # Importing CuPy creates its cache folder, or fails. We do not use it, so any will do.
@@ -83,8 +88,10 @@ def _open_driver(index: int) -> Driver:
     return driver
 
 
-def choose_tier(capability: int, precision: PrecisionChoice, hopper: bool) -> Tier:
+def choose_tier(capability: int, precision: PrecisionChoice, hopper: bool) -> "Tier":
     """Turing has no bf16. Where that is asked for by name, fp32 gives its range, as fp16 cannot."""
+    from cudacnn.kernels.cuda.launch import AMPERE
+
     if precision == "fp16" or (precision == "auto" and capability < AMPERE):
         return "mma-fp16"
     if precision == "fp32" or capability < AMPERE:
