@@ -346,21 +346,27 @@ class Model:
         self, images: np.ndarray, batch: int, keep: tuple[str, ...]
     ) -> Evaluator:
         """Results do not depend on the batch size, so it may shrink to fit the memory."""
-        state = self._state or State(self.network, self.backend.precision)
-        store = Streamed(images, batch)
-        evaluator = Evaluator(state, self.transform, store, batch, keep, multilabel=self.multilabel)
-        room = MEMORY_SHARE * self.backend.free_bytes()
-        if batch > 1 and self.backend.footprint(evaluator.programs) > room:
-            return self._evaluator_that_fits(images, batch // 2, keep)
+        backend, state = self.backend, self._state or State(self.network, self.backend.precision)
+        room = MEMORY_SHARE * backend.free_bytes()
 
         def upload() -> None:
             if not self._state:
-                state.upload(self.backend, self.checkpoint.arrays)
+                state.upload(backend, self.checkpoint.arrays)
                 self._state = state
 
-        prepare, forward = self.backend.load(evaluator.programs, meanwhile=upload)
+        with ThreadPoolExecutor(1) as thread:
+            uploading = thread.submit(upload)  # mostly copying, which frees the GIL for planning
+            while True:
+                store = Streamed(images, batch)
+                evaluator = Evaluator(
+                    state, self.transform, store, batch, keep, multilabel=self.multilabel
+                )
+                if batch == 1 or backend.footprint(evaluator.programs) <= room:
+                    break
+                batch //= 2
+            prepare, forward = backend.load(evaluator.programs, meanwhile=uploading.result)
         prepare()  # once, since the weights never change
-        evaluator.bind(self.backend, [lambda: None, forward])
+        evaluator.bind(backend, [lambda: None, forward])
         return evaluator
 
 
