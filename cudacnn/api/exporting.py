@@ -85,13 +85,13 @@ def _onnx(model: Model, file: Path, options: ExportOptions) -> tuple[bytes, str]
     if options.weights == "fp32":
         return content, f"Under ONNX Runtime, {agreement}"
     content, small = exported(options.weights)
-    return content, _require_accuracy(full, small, options)
+    return content, _require_accuracy(model, full, small, options)
 
 
 def _require_agreement(exported: ExportedModel, model: Model) -> str:
     images = {"random": check.random_images(model.preprocessing)}
     try:
-        images = {"real": check.real_images(model)} | images
+        images = {"real": check.training_sample(model, check.REAL_IMAGES)[0]} | images
     except (Failure, OSError) as error:
         say(f"checking on random images only: {error}")
     difference = check.largest_difference(exported, model, np.concatenate([*images.values()]))
@@ -102,18 +102,23 @@ def _require_agreement(exported: ExportedModel, model: Model) -> str:
     return agreement
 
 
-def _require_accuracy(full: ExportedModel, small: ExportedModel, options: ExportOptions) -> str:
-    before, after = check.held_out_scores([full, small], options.data)
-    images = len(before.labels)
-    changed = (before.predictions != after.predictions).reshape(images, -1).any(1).sum()
-    change = (
-        f"On {counted(images, 'held-out image')}, {options.weights} weights change "
-        f"{counted(changed, 'answer')}, and the accuracy goes from {before.accuracy:.2%} to "
-        f"{after.accuracy:.2%}"
-    )
-    if round(before.accuracy - after.accuracy, 9) > MOST_LOST:
-        cure = "; try --weights fp16" if options.weights == "int8" else ""
-        if images < check.ENOUGH_IMAGES:
-            cure += ". One image is over a point here, so name more with --data"
-        raise Failure(f"{change}. That costs over a point, so nothing was written{cure}")
-    return change
+def _require_accuracy(
+    model: Model, full: ExportedModel, small: ExportedModel, options: ExportOptions
+) -> str:
+    changes = []
+    for kind, (before, after) in check.compared_scores(model, [full, small], options.data).items():
+        images = len(before.labels)
+        changed = (before.predictions != after.predictions).reshape(images, -1).any(1).sum()
+        changes.append(
+            f"On {counted(images, f'{kind} image')}, {options.weights} weights change "
+            f"{counted(changed, 'answer')}, and the accuracy goes from {before.accuracy:.2%} to "
+            f"{after.accuracy:.2%}"
+        )
+        if round(before.accuracy - after.accuracy, 9) > MOST_LOST:
+            cure = "; try --weights fp16" if options.weights == "int8" else ""
+            if images < check.ENOUGH_IMAGES:
+                cure += ". One image is over a point here, so name more with --data"
+            raise Failure(f"{changes[-1]}. That costs over a point, so nothing was written{cure}")
+        if kind == "training":
+            changes.append("Those understate a loss, so name more held-out images with --data")
+    return ". ".join(changes)

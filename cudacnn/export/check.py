@@ -1,32 +1,39 @@
 """Compares an export, run by ONNX Runtime, with the model that it came from."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from cudacnn.data import Preprocessing, load_dataset, prepare
+from cudacnn.data.digests import are_among
 from cudacnn.data.download import REMOTES, folder_of
-from cudacnn.data.samples import TEST, VALIDATION
+from cudacnn.data.samples import VALIDATION
 from cudacnn.errors import Failure, InputError
 from cudacnn.export.runtime import ExportedModel
 from cudacnn.inference.ensemble import EnsembleEvaluation
 from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Model
+from cudacnn.inference.thresholds import decision_for
 
 TOLERANCE = 1e-3  # in a probability; both sides sum in float32, in different orders
 NOVELTY_TOLERANCE = 0.01  # relative
 REAL_IMAGES, RANDOM_IMAGES = 32, 4
 ENOUGH_IMAGES = 100  # to see a point of accuracy
+TRAINING_IMAGES = 200  # are scored too, if fewer than that are held out
 
 
-def real_images(model: Model) -> np.ndarray:
-    """A spread of the training images, as stored. Raises Failure or OSError if they have gone."""
+def training_sample(model: Model, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Stored images and their labels. Raises Failure or OSError if the data has gone."""
     options = model.config.data
     if not options.path and options.dataset in REMOTES and not folder_of(options.dataset).is_dir():
         raise Failure(f"{options.dataset} is not on this machine")
-    split = load_dataset(options, resumed=model.checkpoint.provenance).train
-    chosen = split.spread(REAL_IMAGES)
-    return np.stack([prepare(each, model.preprocessing) for each in split.read(split.rows[chosen])])
+    dataset = load_dataset(options.model_copy(update={"unlabelled": None}), model.provenance)
+    if dataset.classes != model.classes:
+        raise Failure("the model's data now has other classes")
+    split = dataset.train.select(dataset.train.spread(count))
+    images = [prepare(each, model.preprocessing) for each in split.read(split.rows)]
+    return np.stack(images), split.labels
 
 
 def random_images(numbers: Preprocessing) -> np.ndarray:
@@ -39,10 +46,8 @@ def random_images(numbers: Preprocessing) -> np.ndarray:
 
 
 def largest_difference(exported: ExportedModel, model: Model, stored: np.ndarray) -> float:
-    """The largest difference in any probability, over the images whose outputs are finite."""
-    logits = np.stack(model.activations(stored, ()), 1).reshape(len(stored), -1)
-    if not len(rows := np.flatnonzero(np.isfinite(logits).all(1))):
-        raise Failure(f"{model.path} gives outputs that are not finite")
+    """The largest difference in any probability."""
+    rows = np.arange(len(stored))
     actual, expected = (each.answers(stored, rows, quiet=True) for each in (exported, model))
     agrees = np.allclose(actual.novelty, expected.novelty, NOVELTY_TOLERANCE, NOVELTY_TOLERANCE)
     if actual.novelty.any() and not agrees:
@@ -50,17 +55,27 @@ def largest_difference(exported: ExportedModel, model: Model, stored: np.ndarray
     return float(np.abs(actual.totals.probabilities - expected.totals.probabilities).max())
 
 
-def held_out_scores(models: list[ExportedModel], data: Path | None) -> list[Scores]:
-    """On `data`, or on the validation split. The test split is added only if that is too small."""
+def compared_scores(
+    model: Model, exports: Sequence[ExportedModel], data: Path | None
+) -> dict[str, list[Scores]]:
+    """Each export's scores, by kind of image. The test split chooses nothing, so it is left out."""
+    known = model.provenance.images
     if data:
-        evaluation = EnsembleEvaluation(models, data)
-        if evaluation.seen.all():
-            raise InputError(f"the model was trained on every image of {data}; name other images")
-        return [scores.select(~evaluation.seen) for scores in evaluation.scores("soft").each]
-    images, parts = models[0].provenance.images, []
-    splits = [VALIDATION] if len(images.held_out(VALIDATION)) else []
-    if len(images.held_out(VALIDATION)) < ENOUGH_IMAGES and (len(images.test) or not splits):
-        splits.append(TEST)
-    for split in splits:
-        parts.append(EnsembleEvaluation(models, None, split=split).scores("soft").each)
-    return [*map(Scores.joined, zip(*parts, strict=True))]
+        evaluation = EnsembleEvaluation(exports, data)
+        new = ~evaluation.seen & ~are_among(evaluation.splits[0].digests, known.test)
+        if not new.any():
+            problem = f"every image of {data} is in the run's own splits, or a copy of one there"
+            raise InputError(f"{problem}; name other images")
+        return {"held-out": [scores.select(new) for scores in evaluation.scores("soft").each]}
+    found = {}
+    if validation := len(known.held_out(VALIDATION)):
+        found["held-out"] = EnsembleEvaluation(exports, None, split=VALIDATION).scores("soft").each
+    if validation < ENOUGH_IMAGES:  # they understate a loss, but show a large one
+        try:
+            images, labels = training_sample(model, TRAINING_IMAGES)
+        except (Failure, OSError) as error:
+            raise InputError(f"{error}; name images to check the weights on with --data") from None
+        decide, rows = decision_for(exports), np.arange(len(images))
+        answers = (export.answers(images, rows).totals.probabilities for export in exports)
+        found["training"] = [Scores.of(each, labels, decide(each)) for each in answers]
+    return found

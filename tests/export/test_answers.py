@@ -105,6 +105,21 @@ def test_smaller_weights_are_measured(cli, run, weights, share):
     assert "On 12 held-out images" in said
 
 
+@pytest.mark.parametrize("validation", [0, 0.1])
+def test_the_test_split_does_not_choose_the_weights(cli, tmp_path, validation):
+    for seed, (split, count) in enumerate({"train": 90, "test": 12}.items()):
+        tiny.save_photos(tmp_path / "photos" / split, count, seed)
+    data = {"path": "photos", "validation": validation, "near_copies": False}
+    cli("train", tiny.write_config(tmp_path, data=data), "--output", "run")
+    export = "export", "run", "m.onnx", "--weights=int8"
+    assert "own splits" in cli(*export, "--data", "photos/test", status=2).stderr
+    said = cli(*export).stdout
+    shutil.rmtree("photos/test")
+    assert cli(*export).stdout == said
+    assert f"On {90 - round(90 * validation)} training images" in said
+    assert ("On 9 held-out images" in said) == bool(validation)
+
+
 def test_weights_that_cost_accuracy_are_not_written(cli, run, monkeypatch):
     monkeypatch.setattr("cudacnn.export.graph.INT8_PEAK", 0.4)  # every weight rounds to zero
     assert "costs over a point" in cli("export", run, "m.onnx", "--weights=int8", status=1).stderr
