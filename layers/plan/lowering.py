@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
@@ -142,8 +143,9 @@ def _folded(p: Folded, context: Context) -> list[ops.Op]:
 @_lower.register
 def _folded_batch_norm(p: FoldedBatchNorm, context: Context) -> list[ops.Op]:
     conv, norm = p.conv, p.affine
+    fields: dict[str, Any] = vars(_statistics(norm, context)) | {"x": conv.x}
     statistics = ops.ConvStatistics(
-        **vars(_statistics(norm, context)) | {"x": conv.x},
+        **fields,
         weights=conv.weights,
         bias=conv.bias,
         input_mean=p.saved[0],
