@@ -7,7 +7,7 @@ from typing import Any
 
 from cudacnn.cli.arguments import add_config, add_device, add_json
 from cudacnn.config import Config, load_config
-from cudacnn.data import Dataset, load_dataset
+from cudacnn.data import Dataset
 from cudacnn.data.classes import class_counts
 from cudacnn.data.samples import abridged
 from cudacnn.kernels.backend import TooLarge
@@ -17,6 +17,7 @@ from cudacnn.layers.geometry import describe
 from cudacnn.system.console import printable, quantity, table
 from cudacnn.system.devices import open_device
 from cudacnn.training.distillation import read_teacher
+from cudacnn.training.preparation import load_data
 from cudacnn.training.step.engine import Engine
 from cudacnn.training.step.planning import plan_engine
 from cudacnn.training.weights.pretrained import load_pretrained
@@ -34,12 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     backend = open_device(arguments.device, config.train)
-    weights = config.train.weights
-    earlier = load_pretrained(config, weights) if weights and Path(weights).exists() else None
-    ancestor, teacher = (
-        each.provenance if each else None for each in (earlier, read_teacher(config))
-    )
-    dataset = load_dataset(config.data, ancestor=ancestor, teacher=teacher)
+    weights = config.train.weights  # which are not downloaded, if they are on the hub
+    pretrained = load_pretrained(config, weights) if weights and Path(weights).exists() else None
+    dataset = load_data(config, pretrained, read_teacher(config))
     engine = Engine(
         config, dataset, backend.precision, streams=True, memory_bound=not backend.is_cpu
     )

@@ -1,13 +1,14 @@
 """Opens a run's device, weights and data, and refuses what cannot be trained. It writes nothing."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset, Provenance, load_dataset
+from cudacnn.data.inventory import BeforeSlowWork
 from cudacnn.data.sources import Source
 from cudacnn.kernels.backend import Backend
 from cudacnn.runs import folders
@@ -67,12 +68,17 @@ def prepare_run(
         logger.info(f"device: {backend.description}{ranks}")
         return backend
 
+    def precompile(source: Source | None) -> None:
+        if not opened().is_cpu:
+            stack.enter_context(precompiling(config, source, opened(), world))
+
     pretrained = None
     if config.train.weights and not checkpoint:
         opened()  # a broken install is reported before the download
         pretrained = load_pretrained(config, config.train.weights)
     teacher = None if checkpoint else distillation.read_teacher(config)
-    dataset = _load_data(config, checkpoint, pretrained, teacher, earlier_folds, opened, world)
+    with ExitStack() as stack:
+        dataset = load_data(config, pretrained, teacher, checkpoint, earlier_folds, precompile)
     backend = opened()
     world.require_same(device=type(backend).__name__, data=dataset.fingerprint)
     if teacher:
@@ -101,28 +107,23 @@ def _require_one_run(
         )
 
 
-def _load_data(
+def load_data(
     config: Config,
-    checkpoint: Checkpoint | None,
     pretrained: Pretrained | None,
     teacher: Checkpoint | None,
-    earlier_folds: Sequence[Provenance],
-    opened: Callable[[], Backend],
-    world: ProcessGroup,
+    checkpoint: Checkpoint | None = None,
+    earlier_folds: Sequence[Provenance] = (),
+    before_slow_work: BeforeSlowWork = lambda source: None,
 ) -> Dataset:
-    def before_slow_work(source: Source | None) -> None:
-        if not opened().is_cpu:
-            stack.enter_context(precompiling(config, source, opened(), world))
-
-    with ExitStack() as stack:
-        dataset = load_dataset(
-            config.data,
-            resumed=checkpoint.provenance if checkpoint else None,
-            ancestor=pretrained.provenance if pretrained else None,
-            teacher=teacher.provenance if teacher else None,
-            before_slow_work=before_slow_work,
-            earlier_folds=earlier_folds,
-        )
+    """The data as a run would have it, given the models that it starts from or learns from."""
+    dataset = load_dataset(
+        config.data,
+        resumed=checkpoint.provenance if checkpoint else None,
+        ancestor=pretrained.provenance if pretrained else None,
+        teacher=teacher.provenance if teacher else None,
+        before_slow_work=before_slow_work,
+        earlier_folds=earlier_folds,
+    )
     scored = {"train.patience": config.train.patience, "vote.every": config.vote.every}
     for key, value in scored.items():
         if value and not dataset.validation:

@@ -129,6 +129,11 @@ def test_a_refused_command_writes_nothing(cli, unbroken, words, complaint):
     assert contents(".") == before
 
 
+def test_check_refuses_the_data_that_train_would(cli, config):
+    refused = cli("check", config, "train.patience=2", "data.validation=0", status=2)
+    assert "needs a validation split" in refused.stderr
+
+
 def test_two_processes_cannot_write_one_folder(cli, config, unbroken):
     stop_at(cli, 9, "train", config, "--output", "run")
     with started("train", "--resume", "run", prelude="arm(at_step(1, signal.pause))") as first:
