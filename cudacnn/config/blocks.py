@@ -29,7 +29,7 @@ class FlatLayer:
 
 @dataclass
 class Expander:
-    blocks: dict[str, Node]
+    blocks: dict[str, Node]  # the config's own, which hide shipped ones of the same name
     layers: list[FlatLayer] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)  # of blocks, and of layers left out
     values: int = 0
@@ -58,9 +58,9 @@ class Expander:
     def _type(self, entry: Node) -> str:
         if "type" not in entry.value:
             raise entry.error(f"the layer has no `type`, only: {', '.join(entry.value)[:100]}")
-        kind, known = _word(entry.value["type"]), [*LAYER_TYPES, *self.blocks]
-        if kind not in known:
-            hint = layer_type_hint(kind, known)
+        kind = _word(entry.value["type"])
+        if not (kind in LAYER_TYPES or kind in self.blocks or kind in shipped_blocks()):
+            hint = layer_type_hint(kind, [*LAYER_TYPES, *shipped_blocks() | self.blocks])
             raise entry.value["type"].error(f"unknown layer type `{kind}`{hint}")
         return kind
 
@@ -94,7 +94,7 @@ class Expander:
         options: dict[str, Node],
         depth: int,
     ) -> None:
-        if kind in self.blocks:
+        if kind not in LAYER_TYPES:
             if len(inputs) > 1:
                 raise entry.error(f"block `{name}` takes one input")
             if depth == MAX_BLOCK_DEPTH:
@@ -122,10 +122,8 @@ class Expander:
         self.aliases[name] = target
 
     def _body(self, entry: Node, kind: str, given: dict[str, Node]) -> list[Node]:
-        definition = self.blocks[kind]
-        if definition is shipped_blocks().get(kind):
-            # Errors then point into the user's file, rather than into the shipped blocks.
-            definition = _with_place(definition, entry.place)
+        # Errors point into the user's file, rather than into the shipped blocks.
+        definition = self.blocks.get(kind) or _with_place(shipped_blocks()[kind], entry.place)
         block = definition.mapping(f"block `{kind}`")
         for key in block.keys() - {"arguments", "layers"}:
             raise block[key].error(f"unknown key `{key}`{suggestion(key, ['arguments', 'layers'])}")
@@ -166,7 +164,7 @@ def expand(network: Node, blocks: Node | None) -> list[FlatLayer]:
     own = blocks.mapping("`blocks`") if blocks else {}
     for name in own.keys() & LAYER_TYPES.keys():
         raise own[name].error(f"`{name}` is a layer type, so a block cannot have that name")
-    expander = Expander(shipped_blocks() | own)
+    expander = Expander(own)
     expander.sequence(network.items("`network`"), "", DATA, 0)
     if not expander.layers:
         raise network.error("the network has no layers")

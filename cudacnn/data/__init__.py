@@ -1,12 +1,33 @@
 """Turns a user's files into labelled, split and normalised images."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from cudacnn.data.dataset import Dataset, DataSplit, Preprocessing
 from cudacnn.data.folders import find_images
-from cudacnn.data.held_out import HeldOut, load_held_out, load_labelled
-from cudacnn.data.load import load_dataset
 from cudacnn.data.options import DataOptions
-from cudacnn.data.preprocessing.preparation import prepare
-from cudacnn.data.provenance import Provenance
+
+# These come with some thirty modules, which a command imports only if it uses them.
+LATE = {
+    "HeldOut": "held_out",
+    "Provenance": "provenance",
+    "load_dataset": "load",
+    "load_held_out": "held_out",
+    "load_labelled": "held_out",
+    "prepare": "preprocessing.preparation",
+}
+if TYPE_CHECKING:
+    from cudacnn.data.held_out import HeldOut, load_held_out, load_labelled
+    from cudacnn.data.load import load_dataset
+    from cudacnn.data.preprocessing.preparation import prepare
+    from cudacnn.data.provenance import Provenance
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in LATE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{LATE[name]}"), name)
+
 
 __all__ = [
     "DataOptions",

@@ -101,7 +101,7 @@ def _is_visible(name: str) -> bool:
 
 def find_images(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """Each file that is named, and the images at any depth in each folder, sorted."""
-    found = []
+    found: list[Path] = []
     for path in map(Path, paths):
         try:
             path.stat()

@@ -9,7 +9,6 @@ import numpy as np
 from cudacnn.data.dataset import Layout
 from cudacnn.data.digests import digests_of
 from cudacnn.data.options import DataOptions
-from cudacnn.data.preprocessing.photos import load_photos
 from cudacnn.data.preprocessing.storage import Request, store_arrays
 from cudacnn.data.samples import Samples
 
@@ -81,6 +80,8 @@ def store_as_trained(source: Source, request: Request, trained: Layout | None) -
 
 
 def _store_photos(source: Source, request: Request) -> Stored:
+    from cudacnn.data.preprocessing.photos import load_photos  # arrays need no decoders
+
     assert source.samples.paths is not None
     paths = source.samples.paths.tolist()
     photos = load_photos(source.path, paths, request)

@@ -5,6 +5,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import yaml
@@ -12,12 +13,14 @@ from pydantic import BaseModel
 
 from cudacnn.config import Config, saved_config
 from cudacnn.config.schema import Override
-from cudacnn.data import Preprocessing, Provenance
-from cudacnn.data.splits.run_images import RunImages
+from cudacnn.data import Preprocessing
 from cudacnn.errors import InputError
 from cudacnn.runs.history import Row
 from cudacnn.runs.migration import FORMAT_VERSION, upgrade
 from cudacnn.runs.tensor_files import bytes_of, file_pieces, opened, read_tensors, tensor_digests
+
+if TYPE_CHECKING:
+    from cudacnn.data import Provenance
 
 Choices = dict[str, str | int | float]  # values for keys of the `train` section
 
@@ -67,7 +70,10 @@ class Checkpoint:
         return self.parsed or saved_config(self.record.config, self.record.name, self.record.source)
 
     @property
-    def provenance(self) -> Provenance:
+    def provenance(self) -> "Provenance":
+        from cudacnn.data import Provenance  # `predict` starts without it
+        from cudacnn.data.splits.run_images import RunImages
+
         record, images = self.record, RunImages.from_tensors(self.arrays)
         return Provenance(
             self.config.data, record.preprocessing, record.classes, record.fingerprint, images

@@ -38,8 +38,14 @@ def test_a_run_on_a_gpu_creates_its_context_early_and_skips_slow_imports(tmp_pat
     modules, calls = modules_and_calls(tmp_path)
     assert calls["cuDevicePrimaryCtxRetain"] == 1 and "cupy" in modules
     assert not {"ml_dtypes", "cudacnn.kernels.cpu", "cv2"} & set(modules)
+    assert not {"cudacnn.data.preprocessing.photos", "cudacnn.data.held_out"} & set(modules)
 
 
 def test_a_run_on_the_cpu_leaves_the_gpu_alone(tmp_path):
     modules, calls = modules_and_calls(tmp_path, "--device", "cpu")
     assert not calls and "cupy" not in modules
+
+
+def test_the_driver_starts_before_numpy_is_imported():
+    script = "import sys, cudacnn.cli.main, cudacnn.system.devices; print(*sys.modules)"
+    assert b"numpy" not in subprocess.check_output([sys.executable, "-c", script]).split()
