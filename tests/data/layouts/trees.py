@@ -13,6 +13,8 @@ from cudacnn.data.sources import open_source, open_test_source
 from cudacnn.errors import InputError
 
 CLASSES = ("ant", "bee", "cow")
+FOLDERS, NUMBERS = "{c}/{i}.jpg", ("0", "1", "2")
+ONE_HOT = {"ant": "1,0,0", "bee": "0,1,0", "cow": "0,0,1"}
 BARE_CONFIG = "data: {}\nnetwork: [{type: SoftMax}]"
 PHOTOS = 4  # of each class, for each template
 
@@ -85,3 +87,8 @@ def answers(path, **options):
     except InputError as error:
         offers = [options | each for each in offered_options(str(error)) if each.keys() - options]
         return [listing for each in offers for listing in answers(path, **each)]
+
+
+def one_hot(root, name, header, path, ones=ONE_HOT):
+    rows = [f"{path.format(n=n)},{ones[CLASSES[n // 4]]}" for n in range(12)]
+    (root / name).write_text("\n".join([header, *rows]))
