@@ -1,6 +1,6 @@
 # ConvNeXt-T (arXiv 2201.03545) from scratch.
 # It needs a folder of photos: data.path=photos/
-# Its names are those of timm/convnext_tiny.fb_in22k_ft_in1k. Sizes should be multiples of 32.
+# Its names are those of timm/convnext_tiny.fb_in22k. Sizes should be multiples of 32.
 data: {size: 256, channels: 3}
 blocks:
   ConvNeXtBlock:

@@ -1,6 +1,6 @@
 # Fine-tunes a pretrained network on your photos.
 # Give it a folder or a CSV: cudacnn train finetune data.path=photos/
-data: {size: 224, fit: stretch, channels: 3}    # a crop would hide the sides of a wide photo
+data: {size: 160, fit: stretch, channels: 3}    # a crop would hide the sides of a wide photo
 network: auto               # the network of the weights, and by default convnext_tiny
 train:
   weights: auto             # the network's pretrained weights
@@ -25,7 +25,6 @@ by_backbone:
   # ConvNeXt's features, from ImageNet-22k, need only a new head. Those from ImageNet-1k suit a new
   # task less well, so the last stage always learns, and random crops keep it from overfitting.
   - match: [resnet*, efficientnet_b0, mobilenetv3_*]
-    data: {size: 160}
     augment: {resized_crop: 0.35}
     train:
       freeze: early

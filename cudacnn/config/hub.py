@@ -16,7 +16,7 @@ WEIGHTS, SETTINGS = "model.safetensors", "config.json"
 
 # Each backbone recipe's pretrained weights, at the revision whose logits were checked against timm.
 BACKBONES = {
-    "convnext_tiny": "timm/convnext_tiny.fb_in22k_ft_in1k",
+    "convnext_tiny": "timm/convnext_tiny.fb_in22k",
     "dinov2_base": "timm/vit_base_patch14_reg4_dinov2.lvd142m",
     "dinov2_small": "timm/vit_small_patch14_reg4_dinov2.lvd142m",
     "efficientnet_b0": "timm/efficientnet_b0.ra_in1k",
@@ -27,7 +27,7 @@ BACKBONES = {
     "resnet50": "timm/resnet50.a1_in1k",
 }
 REVISIONS = {
-    "convnext_tiny": "bc48a87f119bae1b06418f5340bfa97ef75d4609",
+    "convnext_tiny": "342f2588bb2ea79d793d0712c9be16ec6ae0149a",
     "dinov2_base": "3b06466a5548c52b8b98822e1390987695fcbf82",
     "dinov2_small": "c04b5193082a8d5b0c4856c7937384a48136c5de",
     "efficientnet_b0": "1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a",

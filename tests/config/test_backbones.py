@@ -26,7 +26,7 @@ def save_weights_of(recipe, path):
 
 def test_the_default_is_convnext():
     assert auto().layers == load_config("convnext_tiny").layers
-    assert auto().train.weights == "timm/convnext_tiny.fb_in22k_ft_in1k"
+    assert auto().train.weights == "timm/convnext_tiny.fb_in22k"
 
 
 @pytest.mark.parametrize("recipe", BACKBONES)
