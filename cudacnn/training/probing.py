@@ -25,7 +25,7 @@ from cudacnn.training.diagnosis import diverged
 from cudacnn.training.linear_probe import LinearProbe, fit_probe
 from cudacnn.training.preparation import Run
 from cudacnn.training.step.batches import sample_weights
-from cudacnn.training.step.features import FeatureCache, FeatureRows, describe_pass
+from cudacnn.training.step.features import FeatureCache, FeatureRows, describe_pass, room_on_disk
 from cudacnn.training.step.loaded import Arrays
 from cudacnn.training.step.lr_schedule import LrSchedule
 from cudacnn.training.step.parts import IMAGES_FOR_LAST_STAGE
@@ -112,7 +112,9 @@ def _probe(run: Run, state: State, transform: InputTransform, trunk: Trunk, give
         verdict.append("chosen: " + " ".join(f"train.{k}={v}" for k, v in choices.items()))
     elif not has_steps:
         choices["epochs"], row = 1, _row(_scores(fitted.logits(training), labels), scores, seconds)
-        verdict.append("the head has converged, so no steps follow unless you set train.epochs")
+        verdict.append(
+            "the head has converged, so no steps follow, and train.lr acts only with train.epochs"
+        )
     on_device = state if row and cache.computed else None
     return Probe(
         network, given | head, choices, verdict, seconds, outputs, cache.digest, on_device, row
@@ -170,11 +172,29 @@ def _features(
     rows = FeatureRows(run.dataset, transform, VotingViews.of(transform, None).views, True)
     parameters = state.network.parameters
     arrays = given | {n: np.zeros(parameters[n].shape) for n in parameters.keys() - given.keys()}
-    cache = FeatureCache(config, state, transform, trunk, rows, None, config.train.batch_size)
+    cache = None
+    for each in filter(None, (_early_trunk(run, state.network, trunk, rows), trunk)):
+        cache = FeatureCache(config, state, transform, each, rows, cache, config.train.batch_size)
+    assert cache
     values, order = cache.open(backend, arrays, quiet=run.world.rank > 0, upload=True)
     if not np.isfinite(features := np.asarray(values)[order]).all():
         raise diverged(config, backend.precision, 0)
     return features, cache
+
+
+def _early_trunk(run: Run, network: Network, trunk: Trunk, rows: FeatureRows) -> Trunk | None:
+    """The layers before the last stage, if the probe should keep their output for it to train on.
+
+    A GPU computes them again in less time than it takes to save them.
+    """
+    config, images = run.config, len(run.dataset.train)
+    if not (run.backend.is_cpu and config.train.cache_features) or images < IMAGES_FOR_LAST_STAGE:
+        return None
+    schedule = LrSchedule(config, network, images)
+    early = frozen_trunk(network, schedule.trainable(schedule.total - 1))
+    if not early or not early.layers < trunk.layers:
+        return None
+    return early if 4 * early.width * rows.count <= room_on_disk() else None
 
 
 def _weights(run: Run) -> np.ndarray:

@@ -135,7 +135,8 @@ class FeatureCache:
         if self._opened:
             return self._opened
         if self._parent:
-            self._store.attach(*self._parent.open(backend, weights, quiet))
+            self._store.attach(*self._parent.open(backend, weights, quiet, upload))
+            upload = upload and not self._parent.computed
         keys, self.digest = self.rows.keys(), self._entry_name(backend, weights)
 
         def meanwhile() -> None:
