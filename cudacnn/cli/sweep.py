@@ -15,7 +15,14 @@ from cudacnn.system.console import progress_bar, say, table
 from cudacnn.system.distributed import init_process_group
 from cudacnn.system.files import replace_file
 from cudacnn.training.diagnosis import Diverged
-from cudacnn.training.sweep import SEED, check_point, folder_name, grid, train_point
+from cudacnn.training.sweep import (
+    SEED,
+    check_point,
+    folder_name,
+    grid,
+    keys_without_effect,
+    train_point,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,11 +54,14 @@ def run(arguments: argparse.Namespace) -> None:
             check_point(config, folder, arguments.device)
             bar.update()
     scores: dict[tuple[str, ...], dict[Path, float | None]] = defaultdict(dict)
+    losses = []  # of each run that did not diverge, with its point
     for number, (point, (config, folder)) in enumerate(zip(points, runs, strict=True), 1):
         if is_rank_zero:
             say(f"run {number} of {len(points)}: {folder}")
         try:
-            score = train_point(config, folder, arguments.device)[f"val_{metric}"]
+            best = train_point(config, folder, arguments.device)
+            score = best[f"val_{metric}"]
+            losses.append((point, (best["train_loss"], best["val_loss"])))
         except Diverged as failure:
             score = None
             if is_rank_zero:
@@ -69,6 +79,8 @@ def run(arguments: argparse.Namespace) -> None:
     if is_rank_zero:
         result = {"metric": metric, "rows": rows, "winner": winner}
         print(json.dumps(result) if arguments.json else _as_text(rows, metric))
+        for key in keys_without_effect(losses):
+            say(f"`{key}` made no difference: each of its values gave the same losses")
     if not winner:
         raise Failure("every run diverged")
     if is_rank_zero:

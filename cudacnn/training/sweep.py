@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 from cudacnn.config import Config
@@ -65,3 +65,11 @@ def train_point(config: Config, folder: Path, device: str) -> Row:
     session.train(prepare_run(config, device, folder, newest_checkpoint(folder)))
     history = read_record(folder / LAST).progress.history
     return best_row(history, config.train.metric) or history[-1]
+
+
+def keys_without_effect(results: Sequence[tuple[dict[str, str], Hashable]]) -> Iterator[str]:
+    """Keys whose values all give the same result, as rates do when a probe leaves no steps."""
+    for key in results[0][0] if results else ():
+        others = [(frozenset((point | {key: ""}).items()), result) for point, result in results]
+        if len(results) > len(dict(others)) == len(set(others)):
+            yield key

@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from cudacnn.config import load_config
 from cudacnn.inference.metrics import Scores
@@ -89,15 +89,38 @@ def test_features_that_do_not_separate_the_classes_are_trained(cli, config):
     assert "at chance: its balanced out-of-fold" in said and not trunk_has_changed("head")
 
 
-def test_a_large_set_with_room_to_improve_goes_on_to_the_last_stage(cli, config):
+def large_set_with_wrong_labels():
     tinted(RED, (260, 260))
     with np.load("tiny.npz") as file:
         arrays = dict(file)
     arrays["train_labels"][::10] ^= 1
     np.savez("tiny.npz", **arrays)
+
+
+def test_a_large_set_with_room_to_improve_goes_on_to_the_last_stage(cli, config):
+    large_set_with_wrong_labels()
     assert "the last stage trains too" in cli("train", config, "--output", "run").stderr
     assert len(metrics("run")) == 5 and accuracy(cli) == 1
     assert trunk_has_changed()  # its one convolution is the last stage
+
+
+def test_the_probe_and_the_last_stage_share_one_pass_of_the_frozen_layers(cli, config, monkeypatch):
+    monkeypatch.setattr("cudacnn.training.step.feeds.MIN_FLOPS_PER_BYTE", 0)
+    late = {"name": "late", "type": "Conv", "channels": 6, "kernel": 2, "stride": 2}
+    config = tiny.write_config(config.parent, network=[NETWORK[0], late, *NETWORK[1:]], train=TRAIN)
+    filters = {"late.weight": np.full((6, 6, 2, 2), 0.1, "f"), "late.bias": np.zeros(6, "f")}
+    save_file(load_file(TRAIN["weights"]) | filters, TRAIN["weights"])
+    large_set_with_wrong_labels()
+    said = cli("train", config, "--output", "run").stderr
+    assert "the last stage trains too" in said and said.count("computed once") == 1
+
+
+def test_a_sweep_names_a_key_that_the_probe_leaves_without_effect(cli, config):
+    tinted(BLUE)
+    sweep = "sweep", config, "train.freeze=trunk", "train.lr=0.01,0.02"
+    said = cli(*sweep, "data.seed=0,1").stderr
+    assert "`train.lr` made no difference" in said and said.count("no difference") == 1
+    assert "no difference" not in cli(*sweep, "train.epochs=2").stderr
 
 
 def test_a_stop_after_the_probe_loses_nothing(cli, config):
