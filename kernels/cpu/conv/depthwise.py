@@ -177,12 +177,9 @@ def _correlate(
                         vector = pixel(j).load(channel)
                         for result, tap in uses:
                             sums[result] += vector * filters[tap]
-                counts = [where(column < width, channels - channel, 0) for column in columns]
-                places = [
-                    Destination(at + channel, channel, n)
-                    for at, n in zip(starts, counts, strict=True)
-                ]
-                epilogue.store_all([total.value for total in sums], places)
+                # Results past the line's end go to its last pixel, before that one's own.
+                places = [Destination(at + channel, channel, channels - channel) for at in starts]
+                epilogue.store_all([total.value for total in sums[::-1]], places[::-1])
 
 
 def weight_gradient(problem: Correlation, accumulate: bool, context: Context) -> list[Launch]:

@@ -6,7 +6,7 @@ any strides, and loads one row of a packed panel of B: K x `width`, contiguous.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -94,6 +94,14 @@ class Gemm(NamedTuple):
         return Prefetch(self.a.start + (row + 2 * self.height) * self.a.row_stride, self.height + 1)
 
     def multiply_tile(self, row: Value, *prefetches: Prefetch) -> None:
+        self.store_tile(row, self.tile(row, *prefetches))
+
+    def store_tile(self, row: Value, tile: Sequence[Value]) -> None:
+        for number, vector in enumerate(tile):
+            self.c.store(row * self.width + number * lanes(), vector)
+
+    def tile(self, row: Value, *prefetches: Prefetch) -> list[Value]:
+        """Its vectors, row by row."""
         a, columns = self.a, range(0, self.width, lanes())
         tile = [[Variable(splat(0)) for _ in columns] for _ in range(self.height)]
         if isinstance(a.row_stride, int):  # a scratch matrix, where one pointer serves all rows
@@ -114,8 +122,7 @@ class Gemm(NamedTuple):
         with when(self.adds):
             for number, accumulator in enumerate(accumulators):
                 accumulator += c.load(number * lanes())
-        for number, accumulator in enumerate(accumulators):
-            c.store(number * lanes(), accumulator.value)
+        return [accumulator.value for accumulator in accumulators]
 
 
 class Filters(NamedTuple):

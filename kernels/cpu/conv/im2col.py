@@ -122,10 +122,11 @@ def _correlate(
                     following + (row // height * k_size + k) * prefetch_stride, prefetch_stride
                 )
                 upcoming = next_block if patches.offsets else matmul.next_a(row)
-                matmul.multiply_tile(row, matmul.next_b(row), upcoming)
-                for i in loop(row, where(is_last, minimum(row + height, rows), row), at_once):
-                    done = [results.load(i * width + j) for j in range(0, at_once * width, lanes())]
-                    output.epilogue.store_all(done, destinations(panel, i, at_once, lanes()))
+                tile = matmul.tile(row, matmul.next_b(row), upcoming)
+                with when(~is_last):
+                    matmul.store_tile(row, tile)
+                with when(is_last):
+                    output.epilogue.store_all(tile, destinations(panel, row, height, lanes()))
 
 
 class Block(NamedTuple):
