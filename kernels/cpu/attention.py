@@ -5,6 +5,7 @@ softmax needs no sum across lanes, its result is already a packed panel for the 
 the keys and values are read where they lie.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, panel_width
 from cudacnn.kernels.cpu.jit import maths
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
-from cudacnn.kernels.cpu.jit.kernel import Scratch, kernel
+from cudacnn.kernels.cpu.jit.kernel import Scratch, kernel, previous_task
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import splat, transpose
 from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, maximum, minimum
@@ -37,19 +38,22 @@ class Rows(NamedTuple):
         start = self.start + first * self.stride
         return self._replace(start=start, tokens=minimum(self.tokens - first, most))
 
-    def copied(self, scratch: Pointer) -> "Rows":
+    def copied(self, scratch: Pointer, is_new: Value | bool = True) -> "Rows":
         """Rows that are far apart share cache sets, so those that are read often are copied."""
-        for row in loop(self.tokens):
-            copy(self.start + row * self.stride, scratch + row * self.size, self.size)
+        with when(is_new):
+            for row in loop(self.tokens):
+                copy(self.start + row * self.stride, scratch + row * self.size, self.size)
         return self._replace(start=scratch, stride=self.size)
 
-    def times(self, panel: Pointer, result: Pointer, width: int) -> None:
-        a = Matrix(self.start, self.stride, 1)
-        _multiply(Gemm(a, panel, result, self.tokens, self.size, width))
+    def times(self, panel: Pointer, result: Pointer, width: int) -> Gemm:
+        return Gemm(
+            Matrix(self.start, self.stride, 1), panel, result, self.tokens, self.size, width
+        )
 
-    def transposed_times(self, panel: Pointer, result: Pointer, width: int) -> None:
-        a = Matrix(self.start, 1, self.stride)
-        _multiply(Gemm(a, panel, result, self.size, self.tokens, width))
+    def transposed_times(self, panel: Pointer, result: Pointer, width: int) -> Gemm:
+        return Gemm(
+            Matrix(self.start, 1, self.stride), panel, result, self.size, self.tokens, width
+        )
 
     def pack_transposed(self, panel: Pointer, width: int) -> None:
         """Columns past the last token repeat it."""
@@ -130,12 +134,12 @@ def _forward(
 ) -> None:
     number, part = unravel(task, queries)
     (q, k, v), [results] = heads.rows(qkv, number, 3), heads.rows(y, number)
-    k, v = map(Rows.copied, (k, v), copies)
+    is_new = previous_task() // queries.tasks != number
+    k, v = k.copied(copies[0], is_new), v.copied(copies[1], is_new)
     for first in loop(*queries.bounds(part), width):
         q.part(first, width).pack_transposed(panel, width)
-        k.times(panel, scores, width)
-        totals = _exponentiate(scores, heads, width)
-        v.transposed_times(scores, panel, width)
+        totals = _softmax_numerators(k.times(panel, scores, width), heads)
+        _multiply(v.transposed_times(scores, panel, width))
         for query, (largest, total) in zip(range(0, width, lanes()), totals, strict=True):
             inverse, token = 1 / total, first + query
             for at in loop(query, heads.size * width, width):
@@ -146,15 +150,19 @@ def _forward(
         results.part(first, width).unpack_transposed(panel, width)
 
 
-def _exponentiate(scores: Pointer, heads: Heads, width: int) -> list[tuple[Value, Value]]:
-    """Leaves the softmax's numerators. Returns each vector of columns' largest scores and sums."""
+def _softmax_numerators(product: Gemm, heads: Heads) -> list[tuple[Value, Value]]:
+    """Stores them in the product's place. Returns the largest scores and the sums, by vector."""
+    width = product.width
     columns = [
-        (scores + j, Variable(splat(-math.inf)), Variable(splat(0)))
+        (product.c + j, Variable(splat(-math.inf)), Variable(splat(0)))
         for j in range(0, width, lanes())
     ]
-    for row in loop(0, heads.tokens * width, width):
-        for column, largest, _ in columns:
-            largest.value = maximum(largest.value, column.load(row))
+    for row in product.tiles():
+        product.store_tile(row, tile := product.tile(row))
+        for j, (_, largest, _) in enumerate(columns):
+            largest.value = maximum(
+                largest.value, functools.reduce(maximum, tile[j :: len(columns)])
+            )
     for row in loop(0, heads.tokens * width, width):
         for column, largest, total in columns:
             column.store(row, weight := maths.exp((column.load(row) - largest.value) * heads.scale))
@@ -232,9 +240,9 @@ def _gradient(
     for first in loop(0, heads.tokens, width):
         own_q, own_dy = q.part(first, width), d_results.part(first, width)
         own_q.pack_transposed(panel, width)
-        k.times(panel, p, width)
+        _multiply(k.times(panel, p, width))
         own_dy.pack_transposed(dy_panel, width)
-        v.times(dy_panel, ds, width)
+        _multiply(v.times(dy_panel, ds, width))
         results.part(first, width).pack_transposed(panel, width)
         for query in vectors(own_q.tokens):
             delta = Variable(splat(0))
@@ -245,7 +253,7 @@ def _gradient(
                 probability = maths.exp(p.load(at) * heads.scale - shift)
                 p.store(at, probability)
                 ds.store(at, probability * (ds.load(at) - delta.value) * heads.scale)
-        k.transposed_times(ds, panel, width)
+        _multiply(k.transposed_times(ds, panel, width))
         dq.part(first, width).unpack_transposed(panel, width)
         dk_sums.add(Matrix(ds, width, 1), heads.tokens, own_q, packed, first > 0)
         dv_sums.add(Matrix(p, width, 1), heads.tokens, own_dy, packed, first > 0)

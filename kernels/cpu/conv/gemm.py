@@ -6,7 +6,7 @@ any strides, and loads one row of a packed panel of B: K x `width`, contiguous.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -125,6 +125,41 @@ class Gemm(NamedTuple):
         return [accumulator.value for accumulator in accumulators]
 
 
+class Panels(NamedTuple):
+    """A packed right operand. Each panel begins `rows` rows after the one before."""
+
+    start: Pointer
+    rows: Int
+    width: int
+
+    def fill(
+        self,
+        load: Callable[[Value], Value],
+        stride: Int,
+        rows: tuple[Value, Value],
+        columns: Value,
+        transposed: bool,
+    ) -> None:
+        """Packs some rows of a matrix. `stride` separates them, or its columns if transposed."""
+        (first, last), width = rows, self.width
+        for left in loop(0, columns, width):
+            panel = self.start + left * self.rows
+            if not transposed:
+                for k in loop(first, last):
+                    for j in range(0, width, lanes()):
+                        vector = load(k * stride + left + j)
+                        panel.store(
+                            k * width + j, where(lanes_below(columns - left - j), vector, 0)
+                        )
+                continue
+            for j in vectors(width):
+                starts = [minimum(left + j + i, columns - 1) * stride for i in range(lanes())]
+                for k in loop(first, last, lanes()):
+                    for i, vector in enumerate(transpose([load(start + k) for start in starts])):
+                        with when(k + i < last):
+                            panel.store((k + i) * width + j, vector)
+
+
 class Filters(NamedTuple):
     """Some taps of a weight tensor, as the right operand of a convolution or of its dgrad."""
 
@@ -167,23 +202,10 @@ def _pack(
 ) -> None:
     (inputs, outputs), k_size = shape, blocks.total
     group, tap, block = unravel(task, taps, blocks)
-    first, last = blocks.bounds(block)
     source = weights + (
         numbers[tap] * inputs * outputs + group * (k_size if transposed else columns)
     )
-    for panel in loop(panels):
-        target = packed + ((group * panels + panel) * taps.total + tap) * k_size * width
-        if not transposed:
-            for k in loop(first, last):
-                for j in range(0, width, lanes()):
-                    column = panel * width + j
-                    vector = source.load(k * outputs + column)
-                    target.store(k * width + j, where(lanes_below(columns - column), vector, 0))
-            continue
-        for offset in vectors(width):
-            column = panel * width + offset
-            starts = [source + minimum(column + i, columns - 1) * outputs for i in range(lanes())]
-            for k in loop(first, last, lanes()):
-                for i, vector in enumerate(transpose([start.load(k) for start in starts])):
-                    with when(k + i < last):
-                        target.store((k + i) * width + offset, vector)
+    start = packed + (group * panels * taps.total + tap) * k_size * width
+    Panels(start, taps.total * k_size, width).fill(
+        source.load, outputs, blocks.bounds(block), columns, transposed
+    )

@@ -9,9 +9,9 @@ from cudacnn.kernels.cpu.conv.patches import Patches
 from cudacnn.kernels.cpu.conv.problem import Correlation, OutputView
 from cudacnn.kernels.cpu.epilogue import Destination, Epilogue
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
-from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer
+from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer, previous_task
 from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
-from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, maximum, minimum, where
+from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, maximum, minimum
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, unravel
 from cudacnn.kernels.tensor import ceil_div
 
@@ -19,7 +19,6 @@ TASKS = 32  # wanted where there is enough work
 TASK_PRODUCTS = 1 << 17  # the least work for a task
 BLOCK_BYTES, LARGEST_BLOCK_BYTES = 1 << 18, 1 << 22  # of a task's patches
 FEWEST_ROWS, MOST_ROWS = 8 * ROWS, 64 * ROWS  # fewer rows do not repay reading the weights
-EPILOGUE_VECTORS = 6  # that are finished at a time
 K_BLOCK = 512  # rows of a panel that are used at a time
 WGRAD_BLOCK, WGRAD_PIXELS = 288, 128  # rows and columns of a task's gradient, and its steps in K
 PANEL_ROWS = WGRAD_PIXELS + 1  # so that the panels of dy do not share cache sets
@@ -39,7 +38,7 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     packed, packing = filters.pack(width)
     stride = gemm.row_stride(k_size + target.lanes, target)
     blocks = _row_blocks(problem, stride * target.real.itemsize, height)
-    # Where there are few rows, the columns are divided too, though each part copies the patches.
+    # Where there are few rows, the columns are divided too, though each thread copies the patches.
     # Reading the weights takes as long as multiplying them by two tiles.
     work = max(problem.rows, 2 * ROWS) * k_size * columns
     wanted = min(TASKS, work // (TASK_PRODUCTS if problem.is_pointwise else 4 * TASK_PRODUCTS) + 1)
@@ -87,25 +86,21 @@ def _correlate(
         if patches.offsets
         else Matrix(own, patches.pixel_stride, 1)
     )
-    if patches.offsets:
-        patches.copy(group, (first, last), (0, k_size), a)
-    for line in patches.results.lines(first, last):
-        for x in loop(line.start, line.stop):
-            starts[line.origin + x - first] = output.view.pixel(line, x) * output.channels
-    for i in loop(rows, rows + height):  # as in a, the last row repeats
-        starts[i] = starts[rows - 1]
+    with when(previous_task() // panels.tasks != task // panels.tasks):
+        if patches.offsets:
+            patches.copy(group, (first, last), (0, k_size), a)
+        for line in patches.results.lines(first, last):
+            for x in loop(line.start, line.stop):
+                starts[line.origin + x - first] = output.view.pixel(line, x) * output.channels
+        for i in loop(rows, rows + height):  # as in a, the last row repeats
+            starts[i] = starts[rows - 1]
     prefetch_stride = following.distance_from(own) // maximum(rows * k_size // height, 1) + 1
-    at_once = max(
-        n
-        for n in range(1, height + 1)
-        if height % n == 0 and n * width <= EPILOGUE_VECTORS * lanes()
-    )
 
-    def destinations(panel: Value, row: Value, count: int, step: int) -> list[Destination]:
-        """The destination of every `step`th column in `count` rows of a panel."""
+    def destinations(panel: Value, row: Value, step: int) -> list[Destination]:
+        """The destination of every `step`th column of a tile."""
         columns = [panel * width + j for j in range(0, width, step)]
         channels = [(group * output.columns + j, output.columns - j) for j in columns]
-        return [Destination(starts[row + i] + c, c, n) for i in range(count) for c, n in channels]
+        return [Destination(starts[row + i] + c, c, n) for i in range(height) for c, n in channels]
 
     for panel in panels.items(part):
         for k in loop(0, maximum(k_size, 1), K_BLOCK):  # K is 0 in a phase that no tap reaches
@@ -116,7 +111,7 @@ def _correlate(
             )
             for row in matmul.tiles():
                 with when(is_last):
-                    for place in destinations(panel, row, height, cache_line()):
+                    for place in destinations(panel, row, cache_line()):
                         output.epilogue.prefetch(place.offset)
                 next_block = Prefetch(
                     following + (row // height * k_size + k) * prefetch_stride, prefetch_stride
@@ -126,7 +121,7 @@ def _correlate(
                 with when(~is_last):
                     matmul.store_tile(row, tile)
                 with when(is_last):
-                    output.epilogue.store_all(tile, destinations(panel, row, height, lanes()))
+                    output.epilogue.store_all(tile, destinations(panel, row, lanes()))
 
 
 class Block(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from types import ModuleType
 
-from cudacnn.kernels.cpu.conv import depthwise, im2col, problem, unshared, winograd
+from cudacnn.kernels.cpu.conv import depthwise, im2col, problem, strassen, unshared, winograd
 from cudacnn.kernels.cpu.conv.folding import conv_of_two_sources, dgrad_through_statistics
 from cudacnn.kernels.cpu.conv.grouped import MergedGroups
 from cudacnn.kernels.cpu.epilogue import Affine, Epilogue, write_mask
@@ -29,6 +29,8 @@ def algorithm(correlation: problem.Correlation, context: Context) -> ModuleType:
         return unshared
     if depthwise.suits(correlation):
         return depthwise
+    if strassen.pays(correlation, context):
+        return strassen
     return winograd if winograd.pays(correlation, context.target) else im2col
 
 

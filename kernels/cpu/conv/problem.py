@@ -97,13 +97,16 @@ class Correlation:
             for axis, length in zip(self.axes, self.x.shape[1:4], strict=True)
         )
 
-    def packing(self, packed: Tensor, launches: list[Launch], context: Context) -> list[Step]:
-        """Where the program leaves the weights alone, as in inference, they are packed once."""
+    def packs_once(self, context: Context) -> bool:
+        """Whether the program leaves the weights alone, as in inference."""
         weights = underlying(self.weights)
-        if self.transposed or weights in context.written or not weights.persistent:
+        return weights.persistent and weights not in context.written and not self.transposed
+
+    def packing(self, packed: Tensor, launches: list[Launch], context: Context) -> list[Step]:
+        if not self.packs_once(context):
             return [*launches]
         packed.persistent = True
-        return [Prepacking(weights, launches)]
+        return [Prepacking(underlying(self.weights), launches)]
 
 
 def forward(x: Tensor, weights: Tensor, y: Tensor, window: ops.Window, groups: int) -> Correlation:

@@ -14,7 +14,7 @@ from cudacnn.kernels.cpu.conv.winograd_tiles import Stack, Tiles, tile_count
 from cudacnn.kernels.cpu.conv.winograd_transforms import TILE, matrices, transform
 from cudacnn.kernels.cpu.epilogue import Epilogue
 from cudacnn.kernels.cpu.jit.control import loop, when
-from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel
+from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel, previous_task
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.values import Value, minimum
@@ -112,10 +112,11 @@ def _correlate(
     side, k_size, (to_inputs, _, to_outputs) = TILE + size - 1, planes * x.channels, matrices(size)
     block, part = unravel(task, panels)
     first, last = blocks.bounds(block)
-    for tile in loop(first, last):
-        for plane in loop(planes):
-            target = inputs.moved(tile - first, plane * x.channels)
-            x.transform(to_inputs, tile, plane, (0, x.channels), target, intermediate)
+    with when(previous_task() // panels.tasks != block):
+        for tile in loop(first, last):
+            for plane in loop(planes):
+                target = inputs.moved(tile - first, plane * x.channels)
+                x.transform(to_inputs, tile, plane, (0, x.channels), target, intermediate)
     share = (x.channels + panels.total - 1) // panels.total
     for panel in panels.items(part):
         for position in loop(side * side):

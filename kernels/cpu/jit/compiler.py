@@ -21,7 +21,7 @@ from cudacnn.kernels.cpu.jit.values import TRACING, FunctionText, Value
 if TYPE_CHECKING:
     import llvmlite.binding as llvm
 
-# Every function is int64 f(int64 *words, int64 number, uint8 *scratch).
+# Every function is int64 f(int64 *words, int64 number, uint8 *scratch, int64 previous).
 Body = Callable[[Pointer, Value, Pointer], None]
 NAME = "@kernel("
 SPEED_LEVEL = 2
@@ -47,7 +47,7 @@ def trace(body: Body, target: CpuTarget) -> str:
         body(words, Value("%number", "i64"), scratch)
     finally:
         TRACING.reset(token)
-    header = f"define i64 {NAME}ptr %words, i64 %number, ptr %scratch) nounwind {{"
+    header = f"define i64 {NAME}ptr %words, i64 %number, ptr %scratch, i64 %previous) nounwind {{"
     lines = *function.declarations, header, *function.allocations, *function.lines, "ret i64 0", "}"
     return "\n".join(lines)
 

@@ -109,6 +109,11 @@ def kernel(body: Callable[..., None]) -> Callable[..., Launch]:
     return launch
 
 
+def previous_task() -> Value:
+    """This thread's last task in the launch, or -1. What that left in its `Scratch` is intact."""
+    return Value("%previous", "i64")
+
+
 class Variant(NamedTuple):
     """All that a kernel's machine code depends on."""
 

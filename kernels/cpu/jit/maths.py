@@ -25,9 +25,12 @@ ROUNDER = 1.5 * 2**23 + 127
 ONE_BITS, SQRT_HALF_BITS = 0x3F800000, 0x3F3504F3
 # The minimax polynomial for exp(x) - 1 where |x| <= log(2) / 2, to within 2e-7 of exp(x).
 EXP_SERIES = 1, 0.499994025, 0.16666831, 0.0418725946, 0.00833808107
-# The normal distribution's tail is 1 / q(x)^16, as in Abramowitz and Stegun's formula 26.2.19.
-TAIL_SERIES = 0.0520745296, 0.0220817073, 0.00341220282, 4.93059839e-5, 4.72830877e-5, 6.1461225e-6
-TAIL_END = 12  # past it, the tail is under 1e-32 and q(x)^16 would overflow
+# The normal distribution's tail is 1 / q(x)^8 to within 6e-8, where q is this minimax polynomial.
+TAIL_SERIES = (
+    0.108761363, 0.0488251336, 9.41586494e-3, 1.00889266e-3,
+    1.63710734e-4, 9.02255197e-5, -1.50761407e-5, 2.94665142e-6,
+)  # fmt: skip
+TAIL_END = 12  # the tail is negligible there, and q(x)^8 has not overflowed
 
 
 def _intrinsic(name: str, x: Value) -> Value:
@@ -122,8 +125,8 @@ def _times_tail(factor: Operand, distance: Value) -> Value:
     """Times the chance that a normal variable exceeds `distance`, from 0 to TAIL_END."""
     if distance.element == "double":
         return factor * 0.5 * from_c_library("erfc", distance * math.sqrt(0.5))
-    q = _polynomial(distance, TAIL_SERIES) + 2 ** (1 / 16)
-    for _ in range(4):
+    q = _polynomial(distance, TAIL_SERIES) + 2 ** (1 / 8)
+    for _ in range(3):
         q *= q
     return factor / q
 

@@ -37,6 +37,7 @@ from cudacnn.kernels.tensor import Tensor
 
 SPINS = 1 << 14  # under a millisecond; then a thread sleeps, in case it keeps another off its core
 SPINS_BETWEEN_RUNS = 4 * SPINS
+SPINS_PER_YIELD = 1 << 10
 SLEEP_SECONDS = 2e-5
 MOST_RUNS = 64  # that a thread follows before it returns to Python, which can then free them
 MOST_THREADS = 1024
@@ -170,7 +171,7 @@ def _launch(
     row: Pointer, finished: Pointer, thread: Value, threads: Value, scratch: Pointer
 ) -> None:
     function, words = (row.field(name).pointer_at(0, INDEX) for name in ("function", "words"))
-    tasks = row.field("tasks")[0]
+    tasks, previous = row.field("tasks")[0], Variable(-1)
     for turn in loop(threads):
         owner = (thread + turn) % threads
         first, last = ((tasks * edge + threads - 1) // threads for edge in (owner, owner + 1))
@@ -178,9 +179,10 @@ def _launch(
         with when(first + _acquire(taken) < last):
             task, done = Variable(first + _add(taken, 1)), Variable(0)
             for number in loop_while(task, below=last):
-                operands = f"{words.address}, {number}, {scratch.address}"
+                operands = f"{words.address}, {number}, {scratch.address}, {previous.value}"
                 statement(f"call i64 {function.address.name}({operands})")
                 done += 1
+                previous.value = number
                 task.value = first + _add(taken, 1)
             _add(finished, done.value)
     _wait(finished, tasks, SPINS, 0)
@@ -195,6 +197,9 @@ def _wait(counter: Pointer, least: Int, most_spins: int, failure: Int) -> Value:
         if processor()[0].startswith("x86"):
             call("llvm.x86.sse2.pause", None)
         spins += 1
+        if hasattr(os, "sched_yield"):
+            with when(spins.value % SPINS_PER_YIELD == 0):
+                call("sched_yield", constant(0, "i32"))
         count.value = _acquire(counter)
     return count.value
 

@@ -32,7 +32,7 @@ def test_the_vectorised_functions_are_as_close_as_the_c_librarys(name):
     with np.errstate(over="ignore"):
         expected = activate(name, "fp64").astype(np.float32)
     np.testing.assert_allclose(
-        activate(name, "fp32"), expected, 1e-6, 4e-7 if name == "gelu" else 1e-37
+        activate(name, "fp32"), expected, 1e-6, 1.5e-7 if name == "gelu" else 1e-37
     )
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.cpu.conv import depthwise, im2col, passes, problem, winograd
+from cudacnn.kernels.cpu.conv import depthwise, im2col, passes, problem, strassen, winograd
 from cudacnn.kernels.cpu.lowering import Context
 from tests.kernels.convolutions import Layer, random_inputs
 from tests.kernels.cpu.running import VECTOR_UNITS, assert_close, backend_for, run_program
@@ -17,7 +17,8 @@ CASES = {
     "5x5": (winograd, Layer(20, 12, 33, 50, 5)),
     "3x3x3": (winograd, Layer(3, (4, 12, 11), 20, 50, (3, 3, 3), padding=(1, 1, 1))),
     "thin": (im2col, Layer(3, (20, 17), 3, 10, 3, padding=1)),
-    "1x1": (im2col, Layer(7, 13, 600, 310, 1)),
+    "1x1": (im2col, Layer(7, 13, 601, 310, 1)),
+    "large 1x1": (strassen, Layer(7, 13, 380, 510, 1)),
     "1x1, stride 2": (im2col, Layer(3, 9, 20, 50, 1, stride=2)),
     "stride and dilation": (im2col, Layer(3, (14, 17), 70, 50, 3, (2, 3), (2, 1), (2, 2))),
     "dense": (im2col, Layer(5, 4, 40, 50, 4)),
@@ -32,7 +33,7 @@ CASES = {
     "depthwise 1x1, stride 2": (depthwise, Layer(2, 5, 8, 8, 1, 2, groups=8)),
     "depthwise volume": (depthwise, Layer(2, (4, 7, 9), 5, 5, (3, 3, 3), 1, (1, 2, 2), 2, 5)),
 }
-QUICK = "3x3", "stride and dilation", "depthwise 7x7"
+QUICK = "3x3", "large 1x1", "stride and dilation", "depthwise 7x7"
 
 
 def pytorch(layer, inputs):
@@ -101,7 +102,7 @@ def test_fused_stages_equal_separate_ones(name):
         assert_close(result, expected[tensor], 2e-5)
 
 
-@pytest.mark.parametrize("name", ["3x3", "thin"])
+@pytest.mark.parametrize("name", ["3x3", "thin", "large 1x1"])
 def test_weights_are_packed_again_whenever_they_change(name):
     layer, backend = CASES[name][1], backend_for()
     conv, source = layer.forward(), layer.weights.like("source")

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from cudacnn.kernels import host, ops
 from cudacnn.kernels.cpu import backend
 from cudacnn.kernels.cpu.jit.kernel import allocate
-from cudacnn.kernels.cpu.jit.threads import Pool
+from cudacnn.kernels.cpu.jit.threads import MOST_RUNS, Pool
 from cudacnn.kernels.tensor import Tensor
 from tests import tiny
 from tests.kernels.convolutions import Layer, random_inputs
@@ -77,6 +78,21 @@ def test_the_caller_does_all_the_work_where_no_thread_may_start(monkeypatch):
     closed.executor.shutdown()
     monkeypatch.setattr("cudacnn.kernels.cpu.jit.threads.pool", lambda: closed)
     assert convolve() == expected
+
+
+def test_threads_follow_many_runs_and_then_sleep_and_let_go_of_them(monkeypatch):
+    pool, total = Pool(), Tensor("total", (1 << 15,), persistent=True)
+    monkeypatch.setattr("cudacnn.kernels.cpu.jit.threads.pool", lambda: pool)
+    cpu, ones = backend_for(threads=3), Tensor("ones", total.shape, persistent=True)
+    cpu.write(ones, np.ones(ones.shape))
+    [add] = cpu.load([[ops.Merge(total, ones, total)]])
+    add()
+    first = weakref.ref(pool._latest)
+    for _ in range(3 * MOST_RUNS):
+        add()
+    pool.executor.shutdown()  # this waits for them
+    assert first() is None
+    assert (cpu.read(total)() == 1 + 3 * MOST_RUNS).all()
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")

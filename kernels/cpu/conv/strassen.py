@@ -1,0 +1,229 @@
+"""Large 1x1 convolutions by one level of Strassen's algorithm: 7 products of halves, in place of 8.
+
+The halves of the rows are an image's even and odd pixels, so images never mix. The weights' sums
+are formed as they are packed, and the inputs' by the task that multiplies them, in its own cache.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cudacnn.kernels.cpu.conv import gemm, im2col
+from cudacnn.kernels.cpu.conv.gemm import PACK_ROWS, Gemm, Matrix, Prefetch
+from cudacnn.kernels.cpu.conv.problem import Correlation
+from cudacnn.kernels.cpu.epilogue import Destination, Epilogue
+from cudacnn.kernels.cpu.jit.control import loop, vectors, when
+from cudacnn.kernels.cpu.jit.kernel import INDEX, Scratch, kernel, previous_task
+from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
+from cudacnn.kernels.cpu.jit.target import CpuTarget
+from cudacnn.kernels.cpu.jit.values import Int, Value, lanes, minimum, real
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, unravel, workspace
+from cudacnn.kernels.tensor import ceil_div
+
+# The signs of the quadrants 11, 12, 21 and 22 in each product's operands, and its signs in theirs.
+A = (
+    (1, 0, 0, 1),
+    (0, 0, 1, 1),
+    (1, 0, 0, 0),
+    (0, 0, 0, 1),
+    (1, 1, 0, 0),
+    (-1, 0, 1, 0),
+    (0, 1, 0, -1),
+)
+B = (
+    (1, 0, 0, 1),
+    (1, 0, 0, 0),
+    (0, 1, 0, -1),
+    (-1, 0, 1, 0),
+    (0, 0, 0, 1),
+    (1, 1, 0, 0),
+    (0, 0, 1, 1),
+)
+C = (
+    (1, 0, 0, 1),
+    (0, 0, 1, -1),
+    (0, 1, 0, 1),
+    (1, 0, 1, 0),
+    (-1, 1, 0, 0),
+    (0, 0, 0, 1),
+    (1, 0, 0, 0),
+)
+PRODUCTS = 7
+
+BLOCK_PAIRS = 48
+FEWEST_TASKS = 24  # with fewer, each of many threads would spend too long on the same sums
+# What the sums cost for each input, output and weight, in multiplications. Weights that are packed
+# once cost only their reading.
+INPUT_COST, OUTPUT_COST, PACKED_WEIGHT_COST, WEIGHT_COST = 7, 16, 8, 24
+
+weight_gradient = im2col.weight_gradient
+
+
+class Pairs(NamedTuple):
+    """Of neighbouring pixels. The last of an odd number is paired with itself."""
+
+    per_image: Int
+    pixels: Int  # of an image
+
+    def __call__(self, pair: Value) -> tuple[Value, Value]:
+        origin, first = pair // self.per_image * self.pixels, pair % self.per_image * 2
+        return origin + first, origin + minimum(first + 1, self.pixels - 1)
+
+
+class Halves(NamedTuple):
+    """The shape of each of the products, and its division into tasks and tiles."""
+
+    pairs: Pairs
+    k_size: int
+    columns: int
+    blocks: Chunks  # of pairs
+    panels: Chunks
+
+    @classmethod
+    def of(cls, problem: Correlation, target: CpuTarget) -> tuple["Halves", int, int]:
+        """Also returns a tile's height and width."""
+        pixels, (k_size, columns) = math.prod(problem.results), problem.filters.shape
+        rows = problem.x.shape[0] * (per_image := ceil_div(pixels, 2))
+        height, width = gemm.tile_shape(rows, columns // 2, target)
+        tasks = Chunks.evenly(rows, BLOCK_PAIRS, height), Chunks(columns // 2, width)
+        return cls(Pairs(per_image, pixels), k_size // 2, columns // 2, *tasks), height, width
+
+
+def pays(problem: Correlation, context: Context) -> bool:
+    rows, (inputs, outputs) = problem.rows, problem.filters.shape
+    is_matrix = problem.is_pointwise and problem.y.size == rows * outputs
+    if not is_matrix or inputs % 2 or outputs % 2:
+        return False
+    (_, k_size, _, blocks, panels), _, width = Halves.of(problem, context.target)
+    weight_cost = PACKED_WEIGHT_COST if problem.packs_once(context) else WEIGHT_COST
+    sums = rows * (INPUT_COST * inputs + OUTPUT_COST * outputs) + weight_cost * inputs * outputs
+    products = PRODUCTS * blocks.total * k_size * panels.tasks * width
+    return products + sums < rows * inputs * outputs and blocks.tasks * panels.tasks >= FEWEST_TASKS
+
+
+def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
+    halves, height, width = Halves.of(problem, context.target)
+    _, k_size, columns, blocks, panels = halves
+    packed, parts = workspace(panels.tasks * PRODUCTS * k_size * width), Chunks(k_size, PACK_ROWS)
+    tensors = problem.weights, _terms(k_size, columns, problem.transposed), packed
+    packing = _pack(
+        PRODUCTS * parts.tasks, *tensors, parts, columns, width=width, transposed=problem.transposed
+    )
+    stride, rows = gemm.row_stride(k_size, context.target), PRODUCTS * blocks.size
+    scratches = (
+        Scratch(rows * stride),
+        stride,
+        Scratch(rows * width),
+        Scratch(2 * blocks.size, INDEX),
+    )
+    arguments = problem.x, packed, epilogue, halves, *scratches
+    launch = _correlate(blocks.tasks * panels.tasks, *arguments, height=height, width=width)
+    return [*problem.packing(packed, [packing], context), launch]
+
+
+def _terms(k_size: int, columns: int, transposed: bool) -> np.ndarray:
+    """For each sum of weights, the offset and the sign of its two quadrants. A sign may be 0."""
+    down, right = (k_size, 2 * k_size * columns) if transposed else (2 * k_size * columns, columns)
+    offsets, terms = (0, right, down, down + right), []
+    for signs in B:
+        used = [(offset, sign) for offset, sign in zip(offsets, signs, strict=True) if sign]
+        terms.append([*used, (used[0][0], 0)][:2])
+    return np.array(terms, INDEX)
+
+
+@kernel
+def _pack(
+    task: Value,
+    weights: Pointer,
+    terms: Pointer,
+    packed: Pointer,
+    parts: Chunks,
+    columns: Value,
+    *,
+    width: int,
+    transposed: bool,
+) -> None:
+    product, part = unravel(task, parts)
+    first, first_sign, second, second_sign = (terms[4 * product + i] for i in range(4))
+
+    def load(at: Value) -> Value:
+        signs = first_sign.to(real()), second_sign.to(real())
+        return weights.load(first + at) * signs[0] + weights.load(second + at) * signs[1]
+
+    k_size = parts.total
+    panels = gemm.Panels(packed + product * k_size * width, PRODUCTS * k_size, width)
+    panels.fill(
+        load, 2 * (k_size if transposed else columns), parts.bounds(part), columns, transposed
+    )
+
+
+def _combined(signs: Sequence[int], terms: Sequence[Value]) -> Value:
+    added, subtracted = ([t for s, t in zip(signs, terms, strict=True) if s == n] for n in (1, -1))
+    return functools.reduce(operator.sub, subtracted, functools.reduce(operator.add, added))
+
+
+@kernel
+def _correlate(
+    task: Value,
+    x: Pointer,
+    packed: Pointer,
+    epilogue: Epilogue,
+    halves: Halves,
+    sums: Pointer,
+    stride: Value,
+    products: Pointer,
+    pixels: Pointer,
+    *,
+    height: int,
+    width: int,
+) -> None:
+    pairs, k_size, columns, blocks, panels = halves
+    block, panel = unravel(task, panels)
+    first, last = blocks.bounds(block)
+    rows = last - first
+    with when(previous_task() // panels.tasks != block):
+        for row in loop(rows):
+            pixels[2 * row], pixels[2 * row + 1] = pair = pairs(first + row)
+            starts = [x + (2 * pixel + half) * k_size for pixel in pair for half in range(2)]
+            for k in vectors(k_size):
+                quadrants = [start.load(k) for start in starts]
+                for product, signs in enumerate(A):
+                    at = (product * blocks.size + row) * stride + k
+                    sums.store(at, _combined(signs, quadrants))
+
+    def destinations(row: Value, half: Value, step: int) -> list[Destination]:
+        """Of every `step`th column of the panel, in a pair's two pixels."""
+        starts = [pixels[2 * row + i] * 2 * columns for i in range(2)]
+        own = [panel * width + j for j in range(0, width, step)]
+        channels = [(half * columns + column, columns - column) for column in own]
+        return [Destination(start + c, c, room) for start in starts for c, room in channels]
+
+    # The block's tiles share out the prefetching of the next block's pixels.
+    following, tiles = x + pairs(last)[0] * 2 * k_size, (rows + height - 1) // height
+    share = 4 * height // (PRODUCTS * panels.tasks) + 1
+    for product in loop(PRODUCTS):
+        number, top = panel * PRODUCTS + product, product * blocks.size
+        a, b = Matrix(sums + top * stride, stride, 1), packed + number * k_size * width
+        matmul = Gemm(a, b, products + top * width, rows, k_size, width, height=height)
+        for row in matmul.tiles():
+            next_x = Prefetch(following + (number * tiles + row // height) * k_size * share, share)
+            matmul.multiply_tile(row, matmul.next_b(row), matmul.next_a(row), next_x)
+        for row in loop(product, rows, PRODUCTS):
+            for half in loop(2):
+                for place in destinations(row, half, cache_line()):
+                    epilogue.prefetch(place.offset)
+    for row in loop(rows):  # the four quadrants replace the first four products
+        for j in range(0, width, lanes()):
+            starts = [products + (p * blocks.size + row) * width + j for p in range(PRODUCTS)]
+            terms = [start.load() for start in starts]
+            for start, signs in zip(starts, zip(*C, strict=True), strict=False):
+                start.store(0, _combined(signs, terms))
+    for half in loop(2):
+        for row in loop(rows):
+            starts = [products + ((2 * i + half) * blocks.size + row) * width for i in range(2)]
+            results = [start.load(j) for start in starts for j in range(0, width, lanes())]
+            epilogue.store_all(results, destinations(row, half, lanes()))
