@@ -18,13 +18,14 @@ from cudacnn.layers.geometry import channels_first
 from cudacnn.layers.graph import Graph
 from cudacnn.layers.parameters import Shape
 from cudacnn.layers.plan.lowering import PlanError, operations
-from cudacnn.layers.primitives import Primitive
+from cudacnn.layers.primitives import Convolve, Primitive
 
 MOST_BYTES = 2**31 - 2**24  # of weights: protobuf's limit, less room for the nodes
 
 WeightType = Literal["fp32", "fp16", "int8"]
 INT8_PEAK = 127
-LEAST_INT8_FAN_IN = 32  # shorter filters, such as depthwise ones, save little and lose the most
+# The smallest layers save little and cause most of int8's error, so this share stays in fp16.
+FP16_SHARE = 0.05
 
 # Which of a sample's channels, depth, height and width a value has as axes, after the batch.
 VECTOR: Shape = (0,)
@@ -87,14 +88,20 @@ class OnnxGraph:
 
         Runtimes fold the Cast and the Mul as they load the file, and then compute in float32.
         """
-        is_int8 = self._weight_type == "int8"
-        if self._weight_type == "fp32" or (is_int8 and array[0].size < LEAST_INT8_FAN_IN):
+        if self._weight_type == "fp32":
             return self._constant(array)
+        is_int8 = self._weight_type == "int8" and array.size >= self._least_int8_size
         peaks = np.abs(array).max(tuple(range(1, array.ndim)), keepdims=True)
         scales = np.where(peaks > 0, peaks, 1) / INT8_PEAK
         small = np.int8((array / scales).round()) if is_int8 else np.float16(array / scales)
         cast = self.node("Cast", self._initializer(np.asarray(small)), to=onnx.TensorProto.FLOAT)
         return self.node("Mul", cast, scales)
+
+    @functools.cached_property
+    def _least_int8_size(self) -> int:
+        weights = {each.weights for each in self.primitives if isinstance(each, Convolve)}
+        sizes = np.sort([each.size for each in weights])
+        return int(sizes[sizes.cumsum() > FP16_SHARE * sizes.sum()][0])
 
     def only_reader(self, x: Tensor) -> Primitive | None:
         return self._readers[x][0] if len(self._readers[x]) == 1 else None

@@ -67,6 +67,9 @@ class ExportedModel:
         model = ExportedModel(path, session)
         if "novelty" not in model._outputs:
             say(f"{path} was exported without --unknown, so it flags no image as unknown")
+        for name, threshold in zip(model.classes, model.thresholds, strict=True):
+            if not (model.multilabel or np.isnan(threshold)):
+                say(f"{path} decides `{name}` by a threshold of {threshold:.4g}")
         return model
 
     @functools.cached_property

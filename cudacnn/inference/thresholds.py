@@ -64,7 +64,8 @@ class Decision:
 
     def probabilities(self, totals: VoteTotals, mode: VoteMode) -> np.ndarray:
         """Thresholds were chosen on probabilities, so they cannot apply to a count of votes."""
-        return totals.scores("soft" if mode == "hard" and self.chosen else mode)
+        has_thresholds = mode == "hard" and not np.isnan(self.thresholds).all()
+        return totals.scores("soft" if has_thresholds else mode)
 
     @property
     def notes(self) -> Iterator[str]:
@@ -88,8 +89,9 @@ def decision_for(
     models: Sequence[Predictor], recall: Targets = None, precision: Targets = None
 ) -> Decision:
     classes, multilabel, orders = models[0].classes, models[0].multilabel, class_orders(models)
-    own = [model.thresholds[order] for model, order in zip(models, orders, strict=True)]
-    thresholds = np.mean(own, 0, float)
+    own = np.array([m.thresholds[order] for m, order in zip(models, orders, strict=True)], float)
+    with np.errstate(invalid="ignore"):  # a class may have no threshold in any model
+        thresholds = np.nansum(own, 0) / np.isfinite(own).sum(0)
     chosen: dict[str, Threshold] = {}
     wanted: dict[Metric, Targets] = {"recall": recall, "precision": precision}
     for metric, targets in wanted.items():

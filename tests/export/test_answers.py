@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import cudacnn
@@ -54,6 +55,9 @@ def test_thresholds_and_unknown_are_outputs_on_request(cli, run):
     for ours, its in zip(expected, cudacnn.load("m.onnx").predict(images), strict=True):
         assert (its.label, its.unknown) == (ours.label, ours.unknown)
         assert its.probabilities == pytest.approx(ours.probabilities, abs=1e-4)
+    voted = cudacnn.load([run, "m.onnx"]).predict(images)
+    assert [each.label for each in voted] == [each.label for each in expected]
+    assert "decides `a` by a threshold" in cli("test", "m.onnx").stderr
 
 
 def test_a_multi_label_export_has_labels(tmp_path, monkeypatch):
@@ -118,6 +122,13 @@ def test_the_test_split_does_not_choose_the_weights(cli, tmp_path, validation):
     assert cli(*export).stdout == said
     assert f"On {90 - round(90 * validation)} training images" in said
     assert ("On 9 held-out images" in said) == bool(validation)
+
+
+def test_int8_spares_the_smallest_layers(cli, run):
+    cli("export", run, "m.onnx", "--weights=int8")
+    stored = {tuple(each.dims): each.data_type for each in onnx.load("m.onnx").graph.initializer}
+    assert stored[32, 3, 3, 3] == stored[3, 48] == onnx.TensorProto.FLOAT16
+    assert stored[48, 32 * 8 * 6] == onnx.TensorProto.INT8
 
 
 def test_weights_that_cost_accuracy_are_not_written(cli, run, monkeypatch):
