@@ -42,7 +42,8 @@ def saved(
     if images is None or labels is None:
         raise InputError("images= and labels= must be given together")
     values, names = _labels_and_classes(labels, classes)
-    each = _listed(images)
+    if not len(each := _listed(images)):
+        raise InputError("images= is empty")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as drafts:
@@ -64,10 +65,16 @@ def saved(
         raise InputError(str(error).replace(str(data), what)) from None
 
 
+def given_name(data: Path, file: str) -> str:
+    """What to call a file that the saved `data` lists: an image from memory has only its number."""
+    is_saved = Path(file).parent == data.parent
+    return f"image {Path(file).name.partition('-')[0]}" if is_saved else file
+
+
 def _listed(images: Any) -> np.ndarray | list[Any]:
     """One array of pixels, if the images are arrays of one shape, or else a list of them."""
     if hasattr(images, "__array__") and (pixels := np.asarray(images)).dtype.kind in "buif":
-        return pixels
+        return np.atleast_1d(pixels)
     if isinstance(images, str | bytes) or not isinstance(images, Iterable):
         raise InputError("images= takes an array or a list of images, with a label for each")
     each = [np.asarray(x) if isinstance(x, list) or hasattr(x, "__array__") else x for x in images]
@@ -162,7 +169,8 @@ def _are_lists_of_labels(rows: list[Any]) -> bool:
     """A single column is one label for each image, and rows of 0 and 1 mark columns."""
     if not all(map(_is_several, rows)):
         return any(map(_is_several, rows))
-    if len(widths := {len(row) for row in rows}) > 1 or any(isinstance(r, Set) for r in rows):
+    widths = {len(row) for row in rows}
+    if len(widths) > 1 or 0 in widths or any(isinstance(row, Set) for row in rows):
         return True
     values = np.asarray(rows)
     return widths != {1} and values.dtype.kind not in "bf" and not np.isin(values, (0, 1)).all()

@@ -1,9 +1,10 @@
 """What `cudacnn.load` returns."""
 
 import contextlib
+import functools
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -110,10 +111,11 @@ class Classifier:
 
         It scores the run's own `split`, or else the labelled set at `data`, or else `images`.
         """
-        from cudacnn.api.arrays import saved
+        from cudacnn.api.arrays import given_name, saved
         from cudacnn.api.testing import ScoringOptions, score
 
         path, table, page = (None if each is None else Path(each) for each in (data, csv, report))
+        name_of: Callable[[str], str] = str
         with contextlib.ExitStack() as stack:
             if images is not None or labels is not None:
                 if path:
@@ -121,10 +123,11 @@ class Classifier:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
                 classes = self.classes if self.models[0].multilabel else ()
                 path = stack.enter_context(saved(images, labels, folder, classes))
+                name_of = functools.partial(given_name, path)
             options = ScoringOptions(
                 path, split, vote, vote_below, None, None, table, page, recall, precision
             )
-            return score(self.models, options)
+            return score(self.models, options, name_of)
 
     def export(
         self,
@@ -161,8 +164,8 @@ class Classifier:
         ]
 
     def _each(self, images: "Image | Iterable[Image]") -> list[Image]:
-        if isinstance(images, np.ndarray) and images.dtype.kind not in "OU":
-            return self._unstacked(images)
+        if hasattr(images, "__array__") and (array := np.asarray(images)).dtype.kind not in "OUS":
+            return self._unstacked(array)
         is_one = isinstance(images, str | bytes | bytearray) or hasattr(images, "read")
         given = images if isinstance(images, Iterable) and not is_one else [images]
         each: list[Image] = []
@@ -172,7 +175,8 @@ class Classifier:
                     raise InputError(f"there are no images in {image}")
                 each += found
             else:
-                each.append(image)
+                is_tensor = hasattr(image, "__array__") and not isinstance(image, str | bytes)
+                each.append(np.asarray(image) if is_tensor else image)
         return each
 
     def _unstacked(self, array: np.ndarray) -> list[Image]:

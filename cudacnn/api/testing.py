@@ -1,8 +1,8 @@
 """Scores models on labelled images, for `cudacnn test` and `model.test`."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -62,7 +62,10 @@ class ScoringOptions:
             require_replaceable(self.report, REPORT_MARK, "a report")
 
 
-def score(models: Sequence[Predictor], options: ScoringOptions) -> Figures:
+def score(
+    models: Sequence[Predictor], options: ScoringOptions, name_of: Callable[[str], str] = str
+) -> Figures:
+    """`name_of` says what the table and the report call an image's file."""
     votes = votes_of(models, options.vote, options.vote_below)
     if options.mode and not any(votes) and len(models) < 2:
         raise InputError("--mode has no effect without --vote or several models")
@@ -110,14 +113,16 @@ def score(models: Sequence[Predictor], options: ScoringOptions) -> Figures:
         say(warning)
         warnings.append(warning)
 
+    split = evaluation.splits[0]
+    split = replace(split, paths=split.paths and [*map(name_of, split.paths)])
     if options.csv:
-        _write_predictions(options.csv, evaluation.splits[0], classes, final)
+        _write_predictions(options.csv, split, classes, final)
     if options.report:
         from cudacnn.report.page import Scored, write_page
 
         voters = [model.path for model in models] if len(models) > 1 else []
         name = "given" if options.data else options.split
-        scored = Scored(name, evaluation.splits[0], final, warnings, voters, voted, options.data)
+        scored = Scored(name, split, final, warnings, voters, voted, options.data)
         write_page(options.report, reported[0], scored, [whole_history(reported[0].checkpoint)])
         say(f"report: {options.report}")
     return result

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from cudacnn.config import VoteOptions
-from cudacnn.data import DataSplit, Provenance
+from cudacnn.data import DataSplit
 from cudacnn.errors import Failure, InputError
 from cudacnn.inference import novelty
 from cudacnn.inference.activation_maps import ActivationMap
@@ -38,6 +38,9 @@ from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint, read_record
 from cudacnn.runs.folders import find_model
 from cudacnn.system.console import progress_bar
 from cudacnn.system.devices import in_fp32, open_device
+
+if TYPE_CHECKING:
+    from cudacnn.data import Provenance
 
 LARGEST_BATCH = 512  # by default; more gains little, and the training batch may not fit here
 SMALL_GPU_BATCH = 16  # for a few images, where latency matters
@@ -139,7 +142,7 @@ class Model:
         return self.backend.description
 
     @property
-    def provenance(self) -> Provenance:
+    def provenance(self) -> "Provenance":
         return self.checkpoint.provenance
 
     @property

@@ -51,6 +51,29 @@ def test_any_form_of_any_size_trains_and_tests():
     assert len([*Path("Result").glob("images-*")]) == 1
 
 
+def test_a_table_calls_images_from_memory_by_their_numbers():
+    model = cudacnn.load(cudacnn.train(CONFIG, images=IMAGES, labels=NAMES))
+    model.test(images=mixed_forms()[:5], labels=NAMES[:5], csv="t.csv")
+    rows = Path("t.csv").read_text("utf-8-sig").splitlines()[1:]
+    files = [str(Path(f"{number}.png").absolute()) for number in (0, 1)]
+    assert {row.split(",")[0] for row in rows} == {*files, "image 2", "image 3", "image 4"}
+    with pytest.raises(InputError, match="is empty"):
+        model.test(images=[], labels=[])
+
+
+def test_tensors_are_predicted_as_arrays_are():
+    class Tensor:
+        def __init__(self, pixels):
+            self.pixels = pixels
+
+        def __array__(self, dtype=None, copy=None):
+            return self.pixels
+
+    model = cudacnn.load(cudacnn.train(CONFIG, images=IMAGES, labels=NAMES))
+    expected = model.predict(IMAGES)
+    assert model.predict(Tensor(IMAGES)) == model.predict(map(Tensor, IMAGES)) == expected
+
+
 def test_a_folders_label_goes_to_each_of_its_images():
     folders = sorted(tiny.save_photos(Path("photos"), 60, 0).iterdir())
     model = cudacnn.load(cudacnn.train(CONFIG, images=folders, labels=[7, 8, 9]))
@@ -84,3 +107,5 @@ def test_lists_of_labels_need_the_key_and_may_be_empty(as_image):
     for spelling in lists, [*map(set, lists)], marks, marks.astype(int).tolist():
         result = model.test(images=images, labels=spelling)
         assert (result["images"], result["f1"], result["mean_average_precision"]) == (90, 1, 1)
+    unlabelled = pixels[~marks.any(1)]
+    assert model.test(images=unlabelled, labels=[[]] * len(unlabelled))["accuracy"] == 1
