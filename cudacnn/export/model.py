@@ -86,12 +86,16 @@ def _outputs(
 ) -> list[onnx.ValueInfoProto]:
     described = []
 
-    def output(name: str, result: str, shape: Shape = (), kind: int = FLOAT) -> str:
+    def output(name: str, result: str, shape: Shape, kind: int = FLOAT) -> str:
         """Names the result of the node that was added last."""
         assert graph.nodes[-1].output == [result]
         graph.nodes[-1].output[0] = name
         described.append(_batch(name, shape, kind))
         return name
+
+    def flattened(name: str, column: str, kind: int) -> None:
+        """OpenCV 4 computes wrongly with tensors of one axis, so the second is dropped last."""
+        output(name, graph.node("Reshape", column, [-1]), (), kind)
 
     graph.layer, each_class, thresholds = "answers", (len(answering.classes),), answering.thresholds
     logits = [head.logits for head in net.heads]
@@ -100,11 +104,12 @@ def _outputs(
     if answering.multilabel:
         output("labels", graph.node("GreaterOrEqual", result, thresholds), each_class, BOOL)
     elif not np.isnan(thresholds).all():
-        output("label", outputs.label(result, thresholds, graph), kind=onnx.TensorProto.INT64)
+        flattened("label", outputs.label(result, thresholds, graph), onnx.TensorProto.INT64)
     if answering.gaussians:
         features = net.outputs[answering.head_input]
-        result = output("novelty", outputs.novelty(features, answering.gaussians, stored, graph))
-        output("unknown", graph.node("Greater", result, 1.0), kind=BOOL)
+        novelty = outputs.novelty(features, answering.gaussians, stored, graph)
+        flattened("novelty", novelty, FLOAT)
+        flattened("unknown", graph.node("Greater", novelty, 1.0), BOOL)
     return described
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from cudacnn.data import Preprocessing
-from cudacnn.export.graph import OnnxGraph, axes_for
+from cudacnn.export.graph import VECTOR, OnnxGraph, axes_for
 from cudacnn.inference.novelty import TINY, Distance
 from cudacnn.inference.pixel_statistics import (
     COARSE_STEP,
@@ -36,23 +36,23 @@ def label(probabilities: str, thresholds: np.ndarray, graph: OnnxGraph) -> str:
     reached = graph.node("GreaterOrEqual", probabilities, np.nan_to_num(thresholds))
     reached = graph.node("Cast", reached, to=onnx.TensorProto.FLOAT)
     bonus = graph.node("Mul", graph.node("Sub", reached, 0.5), 4.0 * ~np.isnan(thresholds))
-    return graph.node("ArgMax", graph.node("Add", probabilities, bonus), axis=1, keepdims=0)
+    return graph.node("ArgMax", graph.node("Add", probabilities, bonus), axis=1)
 
 
 def novelty(
     head_input: Tensor, gaussians: Sequence[Gaussian], stored: Preprocessing, graph: OnnxGraph
 ) -> str:
-    """As inference/novelty.py computes it."""
+    """Images x 1, as inference/novelty.py computes it."""
     features = graph.read(head_input)
-    if positions := list(range(2, 1 + len(axes_for(channels_first(head_input))))):
-        features = graph.node("ReduceMean", features, axes=positions, keepdims=0)
+    if axes_for(channels_first(head_input)) != VECTOR:
+        features = graph.node("Flatten", graph.node("GlobalAveragePool", features))
     length = graph.node("Max", graph.node("Sqrt", _squared_length(features, graph)), TINY)
     descriptors = graph.node("Div", features, length), features, *_pixel_statistics(stored, graph)
     ratios = [
         graph.node("Div", _distance(descriptor, Distance(gaussian), graph), gaussian.limit)
         for descriptor, gaussian in zip(descriptors, gaussians, strict=True)
     ]
-    return graph.node("ReduceMax", graph.node("Concat", *ratios, axis=1), axes=[1], keepdims=0)
+    return graph.node("Max", *ratios)
 
 
 def _distance(points: str, distance: Distance, graph: OnnxGraph) -> str:
@@ -75,7 +75,8 @@ def _pixel_statistics(stored: Preprocessing, graph: OnnxGraph) -> list[str]:
     node, (lines, next_lines) = graph.node, sampled_lines(stored.shape)
 
     def mean(values: str) -> str:
-        return node("ReduceMean", values, axes=[1, 2, 3])
+        """Over three axes at once, OpenCV 4 would give wrong means."""
+        return node("ReduceMean", node("ReduceMean", values, axes=[2, 3]), axes=[1])
 
     def gradient(values: str, step: int = 1) -> str:
         further = np.arange(width) + step * (np.arange(width) + step < width)

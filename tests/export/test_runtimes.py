@@ -7,9 +7,12 @@ import sys
 import numpy as np
 import pytest
 
+import cudacnn
 from cudacnn.config import load_config
 from cudacnn.config.hub import BACKBONES
+from cudacnn.export.runtime import open_session
 from cudacnn.layers import Network
+from tests import tiny
 from tests.export.answers import cpu_logits, exported, onnx_answers
 from tests.layers import backbones
 
@@ -18,14 +21,14 @@ BATCHES = 1, 3, 2, 1
 OPENCV = """
 import cv2
 net = cv2.dnn.readNetFromONNX(file)
-def run(batch):
+def run(batch, name):
     net.setInput(batch)
-    return net.forward()"""
+    return net.forward(name)"""
 OPENVINO = """
 import openvino
 net = openvino.Core().compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-def run(batch):
-    return net(batch)[0]"""
+def run(batch, name):
+    return net(batch)[name]"""
 RUNTIMES = {
     "opencv-python-headless<5": OPENCV,
     "opencv-python-headless>=5": OPENCV,
@@ -34,9 +37,11 @@ RUNTIMES = {
 SCRIPT = """
 import numpy as np
 images = np.load("images.npy")
-for file in "fp32.onnx", "fp16.onnx", "int8.onnx":
+for file, names in {outputs}.items():
     exec({load!r})
-    np.save(file, np.concatenate([run(images[:size]) for size in {batches}]))"""
+    for name in names:
+        results = [run(images[:size], name).reshape(size, -1) for size in {batches}]
+        np.save(file + name, np.concatenate(results))"""
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +58,23 @@ def sites(tmp_path_factory):
     return sites
 
 
+def check_runtimes(sites, folder, images, files):
+    """Compares every output of those files with ONNX Runtime's."""
+    np.save(folder / "images.npy", images := images.transpose(0, 3, 1, 2).astype("f", "C"))
+    sessions = {file: open_session((folder / file).read_bytes()) for file in files}
+    outputs = {file: [o.name for o in session.get_outputs()] for file, session in sessions.items()}
+    for package, load in RUNTIMES.items():
+        script = SCRIPT.format(load=load, batches=BATCHES, outputs=outputs)
+        environment = os.environ | {"PYTHONPATH": str(sites[package])}
+        subprocess.run([sys.executable, "-c", script], cwd=folder, env=environment, check=True)
+        for file, session in sessions.items():
+            batches = [session.run(None, {"images": images[:size]}) for size in BATCHES]
+            for name, *parts in zip(outputs[file], *batches, strict=True):
+                actual, where = np.load(folder / f"{file}{name}.npy"), f"{package}, {file}, {name}"
+                expected = np.concatenate(parts, dtype=float).reshape(sum(BATCHES), -1)
+                np.testing.assert_allclose(actual.astype(float), expected, 1e-3, err_msg=where)
+
+
 @pytest.mark.parametrize("name", BACKBONES)
 def test_every_runtime_agrees(name, sites, tmp_path):
     network = Network(load_config(name).layers, (1, 56, 56, 3), 10)
@@ -63,19 +85,22 @@ def test_every_runtime_agrees(name, sites, tmp_path):
         if np.ptp(logits := cpu_logits(network, values, images)[0], axis=0).max() > 0.03:
             break
         images *= 2
-    np.save(tmp_path / "images.npy", images[:, 0].transpose(0, 3, 1, 2).astype("f", "C"))
-    expected = {}
-    for weights in "fp32", "fp16", "int8":
-        (tmp_path / f"{weights}.onnx").write_bytes(model := exported(network, values, weights))
-        expected[weights] = np.concatenate([onnx_answers(model, images[:n]) for n in BATCHES])
-    odds = np.exp(logits)
-    np.testing.assert_allclose(expected["fp32"][1:4], odds / odds.sum(1)[:, None], rtol=1e-3)
-    assert np.ptp(np.log(expected["fp32"]), axis=0).max() > 0.01  # or the images would not matter
+    files = {f"{weights}.onnx": weights for weights in ("fp32", "fp16", "int8")}
+    for file, weights in files.items():
+        (tmp_path / file).write_bytes(exported(network, values, weights))
+    answers, odds = onnx_answers((tmp_path / "fp32.onnx").read_bytes(), images), np.exp(logits)
+    np.testing.assert_allclose(answers, odds / odds.sum(1)[:, None], rtol=1e-3)
+    assert np.ptp(np.log(answers), axis=0).max() > 0.01  # or the images would not matter
+    check_runtimes(sites, tmp_path, images[:, 0], files)
 
-    for package, load in RUNTIMES.items():
-        script = SCRIPT.format(load=load, batches=BATCHES)
-        environment = os.environ | {"PYTHONPATH": str(sites[package])}
-        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
-        for weights, answers in expected.items():
-            actual = np.load(tmp_path / f"{weights}.onnx.npy")
-            np.testing.assert_allclose(actual, answers, 1e-3, err_msg=f"{package}, {weights}")
+
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_thresholds_and_unknown_agree_too(sites, tmp_path, multilabel):
+    images, classes = tiny.stripes(90, 0)
+    labels = np.eye(3, dtype=bool)[classes] if multilabel else classes
+    config = tiny.write_config(tmp_path, data={"multilabel": multilabel})
+    run = cudacnn.train(config, images=images, labels=labels, output=tmp_path / "run")
+    cudacnn.load(run).export(tmp_path / "m.onnx", recall={"0": 0.9}, unknown=True)
+    tinted = images[classes == 2][0] * [1, 0.2, 0.6]  # a stranger, by its colour
+    shown = np.stack([images[classes == 1][0], tinted, images[classes == 0][0]])
+    check_runtimes(sites, tmp_path, shown / 255, ["m.onnx"])
