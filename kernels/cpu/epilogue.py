@@ -11,7 +11,7 @@ import numpy as np
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import random
-from cudacnn.kernels.cpu.functions import Activation
+from cudacnn.kernels.cpu.functions import CHEAP, Activation
 from cudacnn.kernels.cpu.jit.kernel import pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import lane_numbers
@@ -111,6 +111,12 @@ class Epilogue(NamedTuple):
         plain = op.activation == ops.NO_ACTIVATION  # then it shares the forward pass's kernels
         gradient = None if plain else ActivationGradient.of(op.activation, op.dx)
         return cls(pointer(op.dx), affine, identity, None, gradient, pointer(op.preactivation))
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether it takes only a few instructions and registers for each vector."""
+        stages = [self, self.gradient] if self.gradient else [self]
+        return all(stage.activation.name in CHEAP and not stage.dropout for stage in stages)
 
     def prefetch(self, index: Value) -> None:
         activated = self.gradient.y if self.gradient else None

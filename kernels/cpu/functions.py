@@ -8,6 +8,7 @@ from cudacnn.kernels.cpu.jit.values import Operand, Value, clamp, maximum, where
 from cudacnn.kernels.ops import Function, FunctionName
 
 TANH_HEIGHT, TANH_RATE = 1.7159, 2 / 3
+CHEAP = "identity", "relu", "leaky_relu", "hard_sigmoid", "hard_swish", "clamp"
 
 
 class Activation(NamedTuple):

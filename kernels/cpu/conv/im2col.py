@@ -96,11 +96,11 @@ def _correlate(
             starts[i] = starts[rows - 1]
     prefetch_stride = following.distance_from(own) // maximum(rows * k_size // height, 1) + 1
 
-    def destinations(panel: Value, row: Value, step: int) -> list[Destination]:
-        """The destination of every `step`th column of a tile."""
+    def destinations(panel: Value, row: Value, count: int, step: int) -> list[Destination]:
+        """The destination of every `step`th column in `count` rows of a panel."""
         columns = [panel * width + j for j in range(0, width, step)]
         channels = [(group * output.columns + j, output.columns - j) for j in columns]
-        return [Destination(starts[row + i] + c, c, n) for i in range(height) for c, n in channels]
+        return [Destination(starts[row + i] + c, c, n) for i in range(count) for c, n in channels]
 
     for panel in panels.items(part):
         for k in loop(0, maximum(k_size, 1), K_BLOCK):  # K is 0 in a phase that no tap reaches
@@ -111,17 +111,22 @@ def _correlate(
             )
             for row in matmul.tiles():
                 with when(is_last):
-                    for place in destinations(panel, row, cache_line()):
+                    for place in destinations(panel, row, height, cache_line()):
                         output.epilogue.prefetch(place.offset)
                 next_block = Prefetch(
                     following + (row // height * k_size + k) * prefetch_stride, prefetch_stride
                 )
                 upcoming = next_block if patches.offsets else matmul.next_a(row)
                 tile = matmul.tile(row, matmul.next_b(row), upcoming)
-                with when(~is_last):
+                with when(done := is_last & output.epilogue.is_cheap):
+                    output.epilogue.store_all(tile, destinations(panel, row, height, lanes()))
+                with when(~done):
                     matmul.store_tile(row, tile)
-                with when(is_last):
-                    output.epilogue.store_all(tile, destinations(panel, row, lanes()))
+        if not output.epilogue.is_cheap:  # beside a whole tile, its constants would be spilled
+            count = 2 - height % 2
+            for row in loop(0, rows, count):
+                part = [results.load(row * width + j) for j in range(0, count * width, lanes())]
+                output.epilogue.store_all(part, destinations(panel, row, count, lanes()))
 
 
 class Block(NamedTuple):
