@@ -21,6 +21,7 @@ from cudacnn.kernels.cpu.lowering import Chunks, unravel, workspace
 from cudacnn.kernels.tensor import Tensor, ceil_div
 
 ROWS = 6
+FEW_ROWS = 64  # then a lower tile may waste less, as on a 7 x 7 map
 FMAS_IN_FLIGHT = 8  # a tile with fewer accumulators waits for its own results
 PACK_ROWS = 128  # of a panel, in one task
 
@@ -43,6 +44,8 @@ def tile_shape(rows: int, columns: int, target: CpuTarget) -> tuple[int, int]:
     # The registers hold the accumulators, a row of B and a broadcast.
     heights = {count: min((target.registers - 1) // count - 1, ROWS) for count in range(1, 5)}
     shapes = [(height, count * target.lanes) for count, height in heights.items() if height >= 4]
+    if rows < FEW_ROWS:
+        shapes += [(ROWS - 1, width) for height, width in shapes if height == ROWS]
     return (1, 4 * target.lanes) if rows == 1 else min(shapes, key=cost)
 
 
