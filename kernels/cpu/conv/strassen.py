@@ -19,46 +19,30 @@ from cudacnn.kernels.cpu.epilogue import Destination, Epilogue
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Scratch, kernel, previous_task
 from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
-from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.values import Int, Value, lanes, minimum, real
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, unravel, workspace
+from cudacnn.kernels.ops import Window
 from cudacnn.kernels.tensor import ceil_div
 
-# The signs of the quadrants 11, 12, 21 and 22 in each product's operands, and its signs in theirs.
-A = (
-    (1, 0, 0, 1),
-    (0, 0, 1, 1),
-    (1, 0, 0, 0),
-    (0, 0, 0, 1),
-    (1, 1, 0, 0),
-    (-1, 0, 1, 0),
-    (0, 1, 0, -1),
+# For each product, the signs of the quadrants 11, 12, 21 and 22 of a and of b in its operands, and
+# its own sign in each quadrant of c.
+A, B, C = zip(
+    ((1, 0, 0, 1), (1, 0, 0, 1), (1, 0, 0, 1)),
+    ((0, 0, 1, 1), (1, 0, 0, 0), (0, 0, 1, -1)),
+    ((1, 0, 0, 0), (0, 1, 0, -1), (0, 1, 0, 1)),
+    ((0, 0, 0, 1), (-1, 0, 1, 0), (1, 0, 1, 0)),
+    ((1, 1, 0, 0), (0, 0, 0, 1), (-1, 1, 0, 0)),
+    ((-1, 0, 1, 0), (1, 1, 0, 0), (0, 0, 0, 1)),
+    ((0, 1, 0, -1), (0, 0, 1, 1), (1, 0, 0, 0)),
+    strict=True,
 )
-B = (
-    (1, 0, 0, 1),
-    (1, 0, 0, 0),
-    (0, 1, 0, -1),
-    (-1, 0, 1, 0),
-    (0, 0, 0, 1),
-    (1, 1, 0, 0),
-    (0, 0, 1, 1),
-)
-C = (
-    (1, 0, 0, 1),
-    (0, 0, 1, -1),
-    (0, 1, 0, 1),
-    (1, 0, 1, 0),
-    (-1, 1, 0, 0),
-    (0, 0, 0, 1),
-    (1, 0, 0, 0),
-)
-PRODUCTS = 7
+PRODUCTS = len(C)
 
 BLOCK_PAIRS = 48
-FEWEST_TASKS = 24  # with fewer, each of many threads would spend too long on the same sums
+WIDEST_VECTOR_BYTES = 32  # AVX-512 multiplies so quickly that the sums cost what they save
 # What the sums cost for each input, output and weight, in multiplications. Weights that are packed
 # once cost only their reading.
-INPUT_COST, OUTPUT_COST, PACKED_WEIGHT_COST, WEIGHT_COST = 7, 16, 8, 24
+INPUT_COST, OUTPUT_COST, WEIGHT_COST, PACKED_WEIGHT_COST = 9, 15, 24, 5
 
 weight_gradient = im2col.weight_gradient
 
@@ -74,53 +58,39 @@ class Pairs(NamedTuple):
         return origin + first, origin + minimum(first + 1, self.pixels - 1)
 
 
-class Halves(NamedTuple):
-    """The shape of each of the products, and its division into tasks and tiles."""
-
-    pairs: Pairs
-    k_size: int
-    columns: int
-    blocks: Chunks  # of pairs
-    panels: Chunks
-
-    @classmethod
-    def of(cls, problem: Correlation, target: CpuTarget) -> tuple["Halves", int, int]:
-        """Also returns a tile's height and width."""
-        pixels, (k_size, columns) = math.prod(problem.results), problem.filters.shape
-        rows = problem.x.shape[0] * (per_image := ceil_div(pixels, 2))
-        height, width = gemm.tile_shape(rows, columns // 2, target)
-        tasks = Chunks.evenly(rows, BLOCK_PAIRS, height), Chunks(columns // 2, width)
-        return cls(Pairs(per_image, pixels), k_size // 2, columns // 2, *tasks), height, width
-
-
 def pays(problem: Correlation, context: Context) -> bool:
-    rows, (inputs, outputs) = problem.rows, problem.filters.shape
-    is_matrix = problem.is_pointwise and problem.y.size == rows * outputs
-    if not is_matrix or inputs % 2 or outputs % 2:
+    """In prediction it is judged for one image, so that no answer depends on the batch's size."""
+    target, (inputs, outputs) = context.target, problem.filters.shape
+    is_matrix = problem.is_pointwise and problem.groups == 1 and problem.window == Window()
+    if not is_matrix or inputs % 2 or outputs % 2 or target.vector_bytes > WIDEST_VECTOR_BYTES:
         return False
-    (_, k_size, _, blocks, panels), _, width = Halves.of(problem, context.target)
-    weight_cost = PACKED_WEIGHT_COST if problem.packs_once(context) else WEIGHT_COST
+    pixels, once = math.prod(problem.results), problem.packs_once(context)
+    images, weight_cost = (1, PACKED_WEIGHT_COST) if once else (problem.x.shape[0], WEIGHT_COST)
+    rows, pairs = images * pixels, images * ceil_div(pixels, 2)
+    _, width = gemm.tile_shape(pairs, outputs // 2, target)
+    products = PRODUCTS * pairs * inputs // 2 * ceil_div(outputs // 2, width) * width
     sums = rows * (INPUT_COST * inputs + OUTPUT_COST * outputs) + weight_cost * inputs * outputs
-    products = PRODUCTS * blocks.total * k_size * panels.tasks * width
-    return products + sums < rows * inputs * outputs and blocks.tasks * panels.tasks >= FEWEST_TASKS
+    return products + sums < rows * inputs * outputs
 
 
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
-    halves, height, width = Halves.of(problem, context.target)
-    _, k_size, columns, blocks, panels = halves
+    pixels, target = math.prod(problem.results), context.target
+    pairs = Pairs(ceil_div(pixels, 2), pixels)
+    rows = problem.x.shape[0] * pairs.per_image
+    k_size, columns = (count // 2 for count in problem.filters.shape)
+    height, width = gemm.tile_shape(rows, columns, target)
+    blocks, panels = Chunks.evenly(rows, BLOCK_PAIRS, height), Chunks(columns, width)
+
     packed, parts = workspace(panels.tasks * PRODUCTS * k_size * width), Chunks(k_size, PACK_ROWS)
     tensors = problem.weights, _terms(k_size, columns, problem.transposed), packed
     packing = _pack(
         PRODUCTS * parts.tasks, *tensors, parts, columns, width=width, transposed=problem.transposed
     )
-    stride, rows = gemm.row_stride(k_size, context.target), PRODUCTS * blocks.size
-    scratches = (
-        Scratch(rows * stride),
-        stride,
-        Scratch(rows * width),
-        Scratch(2 * blocks.size, INDEX),
-    )
-    arguments = problem.x, packed, epilogue, halves, *scratches
+
+    stride = gemm.row_stride(k_size, target)
+    sums, products = (Scratch(PRODUCTS * blocks.size * n) for n in (stride, width))
+    scratches = sums, stride, products, Scratch(2 * blocks.size, INDEX)
+    arguments = problem.x, packed, epilogue, pairs, k_size, blocks, panels, *scratches
     launch = _correlate(blocks.tasks * panels.tasks, *arguments, height=height, width=width)
     return [*problem.packing(packed, [packing], context), launch]
 
@@ -172,7 +142,10 @@ def _correlate(
     x: Pointer,
     packed: Pointer,
     epilogue: Epilogue,
-    halves: Halves,
+    pairs: Pairs,
+    k_size: Value,
+    blocks: Chunks,
+    panels: Chunks,
     sums: Pointer,
     stride: Value,
     products: Pointer,
@@ -181,10 +154,9 @@ def _correlate(
     height: int,
     width: int,
 ) -> None:
-    pairs, k_size, columns, blocks, panels = halves
     block, panel = unravel(task, panels)
     first, last = blocks.bounds(block)
-    rows = last - first
+    rows, columns = last - first, panels.total
     with when(previous_task() // panels.tasks != block):
         for row in loop(rows):
             pixels[2 * row], pixels[2 * row + 1] = pair = pairs(first + row)

@@ -50,6 +50,8 @@ def pytorch(layer, inputs):
 
 def check(name, backend, tolerance):
     algorithm, layer = CASES[name]
+    if algorithm is strassen and backend.target.vector_bytes == 64:
+        algorithm = im2col
     forward = problem.forward(layer.x, layer.weights, layer.y, layer.window, layer.groups)
     assert passes.algorithm(forward, Context(backend.target, ())) is algorithm
     inputs = random_inputs(program := layer.unfused())
@@ -120,6 +122,18 @@ def test_weights_are_packed_again_whenever_they_change(name):
         change()
         run()
         assert_close(backend.read(conv.y)(), factor * first, 1e-5)
+
+
+def test_a_prediction_by_strassen_has_the_same_bits_in_any_batch():
+    def last_image(batch):
+        layer = Layer(batch, 13, 380, 480, 1)
+        random = np.random.default_rng(0)
+        weights, images = random.normal(size=layer.weights.shape), random.normal(size=layer.x.shape)
+        inputs = {layer.weights: weights, layer.x: images[::-1]}
+        [y] = run_program([layer.forward()], inputs, backend_for(unit="avx2")).values()
+        return y[-1]
+
+    assert np.array_equal(last_image(1), last_image(4))
 
 
 @pytest.mark.parametrize("name", QUICK)
