@@ -55,7 +55,7 @@ def record_decoding(monkeypatch):
 
 def test_only_changed_files_are_decoded_again(folder, cache, monkeypatch):
     first = load(folder, validation=0, test=0)
-    before, files = pixels_of(first.train), len([*cache.rglob("*")])
+    before, files = pixels_of(first.train), len([*cache.glob("photos/**/*")])
     decoded = record_decoding(monkeypatch)
     assert load(folder, validation=0, test=0).fingerprint == first.fingerprint
     changed, status = folder / "b/9.png", (folder / "b/9.png").stat()
@@ -66,7 +66,7 @@ def test_only_changed_files_are_decoded_again(folder, cache, monkeypatch):
     assert decoded == [str(changed)]
     assert np.array_equal(after[:-1], before[1:-1])
     assert np.array_equal(after[-1, 0], noise(6, 8, 3))
-    assert len([*cache.rglob("*")]) == files
+    assert len([*cache.glob("photos/**/*")]) == files
     assert np.array_equal(pixels_of(first.train), before)  # a running job keeps its pixels
 
 

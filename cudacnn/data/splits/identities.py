@@ -1,6 +1,5 @@
 """How the images of a set are recognised, among themselves and against an earlier run's."""
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +9,6 @@ from cudacnn.data.splits import groups, hashes
 from cudacnn.data.splits.near_copies import PIECE, Thumbnails, find_near_copies
 
 SEARCH_VERSION = 2  # raise it when the search would group or hash images differently
-CACHED_FROM = 200  # images; fewer are searched again in a moment
 
 
 @dataclass(frozen=True)
@@ -29,9 +27,8 @@ def identify(
     duplicates = groups.equal_values(digests)
     if read is None:
         return Identities(digests, np.zeros((len(digests), hashes.BYTES), np.uint8), duplicates)
-    search = functools.partial(_search, labels, read, near_copies)
     key = bytes([SEARCH_VERSION, near_copies]) + digests.tobytes() + labels.tobytes()
-    found = search() if len(digests) < CACHED_FROM else cached_arrays("copies", key, search)
+    found = cached_arrays("copies", key, lambda: _search(labels, read, near_copies))
     return Identities(digests, found["hashes"], groups.merged(duplicates, found["copies"]))
 
 
