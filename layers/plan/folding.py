@@ -24,6 +24,7 @@ LAUNCH_BYTES = 10e6  # for a small launch in the step's longest chain
 # Folding has kernels of its own, which take seconds to compile. So it must save this share of the
 # step, which makes about so many passes over each convolution's output.
 LEAST_SHARE, PASSES_AN_OUTPUT = 0.02, 13
+MAX_INPUTS = 1024  # channels; the kernel keeps 8 columns of the weights in shared memory
 
 Affine = BatchNorm | Multiply
 
@@ -109,11 +110,12 @@ def saving(conv: Convolve, affine: Affine, precision: Precision) -> float:
         # Five passes over the output go. Three over the weights come, and two over their gradient.
         return 5 * size * conv.y.size - (3 * size + 2 * 4) * conv.weights.size - LAUNCH_BYTES
     inputs, outputs = conv.weights.shape[2:]
-    if outputs <= inputs:
+    if outputs <= inputs or inputs > MAX_INPUTS:
         return 0
     # Five or six passes over the output go. Two over the input come, and two more to subsample it.
     pixels, input_passes = conv.y.size // outputs, 2 if conv.x.shape[1:4] == conv.grid else 4
     traffic = (5.5 * outputs - input_passes * inputs) * pixels * size
+    traffic -= 6 * 4 * conv.weights.size  # the raw gradient and the covariance, in fp32
     # The input has two more GEMMs with a square matrix, and the weights one in fp32.
     flops_a_byte = TENSOR_CORE_FLOPS_A_BYTE if precision in HALF_PRECISIONS else FP32_FLOPS_A_BYTE
     arithmetic = inputs**2 * (4 * pixels / flops_a_byte + 2 * outputs / FP32_FLOPS_A_BYTE)

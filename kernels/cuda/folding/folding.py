@@ -48,7 +48,8 @@ def _conv_statistics(op: ConvStatistics, target: GpuTarget) -> list[Call]:
     arguments = *tensors, *sizes, np.float32(op.epsilon), np.float32(op.momentum)
     blocks, flops = outputs // PACK, 2 * op.weights.size * op.x.channels
     finish = _launch("statistics", "conv_statistics", op.weights, target, blocks, arguments)
-    return [*_gram(op, gram, sums, target), replace(finish, flops=flops)]
+    finish = replace(finish, shared_bytes=4 * (PACK + 1) * inputs, flops=flops)
+    return [*_gram(op, gram, sums, target), finish]
 
 
 def _gram(op: ConvStatistics, gram: Tensor, sums: Tensor, target: GpuTarget) -> list[Call]:

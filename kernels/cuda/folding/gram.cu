@@ -16,6 +16,7 @@
 #include "folding/square_tile.cuh"
 
 using Operand = OperandTile<Major::MN, TILE_M>;
+static_assert(TILE_K % Operand::PASS_ROWS == 0);
 using ColumnSums = float[Operand::PANELS][Operand::CHUNK];  // of this thread's chunks
 
 DEVICE void add_columns(ColumnSums& sums, const Operand& operand) {
@@ -29,12 +30,14 @@ DEVICE void add_columns(ColumnSums& sums, const Operand& operand) {
   });
 }
 
-DEVICE void normalize_and_rectify(uint4& chunk, const float* scale, const float* shift) {
-  const auto relu = [](float x) { return x < 0 ? 0 : x; };  // keeps a NaN, unlike fmaxf
-  UNROLLED for (int i = 0; i < Operand::CHUNK; i += 2) {
-    Working* const pair = (Working*)&chunk + i;
-    const float2 x = load_pair(pair), a = load_pair(scale + i), b = load_pair(shift + i);
-    store_pair(pair, relu(x.x * a.x + b.x), relu(x.y * a.y + b.y));
+constexpr int PAIRS = Operand::CHUNK / 2;
+using Pairs = float2[PAIRS];  // a value for each column of a chunk
+
+DEVICE void normalize_and_rectify(uint4& chunk, const Pairs& scale, const Pairs& shift) {
+  UNROLLED for (int i = 0; i < PAIRS; ++i) {
+    Working* const pair = (Working*)&chunk + 2 * i;
+    const float2 x = load_pair(pair), a = scale[i], b = shift[i];
+    store_pair(pair, max_nan(x.x * a.x + b.x, 0), max_nan(x.y * a.y + b.y, 0));
   }
 }
 
@@ -59,14 +62,24 @@ gram(const Working* __restrict__ source, const float* scale, const float* shift,
     });
   };
   const auto prepare = [&](Operand& operand, u32 top, u32 left) {
-    Operand::for_each_chunk([&](int pass, int panel) {
-      const u32 row = top + Operand::row(pass), column = left + Operand::column(panel);
-      uint4& chunk = operand.held[pass][panel];
-      if (scale && row < end && column < channels) {
-        normalize_and_rectify(chunk, scale + column, shift + column);
-        if (on_diagonal) *(uint4*)(x + (row * channels + column)) = chunk;
+    UNROLLED for (int panel = 0; panel < Operand::PANELS; ++panel) {
+      const u32 column = left + Operand::column(panel);
+      if (!scale || column >= channels) continue;
+      alignas(16) Pairs scales, shifts;
+      UNROLLED for (int i = 0; i < PAIRS / 2; ++i) {
+        ((float4*)scales)[i] = ((const float4*)(scale + column))[i];
+        ((float4*)shifts)[i] = ((const float4*)(shift + column))[i];
       }
-      if (row >= live_rows) chunk = {};
+      UNROLLED for (int pass = 0; pass < Operand::PASSES; ++pass) {
+        const u32 row = top + Operand::row(pass);
+        uint4& chunk = operand.held[pass][panel];
+        normalize_and_rectify(chunk, scales, shifts);
+        if (on_diagonal && row < end) *(uint4*)(x + (row * channels + column)) = chunk;
+      }
+    }
+    if (top + TILE_K <= live_rows) return;
+    Operand::for_each_chunk([&](int pass, int panel) {
+      if (top + Operand::row(pass) >= live_rows) operand.held[pass][panel] = {};
     });
   };
   Operand a, b;
