@@ -49,6 +49,10 @@ def correctness(setting: Setting) -> Groups:
             Check("kernel tests", "kernels.tests", limit=240),
             Check("NCCL", "kernels.nccl", limit=60),
         ],
+        *(
+            [Check(f"full-size {network}", "full_size.step", (network, setting.timed_tiers[-1]))]
+            for network in NETWORKS
+        ),
     ]
 
 

@@ -72,8 +72,10 @@ def test_the_correctness_stage(accept, tmp_path):
 @pytest.mark.slow
 def test_kernels_that_compute_nothing_fail(accept, tmp_path):
     config = tiny.write_config(tmp_path)
-    checks = accept("--config", config, "--only", "CPU", status=1, dry=True)
-    assert statuses(checks) == {"train": "passed", "accuracy beside the CPU": "failed"}
+    checks = accept("--config", config, "--only", "CPU|size mnist", status=1, dry=True)
+    failed = {"accuracy beside the CPU": "failed", "full-size mnist": "failed"}
+    assert statuses(checks) == {"train": "passed", **failed}
+    assert "from fp32" in checks["full-size mnist"]["note"]
 
 
 @pytest.mark.slow
