@@ -82,12 +82,10 @@ def is_own(checkpoint: Checkpoint, folder: Path) -> bool:
 def is_behind(checkpoint: Checkpoint, folder: Path) -> bool:
     """Whether resuming it in that folder would overwrite a later checkpoint."""
     try:
-        last, ours = (
-            read_checkpoint(folder / folders.LAST).record.progress,
-            checkpoint.record.progress,
-        )
+        last = read_checkpoint(folder / folders.LAST).record.progress
     except InputError:
         return False
+    ours = checkpoint.record.progress
     return (ours.epoch, ours.step) < (last.epoch, last.step)
 
 
