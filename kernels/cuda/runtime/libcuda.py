@@ -1,6 +1,7 @@
 """Asks NVIDIA's driver library about itself through ctypes, without importing CuPy."""
 
 import ctypes
+import functools
 import sys
 
 from cudacnn.kernels.backend import DeviceError
@@ -8,6 +9,7 @@ from cudacnn.kernels.backend import DeviceError
 NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 
 
+@functools.cache
 def library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 

@@ -1,6 +1,7 @@
 """Encodes TMA tensor maps through ctypes: cuda-bindings does not align them as the driver needs."""
 
 import ctypes
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -24,8 +25,8 @@ def im2col(
     return _encode("Im2col", span, sizes, strides, *corners, *box, element_strides)
 
 
-def _ints(values: Axes, kind: type = np.int32) -> ctypes.Array:
-    return np.ctypeslib.as_ctypes(np.array(values, kind))
+def _ints(values: Axes, kind: Any = ctypes.c_int32) -> ctypes.Array:
+    return (kind * len(values))(*values)
 
 
 def _encode(
@@ -38,8 +39,8 @@ def _encode(
         int(cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
         len(sizes),
         ctypes.c_void_p(span.address),
-        _ints(sizes, np.uint64),
-        _ints(strides, np.uint64),
+        _ints(sizes, ctypes.c_uint64),
+        _ints(strides, ctypes.c_uint64),
         *of_mode,
         int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
