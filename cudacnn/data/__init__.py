@@ -3,12 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from cudacnn.data import limits  # noqa: F401  (it must set OpenCV's limit before that loads)
 from cudacnn.data.dataset import Dataset, DataSplit, Preprocessing
 from cudacnn.data.folders import find_images
-from cudacnn.data.options import DataOptions
 
-# These come with some thirty modules, which a command imports only if it uses them.
+# These come with dozens of modules, which a command or a worker imports only if it uses them.
 LATE = {
+    "DataOptions": "options",
     "HeldOut": "held_out",
     "Provenance": "provenance",
     "load_dataset": "load",
@@ -19,6 +20,7 @@ LATE = {
 if TYPE_CHECKING:
     from cudacnn.data.held_out import HeldOut, load_held_out, load_labelled
     from cudacnn.data.load import load_dataset
+    from cudacnn.data.options import DataOptions
     from cudacnn.data.preprocessing.preparation import prepare
     from cudacnn.data.provenance import Provenance
 else:

@@ -7,16 +7,20 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
-
-from cudacnn.layers.options import Options
+from pydantic import BaseModel, ConfigDict
 
 Fit = Literal["crop", "pad", "stretch"]
 StoredType = Literal["uint8", "uint16", "float32"]
 MAPPED_ROWS = 32  # read between unmappings; touching one row can map megabytes around it
 
 
-class Layout(Options):
+class Layout(BaseModel):
     """How images are stored."""
+
+    # Not an `Options`, whose package would add 0.15 s to the start of each worker.
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
+    )
 
     shape: tuple[int, int, int, int]  # depth (1 for images), height, width, channels
     dtype: StoredType

@@ -24,7 +24,7 @@ from cudacnn.data.parallel import usable_threads
 from cudacnn.kernels.host import free_bytes
 
 LEAST_SECONDS = 0.2
-# Seconds times cores. A worker takes half a second to start, and gains more on more cores.
+# Seconds times cores. A worker takes 0.3 s to start, and gains more on more cores.
 WORTH_STARTING = 8
 IDLE_SECONDS = 2  # workers wait this long for the next stage of a load
 PIPE_BYTES = 2**20

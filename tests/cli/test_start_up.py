@@ -46,6 +46,15 @@ def test_a_run_on_the_cpu_leaves_the_gpu_alone(tmp_path):
     assert not calls and "cupy" not in modules
 
 
+def imported_with(*modules):
+    script = f"import sys, {', '.join(modules)}; print(*sys.modules)"
+    return subprocess.check_output([sys.executable, "-c", script], text=True).split()
+
+
 def test_the_driver_starts_before_numpy_is_imported():
-    script = "import sys, cudacnn.cli.main, cudacnn.system.devices; print(*sys.modules)"
-    assert b"numpy" not in subprocess.check_output([sys.executable, "-c", script]).split()
+    assert "numpy" not in imported_with("cudacnn.cli.main", "cudacnn.system.devices")
+
+
+def test_a_worker_decodes_photos_without_importing_the_layers():
+    modules = imported_with("cudacnn.data.workers", "cudacnn.data.preprocessing.batches")
+    assert "cudacnn.data.decode" in modules and "cudacnn.layers" not in modules
