@@ -3,14 +3,17 @@
     python -m benchmarks.unknown PHOTOS OTHER_DATA... [--seeds N]
 
 `finetune` learns from 20 photos of each class but one, and the class that is left out gives the
-similar strangers. Then `quickstart`'s network learns from scratch: from its own images, from each
-other data set, and from the photos at 32 pixels. Every model meets the other sets, and noise.
+similar strangers. Then `quickstart` is trained, and another small network learns from scratch from
+each other data set and from the photos. Every model meets the other sets, noise and drawings.
+Neither that network nor the drawings had any part in choosing how `unknown` works.
 """
 
 import argparse
+import string
 import tempfile
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 import cudacnn
@@ -22,6 +25,14 @@ from cudacnn.system.console import table
 
 SCORED = 60  # by `finetune`: images of each class, and of each other set
 STRANGERS = 300  # of each set, for the small networks
+WIDTHS_AND_STRIDES = (16, 1), (32, 2), (64, 2), (128, 2)
+CONV = {"type": "Conv", "kernel": 3, "padding": "same", "bias": False}
+NORM = {"type": "BatchNorm", "activation": "relu"}
+NETWORK = [
+    *(each for c, s in WIDTHS_AND_STRIDES for each in (CONV | {"channels": c, "stride": s}, NORM)),
+    {"type": "Pooling", "global": True, "mode": "average"},
+    {"type": "SoftMax"},
+]
 
 
 def unknown(model: Classifier, images: list) -> float:
@@ -40,6 +51,22 @@ def measure(model: Classifier, strangers: dict[str, list], **genuine: list) -> d
 def images_of(options: DataOptions) -> list:
     split = load_dataset(options).train
     return list(split.read(split.rows[split.spread(STRANGERS)])[:, 0])
+
+
+def drawing(rng: np.random.Generator) -> np.ndarray:
+    """A page of text, or a few shapes on a plain colour."""
+    if rng.random() < 0.5:
+        page = np.full((128, 128, 3), rng.integers(200, 256), np.uint8)
+        for top in range(14, 128, rng.integers(12, 24)):
+            line = "".join(rng.choice([*string.ascii_letters, *5 * " "], 20))
+            cv2.putText(page, line, (3, top), 0, 0.4, (20, 20, 20), 1, cv2.LINE_AA)
+        return page
+    page = np.full((128, 128, 3), rng.integers(0, 256, 3), np.uint8)
+    for _ in range(rng.integers(1, 4)):
+        corner, other, centre = rng.integers(0, 128, (3, 2)).tolist()
+        cv2.rectangle(page, corner, other, rng.integers(0, 256, 3).tolist(), cv2.FILLED)
+        cv2.circle(page, centre, other[0] // 3, rng.integers(0, 256, 3).tolist(), cv2.FILLED)
+    return page
 
 
 def fine_tuned(photos: Path, strangers: dict[str, list], seed: int, run: Path) -> dict[str, float]:
@@ -69,6 +96,7 @@ def main() -> None:
         "quickstart": images_of(DataOptions(dataset="quickstart")),
         photos.name: rng.permutation(find_images([photos]))[:STRANGERS].tolist(),
         "noise": list(rng.integers(0, 256, (STRANGERS, 64, 64, 3), np.uint8)),
+        "drawings": [drawing(rng) for _ in range(STRANGERS)],
     }
     keys = {path.name: [f"data.path={path}"] for path in arguments.others}
     keys |= {
@@ -81,8 +109,9 @@ def main() -> None:
             run = Path(scratch, f"finetune-{seed}")
             results[run.name] = fine_tuned(photos, strangers, seed, run)
         for name, own in keys.items():
-            model = cudacnn.load(cudacnn.train("quickstart", *own, output=Path(scratch, name)))
-            results[f"from scratch on {name}"] = measure(model, strangers)
+            network = {"network": NETWORK} if own else {}
+            run = cudacnn.train("quickstart", network, *own, output=Path(scratch, name))
+            results[f"from scratch on {name}"] = measure(cudacnn.load(run), strangers)
     rows = [[name, *(f"{value:.1%}" for value in row.values())] for name, row in results.items()]
     print(table(["model", *results["from scratch on quickstart"]], rows))
 

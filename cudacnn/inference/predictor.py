@@ -21,7 +21,7 @@ Votes = Sequence[VoteOptions | None]  # one for each of several models
 
 class Answers(NamedTuple):
     totals: VoteTotals  # calibrated
-    novelty: np.ndarray  # of each image; it is unknown if this is over 1
+    novelty: np.ndarray  # of each image; over 1 if it is unknown, and 0 if the model cannot tell
 
     @property
     def unknown(self) -> np.ndarray:
@@ -37,8 +37,10 @@ class Answers(NamedTuple):
         """Averages several models' answers for the same images."""
         if len(parts) == 1:
             return parts[0]
-        fields, novelty = np.mean([p.totals.fields for p in parts], 0), [p.novelty for p in parts]
-        return Answers(VoteTotals(fields, parts[0].totals.multilabel), np.mean(novelty, 0))
+        fields = np.mean([part.totals.fields for part in parts], 0)
+        novelties = np.array([part.novelty for part in parts])
+        novelty = novelties.sum(0) / np.count_nonzero(novelties, 0).clip(1)
+        return Answers(VoteTotals(fields, parts[0].totals.multilabel), novelty)
 
 
 class Predictor(Protocol):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cudacnn
+from cudacnn.api.classifier import Classifier
 from cudacnn.inference import novelty
 from cudacnn.inference.calibrating import fit_temperature
 from cudacnn.inference.metrics import Scores
@@ -66,6 +67,8 @@ def test_calibration_changes_probabilities_only_and_needs_its_tensors(run):
     assert after["calibration_error"] < 0.02 and before["calibration_error"] > 0.2
     assert after["accuracy"] == before["accuracy"] and not unknown(plain, NOISE).any()
     assert before["unknown"] == 0 < after["unknown"] == unknown(calibrated, GENUINE).sum()
+    voting = Classifier([*plain.models, *calibrated.models])
+    np.testing.assert_array_equal(unknown(voting, GENUINE), unknown(calibrated, GENUINE))
 
 
 def test_strangers_are_unknown_and_few_genuine_images_are(run, capsys):
