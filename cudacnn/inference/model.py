@@ -1,12 +1,9 @@
-"""One checkpoint's network on a device."""
+"""A checkpoint's model: its answers, its features and its heat maps."""
 
-import contextlib
 import functools
 import hashlib
 import math
-import os
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -19,10 +16,11 @@ from cudacnn.data import DataSplit
 from cudacnn.errors import Failure, InputError
 from cudacnn.inference import novelty
 from cudacnn.inference.activation_maps import ActivationMap
-from cudacnn.inference.evaluator import Evaluator, OnKept, even_batch
+from cudacnn.inference.evaluator import Evaluator, OnKept
 from cudacnn.inference.metrics import Scores, image_chunks
 from cudacnn.inference.pixel_statistics import pixel_statistics
 from cudacnn.inference.predictor import Answers, Predictor
+from cudacnn.inference.runner import Runner, turns
 from cudacnn.inference.thresholds import decision_for
 from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
@@ -30,23 +28,18 @@ from cudacnn.kernels.cache import cached_bytes
 from cudacnn.layers import DATA
 from cudacnn.layers.dense import SoftMax
 from cudacnn.layers.plan import State
-from cudacnn.pipeline.image_store import Streamed
 from cudacnn.pipeline.network import build_network
 from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.runs.calibration import Calibration
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint, read_record
 from cudacnn.runs.folders import find_model
 from cudacnn.system.console import progress_bar
-from cudacnn.system.devices import in_fp32, open_device
+from cudacnn.system.devices import open_device
 
 if TYPE_CHECKING:
     from cudacnn.data import Provenance
 
 LARGEST_BATCH = 512  # by default; more gains little, and the training batch may not fit here
-SMALL_GPU_BATCH = 16  # for a few images, where latency matters
-FEW_ON_CPU = 8  # fewer images go one at a time, since a new plan costs more than a batch saves
-SPARE_SHARE = 0.25  # of a batch may be empty, if that spares a new plan
-MEMORY_SHARE = 0.5  # of what is free; on the CPU, decoding needs the rest
 
 
 class Outputs(NamedTuple):
@@ -54,37 +47,6 @@ class Outputs(NamedTuple):
 
     logits: np.ndarray  # images x classes, or heads x images x classes
     features: np.ndarray  # images x channels: the head's input, averaged over any positions
-
-
-class _Turns:
-    """Threads take turns on the device, though they decode their images in parallel.
-
-    A plan has one set of buffers, and models share the device's compiler and allocator.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._model: Model | None = None
-
-    @contextlib.contextmanager
-    def take(self, model: "Model") -> Iterator[None]:
-        with self._lock:
-            self._model = model
-            try:
-                yield
-            finally:
-                self._model = None
-
-    def after_fork(self) -> None:
-        """The thread whose turn it was is not in the child, and may have left work half done."""
-        if self._model:
-            self._model.use(self._model.backend)
-        self._lock, self._model = threading.Lock(), None
-
-
-_turns = _Turns()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_turns.after_fork)
 
 
 class Model:
@@ -115,13 +77,9 @@ class Model:
         self._plain_view = VotingViews.of(self.transform, None)
         # Identifies all the layers below the head, if their outputs come from the cache.
         self.trunk_digest: str | None = None
-        self.use(backend, state)
-
-    def use(self, backend: Backend, state: State | None = None) -> None:
-        """The weights go to the device when they are first needed, which a report may never do."""
-        self.backend, self._state = backend, state
-        self._evaluators: dict[tuple[int, tuple[str, ...]], Evaluator] = {}
-        self._activation_map: ActivationMap | None = None
+        self._runner = Runner(
+            self.network, checkpoint.arrays, self.transform, self.multilabel, backend, state
+        )
 
     @staticmethod
     def open(model: str | Path | None, device: str) -> "Model":
@@ -136,6 +94,10 @@ class Model:
         if checkpoint.record != header.record:  # a run has just replaced the file
             return Model(checkpoint, open_device(device, checkpoint.config.train))
         return Model(replace(checkpoint, parsed=header.config), backend)
+
+    @property
+    def backend(self) -> Backend:
+        return self._runner.backend
 
     @property
     def device(self) -> str:
@@ -160,9 +122,7 @@ class Model:
 
     @property
     def activation_map(self) -> ActivationMap:
-        if not self._activation_map:
-            self._activation_map = ActivationMap(self.network, self.checkpoint.arrays, self.backend)
-        return self._activation_map
+        return self._runner.activation_map
 
     def view(self, stored: np.ndarray) -> np.ndarray:
         """The part of a stored image that the network sees, with white as 1."""
@@ -212,12 +172,14 @@ class Model:
         quiet: bool = False,
         on_head_input: OnKept | None = None,
     ) -> VoteTotals:
-        with _turns.take(self), progress_bar(len(rows), "scoring", hidden=quiet) as bar:
-            size = self._batch_for(len(rows), batch or self.batch_size, (self.head_input,))
-            evaluator = self._evaluator(images, size, (self.head_input,))
-            totals = evaluator.vote_totals(rows, self.voting(vote), bar.update, on_head_input)
-        if self._fall_back_to_fp32(evaluator, [totals.probabilities]):
-            return self.vote_totals(images, rows, vote, batch, quiet, on_head_input)
+        def fields(evaluator: Evaluator) -> list[np.ndarray]:
+            evaluator.temperature, voting = self.calibration.temperature, self.voting(vote)
+            with progress_bar(len(rows), "scoring", hidden=quiet) as bar:
+                return [evaluator.vote_totals(rows, voting, bar.update, on_head_input).fields]
+
+        keep = (self.head_input,)
+        size = self._runner.batch_for(len(rows), batch or self.batch_size, keep)
+        totals = VoteTotals(self._runner.run(images, size, keep, fields)[0], self.multilabel)
         self._require_finite(totals.probabilities)
         return totals
 
@@ -238,16 +200,14 @@ class Model:
         return Scores.of(probabilities, split.labels, decision_for([self])(probabilities))
 
     def outputs(self, images: np.ndarray, rows: np.ndarray) -> Outputs:
-        logits, features = [], []
-        with _turns.take(self):
-            evaluator = self._evaluator(images, self.batch_size, self._kept_for_a_run)
-            heads = len(evaluator.plan.logits)
-            for batch in evaluator.outputs(rows, self.voting(None).views):
+        def pooled(evaluator: Evaluator) -> list[np.ndarray]:
+            logits, features, heads = [], [], len(evaluator.plan.logits)
+            for batch in evaluator.outputs(rows, self._plain_view.views):
                 logits.append(np.concatenate(batch[:heads]).reshape(heads, -1, len(self.classes)))
                 features.append(_pooled(batch[-1][0]))
-        outputs = Outputs(np.concatenate(logits, axis=1), np.concatenate(features))
-        if self._fall_back_to_fp32(evaluator, outputs):
-            return self.outputs(images, rows)
+            return [np.concatenate(logits, axis=1), np.concatenate(features)]
+
+        outputs = Outputs(*self._runner.run(images, self.batch_size, self._kept_for_a_run, pooled))
         self._require_finite(outputs.logits)
         return outputs
 
@@ -262,7 +222,7 @@ class Model:
         outputs = self._maps_at_cut(images)
         if DATA in self.activation_map.inputs:
             outputs[DATA] = np.stack([*map(self.normalised, images)])
-        with _turns.take(self):
+        with turns.take(self._runner):
             return [
                 self.activation_map.heat({name: y[at] for name, y in outputs.items()}, label)
                 for at, label in enumerate(labels)
@@ -292,85 +252,22 @@ class Model:
         if not np.isfinite(outputs).all():
             raise Failure(f"{self.path} gives outputs that are not finite")
 
-    def activations(self, images: np.ndarray, layers: Sequence[str]) -> list[np.ndarray]:
+    def activations(self, images: np.ndarray, layers: Sequence[str]) -> Sequence[np.ndarray]:
         """Each head's logits, then those layers' outputs, for stored images: N x D x H x W x C."""
-        with _turns.take(self):
-            size = self._batch_for(len(images), self.batch_size, tuple(layers))
-            if (self.batch_size, tuple(layers)) in self._evaluators:
-                size = self.batch_size  # a few spare images cost less than another plan
-            evaluator = self._evaluator(images, size, tuple(layers))
-            batches = list(evaluator.outputs(np.arange(len(images)), self.voting(None).views))
-        outputs = [np.concatenate(parts, axis=1)[0] for parts in zip(*batches, strict=True)]
-        return (
-            self.activations(images, layers)
-            if self._fall_back_to_fp32(evaluator, outputs)
-            else outputs
-        )
 
-    def _fall_back_to_fp32(self, evaluator: Evaluator, outputs: Sequence[np.ndarray]) -> bool:
-        """If these outputs overflowed fp16, moves the model to fp32, where they can be repeated.
+        def joined(evaluator: Evaluator) -> list[np.ndarray]:
+            batches = evaluator.outputs(np.arange(len(images)), self._plain_view.views)
+            return [np.concatenate(parts, axis=1)[0] for parts in zip(*batches, strict=True)]
 
-        A model that was trained in another precision may have activations past fp16's range.
-        """
-        if evaluator.backend.precision != "fp16" or all(np.isfinite(a).all() for a in outputs):
-            return False
-        with _turns.take(self):
-            self.use(in_fp32(evaluator.backend))
-        return True
+        keep, size = tuple(layers), self.batch_size
+        if (size, keep) not in self._runner.evaluators:  # spare images cost less than another plan
+            size = self._runner.batch_for(len(images), size, keep)
+        return self._runner.run(images, size, keep, joined)
 
     def features(self, images: np.ndarray) -> np.ndarray:
         """The head's input, images x features, with a feature map flattened channels first."""
         maps = self.activations(images, [self.head_input])[-1]
         return np.moveaxis(maps, -1, 1).reshape(len(images), -1).astype(np.float32)
-
-    def _evaluator(self, images: np.ndarray, size: int, keep: tuple[str, ...]) -> Evaluator:
-        if (size, keep) not in self._evaluators:
-            # Each purpose keeps a plan for a few images and one for many. --explain has two.
-            small = 1 if self.backend.is_cpu else SMALL_GPU_BATCH
-            for other, kept in list(self._evaluators):
-                if kept == keep and small not in (size, other):
-                    del self._evaluators[other, kept]
-            self._evaluators[size, keep] = self._evaluator_that_fits(images, size, keep)
-        evaluator = self._evaluators[size, keep]
-        evaluator.store.images, evaluator.temperature = images, self.calibration.temperature
-        return evaluator
-
-    def _batch_for(self, count: int, most: int, keep: tuple[str, ...]) -> int:
-        """Each batch size may need other kernels on a GPU, so it gets only two sizes."""
-        if not self.backend.is_cpu:
-            return min(SMALL_GPU_BATCH, most) if count <= 2 * SMALL_GPU_BATCH else most
-        wanted = even_batch(count, most)
-        for size, kept in self._evaluators:
-            if kept == keep and (1 - SPARE_SHARE) * size <= wanted <= size <= most:
-                return size
-        return 1 if count < FEW_ON_CPU else wanted
-
-    def _evaluator_that_fits(
-        self, images: np.ndarray, batch: int, keep: tuple[str, ...]
-    ) -> Evaluator:
-        """Results do not depend on the batch size, so it may shrink to fit the memory."""
-        backend, state = self.backend, self._state or State(self.network, self.backend.precision)
-        room = MEMORY_SHARE * backend.free_bytes()
-
-        def upload() -> None:
-            if not self._state:
-                state.upload(backend, self.checkpoint.arrays)
-                self._state = state
-
-        with ThreadPoolExecutor(1) as thread:
-            uploading = thread.submit(upload)  # mostly copying, which frees the GIL for planning
-            while True:
-                store = Streamed(images, batch)
-                evaluator = Evaluator(
-                    state, self.transform, store, batch, keep, multilabel=self.multilabel
-                )
-                if batch == 1 or backend.footprint(evaluator.programs) <= room:
-                    break
-                batch //= 2
-            prepare, forward = backend.load(evaluator.programs, meanwhile=uploading.result)
-        prepare()  # once, since the weights never change
-        evaluator.bind(backend, [lambda: None, forward])
-        return evaluator
 
 
 def _pooled(maps: np.ndarray) -> np.ndarray:

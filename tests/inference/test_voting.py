@@ -112,7 +112,7 @@ def test_on_a_gpu_only_uncertain_images_cost_passes_and_nothing_is_compiled(run,
     with contextlib.nullcontext() if device_count() else emulated():
         model = cudacnn.load(run, "cuda")
         model.predict(IMAGES)
-        [evaluator] = model.models[0]._evaluators.values()
+        [evaluator] = model.models[0]._runner.evaluators.values()
         passes, forward = [], evaluator._forward
         monkeypatch.setattr(evaluator, "_forward", lambda: passes.append(forward()))
         monkeypatch.delattr(type(evaluator.backend), "load")

@@ -13,7 +13,7 @@ import cudacnn
 from cudacnn.config import load_config
 from cudacnn.data import load_dataset
 from cudacnn.inference.metrics import Scores
-from cudacnn.inference.model import Model
+from cudacnn.inference.runner import Runner
 from cudacnn.layers import Network
 from cudacnn.report import charts, diagram, write_report
 from tests import tiny
@@ -94,8 +94,8 @@ def test_a_precision_recall_line_encloses_the_average_precision():
 
 
 def test_a_run_plans_its_network_once_more_for_calibration_and_report(tmp_path, monkeypatch):
-    plans, usual = [], Model._evaluator_that_fits
-    monkeypatch.setattr(Model, "_evaluator_that_fits", lambda *a: plans.append(a) or usual(*a))
+    plans, usual = [], Runner._evaluator_that_fits
+    monkeypatch.setattr(Runner, "_evaluator_that_fits", lambda *a: plans.append(a) or usual(*a))
     assert report(tmp_path, noise((8, 8), count=200)).images("Its class-activation map")
     assert len(plans) == 1
 
@@ -107,7 +107,7 @@ def test_the_maps_of_a_cached_trunk_need_no_network_the_second_time(tmp_path):
         [model] = cudacnn.load(tmp_path / "run", "cpu").models
         model.trunk_digest = digest and f"{digest}{tmp_path}"
         heats.append(model.heat_maps(images[chosen], [1] * len(chosen)))
-        assert len(model._evaluators) == runs
+        assert len(model._runner.evaluators) == runs
     np.testing.assert_allclose(heats[2][::-1], heats[0], atol=1e-6)
     assert np.max(heats[0]) == 1
 
