@@ -114,7 +114,7 @@ class Input(NamedTuple):
     def prefetch(self, upcoming: Pointer, channel: Value, strip: Strip) -> None:
         """One vector of channels' share of the new pixels of the strip below."""
         span = strip.length * strip.stride
-        for row in loop(self.strides[1]):
+        for row in range(strip.stride):  # most strides are square
             for j in range(0, span * lanes(), cache_line()):
                 upcoming.prefetch(row * self.grid.width * self.channels + channel * span + j)
 
@@ -165,11 +165,11 @@ def _correlate(
                 [left + i for i in range(strip.length)],
             )
             starts = [start + minimum(column, width - 1) * step for column in columns]
+            following = start + (left + strip.length) * step
             for channel in vectors(channels):
                 x.prefetch(upcoming, channel, strip)
-                with when(channel % cache_line() == 0):
-                    for column in columns:
-                        epilogue.prefetch(start + (column + strip.length) * step + channel)
+                for j in range(0, strip.length * lanes(), cache_line()):
+                    epilogue.prefetch(following + channel * strip.length + j)
                 sums = [Variable(splat(0)) for _ in columns]
                 for row, pixel in x.rows(end, left, strip):
                     filters = [(weights + channel).load(taps[row * size + t]) for t in range(size)]
