@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, panel_width
+from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, panel_width, tile_shape
 from cudacnn.kernels.cpu.jit import maths
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import Scratch, kernel, previous_task
@@ -45,15 +45,13 @@ class Rows(NamedTuple):
                 copy(self.start + row * self.stride, scratch + row * self.size, self.size)
         return self._replace(start=scratch, stride=self.size)
 
-    def times(self, panel: Pointer, result: Pointer, width: int) -> Gemm:
-        return Gemm(
-            Matrix(self.start, self.stride, 1), panel, result, self.tokens, self.size, width
-        )
+    def times(self, panel: Pointer, result: Pointer, height: int, width: int) -> Gemm:
+        a = Matrix(self.start, self.stride, 1)
+        return Gemm(a, panel, result, self.tokens, self.size, width, height=height)
 
-    def transposed_times(self, panel: Pointer, result: Pointer, width: int) -> Gemm:
-        return Gemm(
-            Matrix(self.start, 1, self.stride), panel, result, self.size, self.tokens, width
-        )
+    def transposed_times(self, panel: Pointer, result: Pointer, height: int, width: int) -> Gemm:
+        a = Matrix(self.start, 1, self.stride)
+        return Gemm(a, panel, result, self.size, self.tokens, width, height=height)
 
     def pack_transposed(self, panel: Pointer, width: int) -> None:
         """Columns past the last token repeat it."""
@@ -110,12 +108,12 @@ def _copies(op: AttentionPass) -> tuple[Scratch, Scratch]:
 
 @lower.register
 def _lower_forward(op: Attention, context: Context) -> list[Step]:
-    width = panel_width(op.tokens, context.target)
+    height, width = tile_shape(op.tokens, op.tokens, context.target)
     count = op.y.shape[0] * op.heads
     queries = Chunks.evenly(op.tokens, ceil_div(op.tokens, ceil_div(TASKS, count)), width)
     panels = _panel(op.head_size, width, context), _panel(op.tokens, width, context)
     arguments = op.qkv, op.y, op.logsumexp, Heads.of(op), queries, _copies(op), *panels
-    return [_forward(count * queries.tasks, *arguments, width=width)]
+    return [_forward(count * queries.tasks, *arguments, height=height, width=width)]
 
 
 @kernel
@@ -130,6 +128,7 @@ def _forward(
     panel: Pointer,
     scores: Pointer,
     *,
+    height: int,
     width: int,
 ) -> None:
     number, part = unravel(task, queries)
@@ -138,8 +137,8 @@ def _forward(
     k, v = k.copied(copies[0], is_new), v.copied(copies[1], is_new)
     for first in loop(*queries.bounds(part), width):
         q.part(first, width).pack_transposed(panel, width)
-        totals = _softmax_numerators(k.times(panel, scores, width), heads)
-        _multiply(v.transposed_times(scores, panel, width))
+        totals = _softmax_numerators(k.times(panel, scores, height, width), heads)
+        _multiply(v.transposed_times(scores, panel, height, width))
         for query, (largest, total) in zip(range(0, width, lanes()), totals, strict=True):
             inverse, token = 1 / total, first + query
             for at in loop(query, heads.size * width, width):
@@ -197,7 +196,8 @@ class KeySums(NamedTuple):
 
 @lower.register
 def _lower_gradient(op: AttentionGradient, context: Context) -> list[Step]:
-    width, sums_width = (panel_width(n, context.target) for n in (op.tokens, op.head_size))
+    height, width = tile_shape(op.tokens, op.tokens, context.target)
+    sums_width = panel_width(op.head_size, context.target)
     of_channels, of_keys = (_panel(rows, width, context) for rows in (op.head_size, op.tokens))
     panel_size = _panel(op.tokens, sums_width, context).count
     sums = Scratch(ceil_div(op.head_size, sums_width) * panel_size)
@@ -209,7 +209,11 @@ def _lower_gradient(op: AttentionGradient, context: Context) -> list[Step]:
         Scratch(width * sums_width),
     )
     arguments = op.qkv, op.y, op.logsumexp, op.dy, op.d_qkv, Heads.of(op), panel_size, *scratches
-    return [_gradient(op.y.shape[0] * op.heads, *arguments, width=width, sums_width=sums_width)]
+    return [
+        _gradient(
+            op.y.shape[0] * op.heads, *arguments, height=height, width=width, sums_width=sums_width
+        )
+    ]
 
 
 @kernel
@@ -228,6 +232,7 @@ def _gradient(
     sums: tuple[Pointer, Pointer],
     packed: Pointer,
     *,
+    height: int,
     width: int,
     sums_width: int,
 ) -> None:
@@ -240,9 +245,9 @@ def _gradient(
     for first in loop(0, heads.tokens, width):
         own_q, own_dy = q.part(first, width), d_results.part(first, width)
         own_q.pack_transposed(panel, width)
-        _multiply(k.times(panel, p, width))
+        _multiply(k.times(panel, p, height, width))
         own_dy.pack_transposed(dy_panel, width)
-        _multiply(v.times(dy_panel, ds, width))
+        _multiply(v.times(dy_panel, ds, height, width))
         results.part(first, width).pack_transposed(panel, width)
         for query in vectors(own_q.tokens):
             delta = Variable(splat(0))
@@ -253,7 +258,7 @@ def _gradient(
                 probability = maths.exp(p.load(at) * heads.scale - shift)
                 p.store(at, probability)
                 ds.store(at, probability * (ds.load(at) - delta.value) * heads.scale)
-        _multiply(k.transposed_times(ds, panel, width))
+        _multiply(k.transposed_times(ds, panel, height, width))
         dq.part(first, width).unpack_transposed(panel, width)
         dk_sums.add(Matrix(ds, width, 1), heads.tokens, own_q, packed, first > 0)
         dv_sums.add(Matrix(p, width, 1), heads.tokens, own_dy, packed, first > 0)
