@@ -159,9 +159,8 @@ def _softmax_numerators(product: Gemm, heads: Heads) -> list[tuple[Value, Value]
     for row in product.tiles():
         product.store_tile(row, tile := product.tile(row))
         for j, (_, largest, _) in enumerate(columns):
-            largest.value = maximum(
-                largest.value, functools.reduce(maximum, tile[j :: len(columns)])
-            )
+            in_tile = functools.reduce(maximum, tile[j :: len(columns)])
+            largest.value = maximum(largest.value, in_tile)
     for row in loop(0, heads.tokens * width, width):
         for column, largest, total in columns:
             column.store(row, weight := maths.exp((column.load(row) - largest.value) * heads.scale))
@@ -209,11 +208,8 @@ def _lower_gradient(op: AttentionGradient, context: Context) -> list[Step]:
         Scratch(width * sums_width),
     )
     arguments = op.qkv, op.y, op.logsumexp, op.dy, op.d_qkv, Heads.of(op), panel_size, *scratches
-    return [
-        _gradient(
-            op.y.shape[0] * op.heads, *arguments, height=height, width=width, sums_width=sums_width
-        )
-    ]
+    tasks = op.y.shape[0] * op.heads
+    return [_gradient(tasks, *arguments, height=height, width=width, sums_width=sums_width)]
 
 
 @kernel

@@ -115,8 +115,8 @@ class Epilogue(NamedTuple):
     @property
     def is_cheap(self) -> bool:
         """Whether it takes only a few instructions and registers for each vector."""
-        stages = [self, self.gradient] if self.gradient else [self]
-        return all(stage.activation.name in CHEAP and not stage.dropout for stage in stages)
+        stage: Epilogue | ActivationGradient = self.gradient or self
+        return stage.activation.name in CHEAP and not stage.dropout
 
     def prefetch(self, index: Value) -> None:
         activated = self.gradient.y if self.gradient else None

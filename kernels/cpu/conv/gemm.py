@@ -150,17 +150,15 @@ class Panels(NamedTuple):
             if not transposed:
                 for k in loop(first, last):
                     for j in range(0, width, lanes()):
-                        vector = load(k * stride + left + j)
-                        panel.store(
-                            k * width + j, where(lanes_below(columns - left - j), vector, 0)
-                        )
+                        present = lanes_below(columns - left - j)
+                        panel.store(k * width + j, where(present, load(k * stride + left + j), 0))
                 continue
-            for j in vectors(width):
-                starts = [minimum(left + j + i, columns - 1) * stride for i in range(lanes())]
+            for at in vectors(width):
+                starts = [minimum(left + at + i, columns - 1) * stride for i in range(lanes())]
                 for k in loop(first, last, lanes()):
                     for i, vector in enumerate(transpose([load(start + k) for start in starts])):
                         with when(k + i < last):
-                            panel.store((k + i) * width + j, vector)
+                            panel.store((k + i) * width + at, vector)
 
 
 class Filters(NamedTuple):

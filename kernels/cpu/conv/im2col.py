@@ -125,8 +125,8 @@ def _correlate(
         if not output.epilogue.is_cheap:  # beside a whole tile, its constants would be spilled
             count = 2 - height % 2
             for row in loop(0, rows, count):
-                part = [results.load(row * width + j) for j in range(0, count * width, lanes())]
-                output.epilogue.store_all(part, destinations(panel, row, count, lanes()))
+                tile = [results.load(row * width + j) for j in range(0, count * width, lanes())]
+                output.epilogue.store_all(tile, destinations(panel, row, count, lanes()))
 
 
 class Block(NamedTuple):

@@ -5,7 +5,6 @@ are formed as they are packed, and the inputs' by the task that multiplies them,
 """
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -64,7 +63,7 @@ def pays(problem: Correlation, context: Context) -> bool:
     is_matrix = problem.is_pointwise and problem.groups == 1 and problem.window == Window()
     if not is_matrix or inputs % 2 or outputs % 2 or target.vector_bytes > WIDEST_VECTOR_BYTES:
         return False
-    pixels, once = math.prod(problem.results), problem.packs_once(context)
+    pixels, once = problem.rows // problem.x.shape[0], problem.packs_once(context)
     images, weight_cost = (1, PACKED_WEIGHT_COST) if once else (problem.x.shape[0], WEIGHT_COST)
     rows, pairs = images * pixels, images * ceil_div(pixels, 2)
     _, width = gemm.tile_shape(pairs, outputs // 2, target)
@@ -74,9 +73,9 @@ def pays(problem: Correlation, context: Context) -> bool:
 
 
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
-    pixels, target = math.prod(problem.results), context.target
-    pairs = Pairs(ceil_div(pixels, 2), pixels)
-    rows = problem.x.shape[0] * pairs.per_image
+    pixels, target = problem.rows // problem.x.shape[0], context.target
+    pairs = Pairs(per_image := ceil_div(pixels, 2), pixels)
+    rows = problem.x.shape[0] * per_image
     k_size, columns = (count // 2 for count in problem.filters.shape)
     height, width = gemm.tile_shape(rows, columns, target)
     blocks, panels = Chunks.evenly(rows, BLOCK_PAIRS, height), Chunks(columns, width)
@@ -160,11 +159,11 @@ def _correlate(
     with when(previous_task() // panels.tasks != block):
         for row in loop(rows):
             pixels[2 * row], pixels[2 * row + 1] = pair = pairs(first + row)
-            starts = [x + (2 * pixel + half) * k_size for pixel in pair for half in range(2)]
+            starts = [x + (2 * pixel + i) * k_size for pixel in pair for i in range(2)]
             for k in vectors(k_size):
                 quadrants = [start.load(k) for start in starts]
-                for product, signs in enumerate(A):
-                    at = (product * blocks.size + row) * stride + k
+                for p, signs in enumerate(A):
+                    at = (p * blocks.size + row) * stride + k
                     sums.store(at, _combined(signs, quadrants))
 
     def destinations(row: Value, half: Value, step: int) -> list[Destination]:

@@ -122,7 +122,7 @@ def normal_density(x: Value) -> Value:
 
 
 def _times_tail(factor: Operand, distance: Value) -> Value:
-    """Times the chance that a normal variable exceeds `distance`, from 0 to TAIL_END."""
+    """`factor` times the chance that a normal variable exceeds a distance of up to TAIL_END."""
     if distance.element == "double":
         return factor * 0.5 * from_c_library("erfc", distance * math.sqrt(0.5))
     q = _polynomial(distance, TAIL_SERIES) + 2 ** (1 / 8)

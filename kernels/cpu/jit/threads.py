@@ -46,7 +46,7 @@ ROW = np.dtype([("function", INDEX), ("words", INDEX), ("tasks", INDEX)])
 HEADER = np.dtype([(name, INDEX) for name in ("next", "rows", "launches", "scratches", "threads")])
 COUNTER = CACHE_LINE // INDEX.itemsize  # each has a cache line to itself
 
-Worker = Callable[[int, int, None], int]
+Worker = Callable[[int, int, int | None], int]
 
 
 class Run:
@@ -56,14 +56,11 @@ class Run:
     """
 
     def __init__(self, rows: np.ndarray, scratches: np.ndarray) -> None:
-        self.threads, self._referred_to = len(scratches), [rows, scratches]
-        memory = allocate((1 + len(rows) * (1 + self.threads)) * CACHE_LINE)
-        self._header, self.address = memory[: HEADER.itemsize].view(HEADER), memory.ctypes.data
-        self._header[0] = 0, rows.ctypes.data, len(rows), scratches.ctypes.data, self.threads
-
-    def link(self, following: "Run") -> None:
-        self._following = following
-        self._header["next"] = following.address
+        memory = allocate((1 + len(rows) * (1 + len(scratches))) * CACHE_LINE)
+        header = 0, rows.ctypes.data, len(rows), scratches.ctypes.data, len(scratches)
+        memory[: HEADER.itemsize].view(HEADER)[0] = header
+        self.address, self.threads = memory.ctypes.data, len(scratches)
+        self.keeps_alive: list[object] = [memory, rows, scratches]
 
 
 class LaunchList:
@@ -87,17 +84,17 @@ class LaunchList:
         self._worker, self._owners = _worker(target), (launches, words, scratches, owners)
 
     def __call__(self) -> None:
-        run = Run(self._rows, self._scratches)
+        before = run = Run(self._rows, self._scratches)
         try:
             if run.threads > 1:
-                pool().join(run, self._worker)
-            self._work(run)
+                before = pool().join(run, self._worker)
+            self._work(run, before)
         except BaseException:  # such as Ctrl-C: no thread may still be writing when it is handled
-            self._work(run)
+            self._work(run, before)
             raise
 
-    def _work(self, run: Run) -> None:
-        while not self._worker(run.address, 0, None):
+    def _work(self, run: Run, before: Run) -> None:
+        while not self._worker(run.address, 0, None if before is run else before.address):
             time.sleep(SLEEP_SECONDS)
 
 
@@ -109,12 +106,14 @@ class Pool:
         self._lock, self._awake = threading.Lock(), set[int]()
         self._latest = Run(np.zeros(0, ROW), np.zeros(0, INDEX))
 
-    def join(self, run: Run, worker: Worker) -> None:
+    def join(self, run: Run, worker: Worker) -> Run:
+        """Returns the run before, which the caller's worker will link to this one."""
         with self._lock:
-            self._latest.link(run)
-            self._latest = run
+            before, self._latest = self._latest, run
+            before.keeps_alive.append(run)
             asleep = [number for number in range(1, run.threads) if number not in self._awake]
         self._wake(asleep, worker)
+        return before
 
     def _wake(self, numbers: list[int], worker: Worker) -> None:
         # Where no more threads may start, as when the interpreter exits, fewer do the same work.
@@ -150,8 +149,11 @@ def _worker(target: CpuTarget) -> Worker:
     return prototype(compiler.compile_function(_work, target))
 
 
-def _work(first: Pointer, thread: Value, _: Pointer) -> None:
+def _work(first: Pointer, thread: Value, before: Pointer) -> None:
     """Returns the address of the last run once it has ended, or 0 to be called again."""
+    with when(before.as_integer() != 0):  # released, so that a thread sees all that came before
+        link = before.viewed_as(HEADER).field("next").address
+        statement(f"store atomic {first.as_integer()}, {link} release, align 8")
     address = Variable(first.as_integer())
     for _run in loop(MOST_RUNS):
         run = Pointer(address.value.cast("inttoptr", "ptr").name, INDEX)
