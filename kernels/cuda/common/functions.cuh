@@ -30,14 +30,15 @@ DEVICE float hard_sigmoid(float x) { return clamp(x * (1.0f / 6) + 0.5f, 0, 1); 
 // exp(-x^2 / 2) / sqrt(2 pi), written in base 2 because that is the GPU's native exponential.
 DEVICE float normal_pdf(float x) { return exp2f(-0.72134752f * x * x - 1.32574806f); }
 
-// Formula 26.2.17 of Abramowitz and Stegun, accurate to 1e-7. Unlike erff, it shares its
-// exponential with the density, which GELU's derivative needs too.
-DEVICE float normal_cdf(float x) {
-  const float t = __fdividef(1, 1 + 0.2316419f * fabsf(x));
-  const float series = 1.781477937f + t * (-1.821255978f + t * 1.330274429f);
-  const float tail = normal_pdf(x) * t * (0.319381530f + t * (-0.356563782f + t * series));
-  return x < 0 ? tail : 1 - tail;
+// The normal distribution's mass beyond |x|, to 2e-6. The exponent is a minimax fit, weighted so
+// that GELU is within 6e-7. It takes half the instructions of erff, which a GEMM's epilogue feels.
+DEVICE float normal_tail(float x) {
+  const float a = fabsf(x);
+  const float series = -0.0522095023f + a * (0.00722390533f - a * 0.000491614995f);
+  return exp2f(-1 + a * (-1.15102275f + a * (-0.459531755f + a * series)));
 }
+
+DEVICE float normal_cdf(float x) { return x < 0 ? normal_tail(x) : 1 - normal_tail(x); }
 
 DEVICE float activate(float x) {
   switch (ACTIVATION) {
@@ -46,7 +47,7 @@ DEVICE float activate(float x) {
     case Function::tanh: return tanhf(x);
     case Function::scaled_tanh: return TANH_AMPLITUDE * tanhf(TANH_SLOPE * x);
     case Function::sigmoid: return sigmoid(x);
-    case Function::gelu: return x * normal_cdf(x);
+    case Function::gelu: return fmaxf(x, 0) - fabsf(x) * normal_tail(x);
     case Function::silu: return x * sigmoid(x);
     case Function::hard_sigmoid: return hard_sigmoid(x);
     case Function::hard_swish: return x * hard_sigmoid(x);
