@@ -95,6 +95,25 @@ template <class T> DEVICE Pack as_stored(const T*, const Pack& p) {
 #define UNROLLED _Pragma("unroll")
 #define FOR_PACK(k) UNROLLED for (int k = 0; k < 8; ++k)
 
+// A pack as it lies in memory. In a 16-bit type it takes half as many registers as its values.
+template <class T> struct StoredPack {
+  static constexpr int REGISTERS = 2 * sizeof(T);
+  uint4 chunks[REGISTERS / 4];
+
+  static DEVICE StoredPack load(const T* from) {
+    StoredPack pack;
+    UNROLLED for (int i = 0; i < REGISTERS / 4; ++i) pack.chunks[i] = ((const uint4*)from)[i];
+    return pack;
+  }
+
+  DEVICE Pack values() const { return load_pack((const T*)chunks); }
+};
+
+template <> struct StoredPack<Absent> {
+  static DEVICE StoredPack load(const Absent*) { return {}; }
+  DEVICE Pack values() const { return {}; }
+};
+
 // A ReLU's mask: bit k says whether element k is positive.
 DEVICE u8 positive_bits(const Pack& values) {
   u32 bits = 0;

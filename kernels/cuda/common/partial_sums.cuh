@@ -21,19 +21,6 @@ DEVICE float sum_column(const float* column, u32 rows, u32 row_threads) {
   return total;
 }
 
-// Adds up `values` over a block's rows of threads, of which there must be at least 8. Thread t gets
-// the total of the block's t-th channel.
-template <int MaxThreads> DEVICE float sum_over_rows(BlockShape block, const Pack& values) {
-  __shared__ float staged[8][MaxThreads + 4];  // padded as in PartialSums::reduce
-  const u32 thread = threadIdx.y * blockDim.x + threadIdx.x;
-  FOR_PACK(k) staged[k][thread] = values[k];
-  __syncthreads();
-  const u32 rows = thread < 8 * block.packs ? block.rows : 0;
-  const float total = sum_column(&staged[thread % 8][thread / 8], rows, block.packs);
-  __syncthreads();  // the next call reuses `staged`
-  return total;
-}
-
 // Two running sums for each channel: of values, and of those values times a factor.
 // Of the `ThreadsPerPack` neighbouring threads that share a pack, the first is counted.
 template <int MaxThreads, int ThreadsPerPack = 1> struct PartialSums {

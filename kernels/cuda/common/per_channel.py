@@ -16,6 +16,7 @@ MAX_BLOCKS_PER_SM = 4
 
 # A reducing kernel gets fewer blocks, since each one writes a row of partial sums.
 REDUCING_BLOCKS_PER_SM, STREAMING_BLOCKS_PER_SM = 4, 12
+STREAMING_WAVES = 4  # of a per-image grid; with fewer, the last is a long tail
 
 
 @dataclass(frozen=True)
@@ -85,22 +86,20 @@ def per_image_grid(
 ) -> PerChannelGrid:
     """The same mapping within each image, with the images along z.
 
-    If the kernel `reduces`, a block takes all of an image's pixels. So it gets fewer channels,
-    until there are enough blocks to fill the GPU, or no pixels are left to share out.
+    A block's constants and sums cost as much as several of a thread's pixels. So a kernel that
+    `reduces` runs in one wave, and its blocks take all of an image's pixels and share out the
+    channels. The blocks of any other take as many channels as they can, and share out the pixels.
     """
     images, *extent, channels = tensor.shape
     pixels, packs = math.prod(extent), ceil_div(channels, PACK)
-    unroll = _unroll(tensor, loads, target)
-    per_sm = REDUCING_BLOCKS_PER_SM if reduces else STREAMING_BLOCKS_PER_SM
-    wanted = per_sm * target.multiprocessors
-    for limit in 32, 16, 8, MIN_BLOCK_PACKS:
-        block_packs = _block_packs(packs, limit)
-        channel_blocks, block_rows = ceil_div(packs, block_packs), THREADS // block_packs
-        tiles = ceil_div(pixels, block_rows * unroll)
-        if not reduces or images * channel_blocks >= wanted or tiles <= 2:
-            break
-    row_blocks = 1 if reduces else ceil_div(wanted, images * channel_blocks)
-    grid = channel_blocks, ceil_div(tiles, ceil_div(tiles, row_blocks)), images
+    unroll, waves = _unroll(tensor, loads, target), 1 if reduces else STREAMING_WAVES
+    per_image = max(waves * blocks_per_sm * target.multiprocessors // images, 1)
+    share = max(ceil_div(packs, per_image), MIN_BLOCK_PACKS) if reduces else packs
+    block_packs = _block_packs(packs, min(share, THREADS // 2))
+    channel_blocks, block_rows = ceil_div(packs, block_packs), min(THREADS // block_packs, pixels)
+    tiles = ceil_div(pixels, block_rows * unroll)
+    row_blocks = min(max(per_image // channel_blocks, 1), ceil_div(pixels, 4 * block_rows))
+    grid = channel_blocks, 1 if reduces else row_blocks, images
     image = replace(tensor, shape=(1, *extent, channels))
     defines = _defines(tensor, blocks_per_sm, unroll)
     return PerChannelGrid(image, defines, grid, (block_packs, block_rows), tiles)

@@ -50,20 +50,6 @@ struct Image {
   {output, image, scale, bias, addend, preactivation, activated, mask, targets, argmax, \
    norm_input, norm_scale, norm_shift, mean, inverse_std}
 
-// A pack as it lies in memory. In a 16-bit type it takes half as many registers as its values.
-template <class T> struct StoredPack {
-  static constexpr int REGISTERS = 2 * sizeof(T);
-  uint4 chunks[REGISTERS / 4];
-
-  static DEVICE StoredPack load(const T* from) {
-    StoredPack pack;
-    UNROLLED for (int i = 0; i < REGISTERS / 4; ++i) pack.chunks[i] = ((const uint4*)from)[i];
-    return pack;
-  }
-
-  DEVICE Pack values() const { return load_pack((const T*)chunks); }
-};
-
 template <class T> DEVICE StoredPack<T> load_if(bool wanted, const T* from) {
   return wanted ? StoredPack<T>::load(from) : StoredPack<T>{};
 }

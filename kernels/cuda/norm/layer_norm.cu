@@ -12,12 +12,12 @@ layer_norm(const X_TYPE* __restrict__ xs, const GAMMA_TYPE* __restrict__ gammas,
            u32 row_threads, float epsilon) {
   const RowLayout layout = {channels, row_threads};
   Fragment gamma = {layout}, beta = {layout}, z = {layout};
-  gamma.load_row(gammas, 0);
-  beta.load_row(betas, 0);
+  RowReader x_reader(layout, xs, rows);
+  gamma.load(gammas);
+  beta.load(betas);
   FOR_BLOCK_ROWS(first) {
     const int row = first + layout.row_in_block;
-    z.load_row(xs, min(row, rows - 1));
-    layout.prefetch_next_row(xs, row, rows);
+    x_reader.read(z.packs, row);
     z.standardize(epsilon);
     FOR_THREAD_PACKS(i) FOR_PACK(k) {
       const float scale = given<GAMMA_TYPE> ? gamma.packs[i][k] : 1;

@@ -44,14 +44,32 @@ struct RowLayout {
     }
     return value * inverse_channels;
   }
+};
 
-  // Few blocks fit on an SM, so their loads alone would not keep the memory busy. This fetches the
-  // row that the thread loads next into L2.
-  template <class T> DEVICE void prefetch_next_row(const T* tensor, int row, int rows) const {
-    const int next = row + gridDim.x * block_rows;
+// Reads this thread's part of its rows in turn. Few blocks fit on an SM, so to keep the memory busy
+// it holds the next row in registers, and has the one after that on its way to L2.
+template <class T> struct RowReader {
+  const RowLayout& layout;
+  const T* const tensor;
+  const int rows, stride = gridDim.x * layout.block_rows;
+  StoredPack<T> next[THREAD_PACKS] = {};
+
+  DEVICE RowReader(const RowLayout& layout, const T* tensor, int rows)
+      : layout(layout), tensor(tensor), rows(rows) {
+    fetch(blockIdx.x * layout.block_rows + layout.row_in_block);
+  }
+
+  DEVICE void fetch(int row) {
     FOR_THREAD_PACKS(i) {
-      if (next < rows && is_channel(i)) prefetch_l2(tensor + offset(next, i));
+      if (!given<T> || row >= rows || !layout.is_channel(i)) continue;
+      next[i] = StoredPack<T>::load(tensor + layout.offset(row, i));
+      if (row + stride < rows) prefetch_l2(tensor + layout.offset(row + stride, i));
     }
+  }
+
+  DEVICE void read(Pack (&packs)[THREAD_PACKS], int row) {
+    FOR_THREAD_PACKS(i) packs[i] = next[i].values();
+    fetch(row + stride);
   }
 };
 
@@ -60,9 +78,9 @@ struct Fragment {
   const RowLayout& layout;
   Pack packs[THREAD_PACKS] = {};
 
-  template <class T> DEVICE void load_row(const T* rows, int row) {
+  template <class T> DEVICE void load(const T* row) {
     FOR_THREAD_PACKS(i) {
-      packs[i] = layout.is_channel(i) ? load_pack(rows + layout.offset(row, i)) : Pack{};
+      packs[i] = layout.is_channel(i) ? load_pack(row + layout.first_channel(i)) : Pack{};
     }
   }
 
@@ -107,7 +125,7 @@ struct Fragment {
 };
 
 // All of a block's threads run every iteration, since they take part in the sums. Those whose row
-// is past the end load the last row, and store nothing.
+// is past the end get their previous row again, or zeros, and store nothing.
 #define FOR_BLOCK_ROWS(first) \
   _Pragma("unroll 1") for (int first = blockIdx.x * layout.block_rows; first < rows; \
                            first += gridDim.x * layout.block_rows)

@@ -10,8 +10,7 @@ from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 # The gradient holds five values for each of a thread's channels: 120 registers with three packs.
 PACKS_PER_THREAD = 3
-# Grid sizes in blocks per SM. Each block of the gradient ends in a reduction, so it gets fewer.
-FORWARD_BLOCKS, GRADIENT_BLOCKS = 8, 2
+FORWARD_BLOCKS, GRADIENT_BLOCKS = 2, 1  # that fit on an SM; a grid is one wave
 
 
 @calls.register

@@ -16,18 +16,14 @@ layer_norm_gradient(const X_TYPE* __restrict__ xs, const GAMMA_TYPE* __restrict_
                     u32 channels, u32 row_threads, float epsilon) {
   const RowLayout layout = {channels, row_threads};
   Fragment gamma = {layout}, z = {layout}, g = {layout}, d_beta = {layout}, d_gamma = {layout};
-  gamma.load_row(gammas, 0);
+  RowReader x_reader(layout, xs, rows);
+  RowReader dy_reader(layout, dys, rows);
+  RowReader addend_reader(layout, addends, rows);
+  gamma.load(gammas);
   FOR_BLOCK_ROWS(first) {
     const int row = first + layout.row_in_block;
-    z.load_row(xs, min(row, rows - 1));
-    g.load_row(dys, min(row, rows - 1));
-    layout.prefetch_next_row(xs, row, rows);
-    layout.prefetch_next_row(dys, row, rows);
-    Fragment addend = {layout};
-    if constexpr (given<ADDEND_TYPE>) {
-      addend.load_row(addends, min(row, rows - 1));
-      layout.prefetch_next_row(addends, row, rows);
-    }
+    x_reader.read(z.packs, row);
+    dy_reader.read(g.packs, row);
     const float inverse_std = z.standardize(epsilon);
     float sum = 0, dot = 0;
     FOR_THREAD_PACKS(i) FOR_PACK(k) {
@@ -39,6 +35,8 @@ layer_norm_gradient(const X_TYPE* __restrict__ xs, const GAMMA_TYPE* __restrict_
       dot += g.packs[i][k] * z.packs[i][k];
     }
     const float mean = layout.row_mean(sum), projection = layout.row_mean(dot);
+    Fragment addend = {layout};
+    addend_reader.read(addend.packs, row);
     FOR_THREAD_PACKS(i) FOR_PACK(k) {
       float dx = (g.packs[i][k] - mean - z.packs[i][k] * projection) * inverse_std;
       if (given<ADDEND_TYPE>) dx += addend.packs[i][k];

@@ -12,24 +12,15 @@ excite(SOURCE_PARAMETERS, const GATE_TYPE* __restrict__ gates,
        const ADDEND_TYPE* __restrict__ addend, Y_TYPE* __restrict__ y, u8* __restrict__ mask) {
   const ImageThread thread(descending_image(), pixels, padded_channels, scales, shifts);
   const Pack gate = load_pack(gates + thread.in_gate());
-  FOR_TILES_DESCENDING(tile) {
-    Pack xs[UNROLL], added[UNROLL];
-    FOR_ROWS(u) {
-      xs[u] = load_pack(x + thread.in_map(tile, u));
-      added[u] = load_pack(addend + thread.in_map(tile, u));
+  thread.for_each_pixel(x, addend, [&](u32 at, const Pack& xs, const Pack& added) {
+    Pack values;
+    FOR_PACK(k) {
+      float value = thread.normalised(xs, k);
+      value = (ACTIVATES_LAST ? value : activate(value)) * gate[k];
+      if (given<ADDEND_TYPE>) value += added[k];
+      values[k] = !thread.is_channel(k) ? 0 : ACTIVATES_LAST ? activate(value) : value;
     }
-    FOR_ROWS(u) {
-      Pack values;
-      FOR_PACK(k) {
-        float value = thread.normalised(xs[u], k);
-        value = (ACTIVATES_LAST ? value : activate(value)) * gate[k];
-        if (given<ADDEND_TYPE>) value += added[u][k];
-        values[k] = !thread.is_channel(k) ? 0 : ACTIVATES_LAST ? activate(value) : value;
-      }
-      store_pack(y + thread.in_map(tile, u), values);
-      if (ACTIVATES_LAST && mask) {
-        mask[thread.in_map(tile, u) / 8] = positive_bits(as_stored(y, values));
-      }
-    }
-  }
+    store_pack(y + at, values);
+    if (ACTIVATES_LAST && mask) mask[at / 8] = positive_bits(as_stored(y, values));
+  });
 }

@@ -7,7 +7,8 @@
 #include "common/partials.cuh"
 
 // `mean` and `inverse_std` are null unless the scale is a batch norm's. Either output may be null.
-extern "C" __global__ void __launch_bounds__(THREADS)
+// With no bound on the blocks, ptxas saves registers by waiting for each load in turn.
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
 finish_gated_sums(const float* __restrict__ image_sums, int images,
                   const GATE_TYPE* __restrict__ gate,
                   const D_SQUEEZED_TYPE* __restrict__ d_squeezed, float weight,

@@ -11,26 +11,17 @@ gate_gradient(SOURCE_PARAMETERS, const DY_TYPE* __restrict__ dy, D_GATE_TYPE* __
               IMAGE_SUMS_TYPE* __restrict__ image_sums) {
   const ImageThread thread(blockIdx.z, pixels, padded_channels, scales, shifts);
   Pack gate_sums = {}, sums[4] = {};
-  FOR_TILES_ASCENDING(tile) {
-    Pack xs[UNROLL], dys[UNROLL];
-    FOR_ROWS(u) {
-      xs[u] = load_pack(x + thread.in_map(tile, u));
-      dys[u] = load_pack(dy + thread.in_map(tile, u));
+  thread.for_each_pixel(x, dy, [&](u32, const Pack& xs, const Pack& dys) {
+    FOR_PACK(k) {
+      const float normalised = thread.normalised(xs, k);
+      const float derivative = derivative_from_input(normalised), g = dys[k] * derivative;
+      gate_sums[k] += dys[k] * activate(normalised);
+      sums[0][k] += g;
+      sums[1][k] += g * xs[k];
+      sums[2][k] += derivative;
+      sums[3][k] += derivative * xs[k];
     }
-    FOR_ROWS(u) {
-      const float counted = thread.row(tile, u).in_range;
-      FOR_PACK(k) {
-        const float normalised = thread.normalised(xs[u], k);
-        const float derivative = counted * derivative_from_input(normalised);
-        const float g = dys[u][k] * derivative;
-        gate_sums[k] += counted * dys[u][k] * activate(normalised);
-        sums[0][k] += g;
-        sums[1][k] += g * xs[u][k];
-        sums[2][k] += derivative;
-        sums[3][k] += derivative * xs[u][k];
-      }
-    }
-  }
+  });
   thread.store_block_sum(d_gate + thread.image * padded_channels, gate_sums);
   if constexpr (given<IMAGE_SUMS_TYPE>) {
     UNROLLED for (int kind = 0; kind < 4; ++kind) {

@@ -11,7 +11,7 @@
 #include "common/per_channel.cuh"
 
 #define SOURCE_PARAMETERS \
-  u32 pixels, u32 padded_channels, int tiles, u32 /* the same pixels */, \
+  u32 pixels, u32 padded_channels, int /* tiles */, u32 /* the same pixels */, \
   const X_TYPE* __restrict__ x, const SCALE_TYPE* __restrict__ scales, \
   const SHIFT_TYPE* __restrict__ shifts
 
@@ -27,8 +27,37 @@ struct ImageThread : ChannelThread {
         scale(load_pack(scales + channel)),
         shift(load_pack(shifts + channel)) {}
 
-  // The offset of its pack in a map, and in a tensor that has a row for each image.
-  DEVICE u32 in_map(int tile, int u) const { return offset(image * rows + row(tile, u).index); }
+  // Calls visit(offset, a's pack, b's pack) for each of the thread's pixels. An SM has few warps,
+  // so the loads of the next UNROLL pixels start before the arithmetic of these.
+  template <class A, class B, class Visit>
+  DEVICE void for_each_pixel(const A* a, const B* b, Visit visit) const {
+    const u32 first = blockIdx.y * blockDim.y + threadIdx.y, stride = gridDim.y * blockDim.y;
+    struct {
+      StoredPack<A> a[UNROLL];
+      StoredPack<B> b[UNROLL];
+    } next = {};
+    const auto fetch = [&](u32 pixel) {
+      FOR_ROWS(u) {
+        const u32 at = offset(image * rows + pixel + u * stride);
+        if (pixel + u * stride >= rows) continue;
+        next.a[u] = StoredPack<A>::load(a + at);
+        next.b[u] = StoredPack<B>::load(b + at);
+      }
+    };
+    fetch(first);
+    #pragma unroll 1
+    for (u32 pixel = first; pixel < rows; pixel += UNROLL * stride) {
+      const auto current = next;
+      fetch(pixel + UNROLL * stride);
+      FOR_ROWS(u) {
+        const u32 at = offset(image * rows + pixel + u * stride);
+        if (pixel + u * stride >= rows) break;
+        visit(at, current.a[u].values(), current.b[u].values());
+      }
+    }
+  }
+
+  // The offset of its pack in a tensor that has a row for each image.
   DEVICE u32 in_gate() const { return offset(image); }
 
   DEVICE float scaled(float value, int k) const {
@@ -41,11 +70,17 @@ struct ImageThread : ChannelThread {
 
   // Adds up `sums` over the block's rows of threads, and stores the totals in `row`.
   template <class T> DEVICE void store_block_sum(T* row, const Pack& sums) const {
-    const float total = sum_over_rows<THREADS>(block, sums);
-    const u32 in_block = threadIdx.y * blockDim.x + threadIdx.x;
-    const u32 c = 8 * blockIdx.x * block.packs + in_block;
-    if (in_block >= 8 * block.packs || c >= padded_channels) return;
-    store(row + c, c < channels() ? total : 0);
+    __shared__ float staged[8][THREADS + 4];  // padded as in PartialSums::reduce
+    const u32 thread = threadIdx.y * blockDim.x + threadIdx.x;
+    FOR_PACK(k) staged[k][thread] = sums[k];
+    __syncthreads();
+    #pragma unroll 1
+    for (u32 in_block = thread; in_block < 8 * block.packs; in_block += block.packs * block.rows) {
+      const float total = sum_column(&staged[in_block % 8][in_block / 8], block.rows, block.packs);
+      const u32 c = 8 * blockIdx.x * block.packs + in_block;
+      if (c < padded_channels) store(row + c, c < channels() ? total : 0);
+    }
+    __syncthreads();  // the next call reuses `staged`
   }
 };
 

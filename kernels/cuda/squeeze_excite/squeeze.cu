@@ -10,13 +10,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 squeeze(SOURCE_PARAMETERS, Y_TYPE* __restrict__ y, float weight) {
   const ImageThread thread(blockIdx.z, pixels, padded_channels, scales, shifts);
   Pack sums = {};
-  FOR_TILES_ASCENDING(tile) {
-    Pack xs[UNROLL];
-    FOR_ROWS(u) xs[u] = load_pack(x + thread.in_map(tile, u));
-    FOR_ROWS(u) {
-      const float share = thread.row(tile, u).in_range ? weight : 0;
-      FOR_PACK(k) sums[k] += share * activate(thread.normalised(xs[u], k));
-    }
-  }
+  thread.for_each_pixel(x, (const Absent*)nullptr, [&](u32, const Pack& xs, const Pack&) {
+    FOR_PACK(k) sums[k] += activate(thread.normalised(xs, k));
+  });
+  FOR_PACK(k) sums[k] *= weight;
   thread.store_block_sum(y + thread.image * padded_channels, sums);
 }

@@ -30,21 +30,14 @@ squeeze_excite_gradient(SOURCE_PARAMETERS, const DY_TYPE* __restrict__ dy,
   }
   const bool live = !BATCH_STATISTICS || thread.image < step->live;
 
-  FOR_TILES_DESCENDING(tile) {
-    Pack xs[UNROLL], dys[UNROLL];
-    FOR_ROWS(u) {
-      xs[u] = load_pack(x + thread.in_map(tile, u));
-      dys[u] = load_pack(dy + thread.in_map(tile, u));
+  thread.for_each_pixel(x, dy, [&](u32 at, const Pack& xs, const Pack& dys) {
+    Pack result;
+    FOR_PACK(k) {
+      const float derivative = derivative_from_input(thread.normalised(xs, k));
+      result[k] = (dys[k] * gate[k] + pooled[k]) * derivative;
+      if (BATCH_STATISTICS) result[k] += batch.at(xs, k);
+      if (!live || !thread.is_channel(k)) result[k] = 0;
     }
-    FOR_ROWS(u) {
-      Pack result;
-      FOR_PACK(k) {
-        const float derivative = derivative_from_input(thread.normalised(xs[u], k));
-        result[k] = (dys[u][k] * gate[k] + pooled[k]) * derivative;
-        if (BATCH_STATISTICS) result[k] += batch.at(xs[u], k);
-        if (!live || !thread.is_channel(k)) result[k] = 0;
-      }
-      store_pack(dx + thread.in_map(tile, u), result);
-    }
-  }
+    store_pack(dx + at, result);
+  });
 }
