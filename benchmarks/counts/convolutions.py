@@ -63,6 +63,9 @@ def convolutions_of(program: ops.Program) -> dict[ops.Op, Convolution]:
     unfolds = {op.y: op.unfold for op in program if isinstance(op, ops.Augment)}
     found = {}
     for op in program:
+        whole = op
+        if isinstance(op, ops.DepthwisePass):  # both gradients count as dgrad
+            op = op.conv if isinstance(op, ops.ActivatedDepthwise) else op.dgrad
         match op:
             case ops.Conv():
                 direction, x, y = "fprop", op.x, op.y
@@ -80,5 +83,5 @@ def convolutions_of(program: ops.Program) -> dict[ops.Op, Convolution]:
             padding = padding[0], unfold.padding
         if y.shape[2:4] != (1, 1):
             shape = batch, (height, width), inputs, y.channels
-            found[op] = Convolution(direction, *shape, kernel, stride, padding, op.groups)
+            found[whole] = Convolution(direction, *shape, kernel, stride, padding, op.groups)
     return found

@@ -23,6 +23,7 @@ from cudacnn.kernels.ops.convolution import (
     multiply_flops,
     spectrum_shape,
 )
+from cudacnn.kernels.ops.depthwise import ActivatedDepthwise, DepthwiseGradients, DepthwisePass
 from cudacnn.kernels.ops.folding import (
     ConvStatistics,
     ConvStatisticsGradient,
@@ -104,6 +105,7 @@ __all__ = [
     "NO_ACTIVATION",
     "Accumulate",
     "Activated",
+    "ActivatedDepthwise",
     "ActivationBackward",
     "AllReduce",
     "Attention",
@@ -118,6 +120,8 @@ __all__ = [
     "ConvStatistics",
     "ConvStatisticsGradient",
     "ConvWeightGradient",
+    "DepthwiseGradients",
+    "DepthwisePass",
     "Dropout",
     "DualStep",
     "Excite",

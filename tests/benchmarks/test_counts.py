@@ -92,7 +92,7 @@ def test_compiled_counts(counted):
         assert 16 <= row["notes"]["registers"] <= 255 and row["floors"]["issue"] > 0
 
 
-@pytest.mark.parametrize("kernel, stride", [(7, 1), pytest.param(3, 2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kernel, stride", [(5, 1), pytest.param(3, 2, marks=pytest.mark.slow)])
 def test_the_depthwise_kernels_have_the_instructions_that_the_model_counts(kernel, stride):
     pytest.importorskip("cuda.bindings.nvrtc")
     layer = Layer(8, 28, 32, 32, kernel, stride, kernel // 2, groups=32)

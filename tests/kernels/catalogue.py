@@ -5,7 +5,7 @@ from cudacnn.kernels.tensor import Real
 from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
 from tests.kernels import folding, programs, squeeze_excite
 from tests.kernels.attention import attention_of
-from tests.kernels.convolutions import RESNET, Layer, as_trained
+from tests.kernels.convolutions import RESNET, Layer, as_trained, fused_depthwise
 from tests.kernels.pointwise import RELU, batch_norm_program
 from tests.kernels.samples import arena, loss_scale_of, maps, step_of, targets_of, unpadded, vectors
 
@@ -20,6 +20,8 @@ def every_kind_of_operation():
         *as_trained(RESNET[7]),
         *Layer(3, 5, 3, 10, 3, unshared=True).fused(),
         *Layer(2, 6, 16, 16, 3, groups=16).fused(),
+        *Layer(2, 8, 16, 16, 7, groups=16).fused(),
+        *fused_depthwise(Layer(2, 6, 16, 16, 3, groups=16)),
         *Layer(2, 6, 16, 16, 3, groups=4).fused(),
         *programs.fft_conv_of(*programs.FFT_IMAGES)[0],
         *programs.mixing_of(learned=True)[0],

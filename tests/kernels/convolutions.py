@@ -1,7 +1,7 @@
 """Convolutions to test with: their three operations, and random inputs for them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.records import STEP, TARGET
 from cudacnn.kernels.tensor import Real, Tensor
 from tests.kernels.harness import FP32_SUMS, compare
-from tests.kernels.pointwise import GELU
+from tests.kernels.pointwise import GELU, RELU
 
 PASSES = ("forward", "input_gradient", "weight_gradient")
 
@@ -102,6 +102,20 @@ class Layer:
                 preactivation=self.x.like("earlier preactivation"),
             ),
         ]  # fmt: skip
+
+
+def fused_depthwise(layer):
+    """After a SiLU that they compute again, and after a ReLU whose output is stored."""
+    silu, before = ops.Function("silu"), layer.x.like("preactivation")
+    activation = ops.Pointwise(before, layer.x.like("activated"), function=silu)
+    at_input = layer.input_gradient(activation=ops.ActivationBackward(silu), preactivation=before)
+    at_output = layer.input_gradient(activation=ops.ActivationBackward(RELU, None, layer.x))
+    wgrad = replace(layer.weight_gradient(), x=activation.y)
+    return [
+        ops.ActivatedDepthwise(activation, replace(layer.forward(), x=activation.y)),
+        ops.DepthwiseGradients(activation, at_input, wgrad),
+        ops.DepthwiseGradients(None, at_output, layer.weight_gradient()),
+    ]
 
 
 def random_inputs(program):

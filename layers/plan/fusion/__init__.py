@@ -14,6 +14,7 @@ The passes, in order:
     masks         the ReLU after a residual sum saves a bit of each element for its gradient
     gates         squeeze and excitation computes its map twice, and never stores it
     shortcuts     a projection shortcut joins the GEMM that adds it
+    depthwise     a depthwise convolution activates its own input, and takes both gradients at once
 
 Chains come first, because an activation costs less after a pooling than in the convolution before.
 """
@@ -23,6 +24,7 @@ from cudacnn.layers.plan.autodiff import Backward
 from cudacnn.layers.plan.fusion.accumulation import accumulate_in_place
 from cudacnn.layers.plan.fusion.chains import fuse_chains
 from cudacnn.layers.plan.fusion.consumers import take_in_consumers
+from cudacnn.layers.plan.fusion.depthwise import fuse_depthwise
 from cudacnn.layers.plan.fusion.epilogues import fuse_epilogues, fuse_statistics
 from cudacnn.layers.plan.fusion.residuals import join_shortcuts, save_masks, subsample_addends
 from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
@@ -39,7 +41,7 @@ def fuse(
         program = fusion(program)
     program = fuse_squeeze_excite(program, recomputes=memory_bound)
     if memory_bound and backward:
-        program = join_shortcuts(program)
+        program = fuse_depthwise(join_shortcuts(program))
     unfused = [*forward, *(backward.ops if backward else ())]
     unwritten = {tensor for op in unfused for tensor in op.writes() if not tensor.persistent}
     for op in program:

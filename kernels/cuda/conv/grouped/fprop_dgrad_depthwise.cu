@@ -1,17 +1,16 @@
 // fprop or dgrad of a depthwise convolution, with the fused epilogue and batch-norm moments.
 //
-// Layout: as in depthwise.cuh.
+// Layout: as in strips.cuh.
 // Threads: as in depthwise.cuh. A thread's window holds the sums of the destination's unfinished
 // rows. A step adds its source rows' products to them all, and so finishes the oldest.
-// Defines: only those of the headers.
+// Defines:
+//   ACTIVATES_SOURCE   whether the function applies to the source, in place of any epilogue
 #include "common/partial_sums.cuh"
 #include "conv/epilogue.cuh"
 #include "conv/grouped/depthwise.cuh"
 
-constexpr int FINISHED_ROWS = AxisH::PHASES;  // by each step
 // At a step, the window's first row is step * FINISHED_ROWS - LAG.
 constexpr int LAG = DGRAD ? AxisH::PADDING : WINDOW_STEPS - 1;
-constexpr int PREFETCH_ROWS = 2 * FINISHED_ROWS;  // how far ahead the epilogue's inputs go to L2
 
 using Window = float[TILE_H][TILE_W];
 
@@ -31,6 +30,9 @@ DEVICE void convolve(Window& window, const SourceStream& stream, int step,
   UNROLLED for (int r = 0; r < SOURCE_ROWS; ++r) {
     float values[SOURCE_COLUMNS];
     stream.read(step, r, values);
+    if constexpr (ACTIVATES_SOURCE) {
+      UNROLLED for (float& value : values) value = activate(value);
+    }
     UNROLLED for (int row = 0; row < TILE_H; ++row) {
       const int tap_h = DGRAD ? row : (TILE_H - 1 - row) * SOURCE_ROWS + r;
       if (tap_h >= AxisH::SIZE) continue;
@@ -40,34 +42,6 @@ DEVICE void convolve(Window& window, const SourceStream& stream, int step,
     }
   }
 }
-
-// Transposes finished rows in shared memory, from a channel of each pixel to a pack of one pixel.
-struct Transposer {
-  // Each half of a pack has its own plane. The padding puts the two planes in different banks.
-  static constexpr int PLANE_BYTES = (32 + SLOTS) * 16;
-  u32 writes_at, reads_at;
-
-  DEVICE Transposer() {
-    const u32 own = SourceStream::BYTES + threadIdx.x / 32 * FINISHED_ROWS * 2 * PLANE_BYTES;
-    const u32 lane = threadIdx.x % 32, channel = lane / SLOTS;
-    writes_at = in_register(own + channel / 4 * PLANE_BYTES + lane % SLOTS * 16 + channel % 4 * 4);
-    reads_at = in_register(own + lane * 16);
-  }
-
-  DEVICE void write(const Window& window) const {
-    UNROLLED for (int row = 0; row < FINISHED_ROWS; ++row) {
-      float* first = (float*)(dynamic_shared() + writes_at + row * 2 * PLANE_BYTES);
-      UNROLLED for (int i = 0; i < TILE_W; ++i) first[i * SLOTS * 4] = window[row][i];
-    }
-    __syncwarp();
-  }
-
-  DEVICE Pack read(int row) const {
-    const char* first = dynamic_shared() + reads_at + row * 2 * PLANE_BYTES;
-    const float4 a = *(const float4*)first, b = *(const float4*)(first + PLANE_BYTES);
-    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-  }
-};
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 fprop_dgrad_depthwise(const Working* __restrict__ source, const Working* __restrict__ weights,
@@ -81,7 +55,7 @@ fprop_dgrad_depthwise(const Working* __restrict__ source, const Working* __restr
   const u32 packs = 1 << tiling.log_packs;
   PartialSums<THREADS> sums = {{u32(size.c), packs, u32(THREADS) >> tiling.log_packs}};
   SourceStream stream(source, shape.source, 0);
-  const Transposer transposer;
+  const Transposer transposer(SourceStream::BYTES);
   float filter[TAPS];
   UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
     filter[tap] = load(weights + u32(tap * size.c + channel + pixel));
@@ -97,12 +71,19 @@ fprop_dgrad_depthwise(const Working* __restrict__ source, const Working* __restr
     const u32 start = in_register(corner + pixel * size.c + channel);
     const u32 rows = in_register(stores ? strip.bottom - strip.top : 0);
 
-    // `y` counts from the strip's top, so it wraps around while the window fills.
-    const auto finish = [&](Pack values, u32 y) {
-      const u32 at = start + y * pitch;
-      if (y + PREFETCH_ROWS < rows) epilogue.prefetch_inputs(at + PREFETCH_ROWS * pitch);
+    // `y` counts from the strip's top, so it wraps around while the window fills. The epilogue's
+    // inputs are loaded a step ahead. Prefetching them to L2 is slower, as it takes whole lines.
+    Epilogue::Inputs inputs[FINISHED_ROWS] = {};
+    const auto load_inputs = [&](u32 y) {
+      UNROLLED for (int row = 0; row < FINISHED_ROWS; ++row, ++y) {
+        if (y < rows) inputs[row] = epilogue.load_inputs(start + y * pitch);
+      }
+    };
+    const auto finish = [&](int row, u32 y) {
+      Pack values = transposer.read(row);
       if (y >= rows) return;
-      values = epilogue.apply(values, at, affine, epilogue.load_inputs(at));
+      const u32 at = start + y * pitch;
+      if (!ACTIVATES_SOURCE) values = epilogue.apply(values, at, affine, inputs[row]);
       store_pack(output + at, values);
       if (is_counted) sums.add_moments(true, as_stored(output, values));
     };
@@ -114,6 +95,7 @@ fprop_dgrad_depthwise(const Working* __restrict__ source, const Working* __restr
     const int end = (strip.bottom - 1 + LAG) / FINISHED_ROWS + 1;
     start_source(stream, strip, channel, first, end);
     u32 y = in_register(first * FINISHED_ROWS - LAG - strip.top);
+    load_inputs(y);
     Window window = {};
     const auto visit = [&](int step) {
       if (step * SOURCE_ROWS - SOURCE_PADDING < shape.source.h) {
@@ -123,7 +105,8 @@ fprop_dgrad_depthwise(const Working* __restrict__ source, const Working* __restr
         slide<true>(window);
       }
       transposer.write(window);
-      UNROLLED for (int row = 0; row < FINISHED_ROWS; ++row) finish(transposer.read(row), y++);
+      UNROLLED for (int row = 0; row < FINISHED_ROWS; ++row) finish(row, y++);
+      load_inputs(y);
     };
     for_each_step(first, end, visit, stream);
   }

@@ -1,6 +1,6 @@
 // Partial weight and bias gradients of a depthwise convolution, for wgrad_reduce.cu to add up.
 //
-// Layout: as in depthwise.cuh. `workspace` is gridDim.y x (TAPS + HAS_BIAS) x C; the bias is last.
+// Layout: as in strips.cuh. `workspace` is gridDim.y x (TAPS + HAS_BIAS) x C; the bias is last.
 // Threads: as in depthwise.cuh. A thread accumulates every tap of its channel, and its window holds
 // the rows of dy that the step's rows of x reach.
 // Defines:
@@ -8,30 +8,6 @@
 #include "conv/grouped/depthwise.cuh"
 
 constexpr int GRADIENTS = TAPS + HAS_BIAS;
-
-// Adds up the slots that have the same channels, in a fixed order. It reuses the rings' memory.
-DEVICE void write_block_sums(const float (&acc)[GRADIENTS], float* workspace, int channels,
-                             int log_packs) {
-  float(*staged)[THREADS] = (float(*)[THREADS])dynamic_shared();
-  __syncthreads();
-  UNROLLED for (int row = 0; row < GRADIENTS; ++row) staged[row][threadIdx.x] = acc[row];
-  __syncthreads();
-
-  const int packs = 1 << log_packs;
-  const int in_block = threadIdx.x & (8 * packs - 1);
-  const int channel = blockIdx.x * 8 * packs + in_block;
-  if (channel >= channels) return;
-  #pragma unroll 1
-  for (int row = threadIdx.x / 8 >> log_packs; row < GRADIENTS; row += THREADS / 8 >> log_packs) {
-    float total = 0;
-    #pragma unroll 1
-    for (int slot = in_block / 8; slot < SLOTS; slot += packs) {
-      const float* column = &staged[row][in_block % 8 * SLOTS + slot];
-      UNROLLED for (int warp = 0; warp < THREADS / 32; ++warp) total += column[32 * warp];
-    }
-    workspace[(blockIdx.y * GRADIENTS + row) * channels + channel] = total;
-  }
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_depthwise(const Working* __restrict__ x, const Working* __restrict__ dy, const Shape shape,

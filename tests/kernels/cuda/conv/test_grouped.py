@@ -7,9 +7,10 @@ import pytest
 from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.cuda.runtime.compiler import Variant
 from cudacnn.kernels.cuda.runtime.survey import H100
-from tests.emulator import CARD, cuda_backend
-from tests.kernels.convolutions import Layer, as_trained, check, random_inputs
-from tests.kernels.harness import TARGETS, bank_conflicts, compile_everywhere
+from tests.emulator import CARD, TURING, cuda_backend
+from tests.kernels.convolutions import Layer, as_trained, check, fused_depthwise, random_inputs
+from tests.kernels.harness import TARGETS, bank_conflicts, compare, compile_everywhere
+from tests.kernels.samples import normal
 
 slow = pytest.mark.slow
 
@@ -32,19 +33,20 @@ def case(layer, tier="mma", quick=False):
 def check_all_passes(layer, tier, suffix):
     """Each pass with its whole epilogue, and then fprop with moments."""
     program = [*layer.fused(), layer.forward(moments=True)]
-    kernels = [calls(op, H100)[0].kernel for op in program]
+    target = cuda_backend(tier, card=TURING if tier == "mma-fp16" else CARD).target
+    kernels = [calls(op, target)[0].kernel for op in program]
     assert set(kernels) == {f"fprop_dgrad{suffix}", f"wgrad{suffix}"}
     check(program, tier)
 
 
 @pytest.mark.parametrize("layer, tier", [
-    case(depthwise(5, (9, 17), 12, 7), quick=True),
+    case(depthwise(5, (9, 17), 12, 5), quick=True),
     case(depthwise(3, (11, 13), 136, 3, stride=2), "mma-fp16", quick=True),
     case(depthwise(3, (8, 10), 24, 5, stride=2), "plain", quick=True),
     case(depthwise(4, (6, 14), 88, 3)),
     case(depthwise(3, (7, 9), 20, 5), "plain"),
     case(depthwise(3, (12, 15), 16, 7, stride=2)),
-    case(depthwise(3, 2, 8, 7)),
+    case(depthwise(3, 2, 8, 7), "plain"),
     case(depthwise(3, (8, 9), 8, (2, 4), (2, 1), (0, 3))),
     case(depthwise(3, (6, 12), 8, (9, 2), (1, 2), (4, 0))),
     case(depthwise(3, (5, 8), 8, 1, stride=2, padding=2)),
@@ -58,7 +60,32 @@ def test_depthwise(layer, tier):
 
 
 @pytest.mark.parametrize("layer, tier", [
+    case(depthwise(5, (9, 17), 12, 7), quick=True),
+    case(depthwise(3, 2, 8, 7)),
+    case(depthwise(2, (19, 7), 40, 7, padding=0)),
+    case(depthwise(3, (5, 14), 32, (6, 7), padding=(5, 2))),
+    case(depthwise(3, (14, 9), 24, (7, 6), padding=(1, 5))),
+])  # fmt: skip
+def test_depthwise_on_tensor_cores(layer, tier):
+    check_all_passes(layer, tier, "_toeplitz")
+
+
+@pytest.mark.parametrize("layer, tier", [
+    case(depthwise(3, (11, 13), 40, 3, stride=2), quick=True),
+    case(depthwise(2, (26, 7), 12, 5), "plain"),
+    case(depthwise(2, (45, 14), 16, 5, stride=2), "mma-fp16"),
+    case(depthwise(3, (8, 9), 8, (2, 4), (2, 1), (0, 3))),
+    case(depthwise(3, (5, 8), 72, 1, stride=2, padding=2)),
+    case(depthwise(2, (12, 10), 8, 3, stride=2, padding=0)),
+])  # fmt: skip
+def test_fused_depthwise_passes(layer, tier):
+    program = fused_depthwise(layer)
+    compare(program, normal(*(t for op in program for t in op.reads())), tier=tier)
+
+
+@pytest.mark.parametrize("layer, tier", [
     case(depthwise(2, (26, 7), 16, 5), quick=True),
+    case(depthwise(2, (27, 7), 16, 7)),
     case(depthwise(2, (45, 14), 16, 5, stride=2)),
     case(depthwise(2, (37, 8), 8, 3, stride=2, padding=0), "mma-fp16"),
 ])  # fmt: skip
@@ -67,8 +94,9 @@ def test_a_small_batch_is_divided_into_bands_of_rows(layer, tier):
     check(layer.unfused(), tier)
 
 
-def test_a_block_takes_several_tiles():
-    layer = depthwise(11, (4, 21), 32, 5)
+@pytest.mark.parametrize("kernel", [5, 7])
+def test_a_block_takes_several_tiles(kernel):
+    layer = depthwise(11, (4, 21), 32, kernel)
     backend = cuda_backend("mma", card=replace(CARD, multiprocessors=1))
     for launch in (calls(op, backend.target)[0] for op in layer.unfused()):
         assert launch.choices["BAND_TILES"] > launch.grid[1]
@@ -81,10 +109,11 @@ def test_a_networks_depthwise_layers_share_their_kernels():
     assert len(variants) == 3
 
 
-def test_depthwise_has_no_bank_conflicts():
-    program = depthwise(2, (26, 7), 32, 5).unfused()
+@pytest.mark.parametrize("kernel, method", [(5, "depthwise"), (7, "toeplitz")])
+def test_depthwise_has_no_bank_conflicts(kernel, method):
+    program = depthwise(2, (26, 7), 32, kernel).unfused()
     conflicts = bank_conflicts(program, random_inputs(program))
-    assert conflicts["fprop_dgrad_depthwise"] == conflicts["wgrad_depthwise"] == 0
+    assert conflicts[f"fprop_dgrad_{method}"] == conflicts[f"wgrad_{method}"] == 0
 
 
 @pytest.mark.parametrize("layer, tier", [
@@ -137,4 +166,6 @@ OLDEST_AND_NEWEST = [t for t in TARGETS if t.capability in (75, 100) and t.tier 
 ])  # fmt: skip
 def test_real_layers_stay_in_registers(layer, targets):
     program = [*as_trained(layer)[:2], layer.weight_gradient(bias=True)]
+    if layer.groups == layer.inputs and layer.kernel <= 5:
+        program += fused_depthwise(layer)[:2]
     assert not [usage for usage in compile_everywhere(program, targets) if usage.stack_bytes]
