@@ -128,8 +128,10 @@ def depthwise_step(defines: Defines, conv: Convolution) -> tuple[float, float]:
     reading = 17 + source_rows * (columns + 6 * ceil_div(columns, 8))
     if conv.direction == "wgrad":  # it reads a row of dy too, and moves its window
         return fmas, reading + 20 + tile_w * (defines["TILE_H"] + defines["HAS_BIAS"])
-    loads = sum(defines[f"HAS_{name}"] for name in ("ADDEND", "ACTIVATED"))
     function = ACTIVATION_INSTRUCTIONS.get(defines["FUNCTION"], 48)
+    if "ACTIVATES_X" in defines:  # both gradients at once
+        return 2 * fmas, reading + finished_rows * (50 + 2 * function)
+    loads = sum(defines[f"HAS_{name}"] for name in ("ADDEND", "ACTIVATED"))
     function = function + 40 if function and conv.direction == "dgrad" else function
     epilogue = 24 + 8 * defines["HAS_BIAS"] + 20 * loads + 26 * defines["SUMS"] + function
     return fmas, reading + finished_rows * epilogue
