@@ -32,13 +32,13 @@ class Threshold(NamedTuple):
     images: int  # that the metric is a share of
 
     @property
-    def images_needed(self) -> float:
-        """With fewer, even a perfect record is no proof of the target, at 95% confidence."""
-        return math.ceil(math.log(0.05) / math.log(self.target)) if self.target < 1 else math.inf
-
-    @property
     def too_few_images(self) -> bool:
-        return self.images < self.images_needed
+        return self.images < images_needed(self.target)
+
+
+def images_needed(target: float) -> float:
+    """With fewer, even a perfect record is no proof of the target, at 95% confidence."""
+    return math.ceil(math.log(0.05) / math.log(target)) if target < 1 else math.inf
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Decision:
                 f"(95% interval of the {each.metric}: {low:.1%} to {high:.1%})"
             )
             if each.too_few_images:
-                needed = each.images_needed
+                needed = images_needed(each.target)
                 yield (
                     f"That rests on {counted(each.images, 'image')}, too few to promise a "
                     f"{each.metric} of {100 * each.target:g}%"
@@ -153,8 +153,12 @@ def _choose(name: str, curve: Curve, metric: Metric, target: float) -> Threshold
         problem = f"no threshold gives `{name}` a precision of {100 * target:g}% on held-out images"
         raise InputError(f"{problem}; the most is {curve.precision.max():.1%}")
     images = positives if metric == "recall" else int(curve.taken[at])
-    figures = _threshold_at(curve, at), float(curve.recall[at]), float(curve.precision[at])
-    return Threshold(metric, target, *figures, images)
+    threshold = _threshold_at(curve, at)
+    if metric == "recall" and images < images_needed(target) and threshold > 0.5:
+        # A few easy images must not make a class harder to find than it was without a threshold.
+        at, threshold = np.flatnonzero(curve.probabilities >= 0.5)[-1], 0.5
+    figures = float(curve.recall[at]), float(curve.precision[at])
+    return Threshold(metric, target, threshold, *figures, images)
 
 
 def _threshold_at(curve: Curve, at: int) -> float:

@@ -6,7 +6,8 @@ import pytest
 
 import cudacnn
 from cudacnn.errors import InputError
-from cudacnn.inference.thresholds import Decision, best_f1_thresholds
+from cudacnn.inference.metrics import Curve
+from cudacnn.inference.thresholds import Decision, _choose, best_f1_thresholds
 
 CLASSES = ["good", "de=fect", "unknown"]
 CONFIG = {"network": [{"type": "SoftMax"}], "train": {"epochs": 3}, "report": False}
@@ -80,6 +81,15 @@ def test_too_few_images_are_said_to_be_and_folds_pool_theirs(tmp_path, capsys):
     assert found["one"]["too_few_images"] and found["folds"]["held_out"]["images"] > 80
     twice = cudacnn.load([tmp_path / "one"] * 2).test(recall="de=fect=0.95")
     assert twice["thresholds"]["de=fect"] == found["one"]
+
+
+@pytest.mark.parametrize("positives, is_few", [(3, True), (100, False)])
+def test_a_few_easy_images_do_not_raise_a_threshold_past_one_half(positives, is_few):
+    probabilities = np.array([0.99] * positives + [0.7, 0.4, 0.1])
+    curve = Curve.of(probabilities, probabilities > 0.9)
+    chosen = _choose("a", curve, "recall", 0.9)
+    assert (chosen.probability == 0.5) == chosen.too_few_images == is_few
+    assert chosen.precision == positives / (probabilities >= chosen.probability).sum()
 
 
 @pytest.mark.parametrize(
