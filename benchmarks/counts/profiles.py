@@ -11,6 +11,7 @@ from benchmarks.counts.convolutions import convolutions_of
 from cudacnn.kernels.cuda.launch import Defines, GpuTarget, Launch
 from cudacnn.kernels.cuda.runtime import survey
 from cudacnn.kernels.cuda.runtime.tasks import Task
+from cudacnn.kernels.ops import ConvWeightGradient, Op
 
 
 @dataclass(frozen=True)
@@ -46,15 +47,24 @@ class Profile:
 
 def describe(network: str, tasks: Sequence[Task], target: GpuTarget) -> Profile:
     """A record for each call of the tasks, without times."""
-    convolutions, records = convolutions_of([task.op for task in tasks]), []
+    convolutions, records = (
+        convolutions_of([op for task in tasks for op in _with_wgrad(task.op)]),
+        [],
+    )
     for task, call in ((each, call) for each in tasks for call in each.calls):
         names = survey.kernel_name(call), task.writes[0].name, type(task.op).__name__
         counts = survey.flops(call), survey.bytes_moved(task, call, target)
         setup = ()
         if isinstance(call, Launch):
             setup = call.grid, call.block, call.shared_bytes, call.settings
-        records.append(Record(*names, str(convolutions.get(task.op, "")), *counts, *setup))
+        op = _with_wgrad(task.op)[-1 if names[0].startswith("wgrad") else 0]
+        records.append(Record(*names, str(convolutions.get(op, "")), *counts, *setup))
     return Profile(network, target.tier, records, longest_chain(tasks))
+
+
+def _with_wgrad(op: Op) -> list[Op]:
+    """The operation, and then any wgrad that it has taken in."""
+    return [op, *(part for part in op.unfused()[1:] if isinstance(part, ConvWeightGradient))]
 
 
 def load_profiles(folder: Path) -> list[Profile]:

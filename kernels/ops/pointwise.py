@@ -1,11 +1,14 @@
 """Memory-bound operations: activations, batch norm, pooling and merging."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from cudacnn.kernels.ops.base import Op, Producer
 from cudacnn.kernels.ops.window import Window
 from cudacnn.kernels.tensor import Tensor
+
+if TYPE_CHECKING:
+    pass
 
 FunctionName = Literal[
     "identity", "relu", "leaky_relu", "tanh", "scaled_tanh", "sigmoid", "gelu", "silu",
@@ -226,7 +229,7 @@ Scaling = ScaleBackward | LearnedScaleBackward | BatchNormBackward
 
 
 @dataclass(frozen=True, eq=False)
-class PointwiseGradient(Producer["PointwiseGradient"]):
+class PointwiseGradient(Producer["PointwiseGradient | ConvWeightGradient"]):
     """Takes dy back through a Pointwise's stages. Outputs that are None are not computed.
 
         g = unpool(dy * derivative),   d_addend = g,   d_shift = sum(g),   dx = scaling(g)
@@ -235,6 +238,7 @@ class PointwiseGradient(Producer["PointwiseGradient"]):
     and a kernel that has both may choose. All stages name the same x and scale.
 
     With a `batch_norm`, there may be a `consumer` that does nothing but unpool a 2 x 2 max pooling.
+    A dense wgrad that does not accumulate may be the consumer of either.
     """
 
     WRITES = ("dx", "d_addend", "d_scale", "d_shift")
@@ -256,6 +260,11 @@ class PointwiseGradient(Producer["PointwiseGradient"]):
         """`scaling`, if the gradient flows through the batch's own statistics."""
         norm = self.scaling
         return norm if isinstance(norm, BatchNormBackward) and norm.step else None
+
+    @property
+    def unpooling_after(self) -> PoolingBackward | None:
+        """That of its consumer."""
+        return self.consumer.unpooling if isinstance(self.consumer, PointwiseGradient) else None
 
     @property
     def x(self) -> Tensor | None:

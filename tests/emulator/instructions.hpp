@@ -63,25 +63,40 @@ Halves read_operand(u64 descriptor, Major major, u32 first, u32 count) {
   return halves;
 }
 
-void start_product(float* d, int n, u64 a, Major a_major, u64 b, Major b_major, bool accumulate) {
+// Gives an operand's values, by k first, when its product is computed.
+using Operand = std::function<void(float*)>;
+
+Operand watch(u64 descriptor, Major major, int first, int count) {
+  return [=, before = read_operand(descriptor, major, first, count)](float* out) {
+    const Halves halves = unchanged(before, read_operand(descriptor, major, first, count));
+    for (int k = 0; k < 16; ++k)
+      for (int i = 0; i < count; ++i) *out++ = widen(halves[major == Major::K ? 16 * i + k : k * count + i]);
+  };
+}
+
+Operand watch(const std::array<const u32*, 32>& fragments) {
+  return [=](float* out) {
+    for (int k = 0; k < 16; ++k)
+      for (int row = 0; row < 16; ++row)
+        *out++ = widen(fragments[row % 8 * 4 + k % 8 / 2][k / 8 * 2 + row / 8] >> k % 2 * 16);
+  };
+}
+
+// A is in `registers`, unless that is null.
+void start_product(float* d, int n, const u32* registers, u64 a, Major a_major, u64 b, Major b_major) {
   if ((self | 127) >= blockDim.x * blockDim.y * blockDim.z) fail("wgmma in an incomplete warpgroup");
   if (!warps[self / 32].fenced) fail("no wgmma_fence before the first wgmma");
-  meet("wgmma", ~0u, std::pair(d, std::tuple(n, a, b, accumulate)), [&](auto of) {
+  meet("wgmma", ~0u, std::pair(std::pair(d, registers), std::tuple(n, a, b)), [&](auto of) {
     std::array<float*, 32> sums;
+    std::array<const u32*, 32> fragments;
     for (int i = 0; i < 32; ++i) {
       if (of(i).second != of(0).second) fail("the lanes of a wgmma disagree on its operands");
-      sums[i] = of(i).first;
+      std::tie(sums[i], fragments[i]) = of(i).first;
     }
-    const auto watch = [](u64 descriptor, Major major, int first, int count) {
-      return [=, before = read_operand(descriptor, major, first, count)](float* out) {
-        const Halves halves = unchanged(before, read_operand(descriptor, major, first, count));
-        for (int k = 0; k < 16; ++k)
-          for (int i = 0; i < count; ++i) *out++ = widen(halves[major == Major::K ? 16 * i + k : k * count + i]);
-      };
-    };
-    warps[self / 32].products.add([=, get_a = watch(a, a_major, self / 32 % 4 * 16, 16), get_b = watch(b, b_major, 0, n)] {
+    const Operand get_a = registers ? watch(fragments) : watch(a, a_major, self / 32 % 4 * 16, 16);
+    warps[self / 32].products.add([=, get_b = watch(b, b_major, 0, n)] {
       float left[16 * 16], right[16 * 256];
-      get_a(left), get_b(right), multiply(sums, n, left, right, accumulate);
+      get_a(left), get_b(right), multiply(sums, n, left, right, true);
     });
   });
 }

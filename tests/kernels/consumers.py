@@ -28,7 +28,7 @@ def conv_then_pool(layer, bias=False, moments=False, scale=False, **activation):
     return [conv, replace(pool, x=conv.y, scale=affine[0], shift=affine[1], statistics=statistics)]
 
 
-def _unpooling(dy, odd, **activation):
+def unpooling(dy, odd, **activation):
     """Its argmax indices are random, and `odd` adds a row or a column that no window covers."""
     _, unpool = pointwise.layer(_doubled(dy.shape, odd), dy.shape, MAX_2X2, **activation)
     unpool.unpooling.argmax.initial = np.random.default_rng(0).integers(4, size=dy.shape)
@@ -37,7 +37,7 @@ def _unpooling(dy, odd, **activation):
 
 def dgrad_then_unpool(layer, odd=(0, 0), **activation):
     dgrad = layer.input_gradient()
-    return [dgrad, _unpooling(dgrad.dx, odd, **activation)]
+    return [dgrad, unpooling(dgrad.dx, odd, **activation)]
 
 
 def dgrad_then_norm(layer, function=RELU, pools=None, residual=False, after_pool=None, **options):
@@ -57,4 +57,4 @@ def dgrad_then_norm(layer, function=RELU, pools=None, residual=False, after_pool
         program.insert(1, ops.Pointwise(shortcut, forward.addend, *affine))
         if function.backward_from_output:
             program[-1] = replace(program[-1], preactivation=None)
-    return [*program, _unpooling(backward.dx, after_pool)] if after_pool else program
+    return [*program, unpooling(backward.dx, after_pool)] if after_pool else program

@@ -4,18 +4,20 @@ from dataclasses import replace
 from unittest import mock
 
 from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
+from cudacnn.kernels.cuda.conv.sm90.wgrad_tiles import WGRAD_SHAPES, WgradTile
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import SplitK
 
 
 def forced_tile(tile):
-    """Forces the choice of a tile, and so of the kernel."""
+    """Forces the choice of a tile, and so of the kernel. A wgmma wgrad gets one that it has."""
 
     def choose(options, _):
-        gemm = next(gemm for gemm, offered in options if type(offered) is type(tile))
-        if getattr(tile, "ping_pong", False) and not gemm.epilogue:  # a wgrad has one tile a block
-            return gemm, replace(tile, ping_pong=False)
-        return gemm, tile
+        own = tile
+        if isinstance(tile, WgmmaTile) and not options[0][0].epilogue:
+            m, n = (tile.m, tile.n) if (tile.m, tile.n) in WGRAD_SHAPES else WGRAD_SHAPES[-1]
+            own = WgradTile(m, n, m // 16, 1, tile.k, tile.stages, split_k=tile.split_k)
+        return next(gemm for gemm, offered in options if type(offered) is type(own)), own
 
     return mock.patch.object(tiles, "choose", choose)
 

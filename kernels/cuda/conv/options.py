@@ -7,7 +7,7 @@ import functools
 
 from cudacnn.kernels.cuda.conv.few_channels import tiles as few_channels
 from cudacnn.kernels.cuda.conv.geometry import Geometry
-from cudacnn.kernels.cuda.conv.sm90 import halo, im2col
+from cudacnn.kernels.cuda.conv.sm90 import halo, im2col, wgrad_tiles
 from cudacnn.kernels.cuda.gemm.tiles import (
     FEW_CHANNELS,
     EpilogueCost,
@@ -47,22 +47,25 @@ def fprop_dgrad_options(
 def wgrad_options(
     geometry: Geometry, weight_rows: int, has_bias: bool, target: GpuTarget
 ) -> tuple[Option, ...]:
+    gemm = wgrad_shape(geometry, weight_rows + has_bias, target)
+    options: list[Option] = []
+    if weight_rows and im2col.supports(geometry, target):
+        options += wgrad_tiles.wgrad_options(geometry, gemm, has_bias, target)
+    if weight_rows and few_channels.supports(geometry, target):
+        options += few_channels.wgrad_options(geometry, gemm, target)
+    return *gemm_options(gemm, target, options, geometry.tile_fits_group), *options
+
+
+def wgrad_shape(geometry: Geometry, rows: int, target: GpuTarget) -> GemmShape:
     elements = _source_size(geometry) + geometry.pixels * geometry.out_channels
-    gemm = GemmShape(
-        weight_rows + has_bias,
+    return GemmShape(
+        rows,
         geometry.out_channels,
         geometry.pixels,
         windows_along_k=geometry.taps > 1,
         operand_bytes=elements * element_bytes(target),
         narrow_taps=_narrow_taps(geometry),
     )
-    options: list[Option] = []
-    if weight_rows and im2col.supports(geometry, target):
-        options += im2col.wgrad_options(geometry, gemm, has_bias, target)
-        options += halo.wgrad_options(geometry, gemm, target)
-    if weight_rows and few_channels.supports(geometry, target):
-        options += few_channels.wgrad_options(geometry, gemm, target)
-    return *gemm_options(gemm, target, options, geometry.tile_fits_group), *options
 
 
 def _narrow_taps(geometry: Geometry) -> int:

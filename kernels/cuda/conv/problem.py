@@ -12,7 +12,8 @@ from cudacnn.kernels.cuda.launch import Define, GpuTarget, Launch, stored_shape
 from cudacnn.kernels.ops import Conv, ConvInputGradient, ConvWeightGradient, multiply_flops
 from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
-REDUCE_THREADS = 128
+REDUCE_THREADS, REDUCE_IN_FLIGHT = 256, 8
+MAX_REDUCE_GROUPS = 32  # so that each group of threads still reads whole lines
 
 
 @dataclass(frozen=True)
@@ -112,15 +113,18 @@ class WgradProblem:
 
     def reduce(self, workspace: Tensor) -> Launch:
         splits, rows, columns = workspace.shape
-        vectors = 32 if splits <= 8 else 16 if splits <= 32 else 4  # leaves each lane a few splits
-        warps = ceil_div(rows * columns, 4 * vectors)
-        sizes = splits, rows * columns, self.weight_rows * columns, vectors.bit_length() - 1
+        groups = min(1 << ((splits - 1) // REDUCE_IN_FLIGHT).bit_length(), MAX_REDUCE_GROUPS)
+        vectors, sizes = (
+            REDUCE_THREADS // groups,
+            (splits, rows * columns, self.weight_rows * columns),
+        )
+        defines = {"THREADS": REDUCE_THREADS, "IN_FLIGHT": REDUCE_IN_FLIGHT}
         return Launch(
             "conv/wgrad_reduce.cu",
             "wgrad_reduce",
-            {"ACCUMULATE": self.op.accumulate, "THREADS": REDUCE_THREADS},
-            (ceil_div(32 * warps, REDUCE_THREADS),),
-            (REDUCE_THREADS,),
+            defines | {"ACCUMULATE": self.op.accumulate},
+            (ceil_div(rows * columns, 4 * vectors),),
+            (vectors, groups),
             (workspace, self.op.d_weights, self.op.d_bias, *map(np.int32, sizes)),
         )
 

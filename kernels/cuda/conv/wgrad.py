@@ -6,11 +6,12 @@ import numpy as np
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm
+from cudacnn.kernels.cuda.conv.few_channels import norm_gradient
 from cudacnn.kernels.cuda.conv.few_channels import tiles as few_channels
 from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
-from cudacnn.kernels.cuda.conv.options import wgrad_options
+from cudacnn.kernels.cuda.conv.options import wgrad_options, wgrad_shape
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
-from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
+from cudacnn.kernels.cuda.conv.sm90.wgrad_tiles import WgradTile
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK, Tile
 from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls
@@ -37,6 +38,23 @@ def _wgrad(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
             return [direct.wgrad(problem, groups, target)]
 
 
+def wgrad_through_norm(norm: PointwiseGradient, target: GpuTarget) -> list[Call]:
+    """The last pass of a batch norm's gradient and its consumers in one kernel, or else nothing."""
+    op = norm.unfused()[-1]
+    assert isinstance(op, ConvWeightGradient)
+    problem = WgradProblem.of(op)
+    geometry = problem.geometry.then_pooled() if norm.unpooling_after else problem.geometry
+    if not (few_channels.supports(geometry, target) and norm_gradient.supports(norm)):
+        return []
+    gemm = wgrad_shape(geometry, problem.rows, target)
+    options = few_channels.wgrad_options(geometry, gemm, target, norm)
+    for _, tile in options:
+        assert isinstance(tile, few_channels.FewChannelsTile)
+        if tile.penalty(gemm, target) == 1:
+            return few_channels.wgrad(problem, gemm, tile, target, norm)
+    return []
+
+
 def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
     op, geometry = problem.op, replace(problem.geometry, gemm_groups=problem.op.groups).flattened()
     problem = replace(problem, geometry=geometry)
@@ -44,7 +62,7 @@ def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:
     gemm, tile = tiles.choose(options, target)
     if isinstance(tile, few_channels.FewChannelsTile):
         return few_channels.wgrad(problem, gemm, tile, target)
-    if isinstance(tile, WgmmaTile):
+    if isinstance(tile, WgradTile):
         return _wgmma_calls(problem, gemm, tile, target)
     return _cp_async_calls(problem, gemm, tile, target)
 
@@ -73,12 +91,12 @@ def _cp_async_calls(
 
 
 def _wgmma_calls(
-    problem: WgradProblem, gemm: GemmShape, tile: WgmmaTile, target: GpuTarget
+    problem: WgradProblem, gemm: GemmShape, tile: WgradTile, target: GpuTarget
 ) -> list[Call]:
     """One kernel serves with and without a bias; see sm90/wgrad.cuh."""
     op, geometry, splits = problem.op, problem.geometry, tile.split_k.splits
     splitting, results, reduction = problem.split(SplitK(splits, separate_reduce=True))
-    defines = geometry.defines() | tile.defines(target) | tile.wgrad_defines(geometry) | splitting
+    defines = geometry.defines() | tile.defines(target) | tile.own_defines(geometry) | splitting
     counts = np.int32(problem.weight_rows), divisor(ceil_div(gemm.n, tile.n))
     launch = Launch(
         f"conv/sm90/wgrad_{tile.method}.cu",
@@ -86,7 +104,7 @@ def _wgmma_calls(
         defines | {"HAS_BIAS": False, "EVEN_N": False},
         (tile.count(gemm), splits),
         (tile.threads,),
-        (*tile.wgrad_operands(geometry, op.x, op.dy), geometry.shape(), *results, *counts),
+        (*tile.operands(geometry, op.x, op.dy), geometry.shape(), *results, *counts),
         tile.shared_bytes(gemm, target),
         multiply_flops(op),
         tile.choices(gemm),

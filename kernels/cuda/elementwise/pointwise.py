@@ -10,6 +10,7 @@ from cudacnn.kernels.cuda.common.functions import function_defines
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, axis_defines, element_types
 from cudacnn.kernels.cuda.common.partials import finish_sums
 from cudacnn.kernels.cuda.common.per_channel import MAX_BLOCKS_PER_SM, per_channel_grid
+from cudacnn.kernels.cuda.conv.wgrad import wgrad_through_norm
 from cudacnn.kernels.cuda.launch import (
     Argument,
     Call,
@@ -27,6 +28,7 @@ from cudacnn.kernels.ops import (
     Activated,
     BatchNormBackward,
     Broadcast,
+    ConvWeightGradient,
     Dropout,
     Function,
     Pointwise,
@@ -112,6 +114,12 @@ def _pointwise_gradient(op: PointwiseGradient, target: GpuTarget) -> list[Call]:
 def batch_norm_dx(op: PointwiseGradient, partials: Tensor, target: GpuTarget) -> list[Call]:
     """The rest of batch norm's gradient, once some kernel has left the partial sums."""
     op = _with_sums(op)
+    if isinstance(wgrad := op.unfused()[-1], ConvWeightGradient):
+        if fused := wgrad_through_norm(op, target):
+            return [*finish_sums(partials, op.d_shift, op.d_scale), *fused]
+        unpool = op.consumer if isinstance(op.consumer, PointwiseGradient) else None
+        op = replace(op, consumer=unpool and replace(unpool, consumer=None))
+        return [*batch_norm_dx(op, partials, target), *calls(wgrad, target)]
     launch, _ = _gradient_pass(op, target, partials)
     blocks_per_sm = ceil_div(math.prod(launch.grid), target.multiprocessors)
     read = blocks_per_sm * target.bytes(partials) / launch.grid[0]
@@ -150,8 +158,8 @@ def _gradient_pass(
     x = op.x if before or op.d_scale else None
     scale = op.scaling.scale if op.scaling else before.scale if before else None
     shift, addend = (before.shift, before.addend) if before else (None, None)
-    last = op.consumer or op
-    dx, x_argmax = last.dx, last.unpooling.argmax if op.consumer and last.unpooling else None
+    dx = op.consumer.dx if isinstance(op.consumer, PointwiseGradient) else op.dx
+    x_argmax = op.unpooling_after.argmax if op.unpooling_after else None
 
     windows = math.prod(map(ceil_div, window.span, window.stride))
     cell = 1 if addend or op.consumer else _cell_side(window)

@@ -46,16 +46,12 @@ DEVICE bool reduce_splits(float (&acc)[Rows][Columns], int tree, float4* workspa
         slot(split)[32 * i] = make_float4(v[0], v[1], v[2], v[3]);
         v[0] = v[1] = v[2] = v[3] = 0;
       }
-      __threadfence();  // release: the stores above are visible before the counter moves
-      __syncwarp();
-
       // A node's counter has the index of its second child, which is second in no other node.
       int* counter = counters + tree * splits + first + spacing;
-      const u32 arrived = lane == 0 ? atomicAdd(counter, 1) : 0;
-      if (__shfl_sync(FULL_MASK, arrived, 0) != children - 1) return false;
-      if (lane == 0) *counter = 0;
-      __threadfence();  // acquire
-      __syncwarp();
+      __syncwarp();  // so that the first lane releases the whole warp's stores
+      const int is_last = lane == 0 && arrives_last(counter, children);
+      if (!__shfl_sync(FULL_MASK, is_last, 0)) return false;
+      __syncwarp();  // and acquires for the whole warp
 
       #pragma unroll 1
       for (u32 batch = 0; batch < children; batch += IN_FLIGHT) {

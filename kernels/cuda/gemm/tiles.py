@@ -29,11 +29,11 @@ REGISTERS_PER_SM = 65536
 MANY_ACCUMULATORS = 96  # for each thread; with more, a kernel is at the limit of 255 registers
 LONG_K_TILES = 64  # a block with more k-tiles is always split, unless half the GPU is busy
 FAN_IN = 8  # of split-K's reduction tree
-SEPARATE_REDUCE_FLOPS = 2e9  # a smaller wgrad takes one launch, as small steps are bound by them
-# A larger one is split until it fills this share of the SMs, unless its K is so short that the
-# partial results would outweigh its operands.
-FULL_SHARE, LONG_K = 0.9, 8192
-SPLITS_IN_FLIGHT = 64  # in wgrad_reduce.cu
+SMALL_FLOPS = 15e6  # for each SM; a GEMM with fewer is bound by latencies
+# A second launch adds up a wgrad's splits, unless it is small and has at most this many.
+MAX_TREE_SPLITS = FAN_IN**4
+# That launch, as fitted to an H100. The splits cost about as much as a trip to DRAM and back.
+REDUCE_CYCLES, SPLITS_BANDWIDTH = 2000, 8
 TURING_STAGES = 2  # a third k-tile is in registers
 MAX_BLACKWELL_WINDOWS = 12  # that a thread copies from; with more, ptxas spills their origins
 MAX_TURING_PRESSURE = 160  # registers for accumulators and that k-tile; with more, ptxas spills
@@ -90,10 +90,12 @@ class GemmShape:
         each = self.epilogue.moved_bytes if self.epilogue else 4
         return self.operand_bytes + self.batch * self.m * self.n * each
 
-    @property
-    def reduces_apart(self) -> bool:
-        """Whether it is a wgrad whose splits of K are added up by a second launch."""
-        return not self.epilogue and 2 * self.m * self.n * self.k >= SEPARATE_REDUCE_FLOPS
+    def is_small(self, target: GpuTarget) -> bool:
+        return 2 * self.batch * self.m * self.n * self.k < SMALL_FLOPS * target.multiprocessors
+
+    def split_k(self, splits: int, target: GpuTarget) -> "SplitK":
+        most_in_launch = MAX_TREE_SPLITS if self.is_small(target) else 1
+        return SplitK(splits, separate_reduce=not self.epilogue and splits > most_in_launch)
 
     @property
     def streams(self) -> bool:
@@ -113,12 +115,9 @@ class SplitK:
     def reduces_in_launch(self) -> bool:
         return self.splits > 1 and not self.separate_reduce
 
-    def cycles(self, elements: int, blocks: int) -> float:
-        """To reduce the tiles of an SM's blocks. A tree's level is a store, an atomic and loads."""
-        if self.separate_reduce:
-            waiting = LAUNCH_CYCLES + self.splits // SPLITS_IN_FLIGHT * LATENCY
-            return waiting + 8 * elements * blocks / L2_BANDWIDTH
-        cycles, nodes = 0.0, self.splits
+    def cycles(self, elements: int) -> float:
+        """To reduce a tile within the launch. A tree's level is a store, an atomic and loads."""
+        cycles, nodes = 0.0, self.splits if self.reduces_in_launch else 1
         while nodes > 1:
             cycles += 3 * LATENCY + (min(nodes, FAN_IN) + 1) * 4 * elements / L2_BANDWIDTH
             nodes = ceil_div(nodes, FAN_IN)
@@ -242,7 +241,7 @@ class Tile:
         resident = min(blocks, self.blocks_per_sm)
         waves = ceil_div(blocks, resident)
         total = max(blocks * busy + waves * stalled / resident, waves * (busy + stalled))
-        return total + self.split_k.cycles(self.m * self.n, blocks)
+        return total + self.split_k.cycles(self.m * self.n)
 
 
 Option = tuple[GemmShape, Tile]  # a tile, and the GEMM's shape as its kernel pads it
@@ -257,35 +256,23 @@ def shared_bytes_per_block(target: GpuTarget, blocks_per_sm: int) -> int:
     return (target.shared_bytes + RESERVED_BYTES) // blocks_per_sm - RESERVED_BYTES
 
 
-def split_k_options(
-    gemm: GemmShape,
-    tiles: int,
-    k_tiles: int,
-    blocks_per_sm: int,
-    target: GpuTarget,
-    in_launch: bool = False,
-) -> list[SplitK]:
-    """Splits that fill at most one wave of blocks, or two, with at least 2 k-tiles each.
-
-    `in_launch` says whether the kernel can add them up itself.
-    """
+def split_counts(tiles: int, k_tiles: int, blocks_per_sm: int, target: GpuTarget) -> list[int]:
+    """Splits of K that fill at most one wave of blocks, or two, with at least 2 k-tiles each."""
     wave = blocks_per_sm * target.multiprocessors
     one_wave = wave // tiles
     counts = {1, 2 * wave // tiles, one_wave, *(2**n for n in range(one_wave.bit_length()))}
     fewest = max(min(k_tiles // LONG_K_TILES, one_wave // 2), 1)
-    splits = [count for count in sorted(counts) if fewest <= count <= max(k_tiles // 2, 1)]
-    if not gemm.reduces_apart:
-        return [SplitK(count) for count in splits if in_launch or count == 1]
-    if gemm.k >= LONG_K:
-        least = FULL_SHARE * target.multiprocessors
-        splits = [count for count in splits if count * tiles >= least] or splits
-    return [SplitK(count, separate_reduce=count > 1) for count in splits]
+    return [count for count in sorted(counts) if fewest <= count <= max(k_tiles // 2, 1)]
 
 
 def estimate(gemm: GemmShape, tile: Tile, target: GpuTarget) -> float:
     """A launch's cycles. The tile's own overlap with those of global memory, but not fully."""
     memory = gemm.moved_bytes / (DRAM_BANDWIDTH * target.multiprocessors)
-    return LAUNCH_CYCLES / 2 + (tile.cycles(gemm, target) ** 4 + memory**4) ** 0.25
+    cycles = LAUNCH_CYCLES / 2 + (tile.cycles(gemm, target) ** 4 + memory**4) ** 0.25
+    if tile.split_k.separate_reduce:
+        partials = 4 * gemm.m * gemm.n * tile.split_k.splits
+        cycles += REDUCE_CYCLES + partials / (SPLITS_BANDWIDTH * target.multiprocessors)
+    return cycles
 
 
 def cost(option: Option, target: GpuTarget) -> float:
@@ -299,7 +286,7 @@ def choose(options: Iterable[Option], target: GpuTarget) -> Option:
 
 def cheapest(gemm: GemmShape, configurations: Iterable[Tile], target: GpuTarget) -> list[Option]:
     """The best configuration of one shape of tile, if it has any."""
-    best = min(configurations, key=lambda tile: tile.cycles(gemm, target), default=None)
+    best = min(configurations, key=lambda tile: estimate(gemm, tile, target), default=None)
     return [(gemm, best)] if best else []
 
 
@@ -359,8 +346,10 @@ def _configurations(shape: TileShape, gemm: GemmShape, target: GpuTarget) -> Ite
             stages = min(shared_bytes_per_block(target, blocks_per_sm) // stage_bytes, most_stages)
             if stages < min(3 if k_tiles > 1 else 2, most_stages):
                 continue
-            for split_k in split_k_options(gemm, tiles, k_tiles, blocks_per_sm, target, in_launch):
-                yield Tile(*shape, k, stages, blocks_per_sm, split_k)
+            for splits in split_counts(tiles, k_tiles, blocks_per_sm, target):
+                split_k = gemm.split_k(splits, target)
+                if in_launch or not split_k.reduces_in_launch:
+                    yield Tile(*shape, k, stages, blocks_per_sm, split_k)
             if stages == most_stages:
                 break  # a lower occupancy would gain nothing
 

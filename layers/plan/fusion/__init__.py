@@ -7,6 +7,7 @@ The passes, in order:
     epilogues     a convolution, or another producer, takes over the Pointwise that follows it, and
                   a dgrad the derivative of the activation before its convolution
     addends       a strided shortcut's gradient is stored without its zeros
+    cropping      so is that of a 2 x 2 pooling, where it has an odd last row or column
     statistics    whatever writes a batch norm's input also sums its moments
     accumulation  weight gradients are summed in place, in their destination
     consumers     a producer takes in a pooling, a batch norm's gradient or a residual sum whole,
@@ -15,6 +16,7 @@ The passes, in order:
     gates         squeeze and excitation computes its map twice, and never stores it
     shortcuts     a projection shortcut joins the GEMM that adds it
     depthwise     a depthwise convolution activates its own input, and takes both gradients at once
+    first layers  wgrad becomes the consumer of the batch norm's gradient that gives its dy
 
 Chains come first, because an activation costs less after a pooling than in the convolution before.
 """
@@ -23,7 +25,11 @@ from cudacnn.kernels import ops
 from cudacnn.layers.plan.autodiff import Backward
 from cudacnn.layers.plan.fusion.accumulation import accumulate_in_place
 from cudacnn.layers.plan.fusion.chains import fuse_chains
-from cudacnn.layers.plan.fusion.consumers import take_in_consumers
+from cudacnn.layers.plan.fusion.consumers import (
+    crop_unpooled_gradients,
+    take_in_consumers,
+    take_in_weight_gradients,
+)
 from cudacnn.layers.plan.fusion.depthwise import fuse_depthwise
 from cudacnn.layers.plan.fusion.epilogues import fuse_epilogues, fuse_statistics
 from cudacnn.layers.plan.fusion.residuals import join_shortcuts, save_masks, subsample_addends
@@ -36,12 +42,12 @@ def fuse(
     """Returns one program, which does the work of both. See `StepOptions.memory_bound`."""
     program = fuse_epilogues(fuse_chains(forward, backward))
     if memory_bound:
-        program = subsample_addends(program)
+        program = crop_unpooled_gradients(subsample_addends(program))
     for fusion in fuse_statistics, accumulate_in_place, take_in_consumers, save_masks:
         program = fusion(program)
     program = fuse_squeeze_excite(program, recomputes=memory_bound)
     if memory_bound and backward:
-        program = fuse_depthwise(join_shortcuts(program))
+        program = take_in_weight_gradients(fuse_depthwise(join_shortcuts(program)))
     unfused = [*forward, *(backward.ops if backward else ())]
     unwritten = {tensor for op in unfused for tensor in op.writes() if not tensor.persistent}
     for op in program:

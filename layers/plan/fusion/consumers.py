@@ -6,10 +6,12 @@ On a GPU, each pair saves a pass over memory:
     dgrad, that pooling's gradient      the epilogue unpools
     batch norm's gradient, the same     its last pass unpools
     dgrad, batch norm's gradient        the epilogue takes the derivative, and the two sums
+    batch norm's gradient, wgrad        a first layer's wgrad computes its dy as it loads it
     a shortcut's batch norm, the sum    the sum normalises its addend
 """
 
 from dataclasses import replace
+from typing import Any
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
@@ -25,6 +27,58 @@ def take_in_consumers(program: ops.Program) -> list[ops.Op]:
         program = fuse_pairs(program, rule, early=True)
     program = _save_for_gradients(program)
     return fuse_pairs(fuse_pairs(program, _normalize_addend), _pool_after_conv)
+
+
+def crop_unpooled_gradients(program: ops.Program) -> list[ops.Op]:
+    """An odd last row or column is in no pooling window, so a convolution's dy leaves it out."""
+    cropped: dict[Tensor, Tensor] = {}
+    for op in program:
+        if isinstance(op, ops.PointwiseGradient) and op.dx and _unpools_2x2(op, op.dy):
+            batch, depth, height, width, channels = op.dx.shape
+            if (height % 2 or width % 2) and not op.dx.persistent:
+                shape = batch, depth, height // 2 * 2, width // 2 * 2, channels
+                cropped[op.dx] = replace(op.dx, shape=shape)
+    for op in program:
+        for tensor in op.reads():
+            if tensor in cropped and not _takes_cropped(op, tensor):
+                del cropped[tensor]
+
+    def rewritten(op: Any) -> ops.Op:
+        field = "dx" if isinstance(op, ops.PointwiseGradient) else "dy"
+        tensor = getattr(op, field, None)
+        return replace(op, **{field: cropped[tensor]}) if tensor in cropped else op
+
+    return list(map(rewritten, program))
+
+
+def _takes_cropped(op: ops.Op, dy: Tensor) -> bool:
+    match op:
+        case ops.ConvInputGradient(through_statistics=None):
+            return ops.is_dense(op) and op.dy is dy is not op.addend
+        case ops.ConvWeightGradient(d_weights=Tensor(shape=(1, *_)), groups=1):
+            return op.dy is dy
+    return False
+
+
+def take_in_weight_gradients(program: ops.Program) -> list[ops.Op]:
+    """A layer without a dgrad leaves wgrad as the only reader of its dy."""
+    return fuse_pairs(program, _wgrad_after_batch_norm, early=True)
+
+
+def _wgrad_after_batch_norm(op: ops.Op, wgrad: ops.Op, link: Tensor) -> list[ops.Op]:
+    match op, wgrad:
+        case (
+            ops.ConvInputGradient() | ops.PointwiseGradient(),
+            ops.ConvWeightGradient(d_weights=Tensor(shape=(1, *_)), groups=1, accumulate=False),
+        ):
+            gradients = [each for each in op.unfused() if isinstance(each, ops.PointwiseGradient)]
+            if gradients and gradients[0].batch_norm and gradients[-1].dx is link is wgrad.dy:
+                return [_with_last_consumer(op, wgrad)]
+    return []
+
+
+def _with_last_consumer(op: Any, last: ops.Op) -> ops.Op:
+    return replace(op, consumer=_with_last_consumer(op.consumer, last) if op.consumer else last)
 
 
 def _pool_after_conv(conv: ops.Op, pool: ops.Op, link: Tensor) -> list[ops.Op]:

@@ -1,13 +1,14 @@
 // fprop of a two-dimensional convolution of few channels, by halo tiles (see halo.cuh).
 //
-// Layout: as in conv/fprop_dgrad.cu. Shared memory holds the staging buffers, the block's weights
+// Layout: as in conv/fprop_dgrad.cu. Shared memory holds the block's weights, the staging buffers
 // and one halo tile. The next tile is copied during the epilogue.
 // Threads: a warp computes 32 pixels, and a block has as many warps as its tile needs. blockIdx.x
-// is (M block, N tile). Blocks are persistent, and take every `blocks_m`-th halo tile.
+// is (M block, N tile). Blocks are persistent, and `blocks_m` of them share out the halo tiles.
 // Defines: only those of the headers.
 #include "conv/few_channels/halo.cuh"
 #include "conv/warp_epilogue.cuh"
 
+constexpr int BATCH = WGMMA ? 2 : 1;  // of k-steps; mma.sync needs the registers for B
 constexpr int BLOCKS = 2;  // of 16 rows, for each warp
 constexpr int STEPS = ceil_div(WINDOW_CHUNKS, 2);
 using Output = WarpEpilogue<BLOCKS, 16, TILE_N>;
@@ -21,36 +22,33 @@ fprop_few_channels(const Working* x, const Working* weights, const Halo halo, co
   const int m0 = warp * BLOCKS * 16;
   const int block_m = blockIdx.x / tiles_n;
   const int n0 = blockIdx.x % tiles_n * TILE_N;
-  const int tiles = shape.batch * halo.tiles_per_image.value;
-  char* const filters = dynamic_shared() + warps * Output::STAGING_BYTES;
-  char* const pixels = filters + 16 * STEPS * MATRIX_ROW_BYTES;
-  start_matrix_copy(filters, weights, 16 * STEPS, 8 * WINDOW_CHUNKS, shape.destination.c, n0);
+  const Range tiles = partition(shape.batch * halo.tiles_per_image.value, blocks_m, block_m);
+  const auto staging = [](u32 of) { return STEPS * Matrix::BYTES + of * Output::STAGING_BYTES; };
+  SourceRows source{x, shape, halo, dynamic_shared() + staging(warps)};
+  start_matrix_copy(weights, 16 * STEPS, 8 * WINDOW_CHUNKS, shape.destination.c, n0);
 
-  const char* windows[BLOCKS];  // of the rows whose addresses this lane gives to ldmatrix
-  UNROLLED for (int m = 0; m < BLOCKS; ++m) {
-    const u32 pixel = pixel_of_row(shape, m0 + 16 * m, threadIdx.x % 16);
-    windows[m] = pixels + halo.window_offset(shape, pixel);
-  }
-
-  Output out{shape, EPILOGUE, u32(warp * Output::STAGING_BYTES), n0, step};
-  HaloTile(shape, halo, block_m).start_copy(pixels, x, shape, halo);
+  Output out{shape, EPILOGUE, staging(warp), n0, step};
+  source.start_copy(HaloTile(shape, halo, tiles.begin), false);
   #pragma unroll 1
-  for (int index = block_m; index < tiles; index += blocks_m) {
+  for (int index = tiles.begin; index < tiles.end; ++index) {
+    const u32 lane = volatile_lane();  // or these offsets would hold registers in the epilogue
+    u32 windows[BLOCKS];  // whose addresses this lane gives to ldmatrix
+    UNROLLED for (int m = 0; m < BLOCKS; ++m) {
+      const u32 pixel = pixel_of_row(shape, m0 + 16 * m, lane % 16);
+      windows[m] = source.window(halo.window_offset(shape, pixel));
+    }
     finish_copies();
     Output::Accumulators acc = {};
-    #pragma unroll 1
-    for (int k = 0; k < STEPS; ++k) {
+    multiply<BATCH>(acc, STEPS, 0, [&](u32 (&a)[BLOCKS][4], u32 step) {
       // After an odd number of chunks, the last is read again, and meets weights of zero.
-      const int offset = halo.chunk_offset(min(2 * k + threadIdx.x % 32 / 16, WINDOW_CHUNKS - 1u));
-      u32 a[BLOCKS][4];
-      UNROLLED for (int m = 0; m < BLOCKS; ++m) ldmatrix_x4(a[m], windows[m] + offset);
-      multiply<BLOCKS, TILE_N>(acc, a, filters + 16 * k * MATRIX_ROW_BYTES);
-    }
+      const u32 chunk = min(2 * step + lane / 16, WINDOW_CHUNKS - 1u);
+      UNROLLED for (int m = 0; m < BLOCKS; ++m) {
+        ldmatrix_x4(a[m], source.chunk(windows[m], halo.chunk_offset(chunk)));
+      }
+    });
 
     __syncthreads();  // every warp has read the tile
-    if (const int next = index + blocks_m; next < tiles) {
-      HaloTile(shape, halo, next).start_copy(pixels, x, shape, halo);
-    }
+    if (index + 1 < tiles.end) source.start_copy(HaloTile(shape, halo, index + 1), true);
     out.store(acc, HaloTile(shape, halo, index), m0);
   }
   out.store_block_sums(partials, block_m, warps, 1, [] { __syncthreads(); });

@@ -8,8 +8,11 @@
 //   WORKING_TYPE    the operands' element type
 //   CHANNELS        those of x, with their padding
 //   TILE_N          the channels of y that a block takes
+//   WGMMA           whether whole warpgroups multiply by wgmma, rather than warps by mma.sync
 #pragma once
+#include "common/partition.cuh"
 #include "conv/geometry.cuh"
+#include "gemm/swizzle.cuh"
 
 using Working = WORKING_TYPE;
 constexpr int MAX_THREADS = 256;  // of which an SM must hold two blocks, so 128 registers each
@@ -17,7 +20,9 @@ constexpr int PIXEL_CHUNKS = CHANNELS / 8;
 constexpr int WINDOW_CHUNKS = TAPS * PIXEL_CHUNKS;
 // With a pitch of an odd number of chunks, 8 consecutive rows cover all the banks.
 constexpr int PIXEL_BYTES = 16 * (PIXEL_CHUNKS | 1);
-constexpr int MATRIX_ROW_BYTES = 2 * TILE_N + 16;
+
+// One k-step of the GEMM's B, which starts shared memory. Its swizzle is also one of wgmma's.
+using Matrix = Swizzled<Working, 16, TILE_N>;
 
 // The tiles' sizes; tiles.py's HALO.
 struct Halo {
@@ -25,8 +30,9 @@ struct Halo {
   Divisor row_chunks;  // that are copied for one row of x
   int rows;            // of y
   int row_bytes;       // of x, in shared memory
-
-  DEVICE int source_rows() const { return (rows - 1) * AxisH::STRIDE + AxisH::SPAN + 1; }
+  u32 bytes;           // of all the rows of x that a tile reads
+  u32 chunks;          // of those too
+  u32 step, size;      // the elements of x from one tile to the next, and in all
 
   // Where the window of one of the tile's pixels starts. Pixels past the end repeat the last.
   DEVICE int window_offset(const Shape& shape, u32 pixel) const {
@@ -44,29 +50,15 @@ struct Halo {
 };
 
 struct HaloTile {
-  int image, top;
+  int image, top, rows;
   int first_pixel, pixels;  // of y
 
   DEVICE HaloTile(const Shape& shape, const Halo& halo, u32 index)
       : image(index / halo.tiles_per_image),
         top(index % halo.tiles_per_image * halo.rows),
+        rows(min(halo.rows, shape.destination.h - top)),
         first_pixel((image * shape.destination.h + top) * shape.destination.w),
-        pixels(min(halo.rows, shape.destination.h - top) * shape.destination.w) {}
-
-  DEVICE void start_copy(char* to, const Working* x, const Shape& shape, const Halo& halo) const {
-    const Extent& size = shape.source;
-    #pragma unroll 1
-    for (u32 i = threadIdx.x; i < halo.source_rows() * halo.row_chunks.value; i += blockDim.x) {
-      const u32 row = i / halo.row_chunks;
-      const u32 column = i % halo.row_chunks / PIXEL_CHUNKS;
-      const u32 chunk = i % halo.row_chunks % PIXEL_CHUNKS;
-      const u32 h = top * AxisH::STRIDE - AxisH::PADDING + row;
-      const u32 w = column - AxisW::PADDING;
-      const u32 at = ((image * size.h + h) * size.w + w) * CHANNELS + 8 * chunk;
-      cp_async(to + row * halo.row_bytes + column * PIXEL_BYTES + 16 * chunk, x + at,
-               h < size.h && w < size.w);
-    }
-  }
+        pixels(rows * shape.destination.w) {}
 
   // For the epilogue: the pixel of row `m` of the GEMM's tile, or -1 if it has none.
   DEVICE int destination(int m) const { return m < pixels ? first_pixel + m : -1; }
@@ -76,37 +68,116 @@ struct HaloTile {
   }
 };
 
+// A block takes consecutive tiles, so its next one reads `ahead` elements on from this one.
+template <class T> DEVICE void prefetch_ahead(const T* tensor, u32 at, u32 ahead, u32 size) {
+  if (at + ahead < size) prefetch_l2(tensor + (at + ahead));
+}
+
+// The rows of x that a tile reads, as a ring in shared memory. It keeps those that the tile shares
+// with the one above.
+struct SourceRows {
+  const Working* x;
+  const Shape& shape;
+  const Halo& halo;
+  char* ring;
+  u32 start = 0;  // of the tile's first row
+
+  DEVICE u32 wrap(u32 offset) const { return min(offset, offset - halo.bytes); }
+
+  // A pixel's window, for `chunk`.
+  DEVICE u32 window(u32 offset) const { return wrap(start + offset); }
+  DEVICE const char* chunk(u32 window, u32 offset) const { return ring + wrap(window + offset); }
+
+  // `follows` says whether the ring has the tile before.
+  DEVICE void start_copy(const HaloTile& tile, bool follows) {
+    const Extent& size = shape.source;
+    const u32 kept = follows && tile.top > 0 ? max(AxisH::SPAN + 1 - AxisH::STRIDE, 0) : 0;
+    start = kept ? wrap(start + halo.rows * AxisH::STRIDE * halo.row_bytes) : 0;
+    #pragma unroll 1
+    for (u32 i = kept * halo.row_chunks.value + threadIdx.x; i < halo.chunks; i += blockDim.x) {
+      const u32 row = i / halo.row_chunks;
+      const u32 column = i % halo.row_chunks / PIXEL_CHUNKS;
+      const u32 chunk = i % halo.row_chunks % PIXEL_CHUNKS;
+      const u32 h = tile.top * AxisH::STRIDE - AxisH::PADDING + row;
+      const u32 w = column - AxisW::PADDING;
+      const u32 at = ((tile.image * size.h + h) * size.w + w) * CHANNELS + 8 * chunk;
+      cp_async(ring + window(row * halo.row_bytes) + column * PIXEL_BYTES + 16 * chunk, x + at,
+               h < size.h && w < size.w);
+      prefetch_ahead(x, at, halo.step, halo.size);
+    }
+  }
+};
+
+// Where a pack of the GEMM's B lies.
+DEVICE Working* matrix_pack(u32 k, u32 column) {
+  return (Working*)(dynamic_shared() + Matrix::offset(k, column));
+}
+
 // Starts to copy columns [n0, n0 + TILE_N) of `count` rows of a matrix, as the GEMM's B. What lies
-// past its `rows` or its `width` becomes zeros.
-DEVICE void start_matrix_copy(char* to, const Working* from, int count, int rows, int width,
-                              int n0) {
+// past its `rows` or its `width` becomes zeros. Of `size` elements, the next rows are prefetched.
+DEVICE void start_matrix_copy(const Working* from, int count, int rows, int width, int n0,
+                              u32 size = 0) {
   #pragma unroll 1
   for (u32 i = threadIdx.x; i < count * (TILE_N / 8); i += blockDim.x) {
     const int row = i / (TILE_N / 8);
     const int column = i % (TILE_N / 8) * 8;
-    cp_async(to + row * MATRIX_ROW_BYTES + 2 * column, from + (row * width + n0 + column),
-             row < rows && n0 + column < width);
+    const u32 at = row * width + n0 + column;
+    cp_async(matrix_pack(row, column), from + at, row < rows && n0 + column < width);
+    prefetch_ahead(from, at, rows * width, size);
   }
 }
 
 DEVICE void finish_copies() {
   cp_async_commit();
   cp_async_wait<0>();
+#if WGMMA
+  fence_async_proxy();
+#endif
   __syncthreads();
 }
 
-// One k-step of 16. `a` has this lane's fragments, and `b` is the corner of the warp's part of B.
-template <int Blocks, int Columns>
-DEVICE void multiply(float (&acc)[Blocks][Columns / 2], const u32 (&a)[Blocks][4], const char* b) {
-  b += threadIdx.x % 16 * MATRIX_ROW_BYTES + threadIdx.x % 32 / 16 * 16;
-  UNROLLED for (int n = 0; n < Columns; n += 16) {
-    u32 fragments[4];
-    ldmatrix_x4_trans(fragments, b + 2 * n);
+// Adds `Count` k-steps of 16 from `first` on. load(a, step) gives this lane's fragments of A, and
+// the warp's columns of B start at `n0`.
+template <int Count, int Blocks, int Values, class Load>
+DEVICE void multiply_steps(float (&acc)[Blocks][Values], u32 first, u32 n0, Load load) {
+  u32 a[Count][Blocks][4];
+  UNROLLED for (int i = 0; i < Count; ++i) load(a[i], first + i);
+  const char* const b = dynamic_shared() + first * Matrix::BYTES;
+#if WGMMA
+  // A descriptor has the swizzle, the bytes between each 8 rows and the address, in units of 16.
+  constexpr u64 LAYOUT = u64(128 / Matrix::ROW_BYTES) << 62 | u64(Matrix::ROW_BYTES / 2) << 32;
+  const u32 address = (shared_address(b) & 0x3FFFF) / 16 + n0 / 8;
+  wgmma_fence();
+  UNROLLED for (int i = 0; i < Count; ++i) {
     UNROLLED for (int m = 0; m < Blocks; ++m) {
-      UNROLLED for (int half = 0; half < 2; ++half) {
-        float (&d)[4] = (float (&)[4])acc[m][n / 2 + 4 * half];
-        mma_m16n8k16<Working::FORMAT>(d, a[m], fragments[2 * half], fragments[2 * half + 1]);
+      wgmma<2 * Values, Major::MN>(acc[m], a[i][m], LAYOUT | address + i * Matrix::BYTES / 16);
+    }
+  }
+  wgmma_commit();
+  wgmma_wait<0>();
+  UNROLLED for (int i = 0; i < Blocks * Values; ++i) fence_register(acc[i / Values][i % Values]);
+#else
+  const u32 own = Matrix::offset(threadIdx.x % 16, n0 + threadIdx.x % 32 / 16 * 8);
+  UNROLLED for (int i = 0; i < Count; ++i) {
+    UNROLLED for (int n = 0; n < 2 * Values; n += 16) {
+      u32 fragments[4];
+      ldmatrix_x4_trans(fragments, b + i * Matrix::BYTES + (own ^ 2 * n));
+      UNROLLED for (int j = 0; j < 2 * Blocks; ++j) {
+        float (&d)[4] = (float (&)[4])acc[j / 2][n / 2 + j % 2 * 4];
+        const u32* half = fragments + j % 2 * 2;
+        mma_m16n8k16<Working::FORMAT>(d, a[i][j / 2], half[0], half[1]);
       }
     }
   }
+#endif
+}
+
+// A step takes far longer to start than to multiply, so they go `Batch` at a time.
+template <int Batch, class Accumulators, class Load>
+DEVICE void multiply(Accumulators& acc, u32 steps, u32 n0, Load load) {
+  const u32 batched = steps / Batch * Batch;
+  #pragma unroll 1
+  for (u32 step = 0; step < batched; step += Batch) multiply_steps<Batch>(acc, step, n0, load);
+  #pragma unroll 1
+  for (u32 step = batched; step < steps; ++step) multiply_steps<1>(acc, step, n0, load);
 }

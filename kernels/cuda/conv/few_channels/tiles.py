@@ -8,33 +8,33 @@ from typing import ClassVar
 import numpy as np
 
 from cudacnn.kernels.cuda.common.divisor import divisor
+from cudacnn.kernels.cuda.conv.few_channels import norm_gradient
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.problem import ConvProblem, WgradProblem, blocks_along_rows
 from cudacnn.kernels.cuda.gemm.tiles import (
-    FAN_IN,
     FEW_CHANNELS,
     L2_BANDWIDTH,
     LATENCY,
     SHARED_BANDWIDTH,
     GemmShape,
     Option,
-    SplitK,
     Tile,
     cheapest,
     shared_bytes_per_block,
 )
 from cudacnn.kernels.cuda.launch import Call, Define, GpuTarget, Launch
 from cudacnn.kernels.cuda.peaks import peaks
-from cudacnn.kernels.ops import multiply_flops
+from cudacnn.kernels.ops import PointwiseGradient, multiply_flops
 from cudacnn.kernels.tensor import Tensor, ceil_div
 
 MAX_WARPS, WARPS_PER_SM, WARP_PIXELS = 8, 16, 32
 MAX_WINDOW = 256  # taps times channels, with the bias: all of them are in one wgrad tile
 MAX_WGRAD_PIXELS = 1024
+LONG_WINDOW, FEW_ACCUMULATORS = 128, 32
 MANY_PIXELS = 16384  # with fewer, the gain is not worth compiling another kernel
-STEP_CYCLES = 80  # the latency of a k-step
+STEP_CYCLES = 150  # the latency of a k-step
 ISSUE_SHARE = 0.4  # of the cycles that a lone warp spends on the epilogue
-HALO = np.dtype([("divisors", "u8", 2), ("sizes", "i4", 2)], align=True)  # halo.cuh's Halo
+HALO = np.dtype([("divisors", "u8", 2), ("sizes", "i4", 6)], align=True)  # halo.cuh's Halo
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,7 @@ class FewChannelsTile(Tile):
     method: ClassVar[str] = "few_channels"
     geometry: Geometry
     rows: int
+    wgmma: bool = False
 
     @property
     def tiles_per_image(self) -> int:
@@ -64,17 +65,21 @@ class FewChannelsTile(Tile):
         return self.columns * 16 * (self.geometry.in_channels // 8 | 1)
 
     @property
-    def halo_bytes(self) -> int:
+    def source_rows(self) -> int:
         height = self.geometry.axes[1]
-        return ((self.rows - 1) * height.stride + height.span + 1) * self.row_bytes
+        return (self.rows - 1) * height.stride + height.span + 1
+
+    @property
+    def halo_bytes(self) -> int:
+        return self.source_rows * self.row_bytes
 
     @property
     def matrix_bytes(self) -> int:
         """The size of the GEMM's B: the weights in fprop, and dy in wgrad."""
-        return self.k * (2 * self.n + 16)
+        return 2 * self.k * self.n
 
     def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:
-        beside_operands = self.staging_bytes(gemm) if gemm.epilogue else 16
+        beside_operands = self.staging_bytes(gemm) if gemm.epilogue else 16 + 16 * self.n
         return beside_operands + self.matrix_bytes + self.halo_bytes
 
     def grid(self, gemm: GemmShape, target: GpuTarget) -> tuple[int, int]:
@@ -95,6 +100,7 @@ class FewChannelsTile(Tile):
             "WORKING_TYPE": target.type_name(None),
             "CHANNELS": self.geometry.in_channels,
             "TILE_N": self.n,
+            "WGMMA": int(self.wgmma),
             "EVEN_N": self.geometry.out_channels % self.n == 0,
         }
 
@@ -107,12 +113,18 @@ class FewChannelsTile(Tile):
         }
 
     def argument(self) -> np.ndarray:
-        row_chunks = self.columns * self.geometry.in_channels // 8
+        (_, height, width), channels = self.geometry.axes, self.geometry.in_channels
+        row_chunks = self.columns * channels // 8
         divisors = divisor(self.tiles_per_image), divisor(row_chunks)
-        return np.array([(divisors, (self.rows, self.row_bytes))], HALO)
+        in_shared = self.row_bytes, self.halo_bytes, self.source_rows * row_chunks
+        pixels = self.rows * height.stride * width.inputs, self.geometry.source_pixels
+        return np.array(
+            [(divisors, (self.rows, *in_shared, *(n * channels for n in pixels)))], HALO
+        )
 
     def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
-        return 1 if self.geometry.pixels >= MANY_PIXELS else math.inf
+        windows_overlap = any(axis.span >= axis.stride for axis in self.geometry.axes)
+        return 1 if windows_overlap and self.geometry.pixels >= MANY_PIXELS else math.inf
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
         # One tile.
@@ -133,7 +145,7 @@ class FewChannelsTile(Tile):
         total = ceil_div(self.halo_tiles, blocks) * each_round
         if gemm.epilogue:
             return total + resident * self.matrix_bytes / L2_BANDWIDTH
-        return total + self.split_k.cycles(self.m * self.n, resident)
+        return total + self.split_k.cycles(self.m * self.n)
 
 
 def supports(geometry: Geometry, target: GpuTarget) -> bool:
@@ -147,30 +159,43 @@ def supports(geometry: Geometry, target: GpuTarget) -> bool:
 def fprop_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> list[Option]:
     _, height, width = geometry.counts
     step = 2 if geometry.pooled else 1  # a tile must hold whole windows
-    most_rows = min(MAX_WARPS * WARP_PIXELS // width, height)
+
+    # A short K does not repay the idle warps that fill up a warpgroup.
+    wgmma = target.tier == "wgmma" and gemm.k >= LONG_WINDOW
+    group_pixels, k = WARP_PIXELS * (4 if wgmma else 1), ceil_div(gemm.k, 16) * 16
 
     def tiles() -> Iterator[FewChannelsTile]:
-        for rows in _row_counts(height // step, most_rows // step):
-            warps, k = ceil_div(rows * step * width, WARP_PIXELS), ceil_div(gemm.k, 16) * 16
-            shape = warps * WARP_PIXELS, _tile_n(gemm), warps, 1, k
-            yield from _resident(shape, geometry, rows * step, gemm, target)
+        for rows in _row_counts(height, MAX_WARPS * WARP_PIXELS // width, step):
+            m = ceil_div(rows * width, group_pixels) * group_pixels
+            shape = m, _tile_n(gemm), m // WARP_PIXELS, 1, k
+            tile = FewChannelsTile(*shape, 1, geometry=geometry, rows=rows, wgmma=wgmma)
+            yield from _resident(tile, gemm, target)
 
     return cheapest(gemm, tiles(), target)
 
 
-def wgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> list[Option]:
+def wgrad_options(
+    geometry: Geometry, gemm: GemmShape, target: GpuTarget, norm: PointwiseGradient | None = None
+) -> list[Option]:
+    """With a `norm`, a tile holds whole cells, and even a lone block beats storing dy."""
+    step, fewest = (norm_gradient.cell_side(norm), 1) if norm else (1, 2)
     _, height, width = geometry.counts
-    warps_m = min(ceil_div(gemm.m, 16), MAX_WARPS // 2)
-    m = ceil_div(gemm.m, 16 * warps_m) * 16 * warps_m
+    m, n = ceil_div(gemm.m, 64) * 64, _tile_n(gemm)
+    # Small blocks hide each other's loads best, if their warps can hold the accumulators.
+    if m * n <= 128 * FEW_ACCUMULATORS:
+        warps = 4, 1
+    elif target.tier == "wgmma" and m % 128 == 0:
+        warps = 8, 1
+    else:
+        warps = 4, 2
+    wgmma = target.tier == "wgmma" and n // warps[1] >= 32
 
     def tiles() -> Iterator[FewChannelsTile]:
-        for rows in _row_counts(height, min(MAX_WGRAD_PIXELS // width, height)):
-            shape = m, _tile_n(gemm), warps_m, 2, ceil_div(rows * width, 16) * 16
-            for tile in _resident(shape, geometry, rows, gemm, target):
-                wave, apart = tile.wave(gemm, target), gemm.reduces_apart
-                # Within the launch, fewer splits can save a level of the tree.
-                for splits in (wave,) if apart else (wave, min(wave, FAN_IN**2)):
-                    yield replace(tile, split_k=SplitK(splits, separate_reduce=apart))
+        for rows in _row_counts(height, MAX_WGRAD_PIXELS // width, step):
+            shape = m, n, *warps, ceil_div(rows * width, 16) * 16
+            tile = FewChannelsTile(*shape, 1, geometry=geometry, rows=rows, wgmma=wgmma)
+            for each in _resident(tile, gemm, target, fewest):
+                yield replace(each, split_k=gemm.split_k(each.wave(gemm, target), target))
 
     return cheapest(gemm, tiles(), target)
 
@@ -179,23 +204,19 @@ def _tile_n(gemm: GemmShape) -> int:
     return 64 if ceil_div(gemm.n, 32) % 2 == 0 else 32
 
 
-def _row_counts(height: int, most: int) -> list[int]:
-    """The numbers of rows that cut an image into equal tiles, as nearly as they can."""
-    return sorted({ceil_div(height, ceil_div(height, rows)) for rows in range(1, most + 1)})
+def _row_counts(height: int, most: int, step: int) -> list[int]:
+    """The multiples of `step` that cut an image into equal tiles, as nearly as they can."""
+    steps = ceil_div(height, step)
+    return sorted({step * ceil_div(steps, ceil_div(steps, n + 1)) for n in range(most // step)})
 
 
 def _resident(
-    shape: tuple[int, int, int, int, int],
-    geometry: Geometry,
-    rows: int,
-    gemm: GemmShape,
-    target: GpuTarget,
+    tile: FewChannelsTile, gemm: GemmShape, target: GpuTarget, fewest: int = 2
 ) -> Iterator[FewChannelsTile]:
-    """The tile at the highest occupancy that fits. A lone block could not hide its copies."""
-    for blocks in range(min(WARPS_PER_SM // (shape[2] * shape[3]), 4), 1, -1):
-        tile = FewChannelsTile(*shape, 1, blocks, geometry=geometry, rows=rows)
+    """The tile at the highest occupancy that fits. A lone block cannot hide its copies."""
+    for blocks in range(min(WARPS_PER_SM // tile.warps, 4), fewest - 1, -1):
         if tile.shared_bytes(gemm, target) <= shared_bytes_per_block(target, blocks):
-            yield tile
+            yield replace(tile, blocks_per_sm=blocks)
             return
 
 
@@ -227,11 +248,16 @@ def fprop(
 
 
 def wgrad(
-    problem: WgradProblem, gemm: GemmShape, tile: FewChannelsTile, target: GpuTarget
+    problem: WgradProblem,
+    gemm: GemmShape,
+    tile: FewChannelsTile,
+    target: GpuTarget,
+    norm: PointwiseGradient | None = None,
 ) -> list[Call]:
     grid, op = tile.grid(gemm, target), problem.op
     splitting, results, reduction = problem.split(tile.split_k)
     own = {"TILE_M": tile.m, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n}
+    own |= norm_gradient.defines(norm)
     launch = Launch(
         "conv/few_channels/wgrad.cu",
         "wgrad_few_channels",
@@ -240,11 +266,12 @@ def wgrad(
         (tile.threads,),
         (
             op.x,
-            op.dy,
+            norm.dy if norm else op.dy,
             tile.argument(),
             tile.geometry.shape(),
             *results,
             *tile.split_k_arguments(gemm),
+            *norm_gradient.arguments(norm, tile.geometry),
         ),
         tile.shared_bytes(gemm, target),
         multiply_flops(op),

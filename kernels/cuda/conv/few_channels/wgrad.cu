@@ -1,62 +1,94 @@
 // wgrad of a two-dimensional convolution of few channels, by halo tiles (see halo.cuh).
 //
 // Layout: the GEMM is that of conv/wgrad.cu, and a block has all of its M. Shared memory holds a
-// chunk of ones for the bias, a tile of dy and its halo tile of x. Each block is a split of K.
-// Threads: WARPS_M x WARPS_N warps. blockIdx.x is the N tile, and blocks stride over the halo tiles
-// with blockIdx.y. While one block waits for its tile, the others on its SM multiply.
+// tile of dy, a chunk of ones for the bias, the norm's constants and the halo tile of x.
+// Threads: WARPS_M x WARPS_N warps. blockIdx.x is the N tile, and blockIdx.y the split of the halo
+// tiles. While one block loads its tile, the others on its SM multiply.
 // Defines:
 //   TILE_M             the GEMM's rows, with their padding
 //   WARPS_M, WARPS_N   how the warps divide the block's tile
-#include "conv/few_channels/halo.cuh"
+//   THROUGH_NORM       whether `dy` is instead norm_gradient.cuh's g
+#include "conv/few_channels/norm_gradient.cuh"
 #include "conv/wgrad.cuh"
 
+constexpr int BATCH = 3;                       // of k-steps
 constexpr int BLOCKS = TILE_M / WARPS_M / 16;  // of 16 rows, for each warp
 constexpr int WARP_N = TILE_N / WARPS_N;
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2)
-wgrad_few_channels(const Working* x, const Working* dy, const Halo halo, const Shape shape,
-                   float* d_weights, float* d_bias, float4* workspace, int* counters) {
-  const int lane = threadIdx.x % 32;
-  const int m0 = threadIdx.x / 32 / WARPS_N * BLOCKS * 16;
-  const int warp_n0 = threadIdx.x / 32 % WARPS_N * WARP_N;
+wgrad_few_channels(const Working* x, const Working* __restrict__ dy, const Halo halo,
+                   const Shape shape, float* d_weights, float* d_bias, float4* workspace,
+                   int* counters, const Working* __restrict__ norm_input,
+                   const u8* __restrict__ argmax, const float* scale, const float* shift,
+                   const float* mean, const float* inverse_std, const float* d_shift,
+                   const float* d_scale, const Step* step, int pooled_height, int pooled_width,
+                   Divisor cells_across) {
+  const int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0);  // so it is known to be uniform
+  const int m0 = warp % WARPS_M * BLOCKS * 16;
+  const int warp_n0 = warp / WARPS_M * WARP_N;
   const int n0 = blockIdx.x * TILE_N;
-  const int outputs = shape.destination.c;
-  const int tiles = shape.batch * halo.tiles_per_image.value;
-  const int tile_k = ceil_div(halo.rows * shape.count_w.value, 16) * 16;
-  char* const ones = dynamic_shared();
-  char* const gradients = ones + 16;
-  char* const pixels = gradients + tile_k * MATRIX_ROW_BYTES;
+  const Extent& size = shape.destination;
+  const int images = THROUGH_NORM ? step->live : shape.batch;  // a norm gives the others no dy
+  const Range tiles = partition(images * halo.tiles_per_image.value, gridDim.y, blockIdx.y);
+  const int steps = ceil_div(halo.rows * size.w, 16);
+  char* const ones = dynamic_shared() + steps * Matrix::BYTES;
+  NormConstants& constants = *(NormConstants*)(ones + 16);
+  SourceRows source{x, shape, halo, (char*)(&constants + THROUGH_NORM)};
   if (threadIdx.x == 0) *(uint4*)ones = chunk_of_ones<Working>();
 
-  int offsets[BLOCKS];  // of this lane's chunks in any window, or -1 past the weights' rows
-  UNROLLED for (int m = 0; m < BLOCKS; ++m) {
-    const int chunk = m0 / 8 + 2 * m + lane / 8 % 2;
-    offsets[m] = chunk < WINDOW_CHUNKS ? halo.chunk_offset(chunk) : -1;
+  const Extent pooled_size = {1, pooled_height, pooled_width, size.c};
+  NormGradient norm{dy, norm_input, argmax, size, pooled_size, cells_across, shape.batch, n0};
+  if constexpr (THROUGH_NORM) {
+    if (threadIdx.x < TILE_N / 8) {
+      const auto own = [&](const float* vector) { return load_pack(vector + norm.channel()); };
+      const Extent& normalised = POOLS_BEFORE ? pooled_size : size;
+      const auto batch = BatchGradient::of(own(d_shift), own(d_scale), {{1, 1, 1, 1, 1, 1, 1, 1}}, own(mean),
+                                           own(inverse_std), images * normalised.h * normalised.w);
+      store_pack(constants.scale + norm.column(), own(scale));
+      if (shift) store_pack(constants.shift + norm.column(), own(shift));
+      store_pack(constants.slope + norm.column(), batch.slope);
+      store_pack(constants.intercept + norm.column(), batch.intercept);
+    }
+    __syncthreads();
   }
 
   float acc[BLOCKS][WARP_N / 2] = {};
   #pragma unroll 1
-  for (int index = blockIdx.y; index < tiles; index += gridDim.y) {
+  for (int index = tiles.begin; index < tiles.end; ++index) {
     const HaloTile tile(shape, halo, index);
-    tile.start_copy(pixels, x, shape, halo);
-    start_matrix_copy(gradients, dy + u32(tile.first_pixel * outputs), tile_k, tile.pixels, outputs,
-                      n0);
-    finish_copies();
-    #pragma unroll 2
-    for (int k = 0; k < tile.pixels; k += 16) {
-      const char* window = pixels + halo.window_offset(shape, k + lane / 16 * 8 + lane % 8);
-      u32 a[BLOCKS][4];
-      UNROLLED for (int m = 0; m < BLOCKS; ++m) {
-        ldmatrix_x4_trans(a[m], offsets[m] >= 0 ? window + offsets[m] : ones);
-      }
-      multiply<BLOCKS, WARP_N>(acc, a, gradients + k * MATRIX_ROW_BYTES + 2 * warp_n0);
+    source.start_copy(tile, index > tiles.begin);
+    if constexpr (THROUGH_NORM) {
+      norm.compute(tile, constants);
+    } else {
+      const Working* first = dy + u32(tile.first_pixel * size.c);
+      const u32 left = (shape.pixels - tile.first_pixel) * size.c;
+      start_matrix_copy(first, 16 * steps, tile.pixels, size.c, n0, left);
     }
+    const u32 lane = volatile_lane();  // or these offsets would hold registers while dy is computed
+    int offsets[BLOCKS];  // of this lane's chunks in any window, or -1 past the weights' rows
+    UNROLLED for (int m = 0; m < BLOCKS; ++m) {
+      const int chunk = m0 / 8 + 2 * m + lane / 8 % 2;
+      offsets[m] = chunk < WINDOW_CHUNKS ? halo.chunk_offset(chunk) : -1;
+    }
+    finish_copies();
+    multiply<BATCH>(acc, ceil_div(tile.pixels, 16), warp_n0, [&](u32 (&a)[BLOCKS][4], u32 step) {
+      const u32 pixel = 16 * step + lane / 16 * 8 + lane % 8;
+      const u32 window = source.window(halo.window_offset(shape, pixel));
+      UNROLLED for (int m = 0; m < BLOCKS; ++m) {
+        ldmatrix_x4_trans(a[m], offsets[m] >= 0 ? source.chunk(window, offsets[m]) : ones);
+      }
+    });
     __syncthreads();  // every warp has read the tile
   }
 
-  const int tree = blockIdx.x * WARPS_M * WARPS_N + threadIdx.x / 32;
-  if (!reduce_splits(acc, tree, workspace, counters)) return;
-  const auto result = Gradients::of_block(d_weights, d_bias, 8 * WINDOW_CHUNKS, outputs);
+  if constexpr (THROUGH_NORM) {
+    UNROLLED for (int i = 0; i < WARP_N / 2; ++i) {
+      const float scale = constants.scale[warp_n0 + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
+      UNROLLED for (int m = 0; m < BLOCKS; ++m) acc[m][i] *= scale;
+    }
+  }
+  if (!reduce_splits(acc, blockIdx.x * WARPS_M * WARPS_N + warp, workspace, counters)) return;
+  const auto result = Gradients::of_block(d_weights, d_bias, 8 * WINDOW_CHUNKS, size.c);
   UNROLLED for (int m = 0; m < BLOCKS; ++m) {
     result.store(acc[m], m0 + 16 * m, result.rows(), n0 + warp_n0);
   }

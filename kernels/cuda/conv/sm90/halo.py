@@ -26,8 +26,6 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     UNCOMMON_PENALTY,
     GemmShape,
     Option,
-    cheapest,
-    split_k_options,
 )
 from cudacnn.kernels.cuda.launch import Argument, Define, GpuTarget, TiledMap
 from cudacnn.kernels.tensor import Tensor, ceil_div
@@ -165,38 +163,7 @@ class HaloTile(WgmmaTile):
         return super().cycles(gemm, target) + (weights + self.halo.bytes) / L2_BANDWIDTH
 
 
-@dataclass(frozen=True, kw_only=True)
-class WgradHaloTile(WgmmaTile):
-    """For wgrad_halo.cu. `m` is all the taps of 64 channels, and `k` is a halo tile's pixels."""
-
-    method: ClassVar[str] = "halo"
-    halo: Halo
-
-    @property
-    def stage_bytes(self) -> int:
-        return self.halo.bytes + self.k * ROW_BYTES
-
-    def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
-        return _penalty(self, gemm, target)
-
-    def wgrad_defines(self, geometry: Geometry) -> dict[str, Define]:
-        return corner_defines(geometry) | {"TILE_K": self.k}
-
-    def choices(self, gemm: GemmShape) -> dict[str, Define]:
-        return {"STAGES": self.stages, "HALO_ROWS": self.halo.rows}
-
-    def wgrad_operands(self, geometry: Geometry, x: Tensor, dy: Tensor) -> tuple[Argument, ...]:
-        halo, shape = self.halo, (geometry.batch, *geometry.counts[1:], geometry.out_channels)
-        dy_map = TiledMap(dy, shape, (1, halo.rows, halo.pitch, BLOCK))
-        return halo.source_map(x), dy_map, halo.argument(self.stages)
-
-    def main_loop_cycles(self, gemm: GemmShape, resident: int) -> float:
-        computing = self.wgmma_cycles(self.k, self.stage_bytes)
-        k_tile = max(computing, self.stage_bytes / L2_BANDWIDTH) + BARRIER_CYCLES / 2
-        return ceil_div(self.halo.tiles, self.split_k.splits) * k_tile
-
-
-def _penalty(tile: HaloTile | WgradHaloTile, gemm: GemmShape, target: GpuTarget) -> float:
+def _penalty(tile: HaloTile, gemm: GemmShape, target: GpuTarget) -> float:
     is_large = tile.halo.geometry.pixels >= LARGE_LAYER_PIXELS
     return max(UNCOMMON_PENALTY, tile.least_gain(gemm, target) if is_large else 1)
 
@@ -225,28 +192,6 @@ def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) 
             if stages >= (2 if stationary else 3):
                 yield gemm, replace(tile, stages=stages)
                 break
-
-
-def wgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Iterator[Option]:
-    """The best tile for a 3 x 3 filter. It picks the rows first, and then the splits."""
-    # Wider layers reuse their operands enough with im2col, which multiplies no padding pixels.
-    is_wide = min(geometry.in_channels, geometry.out_channels) > 2 * BLOCK
-    if is_wide or not _supports(geometry) or any(axis.size != 3 for axis in geometry.axes[1:]):
-        return
-    padded, pitch = replace(gemm, m=padded_window_size(geometry)), _shared_pitch(geometry)
-    _, height, _ = geometry.axes
-
-    def tile_of(rows: int) -> WgradHaloTile:
-        k = ceil_div(rows * pitch, 16) * 16
-        tile = WgradHaloTile(9 * BLOCK, BLOCK, 12, 1, k, 0, halo=Halo.of_rows(geometry, rows, k))
-        return replace(tile, stages=tile.most_stages(padded, target))
-
-    most_rows = min(MAX_PIXELS // pitch, height.outputs, MAX_PIXELS - height.span)
-    fitting = (tile for tile in map(tile_of, range(1, most_rows + 1)) if tile.stages >= 3)
-    for _, tile in cheapest(padded, fitting, target):
-        assert isinstance(tile, WgradHaloTile)
-        splits = split_k_options(gemm, tile.count(padded), tile.halo.tiles, 1, target)
-        yield from cheapest(padded, (replace(tile, split_k=each) for each in splits), target)
 
 
 def _supports(geometry: Geometry) -> bool:

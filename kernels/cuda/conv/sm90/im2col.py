@@ -20,10 +20,8 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     GemmShape,
     Option,
     Tile,
-    cheapest,
     estimate,
     shared_bytes_per_block,
-    split_k_options,
 )
 from cudacnn.kernels.cuda.launch import Argument, Define, GpuTarget, TiledMap, WindowMap
 from cudacnn.kernels.cuda.peaks import peaks
@@ -33,7 +31,6 @@ BLOCK = 64  # operands lie in shared memory as blocks of BLOCK x BLOCK
 ROW_BYTES = 2 * BLOCK
 MAX_STAGES = 8
 BARRIER_BYTES = 160  # as in pipeline.cuh
-BIAS_WARPS = 3  # in a block of a wgrad; see sm90/wgrad.cuh
 MAX_TMA_OFFSET, MAX_TMA_STRIDE = 127, 8  # the most that an im2col map can encode
 
 # These follow from the times of launches on an H100.
@@ -106,9 +103,6 @@ class WgmmaTile(Tile):
             "TWO_SOURCES": geometry.second_channels > 0,
         }
 
-    def wgrad_defines(self, geometry: Geometry) -> dict[str, Define]:
-        return corner_defines(geometry) | {"STAGES": self.stages}
-
     def choices(self, gemm: GemmShape) -> dict[str, Define]:
         return {"TILE_K": self.k, "WEIGHT_STATIONARY": self.weights_stay(gemm)}
 
@@ -119,14 +113,10 @@ class WgmmaTile(Tile):
         geometry = problem.geometry
         pixels = self.m // 2 if geometry.pooled else self.m
         channels = geometry.source_channels - geometry.second_channels
-        first = second = _window_map(geometry, problem.source, channels, pixels)
+        first = second = window_map(geometry, problem.source, channels, pixels)
         if problem.second_source:
-            second = _window_map(geometry, problem.second_source, geometry.second_channels, pixels)
+            second = window_map(geometry, problem.second_source, geometry.second_channels, pixels)
         return first, second, weights_map(problem, self.n), np.int32(channels)
-
-    def wgrad_operands(self, geometry: Geometry, x: Tensor, dy: Tensor) -> tuple[Argument, ...]:
-        dy_map = TiledMap(dy, (1, geometry.pixels, geometry.out_channels), (1, BLOCK, BLOCK))
-        return _window_map(geometry, x, geometry.in_channels, BLOCK), dy_map
 
     def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
         # Where the epilogue's loads set the pace, the narrow tile may be the only one with the
@@ -189,7 +179,7 @@ class WgmmaTile(Tile):
         if self.overlaps:
             one_consumer = ceil_div(tiles, 2) * (main_loop + epilogue) + (tiles + 1) % 2 * main_loop
             total = max(tiles * main_loop + epilogue, one_consumer)
-        return 4 * LATENCY + total + self.split_k.cycles(self.m * self.n, tiles)
+        return 4 * LATENCY + total
 
 
 FPROP_TILES = (
@@ -199,14 +189,6 @@ FPROP_TILES = (
     WgmmaTile.of(256, 128, 2),
     WgmmaTile.of(64, 64, 1),
 )
-WGRAD_TILES = (
-    WgmmaTile.of(128, 128, 1),
-    WgmmaTile.of(128, 256, 2),
-    WgmmaTile.of(256, 128, 2),
-    WgmmaTile.of(192, 128, 3),
-    WgmmaTile.of(192, 64, 3),
-    WgmmaTile.of(64, 64, 1),
-)
 
 
 def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Iterator[Option]:
@@ -214,19 +196,6 @@ def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) 
     for tile in FPROP_TILES:
         if not geometry.pooled or tile.mmas_m == 2:  # a window's two rows are in two blocks
             yield padded, replace(tile, stages=tile.most_stages(gemm, target))
-
-
-def wgrad_options(
-    geometry: Geometry, gemm: GemmShape, has_bias: bool, target: GpuTarget
-) -> Iterator[Option]:
-    padded = replace(gemm, m=padded_window_size(geometry))
-    for tile in WGRAD_TILES:
-        stages, k_tiles = tile.most_stages(gemm, target), ceil_div(gemm.k, BLOCK)
-        if has_bias and tile.n // BLOCK > BIAS_WARPS * ceil_div(padded.m, tile.m):
-            continue
-        splits = split_k_options(gemm, tile.count(padded), k_tiles, tile.blocks_per_sm, target)
-        configurations = (replace(tile, stages=stages, split_k=split_k) for split_k in splits)
-        yield from cheapest(padded, configurations, target)
 
 
 def supports(geometry: Geometry, target: GpuTarget) -> bool:
@@ -279,7 +248,7 @@ def weights_map(problem: ConvProblem, tile_n: int) -> TiledMap:
     return TiledMap(problem.weights, shape, (1, min(tile_n, BLOCK), BLOCK))
 
 
-def _window_map(geometry: Geometry, source: Tensor, channels: int, pixels: int) -> WindowMap:
+def window_map(geometry: Geometry, source: Tensor, channels: int, pixels: int) -> WindowMap:
     shape = geometry.batch, *geometry.source_plane, channels
     return WindowMap(source, shape, *corners(geometry), _traversal(geometry)[1], pixels)
 

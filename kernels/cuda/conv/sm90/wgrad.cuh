@@ -1,8 +1,8 @@
 // What the wgmma tier's wgrad kernels share: a block's place in the grid, and the bias gradient.
 //
 // As a row of the GEMM, the bias would take a whole block of 64 rows. Instead, the producer
-// warpgroup's three idle warps each add up 64 columns of dy as the stages pass. The tiles along M
-// all load the same dy, so they share out its columns.
+// warpgroup's three idle warps add up dy as the stages pass. The tiles along M all load the same
+// dy, so their warps share out its columns. A warp that took 64 would be slower than the wgmmas.
 #pragma once
 #include "conv/sm90/pipeline.cuh"
 #include "conv/wgrad.cuh"
@@ -19,9 +19,20 @@ struct WgradBlock {
         n0(blockIdx.x % tiles_n * TILE_N),
         gradients(Gradients::of_block(d_weights, d_bias, weight_rows, columns)) {}
 
-  // The launcher makes sure that no block needs more than three.
+  // The packs of 8 columns that a warp sums: a power of two. The launcher keeps it at most 8.
+  DEVICE u32 warp_packs() const {
+    u32 packs = 1;
+    while (3 * tiles_m * packs < TILE_N / 8) packs *= 2;
+    return packs;
+  }
+
+  // The first pack of the `rank`-th idle warp, which has none from TILE_N / 8 on.
+  DEVICE u32 first_pack(int rank) const { return (tile_m + rank * tiles_m) * warp_packs(); }
+
   DEVICE int bias_warps() const {
-    return gradients.d_bias && tile_m < TILE_N / 64 ? ceil_div(TILE_N / 64 - tile_m, tiles_m) : 0;
+    int count = 0;
+    while (gradients.d_bias && count < 3 && first_pack(count) < TILE_N / 8) ++count;
+    return count;
   }
 
   // For the producer warpgroup. `count` stages each have `Pixels` of dy from `dy_offset` on.
@@ -29,17 +40,19 @@ struct WgradBlock {
   DEVICE void sum_bias(int warp, Pipeline pipeline, int count, int dy_offset) const {
     const int rank = warp - CONSUMER_WARPS - 1;
     if (rank < 0 || rank >= bias_warps()) return;
-    const int block = tile_m + rank * tiles_m;
     const u32 lane = threadIdx.x % 32;
+    const u32 packs = warp_packs();
+    const u32 pack = first_pack(rank) + (lane & packs - 1);
     Pack sum = {};
     #pragma unroll 1
     for (int i = 0; i < count; ++i, pipeline.advance()) {
       mbarrier_wait(pipeline.full(), pipeline.parity);
-      const char* dy = pipeline.stage() + dy_offset + block * Pixels * ROW_BYTES;
-      #pragma unroll 4
-      for (u32 step = 0; step < Pixels / 4; ++step) {
-        const u32 row = 4 * step + lane / 8;
-        const Pack values = load_pack((const bf16*)(dy + row * ROW_BYTES + (lane ^ row) % 8 * 16));
+      const char* dy = pipeline.stage() + dy_offset + pack / 8 * Pixels * ROW_BYTES;
+      #pragma unroll 2
+      for (u32 j = lane / 8; j < Pixels / 8 * packs; j += 4) {
+        // Each 8 lanes read rows that are `packs` apart, which the swizzle puts in different banks.
+        const u32 row = (j >> __ffs(packs) - 1) * 8 + (lane & 8 - packs) + (j & packs - 1);
+        const Pack values = load_pack((const bf16*)(dy + row * ROW_BYTES + (pack ^ row) % 8 * 16));
         FOR_PACK(k) sum[k] += values[k];
       }
       fence_async_proxy();  // these reads must finish before TMA refills the stage
@@ -47,12 +60,12 @@ struct WgradBlock {
       if (lane == 0) mbarrier_arrive(pipeline.empty());
     }
 
-    FOR_PACK(k) {
-      sum[k] += __shfl_xor_sync(FULL_MASK, sum[k], 8);
-      sum[k] += __shfl_xor_sync(FULL_MASK, sum[k], 16);
+    #pragma unroll 1
+    for (u32 distance = packs; distance < 32; distance *= 2) {
+      FOR_PACK(k) sum[k] += __shfl_xor_sync(FULL_MASK, sum[k], distance);
     }
-    const int column = n0 + 64 * block + 8 * lane;
-    if (lane >= 8 || column >= gradients.columns) return;
+    const int column = n0 + 8 * pack;
+    if (lane >= packs || column >= gradients.columns) return;
     const Pack before = ACCUMULATE ? load_pack(gradients.d_bias + column) : Pack{};
     FOR_PACK(k) sum[k] += before[k];
     store_pack(gradients.d_bias + column, sum);

@@ -1,4 +1,10 @@
-// wgrad of a 3 x 3 convolution, by halo tiles (see halo.cuh).
+// wgrad of a 3 x 3 convolution of stride 1, which loads each pixel once instead of for each tap.
+//
+// A halo tile is some rows of one image, plus the border that their windows read. In shared memory
+// each pixel is one row of a wgmma operand, and image rows are a fixed pitch apart. The operand of
+// every tap is then the same tile, starting at a later pixel. Such a start need not be a multiple
+// of 8 rows, because the hardware derives the swizzle from the address alone. The zeros to the left
+// of an image row also serve as the right padding of the row above.
 //
 // Layout: as in conv/wgrad.cu. A stage holds a halo tile of x, and then TILE_K pixels of dy at the
 // same pitch. Those of the pixels that are not in the image, or not in the tile, are zero.
@@ -6,10 +12,18 @@
 // halo tiles. Each of the three consumers accumulates the three taps of one row of the filter.
 // Defines:
 //   TILE_K   the pixels of dy in a stage: a multiple of 16
-#include "conv/sm90/halo.cuh"
 #include "conv/sm90/wgrad.cuh"
 
 static_assert(CONSUMERS == AxisH::SIZE && MMAS_M == AxisW::SIZE && TILE_N == 64);
+
+// The tiles' sizes; wgrad_tiles.py's HALO. As an argument, they let any images share a kernel.
+struct Halo {
+  Divisor tiles_per_image;
+  int row_bytes;  // the pitch
+  int rows;       // of dy
+  int bytes;      // of x's part of a stage, including what the last taps read past the loaded part
+  int stages;
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
@@ -18,11 +32,12 @@ wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMa
   const WgradBlock own(d_weights, d_bias, weight_rows, shape.destination.c, tiles_n);
   const int first_input = own.tile_m * 64;
   const Range tiles = split_range(shape.batch * halo.tiles_per_image.value);
+  const int x_bytes = (halo.rows + AxisH::SPAN) * halo.row_bytes;
   const int dy_bytes = halo.rows * halo.row_bytes;
 
   const Buffers stages = {dynamic_shared(), halo.bytes + TILE_K * ROW_BYTES, halo.stages};
   Pipeline pipeline{stages, (u64*)stages.end()};
-  stages.clear(halo.loaded_bytes(), halo.bytes);
+  stages.clear(x_bytes, halo.bytes);
   stages.clear(halo.bytes + dy_bytes, stages.bytes);
   pipeline.init(own.bias_warps());
   const int warp = warp_index();
@@ -33,16 +48,17 @@ wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMa
     if (!is_producer) return;
     #pragma unroll 1
     for (int index = tiles.begin; index < tiles.end; ++index) {
-      const HaloTile tile(shape, halo, index);
-      pipeline.acquire(halo.loaded_bytes() + dy_bytes);
-      tile.load(pipeline.stage(), x, pipeline.full(), first_input);
-      tma_load(pipeline.stage() + halo.bytes, dy, pipeline.full(), own.n0, 0, tile.top, tile.image);
+      const int image = index / halo.tiles_per_image;
+      const int top = index % halo.tiles_per_image * halo.rows;
+      pipeline.acquire(x_bytes + dy_bytes);
+      tma_load(pipeline.stage(), x, pipeline.full(), first_input, CORNER_W, top + CORNER_H, image);
+      tma_load(pipeline.stage() + halo.bytes, dy, pipeline.full(), own.n0, 0, top, image);
       pipeline.advance();
     }
   } else {
     become_consumer();
     const int first_tap = warp / 4 * MMAS_M;
-    const int a_offset = halo.tap_offset(Phase(shape).tap(first_tap));
+    const int a_offset = warp / 4 * AxisH::TAP_STRIDE * halo.row_bytes;
     Accumulators acc = {};
     pipeline.consume(warp / 4, acc, tiles.end - tiles.begin, [&](const char* stage, int) {
       issue_wgmmas<Major::MN, Major::MN, TILE_K / 16>(acc, stage + a_offset, stage + halo.bytes,

@@ -1,29 +1,28 @@
 // Two-dimensional wgrad in the wgmma tier, with TMA's im2col mode gathering the windows.
 //
 // Layout: the GEMM is that of conv/wgrad.cu, except that M comes in blocks of 64 channels of one
-// tap, and has no row for the bias. A stage holds 64 pixels.
+// tap, and has no row for the bias. A consumer takes one such block. A stage holds 64 pixels.
 // Threads: as in pipeline.cuh. blockIdx.x is (M tile, N tile), and blockIdx.y the split of K.
 // Defines:
 //   STAGES   buffers in the ring
 #include "conv/sm90/wgrad.cuh"
 
-constexpr int BLOCKS_PER_TILE = TILE_M / 64;
+static_assert(MMAS_M == 1);
 constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
              const Shape shape, float* d_weights, float* d_bias, int weight_rows, Divisor tiles_n) {
   const WgradBlock own(d_weights, d_bias, weight_rows, shape.destination.c, tiles_n);
-  const int tile_block = own.tile_m * BLOCKS_PER_TILE;  // the tile's first block of M
+  const int tile_block = own.tile_m * CONSUMERS;  // the tile's first block of M
   const Range k_tiles = split_range((shape.pixels + 63u) / 64);
   const u32 tap_blocks = channel_blocks(shape);
   const int weight_blocks = TAPS * tap_blocks;
-  const int loaded_blocks = min(weight_blocks - tile_block, BLOCKS_PER_TILE);
+  const int loaded_blocks = min(weight_blocks - tile_block, CONSUMERS);
 
   const Buffers stages = {dynamic_shared(), STAGE_BYTES, STAGES};
   Pipeline pipeline{stages, (u64*)stages.end()};
-  stages.clear(loaded_blocks * BLOCK_BYTES, A_BYTES);
-  pipeline.init(own.bias_warps());
+  pipeline.init(own.bias_warps() - 4 * (CONSUMERS - loaded_blocks));
   const int warp = warp_index();
 
   if (warp >= CONSUMER_WARPS) {
@@ -38,7 +37,7 @@ wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
       pipeline.acquire(loaded_blocks * BLOCK_BYTES + B_BYTES);
       u32 tap = first_tap;
       int channel = first_channel;
-      UNROLLED for (int m = 0; m < BLOCKS_PER_TILE; ++m) {
+      UNROLLED for (int m = 0; m < CONSUMERS; ++m) {
         char* to = pipeline.stage() + m * BLOCK_BYTES;
         if (m >= loaded_blocks) continue;
         load_windows(to, x, pipeline.full(), first, Phase(shape).tap(tap), channel);
@@ -53,17 +52,15 @@ wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
     }
   } else {
     become_consumer();
-    const int first_block = warp / 4 * MMAS_M;
+    if (warp / 4 >= loaded_blocks) return;
     Accumulators acc = {};
     pipeline.consume(warp / 4, acc, k_tiles.end - k_tiles.begin, [&](const char* stage, int) {
-      const char* a = stage + first_block * BLOCK_BYTES;
+      const char* a = stage + warp / 4 * BLOCK_BYTES;
       issue_wgmmas<Major::MN, Major::MN, 4>(acc, a, stage + A_BYTES);
     });
-    UNROLLED for (int m = 0; m < MMAS_M; ++m) {
-      const int block = tile_block + first_block + m;
-      const int tap_start = block / tap_blocks * shape.source.c;
-      const int m0 = tap_start + block % tap_blocks * 64 + warp % 4 * 16;
-      own.gradients.store(acc[m], m0, min(tap_start + shape.source.c, weight_rows), own.n0);
-    }
+    const int block = tile_block + warp / 4;
+    const int tap_start = block / tap_blocks * shape.source.c;
+    const int m0 = tap_start + block % tap_blocks * 64 + warp % 4 * 16;
+    own.gradients.store(acc[0], m0, tap_start + shape.source.c, own.n0);
   }
 }

@@ -12,6 +12,7 @@ from cudacnn.kernels.cuda import device_count
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.options import wgrad_options
 from cudacnn.kernels.cuda.conv.sm90 import im2col
+from cudacnn.kernels.cuda.conv.sm90.wgrad_tiles import WGRAD_SHAPES
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import SplitK, Tile
 from cudacnn.kernels.cuda.launch import GpuTarget, calls
@@ -214,7 +215,8 @@ def every_tile():
     for shape in tiles.MMA_SHAPES:
         case = "mma-fp16", Tile(*shape, 32, tiles.TURING_STAGES)
         yield case if shape[:2] == (256, 128) else slow(*case)
-    for tile in dict.fromkeys(im2col.FPROP_TILES + im2col.WGRAD_TILES):
+    wgrad_tiles = (wgmma_tile(m, n, m // 64) for m, n in WGRAD_SHAPES)
+    for tile in dict.fromkeys((*im2col.FPROP_TILES, *wgrad_tiles)):
         case = "wgmma", replace(tile, stages=3)
         yield case if 256 in (tile.m, tile.n) else slow(*case)
 
@@ -351,7 +353,7 @@ WGMMA = wgmma_tile(128, 64, 2)
     (MMA, "conv/fprop_dgrad.cu", "    __syncthreads();", ""),
     (PING_PONG, "conv/sm90/pipeline.cuh", "mbarrier_wait(barriers + 2, join_parity);", ""),
     (MMA, "conv/warp_epilogue.cuh", "pairs);\n    __syncwarp();", "pairs);"),
-    (SPLIT, "gemm/split_k.cuh", "if (lane == 0) *counter = 0;", ""),
+    (SPLIT, "gemm/split_k.cuh", "(counter, children)", "(counter, children + 1)"),
     (WGMMA, "conv/sm90/pipeline.cuh", "mbarrier_wait(empty(), parity ^ 1);", ""),
     (WGMMA, "conv/sm90/pipeline.cuh", "wgmma_wait<1>();", ""),
     (WGMMA, "conv/sm90/pipeline.cuh", "1u << 30", "2u << 30"),

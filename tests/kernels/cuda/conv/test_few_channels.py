@@ -1,16 +1,27 @@
 """The kernels for first layers, against the CPU back end."""
 
+import itertools
+from dataclasses import replace
+
 import pytest
 
+from benchmarks.workloads import WORKLOADS
+from cudacnn.kernels import ops
+from cudacnn.kernels.cuda.conv.few_channels import tiles as few_channels
 from cudacnn.kernels.cuda.gemm.tiles import SplitK
 from cudacnn.kernels.cuda.launch import GpuTarget, calls
+from cudacnn.kernels.cuda.runtime import compiler
+from cudacnn.kernels.ops import IDENTITY
+from cudacnn.layers.plan.fusion.consumers import take_in_weight_gradients
+from cudacnn.training.step.engine import Engine
 from tests.emulator import CARD, cuda_backend
-from tests.kernels.consumers import conv_then_pool
+from tests.kernels.consumers import conv_then_pool, unpooling
 from tests.kernels.convolutions import MNIST, NIN, RESNET, Layer, check, random_inputs
 from tests.kernels.cuda.conv.test_consumers import check as check_fused
+from tests.kernels.cuda.conv.test_consumers import fused_with_inputs, noise
 from tests.kernels.forced_tiles import forced_method
-from tests.kernels.harness import bank_conflicts
-from tests.kernels.pointwise import RELU
+from tests.kernels.harness import TARGETS, bank_conflicts, compare
+from tests.kernels.pointwise import GELU, POOL_2X2, POOL_3X3, RELU, batch_norm_program
 
 SLOW = pytest.mark.slow
 # Enough tiles that blocks take several, and a last one of each image that is short.
@@ -61,3 +72,66 @@ def test_first_layers_get_them(layer, tier):
     target = GpuTarget(90, 132, 227 * 1024, tier)
     kernels = [calls(op, target)[0].kernel for op in (layer.forward(), layer.weight_gradient())]
     assert kernels == ["fprop_few_channels", "wgrad_few_channels"]
+
+
+def norm_then_wgrad(layer, function=RELU, pools=None, pooled_first=False):
+    """A first layer's batch norm with its gradient, and a max pooling before or after it."""
+    shape = pooled = layer.y.shape
+    if pools:
+        plane = ((length + 2 * pools.padding[1] - pools.size[1]) // 2 + 1 for length in shape[2:4])
+        pooled = *shape[:2], *plane, shape[4]
+    after = ops.Pooling("max", pools) if pools and not pooled_first else None
+    normalised = pooled if pooled_first else shape
+    program = batch_norm_program(normalised, layer.batch - 1, pooled, after, function)
+    if pooled_first:
+        program.append(unpooling(program[-1].dx, (shape[2] % 2, shape[3] % 2)))
+    return [*program, replace(layer.weight_gradient(bias=True), dy=program[-1].dx)]
+
+
+ODD = Layer(4, (13, 11), 21, 52, 3, padding=1)
+NORMS = {
+    "activated": lambda: norm_then_wgrad(Layer(4, (21, 9), 9, 24, (3, 1), (2, 1), (1, 0)), GELU),
+    "pooled after": lambda: norm_then_wgrad(STEM, pools=POOL_3X3),
+    "pooled before": lambda: norm_then_wgrad(ODD, pools=POOL_2X2, pooled_first=True),
+    "unpadded windows": lambda: norm_then_wgrad(ODD, pools=replace(POOL_3X3, padding=(0, 0, 0))),
+    "small windows": lambda: norm_then_wgrad(ODD, IDENTITY, POOL_2X2),
+}
+
+
+def norm_cases():
+    quick = ("pooled after", "wgmma"), ("pooled before", "mma")
+    for case in itertools.product(NORMS, ["mma", "wgmma"]):
+        yield pytest.param(*case, marks=() if case in quick else SLOW)
+
+
+@pytest.mark.parametrize("name, tier", list(norm_cases()))
+def test_wgrad_computes_dy_from_the_batch_norms_gradient(name, tier, monkeypatch):
+    monkeypatch.setattr(few_channels, "MANY_PIXELS", 0)
+    program, inputs = fused_with_inputs(NORMS[name]())
+    program = take_in_weight_gradients(program)
+    launches = calls(program[-1], CARD.target(tier))
+    assert [launch.kernel for launch in launches[1:3]] == ["finish_sums", "wgrad_few_channels"]
+    compare(program, inputs, tier=tier, noise=noise(program, tier))
+
+
+@SLOW
+@pytest.mark.parametrize("name, tier", [("pooled before", "plain"), ("pooled after", "mma-fp16")])
+def test_other_gpus_store_dy(name, tier):
+    program, inputs = fused_with_inputs(NORMS[name]())
+    program = take_in_weight_gradients(program)
+    assert isinstance(program[-1].unfused()[-1], ops.ConvWeightGradient) and program[-1].consumer
+    compare(program, inputs, tier=tier, noise=noise(program, tier))
+
+
+@SLOW
+@pytest.mark.parametrize("name", ["speedrun", "resnet18", "efficientnet_b0"])
+def test_the_benchmarks_first_layers_compute_dy_in_registers(name):
+    workload = WORKLOADS[name]
+    step = Engine(workload.config(), workload.dataset(), "bf16", False).last_phase.step
+    pairs = (op for op in step if getattr(op, "consumer", None))
+    [op] = [op for op in pairs if isinstance(op.unfused()[-1], ops.ConvWeightGradient)]
+    for target in TARGETS:
+        if target.tier != "plain" and not target.is_turing:
+            [launch] = [call for call in calls(op, target) if call.defines.get("THROUGH_NORM")]
+            _, log = compiler.run_nvrtc(compiler.Variant.of(launch), target.capability)
+            assert " 0 bytes stack frame" in log and "C75" not in log
