@@ -16,6 +16,7 @@ from tests.kernels.pointwise import GELU
 
 MMA, WGMMA = (GpuTarget(90, 132, 227 * 1024, tier) for tier in ("mma", "wgmma"))
 WGMMA_KERNELS = "im2col", "halo"
+WGMMA_WGRADS = "wgrad_im2col", "wgrad_halo"
 BENCHMARK_LAYERS = MNIST + NIN + SPEEDRUN + RESNET
 
 
@@ -47,7 +48,19 @@ def test_mnist_takes_one_launch_a_pass(target):
 @pytest.mark.parametrize("target", [MMA, WGMMA], ids=name)
 def test_large_gemms_fill_the_chip(target):
     for launch in gemm_launches(SPEEDRUN + RESNET, target):
-        assert math.prod(launch.grid) >= 0.9 * target.multiprocessors
+        if launch.kernel not in WGMMA_WGRADS:
+            assert math.prod(launch.grid) >= 0.9 * target.multiprocessors
+
+
+def test_a_wgmma_wgrad_is_one_wave_with_as_many_splits_as_fit():
+    """On an H100, 512 x 512 x 3 x 3 at 7 x 7 takes 90.6 us in 96 blocks, and 101.4 in 216."""
+    launches = gemm_launches(SPEEDRUN + RESNET, WGMMA)
+    grids = [launch.grid for launch in launches if launch.kernel in WGMMA_WGRADS]
+    assert len(grids) > 10
+    for tiles, splits in grids:
+        is_full = tiles * splits >= 0.9 * WGMMA.multiprocessors
+        assert tiles * splits <= WGMMA.multiprocessors
+        assert is_full or tiles * (splits + 1) > WGMMA.multiprocessors
 
 
 @pytest.mark.parametrize(
