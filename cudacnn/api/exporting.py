@@ -64,7 +64,8 @@ def _onnx(model: Model, file: Path, options: ExportOptions) -> tuple[bytes, str]
     require_replaceable(file, ONNX_PRODUCER, "a model that cudacnn exported")
     calibration = model.calibration
     if options.unknown and not calibration.gaussians:
-        raise InputError(f"{model.path} cannot flag unknown images; train it again, to the end")
+        cure = "`cudacnn train --resume RUN calibrate=true` adds that"
+        raise InputError(f"{model.path} cannot flag unknown images; {cure}")
     answering = Answering(
         model.classes,
         options.decide.thresholds,

@@ -59,18 +59,19 @@ def compared_scores(
     model: Model, exports: Sequence[ExportedModel], data: Path | None
 ) -> dict[str, list[Scores]]:
     """Each export's scores, by kind of image. The test split chooses nothing, so it is left out."""
-    known = model.provenance.images
+    run = model.provenance
     if data:
         evaluation = EnsembleEvaluation(exports, data)
-        new = ~evaluation.seen & ~are_among(evaluation.splits[0].digests, known.test)
+        new = ~evaluation.seen & ~are_among(evaluation.splits[0].digests, run.images.test)
         if not new.any():
             problem = f"every image of {data} is in the run's own splits, or a copy of one there"
             raise InputError(f"{problem}; name other images")
         return {"held-out": [scores.select(new) for scores in evaluation.scores("soft").each]}
-    found = {}
-    if validation := len(known.held_out(VALIDATION)):
-        found["held-out"] = EnsembleEvaluation(exports, None, split=VALIDATION).scores("soft").each
-    if validation < ENOUGH_IMAGES:  # they understate a loss, but show a large one
+    found, held_out = {}, 0
+    if "validation" in run.fingerprint:
+        evaluation = EnsembleEvaluation(exports, None, split=VALIDATION)
+        found["held-out"], held_out = evaluation.scores("soft").each, len(evaluation.seen)
+    if held_out < ENOUGH_IMAGES:  # they understate a loss, but show a large one
         try:
             images, labels = training_sample(model, TRAINING_IMAGES)
         except (Failure, OSError) as error:
