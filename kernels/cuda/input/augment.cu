@@ -74,15 +74,15 @@ struct Sampler {
       UNROLLED for (int dx = 0; dx < 2; ++dx) {
         const Texel row = texel<STORED_HEIGHT>(int(top) + dy, dy ? y - top : 1 - (y - top));
         const Texel column = texel<STORED_WIDTH>(int(left) + dx, dx ? x - left : 1 - (x - left));
-        const int index = (plane.index * STORED_HEIGHT + row.index) * STORED_WIDTH + column.index;
+        const u32 index = (plane.index * STORED_HEIGHT + row.index) * STORED_WIDTH + column.index;
         const IMAGE_TYPE* pixel = image + index * CHANNELS;
         FOR_GROUP(c) {
-          const float value = has_curves ? curves[c * LEVELS + to_level(pixel[c])] * (1.0f / 255)
-                                         : to_unit(pixel[c]);
+          const float value = has_curves ? curves[c * LEVELS + to_level(pixel[c])] : pixel[c];
           colour[c] += plane.weight * row.weight * column.weight * value;
         }
       }
     }
+    FOR_GROUP(c) colour[c] = has_curves ? colour[c] * (1.0f / 255) : to_unit(colour[c]);
     return colour;
   }
 };
@@ -166,7 +166,8 @@ DEVICE float blur_vertically(const float* field, const float* gaussian) {
 }
 
 // `normalisation` holds each channel's mean and 1 / std.
-extern "C" __global__ void __launch_bounds__(THREADS)
+// Without a bound on the blocks, ptxas saves registers by loading a pixel's texels one at a time.
+extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
 augment(const IMAGE_TYPE* __restrict__ images, const VIEW_TYPE* __restrict__ views,
         const Target* __restrict__ targets, const u8* __restrict__ curves,
         const float* __restrict__ gaussian, const float2* __restrict__ normalisation,
@@ -185,6 +186,13 @@ augment(const IMAGE_TYPE* __restrict__ images, const VIEW_TYPE* __restrict__ vie
   const u32 noise_key = NOISY ? derive(targets[n].key, NOISE_SALT) : 0;
   if (ELASTIC) blur_fields_horizontally(views + n * VIEWS, gaussian, top, left, fields, staged);
 
+  // Loaded once, since the compiler leaves conditional loads inside the loop.
+  float warps[VIEWS][3][4];
+  UNROLLED for (int v = 0; v < VIEWS; ++v) {
+    const VIEW_TYPE& view = views[n * VIEWS + v];
+    UNROLLED for (int i = 0; i < 12; ++i) warps[v][i / 4][i % 4] = view.warp[i / 4][i % 4];
+  }
+
   // Compute the tile's pixels.
   BLOCK_STRIDE_LOOP(i, TILE_ROWS * TILE_WIDTH * (CHANNELS / GROUP)) {
     const u32 pixel = i / (CHANNELS / GROUP);
@@ -200,7 +208,7 @@ augment(const IMAGE_TYPE* __restrict__ images, const VIEW_TYPE* __restrict__ vie
 
       float source[3];  // (z, y, x) in the stored image
       UNROLLED for (int axis = 0; axis < 3; ++axis) {
-        source[axis] = affine(view.warp[axis], z, row, column);
+        source[axis] = affine(warps[v][axis], z, row, column);
         if (ELASTIC && axis > 0) {
           const float* field = fields + (2 * v + axis - 1) * FIELD_SIZE;
           source[axis] += elastic * blur_vertically(field + pixel, gaussian);
