@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from cudacnn.kernels.ops.base import Op
+from cudacnn.kernels.ops.convolution import Conv, ConvInputGradient
 from cudacnn.kernels.tensor import Arena, Tensor
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -43,6 +44,21 @@ class Loss(Op):
     weight: float = 1.0
     loss_scale: Tensor | None = None  # multiplies d_logits, but not the log
     target_table: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class SmallHead(Op):
+    """A fully connected layer from a vector to at most 32 classes, its loss, and its dgrad.
+
+    The layer has no stage but a bias, and the dgrad none but a derivative from `activation.y`.
+    """
+
+    fprop: Conv
+    loss: Loss
+    dgrad: ConvInputGradient
+
+    def unfused(self) -> list[Op]:
+        return [self.fprop, self.loss, self.dgrad]
 
 
 @dataclass(frozen=True, eq=False)

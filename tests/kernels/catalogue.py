@@ -43,6 +43,7 @@ def every_kind_of_operation():
         *programs.load_features_of((3, 2, 3, 11), 5)[0],
         *programs.augment_of((1, 9, 11, 3), (1, 7, 8), retouch=True)[0],
         *programs.loss_of(4, 10)[0],
+        *programs.small_head_of(19, 10)[0],
         ops.SparsityPenalty(x, targets_of(4), step_of(), x.like("dx"), log, 0.1, 3.0),
         ops.UnscaleGradients(arena("gradients"), loss_scale_of()),
         ops.ClipGradNorm(arena("gradients"), 2.0),

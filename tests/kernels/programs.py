@@ -16,6 +16,7 @@ from tests.kernels.samples import (
     step_of,
     targets_of,
     unpadded,
+    vectors,
 )
 
 
@@ -126,6 +127,19 @@ def loss_of(count, classes, **options):
     d_logits = logits.like("d_logits", Real.WORKING)
     op = ops.Loss(logits, targets, step_of(slot=1), d_logits, log, **options)
     return [op], {logits: values.reshape(logits.shape)} | normal(log)
+
+
+def small_head_of(inputs, classes, function=ops.IDENTITY, dropout=0.0):
+    (loss,), _ = loss_of(4, classes, smoothing=0.1)
+    x, (bias,) = maps("x", (4, inputs)), vectors("bias", classes)
+    weights = Tensor("weights", (1, 1, inputs, classes), padded=(2, 3))
+    dropped = ops.Dropout(dropout, 1 << 16, loss.targets) if dropout else None
+    activation = ops.ActivationBackward.of(function, dropped, x)
+    fprop = ops.Conv(x, weights, loss.logits, ops.Window(), bias=bias)
+    dx = x.like("dx")
+    dgrad = ops.ConvInputGradient(loss.d_logits, weights, dx, ops.Window(), activation=activation)
+    values = normal(x, bias, loss.log) | {weights: normal(weights)[weights] / inputs**0.5}
+    return [ops.SmallHead(fprop, loss, dgrad)], values
 
 
 def response_norm_of(shape, size, k=1.0):

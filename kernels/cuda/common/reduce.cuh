@@ -49,6 +49,18 @@ template <int Ways = 1, class T> DEVICE T warp_sum(T value) {
   return warp_reduce<Ways>(value, Sum());
 }
 
+// Adds up each of a pack's values over a group of 8 lanes, and gives lane k the k-th total.
+DEVICE float reduce_scatter(Pack values) {
+  UNROLLED for (int half = 4; half > 0; half /= 2) {
+    const bool upper = threadIdx.x & half;
+    UNROLLED for (int k = 0; k < half; ++k) {
+      const float kept = upper ? values[k + half] : values[k];
+      values[k] = kept + __shfl_xor_sync(FULL_MASK, upper ? values[k] : values[k + half], half);
+    }
+  }
+  return values[0];
+}
+
 template <int Threads, int Ways = 1, class T> DEVICE T block_sum(T value) {
   return block_reduce<Threads, Ways>(value, Sum());
 }

@@ -17,18 +17,6 @@
 
 constexpr int ROWS = 4;  // that a group of lanes takes
 
-// Adds up each of a pack's values over a group of 8 lanes, and gives lane k the k-th total.
-DEVICE float reduce_scatter(Pack values) {
-  UNROLLED for (int half = 4; half > 0; half /= 2) {
-    const bool upper = threadIdx.x & half;
-    UNROLLED for (int k = 0; k < half; ++k) {
-      const float kept = upper ? values[k + half] : values[k];
-      values[k] = kept + __shfl_xor_sync(FULL_MASK, upper ? values[k] : values[k + half], half);
-    }
-  }
-  return values[0];
-}
-
 DEVICE float dot(float4 a, float4 b, float sum) {
   return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
 }

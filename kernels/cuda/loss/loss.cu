@@ -1,109 +1,18 @@
-// One head's loss, its gradient, and whether each image's prediction is right, in one kernel.
+// One head's loss and its gradient.
 //
-// Layout: the logits and their gradient are N x PADDED_CLASSES, and `target_table` has a row of
-// that length for each label. `log` is slots x N x 2.
-// Threads: a block for each image, whose threads stride over its classes. A softmax makes three
-// passes over the logits, of which the last two hit the cache. Sigmoids need only one.
-// Defines:
-//   D_LOGITS_TYPE      the element type of the gradient
-//   NUM_CLASSES        classes, without padding
-//   KIND               the loss, as named in `Kind`
-//   HAS_TARGET_TABLE   whether a label stands for a row of `target_table`, or for a one-hot row
-//   THREADS            threads in a block
-#include "common/numbers.cuh"
-#include "common/records.cuh"
-#include "common/reduce.cuh"
+// Layout: the logits and their gradient are N x PADDED_CLASSES, and `log` is slots x N x 2.
+// Threads: a block for each image.
+// Defines: only those of the headers.
+#include "loss/loss.cuh"
 
-enum class Kind { cross_entropy, binary_cross_entropy, mse };
-constexpr Kind LOSS = Kind::KIND;
-constexpr bool IS_BINARY = LOSS == Kind::binary_cross_entropy;
-constexpr int PADDED_CLASSES = 8 * ceil_div(NUM_CLASSES, 8);
-constexpr float PER_CLASS = 1.0f / NUM_CLASSES;
-
-// Calls visit(class) for each of this thread's classes below `End`.
-template <int End, int Unroll, class Visit> DEVICE void for_each_class(Visit visit) {
-  #pragma unroll Unroll
-  for (int first = 0; first < End; first += THREADS) {
-    if (first + threadIdx.x < End) visit(first + threadIdx.x);
-  }
-}
-
-struct Softmax {
-  float max_logit = 0, log_sum_exp = 0;
-  int prediction = 0;  // the first class with the largest logit
-};
-
-DEVICE Softmax softmax_of(const float* logits) {
-  float max_logit = logits[0];
-  for_each_class<NUM_CLASSES, 4>([&](int c) { max_logit = fmaxf(max_logit, logits[c]); });
-  max_logit = block_reduce<THREADS>(max_logit, Max());
-
-  int prediction = NUM_CLASSES - 1;  // it indexes the table, even if every logit is NaN
-  float sum_exp = 0;
-  for_each_class<NUM_CLASSES, 1>([&](int c) {
-    if (logits[c] == max_logit) prediction = min(prediction, c);
-    sum_exp += expf(logits[c] - max_logit);
-  });
-  prediction = block_reduce<THREADS>(prediction, Min());
-  return {max_logit, LOSS == Kind::mse ? 0 : logf(block_sum<THREADS>(sum_exp)), prediction};
-}
-
-struct Term {
-  float loss, gradient;
-};
-
-DEVICE Term term_of(float logit, float wanted, const Softmax& softmax) {
-  if constexpr (LOSS == Kind::mse) {
-    const float error = logit - wanted;
-    return {error * error * PER_CLASS, 2 * error * PER_CLASS};
-  } else if constexpr (IS_BINARY) {
-    // The exponent is never positive, so nothing overflows.
-    const float log_probability = fminf(logit, 0.0f) - logf(1 + expf(-fabsf(logit)));
-    return {(1 - wanted) * logit - log_probability, expf(log_probability) - wanted};
-  } else {
-    const float log_probability = logit - softmax.max_logit - softmax.log_sum_exp;
-    return {-wanted * log_probability, expf(log_probability) - wanted};
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(LOSS_THREADS)
 loss(const float* __restrict__ logits, const Target* __restrict__ targets,
      const float* __restrict__ target_table, const Step* __restrict__ step,
      const LossScale* __restrict__ loss_scale, D_LOGITS_TYPE* __restrict__ d_logits,
-     float* __restrict__ log, float smoothing, float weight) {
-  logits += blockIdx.x * PADDED_CLASSES;
-  d_logits += blockIdx.x * PADDED_CLASSES;
+     float2* __restrict__ log, float smoothing, float weight) {
   const Target target = targets[blockIdx.x];
-  const int slot = step->slot;
-  const float scale = scale_of(loss_scale);
-  const Softmax softmax = IS_BINARY ? Softmax{} : softmax_of(logits);
-  const auto target_of = [&](int label, int c) -> float {
-    return HAS_TARGET_TABLE ? target_table[(i64)label * PADDED_CLASSES + c] : c == label;
-  };
-  const float predicted_target = target_of(target.labels[0], softmax.prediction);
-
-  float total = 0;
-  int mistakes = 0;
-  for_each_class<PADDED_CLASSES, 1>([&](int c) {
-    float gradient = 0;
-    if (c < NUM_CLASSES) {
-      // With mixup or CutMix, an image has a second label.
-      UNROLLED for (int j = 0; j < 2; ++j) {
-        const float uniform = IS_BINARY ? 0.5f : PER_CLASS;
-        const float wanted = smoothing * uniform + (1 - smoothing) * target_of(target.labels[j], c);
-        const Term term = term_of(logits[c], wanted, softmax);
-        const float factor = weight * target.weights[j];
-        total += factor * term.loss;
-        gradient += factor * term.gradient;
-      }
-      const float own = target_of(target.labels[0], c);
-      mistakes += IS_BINARY ? (logits[c] > 0) != (own > 0.5f) : own > predicted_target;
-    }
-    store(d_logits + c, gradient * scale);
-  });
-  total = block_sum<THREADS>(total);
-  // A one-hot row needs no reduction to show whether the prediction has its largest target.
-  const bool right =
-      HAS_TARGET_TABLE || IS_BINARY ? block_sum<THREADS>(mistakes) == 0 : predicted_target == 1;
-  if (threadIdx.x == 0) ((float2*)log)[slot * gridDim.x + blockIdx.x] = make_float2(total, right);
+  const u32 row = blockIdx.x * PADDED_CLASSES, entry = step->slot * gridDim.x + blockIdx.x;
+  const float2 result = image_loss(logits + row, target, target_table, smoothing, weight,
+                                   scale_of(loss_scale), d_logits + row);
+  if (threadIdx.x == 0) log[entry] = result;
 }

@@ -15,6 +15,7 @@ from cudacnn.kernels.ops import (
     NextBatch,
     Op,
     Program,
+    SmallHead,
     SparsityPenalty,
 )
 from cudacnn.kernels.tensor import Arena, Tensor
@@ -89,6 +90,8 @@ def _rows_visited(op: Op) -> dict[Tensor, int]:
             return {op.log: 1, table: 2 * op.targets.size}
         case Loss() | SparsityPenalty():
             return {op.log: 1}
+        case SmallHead():
+            return _rows_visited(op.loss)
         case DualStep():
             return {op.duals: 1}
     return {}

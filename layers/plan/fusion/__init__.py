@@ -17,6 +17,7 @@ The passes, in order:
     shortcuts     a projection shortcut joins the GEMM that adds it
     depthwise     a depthwise convolution activates its own input, and takes both gradients at once
     first layers  wgrad becomes the consumer of the batch norm's gradient that gives its dy
+    heads         a small head's layer, loss and dgrad become one launch
 
 Chains come first, because an activation costs less after a pooling than in the convolution before.
 """
@@ -32,6 +33,7 @@ from cudacnn.layers.plan.fusion.consumers import (
 )
 from cudacnn.layers.plan.fusion.depthwise import fuse_depthwise
 from cudacnn.layers.plan.fusion.epilogues import fuse_epilogues, fuse_statistics
+from cudacnn.layers.plan.fusion.heads import fuse_heads
 from cudacnn.layers.plan.fusion.residuals import join_shortcuts, save_masks, subsample_addends
 from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
 
@@ -47,7 +49,7 @@ def fuse(
         program = fusion(program)
     program = fuse_squeeze_excite(program, recomputes=memory_bound)
     if memory_bound and backward:
-        program = take_in_weight_gradients(fuse_depthwise(join_shortcuts(program)))
+        program = fuse_heads(take_in_weight_gradients(fuse_depthwise(join_shortcuts(program))))
     unfused = [*forward, *(backward.ops if backward else ())]
     unwritten = {tensor for op in unfused for tensor in op.writes() if not tensor.persistent}
     for op in program:

@@ -7,8 +7,8 @@ import pytest
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import constant
-from tests.kernels.harness import TARGETS, compile_everywhere
-from tests.kernels.programs import loss_of
+from tests.kernels.harness import BF16_ROUNDING, TARGETS, compile_everywhere
+from tests.kernels.programs import loss_of, small_head_of
 from tests.kernels.samples import (
     generator,
     in_bf16_first,
@@ -29,6 +29,15 @@ def test_cross_entropy(check, classes):
 @in_bf16_first
 def test_squared_error(check):
     check(*loss_of(4, 11, kind="mse", smoothing=0.1))
+
+
+@in_bf16_first
+@pytest.mark.parametrize(
+    "inputs, classes, function, dropout", [(603, 10, "relu", 0.5), (19, 32, "identity", 0)]
+)
+def test_a_small_head_gives_what_its_parts_give(check, inputs, classes, function, dropout):
+    (op,), values = small_head_of(inputs, classes, ops.Function(function), dropout)
+    check([op], values, noise={op.dgrad.dx: BF16_ROUNDING})  # dgrad reads d_logits as rounded
 
 
 def with_target_table(classes, kind):
