@@ -8,7 +8,7 @@ from cudacnn.kernels.ops.window import Window
 from cudacnn.kernels.tensor import Tensor
 
 if TYPE_CHECKING:
-    pass
+    from cudacnn.kernels.ops.convolution import ConvWeightGradient  # noqa: F401  (in a base)
 
 FunctionName = Literal[
     "identity", "relu", "leaky_relu", "tanh", "scaled_tanh", "sigmoid", "gelu", "silu",

@@ -39,17 +39,23 @@ struct Gradients {
   // Stores 16 rows of a warp's accumulators, which start at (m0, n0), except rows from m_end on.
   template <int Count>
   DEVICE void store(const float (&acc)[Count], int m0, int m_end, int n0) const {
-    const int column = n0 + threadIdx.x % 4 * 2;
+    const u32 lane = threadIdx.x % 32;
+    const bool odd = lane % 2;
     UNROLLED for (int half = 0; half < 2; ++half) {
-      const int row = m0 + 8 * half + threadIdx.x % 32 / 4;
-      if (row >= m_end) continue;
+      const int row = m0 + 8 * half + lane / 4;
       float* const first = HAS_BIAS && row == weight_rows ? d_bias : d_weights + u32(row * columns);
-      UNROLLED for (int n = 0; n < Count / 4; ++n) {
-        if (!EVEN_N && n0 + 8 * n >= columns) continue;
-        float2* const to = (float2*)(first + column + 8 * n);
-        const float* two = &acc[4 * n + 2 * half];
-        *to = ACCUMULATE ? make_float2(to->x + two[0], to->y + two[1])
-                         : make_float2(two[0], two[1]);
+      UNROLLED for (int n = 0; n < Count / 4; n += 2) {
+        // Neighbouring lanes trade pairs of columns, so that each stores four of one block of 8.
+        const float* left = &acc[4 * n + 2 * half];
+        const float* right = left + 4;
+        const float x = __shfl_xor_sync(FULL_MASK, odd ? left[0] : right[0], 1);
+        const float y = __shfl_xor_sync(FULL_MASK, odd ? left[1] : right[1], 1);
+        const float4 v = odd ? make_float4(x, y, right[0], right[1])
+                             : make_float4(left[0], left[1], x, y);
+        const int column = n0 + 8 * (n + odd) + lane / 2 % 2 * 4;
+        if (row >= m_end || (!EVEN_N && column >= columns)) continue;
+        float4* const to = (float4*)(first + column);
+        *to = ACCUMULATE ? make_float4(to->x + v.x, to->y + v.y, to->z + v.z, to->w + v.w) : v;
       }
     }
   }

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from cudacnn.kernels.cuda.common.divisor import divisor
+from cudacnn.kernels.cuda.common.partials import finish_sums
 from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm
 from cudacnn.kernels.cuda.conv.few_channels import norm_gradient
 from cudacnn.kernels.cuda.conv.few_channels import tiles as few_channels
@@ -12,6 +13,7 @@ from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.options import wgrad_options, wgrad_shape
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
 from cudacnn.kernels.cuda.conv.sm90.wgrad_tiles import WgradTile
+from cudacnn.kernels.cuda.elementwise.pointwise import NormThenWgrad, batch_norm_dx
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK, Tile
 from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls
@@ -38,21 +40,22 @@ def _wgrad(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
             return [direct.wgrad(problem, groups, target)]
 
 
-def wgrad_through_norm(norm: PointwiseGradient, target: GpuTarget) -> list[Call]:
-    """The last pass of a batch norm's gradient and its consumers in one kernel, or else nothing."""
-    op = norm.unfused()[-1]
+@calls.register
+def _after_norm(both: NormThenWgrad, target: GpuTarget) -> list[Call]:
+    """The kernel for few channels computes dy itself. Any other needs it stored first."""
+    norm, op = both.norm, both.norm.unfused()[-1]
     assert isinstance(op, ConvWeightGradient)
     problem = WgradProblem.of(op)
     geometry = problem.geometry.then_pooled() if norm.unpooling_after else problem.geometry
-    if not (few_channels.supports(geometry, target) and norm_gradient.supports(norm)):
-        return []
-    gemm = wgrad_shape(geometry, problem.rows, target)
-    options = few_channels.wgrad_options(geometry, gemm, target, norm)
-    for _, tile in options:
-        assert isinstance(tile, few_channels.FewChannelsTile)
-        if tile.penalty(gemm, target) == 1:
-            return few_channels.wgrad(problem, gemm, tile, target, norm)
-    return []
+    if few_channels.supports(geometry, target) and norm_gradient.supports(norm):
+        gemm = wgrad_shape(geometry, problem.rows, target)
+        for _, tile in few_channels.wgrad_options(geometry, gemm, target, norm):
+            if isinstance(tile, few_channels.FewChannelsTile) and tile.pays:
+                sums = finish_sums(both.partials, norm.d_shift, norm.d_scale)
+                return [*sums, *few_channels.wgrad(problem, gemm, tile, target, norm)]
+    unpool = norm.consumer if isinstance(norm.consumer, PointwiseGradient) else None
+    norm = replace(norm, consumer=replace(unpool, consumer=None) if unpool else None)
+    return [*batch_norm_dx(norm, both.partials, target), *calls(op, target)]
 
 
 def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:

@@ -27,6 +27,14 @@ wgrad_reduce(float* workspace, float* d_weights, float* d_bias, int splits, int 
   }
   sums[threadIdx.y * blockDim.x + threadIdx.x] = sum;
   __syncthreads();
+
+  // Nothing reads the splits again, so they need never reach DRAM. 8 threads share each line.
+  if (size % 32 == 0 && at < size) {
+    #pragma unroll 1
+    for (int split = 8 * threadIdx.y + threadIdx.x % 8; split < splits; split += 8 * blockDim.y) {
+      discard_line(workspace + u32(split) * size + at / 32 * 32);
+    }
+  }
   if (threadIdx.y > 0 || at >= size) return;
   #pragma unroll 4
   for (int y = 1; y < blockDim.y; ++y) sum = add(sum, sums[y * blockDim.x + threadIdx.x]);

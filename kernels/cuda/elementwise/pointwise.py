@@ -1,7 +1,7 @@
 """Launches the pass that normalises, adds, pools, activates and drops out, and its gradient."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from cudacnn.kernels.cuda.common.functions import function_defines
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS, axis_defines, element_types
 from cudacnn.kernels.cuda.common.partials import finish_sums
 from cudacnn.kernels.cuda.common.per_channel import MAX_BLOCKS_PER_SM, per_channel_grid
-from cudacnn.kernels.cuda.conv.wgrad import wgrad_through_norm
 from cudacnn.kernels.cuda.launch import (
     Argument,
     Call,
@@ -31,6 +30,7 @@ from cudacnn.kernels.ops import (
     ConvWeightGradient,
     Dropout,
     Function,
+    Op,
     Pointwise,
     PointwiseGradient,
     Pooling,
@@ -44,6 +44,14 @@ MAX_THREADS_PER_PACK = 16  # so that a warp still reads whole 32-byte sectors
 MIN_TAPS_PER_THREAD = 6  # with fewer, dividing a window does not pay for the shuffles
 # An H100's SM reads this much of partial sums from L2 in about 1 µs, and a launch takes 2 to 3.
 MAX_FINISHED_BYTES = 64 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class NormThenWgrad(Op):
+    """`batch_norm_dx`'s arguments, where a wgrad is the last consumer. conv/wgrad.py runs it."""
+
+    norm: PointwiseGradient
+    partials: Tensor
 
 
 @calls.register
@@ -114,12 +122,8 @@ def _pointwise_gradient(op: PointwiseGradient, target: GpuTarget) -> list[Call]:
 def batch_norm_dx(op: PointwiseGradient, partials: Tensor, target: GpuTarget) -> list[Call]:
     """The rest of batch norm's gradient, once some kernel has left the partial sums."""
     op = _with_sums(op)
-    if isinstance(wgrad := op.unfused()[-1], ConvWeightGradient):
-        if fused := wgrad_through_norm(op, target):
-            return [*finish_sums(partials, op.d_shift, op.d_scale), *fused]
-        unpool = op.consumer if isinstance(op.consumer, PointwiseGradient) else None
-        op = replace(op, consumer=unpool and replace(unpool, consumer=None))
-        return [*batch_norm_dx(op, partials, target), *calls(wgrad, target)]
+    if isinstance(op.unfused()[-1], ConvWeightGradient):
+        return calls(NormThenWgrad(op, partials), target)
     launch, _ = _gradient_pass(op, target, partials)
     blocks_per_sm = ceil_div(math.prod(launch.grid), target.multiprocessors)
     read = blocks_per_sm * target.bytes(partials) / launch.grid[0]

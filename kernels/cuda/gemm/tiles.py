@@ -30,9 +30,7 @@ MANY_ACCUMULATORS = 96  # for each thread; with more, a kernel is at the limit o
 LONG_K_TILES = 64  # a block with more k-tiles is always split, unless half the GPU is busy
 FAN_IN = 8  # of split-K's reduction tree
 SMALL_FLOPS = 15e6  # for each SM; a GEMM with fewer is bound by latencies
-# A second launch adds up a wgrad's splits, unless it is small and has at most this many.
-MAX_TREE_SPLITS = FAN_IN**4
-# That launch, as fitted to an H100. The splits cost about as much as a trip to DRAM and back.
+# wgrad_reduce.cu, as fitted to an H100. The splits cost about as much as a trip to DRAM and back.
 REDUCE_CYCLES, SPLITS_BANDWIDTH = 2000, 8
 TURING_STAGES = 2  # a third k-tile is in registers
 MAX_BLACKWELL_WINDOWS = 12  # that a thread copies from; with more, ptxas spills their origins
@@ -94,7 +92,8 @@ class GemmShape:
         return 2 * self.batch * self.m * self.n * self.k < SMALL_FLOPS * target.multiprocessors
 
     def split_k(self, splits: int, target: GpuTarget) -> "SplitK":
-        most_in_launch = MAX_TREE_SPLITS if self.is_small(target) else 1
+        """For a wgrad, a second launch is quicker than a second level of the tree."""
+        most_in_launch = FAN_IN if self.is_small(target) else 1
         return SplitK(splits, separate_reduce=not self.epilogue and splits > most_in_launch)
 
     @property

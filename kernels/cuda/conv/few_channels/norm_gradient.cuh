@@ -40,7 +40,8 @@ struct NormGradient {
   }
 
   // Prefetches for the next tile, which starts `rows` further down.
-  template <class T> DEVICE void prefetch(const T* tensor, const Extent& of, u32 at, u32 rows) const {
+  template <class T>
+  DEVICE void prefetch(const T* tensor, const Extent& of, u32 at, u32 rows) const {
     prefetch_ahead(tensor, at, rows * of.w * of.c, batch * of.h * of.w * of.c);
   }
 

@@ -50,5 +50,6 @@ def arguments(norm: PointwiseGradient | None, geometry: Geometry) -> tuple[Argum
     shift = norm.preactivation.shift if norm.preactivation else None
     vectors = saved.scale, shift, saved.mean, saved.inverse_std, norm.d_shift, norm.d_scale
     cells_across = divisor(ceil_div(geometry.counts[2], cell_side(norm)))
-    sizes = *map(np.int32, norm.dy.shape[2:4]), cells_across
-    return saved.x, unpooling.argmax if unpooling else None, *vectors, saved.step, *sizes
+    sizes: list[Argument] = [np.int32(length) for length in norm.dy.shape[2:4]]
+    argmax = unpooling.argmax if unpooling else None
+    return saved.x, argmax, *vectors, saved.step, *sizes, cells_across

@@ -122,9 +122,13 @@ class FewChannelsTile(Tile):
             [(divisors, (self.rows, *in_shared, *(n * channels for n in pixels)))], HALO
         )
 
-    def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
+    @property
+    def pays(self) -> bool:
         windows_overlap = any(axis.span >= axis.stride for axis in self.geometry.axes)
-        return 1 if windows_overlap and self.geometry.pixels >= MANY_PIXELS else math.inf
+        return windows_overlap and self.geometry.pixels >= MANY_PIXELS
+
+    def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
+        return 1 if self.pays else math.inf
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
         # One tile.
@@ -257,11 +261,11 @@ def wgrad(
     grid, op = tile.grid(gemm, target), problem.op
     splitting, results, reduction = problem.split(tile.split_k)
     own = {"TILE_M": tile.m, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n}
-    own |= norm_gradient.defines(norm)
+    through_norm = norm_gradient.defines(norm)
     launch = Launch(
         "conv/few_channels/wgrad.cu",
         "wgrad_few_channels",
-        tile.geometry.defines() | tile.defines(target) | own | splitting,
+        tile.geometry.defines() | tile.defines(target) | own | splitting | through_norm,
         grid,
         (tile.threads,),
         (

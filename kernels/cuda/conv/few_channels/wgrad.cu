@@ -42,7 +42,8 @@ wgrad_few_channels(const Working* x, const Working* __restrict__ dy, const Halo 
     if (threadIdx.x < TILE_N / 8) {
       const auto own = [&](const float* vector) { return load_pack(vector + norm.channel()); };
       const Extent& normalised = POOLS_BEFORE ? pooled_size : size;
-      const auto batch = BatchGradient::of(own(d_shift), own(d_scale), {{1, 1, 1, 1, 1, 1, 1, 1}}, own(mean),
+      const Pack unscaled = {{1, 1, 1, 1, 1, 1, 1, 1}};
+      const auto batch = BatchGradient::of(own(d_shift), own(d_scale), unscaled, own(mean),
                                            own(inverse_std), images * normalised.h * normalised.w);
       store_pack(constants.scale + norm.column(), own(scale));
       if (shift) store_pack(constants.shift + norm.column(), own(shift));

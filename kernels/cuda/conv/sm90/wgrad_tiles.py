@@ -153,8 +153,8 @@ def _halo_tiles(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Itera
         k = ceil_div(rows * pitch, 16) * 16
         boxes = _box_cycles((rows + height.span) * pitch, geometry.in_channels)
         boxes += _box_cycles(rows * pitch, gemm.n)
-        own = {"box_cycles": boxes, "geometry": geometry, "rows": rows}
-        tile = WgradHaloTile(9 * BLOCK, BLOCK, 12, 1, k, 0, **own)
+        shape = 9 * BLOCK, BLOCK, 12, 1, k
+        tile = WgradHaloTile(*shape, 0, box_cycles=boxes, geometry=geometry, rows=rows)
         if (stages := tile.most_stages(gemm, target)) >= 3:
             yield replace(tile, stages=stages)
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.cuda.gemm.tiles import RESERVED_BYTES, Tile
+from cudacnn.kernels.cuda.gemm.tiles import FAN_IN, RESERVED_BYTES, Tile
 from cudacnn.kernels.cuda.launch import GpuTarget
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.tasks import lower
@@ -40,9 +40,12 @@ def test_resident_blocks_fit_in_shared_memory(target):
 
 
 @pytest.mark.parametrize("target", [MMA, WGMMA], ids=name)
-def test_mnist_takes_one_launch_a_pass(target):
-    program = [op for layer in MNIST for op in as_trained(layer)]
-    assert [len(task.calls) for task in lower(program, target)] == [1] * len(program)
+def test_only_a_wgrad_with_many_splits_takes_mnist_a_second_launch(target):
+    """On an H100, a step takes 62 us with those two launches, and 67 with deeper trees."""
+    for task in lower([op for layer in MNIST for op in as_trained(layer)], target):
+        first, *others = task.calls
+        is_deep = isinstance(task.op, ops.ConvWeightGradient) and first.grid[1] > FAN_IN
+        assert [launch.kernel for launch in others] == ["wgrad_reduce"] * is_deep
 
 
 @pytest.mark.parametrize("target", [MMA, WGMMA], ids=name)
