@@ -1,14 +1,11 @@
 """Memory-bound operations: activations, batch norm, pooling and merging."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 from cudacnn.kernels.ops.base import Op, Producer
 from cudacnn.kernels.ops.window import Window
 from cudacnn.kernels.tensor import Tensor
-
-if TYPE_CHECKING:
-    from cudacnn.kernels.ops.convolution import ConvWeightGradient  # noqa: F401  (in a base)
 
 FunctionName = Literal[
     "identity", "relu", "leaky_relu", "tanh", "scaled_tanh", "sigmoid", "gelu", "silu",
@@ -229,7 +226,7 @@ Scaling = ScaleBackward | LearnedScaleBackward | BatchNormBackward
 
 
 @dataclass(frozen=True, eq=False)
-class PointwiseGradient(Producer["PointwiseGradient | ConvWeightGradient"]):
+class PointwiseGradient(Producer[Op]):
     """Takes dy back through a Pointwise's stages. Outputs that are None are not computed.
 
         g = unpool(dy * derivative),   d_addend = g,   d_shift = sum(g),   dx = scaling(g)
