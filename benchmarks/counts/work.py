@@ -69,7 +69,7 @@ def _taps(defines: Defines) -> int:
 
 def _gemm(work: Work, record: Record) -> Work:
     defines = record.defines
-    m, n, is_halo = defines["TILE_M"], defines["TILE_N"], "HALO_ROWS" in defines
+    m, n, is_halo = defines["TILE_M"], defines["TILE_N"], record.kernel.endswith("_halo")
     # Each step along K copies a column of one operand and a row of the other, unless they stay.
     copied = m / (_taps(defines) if is_halo else 1) + n * (not defines.get("WEIGHT_STATIONARY"))
     reduces = defines.get("SPLIT_K") and not defines.get("SEPARATE_REDUCE")
@@ -93,9 +93,11 @@ def _implicit_gemm(work: Work, record: Record, conv: Convolution) -> Work:
     pixels, is_wgrad = conv.batch * height * width, conv.direction == "wgrad"
     rows = conv.taps * conv.inputs if is_wgrad else pixels
     k = ceil_div(record.flops // (2 * rows * channels), 16) * 16
-    if "HALO_ROWS" in defines:  # whole rows of an image make a tile, with the padding between them
+    k = defines.get("GEMM_K", k)
+    if "HALO_TILES" in defines:
+        rows = defines["HALO_TILES"] * m
+    elif "HALO_ROWS" in defines:  # whole rows of an image make a tile, with their padding
         halos = conv.batch * ceil_div(height, defines["HALO_ROWS"]) * defines.get("HALOS_ACROSS", 1)
-        k = defines.get("GEMM_K", k)
         k, rows = (halos * defines["TILE_K"], rows) if is_wgrad else (k, halos * m)
     # A kernel may put the channels along either side of its tile.
     tiles = min(ceil_div(rows, a) * ceil_div(channels, b) for a, b in ((m, n), (n, m)))

@@ -26,7 +26,7 @@ constexpr int MAX_THREADS = 1024, STACK_BYTES = 256 * 1024 + 320;  // the odd si
 struct Fiber { jmp_buf start, resume; bool made; alignas(64) char stack[STACK_BYTES]; } fibers[MAX_THREADS];
 Thread threads[MAX_THREADS];
 Warp warps[32];
-Barrier block_barrier;
+Barrier block_barrier, named_barriers[16];
 jmp_buf scheduler, failed;
 std::function<void()> body;
 int self, live_threads, accesses;  // `accesses` counts those since the last switch
@@ -79,6 +79,11 @@ void sync(const char* what, Barrier& barrier, const int& expected) {
   if (barrier.round == round) barrier = {0, round + 1};
 }
 
+void sync_named(int index, int count) {
+  if (index < 1 || index > 15) fail("there is no named barrier %d", index);
+  sync("a named barrier", named_barriers[index], count);
+}
+
 void shuffle(u32 mask, void* value, int bytes, int source) {
   struct Offer { void* value; int source; u64 bits; } mine{value, source};
   memcpy(&mine.bits, value, bytes);
@@ -113,6 +118,7 @@ void fiber_main() {
 void run_block(int count, bool reverse) {
   for (Warp& warp : warps) warp = {};
   block_barrier = {};
+  for (Barrier& barrier : named_barriers) barrier = {};
   for (u32 i = 0; i < count; ++i) {
     threads[i] = {{i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y}};
     warps[i / 32].live |= 1u << i % 32;

@@ -14,14 +14,15 @@ Halves unchanged(const Halves& before, Halves after) {
 
 // ---- Matrices
 
-void move_matrices(const char* what, u32* registers, const void* row, bool transposed) {
-  check(row, 16, 16, false, what);
+void move_matrices(const char* what, u32* registers, const void* row, bool transposed, bool stores = false) {
+  check(row, 16, 16, stores, what);
   struct Operands { u16 *halves, *row; } mine{(u16*)registers, (u16*)shared_at(shared_address(row), 16)};
   meet(what, ~0u, mine, [&](auto of) {
     for (int i = 0; i < 32; ++i)
       for (int half = 0; half < 8; ++half) {
         const int r = i / 4, c = i % 4 * 2 + half % 2;
-        of(i).halves[half] = of(half / 2 * 8 + (transposed ? c : r)).row[transposed ? r : c];
+        u16 &held = of(i).halves[half], &shared = of(half / 2 * 8 + (transposed ? c : r)).row[transposed ? r : c];
+        stores ? shared = held : held = shared;
       }
   });
 }
@@ -198,6 +199,7 @@ void cp_async_commit() { ++threads[self].copies.group; }
 
 void ldmatrix_x4(u32 (&r)[4], const void* row) { move_matrices("ldmatrix", r, row, false); }
 void ldmatrix_x4_trans(u32 (&r)[4], const void* row) { move_matrices("ldmatrix.trans", r, row, true); }
+void stmatrix_x4_trans(void* row, const u32 (&r)[4]) { move_matrices("stmatrix.trans", (u32*)r, row, true, true); }
 
 // m16n8k8's fragments are the first half of m16n8k16's.
 void emulator::mma(Format format, int depth, float* d, const u32* a, u32 b0, u32 b1) {

@@ -3,18 +3,21 @@
 from dataclasses import replace
 from unittest import mock
 
-from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
+from cudacnn.kernels.cuda.conv.sm90.im2col import FPROP_TILES, WgmmaTile
 from cudacnn.kernels.cuda.conv.sm90.wgrad_tiles import WGRAD_SHAPES, WgradTile
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import SplitK
 
 
 def forced_tile(tile):
-    """Forces the choice of a tile, and so of the kernel. A wgmma wgrad gets one that it has."""
+    """Forces the choice of a tile, and so of the kernel. A wgmma pass gets one that it has."""
 
     def choose(options, _):
         own = tile
-        if isinstance(tile, WgmmaTile) and not options[0][0].epilogue:
+        if isinstance(tile, WgmmaTile) and options[0][0].epilogue:
+            same = (each for each in FPROP_TILES if (each.m, each.n) == (tile.m, tile.n))
+            own = replace(next(same, FPROP_TILES[0]), stages=tile.stages)
+        elif isinstance(tile, WgmmaTile):
             m, n = (tile.m, tile.n) if (tile.m, tile.n) in WGRAD_SHAPES else WGRAD_SHAPES[-1]
             own = WgradTile(m, n, m // 16, 1, tile.k, tile.stages, split_k=tile.split_k)
         return next(gemm for gemm, offered in options if type(offered) is type(own)), own

@@ -127,12 +127,14 @@ struct Epilogue {
     return exists ? int(at - (pixel - own) * image.padded_channels.value) : -1;
   }
 
-  DEVICE bool adds(u32 at) const {
-    return HAS_ADDEND && (!HAS_BIAS || addend) && (ADDEND_STRIDE == 1 || addend_offset(at) >= 0);
+  DEVICE bool adds(int addend_at) const {
+    return HAS_ADDEND && (!HAS_BIAS || addend) && (ADDEND_STRIDE == 1 || addend_at >= 0);
   }
 
-  DEVICE Inputs load_inputs(u32 at) const {
-    return {load_if(adds(at), addend + u32(addend_offset(at))),
+  DEVICE Inputs load_inputs(u32 at) const { return load_inputs(at, addend_offset(at)); }
+
+  DEVICE Inputs load_inputs(u32 at, int addend_at) const {
+    return {load_if(adds(addend_at), addend + u32(addend_at)),
             load_if(READS_SAVED, (HAS_ACTIVATED ? activated : preactivation) + at),
             load_if(NORM_SUMS, norm_input + at),
             READS_MASK ? mask[at / 8] : 0u,
@@ -140,7 +142,7 @@ struct Epilogue {
   }
 
   DEVICE void prefetch_inputs(u32 at) const {
-    if (adds(at)) prefetch_l2(addend + u32(addend_offset(at)));
+    if (adds(addend_offset(at))) prefetch_l2(addend + u32(addend_offset(at)));
     if (HAS_ACTIVATED) prefetch_l2(activated + at);
     if (READS_MASK) prefetch_l2(mask + at / 8);
     if (READS_PREACTIVATION) prefetch_l2(preactivation + at);

@@ -29,11 +29,7 @@ DEVICE u32 pixel_of_row(const Shape& shape, u32 first_row, u32 row) {
 // The warp holds `Blocks` blocks of 16 rows, which start `BlockStride` rows apart, by `Columns`.
 // A `Rows` argument maps a row of the GEMM to a pixel, with `destination(row)`. To pool, it maps a
 // window, of which there is one for every 4 rows, with `pooled_destination(window)`.
-//
-// With few warps on an SM, the epilogue mostly waits for its loads. So if a thread may use
-// `Registers`, those that are left over hold loads that start early. Such a kernel must
-// call `load_constants` first.
-template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct WarpEpilogue {
+template <int Blocks, int BlockStride, int Columns> struct WarpEpilogue {
   static constexpr int PANEL_WIDTH = Columns < 64 ? Columns : 64;
   static constexpr int PANELS = Columns / PANEL_WIDTH;
   static constexpr int ROW_PACKS = PANEL_WIDTH / 8;
@@ -60,17 +56,6 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
     Epilogue::Inputs inputs[PASSES];
   };
 
-  static constexpr int ADDRESS_REGISTERS = 24;  // and loop counters, and one pack's arithmetic
-  static constexpr int BLOCK_REGISTERS = PASSES * (Epilogue::INPUT_REGISTERS + 1);
-  static constexpr int SPARE = Registers - Blocks * Columns / 2 - ADDRESS_REGISTERS -
-                               Epilogue::AFFINE_REGISTERS - SUMS * (16 + 4 * PANELS) -
-                               BLOCK_REGISTERS;
-  // Whether a block's inputs are loaded while the block before it is stored.
-  static constexpr bool LOADS_AHEAD =
-      Epilogue::INPUT_REGISTERS > 0 && SPARE >= BLOCK_REGISTERS + 4 * PLANES;
-  // Whether a block's staged packs are all read before the first is used.
-  static constexpr bool READS_AHEAD = SPARE - LOADS_AHEAD * BLOCK_REGISTERS >= 4 * PLANES * PASSES;
-
   const Shape& shape;
   Epilogue epilogue;
   u32 staging;  // the buffer's offset in shared memory
@@ -78,9 +63,6 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
   const Step* step;
   float totals[PANELS][4] = {};  // of the sums, spread over the lanes as `accumulate` describes
   u32 lane = threadIdx.x % 32;
-  BlockInputs next;   // if LOADS_AHEAD
-  float4* constants;  // these two are set by `load_constants`
-  int live_size;
 
   // The pack that this lane stores.
   DEVICE int row(int pass) const { return pass * PASS_ROWS + lane / ROW_PACKS; }
@@ -95,59 +77,16 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
     return DGRAD && RANK == 0 ? column % epilogue.image.padded_channels : column;
   }
 
-  // The XOR puts the two halves of an fp32 pack in different banks.
+  // The XOR puts the two halves of an fp32 pack in different banks, in a transposed tile too.
   static DEVICE u32 staged_offset(u32 row, u32 pack, u32 plane) {
-    return plane * Plane::BYTES + (Plane::offset(row, 8 * pack) ^ plane * PANEL_WIDTH);
+    constexpr u32 FLIPPED_BITS = PANEL_WIDTH == 64 ? 64 + 16 : PANEL_WIDTH;
+    return plane * Plane::BYTES + (Plane::offset(row, 8 * pack) ^ plane * FLIPPED_BITS);
   }
 
   // The elements before the images that only fill up a short batch.
   DEVICE int load_live_size() const {
     const bool has_step = KEEPS_LIVE || (MOMENTS && (!POOLS || step));
     return has_step ? step->live * epilogue.image.size.value : 0;
-  }
-
-  // Calls visit(values, first, second) on each vector that is used, with the places of its halves.
-  template <class Visit>
-  DEVICE void for_each_constant(Epilogue::Affine& affine, int pack, Visit visit) const {
-    float4* place = constants + pack;
-    const auto take = [&](Pack& values) {
-      visit(values.values, place[0], place[Columns / 8]);
-      place += Columns / 4;
-    };
-    if constexpr (HAS_SCALE) take(affine.scale);
-    if constexpr (HAS_BIAS) take(affine.bias);
-    if constexpr (HAS_NORM_SCALE) take(affine.norm_scale);
-    if constexpr (HAS_NORM_SHIFT) take(affine.norm_shift);
-  }
-
-  // Keeps the columns' scales and biases in shared memory. ptxas tracks all of a loop's global
-  // loads with one scoreboard, so a wait for one of these would wait for the next block's inputs
-  // too. The block's first threads must call it, and `barrier` must wait for all that do.
-  template <class Barrier> DEVICE void load_constants(char* to, Barrier barrier) {
-    constants = (float4*)to;
-    live_size = load_live_size();
-    if constexpr (Epilogue::AFFINE_REGISTERS > 0) {
-      const int column = first_column + 8 * threadIdx.x;
-      if (threadIdx.x < Columns / 8) {
-        Epilogue::Affine affine = epilogue.load_affine(exists(column) ? channel_of(column) : 0);
-        for_each_constant(affine, threadIdx.x, [](float* v, float4& first, float4& second) {
-          first = make_float4(v[0], v[1], v[2], v[3]);
-          second = make_float4(v[4], v[5], v[6], v[7]);
-        });
-      }
-      barrier();
-    }
-  }
-
-  DEVICE Epilogue::Affine affine_of(int panel, int column) const {
-    if (!Registers) return epilogue.load_affine(channel_of(column));
-    Epilogue::Affine affine;
-    const int pack = panel * ROW_PACKS + lane % ROW_PACKS;
-    for_each_constant(affine, pack, [](float* v, float4 first, float4 second) {
-      v[0] = first.x, v[1] = first.y, v[2] = first.z, v[3] = first.w;
-      v[4] = second.x, v[5] = second.y, v[6] = second.z, v[7] = second.w;
-    });
-    return affine;
   }
 
   template <class Rows>
@@ -163,10 +102,8 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
   }
 
   // Call this before the main loop, to bring the epilogue's inputs into L2 meanwhile.
-  template <class Rows> DEVICE void prefetch(Rows rows, int first_row) {
-    if constexpr (LOADS_AHEAD) next = load_block(rows, first_row, 0, 0);
-    constexpr bool IS_LOADED = LOADS_AHEAD && Blocks * PANELS == 1;
-    constexpr int LINES = Epilogue::INPUT_REGISTERS && !IS_LOADED ? 16 * Blocks * PANELS : 0;
+  template <class Rows> DEVICE void prefetch(Rows rows, int first_row) const {
+    constexpr int LINES = Epilogue::INPUT_REGISTERS ? 16 * Blocks * PANELS : 0;
     UNROLLED for (int i = lane; i < LINES; i += 32) {
       const int row = i / PANELS;
       const int column = first_column + i % PANELS * PANEL_WIDTH;
@@ -179,27 +116,27 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
   // Writes one block of one panel to the staging buffer. Registers cannot be indexed at run time,
   // so this alone is compiled for each of them, and the rest of the epilogue only once.
   template <int Part = 0>
-  static DEVICE void write_staged(const Accumulators& acc, int part, char* const (&to)[ROW_PACKS]) {
+  static DEVICE void write_staged(const float* acc, int part, char* const (&to)[ROW_PACKS]) {
     if constexpr (Part + 1 < PANELS * Blocks) {
       if (part != Part) return write_staged<Part + 1>(acc, part, to);
     }
-    const float* values = &acc[Part % Blocks][Part / Blocks * PANEL_WIDTH / 2];
+    const float* values = acc + (Part % Blocks * Columns + Part / Blocks * PANEL_WIDTH) / 2;
     UNROLLED for (int i = 0; i < 2 * ROW_PACKS; ++i) {
       char* const pair = to[i / 2] + i % 2 * 8 * Plane::ROW_BYTES;
       store_pair((Staged*)pair, values[2 * i], values[2 * i + 1]);
     }
   }
 
-  DEVICE void stage(const Accumulators& acc, int block, int panel) const {
+  // The parts go down a panel first. Every lane must have read the previous one.
+  DEVICE void stage(const float* acc, int part) const {
     // The byte at which this lane's pair starts in its pack. Each plane has 16 bytes of a pack.
     const u32 in_pack = lane % 4 * 4 * PLANES;
     const u32 first_pair = staging + staged_offset(lane / 4, 0, in_pack / 16) + in_pack % 16;
-    if (POOLS || !READS_AHEAD) __syncwarp();  // every lane has read the previous block
     char* pairs[ROW_PACKS];  // in the first of this lane's two rows
     UNROLLED for (int i = 0; i < ROW_PACKS; ++i) {
       pairs[i] = Plane::address(first_pair, staged_offset(0, i, 0));
     }
-    write_staged(acc, panel * Blocks + block, pairs);
+    write_staged(acc, part, pairs);
     __syncwarp();
   }
 
@@ -222,19 +159,18 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
     Pack sum = {};
     Pack dot = {};
 
+    DEVICE bool counts(int at) const { return SUMS && (MOMENTS ? u32(at) < live_size : at >= 0); }
+
     // The values must be rounded as they were stored, since that is what batch norm reads next.
-    DEVICE void add(int at, const Pack& stored, const Pack& norm_input) {
-      if (MOMENTS ? at < live_size : SUMS) {
-        FOR_PACK(i) {
-          sum[i] += stored[i];
-          dot[i] += stored[i] * (MOMENTS ? stored[i] : norm_input[i]);
-        }
+    DEVICE void add(const Pack& stored, const Pack& norm_input) {
+      FOR_PACK(i) {
+        sum[i] += stored[i];
+        dot[i] += stored[i] * (MOMENTS ? stored[i] : norm_input[i]);
       }
     }
   };
 
-  // Returns the values as they were stored.
-  DEVICE Pack store_one(const Pack& acc, int at, const Panel& panel,
+  DEVICE void store_one(const Pack& acc, int at, Panel& panel,
                         const Epilogue::Inputs& inputs) const {
     epilogue.save_preactivation(acc, at, panel.affine, inputs);
     Pack values = epilogue.apply(acc, at, panel.affine, inputs);
@@ -242,37 +178,34 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
     epilogue.store(at, values, inputs);
     const Pack stored = as_stored(epilogue.output, values);
     epilogue.save_mask(at, stored);
-    return stored;
+    if (panel.counts(at)) panel.add(stored, inputs.norm_input.values());
+  }
+
+  DEVICE void store_staged(StagedPack pack, int at, Panel& panel,
+                           const Epilogue::Inputs& inputs) const {
+    if constexpr (ROUND_ONLY) {
+      if (at >= 0) *(uint4*)(epilogue.output + at) = pack.planes[0];
+      if (!panel.counts(at)) pack = {};  // without a branch, the passes can overlap
+      if (SUMS) panel.add(pack.values(), inputs.norm_input.values());
+    } else if (at >= 0) {
+      store_one(pack.values(), at, panel, inputs);
+    }
+  }
+
+  DEVICE void store_maxima(const Pack& best, ArgmaxPack<u8> argmax, int at, Panel& panel) const {
+    store_one(best, at, panel, {});
+    if (epilogue.argmax) store_argmax(epilogue.argmax + at, argmax);
   }
 
   template <class Rows>
   DEVICE void store_block(const Accumulators& acc, int block, Rows rows, int first_row,
-                          Panel& panel) {
+                          Panel& panel) const {
     // Start the global loads first, so that staging hides some of their latency.
-    const BlockInputs own = LOADS_AHEAD ? next : load_block(rows, first_row, block, panel.index);
-    if (const int part = panel.index * Blocks + block + 1; LOADS_AHEAD && part < PANELS * Blocks) {
-      next = load_block(rows, first_row, part % Blocks, part / Blocks);
-    }
-
-    stage(acc, block, panel.index);
-    StagedPack packs[PASSES];
-    if constexpr (READS_AHEAD) {
-      UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
-        packs[pass] = read_staged(row(0), pass * PASS_ROWS);
-      }
-      __syncwarp();  // here, it also keeps the compiler from moving each read to its use
-    }
+    const BlockInputs own = load_block(rows, first_row, block, panel.index);
+    __syncwarp();
+    stage(acc[0], panel.index * Blocks + block);
     UNROLLED for (int pass = 0; pass < PASSES; ++pass) {
-      const StagedPack pack = READS_AHEAD ? packs[pass] : read_staged(row(0), pass * PASS_ROWS);
-      const int at = own.at[pass];
-      if (at < 0) continue;
-      Pack values = pack.values();
-      if constexpr (ROUND_ONLY) {
-        *(uint4*)(epilogue.output + at) = pack.planes[0];
-      } else {
-        values = store_one(values, at, panel, own.inputs[pass]);
-      }
-      if constexpr (SUMS) panel.add(at, values, own.inputs[pass].norm_input.values());
+      store_staged(read_staged(row(0), pass * PASS_ROWS), own.at[pass], panel, own.inputs[pass]);
     }
   }
 
@@ -281,7 +214,8 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
   template <class Rows>
   DEVICE void pool_block(const Accumulators& acc, int block, Rows rows, int first_row,
                          Panel& panel) const {
-    stage(acc, block, panel.index);
+    __syncwarp();
+    stage(acc[0], panel.index * Blocks + block);
     const int window = lane / 8;
     const int pixel = rows.pooled_destination((first_row + block * BlockStride) / 4 + window);
     if (lane % 8 >= ROW_PACKS || pixel < 0 || panel.column < 0) return;
@@ -296,20 +230,18 @@ template <int Blocks, int BlockStride, int Columns, int Registers = 0> struct Wa
       }
     }
 
-    const int at = pixel * shape.destination.c + panel.column;
-    panel.add(at, store_one(best, at, panel, {}), {});
     ArgmaxPack<u8> indices = {};
     FOR_PACK(i) indices.set(i, argmax[i]);
-    if (epilogue.argmax) store_argmax(epilogue.argmax + at, indices);
+    store_maxima(best, indices, pixel * shape.destination.c + panel.column, panel);
   }
 
   template <class Rows> DEVICE void store(const Accumulators& acc, Rows rows, int first_row) {
-    if (!Registers) live_size = load_live_size();
+    const int live_size = load_live_size();
     #pragma unroll 1
     for (int p = 0; p < PANELS && (p == 0 || exists(first_column + p * PANEL_WIDTH)); ++p) {
       const int first = exists(column(p)) ? column(p) : -1;
       __builtin_assume(!EVEN_N || first >= 0);
-      Panel panel{p, first, affine_of(p, max(first, 0)), live_size};
+      Panel panel{p, first, epilogue.load_affine(channel_of(max(first, 0))), live_size};
       #pragma unroll 1
       for (int block = 0; block < Blocks; ++block) {
         lane = volatile_lane();  // or every staging address would stay in a register throughout

@@ -1,5 +1,6 @@
-"""Tiles and TMA maps for the wgmma tier's kernels that load halo tiles; see halo.cuh."""
+"""Tiles and TMA maps for fprop_dgrad_halo.cu, which loads each pixel once."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -11,6 +12,7 @@ from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.problem import ConvProblem
 from cudacnn.kernels.cuda.conv.sm90.im2col import (
     BLOCK,
+    FMAS_PER_CYCLE,
     ROW_BYTES,
     WgmmaTile,
     channel_steps,
@@ -23,169 +25,122 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     BARRIER_CYCLES,
     L2_BANDWIDTH,
     LATENCY,
-    UNCOMMON_PENALTY,
     GemmShape,
     Option,
 )
-from cudacnn.kernels.cuda.launch import Argument, Define, GpuTarget, TiledMap
-from cudacnn.kernels.tensor import Tensor, ceil_div
+from cudacnn.kernels.cuda.launch import Argument, Define, GpuTarget, WindowMap
+from cudacnn.kernels.tensor import ceil_div
 
-MAX_PIXELS = 256  # the limit of both a warpgroup's accumulators and a side of a TMA box
-PATCH = 8
-FPROP_SHAPES = ((256, 64), (128, 128), (128, 64))
-# A size in between fits some images better. In large layers, that is too little of a step to repay
-# compiling a kernel for each epilogue and each resolution of the training.
-SMALL_LAYER_SHAPES, LARGE_LAYER_PIXELS = ((192, 64),), 100_000
-NARROW_DGRAD_SHAPES = ((256, 32), (192, 32))
-HALO = np.dtype([("divisors", "u8", 3), ("sizes", "i4", 4)], align=True)  # halo.cuh's Halo
-
-
-@dataclass(frozen=True)
-class Halo:
-    """How images are cut into tiles of `rows` by `columns` of the destination's pixels."""
-
-    geometry: Geometry
-    rows: int
-    columns: int
-    pitch: int
-    reach: int  # pixels from the first that a tap's operand reads to the last
-
-    @classmethod
-    def of_rows(cls, geometry: Geometry, rows: int, operand_pixels: int) -> "Halo":
-        return cls(geometry, rows, geometry.counts[2], _shared_pitch(geometry), operand_pixels)
-
-    @classmethod
-    def of_patches(cls, geometry: Geometry, patches: int) -> "Halo":
-        """wgmma steps from one row of a patch to the next by a multiple of 8 pixels."""
-        columns = patches * PATCH
-        pitch = ceil_div(min(columns, geometry.counts[2]) + geometry.axes[2].span, 8) * 8
-        return cls(geometry, PATCH, columns, pitch, (PATCH - 1) * pitch + columns)
-
-    @property
-    def tiles_across(self) -> int:
-        return ceil_div(self.geometry.counts[2], self.columns)
-
-    @property
-    def tiles_per_image(self) -> int:
-        return ceil_div(self.geometry.counts[1], self.rows) * self.tiles_across
-
-    @property
-    def tiles(self) -> int:
-        return self.geometry.batch * self.tiles_per_image
-
-    @property
-    def bytes(self) -> int:
-        """Covers every tap's operand, rounded up to the swizzle's period of 8 rows."""
-        _, height, width = self.geometry.axes
-        pixels = max(self.reach + width.span, self.rows * self.pitch) + height.span * self.pitch
-        return ceil_div(pixels, 8) * 8 * ROW_BYTES
-
-    def argument(self, stages: int) -> np.ndarray:
-        divisors = list(map(divisor, (self.pitch, self.tiles_per_image, self.tiles_across)))
-        sizes = self.pitch * ROW_BYTES, self.rows, self.bytes, stages
-        return np.array([(divisors, sizes)], HALO)
-
-    def source_map(self, source: Tensor) -> TiledMap:
-        geometry = self.geometry
-        shape = geometry.batch, *geometry.source_plane, geometry.source_channels
-        return TiledMap(source, shape, (1, self.rows + geometry.axes[1].span, self.pitch, BLOCK))
+TILE_PIXELS = 256, 192, 128  # the first is the common one, and the only one that pools
+SHORT_TILE_PENALTY = 1.1  # for the others, or each resolution of a run would compile its own
+HALO = np.dtype([("divisors", "u8", 2), ("sizes", "i4", 4)], align=True)  # the kernel's Halo
 
 
 @dataclass(frozen=True, kw_only=True)
 class HaloTile(WgmmaTile):
-    """For fprop_dgrad_halo.cu. With `stationary` weights, its stages are halo tiles."""
+    """With `stationary` weights, its stages are halo tiles."""
 
     method: ClassVar[str] = "halo"
-    halo: Halo
+    geometry: Geometry
     stationary: bool = False
 
     @property
+    def planes(self) -> int:
+        return 2 if self.geometry.pooled else 1
+
+    @property
+    def padded_plane(self) -> tuple[int, int]:
+        """The height and width of a plane of one image, with its padding. Both are even to pool."""
+        height, width = (ceil_div(length, self.planes) for length in _padded(self.geometry))
+        return height, width * self.planes
+
+    @property
+    def tiles_m(self) -> int:
+        return ceil_div(self.geometry.batch * math.prod(self.padded_plane) * self.planes, self.m)
+
+    @property
+    def plane_pixels(self) -> int:
+        """Covers every tap's operand, rounded up to the swizzle's period of 8 rows."""
+        _, height, width = self.geometry.axes
+        reach = ceil_div(height.span, self.planes) * self.padded_plane[1] + width.span
+        return ceil_div(self.m // self.planes + reach, 8) * 8
+
+    @property
+    def halo_bytes(self) -> int:
+        return self.planes * self.plane_pixels * ROW_BYTES
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of all taps, for one block of channels."""
+        return self.geometry.taps * self.n * ROW_BYTES
+
+    @property
     def stage_bytes(self) -> int:
-        return self.halo.bytes if self.stationary else self.n * ROW_BYTES
+        return self.halo_bytes if self.stationary else self.n * ROW_BYTES
 
     @property
     def gemm_k(self) -> int:
         """With the padding of the channels."""
-        geometry = self.halo.geometry
-        return padded_window_size(geometry) * channel_steps(geometry) // 4
+        return padded_window_size(self.geometry) * channel_steps(self.geometry) // 4
 
     def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:
-        weights = self.halo.geometry.taps * self.n * ROW_BYTES
-        beside_stages = weights if self.stationary else 2 * self.halo.bytes
+        beside_stages = self.weight_bytes if self.stationary else 2 * self.halo_bytes
         return super().shared_bytes(gemm, target) + beside_stages
 
     def count(self, gemm: GemmShape) -> int:
-        return self.halo.tiles * ceil_div(gemm.n, self.n)
+        return self.tiles_m * ceil_div(gemm.n, self.n)
 
     def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
-        """To pool, the widest tile is the common one."""
-        if self.halo.geometry.pooled and self.m == MAX_PIXELS:
-            return 1
-        return _penalty(self, gemm, target)
+        return 1 if self.m == TILE_PIXELS[0] else SHORT_TILE_PENALTY
 
     def fprop_dgrad_defines(self, geometry: Geometry) -> dict[str, Define]:
-        own = {"WEIGHT_STATIONARY": self.stationary, "CHANNEL_STEPS": channel_steps(geometry)}
-        return corner_defines(geometry) | own
-
-    def choices(self, gemm: GemmShape) -> dict[str, Define]:
-        return {
-            "TILE_K": self.k,
-            "GEMM_K": self.gemm_k,
-            "STAGES": self.stages,
-            "HALO_ROWS": self.halo.rows,
-            "HALOS_ACROSS": self.halo.tiles_across,
+        return corner_defines(geometry) | {
+            "TRANSPOSED": True,
+            "WEIGHT_STATIONARY": self.stationary,
+            "CHANNEL_STEPS": channel_steps(geometry),
         }
 
+    def choices(self, gemm: GemmShape) -> dict[str, Define]:
+        sizes = {"TILE_K": self.k, "GEMM_K": self.gemm_k, "HALO_TILES": self.tiles_m}
+        return {**sizes, "STAGES": self.stages}
+
     def fprop_dgrad_operands(self, problem: ConvProblem) -> tuple[Argument, ...]:
-        halo = self.halo
-        return (
-            halo.source_map(problem.source),
-            weights_map(problem, self.n),
-            halo.argument(self.stages),
+        geometry, (height, width) = self.geometry, self.padded_plane
+        rows, columns = geometry.source_plane
+        (top, left), _ = corners(geometry)
+        source = WindowMap(
+            problem.source,
+            (geometry.batch, rows, columns, geometry.source_channels),
+            (top, left),
+            (top + (height - 1) * self.planes - (rows - 1), left + width - columns),
+            (self.planes, 1),
+            self.plane_pixels,
         )
+        sizes = width * ROW_BYTES, self.plane_pixels * ROW_BYTES, self.tiles_m, self.stages
+        halo = np.array([([divisor(width), divisor(height)], sizes)], HALO)
+        return source, weights_map(problem), halo
 
     def main_loop_cycles(self, gemm: GemmShape, resident: int) -> float:
-        assert gemm.epilogue
-        geometry = self.halo.geometry
-        blocks, taps = ceil_div(geometry.source_channels, BLOCK), geometry.taps
-        loaded = blocks * (self.halo.bytes + (0 if self.stationary else taps * self.stage_bytes))
-        # The other consumer's epilogue needs shared memory, and L1, meanwhile.
-        beside = self.m * self.n * (2 * gemm.staged_bytes + gemm.epilogue.moved_bytes)
-        stages = 1 if self.stationary else blocks * taps
-        waiting = 0 if self.stationary else stages * LATENCY / (self.stages - 2)
-        return (
-            max(self.wgmma_cycles(self.gemm_k, loaded + beside), waiting)
-            + stages * BARRIER_CYCLES / 2
-        )
+        computing = self.m * self.n * self.gemm_k / FMAS_PER_CYCLE
+        if self.stationary:
+            return computing + LATENCY / 2
+        stages = padded_window_size(self.geometry) // BLOCK
+        return max(computing, stages * LATENCY / (self.stages - 2)) + stages * BARRIER_CYCLES
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
-        weights = self.stationary * self.halo.geometry.taps * self.n * ROW_BYTES
-        return super().cycles(gemm, target) + (weights + self.halo.bytes) / L2_BANDWIDTH
-
-
-def _penalty(tile: HaloTile, gemm: GemmShape, target: GpuTarget) -> float:
-    is_large = tile.halo.geometry.pixels >= LARGE_LAYER_PIXELS
-    return max(UNCOMMON_PENALTY, tile.least_gain(gemm, target) if is_large else 1)
+        first_loads = self.stationary * self.weight_bytes + self.halo_bytes
+        return super().cycles(gemm, target) + first_loads / L2_BANDWIDTH
 
 
 def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Iterator[Option]:
-    if not _supports(geometry):
+    plane = geometry.axes[1:]
+    if geometry.taps == 1 or not all(a.stride == 1 and 0 <= a.padding <= a.span for a in plane):
         return
-    _, height, width = geometry.counts
-    shapes = [*FPROP_SHAPES, *(SMALL_LAYER_SHAPES if geometry.pixels < LARGE_LAYER_PIXELS else ())]
-    shapes += NARROW_DGRAD_SHAPES if geometry.dgrad and gemm.n <= 32 else ()
-    for m, n in shapes:
-        if geometry.pooled:
-            halo = Halo.of_patches(geometry, m // BLOCK)
-        elif width <= m and _shared_pitch(geometry) <= MAX_PIXELS:
-            rows = min((m - width) // _shared_pitch(geometry) + 1, height)
-            halo = Halo.of_rows(geometry, rows, m)
-        else:
-            continue
-        if halo.rows + geometry.axes[1].span > MAX_PIXELS:
-            continue
+    for m in TILE_PIXELS[:1] if geometry.pooled else TILE_PIXELS:
         for stationary in (True, False) if geometry.source_channels <= BLOCK else (False,):
-            tile = HaloTile(m, n, 8, 1, BLOCK, 0, ping_pong=True, halo=halo, stationary=stationary)
+            tile = HaloTile(
+                m, BLOCK, 8, 1, BLOCK, 0, ping_pong=True, geometry=geometry, stationary=stationary
+            )
             stages = tile.most_stages(gemm, target)
             if not stationary:
                 stages = min(stages, geometry.taps + 1)  # see fprop_dgrad_halo.cu
@@ -194,13 +149,10 @@ def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) 
                 break
 
 
-def _supports(geometry: Geometry) -> bool:
-    plane = geometry.axes[1:]
-    return geometry.taps > 1 and all(a.stride == 1 and 0 <= a.padding <= a.span for a in plane)
-
-
-def _shared_pitch(geometry: Geometry) -> int:
-    """The width of the source plus the wider of its two paddings, which adjacent rows share."""
-    (_, left), _ = corners(geometry)
-    width, count = geometry.source_plane[1], geometry.counts[2]
-    return max(width - left, left + count + geometry.axes[2].span, count)
+def _padded(geometry: Geometry) -> list[int]:
+    """The source's height and width, each plus the wider of its two paddings."""
+    axes = corners(geometry)[0], geometry.source_plane, geometry.counts[1:], geometry.axes[1:]
+    return [
+        max(length - first, first + count + axis.span, count)
+        for first, length, count, axis in zip(*axes, strict=True)
+    ]

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.conv.problem import ConvProblem
 from cudacnn.kernels.cuda.gemm.tiles import (
@@ -16,7 +17,6 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     SHARED_BANDWIDTH,
     STREAMING_PENALTY,
     UNCOMMON_PENALTY,
-    EpilogueCost,
     GemmShape,
     Option,
     Tile,
@@ -32,11 +32,15 @@ ROW_BYTES = 2 * BLOCK
 MAX_STAGES = 8
 BARRIER_BYTES = 160  # as in pipeline.cuh
 MAX_TMA_OFFSET, MAX_TMA_STRIDE = 127, 8  # the most that an im2col map can encode
+MAX_SIDE = 16  # of an image whose tiles go by position
+# fprop_dgrad_im2col.cu's Positions
+POSITIONS = np.dtype([("tiles_each", "u8"), ("order", "u1", MAX_SIDE**2)])
 
 # These follow from the times of launches on an H100.
 FMAS_PER_CYCLE = 0.93 * peaks(90).tensor_cores / 2  # at full load, its clock slows down
 WEIGHTS_SHARE = 1 / 3  # of their L2 traffic, since blocks read the same ones at the same time
 MANY_PIXELS = 1024  # with fewer, too few blocks share the weights for that
+LONE_READER_FACTOR = 1.3  # for pixels that no other block reads at the same time
 PARTIAL_ROW_CYCLES = 6  # for TMA to load a pixel that has few channels
 EXPOSED_LOAD_CYCLES, EARLY_LOAD_CYCLES = 1900, 600  # for the epilogue's inputs of 16 rows
 
@@ -52,6 +56,7 @@ class WgmmaTile(Tile):
 
     method: ClassVar[str] = "im2col"  # the end of its kernels' names
     ping_pong: bool = False
+    by_position: bool = False  # whether its rows are one position of many images
 
     @classmethod
     def of(cls, m: int, n: int, consumers: int, ping_pong: bool = False) -> "WgmmaTile":
@@ -63,11 +68,6 @@ class WgmmaTile(Tile):
     @property
     def threads(self) -> int:
         return 32 * self.warps + 128
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether an SM multiplies one tile while it runs another's epilogue."""
-        return self.ping_pong or self.blocks_per_sm > 1
 
     @property
     def mmas_m(self) -> int:
@@ -101,101 +101,135 @@ class WgmmaTile(Tile):
             "STAGES": self.stages,
             "CHANNEL_STEPS": channel_steps(geometry),
             "TWO_SOURCES": geometry.second_channels > 0,
+            "TRANSPOSED": geometry.pooled,
+            "BY_POSITION": self.by_position,
         }
 
     def choices(self, gemm: GemmShape) -> dict[str, Define]:
-        return {"TILE_K": self.k, "WEIGHT_STATIONARY": self.weights_stay(gemm)}
+        skipping = {"GEMM_K": gemm.k} if self.by_position else {}
+        return {"TILE_K": self.k, "WEIGHT_STATIONARY": self.weights_stay(gemm), **skipping}
 
     def weights_stay(self, gemm: GemmShape) -> bool:
-        return bool(gemm.epilogue) and gemm.batch == 1 and gemm.k <= self.stages * self.k
+        """Whether every tile has the same weights, and the ring holds them all."""
+        return gemm.batch == 1 and not self.by_position and gemm.k <= self.stages * self.k
 
     def fprop_dgrad_operands(self, problem: ConvProblem) -> tuple[Argument, ...]:
         geometry = problem.geometry
-        pixels = self.m // 2 if geometry.pooled else self.m
         channels = geometry.source_channels - geometry.second_channels
-        first = second = window_map(geometry, problem.source, channels, pixels)
+        first = second = self._source_map(geometry, problem.source, channels)
         if problem.second_source:
-            second = window_map(geometry, problem.second_source, geometry.second_channels, pixels)
-        return first, second, weights_map(problem, self.n), np.int32(channels)
+            second = self._source_map(geometry, problem.second_source, geometry.second_channels)
+        positions = np.zeros(1, POSITIONS)
+        tiles = ceil_div(geometry.pixels, self.m) * geometry.phases
+        if self.by_position:
+            order, tiles_each = _positions(geometry)[0], ceil_div(geometry.batch, self.m)
+            positions["tiles_each"] = divisor(tiles_each)
+            positions["order"][0, : len(order)] = order
+            tiles = len(order) * tiles_each
+        return first, second, weights_map(problem), positions, np.int32(channels), np.int32(tiles)
+
+    def _source_map(self, geometry: Geometry, source: Tensor, channels: int) -> Argument:
+        if self.by_position:
+            shape = geometry.batch, *geometry.source_plane, channels
+            return TiledMap(source, shape, (self.m, 1, 1, BLOCK))
+        return window_map(geometry, source, channels, self.m // 2 if geometry.pooled else self.m)
 
     def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
         # Where the epilogue's loads set the pace, the narrow tile may be the only one with the
         # registers to start them early.
-        epilogue = gemm.epilogue
-        loads_late = epilogue and epilogue.loads and not FPROP_TILES[0].loads_ahead(epilogue)
+        loads_late = not FPROP_TILES[0].loads_ahead(gemm)
         if (self.m, self.n) == (128, BLOCK if loads_late and gemm.streams else 128):
             return 1
         if (self.m, self.n) == (128, BLOCK) and gemm.n == BLOCK and gemm.k > 4 * BLOCK:
             return 1  # the other would waste half of a long main loop
         factor = STREAMING_PENALTY if gemm.streams else UNCOMMON_PENALTY
         common_tiles = ceil_div(gemm.m, 128) * ceil_div(gemm.n, 128) * gemm.batch
-        if epilogue and gemm.n > BLOCK and 2 * common_tiles >= target.multiprocessors:
-            return max(factor, self.least_gain(gemm, target))
+        if gemm.n > BLOCK and 2 * common_tiles >= target.multiprocessors:
+            return max(factor, 1 + LEAST_GAIN_CYCLES / estimate(gemm, self, target))
         return factor
-
-    def least_gain(self, gemm: GemmShape, target: GpuTarget) -> float:
-        """LEAST_GAIN_CYCLES, as a penalty."""
-        return 1 + LEAST_GAIN_CYCLES / estimate(gemm, self, target)
-
-    def wgmma_cycles(self, k: int, loaded_bytes: float) -> float:
-        """Each wgmma of 64 rows reads all of B from shared memory again."""
-        read = self.m // BLOCK * (BLOCK + self.n) * 2 * k
-        return max(self.m * self.n * k / FMAS_PER_CYCLE, (read + loaded_bytes) / SHARED_BANDWIDTH)
 
     def main_loop_cycles(self, gemm: GemmShape, resident: int) -> float:
         """For one tile, with the tensor cores to itself, while `resident` blocks load."""
+        assert gemm.epilogue
         a, b = self.m * ROW_BYTES, 0 if self.weights_stay(gemm) else self.n * ROW_BYTES
-        k_tiles = ceil_div(ceil_div(gemm.k, self.k), self.split_k.splits)
-        from_l2 = a + b * (1 if gemm.epilogue and gemm.m < MANY_PIXELS else WEIGHTS_SHARE)
-        if gemm.epilogue and self.overlaps:
-            from_l2 += self.m * self.n * gemm.epilogue.moved_bytes / k_tiles
-        loading = from_l2 / L2_BANDWIDTH
-        if gemm.narrow_taps:
-            loading = max(loading, self.m * PARTIAL_ROW_CYCLES)
-        latency = LATENCY / ((self.stages - 2) * resident)
-        k_tile = max(self.wgmma_cycles(self.k, a + b), loading, latency) + BARRIER_CYCLES / 2
-        return k_tiles * k_tile
+        k_tiles = ceil_div(gemm.k, self.k)
+        from_l2 = a * (LONE_READER_FACTOR if gemm.n <= self.n else 1)
+        from_l2 += b * (1 if gemm.m < MANY_PIXELS else WEIGHTS_SHARE)
+        from_l2 += self.m * self.n * gemm.epilogue.moved_bytes / k_tiles
+        # Each wgmma of 64 rows reads all of B again.
+        from_shared = a + b + self.mmas_m * (BLOCK + self.n) * ROW_BYTES
+        k_tile = max(
+            self.m * self.n * self.k / FMAS_PER_CYCLE,
+            from_shared / SHARED_BANDWIDTH,
+            from_l2 / L2_BANDWIDTH,
+            self.m * PARTIAL_ROW_CYCLES if gemm.narrow_taps else 0,
+            LATENCY / ((self.stages - 2) * resident),
+        )
+        return k_tiles * (k_tile + BARRIER_CYCLES / 2)
 
-    def loads_ahead(self, epilogue: EpilogueCost) -> bool:
-        """Whether warp_epilogue.cuh is left the registers for that."""
-        if not epilogue.sums or self.mmas_m * self.n // 2 <= MANY_ACCUMULATORS:
+    def loads_ahead(self, gemm: GemmShape) -> bool:
+        """Whether consumer_epilogue.cuh is left the registers for that, if it loads anything."""
+        epilogue = gemm.epilogue
+        assert epilogue
+        if not (epilogue.loads and epilogue.sums) or self.m * self.n <= 128 * MANY_ACCUMULATORS:
             return True
-        return self.ping_pong and epilogue.loads == 1 and epilogue.vectors <= 2
+        return epilogue.loads == 1 and epilogue.vectors <= 2
 
     def epilogue_cycles(self, gemm: GemmShape) -> float:
         """With two warps for each scheduler, it is bound by latency."""
-        if not (epilogue := gemm.epilogue):
-            return super().epilogue_cycles(gemm) * (1 + 2 / self.warps) + LATENCY / 2
-        each = EARLY_LOAD_CYCLES if self.loads_ahead(epilogue) else EXPOSED_LOAD_CYCLES
-        waiting = each if epilogue.loads else 0
-        panels = ceil_div(min(self.n, gemm.n), BLOCK)
-        return self.mmas_m * panels * (epilogue.cycles * min(self.n / BLOCK, 1) + waiting)
+        assert gemm.epilogue
+        waiting = EARLY_LOAD_CYCLES if self.loads_ahead(gemm) else EXPOSED_LOAD_CYCLES
+        each = gemm.epilogue.cycles + (waiting if gemm.epilogue.loads else 0)
+        return self.mmas_m * ceil_div(min(self.n, gemm.n), BLOCK) * each
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
-        tiles = ceil_div(self.count(gemm) * self.split_k.splits, target.multiprocessors)
+        """An SM has two consumers, so it multiplies one tile while it runs another's epilogue."""
+        tiles = ceil_div(self.count(gemm), target.multiprocessors)
         main_loop = self.main_loop_cycles(gemm, min(tiles, self.blocks_per_sm))
         epilogue = self.epilogue_cycles(gemm)
-        total = tiles * (main_loop + epilogue)
-        if self.overlaps:
-            one_consumer = ceil_div(tiles, 2) * (main_loop + epilogue) + (tiles + 1) % 2 * main_loop
-            total = max(tiles * main_loop + epilogue, one_consumer)
-        return 4 * LATENCY + total
+        one_consumer = ceil_div(tiles, 2) * (main_loop + epilogue) + (tiles + 1) % 2 * main_loop
+        return 4 * LATENCY + max(tiles * main_loop + epilogue, one_consumer)
 
 
 FPROP_TILES = (
     WgmmaTile.of(128, 128, 2, ping_pong=True),
     WgmmaTile.of(128, 64, 2, ping_pong=True),
-    WgmmaTile.of(128, 256, 2),
-    WgmmaTile.of(256, 128, 2),
     WgmmaTile.of(64, 64, 1),
 )
 
 
 def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Iterator[Option]:
     padded = replace(gemm, k=ceil_div(padded_window_size(geometry), geometry.phases))
-    for tile in FPROP_TILES:
-        if not geometry.pooled or tile.mmas_m == 2:  # a window's two rows are in two blocks
-            yield padded, replace(tile, stages=tile.most_stages(gemm, target))
+    for tile in FPROP_TILES[:1] if geometry.pooled else FPROP_TILES:
+        yield padded, replace(tile, stages=tile.most_stages(gemm, target))
+    is_small = max(geometry.counts) <= MAX_SIDE and geometry.phases == 1 and not geometry.pooled
+    if is_small and geometry.taps > 1 and gemm.n > BLOCK:
+        yield _by_position(geometry, padded, target)
+
+
+def _by_position(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Option:
+    """The GEMM's K is the mean over the tiles of the first block, which has the most taps."""
+    tile = replace(FPROP_TILES[0], by_position=True)
+    taps = _positions(geometry)[1].repeat(ceil_div(geometry.batch, tile.m))
+    blocks_m = max(target.multiprocessors // ceil_div(gemm.n, tile.n), 1)
+    k = max(int(taps[::blocks_m].mean() * gemm.k / geometry.taps), 1)
+    stages = tile.most_stages(gemm, target)
+    return replace(gemm, m=len(taps) * tile.m, k=k), replace(tile, stages=stages)
+
+
+def _positions(geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
+    """The destination's positions, and how many taps of each reach the source; the most first."""
+    counts = []
+    for axis in geometry.axes[1:]:
+        steps = axis.dilation * np.arange(axis.size) - axis.padding
+        if geometry.dgrad:
+            read, length = np.arange(axis.inputs)[:, None] - steps, axis.outputs
+        else:
+            read, length = axis.stride * np.arange(axis.outputs)[:, None] + steps, axis.inputs
+        counts.append(((read >= 0) & (read < length)).sum(1))
+    taps = np.outer(*counts)
+    rows, columns = np.unravel_index(np.argsort(-taps, None, "stable"), taps.shape)
+    return MAX_SIDE * rows + columns, taps[rows, columns]
 
 
 def supports(geometry: Geometry, target: GpuTarget) -> bool:
@@ -241,11 +275,10 @@ def corners(geometry: Geometry) -> tuple[Pair, Pair]:
     return (top, left), (bottom, right)
 
 
-def weights_map(problem: ConvProblem, tile_n: int) -> TiledMap:
-    """Only a dgrad's tile may be narrower than a block, since its N is the weights' rows."""
+def weights_map(problem: ConvProblem) -> TiledMap:
     geometry = problem.geometry
     shape = geometry.taps, geometry.in_channels, geometry.out_channels
-    return TiledMap(problem.weights, shape, (1, min(tile_n, BLOCK), BLOCK))
+    return TiledMap(problem.weights, shape, (1, BLOCK, BLOCK))
 
 
 def window_map(geometry: Geometry, source: Tensor, channels: int, pixels: int) -> WindowMap:

@@ -5,14 +5,14 @@
 // "empty" mbarrier. A consumer computes MMAS_M x 64 rows by TILE_N columns. Its accumulators have
 // the layout that gemm.cuh describes, except that a warp's blocks of 16 rows are 64 rows apart.
 //
-// Consumers either share each tile, or ping-pong: then two of them take every other tile, and take
-// turns at the tensor cores, so that one multiplies while the other runs its epilogue.
+// In wgrad, the consumers share a tile. Elsewhere two of them ping-pong: each takes every other
+// tile, and multiplies while the other runs its epilogue.
 //
 // Defines:
 //   TILE_M, TILE_N       the tile
 //   CONSUMERS            consumer warpgroups
 //   PING_PONG            whether they take turns
-//   MMAS_M               64-row wgmma instructions that a consumer issues for each k-step
+//   MMAS_M               blocks of 64 rows in a consumer's part of the tile
 //   BLOCKS_PER_SM        the occupancy that the tile was chosen for
 //   CORNER_H, CORNER_W   the lowest source coordinates that any tap reads; negative if padded
 #pragma once
@@ -29,7 +29,6 @@ constexpr int BLOCK_BYTES = 64 * ROW_BYTES;
 constexpr int A_BYTES = TILE_M * ROW_BYTES;
 constexpr int B_BYTES = TILE_N * ROW_BYTES;
 constexpr Major WEIGHT_MAJOR = DGRAD ? Major::K : Major::MN;
-static_assert(TILE_N % 64 == 0 || DGRAD);  // a narrower B must have N along its rows
 
 // All threads launch with the same number of registers. The producer then releases most of its own
 // to the consumers.
@@ -46,6 +45,10 @@ DEVICE bool become_producer() {
 
 DEVICE void become_consumer() { setmaxnreg_inc<CONSUMER_REGISTERS>(); }
 
+// Each waits until all of those threads are here, and have made their stores.
+DEVICE void join_consumers() { named_barrier<32 * CONSUMER_WARPS>(1); }
+DEVICE void join_warpgroup(int consumer) { named_barrier<128>(2 + consumer); }
+
 DEVICE u32 channel_blocks(const Shape& shape) { return (shape.source.c + 63u) / 64; }
 
 using Accumulators = float[MMAS_M][TILE_N / 2];
@@ -53,31 +56,41 @@ using Accumulators = float[MMAS_M][TILE_N / 2];
 // The shuffle tells the compiler that the value is uniform across the warp.
 DEVICE int warp_index() { return __shfl_sync(FULL_MASK, threadIdx.x / 32, 0); }
 
-// wgmma's shared-memory descriptor for the operand that starts at `blocks`. Each 8 rows start
-// `pitch` bytes after the last 8: a multiple of the swizzle's period of 1,024.
+// wgmma's shared-memory descriptor for the operand that starts at `blocks`.
 struct Descriptor {
-  u32 low, high;  // their addresses and offsets are in units of 16 bytes
+  u32 low;  // its address and offsets are in units of 16 bytes
 
-  DEVICE Descriptor(const char* blocks, u32 pitch = 8 * ROW_BYTES) {
-    constexpr u32 SWIZZLE_128B = 1u << 30;
+  DEVICE Descriptor(const char* blocks) {
     constexpr u32 LEADING_OFFSET = BLOCK_BYTES / 16 << 16;  // to the next block, if MN-major
     low = LEADING_OFFSET + (shared_address(blocks) & 0x3FFFF) / 16;
-    high = SWIZZLE_128B | pitch / 16;
   }
 
   // Of the operand that starts `bytes` later.
-  DEVICE u64 operator+(int bytes) const { return u64(high) << 32 | low + bytes / 16; }
+  DEVICE Descriptor operator+(int bytes) const {
+    Descriptor later = *this;
+    later.low += bytes >> 4;
+    return later;
+  }
+
+  DEVICE operator u64() const {
+    constexpr u32 SWIZZLE_128B = 1u << 30;
+    constexpr u32 STRIDE_OFFSET = 8 * ROW_BYTES / 16;  // to the next 8 rows
+    return u64(SWIZZLE_128B | STRIDE_OFFSET) << 32 | low;
+  }
 };
 
-// Issues `Steps` k-steps of 16. A's blocks of 64 rows are `a_stride` bytes apart.
-template <Major A, Major B, int Steps>
-DEVICE void issue_wgmmas(Accumulators& acc, Descriptor a, Descriptor b,
-                         int a_stride = BLOCK_BYTES) {
+// Issues `Steps` k-steps of 16 for each of the accumulators' `Count` blocks of 64 rows. From one
+// block to the next, the operands move on by their strides, in bytes. Unless `accumulates`, the
+// first step overwrites the accumulators.
+template <Major A, Major B, int Steps, int Count, int Size>
+DEVICE void issue_wgmmas(float (&acc)[Count][Size], Descriptor a, Descriptor b,
+                         int a_stride = BLOCK_BYTES, int b_stride = 0, bool accumulates = true) {
   constexpr int A_STEP = 16 * (A == Major::K ? 2 : ROW_BYTES);  // 16 elements, or 16 rows
   constexpr int B_STEP = 16 * (B == Major::K ? 2 : ROW_BYTES);
   UNROLLED for (int step = 0; step < Steps; ++step) {
-    UNROLLED for (int m = 0; m < MMAS_M; ++m) {
-      wgmma<TILE_N, A, B>(acc[m], a + (m * a_stride + step * A_STEP), b + step * B_STEP);
+    UNROLLED for (int m = 0; m < Count; ++m) {
+      wgmma<2 * Size, A, B>(acc[m], a + m * a_stride + step * A_STEP,
+                            b + m * b_stride + step * B_STEP, accumulates || step > 0);
     }
   }
 }
@@ -102,9 +115,9 @@ DEVICE void load_weights(char* to, const TensorMap& map, u64* barrier, int tap, 
   }
 }
 
-DEVICE void fence_accumulators(Accumulators& acc) {
-  UNROLLED for (int m = 0; m < MMAS_M; ++m) {
-    UNROLLED for (int i = 0; i < TILE_N / 2; ++i) fence_register(acc[m][i]);
+template <int Count, int Size> DEVICE void fence_accumulators(float (&acc)[Count][Size]) {
+  UNROLLED for (int m = 0; m < Count; ++m) {
+    UNROLLED for (int i = 0; i < Size; ++i) fence_register(acc[m][i]);
   }
 }
 
@@ -133,14 +146,13 @@ constexpr int BARRIER_BYTES = 160;  // for up to 8 stages
 // One thread's position in the ring of stages.
 struct Pipeline {
   Buffers stages;
-  u64* barriers;  // two for the turns and one for `join`, then a full and an empty one a stage
+  u64* barriers;  // two for the turns, then a full and an empty one a stage
   int index = 0;
   int parity = 0;
   int turn_parity = 0;
-  int join_parity = 0;
 
   DEVICE char* stage() const { return stages[index]; }
-  DEVICE u64* full() const { return barriers + 3 + 2 * index; }
+  DEVICE u64* full() const { return barriers + 2 + 2 * index; }
   DEVICE u64* empty() const { return full() + 1; }
   DEVICE char* end() const { return (char*)barriers + BARRIER_BYTES; }
 
@@ -148,7 +160,6 @@ struct Pipeline {
   // `other_warps` also read every stage, besides its consumers.
   DEVICE void init(int other_warps = 0) const {
     if (threadIdx.x < 2) mbarrier_init(barriers + threadIdx.x, 4);
-    if (threadIdx.x == 0) mbarrier_init(barriers + 2, CONSUMER_WARPS);
     if (threadIdx.x < stages.count) {
       mbarrier_init(full() + 2 * threadIdx.x, 1);
       mbarrier_init(empty() + 2 * threadIdx.x, (PING_PONG ? 4 : CONSUMER_WARPS) + other_warps);
@@ -182,8 +193,8 @@ struct Pipeline {
   //
   // A wait tells only two phases of a barrier apart. That is enough after `skip` too, because a
   // consumer gets its turn only once the other has seen all of the skipped stages fill.
-  template <class Issue>
-  DEVICE void consume(int consumer, Accumulators& acc, int count, Issue issue) {
+  template <class Blocks, class Issue>
+  DEVICE void consume(int consumer, Blocks& acc, int count, Issue issue) {
     const bool first_lane = threadIdx.x % 32 == 0;
     const auto pass_turn = [&] {
       if (PING_PONG && first_lane) mbarrier_arrive(barriers + 1 - consumer);
@@ -208,13 +219,5 @@ struct Pipeline {
     wgmma_wait<0>();
     fence_accumulators(acc);
     if (count > 0 && first_lane) mbarrier_arrive(previous);
-  }
-
-  // For consumers: waits until all of their warps are here, and have made their stores.
-  DEVICE void join() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) mbarrier_arrive(barriers + 2);
-    mbarrier_wait(barriers + 2, join_parity);
-    join_parity ^= 1;
   }
 };

@@ -25,6 +25,7 @@ ODD = Layer(3, (7, 5), 13, 21, 3, padding=1)
 STRIDED = Layer(3, (7, 6), 24, 8, 3, stride=2, padding=1)
 DENSE = Layer(5, (3, 2), 20, 10, (3, 2))
 LONG = Layer(7, (13, 14), 72, 72, 1)  # persistent blocks take several tiles
+POOLING_TILE = wgmma_tile(128, 128, 2, ping_pong=True)
 LEAKY = Function("leaky_relu", 0.25)
 
 POOLS = {
@@ -93,7 +94,8 @@ def cases():
 
 @pytest.mark.parametrize("name, tier", list(cases()))
 def test_a_fused_pair_equals_its_parts(name, tier):
-    with forced_tile(PING_PONG) if tier == "wgmma" else contextlib.nullcontext():
+    tile = POOLING_TILE if name in POOLS else PING_PONG
+    with forced_tile(tile) if tier == "wgmma" else contextlib.nullcontext():
         check(PROGRAMS[name](), tier)
 
 
@@ -145,11 +147,8 @@ def test_halo_tiles_pool(layer, index):
     assert conflicts["fprop_dgrad_halo"] == 0
 
 
-@pytest.mark.parametrize("tile", [
-    wgmma_tile(256, 128, 2), pytest.param(wgmma_tile(128, 128, 2, ping_pong=True), marks=SLOW)
-], ids=lambda tile: f"{tile.m}x{tile.n}")  # fmt: skip
-def test_im2col_tiles_pool(tile):
-    with forced_tile(tile):
+def test_im2col_tiles_pool():
+    with forced_tile(POOLING_TILE):
         conflicts = check(conv_then_pool(LONG, moments=True), "wgmma", bank_conflicts)
     assert conflicts["fprop_dgrad_im2col"] == 0
 

@@ -160,7 +160,7 @@ def test_wgmma_refuses_windows_that_tma_cannot_describe(layer):
 
 @pytest.mark.parametrize("layer, index", [
     (Layer(4, (19, 20), 40, 56, 3, padding=1), 0),
-    (Layer(3, (9, 17), 24, 20, 3, padding=(2, 0)), -1),  # its dgrad has 32 columns
+    (Layer(3, (9, 17), 24, 20, 3, padding=(2, 0)), 1),
     (Layer(2, (12, 11), 64, 64, 3, padding=(1, 4), dilation=(1, 2)), -1),
     slow(Layer(2, (5, 56), 64, 64, 3, padding=1), 0),
     slow(Layer(9, (2, 1), 8, 8, 3, padding=1), -1),
@@ -176,7 +176,8 @@ def test_halo_tiles(layer, index):
 
 
 def test_halo_tiles_are_free_of_bank_conflicts():
-    program = Layer(2, 14, 64, 64, 3, padding=1).unfused()
+    layer = Layer(2, 14, 64, 64, 3, padding=1)
+    program = [layer.forward(bias=True), *layer.unfused()[1:]]  # staged in fp32, and in bf16
     with forced_method("halo", 0):
         conflicts = bank_conflicts(program, random_inputs(program), "wgmma")
     assert conflicts == {"fprop_dgrad_halo": 0, "wgrad_halo": 0}
@@ -198,6 +199,18 @@ def test_halo_tiles_stream_the_weights_of_many_channels(layer, index):
     with forced_method("halo", index):
         program = [layer.forward(moments=True), layer.fused()[1]]
         assert not calls(program[0], HOPPER)[0].defines["WEIGHT_STATIONARY"]
+        check(program, "wgmma")
+
+
+@pytest.mark.parametrize("layer", [
+    Layer(130, (3, 2), 72, 72, 3, padding=1),
+    Layer(3, (4, 5), 72, 72, (2, 3), padding=(3, 2), dilation=(1, 2)),  # some windows have no taps
+    slow(Layer(3, (16, 9), 72, 72, 3, (1, 2), 1)),
+])  # fmt: skip
+def test_tiles_of_one_position_skip_the_padding(layer):
+    program = [layer.forward(moments=True), layer.fused()[1]]
+    with forced_method("im2col", -1):
+        assert calls(program[0], HOPPER)[0].defines["BY_POSITION"]
         check(program, "wgmma")
 
 
@@ -260,7 +273,7 @@ def test_real_layers_with_concurrent_blocks(layer, tier):
     ("mma", Tile(128, 64, 2, 2, 32, 4)),
     ("mma-fp16", Tile(64, 64, 2, 2, 64, 2)),
     ("mma", Tile(128, 128, 2, 2, 64, 3, split_k=SplitK(2))),
-    ("wgmma", wgmma_tile(128, 256, 2)),
+    ("wgmma", wgmma_tile(128, 128, 2, ping_pong=True)),
     ("wgmma", replace(PING_PONG, stages=4)),
 ], ids=label)  # fmt: skip
 def test_moments_are_of_the_live_images_as_stored(tier, tile):
@@ -344,14 +357,14 @@ def test_coordinates_wider_than_a_word():
 
 
 MMA, SPLIT = Tile(64, 64, 2, 2, 32, 3), Tile(64, 64, 2, 2, 32, 3, split_k=SplitK(3))
-WGMMA = wgmma_tile(128, 64, 2)
+WGMMA, HALO = wgmma_tile(64, 64, 1), wgmma_tile(256, 64, 2, ping_pong=True)
 
 
 @pytest.mark.parametrize("tile, file, old, new", [
     (MMA, "gemm/gemm.cuh", "    __syncthreads();", ""),
     (MMA, "gemm/gemm.cuh", "cp_async_wait<STAGES - 2>", "cp_async_wait<STAGES - 1>"),
     (MMA, "conv/fprop_dgrad.cu", "    __syncthreads();", ""),
-    (PING_PONG, "conv/sm90/pipeline.cuh", "mbarrier_wait(barriers + 2, join_parity);", ""),
+    (PING_PONG, "conv/sm90/pipeline.cuh", "named_barrier<32 * CONSUMER_WARPS>(1);", ""),
     (MMA, "conv/warp_epilogue.cuh", "pairs);\n    __syncwarp();", "pairs);"),
     (SPLIT, "gemm/split_k.cuh", "(counter, children)", "(counter, children + 1)"),
     (WGMMA, "conv/sm90/pipeline.cuh", "mbarrier_wait(empty(), parity ^ 1);", ""),
@@ -359,7 +372,7 @@ WGMMA = wgmma_tile(128, 64, 2)
     (WGMMA, "conv/sm90/pipeline.cuh", "1u << 30", "2u << 30"),
     (PING_PONG, "conv/sm90/pipeline.cuh", "if (PING_PONG) mbarrier_wait", "if (0) mbarrier_wait"),
     (PING_PONG, "conv/sm90/pipeline.cuh", "parity ^= rounds % 2;", ""),
-    (PING_PONG, "conv/warp_epilogue.cuh", "      __syncwarp();  // here", "//"),
+    (HALO, "conv/sm90/consumer_epilogue.cuh", "join_warpgroup(warp / 4);  // every", "//"),
 ], ids=label)  # fmt: skip
 def test_planted_fault_is_found(tile, file, old, new, tmp_path, monkeypatch):
     shutil.copytree(compiler.SOURCES, tmp_path, dirs_exist_ok=True)
@@ -369,5 +382,6 @@ def test_planted_fault_is_found(tile, file, old, new, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "SOURCES", tmp_path)
     tier = "wgmma" if isinstance(tile, im2col.WgmmaTile) else "mma"
     emulators = [cuda_backend(tier, reverse=reverse) for reverse in (False, True)]
-    with forced_tile(tile), pytest.raises((WrongResult, KernelError)):
+    choice = forced_method("halo") if tile is HALO else forced_tile(tile)
+    with choice, pytest.raises((WrongResult, KernelError)):
         check([LONG.forward(moments=True)], tier, on=emulators)
