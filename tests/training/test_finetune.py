@@ -73,7 +73,8 @@ def test_no_step_computes_a_frozen_layer():
     head_first, then = Engine(config, noise(400, 64, 3, 2), "bf16", True).phases.values()
 
     def layers(phase, kind):
-        names = (op.writes()[0].name for op in phase.step if isinstance(op, kind))
+        parts = (part for op in phase.step for part in op.unfused())
+        names = (part.writes()[0].name for part in parts if isinstance(part, kind))
         return {name.split(".")[0].split(":")[0] for name in names}
 
     assert layers(head_first, ops.Conv) == layers(head_first, ops.ConvWeightGradient) == {"fc"}
