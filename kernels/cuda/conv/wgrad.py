@@ -104,7 +104,7 @@ def _wgmma_calls(
     launch = Launch(
         f"conv/sm90/wgrad_{tile.method}.cu",
         f"wgrad_{tile.method}",
-        defines | {"HAS_BIAS": False, "EVEN_N": False},
+        defines | {"HAS_BIAS": False, "EVEN_N": False, "KEEPS_SIZE": False},
         (tile.count(gemm), splits),
         (tile.threads,),
         (*tile.operands(geometry, op.x, op.dy), geometry.shape(), *results, *counts),

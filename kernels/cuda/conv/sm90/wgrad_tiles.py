@@ -117,9 +117,12 @@ def wgrad_options(
     geometry: Geometry, gemm: GemmShape, has_bias: bool, target: GpuTarget
 ) -> Iterator[Option]:
     padded = replace(gemm, m=padded_window_size(geometry))
-    halos = cheapest(padded, _halo_tiles(geometry, padded, target), target)
-    for tile in *_im2col_tiles(geometry, padded, has_bias, target), *(tile for _, tile in halos):
-        assert isinstance(tile, WgradTile)
+    tiles = list(_im2col_tiles(geometry, padded, has_bias, target))
+    halos = _halo_tiles(geometry, padded, target)
+    if halo := min(halos, key=lambda tile: tile.cycles(padded, target), default=None):
+        # On an H100 it takes 0.65 to 0.75 of the narrow im2col tile's time.
+        tiles = [halo, *(tile for tile in tiles if tile.n > BLOCK)]
+    for tile in tiles:
         counts = split_counts(tile.count(padded), tile.k_tiles(padded), 1, target)
         yield from cheapest(
             padded, (replace(tile, split_k=SplitK(n, n > 1)) for n in counts), target
