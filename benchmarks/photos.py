@@ -1,7 +1,8 @@
 """How photos scale with the cores, beside a PyTorch DataLoader: python -m benchmarks.photos
 
 Times the first load of a folder of 500x375 JPEGs, with its search for near-copies, and `predict` on
-them over the stand-in for a GPU. Each runs in a new process, and is timed after its imports.
+them on a GPU. Each runs in a new process, and is timed after its imports. Without a GPU, the
+stand-in serves, and its imitation of the driver and of the card's copies counts in the main thread.
 
 Two things cannot run in parallel: the main thread, and whatever holds the GIL, which py-spy
 measures if it is installed. The larger of them bounds the rate on any number of cores.
@@ -23,6 +24,7 @@ import cv2
 import numpy as np
 import psutil
 
+from cudacnn.kernels.cuda import device_count
 from cudacnn.kernels.host import core_count
 
 SIDE, CROP = 256, 224  # as in the resnet50 recipe
@@ -126,7 +128,8 @@ def timed(work: Callable[[], object], root: Path, spies: bool) -> dict[str, floa
 def measure(subject: str, root: Path, *flags: str) -> dict[str, float]:
     from tests.emulator import standin
 
-    environment = standin.environment(dry=True) if subject == "predict" else None
+    needs_stand_in = subject == "predict" and not device_count()
+    environment = standin.environment(dry=True) if needs_stand_in else None
     command = [sys.executable, "-m", "benchmarks.photos", "--subject", subject, root, *flags]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
