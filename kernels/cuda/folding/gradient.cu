@@ -4,7 +4,7 @@
 // Layout: the weights, and all that has their shape, are `rows` x outputs, with the padding. The
 // rows of `dgrad_weights` are longer, by `rows` elements that dgrad_weights.cu fills.
 // Threads: in scale_weights, one for each pack. In folded_gradient, a block takes a pack of output
-// channels, and each thread one of those channels in every (THREADS / 8)-th row.
+// channels, and each thread one of those channels in every ROW_STRIDE-th row.
 // Defines:
 //   WEIGHTS_TYPE   the weights' element type
 //   THREADS        threads in a block
@@ -12,6 +12,7 @@
 #include "common/reduce.cuh"
 
 using Weight = WEIGHTS_TYPE;
+constexpr int ROW_STRIDE = THREADS / 8, IN_FLIGHT = 8;  // rows
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 scale_weights(const Weight* __restrict__ weights, const float* __restrict__ scale,
@@ -26,7 +27,7 @@ scale_weights(const Weight* __restrict__ weights, const float* __restrict__ scal
 
 // The arguments from `step` on are null, unless the gradient goes through the batch's statistics.
 // `sloped` is the left operand of dgrad_weights.cu's GEMM.
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
 folded_gradient(const float* __restrict__ raw, const float* __restrict__ raw_bias,
                 const Weight* __restrict__ weights, const float* __restrict__ bias,
                 const float* __restrict__ scales, const float* __restrict__ mean,
@@ -41,27 +42,42 @@ folded_gradient(const float* __restrict__ raw, const float* __restrict__ raw_bia
   const float inverse_std = inverse_stds ? inverse_stds[c] : 1;
   const float inverse_count = step ? __fdividef(1, max(step->live * pixels, 1)) : 0;
 
+  // The blocks are few, so the time is that of the trips to memory. Each loads several rows.
+  struct Element { float w, raw, covariance, input_mean; };
+  const auto for_each_row = [&](auto visit) {
+    #pragma unroll 1
+    for (u32 top = threadIdx.x / 8; top < rows; top += IN_FLIGHT * ROW_STRIDE) {
+      Element elements[IN_FLIGHT];
+      UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
+        const u32 row = min(top + i * ROW_STRIDE, rows - 1), at = row * outputs + c;
+        elements[i] = {load(weights + at), raw[at], step ? covariance[at] : 0,
+                       step ? input_mean[row] : 0};
+      }
+      UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
+        const u32 row = top + i * ROW_STRIDE;
+        if (row < rows) visit(row, row * outputs + c, elements[i]);
+      }
+    }
+  };
+
   float dot = 0;
-  #pragma unroll 4
-  for (u32 row = threadIdx.x / 8; row < rows; row += THREADS / 8) {
-    dot += load(weights + (row * outputs + c)) * raw[row * outputs + c];
-  }
+  for_each_row([&](u32, u32 at, const Element& element) {
+    dot += element.w * element.raw;
+    if (!step) d_weights[at] = element.raw * scale;
+  });
   dot = (block_sum<THREADS, 8>(dot) + offset * sum) * inverse_std;
   if (threadIdx.x < 8) {
     if (d_bias) d_bias[c] = step ? 0 : sum * scale;
     if (d_scale) d_scale[c] = dot;
     if (d_shift) d_shift[c] = sum;
   }
+  if (!step) return;
 
   const float slope = scale * inverse_std * dot;
-  #pragma unroll 4
-  for (u32 row = threadIdx.x / 8; row < rows; row += THREADS / 8) {
-    const u32 at = row * outputs + c;
-    const float w = load(weights + at);
-    const float centred = raw[at] - (step ? input_mean[row] * sum : 0);
-    d_weights[at] = centred * scale - (step ? covariance[at] * slope : 0);
-    if (!dgrad_weights) continue;
-    store(dgrad_weights + (at + row * rows), w * scale);
-    store(sloped + at, -w * (slope * inverse_count));
-  }
+  for_each_row([&](u32 row, u32 at, const Element& element) {
+    d_weights[at] = (element.raw - element.input_mean * sum) * scale - element.covariance * slope;
+    if (!dgrad_weights) return;
+    store(dgrad_weights + (at + row * rows), element.w * scale);
+    store(sloped + at, -element.w * (slope * inverse_count));
+  });
 }
