@@ -23,6 +23,15 @@ def divide_photos(photos: Path, per_class: int | None, seed: int, folder: Path) 
             shutil.copy(photo, target)
 
 
+def take_unlabelled(task: Path, count: int, seed: int) -> Path:
+    """Moves that many of a task's test photos into one folder, under names that hide the class."""
+    (folder := task / "unlabelled").mkdir()
+    photos = np.random.default_rng(seed).permutation(find_images([task / "test"]))
+    for number, photo in enumerate(photos[:count]):
+        photo.rename(folder / f"{number}{photo.suffix}")
+    return folder
+
+
 def warm_up_task(photos: Path, scratch: Path) -> Path:
     """A run on this downloads the weights, compiles kernels and reads the libraries from disk."""
     divide_photos(photos, FEW, 0, folder := scratch / "warm-up")

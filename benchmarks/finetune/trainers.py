@@ -44,8 +44,12 @@ class Cudacnn:
 
     def measure(self, task: Path, seed: int, overrides: Sequence[str] = ()) -> Result:
         seconds = self.train(task, seed, overrides)
-        scores = json.loads(self.command("test", self.run, "--data", task / "test", "--json"))
-        return Result(scores["accuracy"], seconds)
+        return Result(self.accuracy(self.run, task), seconds)
+
+    def accuracy(self, model: Path, task: Path) -> float:
+        return json.loads(self.command("test", model, "--data", task / "test", "--json"))[
+            "accuracy"
+        ]
 
 
 def timm_probe(task: Path, repository: str) -> Result:
