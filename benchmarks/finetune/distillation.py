@@ -1,6 +1,6 @@
 """Distils `finetune` into a small network, from 20 labelled photos a class and 600 without labels.
 
-    python -m benchmarks.finetune.distillation PHOTOS [--seeds 0 1 2] [KEY=VALUE ...]
+    python -m benchmarks.finetune.distillation PHOTOS [KEY=VALUE ...] [--seeds 0 1 2]
 
 PHOTOS has a folder for each class. Each seed draws its own photos, and tests on all the others.
 The keys apply to the student, which is MobileNetV3-large unless they name another `network`.
