@@ -42,5 +42,15 @@ by_backbone:
   # A teacher's answers on many photos can train all of a small network, with its batch norms.
   - match: [resnet*, efficientnet_b0, mobilenetv3_*]
     teacher: true
-    data: {size: 224}
-    train: {freeze: none, lr: 7e-4, min_steps: 190, warmup: 0.15, label_smoothing: 0, groups: []}
+    data: {size: 288}
+    augment:
+      randaugment: {magnitude: 15}
+      # It trains at 224 pixels. Crops enlarge what they show, so whole photos score best larger.
+      sizes: [{size: 0.778, stop: 1}]
+    train:
+      freeze: none
+      lr: 7e-4
+      min_steps: 500
+      warmup: 0.15
+      label_smoothing: 0
+      groups: [{part: head, lr_scale: 4}]

@@ -45,9 +45,9 @@ class RandAugment(Options):
 
 
 class SizeStage(Options):
-    """Until the fraction `stop` of the run, inputs shrink so that their shorter side is `size`."""
+    """Until the fraction `stop` of the run, inputs shrink to a shorter side or by a factor."""
 
-    size: Count
+    size: Count | Annotated[float, Field(gt=0, lt=1)]
     stop: Annotated[float, Field(gt=0, le=1)]
 
 

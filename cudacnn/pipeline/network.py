@@ -30,9 +30,9 @@ def build_network(config: Config, transform: InputTransform, classes: int) -> Ne
 
 def shrunk_networks(
     config: Config, transform: InputTransform, network: Network
-) -> dict[int | None, Network]:
+) -> dict[float | None, Network]:
     """The network at each size of progressive resizing, and under None at full size."""
-    networks: dict[int | None, Network] = {None: network}
+    networks: dict[float | None, Network] = {None: network}
     for index, stage in enumerate(config.augment.sizes):
         key = f"augment.sizes.{index}.size"
         if stage.size > min(network.shape[1:3]):

@@ -59,13 +59,14 @@ class InputTransform:
         """The type of a training image's records."""
         return records.EDITED_VIEW if self.recolours or self.has_boxes else records.VIEW
 
-    def shrunk_grid(self, size: int | None) -> np.ndarray:
-        """The grid with its shorter side at `size` and its aspect ratio kept; None leaves it."""
+    def shrunk_grid(self, size: float | None) -> np.ndarray:
+        """The grid with `size` as its shorter side or, below 1, as its scale. None leaves it."""
         depth, *plane = self.grid
-        ratio = size / min(plane) if size else 1
-        return np.array([depth, *(round(side * ratio) for side in plane)])
+        size = size or min(plane)
+        ratio = size if size < 1 else size / min(plane)
+        return np.array([depth, *(max(round(side * ratio), 1) for side in plane)])
 
-    def shrink(self, views: np.ndarray, size: int | None) -> None:
+    def shrink(self, views: np.ndarray, size: float | None) -> None:
         """Makes views that were drawn for the full grid show the same scene on a smaller one."""
         if size is None:
             return

@@ -68,6 +68,14 @@ def test_on_few_photos_only_the_imagenet_1k_backbones_train_their_last_stage(rec
     assert (trained, config.augment.resized_crop, schedule.total) == expected
 
 
+@pytest.mark.parametrize("keys, trained, scored", [([], 224, 288), (["data.size=90"], 70, 90)])
+def test_a_student_trains_on_smaller_images_than_it_scores(keys, trained, scored):
+    config = load_config("finetune", ["network=resnet18", "train.teacher=large", *keys])
+    engine = Engine(config, noise(8, config.data.size, 3, 2), "fp32", True)
+    [batch] = (op.y for op in engine.last_phase.step if isinstance(op, ops.Augment))
+    assert (batch.shape[2], engine.network.shape[1]) == (trained, scored)
+
+
 def test_no_step_computes_a_frozen_layer():
     config = load_config("finetune", QUICK)
     head_first, then = Engine(config, noise(400, 64, 3, 2), "bf16", True).phases.values()

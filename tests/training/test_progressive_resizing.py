@@ -42,13 +42,14 @@ def test_each_stage_has_its_size_and_the_run_ends_at_full_size(config):
     assert input_heights(engine_of(config, SIZES, spans)) == {0: 5, 3: 8, 6: 8, 7: 10}
 
 
-def test_training_at_half_size_equals_training_on_images_of_that_size(cli, config):
+@pytest.mark.parametrize("size", [8, 0.5])
+def test_training_at_half_size_equals_training_on_images_of_that_size(cli, config, size):
     arrays = dict(np.load("tiny.npz"))
     doubled = {k: a.repeat(2, 1).repeat(2, 2) if a.ndim > 1 else a for k, a in arrays.items()}
     np.savez("doubled.npz", **doubled)
     same = config, "data.validation=0", "augment.flip=true"
     cli("train", *same, "--output", "small")
-    half = "data.path=doubled.npz", "augment.sizes=[{size: 8, stop: 1}]"
+    half = "data.path=doubled.npz", f"augment.sizes=[{{size: {size}, stop: 1}}]"
     cli("train", *same, *half, "--output", "shrunk")
     shrunk, small = (tiny.tensors(Path(run)) for run in ("shrunk", "small"))
     for name in "conv.weight", "norm.running_var", "head.weight":

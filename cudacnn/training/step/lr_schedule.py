@@ -103,8 +103,8 @@ class LrSchedule:
     def trainable(self, step: int) -> set[str]:
         return {name for name, span in self._spans.items() if step in span}
 
-    def input_size(self, step: int) -> int | None:
-        """The shorter side of that step's inputs under progressive resizing; None at full size."""
+    def input_size(self, step: int) -> float | None:
+        """That step's `size` under progressive resizing; None at full size."""
         return next((size for stop, size in self._sizes if step < stop), None)
 
     def phase(self, step: int) -> range:
