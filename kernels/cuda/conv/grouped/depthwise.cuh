@@ -58,6 +58,8 @@ DEVICE void for_each_step(int first, int end, Visit visit, Streams&... streams) 
     }
     __syncwarp();  // the rows have arrived, and every lane has finished with the previous step's
     fetch(step + AHEAD);
+    // Where memory is the limit, warps that stay in step share the lines between their strips.
+    if constexpr (TAPS <= 9 && STAGES > 2) __syncthreads();
     visit(step);
   }
   // The last copies only write zeros, but they must not land on the next strip's rows.

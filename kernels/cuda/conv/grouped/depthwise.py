@@ -19,7 +19,6 @@ MAX_BLOCKS_PER_SM = 4
 TRANSPOSED_ROW_BYTES = 4608  # of a block; see depthwise.cuh's Transposer
 EXCHANGE_BYTES = 17408  # see fprop_dgrad_toeplitz.cu's Exchange
 SUMS_BYTES = 8448  # of static shared memory, which partial_sums.cuh takes
-MAX_SMALL_STAGE_BYTES = 6 << 10  # of a block; one larger stage in flight covers the latency
 
 
 def fprop_dgrad(
@@ -130,7 +129,7 @@ def _fma_tile(name: str, geometry: Geometry, epilogue: Epilogue | None, target: 
 
     copies = source_rows * ceil_div(source_columns, 8) + (0 if epilogue else finished_rows)
     stage_bytes = _copy_bytes(copies, target)
-    stages = 1 if target.is_turing else 2 if stage_bytes > MAX_SMALL_STAGE_BYTES else 4
+    stages = 1 if target.is_turing else _stages(geometry, stage_bytes)
     shared, static = stages * stage_bytes, 0
     registers = OTHER_REGISTERS + geometry.taps
     registers += stage_bytes // (4 * THREADS) if target.is_turing else 0
@@ -153,6 +152,13 @@ def _fma_tile(name: str, geometry: Geometry, epilogue: Epilogue | None, target: 
     while blocks > 1 and shared + static > shared_bytes_per_block(target, blocks):
         blocks -= 1
     return Tile(f"{name}_depthwise", height, width, stages, shared, blocks)
+
+
+def _stages(geometry: Geometry, stage_bytes: int) -> int:
+    """Timed on an H100. With more bytes in flight than the latency needs, a layer is slower."""
+    if stage_bytes > 6 << 10 or any(axis.stride > 1 for axis in geometry.axes):
+        return 2
+    return 3 if stage_bytes > 4 << 10 and geometry.taps <= 9 else 4
 
 
 def _copy_bytes(copies: int, target: GpuTarget) -> int:

@@ -7,7 +7,6 @@ import numpy as np
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.common.packs import PACK, listed
 from cudacnn.kernels.cuda.conv.geometry import Geometry
-from cudacnn.kernels.cuda.conv.problem import blocks_along_rows
 from cudacnn.kernels.cuda.launch import Define, GpuTarget
 from cudacnn.kernels.tensor import ceil_div
 
@@ -63,18 +62,19 @@ class Tiling:
         log_packs = min((packs - 1).bit_length(), 2)  # idle slots cost less than short accesses
         channel_blocks, row_strips = ceil_div(packs, 2**log_packs), ceil_div(width, tile.width)
         band_tiles = ceil_div(geometry.batch * row_strips << log_packs, BLOCK_SLOTS)
+        wave = max(tile.blocks_per_sm * target.multiprocessors // channel_blocks, 1)
 
         def in_bands_of(rows: int) -> Tiling:
             bands = ceil_div(height, rows)
-            tiles = bands * band_tiles
-            blocks = blocks_along_rows(tiles, channel_blocks, tile.blocks_per_sm, target)
-            return cls((channel_blocks, blocks), row_strips, band_tiles, bands, rows, log_packs)
+            grid = channel_blocks, min(bands * band_tiles, wave)
+            return cls(grid, row_strips, band_tiles, bands, rows, log_packs)
 
         def steps(tiling: Tiling) -> int:
             """The busiest SM's steps. Short bands fill the GPU, but each refills its window."""
-            blocks = ceil_div(channel_blocks * tiling.grid[1], target.multiprocessors)
-            tiles = ceil_div(tiling.bands * band_tiles, tiling.grid[1])
-            return max(blocks, BUSY_BLOCKS_PER_SM) * tiles * (tiling.band_rows + tile.height)
+            tiles = tiling.bands * band_tiles
+            shared_out = ceil_div(channel_blocks * tiles, target.multiprocessors)
+            in_turn = min(BUSY_BLOCKS_PER_SM, tile.blocks_per_sm) * ceil_div(tiles, wave)
+            return max(shared_out, in_turn) * (tiling.band_rows + tile.height)
 
         step, counts = tile.band_multiple, range(1, height // 4 + 2)
         heights = dict.fromkeys(ceil_div(height, count * step) * step for count in counts)
