@@ -1,7 +1,7 @@
 // What attention's three kernels share. They follow FlashAttention-2 (arXiv 2307.08691).
 //
-// A block owns BLOCK_TOKENS tokens of one head of one image, 16 for each warp. It streams all that
-// head's tokens past them, a tile at a time. A warp's scores against a tile exist only in its
+// A block owns BLOCK_TOKENS tokens of one head of one image, WARP_TOKENS for each warp. It streams
+// all that head's tokens past them, a tile at a time. A warp's scores against a tile exist only in its
 // registers, where they become the left operand of the next product. No two warps add to the same
 // result, so there are no atomics.
 //
@@ -13,6 +13,7 @@
 //   WORKING_TYPE   the element type; float selects the plain tier
 //   HEAD_SIZE      a head's channels, a multiple of 8
 //   WARPS          warps in a block
+//   WARP_TOKENS    tokens that a warp owns, a multiple of 16
 //   TILE_TOKENS    tokens in a streamed tile, a multiple of 16
 //   TURING         whether the GPU lacks cp.async and the m16n8k16 MMA
 #pragma once
@@ -20,24 +21,27 @@
 
 using Working = WORKING_TYPE;
 constexpr int THREADS = 32 * WARPS;
-constexpr int BLOCK_TOKENS = 16 * WARPS;
+constexpr int BLOCK_TOKENS = WARP_TOKENS * WARPS;
+constexpr int LANE_ROWS = WARP_TOKENS / 8;
 constexpr int CHUNK = 16 / sizeof(Working);            // elements in one copy
 constexpr int PADDED = ceil_div(HEAD_SIZE, 16) * 16;   // with zeros, to a whole number of MMAs
 // A row in shared memory is an odd number of chunks, so any 8 consecutive rows cover all the banks.
 constexpr int STRIDE = PADDED + CHUNK;
 constexpr float LOG2_E = 1.44269504f;
 
-using Scores = float[TILE_TOKENS / 8][4];  // the warp's tokens x a tile's
-using Results = float[PADDED / 8][4];      // the warp's tokens x the head's channels
+using Scores = float[TILE_TOKENS / 8][2 * LANE_ROWS];  // the warp's tokens x a tile's
+using Results = float[PADDED / 8][2 * LANE_ROWS];      // the warp's tokens x the head's channels
 
 // Visits the lane's accumulators. Element i of block j is in the lane's row i / 2.
 #define FOR_ELEMENTS(matrix, j, i) \
-  UNROLLED for (int j = 0; j < sizeof(matrix) / 16; ++j) UNROLLED for (int i = 0; i < 4; ++i)
+  UNROLLED for (int j = 0; j < sizeof(matrix) / sizeof(*matrix); ++j) \
+    UNROLLED for (int i = 0; i < 2 * LANE_ROWS; ++i)
+#define FOR_LANE_ROWS(row) UNROLLED for (int row = 0; row < LANE_ROWS; ++row)
 
 DEVICE int lane() { return threadIdx.x % 32; }
-DEVICE int lane_row(int half) { return lane() / 4 + 8 * half; }
+DEVICE int lane_row(int row) { return lane() / 4 + 8 * row; }
 DEVICE int lane_column(int j, int i) { return 8 * j + lane() % 4 * 2 + i % 2; }
-DEVICE int warp_token() { return blockIdx.x * BLOCK_TOKENS + threadIdx.x / 32 * 16; }
+DEVICE int warp_token() { return blockIdx.x * BLOCK_TOKENS + threadIdx.x / 32 * WARP_TOKENS; }
 
 template <class Combine> DEVICE float over_row(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(FULL_MASK, value, 1));
@@ -81,7 +85,7 @@ template <class T> struct Head {
   DEVICE Working* fetch_own(int n) const {
     Working* const tile = (Working*)dynamic_shared() + (4 * TILE_TOKENS + n * BLOCK_TOKENS) * STRIDE;
     fetch<BLOCK_TOKENS>(tile, blockIdx.x * BLOCK_TOKENS);
-    return tile + threadIdx.x / 32 * 16 * STRIDE;
+    return tile + threadIdx.x / 32 * WARP_TOKENS * STRIDE;
   }
 
   // Stores the warp's tokens. They pass through its own `rows`, so that each store is 16 bytes.
@@ -93,10 +97,10 @@ template <class T> struct Head {
     }
     __syncwarp();
     constexpr int ROW_CHUNKS = HEAD_SIZE / CHUNK;
-    UNROLLED for (int pass = 0; pass < 16 * ROW_CHUNKS; pass += 32) {
+    UNROLLED for (int pass = 0; pass < WARP_TOKENS * ROW_CHUNKS; pass += 32) {
       const u32 chunk = pass + lane();
       const int row = chunk / ROW_CHUNKS, column = chunk % ROW_CHUNKS * CHUNK;
-      if (row >= 16 || warp_token() + row >= tokens) break;
+      if (row >= WARP_TOKENS || warp_token() + row >= tokens) break;
       T* const to = start + ((warp_token() + row) * stride + column);
       *(uint4*)to = *(const uint4*)(rows + row * STRIDE + column);
     }
@@ -129,14 +133,18 @@ template <class Visit> DEVICE void for_each_tile(const Source& a, const Source& 
 
 // ---- The two products, on tensor cores
 
-// Adds a[16 x 16] b[16 x 16] to two neighbouring blocks of accumulators.
-template <Format F> DEVICE void mma_16x16(float (*blocks)[4], const u32 (&a)[4], const u32 (&b)[4]) {
-  UNROLLED for (int j = 0; j < 2; ++j) {
+using Operand = u32[WARP_TOKENS / 16][4];  // the warp's tokens x 16
+
+// Adds a b[16 x 16] to two neighbouring blocks of accumulators.
+template <Format F>
+DEVICE void multiply(float (*blocks)[2 * LANE_ROWS], const Operand& a, const u32 (&b)[4]) {
+  UNROLLED for (int m = 0; m < WARP_TOKENS / 16; ++m) UNROLLED for (int j = 0; j < 2; ++j) {
+    float(&d)[4] = *(float(*)[4])(blocks[j] + 4 * m);
     if constexpr (TURING) {
-      mma_m16n8k8(blocks[j], a[0], a[1], b[2 * j]);
-      mma_m16n8k8(blocks[j], a[2], a[3], b[2 * j + 1]);
+      mma_m16n8k8(d, a[m][0], a[m][1], b[2 * j]);
+      mma_m16n8k8(d, a[m][2], a[m][3], b[2 * j + 1]);
     } else {
-      mma_m16n8k16<F>(blocks[j], a, b[2 * j], b[2 * j + 1]);
+      mma_m16n8k16<F>(d, a[m], b[2 * j], b[2 * j + 1]);
     }
   }
 }
@@ -147,11 +155,14 @@ DEVICE void add_dot_products(Scores& scores, const Half<F>* rows, const Half<F>*
   rows += lane() % 16 * STRIDE + lane() / 16 * 8;
   tile += (lane() % 8 + lane() / 16 * 8) * STRIDE + lane() / 8 % 2 * 8;
   UNROLLED for (int channel = 0; channel < PADDED; channel += 16) {
-    u32 a[4], b[4];
-    ldmatrix_x4(a, rows + channel);
+    Operand a;
+    UNROLLED for (int m = 0; m < WARP_TOKENS / 16; ++m) {
+      ldmatrix_x4(a[m], rows + 16 * m * STRIDE + channel);
+    }
     UNROLLED for (int token = 0; token < TILE_TOKENS; token += 16) {
+      u32 b[4];
       ldmatrix_x4(b, tile + token * STRIDE + channel);
-      mma_16x16<F>(scores + token / 8, a, b);
+      multiply<F>(scores + token / 8, a, b);
     }
   }
 }
@@ -161,14 +172,15 @@ template <Format F>
 DEVICE void add_weighted_rows(Results& results, const Scores& weights, const Half<F>* tile) {
   tile += lane() % 16 * STRIDE + lane() / 16 * 8;
   UNROLLED for (int token = 0; token < TILE_TOKENS; token += 16) {
-    u32 a[4], b[4];
-    UNROLLED for (int i = 0; i < 4; ++i) {
-      const float* const pair = weights[token / 8 + i / 2] + i % 2 * 2;
-      a[i] = round_pair<F>(pair[0], pair[1]);
+    Operand a;
+    FOR_LANE_ROWS(row) UNROLLED for (int j = 0; j < 2; ++j) {
+      const float* const pair = weights[token / 8 + j] + 2 * row;
+      a[row / 2][2 * j + row % 2] = round_pair<F>(pair[0], pair[1]);
     }
     UNROLLED for (int channel = 0; channel < PADDED; channel += 16) {
+      u32 b[4];
       ldmatrix_x4_trans(b, tile + token * STRIDE + channel);
-      mma_16x16<F>(results + channel / 8, a, b);
+      multiply<F>(results + channel / 8, a, b);
     }
   }
 }
@@ -195,7 +207,7 @@ DEVICE void add_weighted_rows(Results& results, const Scores& weights, const flo
       const float* const row = tile + (8 * j + 2 * holder + i % 2) * STRIDE;
       UNROLLED for (int block = 0; block < HEAD_SIZE / 8; ++block) {
         const float2 pair = load_pair(row + lane_column(block, 0));
-        results[block][i & 2] += weight * pair.x;
+        results[block][i & ~1] += weight * pair.x;
         results[block][i | 1] += weight * pair.y;
       }
     }

@@ -43,10 +43,15 @@ def _launch(
     warps, tile = max(
         TILES, key=lambda t: min(target.shared_bytes // sizes[t] * t[0], ENOUGH_WARPS)
     )
+    shared_bytes, own = sizes[warps, tile], 16
+    # Twice the tokens for a warp halve the reads of the tiles. On an H100, that speeds a gradient.
+    if owned == 2 and op.head_size <= 64 and target.tier == "wgmma":
+        warps, own = warps // 2, 32
     defines: Defines = {
         "WORKING_TYPE": target.type_name(op.qkv),
         "HEAD_SIZE": op.head_size,
         "WARPS": warps,
+        "WARP_TOKENS": own,
         "TILE_TOKENS": tile,
         "TURING": target.is_turing,
     }
@@ -54,9 +59,9 @@ def _launch(
         f"attention/{name}.cu",
         "attention" if name == "forward" else f"attention_{name}",
         defines,
-        (ceil_div(op.tokens, 16 * warps), op.heads, op.y.shape[0]),
+        (ceil_div(op.tokens, own * warps), op.heads, op.y.shape[0]),
         (32 * warps,),
         (*tensors, np.int32(op.tokens), np.float32(op.scale)),
-        sizes[warps, tile],
+        shared_bytes,
         products * op.product_flops,
     )

@@ -14,33 +14,34 @@ attention(const Working* __restrict__ qkv, Working* __restrict__ y, float* __res
   const Source keys(qkv, tokens, 1, 3), values(qkv, tokens, 2, 3);
 
   Results results = {};
-  float largest[2] = {MINUS_INFINITY, MINUS_INFINITY}, total[2] = {};
+  float largest[LANE_ROWS], total[LANE_ROWS] = {};  // `largest` is in the exponent's units
+  FOR_LANE_ROWS(row) largest[row] = MINUS_INFINITY;
   for_each_tile(keys, values, [&](int first, const Working* k, const Working* v) {
     Scores s = {};
     add_dot_products(s, q, k);
-    float raised[2] = {largest[0], largest[1]}, decay[2];
-    FOR_ELEMENTS(s, j, i) {
-      if (lane_column(j, i) >= tokens - first) s[j][i] = MINUS_INFINITY;
-      raised[i / 2] = fmaxf(raised[i / 2], s[j][i]);
+    if (tokens - first < TILE_TOKENS) {
+      FOR_ELEMENTS(s, j, i) if (lane_column(j, i) >= tokens - first) s[j][i] = MINUS_INFINITY;
     }
-    UNROLLED for (int row = 0; row < 2; ++row) {
-      raised[row] = over_row(raised[row], Max());
-      decay[row] = exp2f((largest[row] - raised[row]) * rate);
-      largest[row] = raised[row];
+    float own[LANE_ROWS], decay[LANE_ROWS];
+    FOR_ELEMENTS(s, j, i) own[i / 2] = j + i % 2 ? fmaxf(own[i / 2], s[j][i]) : s[j][i];
+    FOR_LANE_ROWS(row) {
+      const float raised = fmaxf(largest[row], over_row(own[row], Max()) * rate);
+      decay[row] = exp2f(largest[row] - raised);
+      largest[row] = raised;
       total[row] *= decay[row];
     }
-    FOR_ELEMENTS(s, j, i) total[i / 2] += s[j][i] = exp2f((s[j][i] - largest[i / 2]) * rate);
+    FOR_ELEMENTS(s, j, i) total[i / 2] += s[j][i] = exp2f(s[j][i] * rate - largest[i / 2]);
     FOR_ELEMENTS(results, j, i) results[j][i] *= decay[i / 2];
     add_weighted_rows(results, s, v);
   });
 
-  float inverse[2];
-  UNROLLED for (int row = 0; row < 2; ++row) {
+  float inverse[LANE_ROWS];
+  FOR_LANE_ROWS(row) {
     const float sum = over_row(total[row], Sum());
     inverse[row] = 1 / sum;
     const int token = warp_token() + lane_row(row);
     if (logsumexp && lane() % 4 == 0 && token < tokens) {
-      per_token(logsumexp, tokens)[token] = largest[row] * scale + logf(sum);
+      per_token(logsumexp, tokens)[token] = largest[row] * (1 / LOG2_E) + logf(sum);
     }
   }
   FOR_ELEMENTS(results, j, i) results[j][i] *= inverse[i / 2];

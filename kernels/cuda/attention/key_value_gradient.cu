@@ -17,12 +17,15 @@ attention_key_value_gradient(const Working* __restrict__ qkv, const float* __res
   deltas = per_token(deltas, tokens);
 
   Results dk = {}, dv = {};
+  // Each lane loads one query's numbers, a tile ahead. A missing query is zeros, so it adds nothing.
+  static_assert(TILE_TOKENS <= 32);
+  const auto numbers = [&](int query) {
+    return query < tokens ? make_float2(logsumexp[query], deltas[query]) : float2{};
+  };
+  float2 next = numbers(lane());
   for_each_tile(queries, dys, [&](int first, const Working* q, const Working* tile_dy) {
-    // Each lane loads one query's numbers. A missing query is zeros, so it adds nothing.
-    static_assert(TILE_TOKENS <= 32);
-    const bool exists = first + lane() < tokens;
-    const float shift = exists ? logsumexp[first + lane()] * LOG2_E : 0;
-    const float delta = exists ? deltas[first + lane()] : 0;
+    const float shift = next.x * LOG2_E, delta = next.y;
+    next = numbers(first + TILE_TOKENS + lane());
     Scores p = {}, ds = {};
     add_dot_products(p, k, q);
     add_dot_products(ds, v, tile_dy);
@@ -30,7 +33,7 @@ attention_key_value_gradient(const Working* __restrict__ qkv, const float* __res
       UNROLLED for (int column = 0; column < 2; ++column) {
         const float its_shift = __shfl_sync(FULL_MASK, shift, lane_column(j, column));
         const float its_delta = __shfl_sync(FULL_MASK, delta, lane_column(j, column));
-        UNROLLED for (int i = column; i < 4; i += 2) {
+        UNROLLED for (int i = column; i < 2 * LANE_ROWS; i += 2) {
           p[j][i] = exp2f(p[j][i] * (scale * LOG2_E) - its_shift);
           ds[j][i] = p[j][i] * (ds[j][i] - its_delta);
         }

@@ -25,8 +25,8 @@ attention_query_gradient(const Working* __restrict__ qkv, const Working* __restr
   Working* const q = Source(qkv, tokens, 0, 3).fetch_own(0);
   const Working* const own_dy = Source(dy, tokens).fetch_own(1);
   const Source keys(qkv, tokens, 1, 3), values(qkv, tokens, 2, 3);
-  float shift[2], delta[2];
-  UNROLLED for (int row = 0; row < 2; ++row) {
+  float shift[LANE_ROWS], delta[LANE_ROWS];
+  FOR_LANE_ROWS(row) {
     const int token = warp_token() + lane_row(row), existing = min(token, tokens - 1);
     shift[row] = per_token(logsumexp, tokens)[existing] * LOG2_E;
     delta[row] = dot_product(Source(dy, tokens), Source(y, tokens), existing);
