@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import thread as executors
 
 import numpy as np
 
@@ -133,7 +134,9 @@ class Pool:
             run = self._latest  # this keeps it alive, and all that follow it
             ended = worker(run.address, number, None)
             with self._lock:
-                if ended == self._latest.address or number >= self._latest.threads:
+                is_idle = ended == self._latest.address or number >= self._latest.threads
+                # Python waits for this thread as it exits, and a daemon's runs may never stop.
+                if is_idle or executors._shutdown:
                     return self._awake.remove(number)
             time.sleep(SLEEP_SECONDS)
 

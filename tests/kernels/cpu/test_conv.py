@@ -143,3 +143,16 @@ def test_a_nan_stays_within_its_image(name):
     inputs[layer.x][1, 0, 0, 1, 0] = np.nan
     [y] = run_program(program, inputs, backend_for()).values()
     assert np.flatnonzero(np.isnan(y).any((1, 2, 3, 4))).tolist() == [1]
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("name", QUICK)
+def test_an_image_of_nans_or_infinities_changes_no_bit_of_the_others(name, poison):
+    """In the forward pass and dgrad. Strassen's case has an odd number of pixels to pair."""
+    layer = CASES[name][1]
+    inputs = random_inputs(program := layer.unfused()[:2])
+    clean = run_program(program, inputs, backend_for(unit="avx2"))
+    inputs[layer.x][1] = inputs[layer.y][1] = poison
+    for tensor, result in run_program(program, inputs, backend_for(unit="avx2")).items():
+        assert not np.isfinite(result[1]).all()
+        assert np.array_equal(np.delete(result, 1, 0), np.delete(clean[tensor], 1, 0))

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from cudacnn.kernels import host, ops
 from cudacnn.kernels.cpu import backend
 from cudacnn.kernels.cpu.jit.kernel import allocate
-from cudacnn.kernels.cpu.jit.threads import MOST_RUNS, Pool
+from cudacnn.kernels.cpu.jit.threads import MOST_RUNS, Pool, Run
 from cudacnn.kernels.tensor import Tensor
 from tests import tiny
 from tests.kernels.convolutions import Layer, random_inputs
@@ -93,6 +93,21 @@ def test_threads_follow_many_runs_and_then_sleep_and_let_go_of_them(monkeypatch)
     pool.executor.shutdown()  # this waits for them
     assert first() is None
     assert (cpu.read(total)() == 1 + 3 * MOST_RUNS).all()
+
+
+def test_threads_stop_following_runs_when_python_exits(monkeypatch):
+    """Otherwise a daemon thread that predicts in a loop would keep the process alive."""
+    pool, calls = Pool(), []
+
+    def never_the_last_run(*arguments):
+        calls.append(arguments)
+        assert len(calls) <= 3
+        monkeypatch.setattr("concurrent.futures.thread._shutdown", len(calls) == 3)
+        return 0
+
+    pool.join(Run(np.zeros(0), np.zeros(2)), never_the_last_run)
+    pool.executor.shutdown()
+    assert len(calls) == 3
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
