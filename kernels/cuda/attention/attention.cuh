@@ -1,9 +1,9 @@
 // What attention's three kernels share. They follow FlashAttention-2 (arXiv 2307.08691).
 //
 // A block owns BLOCK_TOKENS tokens of one head of one image, WARP_TOKENS for each warp. It streams
-// all that head's tokens past them, a tile at a time. A warp's scores against a tile exist only in its
-// registers, where they become the left operand of the next product. No two warps add to the same
-// result, so there are no atomics.
+// all that head's tokens past them, a tile at a time. A warp's scores against a tile exist only in
+// its registers, where they become the left operand of the next product. No two warps add to the
+// same result, so there are no atomics.
 //
 // blockIdx.x chooses the tokens, blockIdx.y is the head and blockIdx.z the image. In every tier the
 // accumulators have mma.sync's layout: of each 16 x 8 block, lane l holds rows l / 4 and l / 4 + 8,
@@ -83,7 +83,8 @@ template <class T> struct Head {
 
   // Starts the copy of the block's tokens to its n-th tile, and returns this warp's rows of that.
   DEVICE Working* fetch_own(int n) const {
-    Working* const tile = (Working*)dynamic_shared() + (4 * TILE_TOKENS + n * BLOCK_TOKENS) * STRIDE;
+    const int first_row = 4 * TILE_TOKENS + n * BLOCK_TOKENS;
+    Working* const tile = (Working*)dynamic_shared() + first_row * STRIDE;
     fetch<BLOCK_TOKENS>(tile, blockIdx.x * BLOCK_TOKENS);
     return tile + threadIdx.x / 32 * WARP_TOKENS * STRIDE;
   }

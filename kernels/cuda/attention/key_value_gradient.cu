@@ -17,7 +17,7 @@ attention_key_value_gradient(const Working* __restrict__ qkv, const float* __res
   deltas = per_token(deltas, tokens);
 
   Results dk = {}, dv = {};
-  // Each lane loads one query's numbers, a tile ahead. A missing query is zeros, so it adds nothing.
+  // Each lane loads one query's numbers, a tile ahead. A missing query is zeros, and adds nothing.
   static_assert(TILE_TOKENS <= 32);
   const auto numbers = [&](int query) {
     return query < tokens ? make_float2(logsumexp[query], deltas[query]) : float2{};

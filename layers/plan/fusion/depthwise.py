@@ -7,6 +7,7 @@ pass reads it and the convolution's dy once each.
 from dataclasses import replace
 
 from cudacnn.kernels import ops
+from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.plan.fusion.pairs import count_readers, stages
 
 MAX_SIDE = 5  # a thread holds the filter and its gradient in registers
@@ -26,7 +27,7 @@ def fuse_depthwise(program: ops.Program) -> list[ops.Op]:
         first, conv = writers.get(x), convs.get((x, dgrad.weights))
         if function == ops.IDENTITY or dgrad.activation.y is x:
             replaced |= {dgrad: ops.DepthwiseGradients(None, dgrad, wgrad), wgrad: None}
-        elif before and first and first.preactivation is before and _keeps_zero(function):
+        elif before and first and _activates(first, before, function):
             again = ops.Pointwise(before, x.like(x.name), function=function)
             both = ops.DepthwiseGradients(again, dgrad, replace(wgrad, x=again.y))
             replaced |= {dgrad: both, wgrad: None}
@@ -54,6 +55,8 @@ def _can_join(
     return not any(wgrad.d_weights in op.reads() + op.writes() for op in between)
 
 
-def _keeps_zero(function: ops.Function) -> bool:
+def _activates(conv: ops.Conv, before: Tensor, function: ops.Function) -> bool:
+    """Whether its output is that function of `before`, and the function keeps zero at zero."""
     clamps_around_zero = function.name == "clamp" and function.a <= 0 <= function.b
-    return clamps_around_zero or function.name in ("gelu", "silu", "hard_swish")
+    keeps_zero = clamps_around_zero or function.name in ("gelu", "silu", "hard_swish")
+    return conv.preactivation is before and conv.function == function and keeps_zero

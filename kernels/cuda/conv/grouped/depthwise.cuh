@@ -5,8 +5,8 @@
 // registers. So a value is loaded and converted once, and then serves every tap.
 //
 // Layout: as in strips.cuh.
-// Threads: as in strips.cuh. The warp transposes each slot in shared memory, so that lane / 4 is the
-// channel that a lane multiplies.
+// Threads: as in strips.cuh. The warp transposes each slot in shared memory, so that lane / 4 is
+// the channel that a lane multiplies.
 // Defines:
 //   TILE_H   rows in the window
 #pragma once
@@ -66,6 +66,20 @@ DEVICE void for_each_step(int first, int end, Visit visit, Streams&... streams) 
   if constexpr (!TURING) cp_async_wait<0>();
   __syncwarp();
 }
+
+// The packs that a lane stores in a strip: one pixel of each of `rows` rows.
+struct OutputColumn {
+  u32 start, pitch, rows;
+
+  DEVICE OutputColumn(const Extent& size, const Strip& strip, int channel)
+      : pitch(size.w * size.c) {
+    const int pixel = threadIdx.x % 32 / SLOTS, x = strip.x + pixel;
+    start = in_register((u32(strip.image) * size.h + strip.top) * pitch + x * size.c + channel);
+    rows = in_register(strip.exists && pixel < TILE_W && x < size.w ? strip.bottom - strip.top : 0);
+  }
+
+  DEVICE u32 offset(u32 y) const { return start + y * pitch; }
+};
 
 // Transposes finished rows in shared memory, from a channel of each pixel to a pack of one pixel.
 struct Transposer {

@@ -64,25 +64,21 @@ fprop_dgrad_depthwise(const Working* __restrict__ source, const Working* __restr
   #pragma unroll 1
   for (int tile = blockIdx.y; tile < tiling.tiles; tile += gridDim.y) {
     const Strip strip(shape, tiling, tile);
-    const bool stores = strip.exists && pixel < TILE_W && strip.x + pixel < size.w;
+    const OutputColumn column(size, strip, channel);
     const bool is_counted = MOMENTS && strip.image < batch->live;
-    const u32 pitch = size.w * size.c;
-    const u32 corner = (u32(strip.image) * size.h + strip.top) * pitch + strip.x * size.c;
-    const u32 start = in_register(corner + pixel * size.c + channel);
-    const u32 rows = in_register(stores ? strip.bottom - strip.top : 0);
 
     // `y` counts from the strip's top, so it wraps around while the window fills. The epilogue's
     // inputs are loaded a step ahead. Prefetching them to L2 is slower, as it takes whole lines.
     Epilogue::Inputs inputs[FINISHED_ROWS] = {};
     const auto load_inputs = [&](u32 y) {
       UNROLLED for (int row = 0; row < FINISHED_ROWS; ++row, ++y) {
-        if (y < rows) inputs[row] = epilogue.load_inputs(start + y * pitch);
+        if (y < column.rows) inputs[row] = epilogue.load_inputs(column.offset(y));
       }
     };
     const auto finish = [&](int row, u32 y) {
       Pack values = transposer.read(row);
-      if (y >= rows) return;
-      const u32 at = start + y * pitch;
+      if (y >= column.rows) return;
+      const u32 at = column.offset(y);
       if (!ACTIVATES_SOURCE) values = epilogue.apply(values, at, affine, inputs[row]);
       store_pack(output + at, values);
       if (is_counted) sums.add_moments(true, as_stored(output, values));

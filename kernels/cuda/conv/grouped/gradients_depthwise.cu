@@ -28,11 +28,8 @@ gradients_depthwise(const Working* __restrict__ x, const Working* __restrict__ d
   #pragma unroll 1
   for (int tile = blockIdx.y; tile < tiling.tiles; tile += gridDim.y) {
     const Strip strip(shape, tiling, tile);
-    const bool stores = strip.exists && pixel < TILE_W && strip.x + pixel < size.w;
-    const u32 pitch = size.w * size.c, rows = strip.bottom - strip.top;
-    const u32 corner = (u32(strip.image) * size.h + strip.top) * pitch + strip.x * size.c;
-    const u32 start = in_register(corner + pixel * size.c + channel);
-    const u32 stored_rows = in_register(stores ? rows : 0);
+    const OutputColumn column(size, strip, channel);
+    const u32 rows = strip.bottom - strip.top;
 
     const int first_finishing = (strip.top + AxisH::PADDING) / FINISHED_ROWS;
     const int first = max(first_finishing - (WINDOW_STEPS - 1), 0);
@@ -57,8 +54,8 @@ gradients_depthwise(const Working* __restrict__ x, const Working* __restrict__ d
           inputs[i] = ACTIVATES_X ? activate(stored[i]) : stored[i];
         }
         UNROLLED for (int tap_h = row; tap_h < AxisH::SIZE; tap_h += FINISHED_ROWS) {
-          for_each_product([&](int i, int tap, int column) {
-            const float gradient = window[tap_h / FINISHED_ROWS][column];
+          for_each_product([&](int i, int tap, int source) {
+            const float gradient = window[tap_h / FINISHED_ROWS][source];
             finished[row][i] += gradient * filter[tap_h * AxisW::SIZE + tap];
             sums[tap_h * AxisW::SIZE + tap] += gradient * inputs[i];
           });
@@ -71,7 +68,7 @@ gradients_depthwise(const Working* __restrict__ x, const Working* __restrict__ d
       transposer.write(finished);
       UNROLLED for (int row = 0; row < FINISHED_ROWS; ++row, ++y) {
         const Pack values = transposer.read(row);
-        if (y < stored_rows) store_pack(dx + (start + y * pitch), values);
+        if (y < column.rows) store_pack(dx + column.offset(y), values);
       }
     };
     for_each_step(first, end, visit, dy_stream, x_stream);

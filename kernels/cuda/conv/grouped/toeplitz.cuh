@@ -1,4 +1,4 @@
-// What the depthwise kernels on tensor cores share. They take filters of 6 or 7 a side, at stride 1.
+// What the depthwise kernels on tensor cores share. Their filters are 6 or 7 a side, at stride 1.
 //
 // Within one channel, a convolution is a product with a Toeplitz matrix of the filter. Here a patch
 // of 4 rows x 2 columns of the destination reads up to 10 rows x 8 columns of the source, and each

@@ -70,6 +70,12 @@ def test_depthwise_on_tensor_cores(layer, tier):
     check_all_passes(layer, tier, "_toeplitz")
 
 
+@slow
+def test_depthwise_on_tensor_cores_in_fp16():
+    program = depthwise(3, 9, 16, 7).unfused()
+    check(program, "mma-fp16", on=[cuda_backend("mma-fp16", card=CARD)])
+
+
 @pytest.mark.parametrize("layer, tier", [
     case(depthwise(3, (11, 13), 40, 3, stride=2), quick=True),
     case(depthwise(2, (26, 7), 12, 5), "plain"),
