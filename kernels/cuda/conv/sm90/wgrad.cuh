@@ -35,9 +35,8 @@ struct WgradBlock {
     return count;
   }
 
-  // For the producer warpgroup. `count` stages each have `Pixels` of dy from `dy_offset` on.
-  template <int Pixels>
-  DEVICE void sum_bias(int warp, Pipeline pipeline, int count, int dy_offset) const {
+  // For the producer warpgroup. `count` stages each have `pixels` of dy from `dy_offset` on.
+  DEVICE void sum_bias(int warp, Pipeline pipeline, int count, int dy_offset, u32 pixels) const {
     const int rank = warp - CONSUMER_WARPS - 1;
     if (rank < 0 || rank >= bias_warps()) return;
     const u32 lane = threadIdx.x % 32;
@@ -47,9 +46,9 @@ struct WgradBlock {
     #pragma unroll 1
     for (int i = 0; i < count; ++i, pipeline.advance()) {
       mbarrier_wait(pipeline.full(), pipeline.parity);
-      const char* dy = pipeline.stage() + dy_offset + pack / 8 * Pixels * ROW_BYTES;
+      const char* dy = pipeline.stage() + dy_offset + pack / 8 * pixels * ROW_BYTES;
       #pragma unroll 2
-      for (u32 j = lane / 8; j < Pixels / 8 * packs; j += 4) {
+      for (u32 j = lane / 8; j < pixels / 8 * packs; j += 4) {
         // Each 8 lanes read rows that are `packs` apart, which the swizzle puts in different banks.
         const u32 row = (j >> __ffs(packs) - 1) * 8 + (lane & 8 - packs) + (j & packs - 1);
         const Pack values = load_pack((const bf16*)(dy + row * ROW_BYTES + (pack ^ row) % 8 * 16));

@@ -6,12 +6,11 @@
 // of 8 rows, because the hardware derives the swizzle from the address alone. The zeros to the left
 // of an image row also serve as the right padding of the row above.
 //
-// Layout: as in conv/wgrad.cu. A stage holds a halo tile of x, and then TILE_K pixels of dy at the
+// Layout: as in conv/wgrad.cu. A stage holds a halo tile of x, and then the pixels of dy at the
 // same pitch. Those of the pixels that are not in the image, or not in the tile, are zero.
 // Threads: as in pipeline.cuh. blockIdx.x is (64 inputs, 64 outputs), and blockIdx.y splits the
 // halo tiles. Each of the three consumers accumulates the three taps of one row of the filter.
-// Defines:
-//   TILE_K   the pixels of dy in a stage: a multiple of 16
+// Defines: only those of the headers.
 #include "conv/sm90/wgrad.cuh"
 
 static_assert(CONSUMERS == AxisH::SIZE && MMAS_M == AxisW::SIZE && TILE_N == 64);
@@ -22,6 +21,7 @@ struct Halo {
   int row_bytes;  // the pitch
   int rows;       // of dy
   int bytes;      // of x's part of a stage, including what the last taps read past the loaded part
+  int pixels;     // of dy's part: a multiple of 16
   int stages;
 };
 
@@ -35,7 +35,7 @@ wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMa
   const int x_bytes = (halo.rows + AxisH::SPAN) * halo.row_bytes;
   const int dy_bytes = halo.rows * halo.row_bytes;
 
-  const Buffers stages = {dynamic_shared(), halo.bytes + TILE_K * ROW_BYTES, halo.stages};
+  const Buffers stages = {dynamic_shared(), halo.bytes + halo.pixels * ROW_BYTES, halo.stages};
   Pipeline pipeline{stages, (u64*)stages.end()};
   stages.clear(x_bytes, halo.bytes);
   stages.clear(halo.bytes + dy_bytes, stages.bytes);
@@ -44,7 +44,7 @@ wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMa
 
   if (warp >= CONSUMER_WARPS) {
     const bool is_producer = become_producer();
-    own.sum_bias<TILE_K>(warp, pipeline, tiles.end - tiles.begin, halo.bytes);
+    own.sum_bias(warp, pipeline, tiles.end - tiles.begin, halo.bytes, halo.pixels);
     if (!is_producer) return;
     #pragma unroll 1
     for (int index = tiles.begin; index < tiles.end; ++index) {
@@ -59,10 +59,15 @@ wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMa
     become_consumer();
     const int first_tap = warp / 4 * MMAS_M;
     const int a_offset = warp / 4 * AxisH::TAP_STRIDE * halo.row_bytes;
+    __builtin_assume(halo.pixels > 0);  // or ptxas would wait after every wgmma
     Accumulators acc = {};
     pipeline.consume(warp / 4, acc, tiles.end - tiles.begin, [&](const char* stage, int) {
-      issue_wgmmas<Major::MN, Major::MN, TILE_K / 16>(acc, stage + a_offset, stage + halo.bytes,
-                                                      AxisW::TAP_STRIDE * ROW_BYTES);
+      #pragma unroll 1
+      for (int pixel = 0; pixel < halo.pixels; pixel += 16) {
+        const char* from = stage + pixel * ROW_BYTES;
+        issue_wgmmas<Major::MN, Major::MN, 1>(acc, from + a_offset, from + halo.bytes,
+                                              AxisW::TAP_STRIDE * ROW_BYTES);
+      }
     });
     UNROLLED for (int m = 0; m < MMAS_M; ++m) {
       const int tap_start = (first_tap + m) * shape.source.c;

@@ -27,7 +27,7 @@ wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
 
   if (warp >= CONSUMER_WARPS) {
     const bool is_producer = become_producer();
-    own.sum_bias<64>(warp, pipeline, k_tiles.end - k_tiles.begin, A_BYTES);
+    own.sum_bias(warp, pipeline, k_tiles.end - k_tiles.begin, A_BYTES, 64);
     if (!is_producer) return;
     const u32 first_tap = tile_block / tap_blocks;
     const int first_channel = tile_block % tap_blocks * 64;

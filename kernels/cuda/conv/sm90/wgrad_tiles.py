@@ -36,7 +36,7 @@ BOX_CYCLES, UNALIGNED_BOX_CYCLES, STORE_CYCLES = 160, 300, 0.22
 SMALL_PENALTY = 2  # on an H100, the mma tier's tiles are as quick there, and can share an SM
 BIAS_WARPS = 3  # in a block; see wgrad.cuh
 MAX_BOX_SIDE = 256  # of a TMA map
-HALO = np.dtype([("tiles_per_image", "u8"), ("sizes", "i4", 4)], align=True)  # wgrad_halo.cu's Halo
+HALO = np.dtype([("tiles_per_image", "u8"), ("sizes", "i4", 5)], align=True)  # wgrad_halo.cu's Halo
 
 
 @dataclass(frozen=True)
@@ -93,16 +93,16 @@ class WgradHaloTile(WgradTile):
         return self.halo_bytes + self.k * ROW_BYTES
 
     def own_defines(self, geometry: Geometry) -> dict[str, Define]:
-        return corner_defines(geometry) | {"TILE_K": self.k}
+        return corner_defines(geometry)
 
     def choices(self, gemm: GemmShape) -> dict[str, Define]:
-        return {"STAGES": self.stages, "HALO_ROWS": self.rows}
+        return {"TILE_K": self.k, "STAGES": self.stages, "HALO_ROWS": self.rows}
 
     def operands(self, geometry: Geometry, x: Tensor, dy: Tensor) -> tuple[Argument, ...]:
         pitch, source_rows = _pitch(geometry), self.rows + geometry.axes[1].span
         x_shape = geometry.batch, *geometry.source_plane, geometry.in_channels
         dy_shape = geometry.batch, *geometry.counts[1:], geometry.out_channels
-        sizes = pitch * ROW_BYTES, self.rows, self.halo_bytes, self.stages
+        sizes = pitch * ROW_BYTES, self.rows, self.halo_bytes, self.k, self.stages
         return (
             TiledMap(x, x_shape, (1, source_rows, pitch, BLOCK)),
             TiledMap(dy, dy_shape, (1, self.rows, pitch, BLOCK)),
