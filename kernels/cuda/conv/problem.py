@@ -7,13 +7,12 @@ import numpy as np
 
 from cudacnn.kernels.cuda.conv.epilogue import Epilogue, MaxPool
 from cudacnn.kernels.cuda.conv.geometry import Geometry
-from cudacnn.kernels.cuda.gemm.tiles import SplitK
+from cudacnn.kernels.cuda.gemm.tiles import MAX_REDUCE_GROUPS, REDUCE_IN_FLIGHT, SplitK
 from cudacnn.kernels.cuda.launch import Define, GpuTarget, Launch, stored_shape
 from cudacnn.kernels.ops import Conv, ConvInputGradient, ConvWeightGradient, multiply_flops
 from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
-REDUCE_THREADS, REDUCE_IN_FLIGHT = 256, 8
-MAX_REDUCE_GROUPS = 32  # so that each group of threads still reads whole lines
+REDUCE_THREADS = 256
 
 
 @dataclass(frozen=True)

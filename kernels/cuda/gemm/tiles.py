@@ -32,6 +32,7 @@ FAN_IN = 8  # of split-K's reduction tree
 SMALL_FLOPS = 15e6  # for each SM; a GEMM with fewer is bound by latencies
 # wgrad_reduce.cu, as fitted to an H100. The splits cost about as much as a trip to DRAM and back.
 REDUCE_CYCLES, SPLITS_BANDWIDTH = 2000, 8
+REDUCE_IN_FLIGHT, MAX_REDUCE_GROUPS = 8, 32  # with more groups, one would not read whole lines
 TURING_STAGES = 2  # a third k-tile is in registers
 MAX_BLACKWELL_WINDOWS = 12  # that a thread copies from; with more, ptxas spills their origins
 MAX_TURING_PRESSURE = 160  # registers for accumulators and that k-tile; with more, ptxas spills
@@ -269,8 +270,9 @@ def estimate(gemm: GemmShape, tile: Tile, target: GpuTarget) -> float:
     memory = gemm.moved_bytes / (DRAM_BANDWIDTH * target.multiprocessors)
     cycles = LAUNCH_CYCLES / 2 + (tile.cycles(gemm, target) ** 4 + memory**4) ** 0.25
     if tile.split_k.separate_reduce:
-        partials = 4 * gemm.m * gemm.n * tile.split_k.splits
-        cycles += REDUCE_CYCLES + partials / (SPLITS_BANDWIDTH * target.multiprocessors)
+        splits = tile.split_k.splits
+        cycles += REDUCE_CYCLES + (splits - 1) // (REDUCE_IN_FLIGHT * MAX_REDUCE_GROUPS) * LATENCY
+        cycles += 4 * gemm.m * gemm.n * splits / (SPLITS_BANDWIDTH * target.multiprocessors)
     return cycles
 
 

@@ -2,8 +2,8 @@
 //
 // Layout: as in conv/fprop_dgrad.cu. Shared memory holds the block's weights, the staging buffers
 // and one halo tile. The next tile is copied during the epilogue.
-// Threads: a warp computes 32 pixels, and a block has as many warps as its tile needs. blockIdx.x
-// is (M block, N tile). Blocks are persistent, and `blocks_m` of them share out the halo tiles.
+// Threads: a warp computes 32 pixels, and a block has as many warps as its tile needs. blockIdx.y
+// is the N tile. Blocks are persistent, and share out the halo tiles by blockIdx.x.
 // Defines: only those of the headers.
 #include "conv/few_channels/halo.cuh"
 #include "conv/warp_epilogue.cuh"
@@ -15,22 +15,20 @@ using Output = WarpEpilogue<BLOCKS, 16, TILE_N>;
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2)
 fprop_few_channels(const Working* x, const Working* weights, const Halo halo, const Shape shape,
-                   EPILOGUE_PARAMETERS, const Step* step, float* partials, Divisor tiles_n,
-                   int blocks_m) {
+                   EPILOGUE_PARAMETERS, const Step* step, float* partials) {
   const int warp = threadIdx.x / 32;
-  const int warps = blockDim.x / 32;
   const int m0 = warp * BLOCKS * 16;
-  const int block_m = blockIdx.x / tiles_n;
-  const int n0 = blockIdx.x % tiles_n * TILE_N;
-  const Range tiles = partition(shape.batch * halo.tiles_per_image.value, blocks_m, block_m);
+  const int n0 = blockIdx.y * TILE_N;
+  const Range tiles = partition(shape.batch * halo.tiles_per_image.value, gridDim.x, blockIdx.x);
   const auto staging = [](u32 of) { return STEPS * Matrix::BYTES + of * Output::STAGING_BYTES; };
-  SourceRows source{x, shape, halo, dynamic_shared() + staging(warps)};
+  SourceRows source{x, shape, halo, dynamic_shared() + staging(blockDim.x / 32)};
   start_matrix_copy(weights, 16 * STEPS, 8 * WINDOW_CHUNKS, shape.destination.c, n0);
 
   Output out{shape, EPILOGUE, staging(warp), n0, step};
   source.start_copy(HaloTile(shape, halo, tiles.begin), false);
   #pragma unroll 1
   for (int index = tiles.begin; index < tiles.end; ++index) {
+    if (index + 1 < tiles.end) source.prefetch(HaloTile(shape, halo, index));
     const u32 lane = volatile_lane();  // or these offsets would hold registers in the epilogue
     u32 windows[BLOCKS];  // whose addresses this lane gives to ldmatrix
     UNROLLED for (int m = 0; m < BLOCKS; ++m) {
@@ -51,5 +49,5 @@ fprop_few_channels(const Working* x, const Working* weights, const Halo halo, co
     if (index + 1 < tiles.end) source.start_copy(HaloTile(shape, halo, index + 1), true);
     out.store(acc, HaloTile(shape, halo, index), m0);
   }
-  out.store_block_sums(partials, block_m, warps, 1, [] { __syncthreads(); });
+  out.store_block_sums(partials, blockIdx.x, blockDim.x / 32, 1, [] { __syncthreads(); });
 }

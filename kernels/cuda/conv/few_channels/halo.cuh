@@ -32,7 +32,6 @@ struct Halo {
   int row_bytes;       // of x, in shared memory
   u32 bytes;           // of all the rows of x that a tile reads
   u32 chunks;          // of those too
-  u32 step, size;      // the elements of x from one tile to the next, and in all
 
   // Where the window of one of the tile's pixels starts. Pixels past the end repeat the last.
   DEVICE int window_offset(const Shape& shape, u32 pixel) const {
@@ -68,13 +67,28 @@ struct HaloTile {
   }
 };
 
-// A block takes consecutive tiles, so its next one reads `ahead` elements on from this one.
-template <class T> DEVICE void prefetch_ahead(const T* tensor, u32 at, u32 ahead, u32 size) {
-  if (at + ahead < size) prefetch_l2(tensor + (at + ahead));
+// Brings `count` rows of a batch of images into L2, from row `top` of an image on, as far as they
+// exist. Prefetching more than the next tile would overflow L2.
+template <class T>
+DEVICE void prefetch_rows(const T* images, const Extent& size, int batch, int image, int top,
+                          int count) {
+  constexpr u32 CHUNK = 16 / sizeof(T);
+  const u32 row = size.w * size.c;
+  const int first = image * size.h + top;
+  const u32 begin = max(first, 0) * row & -CHUNK;
+  const u32 end = min(max(first + count, 0), batch * size.h) * row & -CHUNK;
+#if WGMMA
+  if (threadIdx.x == 0 && begin < end) bulk_prefetch_l2(images + begin, (end - begin) * sizeof(T));
+#else
+  #pragma unroll 1
+  for (u32 i = begin + 8 * CHUNK * threadIdx.x; i < end; i += 8 * CHUNK * blockDim.x) {
+    prefetch_l2(images + i);
+  }
+#endif
 }
 
-// The rows of x that a tile reads, as a ring in shared memory. It keeps those that the tile shares
-// with the one above.
+// The rows of x that a tile reads, as a ring in shared memory. A block takes consecutive tiles, so
+// each keeps the rows that it shares with the one above.
 struct SourceRows {
   const Working* x;
   const Shape& shape;
@@ -103,8 +117,14 @@ struct SourceRows {
       const u32 at = ((tile.image * size.h + h) * size.w + w) * CHANNELS + 8 * chunk;
       cp_async(ring + window(row * halo.row_bytes) + column * PIXEL_BYTES + 16 * chunk, x + at,
                h < size.h && w < size.w);
-      prefetch_ahead(x, at, halo.step, halo.size);
     }
+  }
+
+  // Prefetches the rows that follow the tile's.
+  DEVICE void prefetch(const HaloTile& tile) const {
+    const int last = (tile.top + tile.rows - 1) * AxisH::STRIDE - AxisH::PADDING + AxisH::SPAN;
+    const int next = min(last + 1, shape.source.h);
+    prefetch_rows(x, shape.source, shape.batch, tile.image, next, halo.rows * AxisH::STRIDE);
   }
 };
 
@@ -114,16 +134,14 @@ DEVICE Working* matrix_pack(u32 k, u32 column) {
 }
 
 // Starts to copy columns [n0, n0 + TILE_N) of `count` rows of a matrix, as the GEMM's B. What lies
-// past its `rows` or its `width` becomes zeros. Of `size` elements, the next rows are prefetched.
-DEVICE void start_matrix_copy(const Working* from, int count, int rows, int width, int n0,
-                              u32 size = 0) {
+// past its `rows` or its `width` becomes zeros.
+DEVICE void start_matrix_copy(const Working* from, int count, int rows, int width, int n0) {
   #pragma unroll 1
   for (u32 i = threadIdx.x; i < count * (TILE_N / 8); i += blockDim.x) {
     const int row = i / (TILE_N / 8);
     const int column = i % (TILE_N / 8) * 8;
     const u32 at = row * width + n0 + column;
     cp_async(matrix_pack(row, column), from + at, row < rows && n0 + column < width);
-    prefetch_ahead(from, at, rows * width, size);
   }
 }
 

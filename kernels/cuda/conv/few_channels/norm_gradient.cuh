@@ -28,7 +28,7 @@ struct NormGradient {
   const u8* argmax;
   Extent size, pooled_size;  // of y, and of the pooling's output
   Divisor cells_across;
-  int batch, n0;
+  int n0;
   u32 lane = threadIdx.x % 32;
 
   // This thread's pack of channels. Those past the last are computed, but their columns not stored.
@@ -39,32 +39,48 @@ struct NormGradient {
     return ((image * of.h + row) * of.w + column) * size.c + channel();
   }
 
-  // Prefetches for the next tile, which starts `rows` further down.
-  template <class T>
-  DEVICE void prefetch(const T* tensor, const Extent& of, u32 at, u32 rows) const {
-    prefetch_ahead(tensor, at, rows * of.w * of.c, batch * of.h * of.w * of.c);
+  // Prefetches what the next tile reads and this one has not.
+  DEVICE void prefetch(const HaloTile& tile, int batch, int rows) const {
+    const int bottom = tile.top + tile.rows;
+    const auto pooled = [&](auto* images) {
+      const int next = bottom / CELL + POOL_PADDING;
+      prefetch_rows(images, pooled_size, batch, tile.image, next, rows / CELL);
+    };
+    pooled(g);
+    if (CELL == 2) pooled(argmax);
+    if (POOL_SIZE) prefetch_rows(x, size, batch, tile.image, bottom, rows);
+    if (!POOL_SIZE) pooled(x);
   }
 
-  // Sums the gradients that each pixel of a cell gets from the windows that cover it.
+  // Sums the gradients that each pixel of a cell gets from the windows that cover it. It takes two
+  // channels at a time, since comparing them singly would be a third of the kernel's instructions.
   DEVICE void unpool(Pack (&sums)[4], int image, int row, int column) const {
-    UNROLLED for (int p = 0; p < 4; ++p) {
-      FOR_PACK(k) sums[p][k] = -0.0f;  // adding to -0, unlike to +0, compiles to nothing
-    }
+    u32 pairs[4][4] = {};
     UNROLLED for (int window = 0; window < 4; ++window) {
       const u32 h = row + POOL_PADDING - window / 2;
       const u32 w = column + POOL_PADDING - window % 2;
       const bool exists = h < pooled_size.h && w < pooled_size.w;
       const u32 at = exists ? offset(pooled_size, image, h, w) : 0;
-      const Pack term = load_pack(g + at);
-      ArgmaxPack<u8> indices = load_argmax(argmax + at);
-      if (!exists) indices = {{~0u, ~0u}};
+      const uint4 terms = *(const uint4*)(g + at);
+      const ArgmaxPack<u8> indices = load_argmax(argmax + at);
       UNROLLED for (int p = 0; p < 4; ++p) {
-        const u32 tap_h = p / 2 + window / 2 * 2 - POOL_PADDING;
-        const u32 tap_w = p % 2 + window % 2 * 2 - POOL_PADDING;
-        if (int(tap_h) < 0 || int(tap_w) < 0 || int(max(tap_h, tap_w)) >= POOL_SIZE) continue;
-        FOR_PACK(k) {
-          if (indices[k] == tap_h * POOL_SIZE + tap_w) sums[p][k] += term[k];
+        const int tap_h = p / 2 + window / 2 * 2 - POOL_PADDING;
+        const int tap_w = p % 2 + window % 2 * 2 - POOL_PADDING;
+        if (min(tap_h, tap_w) < 0 || max(tap_h, tap_w) >= POOL_SIZE) continue;
+        UNROLLED for (int i = 0; i < 4; ++i) {
+          // Each index becomes the low byte of an fp16, whose high byte says that it exists.
+          const u32 two = __byte_perm(indices.words[i / 2], exists * 0x40, 0x4140 + i % 2 * 0x202);
+          const u32 selected = equal_pairs(two, (0x4000 + tap_h * POOL_SIZE + tap_w) * 0x10001);
+          pairs[p][i] = fma_pairs<Working::FORMAT>(selected, (&terms.x)[i], pairs[p][i]);
         }
+      }
+    }
+    // The factor was fp16's 1, which bf16 reads as 1 / 128.
+    constexpr float UNDO = Working::FORMAT == Format::bf16 ? 128 : 1;
+    UNROLLED for (int p = 0; p < 4; ++p) {
+      UNROLLED for (int i = 0; i < 4; ++i) {
+        sums[p][2 * i] = UNDO * Working::low(pairs[p][i]);
+        sums[p][2 * i + 1] = UNDO * Working::high(pairs[p][i]);
       }
     }
   }
@@ -74,12 +90,12 @@ struct NormGradient {
     lane = volatile_lane();  // or what follows from it would hold registers throughout
     const Pack scale = load_pack(constants.scale + column());
     const Pack shift = load_pack(constants.shift + column());
-    const BatchGradient line = {load_pack(constants.slope + column()),
-                                load_pack(constants.intercept + column())};
+    const BatchGradient batch = {load_pack(constants.slope + column()),
+                                 load_pack(constants.intercept + column())};
     const auto through_norm = [&](Pack gradient, const Pack& input) {
       FOR_PACK(k) {
         gradient[k] *= derivative_from_input(input[k] * scale[k] + shift[k]);
-        gradient[k] += line.at(input, k);
+        gradient[k] += batch.at(input, k);
       }
       return gradient;
     };
@@ -92,15 +108,12 @@ struct NormGradient {
       const auto pack = [&](int p) {
         return matrix_pack((row + p / 2) * size.w + left + p % 2, column());
       };
-      const u32 at = offset(pooled_size, tile.image, (tile.top + row) / CELL, left / CELL);
       if constexpr (POOL_SIZE > 0) {
         // With an odd height or width, the last cells lack some pixels.
         const auto exists = [&](int p) { return row + p / 2 < tile.rows && left + p % 2 < size.w; };
         const u32 corner = offset(size, tile.image, tile.top + row, left);
         UNROLLED for (int p = 0; p < 4; ++p) {  // x waits in dy's place, and not in registers
-          const u32 pixel = corner + (p / 2 * size.w + p % 2) * size.c;
-          cp_async(pack(p), x + pixel, true, exists(p));
-          prefetch(x, size, pixel, tile.rows);
+          cp_async(pack(p), x + corner + (p / 2 * size.w + p % 2) * size.c, true, exists(p));
         }
         cp_async_commit();
         Pack sums[4];
@@ -110,8 +123,8 @@ struct NormGradient {
           if (exists(p)) store_pack(pack(p), through_norm(sums[p], load_pack(pack(p))));
         }
       } else {
+        const u32 at = offset(pooled_size, tile.image, (tile.top + row) / CELL, left / CELL);
         const Pack result = through_norm(load_pack(g + at), load_pack(x + at));
-        prefetch(x, pooled_size, at, tile.rows / CELL);
         if constexpr (POOLS_BEFORE) {
           const ArgmaxPack<u8> indices = load_argmax(argmax + at);
           UNROLLED for (int p = 0; p < 4; ++p) store_selected(pack(p), result, indices, p);
@@ -119,9 +132,6 @@ struct NormGradient {
           store_pack(pack(0), result);
         }
       }
-      const u32 rows_ahead = tile.rows / CELL + POOL_PADDING;  // past the windows of this tile
-      prefetch(g, pooled_size, at, rows_ahead);
-      if (CELL == 2) prefetch(argmax, pooled_size, at, rows_ahead);
     }
     const u32 spare = -tile.pixels & 15;  // rows of the last k-step
     #pragma unroll 1

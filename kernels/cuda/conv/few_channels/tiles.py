@@ -34,7 +34,7 @@ LONG_WINDOW, FEW_ACCUMULATORS = 128, 32
 MANY_PIXELS = 16384  # with fewer, the gain is not worth compiling another kernel
 STEP_CYCLES = 150  # the latency of a k-step
 ISSUE_SHARE = 0.4  # of the cycles that a lone warp spends on the epilogue
-HALO = np.dtype([("divisors", "u8", 2), ("sizes", "i4", 6)], align=True)  # halo.cuh's Halo
+HALO = np.dtype([("divisors", "u8", 2), ("sizes", "i4", 4)], align=True)  # halo.cuh's Halo
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,9 @@ class FewChannelsTile(Tile):
         return 2 * self.k * self.n
 
     def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:
-        beside_operands = self.staging_bytes(gemm) if gemm.epilogue else 16 + 16 * self.n
+        beside_operands = (
+            self.staging_bytes(gemm) if gemm.epilogue else 16 + 16 * self.n + 4 * self.k
+        )
         return beside_operands + self.matrix_bytes + self.halo_bytes
 
     def grid(self, gemm: GemmShape, target: GpuTarget) -> tuple[int, int]:
@@ -87,7 +89,9 @@ class FewChannelsTile(Tile):
         tiles_n = ceil_div(gemm.n, self.n)
         if not gemm.epilogue:
             return tiles_n, self.split_k.splits
-        return tiles_n, self.wave(gemm, target)
+        # Blocks often take fewer registers than they may, so up to two waves can fit at once.
+        wave = self.wave(gemm, target)
+        return tiles_n, self.halo_tiles if self.halo_tiles <= 2 * wave else wave
 
     def wave(self, gemm: GemmShape, target: GpuTarget) -> int:
         """The blocks for each tile along N that fill the GPU once."""
@@ -113,14 +117,10 @@ class FewChannelsTile(Tile):
         }
 
     def argument(self) -> np.ndarray:
-        (_, height, width), channels = self.geometry.axes, self.geometry.in_channels
-        row_chunks = self.columns * channels // 8
+        row_chunks = self.columns * self.geometry.in_channels // 8
         divisors = divisor(self.tiles_per_image), divisor(row_chunks)
-        in_shared = self.row_bytes, self.halo_bytes, self.source_rows * row_chunks
-        pixels = self.rows * height.stride * width.inputs, self.geometry.source_pixels
-        return np.array(
-            [(divisors, (self.rows, *in_shared, *(n * channels for n in pixels)))], HALO
-        )
+        sizes = self.rows, self.row_bytes, self.halo_bytes, self.source_rows * row_chunks
+        return np.array([(divisors, sizes)], HALO)
 
     @property
     def pays(self) -> bool:
@@ -234,16 +234,9 @@ def fprop(
         "conv/few_channels/fprop.cu",
         "fprop_few_channels",
         problem.defines(target) | tile.defines(target),
-        (blocks_m * tiles_n,),
+        (blocks_m, tiles_n),
         (tile.threads,),
-        (
-            *operands,
-            *epilogue.arguments,
-            epilogue.step,
-            partials,
-            divisor(tiles_n),
-            np.int32(blocks_m),
-        ),
+        (*operands, *epilogue.arguments, epilogue.step, partials),
         tile.shared_bytes(gemm, target),
         problem.flops,
         tile.choices() | {"TILE_M": tile.m, "WEIGHT_STATIONARY": True, "GEMM_K": tile.k},

@@ -1,7 +1,8 @@
 // wgrad of a two-dimensional convolution of few channels, by halo tiles (see halo.cuh).
 //
 // Layout: the GEMM is that of conv/wgrad.cu, and a block has all of its M. Shared memory holds a
-// tile of dy, a chunk of ones for the bias, the norm's constants and the halo tile of x.
+// tile of dy, a chunk of ones for the bias, the norm's constants, the offset of each pixel's window
+// and the halo tile of x.
 // Threads: WARPS_M x WARPS_N warps. blockIdx.x is the N tile, and blockIdx.y the split of the halo
 // tiles. While one block loads its tile, the others on its SM multiply.
 // Defines:
@@ -33,11 +34,16 @@ wgrad_few_channels(const Working* x, const Working* __restrict__ dy, const Halo 
   const int steps = ceil_div(halo.rows * size.w, 16);
   char* const ones = dynamic_shared() + steps * Matrix::BYTES;
   NormConstants& constants = *(NormConstants*)(ones + 16);
-  SourceRows source{x, shape, halo, (char*)(&constants + THROUGH_NORM)};
+  u32* const windows = (u32*)(&constants + 1);
+  SourceRows source{x, shape, halo, (char*)(windows + 16 * steps)};
   if (threadIdx.x == 0) *(uint4*)ones = chunk_of_ones<Working>();
+  #pragma unroll 1
+  for (u32 pixel = threadIdx.x; pixel < 16 * steps; pixel += blockDim.x) {
+    windows[pixel] = halo.window_offset(shape, pixel);
+  }
 
   const Extent pooled_size = {1, pooled_height, pooled_width, size.c};
-  NormGradient norm{dy, norm_input, argmax, size, pooled_size, cells_across, shape.batch, n0};
+  NormGradient norm{dy, norm_input, argmax, size, pooled_size, cells_across, n0};
   if constexpr (THROUGH_NORM) {
     if (threadIdx.x < TILE_N / 8) {
       const auto own = [&](const float* vector) { return load_pack(vector + norm.channel()); };
@@ -61,9 +67,15 @@ wgrad_few_channels(const Working* x, const Working* __restrict__ dy, const Halo 
     if constexpr (THROUGH_NORM) {
       norm.compute(tile, constants);
     } else {
-      const Working* first = dy + u32(tile.first_pixel * size.c);
-      const u32 left = (shape.pixels - tile.first_pixel) * size.c;
-      start_matrix_copy(first, 16 * steps, tile.pixels, size.c, n0, left);
+      start_matrix_copy(dy + u32(tile.first_pixel * size.c), 16 * steps, tile.pixels, size.c, n0);
+    }
+    if (index + 1 < tiles.end) {
+      source.prefetch(tile);
+      if constexpr (THROUGH_NORM) {
+        norm.prefetch(tile, images, halo.rows);
+      } else {
+        prefetch_rows(dy, size, images, tile.image, tile.top + tile.rows, halo.rows);
+      }
     }
     const u32 lane = volatile_lane();  // or these offsets would hold registers while dy is computed
     int offsets[BLOCKS];  // of this lane's chunks in any window, or -1 past the weights' rows
@@ -73,8 +85,7 @@ wgrad_few_channels(const Working* x, const Working* __restrict__ dy, const Halo 
     }
     finish_copies();
     multiply<BATCH>(acc, ceil_div(tile.pixels, 16), warp_n0, [&](u32 (&a)[BLOCKS][4], u32 step) {
-      const u32 pixel = 16 * step + lane / 16 * 8 + lane % 8;
-      const u32 window = source.window(halo.window_offset(shape, pixel));
+      const u32 window = source.window(windows[16 * step + lane / 16 * 8 + lane % 8]);
       UNROLLED for (int m = 0; m < BLOCKS; ++m) {
         ldmatrix_x4_trans(a[m], offsets[m] >= 0 ? source.chunk(window, offsets[m]) : ones);
       }

@@ -19,9 +19,14 @@ struct WgradBlock {
         n0(blockIdx.x % tiles_n * TILE_N),
         gradients(Gradients::of_block(d_weights, d_bias, weight_rows, columns)) {}
 
-  // The packs of 8 columns that a warp sums: a power of two. The launcher keeps it at most 8.
+  // The splits take turns at the k-tiles, from the last down. So they start on what L2 still has
+  // from the kernel that wrote dy, and leave the start of dy there for dgrad.
+  static DEVICE int first_of(int k_tiles) { return k_tiles - 1 - blockIdx.y; }
+  static DEVICE int count_of(int k_tiles) { return (first_of(k_tiles) + gridDim.y) / gridDim.y; }
+
+  // The packs of 8 columns that a warp sums: 2, 4 or 8, as the launcher makes sure.
   DEVICE u32 warp_packs() const {
-    u32 packs = 1;
+    u32 packs = 2;
     while (3 * tiles_m * packs < TILE_N / 8) packs *= 2;
     return packs;
   }
@@ -42,15 +47,17 @@ struct WgradBlock {
     const u32 lane = threadIdx.x % 32;
     const u32 packs = warp_packs();
     const u32 pack = first_pack(rank) + (lane & packs - 1);
+    // Each 8 lanes read rows that are `packs` apart, which the swizzle puts in different banks.
+    const u32 first_row = lane / 8 / packs * 8 + (lane & 8 - packs) + lane / 8 % packs;
+    const u32 step_rows = 32 / packs;
     Pack sum = {};
     #pragma unroll 1
     for (int i = 0; i < count; ++i, pipeline.advance()) {
       mbarrier_wait(pipeline.full(), pipeline.parity);
       const char* dy = pipeline.stage() + dy_offset + pack / 8 * pixels * ROW_BYTES;
-      #pragma unroll 2
-      for (u32 j = lane / 8; j < pixels / 8 * packs; j += 4) {
-        // Each 8 lanes read rows that are `packs` apart, which the swizzle puts in different banks.
-        const u32 row = (j >> __ffs(packs) - 1) * 8 + (lane & 8 - packs) + (j & packs - 1);
+      #pragma unroll 4
+      for (u32 step = 0; step < pixels * packs / 32; ++step) {
+        const u32 row = first_row + step * step_rows;
         const Pack values = load_pack((const bf16*)(dy + row * ROW_BYTES + (pack ^ row) % 8 * 16));
         FOR_PACK(k) sum[k] += values[k];
       }

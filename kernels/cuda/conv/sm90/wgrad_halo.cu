@@ -31,7 +31,7 @@ wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMa
            Divisor tiles_n) {
   const WgradBlock own(d_weights, d_bias, weight_rows, shape.destination.c, tiles_n);
   const int first_input = own.tile_m * 64;
-  const Range tiles = split_range(shape.batch * halo.tiles_per_image.value);
+  const int tiles = shape.batch * halo.tiles_per_image.value;
   const int x_bytes = (halo.rows + AxisH::SPAN) * halo.row_bytes;
   const int dy_bytes = halo.rows * halo.row_bytes;
 
@@ -44,10 +44,10 @@ wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMa
 
   if (warp >= CONSUMER_WARPS) {
     const bool is_producer = become_producer();
-    own.sum_bias(warp, pipeline, tiles.end - tiles.begin, halo.bytes, halo.pixels);
+    own.sum_bias(warp, pipeline, own.count_of(tiles), halo.bytes, halo.pixels);
     if (!is_producer) return;
     #pragma unroll 1
-    for (int index = tiles.begin; index < tiles.end; ++index) {
+    for (int index = own.first_of(tiles); index >= 0; index -= gridDim.y) {
       const int image = index / halo.tiles_per_image;
       const int top = index % halo.tiles_per_image * halo.rows;
       pipeline.acquire(x_bytes + dy_bytes);
@@ -61,7 +61,7 @@ wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMa
     const int a_offset = warp / 4 * AxisH::TAP_STRIDE * halo.row_bytes;
     __builtin_assume(halo.pixels > 0);  // or ptxas would wait after every wgmma
     Accumulators acc = {};
-    pipeline.consume(warp / 4, acc, tiles.end - tiles.begin, [&](const char* stage, int) {
+    pipeline.consume(warp / 4, acc, own.count_of(tiles), [&](const char* stage, int) {
       #pragma unroll 1
       for (int pixel = 0; pixel < halo.pixels; pixel += 16) {
         const char* from = stage + pixel * ROW_BYTES;

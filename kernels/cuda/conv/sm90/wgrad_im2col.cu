@@ -15,7 +15,7 @@ wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
              const Shape shape, float* d_weights, float* d_bias, int weight_rows, Divisor tiles_n) {
   const WgradBlock own(d_weights, d_bias, weight_rows, shape.destination.c, tiles_n);
   const int tile_block = own.tile_m * CONSUMERS;  // the tile's first block of M
-  const Range k_tiles = split_range((shape.pixels + 63u) / 64);
+  const int k_tiles = (shape.pixels + 63u) / 64;
   const u32 tap_blocks = channel_blocks(shape);
   const int weight_blocks = TAPS * tap_blocks;
   const int loaded_blocks = min(weight_blocks - tile_block, CONSUMERS);
@@ -27,12 +27,12 @@ wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
 
   if (warp >= CONSUMER_WARPS) {
     const bool is_producer = become_producer();
-    own.sum_bias(warp, pipeline, k_tiles.end - k_tiles.begin, A_BYTES, 64);
+    own.sum_bias(warp, pipeline, own.count_of(k_tiles), A_BYTES, 64);
     if (!is_producer) return;
     const u32 first_tap = tile_block / tap_blocks;
     const int first_channel = tile_block % tap_blocks * 64;
     #pragma unroll 1
-    for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
+    for (int k_tile = own.first_of(k_tiles); k_tile >= 0; k_tile -= gridDim.y) {
       const Point first = shape.unravel(64 * k_tile);
       pipeline.acquire(loaded_blocks * BLOCK_BYTES + B_BYTES);
       u32 tap = first_tap;
@@ -54,7 +54,7 @@ wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
     become_consumer();
     if (warp / 4 >= loaded_blocks) return;
     Accumulators acc = {};
-    pipeline.consume(warp / 4, acc, k_tiles.end - k_tiles.begin, [&](const char* stage, int) {
+    pipeline.consume(warp / 4, acc, own.count_of(k_tiles), [&](const char* stage, int) {
       const char* a = stage + warp / 4 * BLOCK_BYTES;
       issue_wgmmas<Major::MN, Major::MN, 4>(acc, a, stage + A_BYTES);
     });
