@@ -166,12 +166,13 @@ def fprop_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> lis
 
     # A short K does not repay the idle warps that fill up a warpgroup.
     wgmma = target.tier == "wgmma" and gemm.k >= LONG_WINDOW
+    n = 32 if geometry.pooled and target.capability >= 100 else _tile_n(gemm)  # or ptxas spills
     group_pixels, k = WARP_PIXELS * (4 if wgmma else 1), ceil_div(gemm.k, 16) * 16
 
     def tiles() -> Iterator[FewChannelsTile]:
         for rows in _row_counts(height, MAX_WARPS * WARP_PIXELS // width, step):
             m = ceil_div(rows * width, group_pixels) * group_pixels
-            shape = m, _tile_n(gemm), m // WARP_PIXELS, 1, k
+            shape = m, n, m // WARP_PIXELS, 1, k
             tile = FewChannelsTile(*shape, 1, geometry=geometry, rows=rows, wgmma=wgmma)
             yield from _resident(tile, gemm, target)
 
