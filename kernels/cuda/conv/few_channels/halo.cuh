@@ -31,7 +31,7 @@ struct Halo {
   int rows;            // of y
   int row_bytes;       // of x, in shared memory
   u32 bytes;           // of all the rows of x that a tile reads
-  u32 chunks;          // of those too
+  u32 chunks;          // in those rows
 
   // Where the window of one of the tile's pixels starts. Pixels past the end repeat the last.
   DEVICE int window_offset(const Shape& shape, u32 pixel) const {
@@ -98,7 +98,7 @@ struct SourceRows {
 
   DEVICE u32 wrap(u32 offset) const { return min(offset, offset - halo.bytes); }
 
-  // A pixel's window, for `chunk`.
+  // Where a window of the tile starts in the ring, and where one of its chunks lies.
   DEVICE u32 window(u32 offset) const { return wrap(start + offset); }
   DEVICE const char* chunk(u32 window, u32 offset) const { return ring + wrap(window + offset); }
 
@@ -190,7 +190,7 @@ DEVICE void multiply_steps(float (&acc)[Blocks][Values], u32 first, u32 n0, Load
 #endif
 }
 
-// A step takes far longer to start than to multiply, so they go `Batch` at a time.
+// Steps go `Batch` at a time, so that their loads and the wait for their products overlap.
 template <int Batch, class Accumulators, class Load>
 DEVICE void multiply(Accumulators& acc, u32 steps, u32 n0, Load load) {
   const u32 batched = steps / Batch * Batch;

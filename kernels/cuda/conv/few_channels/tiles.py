@@ -18,6 +18,7 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     SHARED_BANDWIDTH,
     GemmShape,
     Option,
+    SplitK,
     Tile,
     cheapest,
     shared_bytes_per_block,
@@ -30,7 +31,8 @@ from cudacnn.kernels.tensor import Tensor, ceil_div
 MAX_WARPS, WARPS_PER_SM, WARP_PIXELS = 8, 16, 32
 MAX_WINDOW = 256  # taps times channels, with the bias: all of them are in one wgrad tile
 MAX_WGRAD_PIXELS = 1024
-LONG_WINDOW, FEW_ACCUMULATORS = 128, 32
+LONG_WINDOW = 128  # a shorter K does not repay the idle warps that fill up fprop's warpgroups
+FEW_ACCUMULATORS = 32  # for each thread
 MANY_PIXELS = 16384  # with fewer, the gain is not worth compiling another kernel
 STEP_CYCLES = 150  # the latency of a k-step
 ISSUE_SHARE = 0.4  # of the cycles that a lone warp spends on the epilogue
@@ -79,10 +81,10 @@ class FewChannelsTile(Tile):
         return 2 * self.k * self.n
 
     def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:
-        beside_operands = (
-            self.staging_bytes(gemm) if gemm.epilogue else 16 + 16 * self.n + 4 * self.k
-        )
-        return beside_operands + self.matrix_bytes + self.halo_bytes
+        operands = self.matrix_bytes + self.halo_bytes
+        if gemm.epilogue:
+            return operands + self.staging_bytes(gemm)
+        return operands + 16 + 16 * self.n + 4 * self.k  # the ones, NormConstants and the windows
 
     def grid(self, gemm: GemmShape, target: GpuTarget) -> tuple[int, int]:
         """The tiles along N, and the blocks that share the halo tiles."""
@@ -124,6 +126,7 @@ class FewChannelsTile(Tile):
 
     @property
     def pays(self) -> bool:
+        """Whether loading each pixel once saves enough to compile this kernel."""
         windows_overlap = any(axis.span >= axis.stride for axis in self.geometry.axes)
         return windows_overlap and self.geometry.pixels >= MANY_PIXELS
 
@@ -147,9 +150,7 @@ class FewChannelsTile(Tile):
         resident = ceil_div(tiles_n * blocks, target.multiprocessors)
         each_round = max(resident * busy + stalled / resident, busy + stalled)
         total = ceil_div(self.halo_tiles, blocks) * each_round
-        if gemm.epilogue:
-            return total + resident * self.matrix_bytes / L2_BANDWIDTH
-        return total + self.split_k.cycles(self.m * self.n)
+        return total + bool(gemm.epilogue) * resident * self.matrix_bytes / L2_BANDWIDTH
 
 
 def supports(geometry: Geometry, target: GpuTarget) -> bool:
@@ -163,8 +164,6 @@ def supports(geometry: Geometry, target: GpuTarget) -> bool:
 def fprop_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> list[Option]:
     _, height, width = geometry.counts
     step = 2 if geometry.pooled else 1  # a tile must hold whole windows
-
-    # A short K does not repay the idle warps that fill up a warpgroup.
     wgmma = target.tier == "wgmma" and gemm.k >= LONG_WINDOW
     n = 32 if geometry.pooled and target.capability >= 100 else _tile_n(gemm)  # or ptxas spills
     group_pixels, k = WARP_PIXELS * (4 if wgmma else 1), ceil_div(gemm.k, 16) * 16
@@ -186,6 +185,8 @@ def wgrad_options(
     step, fewest = (norm_gradient.cell_side(norm), 1) if norm else (1, 2)
     _, height, width = geometry.counts
     m, n = ceil_div(gemm.m, 64) * 64, _tile_n(gemm)
+    if m == MAX_WINDOW and norm and not norm.unpooling_after:
+        n = 32  # or computing dy would spill
     # Small blocks hide each other's loads best, if their warps can hold the accumulators.
     if m * n <= 128 * FEW_ACCUMULATORS:
         warps = 4, 1
@@ -200,7 +201,7 @@ def wgrad_options(
             shape = m, n, *warps, ceil_div(rows * width, 16) * 16
             tile = FewChannelsTile(*shape, 1, geometry=geometry, rows=rows, wgmma=wgmma)
             for each in _resident(tile, gemm, target, fewest):
-                yield replace(each, split_k=gemm.split_k(each.wave(gemm, target), target))
+                yield replace(each, split_k=SplitK(each.wave(gemm, target), separate_reduce=True))
 
     return cheapest(gemm, tiles(), target)
 
@@ -268,7 +269,6 @@ def wgrad(
             tile.argument(),
             tile.geometry.shape(),
             *results,
-            *tile.split_k_arguments(gemm),
             *norm_gradient.arguments(norm, tile.geometry),
         ),
         tile.shared_bytes(gemm, target),

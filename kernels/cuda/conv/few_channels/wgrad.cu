@@ -12,18 +12,18 @@
 #include "conv/few_channels/norm_gradient.cuh"
 #include "conv/wgrad.cuh"
 
+static_assert(SEPARATE_REDUCE);
 constexpr int BATCH = 3;                       // of k-steps
 constexpr int BLOCKS = TILE_M / WARPS_M / 16;  // of 16 rows, for each warp
 constexpr int WARP_N = TILE_N / WARPS_N;
 
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2)
 wgrad_few_channels(const Working* x, const Working* __restrict__ dy, const Halo halo,
-                   const Shape shape, float* d_weights, float* d_bias, float4* workspace,
-                   int* counters, const Working* __restrict__ norm_input,
-                   const u8* __restrict__ argmax, const float* scale, const float* shift,
-                   const float* mean, const float* inverse_std, const float* d_shift,
-                   const float* d_scale, const Step* step, int pooled_height, int pooled_width,
-                   Divisor cells_across) {
+                   const Shape shape, float* d_weights, float* d_bias,
+                   const Working* __restrict__ norm_input, const u8* __restrict__ argmax,
+                   const float* scale, const float* shift, const float* mean,
+                   const float* inverse_std, const float* d_shift, const float* d_scale,
+                   const Step* step, int pooled_height, int pooled_width, Divisor cells_across) {
   const int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0);  // so it is known to be uniform
   const int m0 = warp % WARPS_M * BLOCKS * 16;
   const int warp_n0 = warp / WARPS_M * WARP_N;
@@ -99,7 +99,6 @@ wgrad_few_channels(const Working* x, const Working* __restrict__ dy, const Halo 
       UNROLLED for (int m = 0; m < BLOCKS; ++m) acc[m][i] *= scale;
     }
   }
-  if (!reduce_splits(acc, blockIdx.x * WARPS_M * WARPS_N + warp, workspace, counters)) return;
   const auto result = Gradients::of_block(d_weights, d_bias, 8 * WINDOW_CHUNKS, size.c);
   UNROLLED for (int m = 0; m < BLOCKS; ++m) {
     result.store(acc[m], m0 + 16 * m, result.rows(), n0 + warp_n0);

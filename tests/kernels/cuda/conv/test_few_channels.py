@@ -115,6 +115,15 @@ def test_wgrad_computes_dy_from_the_batch_norms_gradient(name, tier, monkeypatch
 
 
 @SLOW
+def test_unpooling_in_fp16(monkeypatch):
+    monkeypatch.setattr(few_channels, "MANY_PIXELS", 0)
+    program, inputs = fused_with_inputs(NORMS["pooled after"]())
+    program, on = take_in_weight_gradients(program), [cuda_backend("mma-fp16", card=CARD)]
+    assert calls(program[-1], on[0].target)[2].defines["THROUGH_NORM"]
+    compare(program, inputs, tier="mma-fp16", noise=noise(program, "mma-fp16"), on=on)
+
+
+@SLOW
 @pytest.mark.parametrize("name, tier", [("pooled before", "plain"), ("pooled after", "mma-fp16")])
 def test_other_gpus_store_dy(name, tier):
     program, inputs = fused_with_inputs(NORMS[name]())
