@@ -4,7 +4,7 @@
 // sums are already known. A max pooling of stride 2 may come before the norm or after it. A thread
 // then takes a cell of 2 x 2 pixels of dy, since those share their windows.
 //
-// dy is computed without the norm's scale, which wgrad applies to its far fewer results.
+// To save registers, wgrad applies the norm's scale to its results. dy takes DITHER in its place.
 //
 // Defines:
 //   POOLS_BEFORE              whether the norm's input is a 2 x 2 max pooling of y
@@ -16,6 +16,13 @@
 #include "norm/batch_gradient.cuh"
 
 constexpr int CELL = POOLS_BEFORE || POOL_SIZE ? 2 : 1;
+
+// g is exact in 16 bits, so rounding g + c would drop the statistics' small term c every time. This
+// factor spreads g evenly between the 16-bit values, which leaves the rounding unbiased.
+constexpr float DITHER = 0.618034f;
+
+// `unpool` multiplies by fp16's 1, which bf16 reads as 1 / 128.
+constexpr float UNPOOLED_SCALE = POOL_SIZE && Working::FORMAT == Format::bf16 ? 128 : 1;
 
 // Those of the block's channels, in shared memory.
 struct alignas(16) NormConstants {
@@ -75,12 +82,10 @@ struct NormGradient {
         }
       }
     }
-    // The factor was fp16's 1, which bf16 reads as 1 / 128.
-    constexpr float UNDO = Working::FORMAT == Format::bf16 ? 128 : 1;
     UNROLLED for (int p = 0; p < 4; ++p) {
       UNROLLED for (int i = 0; i < 4; ++i) {
-        sums[p][2 * i] = UNDO * Working::low(pairs[p][i]);
-        sums[p][2 * i + 1] = UNDO * Working::high(pairs[p][i]);
+        sums[p][2 * i] = Working::low(pairs[p][i]);
+        sums[p][2 * i + 1] = Working::high(pairs[p][i]);
       }
     }
   }
@@ -95,7 +100,7 @@ struct NormGradient {
     const auto through_norm = [&](Pack gradient, const Pack& input) {
       FOR_PACK(k) {
         gradient[k] *= derivative_from_input(input[k] * scale[k] + shift[k]);
-        gradient[k] += batch.at(input, k);
+        gradient[k] = gradient[k] * (DITHER * UNPOOLED_SCALE) + batch.at(input, k);
       }
       return gradient;
     };

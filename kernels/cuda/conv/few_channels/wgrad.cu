@@ -48,8 +48,9 @@ wgrad_few_channels(const Working* x, const Working* __restrict__ dy, const Halo 
     if (threadIdx.x < TILE_N / 8) {
       const auto own = [&](const float* vector) { return load_pack(vector + norm.channel()); };
       const Extent& normalised = POOLS_BEFORE ? pooled_size : size;
-      const Pack unscaled = {{1, 1, 1, 1, 1, 1, 1, 1}};
-      const auto batch = BatchGradient::of(own(d_shift), own(d_scale), unscaled, own(mean),
+      Pack dither;
+      FOR_PACK(k) dither[k] = DITHER;
+      const auto batch = BatchGradient::of(own(d_shift), own(d_scale), dither, own(mean),
                                            own(inverse_std), images * normalised.h * normalised.w);
       store_pack(constants.scale + norm.column(), own(scale));
       if (shift) store_pack(constants.shift + norm.column(), own(shift));
@@ -96,7 +97,7 @@ wgrad_few_channels(const Working* x, const Working* __restrict__ dy, const Halo 
   if constexpr (THROUGH_NORM) {
     UNROLLED for (int i = 0; i < WARP_N / 2; ++i) {
       const float scale = constants.scale[warp_n0 + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
-      UNROLLED for (int m = 0; m < BLOCKS; ++m) acc[m][i] *= scale;
+      UNROLLED for (int m = 0; m < BLOCKS; ++m) acc[m][i] *= scale * (1 / DITHER);
     }
   }
   const auto result = Gradients::of_block(d_weights, d_bias, 8 * WINDOW_CHUNKS, size.c);

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from benchmarks.workloads import WORKLOADS
@@ -112,6 +113,23 @@ def test_wgrad_computes_dy_from_the_batch_norms_gradient(name, tier, monkeypatch
     launches = calls(program[-1], CARD.target(tier))
     assert [launch.kernel for launch in launches[1:3]] == ["finish_sums", "wgrad_few_channels"]
     compare(program, inputs, tier=tier, noise=noise(program, tier))
+
+
+def test_rounding_dy_keeps_the_small_terms_of_the_norms_gradient(monkeypatch):
+    """They cancel the mean of g, so a bias before the norm has no gradient."""
+    monkeypatch.setattr(few_channels, "MANY_PIXELS", 0)
+    layer = replace(ODD, batch=8)
+    program, inputs = fused_with_inputs(norm_then_wgrad(layer, IDENTITY, POOL_2X2, True))
+    norm, d_bias = program[-2], program[-1].d_bias
+    halves = np.random.default_rng(0).uniform(1, 2, (layer.batch, 1, 3, 5, layer.outputs))
+    inputs[norm.dy] = np.concatenate([halves, -halves], 2)
+    inputs[norm.dy][:, 0, 0, 0] += 1 / 16  # a mean of about a quarter of bf16's last place
+    inputs[norm.dy][-1] = 0  # that image is not live
+    inputs[norm.x][:, :, 3:] = inputs[norm.x][:, :, :3]  # so that the variance's term is small too
+    outputs = d_bias, norm.d_shift, norm.scaling.scale
+    found = compare(take_in_weight_gradients(program), inputs, outputs, noise=1e30)  # see below
+    uncancelled = found[norm.d_shift] * found[norm.scaling.scale]
+    assert abs(found[d_bias] @ uncancelled) < 0.1 * uncancelled @ uncancelled
 
 
 @SLOW
