@@ -17,9 +17,9 @@ from cudacnn.runs.calibration import Calibration, HeldOutPredictions
 TRAINING_IMAGES = 1024  # for the class means
 MOST_CLASS_MEANS = 128  # more classes share one, since each mean adds to every prediction's time
 MOST_HELD_OUT_IMAGES, MOST_HELD_OUT_VALUES = 20_000, 1 << 22  # a checkpoint keeps them
-LEAST_HELD_OUT = 10  # fewer images say nothing about a temperature
 MOST_FITTED_VALUES = 1 << 20
 TEMPERATURES = (1 / 128, 16)
+PRIOR_SCALE = 0.25  # of the log temperature's Laplace prior
 
 
 def calibrate(
@@ -81,10 +81,8 @@ def _from_held_out(parts: list[tuple[DataSplit, np.ndarray]], multilabel: bool) 
     """From the images of each part, and their logits."""
     split = DataSplit.joined([split for split, _ in parts])
     logits = np.concatenate([each.reshape(-1, *each.shape[-2:]) for _, each in parts], axis=1)
-    temperature = 1.0
-    if len(split) >= LEAST_HELD_OUT:
-        fitted = split.spread(max(MOST_FITTED_VALUES // logits[:, 0].size, LEAST_HELD_OUT))
-        temperature = fit_temperature(logits[:, fitted], split.labels[fitted])
+    fitted = split.spread(math.ceil(MOST_FITTED_VALUES / logits[:, 0].size))
+    temperature = fit_temperature(logits[:, fitted], split.labels[fitted])
     probabilities = _probabilities(logits / temperature, multilabel).astype(np.float32)
     thresholds = best_f1_thresholds(probabilities, split.labels) if multilabel else 0.5
     held_out = HeldOutPredictions(probabilities, split.labels, split.digests)
@@ -92,19 +90,28 @@ def _from_held_out(parts: list[tuple[DataSplit, np.ndarray]], multilabel: bool) 
 
 
 def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
-    """Minimises the cross-entropy of heads x images x classes logits, by golden-section search.
+    """The most probable temperature for heads x images x classes logits, by golden-section search.
+
+    A few dozen images misjudge it by more than most models are off. Under a Laplace prior it stays
+    at 1 unless they clearly disagree, and follows them closely when they do.
 
     As in Platt scaling, n labels count as right with probability (n + 1) / (n + 2). Otherwise, a
-    few images without a mistake would make the model certain.
+    few images without a mistake would leave the model certain.
     """
     multilabel, doubt, logits = labels.ndim == 2, 1 / (labels.size + 2), logits.astype(float)
+    classes = np.arange(logits.shape[2])
+
+    def right_and_wrong(logits: np.ndarray) -> list[np.ndarray]:  # 1 - right would round to 0
+        if multilabel:
+            return [_probabilities(np.where(to, logits, -logits), True) for to in (labels, ~labels)]
+        found, is_label = _probabilities(logits, False), labels[:, None] == classes
+        return [found[is_label], found.sum(1, where=~is_label)]
 
     def loss(log_temperature: float) -> float:
-        found = _probabilities(logits / math.exp(log_temperature), multilabel)
-        right = np.where(labels, found, 1 - found) if multilabel else found[images, labels]
-        return -((1 - doubt) * np.log(right + 1e-300) + doubt * np.log(1 + 1e-15 - right)).mean()
+        right, wrong = np.log(np.add(right_and_wrong(logits / math.exp(log_temperature)), 1e-300))
+        return abs(log_temperature) / PRIOR_SCALE - ((1 - doubt) * right + doubt * wrong).sum()
 
-    images, ratio = np.arange(len(labels)), (math.sqrt(5) - 1) / 2
+    ratio = (math.sqrt(5) - 1) / 2
     # The search moves `far` in towards `near`, or swaps them, and reuses the loss at `inner`.
     far, near = map(math.log, TEMPERATURES)
     least = loss(inner := far + ratio * (near - far))

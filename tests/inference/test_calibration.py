@@ -37,25 +37,53 @@ def unknown(model, images, **options):
     return np.array([answer.unknown for answer in model.predict(images, **options)])
 
 
+def drawn_labels(classes, multilabel):
+    """Logits for 4,000 images, their probabilities, and labels that are drawn from those."""
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.standard_normal((1, 4000, classes))
+    true = VoteTotals.of(logits, np.ones(1), multilabel).probabilities
+    draws = rng.random(true.shape)
+    return logits, true, draws < true if multilabel else (draws[:, :1] > true.cumsum(1)).sum(1)
+
+
 @pytest.mark.parametrize("temperature", [0.2, 1, 5])
 @pytest.mark.parametrize("multilabel", [False, True])
 def test_the_true_temperature_is_found(temperature, multilabel):
-    rng = np.random.default_rng(0)
-    logits = 2 * rng.standard_normal((1, 4000, 4))
-    true = VoteTotals.of(logits, np.ones(1), multilabel).probabilities
-    draws = rng.random(true.shape)
-    labels = draws < true if multilabel else (draws[:, :1] > true.cumsum(1)).sum(1)
+    logits, true, labels = drawn_labels(4, multilabel)
     assert fit_temperature(logits * temperature, labels) == pytest.approx(temperature, rel=0.06)
     sharper = VoteTotals.of(3 * logits, np.ones(1), multilabel).probabilities
     errors = [Scores.of(each, labels).calibration_error for each in (true, sharper)]
     assert errors[0] < 0.025 and errors[1] > 0.1
 
 
-def test_a_few_images_without_a_mistake_do_not_make_a_model_certain():
+def errors_after_fitting(images, classes, multilabel, temperature):
+    """The ECE on all images, after a fit on each of 30 small sets of them."""
+    logits, _, labels = drawn_labels(classes, multilabel)
+    logits, errors = logits * temperature, []
+    for few in np.arange(30 * images).reshape(30, -1):
+        fitted = logits / fit_temperature(logits[:, few], labels[few])
+        found = VoteTotals.of(fitted, np.ones(1), multilabel).probabilities
+        errors.append(Scores.of(found, labels).calibration_error)
+    return np.array(errors)
+
+
+@pytest.mark.parametrize(("classes", "multilabel"), [(2, False), (10, False), (3, True)])
+class TestFewHeldOutImages:
+    @pytest.mark.parametrize("images", [2, 10, 46])
+    def test_they_rarely_harm_a_calibrated_model(self, images, classes, multilabel):
+        assert (errors_after_fitting(images, classes, multilabel, 1) > 0.05).mean() <= 0.1
+
+    @pytest.mark.parametrize("temperature", [1 / 3, 3])
+    def test_they_mend_one_that_is_clearly_off(self, temperature, classes, multilabel):
+        assert errors_after_fitting(100, classes, multilabel, temperature).mean() < 0.06
+
+
+@pytest.mark.parametrize("margin", [20, 100])
+def test_a_few_images_without_a_mistake_do_not_leave_a_model_certain(margin):
     labels = np.arange(18) % 3
-    logits = np.eye(3)[labels][None]
+    logits = margin * np.eye(3)[labels][None]
     found = VoteTotals.of(logits / fit_temperature(logits, labels), np.ones(1)).confidence
-    np.testing.assert_allclose(found, 19 / 20, atol=0.005)
+    assert 19 / 20 < found[0] < 0.998
 
 
 def test_calibration_changes_probabilities_only_and_needs_its_tensors(run):
