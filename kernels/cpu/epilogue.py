@@ -122,7 +122,7 @@ class Epilogue(NamedTuple):
         activated = self.gradient.y if self.gradient else None
         for tensor in self.y, self.affine.addend, activated, self.preactivation:
             if tensor:
-                tensor.prefetch(index)
+                tensor.prefetch(index, to_write=tensor is self.y)
 
     def store(self, result: Value, index: Value, channel: Int, count: Int) -> None:
         """Writes no more than `count` lanes."""

@@ -121,10 +121,13 @@ class Pointer:
         operands = Value(addresses, "ptr", True), constant(1, "i32"), constant(True, "i1", True)
         return call(f"llvm.masked.gather.{mangled(result)}.v{lanes()}p0", result, *operands, result)
 
-    def prefetch(self, index: Int) -> None:
-        """Into the L2 cache. The address need not be valid."""
-        read, second_level, data = (constant(number, "i32") for number in (0, 2, 1))
-        call("llvm.prefetch.p0", None, (self + index).address, read, second_level, data)
+    def prefetch(self, index: Int, to_write: bool = False) -> None:
+        """Into the L2 cache. The address need not be valid.
+
+        `to_write` also takes the line from any other core, which the store would have to wait for.
+        """
+        access, second_level, data = (constant(number, "i32") for number in (to_write, 2, 1))
+        call("llvm.prefetch.p0", None, (self + index).address, access, second_level, data)
 
     def _converted(self, value: Operand) -> Value:
         return constant(value, self.element).to(self.element)
