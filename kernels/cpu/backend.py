@@ -63,7 +63,7 @@ class CpuBackend:
         persistent = {tensor for program in lowered for tensor in program.persistent}
         return (
             sum(map(self.memory.nbytes, persistent))
-            + max(program.buffers.pool_bytes + program.numpy_bytes for program in lowered)
+            + max(program.pool_bytes + program.numpy_bytes for program in lowered)
             + max(program.thread_bytes for program in lowered) * self.threads
         )
 
@@ -72,7 +72,7 @@ class CpuBackend:
     ) -> list[Callable[[], None]]:
         meanwhile()
         lowered = [LoweredProgram(program, self.target, self.memory) for program in programs]
-        pool = allocate(max(program.buffers.pool_bytes for program in lowered))
+        pool = allocate(max(program.pool_bytes for program in lowered))
         thread_bytes = max(program.thread_bytes for program in lowered)
         scratches = [allocate(thread_bytes) for _ in range(self.threads)]
         loaded = [LoadedProgram(program, self.memory, pool, scratches) for program in lowered]

@@ -14,7 +14,8 @@ from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.threads import LaunchList
 from cudacnn.kernels.cpu.lowering import Context, Prepacking, Step, lower
 from cudacnn.kernels.cpu.memory import Memory
-from cudacnn.kernels.ops import Op, Program
+from cudacnn.kernels.ops import Excite, Op, Program
+from cudacnn.kernels.tensor import Tensor
 
 NUMPY_TEMPORARIES = 3  # arrays as large as its largest output that NumPy code may hold at once
 BYTES_PER_CALL = 1 << 29  # of tensors. Python sees signals only between calls.
@@ -40,7 +41,10 @@ class LoweredProgram:
             if in_numpy:
                 sizes = [memory.nbytes(tensor) for tensor in op.writes() if not tensor.persistent]
                 self.numpy_bytes = max(self.numpy_bytes, NUMPY_TEMPORARIES * max(sizes, default=0))
-        self.buffers = plan_buffers(named, memory.nbytes)
+        shared = _in_place(self.ops, named)
+        buffers = plan_buffers(([shared.get(t, t) for t in each] for each in named), memory.nbytes)
+        self.pool_bytes = buffers.pool_bytes
+        self.offsets = buffers.offsets | {y: buffers.offsets[x] for y, x in shared.items()}
         self.persistent = {tensor for tensors in named for tensor in tensors if tensor.persistent}
 
 
@@ -53,7 +57,7 @@ class LoadedProgram:
         scratches: Sequence[np.ndarray],
     ) -> None:
         self._lowered, self._scratches = lowered, scratches
-        self._memory = memory.with_scratch(pool, lowered.buffers.offsets)
+        self._memory = memory.with_scratch(pool, lowered.offsets)
         self._written = [memory.version(tensor) for tensor in lowered.written & lowered.persistent]
         steps = list(itertools.chain(*lowered.steps))
         self._calls = self._bind(steps)
@@ -115,6 +119,18 @@ class LoadedProgram:
     def _launch_list(self, launches: Sequence[Launch]) -> LaunchList:
         memory = self._memory
         return LaunchList(launches, memory.address, self._lowered.target, self._scratches, memory)
+
+
+def _in_place(ops: Sequence[Op], named: Sequence[list[Tensor]]) -> dict[Tensor, Tensor]:
+    """The tensor whose memory a gated map takes over: its input, which is already in the cache."""
+    last_user = {tensor: op for op, tensors in zip(ops, named, strict=True) for tensor in tensors}
+    shared: dict[Tensor, Tensor] = {}
+    for op in ops:
+        if not isinstance(op, Excite) or op.y.persistent:
+            continue
+        if last_user[x := op.source.x] is op and not x.persistent:
+            shared[op.y] = shared.get(x, x)
+    return shared
 
 
 def _run_numpy(functions: Sequence[Callable[[Memory], None]], memory: Memory) -> None:
