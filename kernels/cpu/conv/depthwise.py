@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cudacnn.kernels.cpu.conv.gemm import FEW_ROWS
 from cudacnn.kernels.cpu.conv.problem import Correlation, OutputView
 from cudacnn.kernels.cpu.epilogue import Destination, Epilogue
 from cudacnn.kernels.cpu.grid import Grid
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer
-from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
+from cudacnn.kernels.cpu.jit.pointers import CACHE_LINE, Pointer, cache_line
 from cudacnn.kernels.cpu.jit.simd import lane_numbers, splat
 from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.values import (
@@ -24,11 +25,12 @@ from cudacnn.kernels.cpu.jit.values import (
     minimum,
     where,
 )
-from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, zeros
+from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, unravel, zeros
 from cudacnn.kernels.cpu.sums import PartialSums
 from cudacnn.kernels.tensor import ceil_div
 
 WGRAD_TASKS = 32
+CHANNEL_PARTS = 8  # the tasks for a small map
 WIDEST = 32  # a filter's row is unrolled
 
 
@@ -127,16 +129,14 @@ def suits(problem: Correlation) -> bool:
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
     width, channels = problem.axes[2].length, problem.x.channels
     lines = Chunks.of_rows(problem.rows // width, width * channels * (1 + problem.taps.size // 9))
-    taps = problem.taps.ravel() * channels
-    arguments = (
-        Input.of(problem, context.target),
-        problem.weights,
-        taps,
-        problem.output_view,
-        epilogue,
-        lines,
-    )
-    return [_correlate(lines.tasks, *arguments, strip=Strip.of(problem))]
+    parts = Chunks(channels, channels)
+    if problem.rows < FEW_ROWS:  # the 1x1 layer before also gave each thread its own channels
+        lines = Chunks(lines.total, lines.total)
+        line = CACHE_LINE // context.target.real.itemsize
+        parts = Chunks.evenly(channels, ceil_div(channels, CHANNEL_PARTS), line)
+    x, taps = Input.of(problem, context.target), problem.taps.ravel() * channels
+    arguments = x, problem.weights, taps, problem.output_view, epilogue, lines, parts
+    return [_correlate(lines.tasks * parts.tasks, *arguments, strip=Strip.of(problem))]
 
 
 @kernel
@@ -148,11 +148,13 @@ def _correlate(
     view: OutputView,
     epilogue: Epilogue,
     lines: Chunks,
+    parts: Chunks,
     *,
     strip: Strip,
 ) -> None:
     size, channels, width = len(strip.offsets), x.channels, x.results.width
-    for number in lines.items(task):
+    chunk, part = unravel(task, parts)
+    for number in lines.items(chunk):
         line = x.results.locate(number)
         end, start, step = (
             x.start_line(line, strip),
@@ -166,10 +168,11 @@ def _correlate(
             )
             starts = [start + minimum(column, width - 1) * step for column in columns]
             following = start + (left + strip.length) * step
-            for channel in vectors(channels):
-                x.prefetch(upcoming, channel, strip)
-                for j in range(0, strip.length * lanes(), cache_line()):
-                    epilogue.prefetch(following + channel * strip.length + j)
+            for channel in parts.vectors(part):
+                with when(parts.tasks == 1):  # these cover all the channels
+                    x.prefetch(upcoming, channel, strip)
+                    for j in range(0, strip.length * lanes(), cache_line()):
+                        epilogue.prefetch(following + channel * strip.length + j)
                 sums = [Variable(splat(0)) for _ in columns]
                 for row, pixel in x.rows(end, left, strip):
                     filters = [(weights + channel).load(taps[row * size + t]) for t in range(size)]

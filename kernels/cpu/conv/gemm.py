@@ -1,7 +1,7 @@
 """The matrix product that all dense convolutions share, and the packing of weights for it.
 
 A tile of `height` x `width` results stays in registers. Its shape is a compile-time constant, one
-to four vectors wide. Each step along K broadcasts one element from each row of A, which may have
+to five vectors wide. Each step along K broadcasts one element from each row of A, which may have
 any strides, and loads one row of a packed panel of B: K x `width`, contiguous.
 """
 
@@ -46,6 +46,8 @@ def tile_shape(rows: int, columns: int, target: CpuTarget) -> tuple[int, int]:
     shapes = [(height, count * target.lanes) for count, height in heights.items() if height >= 4]
     if rows < FEW_ROWS:
         shapes += [(ROWS - 1, width) for height, width in shapes if height == ROWS]
+    if columns == 5 * target.lanes:  # common in small networks, and no other width divides it
+        shapes.append(((target.registers - 1) // 5 - 1, columns))
     return (1, 4 * target.lanes) if rows == 1 else min(shapes, key=cost)
 
 

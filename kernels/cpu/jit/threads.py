@@ -22,7 +22,7 @@ import numpy as np
 
 from cudacnn.kernels.cpu.jit import compiler
 from cudacnn.kernels.cpu.jit.control import leave, loop, loop_while, when
-from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, allocate, entry_point
+from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, entry_point
 from cudacnn.kernels.cpu.jit.pointers import CACHE_LINE, Pointer
 from cudacnn.kernels.cpu.jit.target import CpuTarget, processor
 from cudacnn.kernels.cpu.jit.values import (
@@ -57,9 +57,9 @@ class Run:
     """
 
     def __init__(self, rows: np.ndarray, scratches: np.ndarray) -> None:
-        memory = allocate((1 + len(rows) * (1 + len(scratches))) * CACHE_LINE)
+        memory = np.zeros((1 + len(rows) * (1 + len(scratches))) * COUNTER, INDEX)
         header = 0, rows.ctypes.data, len(rows), scratches.ctypes.data, len(scratches)
-        memory[: HEADER.itemsize].view(HEADER)[0] = header
+        memory[: len(header)] = header
         self.address, self.threads = memory.ctypes.data, len(scratches)
         self.keeps_alive: list[object] = [memory, rows, scratches]
 
