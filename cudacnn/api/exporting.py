@@ -66,6 +66,8 @@ def _onnx(model: Model, file: Path, options: ExportOptions) -> tuple[bytes, str]
     if options.unknown and not calibration.gaussians:
         cure = "`cudacnn train --resume RUN calibrate=true` adds that"
         raise InputError(f"{model.path} cannot flag unknown images; {cure}")
+    if options.unknown and model.unknown_warning:
+        say(model.unknown_warning)
     answering = Answering(
         model.classes,
         options.decide.thresholds,

@@ -10,7 +10,7 @@ from cudacnn.cli.arguments import MODEL_HELP, add_device, add_json, add_threshol
 from cudacnn.data.decode import OutOfMemory
 from cudacnn.data.folders import find_images, images_in
 from cudacnn.errors import Failure, InputError
-from cudacnn.inference.model import from_checkpoints
+from cudacnn.inference.model import Model, from_checkpoints
 from cudacnn.inference.prediction import Prediction, predict
 from cudacnn.inference.predictor import Predictor, votes_of
 from cudacnn.runs.models import is_model
@@ -49,6 +49,9 @@ def run(arguments: argparse.Namespace) -> None:
     votes = votes_of(models, arguments.vote, arguments.vote_below)
     decide = classifier.decision(arguments.recall, arguments.precision)
     say(f"device: {models[0].device}")
+    warnings = (model.unknown_warning for model in models if isinstance(model, Model))
+    for warning in dict.fromkeys(filter(None, warnings)):
+        say(warning)
     explanations = None
     if arguments.explain:
         from cudacnn.report.explanations import Explanations

@@ -12,11 +12,12 @@ from cudacnn.inference.model import Model, Outputs
 from cudacnn.inference.pixel_statistics import pixel_statistics
 from cudacnn.inference.thresholds import best_f1_thresholds
 from cudacnn.inference.voting import VoteTotals
-from cudacnn.runs.calibration import Calibration, HeldOutPredictions
+from cudacnn.runs.calibration import Calibration, Gaussian, HeldOutPredictions
 
 TRAINING_IMAGES = 1024  # for the class means
 MOST_CLASS_MEANS = 128  # more classes share one, since each mean adds to every prediction's time
 MOST_HELD_OUT_IMAGES, MOST_HELD_OUT_VALUES = 20_000, 1 << 22  # a checkpoint keeps them
+CLEAR_NOVELTY = 1.5  # leaving out every image over 1 would narrow the limits
 MOST_FITTED_VALUES = 1 << 20
 TEMPERATURES = (1 / 128, 16)
 PRIOR_SCALE = 0.25  # of the log temperature's Laplace prior
@@ -55,12 +56,19 @@ def calibrate(
 
     has_means = not model.multilabel and classes <= MOST_CLASS_MEANS
     groups = dataset.train.labels if has_means else np.zeros(len(dataset.train), int)
-    positions = _balanced_sample(groups)
+    labelled = np.arange(len(groups)) < len(groups) - len(dataset.unlabelled or ())
+    positions = _balanced_sample(2 * groups + labelled)
     training = described(dataset.train, positions, outputs("train", positions))
-    sample = novelty.Sample(training, groups[positions])
+
+    def fitted_on(kept: np.ndarray) -> tuple[Gaussian, ...]:
+        sample = novelty.Sample([each[kept] for each in training], groups[positions[kept]])
+        pretrained = bool(model.config.train.weights)
+        return novelty.fit_gaussians(sample, genuine, pretrained, frozen="train" in known)
+
+    gaussians = fitted_on(kept := labelled[positions])
+    if not kept.all():  # a student's unlabelled photos count too, but for strangers among them
+        gaussians = fitted_on(kept | (novelty.Novelty(gaussians)(training) < CLEAR_NOVELTY))
     calibration = _from_held_out(held_out, model.multilabel) if held_out else Calibration()
-    pretrained = bool(model.config.train.weights)
-    gaussians = novelty.fit_gaussians(sample, genuine, pretrained, frozen="train" in known)
     tensors = replace(calibration, gaussians=gaussians).tensors()
     model.calibration = Calibration.from_tensors(tensors)  # rounded, as it is saved
     return tensors

@@ -121,6 +121,20 @@ class Model:
         self._calibration, self._novelty = calibration, novelty.Novelty(calibration.gaussians)
 
     @property
+    def unknown_warning(self) -> str | None:
+        """Why an image that is not flagged may be a stranger all the same."""
+        train = self.config.train
+        if not self.calibration.gaussians:
+            return "A model that is not calibrated flags no image as unknown"
+        if train.weights and not train.teacher:
+            return None
+        how = "distilled" if train.teacher else "trained from scratch"
+        return (
+            f"`unknown` is weak in a model that was {how}: it can miss most images of other "
+            "things, unless their colours or textures differ too"
+        )
+
+    @property
     def activation_map(self) -> ActivationMap:
         return self._runner.activation_map
 

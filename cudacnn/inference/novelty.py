@@ -2,8 +2,8 @@
 
 An image has four descriptors, and each has a Mahalanobis distance to the nearest class mean. The
 direction of the features suits pretrained networks. A small network that was trained from scratch
-needs their length too. Even so, it gives ordinary features to many strangers, which the two
-descriptors of the pixels (pixel_statistics.py) then catch.
+needs their length too. The more a network has learned from its own classes alone, the more
+strangers get ordinary features, which the descriptors of the pixels (pixel_statistics.py) catch.
 """
 
 import functools
@@ -28,16 +28,15 @@ class Settings(NamedTuple):
 
     shrinkage: float  # the share of its mean variance that is added along every axis
     enough_images: int  # to set its limit; narrow descriptors are cheap to cross-fit
-    share_if_pretrained: float
-    share_from_scratch: float
+    shares: tuple[float, float, float]  # for a frozen, a fine-tuned and a new network
     from_network: bool
 
 
 SETTINGS = {
-    "direction": Settings(0.1, 200, 0.036, 0.006, from_network=True),
-    "features": Settings(0.1, 200, 0.006, 0.014, from_network=True),
-    "pixels": Settings(0.001, 800, 0.006, 0.018, from_network=False),
-    "layout": Settings(0.001, 800, 0.002, 0.024, from_network=False),
+    "direction": Settings(0.1, 200, (0.036, 0.03, 0.006), from_network=True),
+    "features": Settings(0.1, 200, (0.006, 0.002, 0.014), from_network=True),
+    "pixels": Settings(0.001, 800, (0.006, 0.01, 0.018), from_network=False),
+    "layout": Settings(0.001, 800, (0.002, 0.018, 0.024), from_network=False),
 }
 
 
@@ -110,7 +109,7 @@ def fit_gaussians(
     with threadpool_limits(1, "blas"):  # its rounding depends on its number of threads
         for at, name in enumerate(DESCRIPTORS):
             points, settings = training.descriptors[at], SETTINGS[name]
-            share = settings.share_if_pretrained if pretrained else settings.share_from_scratch
+            share = settings.shares[0 if frozen else 1 if pretrained else 2]
             learned = settings.from_network and not frozen
             # With fewer images than dimensions, a covariance would be mostly noise.
             fit = functools.partial(_fit, name, RANK * (len(points) > points.shape[1]))

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import cudacnn
 from cudacnn.api.classifier import Classifier
@@ -145,6 +146,17 @@ def test_frozen_features_of_few_images_keep_the_bound_on_average(per_class):
     assert np.mean(shares) < 0.08
 
 
+def test_strangers_among_a_students_unlabelled_photos_stay_unknown(run, tmp_path):
+    loose = tiny.save_photos(tmp_path / "loose", 30, 2)
+    for index, image in enumerate(NOISE[:20]):
+        Image.fromarray(image).save(loose / f"noise{index}.png")
+    keys = f"train.teacher={run}", f"data.unlabelled={loose}", "train.epochs=2"
+    photos = tiny.save_photos(tmp_path / "photos", 90, 1, names=("0", "1", "2"))
+    config = tiny.write_config(tmp_path)
+    student = cudacnn.train(config, f"data.path={photos}", *keys, output=tmp_path / "student")
+    assert unknown(cudacnn.load(student), NOISE[20:]).mean() >= 0.95
+
+
 def test_the_commands_give_it(cli, run, tmp_path):
     photos = tiny.save_photos(tmp_path / "photos", 3, 0)
     np.save(photos / "noise.npy", NOISE[0])
@@ -157,7 +169,9 @@ def test_the_commands_give_it(cli, run, tmp_path):
         assert [*map(float, row[4:])] == pytest.approx(
             [*answer["probabilities"].values()], abs=1e-6
         )
-    assert "but unknown" in cli("predict", run, photos / "noise.npy").stdout
+    printed = cli("predict", run, run, photos / "noise.npy")
+    assert "but unknown" in printed.stdout
+    assert printed.stderr.count("weak in a model that was trained from scratch") == 1
     assert "--csv" in cli("predict", run, photos, "--probabilities", status=2).stderr
 
 
