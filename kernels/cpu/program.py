@@ -122,7 +122,7 @@ class LoadedProgram:
 
 
 def _in_place(ops: Sequence[Op], named: Sequence[list[Tensor]]) -> dict[Tensor, Tensor]:
-    """The tensor whose memory a gated map takes over: its input, which is already in the cache."""
+    """Maps each gated map that can overwrite its input, which is in the cache, to that input."""
     last_user = {tensor: op for op, tensors in zip(ops, named, strict=True) for tensor in tensors}
     shared: dict[Tensor, Tensor] = {}
     for op in ops:

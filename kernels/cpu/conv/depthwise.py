@@ -169,7 +169,7 @@ def _correlate(
             starts = [start + minimum(column, width - 1) * step for column in columns]
             following = start + (left + strip.length) * step
             for channel in parts.vectors(part):
-                with when(parts.tasks == 1):  # these cover all the channels
+                with when(parts.tasks == 1):  # or it would take other threads' channels
                     x.prefetch(upcoming, channel, strip)
                     for j in range(0, strip.length * lanes(), cache_line()):
                         epilogue.prefetch(following + channel * strip.length + j)
