@@ -11,15 +11,12 @@ train:
   min_steps: 16             # five epochs, or more for under 100 images
   batch_size: 32
   optimizer: adamw
-  lr: 3e-4
+  lr: 1e-4
   warmup: 0.1
   weight_decay: 0.05
   metric: last              # a few dozen validation photos would choose an epoch by luck
   groups:
     - {part: head, lr_scale: 8}
-    # The head learns alone at first, so that an untrained one cannot disturb the features.
-    - {part: [early, late], start: 0.4}
-    - {part: early, lr_scale: 0.2}
     - {part: [early, late], kind: statistic, frozen: true}
 by_backbone:
   # ConvNeXt's features, from ImageNet-22k, need only a new head. Those from ImageNet-1k suit a new
@@ -29,8 +26,14 @@ by_backbone:
     train:
       freeze: early
       min_steps: 72
+      lr: 3e-4
       label_smoothing: 0.1
-      groups: {1: {start: 0.2}}     # the second group above
+      groups:
+        - {part: head, lr_scale: 8}
+        # The head learns alone at first, so that an untrained one cannot disturb the features.
+        - {part: [early, late], start: 0.2}
+        - {part: early, lr_scale: 0.2}
+        - {part: [early, late], kind: statistic, frozen: true}
   - match: resnet*          # MobileNets can diverge at this rate
     train: {lr: 1e-3}
   - match: [resnet18, resnet34]     # these gain from the size that they were pretrained at
@@ -38,7 +41,7 @@ by_backbone:
     train: {lr: 2e-3, groups: {0: {lr_scale: 5}}}
   - match: dinov2_*         # sizes must be multiples of 14, and transformers need gentler steps
     data: {size: 168}
-    train: {lr: 5e-5, clip: 1, groups: {0: {lr_scale: 20}}}
+    train: {lr: 5e-5, clip: 1, groups: [{part: head, lr_scale: 20}, {part: early, lr_scale: 0.2}]}
   # A teacher's answers on many photos can train all of a small network, with its batch norms.
   - match: [resnet*, efficientnet_b0, mobilenetv3_*]
     teacher: true

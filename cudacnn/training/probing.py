@@ -37,14 +37,16 @@ MAX_IMAGES, MAX_OUTPUTS = 20_000, 1 << 22
 # The whole network trains if the out-of-fold score is over a standard error below these. A large
 # set makes that slow, and has enough images to teach the last stage until the score is SATURATED.
 SEPARATED, SEPARATED_IN_A_LARGE_SET, SATURATED = 0.9, 0.8, 0.95
-MAX_HEAD_GAIN = 12  # a class's weights times the features, by their norms, at the full rate
+NEAR_CHANCE = 1.5  # times the score of guessing
+MAX_HEAD_GAIN = 36  # a class's weights times the features, by their norms, at the full rate
 MIN_STEPS, SMALL_BATCH = 100, 8  # for the whole network; small batches make those steps cheap
+LAST_STAGE_EPOCHS = 3
 
 
 @dataclass(frozen=True)
 class Probe:
     network: Network
-    arrays: Arrays  # the starting weights, with the fitted head
+    arrays: Arrays  # the starting weights, with the head that any steps start from
     choices: Choices
     verdict: list[str]  # for the user
     seconds: float
@@ -108,7 +110,11 @@ def _probe(run: Run, state: State, transform: InputTransform, trunk: Trunk, give
 
     row = None
     if choices.get("freeze", "trunk") != "trunk":
-        choices["lr"] = _safe_rate(config.train.base_rate, fitted, training)
+        if evidence and _is_near_chance(evidence):
+            # This head fits noise, which the layers would amplify in place of finding the cue.
+            head = {name: np.zeros_like(array) for name, array in head.items()}
+        else:
+            choices["lr"] = _safe_rate(config.train.base_rate, fitted, training)
         verdict.append("chosen: " + " ".join(f"train.{k}={v}" for k, v in choices.items()))
     elif not has_steps:
         choices["epochs"], row = 1, _row(_scores(fitted.logits(training), labels), scores, seconds)
@@ -235,6 +241,11 @@ def _summary(scores: Scores) -> tuple[str, float, float]:
     return name, score, math.sqrt(score * (1 - score) * (1 / counts).sum()) / len(counts)
 
 
+def _is_near_chance(scores: Scores) -> bool:
+    chance = scores.support[scores.support > 0].mean() / len(scores.labels)
+    return bool(_summary(scores)[1] < NEAR_CHANCE * chance)
+
+
 def _choose(train: TrainOptions, evidence: Scores | None, images: int) -> tuple[Choices, str]:
     """What trains after the probe, and why."""
     if train.freeze == "trunk":
@@ -250,5 +261,6 @@ def _choose(train: TrainOptions, evidence: Scores | None, images: int) -> tuple[
         return choices, f"{reason}, so the whole network trains; {quicker}"
     if score < SATURATED and not is_small:
         reason = "the frozen features leave room to improve"
-        return {"freeze": "early"}, f"{reason}, so the last stage trains too; {quicker}"
+        choices = {"freeze": "early", "epochs": train.epochs or LAST_STAGE_EPOCHS}
+        return choices, f"{reason}, so the last stage trains too; {quicker}"
     return {"freeze": "trunk"}, "training only the head; train.freeze=none trains the whole network"

@@ -12,12 +12,12 @@ def settings(config):
 
 
 @pytest.mark.parametrize("text, overrides, expected", [
-    ("extends: finetune", [], (3e-4, "auto", None)),
+    ("extends: finetune", [], (1e-4, "auto", None)),
     ("extends: finetune", ["network=mobilenetv3_small"], (3e-4, "early", 0.35)),
     (OWN, [], (1e-3, "early", 0.35)),
-    (OWN, ["network=convnext_tiny"], (3e-4, "auto", None)),
+    (OWN, ["network=convnext_tiny"], (1e-4, "auto", None)),
     (OWN, ["network.fc.bias=false"], (1e-3, "early", 0.35)),
-    (OWN, ["train.weights=null"], (3e-4, "auto", None)),  # or random layers would be frozen
+    (OWN, ["train.weights=null"], (1e-4, "auto", None)),  # or random layers would be frozen
     (OWN, ["train.lr=3e-4", "augment=null"], (3e-4, "early", None)),
     (OWN + "train: {lr: 0.01, freeze: null}\naugment: null", [], (0.01, "none", None)),
     (OWN + "by_backbone: [{match: resnet5*, train: {lr: 0.5}}]", [], (0.5, "early", 0.35)),

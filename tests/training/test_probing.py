@@ -89,6 +89,17 @@ def test_features_that_do_not_separate_the_classes_are_trained(cli, config):
     assert "at chance: its balanced out-of-fold" in said and not trunk_has_changed("head")
 
 
+@pytest.mark.parametrize("channel, is_kept", [(BLUE, False), (RED, True)])
+def test_steps_start_from_the_probes_head_unless_it_is_near_chance(
+    cli, config, monkeypatch, channel, is_kept
+):
+    monkeypatch.setattr(probing, "SEPARATED", 2)
+    tinted(channel)
+    said = cli("train", config, "train.lr=0", "train.epochs=1", "--output", "run").stderr
+    assert "the whole network trains" in said
+    assert tiny.tensors(Path("run"))["head.weight"].any() == is_kept
+
+
 def large_set_with_wrong_labels():
     tinted(RED, (260, 260))
     with np.load("tiny.npz") as file:
@@ -100,7 +111,7 @@ def large_set_with_wrong_labels():
 def test_a_large_set_with_room_to_improve_goes_on_to_the_last_stage(cli, config):
     large_set_with_wrong_labels()
     assert "the last stage trains too" in cli("train", config, "--output", "run").stderr
-    assert len(metrics("run")) == 5 and accuracy(cli) == 1
+    assert len(metrics("run")) == 3 and accuracy(cli) == 1
     assert trunk_has_changed()  # its one convolution is the last stage
 
 
@@ -201,7 +212,7 @@ def test_what_each_score_leads_to(images, right, freeze):
 def test_a_head_with_large_weights_lowers_the_rate():
     features = np.full((4, 9), 10.0)
     small, large = (LinearProbe(np.full((2, 9), w), None, None, None) for w in (0.1, 1))
-    assert [probing._safe_rate(3e-4, head, features) for head in (small, large)] == [3e-4, 4e-5]
+    assert [probing._safe_rate(1e-4, head, features) for head in (small, large)] == [1e-4, 4e-5]
 
 
 @pytest.mark.slow
