@@ -35,6 +35,7 @@ def distil(photos: Path, seed: int, overrides: Sequence[str], scratch: Path) -> 
     taught = f"train.teacher={teacher.run}", f"data.unlabelled={unlabelled}"
     large = teacher.measure(task, seed)
     small = student.measure(task, seed, ["network=mobilenetv3_large", *taught, *overrides])
+    say(f"seed {seed}, teacher: {large}, student: {small}")
     student.command("export", student.run, onnx := scratch / "student.onnx", "--weights", "int8")
     megabytes = onnx.stat().st_size / 1e6
     return [large.accuracy, small.accuracy, student.accuracy(onnx, task), megabytes, small.seconds]
@@ -50,7 +51,6 @@ def main() -> None:
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as scratch:
             rows[str(seed)] = distil(arguments.photos, seed, arguments.overrides, Path(scratch))
-        say(f"seed {seed}: the student scores {rows[str(seed)][1]:.1%}")
     rows["mean"] = np.mean(list(rows.values()), 0).tolist()
     cells = [[name, *map(str.format, COLUMNS.values(), row)] for name, row in rows.items()]
     print(table(["seed", *COLUMNS], cells))

@@ -40,7 +40,7 @@ SEPARATED, SEPARATED_IN_A_LARGE_SET, SATURATED = 0.9, 0.8, 0.95
 NEAR_CHANCE = 1.5  # times the score of guessing
 MAX_HEAD_GAIN = 36  # a class's weights times the features, by their norms, at the full rate
 MIN_STEPS, SMALL_BATCH = 100, 8  # for the whole network; small batches make those steps cheap
-LAST_STAGE_EPOCHS = 3
+LAST_STAGE_EPOCHS = 3  # enough, since the head is already fitted
 
 
 @dataclass(frozen=True)
@@ -261,6 +261,9 @@ def _choose(train: TrainOptions, evidence: Scores | None, images: int) -> tuple[
         return choices, f"{reason}, so the whole network trains; {quicker}"
     if score < SATURATED and not is_small:
         reason = "the frozen features leave room to improve"
-        choices = {"freeze": "early", "epochs": train.epochs or LAST_STAGE_EPOCHS}
+        choices = {"freeze": "early"}
+        least_epochs = train.min_steps * train.batch_size / images
+        if not train.epochs and 0 < least_epochs <= LAST_STAGE_EPOCHS:
+            choices["epochs"] = LAST_STAGE_EPOCHS
         return choices, f"{reason}, so the last stage trains too; {quicker}"
     return {"freeze": "trunk"}, "training only the head; train.freeze=none trains the whole network"

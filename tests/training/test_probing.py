@@ -209,6 +209,16 @@ def test_what_each_score_leads_to(images, right, freeze):
     assert probing._choose(load_config("finetune").train, evidence, images)[0]["freeze"] == freeze
 
 
+@pytest.mark.parametrize(
+    "keys, epochs", [([], 3), (["train.min_steps=99"], None), (["train.epochs=9"], None)]
+)
+def test_the_last_stage_is_short_unless_the_config_asks_for_more(keys, epochs):
+    labels = np.arange(1000) % 2
+    evidence = Scores.of(np.eye(2)[np.r_[1 - labels[:100], labels[100:]]], labels)
+    choices, _ = probing._choose(load_config("finetune", keys).train, evidence, len(labels))
+    assert (choices["freeze"], choices.get("epochs")) == ("early", epochs)
+
+
 def test_a_head_with_large_weights_lowers_the_rate():
     features = np.full((4, 9), 10.0)
     small, large = (LinearProbe(np.full((2, 9), w), None, None, None) for w in (0.1, 1))
