@@ -110,20 +110,35 @@ def efficientnet_b0() -> nn.Module:
     return nn.Sequential(*layers, *_normalized(320, 1280), *head)
 
 
-def mobilenetv3_large() -> nn.Module:
+def _mobilenetv3(blocks: list[tuple[int, ...]], relu_below: int, features: int) -> nn.Module:
+    """Each block has its expanded, squeezed and output channels, its kernel and its stride."""
     layers, inputs = [*_normalized(3, 16, 3, 2), nn.Hardswish(inplace=True)], 16
-    for width, squeezed, outputs, kernel, stride in (
+    for width, squeezed, outputs, kernel, stride in blocks:
+        functions = [nn.ReLU if outputs < relu_below else nn.Hardswish, nn.ReLU, nn.Hardsigmoid]
+        layers.append(
+            _inverted_residual((inputs, width, squeezed, outputs), kernel, stride, functions)
+        )
+        inputs = outputs
+    width = 6 * inputs
+    layers += [*_normalized(inputs, width), nn.Hardswish(inplace=True), nn.AdaptiveAvgPool2d(1)]
+    head = nn.Conv2d(width, features, 1), nn.Hardswish(), nn.Flatten(), nn.Linear(features, 1000)
+    return nn.Sequential(*layers, *head)
+
+
+def mobilenetv3_large() -> nn.Module:
+    return _mobilenetv3([
         (16, 0, 16, 3, 1), (64, 0, 24, 3, 2), (72, 0, 24, 3, 1),
         (72, 24, 40, 5, 2), (120, 32, 40, 5, 1), (120, 32, 40, 5, 1),
         (240, 0, 80, 3, 2), (200, 0, 80, 3, 1), (184, 0, 80, 3, 1), (184, 0, 80, 3, 1),
         (480, 120, 112, 3, 1), (672, 168, 112, 3, 1),
         (672, 168, 160, 5, 2), (960, 240, 160, 5, 1), (960, 240, 160, 5, 1),
-    ):  # fmt: skip
-        functions = [nn.ReLU if outputs < 80 else nn.Hardswish, nn.ReLU, nn.Hardsigmoid]
-        layers.append(
-            _inverted_residual((inputs, width, squeezed, outputs), kernel, stride, functions)
-        )
-        inputs = outputs
-    layers += [*_normalized(160, 960), nn.Hardswish(inplace=True), nn.AdaptiveAvgPool2d(1)]
-    head = nn.Conv2d(960, 1280, 1), nn.Hardswish(), nn.Flatten(), nn.Linear(1280, 1000)
-    return nn.Sequential(*layers, *head)
+    ], relu_below=80, features=1280)  # fmt: skip
+
+
+def mobilenetv3_small() -> nn.Module:
+    return _mobilenetv3([
+        (16, 8, 16, 3, 2), (72, 0, 24, 3, 2), (88, 0, 24, 3, 1),
+        (96, 24, 40, 5, 2), (240, 64, 40, 5, 1), (240, 64, 40, 5, 1),
+        (120, 32, 48, 5, 1), (144, 40, 48, 5, 1),
+        (288, 72, 96, 5, 2), (576, 144, 96, 5, 1), (576, 144, 96, 5, 1),
+    ], relu_below=40, features=1024)  # fmt: skip

@@ -137,4 +137,5 @@ BY_RECIPE: dict[str, Callable[[], nn.Module]] = {
     "dinov2_small": partial(torch_backbones.Dinov2, 384),
     "efficientnet_b0": torch_backbones.efficientnet_b0,
     "mobilenetv3_large": torch_backbones.mobilenetv3_large,
+    "mobilenetv3_small": torch_backbones.mobilenetv3_small,
 }

@@ -14,7 +14,10 @@ from benchmarks.cpu.measuring import Rows, in_new_process, median_seconds, milli
 from cudacnn.export.model import INPUT
 from cudacnn.export.runtime import open_session
 
-NETWORKS = "resnet18", "convnext_tiny", "dinov2_small", "efficientnet_b0", "mobilenetv3_large"
+NETWORKS = (
+    "resnet18", "resnet50", "convnext_tiny", "dinov2_small",
+    "efficientnet_b0", "mobilenetv3_large", "mobilenetv3_small",
+)  # fmt: skip
 BATCHES, SIDE = (1, 8), 224
 
 
