@@ -5,7 +5,6 @@
 `finetune` learns from 20 photos of each class but one, and the class that is left out gives the
 similar strangers. Then `quickstart` is trained, and another small network learns from scratch from
 each other data set and from the photos. Every model meets the other sets, noise and drawings.
-Neither that network nor the drawings had any part in choosing how `unknown` works.
 """
 
 import argparse

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cudacnn.config import Config
 from cudacnn.data import Dataset, DataSplit
 from cudacnn.inference import novelty
 from cudacnn.inference.model import Model, Outputs
@@ -32,6 +33,7 @@ def calibrate(
     `train` must come from frozen features, with logits that are out of fold.
     """
     known, classes = known or {}, len(model.classes)
+    frozen = "train" in known
 
     def outputs(name: str, positions: np.ndarray) -> Outputs:
         split = dataset.splits[name]
@@ -50,7 +52,7 @@ def calibrate(
         found = outputs("validation", positions := validation.spread(room))
         held_out.append((validation.select(positions), found.logits))
         genuine, room = described(validation, positions, found), room - len(positions)
-    if "train" in known and room:
+    if frozen and room:
         positions = dataset.train.spread(room)
         held_out.append((dataset.train.select(positions), known["train"].logits[..., positions, :]))
 
@@ -62,13 +64,13 @@ def calibrate(
 
     def fitted_on(kept: np.ndarray) -> tuple[Gaussian, ...]:
         sample = novelty.Sample([each[kept] for each in training], groups[positions[kept]])
-        pretrained = bool(model.config.train.weights)
-        return novelty.fit_gaussians(sample, genuine, pretrained, frozen="train" in known)
+        return novelty.fit_gaussians(sample, genuine, bool(model.config.train.weights), frozen)
 
     gaussians = fitted_on(kept := labelled[positions])
     if not kept.all():  # a student's unlabelled photos count too, but for strangers among them
         gaussians = fitted_on(kept | (novelty.Novelty(gaussians)(training) < CLEAR_NOVELTY))
-    calibration = _from_held_out(held_out, model.multilabel) if held_out else Calibration()
+    expected = 1.0 if frozen else _expected_temperature(model.config)
+    calibration = _from_held_out(held_out, expected) if held_out else Calibration()
     tensors = replace(calibration, gaussians=gaussians).tensors()
     model.calibration = Calibration.from_tensors(tensors)  # rounded, as it is saved
     return tensors
@@ -85,12 +87,19 @@ def _balanced_sample(groups: np.ndarray) -> np.ndarray:
     return np.sort(order[np.concatenate(picks)])
 
 
-def _from_held_out(parts: list[tuple[DataSplit, np.ndarray]], multilabel: bool) -> Calibration:
-    """From the images of each part, and their logits."""
+def _expected_temperature(config: Config) -> float:
+    """Soft targets leave a network underconfident, by a factor that varies little between runs."""
+    is_softened = config.train.teacher and not config.data.multilabel
+    return (0.7 if is_softened else 1) * math.exp(-3 * config.train.label_smoothing)
+
+
+def _from_held_out(parts: list[tuple[DataSplit, np.ndarray]], expected: float) -> Calibration:
+    """From the images of each part and their logits, and the temperature's prior value."""
     split = DataSplit.joined([split for split, _ in parts])
+    multilabel = split.labels.ndim == 2
     logits = np.concatenate([each.reshape(-1, *each.shape[-2:]) for _, each in parts], axis=1)
     fitted = split.spread(math.ceil(MOST_FITTED_VALUES / logits[:, 0].size))
-    temperature = fit_temperature(logits[:, fitted], split.labels[fitted])
+    temperature = expected * fit_temperature(logits[:, fitted] / expected, split.labels[fitted])
     probabilities = _probabilities(logits / temperature, multilabel).astype(np.float32)
     thresholds = best_f1_thresholds(probabilities, split.labels) if multilabel else 0.5
     held_out = HeldOutPredictions(probabilities, split.labels, split.digests)

@@ -87,6 +87,13 @@ def test_a_few_images_without_a_mistake_do_not_leave_a_model_certain(margin):
     assert 19 / 20 < found[0] < 0.998
 
 
+def test_label_smoothing_is_undone_with_only_a_few_held_out_images(tmp_path):
+    settings = {"train": {"epochs": 8, "label_smoothing": 0.2}, "data": {"validation": 0.02}}
+    config = tiny.write_config(tmp_path, 300, **settings)
+    model = cudacnn.load(cudacnn.train(config, output=tmp_path / "run"))
+    assert model.test(images=GENUINE, labels=LABELS)["calibration_error"] < 0.04  # from 0.09
+
+
 def test_calibration_changes_probabilities_only_and_needs_its_tensors(run):
     calibrated, plain = cudacnn.load(run), cudacnn.load(run)
     [model] = plain.models
