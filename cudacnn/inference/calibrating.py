@@ -59,7 +59,7 @@ def calibrate(
     has_means = not model.multilabel and classes <= MOST_CLASS_MEANS
     groups = dataset.train.labels if has_means else np.zeros(len(dataset.train), int)
     labelled = np.arange(len(groups)) < len(groups) - len(dataset.unlabelled or ())
-    positions = _balanced_sample(2 * groups + labelled)
+    positions = _balanced_sample(2 * groups + labelled)  # each class, with and without labels
     training = described(dataset.train, positions, outputs("train", positions))
 
     def fitted_on(kept: np.ndarray) -> tuple[Gaussian, ...]:
@@ -67,7 +67,7 @@ def calibrate(
         return novelty.fit_gaussians(sample, genuine, bool(model.config.train.weights), frozen)
 
     gaussians = fitted_on(kept := labelled[positions])
-    if not kept.all():  # a student's unlabelled photos count too, but for strangers among them
+    if not kept.all():  # a student's unlabelled photos count too, except the strangers among them
         gaussians = fitted_on(kept | (novelty.Novelty(gaussians)(training) < CLEAR_NOVELTY))
     expected = 1.0 if frozen else _expected_temperature(model.config)
     calibration = _from_held_out(held_out, expected) if held_out else Calibration()

@@ -123,15 +123,13 @@ class Model:
     @property
     def unknown_warning(self) -> str | None:
         """Why an image that is not flagged may be a stranger all the same."""
-        train = self.config.train
         if not self.calibration.gaussians:
             return "A model that is not calibrated flags no image as unknown"
-        if train.weights and not train.teacher:
+        if self.checkpoint.record.choices.get("freeze", self.config.train.freeze) == "trunk":
             return None
-        how = "distilled" if train.teacher else "trained from scratch"
         return (
-            f"`unknown` is weak in a model that was {how}: it can miss most images of other "
-            "things, unless their colours or textures differ too"
+            "`unknown` is weak in this model: it can miss most images of other things, unless "
+            "their colours or textures differ too. Frozen pretrained features flag more"
         )
 
     @property

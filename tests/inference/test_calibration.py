@@ -153,6 +153,14 @@ def test_frozen_features_of_few_images_keep_the_bound_on_average(per_class):
     assert np.mean(shares) < 0.08
 
 
+@pytest.mark.parametrize("freeze", ["trunk", "early"])
+def test_the_flag_is_called_weak_unless_the_probe_kept_the_features_frozen(run, freeze):
+    [model] = cudacnn.load(run).models
+    record = model.checkpoint.record.model_copy(update={"choices": {"freeze": freeze}})
+    warning = Model(replace(model.checkpoint, record=record), model.backend).unknown_warning
+    assert (warning is None) == (freeze == "trunk")
+
+
 def test_strangers_among_a_students_unlabelled_photos_stay_unknown(run, tmp_path):
     loose = tiny.save_photos(tmp_path / "loose", 30, 2)
     for index, image in enumerate(NOISE[:20]):
@@ -178,7 +186,7 @@ def test_the_commands_give_it(cli, run, tmp_path):
         )
     printed = cli("predict", run, run, photos / "noise.npy")
     assert "but unknown" in printed.stdout
-    assert printed.stderr.count("weak in a model that was trained from scratch") == 1
+    assert printed.stderr.count("`unknown` is weak in this model") == 1
     assert "--csv" in cli("predict", run, photos, "--probabilities", status=2).stderr
 
 
