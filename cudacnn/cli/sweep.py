@@ -4,6 +4,7 @@ import itertools
 import json
 import statistics
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from cudacnn.cli.arguments import add_config, add_device, add_json
 from cudacnn.config import load_config
 from cudacnn.errors import Failure, Stopped
 from cudacnn.runs import folders
+from cudacnn.runs.history import Row
 from cudacnn.system.console import progress_bar, say, table
 from cudacnn.system.distributed import init_process_group
 from cudacnn.system.files import replace_file
@@ -41,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     ]
     output = arguments.output or folders.RESULTS / f"{configs[0].name}-sweep"
     varied = [key for key in axes if len(axes[key]) > 1 and key != SEED]
-    metric = "accuracy" if configs[0].train.metric == "last" else configs[0].train.metric
+    metric: str = "accuracy" if configs[0].train.metric == "last" else configs[0].train.metric
     world = init_process_group()
     world.require_same(grid=axes, folder=output.resolve())
     is_rank_zero = world.rank == 0
@@ -53,28 +55,31 @@ def run(arguments: argparse.Namespace) -> None:
         for config, folder in runs:
             check_point(config, folder, arguments.device)
             bar.update()
-    scores: dict[tuple[str, ...], dict[Path, float | None]] = defaultdict(dict)
+    results: dict[tuple[str, ...], dict[Path, Row | None]] = defaultdict(dict)
     losses = []  # of each run that did not diverge, with its point
     for number, (point, (config, folder)) in enumerate(zip(points, runs, strict=True), 1):
         if is_rank_zero:
             say(f"run {number} of {len(points)}: {folder}")
         try:
             best = train_point(config, folder, arguments.device)
-            score = best[f"val_{metric}"]
             losses.append((point, (best["train_loss"], best["val_loss"])))
         except Diverged as failure:
-            score = None
+            best = None
             if is_rank_zero:
                 say(failure)
         except Stopped as stop:
             raise Stopped(stop.signal, "stopped and saved. To go on, repeat this command") from None
-        scores[tuple(point[key] for key in varied)][folder] = score
+        results[tuple(point[key] for key in varied)][folder] = best
 
-    sign = 1 if metric == "loss" else -1
-    rows = [
-        _summary(dict(zip(varied, key, strict=True)), found, sign) for key, found in scores.items()
-    ]
-    rows.sort(key=lambda row: (row["diverged"] > 0, sign * (row["mean"] or 0)))
+    finished = [row for found in results.values() for row in found.values() if row]
+    if (
+        metric == "accuracy"
+        and finished
+        and all("val_mean_average_precision" in row for row in finished)
+    ):
+        metric = "mean_average_precision"  # of several labels, which are seldom all right
+    ranked = sorted(results.items(), key=lambda item: _rank(item[1].values(), metric))
+    rows = [_summary(dict(zip(varied, key, strict=True)), found, metric) for key, found in ranked]
     winner = next((row["best"] for row in rows if row["best"]), None)
     if is_rank_zero:
         result = {"metric": metric, "rows": rows, "winner": winner}
@@ -99,19 +104,23 @@ def _publish(winner: Path) -> bool:
     return True
 
 
-def _summary(
-    settings: dict[str, str], scores: dict[Path, float | None], sign: int
-) -> dict[str, Any]:
-    """`sign` is 1 if a lower score is better, and otherwise -1."""
-    by_run = {str(run): score for run, score in scores.items() if score is not None}
-    finished = list(by_run.values())
+def _rank(runs: Collection[Row | None], metric: str) -> tuple[float, ...]:
+    """The best runs come first. A small validation split often ties, and then the loss decides."""
+    sign = 1 if metric == "loss" else -1
+    scores = [(sign * run[f"val_{metric}"], run["val_loss"]) for run in runs if run]
+    return None in runs, *map(statistics.mean, zip(*scores or [(0, 0)], strict=True))
+
+
+def _summary(settings: dict[str, str], runs: dict[Path, Row | None], metric: str) -> dict[str, Any]:
+    by_run = {str(folder): run for folder, run in runs.items() if run}
+    finished = [run[f"val_{metric}"] for run in by_run.values()]
     return {
         "settings": settings,
         "mean": statistics.mean(finished) if finished else None,
         "spread": statistics.stdev(finished) if len(finished) > 1 else None,
         "runs": len(finished),
-        "diverged": len(scores) - len(finished),
-        "best": min(by_run, key=lambda run: sign * by_run[run], default=None),
+        "diverged": len(runs) - len(finished),
+        "best": min(by_run, key=lambda run: _rank([by_run[run]], metric), default=None),
     }
 
 
@@ -130,4 +139,6 @@ def _as_text(rows: list[dict[str, Any]], metric: str) -> str:
         ]
         for row in rows
     ]
-    return table([*keys, f"mean val {metric}", "std", "runs", "diverged"], cells, len(keys))
+    return table(
+        [*keys, f"mean val {metric.replace('_', ' ')}", "std", "runs", "diverged"], cells, len(keys)
+    )

@@ -48,6 +48,13 @@ def test_the_sweeps_folder_stands_for_its_winner(cli, config):
         assert json.loads(ours)["loss"] == json.loads(its)["loss"]
 
 
+@pytest.mark.parametrize("rates", ["0.02,0.03", "0.03,0.02"])
+def test_the_lower_loss_breaks_a_tie(cli, config, rates):
+    rows = json.loads(cli("sweep", config, f"train.lr={rates}", "--json").stdout)["rows"]
+    first, second = (min(epoch["val_loss"] for epoch in metrics(row["best"])) for row in rows)
+    assert rows[0]["mean"] == rows[1]["mean"] and first < second
+
+
 def test_a_sweep_keeps_a_model_that_its_folder_already_holds(cli, config):
     cli("train", config, "--output", "run")
     before = Path("run/best.safetensors").read_bytes()

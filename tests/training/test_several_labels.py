@@ -40,6 +40,7 @@ def test_a_run_is_summed_up_by_its_mean_average_precision(cli, tmp_path):
     save_bands(tmp_path)
     assert "validation mean average precision 100.00%" in cli("train", config).stdout
     assert "folds, mean average precision 100.00%" in cli("train", config, "--folds", 2).stdout
+    assert "mean val mean average precision" in cli("sweep", config, "train.seed=0").stdout
 
 
 @pytest.mark.slow
