@@ -7,10 +7,10 @@
 //
 // Layout: x is `rows` x padded channels, with `pixels` rows an image. Each split has a matrix in
 // `partials`, and then a row of sums, as wgrad_reduce.cu expects.
-// Threads: as in gemm.cuh. blockIdx.x is the tile, and blockIdx.y the split of the pixels.
+// Threads: as in gemm.cuh. blockIdx.x is the tile, and blockIdx.y the split of the pixels. The
+// splits take k-tiles in turn and from the last, which is the part of `source` that L2 still holds.
 // Defines:
 //   ONE_TILE   whether the tile is known to cover the whole matrix
-#include "common/partition.cuh"
 #include "common/records.cuh"
 #include "common/reduce.cuh"
 #include "folding/square_tile.cuh"
@@ -51,14 +51,13 @@ gram(const Working* __restrict__ source, const float* scale, const float* shift,
   const u32 m0 = tile_m * TILE_M, n0 = tile_n * TILE_N;
   const bool on_diagonal = m0 == n0;
   const u32 live_rows = step->live * pixels;
-  const Range k_tiles = partition((rows + TILE_K - 1) / TILE_K, gridDim.y, blockIdx.y);
-  const u32 end = min(k_tiles.end * u32(TILE_K), rows);
+  const u32 last_top = ((rows - 1) / TILE_K - blockIdx.y) * TILE_K, stride = gridDim.y * TILE_K;
 
   const auto fetch = [&](Operand& operand, u32 top, u32 left) {
     Operand::for_each_chunk([&](int pass, int panel) {
       const u32 row = top + Operand::row(pass), column = left + Operand::column(panel);
       const uint4* from = (const uint4*)(source + (row * channels + column));
-      operand.held[pass][panel] = row < end && column < channels ? __ldg(from) : uint4{};
+      operand.held[pass][panel] = row < rows && column < channels ? __ldg(from) : uint4{};
     });
   };
   const auto prepare = [&](Operand& operand, u32 top, u32 left) {
@@ -74,7 +73,7 @@ gram(const Working* __restrict__ source, const float* scale, const float* shift,
         const u32 row = top + Operand::row(pass);
         uint4& chunk = operand.held[pass][panel];
         normalize_and_rectify(chunk, scales, shifts);
-        if (on_diagonal && row < end) *(uint4*)(x + (row * channels + column)) = chunk;
+        if (on_diagonal && row < rows) *(uint4*)(x + (row * channels + column)) = chunk;
       }
     }
     if (top + TILE_K <= live_rows) return;
@@ -90,9 +89,9 @@ gram(const Working* __restrict__ source, const float* scale, const float* shift,
 
   Accumulators acc = {};
   ColumnSums sums = {};
-  fetch_both(k_tiles.begin * TILE_K);
+  fetch_both(last_top);
   #pragma unroll 1
-  for (u32 top = k_tiles.begin * TILE_K; top < end; top += TILE_K) {
+  for (u32 top = last_top; top < rows; top -= stride) {  // until it wraps around
     prepare(a, top, m0);
     if (!on_diagonal) prepare(b, top, n0);
     __syncthreads();  // every warp has multiplied the last k-tile
@@ -106,7 +105,7 @@ gram(const Working* __restrict__ source, const float* scale, const float* shift,
       b.start_filling(Operand::BYTES, true);
       b.store_held();
     }
-    fetch_both(top + TILE_K);
+    fetch_both(top - stride);
     __syncthreads();
     UNROLLED for (int k = 0; k < TILE_K; k += STEP_K) {
       Fragments<Operand, Operand> fragments;
