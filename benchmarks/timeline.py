@@ -32,7 +32,7 @@ STAGES = {
     "cudacnn.cli.predict": ["run"],
     "cudacnn.data.load": ["read_inventory", "new_splits", "normalisation"],
     "cudacnn.data.inventory": ["open_source", "store_as_trained"],
-    "cudacnn.inference.model": ["read_checkpoint", "open_device", "Model._evaluator_that_fits"],
+    "cudacnn.inference.model": ["read_checkpoint", "open_device"],
     "cudacnn.inference.runner": ["Runner._evaluator_that_fits"],
     "cudacnn.kernels.cuda.runtime.libcuda": ["device_count", "create_context"],
     "cudacnn.kernels.cuda.runtime.compiler": ["nvrtc_version"],

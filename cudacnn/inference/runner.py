@@ -130,12 +130,12 @@ class Runner:
         room = MEMORY_SHARE * backend.free_bytes()
 
         def upload() -> None:
-            if not self._state:
-                state.upload(backend, self._arrays)
-                self._state = state
+            state.upload(backend, self._arrays)
+            self._state = state
 
         with ThreadPoolExecutor(1) as thread:
-            uploading = thread.submit(upload)  # mostly copying, which frees the GIL for planning
+            # Uploading is mostly copying, which frees the GIL for planning.
+            wait = (lambda: None) if self._state else thread.submit(upload).result
             while True:
                 store = Streamed(images, batch)
                 evaluator = Evaluator(
@@ -144,7 +144,7 @@ class Runner:
                 if batch == 1 or backend.footprint(evaluator.programs) <= room:
                     break
                 batch //= 2
-            prepare, forward = backend.load(evaluator.programs, meanwhile=uploading.result)
+            prepare, forward = backend.load(evaluator.programs, meanwhile=wait)
         prepare()  # once, since the weights never change
         evaluator.bind(backend, [lambda: None, forward])
         return evaluator

@@ -54,7 +54,7 @@ def find_resumption(
     in_place = is_own(checkpoint, folder) and not (
         folders.users_file(folder) or is_behind(checkpoint, folder)
     )
-    config = _with_saved_layout(config_for(checkpoint), checkpoint)
+    config = _with_saved_defaults(config_for(checkpoint), checkpoint)
     return Resumption(config, checkpoint, output or (folder if in_place else None))
 
 
@@ -113,8 +113,10 @@ def _resumable(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _with_saved_layout(config: Config, checkpoint: Checkpoint) -> Config:
-    """A run keeps the `data.layout` that it began with, unless its config states one."""
+def _with_saved_defaults(config: Config, checkpoint: Checkpoint) -> Config:
+    """A run keeps the `calibrate` and `data.layout` that it began with, unless they are stated."""
+    if "calibrate" not in config.places:
+        config = replace(config, calibrate=checkpoint.config.calibrate)
     if "layout" in config.data.model_fields_set:
         return config
     layout = {"layout": checkpoint.config.data.layout}

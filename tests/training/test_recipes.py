@@ -106,4 +106,4 @@ def test_cifar10_fast_takes_no_more_arithmetic_than_the_record():
         for start, phase in engine.phases.items()
     )
     voting = 10_000 * views * sum(engine.network.flops.values())
-    assert 0.25e15 < passes + voting <= 0.27e15
+    assert 0.23e15 < passes + voting <= 0.24e15
