@@ -133,16 +133,18 @@ def _run_epochs(
     config, world, resumed = run.config, run.world, run.checkpoint
     train, lr_schedule = config.train, loaded.engine.lr_schedule
 
-    def snapshot(queued: Download | None) -> Snapshot:
+    # These must not refer to the trainer: that cycle would keep the engine's memory from `finish`.
+    def snapshot(is_finished: bool, queued: Download | None) -> Snapshot:
         download, others = queued or loaded.download(), run.dataset.record
         if resumed and resumed.record.progress.position == progress.position:
             others = others | calibration_of(resumed)  # which holds until the weights change
-        now = {"history": list(progress.history), "finished": trainer.is_finished}
+        now = {"history": list(progress.history), "finished": is_finished}
         current = record.model_copy(update={"progress": progress.model_copy(update=now)})
         return Snapshot(current, lambda: download() | others)
 
-    def save(is_best: bool, download: Download | None = None) -> None:
-        world.on_rank_zero(lambda: writer.save(snapshot(download), BOTH if is_best else BOTH[1:]))
+    def save(is_best: bool, is_finished: bool, download: Download | None = None) -> None:
+        names = BOTH if is_best else BOTH[1:]
+        world.on_rank_zero(lambda: writer.save(snapshot(is_finished, download), names))
 
     fold, folds = config.data.fold, config.data.folds
     among = (fold, folds) if run.cross_validation and fold and folds else None
@@ -150,7 +152,8 @@ def _run_epochs(
     trainer = Trainer(config, loaded, run.dataset.validation, progress, save, bar.update)
     with on_stop_signal(trainer.request_stop), closing(bar):
         if resumed and (run.changes or not run.in_place or resumed.path.name != folders.LAST):
-            save(False)  # so that a kill in the first epoch does not undo the resume
+            # So that a kill in the first epoch does not undo the resume.
+            save(False, trainer.is_finished)
         if config.report and world.rank == 0:
             import_report_early()
         for row, is_best in trainer.epochs():

@@ -38,7 +38,7 @@ class RankResult(NamedTuple):
 
 
 class Trainer:
-    """Calls `save(is_best, download)` when a checkpoint is due.
+    """Calls `save(is_best, is_finished, download)` when a checkpoint is due.
 
     `download` gives the tensors that match `progress`. If it is None, the device holds them now.
 
@@ -51,7 +51,7 @@ class Trainer:
         loaded: LoadedEngine,
         validation: DataSplit | None,
         progress: Progress,
-        save: Callable[[bool, Download | None], None],
+        save: Callable[[bool, bool, Download | None], None],
         on_progress: Callable[[], None],
     ) -> None:
         self.config, self.loaded, self.validation = config, loaded, validation
@@ -267,7 +267,7 @@ class Trainer:
         return _finite(Scores.joined(self.world.all_gather(Scores.joined(parts))))
 
     def _save(self, is_best: bool, download: Download | None = None) -> None:
-        self.save(is_best, download)
+        self.save(is_best, self.is_finished, download)
         self._saved_at, self._save_is_due = time.perf_counter(), False
 
     def _advance_clock(self) -> float:

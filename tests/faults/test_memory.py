@@ -1,11 +1,15 @@
 """A plan that will not fit is refused before training, with advice that works."""
 
+import gc
 import re
+import weakref
 from pathlib import Path
 
 import pytest
 
 from cudacnn.kernels import host
+from cudacnn.training import session
+from cudacnn.training.finishing import finish
 from tests import tiny
 from tests.emulator import driver, emulated
 from tests.faults.running import assert_same_but_for_rounding, command, progress
@@ -35,6 +39,18 @@ def test_the_advice_fits_under_a_real_limit(cli, tmp_path, cure):
     arguments, cap = ("train", wide(tmp_path, 1000, 4096), "--device", "cpu"), HEADROOM.format(500)
     advice = cures(command(*arguments, prelude=cap, status=2))[cure]
     command(*arguments, advice, prelude=cap)
+
+
+def test_trainings_memory_is_freed_before_calibration(cli, tmp_path, monkeypatch):
+    engines, alive, load = weakref.WeakSet(), [], session._load_engine
+    monkeypatch.setattr(session, "_load_engine", lambda *a: engines.add(new := load(*a)) or new)
+    monkeypatch.setattr(session, "finish", lambda *a: alive.append(len(engines)) or finish(*a))
+    gc.disable()
+    try:
+        cli("train", tiny.write_config(tmp_path), "--device", "cpu")
+    finally:
+        gc.enable()
+    assert alive == [0]
 
 
 def test_the_copies_that_saving_takes_are_counted(cli, tmp_path):
