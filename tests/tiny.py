@@ -57,7 +57,11 @@ def assert_identical(run, other):
 def assert_close(run, other, tolerance):
     ours, theirs = tensors(run), tensors(other)
     assert ours.keys() == theirs.keys()
-    for name in ours:
+    assert_tensors_close(ours, theirs, tolerance)
+
+
+def assert_tensors_close(ours, theirs, tolerance):
+    for name in theirs:
         pair = ours[name], theirs[name]
         if name.endswith(".axes"):  # a principal axis has no sign, so compare their projections
             pair = (axes.T @ axes for axes in pair)

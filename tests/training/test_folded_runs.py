@@ -2,7 +2,6 @@
 
 import contextlib
 
-import numpy as np
 import pytest
 
 from cudacnn.kernels.cuda import device_count
@@ -47,8 +46,7 @@ def test_with_accumulation_and_phases(cli, config, tmp_path, monkeypatch, precis
         cli("train", config, f"train.precision={precision}", "--output", "gpu")
     assert momenta == {0.1, None}
     found = tiny.tensors(tmp_path / "gpu")  # in fp16 it has the loss scale too
-    for name, expected in tiny.tensors(tmp_path / "cpu").items():
-        np.testing.assert_allclose(found[name], expected, tolerance, tolerance, err_msg=name)
+    tiny.assert_tensors_close(found, tiny.tensors(tmp_path / "cpu"), tolerance)
 
 
 @pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs the dev extra")
