@@ -47,10 +47,8 @@ class Profile:
 
 def describe(network: str, tasks: Sequence[Task], target: GpuTarget) -> Profile:
     """A record for each call of the tasks, without times."""
-    convolutions, records = (
-        convolutions_of([op for task in tasks for op in _with_wgrad(task.op)]),
-        [],
-    )
+    convolutions = convolutions_of([op for task in tasks for op in _with_wgrad(task.op)])
+    records = []
     for task, call in ((each, call) for each in tasks for call in each.calls):
         names = survey.kernel_name(call), task.writes[0].name, type(task.op).__name__
         counts = survey.flops(call), survey.bytes_moved(task, call, target)

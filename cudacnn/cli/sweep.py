@@ -56,13 +56,13 @@ def run(arguments: argparse.Namespace) -> None:
             check_point(config, folder, arguments.device)
             bar.update()
     results: dict[tuple[str, ...], dict[Path, Row | None]] = defaultdict(dict)
-    losses = []  # of each run that did not diverge, with its point
+    finished = []  # each run that did not diverge: its point, and its best epoch
     for number, (point, (config, folder)) in enumerate(zip(points, runs, strict=True), 1):
         if is_rank_zero:
             say(f"run {number} of {len(points)}: {folder}")
         try:
             best = train_point(config, folder, arguments.device)
-            losses.append((point, (best["train_loss"], best["val_loss"])))
+            finished.append((point, best))
         except Diverged as failure:
             best = None
             if is_rank_zero:
@@ -71,12 +71,8 @@ def run(arguments: argparse.Namespace) -> None:
             raise Stopped(stop.signal, "stopped and saved. To go on, repeat this command") from None
         results[tuple(point[key] for key in varied)][folder] = best
 
-    finished = [row for found in results.values() for row in found.values() if row]
-    if (
-        metric == "accuracy"
-        and finished
-        and all("val_mean_average_precision" in row for row in finished)
-    ):
+    multilabel = ["val_mean_average_precision" in row for _, row in finished]
+    if metric == "accuracy" and multilabel and all(multilabel):
         metric = "mean_average_precision"  # of several labels, which are seldom all right
     ranked = sorted(results.items(), key=lambda item: _rank(item[1].values(), metric))
     rows = [_summary(dict(zip(varied, key, strict=True)), found, metric) for key, found in ranked]
@@ -84,6 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
     if is_rank_zero:
         result = {"metric": metric, "rows": rows, "winner": winner}
         print(json.dumps(result) if arguments.json else _as_text(rows, metric))
+        losses = [(point, (row["train_loss"], row["val_loss"])) for point, row in finished]
         for key in keys_without_effect(losses):
             say(f"`{key}` made no difference: each of its values gave the same losses")
     if not winner:

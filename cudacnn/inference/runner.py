@@ -21,7 +21,7 @@ SMALL_GPU_BATCH = 16  # for a few images, where latency matters
 FEW_ON_CPU = 8  # fewer images go one at a time, since a new plan costs more than a batch saves
 SPARE_SHARE = 0.25  # of a batch may be empty, if that spares a new plan
 MEMORY_SHARE = 0.5  # of what is free; on the CPU, decoding needs the rest
-HOST_COPIES = 4  # of a batch's kept outputs: two are queued, one is joined, and the caller has one
+KEPT_COPIES = 4  # of a batch's kept outputs: two are queued, one is joined, and the caller has one
 
 Layers = tuple[str, ...]  # whose outputs a plan keeps
 
@@ -142,7 +142,7 @@ class Runner:
                 evaluator = Evaluator(
                     state, self._transform, store, batch, keep, multilabel=self._multilabel
                 )
-                read = HOST_COPIES * 4 * sum(each.size for each in evaluator.plan.features)
+                read = KEPT_COPIES * 4 * sum(each.size for each in evaluator.plan.features)
                 if batch == 1 or backend.footprint(evaluator.programs) + read <= room:
                     break
                 batch //= 2
