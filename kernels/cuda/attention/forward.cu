@@ -9,6 +9,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS)
 attention(const Working* __restrict__ qkv, Working* __restrict__ y, float* __restrict__ logsumexp,
           int tokens, float scale) {
+  wait_for_predecessors();
   const float MINUS_INFINITY = __uint_as_float(0xFF800000), rate = scale * LOG2_E;
   Working* const q = Source(qkv, tokens, 0, 3).fetch_own(0);
   const Source keys(qkv, tokens, 1, 3), values(qkv, tokens, 2, 3);

@@ -10,6 +10,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 attention_key_value_gradient(const Working* __restrict__ qkv, const float* __restrict__ logsumexp,
                              const float* __restrict__ deltas, const Working* __restrict__ dy,
                              Working* __restrict__ d_qkv, int tokens, float scale) {
+  wait_for_predecessors();
   Working* const k = Source(qkv, tokens, 1, 3).fetch_own(0);
   Working* const v = Source(qkv, tokens, 2, 3).fetch_own(1);
   const Source queries(qkv, tokens, 0, 3), dys(dy, tokens);

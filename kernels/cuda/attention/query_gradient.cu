@@ -22,6 +22,7 @@ attention_query_gradient(const Working* __restrict__ qkv, const Working* __restr
                          const float* __restrict__ logsumexp, const Working* __restrict__ dy,
                          Working* __restrict__ d_qkv, float* __restrict__ deltas, int tokens,
                          float scale) {
+  wait_for_predecessors();
   Working* const q = Source(qkv, tokens, 0, 3).fetch_own(0);
   const Working* const own_dy = Source(dy, tokens).fetch_own(1);
   const Source keys(qkv, tokens, 1, 3), values(qkv, tokens, 2, 3);

@@ -10,6 +10,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS)
 finish_sums(const float* __restrict__ partials, int parts, float* __restrict__ sums,
             float* __restrict__ dots, float* __restrict__ reduced) {
+  wait_for_predecessors();
   // In threads 8 to 15, `sum` is the second of the two sums.
   const float total = reduce_partials(partials, parts).sum;
   const u32 which = threadIdx.x / 8;

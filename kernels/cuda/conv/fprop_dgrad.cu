@@ -22,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 fprop_dgrad(const Working* source, const Working* second_source, const Working* weights,
             int first_channels, const Shape shape, EPILOGUE_PARAMETERS, const Step* step,
             float* partials, Divisor tiles_n, int blocks_m, float4* workspace, int* counters) {
+  wait_for_predecessors();
   const int warp = threadIdx.x / 32;
   const u32 block_row = blockIdx.x / tiles_n;
   const int n0 = blockIdx.x % tiles_n * TILE_N;

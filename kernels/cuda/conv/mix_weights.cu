@@ -63,6 +63,7 @@ struct Coefficients {
 extern "C" __global__ void __launch_bounds__(THREADS)
 mix_weights(const float* __restrict__ weights, const u8* __restrict__ connected,
             const MIX_TYPE* __restrict__ mix, MIXED_TYPE* __restrict__ mixed) {
+  wait_for_predecessors();
   const Coefficients coefficients(connected, mix);
   FOR_INPUTS(i) {
     const float coefficient = coefficients.of(i);
@@ -79,6 +80,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 mix_weights_gradient(const float* __restrict__ weights, const u8* __restrict__ connected,
                      const MIX_TYPE* __restrict__ mix, const MIXED_TYPE* __restrict__ d_mixed,
                      float* __restrict__ d_weights, float* __restrict__ d_mix) {
+  wait_for_predecessors();
   const Coefficients coefficients(connected, mix);
   const bool writes_d_mix = d_mix && coefficients.output < MIX_STRIDE;
   float weighted_sum = 0;

@@ -13,6 +13,7 @@ using GradientTile = OperandTile<Major::MN, TILE_N>;
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad(const Working* x, const Working* dy, const Shape shape, float* d_weights, float* d_bias,
       int weight_rows, Divisor tiles_n, float4* workspace, int* counters) {
+  wait_for_predecessors();
   const int m0 = blockIdx.x / tiles_n * TILE_M;
   const int n0 = blockIdx.x % tiles_n * TILE_N;
   const int outputs = shape.destination.c;

@@ -14,6 +14,7 @@ DEVICE float4 add(float4 a, float4 b) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 wgrad_reduce(float* workspace, float* d_weights, float* d_bias, int splits, int size, int weights) {
+  wait_for_predecessors();
   __shared__ float4 sums[THREADS];
   const int at = 4 * (blockIdx.x * blockDim.x + threadIdx.x);
   float4 sum = {};

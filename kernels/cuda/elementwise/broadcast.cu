@@ -13,6 +13,7 @@ broadcast(const X_TYPE* __restrict__ xs, const FACTOR_TYPE* __restrict__ factors
           const ADDEND_TYPE* __restrict__ addends, Y_TYPE* __restrict__ ys, int packs, float scale,
           u32 channels, Divisor pixel_packs, Divisor axis0, Divisor axis1, Divisor axis2,
           Divisor axis3) {
+  wait_for_predecessors();
   const u32 pack = blockIdx.x * THREADS + threadIdx.x;
   if (pack >= u32(packs)) return;
   const u32 pixel = small_pixel({axis0, axis1, axis2, axis3}, pack / pixel_packs);

@@ -20,6 +20,7 @@ gather(const int* __restrict__ table, const ADDEND_TYPE* addend, Y_TYPE* y, u32 
        Divisor row_packs, Source source0, Source source1, Source source2, Source source3,
        Source source4, Source source5, Source source6, Source source7, int length0, int length1,
        int length2, int length3, int length4, int length5, int length6, int length7) {
+  wait_for_predecessors();
   const Source sources[] = {source0, source1, source2, source3, source4, source5, source6, source7};
   const int lengths[] = {length0, length1, length2, length3, length4, length5, length6, length7};
   const u32 pack = blockIdx.x * THREADS + threadIdx.x;

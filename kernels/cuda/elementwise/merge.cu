@@ -17,6 +17,7 @@ DEVICE bool selects_a(float a, float b) { return a != a || (MODE == Merge::max ?
 extern "C" __global__ void __launch_bounds__(THREADS)
 merge(const A_TYPE* __restrict__ as, const B_TYPE* __restrict__ bs, Y_TYPE* __restrict__ ys,
       int packs, float a_weight, float b_weight) {
+  wait_for_predecessors();
   const int pack = blockIdx.x * THREADS + threadIdx.x;
   if (pack >= packs) return;
   const Pack a = load_pack(as + 8 * pack);
@@ -38,6 +39,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 merge_gradient(const A_TYPE* __restrict__ as, const B_TYPE* __restrict__ bs,
                const Y_TYPE* __restrict__ dys, DA_TYPE* __restrict__ das, DB_TYPE* __restrict__ dbs,
                int packs) {
+  wait_for_predecessors();
   const int pack = blockIdx.x * THREADS + threadIdx.x;
   if (pack >= packs) return;
   const Pack a = load_pack(as + 8 * pack);

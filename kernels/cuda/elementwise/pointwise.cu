@@ -74,6 +74,7 @@ pointwise(u32 rows, u32 padded_channels, int tiles, u32 pixels,
           const Target* __restrict__ targets, const Step* __restrict__ step,
           Y_TYPE* __restrict__ y, ArgmaxIndex* __restrict__ argmax, u8* __restrict__ mask,
           POOLED_X_TYPE* __restrict__ pooled_x, float* __restrict__ partials) {
+  wait_for_predecessors();
   const ChannelThread thread = {rows, padded_channels};
   const Pack scale = load_pack(scales + thread.channel);
   Pack shift = load_pack(shifts + thread.channel);

@@ -88,6 +88,7 @@ pointwise_gradient(u32 rows, u32 padded_channels, int tiles, u32 pixels,
                    DX_TYPE* __restrict__ dx, D_ADDEND_TYPE* __restrict__ d_addend,
                    float* __restrict__ partials, int partial_count, u32 unpooled_height,
                    u32 unpooled_width, Divisor height, Divisor width) {
+  wait_for_predecessors();
   const ChannelThread thread = {rows, padded_channels};
   const u32 c = thread.channel;
   const u32 live_rows = BATCH_STATISTICS ? step->live * pixels : rows;

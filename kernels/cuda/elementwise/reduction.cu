@@ -15,6 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 reduction(const X_TYPE* __restrict__ xs, const FACTOR_TYPE* __restrict__ factors,
           Y_TYPE* __restrict__ ys, int packs, int terms, float scale, Divisor pixel_packs,
           Divisor axis0, Divisor axis1, Divisor axis2, Divisor axis3) {
+  wait_for_predecessors();
   const int wanted = blockIdx.x * WAYS + threadIdx.x % WAYS;
   const u32 pack = min(wanted, packs - 1);  // threads past the end still join the reduction
   Pack sums = {};

@@ -16,6 +16,7 @@ using Operand = OperandTile<Major::K, TILE_M>;
 extern "C" __global__ void __launch_bounds__(THREADS)
 input_weights(const Working* sloped, const Working* weights, Working* dgrad_weights, int inputs,
               int outputs) {
+  wait_for_predecessors();
   const int m0 = blockIdx.x * TILE_M, n0 = blockIdx.y * TILE_N;
   const auto copy = [&](Operand& tile, const Working* matrix, int top, int k0) {
     tile.copy_rows(matrix + tile.offset_in(outputs, top, k0), outputs, [&](int row, int column) {
@@ -39,6 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 dgrad_bias(const Working* __restrict__ dgrad_weights, const float* __restrict__ dy_sums,
            const float* __restrict__ input_mean, const Step* __restrict__ step,
            float* __restrict__ bias, int inputs, int outputs, int pixels) {
+  wait_for_predecessors();
   const float inverse_count = __fdividef(1, max(step->live * pixels, 1));
   float total = 0;
   #pragma unroll 1

@@ -17,6 +17,7 @@ constexpr int ROW_STRIDE = THREADS / 8, IN_FLIGHT = 8;  // rows
 extern "C" __global__ void __launch_bounds__(THREADS)
 scale_weights(const Weight* __restrict__ weights, const float* __restrict__ scale,
               Weight* __restrict__ scaled, u32 first_row, u32 rows, u32 outputs) {
+  wait_for_predecessors();
   const u32 at = 8 * (blockIdx.x * THREADS + threadIdx.x);
   if (at >= rows * outputs) return;
   Pack values = load_pack(weights + at);
@@ -36,6 +37,7 @@ folded_gradient(const float* __restrict__ raw, const float* __restrict__ raw_bia
                 float* __restrict__ d_shift, u32 rows, int pixels, const Step* __restrict__ step,
                 const float* __restrict__ input_mean, const float* __restrict__ covariance,
                 Weight* __restrict__ dgrad_weights, Weight* __restrict__ sloped) {
+  wait_for_predecessors();
   const u32 outputs = 8 * gridDim.x, c = 8 * blockIdx.x + threadIdx.x % 8;
   const float sum = raw_bias[c], scale = scales[c];
   const float offset = (bias ? bias[c] : 0) - (mean ? mean[c] : 0);

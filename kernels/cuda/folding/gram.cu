@@ -46,6 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 gram(const Working* __restrict__ source, const float* scale, const float* shift, Working* x,
      const Step* __restrict__ step, float* __restrict__ partials, u32 rows, u32 channels,
      u32 pixels) {
+  wait_for_predecessors();
   u32 tile_m = 0, tile_n = ONE_TILE ? 0 : blockIdx.x;
   while (tile_n > tile_m) tile_n -= ++tile_m;
   const u32 m0 = tile_m * TILE_M, n0 = tile_n * TILE_N;

@@ -30,6 +30,7 @@ conv_statistics(const float* __restrict__ gram, const float* __restrict__ sums,
                 float* inverse_std, float* scale, float* shift, float* __restrict__ input_mean,
                 float* __restrict__ covariance, u32 inputs, int channels, int pixels, float epsilon,
                 float momentum) {
+  wait_for_predecessors();
   const u32 outputs = 8 * gridDim.x, member = threadIdx.x % 8, c = 8 * blockIdx.x + member;
   const int count = step->live * pixels;
   const float inverse_count = __fdividef(1, max(count, 1));

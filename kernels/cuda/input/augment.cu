@@ -172,6 +172,7 @@ augment(const IMAGE_TYPE* __restrict__ images, const VIEW_TYPE* __restrict__ vie
         const Target* __restrict__ targets, const u8* __restrict__ curves,
         const float* __restrict__ gaussian, const float2* __restrict__ normalisation,
         Y_TYPE* __restrict__ y, float elastic, float noise) {
+  wait_for_predecessors();
   constexpr int FIELD_SIZE = BLUR_ROWS * TILE_WIDTH;
   float* const fields = (float*)dynamic_shared();
   // The tile's pixels. Until they are computed, the same memory holds the field's random draws.

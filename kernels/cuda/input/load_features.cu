@@ -15,6 +15,7 @@ constexpr int PIXEL_PACKS = ceil_div(CHANNELS, 8);
 extern "C" __global__ void __launch_bounds__(THREADS)
 load_features(const float* __restrict__ table, const View* __restrict__ views, Y_TYPE* y, int rows,
               int pixels, int width, int column) {
+  wait_for_predecessors();
   const u32 pack = blockIdx.x * THREADS + threadIdx.x;
   const int row = pack / PIXEL_PACKS / pixels;
   if (row >= rows) return;

@@ -12,6 +12,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 next_batch(int* cursor, int* arrivals, int advance, const u32* queue0, const u32* queue1,
            const u32* queue2, const u32* queue3, u32* current0, u32* current1, u32* current2,
            u32* current3, u32 length0, u32 length1, u32 length2, u32 length3) {
+  wait_for_predecessors();
   // Past this barrier the block holds the cursor's value, so it can arrive while it copies.
   __shared__ int row;
   if (threadIdx.x == 0) row = *cursor;

@@ -13,6 +13,7 @@
 extern "C" __global__ void __launch_bounds__(LEVELS)
 tone_curves(const IMAGE_TYPE* __restrict__ images, const EditedView* __restrict__ views,
             u8* __restrict__ curves) {
+  wait_for_predecessors();
   const EditedView& view = views[blockIdx.x];
   const int level = threadIdx.x;
   int mapped = level;

@@ -10,6 +10,7 @@ loss(const float* __restrict__ logits, const Target* __restrict__ targets,
      const float* __restrict__ target_table, const Step* __restrict__ step,
      const LossScale* __restrict__ loss_scale, D_LOGITS_TYPE* __restrict__ d_logits,
      float2* __restrict__ log, float smoothing, float weight) {
+  wait_for_predecessors();
   const Target target = targets[blockIdx.x];
   const u32 row = blockIdx.x * PADDED_CLASSES, entry = step->slot * gridDim.x + blockIdx.x;
   const float2 result = image_loss(logits + row, target, target_table, smoothing, weight,

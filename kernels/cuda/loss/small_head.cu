@@ -21,6 +21,7 @@ small_head(float* __restrict__ logits, const Target* __restrict__ targets,
            float2* __restrict__ log, float smoothing, float weight, const Working* __restrict__ x,
            const Working* __restrict__ weights, const float* __restrict__ bias,
            const Working* __restrict__ activated, Working* __restrict__ dx, u32 inputs) {
+  wait_for_predecessors();
   __shared__ float own_logits[PADDED_CLASSES];
   alignas(16) __shared__ Working own_d_logits[PADDED_CLASSES];
   const Target target = targets[blockIdx.x];

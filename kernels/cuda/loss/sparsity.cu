@@ -13,6 +13,7 @@ sparsity_penalty(const float* __restrict__ partials, int parts, const Target* __
                  const Step* __restrict__ step, const LossScale* __restrict__ loss_scale,
                  float* __restrict__ log, float* __restrict__ gradients, float target_mean,
                  float weight) {
+  wait_for_predecessors();
   float image_weights = 0;
   for (int n = threadIdx.x; n < IMAGES; n += THREADS) {
     image_weights += targets[n].weights[0] + targets[n].weights[1];

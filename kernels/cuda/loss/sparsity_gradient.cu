@@ -14,6 +14,7 @@ constexpr int PADDED_CHANNELS = 8 * ceil_div(CHANNELS, 8);
 extern "C" __global__ void __launch_bounds__(THREADS)
 sparsity_gradient(const float* __restrict__ gradients, const Step* __restrict__ step,
                   DX_TYPE* __restrict__ dx) {
+  wait_for_predecessors();
   const u32 pack = blockIdx.x * THREADS + threadIdx.x;
   const u32 image = pack / (PIXELS * PADDED_CHANNELS / 8);
   if (image >= IMAGES) return;

@@ -11,6 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 frozen_statistics(const float* __restrict__ gamma, const float* __restrict__ beta,
                   const float* __restrict__ mean, const float* __restrict__ variance,
                   float* inverse_std, float* scale, float* shift, int channels, float epsilon) {
+  wait_for_predecessors();
   const int c = blockIdx.x * THREADS + threadIdx.x;
   if (c >= 8 * ceil_div(channels, 8)) return;
   const Affine affine(gamma, beta, c);

@@ -10,6 +10,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREAD_PACKS <= 3 ? 2 : 1)
 layer_norm(const X_TYPE* __restrict__ xs, const GAMMA_TYPE* __restrict__ gammas,
            const BETA_TYPE* __restrict__ betas, Y_TYPE* __restrict__ ys, int rows, u32 channels,
            u32 row_threads, float epsilon) {
+  wait_for_predecessors();
   const RowLayout layout = {channels, row_threads};
   Fragment gamma = {layout}, beta = {layout}, z = {layout};
   RowReader x_reader(layout, xs, rows);

@@ -14,6 +14,7 @@ layer_norm_gradient(const X_TYPE* __restrict__ xs, const GAMMA_TYPE* __restrict_
                     const DY_TYPE* __restrict__ dys, const ADDEND_TYPE* __restrict__ addends,
                     DX_TYPE* __restrict__ dxs, PARTIALS_TYPE* __restrict__ partials, int rows,
                     u32 channels, u32 row_threads, float epsilon) {
+  wait_for_predecessors();
   const RowLayout layout = {channels, row_threads};
   Fragment gamma = {layout}, z = {layout}, g = {layout}, d_beta = {layout}, d_gamma = {layout};
   RowReader x_reader(layout, xs, rows);

@@ -11,6 +11,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 moments(u32 rows, u32 padded_channels, int tiles, u32 pixels, const X_TYPE* __restrict__ x,
         const Step* __restrict__ step, float* __restrict__ partials) {
+  wait_for_predecessors();
   const ChannelThread thread = {rows, padded_channels};
   const u32 live_rows = step->live * pixels;
   ChannelSums sums = {thread.block};

@@ -53,6 +53,7 @@ DEVICE Pack denominator_base(const ThreadPack& pack, const Pack& x) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 response_norm(const X_TYPE* __restrict__ xs, Y_TYPE* __restrict__ ys) {
+  wait_for_predecessors();
   const ThreadPack pack;
   Pack x = load_pack(xs + 8 * pack.index);
   const Pack base = denominator_base(pack, x);
@@ -63,6 +64,7 @@ response_norm(const X_TYPE* __restrict__ xs, Y_TYPE* __restrict__ ys) {
 extern "C" __global__ void __launch_bounds__(THREADS)
 response_norm_gradient(const X_TYPE* __restrict__ xs, const Y_TYPE* __restrict__ dys,
                        DX_TYPE* __restrict__ dxs) {
+  wait_for_predecessors();
   const ThreadPack pack;
   const Pack x = load_pack(xs + 8 * pack.index);
   Pack dx = load_pack(dys + 8 * pack.index);

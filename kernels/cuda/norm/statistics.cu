@@ -14,6 +14,7 @@ finish_statistics(const float* __restrict__ partials, int parts, const Step* __r
                   float* __restrict__ running_mean, float* __restrict__ running_variance,
                   float* __restrict__ batch_mean, float* inverse_std, float* scale, float* shift,
                   int channels, int pixels, float epsilon, float momentum) {
+  wait_for_predecessors();
   // Everything is loaded before the reduction, so that the kernel waits for memory only once.
   const int c = thread_channel();
   const int count = step->live * pixels;

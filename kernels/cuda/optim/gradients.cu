@@ -14,6 +14,7 @@ DEVICE int thread_index() { return blockIdx.x * THREADS + threadIdx.x; }
 extern "C" __global__ void __launch_bounds__(THREADS)
 accumulate(const float* __restrict__ gradients, float* __restrict__ totals,
            const Step* __restrict__ step, int packs) {
+  wait_for_predecessors();
   const int pack = thread_index();
   if (pack >= packs) return;
   Pack sum = load_pack(gradients + 8 * pack);
@@ -30,6 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 dual_step(float* __restrict__ gradients, float* __restrict__ duals, const Step* __restrict__ step,
           const Rate* __restrict__ rates, const LossScale* __restrict__ loss_scale, int group,
           float pull, int packs) {
+  wait_for_predecessors();
   const int pack = thread_index();
   if (pack >= packs || step_is_skipped(loss_scale)) return;
   duals += 8 * (step->batch * packs + pack);
@@ -46,6 +48,7 @@ dual_step(float* __restrict__ gradients, float* __restrict__ duals, const Step* 
 // Writes one partial sum of squares for each block.
 extern "C" __global__ void __launch_bounds__(THREADS)
 sum_squares(const float* __restrict__ gradients, float* __restrict__ partials, int packs) {
+  wait_for_predecessors();
   float sum = 0;
   #pragma unroll 4
   for (int pack = thread_index(); pack < packs; pack += gridDim.x * THREADS) {
@@ -61,6 +64,7 @@ sum_squares(const float* __restrict__ gradients, float* __restrict__ partials, i
 extern "C" __global__ void __launch_bounds__(THREADS)
 clip_grad_norm(float* __restrict__ gradients, const float* __restrict__ partials, int packs,
                float max_norm, int exactly) {
+  wait_for_predecessors();
   float sum = 0;
   for (int i = threadIdx.x; i < gridDim.x; i += THREADS) sum += partials[i];
   const float factor = max_norm / (sqrtf(block_sum<THREADS>(sum)) + 1e-6f);

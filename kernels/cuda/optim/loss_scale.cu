@@ -15,6 +15,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS)
 unscale_gradients(float* __restrict__ gradients, const LossScale* __restrict__ state,
                   int* __restrict__ overflows, int packs) {
+  wait_for_predecessors();
   const float inverse_scale = 1 / state->scale;  // exact, for a power of two
   int overflow = 0;
   #pragma unroll 4
@@ -35,6 +36,7 @@ unscale_gradients(float* __restrict__ gradients, const LossScale* __restrict__ s
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 update_loss_scale(LossScale* __restrict__ state, const int* __restrict__ overflows, int blocks) {
+  wait_for_predecessors();
   int overflow = 0;
   for (int i = threadIdx.x; i < blocks; i += THREADS) overflow |= overflows[i];
   overflow = block_reduce<THREADS>(overflow, Max());

@@ -50,6 +50,7 @@ extern "C" __global__ void __launch_bounds__(ELEMENTWISE_THREADS)
 muon_momentum(const Matrix* matrices, const MatrixTile* tiles, const LossScale* loss_scale,
               const Rate* rates, const float* __restrict__ values, float* __restrict__ gradients,
               float* __restrict__ velocities, float* squares) {
+  wait_for_predecessors();
   const MatrixTile tile = tiles[blockIdx.x];
   const Matrix m = matrices[tile.matrix];
   const ParameterPack pack(m, tile);
@@ -82,6 +83,7 @@ extern "C" __global__ void __launch_bounds__(ELEMENTWISE_THREADS)
 muon_normalize(const Matrix* matrices, const MatrixTile* tiles, const LossScale* loss_scale,
                const Rate* rates, const float* squares, float* __restrict__ values,
                const float* __restrict__ gradients, Working* __restrict__ x) {
+  wait_for_predecessors();
   const MatrixTile tile = tiles[blockIdx.x];
   const Matrix m = matrices[tile.matrix];
   const ParameterPack pack(m, tile);
@@ -147,6 +149,7 @@ DEVICE void gemm_tile(const MatrixTile& tile, const Working* a, const Working* b
 extern "C" __global__ void __launch_bounds__(THREADS)
 muon_gram(const Matrix* matrices, const MatrixTile* tiles, const Working* __restrict__ inputs,
           Working* __restrict__ outputs, int polynomial) {
+  wait_for_predecessors();
   const MatrixTile tile = tiles[blockIdx.x];
   const Matrix m = matrices[tile.matrix];
   const Working* input = inputs + (polynomial ? m.square_offset : m.x_offset);
@@ -165,6 +168,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 muon_step(const Matrix* matrices, const MatrixTile* tiles, const Working* __restrict__ x,
           const Working* __restrict__ b, Working* __restrict__ next_x,
           float* __restrict__ gradients) {
+  wait_for_predecessors();
   const MatrixTile tile = tiles[blockIdx.x];
   const Matrix m = matrices[tile.matrix];
   const auto epilogue = [&](int i, int j, Pack values) {

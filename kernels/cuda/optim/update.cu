@@ -49,6 +49,7 @@ update(const Chunk* __restrict__ chunks, const Rate* __restrict__ rates,
        const float* __restrict__ gradients, float* __restrict__ values,
        WORKING_TYPE* __restrict__ working, float* __restrict__ momenta,
        SECOND_MOMENT_TYPE* __restrict__ second_moments, AVERAGE_TYPE* __restrict__ averages) {
+  wait_for_predecessors();
   const Chunk chunk = chunks[blockIdx.x];
   const int at = chunk.start + threadIdx.x / 16 * 2 * STRIPE + threadIdx.x % 16 * 4;
   if (at >= chunk.end || step_is_skipped(loss_scale)) return;

@@ -10,6 +10,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 excite(SOURCE_PARAMETERS, const GATE_TYPE* __restrict__ gates,
        const ADDEND_TYPE* __restrict__ addend, Y_TYPE* __restrict__ y, u8* __restrict__ mask) {
+  wait_for_predecessors();
   const ImageThread thread(descending_image(), pixels, padded_channels, scales, shifts);
   const Pack gate = load_pack(gates + thread.in_gate());
   thread.for_each_pixel(x, addend, [&](u32 at, const Pack& xs, const Pack& added) {

@@ -14,6 +14,7 @@ finish_gated_sums(const float* __restrict__ image_sums, int images,
                   const D_SQUEEZED_TYPE* __restrict__ d_squeezed, float weight,
                   const float* __restrict__ mean, const float* __restrict__ inverse_std,
                   float* __restrict__ d_shift, float* __restrict__ d_scale) {
+  wait_for_predecessors();
   const int c = thread_channel(), channels = padded_channels();
   const float centre = mean ? mean[c] : 0;
   const float factor = mean ? inverse_std[c] : 1;

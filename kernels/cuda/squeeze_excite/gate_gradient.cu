@@ -9,6 +9,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 gate_gradient(SOURCE_PARAMETERS, const DY_TYPE* __restrict__ dy, D_GATE_TYPE* __restrict__ d_gate,
               IMAGE_SUMS_TYPE* __restrict__ image_sums) {
+  wait_for_predecessors();
   const ImageThread thread(blockIdx.z, pixels, padded_channels, scales, shifts);
   Pack gate_sums = {}, sums[4] = {};
   thread.for_each_pixel(x, dy, [&](u32, const Pack& xs, const Pack& dys) {

@@ -8,6 +8,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 squeeze(SOURCE_PARAMETERS, Y_TYPE* __restrict__ y, float weight) {
+  wait_for_predecessors();
   const ImageThread thread(blockIdx.z, pixels, padded_channels, scales, shifts);
   Pack sums = {};
   thread.for_each_pixel(x, (const Absent*)nullptr, [&](u32, const Pack& xs, const Pack&) {

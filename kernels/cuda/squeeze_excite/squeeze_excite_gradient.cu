@@ -15,6 +15,7 @@ squeeze_excite_gradient(SOURCE_PARAMETERS, const DY_TYPE* __restrict__ dy,
                         float weight, const Step* __restrict__ step,
                         const float* __restrict__ mean, const float* __restrict__ inverse_std,
                         const float* __restrict__ d_shift, const float* __restrict__ d_scale) {
+  wait_for_predecessors();
   const ImageThread thread(descending_image(), pixels, padded_channels, scales, shifts);
   const u32 c = thread.channel;
   Pack gate = load_pack(gates + thread.in_gate());

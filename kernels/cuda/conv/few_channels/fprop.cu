@@ -16,6 +16,7 @@ using Output = WarpEpilogue<BLOCKS, 16, TILE_N>;
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 2)
 fprop_few_channels(const Working* x, const Working* weights, const Halo halo, const Shape shape,
                    EPILOGUE_PARAMETERS, const Step* step, float* partials) {
+  wait_for_predecessors();
   const int warp = threadIdx.x / 32;
   const int m0 = warp * BLOCKS * 16;
   const int n0 = blockIdx.y * TILE_N;

@@ -24,6 +24,7 @@ wgrad_few_channels(const Working* x, const Working* __restrict__ dy, const Halo 
                    const float* scale, const float* shift, const float* mean,
                    const float* inverse_std, const float* d_shift, const float* d_scale,
                    const Step* step, int pooled_height, int pooled_width, Divisor cells_across) {
+  wait_for_predecessors();
   const int warp = __shfl_sync(FULL_MASK, threadIdx.x / 32, 0);  // so it is known to be uniform
   const int m0 = warp % WARPS_M * BLOCKS * 16;
   const int warp_n0 = warp / WARPS_M * WARP_N;

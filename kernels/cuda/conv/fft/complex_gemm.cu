@@ -16,6 +16,7 @@ constexpr int TILES_N = ceil_div(GEMM_N, TILE);
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 complex_gemm(const float2* __restrict__ a, const float2* __restrict__ b, float2* __restrict__ c) {
+  wait_for_predecessors();
   const u32 thread = blockIdx.x * THREADS + threadIdx.x;
   const u32 frequency = thread % FREQUENCIES;
   const int m0 = thread / FREQUENCIES / TILES_N * TILE;

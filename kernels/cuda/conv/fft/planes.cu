@@ -53,6 +53,7 @@ template <int D, int H, int W> struct ThreadPack {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 to_planes(const TENSOR_TYPE* __restrict__ tensor, float* __restrict__ planes) {
+  wait_for_predecessors();
   const ThreadPack<Depth::GRID, Height::GRID, Width::GRID> p;
   if (p.outer >= OUTER) return;
   Pack values = {};
@@ -69,6 +70,7 @@ to_planes(const TENSOR_TYPE* __restrict__ tensor, float* __restrict__ planes) {
 // Also divides by the volume, since cuFFT's transforms are not normalised.
 extern "C" __global__ void __launch_bounds__(THREADS)
 from_planes(TENSOR_TYPE* __restrict__ tensor, const float* __restrict__ planes) {
+  wait_for_predecessors();
   const ThreadPack<Depth::COUNT, Height::COUNT, Width::COUNT> p;
   if (p.outer >= PADDED_OUTER) return;
   Pack values = {};

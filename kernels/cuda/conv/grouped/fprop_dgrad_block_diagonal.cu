@@ -53,6 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 fprop_dgrad_block_diagonal(const Working* __restrict__ source, const Working* __restrict__ weights,
                            const Shape shape, EPILOGUE_PARAMETERS, const Step* step,
                            float* moments) {
+  wait_for_predecessors();
   const u32 channels = shape.source.c;
   const int tiles = (shape.pixels + TILE_M - 1u) / TILE_M * PHASES;
   expand_weights((Working*)dynamic_shared(), weights, 32 * blockIdx.x, channels);

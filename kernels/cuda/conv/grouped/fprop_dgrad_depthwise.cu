@@ -47,6 +47,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 fprop_dgrad_depthwise(const Working* __restrict__ source, const Working* __restrict__ weights,
                       const Shape shape, EPILOGUE_PARAMETERS, const Step* batch, float* moments,
                       const Tiling tiling) {
+  wait_for_predecessors();
   const Extent& size = shape.destination;
   const int channel = min(tiling.channel(), size.c - 8);  // a slot past the end stores nothing
   const int pixel = threadIdx.x % 32 / SLOTS;

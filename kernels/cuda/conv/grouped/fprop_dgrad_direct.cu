@@ -30,6 +30,7 @@ DEVICE float input_gradient(const Working* dy, const Working* tap_weights, int o
 extern "C" __global__ void __launch_bounds__(THREADS)
 fprop_dgrad_direct(const Working* __restrict__ source, const Working* __restrict__ weights,
                    const Shape shape, EPILOGUE_PARAMETERS) {
+  wait_for_predecessors();
   const int outputs = DGRAD ? shape.source.c : shape.destination.c;
   const u32 packs = shape.destination.c / 8;
   const u32 index = blockIdx.x * THREADS + threadIdx.x;

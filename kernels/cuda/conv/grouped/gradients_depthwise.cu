@@ -14,6 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 gradients_depthwise(const Working* __restrict__ x, const Working* __restrict__ dy,
                     const Working* __restrict__ weights, const Shape shape,
                     Working* __restrict__ dx, float* __restrict__ workspace, const Tiling tiling) {
+  wait_for_predecessors();
   const Extent& size = shape.destination;
   const int channel = min(tiling.channel(), size.c - 8);  // a slot past the end stores nothing
   const int pixel = threadIdx.x % 32 / SLOTS;

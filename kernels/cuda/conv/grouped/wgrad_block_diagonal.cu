@@ -53,6 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_block_diagonal(const Working* __restrict__ x, const Working* __restrict__ dy,
                      const Shape shape, float* __restrict__ workspace, int splits,
                      Divisor channel_blocks) {
+  wait_for_predecessors();
   const int channels = shape.source.c;
   const u32 warp = blockIdx.x * WARPS + threadIdx.x / 32;
   const int first_tap = warp % TAP_SETS * TILE_TAPS;

@@ -12,6 +12,7 @@ constexpr int GRADIENTS = TAPS + HAS_BIAS;
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_depthwise(const Working* __restrict__ x, const Working* __restrict__ dy, const Shape shape,
                 float* __restrict__ workspace, const Tiling tiling) {
+  wait_for_predecessors();
   const int channel = tiling.channel();
   SourceStream x_stream(x, shape.source, 0);
   RowStream<1, TILE_W> dy_stream(dy, shape.destination, SourceStream::BYTES);

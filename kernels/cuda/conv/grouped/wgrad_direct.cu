@@ -13,6 +13,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS)
 wgrad_direct(const Working* __restrict__ x, const Working* __restrict__ dy, const Shape shape,
              float* d_weights, float* d_bias, int weight_rows, float4* workspace, int* counters) {
+  wait_for_predecessors();
   const u32 outputs = shape.destination.c;
   const u32 packs = outputs / 8;
   const u32 rows = weight_rows + HAS_BIAS;

@@ -83,6 +83,7 @@ DEVICE void write_diagonal_sums(const Sums& sums, const Pack& bias, float* works
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_toeplitz(const Working* __restrict__ x, const Working* __restrict__ dy, const Shape shape,
                float* __restrict__ workspace, const Tiling tiling) {
+  wait_for_predecessors();
   SourceRows x_stream(x, shape.source, 0);
   DyRows dy_stream(dy, shape.destination, SourceRows::BYTES);
   const auto start = [&](const Strip& strip) {

@@ -66,6 +66,7 @@ fprop_dgrad_halo(const __grid_constant__ TensorMap source,
                  const __grid_constant__ TensorMap weights, const Halo halo, const Shape shape,
                  EPILOGUE_PARAMETERS, const Step* step, float* partials, Divisor tiles_n,
                  int blocks_m) {
+  wait_for_predecessors();
   // Two halo tiles need no barriers of their own while the ring has at most TAPS + 1 stages: once
   // the stage for one's first tap is empty, the last tap of the one before last has been released.
   const Buffers halos = {dynamic_shared() + STAGING_BYTES, PLANES * halo.plane_bytes,

@@ -86,6 +86,7 @@ fprop_dgrad_im2col(const __grid_constant__ TensorMap source,
                    const __grid_constant__ Positions positions, int first_channels, int tiles,
                    const Shape shape, EPILOGUE_PARAMETERS, const Step* step, float* partials,
                    Divisor tiles_n, int blocks_m) {
+  wait_for_predecessors();
   const Buffers stages = {dynamic_shared() + STAGING_BYTES, A_BYTES + B_BYTES, STAGES};
   Pipeline pipeline{stages, (u64*)stages.end()};
   pipeline.init();

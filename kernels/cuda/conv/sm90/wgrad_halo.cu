@@ -29,6 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
            const Halo halo, const Shape shape, float* d_weights, float* d_bias, int weight_rows,
            Divisor tiles_n) {
+  wait_for_predecessors();
   const WgradBlock own(d_weights, d_bias, weight_rows, shape.destination.c, tiles_n);
   const int first_input = own.tile_m * 64;
   const int tiles = shape.batch * halo.tiles_per_image.value;

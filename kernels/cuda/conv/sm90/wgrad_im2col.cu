@@ -13,6 +13,7 @@ constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
              const Shape shape, float* d_weights, float* d_bias, int weight_rows, Divisor tiles_n) {
+  wait_for_predecessors();
   const WgradBlock own(d_weights, d_bias, weight_rows, shape.destination.c, tiles_n);
   const int tile_block = own.tile_m * CONSUMERS;  // the tile's first block of M
   const int k_tiles = (shape.pixels + 63u) / 64;
