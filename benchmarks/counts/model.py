@@ -26,26 +26,31 @@ class Constants:
 
     # The share of each peak rate that a kernel reaches while nothing else holds it back.
     memory: float = 0.9
+    streaming_memory: float = 0.9  # the same for element-wise passes and TMA, which never pause
     l2: float = 1.0
     wgmma: float = 0.8
     mma_sync: float = 0.8
     issue: float = 0.6  # of the schedulers' slots, and of the fp32 pipes
     cached_megabytes: float = 10.0  # of a launch's bytes, which L2 still holds; at most half
-    overlap: float = 3.0  # p, in the p-norm of memory's time and the SMs': 1 would add them up
+    overlap: float = 3.0  # p, in the p-norm of two times that overlap: 1 would add them up
     # An SM's cycles for an accumulator's way through the epilogue, and for one tap of one pixel.
     wgmma_epilogue_cycles: float = 0.1
     mma_sync_epilogue_cycles: float = 0.2
     gather_cycles: float = 1.0
-    # How long the tensor cores wait for dgrad's epilogue, over its loads' time at memory's peak.
-    exposed_loads: float = 1.0
-    hidden_loads: float = 0.5
+    softmax_cycles: float = 0.2  # for one of attention's scores
+    epilogue_loads: float = 1.0  # dgrad's wait for them, over their time at memory's peak
     reduction_level_us: float = 2.0
+    # Sustained steps meet the power limit. This much of the tensor cores' time is then added.
+    throttling: float = 0.1
     latency_us: float = 2.0  # of any launch
     events_us: float = 3.0  # that timing a launch between two events adds
 
     @classmethod
     def fitted(cls) -> "Constants":
         return cls(**json.loads(FITTED.read_text("utf-8"))["constants"])
+
+    def overlapped(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return (a**self.overlap + b**self.overlap) ** (1 / self.overlap)
 
 
 class Launches:
@@ -68,27 +73,31 @@ class Launches:
             column("accumulators") / cycles,
             column("gathers") / cycles,
         )
-        self.hides_epilogue, self.levels = column("hides_epilogue"), column("reduction_levels")
+        self.scores = column("softmax_scores") / cycles
+        self.hides_epilogue = column("hides_epilogue").astype(bool)
+        self.levels = column("reduction_levels")
 
     def busy(self, c: Constants) -> np.ndarray:
         """Each one's time without its latency."""
         cached = np.minimum(c.cached_megabytes * self.megabyte_us, self.memory / 2)
-        memory = (self.memory - cached) / c.memory
+        streams = self.is_wgmma | (self.math == 0)
+        memory = (self.memory - cached) / np.where(streams, c.streaming_memory, c.memory)
         share = np.select([self.is_wgmma, self.is_fp32], [c.wgmma, c.issue], c.mma_sync)
         main_loop = np.max([self.math / share, self.l2 / c.l2, self.issue / c.issue], 0)
-        main_loop += c.gather_cycles * self.gathers
+        main_loop += c.gather_cycles * self.gathers + c.softmax_cycles * self.scores
         cycles = np.where(self.is_wgmma, c.wgmma_epilogue_cycles, c.mma_sync_epilogue_cycles)
-        waits = np.where(self.hides_epilogue, c.hidden_loads, c.exposed_loads)
-        computing = main_loop + cycles * self.accumulators + waits * self.loads
-        overlapped = (memory**c.overlap + computing**c.overlap) ** (1 / c.overlap)
-        return overlapped + c.reduction_level_us * self.levels
+        epilogue = cycles * self.accumulators + c.epilogue_loads * self.loads
+        hidden = c.overlapped(main_loop, epilogue)
+        computing = np.where(self.hides_epilogue & self.is_wgmma, hidden, main_loop + epilogue)
+        return c.overlapped(memory, computing) + c.reduction_level_us * self.levels
 
     def alone(self, c: Constants) -> np.ndarray:
         """Each one's time on an otherwise idle GPU."""
         return self.busy(c) + c.latency_us
 
     def in_a_graph(self, c: Constants, longest_chain: int) -> float:
-        return float(self.busy(c).sum()) + c.latency_us * longest_chain
+        throttled = c.throttling * self.math * ~self.is_fp32
+        return float((self.busy(c) + throttled).sum()) + c.latency_us * longest_chain
 
 
 def step_ms(step: Profile, card: Card, constants: Constants) -> float:

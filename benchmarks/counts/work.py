@@ -17,6 +17,11 @@ from cudacnn.kernels.tensor import ceil_div
 
 Unit = Literal["wgmma", "mma.sync", "fp32"]
 GATHERING_KERNELS = ("fprop_dgrad", "wgrad")  # their threads find each pixel's window themselves
+ATTENTION_PRODUCTS = {
+    "attention": 2,
+    "attention_query_gradient": 3,
+    "attention_key_value_gradient": 4,
+}
 ACTIVATION_INSTRUCTIONS = {"identity": 0, "relu": 16}  # for a pack; any other counts as SiLU
 
 
@@ -27,6 +32,7 @@ class Work:
     flops: float
     tiles: int  # each is one SM's job, so a part of a wave leaves some SMs idle
     instructions: float = 0  # of all warps; counted only for kernels that they may limit
+    softmax_scores: float = 0  # that attention computes
     # The rest is for GEMMs.
     copied_bytes: float = 0  # from L2 to shared memory
     gathers: float = 0  # of one tap of one pixel
@@ -39,10 +45,10 @@ class Work:
 def work_of(record: Record) -> Work:
     work = Work(_unit(record.defines), record.bytes, record.flops, math.prod(record.grid))
     conv = Convolution.parse(record.conv) if record.conv and record.flops else None
-    if conv and record.kernel.endswith("_depthwise"):
-        if "BANDS" in record.defines:
-            return _depthwise(work, record.defines, conv, record.grid)
-        return _depthwise_in_segments(work, record.defines, conv)
+    if record.kernel.startswith("attention"):
+        return replace(work, softmax_scores=_scores(record))
+    if conv and record.kernel.endswith("_depthwise") and "BANDS" in record.defines:
+        return _depthwise(work, record.defines, conv, record.grid)
     if conv and record.kernel.endswith("_block_diagonal"):
         return _block_diagonal(work, record.defines, conv)
     if record.flops and {"TILE_M", "TILE_N", "TILE_K"} <= record.defines.keys():
@@ -52,7 +58,7 @@ def work_of(record: Record) -> Work:
 
 
 def _unit(defines: Defines) -> Unit:
-    if "CONSUMERS" in defines:
+    if "CONSUMERS" in defines or defines.get("WGMMA"):
         return "wgmma"
     has_mmas = "TURING" in defines or "WARPS_M" in defines
     return "mma.sync" if has_mmas and _element_bytes(defines) == 2 else "fp32"
@@ -65,6 +71,10 @@ def _element_bytes(defines: Defines) -> int:
 def _taps(defines: Defines) -> int:
     """As the kernel sees them: a first layer's row of taps may have become channels."""
     return math.prod(int(defines.get(f"AXIS_{axis}", "1").split(",")[0]) for axis in "DHW")
+
+
+def _scores(record: Record) -> float:
+    return record.flops / (2 * record.defines["HEAD_SIZE"] * ATTENTION_PRODUCTS[record.kernel])
 
 
 def _gemm(work: Work, record: Record) -> Work:
@@ -149,21 +159,6 @@ def _depthwise(work: Work, defines: Defines, conv: Convolution, grid: Sequence[i
     starts = 150 * strips * defines["BANDS"] + 6 * conv.taps * work.tiles * defines["THREADS"] / 32
     instructions = strips * inside * fmas + steps * others + starts
     return replace(work, unit="fp32", flops=64 * strips * inside * fmas, instructions=instructions)
-
-
-def _depthwise_in_segments(work: Work, defines: Defines, conv: Convolution) -> Work:
-    """The kernels of version 0.2.0, whose times on an H100 give the model its rate of issue."""
-    tile_w, block_packs = defines["TILE_W"], defines["BLOCK_PACKS"]
-    (height, width, channels), (taps_h, taps_w) = conv.destination, conv.kernel
-    packs = ceil_div(channels, 8 * block_packs) * block_packs
-    segments = conv.batch * height * ceil_div(width, tile_w) * packs / 32  # of a warp
-    step = conv.stride[1] if conv.direction == "dgrad" else 1  # between the taps that a pixel meets
-    fmas = 8 * tile_w * taps_w / step
-    loads = taps_w + (tile_w * conv.stride[1] / step + taps_w - 1) / step
-    rows = segments * taps_h * step / conv.phases
-    epilogues = 150 * segments * (conv.direction != "wgrad")
-    instructions = rows * (fmas + 10 * loads + 90) + epilogues
-    return replace(work, flops=64 * rows * fmas, instructions=instructions)
 
 
 def _block_diagonal(work: Work, defines: Defines, conv: Convolution) -> Work:

@@ -117,7 +117,9 @@ def test_a_convolution_is_read_back_from_its_name():
 def test_an_unknown_kernel_costs_its_bytes_or_its_flops():
     def microseconds(**counts):
         record = Record("new", "y", "NewOp", "", grid=(1320,), **counts)
-        return Launches([record], CARDS["h100"]).alone(Constants(memory=0.5, issue=0.25))[0]
+        return Launches([record], CARDS["h100"]).alone(Constants(streaming_memory=0.5, issue=0.25))[
+            0
+        ]
 
     assert microseconds(flops=0, bytes=335e8) == pytest.approx(2e4, rel=0.01)
     assert microseconds(flops=62e10, bytes=0) == pytest.approx(4e4, rel=0.01)
@@ -125,7 +127,7 @@ def test_an_unknown_kernel_costs_its_bytes_or_its_flops():
 
 def test_a_fit_recovers_the_constants_that_made_the_profiles(tmp_path, capsys):
     card, truth = CARDS["h100"], Constants(memory=0.6, mma_sync=0.5, latency_us=4, events_us=2)
-    for name in "nin", "speedrun", "resnet18":
+    for name in "mnist", "nin", "speedrun", "resnet18":
         workload = WORKLOADS[name]
         phase = Engine(workload.config(), workload.dataset(), "bf16", streams=False).last_phase
         step = describe(name, lower(phase.step, card.target("mma")), card.target("mma"))
@@ -135,7 +137,7 @@ def test_a_fit_recovers_the_constants_that_made_the_profiles(tmp_path, capsys):
     fit.main([str(tmp_path)])
     rows, brace, rest = capsys.readouterr().out.partition("{")
     errors = re.findall(r"([+-][\d.]+)%", rows)
-    assert len(errors) == 3 and all(abs(float(error)) < 10 for error in errors)
+    assert len(errors) == 4 and all(abs(float(error)) < 10 for error in errors)
     assert json.loads(brace + rest)["constants"] == pytest.approx(asdict(truth), rel=0.1)
 
 
