@@ -13,10 +13,8 @@ import ctypes
 import functools
 import os
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from concurrent.futures import thread as executors
 
 import numpy as np
 
@@ -39,7 +37,7 @@ from cudacnn.kernels.tensor import Tensor
 SPINS = 1 << 14  # under a millisecond; then a thread sleeps, in case it keeps another off its core
 SPINS_BETWEEN_RUNS = 4 * SPINS
 SPINS_PER_YIELD = 1 << 10
-SLEEP_SECONDS = 2e-5
+SLEEP = ("usleep", 20) if os.name == "posix" else ("Sleep", 0)  # a C function, and its argument
 MOST_RUNS = 64  # that a thread follows before it returns to Python, which can then free them
 MOST_THREADS = 1024
 
@@ -56,11 +54,11 @@ class Run:
     After the header, each launch counts its finished tasks, and those taken from each range.
     """
 
-    def __init__(self, rows: np.ndarray, scratches: np.ndarray) -> None:
-        memory = np.zeros((1 + len(rows) * (1 + len(scratches))) * COUNTER, INDEX)
-        header = 0, rows.ctypes.data, len(rows), scratches.ctypes.data, len(scratches)
-        memory[: len(header)] = header
-        self.address, self.threads = memory.ctypes.data, len(scratches)
+    def __init__(self, rows: ctypes.Array, scratches: ctypes.Array) -> None:
+        launches, self.threads = len(rows), len(scratches)
+        header = 0, ctypes.addressof(rows), launches, ctypes.addressof(scratches), self.threads
+        memory = (ctypes.c_int64 * ((1 + launches * (1 + self.threads)) * COUNTER))(*header)
+        self.address = ctypes.addressof(memory)
         self.keeps_alive: list[object] = [memory, rows, scratches]
 
 
@@ -80,23 +78,22 @@ class LaunchList:
             (entry_point(launch.variant(target)), own.ctypes.data, launch.tasks)
             for launch, own in zip(launches, words, strict=True)
         ]
-        self._rows, threads = np.array(rows, ROW), max(1, *(launch.tasks for launch in launches))
-        self._scratches = np.array([scratch.ctypes.data for scratch in scratches[:threads]], INDEX)
+        threads = max(1, *(launch.tasks for launch in launches))
+        addresses = [scratch.ctypes.data for scratch in scratches[:threads]]
+        self._rows, self._scratches = (
+            np.ctypeslib.as_ctypes(np.array(table, INDEX)) for table in (rows, addresses)
+        )
         self._worker, self._owners = _worker(target), (launches, words, scratches, owners)
 
     def __call__(self) -> None:
-        before = run = Run(self._rows, self._scratches)
+        run, before = Run(self._rows, self._scratches), None
         try:
             if run.threads > 1:
                 before = pool().join(run, self._worker)
-            self._work(run, before)
-        except BaseException:  # such as Ctrl-C: no thread may still be writing when it is handled
-            self._work(run, before)
-            raise
-
-    def _work(self, run: Run, before: Run) -> None:
-        while not self._worker(run.address, 0, None if before is run else before.address):
-            time.sleep(SLEEP_SECONDS)
+        finally:
+            # Even after Ctrl-C, since the pool may have begun. No signal handler can run until this
+            # call returns, and by then no thread is writing.
+            self._worker(run.address, 0, before.address if before else None)
 
 
 class Pool:
@@ -105,7 +102,7 @@ class Pool:
     def __init__(self) -> None:
         self.executor = ThreadPoolExecutor(MOST_THREADS, "cudacnn")
         self._lock, self._awake = threading.Lock(), set[int]()
-        self._latest = Run(np.zeros(0, ROW), np.zeros(0, INDEX))
+        self._latest = Run(*[(ctypes.c_int64 * 0)()] * 2)
 
     def join(self, run: Run, worker: Worker) -> Run:
         """Returns the run before, which the caller's worker will link to this one."""
@@ -130,15 +127,13 @@ class Pool:
             if number in self._awake:
                 return
             self._awake.add(number)
-        while True:
-            run = self._latest  # this keeps it alive, and all that follow it
-            ended = worker(run.address, number, None)
-            with self._lock:
-                is_idle = ended == self._latest.address or number >= self._latest.threads
-                # Python waits for this thread as it exits, and a daemon's runs may never stop.
-                if is_idle or executors._shutdown:
-                    return self._awake.remove(number)
-            time.sleep(SLEEP_SECONDS)
+        run = self._latest  # this keeps it alive, and all that follow it
+        ended = worker(run.address, number, None)
+        with self._lock:
+            self._awake.remove(number)
+            is_idle = ended == self._latest.address or number >= self._latest.threads
+        # Not a loop: Python waits for this call as it exits, and a daemon's runs may never stop.
+        self._wake([] if is_idle else [number], worker)
 
 
 pool = functools.cache(Pool)
@@ -153,7 +148,7 @@ def _worker(target: CpuTarget) -> Worker:
 
 
 def _work(first: Pointer, thread: Value, before: Pointer) -> None:
-    """Returns the address of the last run once it has ended, or 0 to be called again."""
+    """Follows runs until none comes, and returns the address of the last, or 0 after MOST_RUNS."""
     with when(before.as_integer() != 0):  # released, so that a thread sees all that came before
         link = before.viewed_as(HEADER).field("next").address
         statement(f"store atomic {first.as_integer()}, {link} release, align 8")
@@ -169,7 +164,10 @@ def _work(first: Pointer, thread: Value, before: Pointer) -> None:
                 _launch(rows + launch, counters, thread, threads, scratch)
         with when(thread == 0):
             leave(address.value)
-        address.value = _wait(field("next"), 1, SPINS_BETWEEN_RUNS, address.value)
+        for spins in _spin_until(field("next"), 1):
+            with when(spins > SPINS_BETWEEN_RUNS):
+                leave(address.value)
+        address.value = _acquire(field("next"))
 
 
 def _launch(
@@ -190,15 +188,16 @@ def _launch(
                 previous.value = number
                 task.value = first + _add(taken, 1)
             _add(finished, done.value)
-    _wait(finished, tasks, SPINS, 0)
+    for spins in _spin_until(finished, tasks):
+        with when(spins > SPINS):
+            call(SLEEP[0], None, constant(SLEEP[1], "i32"))
 
 
-def _wait(counter: Pointer, least: Int, most_spins: int, failure: Int) -> Value:
-    """Returns the counter once it reaches `least`. If it takes too long, the worker returns."""
+def _spin_until(counter: Pointer, least: Int) -> Iterator[Value]:
+    """Loops until the counter reaches `least`, yielding the number of spins so far."""
     count, spins = Variable(_acquire(counter)), Variable(0)
     for _ in loop_while(count, below=least):
-        with when(spins.value > most_spins):
-            leave(failure)
+        yield spins.value
         if processor()[0].startswith("x86"):
             call("llvm.x86.sse2.pause", None)
         spins += 1
@@ -206,7 +205,6 @@ def _wait(counter: Pointer, least: Int, most_spins: int, failure: Int) -> Value:
             with when(spins.value % SPINS_PER_YIELD == 0):
                 call("sched_yield", constant(0, "i32"))
         count.value = _acquire(counter)
-    return count.value
 
 
 def _add(counter: Pointer, count: Int) -> Value:

@@ -1,10 +1,13 @@
 """Results do not depend on threads, and back ends work from any thread and after a fork."""
 
 import multiprocessing
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from cudacnn.kernels import host, ops
 from cudacnn.kernels.cpu import backend
 from cudacnn.kernels.cpu.jit.kernel import allocate
-from cudacnn.kernels.cpu.jit.threads import MOST_RUNS, Pool, Run
+from cudacnn.kernels.cpu.jit.threads import MOST_RUNS, Pool
 from cudacnn.kernels.tensor import Tensor
 from tests import tiny
 from tests.kernels.convolutions import Layer, random_inputs
@@ -80,34 +83,47 @@ def test_the_caller_does_all_the_work_where_no_thread_may_start(monkeypatch):
     assert convolve() == expected
 
 
-def test_threads_follow_many_runs_and_then_sleep_and_let_go_of_them(monkeypatch):
+@pytest.fixture
+def counting(monkeypatch):
+    """A pool, a program that counts its runs in each element of a tensor, and a reader of that."""
     pool, total = Pool(), Tensor("total", (1 << 15,), persistent=True)
     monkeypatch.setattr("cudacnn.kernels.cpu.jit.threads.pool", lambda: pool)
     cpu, ones = backend_for(threads=3), Tensor("ones", total.shape, persistent=True)
     cpu.write(ones, np.ones(ones.shape))
-    [add] = cpu.load([[ops.Merge(total, ones, total)]])
+    return pool, *cpu.load([[ops.Merge(total, ones, total)]]), lambda: cpu.read(total)()
+
+
+def test_threads_follow_many_runs_and_then_sleep_and_let_go_of_them(counting):
+    pool, add, read = counting
     add()
     first = weakref.ref(pool._latest)
     for _ in range(3 * MOST_RUNS):
         add()
     pool.executor.shutdown()  # this waits for them
     assert first() is None
-    assert (cpu.read(total)() == 1 + 3 * MOST_RUNS).all()
+    assert (read() == 1 + 3 * MOST_RUNS).all()
 
 
-def test_threads_stop_following_runs_when_python_exits(monkeypatch):
-    """Otherwise a daemon thread that predicts in a loop would keep the process alive."""
-    pool, calls = Pool(), []
+def test_ctrl_c_is_raised_only_once_the_run_has_ended(counting, monkeypatch):
+    pool, add, read = counting
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pool, "_wake", mock.Mock(side_effect=KeyboardInterrupt))
+        add()
+    assert (read() == 1).all()
+    add()
+    assert (read() == 2).all()
 
-    def never_the_last_run(*arguments):
-        calls.append(arguments)
-        assert len(calls) <= 3
-        monkeypatch.setattr("concurrent.futures.thread._shutdown", len(calls) == 3)
-        return 0
 
-    pool.join(Run(np.zeros(0), np.zeros(2)), never_the_last_run)
-    pool.executor.shutdown()
-    assert len(calls) == 3
+def test_python_exits_while_a_daemon_thread_keeps_the_pool_busy():
+    program = """
+import ctypes, threading
+from cudacnn.kernels.cpu.jit.threads import Pool, Run
+followed = threading.Semaphore(0)
+never_the_last_run = lambda *arguments: followed.release() or 0
+Pool().join(Run(*[(ctypes.c_int64 * 2)()] * 2), never_the_last_run)
+followed.acquire(), followed.acquire()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
