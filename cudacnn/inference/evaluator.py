@@ -52,6 +52,7 @@ class Evaluator:
     def bind(self, backend: Backend, loaded: Sequence[Callable[[], None]]) -> None:
         self.backend = backend
         self._prepare, self._forward = loaded
+        self._on_device: object = None  # identifies the records in `plan.views`
 
     def outputs(self, rows: np.ndarray, views: np.ndarray) -> Iterator[list[np.ndarray]]:
         """Yields each batch's logits by head, then `keep`'s outputs, as views x images x shape."""
@@ -73,16 +74,24 @@ class Evaluator:
         for number, start in enumerate(range(0, len(rows), plan.batch)):
             places = self.store.place(backend, rows[start : start + plan.batch], number % 2)
             pairs = len(views) * len(places)
-            view, image = np.divmod(np.arange(pairs + -pairs % plan.batch) % pairs, len(places))
-            records = views.take(view)[:, None]
-            records["image"][:, 0] = places[image]
             reads = []
             for first in range(0, pairs, plan.batch):
-                backend.write(plan.views, records[first : first + plan.batch])
+                self._write_records(views, places, first)
                 self._forward()
                 live = slice(min(plan.batch, pairs - first))
                 reads.append([backend.read(t, live) for t in plan.logits + plan.features])
             yield reads
+
+    def _write_records(self, views: np.ndarray, places: np.ndarray, first: int) -> None:
+        """For a pass over the pairs of a view and an image from `first`. Calls often repeat."""
+        if (key := (views.tobytes(), places.tobytes(), first)) == self._on_device:
+            return
+        pairs = np.arange(first, first + self.plan.batch) % (len(views) * len(places))
+        records = views.take(pairs // len(places))
+        records["image"] = places[pairs % len(places)]
+        self._on_device = None  # in case of Ctrl-C
+        self.backend.write(self.plan.views, records[:, None])
+        self._on_device = key
 
     def queue_vote_totals(self, rows: np.ndarray, voting: VotingViews) -> Callable[[], VoteTotals]:
         """Queues every batch, which needs a resident store. The result waits for them.
@@ -145,11 +154,16 @@ class Evaluator:
 
     def _totals(self, outputs: list[np.ndarray], voting: VotingViews) -> VoteTotals:
         heads = len(self.plan.logits)
-        weights = np.concatenate([voting.weights] * heads)
-        logits = np.concatenate(outputs[:heads]).reshape(len(weights), -1, self.classes)
+        weights = _joined([voting.weights] * heads)
+        logits = _joined(outputs[:heads]).reshape(len(weights), -1, self.classes)
         return VoteTotals.of(logits / self.temperature, weights, self.multilabel)
 
 
 def _collect(reads: Reads, views: int) -> list[np.ndarray]:
-    joined = (np.concatenate([read() for read in passes]) for passes in zip(*reads, strict=True))
+    joined = [_joined([read() for read in passes]) for passes in zip(*reads, strict=True)]
     return [output.reshape(views, -1, *output.shape[1:]) for output in joined]
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    """Concatenates, with no copy of a single part."""
+    return np.concatenate(parts) if parts[1:] else parts[0]

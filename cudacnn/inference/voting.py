@@ -140,12 +140,16 @@ class VoteTotals:
                 shifted = logits - logits[is_top].reshape(len(logits), -1, 1)
                 logs = shifted - np.log(np.exp(shifted).sum(2, keepdims=True))
                 each = np.array([np.exp(logs), logs, is_top])
+        if len(weights) == 1:
+            return VoteTotals(each[:, 0], multilabel)
         shares = (weights / weights.sum()).astype(np.float32)
         return VoteTotals(np.einsum("v,fvnk->fnk", shares, each), multilabel)
 
     @staticmethod
     def joined(parts: Sequence["VoteTotals"]) -> "VoteTotals":
         """Concatenates the totals of different images."""
+        if len(parts) == 1:
+            return parts[0]
         return VoteTotals(np.concatenate([part.fields for part in parts], 1), parts[0].multilabel)
 
     @property

@@ -37,8 +37,8 @@ class ImageStore(ABC):
 
     def _copy(self, backend: Backend, rows: np.ndarray, first_row: int) -> None:
         rows = rows if self._order is None else self._order[rows]
-        if not is_mapped(self.images) and len(rows) and (np.diff(rows) == 1).all():
-            backend.write_ahead(self.tensor, self.images[rows[0] : rows[-1] + 1], first_row)
+        if not is_mapped(self.images) and (span := _as_slice(rows)):
+            backend.write_ahead(self.tensor, self.images[span], first_row)
             return
         length = max(PIECE_BYTES // self.images[0].nbytes, 1)
         if len(rows) <= length:
@@ -78,6 +78,18 @@ class Streamed(ImageStore):
         self.capacity = capacity
 
     def place(self, backend: Backend, rows: np.ndarray, half: int) -> np.ndarray:
+        first_row = half * self.capacity
+        if rows.ndim == 1 and _as_slice(rows):  # as in prediction, where sorting would be felt
+            self._copy(backend, rows, first_row)
+            return np.arange(first_row, first_row + len(rows))
         needed, places = np.unique(rows, return_inverse=True)
-        self._copy(backend, needed, half * self.capacity)
-        return places.reshape(rows.shape) + half * self.capacity
+        self._copy(backend, needed, first_row)
+        return places.reshape(rows.shape) + first_row
+
+
+def _as_slice(rows: np.ndarray) -> slice | None:
+    """The slice that selects the same rows, if they are consecutive."""
+    listed = rows.tolist()
+    if listed and listed == list(range(listed[0], listed[0] + len(listed))):
+        return slice(listed[0], listed[-1] + 1)
+    return None

@@ -61,12 +61,10 @@ class LoadedProgram:
         self._written = [memory.version(tensor) for tensor in lowered.written & lowered.persistent]
         steps = list(itertools.chain(*lowered.steps))
         self._calls = self._bind(steps)
-        self._prepackings = [
-            (memory.version(step.source), self._launch_list(step.launches))
-            for step in steps
-            if isinstance(step, Prepacking)
-        ]
-        self._packed_versions = [-1] * len(self._prepackings)
+        prepackings = [step for step in steps if isinstance(step, Prepacking)]
+        self._sources = [memory.version(step.source) for step in prepackings]
+        self._packers = [self._launch_list(step.launches) for step in prepackings]
+        self._packed = [-1] * len(prepackings)  # the versions that were packed
 
     def __call__(self) -> None:
         self._prepare()
@@ -86,10 +84,11 @@ class LoadedProgram:
         return list(zip(self._lowered.ops, seconds, strict=True))
 
     def _prepare(self) -> None:
-        for index, (version, pack) in enumerate(self._prepackings):
-            if self._packed_versions[index] != (number := version.number):
-                pack()
-                self._packed_versions[index] = number
+        if (current := [version.number for version in self._sources]) != self._packed:
+            for pack, packed, number in zip(self._packers, self._packed, current, strict=True):
+                if packed != number:
+                    pack()
+            self._packed = current
         for version in self._written:
             version.number += 1
 
