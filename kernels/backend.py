@@ -85,6 +85,9 @@ class Backend(Protocol):
         `meanwhile` is called while the kernels compile, and may do that.
         """
 
+    def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """An empty array that the device can read in place. Once written, it must not change."""
+
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:
         """Sets rows of a persistent tensor after the queued work. The caller may reuse `array`."""
 

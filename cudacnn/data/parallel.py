@@ -1,8 +1,9 @@
 """Maps a function over items on every core, in order."""
 
+import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -53,10 +54,12 @@ def _file_bytes(photo: object) -> int:
 
 
 def parallel_map(
-    work: Callable[[Item], Result], items: Sequence[Item]
+    work: Callable[[Item], Result], items: Iterable[Item]
 ) -> Generator[Result, None, None]:
     """Uses threads, which run only a few items ahead of the consumer."""
-    if len(items) < 2 or (threads := usable_threads()) < 2:
+    first = list(itertools.islice(items := iter(items), 2))
+    items = itertools.chain(first, items)
+    if len(first) < 2 or (threads := usable_threads()) < 2:
         yield from map(work, items)
         return
     pool = ThreadPoolExecutor(threads)

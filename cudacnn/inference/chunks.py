@@ -2,15 +2,14 @@
 
 import math
 import os
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import closing, nullcontext
-from itertools import islice
 from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
 
+from cudacnn.data.dataset import Preprocessing
 from cudacnn.data.parallel import (
     BYTES_PER_TASK,
     PHOTOS_PER_TASK,
@@ -22,6 +21,7 @@ from cudacnn.data.preprocessing.preparation import Image
 from cudacnn.data.workers import in_worker, workers_for
 from cudacnn.errors import Failure
 from cudacnn.inference.metrics import CHUNK_VALUES
+from cudacnn.inference.model import Model
 from cudacnn.inference.pieces import Piece, prepare_piece
 from cudacnn.inference.predictor import Predictor
 from cudacnn.system.console import progress_bar
@@ -35,7 +35,12 @@ class Chunk(NamedTuple):
     statistics: list[np.ndarray]  # for each model, their `pixel_statistics`
 
 
-Group = tuple[list[str | None], list[Piece]]  # the paths and the pieces of a chunk
+class _Task(NamedTuple):
+    """Consecutive images, which one thread prepares and copies into their rows of a chunk."""
+
+    images: Sequence[Image]
+    chunk: list[np.ndarray]  # for each layout
+    first_row: int
 
 
 def prepared_chunks(
@@ -45,82 +50,94 @@ def prepared_chunks(
     views: int = 1,
 ) -> Iterator[Chunk]:
     """An image that cannot be read is added to `failures` or, if that is None, raises its error."""
-    layouts = list(dict.fromkeys(model.preprocessing for model in models))
-    of_model = [layouts.index(model.preprocessing) for model in models]
-    image_bytes = sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in layouts)
-    batch = models[0].batch_size
-    size = batch * max(MAX_CHUNK_BYTES // (batch * image_bytes), 1)
-    size = min(size, max(CHUNK_VALUES // (len(models[0].classes) * views), 1))
-    length = _piece_length(images, BYTES_PER_TASK // image_bytes + 1)
-    parts = [_divided(each, length) for each in _divided(images, size)]
-    are_files = len(images) > length and all(isinstance(i, str | bytes | PurePath) for i in images)
+    each_layout = [model.preprocessing for model in models]
+    by_layout = dict(zip(each_layout, models, strict=True))
+    layouts = list(by_layout)
+    of_model = [layouts.index(layout) for layout in each_layout]
+    for part, piece in _pieces(by_layout, images, views):
+        for failure in piece.failures.values():
+            if failures is None:
+                raise failure
+            failures.append(failure)
+        if paths := [_path(each) for at, each in enumerate(part) if at not in piece.failures]:
+            pixels, statistics, _ = piece
+            yield Chunk(paths, [pixels[at] for at in of_model], [statistics[at] for at in of_model])
 
-    def prepared(part: Sequence[Image]) -> Piece:
-        if not are_files:
-            return prepare_piece(part, layouts)
-        files = [each if isinstance(each, bytes) else str(each) for each in part]
-        return in_worker(prepare_piece, files, layouts)
 
-    def joined(group: Group) -> Chunk:
-        paths, pieces = group
-        pixels, statistics = (
-            [np.concatenate(each) if each[1:] else each[0] for each in zip(*field, strict=True)]
-            for field in ([p.pixels for p in pieces], [p.statistics for p in pieces])
-        )
-        return Chunk(paths, [pixels[at] for at in of_model], [statistics[at] for at in of_model])
+def _pieces(
+    models: dict[Preprocessing, Predictor], images: Sequence[Image], views: int
+) -> Iterator[tuple[Sequence[Image], Piece]]:
+    """Each chunk's images, as given and as prepared."""
+    layouts = list(models)
+    size, length = _sizes(models, images, views) if len(images) > 1 else (1, 1)
+    if len(images) <= min(size, length):
+        yield images, prepare_piece(images, layouts)
+        return
+    are_files = all(isinstance(image, str | bytes | PurePath) for image in images)
+
+    def prepared(task: _Task) -> tuple[_Task, Piece]:
+        if are_files:
+            files = [each if isinstance(each, bytes) else str(each) for each in task.images]
+            piece = in_worker(prepare_piece, files, layouts)
+        else:
+            piece = prepare_piece(task.images, layouts)
+        for chunk, pixels in zip(task.chunk, piece.pixels, strict=False):  # none if all failed
+            chunk[task.first_row :][: len(pixels)] = pixels
+        return task, piece._replace(pixels=[])
 
     with (
         workers_for(decoding_seconds(images)) if are_files else nullcontext(),
-        closing(parallel_map(prepared, [part for each in parts for part in each])) as pieces,
-        closing(_readable_groups(parts, pieces, len(images), failures)) as groups,
+        closing(parallel_map(prepared, _tasks(models, images, size, length))) as results,
+        progress_bar(len(images), "predicting") as bar,
     ):
-        if len(parts) < 2:
-            yield from map(joined, groups)
-            return
-        # The next chunk is copied together while the networks, in this thread, take the last.
-        with ThreadPoolExecutor(1) as copier:
-            pending = []
-            for group in groups:
-                pending.append(copier.submit(joined, group))
-                if len(pending) == 2:
-                    yield pending.pop(0).result()
-            for last in pending:
-                yield last.result()
+        done = []
+        for task, piece in results:
+            done.append((task, piece))
+            bar.update(len(task.images))
+            if task.first_row + len(task.images) == len(task.chunk[0]):
+                yield _joined(done)
+                done = []
 
 
-def _piece_length(images: Sequence[Image], most: int) -> int:
-    """Arrays need no decoding, so a few of them would not repay a thread."""
+def _sizes(
+    models: dict[Preprocessing, Predictor], images: Sequence[Image], views: int
+) -> tuple[int, int]:
+    """The images in a chunk, and in a task."""
+    image_bytes = sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in models)
+    first = next(iter(models.values()))
+    size = first.batch_size * max(MAX_CHUNK_BYTES // (first.batch_size * image_bytes), 1)
+    size = min(size, max(CHUNK_VALUES // (len(first.classes) * views), 1))
+    most = BYTES_PER_TASK // image_bytes + 1
     arrays = [image for image in images if isinstance(image, np.ndarray)]
     if len(arrays) < len(images):
-        return photo_tasks(images, min(most, PHOTOS_PER_TASK))[0].stop
-    return min(most, BYTES_PER_TASK * len(arrays) // (sum(a.nbytes for a in arrays) + 1) + 1)
+        return size, photo_tasks(images, min(most, PHOTOS_PER_TASK))[0].stop
+    # Arrays need no decoding, so a few of them would not repay a thread.
+    return size, min(most, BYTES_PER_TASK * len(arrays) // (sum(a.nbytes for a in arrays) + 1) + 1)
 
 
-def _divided(images: Sequence[Image], length: int) -> list[Sequence[Image]]:
-    return [images[at : at + length] for at in range(0, len(images), length)]
+def _tasks(
+    models: dict[Preprocessing, Predictor], images: Sequence[Image], size: int, length: int
+) -> Iterator[_Task]:
+    """A chunk is allocated when its first task is due, where the device can read it in place."""
+    for first in range(0, len(images), size):
+        part, chunk = images[first : first + size], []
+        for layout, model in models.items():
+            allocate = model.backend.host_array if isinstance(model, Model) else np.empty
+            chunk.append(allocate((len(part), *layout.shape), np.dtype(layout.dtype)))
+        for row in range(0, len(part), length):
+            yield _Task(part[row : row + length], chunk, row)
 
 
-def _readable_groups(
-    parts: list[list[Sequence[Image]]],
-    pieces: Iterator[Piece],
-    count: int,
-    failures: list[Failure] | None,
-) -> Generator[Group, None, None]:
-    """`parts` has the images of each piece of each chunk."""
-    with progress_bar(count, "predicting") as bar:
-        for chunk in parts:
-            paths, readable = [], []
-            for images, piece in zip(chunk, islice(pieces, len(chunk)), strict=True):
-                for failure in piece.failures.values():
-                    if failures is None:
-                        raise failure
-                    failures.append(failure)
-                paths += [_path(each) for at, each in enumerate(images) if at not in piece.failures]
-                if piece.pixels:
-                    readable.append(piece)
-                bar.update(len(images))
-            if readable:
-                yield paths, readable
+def _joined(done: Sequence[tuple[_Task, Piece]]) -> tuple[Sequence[Image], Piece]:
+    """Joins a chunk's tasks. Each image that failed has left a spare row at the end of its task."""
+    images, rows, failures = list[Image](), list[int](), dict[int, Failure]()
+    for task, piece in done:
+        images += task.images
+        rows += range(task.first_row, len(images) - len(piece.failures))
+        failures |= {task.first_row + at: failure for at, failure in piece.failures.items()}
+    pixels = [chunk[rows] if failures else chunk for chunk in done[0][0].chunk]
+    by_layout = zip(*(piece.statistics for _, piece in done if piece.statistics), strict=True)
+    return images, Piece(pixels, [np.concatenate(each) for each in by_layout], failures)
 
 
 def _path(image: Image) -> str | None:

@@ -79,6 +79,9 @@ class CpuBackend:
         self._loaded.update(zip(map(tuple, programs), loaded, strict=True))
         return list(loaded)
 
+    def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return np.empty(shape, dtype)
+
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:
         rows = self.memory[tensor][first_row : first_row + len(array)]
         copy_into(rows, np.asarray(array))

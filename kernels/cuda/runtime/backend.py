@@ -86,6 +86,9 @@ class CudaBackend:
         new = (a for a in survey.persistent_allocations(plans) if not self.memory.holds(a))
         return survey.scratch_bytes(plans) + sum(allocation_bytes(a, self.target) for a in new)
 
+    def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        return self.memory.host_array(shape, dtype)
+
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int = 0) -> None:
         self.memory.write(tensor, array, first_row)
 

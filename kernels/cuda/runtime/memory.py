@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class Memory:
         self._stream, self._copy_stream = stream, driver.stream()
         self._spans: WeakKeyDictionary[Tensor | Arena, Span] = WeakKeyDictionary()
         self._initialised: WeakKeyDictionary[Tensor, Event] = WeakKeyDictionary()
+        self._host_arrays: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # by id
         self._in_flight: deque[tuple[Event, np.ndarray]] = deque()
         self._in_flight_bytes = 0
 
@@ -79,6 +80,11 @@ class Memory:
                 self.write(part, part.initial, 0)
         self._initialised.update(dict.fromkeys(parts, self._driver.record(self._stream)))
 
+    def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        pinned = self._driver.pinned(math.prod(shape) * dtype.itemsize)
+        self._host_arrays[id(pinned)] = pinned  # which is the `base` of every view
+        return pinned.view(dtype).reshape(shape)
+
     def write(self, tensor: Tensor, array: np.ndarray, first_row: int) -> None:
         self._upload(tensor, array, first_row, self._stream)
 
@@ -90,26 +96,37 @@ class Memory:
 
     def _upload(self, tensor: Tensor, array: np.ndarray, first_row: int, stream: Stream) -> None:
         array = np.atleast_1d(array)
-        row_shape, storage = stored_shape(tensor)[1:], self._target.storage(tensor)
         if array.shape[1:] != tensor.shape[1:] or first_row + len(array) > _rows(tensor):
             raise ValueError(f"{array.shape} from row {first_row} does not fit {tensor}")
-        span, row_bytes = self.span(tensor), math.prod(row_shape) * storage.itemsize
+        span, storage = self.span(tensor), self._target.storage(tensor)
+        row_bytes = math.prod(stored_shape(tensor)[1:]) * storage.itemsize
         step = max(1, PIECE_BYTES // max(1, row_bytes))
+        if id(array.base) in self._host_arrays:
+            step = max(1, len(array))
         for row in range(0, len(array) if row_bytes else 0, step):
-            piece = array[row : row + step]
-            if self._target.is_bf16(tensor):
-                piece = bf16.encode(piece)
-            pinned = self._driver.pinned(len(piece) * row_bytes)
-            if piece.dtype == storage and piece.shape[1:] == row_shape and piece.flags.c_contiguous:
-                pinned[:] = piece.reshape(-1).view(np.uint8)  # NumPy copies records field by field
-            else:
-                if row_shape != tensor.shape[1:]:
-                    pinned.fill(0)
-                rows = pinned.view(storage).reshape(len(piece), *row_shape)
-                copy_into(rows[corner(piece.shape)], piece)
+            pinned = self._pinned(tensor, array[row : row + step])
             destination = span.part((first_row + row) * row_bytes, pinned.size)
             self._driver.upload(destination, pinned, stream)
             self._hold(pinned, stream)
+
+    def _pinned(self, tensor: Tensor, rows: np.ndarray) -> np.ndarray:
+        """The bytes of some rows, as the device holds them."""
+        row_shape, storage = stored_shape(tensor)[1:], self._target.storage(tensor)
+        if self._target.is_bf16(tensor):
+            rows = bf16.encode(rows)
+        is_as_stored = (rows.dtype, rows.shape[1:]) == (storage, row_shape)
+        if is_as_stored and rows.flags.c_contiguous:
+            raw = rows.reshape(-1).view(np.uint8)  # NumPy copies records field by field
+            if id(raw.base) in self._host_arrays:
+                return raw
+            pinned = self._driver.pinned(raw.size)
+            pinned[:] = raw
+            return pinned
+        pinned = self._driver.pinned(len(rows) * math.prod(row_shape) * storage.itemsize)
+        if row_shape != tensor.shape[1:]:
+            pinned.fill(0)
+        copy_into(pinned.view(storage).reshape(len(rows), *row_shape)[corner(rows.shape)], rows)
+        return pinned
 
     def read(self, tensor: Tensor, rows: slice) -> Callable[[], np.ndarray]:
         wanted = range(_rows(tensor))[rows]

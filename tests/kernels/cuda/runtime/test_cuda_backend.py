@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -55,6 +56,19 @@ def test_records_are_copied_unchanged(backend):
     tensor, records = Tensor("targets", (3,), TARGET, (), persistent=True), np.ones(3, TARGET)
     backend.write(tensor, records)
     assert (backend.read(tensor)() == records).all()
+
+
+@pytest.mark.parametrize("padded", [(), (-1,)])
+def test_a_host_array_is_uploaded_in_place_unless_it_needs_padding(backend, padded, monkeypatch):
+    monkeypatch.setattr(memory, "PIECE_BYTES", 10)
+    tensor = Tensor("t", (7, 5), np.dtype(np.uint16), padded, persistent=True)
+    array, values = backend.host_array((7, 5), tensor.dtype), np.arange(35).reshape(7, 5)
+    array[:] = values
+    with mock.patch.object(backend.driver, "pinned", wraps=backend.driver.pinned) as pinned:
+        backend.write_ahead(tensor, array[2:], 1)
+    assert pinned.called == bool(padded)
+    del array  # before the copy has run
+    np.testing.assert_array_equal(backend.read(tensor, slice(1, 6))(), values[2:], strict=False)
 
 
 def test_a_write_that_does_not_fit_is_refused(backend):
