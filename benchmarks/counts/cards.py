@@ -22,7 +22,7 @@ CARDS = {
 class IdleDriver:
     """A driver whose GPU runs nothing and is always finished. Every read gives zeros."""
 
-    index = 0
+    index, cuda_major = 0, 13
 
     def __init__(self, card: Card) -> None:
         self.card = card
@@ -39,8 +39,10 @@ class IdleDriver:
     def pinned(self, size: int) -> np.ndarray:
         return np.zeros(size, np.uint8)
 
-    def capture(self, stream: object, queue: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, *arguments: object) -> Callable[[], None]:
         return lambda: None
+
+    graph = capture
 
 
 def idle_backend(card: Card, config: Config) -> CudaBackend:

@@ -59,8 +59,15 @@ def check_device(device: Backend, announce: Announce) -> Iterator[Finding]:
         yield from _check_cases(cases, device, announce)
 
     announce(f"{STEPS} whole steps")
-    error = float(abs(train_on(device)[1] / expected - 1).max())
+    losses = train_on(device)[1]
+    error = float(abs(losses / expected - 1).max())
     yield Finding(f"{STEPS} whole steps", "the loss", error, LOSS_TOLERANCES[device.precision])
+    if isinstance(device, CudaBackend) and device.programmatic_launch:
+        announce(name := "the same steps without programmatic launch")
+        device.programmatic_launch = False
+        error = float(abs(train_on(device)[1] - losses).max())
+        device.programmatic_launch = True
+        yield Finding(name, "the loss", error, 0)
 
 
 def planned_configs() -> dict[str, Config]:

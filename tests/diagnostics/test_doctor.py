@@ -97,7 +97,7 @@ def test_a_fault_in_a_wgmma_kernel_alone_is_found_and_named(cli, monkeypatch):
     monkeypatch.setattr(doctor, "planned_configs", lambda: {"cifar10": load_config("cifar10")})
     with emulated(replace(CARDS["h100"], multiprocessors=4)):
         done = cli("doctor", "--tier", "wgmma", status=1)
-    *single, whole = done.stdout.splitlines()
+    *single, whole, _ = done.stdout.splitlines()
     wrong = [line for line in single if "WRONG" in line]
     assert wrong and all(line.startswith("cifar10: ConvWeightGradient") for line in wrong)
     assert "ConvWeightGradient on cuda:0" in done.stderr and whole.startswith("3 whole steps")

@@ -29,6 +29,7 @@ def _bytes(span):
 class EmulatedDriver(Driver):
     def __init__(self, index, card=CARD, reverse=False):
         self.index, self.card, self.reverse = index, card, reverse
+        self.cuda_major = 13
         self.bank_conflicts = None  # set it to a Counter to have them counted, by kernel
         self._capturing = False
         self._allocations = weakref.WeakValueDictionary()
@@ -110,6 +111,15 @@ class EmulatedDriver(Driver):
                 finish(node)
 
         return replay
+
+    def graph(self, stream, kernels, nodes):
+        graph = Graph(stream)
+        added = [enqueue(stream) for enqueue in kernels]
+        graph.close()
+        for each, node in zip(added, nodes, strict=True):
+            each.needs = [added[need] for need in node.needs]
+        graph.sort()
+        return lambda: stream.add("graph", graph.run)
 
     def nvtx_range(self, name):
         return contextlib.nullcontext()

@@ -28,6 +28,8 @@ class Node:
     graph: "Graph | None"
     number: int = field(default_factory=itertools.count().__next__)
     done: bool = False
+    waits_first: bool = False  # it is a kernel that may be launched early
+    priority: int = 0
 
 
 class Stream:
@@ -73,13 +75,18 @@ class Graph:
         last, self.open = self.origin.add("end"), False
         for stream, tail in self.earlier_tails.items():
             stream.tail, stream.graph = tail, None
+        self.sort()
+        joined = all(self.precedes(node, last) for node in self.order)
+        require(joined, "a capture ends with unjoined work")
+
+    def sort(self):
+        """Call it again after changing a node's needs."""
         self.ancestors = {}  # for each node, a bit set of itself and all that it waits for
         for index, node in enumerate(self.nodes):
             inherited = map(self.ancestors.get, node.needs)
             self.ancestors[node] = functools.reduce(operator.or_, inherited, 1 << index)
         working = [node for node in self.nodes if node.work]
         self.names = {node.name for node in working}
-        require(all(self.precedes(n, last) for n in working), "a capture ends with unjoined work")
         # To expose missing waits, run the nodes as nearly in reverse order as the graph allows.
         self.order = {}
         stack = working.copy()

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda import device_count, open_cuda
 from cudacnn.kernels.cuda.launch import PRECISIONS, GpuTarget, Launch, stored_shape
-from cudacnn.kernels.cuda.runtime import compiler
+from cudacnn.kernels.cuda.runtime import compiler, sass
 from cudacnn.kernels.cuda.runtime.memory import corner
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.kernels.tensor import Real
@@ -191,9 +192,9 @@ def _compile_for(program, target):
     calls = [call for task in lower(program, target) for call in task.calls]
     launches = [(call, compiler.Variant.of(call)) for call in calls if isinstance(call, Launch)]
     variants = list(dict.fromkeys(variant for _, variant in launches))
-    logs = compiler.in_parallel(lambda v: compiler.run_nvrtc(v, target.capability)[1], variants)
+    built = compiler.in_parallel(lambda v: compiler.run_nvrtc(v, target.capability), variants)
     for launch, variant in launches:
-        log = logs[variants.index(variant)]
+        cubin, log = built[variants.index(variant)]
         report = log.split(f"entry function '{launch.kernel}'")[1].split("entry function")[0]
         registers, stack, static = (
             int(found[1]) if (found := re.search(rf"(\d+) {unit}", report)) else 0
@@ -202,6 +203,8 @@ def _compile_for(program, target):
         where = f"{launch.kernel} on {target}"
         assert static + launch.shared_bytes <= target.shared_bytes, f"{where}: shared memory"
         assert "warning" not in log, log
+        if target.tier == "wgmma" and not Path(launch.file).is_absolute():  # not a test's own
+            assert sass.waits_first(cubin, launch.kernel), f"{where}: an access before its wait"
         warps = -(-np.prod(launch.block) // 32)
         assert 0 < -(-registers // 8) * 8 * 32 * warps <= 65536, f"{where}: registers"
         yield Usage(launch.kernel, target, registers, stack)

@@ -27,8 +27,9 @@ def vector(name, length=64, **options):
     return Tensor(name, (length,), Real.FULL, **options)
 
 
-def add(a, b, y):
+def add(a, b, y, waits=True):
     """y = a + 2 b, where each repeats to the length of y."""
     sizes = {"A_SIZE": stored_size(a), "B_SIZE": stored_size(b), "Y_SIZE": stored_size(y)}
+    defines = sizes | {"WAITS": waits}
     file, grid = str(Path(__file__).with_suffix(".cu")), (ceil_div(stored_size(y), 64),)
-    return Given((a, b), (y,), [Launch(file, "add", sizes, grid, (64,), (a, b, y), flops=7)])
+    return Given((a, b), (y,), [Launch(file, "add", defines, grid, (64,), (a, b, y), flops=7)])

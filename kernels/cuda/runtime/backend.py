@@ -32,7 +32,7 @@ from cudacnn.kernels.cuda.runtime.device import (
     Stream,
 )
 from cudacnn.kernels.cuda.runtime.memory import Memory, allocation_bytes
-from cudacnn.kernels.cuda.runtime.schedule import STREAMS, Schedule, schedule
+from cudacnn.kernels.cuda.runtime.schedule import STREAMS, Schedule, graph_nodes, schedule
 from cudacnn.kernels.cuda.runtime.tasks import Task, lower
 from cudacnn.kernels.ops import Op, Program
 from cudacnn.kernels.tensor import Arena, Tensor
@@ -66,6 +66,8 @@ class CudaBackend:
         self.driver, self.target = driver, driver.card.target(tier)
         self.precision: Precision = self.target.precision
         self.description = f"cuda:{driver.index}, {driver.card.name}, {ARITHMETIC[tier]}"
+        # CUDA has had it since 12.3, but it has run only on Hopper with a CUDA 13 driver.
+        self.programmatic_launch = tier == "wgmma" and driver.cuda_major >= 13
         self._world = world
         self.stream = driver.stream()
         self._side_streams = [driver.stream() for _ in range(STREAMS)]
@@ -120,11 +122,18 @@ class CudaBackend:
                 ranges: list[list[Enqueue]] = [[self._in_nvtx_range(*each)] for each in named]
                 replay: Callable[[], None] = functools.partial(self._queue, plan, ranges)
             else:
-                queue = functools.partial(self._queue, plan, calls)
-                replay = self.driver.capture(self.stream, queue)
+                replay = self._capture(plan, calls)
             loaded.append(Loaded(plan, calls, replay))
             self._loaded[tuple(program)] = loaded[-1]
         return loaded
+
+    def _capture(self, plan: Schedule, calls: list[list[Enqueue]]) -> Callable[[], None]:
+        """cuFFT and NCCL add nodes of their own, so a program that calls them is left as it is."""
+        kernels = [enqueue for task in calls for enqueue in task]
+        only_ours = all(isinstance(call, Launch) for task in plan.tasks for call in task.calls)
+        if self.programmatic_launch and only_ours and len(kernels) > 1:
+            return self.driver.graph(self.stream, kernels, graph_nodes(plan))
+        return self.driver.capture(self.stream, functools.partial(self._queue, plan, calls))
 
     def _in_nvtx_range(self, task: Task, calls: list[Enqueue]) -> Enqueue:
         def enqueue(stream: Stream) -> None:

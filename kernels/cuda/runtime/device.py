@@ -11,6 +11,7 @@ from cudacnn.kernels.backend import Ceilings, Communicator
 from cudacnn.kernels.cuda.launch import GpuTarget, Tier
 from cudacnn.kernels.cuda.peaks import peaks
 from cudacnn.kernels.cuda.runtime.compiler import Variant
+from cudacnn.kernels.cuda.runtime.schedule import Node
 
 # Opaque handles: only the driver that made one looks inside it.
 Stream = NewType("Stream", object)
@@ -67,6 +68,7 @@ class Driver(Protocol):
 
     index: int
     card: Card
+    cuda_major: int  # the newest version of CUDA that it runs
 
     def free_bytes(self) -> int: ...
 
@@ -100,6 +102,11 @@ class Driver(Protocol):
 
     def capture(self, stream: Stream, queue: Callable[[], None]) -> Callable[[], None]:
         """Captures what `queue` queues as a CUDA graph, and returns a function that launches it."""
+
+    def graph(
+        self, stream: Stream, kernels: Sequence[Enqueue], nodes: Sequence[Node]
+    ) -> Callable[[], None]:
+        """Like `capture`, for two or more kernels, with priorities and programmatic edges."""
 
     def nvtx_range(self, name: str) -> AbstractContextManager[None]:
         """Names the launches made inside it, for Nsight."""

@@ -4,10 +4,12 @@ import contextlib
 import ctypes
 import functools
 import gc
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import cupy
 import numpy as np
@@ -17,8 +19,9 @@ from cupy.cuda.function import Module
 
 from cudacnn.kernels import stopping
 from cudacnn.kernels.backend import Communicator, DeviceError
-from cudacnn.kernels.cuda.runtime import compiler, libcuda, tensor_maps
+from cudacnn.kernels.cuda.runtime import compiler, graphs, libcuda, sass, tensor_maps
 from cudacnn.kernels.cuda.runtime.device import Axes, Card, Enqueue, KernelArgument, Span
+from cudacnn.kernels.cuda.runtime.schedule import Node
 
 Class = TypeVar("Class", bound=type)
 LONGEST_POLL_SECONDS = 0.001
@@ -33,6 +36,7 @@ def _leak(value: object) -> None:
 # Freeing memory or unloading a module waits for the GPU, so after a hung kernel the process would
 # never exit. The driver reclaims all of them when it does.
 _modules: dict[tuple[int, bytes], Module] = {}  # by GPU and cubin
+_cubins: dict[Module, bytes] = {}
 _modules_lock = threading.Lock()
 _leak((_modules, cupy.get_default_memory_pool(), cupy.get_default_pinned_memory_pool()))
 
@@ -44,7 +48,7 @@ def _on_gpu(index: int) -> Iterator[None]:
         runtime.setDevice(index)
         yield
     except RuntimeError as error:  # as CuPy reports CUDA's errors, and its libraries'
-        if "out of memory" in str(error):
+        if re.search("out of memory|OUT_OF_MEMORY", str(error)):
             raise MemoryError(f"cuda:{index} answered {error}.") from error
         failure = DeviceError(
             f"cuda:{index} failed with {error}. `cudacnn doctor` checks each kernel on this GPU, "
@@ -84,7 +88,7 @@ class CupyDriver:
             return runtime.deviceGetAttribute(getattr(runtime, f"cudaDevAttr{name}"), index)
 
         transfers_per_second = 2 * 1e3 * attribute("MemoryClockRate")  # double data rate; in kHz
-        self.index = index
+        self.index, self.cuda_major = index, libcuda.driver_major()
         self.card = Card(
             runtime.getDeviceProperties(index)["name"].decode(),
             int(cupy.cuda.Device(index).compute_capability),
@@ -94,6 +98,7 @@ class CupyDriver:
             bytes_per_second=transfers_per_second * attribute("GlobalMemoryBusWidth") / 8,
         )
         self._communicator: cupy.cuda.nccl.NcclCommunicator = None
+        self._cubins_and_names: WeakKeyDictionary[Enqueue, tuple[bytes, str]] = WeakKeyDictionary()
 
     def free_bytes(self) -> int:
         pool = cupy.get_default_memory_pool()
@@ -167,6 +172,16 @@ class CupyDriver:
         graph = stream.end_capture()
         return _on_gpu(self.index)(lambda: graph.launch(stream))
 
+    def graph(
+        self, stream: Stream, kernels: Sequence[Enqueue], nodes: Sequence[Node]
+    ) -> Callable[[], None]:
+        def queue() -> None:
+            for enqueue in kernels:
+                enqueue(stream)
+
+        waits_first = [sass.waits_first(*self._cubins_and_names[each]) for each in kernels]
+        return _on_gpu(self.index)(graphs.Graph(stream.ptr, queue, nodes, waits_first).launch)
+
     def nvtx_range(self, name: str) -> contextlib.AbstractContextManager[None]:
         return _nvtx_range(name)
 
@@ -176,7 +191,7 @@ class CupyDriver:
             if (self.index, cubin) not in _modules:
                 module = Module()
                 module.load(cubin)
-                _modules[self.index, cubin] = module
+                _modules[self.index, cubin], _cubins[module] = module, cubin
             return _modules[self.index, cubin]
 
     def kernel(
@@ -197,6 +212,7 @@ class CupyDriver:
             values = tuple(np.uint64(a.address) if isinstance(a, Span) else a for a in arguments)
             function(tuple(grid), tuple(block), values, shared_mem=shared_bytes, stream=stream)
 
+        self._cubins_and_names[enqueue] = _cubins[module], name
         return enqueue
 
     def tiled_map(self, span: Span, sizes: Axes, strides: Axes, box: Axes) -> np.ndarray:

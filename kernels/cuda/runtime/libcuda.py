@@ -16,10 +16,10 @@ def library() -> ctypes.CDLL:
 
 def check(status: int) -> None:
     if status:
-        raise DeviceError(f"The NVIDIA driver answered {_error_name(status)}.")
+        raise DeviceError(f"The NVIDIA driver answered {error_name(status)}.")
 
 
-def _error_name(status: int) -> str:
+def error_name(status: int) -> str:
     name = ctypes.c_char_p()
     library().cuGetErrorName(status, ctypes.byref(name))
     return name.value.decode() if name.value else f"error {status}"
@@ -35,7 +35,7 @@ def _query(function: str) -> int | None:
         if status == NO_DEVICE:
             return 0
         raise DeviceError(
-            f"The NVIDIA driver is installed but does not start: {_error_name(status)}. Check that "
+            f"The NVIDIA driver is installed but does not start: {error_name(status)}. Check that "
             "nvidia-smi works; after a driver update or a suspend, reboot. Or use --device cpu."
         )
     answer = ctypes.c_int(0)

@@ -3,6 +3,8 @@
 Reusing memory is a dependency just as sharing a tensor is, so both become waits on events.
 """
 
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,6 +32,14 @@ class Schedule:
     scratch_bytes: int
 
 
+@dataclass(frozen=True)
+class Node:
+    """A call's place in a CUDA graph."""
+
+    needs: list[int]  # the earlier calls that it waits for, less those that another of them implies
+    high_priority: bool
+
+
 def schedule(program: Program, target: GpuTarget) -> Schedule:
     tasks = lower(program, target)
     needs = _dependencies(tasks)
@@ -45,6 +55,28 @@ def schedule(program: Program, target: GpuTarget) -> Schedule:
 
     waits = _fewest_waits(needs, streams)
     return Schedule(tasks, streams, waits, buffers.offsets, buffers.pool_bytes)
+
+
+def graph_nodes(plan: Schedule) -> list[Node]:
+    """A node for each call, ordered as the schedule's streams and waits order them.
+
+    A task that writes only persistent tensors, as wgrad does, yields to those in the longest chain.
+    """
+    nodes: list[Node] = []
+    ancestors: list[int] = []  # for each node, a bit set
+    last_nodes: list[int] = []  # by task
+    tails: dict[int, int] = {}  # the last node of each stream
+    for task, stream, waits in zip(plan.tasks, plan.streams, plan.waits, strict=True):
+        high_priority = not all(tensor.persistent for tensor in task.op.writes())
+        awaited = [last_nodes[wait] for wait in waits]
+        for _ in task.calls:
+            needs = [*awaited, tails[stream]] if stream in tails else awaited
+            implied = functools.reduce(operator.or_, (ancestors[need] for need in needs), 0)
+            ancestors.append(implied | sum(1 << need for need in needs))
+            tails[stream], awaited = len(nodes), []
+            nodes.append(Node(sorted(n for n in needs if not implied >> n & 1), high_priority))
+        last_nodes.append(tails[stream])
+    return nodes
 
 
 def _dependencies(tasks: Sequence[Task]) -> list[set[int]]:

@@ -13,10 +13,10 @@ MAX_THREADS, KPARAM_INFO, REGCOUNT, KPARAM_INFO_V2 = 0x05, 0x17, 0x2F, 0x45
 SIZED_FORMAT = 4
 REGISTERS_PER_SM = 65536
 RESERVED_SHARED_BYTES = 1024  # from sm_90 on, a kernel's shared section starts with these
-# ELF64: the offset, entry size and count of the segments and the sections; the section of names.
-HEADER = struct.Struct("<32xQQ6xHHHHH")
-SECTION = struct.Struct("<I20xQQ24x")  # its name, offset and size
+# ELF64: the offset, entry size and count of the segments and the sections.
+HEADER = struct.Struct("<32xQQ6xHHHH")
 SYMBOL = struct.Struct("<I20x")  # its name
+WAIT = (0x782E).to_bytes(8, "little")  # the first half of an ACQBULK instruction
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Kernel:
     max_threads: int
     static_shared_bytes: int
     registers: int
+    has_wait: bool  # griddepcontrol.wait
 
     def check_arguments(self, sizes):
         wanted = self.parameter_sizes
@@ -48,7 +49,7 @@ def cuda_major(cubin):
 def cubin_at(address):
     """The driver is given no length, but a cubin ends with one of its two tables."""
     header = HEADER.unpack(ctypes.string_at(address, HEADER.size))
-    segments, sections, segment_bytes, segment_count, section_bytes, section_count, _ = header
+    segments, sections, segment_bytes, segment_count, section_bytes, section_count = header
     ends = segments + segment_bytes * segment_count, sections + section_bytes * section_count
     return ctypes.string_at(address, max(ends))
 
@@ -73,17 +74,17 @@ def read_kernels(cubin, capability):
                 max_threads = math.prod(struct.unpack("III", data))
         shared = section_sizes.get(f".nv.shared.{name}", 0)
         shared = max(shared - RESERVED_SHARED_BYTES, 0) if capability >= 90 else shared
-        kernels[name] = Kernel(name, [sizes[i] for i in sorted(sizes)], max_threads, shared, count)
+        parameters, has_wait = [sizes[i] for i in sorted(sizes)], WAIT in sections[f".text.{name}"]
+        kernels[name] = Kernel(name, parameters, max_threads, shared, count, has_wait)
     return kernels
 
 
 def _sections(cubin):
     """Their bytes and their sizes, by name. One for shared memory has only a size."""
-    _, start, _, _, _, count, names = HEADER.unpack_from(cubin)
-    table = list(SECTION.iter_unpack(cubin[start : start + count * SECTION.size]))
-    named = {_text(cubin, table[names][1] + name): (at, size) for name, at, size in table}
-    contents = {name: cubin[at : at + size] for name, (at, size) in named.items()}
-    return contents, {name: size for name, (_, size) in named.items()}
+    from cudacnn.kernels.cuda.runtime.sass import sections
+
+    places = sections(cubin).items()
+    return {name: cubin[at] for name, at in places}, {n: at.stop - at.start for n, at in places}
 
 
 def _text(data, start):

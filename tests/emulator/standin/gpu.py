@@ -75,6 +75,7 @@ class Gpu:
         self.sticky_error = 0  # after a kernel faults, every call returns this
         self.hung = ctypes.c_int()  # read by the C side; see library.py
         self.communicates = False
+        self.last_executable = None  # of the graphs that were instantiated through the driver API
         self._objects, self._handles = {}, itertools.count(0x1000, 16)
 
     @functools.cached_property
@@ -85,9 +86,12 @@ class Gpu:
 
     def create(self, out, value, kind=ctypes.c_uint64):
         """Stores a new handle for `value` at the address `out`."""
+        store(out, self.new_handle(value), kind)
+
+    def new_handle(self, value):
         handle = next(self._handles)
         self._objects[handle] = value
-        store(out, handle, kind)
+        return handle
 
     def __getitem__(self, handle):
         check(handle in self._objects, INVALID_HANDLE, f"the handle {handle:#x} is not live")

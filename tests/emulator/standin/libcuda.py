@@ -13,6 +13,7 @@ from tests.emulator.rules import array_at
 from tests.emulator.standin import cubin
 from tests.emulator.standin import gpu as status
 from tests.emulator.standin.gpu import Status, check, store
+from tests.emulator.standin.graphs import GraphFunctions
 from tests.emulator.streams import KernelError
 
 MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # the one function attribute that we use
@@ -35,7 +36,7 @@ class Function:
     max_dynamic_shared_bytes: int
 
 
-class Libcuda:
+class Libcuda(GraphFunctions):
     def __init__(self, gpu):
         self._gpu = gpu
         self.variants = {}  # by cubin: the emulator runs the source, not the machine code
@@ -122,7 +123,8 @@ class Libcuda:
                 module, kernel.name, dimensions, shared_bytes, gpu.card, arguments, spans
             )
 
-        stream.add(kernel.name, (lambda: None) if gpu.settings.dry else work)
+        node = stream.add(kernel.name, (lambda: None) if gpu.settings.dry else work)
+        node.waits_first = kernel.has_wait
         if not stream.graph:
             gpu.note_launch([kernel.name])
 

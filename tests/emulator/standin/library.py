@@ -50,7 +50,7 @@ int cuGetProcAddress_v2(const char* name, void** found, int, u64, int* result) {
 
 
 def function_names(api):
-    return [name for name in vars(type(api)) if not name.startswith("_")]
+    return [name for name in dir(type(api)) if not name.startswith("_")]
 
 
 def serve(api, soname, gpu, unused=()):

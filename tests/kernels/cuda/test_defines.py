@@ -31,6 +31,12 @@ def launches():
 
 
 @pytest.mark.parametrize("file", FILES)
+def test_each_kernel_begins_by_waiting_for_its_predecessors(file):
+    first_lines = re.findall(r"__global__[^{]*\{\s*(.*)", (SOURCES / file).read_text())
+    assert set(first_lines) == {"wait_for_predecessors();"}
+
+
+@pytest.mark.parametrize("file", FILES)
 def test_the_opening_comment_is_complete(file, launches):
     comment = opening_comment((SOURCES / file).read_text())
     assert all(f"\n// {part}:" in comment for part in ("Layout", "Threads", "Defines"))

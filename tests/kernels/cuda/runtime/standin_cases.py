@@ -14,6 +14,7 @@ from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 from cudacnn.kernels.tensor import Arena
 from cudacnn.system.process_group import SINGLE_PROCESS
 from tests.emulator import KernelError
+from tests.emulator.standin.graphs import ORDINARY, PROGRAMMATIC
 from tests.emulator.standin.install import install
 from tests.kernels.convolutions import Layer, random_inputs
 from tests.kernels.harness import compare
@@ -58,10 +59,58 @@ def test_wgmma_kernels_load_through_tensor_maps_of_both_modes(backend):
     assert calls["cuTensorMapEncodeTiled"] and calls["cuTensorMapEncodeIm2col"]
 
 
-def test_one_rank_sums_through_nccl(backend):
+@pytest.fixture
+def hopper():
+    return open_cuda(0, "bf16", hopper=True, world=SINGLE_PROCESS)
+
+
+def test_only_a_kernel_that_waits_gets_programmatic_edges(hopper):
+    x, a, b, c, y = ones(), vector("a"), vector("b"), vector("c"), vector("y", persistent=True)
+    (step,) = hopper.load([[add(x, x, a), add(a, a, b), add(a, x, c, waits=False), add(b, c, y)]])
+    step()
+    assert (hopper.read(y)() == 19).all()
+    graph = install().last_executable
+    index = list(graph.nodes).index
+    edges = {(index(tail), index(head)): kind for (tail, head), kind in graph.edges.items()}
+    assert edges == dict.fromkeys([(0, 1), (1, 3), (2, 3)], PROGRAMMATIC) | {(0, 2): ORDINARY}
+    assert [node.priority for node in graph.nodes.values()] == [-1, -1, -1, 0]
+
+    destroyed = install().calls["cuGraphExecDestroy"]
+    del step
+    assert install().calls["cuGraphExecDestroy"] == destroyed + 1
+
+
+def test_the_stand_in_refuses_a_programmatic_edge_to_any_other(hopper, monkeypatch, capfd):
+    monkeypatch.setattr(driver.sass, "waits_first", lambda cubin, kernel: True)
     x = ones()
+    with pytest.raises(DeviceError, match=r"INVALID_VALUE.*cudacnn doctor"):
+        hopper.load([[add(x, x, x), add(x, x, x, waits=False)]])
+    assert "add would race" in capfd.readouterr().err
+
+
+def test_libraries_other_tiers_and_older_drivers_get_an_ordinary_graph(hopper, backend):
+    x, before = ones(), install().calls["cuStreamEndCapture"]
+    twice = [add(x, x, x), add(x, x, x)]
+    hopper.load([[*twice, Given((), (x,), [Collective(x, 64)])]])
+    backend.load([twice])
+    hopper.driver.cuda_major = 12
+    CudaBackend(hopper.driver, "wgmma").load([twice])
+    assert install().calls["cuStreamEndCapture"] == before
+
+
+def test_a_failed_launch_ends_the_capture(hopper):
+    x = ones()
+    (launch,) = add(x, x, x).calls
+    with pytest.raises(DeviceError):
+        hopper.load([[Given((), (x,), [launch, replace(launch, grid=(1, 65536))])]])
+    hopper.load([[add(x, x, x), add(x, x, x)]])[0]()
+    assert (hopper.read(x)() == 9).all()
+
+
+def test_one_rank_sums_through_nccl(backend):
+    x, before = ones(), install().calls["ncclAllReduce"]
     backend.load([[Given((), (x,), [Collective(x, 64)])]])[0]()
-    assert (backend.read(x)() == 1).all() and install().calls["ncclAllReduce"] == 1
+    assert (backend.read(x)() == 1).all() and install().calls["ncclAllReduce"] == before + 1
 
 
 def test_memory_of_a_finished_run_counts_as_free(backend):

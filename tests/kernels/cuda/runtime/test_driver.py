@@ -120,7 +120,7 @@ def test_tensor_maps_are_encoded_as_cuda_h_declares(module, driver, tmp_path, mo
     command = ["gcc", "-shared", "-fPIC", f"-I{headers}", "-o", library, "-xc", "-"]
     subprocess.run(command, input=ENCODERS, text=True, check=True)
     monkeypatch.setattr(libcuda, "library", lambda: ctypes.CDLL(library))
-    monkeypatch.setattr(libcuda, "_error_name", lambda status: f"status {status}")
+    monkeypatch.setattr(libcuda, "error_name", lambda status: f"status {status}")
 
     tiled = driver.tiled_map(SPAN, (72, 5, 3), (144, 720), (64, 8, 1))
     assert tiled.shape == (1,)

@@ -9,7 +9,7 @@ import pytest
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.launch import Collective
 from cudacnn.kernels.cuda.runtime import backend as cuda
-from cudacnn.kernels.cuda.runtime.schedule import COLLECTIVE_STREAM, OVERLAP, schedule
+from cudacnn.kernels.cuda.runtime.schedule import COLLECTIVE_STREAM, OVERLAP, graph_nodes, schedule
 from cudacnn.kernels.cuda.runtime.survey import H100, Cost, survey
 from cudacnn.kernels.ops import Augment
 from cudacnn.kernels.records import TARGET, VIEW
@@ -31,29 +31,30 @@ def random_program(seed):
     return program, kept
 
 
-def run_twice(program, kept):
-    backend = cuda_backend("mma")
+def run_twice(program, kept, tier):
+    backend = cuda_backend(tier)
     (run,) = backend.load([program])
     run(), run()
     return [backend.read(tensor)() for tensor in kept]
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_a_random_program_gives_what_running_it_in_order_gives(seed):
+@pytest.mark.parametrize("seed, tier", list(enumerate(4 * ["mma", "wgmma"])))
+def test_a_random_program_gives_what_running_it_in_order_gives(seed, tier):
     program, kept = random_program(seed)
     values = {tensor: tensor.initial.astype(np.float32) for tensor in kept}
     for op in program * 2:
         a, b = (np.resize(values[tensor], op.outputs[0].shape) for tensor in op.inputs)
         values[op.outputs[0]] = a + 2 * b
-    np.testing.assert_array_equal(run_twice(program, kept), [values[tensor] for tensor in kept])
+    np.testing.assert_array_equal(run_twice(program, kept, tier), [values[each] for each in kept])
 
     plan = schedule(program, H100)
     assert len(set(plan.streams)) > 1
     assert plan.scratch_bytes < sum(map(H100.bytes, plan.offsets)) / 2
 
 
+@pytest.mark.parametrize("tier", ["mma", "wgmma"])
 @pytest.mark.parametrize("fault", ["waits", "offsets"])
-def test_the_emulator_sees_a_missing_wait_or_wrongly_shared_memory(fault, monkeypatch):
+def test_the_emulator_sees_a_missing_wait_or_wrongly_shared_memory(fault, tier, monkeypatch):
     def faulty(program, target):
         plan = schedule(program, target)
         wrong = {"waits": [[]] * len(plan.waits), "offsets": dict.fromkeys(plan.offsets, 0)}
@@ -61,7 +62,7 @@ def test_the_emulator_sees_a_missing_wait_or_wrongly_shared_memory(fault, monkey
 
     monkeypatch.setattr(cuda, "schedule", faulty)
     with pytest.raises(KernelError, match="race"):
-        run_twice(*random_program(0))
+        run_twice(*random_program(0), tier)
 
 
 def backward_pass(layers):
@@ -90,6 +91,21 @@ def test_weight_gradients_overlap_with_the_next_layer_in_bounded_memory():
     for weight_gradient in range(0, 96, 2):
         assert weight_gradient not in before[weight_gradient + 1] | before[weight_gradient + 3]
     assert plan.scratch_bytes <= OVERLAP * 256
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_graph_orders_the_tasks_as_their_streams_do_with_no_needless_edge(seed):
+    plan = schedule(random_program(seed)[0], H100)
+    before = ancestors(plan)
+    implied = [set().union(*(before[each] for each in earlier)) for earlier in before]
+    assert [set(node.needs) for node in graph_nodes(plan)] == list(
+        map(set.__sub__, before, implied)
+    )
+
+
+def test_weight_gradients_have_the_lower_priority():
+    nodes = graph_nodes(schedule(backward_pass(3), H100))
+    assert [node.high_priority for node in nodes] == 3 * [False, True]
 
 
 def test_a_chain_stays_on_one_stream_in_two_buffers():
