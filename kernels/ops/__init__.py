@@ -1,6 +1,7 @@
 """The operations: each docstring is the contract that both back ends meet."""
 
 from cudacnn.kernels.ops.attention import Attention, AttentionGradient
+from cudacnn.kernels.ops.back_to_back import BackToBack, BackToBackConvs, BackToBackGradients
 from cudacnn.kernels.ops.base import Op, Program
 from cudacnn.kernels.ops.broadcast import Broadcast, Reduce
 from cudacnn.kernels.ops.channel_norm import (
@@ -112,6 +113,9 @@ __all__ = [
     "Attention",
     "AttentionGradient",
     "Augment",
+    "BackToBack",
+    "BackToBackConvs",
+    "BackToBackGradients",
     "BatchNormBackward",
     "Broadcast",
     "Cast",

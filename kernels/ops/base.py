@@ -76,6 +76,14 @@ class Producer(Op, Generic[Consumer]):
         return writes + others, [link, *links]
 
 
+@dataclass(frozen=True, eq=False)
+class Group(Op):
+    """Operations that one kernel can run together. It means the same as its fields, run in turn."""
+
+    def unfused(self) -> list[Op]:
+        return [part for part in vars(self).values() if part]
+
+
 def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
     """The tensors among the values, and in their arenas, tuples and stages."""
     tensors: list[Tensor] = []

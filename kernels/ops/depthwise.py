@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from cudacnn.kernels.ops.base import Op
+from cudacnn.kernels.ops.base import Group
 from cudacnn.kernels.ops.convolution import Conv, ConvInputGradient, ConvWeightGradient
 from cudacnn.kernels.ops.pointwise import Pointwise
 from cudacnn.kernels.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class DepthwisePass(Op):
+class DepthwisePass(Group):
     """It means the same as its parts, except that the result of `activation` is not an output.
 
     That is the convolution's x. `activation` applies only a function, which must keep zero at zero,
@@ -17,9 +17,6 @@ class DepthwisePass(Op):
     """
 
     activation: Pointwise | None
-
-    def unfused(self) -> list[Op]:
-        return [part for part in vars(self).values() if part]
 
     def _outputs(self) -> tuple[list[Tensor], list[Tensor]]:
         links = self.activation.writes() if self.activation else []

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from cudacnn.kernels.ops.base import Op
+from cudacnn.kernels.ops.base import Group, Op
 from cudacnn.kernels.ops.convolution import Conv, ConvInputGradient
 from cudacnn.kernels.tensor import Arena, Tensor
 
@@ -47,7 +47,7 @@ class Loss(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class SmallHead(Op):
+class SmallHead(Group):
     """A fully connected layer from a vector to at most 32 classes, its loss, and its dgrad.
 
     The layer has no stage but a bias, and the dgrad none but a derivative from `activation.y`.
@@ -56,9 +56,6 @@ class SmallHead(Op):
     fprop: Conv
     loss: Loss
     dgrad: ConvInputGradient
-
-    def unfused(self) -> list[Op]:
-        return [self.fprop, self.loss, self.dgrad]
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real
 from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
-from tests.kernels import folding, programs, squeeze_excite
+from tests.kernels import back_to_back, folding, programs, squeeze_excite
 from tests.kernels.attention import attention_of
 from tests.kernels.convolutions import RESNET, Layer, as_trained, fused_depthwise
 from tests.kernels.pointwise import RELU, batch_norm_program
@@ -23,6 +23,8 @@ def every_kind_of_operation():
         *Layer(2, 8, 16, 16, 7, groups=16).fused(),
         *fused_depthwise(Layer(2, 6, 16, 16, 3, groups=16)),
         *Layer(2, 6, 16, 16, 3, groups=4).fused(),
+        back_to_back.Pair().fprops(),
+        back_to_back.Pair().gradients(),
         *programs.fft_conv_of(*programs.FFT_IMAGES)[0],
         *programs.mixing_of(learned=True)[0],
         *batch_norm_program(x.shape, 3, function=RELU),

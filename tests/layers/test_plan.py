@@ -39,7 +39,7 @@ def test_small_networks_take_few_launches(recipe, launches, chain):
 
 
 @pytest.mark.parametrize("name, limit", [
-    ("speedrun", 5), ("resnet18", 16), ("resnet50", 57), ("convnext_tiny", 32),
+    ("speedrun", 5), ("resnet18", 16), ("resnet50", 50), ("convnext_tiny", 30),
     ("efficientnet_b0", 40),
 ])  # fmt: skip
 def test_gigabytes_that_a_step_moves(name, limit):
@@ -73,7 +73,8 @@ def test_a_resnet_fuses_each_norm_with_its_neighbours():
 def test_convnexts_gelus_run_in_the_convolutions_on_either_side():
     config = load_config("convnext_tiny")
     step = Engine(config, dataset_like(config.data), "bf16", False).last_phase.step
-    fused = Counter(type(op) for op in step if getattr(op, "preactivation", None))
+    parts = [part for op in step for part in op.unfused()]
+    fused = Counter(type(op) for op in parts if getattr(op, "preactivation", None))
     assert fused == {ops.Conv: 18, ops.ConvInputGradient: 18}
     assert not any(op.function.name == "gelu" for op in step if isinstance(op, ops.Pointwise))
 

@@ -40,8 +40,8 @@ DEVICE float normal_tail(float x) {
 
 DEVICE float normal_cdf(float x) { return x < 0 ? normal_tail(x) : 1 - normal_tail(x); }
 
-DEVICE float activate(float x) {
-  switch (ACTIVATION) {
+template <Function F = ACTIVATION> DEVICE float activate(float x) {
+  switch (F) {
     case Function::relu: return x < 0 ? 0 : x;
     case Function::leaky_relu: return x < 0 ? FUNCTION_A * x : x;
     case Function::tanh: return tanhf(x);

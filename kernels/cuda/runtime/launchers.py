@@ -4,6 +4,7 @@
 from cudacnn.kernels.cuda.attention import attention
 from cudacnn.kernels.cuda.conv import fprop_dgrad, mix_weights, wgrad
 from cudacnn.kernels.cuda.conv.fft import fft_conv
+from cudacnn.kernels.cuda.conv.sm90 import back_to_back
 from cudacnn.kernels.cuda.elementwise import broadcast, gather, merge, pointwise
 from cudacnn.kernels.cuda.folding import folding
 from cudacnn.kernels.cuda.input import augment, load_features, next_batch

@@ -16,6 +16,7 @@ The passes, in order:
     gates         squeeze and excitation computes its map twice, and never stores it
     shortcuts     a projection shortcut joins the GEMM that adds it
     depthwise     a depthwise convolution activates its own input, and takes both gradients at once
+    back to back  a widening and a narrowing 1 x 1 convolution share their passes over the wide map
     first layers  wgrad becomes the consumer of the batch norm's gradient that gives its dy
     heads         a small head's layer, loss and dgrad become one launch
 
@@ -25,6 +26,7 @@ Chains come first, because an activation costs less after a pooling than in the 
 from cudacnn.kernels import ops
 from cudacnn.layers.plan.autodiff import Backward
 from cudacnn.layers.plan.fusion.accumulation import accumulate_in_place
+from cudacnn.layers.plan.fusion.back_to_back import fuse_back_to_back
 from cudacnn.layers.plan.fusion.chains import fuse_chains
 from cudacnn.layers.plan.fusion.consumers import (
     crop_unpooled_gradients,
@@ -49,7 +51,8 @@ def fuse(
         program = fusion(program)
     program = fuse_squeeze_excite(program, recomputes=memory_bound)
     if memory_bound and backward:
-        program = fuse_heads(take_in_weight_gradients(fuse_depthwise(join_shortcuts(program))))
+        program = fuse_back_to_back(fuse_depthwise(join_shortcuts(program)))
+        program = fuse_heads(take_in_weight_gradients(program))
     unfused = [*forward, *(backward.ops if backward else ())]
     unwritten = {tensor for op in unfused for tensor in op.writes() if not tensor.persistent}
     for op in program:

@@ -42,6 +42,35 @@ def fuse_pairs(program: ops.Program, rule: Rule, early: bool = False) -> list[op
     return [op for slot in slots for op in slot]
 
 
+def run_together(program: list[ops.Op], group: ops.Op) -> list[ops.Op]:
+    """Puts a group in place of its parts. Operations between them that depend on one move after it.
+
+    If another part depends on such an operation in turn, the program is returned as it was.
+    """
+    parts = group.unfused()
+    start, *_, end = sorted(map(program.index, parts))
+    before, after = program[:start], [group]
+    read: set[Tensor] = set()  # by the parts so far and by what has moved after them
+    written: set[Tensor] = set()
+    for op in program[start : end + 1]:
+        if op in parts:
+            if any(_depends(op, set(moved.reads()), set(moved.writes())) for moved in after[1:]):
+                return program
+        elif _depends(op, read, written):
+            after.append(op)
+        else:
+            before.append(op)
+            continue
+        read.update(op.reads())
+        written.update(op.writes())
+    return before + after + program[end + 1 :]
+
+
+def _depends(op: ops.Op, read: set[Tensor], written: set[Tensor]) -> bool:
+    """Whether it must follow operations that read and write those tensors."""
+    return not (written.isdisjoint(op.reads() + op.writes()) and read.isdisjoint(op.writes()))
+
+
 def stages(op: ops.Pointwise | ops.Conv) -> dict[str, Any]:
     """The stages that are in use, by field. A convolution's bias is its shift."""
     values = {stage: getattr(op, stage, None) for stage in STAGES}

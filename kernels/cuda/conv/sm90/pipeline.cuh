@@ -18,14 +18,16 @@
 #pragma once
 #include "common/reduce.cuh"
 #include "conv/geometry.cuh"
+#include "gemm/swizzle.cuh"
 
 constexpr int CONSUMER_WARPS = 4 * CONSUMERS;
 constexpr int THREADS = 128 * (CONSUMERS + 1);
 static_assert(!PING_PONG || CONSUMERS == 2);
 
 // Operands lie in shared memory as blocks of 64 x 64, with 128-byte rows and the 128-byte swizzle.
-constexpr int ROW_BYTES = 128;
-constexpr int BLOCK_BYTES = 64 * ROW_BYTES;
+using Block = Swizzled<bf16, 64, 64>;
+constexpr int ROW_BYTES = Block::ROW_BYTES;
+constexpr int BLOCK_BYTES = Block::BYTES;
 constexpr int A_BYTES = TILE_M * ROW_BYTES;
 constexpr int B_BYTES = TILE_N * ROW_BYTES;
 constexpr Major WEIGHT_MAJOR = DGRAD ? Major::K : Major::MN;
@@ -91,6 +93,20 @@ DEVICE void issue_wgmmas(float (&acc)[Count][Size], Descriptor a, Descriptor b,
     UNROLLED for (int m = 0; m < Count; ++m) {
       wgmma<2 * Size, A, B>(acc[m], a + m * a_stride + step * A_STEP,
                             b + m * b_stride + step * B_STEP, accumulates || step > 0);
+    }
+  }
+}
+
+// A warp's 16 rows of a block, as the A operands of four k-steps. Pair i of a thread's accumulators
+// has the row and the columns of word i here, so one GEMM's result can be the next one's operand.
+using BlockFragments = u32[4][4];
+
+// The same with A in registers. B is MN-major, and has a block for each block of accumulators.
+template <int Count>
+DEVICE void issue_wgmmas(float (&acc)[Count][32], const BlockFragments& a, Descriptor b) {
+  UNROLLED for (int step = 0; step < 4; ++step) {
+    UNROLLED for (int n = 0; n < Count; ++n) {
+      wgmma<64, Major::MN>(acc[n], a[step], b + n * BLOCK_BYTES + 16 * step * ROW_BYTES);
     }
   }
 }
@@ -181,6 +197,15 @@ struct Pipeline {
     }
   }
 
+  // For a warp that reads the stage itself: it waits, reads, calls fence_async_proxy so that TMA's
+  // next load cannot overtake those reads, and then releases the stage and advances.
+  DEVICE void wait() const { mbarrier_wait(full(), parity); }
+  DEVICE void release() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) mbarrier_arrive(empty());
+    advance();
+  }
+
   // For a consumer: passes over the `count` stages of the other one's tile.
   DEVICE void skip(int count) {
     const u32 rounds = u32(index + count) / stages.count;
@@ -205,7 +230,7 @@ struct Pipeline {
     turn_parity ^= 1;
     #pragma unroll 1
     for (int i = 0; i < count; ++i) {
-      mbarrier_wait(full(), parity);
+      wait();
       wgmma_fence();
       issue(stage(), i);
       wgmma_commit();

@@ -52,8 +52,8 @@ struct WgradBlock {
     const u32 step_rows = 32 / packs;
     Pack sum = {};
     #pragma unroll 1
-    for (int i = 0; i < count; ++i, pipeline.advance()) {
-      mbarrier_wait(pipeline.full(), pipeline.parity);
+    for (int i = 0; i < count; ++i) {
+      pipeline.wait();
       const char* dy = pipeline.stage() + dy_offset + pack / 8 * pixels * ROW_BYTES;
       #pragma unroll 4
       for (u32 step = 0; step < pixels * packs / 32; ++step) {
@@ -61,9 +61,8 @@ struct WgradBlock {
         const Pack values = load_pack((const bf16*)(dy + row * ROW_BYTES + (pack ^ row) % 8 * 16));
         FOR_PACK(k) sum[k] += values[k];
       }
-      fence_async_proxy();  // these reads must finish before TMA refills the stage
-      __syncwarp();
-      if (lane == 0) mbarrier_arrive(pipeline.empty());
+      fence_async_proxy();
+      pipeline.release();
     }
 
     #pragma unroll 1

@@ -1,0 +1,119 @@
+"""Launches the operations of kernels/ops/back_to_back.py. Other tiers run their parts in turn."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from cudacnn.kernels.cuda.common.divisor import divisor
+from cudacnn.kernels.cuda.common.functions import function_defines
+from cudacnn.kernels.cuda.conv.problem import ConvProblem, WgradProblem
+from cudacnn.kernels.cuda.conv.sm90.im2col import (
+    BARRIER_BYTES,
+    BLOCK,
+    ROW_BYTES,
+    WgmmaTile,
+    corner_defines,
+)
+from cudacnn.kernels.cuda.gemm.tiles import SplitK
+from cudacnn.kernels.cuda.launch import (
+    Argument,
+    Call,
+    GpuTarget,
+    Launch,
+    TiledMap,
+    calls,
+    stored_shape,
+)
+from cudacnn.kernels.cuda.norm.statistics import finish_statistics
+from cudacnn.kernels.ops import BackToBack, BackToBackConvs, BackToBackGradients, multiply_flops
+from cudacnn.kernels.tensor import Tensor, ceil_div
+
+BLOCK_BYTES = BLOCK * ROW_BYTES
+TILE = WgmmaTile.of(2 * BLOCK, 2 * BLOCK, consumers=2)
+AFFINE_BYTES = 8 * BackToBack.MAX_WIDE
+
+
+@calls.register
+def _fprops(op: BackToBackConvs, target: GpuTarget) -> list[Call]:
+    if target.tier != "wgmma":
+        return _in_turn(op, target)
+    first, problem = op.first, ConvProblem.fprop(op.second)
+    geometry, epilogue = problem.geometry, problem.epilogue
+    tile = replace(TILE, n=ceil_div(geometry.out_channels, TILE.n) * TILE.n)
+    stage_bytes = (tile.m + 2 * BLOCK + tile.n) * ROW_BYTES
+    others = tile.m * BLOCK * epilogue.staged_bytes(target) + BARRIER_BYTES + AFFINE_BYTES
+    stages = (target.shared_bytes - others) // stage_bytes
+    blocks = min(ceil_div(geometry.pixels, tile.m), target.multiprocessors)
+    partials = problem.partial_sums(blocks)
+
+    second_block = (0, first.x.channels) if first.second_source else (BLOCK, BLOCK)
+    loaded = first.x, first.second_source or first.x, first.weights, first.addend or first.x
+    arguments = (
+        *map(_matrix_map, (*loaded, problem.weights)),
+        *map(np.int32, (*second_block, first.addend is not None)),
+        first.scale, first.bias, first.y, first.preactivation, first.mask,
+        geometry.shape(), *epilogue.arguments, epilogue.step, partials,
+    )  # fmt: skip
+    own = {"STAGES": stages, "FIRST_FUNCTION": first.function.name, "EVEN_N": False}
+    own["SAVES_PREACTIVATION"] = first.preactivation is not None
+    launch = Launch(
+        "conv/sm90/fprop_back_to_back.cu",
+        "fprop_back_to_back",
+        problem.defines(target) | tile.defines(target) | corner_defines(geometry) | own,
+        (blocks,),
+        (tile.threads,),
+        arguments,
+        others + stages * stage_bytes,
+        multiply_flops(first) + problem.flops,
+    )
+    if (statistics := op.second.statistics) and partials:
+        return [launch, *finish_statistics(statistics, partials, target)]
+    return [launch]
+
+
+@calls.register
+def _gradients(op: BackToBackGradients, target: GpuTarget) -> list[Call]:
+    if target.tier != "wgmma":
+        return _in_turn(op, target)
+    dgrad, geometry = op.dgrad, WgradProblem.of(op.wgrad).geometry
+    tiles = ceil_div(geometry.in_channels, TILE.m)
+    splits = min(max(target.multiprocessors // tiles, 1), ceil_div(geometry.pixels, BLOCK))
+    wgrads = op.wgrad, op.first_wgrad, op.shortcut_wgrad or op.first_wgrad
+    problems = {wgrad: WgradProblem.of(wgrad) for wgrad in wgrads}
+    split = {w: each.split(SplitK(splits, separate_reduce=True)) for w, each in problems.items()}
+    results: list[Argument] = []
+    for wgrad in wgrads:
+        results += *split[wgrad].results, np.int32(problems[wgrad].weight_rows)
+
+    addend = dgrad.addend or dgrad.preactivation
+    loaded = dgrad.dy, op.wgrad.x, addend or dgrad.dy, wgrads[1].x, wgrads[2].x, dgrad.weights
+    shortcut_channel = np.int32(0 if op.shortcut_wgrad else BLOCK)
+    sizes = shortcut_channel, np.uint32(dgrad.addend_stride if addend else 0), divisor(1)
+    arguments = *map(_matrix_map, loaded), geometry.shape(), dgrad.dx, *results, *sizes
+    stage_bytes, others = 8 * BLOCK_BYTES, 4 * BLOCK_BYTES + ROW_BYTES + BARRIER_BYTES
+    stages = (target.shared_bytes - others) // stage_bytes
+    defines = geometry.defines() | TILE.defines(target) | corner_defines(geometry)
+    defines |= split[op.wgrad].defines | function_defines(dgrad.activation.function, None)
+    own = {"STAGES": stages, "AT_PREACTIVATION": dgrad.preactivation is not None}
+    launch = Launch(
+        "conv/sm90/gradients_back_to_back.cu",
+        "gradients_back_to_back",
+        defines | own | {"HAS_BIAS": False, "EVEN_N": False},
+        (tiles, splits),
+        (TILE.threads,),
+        arguments,
+        others + stages * stage_bytes,
+        sum(map(multiply_flops, op.unfused())),
+    )
+    return [launch, *(reduction for each in split.values() for reduction in each.launches)]
+
+
+def _in_turn(op: BackToBack, target: GpuTarget) -> list[Call]:
+    return [call for part in op.unfused() for call in calls(part, target)]
+
+
+def _matrix_map(tensor: Tensor) -> TiledMap:
+    """Blocks of a map with a row for each pixel, or of weights with a row for each input."""
+    *rows, columns = stored_shape(tensor)
+    return TiledMap(tensor, (1, math.prod(rows), columns), (1, BLOCK, BLOCK))
