@@ -62,8 +62,7 @@ def _weights(model: Model, file: Path, options: ExportOptions) -> tuple[bytes, s
 
 def _onnx(model: Model, file: Path, options: ExportOptions) -> tuple[bytes, str]:
     require_replaceable(file, ONNX_PRODUCER, "a model that cudacnn exported")
-    calibration = model.calibration
-    if options.unknown and not calibration.gaussians:
+    if options.unknown and not model.calibration.gaussians:
         cure = "`cudacnn train --resume RUN calibrate=true` adds that"
         raise InputError(f"{model.path} cannot flag unknown images; {cure}")
     if options.unknown and model.unknown_warning:
@@ -71,10 +70,9 @@ def _onnx(model: Model, file: Path, options: ExportOptions) -> tuple[bytes, str]
     answering = Answering(
         model.classes,
         options.decide.thresholds,
-        calibration.temperature,
+        model.calibration,
         model.multilabel,
-        calibration.gaussians if options.unknown else (),
-        model.head_input,
+        model.head_input if options.unknown else None,
         link_to(model.checkpoint, file),
     )
 

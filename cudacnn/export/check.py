@@ -52,7 +52,8 @@ def largest_difference(exported: ExportedModel, model: Model, stored: np.ndarray
     agrees = np.allclose(actual.novelty, expected.novelty, NOVELTY_TOLERANCE, NOVELTY_TOLERANCE)
     if actual.novelty.any() and not agrees:
         raise Failure("ONNX Runtime disagrees with the model about which images are unknown")
-    return float(np.abs(actual.totals.probabilities - expected.totals.probabilities).max())
+    probabilities = decision_for([model]).probabilities(expected.totals)
+    return float(np.abs(actual.totals.probabilities - probabilities).max())
 
 
 def compared_scores(

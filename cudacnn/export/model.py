@@ -24,7 +24,7 @@ from cudacnn.layers import DATA, Network
 from cudacnn.layers.graph import Graph
 from cudacnn.layers.parameters import Shape, Weights
 from cudacnn.pipeline.transforms import InputTransform
-from cudacnn.runs.calibration import Gaussian
+from cudacnn.runs.calibration import Calibration
 
 OPSET, IR_VERSION = 17, 8  # old enough for most runtimes
 FLOAT, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.BOOL
@@ -43,10 +43,9 @@ class Answering:
 
     classes: Sequence[str]
     thresholds: np.ndarray  # for each class, or NaN where it has none
-    temperature: float = 1.0
+    calibration: Calibration = field(default_factory=Calibration)
     multilabel: bool = False
-    gaussians: Sequence[Gaussian] = ()  # if it flags unknown images
-    head_input: str = DATA  # the layer that they describe
+    head_input: str | None = None  # the layer whose output is measured, if it flags unknown images
     metadata: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -99,15 +98,15 @@ def _outputs(
 
     graph.layer, each_class, thresholds = "answers", (len(answering.classes),), answering.thresholds
     logits = [head.logits for head in net.heads]
-    result = outputs.probabilities(logits, answering.temperature, answering.multilabel, graph)
+    result = outputs.probabilities(logits, answering.calibration, answering.multilabel, graph)
     result = output("probabilities", result, each_class)
     if answering.multilabel:
         output("labels", graph.node("GreaterOrEqual", result, thresholds), each_class, BOOL)
     elif not np.isnan(thresholds).all():
         flattened("label", outputs.label(result, thresholds, graph), onnx.TensorProto.INT64)
-    if answering.gaussians:
+    if answering.head_input:
         features = net.outputs[answering.head_input]
-        novelty = outputs.novelty(features, answering.gaussians, stored, graph)
+        novelty = outputs.novelty(features, answering.calibration.gaussians, stored, graph)
         flattened("novelty", novelty, FLOAT)
         flattened("unknown", graph.node("Greater", novelty, 1.0), BOOL)
     return described

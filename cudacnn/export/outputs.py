@@ -16,19 +16,39 @@ from cudacnn.inference.pixel_statistics import (
     band_weights,
     sampled_lines,
 )
+from cudacnn.inference.thresholds import LEAD, RAMP
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.geometry import channels_first
-from cudacnn.runs.calibration import Gaussian
+from cudacnn.runs.calibration import Calibration, Gaussian
 
 INPUT = "images"
 
 
 def probabilities(
-    logits: Sequence[Tensor], temperature: float, multilabel: bool, graph: OnnxGraph
+    logits: Sequence[Tensor], calibration: Calibration, multilabel: bool, graph: OnnxGraph
 ) -> str:
-    calibrated = (graph.scaled(graph.read(head), 1 / temperature) for head in logits)
-    heads = [graph.node("Sigmoid" if multilabel else "Softmax", each) for each in calibrated]
-    return graph.node("Mean", *heads) if len(heads) > 1 else heads[0]
+    heads = []
+    for head in logits:
+        scaled = graph.scaled(graph.read(head), 1 / calibration.temperature)
+        if np.any(calibration.bias):
+            scaled = graph.node("Add", scaled, calibration.bias)
+        heads.append(graph.node("Sigmoid" if multilabel else "Softmax", scaled))
+    mean = graph.node("Mean", *heads) if len(heads) > 1 else heads[0]
+    return _with_weighted_winner(mean, np.asarray(calibration.class_weights), graph)
+
+
+def _with_weighted_winner(probabilities: str, class_weights: np.ndarray, graph: OnnxGraph) -> str:
+    """As inference/thresholds.py computes it."""
+    if (class_weights == 1).all():
+        return probabilities
+    node = graph.node
+    plain, weighted = (
+        node("Div", each, node("ReduceMax", each, axes=[1]))
+        for each in (probabilities, node("Mul", probabilities, class_weights))
+    )
+    raised = node("Max", plain, node("Pow", weighted, float(RAMP)))
+    raised = node("Add", graph.scaled(raised, 1 - LEAD), graph.scaled(weighted, LEAD))
+    return node("Div", raised, node("ReduceL1", raised, axes=[1]))
 
 
 def label(probabilities: str, thresholds: np.ndarray, graph: OnnxGraph) -> str:

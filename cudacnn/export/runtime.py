@@ -53,6 +53,7 @@ class ExportedModel:
         self.classes = tuple(json.loads(metadata["classes"]))
         self.preprocessing = Preprocessing.model_validate_json(metadata["preprocessing"])
         self.thresholds = np.array(json.loads(metadata["thresholds"]), float)
+        self.class_weights = np.ones(len(self.classes))
         self._outputs = [output.name for output in session.get_outputs()]
         self.multilabel = "labels" in self._outputs
 

@@ -11,8 +11,8 @@ from cudacnn.data import Dataset, DataSplit
 from cudacnn.inference import novelty
 from cudacnn.inference.model import Model, Outputs
 from cudacnn.inference.pixel_statistics import pixel_statistics
-from cudacnn.inference.thresholds import best_f1_thresholds
-from cudacnn.inference.voting import VoteTotals
+from cudacnn.inference.scaling import fit_scaling, mean_probabilities, prior_shift
+from cudacnn.inference.thresholds import best_f1_thresholds, with_weighted_winner
 from cudacnn.runs.calibration import Calibration, Gaussian, HeldOutPredictions
 
 TRAINING_IMAGES = 1024  # for the class means
@@ -20,17 +20,20 @@ MOST_CLASS_MEANS = 128  # more classes share one, since each mean adds to every 
 MOST_HELD_OUT_IMAGES, MOST_HELD_OUT_VALUES = 20_000, 1 << 22  # a checkpoint keeps them
 CLEAR_NOVELTY = 1.5  # leaving out every image over 1 would narrow the limits
 MOST_FITTED_VALUES = 1 << 20
-TEMPERATURES = (1 / 128, 16)
-PRIOR_SCALE = 0.25  # of the log temperature's Laplace prior
+# A weighted class wins against one that is at most this many times as likely. With its whole
+# weight, most answers of a rare class would be wrong.
+MOST_CLASS_WEIGHT = 3
+SHIFT_LEARNED = 0.4  # by steps: a network memorises a rare class's few images, whatever they weigh
 
 
 def calibrate(
-    model: Model, dataset: Dataset, known: Mapping[str, Outputs] | None = None
+    model: Model, dataset: Dataset, weights: np.ndarray, known: Mapping[str, Outputs] | None = None
 ) -> dict[str, np.ndarray]:
     """Sets `model.calibration`, and returns the tensors to add to its checkpoint.
 
-    `known` spares the pass over a split, by giving the outputs for all of its images. Those under
-    `train` must come from frozen features, with logits that are out of fold.
+    `weights` says how much each training image counted. `known` spares the pass over a split, by
+    giving the outputs for all of its images. Those under `train` must come from the linear probe,
+    with logits that are out of fold.
     """
     known, classes = known or {}, len(model.classes)
     frozen = "train" in known
@@ -69,8 +72,8 @@ def calibrate(
     gaussians = fitted_on(kept := labelled[positions])
     if not kept.all():  # a student's unlabelled photos count too, except the strangers among them
         gaussians = fitted_on(kept | (novelty.Novelty(gaussians)(training) < CLEAR_NOVELTY))
-    expected = 1.0 if frozen else _expected_temperature(model.config)
-    calibration = _from_held_out(held_out, expected) if held_out else Calibration()
+    shift = prior_shift(dataset.train.labels, weights, classes)
+    calibration = _fit_probabilities(model.config, held_out, shift, frozen)
     tensors = replace(calibration, gaussians=gaussians).tensors()
     model.calibration = Calibration.from_tensors(tensors)  # rounded, as it is saved
     return tensors
@@ -93,52 +96,27 @@ def _expected_temperature(config: Config) -> float:
     return (0.7 if is_softened else 1) * math.exp(-3 * config.train.label_smoothing)
 
 
-def _from_held_out(parts: list[tuple[DataSplit, np.ndarray]], expected: float) -> Calibration:
-    """From the images of each part and their logits, and the temperature's prior value."""
+def _fit_probabilities(
+    config: Config, parts: list[tuple[DataSplit, np.ndarray]], shift: np.ndarray, is_probe: bool
+) -> Calibration:
+    """From any held-out images with their logits, and the training weights' `prior_shift`."""
+    multilabel = config.data.multilabel
+    expected, learned = (1.0, 1.0) if is_probe else (_expected_temperature(config), SHIFT_LEARNED)
+    class_weights = np.exp(shift).clip(1, MOST_CLASS_WEIGHT)
+    thresholds = 1 / (1 + class_weights)
+    if multilabel:  # labels do not compete, so their weights act through the thresholds alone
+        class_weights = np.ones(len(shift))
+    if not parts:
+        return Calibration(expected, -learned * shift, class_weights, thresholds)
+
     split = DataSplit.joined([split for split, _ in parts])
-    multilabel = split.labels.ndim == 2
     logits = np.concatenate([each.reshape(-1, *each.shape[-2:]) for _, each in parts], axis=1)
     fitted = split.spread(math.ceil(MOST_FITTED_VALUES / logits[:, 0].size))
-    temperature = expected * fit_temperature(logits[:, fitted] / expected, split.labels[fitted])
-    probabilities = _probabilities(logits / temperature, multilabel).astype(np.float32)
-    thresholds = best_f1_thresholds(probabilities, split.labels) if multilabel else 0.5
+    factor, bias = fit_scaling(logits[:, fitted] / expected, split.labels[fitted], shift, learned)
+    calibration = Calibration(expected * factor, bias, class_weights)
+    probabilities = mean_probabilities(calibration.scaled(logits), multilabel)
+    probabilities = with_weighted_winner(probabilities, class_weights).astype(np.float32)
+    if multilabel:
+        thresholds = best_f1_thresholds(probabilities, split.labels, thresholds)
     held_out = HeldOutPredictions(probabilities, split.labels, split.digests)
-    return Calibration(temperature, thresholds, held_out=held_out)
-
-
-def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
-    """The most probable temperature for heads x images x classes logits, by golden-section search.
-
-    A few dozen images misjudge it by more than most models are off. Under a Laplace prior it stays
-    at 1 unless they clearly disagree, and follows them closely when they do.
-
-    As in Platt scaling, n labels count as right with probability (n + 1) / (n + 2). Otherwise, a
-    few images without a mistake would leave the model certain.
-    """
-    multilabel, doubt, logits = labels.ndim == 2, 1 / (labels.size + 2), logits.astype(float)
-    classes = np.arange(logits.shape[2])
-
-    def right_and_wrong(logits: np.ndarray) -> list[np.ndarray]:  # 1 - right would round to 0
-        if multilabel:
-            return [_probabilities(np.where(to, logits, -logits), True) for to in (labels, ~labels)]
-        found, is_label = _probabilities(logits, False), labels[:, None] == classes
-        return [found[is_label], found.sum(1, where=~is_label)]
-
-    def loss(log_temperature: float) -> float:
-        right, wrong = np.log(np.add(right_and_wrong(logits / math.exp(log_temperature)), 1e-300))
-        return abs(log_temperature) / PRIOR_SCALE - ((1 - doubt) * right + doubt * wrong).sum()
-
-    ratio = (math.sqrt(5) - 1) / 2
-    # The search moves `far` in towards `near`, or swaps them, and reuses the loss at `inner`.
-    far, near = map(math.log, TEMPERATURES)
-    least = loss(inner := far + ratio * (near - far))
-    while abs(near - far) > 0.02:
-        if (value := loss(trial := near + ratio * (far - near))) < least:
-            near, inner, least = inner, trial, value
-        else:
-            far, near = near, trial
-    return math.exp(inner)
-
-
-def _probabilities(logits: np.ndarray, multilabel: bool) -> np.ndarray:
-    return VoteTotals.of(logits, np.ones(len(logits)), multilabel).probabilities
+    return replace(calibration, thresholds=thresholds, held_out=held_out)

@@ -12,7 +12,7 @@ from cudacnn.data.samples import SPLITS, TEST
 from cudacnn.errors import InputError
 from cudacnn.inference.metrics import Scores, image_chunks
 from cudacnn.inference.predictor import Answers, Predictor, Votes, class_orders, most_views
-from cudacnn.inference.thresholds import Decision, decision_for
+from cudacnn.inference.thresholds import Decision, decision_for, with_weighted_winner
 
 
 class EnsembleScores(NamedTuple):
@@ -75,7 +75,10 @@ class EnsembleEvaluation:
                 for model, split, order, vote in voters
             ]
             mean, labels = Answers.mean(answers), splits[0].labels[chunk]
-            probabilities = [own.totals.scores() for own in answers]
+            probabilities = [
+                with_weighted_winner(own.totals.scores(), model.class_weights[order])
+                for own, model, order in zip(answers, self.models, self._orders, strict=True)
+            ]
             probabilities.append(self._decide.probabilities(mean.totals, mode))
             scores.append([Scores.of(p, labels, self._decide(p)) for p in probabilities])
             unknown.append(mean.unknown)

@@ -11,6 +11,7 @@ from cudacnn.kernels.ops import Program
 from cudacnn.layers.plan import CachedFeatures, InferencePlan, State, Trunk
 from cudacnn.pipeline.image_store import ImageStore
 from cudacnn.pipeline.transforms import InputTransform
+from cudacnn.runs.calibration import Calibration
 
 Reads = list[list[Callable[[], np.ndarray]]]  # of one batch: passes x output tensors
 # Takes a batch's rows, and the last kept layer's output for their plain view.
@@ -26,7 +27,7 @@ class Evaluator:
     """Before use, load its `programs` on a back end and pass the results to `bind`.
 
     `keep` names layers whose outputs are wanted as well as the logits. With `cached`, the
-    store holds that trunk's features in place of images. Votes divide the logits by `temperature`.
+    store holds that trunk's features in place of images. Votes scale the logits by `calibration`.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Evaluator:
         multilabel: bool = False,
     ) -> None:
         self.store, self.classes = store, state.network.classes
-        self.multilabel, self.temperature = multilabel, 1.0
+        self.multilabel, self.calibration = multilabel, Calibration()
         source = (
             CachedFeatures(cached, store.tensor)
             if cached
@@ -156,7 +157,7 @@ class Evaluator:
         heads = len(self.plan.logits)
         weights = _joined([voting.weights] * heads)
         logits = _joined(outputs[:heads]).reshape(len(weights), -1, self.classes)
-        return VoteTotals.of(logits / self.temperature, weights, self.multilabel)
+        return VoteTotals.of(self.calibration.scaled(logits), weights, self.multilabel)
 
 
 def _collect(reads: Reads, views: int) -> list[np.ndarray]:

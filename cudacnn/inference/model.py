@@ -113,6 +113,10 @@ class Model:
         return np.broadcast_to(own, len(self.classes))
 
     @property
+    def class_weights(self) -> np.ndarray:
+        return np.broadcast_to(self.calibration.class_weights, len(self.classes))
+
+    @property
     def calibration(self) -> Calibration:
         return self._calibration
 
@@ -185,7 +189,7 @@ class Model:
         on_head_input: OnKept | None = None,
     ) -> VoteTotals:
         def fields(evaluator: Evaluator) -> list[np.ndarray]:
-            evaluator.temperature, voting = self.calibration.temperature, self.voting(vote)
+            evaluator.calibration, voting = self.calibration, self.voting(vote)
             with progress_bar(len(rows), "scoring", hidden=quiet) as bar:
                 return [evaluator.vote_totals(rows, voting, bar.update, on_head_input).fields]
 
@@ -197,7 +201,7 @@ class Model:
 
     def scores(self, split: DataSplit) -> Scores:
         def of_chunk(chunk: np.ndarray) -> Scores:
-            probabilities = self.vote_totals(split.images, split.rows[chunk]).scores()
+            probabilities = decide.probabilities(self.vote_totals(split.images, split.rows[chunk]))
             return Scores.of(probabilities, split.labels[chunk], decide(probabilities))
 
         decide = decision_for([self])

@@ -63,6 +63,10 @@ class Predictor(Protocol):
         """Its own threshold for each class, or NaN where it has none."""
 
     @property
+    def class_weights(self) -> np.ndarray:
+        """Those of its calibration, unless its probabilities allow for them already."""
+
+    @property
     def provenance(self) -> "Provenance":
         """Where its data is, and which images it has seen."""
 

@@ -1,4 +1,4 @@
-"""Turns probabilities into labels, by thresholds that are chosen on held-out images."""
+"""Turns probabilities into labels, by class weights and by thresholds from held-out images."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,8 @@ from cudacnn.system.console import counted
 Metric = Literal["recall", "precision"]
 Targets = Mapping[object, float] | Sequence[str] | str | None  # by class, or as CLASS=FIGURE
 
-LEAST_POSITIVES = 3  # a label with fewer held-out images keeps the threshold of one half
+LEAST_POSITIVES = 3  # a label with fewer held-out images keeps its default threshold
+RAMP, LEAD = 16, 0.05  # see `with_weighted_winner`
 
 
 class Threshold(NamedTuple):
@@ -41,6 +42,21 @@ def images_needed(target: float) -> float:
     return math.ceil(math.log(0.05) / math.log(target)) if target < 1 else math.inf
 
 
+def with_weighted_winner(probabilities: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
+    """Makes the class with the highest probability times weight the likeliest, just.
+
+    Other probabilities hardly change, so they stay honest. A class that nearly wins rises steeply,
+    since a jump would let rounding change a probability by a lot. LEAD breaks the tie at the top.
+    """
+    if (class_weights == 1).all():
+        return probabilities
+    plain, weighted = (
+        each / each.max(1, keepdims=True) for each in (probabilities, probabilities * class_weights)
+    )
+    raised = (1 - LEAD) * np.maximum(plain, weighted**RAMP) + LEAD * weighted
+    return raised / raised.sum(1, keepdims=True)
+
+
 @dataclass(frozen=True)
 class Decision:
     """A rule from probabilities to labels."""
@@ -48,6 +64,7 @@ class Decision:
     thresholds: np.ndarray  # for each class, or NaN where it has none
     multilabel: bool
     chosen: dict[str, Threshold]  # those that were asked for, by class
+    class_weights: np.ndarray
 
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
         """Each image's class or, in a multi-label model, whether it has each label.
@@ -62,10 +79,14 @@ class Decision:
         ranks = reached.astype(int) - (probabilities < self.thresholds)
         return np.where(ranks == ranks.max(1, keepdims=True), probabilities, -1).argmax(1)
 
-    def probabilities(self, totals: VoteTotals, mode: VoteMode) -> np.ndarray:
-        """Thresholds were chosen on probabilities, so they cannot apply to a count of votes."""
+    def probabilities(self, totals: VoteTotals, mode: VoteMode = "soft") -> np.ndarray:
+        """Those that the user sees. Class weights act after a vote, which would wash them out.
+
+        Thresholds were chosen on probabilities, so they cannot apply to a count of votes.
+        """
         has_thresholds = mode == "hard" and not np.isnan(self.thresholds).all()
-        return totals.scores("soft" if has_thresholds else mode)
+        scores = totals.scores("soft" if has_thresholds else mode)
+        return with_weighted_winner(scores, self.class_weights)
 
     @property
     def notes(self) -> Iterator[str]:
@@ -89,7 +110,9 @@ def decision_for(
     models: Sequence[Predictor], recall: Targets = None, precision: Targets = None
 ) -> Decision:
     classes, multilabel, orders = models[0].classes, models[0].multilabel, class_orders(models)
-    own = np.array([m.thresholds[order] for m, order in zip(models, orders, strict=True)], float)
+    pairs = list(zip(models, orders, strict=True))
+    own = np.array([model.thresholds[order] for model, order in pairs], float)
+    class_weights = np.mean([model.class_weights[order] for model, order in pairs], 0)
     with np.errstate(invalid="ignore"):  # a class may have no threshold in any model
         thresholds = np.nansum(own, 0) / np.isfinite(own).sum(0)
     chosen: dict[str, Threshold] = {}
@@ -100,7 +123,7 @@ def decision_for(
                 raise InputError(f"`{name}` has one threshold, so give it one recall or precision")
             chosen[name] = _choose(name, _held_out_curve(models, name), metric, target)
             thresholds[classes.index(name)] = chosen[name].probability
-    return Decision(thresholds, multilabel, chosen)
+    return Decision(thresholds, multilabel, chosen, class_weights)
 
 
 def _parsed(metric: str, targets: Targets, classes: Sequence[str]) -> Iterator[tuple[str, float]]:
@@ -170,12 +193,14 @@ def _threshold_at(curve: Curve, at: int) -> float:
     return min(odds / (1 + odds), float(pair[0]))
 
 
-def best_f1_thresholds(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each label. One half is kept unless another threshold gives a better F1."""
-    thresholds = np.full(labels.shape[1], 0.5)
+def best_f1_thresholds(
+    probabilities: np.ndarray, labels: np.ndarray, defaults: np.ndarray
+) -> np.ndarray:
+    """For each label. Its default is kept unless another threshold gives a better F1."""
+    thresholds = defaults.copy()
     for index in np.flatnonzero(labels.sum(0) >= LEAST_POSITIVES):
         curve = Curve.of(probabilities[:, index], labels[:, index])
         f1 = 2 * curve.hits / (curve.taken + curve.hits[-1])
-        if f1.max() > [0, *f1[curve.probabilities >= 0.5]][-1]:
+        if f1.max() > [0, *f1[curve.probabilities >= defaults[index]]][-1]:
             thresholds[index] = _threshold_at(curve, int(f1.argmax()))
     return thresholds

@@ -1,4 +1,4 @@
-"""What a model learns after its weights: a temperature, thresholds, and what its images are like.
+"""What a model learns after its weights: how to scale and decide, and what its images are like.
 
 Checkpoints hold it as tensors whose names start with `calibration:`.
 """
@@ -11,6 +11,7 @@ import numpy as np
 
 PREFIX = "calibration:"
 DESCRIPTORS = ("direction", "features", "pixels", "layout")  # see inference/novelty.py
+BY_CLASS = ("bias", "class_weights", "thresholds")
 
 
 class Gaussian(NamedTuple):
@@ -36,10 +37,15 @@ class HeldOutPredictions(NamedTuple):
 class Calibration:
     """The defaults leave a network's answers as they are."""
 
-    temperature: float = 1.0  # divides the logits
+    temperature: float = 1.0
+    bias: np.ndarray | float = 0.0  # for each class; it undoes the weights of training
+    class_weights: np.ndarray | float = 1.0  # the label has the highest probability times weight
     thresholds: np.ndarray | float = 0.5  # in a multi-label model, the probability that each needs
     gaussians: tuple[Gaussian, ...] = ()  # one for each of DESCRIPTORS
     held_out: HeldOutPredictions | None = None
+
+    def scaled(self, logits: np.ndarray) -> np.ndarray:
+        return logits / self.temperature + self.bias
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, np.ndarray]) -> "Calibration":
@@ -51,16 +57,14 @@ class Calibration:
         held_out = group("held_out", HeldOutPredictions._fields)
         return Calibration(
             tensors[f"{PREFIX}temperature"].item(),
-            tensors[f"{PREFIX}thresholds"],
-            tuple(Gaussian(*group(name, Gaussian._fields)) for name in DESCRIPTORS),
-            HeldOutPredictions(*held_out) if held_out else None,
+            **{name: tensors[key] for name in BY_CLASS if (key := PREFIX + name) in tensors},
+            gaussians=tuple(Gaussian(*group(name, Gaussian._fields)) for name in DESCRIPTORS),
+            held_out=HeldOutPredictions(*held_out) if held_out else None,
         )
 
     def tensors(self) -> dict[str, np.ndarray]:
-        tensors = {
-            "temperature": np.array([self.temperature], np.float32),
-            "thresholds": np.array(self.thresholds, np.float32, ndmin=1),
-        }
+        numbers = "temperature", *BY_CLASS
+        tensors = {name: np.array(getattr(self, name), np.float32, ndmin=1) for name in numbers}
         groups = [*zip(DESCRIPTORS, self.gaussians, strict=True), ("held_out", self.held_out)]
         for name, group in groups:
             if group:

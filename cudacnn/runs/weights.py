@@ -20,12 +20,14 @@ def encode_weights(checkpoint: Checkpoint, names: Iterable[str], file: Path) -> 
     for name in [name for name in arrays if name.endswith(".running_mean")]:
         # PyTorch's BatchNorm has this counter in its state, though a momentum leaves it unused.
         arrays[name.removesuffix("running_mean") + "num_batches_tracked"] = np.zeros((), np.int64)
+    calibration = Calibration.from_tensors(checkpoint.arrays)
     metadata = {
         "format": "pt",  # Hugging Face's loaders require it
         "producer": "cudacnn",
         "classes": json.dumps(checkpoint.record.classes),
         "preprocessing": checkpoint.record.preprocessing.model_dump_json(),
-        "temperature": json.dumps(Calibration.from_tensors(checkpoint.arrays).temperature),
+        "temperature": json.dumps(calibration.temperature),
+        "bias": json.dumps(np.resize(calibration.bias, len(checkpoint.record.classes)).tolist()),
     }
     return safetensors.numpy.save(arrays, metadata | link_to(checkpoint, file))
 

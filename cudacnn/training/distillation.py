@@ -9,6 +9,7 @@ from cudacnn.data import Dataset, DataSplit
 from cudacnn.errors import InputError
 from cudacnn.inference.chunks import prepared_chunks
 from cudacnn.inference.model import Model
+from cudacnn.inference.thresholds import decision_for
 from cudacnn.kernels.backend import Backend
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
 from cudacnn.runs.folders import find_model
@@ -42,13 +43,14 @@ def teacher_answers(
         problem = f"the images times the classes are past the limit of {MAX_ANSWERS:,}"
         raise config.error("train.teacher", problem)
 
-    parts = []
+    parts, decide = [], decision_for([model])
     for split in splits:
         # A photo is read again from its file, since the teacher may want another size.
         pieces = np.split(split.rows, range(PIECE, len(split), PIECE))
         for images in [split.paths] if split.paths else (list(split.read(p)) for p in pieces):
             for [pixels] in (chunk.pixels for chunk in prepared_chunks([model], images, None)):
-                parts.append(model.vote_totals(pixels, np.arange(len(pixels)), quiet=True).scores())
+                totals = model.vote_totals(pixels, np.arange(len(pixels)), quiet=True)
+                parts.append(decide.probabilities(totals))
     columns = [model.classes.index(name) for name in dataset.classes]
     return np.concatenate(parts)[:, columns].astype(np.float32)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudacnn.data.classes import class_counts
-from cudacnn.inference.calibrating import fit_temperature
+from cudacnn.inference.scaling import fit_temperature, prior_shift
 
 # As shares of the features' total variance. Of equally good ones, the first is taken.
 PENALTIES = (0.01, 0.03, 0.003, 0.1, 0.001, 0.3, 3e-4, 1.0, 1e-4, 1e-5)
@@ -78,7 +78,8 @@ def fit_probe(
     best = max(range(len(PENALTIES)), key=lambda index: separations[index].sensitivity)
     scale, offset = separations[best].as_logits(class_counts(labels, classes), multilabel)
     logits = outputs[best] * scale + offset
-    temperature = fit_temperature(logits[None, scored], labels[scored])
+    shift = prior_shift(labels, weights, classes)
+    temperature = fit_temperature(logits[None, scored], labels[scored], -shift)
     weight, bias = ridge.solve(PENALTIES[best])
     scale, offset = scale / temperature, offset / temperature
     return LinearProbe((weight * scale).T, bias * scale + offset, logits / temperature, scored)

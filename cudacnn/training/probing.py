@@ -22,9 +22,9 @@ from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.runs.checkpoint import Choices
 from cudacnn.runs.history import Row
 from cudacnn.training.diagnosis import diverged
+from cudacnn.training.finishing import effective_weights
 from cudacnn.training.linear_probe import LinearProbe, fit_probe
 from cudacnn.training.preparation import Run
-from cudacnn.training.step.batches import sample_weights
 from cudacnn.training.step.features import FeatureCache, FeatureRows, describe_pass, room_on_disk
 from cudacnn.training.step.loaded import Arrays
 from cudacnn.training.step.lr_schedule import LrSchedule
@@ -86,7 +86,7 @@ def _probe(run: Run, state: State, transform: InputTransform, trunk: Trunk, give
     features, cache = _features(run, state, transform, trunk, given)
     training, validation = np.split(features, [len(labels)])
     fitted = run.world.broadcast(
-        fit_probe(training, labels, len(dataset.classes), _weights(run), _folds(run))
+        fit_probe(training, labels, len(dataset.classes), effective_weights(run), _folds(run))
     )
     head, seconds = _head_arrays(network, fitted), time.perf_counter() - started
     for name, array in head.items() if cache.computed else ():
@@ -201,14 +201,6 @@ def _early_trunk(run: Run, network: Network, trunk: Trunk, rows: FeatureRows) ->
     if not early or not early.layers < trunk.layers:
         return None
     return early if 4 * early.width * rows.count <= room_on_disk() else None
-
-
-def _weights(run: Run) -> np.ndarray:
-    """Balanced sampling has the same effect as balanced class weights."""
-    config = run.config
-    if config.train.sampling == "balanced" and config.train.class_weights == "none":
-        config = with_choices(config, {"class_weights": "balanced"})
-    return sample_weights(config, run.dataset)
 
 
 def _folds(run: Run) -> np.ndarray:

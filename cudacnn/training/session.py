@@ -14,7 +14,12 @@ from cudacnn.system.console import counted
 from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, overview
 from cudacnn.training.checkpoint_writer import CheckpointWriter, Download, NotFinite, Snapshot
-from cudacnn.training.finishing import calibration_of, finish, import_report_early
+from cudacnn.training.finishing import (
+    calibration_of,
+    effective_weights,
+    finish,
+    import_report_early,
+)
 from cudacnn.training.preparation import Run
 from cudacnn.training.probing import Probe, probe_features, with_choices
 from cudacnn.training.run_bar import RunBar
@@ -62,7 +67,7 @@ def _keep_probe(run: Run, config: Config, probe: Probe, progress: Progress) -> P
     arrays = probe.arrays | run.dataset.record
     if config.calibrate:
         model = Model(Checkpoint(Path(folders.LAST), record, arrays, run.config), run.backend)
-        arrays = arrays | calibrate(model, run.dataset, probe.outputs)
+        arrays = arrays | calibrate(model, run.dataset, effective_weights(run), probe.outputs)
 
     def save_and_finish() -> None:
         writer.save(Snapshot(record, arrays), BOTH if run.dataset.validation else BOTH[1:])

@@ -95,10 +95,11 @@ def test_every_runtime_agrees(name, sites, tmp_path):
 
 
 @pytest.mark.parametrize("multilabel", [False, True])
-def test_thresholds_and_unknown_agree_too(sites, tmp_path, multilabel):
+def test_class_weights_thresholds_and_unknown_agree_too(sites, tmp_path, multilabel):
     images, classes = tiny.stripes(90, 0)
     labels = np.eye(3, dtype=bool)[classes] if multilabel else classes
-    config = tiny.write_config(tmp_path, data={"multilabel": multilabel})
+    weighted = {"class_weights": {"1": 4}}
+    config = tiny.write_config(tmp_path, data={"multilabel": multilabel}, train=weighted)
     run = cudacnn.train(config, images=images, labels=labels, output=tmp_path / "run")
     cudacnn.load(run).export(tmp_path / "m.onnx", recall={"0": 0.9}, unknown=True)
     tinted = images[classes == 2][0] * [1, 0.2, 0.6]  # a stranger, by its colour

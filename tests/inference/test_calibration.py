@@ -11,10 +11,10 @@ from PIL import Image
 import cudacnn
 from cudacnn.api.classifier import Classifier
 from cudacnn.inference import novelty
-from cudacnn.inference.calibrating import fit_temperature
 from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Model
 from cudacnn.inference.pixel_statistics import pixel_statistics
+from cudacnn.inference.scaling import fit_temperature
 from cudacnn.inference.voting import VoteTotals
 from cudacnn.runs.calibration import PREFIX
 from tests import tiny

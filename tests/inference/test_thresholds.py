@@ -113,7 +113,7 @@ def test_the_test_split_never_chooses_one(tmp_path):
 
 
 def test_a_class_that_reaches_its_threshold_wins_and_one_that_misses_loses():
-    decide = Decision(np.array([0.2, 0.7, np.nan]), False, {})
+    decide = Decision(np.array([0.2, 0.7, np.nan]), False, {}, np.ones(3))
     probabilities = np.array([[0.25, 0.05, 0.7], [0.1, 0.6, 0.3], [0.25, 0.75, 0]])
     assert decide(probabilities).tolist() == [0, 2, 1]
 
@@ -121,5 +121,5 @@ def test_a_class_that_reaches_its_threshold_wins_and_one_that_misses_loses():
 def test_a_labels_threshold_moves_only_for_a_better_f1():
     probabilities = np.array([[0.4, 0.3, 0.2, 0.05], [0.9, 0.8, 0.7, 0.1], [0.4, 0.1, 0.1, 0.1]]).T
     labels = np.array([[1, 1, 1, 0], [1, 1, 1, 0], [1, 0, 0, 0]], bool).T
-    moved, *kept = best_f1_thresholds(probabilities, labels)
+    moved, *kept = best_f1_thresholds(probabilities, labels, np.full(3, 0.5))
     assert 0.05 < moved < 0.2 and kept == [0.5, 0.5]
