@@ -9,7 +9,8 @@ Speed is PyTorch's fastest time over ours. Our step also gathers and normalises 
 import argparse
 import gc
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from benchmarks import torch_steps
 from benchmarks.our_steps import loaded_engine

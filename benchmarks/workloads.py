@@ -1,8 +1,9 @@
 """The networks that speed is judged on, as cudacnn trains them and as PyTorch does."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from cudacnn.config import Config, parse_config
 from cudacnn.data import Dataset
@@ -12,8 +13,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(Struct, frozen=True):
     recipe: str
     batch: int
     side: int

@@ -6,8 +6,9 @@ It imports nothing slow, since a command needs it to start a GPU before all else
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
+
+from msgspec import Struct
 
 if TYPE_CHECKING:
     import numpy as np
@@ -42,8 +43,7 @@ class Communicator(Protocol):
     def sum_in_place(self, array: np.ndarray) -> None: ...
 
 
-@dataclass(frozen=True)
-class Timing:
+class Timing(Struct, frozen=True):
     """The time of one kernel, or on the CPU of one operation."""
 
     kernel: str
@@ -53,8 +53,7 @@ class Timing:
     bytes_moved: int
 
 
-@dataclass(frozen=True)
-class Ceilings:
+class Ceilings(Struct, frozen=True):
     """The peak rates of a roofline model."""
 
     bytes_per_second: float

@@ -6,9 +6,9 @@ Both back ends use it. A step is whatever they run in order: an operation, or a 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.tensor import Tensor
 
@@ -16,8 +16,7 @@ ALIGNMENT = 256  # bytes
 FOREVER = 2**62  # past every step and every offset
 
 
-@dataclass(frozen=True)
-class BufferPlan:
+class BufferPlan(Struct, frozen=True):
     users: dict[Tensor, list[int]]  # the steps that touch each scratch tensor, by first use
     offsets: dict[Tensor, int]
     sizes: dict[Tensor, int]  # in bytes, rounded up to the alignment

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,7 +15,7 @@ class Real(enum.Enum):
     FULL = enum.auto()  # master weights, their gradients, statistics, logits: fp32
 
 
-@dataclass(eq=False)
+@dataclass(eq=False)  # a Struct could not be deep-copied, since it and its arena form a cycle
 class Tensor:
     """Feature maps are N x D x H x W x C; one vector per sample is N x 1 x 1 x 1 x C.
 
@@ -42,6 +42,9 @@ class Tensor:
 
     def like(self, name: str, dtype: Real | np.dtype | None = None) -> "Tensor":
         return Tensor(name, self.shape, self.dtype if dtype is None else dtype, self.padded)
+
+    def with_shape(self, shape: tuple[int, ...]) -> "Tensor":
+        return replace(self, shape=shape)
 
 
 class Arena:

@@ -7,10 +7,10 @@ nodes are all derived from the primitives.
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal, get_args
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from cudacnn.kernels import ops

@@ -1,10 +1,10 @@
 """Convolutions, whose filters are shared, sparsely connected, or one for each position."""
 
 import math
-from dataclasses import replace
 from typing import ClassVar, Literal, Self
 
 import numpy as np
+from msgspec.structs import replace
 from pydantic import model_validator
 
 from cudacnn.kernels import ops

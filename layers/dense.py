@@ -1,9 +1,9 @@
 """Fully connected layers: hidden ones, and classifier heads."""
 
-from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
+from msgspec.structs import replace
 from pydantic import Field, model_validator
 
 from cudacnn.kernels.tensor import Real, Tensor

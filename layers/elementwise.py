@@ -1,7 +1,6 @@
 """Layers that act on each element alone: activation functions, a learned scale, and dropout."""
 
-from dataclasses import replace
-
+from msgspec.structs import replace
 from pydantic import Field
 
 from cudacnn.kernels.tensor import Tensor

@@ -1,8 +1,9 @@
 """The record of one pass through a network: its primitives, parameters and losses."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.tensor import Tensor
@@ -10,15 +11,13 @@ from cudacnn.layers.parameters import Parameter, Shape, Weights
 from cudacnn.layers.primitives import Primitive
 
 
-@dataclass(frozen=True)
-class Head:
+class Head(Struct, frozen=True):
     logits: Tensor
     loss: Literal["cross_entropy", "mse"]
     weight: float
 
 
-@dataclass(frozen=True)
-class Penalty:
+class Penalty(Struct, frozen=True):
     x: Tensor
     target: float
     weight: float

@@ -5,39 +5,34 @@ Applying the steps to an array of element indices gives the table for a single `
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.tensor import Tensor
 
 LARGEST_TABLE = 1 << 26
 
 
-@dataclass(frozen=True)
-class Reshape:
+class Reshape(Struct, frozen=True):
     shape: tuple[int, ...]  # four lengths, one of which may be -1
 
 
-@dataclass(frozen=True)
-class Transpose:
+class Transpose(Struct, frozen=True):
     axes: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Pad:
+class Pad(Struct, frozen=True):
     margins: tuple[int, ...]  # zeros on both sides of each axis
 
 
-@dataclass(frozen=True)
-class Slice:
+class Slice(Struct, frozen=True):
     axis: int
     start: int
     stop: int
 
 
-@dataclass(frozen=True)
-class Concat:
+class Concat(Struct, frozen=True):
     """Joins the sources. Steps before it apply to each of them."""
 
     axis: int

@@ -1,10 +1,10 @@
 """A network's parameters, and the tensors that hold them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.backend import HALF_PRECISIONS, Precision
 from cudacnn.kernels.tensor import Arena, Real, Tensor
@@ -17,8 +17,7 @@ Shape = tuple[int, ...]
 Initializer = Callable[[np.random.Generator, Shape, Callable[[], np.ndarray]], np.ndarray]
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(Struct, frozen=True):
     """`shape` is PyTorch's, which checkpoints use. `factors` converts it to the kernels' layout."""
 
     name: str

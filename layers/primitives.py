@@ -8,10 +8,11 @@ A map is an N x D x H x W x C tensor. N is 1 for a map that is computed from par
 
 import math
 import operator
-from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.ops.attention import HEAD_MULTIPLE, LARGEST_HEAD
@@ -21,10 +22,7 @@ from cudacnn.layers.moves import Move
 from cudacnn.layers.parameters import Shape
 
 
-@dataclass(eq=False)
-class Primitive:
-    y: Tensor = field(init=False, repr=False)
-
+class Primitive(Struct, eq=False, dict=True):
     def __post_init__(self) -> None:
         self.y = self.output()
 
@@ -34,12 +32,10 @@ class Primitive:
 
     @cached_property
     def inputs(self) -> list[Tensor]:
-        values = [getattr(self, name) for name in self.__dataclass_fields__ if name != "y"]
-        items = [item for v in values for item in (v if isinstance(v, tuple) else (v,))]
+        items = [item for v in astuple(self) for item in (v if isinstance(v, tuple) else (v,))]
         return [item for item in items if isinstance(item, Tensor)]
 
 
-@dataclass(eq=False)
 class Unary(Primitive):
     """The base of primitives whose output has the shape of their map `x`."""
 
@@ -49,17 +45,14 @@ class Unary(Primitive):
         return Tensor("", map_shape(self.x), self.x.dtype)
 
 
-@dataclass(eq=False)
 class Apply(Unary):
     function: ops.Function
 
 
-@dataclass(eq=False)
 class Dropout(Unary):
     dropout: ops.Dropout
 
 
-@dataclass(eq=False)
 class Broadcasting(Unary):
     """The base of primitives whose `other` input is repeated along its axes of length 1."""
 
@@ -83,7 +76,6 @@ class Multiply(Broadcasting):
     """y = x * other"""
 
 
-@dataclass(eq=False)
 class Merge(Unary):
     """A weighted sum, the maximum or the minimum of maps of one shape, as in `ops.Merge`."""
 
@@ -99,7 +91,6 @@ class Merge(Unary):
         return super().output()
 
 
-@dataclass(eq=False)
 class Broadcast(Primitive):
     """Repeats x along its axes of length 1."""
 
@@ -112,7 +103,6 @@ class Broadcast(Primitive):
         return Tensor("", self.shape, self.dtype)
 
 
-@dataclass(eq=False)
 class Sum(Primitive):
     """y = scale * the sum of x over `axes`, which keep a length of 1. The batch is not summed."""
 
@@ -127,7 +117,6 @@ class Sum(Primitive):
         return Tensor("", shape, self.x.dtype)
 
 
-@dataclass(eq=False)
 class AsMap(Primitive):
     """Gives a parameter, which is stored as positions x channels, the shape of a map."""
 
@@ -140,7 +129,6 @@ class AsMap(Primitive):
         return Tensor("", (1, *self.grid, self.x.channels), self.x.dtype)
 
 
-@dataclass(eq=False)
 class Gather(Primitive):
     """Picks elements of each sample by a table, as `ops.Gather` does. The table may repeat them.
 
@@ -148,7 +136,7 @@ class Gather(Primitive):
     """
 
     sources: tuple[Tensor, ...]
-    table: np.ndarray = field(repr=False)
+    table: np.ndarray
     moves: tuple[Move, ...] | None = None
 
     def output(self) -> Tensor:
@@ -166,8 +154,7 @@ class Gather(Primitive):
         )
 
 
-@dataclass(eq=False)
-class Pool(Primitive):
+class Pool(Primitive, dict=True):
     x: Tensor
     pooling: ops.Pooling
     grid: Shape
@@ -185,7 +172,6 @@ class Pool(Primitive):
         return self.y.like(f"{self.y.name}:argmax", index) if selects else None
 
 
-@dataclass(eq=False)
 class Convolve(Primitive):
     """Weights and bias are laid out as kernels/ops/convolution.py says."""
 
@@ -255,7 +241,6 @@ class FftConvolve(Convolve):
         return of_x, of_filters
 
 
-@dataclass(eq=False)
 class MixFilters(Primitive):
     """Masks or weighs each connection from an input to an output, as in `ops.MixWeights`."""
 
@@ -269,7 +254,6 @@ class MixFilters(Primitive):
         return self.weights.like("", Real.WORKING)
 
 
-@dataclass(eq=False)
 class Normalize(Unary):
     """The base of primitives that standardise x, then scale by gamma and shift by beta."""
 
@@ -284,8 +268,7 @@ class Normalize(Unary):
         return super().output()
 
 
-@dataclass(eq=False)
-class BatchNorm(Normalize):
+class BatchNorm(Normalize, dict=True):
     """With a `momentum`, it uses the batch's statistics and updates the running ones."""
 
     running_mean: Tensor
@@ -306,13 +289,11 @@ class LayerNorm(Normalize):
     """Standardises the channels of each pixel."""
 
 
-@dataclass(eq=False)
 class ResponseNorm(Unary):
     response: ops.Response
 
 
-@dataclass(eq=False)
-class Attention(Primitive):
+class Attention(Primitive, dict=True):
     """Multi-head self-attention among the positions of each image, as in `ops.Attention`."""
 
     qkv: Tensor

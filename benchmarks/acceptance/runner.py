@@ -8,9 +8,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct, field
 
 ROOT = Path(__file__).resolve().parents[2]
 SKIPPED = 77  # the exit status of a check that lacks an optional tool
@@ -21,8 +22,7 @@ Status = Literal["passed", "failed", "timed out", "skipped", "not run"]
 Figures = dict[str, object]
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(Struct, frozen=True):
     """`function` is MODULE.NAME within `checks`. `needs` names earlier checks that must pass."""
 
     name: str
@@ -32,8 +32,7 @@ class Check:
     needs: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(Struct, frozen=True):
     name: str
     status: Status
     seconds: float = 0.0

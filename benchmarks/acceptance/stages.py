@@ -1,8 +1,9 @@
 """The checks of each stage, in order of worth. The checks of one group run side by side."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from benchmarks.acceptance.runner import Check
 
@@ -21,8 +22,7 @@ TRAIN = "train"
 Groups = list[list[Check]]
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(Struct, frozen=True):
     tiers: list[str]  # that the GPU has
     config: str
     data: Path | None

@@ -17,7 +17,9 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+
+from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from benchmarks.counts.cards import CARDS, idle_backend
 from benchmarks.counts.compiled import inspect
@@ -36,8 +38,7 @@ from cudacnn.system.console import quantity, table
 from cudacnn.training.step.engine import Engine
 
 
-@dataclass
-class Row:
+class Row(Struct):
     """One launch, or the sum of several. Times are in microseconds."""
 
     kernel: str
@@ -57,8 +58,7 @@ class Row:
         return cls(kernel, f"x {len(rows)}", moved, flops, floors, *times)
 
 
-@dataclass
-class Counts:
+class Counts(Struct):
     subject: str
     target: str
     launches: list[Row]
@@ -198,7 +198,11 @@ def main(words: list[str] | None = None) -> None:
         print(as_summary(list(subjects)))
         return
     for counts in subjects:
-        text = json.dumps(asdict(counts)) if arguments.json else as_text(counts, arguments.launches)
+        text = (
+            json.dumps(counts, default=asdict)
+            if arguments.json
+            else as_text(counts, arguments.launches)
+        )
         print(text, flush=True)
 
 

@@ -6,8 +6,9 @@ import re
 import subprocess
 import time
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from cudacnn.kernels.cache import cache_root
 from cudacnn.kernels.cuda.runtime import compiler
@@ -43,8 +44,7 @@ def issue_cycles(instructions: Instructions) -> int:
     return max(instructions.total(), 2 * among(HALF_RATE), 8 * among(EIGHTH_RATE))
 
 
-@dataclass(frozen=True)
-class Sass:
+class Sass(Struct, frozen=True):
     instructions: Instructions
     loops: list[Instructions]
 
@@ -75,8 +75,7 @@ class Sass:
         return max(self.loops, key=Counter.total, default=None)
 
 
-@dataclass(frozen=True)
-class Cubin:
+class Cubin(Struct, frozen=True):
     path: Path
     log: str
     cpu_seconds: float

@@ -8,10 +8,10 @@ For each network, it shows the estimate of a model that was fitted to the other 
 import argparse
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, astuple
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import asdict, astuple
 
 from benchmarks.counts.cards import CARDS
 from benchmarks.counts.model import FITTED, Constants, Launches, step_ms

@@ -7,10 +7,10 @@ times add up. The streams hide only the latency of launches that are not in the 
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from benchmarks.counts.floors import cycles_a_microsecond, floors_of
 from benchmarks.counts.profiles import Profile, Record
@@ -20,8 +20,7 @@ from cudacnn.kernels.cuda.runtime.device import Card
 FITTED = Path(__file__).with_name("constants.json")
 
 
-@dataclass(frozen=True)
-class Constants:
+class Constants(Struct, frozen=True):
     """The defaults are round guesses, from which `benchmarks.counts.fit` starts."""
 
     # The share of each peak rate that a kernel reaches while nothing else holds it back.

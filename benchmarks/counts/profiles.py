@@ -4,8 +4,10 @@ import gzip
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+
+from msgspec import Struct, field
+from msgspec.structs import asdict, fields
 
 from benchmarks.counts.convolutions import convolutions_of
 from cudacnn.kernels.cuda.launch import Defines, GpuTarget, Launch
@@ -14,8 +16,7 @@ from cudacnn.kernels.cuda.runtime.tasks import Task
 from cudacnn.kernels.ops import ConvWeightGradient, Op
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(Struct, frozen=True):
     """One launch, or one call of a library."""
 
     kernel: str
@@ -31,8 +32,7 @@ class Record:
     us: float = 0.0  # between two events, on an otherwise idle GPU
 
 
-@dataclass(frozen=True)
-class Profile:
+class Profile(Struct, frozen=True):
     network: str
     tier: str
     launches: list[Record]
@@ -41,7 +41,7 @@ class Profile:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        text = json.dumps(asdict(self))
+        text = json.dumps(self, default=asdict)
         (folder / f"{self.network}-{self.tier}.json.gz").write_bytes(gzip.compress(text.encode()))
 
 

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from benchmarks.workloads import WORKLOADS
 from cudacnn.config import Config, load_config, parse_config
@@ -26,8 +27,7 @@ train: {{batch_size: {batch}, lr: 1e-4}}
 """
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(Struct, frozen=True):
     config: Config
     dataset: Dataset
     one_layer: bool = False

@@ -6,8 +6,10 @@ A kernel that no rule here knows is taken at its word: its bytes, and its FLOPs 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from benchmarks.counts.convolutions import Convolution
 from benchmarks.counts.profiles import Record
@@ -25,8 +27,7 @@ ATTENTION_PRODUCTS = {
 ACTIVATION_INSTRUCTIONS = {"identity": 0, "relu": 16}  # for a pack; any other counts as SiLU
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(Struct, frozen=True):
     unit: Unit  # that multiplies
     bytes: float
     flops: float

@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Callable, Collection
-from dataclasses import replace
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from benchmarks.cpu import measuring
 from benchmarks.cpu.measuring import Rows, in_new_process, milliseconds

@@ -1,10 +1,10 @@
 """Writes a model in the format that the file's name asks for."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.errors import Failure, InputError
 from cudacnn.export import check
@@ -23,8 +23,7 @@ ONNX_PRODUCER = b"\x12\x07cudacnn"  # producer_name, as ONNX encodes it
 MOST_LOST = 0.01  # of accuracy, to smaller weights
 
 
-@dataclass(frozen=True)
-class ExportOptions:
+class ExportOptions(Struct, frozen=True):
     """The options of `cudacnn export`."""
 
     decide: Decision

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.config.schema import VoteMode
 from cudacnn.data import DataSplit
@@ -36,8 +37,7 @@ COLUMNS = ("label", "prediction", "probability", "correct")  # after the image's
 REPORT_MARK = b"cudacnn report</title>"
 
 
-@dataclass(frozen=True)
-class ScoringOptions:
+class ScoringOptions(Struct, frozen=True):
     """The options of `cudacnn test`. Creating them refuses what could not work."""
 
     data: Path | None = None

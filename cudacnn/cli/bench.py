@@ -1,8 +1,9 @@
 import argparse
 import json
 import statistics
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import asdict, replace
 
 from cudacnn.cli.arguments import add_config, add_device, add_json, count
 from cudacnn.config import load_config
@@ -43,8 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
         "device": backend.description,
         "step_seconds": seconds,
         "images_per_second": engine.lr_schedule.batch / seconds,
-        "ceilings": vars(ceilings),
-        "kernels": [vars(timing) | _roofline(timing, ceilings) for timing in timings],
+        "ceilings": asdict(ceilings),
+        "kernels": [asdict(timing) | _roofline(timing, ceilings) for timing in timings],
     }
     print(json.dumps(result) if arguments.json else _as_text(result))
 

@@ -1,9 +1,10 @@
 import argparse
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import asdict, replace
 
 from cudacnn.cli.arguments import add_config, add_device, add_json
 from cudacnn.config import Config, load_config
@@ -85,7 +86,7 @@ def gpu_step(config: Config, dataset: Dataset) -> dict[str, int] | None:
         counted = survey([phase.step, phase.update], target)
     except TooLarge:
         return None
-    one_pass, update = map(vars, counted.programs)
+    one_pass, update = map(asdict, counted.programs)
     totals = {key: train.accumulate * one_pass[key] + update[key] for key in update}
     return totals | {"memory": counted.footprint}
 

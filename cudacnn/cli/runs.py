@@ -2,8 +2,9 @@ import argparse
 import itertools
 import json
 import os
-from dataclasses import asdict
 from pathlib import Path
+
+from msgspec.structs import asdict
 
 from cudacnn.cli.arguments import add_json
 from cudacnn.runs.comparison import RunSummary, compare_runs

@@ -1,8 +1,9 @@
 import argparse
 import json
-from dataclasses import fields
 from pathlib import Path
 from typing import get_args
+
+from msgspec.structs import fields
 
 from cudacnn.api.classifier import Classifier
 from cudacnn.api.testing import TOP, Figures, HeldOutSplit, ScoringOptions, score

@@ -3,10 +3,10 @@
 import copy
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import safetensors
+from msgspec import Struct, field
 
 from cudacnn.config.blocks import expand
 from cudacnn.config.document import Node, Origin, parse
@@ -17,8 +17,7 @@ from cudacnn.errors import InputError
 from cudacnn.layers.geometry import triple
 
 
-@dataclass(frozen=True)
-class Pretraining:
+class Pretraining(Struct, frozen=True):
     """What a config starts from."""
 
     network: str | list[Node]  # for `network: auto`: a recipe's name, or an earlier run's layers

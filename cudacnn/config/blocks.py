@@ -4,8 +4,10 @@ import functools
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from cudacnn.config.document import MAX_VALUES, Node, parse, suggestion
 from cudacnn.config.hints import layer_type_hint
@@ -18,8 +20,7 @@ PRODUCT = re.compile(r"\s*(\$\w+|\d{1,9})(\s*\*\s*(\$\w+|\d{1,9}))*\s*")
 STRUCTURE = ("type", "name", "input", "inputs", "repeat", "first", "when")
 
 
-@dataclass
-class FlatLayer:
+class FlatLayer(Struct):
     """One layer. `node` holds its options, its full name and its `inputs`."""
 
     type: str
@@ -27,8 +28,7 @@ class FlatLayer:
     node: Node
 
 
-@dataclass
-class Expander:
+class Expander(Struct):
     blocks: dict[str, Node]  # the config's own, which hide shipped ones of the same name
     layers: list[FlatLayer] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)  # of blocks, and of layers left out

@@ -6,10 +6,10 @@ import enum
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import yaml
+from msgspec import Struct
 
 from cudacnn.errors import InputError
 
@@ -43,8 +43,7 @@ class Origin(enum.Flag):
     OVERRIDE = enum.auto()
 
 
-@dataclass
-class Node:
+class Node(Struct):
     value: Any  # a scalar, a list of nodes, or a dict of them
     place: str  # such as "net.yaml:12"
     text: str | None = None  # a scalar as it was typed

@@ -3,11 +3,10 @@
 import contextlib
 import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import PositiveFloat, TypeAdapter, ValidationError
+from msgspec import Meta, Struct, ValidationError, convert
 
 from cudacnn.errors import Failure, InputError
 
@@ -42,17 +41,15 @@ RECIPE_OF = {repository: recipe for recipe, repository in BACKBONES.items()}
 RECIPE_OF_ARCHITECTURE = {Path(repository).stem: recipe for repository, recipe in RECIPE_OF.items()}
 
 
-@dataclass(frozen=True)
-class Normalisation:
+class Normalisation(Struct, frozen=True):
     mean: tuple[float, ...] = ()
-    std: tuple[PositiveFloat, ...] = ()
+    std: tuple[Annotated[float, Meta(gt=0)], ...] = ()
 
 
 IMAGENET = Normalisation(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
 
-@dataclass(frozen=True)
-class ModelSettings:
+class ModelSettings(Struct, frozen=True):
     """What we use of timm's config.json."""
 
     architecture: str | None = None
@@ -141,7 +138,7 @@ def read_settings(path: Path | None) -> ModelSettings:
     if not path:
         return ModelSettings()
     with contextlib.suppress(OSError, ValueError, ValidationError):
-        settings = TypeAdapter(ModelSettings).validate_python(json.loads(path.read_bytes()))
+        settings = convert(json.loads(path.read_bytes()), ModelSettings, strict=False)
         if len(settings.pretrained_cfg.mean) == len(settings.pretrained_cfg.std):
             return settings
     raise InputError(f"{path} is damaged: the model's mean and deviation cannot be read from it")

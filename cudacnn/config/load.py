@@ -4,8 +4,9 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from cudacnn.config.backbones import Pretraining, resolve_weights
 from cudacnn.config.blocks import expand

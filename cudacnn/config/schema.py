@@ -4,10 +4,11 @@ import functools
 import itertools
 import os
 import re
-from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, Self
 
 import yaml
+from msgspec import Struct, field
+from msgspec.structs import replace
 from pydantic import Field, model_validator
 
 from cudacnn.config.document import REAL
@@ -289,8 +290,7 @@ class Override(Options):
     replaced: Any = None
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(Struct, frozen=True, dict=True):
     name: str
     source: str  # the file's absolute path, or the recipe's name
     data: DataOptions
@@ -302,7 +302,7 @@ class Config:
     report: bool
     tensorboard: bool
     overrides: list[Override] = field(default_factory=list)
-    places: dict[str, str] = field(default_factory=dict, repr=False)  # by dotted key
+    places: dict[str, str] = field(default_factory=dict)  # by dotted key
 
     def idle_keys(self) -> dict[str, Idle]:
         """Keys that another section makes ineffective. Stating a default is always allowed."""

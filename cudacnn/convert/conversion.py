@@ -1,11 +1,12 @@
 """Converts a CUDA-CNN config to YAML, and checks that the result builds."""
 
 import math
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.config import Config, parse_config
 from cudacnn.convert import settings
@@ -21,8 +22,7 @@ from cudacnn.pipeline.transforms import InputTransform
 MAX_CHANNELS = 4096
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Conversion(Struct, frozen=True):
     text: str
     config: Config
     network: Network

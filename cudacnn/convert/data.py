@@ -1,10 +1,11 @@
 """The data set and the input scaling, which CUDA-CNN had compiled in."""
 
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.data import DataOptions, Preprocessing, load_dataset
 from cudacnn.data.download import REMOTES
@@ -23,8 +24,7 @@ CIFAR100 = """
     train trout tulip turtle wardrobe whale willow_tree wolf woman worm"""
 
 
-@dataclass(frozen=True)
-class DatasetInfo:
+class DatasetInfo(Struct, frozen=True):
     """What a conversion needs of a data set, so that it downloads nothing."""
 
     side: int
@@ -41,8 +41,7 @@ DATASETS = {
 }
 
 
-@dataclass(frozen=True)
-class Scaling:
+class Scaling(Struct, frozen=True):
     """How one of the original's readers scaled a byte v, and that as a mean and std of v / 255."""
 
     formula: str
@@ -58,8 +57,7 @@ SCALINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Data:
+class Data(Struct, frozen=True):
     section: dict[str, Any]
     classes: tuple[str, ...]
     preprocessing: Preprocessing  # ours: by the training split's mean and deviation

@@ -1,7 +1,8 @@
 """How the original's blocks are wired, and the order in which it ran them."""
 
 from collections import deque
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from cudacnn.config.blocks import MAX_LAYERS, NAME
 from cudacnn.config.document import suggestion
@@ -14,8 +15,7 @@ KINDS = (
 )  # fmt: skip
 
 
-@dataclass
-class OldLayer:
+class OldLayer(Struct):
     kind: str
     name: str
     block: Block

@@ -2,8 +2,9 @@
 
 import difflib
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from cudacnn.config.document import MAX_BYTES, REAL, Node
 from cudacnn.errors import InputError
@@ -13,8 +14,7 @@ COMMENT = re.compile(r"#[^#]*#")
 STATEMENT = re.compile(r"(\s*)([^;\[\]]*)([;\[\]]|\Z)")
 
 
-@dataclass
-class Block:
+class Block(Struct):
     """A layer's settings, or the global ones. It tracks which keys have been read."""
 
     place: str

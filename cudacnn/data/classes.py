@@ -1,9 +1,9 @@
 """Gives classes their names and their order, and matches labels to them by name."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.data.limits import MAX_CLASSES
 from cudacnn.data.samples import TRAIN, Samples, abridged, class_name

@@ -3,10 +3,10 @@
 import hashlib
 import mmap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from msgspec import Struct, field
 from pydantic import BaseModel, ConfigDict
 
 Fit = Literal["crop", "pad", "stretch"]
@@ -60,8 +60,7 @@ class Preprocessing(Layout):
         return Layout(**{name: getattr(self, name) for name in Layout.model_fields})
 
 
-@dataclass(frozen=True)
-class DataSplit:
+class DataSplit(Struct, frozen=True):
     """Sample i is `images[rows[i]]`, so splits share one array and carving copies nothing."""
 
     images: np.ndarray  # N x D x H x W x C, perhaps memory-mapped
@@ -121,8 +120,7 @@ class DataSplit:
         )
 
 
-@dataclass(frozen=True)
-class Dataset:
+class Dataset(Struct, frozen=True):
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     train: DataSplit

@@ -4,8 +4,9 @@ import shutil
 import sys
 import tarfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from cudacnn.data.cache import locked_entry
 from cudacnn.data.limits import check_claim
@@ -18,8 +19,7 @@ RETRY_SECONDS = (1, 2, 4)
 PERMANENT_ERRORS = (401, 403, 404, 410)
 
 
-@dataclass(frozen=True)
-class Remote:
+class Remote(Struct, frozen=True):
     url: str
     md5s: dict[str, str]
     classes: tuple[str, ...] | None = None

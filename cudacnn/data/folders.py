@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from msgspec import Struct, field
 
 from cudacnn.errors import InputError
 
@@ -18,8 +19,7 @@ SYSTEM_FILES = {
 }  # fmt: skip
 
 
-@dataclass(eq=False)
-class Folder:
+class Folder(Struct, eq=False):
     """The lists hold full paths, sorted by name, without hidden and system files."""
 
     path: str

@@ -1,10 +1,11 @@
 """Finds the images on which to score a trained model, and says which of them it has seen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.data.dataset import DataSplit
 from cudacnn.data.digests import are_among
@@ -21,8 +22,7 @@ from cudacnn.errors import InputError
 USE_DATA = "name the images to score with --data"
 
 
-@dataclass(frozen=True)
-class HeldOut:
+class HeldOut(Struct, frozen=True):
     split: DataSplit  # prepared as the model must see it
     seen: np.ndarray  # whether the model has seen each image, or a copy of it
     findings: tuple[str, ...]

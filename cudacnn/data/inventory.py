@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.data.classes import classes_of, label_indices
 from cudacnn.data.dataset import DataSplit, Layout, read_rows
@@ -30,8 +31,7 @@ SMALLEST_SEARCHED = 12  # pixels a side; smaller arrays have no detail to recogn
 BeforeSlowWork = Callable[[Source | None], object]
 
 
-@dataclass(frozen=True)
-class Inventory:
+class Inventory(Struct, frozen=True, dict=True):
     source: Source
     stored: Stored
     classes: tuple[str, ...]

@@ -1,9 +1,9 @@
 """From a config's `data:` section to splits that are ready for the network."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.data.dataset import Dataset
 from cudacnn.data.findings import review

@@ -1,9 +1,9 @@
 """Joins the photos of several folders into one set, whose classes are merged by name."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.data.classes import in_class_order, label_indices
 from cudacnn.data.samples import SPLITS, TRAIN, Samples

@@ -1,10 +1,10 @@
 """Tells which of a set's images an earlier run has seen, even as copies or from another folder."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.data.dataset import Dataset, DataSplit, Preprocessing
 from cudacnn.data.digests import are_among
@@ -19,8 +19,7 @@ from cudacnn.data.splits.run_images import READER_VERSION, UNUSED, RunImages
 from cudacnn.errors import InputError
 
 
-@dataclass(frozen=True)
-class Provenance:
+class Provenance(Struct, frozen=True):
     """All that a checkpoint records of the data that it was trained on."""
 
     options: DataOptions

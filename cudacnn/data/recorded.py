@@ -7,11 +7,11 @@ labels is tried, a level of folders or a column of a table, until one gives the 
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.data.dataset import DataSplit, Layout
 from cudacnn.data.folders import in_name_order

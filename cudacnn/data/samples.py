@@ -2,10 +2,11 @@
 
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from itertools import compress
 
 import numpy as np
+from msgspec import Struct, field
+from msgspec.structs import asdict, replace
 
 SPLITS = ("train", "validation", "test")
 TRAIN, VALIDATION, TEST = range(3)
@@ -19,8 +20,7 @@ ONE_LABEL = "each image must have one label, unless you add the key data.multila
 Skipped = tuple[str, str]  # a file or a table's row, and why it is not used
 
 
-@dataclass(frozen=True)
-class Samples:
+class Samples(Struct, frozen=True):
     """Each array has one entry per sample."""
 
     # Class names for photos, and integers for array data. Where an image may have several labels,
@@ -56,7 +56,7 @@ class Samples:
         return f"image {at}" if self.paths is None else escape_non_utf8(self.paths[at])
 
     def select(self, kept: np.ndarray) -> "Samples":
-        columns = {name: v for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        columns = {name: v for name, v in asdict(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **{name: column[kept] for name, column in columns.items()})
 
 

@@ -1,10 +1,11 @@
 """Opens a data set, and stores its images in one array."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.data.dataset import Layout
 from cudacnn.data.digests import digests_of
@@ -13,8 +14,7 @@ from cudacnn.data.preprocessing.storage import Request, store_arrays
 from cudacnn.data.samples import Samples
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     """A data set that is listed, but not yet brought to a layout."""
 
     path: Path
@@ -26,8 +26,7 @@ class Source:
         return Source(self.path, self.samples.select(kept), arrays)
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(Struct, frozen=True):
     """The readable samples, each with a row of `images`."""
 
     samples: Samples

@@ -1,8 +1,7 @@
 """Random images in place of a data set, for planning and timing a network without its data."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.data.classes import classes_of
 from cudacnn.data.dataset import Dataset, DataSplit, Preprocessing

@@ -1,10 +1,10 @@
 """Adds the photos of `data.unlabelled` to a data set, for a teacher to label."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.data.dataset import Dataset, DataSplit, read_rows
 from cudacnn.data.digests import are_among

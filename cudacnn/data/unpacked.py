@@ -3,11 +3,11 @@
 import ast
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import asdict, replace
 
 from cudacnn.data.arrays import Arrays
 from cudacnn.data.cache import CannotWrite, cached, entry_name
@@ -30,7 +30,7 @@ def unpacked_once(files: Sequence[Path], settings: object, read: Callable[[], Ar
     def build(folder: Path, outdated: object) -> None:
         images, samples = read()
         np.save(folder / IMAGES, images)
-        fields = vars(replace(samples, digests=digest_each(images))).copy()
+        fields = asdict(replace(samples, digests=digest_each(images)))
         for name in [name for name, value in fields.items() if isinstance(value, np.ndarray)]:
             np.save(folder / f"{name}.npy", fields.pop(name))
         (folder / FIELDS).write_text(ascii((states, fields)))

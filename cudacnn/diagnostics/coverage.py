@@ -6,11 +6,14 @@ proportionally fewer SMs. The kernel then runs unchanged, on a smaller grid.
 """
 
 import copy
+import dataclasses
 import functools
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 from cudacnn.config import Config, load_config, recipe_names
 from cudacnn.data.synthetic import dataset_like
@@ -27,8 +30,7 @@ FLOPS_AN_ELEMENT = 100  # what the CPU could multiply in the time that it spends
 Feature = tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(Struct, frozen=True):
     """One operation to check, on kernels that are planned for `target`."""
 
     recipe: str
@@ -46,8 +48,8 @@ class Case:
             if any(tensor in special and not tensor.persistent for tensor in earlier.writes())
         ]
         tensors = [tensor for each in (*producers, op) for tensor in each.reads() + each.writes()]
-        sweeps_an_arena = any(isinstance(field, Arena) for field in vars(op).values())
-        copies = {id(t): replace(t, persistent=True, arena=None) for t in tensors}
+        sweeps_an_arena = any(isinstance(field, Arena) for field in astuple(op))
+        copies = {id(t): dataclasses.replace(t, persistent=True, arena=None) for t in tensors}
         *producers, op = copy.deepcopy([*producers, op], None if sweeps_an_arena else copies)
         return cls(recipe, op, target, producers)
 

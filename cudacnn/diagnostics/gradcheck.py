@@ -1,9 +1,9 @@
 """One fixed batch through a network's training step, for checking gradients and kernels."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.config import AugmentOptions
 from cudacnn.data import Preprocessing
@@ -75,8 +75,7 @@ class FixedBatch:
         }
 
 
-@dataclass(frozen=True)
-class Derivative:
+class Derivative(Struct, frozen=True):
     """The loss's directional derivative for one parameter, computed in two ways."""
 
     name: str

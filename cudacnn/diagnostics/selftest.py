@@ -1,9 +1,9 @@
 """Compares a device with the float64 reference one operation at a time, so a fault has a name."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.backend import Backend
@@ -14,8 +14,7 @@ TOLERANCES = {"fp32": 2e-4, "fp16": 2e-3, "bf16": 1e-2}  # as shares of a tensor
 NEWTON_SCHULZ_FACTOR = 5  # on the tolerance, since it rounds several products in a row
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(Struct, frozen=True):
     """An operation's largest error, and the tensor that has it."""
 
     operation: str

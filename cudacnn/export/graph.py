@@ -4,11 +4,11 @@ import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import onnx
+from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from cudacnn.errors import InputError
@@ -44,8 +44,7 @@ def along(axes: Shape, values: Sequence[int]) -> Shape:
     return tuple(values[axis] for axis in axes)
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(Struct, frozen=True):
     """A batch in the graph. It is reshaped only when a reader needs other axes than it has."""
 
     name: str

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
+from msgspec import Struct, field
 
 from cudacnn.data import Preprocessing
 from cudacnn.data.preprocessing.levels import white_for
@@ -37,8 +37,7 @@ FITS = {
 }
 
 
-@dataclass(frozen=True)
-class Answering:
+class Answering(Struct, frozen=True):
     """How a file turns its network's outputs into answers."""
 
     classes: Sequence[str]

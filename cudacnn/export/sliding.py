@@ -1,9 +1,9 @@
 """Rules for convolution and pooling."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.export.folding import folded
 from cudacnn.export.graph import IMAGE, VECTOR, VOLUME, OnnxGraph, Value, along, axes_for, translate
@@ -14,8 +14,7 @@ from cudacnn.layers.geometry import channels_first
 from cudacnn.layers.parameters import Shape
 
 
-@dataclass(frozen=True)
-class Slide:
+class Slide(Struct, frozen=True):
     """A sliding window's ONNX attributes. Extra padding at the far end replaces `ceil_mode`."""
 
     x: Tensor

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset, DataSplit

@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
 from itertools import compress
 from typing import NamedTuple, Self
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
 
 Z_95 = 1.959964
 CHUNK_VALUES = 1 << 22
@@ -65,8 +66,7 @@ class Curve(NamedTuple):
         return float((np.diff(self.recall, prepend=0) * self.precision).sum())
 
 
-@dataclass(frozen=True)
-class Scores:
+class Scores(Struct, frozen=True, dict=True):
     """Keeps a few numbers for each image. Per-class metrics are NaN where they would be 0 / 0."""
 
     classes: int
@@ -101,13 +101,12 @@ class Scores:
     @staticmethod
     def joined(parts: Sequence["Scores"]) -> "Scores":
         """Concatenates the scores of different images."""
-        arrays = (field.name for field in fields(Scores)[1:])
-        columns = (np.concatenate([getattr(part, name) for part in parts]) for name in arrays)
-        return type(parts[0])(parts[0].classes, *columns)
+        _, *columns = zip(*map(astuple, parts), strict=True)
+        return type(parts[0])(parts[0].classes, *map(np.concatenate, columns))
 
     def select(self, images: np.ndarray) -> Self:
         """Keeps the images that a mask or an array of positions picks."""
-        return type(self)(self.classes, *(getattr(self, f.name)[images] for f in fields(self)[1:]))
+        return type(self)(self.classes, *(column[images] for column in astuple(self)[1:]))
 
     @property
     def multilabel(self) -> bool:
@@ -236,7 +235,7 @@ class Scores:
         return self.labels == index
 
 
-class MultiLabelScores(Scores):
+class MultiLabelScores(Scores, frozen=True):
     """`labels` and `predictions` are boolean, images x classes. An image is correct if all agree.
 
     An image's `confidence` and `label_probability` are those of its weakest label.

@@ -1,11 +1,11 @@
 """Each image's prediction by a model that did not train on it, to find the wrong labels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.data import DataSplit
 from cudacnn.inference.ensemble import EnsembleEvaluation
@@ -17,8 +17,7 @@ COLUMNS = ("path", "label", "prediction", "probability", "label_probability", "f
 TEST_FOLD = 0
 
 
-@dataclass(frozen=True)
-class OutOfFold:
+class OutOfFold(Struct, frozen=True):
     """The likeliest wrong labels come first."""
 
     split: DataSplit

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.config.document import suggestion
 from cudacnn.config.schema import VoteMode
@@ -57,8 +57,7 @@ def with_weighted_winner(probabilities: np.ndarray, class_weights: np.ndarray) -
     return raised / raised.sum(1, keepdims=True)
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(Struct, frozen=True):
     """A rule from probabilities to labels."""
 
     thresholds: np.ndarray  # for each class, or NaN where it has none

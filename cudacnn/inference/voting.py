@@ -2,16 +2,16 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.config.schema import View, VoteMode, VoteOptions
 from cudacnn.pipeline.transforms import InputTransform, rotations
 
 
-@dataclass(frozen=True)
-class VotingViews:
+class VotingViews(Struct, frozen=True):
     """A VIEW record and a weight for each view. The evaluator fills in the records' `image`.
 
     With a `gate`, these views are only for the images that are uncertain in the gate's view.
@@ -51,8 +51,7 @@ class VotingViews:
         return len(self.views) + bool(self.gate and self.gate.share)
 
 
-@dataclass(frozen=True)
-class ConfidenceGate:
+class ConfidenceGate(Struct, frozen=True):
     """An image is put to the vote only if its top probability in the plain view is below `below`.
 
     That depends on no other image, so a prediction is the same whatever is scored with it.
@@ -121,8 +120,7 @@ def _shift_limits(transform: InputTransform) -> list[list[float]]:
     return [[float(-(crop // 2) - shift), float(crop - crop // 2 + shift)] for crop in crops]
 
 
-@dataclass(frozen=True)
-class VoteTotals:
+class VoteTotals(Struct, frozen=True):
     """Weighted means over heads, views and models."""
 
     fields: np.ndarray  # 3 x images x classes: the probabilities, the logits and the votes

@@ -4,9 +4,9 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.config import AugmentOptions
 from cudacnn.data import Preprocessing
@@ -15,8 +15,7 @@ from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.geometry import triple
 
 
-@dataclass(frozen=True)
-class InputTransform:
+class InputTransform(Struct, frozen=True):
     """Triples are (depth, height, width)."""
 
     preprocessing: Preprocessing

@@ -4,7 +4,8 @@ import graphlib
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from cudacnn.layers import Network
 from cudacnn.layers.base import Layer
@@ -14,8 +15,7 @@ from cudacnn.layers.network import DATA
 ROWS_IN_ONE_PANEL = 24
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(Struct, frozen=True):
     name: str
     kind: str
     detail: str
@@ -26,8 +26,7 @@ class Node:
     inputs: list["Node"]
 
 
-@dataclass(frozen=True)
-class Diagram:
+class Diagram(Struct, frozen=True):
     nodes: list[Node]
     panels: list[range]  # of rows; a long network goes on in a second column
     lanes: int

@@ -3,10 +3,10 @@
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.data import Dataset, DataSplit
 from cudacnn.inference.metrics import Scores, label_names, probability_of
@@ -23,8 +23,7 @@ EXAMPLES, SUSPECTS = 12, 36
 LISTED_CLASSES = 1000
 
 
-@dataclass(frozen=True)
-class Example:
+class Example(Struct, frozen=True):
     """One pictured image."""
 
     source: str
@@ -35,8 +34,7 @@ class Example:
     heat: str | None
 
 
-@dataclass(frozen=True)
-class Scored:
+class Scored(Struct, frozen=True):
     """The images that a report is about."""
 
     name: str  # of the split, or "given"

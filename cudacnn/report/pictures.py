@@ -2,10 +2,10 @@
 
 import base64
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import cv2
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.layers import Network
 
@@ -14,8 +14,7 @@ MAX_FILTERS = 64
 DARK_BLUE = np.array([13, 84, 190]) / 255
 
 
-@dataclass(frozen=True)
-class Filters:
+class Filters(Struct, frozen=True):
     layer: str
     count: int
     shape: tuple[int, ...]  # of one filter: D x H x W x C

@@ -4,10 +4,10 @@ Checkpoints hold it as tensors whose names start with `calibration:`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 PREFIX = "calibration:"
 DESCRIPTORS = ("direction", "features", "pixels", "layout")  # see inference/novelty.py
@@ -33,8 +33,7 @@ class HeldOutPredictions(NamedTuple):
     digests: np.ndarray
 
 
-@dataclass(frozen=True)
-class Calibration:
+class Calibration(Struct, frozen=True):
     """The defaults leave a network's answers as they are."""
 
     temperature: float = 1.0

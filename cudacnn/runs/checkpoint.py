@@ -3,12 +3,12 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import yaml
+from msgspec import Struct
 from pydantic import BaseModel
 
 from cudacnn.config import Config, saved_config
@@ -58,8 +58,7 @@ class Record(BaseModel):
     choices: Choices = {}  # what `train.probe` decided, in place of the config's values
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(Struct, frozen=True, dict=True):
     path: Path
     record: Record
     arrays: dict[str, np.ndarray]

@@ -2,9 +2,11 @@
 
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.config import saved_config
 from cudacnn.errors import InputError
@@ -15,8 +17,7 @@ from cudacnn.runs.history import best_row
 SWEEP_DEPTH = 2  # a sweep's runs are in a folder of their own
 
 
-@dataclass(frozen=True)
-class RunSummary:
+class RunSummary(Struct, frozen=True):
     """The scores are those of the checkpoint that the folder stands for, or the folds' mean."""
 
     path: str

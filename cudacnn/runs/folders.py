@@ -4,8 +4,9 @@ import contextlib
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from cudacnn.config import Config, find_config, recipe_names, source_of
 from cudacnn.config.document import suggestion
@@ -22,8 +23,7 @@ OUT_OF_FOLD = "out_of_fold.csv"
 SOURCE_LINE, OVERRIDES_LINE = "# cudacnn resolved this from ", "# with the overrides "
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(Struct, frozen=True):
     """What a run's config.yaml says of where it came from, in its first lines."""
 
     source: str

@@ -6,8 +6,9 @@ choose the checkpoint that they score.
 
 import statistics
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset, DataSplit, Provenance

@@ -1,8 +1,7 @@
 """`train.teacher`: a model answers once for each image, and its answers become the targets."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset, DataSplit

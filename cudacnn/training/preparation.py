@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset, Provenance, load_dataset
@@ -23,8 +25,7 @@ from cudacnn.training.weights.pretrained import Pretrained, load_pretrained
 from cudacnn.training.weights.starting import with_normalisation
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(Struct, frozen=True):
     """All that a run starts from. It has a `checkpoint` or `pretrained` weights, or neither."""
 
     config: Config

@@ -2,9 +2,10 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.config import Config
 from cudacnn.config.schema import TrainOptions
@@ -43,8 +44,7 @@ MIN_STEPS, SMALL_BATCH = 100, 8  # for the whole network; small batches make tho
 LAST_STAGE_EPOCHS = 3  # enough, since the head is already fitted
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(Struct, frozen=True):
     network: Network
     arrays: Arrays  # the starting weights, with the head that any steps start from
     choices: Choices

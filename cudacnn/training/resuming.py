@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.config import Config, load_config, parse_config, recipe_names
 from cudacnn.errors import InputError
@@ -15,8 +17,7 @@ from cudacnn.system.shell import command_line
 from cudacnn.training.changes import weights_override
 
 
-@dataclass(frozen=True)
-class Resumption:
+class Resumption(Struct, frozen=True):
     """`folder` is None for a new one.
 
     `checkpoint` is None if the run died before saving, or is a cross-validation.

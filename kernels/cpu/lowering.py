@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.cpu.jit.control import loop
 from cudacnn.kernels.cpu.jit.kernel import Launch
@@ -19,8 +19,7 @@ TASK_ELEMENTS = 1 << 13  # the least that repays handing out a task
 MOST_TASKS = 256  # enough to balance 64 threads
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(Struct, frozen=True):
     target: CpuTarget
     written: Collection[Tensor]  # by any operation of the program
 

@@ -4,9 +4,9 @@ import copy
 import functools
 import weakref
 from collections.abc import MutableMapping
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.backend import Communicator
 from cudacnn.kernels.cpu.jit.kernel import allocate
@@ -14,8 +14,7 @@ from cudacnn.kernels.ops import Op
 from cudacnn.kernels.tensor import Real, Tensor
 
 
-@dataclass
-class Version:
+class Version(Struct):
     """Counts the writes to a persistent tensor."""
 
     number: int = 0

@@ -3,10 +3,10 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from msgspec import Struct, field
 
 from cudacnn.kernels.backend import Precision
 from cudacnn.kernels.ops import Op
@@ -30,8 +30,7 @@ STORAGE: dict[Precision, np.dtype] = {
 AMPERE = 80  # the first capability with bf16 and cp.async
 
 
-@dataclass(frozen=True)
-class GpuTarget:
+class GpuTarget(Struct, frozen=True):
     """Everything that kernel selection may depend on."""
 
     capability: int  # 90 for Hopper
@@ -69,8 +68,7 @@ class GpuTarget:
         return stored_size(tensor) * self.itemsize(tensor)
 
 
-@dataclass(frozen=True)
-class TiledMap:
+class TiledMap(Struct, frozen=True):
     """A TMA map of boxes, with the 128-byte swizzle, over bf16 data. Axes are outermost first."""
 
     tensor: Tensor
@@ -78,8 +76,7 @@ class TiledMap:
     box: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class WindowMap:
+class WindowMap(Struct, frozen=True):
     """A TMA im2col map over N x H x W x C: 64 channels of one tap of `pixels` filter windows.
 
     Pairs are (height, width). Windows' corners run from `lower` to size - 1 + `upper`.
@@ -98,8 +95,7 @@ class WindowMap:
 Argument = Tensor | Arena | None | np.generic | np.ndarray | TiledMap | WindowMap
 
 
-@dataclass(frozen=True, eq=False)
-class Launch:
+class Launch(Struct, frozen=True, eq=False):
     """One kernel launch.
 
     Its arguments may include tensors that the operation does not name: a workspace, which lives
@@ -122,8 +118,7 @@ class Launch:
         return {**self.defines, **self.choices}
 
 
-@dataclass(frozen=True, eq=False)
-class Fft:
+class Fft(Struct, frozen=True, eq=False):
     """cuFFT on dense planes, unscaled both ways. The inverse may overwrite its input."""
 
     planes: Tensor  # count x D x H x W of float32
@@ -131,8 +126,7 @@ class Fft:
     inverse: bool
 
 
-@dataclass(frozen=True, eq=False)
-class Collective:
+class Collective(Struct, frozen=True, eq=False):
     """An in-place NCCL all-reduce (sum) of `count` floats, starting at the tensor `first`."""
 
     first: Tensor

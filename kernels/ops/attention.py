@@ -5,7 +5,6 @@ are each head's result in turn. `logsumexp` is N x heads x tokens.
 """
 
 import math
-from dataclasses import dataclass
 
 from cudacnn.kernels.ops.base import Op
 from cudacnn.kernels.tensor import Tensor
@@ -13,8 +12,7 @@ from cudacnn.kernels.tensor import Tensor
 HEAD_MULTIPLE, LARGEST_HEAD = 8, 128  # in channels: a 16-byte copy, and what registers can hold
 
 
-@dataclass(frozen=True, eq=False)
-class AttentionPass(Op):
+class AttentionPass(Op, frozen=True):
     qkv: Tensor
     y: Tensor
     logsumexp: Tensor | None
@@ -38,8 +36,7 @@ class AttentionPass(Op):
         return 2 * self.y.size * self.tokens
 
 
-@dataclass(frozen=True, eq=False)
-class Attention(AttentionPass):
+class Attention(AttentionPass, frozen=True):
     """y = softmax(s) v, where the scores s are scale * q k^T.
 
     `logsumexp` is the log of the softmax's denominator, which the gradient needs.
@@ -48,8 +45,7 @@ class Attention(AttentionPass):
     WRITES = ("y", "logsumexp")
 
 
-@dataclass(frozen=True, eq=False)
-class AttentionGradient(AttentionPass):
+class AttentionGradient(AttentionPass, frozen=True):
     """Recomputes the probabilities p = exp(s - logsumexp), which are never stored. Then
 
     ds = p * (dy v^T - delta), where delta is each token's dot product of dy and y

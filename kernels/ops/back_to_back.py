@@ -4,24 +4,23 @@ The first convolution widens, and the second narrows. Both are dense, with a str
 map is flat, has a multiple of 8 channels, and has no dropout. All maps are WORKING.
 """
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 from cudacnn.kernels.ops.base import Group
 from cudacnn.kernels.ops.convolution import Conv, ConvInputGradient, ConvWeightGradient
-from cudacnn.kernels.ops.pointwise import Function
+from cudacnn.kernels.ops.pointwise import Function, FunctionName
+
+FUNCTION_NAMES: tuple[FunctionName, ...] = ("identity", "relu", "gelu", "silu", "hard_swish")
 
 
-@dataclass(frozen=True, eq=False)
-class BackToBack(Group):
-    FUNCTIONS: ClassVar = tuple(map(Function, ("identity", "relu", "gelu", "silu", "hard_swish")))
+class BackToBack(Group, frozen=True):
+    FUNCTIONS: ClassVar = tuple(map(Function, FUNCTION_NAMES))
     # The limits on channels. Two narrow maps that share the place of one may each have half.
     MAX_NARROW: ClassVar = 128
     MAX_WIDE: ClassVar = 1024
 
 
-@dataclass(frozen=True, eq=False)
-class BackToBackConvs(BackToBack):
+class BackToBackConvs(BackToBack, frozen=True):
     """Both fprops, so that the wide map is written but not read.
 
     `first` has no statistics, and neither has a consumer. `second` has one source, and may have up
@@ -32,8 +31,7 @@ class BackToBackConvs(BackToBack):
     second: Conv
 
 
-@dataclass(frozen=True, eq=False)
-class BackToBackGradients(BackToBack):
+class BackToBackGradients(BackToBack, frozen=True):
     """The second convolution's dgrad and wgrad, and then the first's wgrad, of that dgrad's dx.
 
     dgrad takes its derivative from wgrad's x, and may have an addend with a stride of 1 or 2. Or it

@@ -4,14 +4,11 @@ Tensors are N x D x H x W x C, in either precision. The smaller one has a length
 five axes, and the larger one's length on the others.
 """
 
-from dataclasses import dataclass
-
 from cudacnn.kernels.ops.base import Op
 from cudacnn.kernels.tensor import Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class Broadcast(Op):
+class Broadcast(Op, frozen=True):
     """y = scale * x * factor + addend, with x repeated to the shape that the other three have."""
 
     WRITES = ("y",)
@@ -22,8 +19,7 @@ class Broadcast(Op):
     scale: float = 1.0
 
 
-@dataclass(frozen=True, eq=False)
-class Reduce(Op):
+class Reduce(Op, frozen=True):
     """y = scale * sum(x * factor), over the axes where y has a length of 1."""
 
     WRITES = ("y",)

@@ -1,13 +1,12 @@
 """Normalisation across the channels of each pixel: layer norm, and local response norm."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from cudacnn.kernels.ops.base import Op
 from cudacnn.kernels.tensor import Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class LayerNorm(Op):
+class LayerNorm(Op, frozen=True):
     """y = (x - mean) / sqrt(variance + epsilon) * gamma + beta
 
     The mean and the biased variance are those of one pixel's channels. No gamma is 1, no beta 0.
@@ -21,8 +20,7 @@ class LayerNorm(Op):
     epsilon: float
 
 
-@dataclass(frozen=True, eq=False)
-class LayerNormGradient(Op):
+class LayerNormGradient(Op, frozen=True):
     """Recomputes the mean and variance, since it reads x anyway. An `addend` is added to dx."""
 
     WRITES = ("dx", "d_gamma", "d_beta")
@@ -36,8 +34,7 @@ class LayerNormGradient(Op):
     addend: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class Response:
+class Response(Struct, frozen=True):
     """y[c] = x[c] / (k + alpha / size * sum(x[c - (size - 1) // 2 ... c + size // 2]^2))^beta"""
 
     size: int
@@ -46,16 +43,14 @@ class Response:
     k: float
 
 
-@dataclass(frozen=True, eq=False)
-class ResponseNorm(Op):
+class ResponseNorm(Op, frozen=True):
     WRITES = ("y",)
     x: Tensor
     y: Tensor
     response: Response
 
 
-@dataclass(frozen=True, eq=False)
-class ResponseNormGradient(Op):
+class ResponseNormGradient(Op, frozen=True):
     WRITES = ("dx",)
     x: Tensor
     dy: Tensor

@@ -6,7 +6,7 @@ is padded, and so is the inputs axis where groups is 1. A fully connected layer 
 whose window is its whole input. Weights are WORKING; their gradients and biases are FULL.
 """
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from cudacnn.kernels.ops.attention import Attention, AttentionGradient
 from cudacnn.kernels.ops.base import Op, Producer
@@ -24,8 +24,7 @@ from cudacnn.kernels.ops.window import Triple, Window
 from cudacnn.kernels.tensor import Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class Conv(Producer[Pointwise]):
+class Conv(Producer[Pointwise], frozen=True):
     """y = dropout(function(correlate(x, weights) * scale + bias + addend)); y may be FULL.
 
     With one group and shared filters, it may have a `consumer` that max-pools 2 x 2 windows. The
@@ -55,8 +54,7 @@ class Conv(Producer[Pointwise]):
     second_source: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class ThroughStatistics:
+class ThroughStatistics(Struct, frozen=True):
     """The part of a 1 x 1 convolution's dgrad that passes through its batch norm's statistics.
 
     It is linear in the convolution's input `x`. So dgrad takes x's channels as more channels of dy,
@@ -69,8 +67,7 @@ class ThroughStatistics:
     step: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class ConvInputGradient(Producer[PointwiseGradient]):
+class ConvInputGradient(Producer[PointwiseGradient], frozen=True):
     """Dgrad: dx = (transposed correlation of dy + addend) * the activation's derivative.
 
     Without `activation.y`, the derivative is taken at `preactivation`. The addend has only the
@@ -94,8 +91,7 @@ class ConvInputGradient(Producer[PointwiseGradient]):
     through_statistics: ThroughStatistics | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class ConvWeightGradient(Op):
+class ConvWeightGradient(Op, frozen=True):
     """Wgrad. With `accumulate` it adds to both outputs, for weights that are used repeatedly."""
 
     WRITES = ("d_weights", "d_bias")
@@ -108,8 +104,7 @@ class ConvWeightGradient(Op):
     accumulate: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class MixWeights(Op):
+class MixWeights(Op, frozen=True):
     """mixed[0, t, i, o] = weights[0, t, i, o] * factor[i, o], from FULL weights to WORKING ones.
 
     `connected` is inputs x outputs of uint8. With no `mix`, it is the factor. Otherwise the
@@ -123,8 +118,7 @@ class MixWeights(Op):
     mixed: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class MixWeightsGradient(Op):
+class MixWeightsGradient(Op, frozen=True):
     WRITES = ("d_weights", "d_mix")
     weights: Tensor
     connected: Tensor
@@ -139,8 +133,7 @@ def spectrum_shape(planes: int, grid: Triple) -> tuple[int, ...]:
     return (planes, grid[0], grid[1], grid[2] // 2 + 1)
 
 
-@dataclass(frozen=True, eq=False)
-class FftConv(Op):
+class FftConv(Op, frozen=True):
     """y = correlate(x, weights), with one group, as a product of spectra.
 
     `grid` is at least as large as the padded input, so nothing wraps around. The spectra of the
@@ -157,8 +150,7 @@ class FftConv(Op):
     weight_spectrum: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class FftConvGradient(Op):
+class FftConvGradient(Op, frozen=True):
     WRITES = ("dx", "d_weights")
     x_spectrum: Tensor
     weight_spectrum: Tensor

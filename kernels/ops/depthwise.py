@@ -1,15 +1,12 @@
 """Fused passes of a depthwise convolution with a small filter, which memory alone limits."""
 
-from dataclasses import dataclass
-
 from cudacnn.kernels.ops.base import Group
 from cudacnn.kernels.ops.convolution import Conv, ConvInputGradient, ConvWeightGradient
 from cudacnn.kernels.ops.pointwise import Pointwise
 from cudacnn.kernels.tensor import Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class DepthwisePass(Group):
+class DepthwisePass(Group, frozen=True):
     """It means the same as its parts, except that the result of `activation` is not an output.
 
     That is the convolution's x. `activation` applies only a function, which must keep zero at zero,
@@ -23,16 +20,14 @@ class DepthwisePass(Group):
         return [tensor for tensor in super()._outputs()[0] if tensor not in links], links
 
 
-@dataclass(frozen=True, eq=False)
-class ActivatedDepthwise(DepthwisePass):
+class ActivatedDepthwise(DepthwisePass, frozen=True):
     """fprop, with no epilogue but a batch norm's statistics."""
 
     activation: Pointwise
     conv: Conv
 
 
-@dataclass(frozen=True, eq=False)
-class DepthwiseGradients(DepthwisePass):
+class DepthwiseGradients(DepthwisePass, frozen=True):
     """dgrad and wgrad, in one pass over x and dy. There is no bias, addend or dropout.
 
     dgrad takes any derivative at the input of `activation` or, without one, from x.

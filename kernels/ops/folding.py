@@ -5,16 +5,16 @@ over z that training needs follows from matrices of the weights' size. Below, w 
 matrix with a column for each output channel, and dy is the gradient of z * scale + shift.
 """
 
-from dataclasses import dataclass, replace
 from typing import ClassVar
+
+from msgspec.structs import replace
 
 from cudacnn.kernels.ops.base import Op
 from cudacnn.kernels.ops.pointwise import Pointwise, Statistics
 from cudacnn.kernels.tensor import Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class ConvStatistics(Statistics):
+class ConvStatistics(Statistics, frozen=True):
     """`Statistics` of z = x @ w + bias, for a 1 x 1 convolution at stride 1, from x's covariance.
 
     `mean` and `shift` are for x @ w, since the bias changes only the running mean. The gradient
@@ -34,8 +34,7 @@ class ConvStatistics(Statistics):
         return [self.producer, replace(self, producer=None)] if self.producer else [self]
 
 
-@dataclass(frozen=True, eq=False)
-class ScaleWeights(Op):
+class ScaleWeights(Op, frozen=True):
     """scaled = w * scale. With that, a dgrad can read dy in place of the gradient of z.
 
     Several matrices, each with its own scale, are stacked. All but the last must then have a
@@ -48,8 +47,7 @@ class ScaleWeights(Op):
     scaled: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class FoldedGradient(Op):
+class FoldedGradient(Op, frozen=True):
     """The parameters' gradients, from the `raw` weight and bias gradients that wgrad takes of dy:
 
         d_weights = raw * scale,   d_bias = raw_bias * scale,   d_shift = raw_bias
@@ -73,8 +71,7 @@ class FoldedGradient(Op):
     d_shift: Tensor | None
 
 
-@dataclass(frozen=True, eq=False)
-class ConvStatisticsGradient(FoldedGradient):
+class ConvStatisticsGradient(FoldedGradient, frozen=True):
     """Also goes through the batch's statistics, which a `ConvStatistics` took.
 
     With slope = scale * inverse_std * d_scale, over `count` live pixels (`pixels` in each image):

@@ -1,7 +1,8 @@
 """Operations that turn logits into a loss, and gradients into new weights."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from cudacnn.kernels.ops.base import Group, Op
 from cudacnn.kernels.ops.convolution import Conv, ConvInputGradient
@@ -13,8 +14,7 @@ MIN_LOSS_SCALE, MAX_LOSS_SCALE = 1.0, 2.0**32
 LOSS_SCALE_GROWTH_STEPS = 2000
 
 
-@dataclass(frozen=True, eq=False)
-class Loss(Op):
+class Loss(Op, frozen=True):
     """One head's loss and its gradient, from FULL logits.
 
     An image's loss is `weight` times the sum, over its two labels, of the label's weight times:
@@ -46,8 +46,7 @@ class Loss(Op):
     target_table: Tensor | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class SmallHead(Group):
+class SmallHead(Group, frozen=True):
     """A fully connected layer from a vector to at most 32 classes, its loss, and its dgrad.
 
     The layer has no stage but a bias, and the dgrad none but a derivative from `activation.y`.
@@ -58,8 +57,7 @@ class SmallHead(Group):
     dgrad: ConvInputGradient
 
 
-@dataclass(frozen=True, eq=False)
-class SparsityPenalty(Op):
+class SparsityPenalty(Op, frozen=True):
     """weight * w * the sum over channels of KL(target || m), and its gradient.
 
     m is the channel's mean over the live images and all pixels, clipped to [1e-6, 1 - 1e-6] (the
@@ -78,8 +76,7 @@ class SparsityPenalty(Op):
     loss_scale: Tensor | None = None  # multiplies dx, but not the log
 
 
-@dataclass(frozen=True, eq=False)
-class Cast(Op):
+class Cast(Op, frozen=True):
     """Copies an arena into one of the same shapes, in either precision."""
 
     WRITES = ("destination",)
@@ -87,8 +84,7 @@ class Cast(Op):
     destination: Arena
 
 
-@dataclass(frozen=True, eq=False)
-class Accumulate(Op):
+class Accumulate(Op, frozen=True):
     """totals = gradients + (totals if step.keep else 0)"""
 
     WRITES = ("totals",)
@@ -97,16 +93,14 @@ class Accumulate(Op):
     step: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class AllReduce(Op):
+class AllReduce(Op, frozen=True):
     """Sums a contiguous run of a FULL arena's parts, in the arena's order, over all ranks."""
 
     WRITES = ("parts",)
     parts: tuple[Tensor, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class UnscaleGradients(Op):
+class UnscaleGradients(Op, frozen=True):
     """Ends a backward pass of dynamic loss scaling. `loss_scale` is one LOSS_SCALE record.
 
     Divides the gradients by the scale, and replaces any that are not finite by 0. If there was
@@ -123,8 +117,7 @@ class UnscaleGradients(Op):
     loss_scale: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class ClipGradNorm(Op):
+class ClipGradNorm(Op, frozen=True):
     """Scales gradients by norm / (their norm + 1e-6), which is capped at 1 unless `exactly`."""
 
     WRITES = ("gradients",)
@@ -133,8 +126,7 @@ class ClipGradNorm(Op):
     exactly: bool = False
 
 
-@dataclass(frozen=True)
-class MuonMatrix:
+class MuonMatrix(Struct, frozen=True):
     """Three FULL tensors with the shape of shared weights, read as (taps x inputs) x outputs."""
 
     value: Tensor
@@ -143,8 +135,7 @@ class MuonMatrix:
     group: int
 
 
-@dataclass(frozen=True, eq=False)
-class Orthogonalize(Op):
+class Orthogonalize(Op, frozen=True):
     """Turns each gradient g into Muon's direction, which `Update` then applies.
 
     With m the group's momentum: velocity = m * velocity + g; X = g + m * velocity, over its
@@ -160,8 +151,7 @@ class Orthogonalize(Op):
     loss_scale: Tensor | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class DualStep(Op):
+class DualStep(Op, frozen=True):
     """Dual-free SDCA's direction, which `Update` then applies.
 
     `duals` has a gradient's shape after an axis of n batches:
@@ -178,8 +168,7 @@ class DualStep(Op):
     loss_scale: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     """How one parameter w is updated, with the rate r and momentum m of its group, as in PyTorch.
 
     none      w is unchanged
@@ -198,8 +187,7 @@ class Rule:
     beta2: float = 0.999
 
 
-@dataclass(frozen=True, eq=False)
-class Update(Op):
+class Update(Op, frozen=True):
     """Applies one rule to each part of `values`, and copies what changed to `working`.
 
     Then, for every part, average += (1 - step.average) * (value - average). There is no `working`

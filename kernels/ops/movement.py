@@ -1,9 +1,9 @@
 """Operations that load a batch, and that rearrange elements."""
 
-from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.ops.base import Op
 from cudacnn.kernels.tensor import Tensor
@@ -12,8 +12,7 @@ ELASTIC_SIGMA, ELASTIC_RADIUS = 4.0, 10
 NOISE_SALT = 0xFFFF  # input noise's RNG salt; every dropout salt is larger
 
 
-@dataclass(frozen=True, eq=False)
-class NextBatch(Op):
+class NextBatch(Op, frozen=True):
     """Copies row `cursor` of each queue to its current tensor, then adds 1 to the int32 cursor.
 
     Rows are a whole number of 4-byte words.
@@ -25,8 +24,7 @@ class NextBatch(Op):
     currents: tuple[Tensor, ...]
 
 
-@dataclass(frozen=True)
-class Unfold:
+class Unfold(Struct, frozen=True):
     """Lays a filter row's taps side by side, so that a few channels still fill a matrix tile.
 
     Channel t * C + c of column j is channel c of column j * stride - padding + t of an image
@@ -39,8 +37,7 @@ class Unfold:
     padding: int
 
 
-@dataclass(frozen=True, eq=False)
-class Augment(Op):
+class Augment(Op, frozen=True):
     """Makes a batch y from stored images (M x D x H x W x C, unpadded; uint8, uint16 or float32).
 
     `views` is N x 1 VIEW records, or N x 1 or N x 2 EDITED_VIEW records, which `retouch`,
@@ -83,8 +80,7 @@ class Augment(Op):
     unfold: Unfold | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class LoadFeatures(Op):
+class LoadFeatures(Op, frozen=True):
     """Makes a batch y from cached features: y[n].flat[i] = table[views[n].image, column + i].
 
     `table` is M x F float32, unpadded. `views` is N x 1 VIEW records.
@@ -97,8 +93,7 @@ class LoadFeatures(Op):
     column: int = 0
 
 
-@dataclass(frozen=True, eq=False)
-class Gather(Op):
+class Gather(Op, frozen=True):
     """Every reshape, permutation, slice, padding and concatenation, and their gradients.
 
     Flatten each row (first index) of the sources, without padding, and concatenate them:
@@ -110,5 +105,5 @@ class Gather(Op):
     WRITES = ("y",)
     sources: tuple[Tensor, ...]
     y: Tensor
-    table: np.ndarray = field(repr=False)
+    table: np.ndarray
     addend: Tensor | None = None

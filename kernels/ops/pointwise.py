@@ -1,7 +1,8 @@
 """Memory-bound operations: activations, batch norm, pooling and merging."""
 
-from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
+
+from msgspec import Struct
 
 from cudacnn.kernels.ops.base import Op, Producer
 from cudacnn.kernels.ops.window import Window
@@ -14,8 +15,7 @@ FunctionName = Literal[
 MergeMode = Literal["sum", "product", "max", "min"]
 
 
-@dataclass(frozen=True)
-class Function:
+class Function(Struct, frozen=True):
     """leaky_relu has slope `a` >= 0, clamp is to [a, b], scaled_tanh is 1.7159 tanh(2x / 3), and
     gelu is the exact one. hard_sigmoid is x / 6 + 1 / 2 clamped to [0, 1], and hard_swish is x
     times that. At a kink, the derivative is that of the flatter side. NaN stays NaN.
@@ -34,8 +34,7 @@ class Function:
 IDENTITY = Function()
 
 
-@dataclass(frozen=True)
-class Dropout:
+class Dropout(Struct, frozen=True):
     """Keeps element i of image n, times 1 / (1 - rate), if uniform(key of n, salt, i) >= rate.
 
     i counts through D x H x W x C without padding; the comparison is in float32.
@@ -46,8 +45,7 @@ class Dropout:
     targets: Tensor
 
 
-@dataclass(frozen=True)
-class Pooling:
+class Pooling(Struct, frozen=True):
     """Taps outside the input are ignored: `average` divides by the number of taps inside.
 
     For max and min, the first extreme tap is chosen, or a NaN. `argmax` (uint8, or int32 for
@@ -68,8 +66,7 @@ class Pooling:
         return 1 / self.window.taps if self.mode == "average" else 1.0
 
 
-@dataclass(frozen=True, eq=False)
-class Statistics(Op):
+class Statistics(Op, frozen=True):
     """Batch normalisation's scale and shift, which a `Pointwise` or a `Conv` then applies.
 
     Takes the mean and biased variance of the live images of x, and updates the running ones (the
@@ -97,8 +94,7 @@ class Statistics(Op):
     momentum: float
 
 
-@dataclass(frozen=True, eq=False)
-class FrozenStatistics(Op):
+class FrozenStatistics(Op, frozen=True):
     """The same scale and shift, from the running mean and variance."""
 
     WRITES = ("inverse_std", "scale", "shift")
@@ -112,8 +108,7 @@ class FrozenStatistics(Op):
     epsilon: float
 
 
-@dataclass(frozen=True, eq=False)
-class Pointwise(Producer["Pointwise"]):
+class Pointwise(Producer["Pointwise"], frozen=True):
     """y = dropout(function(pool(x * scale + shift + addend))), each stage optional.
 
     `scale` and `shift` are per channel. With pooling, the function is `backward_from_output`.
@@ -148,8 +143,7 @@ class Pointwise(Producer["Pointwise"]):
         return self.pooling if self.pooling.sums_whole_images(self.x, self.y) else None
 
 
-@dataclass(frozen=True)
-class ActivationBackward:
+class ActivationBackward(Struct, frozen=True):
     """Multiplies a gradient by the derivative of a function and its dropout, from their output y.
 
     `y` is None for the identity, and for a function whose derivative needs its input. A kernel may
@@ -170,8 +164,7 @@ class ActivationBackward:
 NO_ACTIVATION = ActivationBackward()
 
 
-@dataclass(frozen=True)
-class Preactivation:
+class Preactivation(Struct, frozen=True):
     """The function's input, to be computed again as x * scale + shift + addend."""
 
     x: Tensor
@@ -180,8 +173,7 @@ class Preactivation:
     addend: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class PoolingBackward:
+class PoolingBackward(Struct, frozen=True):
     """Unpools a gradient. The tensors are the forward pass's; a kernel may ignore `pooled_x`."""
 
     pooling: Pooling
@@ -189,16 +181,14 @@ class PoolingBackward:
     pooled_x: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class ScaleBackward:
+class ScaleBackward(Struct, frozen=True):
     """dx = scale * g, for a scale that needs no gradient."""
 
     scale: Tensor
     d_scale: ClassVar[None] = None
 
 
-@dataclass(frozen=True)
-class LearnedScaleBackward:
+class LearnedScaleBackward(Struct, frozen=True):
     """dx = scale * g, and d_scale = sum(g * x)."""
 
     scale: Tensor
@@ -206,8 +196,7 @@ class LearnedScaleBackward:
     d_scale: Tensor
 
 
-@dataclass(frozen=True)
-class BatchNormBackward:
+class BatchNormBackward(Struct, frozen=True):
     """d_scale = sum(g * z), with z = (x - mean) * inverse_std. It is gamma's gradient.
 
     `step` says that the statistics were the batch's own. Then dx = scale * (g - (sum(g) + z *
@@ -225,8 +214,7 @@ class BatchNormBackward:
 Scaling = ScaleBackward | LearnedScaleBackward | BatchNormBackward
 
 
-@dataclass(frozen=True, eq=False)
-class PointwiseGradient(Producer[Op]):
+class PointwiseGradient(Producer[Op], frozen=True):
     """Takes dy back through a Pointwise's stages. Outputs that are None are not computed.
 
         g = unpool(dy * derivative),   d_addend = g,   d_shift = sum(g),   dx = scaling(g)
@@ -290,8 +278,7 @@ class PointwiseGradient(Producer[Op]):
         return bool(self.d_addend or (self.preactivation and self.preactivation.addend))
 
 
-@dataclass(frozen=True, eq=False)
-class Merge(Op):
+class Merge(Op, frozen=True):
     """y = a and b combined, element by element. Each of the three may be in either precision.
 
     `sum` is weights[0] * a + weights[1] * b, and may do without b. Max and min propagate NaN,
@@ -306,8 +293,7 @@ class Merge(Op):
     weights: tuple[float, float] = (1.0, 1.0)
 
 
-@dataclass(frozen=True, eq=False)
-class MergeGradient(Op):
+class MergeGradient(Op, frozen=True):
     WRITES = ("da", "db")
     a: Tensor
     b: Tensor

@@ -5,7 +5,7 @@ input, so neither it nor its gradient is ever stored. The gate, the pooled map a
 are N x 1 x 1 x 1 x C, and sums are over the pixels of one image.
 """
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from cudacnn.kernels.ops.base import Op
 from cudacnn.kernels.ops.pointwise import IDENTITY, Function, Scaling
@@ -14,8 +14,7 @@ from cudacnn.kernels.tensor import Tensor
 MAX_GATED_IMAGES = 65535  # a CUDA grid's greatest depth
 
 
-@dataclass(frozen=True)
-class Activated:
+class Activated(Struct, frozen=True):
     """The map function(x * scale + shift). Its `derivative` is the function's, at that input."""
 
     x: Tensor
@@ -24,8 +23,7 @@ class Activated:
     function: Function = IDENTITY
 
 
-@dataclass(frozen=True, eq=False)
-class Squeeze(Op):
+class Squeeze(Op, frozen=True):
     """y = weight * sum(source)"""
 
     WRITES = ("y",)
@@ -34,8 +32,7 @@ class Squeeze(Op):
     weight: float
 
 
-@dataclass(frozen=True, eq=False)
-class Excite(Op):
+class Excite(Op, frozen=True):
     """y = function(source * gate + addend). This function or the source's is the identity.
 
     `mask` is as in `Pointwise`.
@@ -50,8 +47,7 @@ class Excite(Op):
     mask: Tensor | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class GateGradient(Op):
+class GateGradient(Op, frozen=True):
     """d_gate = sum(dy * source), where dy is the gradient of source * gate.
 
     `image_sums` is N x 4 x C, for the sums of dy * derivative, of dy * derivative * x, of the
@@ -65,8 +61,7 @@ class GateGradient(Op):
     image_sums: Tensor | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class SqueezeExciteGradient(Op):
+class SqueezeExciteGradient(Op, frozen=True):
     """With g = (dy * gate + weight * d_squeezed) * derivative, as in `PointwiseGradient`:
 
         d_shift = sum(g) over all images,   dx = scaling(g)

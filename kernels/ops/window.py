@@ -1,13 +1,13 @@
 """The geometry of a sliding window, for convolution and pooling alike."""
 
 import math
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 Triple = tuple[int, int, int]
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(Struct, frozen=True):
     """Each field is (depth, height, width). Taps are numbered in that order, width fastest.
 
     Tap t of output o reads input o * stride - padding + t * dilation. The output's shape fixes

@@ -7,9 +7,9 @@ terms. It treats parameters and activations alike; fusion later removes most of 
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import asdict, replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real, Tensor
@@ -261,7 +261,7 @@ def _folded_batch_norm(p: FoldedBatchNorm, dy: Tensor, backward: Backward) -> No
     weights = Tensor(f"{conv.weights.name}:dgrad", (1, 1, inputs, outputs + inputs), padded=(2, 3))
     bias, dx = p.saved[0].like(f"{p.y.name}:dgrad_bias"), backward.term(conv.x)
     gradient = ops.ConvStatisticsGradient(
-        **vars(replace(_folded_gradient(p, dy, backward), bias=None)),
+        **asdict(replace(_folded_gradient(p, dy, backward), bias=None)),
         step=step,
         pixels=math.prod(conv.grid),
         input_mean=p.saved[0],

@@ -7,9 +7,10 @@ small launches, so a pair is folded only where it saves more time than it takes.
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeGuard
+
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.backend import HALF_PRECISIONS, Precision
@@ -29,8 +30,7 @@ MAX_INPUTS = 1024  # channels; the kernel keeps 8 columns of the weights in shar
 Affine = BatchNorm | Multiply
 
 
-@dataclass(eq=False)
-class Folded(Primitive):
+class Folded(Primitive, dict=True):
     """A convolution, and the `affine` map of each channel that is the only reader of its output."""
 
     conv: Convolve
@@ -44,8 +44,7 @@ class Folded(Primitive):
         return self.conv.inputs + self.affine.inputs[1:]
 
 
-@dataclass(eq=False)
-class FoldedBatchNorm(Folded):
+class FoldedBatchNorm(Folded, dict=True):
     """The convolution is 1 x 1 at stride 1, and the norm takes the batch's own statistics."""
 
     affine: BatchNorm

@@ -1,7 +1,8 @@
 """The programs that turn a batch of stored images into logits."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.tensor import Real, Tensor

@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
@@ -19,8 +21,7 @@ class PlanError(Exception):
         super().__init__(f"layer `{primitive.y.name}`: {type(primitive).__name__} {problem}")
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(Struct, frozen=True):
     step: Tensor
     saved: Collection[Tensor]
 
@@ -143,7 +144,7 @@ def _folded(p: Folded, context: Context) -> list[ops.Op]:
 @_lower.register
 def _folded_batch_norm(p: FoldedBatchNorm, context: Context) -> list[ops.Op]:
     conv, norm = p.conv, p.affine
-    fields: dict[str, Any] = vars(_statistics(norm, context)) | {"x": conv.x}
+    fields: dict[str, Any] = asdict(_statistics(norm, context)) | {"x": conv.x}
     statistics = ops.ConvStatistics(
         **fields,
         weights=conv.weights,

@@ -3,9 +3,9 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.backend import HALF_PRECISIONS, Backend, Precision
@@ -20,8 +20,7 @@ LOSS_SCALE_KEY = "loss_scale:state"
 SCALED_LOGIT_GRADIENT = 256
 
 
-@dataclass(frozen=True)
-class OptimizerSpec:
+class OptimizerSpec(Struct, frozen=True):
     """How one parameter learns. `group` is its row of the step's rates."""
 
     optimizer: Optimizer

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct, field
 
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.tensor import Real, Tensor, constant
@@ -21,8 +21,7 @@ from cudacnn.layers.plan.trunk import Source, start_pass
 BUCKET_ELEMENTS = 1 << 21  # an all-reduce that saturates the links, yet overlaps with backward
 
 
-@dataclass(frozen=True)
-class StepOptions:
+class StepOptions(Struct, frozen=True):
     batch: int  # images in one micro-batch of one rank
     slots: int = 2  # micro-batches that the queues hold
     views: int = 1
@@ -39,8 +38,7 @@ class StepOptions:
     memory_bound: bool = True  # as a GPU is, so that more FLOPs and launches may buy fewer bytes
 
 
-@dataclass(frozen=True)
-class Phase:
+class Phase(Struct, frozen=True):
     """The programs for one set of trainable parameters. `prepare` runs once, at the start.
 
     With gradient accumulation, `step` runs a micro-batch and `update` follows the last of them.

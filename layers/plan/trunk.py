@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
@@ -13,8 +14,7 @@ from cudacnn.layers.network import DATA, Network
 from cudacnn.layers.parameters import Weights
 
 
-@dataclass(frozen=True)
-class Trunk:
+class Trunk(Struct, frozen=True):
     """Layers whose outputs depend on the image's view alone, so they are the same in each epoch."""
 
     layers: frozenset[str]
@@ -24,8 +24,7 @@ class Trunk:
     flops: int
 
 
-@dataclass(frozen=True)
-class CachedFeatures:
+class CachedFeatures(Struct, frozen=True):
     """Each row of `table` is the trunk's outputs for one view of one image, end to end."""
 
     trunk: Trunk

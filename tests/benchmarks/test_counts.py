@@ -2,10 +2,10 @@
 
 import json
 import re
-from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import asdict, replace
 
 from benchmarks.counts import fit
 from benchmarks.counts.__main__ import main

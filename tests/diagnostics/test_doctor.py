@@ -1,9 +1,9 @@
 """`cudacnn doctor` launches all that the recipes do, names each check first, and finds faults."""
 
 import re
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.counts.cards import CARDS
 from cudacnn.cli.doctor import open_tiers

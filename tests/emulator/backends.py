@@ -1,8 +1,9 @@
 """CUDA back ends whose driver is the emulator."""
 
 import contextlib
-from dataclasses import replace
 from unittest import mock
+
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.runtime import libcuda, opening
 from cudacnn.kernels.cuda.runtime.backend import CudaBackend

@@ -1,13 +1,13 @@
 """Runs that go wrong, and devices that do not work, get a cause and a fix."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import cv2
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.runtime import libcuda
 from tests import tiny

@@ -1,11 +1,11 @@
 """Probabilities, and `unknown`."""
 
 import json
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from PIL import Image
 
 import cudacnn

@@ -1,8 +1,8 @@
 """The fused passes of a widening and a narrowing 1 x 1 convolution, to test with."""
 
-from dataclasses import dataclass, replace
-
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real, Tensor
@@ -11,8 +11,7 @@ from tests.kernels.pointwise import RELU
 from tests.kernels.samples import maps
 
 
-@dataclass
-class Pair:
+class Pair(Struct, dict=True):
     """By default it lies between two bottlenecks. `stride` is the addend's, or 0 for none."""
 
     inputs: int = 64

@@ -1,8 +1,7 @@
 """Unfused programs around a convolution, in which `take_in_consumers` finds its pairs."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from tests.kernels import pointwise

@@ -1,9 +1,10 @@
 """Convolutions to test with: their three operations, and random inputs for them."""
 
 import math
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.records import STEP, TARGET
@@ -18,8 +19,7 @@ def triple(value, depth):
     return (depth, value, value) if isinstance(value, int) else (depth, *value)[-3:]
 
 
-@dataclass
-class Layer:
+class Layer(Struct, dict=True):
     """A number stands for both height and width; a triple has a depth too."""
 
     batch: int

@@ -1,5 +1,7 @@
 """The operations that fold a batch norm or a channel scale into a convolution, with inputs."""
 
+from msgspec.structs import asdict
+
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real, Tensor
 from tests.kernels.samples import maps, normal, positive, step_of, vectors
@@ -36,7 +38,7 @@ def statistics_gradient_of(inputs, outputs):
     input_mean, dgrad_bias = vectors("input_mean dgrad_bias", inputs)
     covariance = parts.raw.like("covariance")
     op = ops.ConvStatisticsGradient(
-        **vars(parts),
+        **asdict(parts),
         step=step_of(live=3),
         pixels=50,
         input_mean=input_mean,

@@ -1,7 +1,8 @@
 """Makes the convolution launchers choose a given tile, however small the layer."""
 
-from dataclasses import replace
 from unittest import mock
+
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.conv.sm90.im2col import FPROP_TILES, WgmmaTile
 from cudacnn.kernels.cuda.conv.sm90.wgrad_tiles import WGRAD_SHAPES, WgradTile

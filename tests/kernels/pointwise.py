@@ -1,8 +1,7 @@
 """Programs that normalise, pool and activate, with their gradients."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.ops import IDENTITY, ActivationBackward, Function, Window

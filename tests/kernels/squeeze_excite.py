@@ -1,6 +1,6 @@
 """Squeeze-and-excitation blocks as the other fusions leave them, with the gate as an input."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import ceil_div

@@ -1,6 +1,5 @@
 """Small operations for testing the CUDA runtime apart from the product's kernels."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from cudacnn.kernels.cuda.launch import Launch, calls, stored_size
@@ -8,8 +7,7 @@ from cudacnn.kernels.ops import Op
 from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 
-@dataclass(frozen=True, eq=False)
-class Given(Op):
+class Given(Op, frozen=True):
     """Runs the calls that it is given."""
 
     WRITES = ("outputs",)

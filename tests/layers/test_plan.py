@@ -1,12 +1,12 @@
 """What plans cost, and that any graph gives the same numbers on both back ends."""
 
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from benchmarks.counts.profiles import longest_chain
 from benchmarks.workloads import WORKLOADS

@@ -1,13 +1,13 @@
 import base64
 import csv
 import re
-from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import cudacnn
 from cudacnn.config import load_config

@@ -2,8 +2,9 @@
 
 import statistics
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from benchmarks.acceptance.checks import require_pytorch
 from benchmarks.acceptance.runner import Figures

@@ -6,8 +6,9 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from cudacnn.data.folders import IMAGE_SUFFIXES, is_image_name
 from cudacnn.data.layouts.names import may_name_photos, plain_split
@@ -28,8 +29,7 @@ class NoPhotosListed(InputError):
     """The file is something other than a table of photos."""
 
 
-@dataclass(frozen=True)
-class Cells:
+class Cells(Struct, frozen=True):
     path: Path
     header: list[str]  # empty if it has none
     rows: list[Row]

@@ -1,8 +1,10 @@
 """Finds the level of a tree whose folders are the classes."""
 
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass, replace
 from os.path import commonprefix
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.data.folders import Folder
 from cudacnn.data.layouts import names, patterns, split_folders
@@ -21,8 +23,7 @@ class GroupsQuestion(Question):
     """The classes are clear, but not which of their subfolders must stay in one split."""
 
 
-@dataclass(frozen=True)
-class Level:
+class Level(Struct, frozen=True):
     """The folder level that the search has reached, and what is known there."""
 
     origin: str

@@ -3,7 +3,8 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence, Set
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from cudacnn.data.folders import is_image_name
 from cudacnn.data.layouts import names
@@ -19,8 +20,7 @@ SAMPLE_ROWS = 200
 LEAST_GROUPS = 10  # a bare `lesion` or `scan` with fewer values is a kind, not an identifier
 
 
-@dataclass
-class Roles:
+class Roles(Struct):
     """Positions of columns."""
 
     columns: dict[str, int]  # by role

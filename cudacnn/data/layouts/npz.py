@@ -3,10 +3,10 @@
 import math
 import zipfile
 from collections.abc import Set
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.lib import format as npy
 
 from cudacnn.data.arrays import Arrays, Part, join, reading_file

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.data.folders import Folder, stem_of
 from cudacnn.data.layouts.names import split_name
@@ -18,8 +20,7 @@ CLASS, SPLIT, GROUP, ANY, FILENAME = "CLASS", "SPLIT", "GROUP", "ANY", "FILENAME
 NUMBERED_NAME = re.compile(r"(.*[^\W_])[\W_]+\d+\)?|(.*[^\W\d_])\d+|\d+[\W_]+(.+)")
 
 
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(Struct, frozen=True):
     """What a folder's place in the tree says of the photos directly in it."""
 
     label: str | None = None  # None where each file's name gives its own

@@ -3,9 +3,9 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Set
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.data.folders import Folder, in_name_order
 from cudacnn.data.layouts import patterns

@@ -5,10 +5,10 @@ import math
 import re
 import struct
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.data.arrays import Arrays, Part, join, reading_file
 from cudacnn.data.limits import check_claim

@@ -3,11 +3,11 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.data.folders import is_image_name
 from cudacnn.data.layouts import columns, labels
@@ -27,8 +27,7 @@ class ColumnQuestion(Question):
     """It is about splits or weights, so it stands wherever the labels come from."""
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(Struct):
     """What is known of one photo. None stands for what nothing has said yet."""
 
     path: str

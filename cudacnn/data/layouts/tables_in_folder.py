@@ -5,8 +5,9 @@ import re
 import zipfile
 from collections.abc import Sequence, Set
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from cudacnn.data import table_files as files
 from cudacnn.data.arrays import DECODING_ERRORS

@@ -5,10 +5,10 @@ import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.data.cache import cached, entry_name
 from cudacnn.data.dataset import Layout, read_rows
@@ -36,8 +36,7 @@ SAMPLED = 9  # photos from which the layout is guessed
 SYNC_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
-class Photos:
+class Photos(Struct, frozen=True):
     """`images` has a row for each path. The other arrays have one for each readable photo."""
 
     images: np.ndarray

@@ -1,10 +1,10 @@
 """Chooses the layout in which a set's images are stored, and stores arrays in it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.data.dataset import Fit, Layout
 from cudacnn.data.pixels import automatic_fit, check_channels, to_layout
@@ -36,8 +36,7 @@ RECORD = np.dtype(
 )
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     """What is asked of the layout. The images settle the rest."""
 
     size: tuple[int, int] | None

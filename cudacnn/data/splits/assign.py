@@ -1,9 +1,9 @@
 """Gives each image its split: afresh for a new run, or as a resumed run had them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.data.digests import are_among
 from cudacnn.data.options import DataOptions

@@ -2,10 +2,10 @@
 
 import os
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.data.samples import SPLITS, TRAIN, Samples, abridged
 

@@ -1,8 +1,7 @@
 """How the images of a set are recognised, among themselves and against an earlier run's."""
 
-from dataclasses import dataclass
-
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.data.cache import cached_arrays
 from cudacnn.data.splits import groups, hashes
@@ -11,8 +10,7 @@ from cudacnn.data.splits.near_copies import PIECE, Thumbnails, find_near_copies
 SEARCH_VERSION = 2  # raise it when the search would group or hash images differently
 
 
-@dataclass(frozen=True)
-class Identities:
+class Identities(Struct, frozen=True):
     """Each array has a row for each image."""
 
     digests: np.ndarray  # of its exact pixels

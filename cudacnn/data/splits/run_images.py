@@ -1,9 +1,10 @@
 """The record, kept in each checkpoint, of which images a run trained on and which it held out."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.data.digests import are_among
 from cudacnn.data.samples import TEST, TRAIN, VALIDATION
@@ -17,8 +18,7 @@ NO_DIGESTS = np.zeros(0, np.uint64)
 READER_VERSION = 3  # raise it when the same files and keys would give other images or labels
 
 
-@dataclass(frozen=True)
-class RunImages:
+class RunImages(Struct, frozen=True):
     """Digests, and the perceptual hashes of `seen` and then `test`, if there are any."""
 
     seen: np.ndarray  # trained or validated on, by the run or by a model that it learned from

@@ -1,9 +1,9 @@
 """Decides what each phase of a run starts from: the images, or a frozen trunk's cached features."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset
@@ -19,8 +19,7 @@ from cudacnn.training.step.lr_schedule import LrSchedule
 MIN_FLOPS_PER_BYTE = 500
 
 
-@dataclass(frozen=True)
-class Feed:
+class Feed(Struct, frozen=True):
     """What the steps and the validation of some phases read."""
 
     store: ImageStore

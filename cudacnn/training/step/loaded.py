@@ -4,9 +4,9 @@ import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.backend import Backend
 from cudacnn.training.step.engine import Engine
@@ -14,8 +14,7 @@ from cudacnn.training.step.engine import Engine
 Arrays = dict[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class StepChunk:
+class StepChunk(Struct, frozen=True):
     """Queued steps. `results` waits for them, and gives steps x (mean loss, correct count)."""
 
     steps: range

@@ -4,10 +4,10 @@ import fnmatch
 import functools
 import itertools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.config import Config
 from cudacnn.config.schema import Group, Part
@@ -21,8 +21,7 @@ from cudacnn.training.step.parts import frozen_parts, parts_of
 DEFAULT_EPOCHS, MIN_EPOCHS = 10, 5
 
 
-@dataclass(frozen=True)
-class ParameterGroup:
+class ParameterGroup(Struct, frozen=True):
     """A rate and momentum (None for the schedule's), over the steps from `start` up to `stop`."""
 
     rate: float

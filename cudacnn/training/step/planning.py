@@ -1,8 +1,7 @@
 """Finds a plan that fits the device's memory, or says what would."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.config import Config, load_config, recipe_names
 from cudacnn.config.hub import HubModel, ModelSettings, downloaded_model
@@ -22,8 +22,7 @@ from cudacnn.system.console import say
 from cudacnn.training.weights.architecture import first_difference, unfilled_trunk
 
 
-@dataclass(frozen=True)
-class Pretrained:
+class Pretrained(Struct, frozen=True):
     source: str
     arrays: dict[str, np.ndarray]
     mean: tuple[float, ...] = ()  # the normalisation that it was trained with, if that is known

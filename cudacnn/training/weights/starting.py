@@ -1,9 +1,9 @@
 """The weights that a new run starts from, and the normalisation that they expect."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset

@@ -4,9 +4,8 @@ The CPU's own plans do not fold. Its element-wise passes are a small part of a s
 arithmetic takes as long as they did.
 """
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu.lowering import Context, Step, lower

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Iterable
-from dataclasses import replace
 from types import ModuleType
+
+from msgspec.structs import replace
 
 from cudacnn.kernels.cpu.conv import depthwise, im2col, problem, strassen, unshared, winograd
 from cudacnn.kernels.cpu.conv.folding import conv_of_two_sources, dgrad_through_statistics

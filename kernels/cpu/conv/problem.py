@@ -3,10 +3,10 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu.conv.gemm import Filters
@@ -46,8 +46,7 @@ class OutputView(NamedTuple):
         return self.grid.pixel(line[0], *(first + i * step for i, first, step in axes))
 
 
-@dataclass(frozen=True)
-class Correlation:
+class Correlation(Struct, frozen=True):
     x: Tensor
     y: Tensor
     weights: Tensor

@@ -13,10 +13,10 @@ import functools
 import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple, cast, overload
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.cpu.jit import compiler
 from cudacnn.kernels.cpu.jit.pointers import CACHE_LINE, OVERREAD_BYTES, Pointer
@@ -27,8 +27,7 @@ from cudacnn.kernels.tensor import Real, Tensor
 INDEX = np.dtype(np.int64)
 
 
-@dataclass(frozen=True)
-class Scratch:
+class Scratch(Struct, frozen=True):
     """Room for `count` elements that belongs to the thread. It is not initialised."""
 
     count: int

@@ -1,13 +1,12 @@
 """What kernels are compiled for: a processor's vector unit, and a floating-point type."""
 
 import functools
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 
-@dataclass(frozen=True)
-class CpuTarget:
+class CpuTarget(Struct, frozen=True):
     real: np.dtype
     vector_bytes: int
     registers: int  # vector registers

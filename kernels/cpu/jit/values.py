@@ -8,10 +8,10 @@ Products and sums may fuse into FMAs; in all else, floating point follows IEEE 7
 import struct
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
 import numpy as np
+from msgspec import Struct, field
 
 from cudacnn.kernels.cpu.jit.target import CpuTarget
 
@@ -19,8 +19,7 @@ BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double"
 FLOATS = ("float", "double")
 
 
-@dataclass
-class FunctionText:
+class FunctionText(Struct):
     """The function that is being traced."""
 
     target: CpuTarget

@@ -1,8 +1,7 @@
 """Launches the second stage of a per-channel reduction; see partials.cuh."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.packs import PACK
 from cudacnn.kernels.cuda.launch import Argument, Call, Defines, Launch

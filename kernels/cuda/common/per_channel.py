@@ -1,9 +1,9 @@
 """Plans the grid of the kernels that use per_channel.cuh's thread mapping."""
 
 import math
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.cuda.common.packs import PACK, THREADS
 from cudacnn.kernels.cuda.launch import Argument, Defines, GpuTarget, Launch
@@ -19,8 +19,7 @@ REDUCING_BLOCKS_PER_SM, STREAMING_BLOCKS_PER_SM = 4, 12
 STREAMING_WAVES = 4  # of a per-image grid; with fewer, the last is a long tail
 
 
-@dataclass(frozen=True)
-class PerChannelGrid:
+class PerChannelGrid(Struct, frozen=True):
     """One pass over the pixels of `tensor`. x is along the channels, and y the rows."""
 
     tensor: Tensor
@@ -100,7 +99,7 @@ def per_image_grid(
     tiles = ceil_div(pixels, block_rows * unroll)
     row_blocks = min(max(per_image // channel_blocks, 1), ceil_div(pixels, 4 * block_rows))
     grid = channel_blocks, 1 if reduces else row_blocks, images
-    image = replace(tensor, shape=(1, *extent, channels))
+    image = tensor.with_shape((1, *extent, channels))
     defines = _defines(tensor, blocks_per_sm, unroll)
     return PerChannelGrid(image, defines, grid, (block_packs, block_rows), tiles)
 

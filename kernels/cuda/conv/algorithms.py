@@ -1,7 +1,8 @@
 """Chooses the family of kernels that runs a pass of a convolution."""
 
 import enum
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.launch import CHANNEL_MULTIPLE, GpuTarget
@@ -20,8 +21,7 @@ class Algorithm(enum.Enum):
     DIRECT = enum.auto()  # everything else
 
 
-@dataclass(frozen=True)
-class Groups:
+class Groups(Struct, frozen=True):
     """How a convolution's channels, without their padding, are divided."""
 
     count: int

@@ -1,9 +1,10 @@
 """What fprop and dgrad do with their accumulators, as the stages that epilogue.cuh runs."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.common.functions import function_defines
@@ -28,82 +29,71 @@ POINTERS = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Affine:
+class Affine(Struct, frozen=True):
     """Multiplies by a scale and adds a bias, each by channel and each optional."""
 
     scale: Tensor | None = None
     bias: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class Add:
+class Add(Struct, frozen=True):
     """Adds a tensor that has the output's pixels, or every `stride`-th row and column of them."""
 
     addend: Tensor
     stride: int = 1
 
 
-@dataclass(frozen=True)
-class MaxPool:
+class MaxPool(Struct, frozen=True):
     """Keeps the maximum of each 2 x 2 window, and its index if there is an `argmax`."""
 
     argmax: Tensor | None
 
 
-@dataclass(frozen=True)
-class Activate:
+class Activate(Struct, frozen=True):
     """Applies the function and the dropout, and may save their input or a mask of their output."""
 
     preactivation: Tensor | None = None
     mask: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class Moments:
+class Moments(Struct, frozen=True):
     """Sums the output and its square over the step's live images, for a batch norm."""
 
     step: Tensor
 
 
-@dataclass(frozen=True)
-class DerivativeAtOutput:
+class DerivativeAtOutput(Struct, frozen=True):
     """Multiplies by the derivative of the function and dropout whose output was `activated`."""
 
     activated: Tensor
 
 
-@dataclass(frozen=True)
-class DerivativeAtInput:
+class DerivativeAtInput(Struct, frozen=True):
     """Multiplies by the derivative at the preactivation that fprop saved."""
 
     preactivation: Tensor
 
 
-@dataclass(frozen=True)
-class DerivativeByMask:
+class DerivativeByMask(Struct, frozen=True):
     """Multiplies by a ReLU's derivative. `mask` has a bit for each output that was positive."""
 
     mask: Tensor
 
 
-@dataclass(frozen=True)
-class DerivativeAfterNorm:
+class DerivativeAfterNorm(Struct, frozen=True):
     """Multiplies by the derivative at the output of the batch norm that `NormSums` describes."""
 
     norm_scale: Tensor | None
     norm_shift: Tensor | None
 
 
-@dataclass(frozen=True)
-class KeepLive:
+class KeepLive(Struct, frozen=True):
     """Zeroes the images that only fill up a short batch."""
 
     step: Tensor
 
 
-@dataclass(frozen=True)
-class NormSums:
+class NormSums(Struct, frozen=True):
     """Takes the two sums that the gradient of a batch norm needs."""
 
     norm_input: Tensor
@@ -111,8 +101,7 @@ class NormSums:
     inverse_std: Tensor
 
 
-@dataclass(frozen=True)
-class Unpool:
+class Unpool(Struct, frozen=True):
     """Scatters each result to the `argmax` of its 2 x 2 window in `unpooled`, not to the output."""
 
     argmax: Tensor
@@ -121,10 +110,12 @@ class Unpool:
 
 Derivative = DerivativeAtOutput | DerivativeAtInput | DerivativeByMask | DerivativeAfterNorm
 Stage = Affine | Add | MaxPool | Activate | Moments | Derivative | KeepLive | NormSums | Unpool
+LOADING_STAGES: tuple[type[Stage], ...] = (
+    Add, DerivativeAtOutput, DerivativeAtInput, NormSums, Unpool,
+)  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Epilogue:
+class Epilogue(Struct, frozen=True):
     """The stages that lead from the accumulators to `output`, in order. Each is optional.
 
         fprop:  Affine, Add or MaxPool, Activate, Moments
@@ -178,7 +169,7 @@ class Epilogue:
 
     def tensor(self, name: str) -> Tensor | None:
         """The field of that name, in whichever stage has one."""
-        return next((vars(stage)[name] for stage in self.stages if name in vars(stage)), None)
+        return next((each[name] for each in map(asdict, self.stages) if name in each), None)
 
     @property
     def step(self) -> Tensor | None:
@@ -216,7 +207,7 @@ class Epilogue:
         if not self.has(MaxPool):  # which leaves a quarter of the elements
             is_cheap = self.function.name in ("identity", "relu", "leaky_relu") and not self.dropout
             cycles += 350 * self.sums + 700 * (not is_cheap) + 600 * self.has(Unpool)
-        loads = sum(map(self.has, (Add, DerivativeAtOutput, DerivativeAtInput, NormSums, Unpool)))
+        loads = sum(map(self.has, LOADING_STAGES))
         vectors = sum(bool(self.tensor(n)) for n in ("scale", "bias", "norm_scale", "norm_shift"))
         return EpilogueCost(staged, moved / accumulators, cycles, loads, vectors, self.sums)
 

@@ -1,9 +1,9 @@
 """Launches convolutions (fprop) and their input gradients (dgrad)."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm

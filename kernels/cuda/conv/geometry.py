@@ -1,10 +1,11 @@
 """A convolution's shape as the kernels see it; geometry.cuh explains the terms."""
 
 import math
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.common.packs import listed
@@ -39,8 +40,7 @@ class Axis(NamedTuple):
         return dense and self.outputs == 1 and self.size == self.inputs
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(Struct, frozen=True):
     """Channels include their padding. The source is x and the destination y, except in `dgrad`."""
 
     batch: int

@@ -1,9 +1,10 @@
 """The description of a pass that every convolution kernel takes, whichever algorithm it uses."""
 
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.conv.epilogue import Epilogue, MaxPool
 from cudacnn.kernels.cuda.conv.geometry import Geometry
@@ -15,8 +16,7 @@ from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 REDUCE_THREADS = 256
 
 
-@dataclass(frozen=True)
-class ConvProblem:
+class ConvProblem(Struct, frozen=True):
     """An fprop or a dgrad: a convolution of `source`, and then an epilogue.
 
     The channels of a `second_source` follow the source's, and the geometry counts both.
@@ -69,8 +69,7 @@ class Splitting(NamedTuple):
     launches: list[Launch]
 
 
-@dataclass(frozen=True)
-class WgradProblem:
+class WgradProblem(Struct, frozen=True):
     """A wgrad. For each position, its result is a matrix with the bias gradient as its last row."""
 
     op: ConvWeightGradient

@@ -1,8 +1,7 @@
 """Launches convolutions' weight and bias gradients (wgrad)."""
 
-from dataclasses import replace
-
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.common.partials import finish_sums

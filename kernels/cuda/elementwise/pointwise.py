@@ -1,9 +1,9 @@
 """Launches the pass that normalises, adds, pools, activates and drops out, and its gradient."""
 
 import math
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.common.functions import function_defines
@@ -46,8 +46,7 @@ MIN_TAPS_PER_THREAD = 6  # with fewer, dividing a window does not pay for the sh
 MAX_FINISHED_BYTES = 64 << 10
 
 
-@dataclass(frozen=True, eq=False)
-class NormThenWgrad(Op):
+class NormThenWgrad(Op, frozen=True):
     """`batch_norm_dx`'s arguments, where a wgrad is the last consumer. conv/wgrad.py runs it."""
 
     norm: PointwiseGradient
@@ -169,7 +168,7 @@ def _gradient_pass(
     cell = 1 if addend or op.consumer else _cell_side(window)
     loads = cell**2 * (windows * (1 + bool(y)) + bool(x) + bool(addend))
     planes = (ceil_div(length, cell) for length in like_x.shape[2:4])
-    cells = replace(like_x, shape=(*like_x.shape[:2], *planes, like_x.channels))
+    cells = like_x.with_shape((*like_x.shape[:2], *planes, like_x.channels))
     # Unpooling and adding up partial sums hold further packs for a while.
     held = sum(map(bool, (scale, shift, op.consumer))) + 2 * bool(unfinished)
     held += 3 if reduces else 2 * bool(step)

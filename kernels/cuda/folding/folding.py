@@ -1,9 +1,9 @@
 """Launches the operations of kernels/ops/folding.py."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.packs import PACK, element_types
 from cudacnn.kernels.cuda.conv.problem import WgradProblem

@@ -7,10 +7,10 @@ latencies are round numbers, so it ranks tiles but does not predict times.
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.cuda.launch import Define, GpuTarget
 from cudacnn.kernels.cuda.peaks import peaks
@@ -63,8 +63,7 @@ class EpilogueCost(NamedTuple):
     sums: bool
 
 
-@dataclass(frozen=True)
-class GemmShape:
+class GemmShape(Struct, frozen=True):
     """`batch` GEMMs of m x k by k x n, whose operands have `operand_bytes` in global memory.
 
     A wgrad has no `epilogue`, since it stores straight from its accumulators. `windows_along_k` is
@@ -104,8 +103,7 @@ class GemmShape:
         return self.moved_bytes > max(CACHED_BYTES, flops / FLOPS_A_BYTE)
 
 
-@dataclass(frozen=True)
-class SplitK:
+class SplitK(Struct, frozen=True):
     """Splits K among several blocks; see split_k.cuh."""
 
     splits: int = 1
@@ -139,8 +137,7 @@ class SplitK:
         return workspace, Tensor("split-K counters", shape, np.dtype("i4"), (), persistent=True)
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(Struct, frozen=True):
     """A block's part of a GEMM, and the configuration of the kernel that computes it."""
 
     m: int

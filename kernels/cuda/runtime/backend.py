@@ -4,10 +4,10 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.backend import Ceilings, Communicator, Precision, Timing
 from cudacnn.kernels.cuda.launch import (
@@ -47,8 +47,7 @@ BF16_BYTES = 2
 Place = Callable[[Tensor | Arena], Span]
 
 
-@dataclass(frozen=True, eq=False)
-class Loaded:
+class Loaded(Struct, frozen=True, eq=False, weakref=True):
     """A captured program. `calls` keeps alive the memory that the graph points to."""
 
     plan: Schedule

@@ -9,11 +9,11 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.backend import DeviceError
 from cudacnn.kernels.cache import cached_bytes
@@ -24,8 +24,7 @@ SOURCES = Path(__file__).parents[1]
 Built = TypeVar("Built")
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(Struct, frozen=True):
     """A .cu file with its defines, which compiles to one cubin."""
 
     file: str

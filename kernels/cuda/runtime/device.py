@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NewType, Protocol
 
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.backend import Ceilings, Communicator
 from cudacnn.kernels.cuda.launch import GpuTarget, Tier
@@ -22,8 +23,7 @@ Axes = Sequence[int]  # innermost first, as CUDA counts them
 Enqueue = Callable[[Stream], object]  # queues one prepared call on a stream
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(Struct, frozen=True):
     name: str
     capability: int
     multiprocessors: int

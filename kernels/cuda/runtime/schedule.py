@@ -7,7 +7,8 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from cudacnn.kernels.buffers import plan_buffers
 from cudacnn.kernels.cuda.launch import GpuTarget
@@ -23,8 +24,7 @@ STREAMS = COMPUTE_STREAMS + 1
 OVERLAP = 3
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(Struct, frozen=True):
     tasks: list[Task]
     streams: list[int]
     waits: list[list[int]]  # for each task, the earlier ones on other streams that it waits for
@@ -32,8 +32,7 @@ class Schedule:
     scratch_bytes: int
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(Struct, frozen=True):
     """A call's place in a CUDA graph."""
 
     needs: list[int]  # the earlier calls that it waits for, less those that another of them implies

@@ -1,7 +1,8 @@
 """Counts the launches, bytes, FLOPs and memory of programs on a GPU, without needing one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from cudacnn.kernels.cuda.launch import Call, Collective, Fft, GpuTarget, Launch
 from cudacnn.kernels.cuda.runtime.memory import allocation_bytes
@@ -23,15 +24,13 @@ from cudacnn.kernels.tensor import Arena, Tensor
 H100 = GpuTarget(capability=90, multiprocessors=132, shared_bytes=227 * 1024, tier="mma")
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(Struct, frozen=True):
     launches: int
     bytes_moved: int
     flops: int
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(Struct, frozen=True):
     programs: list[Cost]
     persistent_bytes: int
     scratch_bytes: int

@@ -1,7 +1,8 @@
 """Lowers operations to calls, and lists the tensors that those calls may read and write."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.launch import (
@@ -22,8 +23,7 @@ from cudacnn.kernels.tensor import Arena, Tensor
 INDEX_LIMIT = 2**31
 
 
-@dataclass(frozen=True, eq=False)
-class Task:
+class Task(Struct, frozen=True, eq=False):
     """One operation's calls, which run in order on one stream."""
 
     op: Op

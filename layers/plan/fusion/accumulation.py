@@ -1,8 +1,10 @@
 """Removes the sums and the final copy that autodiff emits for a parameter's gradient."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import is_dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real, Tensor
@@ -58,6 +60,6 @@ def _substituted(value: Any, moved: Mapping[Tensor, Tensor]) -> Any:
     """An operation, or one of its fields or stages, with each tensor in its new place."""
     if isinstance(value, Tensor):
         return moved.get(value, value)
-    if not is_dataclass(value) or isinstance(value, type):
+    if not isinstance(value, Struct):
         return value
-    return replace(value, **{name: _substituted(v, moved) for name, v in vars(value).items()})
+    return replace(value, **{name: _substituted(v, moved) for name, v in asdict(value).items()})

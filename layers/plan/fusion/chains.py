@@ -1,7 +1,8 @@
 """Fuses element-wise operations in a row into one Pointwise, and their gradients likewise."""
 
 from collections import Counter
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor

@@ -10,8 +10,9 @@ On a GPU, each pair saves a pass over memory:
     a shortcut's batch norm, the sum    the sum normalises its addend
 """
 
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
@@ -37,7 +38,7 @@ def crop_unpooled_gradients(program: ops.Program) -> list[ops.Op]:
             batch, depth, height, width, channels = op.dx.shape
             if (height % 2 or width % 2) and not op.dx.persistent:
                 shape = batch, depth, height // 2 * 2, width // 2 * 2, channels
-                cropped[op.dx] = replace(op.dx, shape=shape)
+                cropped[op.dx] = op.dx.with_shape(shape)
     for op in program:
         for tensor in op.reads():
             if tensor in cropped and not _takes_cropped(op, tensor):

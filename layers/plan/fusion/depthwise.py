@@ -4,7 +4,7 @@ An inverted residual block's widest map is then stored once, before its activati
 pass reads it and the convolution's dy once each.
 """
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor

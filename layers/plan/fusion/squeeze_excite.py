@@ -8,7 +8,9 @@ norm, a training step then passes over tensors of its size 8 times, where it wou
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real, Tensor
@@ -28,8 +30,7 @@ class Dataflow:
                 self.readers[tensor].append(op)
 
 
-@dataclass(frozen=True)
-class Block:
+class Block(Struct, frozen=True):
     """The unfused operations of one block. A gradient is None if nothing needs it."""
 
     pool: ops.Pointwise

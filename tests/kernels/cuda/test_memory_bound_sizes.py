@@ -1,9 +1,9 @@
 """The memory-bound kernels at the sizes of real networks: they compile, and stay in registers."""
 
 import math
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.ops import Pooling, Rule, Window

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.few_channels import norm_gradient
@@ -39,8 +39,7 @@ ISSUE_SHARE = 0.4  # of the cycles that a lone warp spends on the epilogue
 HALO = np.dtype([("divisors", "u8", 2), ("sizes", "i4", 4)], align=True)  # halo.cuh's Halo
 
 
-@dataclass(frozen=True, kw_only=True)
-class FewChannelsTile(Tile):
+class FewChannelsTile(Tile, frozen=True, kw_only=True):
     """It covers `rows` rows of an image of y. Those pixels are `m` in fprop, and `k` in wgrad."""
 
     method: ClassVar[str] = "few_channels"

@@ -1,10 +1,11 @@
 """Launches convolution by FFT: transforms, a complex GEMM for each frequency, and an inverse."""
 
 import math
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.packs import PACK, axis_defines, element_types, flat_launch
 from cudacnn.kernels.cuda.launch import Call, Defines, Fft, GpuTarget, calls, stored_shape
@@ -15,8 +16,7 @@ ORIGIN, UNIT = (0, 0, 0), (1, 1, 1)
 TILE = 4  # the side of the tile that one thread of complex_gemm.cu computes
 
 
-@dataclass(frozen=True)
-class Planes:
+class Planes(Struct, frozen=True):
     """Where a tensor's values lie in the planes that are transformed; see planes.cu.
 
     There is a plane for each channel of each image, or for each filter. On each axis of the

@@ -1,6 +1,6 @@
 """Launches depthwise convolutions; see depthwise.cuh and toeplitz.cuh."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.common.functions import function_defines

@@ -1,8 +1,7 @@
 """Divides a depthwise convolution's images among the blocks; see strips.cuh."""
 
-from dataclasses import dataclass
-
 import numpy as np
+from msgspec import Struct
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.common.packs import PACK, listed
@@ -16,8 +15,7 @@ BUSY_BLOCKS_PER_SM = 3  # they keep enough bytes in flight
 TILING = np.dtype([("divisors", "u8", 2), ("counts", "i4", 3)], align=True)  # strips.cuh's Tiling
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(Struct, frozen=True):
     """What is compiled in. It follows from the filter, so a network's layers share few kernels."""
 
     kernel: str
@@ -45,8 +43,7 @@ class Tile:
         }
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(Struct, frozen=True):
     """How the tensors are divided among the blocks, which the kernels take as an argument."""
 
     grid: tuple[int, int]

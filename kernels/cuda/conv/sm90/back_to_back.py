@@ -1,9 +1,9 @@
 """Launches the operations of kernels/ops/back_to_back.py. Other tiers run their parts in turn."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.common.functions import function_defines

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.geometry import Geometry
@@ -36,8 +36,7 @@ SHORT_TILE_PENALTY = 1.1  # for the others, or each resolution of a run would co
 HALO = np.dtype([("divisors", "u8", 2), ("sizes", "i4", 4)], align=True)  # the kernel's Halo
 
 
-@dataclass(frozen=True, kw_only=True)
-class HaloTile(WgmmaTile):
+class HaloTile(WgmmaTile, frozen=True, kw_only=True):
     """With `stationary` weights, its stages are halo tiles."""
 
     method: ClassVar[str] = "halo"

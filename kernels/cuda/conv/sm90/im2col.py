@@ -1,10 +1,10 @@
 """Tiles and TMA maps for the wgmma tier's general kernels, which use TMA's im2col mode."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.geometry import Geometry
@@ -50,8 +50,7 @@ LEAST_GAIN_CYCLES = 10_000
 Pair = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class WgmmaTile(Tile):
+class WgmmaTile(Tile, frozen=True):
     """A tile for pipeline.cuh. Its `warps` are those of the consumers."""
 
     method: ClassVar[str] = "im2col"  # the end of its kernels' names

@@ -1,10 +1,10 @@
 """Tiles and TMA maps for the wgmma tier's wgrad kernels."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
 from cudacnn.kernels.cuda.conv.geometry import Geometry
@@ -39,8 +39,7 @@ MAX_BOX_SIDE = 256  # of a TMA map
 HALO = np.dtype([("tiles_per_image", "u8"), ("sizes", "i4", 5)], align=True)  # wgrad_halo.cu's Halo
 
 
-@dataclass(frozen=True)
-class WgradTile(WgmmaTile):
+class WgradTile(WgmmaTile, frozen=True):
     """For wgrad_im2col.cu. A block takes one split of one tile."""
 
     box_cycles: float = 0  # for TMA to load a stage
@@ -69,8 +68,7 @@ class WgradTile(WgmmaTile):
         return window_map(geometry, x, geometry.in_channels, BLOCK), dy_map
 
 
-@dataclass(frozen=True, kw_only=True)
-class WgradHaloTile(WgradTile):
+class WgradHaloTile(WgradTile, frozen=True, kw_only=True):
     """For wgrad_halo.cu. `m` is all the taps of 64 channels, and `k` covers `rows` of an image."""
 
     method: ClassVar[str] = "halo"

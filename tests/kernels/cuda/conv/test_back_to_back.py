@@ -1,9 +1,8 @@
 """The kernels that fuse a widening and a narrowing 1 x 1 convolution, against their parts."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.launch import calls

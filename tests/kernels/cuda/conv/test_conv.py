@@ -2,10 +2,10 @@
 
 import contextlib
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import device_count

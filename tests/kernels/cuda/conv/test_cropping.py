@@ -1,10 +1,10 @@
 """A convolution's gradients from a dy that lacks the row and column that no pooling window has."""
 
 import contextlib
-from dataclasses import replace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.layers.plan.fusion.consumers import crop_unpooled_gradients

@@ -1,10 +1,10 @@
 """The kernels for first layers, against the CPU back end."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels import ops

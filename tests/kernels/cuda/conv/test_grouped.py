@@ -1,8 +1,7 @@
 """The kernels for depthwise and grouped convolutions, against the CPU back end."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.cuda.runtime.compiler import Variant

@@ -1,10 +1,10 @@
 """The stages that serve batch norm by covariance, against NumPy."""
 
 import contextlib
-from dataclasses import replace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.ops.convolution import ThroughStatistics

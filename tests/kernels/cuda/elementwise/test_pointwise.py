@@ -1,10 +1,10 @@
 """Normalising, pooling and activating in one pass, its gradient, and batch statistics."""
 
-from dataclasses import replace
 from typing import get_args
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.launch import calls

@@ -1,8 +1,8 @@
 import contextlib
-from dataclasses import replace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from tests.kernels.folding import filters, gradient_of, statistics_gradient_of, statistics_of

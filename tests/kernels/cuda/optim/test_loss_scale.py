@@ -1,9 +1,8 @@
 """Dynamic loss scaling: the scale's rules, and what a skipped step leaves alone."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops, records
 from cudacnn.kernels.tensor import Arena, Real, Tensor

@@ -1,10 +1,10 @@
 """Tests that need the stand-in in their own process. test_through_cupy.py runs them there."""
 
 import gc
-from dataclasses import replace
 
 import numpy as np
 import pytest
+from msgspec.structs import astuple, replace
 
 from cudacnn.kernels.backend import DeviceError
 from cudacnn.kernels.cuda import open_cuda
@@ -33,7 +33,7 @@ def ones(length=64):
 def test_the_card_is_read_from_its_attributes(backend):
     card, expected = backend.driver.card, install().card
     assert card.name.endswith(expected.name)
-    assert list(vars(card).values())[1:] == pytest.approx(list(vars(expected).values())[1:], 1e-6)
+    assert astuple(card)[1:] == pytest.approx(astuple(expected)[1:], 1e-6)
 
 
 def test_cubins_load_from_bytes_and_only_once(backend):

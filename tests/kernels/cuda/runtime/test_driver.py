@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import gc
 import inspect
 import os
@@ -13,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels.backend import DeviceError
 from cudacnn.kernels.cuda import device_count, open_cuda
@@ -149,14 +149,14 @@ def test_a_missing_library_names_its_extra(driver, monkeypatch):
     (120, "bf16", True, "mma"),
 ])  # fmt: skip
 def test_the_tier_follows_the_card(capability, precision, hopper, tier):
-    with emulator.emulated(dataclasses.replace(emulator.CARD, capability=capability)):
+    with emulator.emulated(replace(emulator.CARD, capability=capability)):
         backend = open_cuda(1, precision, hopper)
     assert backend.target.tier == tier
     assert backend.description.startswith(f"cuda:1, emulator, {backend.precision}")
 
 
 def test_an_old_or_absent_gpu_is_refused():
-    with emulator.emulated(dataclasses.replace(emulator.CARD, capability=70)):
+    with emulator.emulated(replace(emulator.CARD, capability=70)):
         with pytest.raises(DeviceError, match=r"capability 7\.0, and the kernels need 7\.5"):
             open_cuda(0, "bf16")
         with pytest.raises(DeviceError, match="no cuda:2: the NVIDIA driver sees 2"):

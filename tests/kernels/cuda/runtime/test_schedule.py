@@ -1,10 +1,10 @@
 """Streams and shared scratch memory never change what a program computes."""
 
-import dataclasses
 import itertools
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda.launch import Collective
@@ -58,7 +58,7 @@ def test_the_emulator_sees_a_missing_wait_or_wrongly_shared_memory(fault, tier, 
     def faulty(program, target):
         plan = schedule(program, target)
         wrong = {"waits": [[]] * len(plan.waits), "offsets": dict.fromkeys(plan.offsets, 0)}
-        return dataclasses.replace(plan, **{fault: wrong[fault]})
+        return replace(plan, **{fault: wrong[fault]})
 
     monkeypatch.setattr(cuda, "schedule", faulty)
     with pytest.raises(KernelError, match="race"):

@@ -1,9 +1,9 @@
 """The fused passes of squeeze and excitation: the CPU's against the unfused ones, then CUDA's."""
 
 import math
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
