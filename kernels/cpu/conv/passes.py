@@ -6,7 +6,15 @@ from types import ModuleType
 
 from msgspec.structs import replace
 
-from cudacnn.kernels.cpu.conv import depthwise, im2col, problem, strassen, unshared, winograd
+from cudacnn.kernels.cpu.conv import (
+    depthwise,
+    direct,
+    im2col,
+    problem,
+    strassen,
+    unshared,
+    winograd,
+)
 from cudacnn.kernels.cpu.conv.folding import conv_of_two_sources, dgrad_through_statistics
 from cudacnn.kernels.cpu.conv.grouped import MergedGroups
 from cudacnn.kernels.cpu.epilogue import Affine, Epilogue, write_mask
@@ -30,6 +38,8 @@ def algorithm(correlation: problem.Correlation, context: Context) -> ModuleType:
         return unshared
     if depthwise.suits(correlation):
         return depthwise
+    if direct.suits(correlation):
+        return direct
     if strassen.pays(correlation, context):
         return strassen
     return winograd if winograd.pays(correlation, context.target) else im2col

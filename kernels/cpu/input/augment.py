@@ -24,6 +24,7 @@ from cudacnn.kernels.cpu.jit.values import (
     clamp,
     constant,
     lanes,
+    minimum,
     real,
     where,
 )
@@ -42,7 +43,7 @@ class Renderer(NamedTuple):
     elastic: Operand
     recolour: bool
     mean: Pointer  # both are repeated for each pixel of a line
-    std: Pointer
+    scale: Pointer  # 1 / std
 
     def copy_if_cropped(self, number: Value, z: Value, y: Value, target: Pointer) -> Value | bool:
         """Writes a line that needs no interpolation, as in prediction. Returns whether it did."""
@@ -57,11 +58,10 @@ class Renderer(NamedTuple):
             cropped &= (warp[2] == step) & (maths.floor(at) == at) & (at >= 0) & (at < room)
         with when(cropped):
             pixel = images.grid.pixel(view.field("image")[0], *(at.to("i64") for at in start))
+            stored = images.pixels + pixel * images.channels
             for i in vectors(count := width * images.channels):
-                value = (
-                    images.pixels.load(pixel * images.channels + i).to(real()) / images.full_scale
-                )
-                target.store(i, (value - self.mean.load(i)) / self.std.load(i), count - i)
+                value = stored.load(i).to(real()) / images.full_scale
+                target.store(i, (value - self.mean.load(i)) * self.scale.load(i), count - i)
         return cropped
 
     def render(
@@ -84,7 +84,8 @@ class Renderer(NamedTuple):
                 values = [colour[0] * value + colour[3] for value in values]
             if self.images.pixels.dtype.kind != "f":
                 values = [clamp(value, 0, 1) for value in values]
-        return [(v - self.mean[channel + c]) / self.std[channel + c] for c, v in enumerate(values)]
+        mean, scale = self.mean + channel, self.scale + channel
+        return [(value - mean[c]) * scale[c] for c, value in enumerate(values)]
 
     def _sharpened(self, number: Value, at: list[Value], channel: Value, count: int) -> list[Value]:
         if not self.images.curves:  # the operation does not retouch
@@ -115,6 +116,21 @@ class Output(NamedTuple):
     padding: Int
     padded_length: Int
 
+    def write(self, line: Value, padded: Pointer) -> None:
+        """Masked stores are slow, so a piece's last vector overlaps the one before.
+
+        A piece that is shorter than a vector runs over into the next, which is written later.
+        """
+        size = self.pieces * self.length
+        row, short = self.y + line * size, self.length < lanes()
+        for start in vectors(where(short, 0, self.length)):
+            i = minimum(start, self.length - lanes())
+            for piece in loop(self.pieces):
+                row.store(piece * self.length + i, padded.load(piece * self.step + i))
+        for piece in loop(where(short, self.pieces, 0)):
+            at = piece * self.length
+            row.store(at, padded.load(piece * self.step), size - at)
+
 
 @lower.register
 def _lower(op: Augment, context: Context) -> list[Step]:
@@ -139,13 +155,13 @@ def _lower(op: Augment, context: Context) -> list[Step]:
         scratches = Scratch(width + reach + spare), Scratch((height + reach) * (width + spare))
         steps.append(_elastic_field(2 * views, op.views, height, width, fields, *scratches))
 
-    mean, std = (
+    mean, scale = (
         pointer(np.tile(np.resize(each, channels), width + spare).astype(context.target.real))
-        for each in (op.mean, op.std)
+        for each in (op.mean, np.reciprocal(op.std, dtype=float))
     )
     renderer = Renderer(
         images, pointer(op.views), Grid(depth, height, width), pointer(fields), float(op.elastic),
-        op.recolour, mean, std,
+        op.recolour, mean, scale,
     )  # fmt: skip
     pieces = columns if op.unfold else 1
     padded = max(unfold.padding + width + spare, (pieces - 1) * unfold.stride + unfold.taps)
@@ -230,12 +246,7 @@ def _augment(
                     target = padded + (output.padding + x * channels + channel + offset)
                     for number in range(lanes()):
                         target[number * (3 if at_once == 3 else channels)] = lane(value, number)
-        row = output.y + line * output.pieces * output.length
-        for piece in loop(output.pieces):
-            # A masked store is slow, so a piece runs over into the next, which is written later.
-            for i in vectors(output.length):
-                at, vector = piece * output.length + i, padded.load(piece * output.step + i)
-                row.store(at, vector, output.pieces * output.length - at)
+        output.write(line, padded)
 
 
 def _mixed(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.cpu.conv import depthwise, im2col, passes, problem, strassen, winograd
+from cudacnn.kernels.cpu.conv import depthwise, direct, im2col, passes, problem, strassen, winograd
 from cudacnn.kernels.cpu.lowering import Context
 from tests.kernels.convolutions import Layer, random_inputs
 from tests.kernels.cpu.running import VECTOR_UNITS, assert_close, backend_for, run_program
@@ -17,6 +17,8 @@ CASES = {
     "5x5": (winograd, Layer(20, 12, 33, 50, 5)),
     "3x3x3": (winograd, Layer(3, (4, 12, 11), 20, 50, (3, 3, 3), padding=(1, 1, 1))),
     "thin": (im2col, Layer(3, (20, 17), 3, 10, 3, padding=1)),
+    "unfolded": (direct, Layer(2, (9, 29), 9, 43, (3, 1), (2, 1), (1, 0))),
+    "unfolded volume": (direct, Layer(2, (4, 7, 24), 3, 5, (3, 2, 1), 1, (1, 2, 0), (1, 2, 1))),
     "1x1": (im2col, Layer(7, 13, 601, 310, 1)),
     "large 1x1": (strassen, Layer(7, 13, 380, 510, 1)),
     "1x1, stride 2": (im2col, Layer(3, 9, 20, 50, 1, stride=2)),
@@ -81,7 +83,7 @@ def test_every_vector_unit_agrees_with_pytorch(name, unit):
     check(name, backend_for(unit=unit), 3e-5)
 
 
-@pytest.mark.parametrize("name", [*QUICK, "narrow groups"])
+@pytest.mark.parametrize("name", [*QUICK, "narrow groups", "unfolded"])
 def test_fused_stages_equal_separate_ones(name):
     layer = CASES[name][1]
     forward, dgrad, wgrad = fused = layer.fused()
