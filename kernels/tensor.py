@@ -59,6 +59,13 @@ class Arena:
             part.arena, part.persistent = self, True
 
 
+class ArenaPart(Arena):
+    """One part of an arena, with the gap after it, for a launch that processes only that part."""
+
+    def __init__(self, part: Tensor) -> None:
+        self.parts = (part,)
+
+
 def constant(name: str, values: np.ndarray, padded: tuple[int, ...] = ()) -> Tensor:
     dtype = Real.FULL if values.dtype.kind == "f" else values.dtype
     return Tensor(name, values.shape, dtype, padded, persistent=True, initial=values)

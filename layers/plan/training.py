@@ -17,6 +17,7 @@ from cudacnn.layers.plan.hoisting import hoist
 from cudacnn.layers.plan.lowering import operations
 from cudacnn.layers.plan.state import OptimizerSpec, State
 from cudacnn.layers.plan.trunk import Source, start_pass
+from cudacnn.layers.plan.updates import update_early
 
 BUCKET_ELEMENTS = 1 << 21  # an all-reduce that saturates the links, yet overlaps with backward
 
@@ -90,9 +91,10 @@ class TrainingPlan:
             name: state.optimizer_specs[name] for name in state.optimizer_specs if name in learning
         }
         if not self.options.accumulates:
-            return Phase(
-                prepare, self._reduced(passes, optimizer_specs) + self._update(optimizer_specs)
-            )
+            step = self._reduced(passes, optimizer_specs) + self._update(optimizer_specs)
+            # An update that waited for an all-reduce would hold up the work behind it.
+            overlaps = self.options.memory_bound and self.options.ranks == 1
+            return Phase(prepare, update_early(step) if overlaps else step)
         passes.append(ops.Accumulate(state.gradients, self.totals, self.step))
         return Phase(
             prepare, passes, self._reduced([], optimizer_specs) + self._update(optimizer_specs)

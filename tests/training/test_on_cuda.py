@@ -47,6 +47,17 @@ def test_bf16_training_repeats_exactly_streamed_or_not(cli, config):
     assert gpu["loss"] == pytest.approx(cpu["loss"], rel=0.05)
 
 
+@pytest.mark.parametrize("keys", [
+    ["train.optimizer=muon", "train.average=0.9"],
+    pytest.param(["train.optimizer=adamw", "train.precision=fp16"], marks=pytest.mark.slow),
+])  # fmt: skip
+def test_updating_weights_early_changes_no_bit(cli, config, keys, monkeypatch):
+    cli("train", config, *keys, "--output", "late")
+    monkeypatch.setattr("cudacnn.layers.plan.updates.LARGE", 1)
+    cli("train", config, *keys, "--output", "early")
+    tiny.assert_identical(Path("late"), Path("early"))
+
+
 @pytest.mark.skipif(device_count(), reason="the emulator's card is a Hopper; a real one may not be")
 def test_hopper_gets_wgmma_by_default_and_resumes_a_run_of_another_tier(cli, config):
     assert "wgmma" in cli("train", config, "train.epochs=1").stderr.splitlines()[0]

@@ -15,7 +15,6 @@ from cudacnn.kernels.cuda.runtime.schedule import Node
 RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 PRIORITY = 8  # CU_KERNEL_NODE_ATTRIBUTE_PRIORITY
 USE_NODE_PRIORITY = 8  # CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
-HIGH = -1  # the default is 0, and lower numbers go first
 # CUgraphEdgeData: from_port, to_port and type, and five reserved bytes.
 ORDINARY, PROGRAMMATIC = bytes(8), bytes([1, 0, 1]) + bytes(5)
 
@@ -47,10 +46,10 @@ class Graph:
         tails, heads = ((c_void_p * len(edges))(*(handles[e[i]] for e in edges)) for i in (0, 1))
         data = b"".join(PROGRAMMATIC if waits_first[head] else ORDINARY for _, head in edges)
         _call("cuGraphAddDependencies_v2", graph, tails, heads, data, c_size_t(len(edges)))
-        high = (ctypes.c_int * 16)(HIGH)  # CUkernelNodeAttrValue, a union of 64 bytes
         for handle, node in zip(handles, nodes, strict=True):
-            if node.high_priority:
-                _call("cuGraphKernelNodeSetAttribute", c_void_p(handle), PRIORITY, high)
+            if node.priority:
+                value = (ctypes.c_int * 16)(node.priority)  # a union of 64 bytes
+                _call("cuGraphKernelNodeSetAttribute", c_void_p(handle), PRIORITY, value)
         flags = c_uint64(USE_NODE_PRIORITY)
         _call("cuGraphInstantiateWithFlags", byref(self._executable), graph, flags)
 

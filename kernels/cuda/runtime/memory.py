@@ -12,7 +12,7 @@ from cudacnn.kernels.copying import copy_into
 from cudacnn.kernels.cuda.launch import GpuTarget, arena_offsets, stored_shape
 from cudacnn.kernels.cuda.runtime import bf16
 from cudacnn.kernels.cuda.runtime.device import Driver, Event, Span, Stream
-from cudacnn.kernels.tensor import Arena, Real, Tensor
+from cudacnn.kernels.tensor import Arena, ArenaPart, Real, Tensor
 
 PIECE_BYTES = 8 << 20  # pinning memory is slow, so a large upload reuses a few small buffers
 PINNED_BYTES = 256 << 20  # with more than this in flight, the host waits for the device
@@ -57,6 +57,9 @@ class Memory:
 
     def span(self, persistent: Tensor | Arena) -> Span:
         """Allocates and initialises on first use."""
+        if isinstance(persistent, ArenaPart):
+            part = self.span(persistent.parts[0])
+            return Span(part.address, allocation_bytes(persistent, self._target), part.owner)
         if persistent not in self._spans:
             in_arena = isinstance(persistent, Tensor) and persistent.arena
             self._create(in_arena or persistent)

@@ -13,11 +13,12 @@ from msgspec import Struct
 from cudacnn.kernels.buffers import plan_buffers
 from cudacnn.kernels.cuda.launch import GpuTarget
 from cudacnn.kernels.cuda.runtime.tasks import Task, lower
-from cudacnn.kernels.ops import Program
+from cudacnn.kernels.ops import Op, Program, Update
 from cudacnn.kernels.tensor import Tensor
 
 COMPUTE_STREAMS = 4
-COLLECTIVE_STREAM = COMPUTE_STREAMS  # every rank must run its collectives in the same order
+# Every rank must run its collectives in the same order. Updates go here too, to hold up nothing.
+COLLECTIVE_STREAM = COMPUTE_STREAMS
 STREAMS = COMPUTE_STREAMS + 1
 # A task's memory is reused only this many tasks later, unless one of those depends on it anyway.
 # That lets wgrad overlap with the next layer's work; a larger number would only grow the pool.
@@ -36,7 +37,7 @@ class Node(Struct, frozen=True):
     """A call's place in a CUDA graph."""
 
     needs: list[int]  # the earlier calls that it waits for, less those that another of them implies
-    high_priority: bool
+    priority: int  # lower numbers go first, and 0 is the default
 
 
 def schedule(program: Program, target: GpuTarget) -> Schedule:
@@ -57,25 +58,28 @@ def schedule(program: Program, target: GpuTarget) -> Schedule:
 
 
 def graph_nodes(plan: Schedule) -> list[Node]:
-    """A node for each call, ordered as the schedule's streams and waits order them.
-
-    A task that writes only persistent tensors, as wgrad does, yields to those in the longest chain.
-    """
+    """A node for each call, ordered as the schedule's streams and waits order them."""
     nodes: list[Node] = []
     ancestors: list[int] = []  # for each node, a bit set
     last_nodes: list[int] = []  # by task
     tails: dict[int, int] = {}  # the last node of each stream
     for task, stream, waits in zip(plan.tasks, plan.streams, plan.waits, strict=True):
-        high_priority = not all(tensor.persistent for tensor in task.op.writes())
-        awaited = [last_nodes[wait] for wait in waits]
+        awaited, priority = [last_nodes[wait] for wait in waits], _priority(task.op)
         for _ in task.calls:
             needs = [*awaited, tails[stream]] if stream in tails else awaited
             implied = functools.reduce(operator.or_, (ancestors[need] for need in needs), 0)
             ancestors.append(implied | sum(1 << need for need in needs))
             tails[stream], awaited = len(nodes), []
-            nodes.append(Node(sorted(n for n in needs if not implied >> n & 1), high_priority))
+            nodes.append(Node(sorted(n for n in needs if not implied >> n & 1), priority))
         last_nodes.append(tails[stream])
     return nodes
+
+
+def _priority(op: Op) -> int:
+    """The longest chain goes first, then what only the update needs, such as wgrad."""
+    if isinstance(op, Update):
+        return 0
+    return -1 if all(tensor.persistent for tensor in op.writes()) else -2
 
 
 def _dependencies(tasks: Sequence[Task]) -> list[set[int]]:
@@ -103,7 +107,7 @@ def _choose_streams(tasks: Sequence[Task], needs: list[set[int]]) -> list[int]:
         for need in needs[index]:
             before |= ancestors[need] | 1 << need
         free = [s for s in range(COMPUTE_STREAMS) if tails[s] >= 0 and before >> tails[s] & 1]
-        if task.communicates:
+        if task.communicates or isinstance(task.op, Update):
             stream = COLLECTIVE_STREAM
         elif free:
             stream = max(free, key=tails.__getitem__)

@@ -18,6 +18,7 @@ from cudacnn.kernels.ops import (
     Program,
     SmallHead,
     SparsityPenalty,
+    Update,
 )
 from cudacnn.kernels.tensor import Arena, Tensor
 
@@ -91,6 +92,10 @@ def _rows_visited(op: Op) -> dict[Tensor, int]:
             return {op.log: 1}
         case SmallHead():
             return _rows_visited(op.loss)
+        case Update(average=None):
+            idle = [index for index, rule in enumerate(op.rules) if rule.kind == "none"]
+            arenas = op.gradients, op.values, op.working, op.momentum, op.second_moment
+            return {arena.parts[index]: 0 for arena in arenas if arena for index in idle}
         case DualStep():
             return {op.duals: 1}
     return {}

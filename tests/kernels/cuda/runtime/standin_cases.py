@@ -73,7 +73,7 @@ def test_only_a_kernel_that_waits_gets_programmatic_edges(hopper):
     index = list(graph.nodes).index
     edges = {(index(tail), index(head)): kind for (tail, head), kind in graph.edges.items()}
     assert edges == dict.fromkeys([(0, 1), (1, 3), (2, 3)], PROGRAMMATIC) | {(0, 2): ORDINARY}
-    assert [node.priority for node in graph.nodes.values()] == [-1, -1, -1, 0]
+    assert [node.priority for node in graph.nodes.values()] == [-2, -2, -2, -1]
 
     destroyed = install().calls["cuGraphExecDestroy"]
     del step

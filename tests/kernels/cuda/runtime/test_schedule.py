@@ -105,7 +105,7 @@ def test_a_graph_orders_the_tasks_as_their_streams_do_with_no_needless_edge(seed
 
 def test_weight_gradients_have_the_lower_priority():
     nodes = graph_nodes(schedule(backward_pass(3), H100))
-    assert [node.high_priority for node in nodes] == 3 * [False, True]
+    assert [node.priority for node in nodes] == 3 * [-1, -2]
 
 
 def test_a_chain_stays_on_one_stream_in_two_buffers():

@@ -1,0 +1,35 @@
+"""Only a very large weight is updated early, and it holds up nothing but the last update."""
+
+from benchmarks.workloads import WORKLOADS
+from cudacnn.kernels import ops
+from cudacnn.kernels.cuda.runtime.schedule import graph_nodes, schedule
+from cudacnn.kernels.cuda.runtime.survey import H100, survey
+from cudacnn.training.step.engine import Engine
+
+
+def step_of(network, *overrides):
+    workload = WORKLOADS[network]
+    return Engine(workload.config(*overrides), workload.dataset(), "bf16", False).last_phase.step
+
+
+def updates_in(program):
+    return [index for index, op in enumerate(program) if isinstance(op, ops.Update)]
+
+
+def test_a_large_weight_is_updated_beside_the_earlier_layers_gradients(monkeypatch):
+    step = step_of("nin")
+    early, _ = updates_in(step)
+    assert step[early - 1].d_weights.name == "fc1.weight:gradient"
+    nodes = graph_nodes(schedule(step, H100))
+    lowest, last = (index for index, node in enumerate(nodes) if node.priority == 0)
+    assert [index for index, node in enumerate(nodes) if lowest in node.needs] == [last]
+
+    moved = survey([step], H100).programs[0].bytes_moved
+    monkeypatch.setattr("cudacnn.layers.plan.updates.LARGE", 2**31)
+    assert 0 <= moved - survey([step_of("nin")], H100).programs[0].bytes_moved < 100
+
+
+def test_small_weights_and_clipped_ones_wait_for_every_gradient():
+    small, clipped = step_of("mnist"), step_of("nin", "train.clip=1")
+    assert updates_in(small) == [len(small) - 1]
+    assert updates_in(clipped) == [len(clipped) - 2, len(clipped) - 1]
