@@ -28,6 +28,14 @@ template <class Visit> DEVICE void for_each_product(Visit visit) {
   }
 }
 
+// Loads the filter of this lane's channel, in the pack that starts at channel `first`.
+DEVICE void load_filter(float (&filter)[TAPS], const Working* weights, int channels, int first) {
+  const int in_pack = threadIdx.x % 32 / SLOTS;
+  UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
+    filter[tap] = load(weights + u32(tap * channels + first + in_pack));
+  }
+}
+
 using SourceStream = RowStream<SOURCE_ROWS, SOURCE_COLUMNS>;
 
 // Starts on the source's rows for the steps from `first` to just before `end`.

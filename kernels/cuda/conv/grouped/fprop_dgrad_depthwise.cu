@@ -50,7 +50,6 @@ fprop_dgrad_depthwise(const Working* __restrict__ source, const Working* __restr
   wait_for_predecessors();
   const Extent& size = shape.destination;
   const int channel = min(tiling.channel(), size.c - 8);  // a slot past the end stores nothing
-  const int pixel = threadIdx.x % 32 / SLOTS;
   const Epilogue epilogue = EPILOGUE;
   const Epilogue::Affine affine = epilogue.load_affine(channel);
   const u32 packs = 1 << tiling.log_packs;
@@ -58,9 +57,7 @@ fprop_dgrad_depthwise(const Working* __restrict__ source, const Working* __restr
   SourceStream stream(source, shape.source, 0);
   const Transposer transposer(SourceStream::BYTES);
   float filter[TAPS];
-  UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
-    filter[tap] = load(weights + u32(tap * size.c + channel + pixel));
-  }
+  load_filter(filter, weights, size.c, channel);
 
   #pragma unroll 1
   for (int tile = blockIdx.y; tile < tiling.tiles; tile += gridDim.y) {

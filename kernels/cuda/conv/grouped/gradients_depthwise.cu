@@ -17,14 +17,11 @@ gradients_depthwise(const Working* __restrict__ x, const Working* __restrict__ d
   wait_for_predecessors();
   const Extent& size = shape.destination;
   const int channel = min(tiling.channel(), size.c - 8);  // a slot past the end stores nothing
-  const int pixel = threadIdx.x % 32 / SLOTS;
   SourceStream dy_stream(dy, shape.source, 0);
   XStream x_stream(x, size, SourceStream::BYTES);
   const Transposer transposer(SourceStream::BYTES + XStream::BYTES);
   float filter[TAPS], sums[TAPS] = {};
-  UNROLLED for (int tap = 0; tap < TAPS; ++tap) {
-    filter[tap] = load(weights + u32(tap * size.c + channel + pixel));
-  }
+  load_filter(filter, weights, size.c, channel);
 
   #pragma unroll 1
   for (int tile = blockIdx.y; tile < tiling.tiles; tile += gridDim.y) {
