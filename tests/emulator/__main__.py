@@ -9,7 +9,8 @@ from packaging.version import Version
 
 from benchmarks.counts.cards import CARDS
 from cudacnn.cli.main import main
-from tests.emulator import emulated, standin
+from tests import emulator
+from tests.emulator import standin
 
 parser = argparse.ArgumentParser("python -m tests.emulator", description=__doc__)
 parser.add_argument(
@@ -33,7 +34,7 @@ command = options.pop("command")
 if not options.pop("through_cupy"):
     if options:
         parser.error(f"--{next(iter(options))} needs --through-cupy")
-    with emulated():
+    with emulator.emulated():
         sys.exit(main(command))
 cupy = next(iter(metadata.distributions(name="cupy-cuda13x")), None)
 if not cupy or Version(cupy.version) < Version("14.3"):

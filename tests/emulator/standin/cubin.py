@@ -13,8 +13,9 @@ MAX_THREADS, KPARAM_INFO, REGCOUNT, KPARAM_INFO_V2 = 0x05, 0x17, 0x2F, 0x45
 SIZED_FORMAT = 4
 REGISTERS_PER_SM = 65536
 RESERVED_SHARED_BYTES = 1024  # from sm_90 on, a kernel's shared section starts with these
-# ELF64: the offset, entry size and count of the segments and the sections.
-HEADER = struct.Struct("<32xQQ6xHHHH")
+# ELF64: the offset, entry size and count of the segments and the sections; the section of names.
+HEADER = struct.Struct("<32xQQ6xHHHHH")
+SECTION = struct.Struct("<I20xQQ24x")  # its name, offset and size
 SYMBOL = struct.Struct("<I20x")  # its name
 WAIT = (0x782E).to_bytes(8, "little")  # the first half of an ACQBULK instruction
 
@@ -49,7 +50,7 @@ def cuda_major(cubin):
 def cubin_at(address):
     """The driver is given no length, but a cubin ends with one of its two tables."""
     header = HEADER.unpack(ctypes.string_at(address, HEADER.size))
-    segments, sections, segment_bytes, segment_count, section_bytes, section_count = header
+    segments, sections, segment_bytes, segment_count, section_bytes, section_count, _ = header
     ends = segments + segment_bytes * segment_count, sections + section_bytes * section_count
     return ctypes.string_at(address, max(ends))
 
@@ -80,11 +81,15 @@ def read_kernels(cubin, capability):
 
 
 def _sections(cubin):
-    """Their bytes and their sizes, by name. One for shared memory has only a size."""
-    from cudacnn.kernels.cuda.runtime.sass import sections
+    """Their bytes and their sizes, by name. One for shared memory has only a size.
 
-    places = sections(cubin).items()
-    return {name: cubin[at] for name, at in places}, {n: at.stop - at.start for n, at in places}
+    This does not use cudacnn's own reader, since the stand-in also serves earlier releases.
+    """
+    _, start, _, _, _, count, names = HEADER.unpack_from(cubin)
+    table = list(SECTION.iter_unpack(cubin[start : start + count * SECTION.size]))
+    named = {_text(cubin, table[names][1] + name): (at, size) for name, at, size in table}
+    contents = {name: cubin[at : at + size] for name, (at, size) in named.items()}
+    return contents, {name: size for name, (_, size) in named.items()}
 
 
 def _text(data, start):
