@@ -2,7 +2,7 @@
 
 from cudacnn.kernels.ops.attention import Attention, AttentionGradient
 from cudacnn.kernels.ops.back_to_back import BackToBack, BackToBackConvs, BackToBackGradients
-from cudacnn.kernels.ops.base import Op, Program
+from cudacnn.kernels.ops.base import Group, Op, Program
 from cudacnn.kernels.ops.broadcast import Broadcast, Reduce
 from cudacnn.kernels.ops.channel_norm import (
     LayerNorm,
@@ -61,6 +61,7 @@ from cudacnn.kernels.ops.movement import (
     NextBatch,
     Unfold,
 )
+from cudacnn.kernels.ops.norm_on_load import NormGradientOnLoad
 from cudacnn.kernels.ops.pointwise import (
     IDENTITY,
     NO_ACTIVATION,
@@ -138,6 +139,7 @@ __all__ = [
     "FunctionName",
     "GateGradient",
     "Gather",
+    "Group",
     "LayerNorm",
     "LayerNormGradient",
     "LearnedScaleBackward",
@@ -150,6 +152,7 @@ __all__ = [
     "MixWeightsGradient",
     "MuonMatrix",
     "NextBatch",
+    "NormGradientOnLoad",
     "Op",
     "Orthogonalize",
     "Pointwise",

@@ -70,10 +70,24 @@ class Producer(Op, Generic[Consumer], frozen=True, kw_only=True):
 
 
 class Group(Op, frozen=True):
-    """Operations that one kernel can run together. It means the same as its fields, run in turn."""
+    """Operations that a GPU can run together. It means the same as its fields, run in turn."""
+
+    @property
+    def parts(self) -> list[Op]:
+        return [part for part in astuple(self) if part]
+
+    @property
+    def links(self) -> list[Tensor]:
+        """The tensors that only pass from one part to another, and so are not outputs."""
+        return []
 
     def unfused(self) -> list[Op]:
-        return [part for part in astuple(self) if part]
+        return [op for part in self.parts for op in part.unfused()]
+
+    def _outputs(self) -> tuple[list[Tensor], list[Tensor]]:
+        outputs = [part._outputs() for part in self.parts]
+        links = self.links + [link for _, inner in outputs for link in inner]
+        return [tensor for writes, _ in outputs for tensor in writes if tensor not in links], links
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Tensor]:

@@ -7,17 +7,17 @@ from cudacnn.kernels.tensor import Tensor
 
 
 class DepthwisePass(Group, frozen=True):
-    """It means the same as its parts, except that the result of `activation` is not an output.
+    """A pass whose x may be the result of `activation`, which is then not an output.
 
-    That is the convolution's x. `activation` applies only a function, which must keep zero at zero,
-    so a kernel can apply it as it loads, padding and all.
+    `activation` applies only a function, which must keep zero at zero, so a kernel can apply it as
+    it loads, padding and all.
     """
 
     activation: Pointwise | None
 
-    def _outputs(self) -> tuple[list[Tensor], list[Tensor]]:
-        links = self.activation.writes() if self.activation else []
-        return [tensor for tensor in super()._outputs()[0] if tensor not in links], links
+    @property
+    def links(self) -> list[Tensor]:
+        return self.activation.writes() if self.activation else []
 
 
 class ActivatedDepthwise(DepthwisePass, frozen=True):

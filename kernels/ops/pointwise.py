@@ -214,7 +214,7 @@ class BatchNormBackward(Struct, frozen=True):
 Scaling = ScaleBackward | LearnedScaleBackward | BatchNormBackward
 
 
-class PointwiseGradient(Producer[Op], frozen=True):
+class PointwiseGradient(Producer["PointwiseGradient"], frozen=True):
     """Takes dy back through a Pointwise's stages. Outputs that are None are not computed.
 
         g = unpool(dy * derivative),   d_addend = g,   d_shift = sum(g),   dx = scaling(g)
@@ -223,7 +223,6 @@ class PointwiseGradient(Producer[Op], frozen=True):
     and a kernel that has both may choose. All stages name the same x and scale.
 
     With a `batch_norm`, there may be a `consumer` that does nothing but unpool a 2 x 2 max pooling.
-    A dense wgrad that does not accumulate may be the consumer of either.
     """
 
     WRITES = ("dx", "d_addend", "d_scale", "d_shift")
@@ -249,7 +248,7 @@ class PointwiseGradient(Producer[Op], frozen=True):
     @property
     def unpooling_after(self) -> PoolingBackward | None:
         """That of its consumer."""
-        return self.consumer.unpooling if isinstance(self.consumer, PointwiseGradient) else None
+        return self.consumer.unpooling if self.consumer else None
 
     @property
     def x(self) -> Tensor | None:

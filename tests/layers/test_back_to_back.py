@@ -70,7 +70,7 @@ CONVNEXT = Case(
 
 
 def fused_pairs(program):
-    kinds = Counter(map(type, program))
+    kinds = Counter(type(getattr(op, "reader", op)) for op in program)
     return kinds[ops.BackToBackConvs], kinds[ops.BackToBackGradients]
 
 
@@ -82,9 +82,9 @@ def test_a_step_agrees_with_pytorch_and_a_short_one_with_the_unfused_plan(case, 
     contract.assert_same_gradients(results(fused, values), results(unfused(case), values), 1e-9)
 
 
-def test_a_shortcut_and_a_strided_addend_join_in():
+def test_the_norms_a_shortcut_and_a_strided_addend_join_in():
     program = short_batch(BOTTLENECKS, CpuBackend("fp64"))[1].program
-    later, earlier = (op for op in program if isinstance(op, ops.BackToBackGradients))
+    later, earlier = (op.reader for op in program if isinstance(op, ops.NormGradientOnLoad))
     assert later.dgrad.addend_stride == 2 and earlier.shortcut_wgrad
 
 

@@ -39,7 +39,7 @@ def test_small_networks_take_few_launches(recipe, launches, chain):
 
 
 @pytest.mark.parametrize("name, limit", [
-    ("speedrun", 5), ("resnet18", 16), ("resnet50", 50), ("convnext_tiny", 30),
+    ("speedrun", 5), ("resnet18", 16), ("resnet50", 48), ("convnext_tiny", 30),
     ("efficientnet_b0", 40),
 ])  # fmt: skip
 def test_gigabytes_that_a_step_moves(name, limit):
@@ -52,7 +52,8 @@ def test_a_resnet_fuses_each_norm_with_its_neighbours():
     engine = engine_of("resnet18")
     step = engine.phases[0].step
     # Every norm's gradient starts in a dgrad, except the last and those of the three shortcuts.
-    assert sum(bool(op.consumer) for op in step if isinstance(op, ops.ConvInputGradient)) == 16
+    gradients = [getattr(op, "gradient", op) for op in step]
+    assert sum(bool(op.consumer) for op in gradients if isinstance(op, ops.ConvInputGradient)) == 16
     assert sum(bool(op.consumer) for op in step if isinstance(op, ops.Pointwise)) == 3
     kinds = Counter(type(part) for op in step for part in op.unfused())
     assert sum(bool(op.statistics) for op in step if isinstance(op, ops.Conv)) == 20

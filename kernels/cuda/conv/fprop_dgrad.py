@@ -14,7 +14,7 @@ from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.options import fprop_dgrad_options
 from cudacnn.kernels.cuda.conv.problem import ConvProblem
 from cudacnn.kernels.cuda.conv.sm90.im2col import WgmmaTile
-from cudacnn.kernels.cuda.elementwise.pointwise import batch_norm_dx
+from cudacnn.kernels.cuda.elementwise.pointwise import SummedNorm
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import GemmShape, Tile
 from cudacnn.kernels.cuda.launch import Argument, Call, Define, GpuTarget, Launch, calls
@@ -36,12 +36,17 @@ def _fprop(op: Conv, target: GpuTarget) -> list[Call]:
 
 @calls.register
 def _dgrad(op: ConvInputGradient, target: GpuTarget) -> list[Call]:
+    if op.consumer and op.consumer.batch_norm:
+        return dgrad_with_sums(op, target).then_dx(target)
+    return [_launch(ConvProblem.dgrad(op), Groups.of(op), target)[0]]
+
+
+def dgrad_with_sums(op: ConvInputGradient, target: GpuTarget) -> SummedNorm:
+    """For a dgrad whose consumer is a batch norm's gradient."""
+    assert op.consumer
     problem = ConvProblem.dgrad(op)
-    launch, partials = _launch(problem, Groups.of(op), target)
-    if not (op.consumer and partials):
-        return [launch]
     rest = replace(op.consumer, dy=problem.epilogue.output, activation=NO_ACTIVATION, d_addend=None)
-    return [launch, *batch_norm_dx(rest, partials, target)]
+    return SummedNorm.of(*_launch(problem, Groups.of(op), target), rest)
 
 
 def _launch(

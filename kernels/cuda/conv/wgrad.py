@@ -4,7 +4,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
-from cudacnn.kernels.cuda.common.partials import finish_sums
 from cudacnn.kernels.cuda.conv.algorithms import Algorithm, Groups, choose_algorithm
 from cudacnn.kernels.cuda.conv.few_channels import norm_gradient
 from cudacnn.kernels.cuda.conv.few_channels import tiles as few_channels
@@ -12,7 +11,6 @@ from cudacnn.kernels.cuda.conv.grouped import block_diagonal, depthwise, direct
 from cudacnn.kernels.cuda.conv.options import wgrad_options, wgrad_shape
 from cudacnn.kernels.cuda.conv.problem import WgradProblem
 from cudacnn.kernels.cuda.conv.sm90.wgrad_tiles import WgradTile
-from cudacnn.kernels.cuda.elementwise.pointwise import NormThenWgrad, batch_norm_dx
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import GemmShape, SplitK, Tile
 from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch, calls
@@ -39,22 +37,18 @@ def _wgrad(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
             return [direct.wgrad(problem, groups, target)]
 
 
-@calls.register
-def _after_norm(both: NormThenWgrad, target: GpuTarget) -> list[Call]:
-    """The kernel for few channels computes dy itself. Any other needs it stored first."""
-    norm, op = both.norm, both.norm.unfused()[-1]
-    assert isinstance(op, ConvWeightGradient)
+def wgrad_through_norm(
+    op: ConvWeightGradient, norm: PointwiseGradient, target: GpuTarget
+) -> list[Call]:
+    """A wgrad that computes dy as it loads, or nothing. Only the kernel for few channels can."""
     problem = WgradProblem.of(op)
     geometry = problem.geometry.then_pooled() if norm.unpooling_after else problem.geometry
     if few_channels.supports(geometry, target) and norm_gradient.supports(norm):
         gemm = wgrad_shape(geometry, problem.rows, target)
         for _, tile in few_channels.wgrad_options(geometry, gemm, target, norm):
             if isinstance(tile, few_channels.FewChannelsTile) and tile.pays:
-                sums = finish_sums(both.partials, norm.d_shift, norm.d_scale)
-                return [*sums, *few_channels.wgrad(problem, gemm, tile, target, norm)]
-    unpool = norm.consumer if isinstance(norm.consumer, PointwiseGradient) else None
-    norm = replace(norm, consumer=replace(unpool, consumer=None) if unpool else None)
-    return [*batch_norm_dx(norm, both.partials, target), *calls(op, target)]
+                return few_channels.wgrad(problem, gemm, tile, target, norm)
+    return []
 
 
 def _implicit_gemm(problem: WgradProblem, target: GpuTarget) -> list[Call]:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
@@ -27,10 +28,8 @@ from cudacnn.kernels.ops import (
     Activated,
     BatchNormBackward,
     Broadcast,
-    ConvWeightGradient,
     Dropout,
     Function,
-    Op,
     Pointwise,
     PointwiseGradient,
     Pooling,
@@ -44,13 +43,6 @@ MAX_THREADS_PER_PACK = 16  # so that a warp still reads whole 32-byte sectors
 MIN_TAPS_PER_THREAD = 6  # with fewer, dividing a window does not pay for the shuffles
 # An H100's SM reads this much of partial sums from L2 in about 1 µs, and a launch takes 2 to 3.
 MAX_FINISHED_BYTES = 64 << 10
-
-
-class NormThenWgrad(Op, frozen=True):
-    """`batch_norm_dx`'s arguments, where a wgrad is the last consumer. conv/wgrad.py runs it."""
-
-    norm: PointwiseGradient
-    partials: Tensor
 
 
 @calls.register
@@ -108,28 +100,39 @@ def _pointwise_gradient(op: PointwiseGradient, target: GpuTarget) -> list[Call]:
     if not (op.batch_norm and op.dx):
         launch, partials = _gradient_pass(_with_frozen_statistics(op), target)
         return [launch, *(finish_sums(partials, op.d_shift, op.d_scale) if partials else [])]
-    # Batch normalisation's dx depends on d_shift and d_scale, so they take a pass of their own.
-    op = _with_sums(op)
-    only_sums = replace(_with_frozen_statistics(op), dx=None, consumer=None)
-    first, partials = _gradient_pass(only_sums, target)
-    assert partials
-    if op.d_addend:  # the first pass has stored the unpooled gradient there, so start from it
+    return take_norm_sums(op, target).then_dx(target)
+
+
+class SummedNorm(Struct, frozen=True):
+    """A launch that leaves a batch norm's partial sums, and the `rest` of that norm's gradient."""
+
+    launch: Launch
+    partials: Tensor
+    rest: PointwiseGradient
+
+    @classmethod
+    def of(cls, launch: Launch, partials: Tensor | None, rest: PointwiseGradient) -> "SummedNorm":
+        assert partials
+        return cls(launch, partials, _with_sums(rest))
+
+    def then_dx(self, target: GpuTarget) -> list[Call]:
+        op, partials = self.rest, self.partials
+        last, _ = _gradient_pass(op, target, partials)
+        blocks_per_sm = ceil_div(math.prod(last.grid), target.multiprocessors)
+        read = blocks_per_sm * target.bytes(partials) / last.grid[0]
+        # In a larger pass, the microsecond that this saves is not worth compiling another kernel.
+        if blocks_per_sm <= 2 and read <= MAX_FINISHED_BYTES:
+            return [self.launch, last]
+        finish = finish_sums(partials, op.d_shift, op.d_scale)
+        return [self.launch, *finish, _gradient_pass(op, target)[0]]
+
+
+def take_norm_sums(op: PointwiseGradient, target: GpuTarget) -> SummedNorm:
+    """Batch normalisation's dx depends on d_shift and d_scale, so they take a pass of their own."""
+    only_sums = replace(_with_frozen_statistics(_with_sums(op)), dx=None, consumer=None)
+    if op.d_addend:  # the first pass stores the unpooled gradient there, so start from it
         op = replace(op, dy=op.d_addend, activation=NO_ACTIVATION, unpooling=None, d_addend=None)
-    return [first, *batch_norm_dx(op, partials, target)]
-
-
-def batch_norm_dx(op: PointwiseGradient, partials: Tensor, target: GpuTarget) -> list[Call]:
-    """The rest of batch norm's gradient, once some kernel has left the partial sums."""
-    op = _with_sums(op)
-    if isinstance(op.unfused()[-1], ConvWeightGradient):
-        return calls(NormThenWgrad(op, partials), target)
-    launch, _ = _gradient_pass(op, target, partials)
-    blocks_per_sm = ceil_div(math.prod(launch.grid), target.multiprocessors)
-    read = blocks_per_sm * target.bytes(partials) / launch.grid[0]
-    # In a larger pass, the microsecond that this saves is not worth compiling another kernel.
-    if blocks_per_sm <= 2 and read <= MAX_FINISHED_BYTES:
-        return [launch]
-    return [*finish_sums(partials, op.d_shift, op.d_scale), _gradient_pass(op, target)[0]]
+    return SummedNorm.of(*_gradient_pass(only_sums, target), op)
 
 
 def _with_sums(op: PointwiseGradient) -> PointwiseGradient:
@@ -161,7 +164,7 @@ def _gradient_pass(
     x = op.x if before or op.d_scale else None
     scale = op.scaling.scale if op.scaling else before.scale if before else None
     shift, addend = (before.shift, before.addend) if before else (None, None)
-    dx = op.consumer.dx if isinstance(op.consumer, PointwiseGradient) else op.dx
+    dx = (op.consumer or op).dx
     x_argmax = op.unpooling_after.argmax if op.unpooling_after else None
 
     windows = math.prod(map(ceil_div, window.span, window.stride))

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from cudacnn.kernels.cuda.attention import attention
-from cudacnn.kernels.cuda.conv import fprop_dgrad, mix_weights, wgrad
+from cudacnn.kernels.cuda.conv import fprop_dgrad, mix_weights, norm_on_load, wgrad
 from cudacnn.kernels.cuda.conv.fft import fft_conv
 from cudacnn.kernels.cuda.conv.sm90 import back_to_back
 from cudacnn.kernels.cuda.elementwise import broadcast, gather, merge, pointwise

@@ -17,7 +17,7 @@ The passes, in order:
     shortcuts     a projection shortcut joins the GEMM that adds it
     depthwise     a depthwise convolution activates its own input, and takes both gradients at once
     back to back  a widening and a narrowing 1 x 1 convolution share their passes over the wide map
-    first layers  wgrad becomes the consumer of the batch norm's gradient that gives its dy
+    on load       those gradients, and a first layer's wgrad, apply batch norm's as they load dy
     heads         a small head's layer, loss and dgrad become one launch
 
 Chains come first, because an activation costs less after a pooling than in the convolution before.
@@ -28,14 +28,11 @@ from cudacnn.layers.plan.autodiff import Backward
 from cudacnn.layers.plan.fusion.accumulation import accumulate_in_place
 from cudacnn.layers.plan.fusion.back_to_back import fuse_back_to_back
 from cudacnn.layers.plan.fusion.chains import fuse_chains
-from cudacnn.layers.plan.fusion.consumers import (
-    crop_unpooled_gradients,
-    take_in_consumers,
-    take_in_weight_gradients,
-)
+from cudacnn.layers.plan.fusion.consumers import crop_unpooled_gradients, take_in_consumers
 from cudacnn.layers.plan.fusion.depthwise import fuse_depthwise
 from cudacnn.layers.plan.fusion.epilogues import fuse_epilogues, fuse_statistics
 from cudacnn.layers.plan.fusion.heads import fuse_heads
+from cudacnn.layers.plan.fusion.norm_on_load import fuse_norms_into_readers
 from cudacnn.layers.plan.fusion.residuals import join_shortcuts, save_masks, subsample_addends
 from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
 
@@ -52,7 +49,7 @@ def fuse(
     program = fuse_squeeze_excite(program, recomputes=memory_bound)
     if memory_bound and backward:
         program = fuse_back_to_back(fuse_depthwise(join_shortcuts(program)))
-        program = fuse_heads(take_in_weight_gradients(program))
+        program = fuse_heads(fuse_norms_into_readers(program))
     unfused = [*forward, *(backward.ops if backward else ())]
     unwritten = {tensor for op in unfused for tensor in op.writes() if not tensor.persistent}
     for op in program:

@@ -18,13 +18,13 @@ NARROW = ops.BackToBack.MAX_NARROW
 def fuse_back_to_back(program: list[ops.Op]) -> list[ops.Op]:
     fused: set[ops.Op] = set()
     for group in (*_fprops(program), *_gradients(program)):
-        if fused.isdisjoint(group.unfused()):
-            fused.update(group.unfused())
+        if fused.isdisjoint(group.parts):
+            fused.update(group.parts)
             program = run_together(program, group)
     return program
 
 
-def _fprops(program: ops.Program) -> Iterator[ops.Op]:
+def _fprops(program: ops.Program) -> Iterator[ops.Group]:
     convs = [
         op
         for op in program
@@ -45,7 +45,7 @@ def _widens(conv: ops.Conv) -> bool:
     return is_plain and fits and _are_working(*others)
 
 
-def _gradients(program: ops.Program) -> Iterator[ops.Op]:
+def _gradients(program: ops.Program) -> Iterator[ops.Group]:
     wgrads: dict[Tensor, list[ops.ConvWeightGradient]] = defaultdict(list)  # by their dy
     for op in program:
         if isinstance(op, ops.ConvWeightGradient) and op.d_weights and not op.accumulate:

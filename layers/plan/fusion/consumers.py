@@ -6,7 +6,6 @@ On a GPU, each pair saves a pass over memory:
     dgrad, that pooling's gradient      the epilogue unpools
     batch norm's gradient, the same     its last pass unpools
     dgrad, batch norm's gradient        the epilogue takes the derivative, and the two sums
-    batch norm's gradient, wgrad        a first layer's wgrad computes its dy as it loads it
     a shortcut's batch norm, the sum    the sum normalises its addend
 """
 
@@ -59,27 +58,6 @@ def _takes_cropped(op: ops.Op, dy: Tensor) -> bool:
         case ops.ConvWeightGradient(d_weights=Tensor(shape=(1, *_)), groups=1):
             return op.dy is dy
     return False
-
-
-def take_in_weight_gradients(program: ops.Program) -> list[ops.Op]:
-    """A layer without a dgrad leaves wgrad as the only reader of its dy."""
-    return fuse_pairs(program, _wgrad_after_batch_norm, early=True)
-
-
-def _wgrad_after_batch_norm(op: ops.Op, wgrad: ops.Op, link: Tensor) -> list[ops.Op]:
-    match op, wgrad:
-        case (
-            ops.ConvInputGradient() | ops.PointwiseGradient(),
-            ops.ConvWeightGradient(d_weights=Tensor(shape=(1, *_)), groups=1, accumulate=False),
-        ):
-            gradients = [each for each in op.unfused() if isinstance(each, ops.PointwiseGradient)]
-            if gradients and gradients[0].batch_norm and gradients[-1].dx is link is wgrad.dy:
-                return [_with_last_consumer(op, wgrad)]
-    return []
-
-
-def _with_last_consumer(op: Any, last: ops.Op) -> ops.Op:
-    return replace(op, consumer=_with_last_consumer(op.consumer, last) if op.consumer else last)
 
 
 def _pool_after_conv(conv: ops.Op, pool: ops.Op, link: Tensor) -> list[ops.Op]:

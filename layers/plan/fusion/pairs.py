@@ -43,33 +43,31 @@ def fuse_pairs(program: ops.Program, rule: Rule, early: bool = False) -> list[op
     return [op for slot in slots for op in slot]
 
 
-def run_together(program: list[ops.Op], group: ops.Op) -> list[ops.Op]:
-    """Puts a group in place of its parts. Operations between them that depend on one move after it.
+def run_together(program: list[ops.Op], group: ops.Group) -> list[ops.Op]:
+    """Puts a group in the place of its first part, after whatever its other parts depend on.
 
-    If another part depends on such an operation in turn, the program is returned as it was.
+    If one of those operations depends on a part in turn, the program is returned as it was.
     """
-    parts = group.unfused()
-    start, *_, end = sorted(map(program.index, parts))
-    before, after = program[:start], [group]
-    read: set[Tensor] = set()  # by the parts so far and by what has moved after them
-    written: set[Tensor] = set()
-    for op in program[start : end + 1]:
-        if op in parts:
-            if any(_depends(op, set(moved.reads()), set(moved.writes())) for moved in after[1:]):
+    start, *_, end = sorted(map(program.index, group.parts))
+    before: list[ops.Op] = []
+    after, later_parts = program[end + 1 :], []
+    for op in reversed(program[start : end + 1]):
+        is_needed = any(_depends(later, op) for later in before)
+        if op in group.parts:
+            if is_needed:
                 return program
-        elif _depends(op, read, written):
-            after.append(op)
+            later_parts.append(op)
+        elif is_needed or any(_depends(part, op) for part in later_parts):
+            before.insert(0, op)
         else:
-            before.append(op)
-            continue
-        read.update(op.reads())
-        written.update(op.writes())
-    return before + after + program[end + 1 :]
+            after.insert(0, op)
+    return [*program[:start], *before, group, *after]
 
 
-def _depends(op: ops.Op, read: set[Tensor], written: set[Tensor]) -> bool:
-    """Whether it must follow operations that read and write those tensors."""
-    return not (written.isdisjoint(op.reads() + op.writes()) and read.isdisjoint(op.writes()))
+def _depends(later: ops.Op, earlier: ops.Op) -> bool:
+    """Whether either writes a tensor that the other reads or writes."""
+    written, overwritten = set(earlier.writes()), set(later.writes())
+    return bool(written.intersection(later.reads()) or overwritten & {*written, *earlier.reads()})
 
 
 def stages(op: ops.Pointwise | ops.Conv) -> dict[str, Any]:

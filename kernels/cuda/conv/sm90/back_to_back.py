@@ -26,8 +26,15 @@ from cudacnn.kernels.cuda.launch import (
     stored_shape,
 )
 from cudacnn.kernels.cuda.norm.statistics import finish_statistics
-from cudacnn.kernels.ops import BackToBack, BackToBackConvs, BackToBackGradients, multiply_flops
-from cudacnn.kernels.tensor import Tensor, ceil_div
+from cudacnn.kernels.ops import (
+    NO_ACTIVATION,
+    BackToBack,
+    BackToBackConvs,
+    BackToBackGradients,
+    PointwiseGradient,
+    multiply_flops,
+)
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
 BLOCK_BYTES = BLOCK * ROW_BYTES
 TILE = WgmmaTile.of(2 * BLOCK, 2 * BLOCK, consumers=2)
@@ -74,8 +81,21 @@ def _fprops(op: BackToBackConvs, target: GpuTarget) -> list[Call]:
 
 @calls.register
 def _gradients(op: BackToBackGradients, target: GpuTarget) -> list[Call]:
-    if target.tier != "wgmma":
-        return _in_turn(op, target)
+    return _fused_gradients(op, None, target) if target.tier == "wgmma" else _in_turn(op, target)
+
+
+def gradients_through_norm(
+    op: BackToBackGradients, norm: PointwiseGradient, target: GpuTarget
+) -> list[Call]:
+    """Gradients that compute dy as they load, or nothing. The warps that sum a bias cannot."""
+    is_plain = norm.activation == NO_ACTIVATION and not (norm.unpooling or norm.consumer)
+    fits = is_plain and norm.dy.dtype is norm.like_x.dtype is Real.WORKING and not op.wgrad.d_bias
+    return _fused_gradients(op, norm, target) if fits and target.tier == "wgmma" else []
+
+
+def _fused_gradients(
+    op: BackToBackGradients, norm: PointwiseGradient | None, target: GpuTarget
+) -> list[Call]:
     dgrad, geometry = op.dgrad, WgradProblem.of(op.wgrad).geometry
     tiles = ceil_div(geometry.in_channels, TILE.m)
     splits = min(max(target.multiprocessors // tiles, 1), ceil_div(geometry.pixels, BLOCK))
@@ -86,12 +106,16 @@ def _gradients(op: BackToBackGradients, target: GpuTarget) -> list[Call]:
     for wgrad in wgrads:
         results += *split[wgrad].results, np.int32(problems[wgrad].weight_rows)
 
-    addend = dgrad.addend or dgrad.preactivation
-    loaded = dgrad.dy, op.wgrad.x, addend or dgrad.dy, wgrads[1].x, wgrads[2].x, dgrad.weights
+    addend, dy = dgrad.addend or dgrad.preactivation, (norm or dgrad).dy
+    loaded = dy, op.wgrad.x, addend or dy, wgrads[1].x, wgrads[2].x, norm.like_x if norm else dy
     shortcut_channel = np.int32(0 if op.shortcut_wgrad else BLOCK)
     sizes = shortcut_channel, np.uint32(dgrad.addend_stride if addend else 0), divisor(1)
-    arguments = *map(_matrix_map, loaded), geometry.shape(), dgrad.dx, *results, *sizes
-    stage_bytes, others = 8 * BLOCK_BYTES, 4 * BLOCK_BYTES + ROW_BYTES + BARRIER_BYTES
+    arguments = (
+        *map(_matrix_map, (*loaded, dgrad.weights)), geometry.shape(), dgrad.dx, *results, *sizes,
+        *_norm_arguments(norm),
+    )  # fmt: skip
+    stage_bytes = (10 if norm else 8) * BLOCK_BYTES
+    others = 4 * BLOCK_BYTES + ROW_BYTES + BARRIER_BYTES
     stages = (target.shared_bytes - others) // stage_bytes
     defines = geometry.defines() | TILE.defines(target) | corner_defines(geometry)
     defines |= split[op.wgrad].defines | function_defines(dgrad.activation.function, None)
@@ -99,18 +123,24 @@ def _gradients(op: BackToBackGradients, target: GpuTarget) -> list[Call]:
     launch = Launch(
         "conv/sm90/gradients_back_to_back.cu",
         "gradients_back_to_back",
-        defines | own | {"HAS_BIAS": False, "EVEN_N": False},
+        defines | own | {"THROUGH_NORM": bool(norm), "HAS_BIAS": False, "EVEN_N": False},
         (tiles, splits),
         (TILE.threads,),
         arguments,
         others + stages * stage_bytes,
-        sum(map(multiply_flops, op.unfused())),
+        sum(map(multiply_flops, op.parts)),
     )
     return [launch, *(reduction for each in split.values() for reduction in each.launches)]
 
 
+def _norm_arguments(norm: PointwiseGradient | None) -> tuple[Argument, ...]:
+    if not (norm and (saved := norm.batch_norm)):
+        return (None,) * 6
+    return saved.scale, saved.mean, saved.inverse_std, norm.d_shift, norm.d_scale, saved.step
+
+
 def _in_turn(op: BackToBack, target: GpuTarget) -> list[Call]:
-    return [call for part in op.unfused() for call in calls(part, target)]
+    return [call for part in op.parts for call in calls(part, target)]
 
 
 def _matrix_map(tensor: Tensor) -> TiledMap:

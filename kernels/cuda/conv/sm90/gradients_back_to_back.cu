@@ -6,20 +6,54 @@
 // operand of the first convolution's wgrad, which is therefore transposed too.
 //
 // Layout: as in conv/wgrad.cu, and `shape` is the narrowing convolution's. Shared memory holds the
-// block's weights, the stages and a row of zeros. A stage has 64 pixels of four maps, each as two
-// blocks of 64 channels, which TMA fills up with zeros. dx is staged in the addend's place. The
-// second block of `first_x` is from `shortcut_x`, which may be the same map again.
+// block's weights, the stages and a row of zeros. A stage has 64 pixels of each map, as two blocks
+// of 64 channels, which TMA fills up with zeros. dx is staged in the addend's place. The second
+// block of `first_x` is from `shortcut_x`, which may be the same map again.
 // Threads: as in pipeline.cuh. blockIdx.x takes 128 channels of x, and blockIdx.y is the split of
 // the pixels.
 // Defines:
 //   STAGES             buffers in the ring
 //   AT_PREACTIVATION   whether `addend` is instead the preactivation, for the derivative
+//   THROUGH_NORM       whether `dy` has yet to go through the gradient of a batch norm
 #include "common/functions.cuh"
 #include "conv/sm90/wgrad.cuh"
+#include "norm/batch_gradient.cuh"
 
 static_assert(TILE_M == 128 && TILE_N == 128 && CONSUMERS == 2 && !PING_PONG && !ACCUMULATE);
-constexpr int DY = 0, X = A_BYTES, ADDEND = 2 * A_BYTES, FIRST_X = 3 * A_BYTES;  // in a stage
-constexpr int STAGE_BYTES = 4 * A_BYTES, WEIGHT_BYTES = 4 * BLOCK_BYTES;
+// Where each map starts in a stage.
+constexpr int DY = 0, X = A_BYTES, ADDEND = 2 * A_BYTES, FIRST_X = 3 * A_BYTES;
+constexpr int NORM_INPUT = 4 * A_BYTES;
+constexpr int STAGE_BYTES = (4 + THROUGH_NORM) * A_BYTES, WEIGHT_BYTES = 4 * BLOCK_BYTES;
+
+// To go through a block by whole packs, a consumer's thread takes these in 4 passes.
+DEVICE u32 pack_row(int pass) { return 16 * pass + threadIdx.x % 128 / 8; }
+DEVICE u32 pack_column() { return threadIdx.x % 8 * 8; }
+DEVICE u32 pack_offset(int pass) {
+  return Block::offset(pack_row(0), pack_column()) + 16 * pass * ROW_BYTES;
+}
+
+// Batch norm's gradient, for this thread's pack of dy's channels.
+struct NormGradient {
+  Pack scale;
+  BatchGradient batch;
+  u32 live_pixels;
+
+  // In place, on one block of a stage.
+  DEVICE void apply(char* dy, const char* norm_input, u32 first_pixel) const {
+    Pack g[4], x[4];
+    UNROLLED for (int pass = 0; pass < 4; ++pass) {
+      g[pass] = load_pack((const bf16*)(dy + pack_offset(pass)));
+      x[pass] = load_pack((const bf16*)(norm_input + pack_offset(pass)));
+    }
+    UNROLLED for (int pass = 0; pass < 4; ++pass) {
+      StoredPack<bf16> result;
+      FOR_PACK(k) g[pass][k] = scale[k] * g[pass][k] + batch.at(x[pass], k);
+      store_pack((bf16*)result.chunks, g[pass]);
+      const bool is_live = first_pixel + pack_row(pass) < live_pixels;
+      *(uint4*)(dy + pack_offset(pass)) = is_live ? result.chunks[0] : uint4{};
+    }
+  }
+};
 
 // The addend has every `stride`-th row and column of dx. That is 1 or 2, or 0 if there is none.
 struct Addend {
@@ -65,11 +99,14 @@ gradients_back_to_back(const __grid_constant__ TensorMap dy, const __grid_consta
                        const __grid_constant__ TensorMap addend,
                        const __grid_constant__ TensorMap first_x,
                        const __grid_constant__ TensorMap shortcut_x,
+                       const __grid_constant__ TensorMap norm_input,
                        const __grid_constant__ TensorMap weights, const Shape shape, bf16* dx,
                        float* d_weights, float* d_bias, int channels, float* first_d_weights,
                        float* first_d_bias, int first_rows, float* shortcut_d_weights,
                        float* shortcut_d_bias, int shortcut_rows, int shortcut_channel,
-                       u32 addend_stride, Divisor tiles_n) {
+                       u32 addend_stride, Divisor tiles_n, const float* norm_scale,
+                       const float* mean, const float* inverse_std, const float* d_shift,
+                       const float* d_scale, const Step* step) {
   wait_for_predecessors();
   const WgradBlock own(d_weights, d_bias, channels, shape.destination.c, tiles_n);
   const int m0 = own.tile_m * TILE_M;
@@ -97,6 +134,7 @@ gradients_back_to_back(const __grid_constant__ TensorMap dy, const __grid_consta
         tma_load(to + X, x, full, m0 + 64 * i, pixel, 0);
         if (added.stride) tma_load(to + ADDEND, addend, full, m0 + 64 * i, addend_pixel, 0);
         tma_load(to + DY, dy, full, 64 * i, pixel, 0);
+        if (THROUGH_NORM) tma_load(to + NORM_INPUT, norm_input, full, 64 * i, pixel, 0);
         tma_load(to + FIRST_X, i ? shortcut_x : first_x, full, i * shortcut_channel, pixel, 0);
       }
       #pragma unroll 1
@@ -108,28 +146,42 @@ gradients_back_to_back(const __grid_constant__ TensorMap dy, const __grid_consta
   } else {
     become_consumer();
     const int consumer = warp / 4;
+    NormGradient norm = {};
+    if (const int c = 64 * consumer + pack_column(); THROUGH_NORM && c < shape.destination.c) {
+      norm.scale = load_pack(norm_scale + c);
+      norm.live_pixels = step->live * shape.source.h * shape.source.w;
+      norm.batch = BatchGradient::of(load_pack(d_shift + c), load_pack(d_scale + c), norm.scale,
+                                     load_pack(mean + c), load_pack(inverse_std + c),
+                                     norm.live_pixels);
+    }
     Accumulators second = {};
     float first[2][32] = {}, sums[2] = {};
     #pragma unroll 1
     for (int k_tile = own.first_of(k_tiles); k_tile >= 0; k_tile -= gridDim.y) {
+      const u32 first_pixel = 64 * k_tile;
       const char* const stage = pipeline.stage();
-      const char* const own_x = stage + X + consumer * BLOCK_BYTES;
-      char* const staged = pipeline.stage() + ADDEND + consumer * BLOCK_BYTES;
+      char* const own_blocks = pipeline.stage() + consumer * BLOCK_BYTES;
+      char* const staged = own_blocks + ADDEND;
       float acc[1][32];
       fence_accumulators(first);
       fence_accumulators(second);
       pipeline.wait();
+      if constexpr (THROUGH_NORM) {
+        norm.apply(own_blocks + DY, own_blocks + NORM_INPUT, first_pixel);
+        fence_async_proxy();
+        join_consumers();
+      }
       wgmma_fence();
       UNROLLED for (int k = 0; k < 2; ++k) {
         const char* const filters = dynamic_shared() + (2 * consumer + k) * BLOCK_BYTES;
         issue_wgmmas<Major::K, Major::K, 4>(acc, filters, stage + DY + k * BLOCK_BYTES, 0, 0, k);
       }
       wgmma_commit();
-      issue_wgmmas<Major::MN, Major::MN, 4>(second, own_x, stage + DY);
+      issue_wgmmas<Major::MN, Major::MN, 4>(second, own_blocks + X, stage + DY);
       wgmma_commit();
 
       // Each lane names a pixel and a pack of channels, for ldmatrix and stmatrix to transpose.
-      const u32 lane = volatile_lane(), first_pixel = 64 * k_tile;
+      const u32 lane = volatile_lane();
       const u32 row = lane / 16 * 8 + lane % 8, column = warp % 4 * 16 + lane / 8 % 2 * 8;
       const u32 own_chunk = Block::offset(row, column);
       BlockFragments pairs;
@@ -146,7 +198,7 @@ gradients_back_to_back(const __grid_constant__ TensorMap dy, const __grid_consta
       UNROLLED for (int step = 0; step < 4; ++step) {
         const u32 chunk = own_chunk + 16 * step * ROW_BYTES;
         u32 activated[4] = {};
-        if (!AT_PREACTIVATION) ldmatrix_x4_trans(activated, own_x + chunk);
+        if (!AT_PREACTIVATION) ldmatrix_x4_trans(activated, own_blocks + X + chunk);
         UNROLLED for (int i = 0; i < 4; ++i) {
           const auto gradient = [&](float value, float other, float y) {
             if (AT_PREACTIVATION) return value * derivative_from_input(other);
@@ -166,15 +218,14 @@ gradients_back_to_back(const __grid_constant__ TensorMap dy, const __grid_consta
       wgmma_commit();
 
       join_warpgroup(consumer);
-      const u32 pack_row = warp % 4 * 4 + lane / 8, pack_column = lane % 8 * 8;
       uint4 packs[4];
       UNROLLED for (int pass = 0; pass < 4; ++pass) {
-        packs[pass] = *(const uint4*)(staged + Block::offset(16 * pass + pack_row, pack_column));
+        packs[pass] = *(const uint4*)(staged + pack_offset(pass));
       }
       fence_async_proxy();  // later, it would wait for the stores
       UNROLLED for (int pass = 0; pass < 4; ++pass) {
-        const int pixel = first_pixel + 16 * pass + pack_row;
-        const int channel = m0 + 64 * consumer + pack_column;
+        const int pixel = first_pixel + pack_row(pass);
+        const int channel = m0 + 64 * consumer + pack_column();
         if (pixel >= shape.pixels || channel >= channels) continue;
         *(uint4*)(dx + u32(pixel * channels + channel)) = packs[pass];
       }

@@ -10,8 +10,9 @@ from cudacnn.kernels.tensor import Real
 from tests.emulator import CARD, cuda_backend
 from tests.kernels.back_to_back import Pair
 from tests.kernels.convolutions import random_inputs
-from tests.kernels.harness import FP32_SUMS, TARGETS, bank_conflicts, compare
-from tests.kernels.pointwise import GELU
+from tests.kernels.cuda.conv.test_consumers import fused_with_inputs, noise
+from tests.kernels.harness import FP32_SUMS, TARGETS, bank_conflicts, compare, require_close
+from tests.kernels.pointwise import GELU, RELU, batch_norm_program
 from tests.kernels.samples import require_registers_only
 
 (HOPPER,) = (target for target in TARGETS if target.tier == "wgmma")
@@ -66,6 +67,38 @@ def test_gradients(pair):
     check(op)
 
 
+def through_norm(pair, function=ops.IDENTITY, bias=False):
+    """A batch norm over all but the last image, and then its gradient fused into the pair's."""
+    reader = pair.gradients()
+    wgrad = pair.second.weight_gradient(bias=bias)
+    *forward, norm = batch_norm_program(wgrad.dy.shape, pair.batch - 1, function=function)
+    parts = {"dgrad": replace(reader.dgrad, dy=norm.dx), "wgrad": replace(wgrad, dy=norm.dx)}
+    return [*forward, ops.NormGradientOnLoad(norm, replace(reader, **parts))]
+
+
+@pytest.mark.parametrize("program, on_load", [
+    pytest.param(through_norm(Pair(24, 136, 100, stride=2)), True, id="padded"),
+    pytest.param(through_norm(Pair(size=(20, 21))), True, id="many tiles", marks=SLOW),
+    pytest.param(through_norm(BOTTLENECKS, bias=True), False, id="a bias", marks=SLOW),
+    pytest.param(through_norm(BOTTLENECKS, RELU), False, id="an activation", marks=SLOW),
+])  # fmt: skip
+def test_gradients_apply_a_batch_norms_as_they_load_if_they_can(program, on_load):
+    kernels = [launch.kernel for launch in calls(program[-1], HOPPER)]
+    assert kernels.count("pointwise_gradient") == (1 if on_load else 2)
+    compare(*fused_with_inputs(program), tier="wgmma", noise=noise(program, "wgmma"))
+
+
+@SLOW
+def test_applying_it_on_load_changes_only_the_order_of_sums():
+    (*forward, op), inputs = fused_with_inputs(through_norm(Pair(24, 136, 100, stride=2)))
+    fused, separate = (
+        compare(forward + last, inputs, op.writes(), "wgmma", noise=noise([op], "wgmma"))
+        for last in ([op], op.unfused())
+    )
+    for tensor in op.writes():
+        require_close(tensor.name, fused[tensor], separate[tensor], 0, FP32_SUMS)
+
+
 @SLOW
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_block_goes_round_its_ring_several_times(reverse):
@@ -84,13 +117,16 @@ def test_other_tiers_run_the_parts(tier):
 
 
 @SLOW
-@pytest.mark.parametrize("op", [BOTTLENECKS.fprops(), BOTTLENECKS.gradients()], ids=type)
-def test_there_are_no_bank_conflicts(op):
-    conflicts = bank_conflicts([op], inputs_of(op), "wgmma", **tolerances(op))
-    assert conflicts.get(calls(op, HOPPER)[0].kernel, 0) == 0
+def test_there_are_no_bank_conflicts():
+    op = BOTTLENECKS.fprops()
+    forward = bank_conflicts([op], inputs_of(op), "wgmma", **tolerances(op))
+    program, inputs = fused_with_inputs(through_norm(BOTTLENECKS))
+    backward = bank_conflicts(program, inputs, "wgmma", noise=noise(program, "wgmma"))
+    assert forward["fprop_back_to_back"] == backward["gradients_back_to_back"] == 0
 
 
 @SLOW
 def test_nothing_spills():
     fprops = [pair.fprops() for pair in (BOTTLENECKS, WIDEST, CONVNEXT)]
-    require_registers_only([*fprops, BOTTLENECKS.gradients(), CONVNEXT.gradients()], [HOPPER])
+    gradients = BOTTLENECKS.gradients(), CONVNEXT.gradients(), through_norm(BOTTLENECKS)[-1]
+    require_registers_only([*fprops, *gradients], [HOPPER])

@@ -13,7 +13,7 @@ from cudacnn.kernels.cuda.gemm.tiles import SplitK
 from cudacnn.kernels.cuda.launch import GpuTarget, calls
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.ops import IDENTITY
-from cudacnn.layers.plan.fusion.consumers import take_in_weight_gradients
+from cudacnn.layers.plan.fusion.norm_on_load import fuse_norms_into_readers
 from cudacnn.training.step.engine import Engine
 from tests.emulator import CARD, cuda_backend
 from tests.kernels.consumers import conv_then_pool, unpooling
@@ -109,7 +109,7 @@ def norm_cases():
 def test_wgrad_computes_dy_from_the_batch_norms_gradient(name, tier, monkeypatch):
     monkeypatch.setattr(few_channels, "MANY_PIXELS", 0)
     program, inputs = fused_with_inputs(NORMS[name]())
-    program = take_in_weight_gradients(program)
+    program = fuse_norms_into_readers(program)
     launches = calls(program[-1], CARD.target(tier))
     assert [launch.kernel for launch in launches[1:3]] == ["finish_sums", "wgrad_few_channels"]
     compare(program, inputs, tier=tier, noise=noise(program, tier))
@@ -127,7 +127,7 @@ def test_rounding_dy_keeps_the_small_terms_of_the_norms_gradient(monkeypatch):
     inputs[norm.dy][-1] = 0  # that image is not live
     inputs[norm.x][:, :, 3:] = inputs[norm.x][:, :, :3]  # so that the variance's term is small too
     outputs = d_bias, norm.d_shift, norm.scaling.scale
-    found = compare(take_in_weight_gradients(program), inputs, outputs, noise=1e30)  # see below
+    found = compare(fuse_norms_into_readers(program), inputs, outputs, noise=1e30)  # see below
     uncancelled = found[norm.d_shift] * found[norm.scaling.scale]
     assert abs(found[d_bias] @ uncancelled) < 0.1 * uncancelled @ uncancelled
 
@@ -136,7 +136,7 @@ def test_rounding_dy_keeps_the_small_terms_of_the_norms_gradient(monkeypatch):
 def test_unpooling_in_fp16(monkeypatch):
     monkeypatch.setattr(few_channels, "MANY_PIXELS", 0)
     program, inputs = fused_with_inputs(NORMS["pooled after"]())
-    program, on = take_in_weight_gradients(program), [cuda_backend("mma-fp16", card=CARD)]
+    program, on = fuse_norms_into_readers(program), [cuda_backend("mma-fp16", card=CARD)]
     assert calls(program[-1], on[0].target)[2].defines["THROUGH_NORM"]
     compare(program, inputs, tier="mma-fp16", noise=noise(program, "mma-fp16"), on=on)
 
@@ -145,8 +145,8 @@ def test_unpooling_in_fp16(monkeypatch):
 @pytest.mark.parametrize("name, tier", [("pooled before", "plain"), ("pooled after", "mma-fp16")])
 def test_other_gpus_store_dy(name, tier):
     program, inputs = fused_with_inputs(NORMS[name]())
-    program = take_in_weight_gradients(program)
-    assert isinstance(program[-1].unfused()[-1], ops.ConvWeightGradient) and program[-1].consumer
+    program = fuse_norms_into_readers(program)
+    assert isinstance(program[-1], ops.NormGradientOnLoad)
     compare(program, inputs, tier=tier, noise=noise(program, tier))
 
 
@@ -155,8 +155,7 @@ def test_other_gpus_store_dy(name, tier):
 def test_the_benchmarks_first_layers_compute_dy_in_registers(name):
     workload = WORKLOADS[name]
     step = Engine(workload.config(), workload.dataset(), "bf16", False).last_phase.step
-    pairs = (op for op in step if getattr(op, "consumer", None))
-    [op] = [op for op in pairs if isinstance(op.unfused()[-1], ops.ConvWeightGradient)]
+    [op] = [op for op in step if isinstance(op, ops.NormGradientOnLoad)]
     for target in TARGETS:
         if target.tier != "plain" and not target.is_turing:
             [launch] = [call for call in calls(op, target) if call.defines.get("THROUGH_NORM")]
