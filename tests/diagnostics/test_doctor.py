@@ -103,6 +103,22 @@ def test_a_fault_in_a_wgmma_kernel_alone_is_found_and_named(cli, monkeypatch):
     assert "ConvWeightGradient on cuda:0" in done.stderr and whole.startswith("3 whole steps")
 
 
+@pytest.mark.slow
+def test_a_fault_in_programmatic_launch_is_found(cli, monkeypatch):
+    honest = EmulatedDriver.graph
+
+    def without_the_update(driver, stream, kernels, nodes):
+        count = len(nodes) - (nodes[-1].priority == 0)
+        return honest(driver, stream, kernels[:count], nodes[:count])
+
+    monkeypatch.setattr(doctor, "compare_operations", lambda *arguments: [])
+    monkeypatch.setattr(doctor, "planned_configs", dict)
+    with emulated():
+        assert "programmatic launch: error 0.0e+00, ok" in cli("doctor", "--tier", "wgmma").stdout
+        monkeypatch.setattr(EmulatedDriver, "graph", without_the_update)
+        assert "without programmatic launch" in cli("doctor", "--tier", "wgmma", status=1).stderr
+
+
 def test_a_check_is_named_before_it_runs(cli, monkeypatch):
     def dies(tensor, found, expected):
         raise OSError("the device is gone")
