@@ -22,7 +22,8 @@ ORDINARY, PROGRAMMATIC = bytes(8), bytes([1, 0, 1]) + bytes(5)
 class Graph:
     """Captures the kernels that `queue` launches on one stream, and reorders them as `nodes` say.
 
-    A kernel may start early only if its entry in `waits_first` is true.
+    A kernel may start early only if its entry in `waits_first` is true. So none finishes before
+    its predecessors have, and a kernel's wait covers all of its ancestors.
     """
 
     def __init__(
