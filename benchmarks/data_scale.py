@@ -13,7 +13,8 @@ import cv2
 import numpy as np
 
 import cudacnn
-from cudacnn.data import DataOptions, load_dataset
+from cudacnn.data.load import load_dataset
+from cudacnn.data.options import DataOptions
 
 SIZE = 64
 CLASSES = 10

@@ -10,11 +10,11 @@ from collections.abc import Callable
 import cv2
 import numpy as np
 
-from cudacnn.data import prepare
 from cudacnn.data.dataset import Layout
 from cudacnn.data.decode import decode
 from cudacnn.data.parallel import parallel_map
 from cudacnn.data.pixels import to_layout
+from cudacnn.data.preprocessing.preparation import prepare
 
 LAYOUT = Layout(shape=(1, 192, 192, 3), dtype="uint8", full_scale=255, fit="crop")
 PHOTOS = 32

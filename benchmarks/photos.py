@@ -79,7 +79,8 @@ def data_loader(root: Path) -> Callable[[], object]:
 
 
 def first_load(root: Path) -> Callable[[], object]:
-    from cudacnn.data import DataOptions, load_dataset
+    from cudacnn.data.load import load_dataset
+    from cudacnn.data.options import DataOptions
 
     for kind in "photos", "copies", "statistics":
         shutil.rmtree(root / "cache" / kind, ignore_errors=True)

@@ -18,7 +18,9 @@ import numpy as np
 import cudacnn
 from benchmarks.finetune.tasks import FEW
 from cudacnn.api.classifier import Classifier
-from cudacnn.data import DataOptions, find_images, load_dataset
+from cudacnn.data import find_images
+from cudacnn.data.load import load_dataset
+from cudacnn.data.options import DataOptions
 from cudacnn.runs.calibration import Calibration
 from cudacnn.system.console import table
 

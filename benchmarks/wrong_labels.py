@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import cudacnn
-from cudacnn.data import DataSplit, load_dataset
+from cudacnn.data import DataSplit
+from cudacnn.data.load import load_dataset
 from cudacnn.data.options import DataOptions
 from cudacnn.runs.folders import OUT_OF_FOLD
 from cudacnn.system.console import table

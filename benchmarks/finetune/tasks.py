@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cudacnn.data import DataOptions, find_images, load_dataset
+from cudacnn.data import find_images
+from cudacnn.data.load import load_dataset
+from cudacnn.data.options import DataOptions
 
 FEW, FASHION_TRAIN, FASHION_TEST = 20, 100, 200  # images a class
 

@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 
 from cudacnn.cli.arguments import add_config, add_device, add_json, count
 from cudacnn.config import load_config
-from cudacnn.data import load_dataset
+from cudacnn.data.load import load_dataset
 from cudacnn.kernels.backend import Ceilings, Timing
 from cudacnn.system.console import quantity, say, table
 from cudacnn.system.devices import open_device

@@ -4,8 +4,8 @@ import numpy as np
 
 from cudacnn.cli.arguments import add_config, add_device
 from cudacnn.config import load_config
-from cudacnn.data import load_dataset
 from cudacnn.data.classes import rarest_labels
+from cudacnn.data.load import load_dataset
 from cudacnn.diagnostics.gradcheck import Derivative, FixedBatch, finite_differences, perturbed
 from cudacnn.errors import Failure
 from cudacnn.kernels.cpu import CpuBackend

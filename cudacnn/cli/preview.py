@@ -6,7 +6,7 @@ import numpy as np
 
 from cudacnn.cli.arguments import add_config, add_device
 from cudacnn.config import load_config
-from cudacnn.data import load_dataset
+from cudacnn.data.load import load_dataset
 from cudacnn.errors import InputError
 from cudacnn.inference.voting import VotingViews
 from cudacnn.kernels import records

@@ -131,7 +131,7 @@ def _apply(root: Node, override: Override, origin: Origin) -> Override:
     node.value, node.text = given.mark(origin).value, given.text
     node.place, node.origin = place, origin
     include_network(root)
-    return override.model_copy(update={"replaced": replaced})
+    return replace(override, replaced=replaced)
 
 
 def _checked(root: Node, name: str, source: str) -> Config:

@@ -282,7 +282,7 @@ class Sections(Options):
     )
 
 
-class Override(Options):
+class Override(Struct, frozen=True):
     """A KEY=VALUE of the command line, and what the file said there at the time."""
 
     key: str

@@ -7,8 +7,10 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from cudacnn.data import DataOptions, Preprocessing, load_dataset
+from cudacnn.data import Preprocessing
 from cudacnn.data.download import REMOTES
+from cudacnn.data.load import load_dataset
+from cudacnn.data.options import DataOptions
 from cudacnn.data.sources import open_source
 
 DIGITS = tuple("0123456789")
@@ -73,7 +75,7 @@ class Data(Struct, frozen=True):
         ours, mean = self.preprocessing, self.scaling.mean
         means = ours.mean if mean is None else (mean,) * len(ours.mean)
         stds = (self.scaling.std,) * len(means)
-        return ours.model_copy(update={"mean": means, "std": stds})
+        return replace(ours, mean=means, std=stds)
 
 
 def choose_data(

@@ -1,26 +1,23 @@
 """What every reader produces: labelled images, and the rule that prepared them."""
 
 import hashlib
+import json
 import mmap
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 from msgspec import Struct, field
-from pydantic import BaseModel, ConfigDict
+from msgspec.json import decode
+from msgspec.structs import asdict
 
 Fit = Literal["crop", "pad", "stretch"]
 StoredType = Literal["uint8", "uint16", "float32"]
 MAPPED_ROWS = 32  # read between unmappings; touching one row can map megabytes around it
 
 
-class Layout(BaseModel):
+class Layout(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """How images are stored."""
-
-    # Not an `Options`, whose package would add 0.15 s to the start of each worker.
-    model_config = ConfigDict(
-        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, defer_build=True
-    )
 
     shape: tuple[int, int, int, int]  # depth (1 for images), height, width, channels
     dtype: StoredType
@@ -32,6 +29,15 @@ class Layout(BaseModel):
     dimmest: float | None = None  # the lowest peak of any training image that declares no white
     white_by_peak: bool = False  # whether a 16-bit image is scaled by its own peak
     unbounded: bool = False  # without a `value_range`: whether its floats leave 0 to white
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return decode(text, type=cls)
+
+    def to_json(self, *names: str) -> str:
+        """Those fields, or all of them."""
+        fields = {name: getattr(self, name) for name in names} or asdict(self)
+        return json.dumps(fields, separators=(",", ":"), allow_nan=False)
 
     @property
     def black(self) -> float | None:
@@ -46,7 +52,7 @@ class Layout(BaseModel):
         return -1 if self.full_scale == 1 and -1.1 <= low <= -0.8 else None
 
 
-class Preprocessing(Layout):
+class Preprocessing(Layout, frozen=True, kw_only=True):
     """All that it takes to feed a new image to a trained model. Checkpoints store it as JSON.
 
     The network sees (stored / full_scale - mean) / std.
@@ -57,7 +63,7 @@ class Preprocessing(Layout):
 
     @property
     def layout(self) -> Layout:
-        return Layout(**{name: getattr(self, name) for name in Layout.model_fields})
+        return Layout(**{name: getattr(self, name) for name in Layout.__struct_fields__})
 
 
 class DataSplit(Struct, frozen=True):
@@ -99,7 +105,7 @@ class DataSplit(Struct, frozen=True):
 
     def fingerprint(self, layout: Layout) -> str:
         """A digest of its pixels, labels, weights and order."""
-        storage = layout.model_dump_json(include={"shape", "dtype", "full_scale", "fit"})
+        storage = layout.to_json("shape", "dtype", "full_scale", "fit")
         digest = hashlib.sha256(storage.encode())
         for column in (self.digests, self.labels, self.weights):
             if column is not None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from cudacnn.config import Config, load_config
-from cudacnn.data import load_dataset
+from cudacnn.data.load import load_dataset
 from cudacnn.diagnostics.coverage import Case, covering_cases, launches, shipped_recipes, tile_of
 from cudacnn.diagnostics.random_inputs import random_inputs
 from cudacnn.diagnostics.selftest import Finding, compare_operations

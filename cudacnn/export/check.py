@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cudacnn.data import Preprocessing, load_dataset, prepare
+from cudacnn.data import Preprocessing
 from cudacnn.data.digests import are_among
 from cudacnn.data.download import REMOTES, folder_of
+from cudacnn.data.load import load_dataset
+from cudacnn.data.preprocessing.preparation import prepare
 from cudacnn.data.samples import VALIDATION
 from cudacnn.errors import Failure, InputError
 from cudacnn.export.runtime import ExportedModel

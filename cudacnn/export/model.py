@@ -146,7 +146,7 @@ def _metadata(numbers: Preprocessing, shape: Shape, answering: Answering) -> dic
         **answering.metadata,
         "classes": json.dumps(answering.classes),
         "thresholds": json.dumps(thresholds),
-        "preprocessing": numbers.model_dump_json(),
+        "preprocessing": numbers.to_json(),
         "input_shape": json.dumps(shape),
         "channels": {1: "grey", 3: "RGB"}.get(shape[0], "as in the training data"),
         "full_scale": json.dumps(numbers.full_scale),

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cudacnn.config import VoteOptions
-from cudacnn.data import Preprocessing, Provenance
+from cudacnn.data import Preprocessing
 from cudacnn.data.options import DataOptions
+from cudacnn.data.provenance import Provenance
 from cudacnn.data.splits.run_images import RunImages
 from cudacnn.errors import Failure, InputError
 from cudacnn.inference.predictor import Answers
@@ -51,7 +52,7 @@ class ExportedModel:
             problem = f"{path} does not say how to prepare its images"
             raise InputError(f"{problem}: only files that cudacnn 0.3 or later exported do")
         self.classes = tuple(json.loads(metadata["classes"]))
-        self.preprocessing = Preprocessing.model_validate_json(metadata["preprocessing"])
+        self.preprocessing = Preprocessing.from_json(metadata["preprocessing"])
         self.thresholds = np.array(json.loads(metadata["thresholds"]), float)
         self.class_weights = np.ones(len(self.classes))
         self._outputs = [output.name for output in session.get_outputs()]

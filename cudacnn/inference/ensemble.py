@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cudacnn.config.schema import VoteMode
-from cudacnn.data import DataSplit, HeldOut, load_held_out, load_labelled
+from cudacnn.data import DataSplit
+from cudacnn.data.held_out import HeldOut, load_held_out, load_labelled
 from cudacnn.data.samples import SPLITS, TEST
 from cudacnn.errors import InputError
 from cudacnn.inference.metrics import Scores, image_chunks

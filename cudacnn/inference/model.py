@@ -37,7 +37,7 @@ from cudacnn.system.console import progress_bar
 from cudacnn.system.devices import open_device
 
 if TYPE_CHECKING:
-    from cudacnn.data import Provenance
+    from cudacnn.data.provenance import Provenance
 
 LARGEST_BATCH = 512  # by default; more gains little, and the training batch may not fit here
 

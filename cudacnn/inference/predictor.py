@@ -14,7 +14,8 @@ from cudacnn.runs.calibration import Calibration
 from cudacnn.system.console import say
 
 if TYPE_CHECKING:
-    from cudacnn.data import Preprocessing, Provenance
+    from cudacnn.data import Preprocessing
+    from cudacnn.data.provenance import Provenance
 
 Votes = Sequence[VoteOptions | None]  # one for each of several models
 

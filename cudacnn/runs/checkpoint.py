@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import yaml
-from msgspec import Struct
-from pydantic import BaseModel
+from msgspec import Struct, convert
+from msgspec.structs import asdict
 
 from cudacnn.config import Config, saved_config
 from cudacnn.config.schema import Override
@@ -20,12 +20,12 @@ from cudacnn.runs.migration import FORMAT_VERSION, upgrade
 from cudacnn.runs.tensor_files import bytes_of, file_pieces, opened, read_tensors, tensor_digests
 
 if TYPE_CHECKING:
-    from cudacnn.data import Provenance
+    from cudacnn.data.provenance import Provenance
 
 Choices = dict[str, str | int | float]  # values for keys of the `train` section
 
 
-class Progress(BaseModel):
+class Progress(Struct):
     epoch: int = 0  # how many are complete
     step: int = 0  # within the next
     loss_sum: float = 0.0  # these five cover that epoch so far
@@ -43,7 +43,7 @@ class Progress(BaseModel):
         return within if self.step or not self.epoch else f"after epoch {self.epoch}"
 
 
-class Record(BaseModel):
+class Record(Struct, frozen=True):
     """All of a checkpoint that is not a tensor."""
 
     name: str
@@ -70,7 +70,7 @@ class Checkpoint(Struct, frozen=True, dict=True):
 
     @property
     def provenance(self) -> "Provenance":
-        from cudacnn.data import Provenance  # `predict` starts without it
+        from cudacnn.data.provenance import Provenance  # `predict` starts without it
         from cudacnn.data.splits.run_images import RunImages
 
         record, images = self.record, RunImages.from_tensors(self.arrays)
@@ -81,7 +81,7 @@ class Checkpoint(Struct, frozen=True, dict=True):
 
 def checkpoint_pieces(record: Record, arrays: dict[str, np.ndarray]) -> list[memoryview]:
     """The file's content, in order."""
-    metadata = {key: json.dumps(value) for key, value in record.model_dump().items()}
+    metadata = {key: json.dumps(value, default=asdict) for key, value in asdict(record).items()}
     metadata |= {"format": "cudacnn", "format_version": str(FORMAT_VERSION)}
     return file_pieces(metadata | {"sha256": _digest(metadata, arrays)}, arrays)
 
@@ -119,10 +119,11 @@ def _format_version(path: Path, metadata: dict[str, str]) -> int:
 def _record(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Record:
     """Upgrades an earlier format, and `arrays` with it."""
     try:
-        fields = {key: json.loads(metadata[key]) for key in Record.model_fields if key in metadata}
+        keys = metadata.keys() & Record.__struct_fields__
+        fields = {key: json.loads(metadata[key]) for key in keys}
         upgrade(path, _format_version(path, metadata), fields, arrays)
-        preprocessing = Preprocessing.model_validate_json(json.dumps(fields.pop("preprocessing")))
-        return Record(**fields, preprocessing=preprocessing)
+        preprocessing = Preprocessing.from_json(json.dumps(fields["preprocessing"]))  # without NaNs
+        return convert(fields | {"preprocessing": preprocessing}, Record)
     except (KeyError, TypeError, ValueError, yaml.YAMLError):
         raise InputError(f"{path} is damaged: its metadata cannot be read") from None
 

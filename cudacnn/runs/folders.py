@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, convert
+from msgspec.structs import asdict
 
 from cudacnn.config import Config, find_config, recipe_names, source_of
 from cudacnn.config.document import suggestion
@@ -42,7 +43,7 @@ def origin_of(folder: Path) -> Origin | None:
         if not first.startswith(SOURCE_LINE):
             return None
         listed = second.removeprefix(OVERRIDES_LINE) if second.startswith(OVERRIDES_LINE) else "[]"
-        overrides = [Override.model_validate(each) for each in json.loads(listed)]
+        overrides = convert(json.loads(listed), list[Override])
         return Origin(json.loads(first.removeprefix(SOURCE_LINE)), overrides)
     except (OSError, ValueError):
         return None
@@ -51,7 +52,7 @@ def origin_of(folder: Path) -> Origin | None:
 def write_config(folder: Path, config: Config) -> None:
     lines = [SOURCE_LINE + json.dumps(config.source)]
     if config.overrides:
-        lines.append(OVERRIDES_LINE + json.dumps([each.model_dump() for each in config.overrides]))
+        lines.append(OVERRIDES_LINE + json.dumps(config.overrides, default=asdict))
     replace_file(folder / CONFIG, "\n".join([*lines, config.to_yaml()]).encode())
 
 

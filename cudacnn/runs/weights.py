@@ -25,7 +25,7 @@ def encode_weights(checkpoint: Checkpoint, names: Iterable[str], file: Path) -> 
         "format": "pt",  # Hugging Face's loaders require it
         "producer": "cudacnn",
         "classes": json.dumps(checkpoint.record.classes),
-        "preprocessing": checkpoint.record.preprocessing.model_dump_json(),
+        "preprocessing": checkpoint.record.preprocessing.to_json(),
         "temperature": json.dumps(calibration.temperature),
         "bias": json.dumps(np.resize(calibration.bias, len(checkpoint.record.classes)).tolist()),
     }

@@ -11,7 +11,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from cudacnn.config import Config
-from cudacnn.data import Dataset, DataSplit, Provenance
+from cudacnn.data import Dataset, DataSplit
+from cudacnn.data.provenance import Provenance
 from cudacnn.errors import InputError, Stopped
 from cudacnn.inference.model import Model
 from cudacnn.inference.out_of_fold import OutOfFold

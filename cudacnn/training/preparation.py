@@ -9,8 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from cudacnn.config import Config
-from cudacnn.data import Dataset, Provenance, load_dataset
+from cudacnn.data import Dataset
 from cudacnn.data.inventory import BeforeSlowWork
+from cudacnn.data.load import load_dataset
+from cudacnn.data.provenance import Provenance
 from cudacnn.data.sources import Source
 from cudacnn.kernels.backend import Backend
 from cudacnn.runs import folders

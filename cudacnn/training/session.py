@@ -1,9 +1,12 @@
 """Trains a prepared run, and fills its folder."""
 
+import copy
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from cudacnn.config import Config
 from cudacnn.inference.calibrating import calibrate
@@ -63,7 +66,7 @@ def _choices(run: Run, probe: Probe | None) -> Choices:
 def _keep_probe(run: Run, config: Config, probe: Probe, progress: Progress) -> Path:
     """The probe is the whole model, so no step is planned. It is saved as the run's one epoch."""
     lr_schedule = LrSchedule(config, probe.network, len(run.dataset.train))
-    record = _record(run, lr_schedule, probe).model_copy(update={"progress": progress})
+    record = replace(_record(run, lr_schedule, probe), progress=progress)
     arrays = probe.arrays | run.dataset.record
     if config.calibrate:
         model = Model(Checkpoint(Path(folders.LAST), record, arrays, run.config), run.backend)
@@ -83,8 +86,7 @@ def _keep_probe(run: Run, config: Config, probe: Probe, progress: Progress) -> P
 
 
 def _train_in_epochs(run: Run, config: Config, probe: Probe | None) -> Path:
-    saved = run.checkpoint.record.progress if run.checkpoint else Progress()
-    progress = saved.model_copy(deep=True)
+    progress = copy.deepcopy(run.checkpoint.record.progress) if run.checkpoint else Progress()
     progress.seconds += probe.seconds if probe else 0
     loaded = _load_engine(run, config, probe)
     lr_schedule, state = loaded.engine.lr_schedule, loaded.engine.state
@@ -143,9 +145,8 @@ def _run_epochs(
         download, others = queued or loaded.download(), run.dataset.record
         if resumed and resumed.record.progress.position == progress.position:
             others = others | calibration_of(resumed)  # which holds until the weights change
-        now = {"history": list(progress.history), "finished": is_finished}
-        current = record.model_copy(update={"progress": progress.model_copy(update=now)})
-        return Snapshot(current, lambda: download() | others)
+        now = replace(progress, history=list(progress.history), finished=is_finished)
+        return Snapshot(replace(record, progress=now), lambda: download() | others)
 
     def save(is_best: bool, is_finished: bool, download: Download | None = None) -> None:
         names = BOTH if is_best else BOTH[1:]

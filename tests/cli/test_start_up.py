@@ -55,6 +55,6 @@ def test_the_driver_starts_before_numpy_is_imported():
     assert "numpy" not in imported_with("cudacnn.cli.main", "cudacnn.system.devices")
 
 
-def test_a_worker_decodes_photos_without_importing_the_layers():
+def test_a_worker_decodes_photos_without_importing_the_layers_or_pydantic():
     modules = imported_with("cudacnn.data.workers", "cudacnn.data.preprocessing.batches")
-    assert "cudacnn.data.decode" in modules and "cudacnn.layers" not in modules
+    assert "cudacnn.data.decode" in modules and not {"cudacnn.layers", "pydantic"} & set(modules)

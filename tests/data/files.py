@@ -6,7 +6,9 @@ import struct
 import numpy as np
 from PIL import Image
 
-from cudacnn.data import DataOptions, Provenance, load_dataset
+from cudacnn.data.load import load_dataset
+from cudacnn.data.options import DataOptions
+from cudacnn.data.provenance import Provenance
 
 
 def load(path, **options):

@@ -4,7 +4,10 @@ import sys
 import numpy as np
 import pytest
 
-from cudacnn.data import DataOptions, load_dataset, load_held_out, load_labelled, prepare
+from cudacnn.data.held_out import load_held_out, load_labelled
+from cudacnn.data.load import load_dataset
+from cudacnn.data.options import DataOptions
+from cudacnn.data.preprocessing.preparation import prepare
 from cudacnn.errors import InputError
 from tests.data.files import cifar_bytes, load, noise, pixels_of, provenance_of, save_idx, save_npz
 

@@ -16,7 +16,8 @@ from tests.data.files import cifar_bytes, load, noise, save_folder, save_idx, sa
 
 CAPPED_LOAD = """
 import resource, sys
-from cudacnn.data import DataOptions, load_dataset
+from cudacnn.data.options import DataOptions
+from cudacnn.data.load import load_dataset
 from cudacnn.errors import InputError
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 for path in sys.argv[1:]:

@@ -22,7 +22,8 @@ from tests.faults.windows import windows_sharing_rules
 
 LOAD = """
 import os, sys
-from cudacnn.data import DataOptions, load_dataset
+from cudacnn.data.options import DataOptions
+from cudacnn.data.load import load_dataset
 from cudacnn.data.preprocessing import photos
 {}
 print(load_dataset(DataOptions(path=sys.argv[1], size={})).preprocessing.mean)

@@ -7,8 +7,9 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from cudacnn.data import DataOptions, load_dataset
 from cudacnn.data.download import REMOTES, Remote
+from cudacnn.data.load import load_dataset
+from cudacnn.data.options import DataOptions
 from cudacnn.errors import Failure
 from tests.data.files import cifar_bytes, noise, save_idx
 

@@ -4,7 +4,9 @@ import unicodedata
 import numpy as np
 import pytest
 
-from cudacnn.data import find_images, load_labelled, prepare
+from cudacnn.data import find_images
+from cudacnn.data.held_out import load_labelled
+from cudacnn.data.preprocessing.preparation import prepare
 from cudacnn.errors import InputError
 from tests.data.files import load, noise, pixels_of, provenance_of, save_folder, save_photo
 

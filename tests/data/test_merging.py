@@ -4,7 +4,10 @@ import shutil
 
 import pytest
 
-from cudacnn.data import DataOptions, Provenance, load_dataset, load_held_out
+from cudacnn.data.held_out import load_held_out
+from cudacnn.data.load import load_dataset
+from cudacnn.data.options import DataOptions
+from cudacnn.data.provenance import Provenance
 from cudacnn.errors import InputError
 from tests.data.files import noise, save_folder, save_npz
 

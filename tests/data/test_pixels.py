@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cudacnn.data import prepare
 from cudacnn.data.preprocessing import photos
+from cudacnn.data.preprocessing.preparation import prepare
 from tests.data.decode.pictures import layout
 from tests.data.files import load, noise, pixels_of, save_npz, save_photo
 

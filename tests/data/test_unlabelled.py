@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cudacnn.data import DataOptions, Provenance, load_dataset, load_labelled, prepare
+from cudacnn.data.held_out import load_labelled
+from cudacnn.data.load import load_dataset
+from cudacnn.data.options import DataOptions
+from cudacnn.data.preprocessing.preparation import prepare
+from cudacnn.data.provenance import Provenance
 from cudacnn.errors import InputError
 from tests.data.files import load, noise, pixels_of, provenance_of, save_folder, save_npz
 from tests.data.splits.test_honest_scores import save_scenes

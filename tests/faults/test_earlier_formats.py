@@ -67,4 +67,4 @@ def test_the_moments_of_floats_without_a_range_show_whether_they_have_a_black(me
         "config": "",
     }
     upgrade(FIXTURES / "old.safetensors", 2, fields, {})
-    assert Preprocessing.model_validate_json(json.dumps(fields["preprocessing"])).black == black
+    assert Preprocessing.from_json(json.dumps(fields["preprocessing"])).black == black

@@ -9,7 +9,7 @@ import pytest
 
 from cudacnn import load
 from cudacnn.config import load_config
-from cudacnn.data import load_dataset
+from cudacnn.data.load import load_dataset
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import device_count, open_cuda
 from cudacnn.kernels.tensor import Arena, Real, Tensor

@@ -156,7 +156,7 @@ def test_frozen_features_of_few_images_keep_the_bound_on_average(per_class):
 @pytest.mark.parametrize("freeze", ["trunk", "early"])
 def test_the_flag_is_called_weak_unless_the_probe_kept_the_features_frozen(run, freeze):
     [model] = cudacnn.load(run).models
-    record = model.checkpoint.record.model_copy(update={"choices": {"freeze": freeze}})
+    record = replace(model.checkpoint.record, choices={"freeze": freeze})
     warning = Model(replace(model.checkpoint, record=record), model.backend).unknown_warning
     assert (warning is None) == (freeze == "trunk")
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 import cudacnn
 from cudacnn.config import load_config
-from cudacnn.data import load_dataset
+from cudacnn.data.load import load_dataset
 from cudacnn.inference.metrics import Scores
 from cudacnn.inference.runner import Runner
 from cudacnn.layers import Network

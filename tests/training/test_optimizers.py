@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from cudacnn.config import load_config
-from cudacnn.data import load_dataset
+from cudacnn.data.load import load_dataset
 from cudacnn.errors import InputError
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.training.step.engine import Engine

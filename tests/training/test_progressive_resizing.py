@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cudacnn.config import load_config
-from cudacnn.data import load_dataset
+from cudacnn.data.load import load_dataset
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda import device_count
 from cudacnn.training.step.engine import Engine

@@ -63,7 +63,7 @@ def load_photos(source: Path, paths: Sequence[str], request: Request) -> Photos:
             records, problems = _store_all(folder, paths, stamps, request, target, None)
         np.savez(
             folder / INDEX,
-            layout=target.layout.model_dump_json(),
+            layout=target.layout.to_json(),
             deep_white=target.deep_white,
             records=records,
             skipped=list(problems),
@@ -84,7 +84,7 @@ def _stamp(path: str) -> int:
 
 def _open(folder: Path) -> Photos:
     with np.load(folder / INDEX) as index:
-        layout = Layout.model_validate_json(index["layout"].item())
+        layout = Layout.from_json(index["layout"].item())
         target, records = Target(layout, index["deep_white"].item()), index["records"]
         problems = dict(zip(index["skipped"].tolist(), index["why"].tolist(), strict=True))
     shape = len(records) + len(problems), *layout.shape

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from msgspec.structs import asdict
 
 from cudacnn.data.cache import cached_arrays
 from cudacnn.data.dataset import DataSplit, Layout, Preprocessing
@@ -30,13 +31,13 @@ def normalisation(layout: Layout, train: DataSplit, given: Normalize | None) -> 
                 f"{channels} channel(s); change it, or set data.channels"
             )
     mean_each, std_each = (tuple(np.broadcast_to(v, channels).tolist()) for v in (mean, std))
-    return Preprocessing(**layout.model_dump(), mean=mean_each, std=std_each)
+    return Preprocessing(**asdict(layout), mean=mean_each, std=std_each)
 
 
 def _known_moments(layout: Layout, train: DataSplit) -> np.ndarray:
     if len(train) * math.prod(layout.shape) < CACHED_FROM_VALUES:
         return _moments(train)
-    key = f"{STATISTICS_VERSION} {layout.model_dump_json()}".encode() + train.digests.tobytes()
+    key = f"{STATISTICS_VERSION} {layout.to_json()}".encode() + train.digests.tobytes()
     return cached_arrays("statistics", key, lambda: {"moments": _moments(train)})["moments"]
 
 

@@ -174,7 +174,7 @@ class FeatureCache:
             parent.digest if parent else [config.data.path, config.data.dataset],
             [layer.resolved() for layer in network.layers if layer.name in own],
             self.trunk.outputs,
-            self._transform.preprocessing.model_dump(),
+            self._transform.preprocessing.to_json(),
             [network.shape, config.augment.fill],
             [type(backend).__name__, backend.precision, config.train.hopper, self._batch],
         ]

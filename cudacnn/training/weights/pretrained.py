@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from cudacnn.config import Config, load_config, recipe_names
 from cudacnn.config.hub import HubModel, ModelSettings, downloaded_model
-from cudacnn.data import Preprocessing, Provenance
+from cudacnn.data import Preprocessing
+from cudacnn.data.provenance import Provenance
 from cudacnn.errors import InputError
 from cudacnn.layers import Network
 from cudacnn.layers.base import Layer
@@ -109,7 +110,7 @@ def load_pretrained(config: Config, name: str) -> Pretrained:
 
 
 def _from_export(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Pretrained:
-    known = Preprocessing.model_validate_json(metadata["preprocessing"])
+    known = Preprocessing.from_json(metadata["preprocessing"])
     classes = tuple(json.loads(metadata["classes"]))
     if run := source_checkpoint(path, metadata):
         origin = run.provenance, run.config.layers

@@ -18,8 +18,8 @@ def with_normalisation(dataset: Dataset, pretrained: Pretrained) -> Dataset:
     """Pretrained filters expect the input that they were trained on."""
     if len(pretrained.mean) != dataset.preprocessing.shape[3]:
         return dataset
-    known = {"mean": pretrained.mean, "std": pretrained.std}
-    return replace(dataset, preprocessing=dataset.preprocessing.model_copy(update=known))
+    known = replace(dataset.preprocessing, mean=pretrained.mean, std=pretrained.std)
+    return replace(dataset, preprocessing=known)
 
 
 def normalised(dataset: Dataset, samples: np.ndarray) -> np.ndarray:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from cudacnn.data import prepare
 from cudacnn.data.dataset import Layout
 from cudacnn.data.decode import decode
+from cudacnn.data.preprocessing.preparation import prepare
 
 ROWS, COLUMNS = np.indices((40, 56))
 RGB = np.dstack([4 * COLUMNS, 6 * ROWS, 255 - 2 * (ROWS + COLUMNS)]).astype(np.uint8)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
-from cudacnn.data import prepare
 from cudacnn.data.digests import digest_of
+from cudacnn.data.preprocessing.preparation import prepare
 from cudacnn.errors import InputError
 from tests.data.decode.pictures import (
     ALPHA,

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cudacnn.data import prepare
 from cudacnn.data.decode import decode
+from cudacnn.data.preprocessing.preparation import prepare
 from tests.data.decode.pictures import RGB, decoded, layout
 
 

@@ -6,10 +6,11 @@ import cv2
 import numpy as np
 import pytest
 import tifffile
+from msgspec.structs import replace
 from PIL import Image, ImageOps
 
-from cudacnn.data import prepare
 from cudacnn.data.dataset import Layout
+from cudacnn.data.preprocessing.preparation import prepare
 from cudacnn.errors import InputError
 from tests.data.decode.pictures import ALPHA, GREY, RGB, assert_reads_as, blended, decoded, deep
 from tests.data.files import load, pixels_of
@@ -138,7 +139,7 @@ def test_pages_are_a_volume_or_are_refused(tmp_path):
     volume = Layout(shape=(5, 40, 56, 1), dtype="uint8", full_scale=255, fit="crop")
     assert np.array_equal(prepare(path, volume)[..., 0], pages)
     with pytest.raises(InputError, match="5 page"):
-        prepare(path, volume.model_copy(update={"shape": (1, 40, 56, 1)}))
+        prepare(path, replace(volume, shape=(1, 40, 56, 1)))
     with pytest.raises(InputError, match=r"stack\.tif: a TIFF of 5 pages"):
         load(tmp_path)
     Image.fromarray(RGB).save(path, save_all=True, append_images=[Image.fromarray(RGB[:9])])

@@ -4,7 +4,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from cudacnn.data import DataOptions
+from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import TEST, TRAIN, VALIDATION
 from cudacnn.data.sources import open_source
 from tests.data.files import idx_bytes, load, noise, save_idx, save_npz

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cudacnn.data import Provenance, load_dataset
+from cudacnn.data.load import load_dataset
+from cudacnn.data.provenance import Provenance
 from cudacnn.runs.checkpoint import read_checkpoint
 from tests.data.layouts.release_sets import PATHS, write_sets
 

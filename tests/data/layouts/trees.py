@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from cudacnn.config import parse_config
-from cudacnn.data import DataOptions
+from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import SPLITS
 from cudacnn.data.sources import open_source, open_test_source
 from cudacnn.errors import InputError

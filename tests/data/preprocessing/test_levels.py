@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cudacnn.data import Preprocessing, prepare
+from cudacnn.data import Preprocessing
 from cudacnn.data.dataset import Layout
+from cudacnn.data.preprocessing.preparation import prepare
 from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.sources import open_source, store
 from cudacnn.errors import InputError

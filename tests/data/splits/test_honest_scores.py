@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from PIL import Image
 from safetensors.numpy import load_file
 
-from cudacnn.data import DataOptions, load_dataset, load_held_out, load_labelled
+from cudacnn.data.held_out import load_held_out, load_labelled
+from cudacnn.data.load import load_dataset
+from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import VALIDATION
 from cudacnn.errors import InputError
 from tests.data.files import idx_bytes, load, noise, provenance_of, save_npz, save_photo

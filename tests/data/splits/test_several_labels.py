@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cudacnn.data import load_held_out, load_labelled
+from cudacnn.data.held_out import load_held_out, load_labelled
 from cudacnn.data.splits.folds import assign_folds
 from tests.data.files import load, noise, provenance_of, save_folder, save_npz
 

@@ -6,7 +6,8 @@ import pytest
 
 from cudacnn.config import AugmentOptions, VoteOptions, load_config
 from cudacnn.config.schema import View
-from cudacnn.data import Preprocessing, load_dataset
+from cudacnn.data import Preprocessing
+from cudacnn.data.load import load_dataset
 from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels import random, records
 from cudacnn.kernels.cpu import CpuBackend

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from cudacnn.config import load_config
-from cudacnn.data import load_dataset
+from cudacnn.data.load import load_dataset
 from cudacnn.kernels import ops
 from cudacnn.runs.comparison import compare_runs
 from cudacnn.training.step import features
