@@ -9,19 +9,17 @@ import numpy as np
 from cudacnn.data.classes import class_counts
 from cudacnn.data.samples import TRAIN, Samples, abridged
 from cudacnn.data.splits import groups
+from cudacnn.data.splits.identities import Identities
 
 IMBALANCE = 3  # the largest class over the smallest
 
 
 def review(
-    samples: Samples,
-    labels: np.ndarray,
-    classes: Sequence[str],
-    digests: np.ndarray,
+    samples: Samples, labels: np.ndarray, classes: Sequence[str], images: Identities
 ) -> Iterator[str]:
     yield from _class_findings(class_counts(labels[samples.splits == TRAIN], len(classes)), classes)
     if labels.ndim == 1:
-        yield from _conflicts(samples, labels, classes, digests)
+        yield from _conflicts(samples, labels, classes, images)
 
 
 def _class_findings(counts: np.ndarray, classes: Sequence[str]) -> Iterator[str]:
@@ -43,9 +41,9 @@ def _class_findings(counts: np.ndarray, classes: Sequence[str]) -> Iterator[str]
 
 
 def _conflicts(
-    samples: Samples, labels: np.ndarray, classes: Sequence[str], digests: np.ndarray
+    samples: Samples, labels: np.ndarray, classes: Sequence[str], images: Identities
 ) -> Iterator[str]:
-    repeated = np.flatnonzero(groups.sizes(groups.equal_values(digests)) > 1)
+    digests, repeated = images.digests, np.flatnonzero(groups.sizes(images.duplicates) > 1)
     order = repeated[np.lexsort((labels[repeated], digests[repeated]))]
     clashes = np.flatnonzero((np.diff(digests[order]) == 0) & (np.diff(labels[order]) != 0))
     pairs = [

@@ -70,7 +70,7 @@ def load_dataset(
     learners = "teacher or starting weights" if teacher else "starting weights"
     findings = [
         *reading_findings(samples),
-        *review(samples, data.labels, data.classes, images.digests),
+        *review(samples, data.labels, data.classes, images),
         *review_splits(given, assigned, data.search_classes, images, uses, options, learners),
         *_idle_skips(options, given),
         *([PADDED] if options.fit == "auto" and layout.fit == "pad" else []),

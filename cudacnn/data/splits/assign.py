@@ -46,7 +46,7 @@ def new_splits(
 
 def related_images(samples: Samples, labels: np.ndarray, images: Identities) -> np.ndarray:
     """The groups that are never divided: copies, runs of frames, and the data's own groups."""
-    together = groups.merged(_clips(images.copies, labels), groups.equal_values(images.digests))
+    together = groups.merged(_clips(images.copies, labels), images.duplicates)
     if samples.groups is None:
         return together
     named = groups.equal_values(samples.groups)

@@ -15,7 +15,8 @@ class Identities(Struct, frozen=True):
 
     digests: np.ndarray  # of its exact pixels
     hashes: np.ndarray  # perceptual; zeros where there is none
-    copies: np.ndarray  # its group of identical images and near-copies; see `groups`
+    duplicates: np.ndarray  # its group of identical images; see `groups`
+    copies: np.ndarray  # its group of identical images and near-copies
 
 
 def identify(
@@ -24,10 +25,12 @@ def identify(
     """Without thumbnails to read, or without `near_copies`, only identical images are grouped."""
     duplicates = groups.equal_values(digests)
     if read is None:
-        return Identities(digests, np.zeros((len(digests), hashes.BYTES), np.uint8), duplicates)
+        no_hashes = np.zeros((len(digests), hashes.BYTES), np.uint8)
+        return Identities(digests, no_hashes, duplicates, duplicates)
     key = bytes([SEARCH_VERSION, near_copies]) + digests.tobytes() + labels.tobytes()
     found = cached_arrays("copies", key, lambda: _search(labels, read, near_copies))
-    return Identities(digests, found["hashes"], groups.merged(duplicates, found["copies"]))
+    copies = groups.merged(duplicates, found["copies"])
+    return Identities(digests, found["hashes"], duplicates, copies)
 
 
 def _search(labels: np.ndarray, read: Thumbnails, near_copies: bool) -> dict[str, np.ndarray]:
