@@ -36,52 +36,66 @@ def calibrate(
     with logits that are out of fold.
     """
     known, classes = known or {}, len(model.classes)
-    frozen = "train" in known
-
-    def outputs(name: str, positions: np.ndarray) -> Outputs:
-        split = dataset.splits[name]
-        if name in known:
-            return Outputs(known[name].logits[..., positions, :], known[name].features[positions])
-        return model.outputs(split.images, split.rows[positions])
-
-    def described(split: DataSplit, positions: np.ndarray, found: Outputs) -> list[np.ndarray]:
-        pixels = pixel_statistics(split.images, split.rows[positions], model.preprocessing)
-        return novelty.descriptors(found.features, pixels, split.images.shape[-1])
-
+    out_of_fold = known.get("train")
     room = max(min(MOST_HELD_OUT_IMAGES, MOST_HELD_OUT_VALUES // classes), 1)
     held_out: list[tuple[DataSplit, np.ndarray]] = []
     genuine = None
     if validation := dataset.validation:
-        found = outputs("validation", positions := validation.spread(room))
-        held_out.append((validation.select(positions), found.logits))
-        genuine, room = described(validation, positions, found), room - len(positions)
-    if frozen and room:
+        positions = validation.spread(room)
+        logits, genuine = _measured(model, validation, positions, known.get("validation"))
+        held_out.append((validation.select(positions), logits))
+        room -= len(positions)
+    if out_of_fold and room:
         positions = dataset.train.spread(room)
-        held_out.append((dataset.train.select(positions), known["train"].logits[..., positions, :]))
+        held_out.append((dataset.train.select(positions), out_of_fold.logits[positions]))
 
-    has_means = not model.multilabel and classes <= MOST_CLASS_MEANS
-    groups = dataset.train.labels if has_means else np.zeros(len(dataset.train), int)
-    labelled = np.arange(len(groups)) < len(groups) - len(dataset.unlabelled or ())
-    positions = _balanced_sample(2 * groups + labelled)  # each class, with and without labels
-    training = described(dataset.train, positions, outputs("train", positions))
-
-    def fitted_on(kept: np.ndarray) -> tuple[Gaussian, ...]:
-        sample = novelty.Sample([each[kept] for each in training], groups[positions[kept]])
-        return novelty.fit_gaussians(sample, genuine, bool(model.config.train.weights), frozen)
-
-    gaussians = fitted_on(kept := labelled[positions])
-    if not kept.all():  # a student's unlabelled photos count too, except the strangers among them
-        gaussians = fitted_on(kept | (novelty.Novelty(gaussians)(training) < CLEAR_NOVELTY))
     shift = prior_shift(dataset.train.labels, weights, classes)
-    calibration = _fit_probabilities(model.config, held_out, shift, frozen)
+    calibration = _fit_probabilities(model.config, held_out, shift, is_probe=bool(out_of_fold))
+    gaussians = _fit_novelty(model, dataset, genuine, out_of_fold)
     tensors = replace(calibration, gaussians=gaussians).tensors()
     model.calibration = Calibration.from_tensors(tensors)  # rounded, as it is saved
     return tensors
 
 
-def _balanced_sample(groups: np.ndarray) -> np.ndarray:
-    """The positions of as many images of each group, evenly spaced, or of all that it has."""
-    order, counts = groups.argsort(kind="stable"), np.unique(groups, return_counts=True)[1]
+def _measured(
+    model: Model, split: DataSplit, positions: np.ndarray, known: Outputs | None
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Those images' logits, and their descriptors for `unknown`."""
+    rows = split.rows[positions]
+    logits, features = (x[positions] for x in known) if known else model.outputs(split.images, rows)
+    pixels = pixel_statistics(split.images, rows, model.preprocessing)
+    return logits, novelty.descriptors(features, pixels, split.images.shape[-1])
+
+
+def _fit_novelty(
+    model: Model, dataset: Dataset, genuine: list[np.ndarray] | None, probed: Outputs | None
+) -> tuple[Gaussian, ...]:
+    """`genuine` describes the validation images. `probed` has the training images' features."""
+    train, options = dataset.train, model.config.train
+    has_means = not model.multilabel and len(model.classes) <= MOST_CLASS_MEANS
+    classes = train.labels if has_means else np.zeros(len(train), int)
+    groups = train.digests if train.groups is None else train.groups
+    labelled = np.arange(len(train)) < len(train) - len(dataset.unlabelled or ())
+    positions = _balanced_sample(2 * classes + labelled)  # each class, with and without labels
+    described = _measured(model, train, positions, probed)[1]
+    # A student trains all its layers for so long that they are like a new network's.
+    pretrained = bool(options.weights) and not options.teacher
+
+    def fitted_on(kept: np.ndarray) -> tuple[Gaussian, ...]:
+        at = positions[kept]
+        sample = novelty.Sample([each[kept] for each in described], classes[at], groups[at])
+        return novelty.fit_gaussians(sample, genuine, pretrained, frozen=bool(probed))
+
+    gaussians = fitted_on(kept := labelled[positions])
+    if kept.all():
+        return gaussians
+    # A student's unlabelled photos count too, except the strangers among them.
+    return fitted_on(kept | (novelty.Novelty(gaussians)(described) < CLEAR_NOVELTY))
+
+
+def _balanced_sample(strata: np.ndarray) -> np.ndarray:
+    """The positions of as many images of each stratum, evenly spaced, or of all that it has."""
+    order, counts = strata.argsort(kind="stable"), np.unique(strata, return_counts=True)[1]
     most = TRAINING_IMAGES // len(counts)
     picks = [
         start + np.linspace(0, count - 1, min(count, most)).astype(int)

@@ -13,11 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cudacnn.data.splits.folds import assign_folds
 from cudacnn.inference.pixel_statistics import OVERALL
 from cudacnn.runs.calibration import DESCRIPTORS, Gaussian
 
 RANK = 32
-FOLDS, MARGIN = 10, 1.001  # the margin is for rounding
+FOLDS, ROUNDING = 10, 1.001
+STANDARD_ERRORS = 1.5  # are added to a limit, so that few samples set it too low by luck
+TOWARDS_CHANCE = 0.7  # far strangers lie past this share of the way from the median to chance
+LEEWAY = 1.5  # times its share is the most that a limit may flag of the images that set it
 EXPECTED, MOST_FLAGGED = 0.04, 0.08  # shares of genuine images, by any descriptor
 LEAST_FOR_NOTICE = 5
 TINY = 1e-12
@@ -33,10 +37,10 @@ class Settings(NamedTuple):
 
 
 SETTINGS = {
-    "direction": Settings(0.1, 200, (0.036, 0.03, 0.006), from_network=True),
-    "features": Settings(0.1, 200, (0.006, 0.002, 0.014), from_network=True),
-    "pixels": Settings(0.001, 800, (0.006, 0.01, 0.018), from_network=False),
-    "layout": Settings(0.001, 800, (0.002, 0.018, 0.024), from_network=False),
+    "direction": Settings(0.1, 200, (0.036, 0.055, 0.006), from_network=True),
+    "features": Settings(0.1, 200, (0.002, 0.002, 0.014), from_network=True),
+    "pixels": Settings(0.001, 800, (0.006, 0.006, 0.018), from_network=False),
+    "layout": Settings(0.001, 800, (0.002, 0.015, 0.024), from_network=False),
 }
 
 
@@ -44,7 +48,8 @@ class Sample(NamedTuple):
     """Images that a limit is fitted on."""
 
     descriptors: list[np.ndarray]  # each images x width
-    groups: np.ndarray  # the class whose mean each image counts towards
+    classes: np.ndarray  # whose mean each image counts towards
+    groups: np.ndarray  # a key that is shared by copies, and by the images of one subject
 
 
 def descriptors(features: np.ndarray, statistics: np.ndarray, channels: int) -> list[np.ndarray]:
@@ -54,11 +59,8 @@ def descriptors(features: np.ndarray, statistics: np.ndarray, channels: int) -> 
     unusual. So they are also measured without it.
     """
     features, statistics = features.astype(float), statistics.astype(float, "C")
-    return [_unit(features), features, statistics[:, : channels + OVERALL], statistics]
-
-
-def _unit(points: np.ndarray) -> np.ndarray:
-    return points / np.sqrt(np.vecdot(points, points) + TINY**2)[:, None]
+    lengths = np.sqrt(np.vecdot(features, features) + TINY**2)
+    return [features / lengths[:, None], features, statistics[:, : channels + OVERALL], statistics]
 
 
 class Novelty:
@@ -100,32 +102,47 @@ def fit_gaussians(
 
     If too few images are held out to set a limit, training images are cross-fitted too. They seem
     more familiar than new ones to a network that has learned from them, so the held-out images
-    still set a floor, and without any, the limit is set wider. Their pixels seem so only if they
-    come in bursts or from a few scenes, so that floor is lower by what chance could explain.
+    still set a floor, and without any, the limit is set wider. Otherwise they seem so only if they
+    come from a few scenes, so that floor is lower by what chance could explain.
     """
     from threadpoolctl import threadpool_limits
 
-    gaussians = []
+    gaussians, folds = [], assign_folds(training.classes, training.groups, FOLDS)
     with threadpool_limits(1, "blas"):  # its rounding depends on its number of threads
         for at, name in enumerate(DESCRIPTORS):
             points, settings = training.descriptors[at], SETTINGS[name]
             share = settings.shares[0 if frozen else 1 if pretrained else 2]
             learned = settings.from_network and not frozen
-            # With fewer images than dimensions, a covariance would be mostly noise.
-            fit = functools.partial(_fit, name, RANK * (len(points) > points.shape[1]))
-            gaussian = fit(points, training.groups)
-            pooled = new = Distance(gaussian)(held_out[at]) if held_out else np.zeros(0)
+            # With fewer images than dimensions, a covariance helps only the directions.
+            rank = RANK * (name == "direction" or len(points) > points.shape[1])
+            fit = functools.partial(_fit, rank, settings.shrinkage)
+            distance = Distance(gaussian := fit(points, training.classes))
+            pooled = new = distance(held_out[at]) if held_out else np.zeros(0)
             if len(new) < settings.enough_images:
-                crossed = _cross_fitted(fit, points, training.groups, settings.enough_images)
+                crossed = _cross_fitted(fit, points, training, folds, settings.enough_images)
                 pooled = np.concatenate([new, crossed])
-            # Distances between directions are bounded, and strangers lie just under the bound.
-            rule = _exceeded_by if name == "direction" else _extrapolated
-            limit = rule(pooled, share / 2 if learned and not held_out else share)
-            if held_out and (learned or not settings.from_network):
+            limit = _tolerance_limit(pooled, share / 2 if learned and not held_out else share)
+            if name == "direction" and frozen:
+                shuffled = distance(np.roll(points, points.shape[1] // 2, 1))
+                limit = min(limit, _short_of_strangers(pooled, shuffled, share))
+            if held_out:
                 by_chance = 2 * math.sqrt(share / len(new)) + 1 / len(new)
-                limit = max(limit, _exceeded_by(new, 1.5 * share if learned else share + by_chance))
-            gaussians.append(gaussian._replace(limit=np.array([limit * MARGIN], np.float32)))
+                most = LEEWAY * share if learned else share + by_chance
+                limit = max(limit, _exceeded_by(new, most))
+            gaussians.append(gaussian._replace(limit=np.array([limit * ROUNDING], np.float32)))
     return tuple(gaussians)
+
+
+def _short_of_strangers(distances: np.ndarray, shuffled: np.ndarray, share: float) -> float:
+    """The highest limit for directions, whose distances are bounded.
+
+    A far stranger is nearly as far as a direction whose channels are shuffled. So a margin, or one
+    odd training image, would otherwise put the limit past them all. If many genuine images are that
+    far too, there is nothing to gain.
+    """
+    median, most, lowest = np.quantile(distances, [0.5, 0.85, 1 - LEEWAY * share])
+    strangers = median + TOWARDS_CHANCE * (np.median(shuffled) - median)
+    return float(max(strangers, lowest)) if strangers > most else math.inf
 
 
 def _exceeded_by(distances: np.ndarray, share: float) -> float:
@@ -134,8 +151,8 @@ def _exceeded_by(distances: np.ndarray, share: float) -> float:
     return float(np.interp(1 - share, below, np.sort(distances)))
 
 
-def _extrapolated(distances: np.ndarray, share: float) -> float:
-    """As `_exceeded_by`, but a share that is rarer than any one image has a log-normal tail."""
+def _tolerance_limit(distances: np.ndarray, share: float) -> float:
+    """As `_exceeded_by`, with a margin, and a log-normal tail past the largest distance."""
     from statistics import NormalDist  # a prediction need not wait for it
 
     def deviations(tail: float) -> float:  # Student's t, nearly: a few images misjudge the spread
@@ -144,34 +161,38 @@ def _extrapolated(distances: np.ndarray, share: float) -> float:
 
     median, rarest = _exceeded_by(distances, 0.5), 1 / max(len(distances) + 1, 3)
     stretch = deviations(share) / deviations(max(share, rarest))
-    return median * (_exceeded_by(distances, share) / median) ** stretch
+    spread = np.log(distances.clip(median / 4)).std()  # blank images may be at a distance of 0
+    margin = STANDARD_ERRORS * spread / math.sqrt(len(distances))
+    return median * (_exceeded_by(distances, share) / median) ** stretch * math.exp(margin)
 
 
 def _cross_fitted(
     fit: Callable[[np.ndarray, np.ndarray], Gaussian],
     points: np.ndarray,
-    groups: np.ndarray,
+    sample: Sample,
+    folds: np.ndarray,
     wanted: int,
 ) -> np.ndarray:
-    """The distances of about that many points, under Gaussians that were fitted without them."""
-    count, folds = len(points), groups.argsort(kind="stable").argsort() % FOLDS
-    parts: list[np.ndarray] = []
-    for fold in range(min(FOLDS, count, math.ceil(FOLDS * wanted / count))):
-        kept = (folds != fold) | (count == 1)
-        parts.append(Distance(fit(points[kept], groups[kept]))(points[folds == fold]))
+    """The distances of about that many points, under Gaussians that were fitted without them.
+
+    A group gives only one, since its others would be no new evidence.
+    """
+    parts, firsts = [], np.unique(sample.groups, return_index=True)[1]
+    for fold in np.unique(folds)[: math.ceil(FOLDS * wanted / len(firsts))]:
+        kept = (folds != fold) | (len(firsts) == 1)
+        distance = Distance(fit(points[kept], sample.classes[kept]))
+        parts.append(distance(points[firsts[folds[firsts] == fold]]))
     return np.concatenate(parts)
 
 
-def _fit(descriptor: str, rank: int, points: np.ndarray, groups: np.ndarray) -> Gaussian:
-    _, groups, counts = np.unique(groups, return_inverse=True, return_counts=True)
-    in_order = points[groups.argsort(kind="stable")]
+def _fit(rank: int, shrinkage: float, points: np.ndarray, classes: np.ndarray) -> Gaussian:
+    _, classes, counts = np.unique(classes, return_inverse=True, return_counts=True)
+    in_order = points[classes.argsort(kind="stable")]
     means = np.add.reduceat(in_order, counts.cumsum() - counts) / counts[:, None]
     axes = np.zeros((0, points.shape[1]))
     if rank:
-        offsets = (points - means[groups]) / math.sqrt(len(points))
-        axes = _axes(offsets, rank, SETTINGS[descriptor].shrinkage)
-    elif descriptor == "direction":  # the distance is then the cosine's
-        means = _unit(means)
+        offsets = (points - means[classes]) / math.sqrt(len(points))
+        axes = _axes(offsets, rank, shrinkage)
     return Gaussian(means.astype(np.float32), axes.astype(np.float32), np.ones(1))
 
 

@@ -135,22 +135,34 @@ def test_any_network_and_any_run_has_it(tmp_path, settings):
     assert unknown(model, np.concatenate([NOISE, BLANKS])).mean() >= 0.95
 
 
-@pytest.mark.parametrize("per_class", [1, 16])
-def test_frozen_features_of_few_images_keep_the_bound_on_average(per_class):
-    rng, shares = np.random.default_rng(0), []
-    centres = rng.standard_normal((5, 200))
+def frozen_features(rng, centres, count):
+    """Described images of those classes, some of which are far less typical than others."""
+    noise = rng.lognormal(-0.5, 0.3, (count, 1)) * rng.standard_normal((count, 100))
+    features = centres[np.arange(count) % len(centres)] + noise
+    return novelty.descriptors(features, rng.standard_normal((count, 29)), 3)
 
-    def draw(groups):
-        features = centres[groups] + rng.standard_normal((len(groups), 200))
-        return novelty.descriptors(features, rng.standard_normal((len(groups), 29)), 3)
 
-    for _ in range(20):
-        groups = np.arange(5 * per_class) % 5
-        gaussians = novelty.fit_gaussians(
-            novelty.Sample(draw(groups), groups), None, True, frozen=True
-        )
-        shares.append((novelty.Novelty(gaussians)(draw(np.arange(200) % 5)) > 1).mean())
-    assert np.mean(shares) < 0.08
+def flagged_after_fitting(rng, images, odd_images=0):
+    """The shares of genuine images and of strangers. Odd training images are strangers too."""
+    centres, others = rng.standard_normal((5, 100)), rng.standard_normal((200, 100))
+    training = frozen_features(rng, centres, images)
+    for own, odd in zip(training, frozen_features(rng, others, odd_images), strict=True):
+        own[:odd_images] = odd
+    sample = novelty.Sample(training, np.arange(images) % 5, np.arange(images))
+    measure = novelty.Novelty(novelty.fit_gaussians(sample, None, True, frozen=True))
+    return [(measure(frozen_features(rng, each, 300)) > 1).mean() for each in (centres, others)]
+
+
+@pytest.mark.parametrize("images", [5, 20])
+def test_frozen_features_of_few_images_rarely_flag_too_many(images):
+    rng = np.random.default_rng(0)
+    genuine = np.array([flagged_after_fitting(rng, images)[0] for _ in range(40)])
+    assert (genuine > 0.08).mean() <= 0.05
+
+
+def test_an_odd_training_image_does_not_let_strangers_pass():
+    rng = np.random.default_rng(0)
+    assert np.mean([flagged_after_fitting(rng, 25, odd_images=1)[1] for _ in range(5)]) > 0.95
 
 
 @pytest.mark.parametrize("freeze", ["trunk", "early"])
@@ -218,18 +230,24 @@ def test_the_pixels_catch_strangers_whose_features_are_ordinary(kind):
         "faint noise": rng.normal(128, 4, photos.shape),
         "framed": 128 + (photos - 128) * np.outer(frame, frame)[..., None],
     }[kind]
-    sample = novelty.Sample(described(smooth_photos(600, 0)), np.arange(600) % 3)
+    sample = novelty.Sample(described(smooth_photos(600, 0)), np.arange(600) % 3, np.arange(600))
     measure = novelty.Novelty(novelty.fit_gaussians(sample, None, False, False))
     assert (measure(described(smooth_photos(600, 1))) > 1).mean() < 0.08
     assert (measure(described(strangers)) > 1).mean() >= 0.95
 
 
-def test_bursts_of_frames_in_training_do_not_make_new_scenes_unknown():
-    frames = np.random.default_rng(0).normal(smooth_photos(40, 0).repeat(20, 0), 0.2)
-    sample = novelty.Sample(described(frames), np.arange(800) // 400)
-    held_out, new = (
-        described(np.random.default_rng(seed).normal(smooth_photos(400, seed), 0.2))
-        for seed in (1, 2)
-    )
+@pytest.mark.parametrize("are_grouped", [False, True])
+def test_bursts_of_frames_in_training_do_not_make_new_scenes_unknown(are_grouped):
+    """Either their groups or some held-out scenes show how much scenes differ."""
+
+    def frames(scenes, each, seed):
+        rng = np.random.default_rng(seed)
+        pixels = described(rng.normal(smooth_photos(scenes, seed).repeat(each, 0), 0.2))[-1]
+        features = rng.normal(rng.standard_normal((scenes, 50)).repeat(each, 0), 0.01)
+        return novelty.descriptors(features, pixels, 3)
+
+    groups = np.arange(800) // (20 if are_grouped else 1)
+    sample = novelty.Sample(frames(40, 20, 0), np.arange(800) // 400, groups)
+    held_out = None if are_grouped else frames(400, 1, 1)
     measure = novelty.Novelty(novelty.fit_gaussians(sample, held_out, True, frozen=True))
-    assert (measure(new) > 1).mean() < 0.08
+    assert (measure(frames(400, 1, 2)) > 1).mean() < 0.08
