@@ -1,11 +1,12 @@
 """Sums over many tasks. Each writes a row of partial sums, and those are added in a fixed order."""
 
+import operator
 from collections.abc import Callable
 
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import Launch, Scratch, kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
-from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, sum_of_lanes
+from cudacnn.kernels.cpu.jit.simd import across_lanes, lanes_below, splat
 from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, where
 from cudacnn.kernels.cpu.lowering import TASK_ELEMENTS, Chunks, workspace
 from cudacnn.kernels.tensor import Tensor
@@ -45,7 +46,7 @@ def sum_of_row(count: Value, term: Callable[[Value], Value]) -> Value:
         total += term(index)
     with when(whole < count):
         total += where(lanes_below(count - whole), term(whole), 0)
-    return sum_of_lanes(total.value)
+    return across_lanes(operator.add, total.value)
 
 
 def clear(sums: Pointer, count: Int) -> None:

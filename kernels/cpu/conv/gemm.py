@@ -177,14 +177,17 @@ class Filters(NamedTuple):
         inputs, outputs = self.weights.shape[2], self.weights.shape[3] // self.groups
         return (outputs, inputs) if self.transposed else (inputs, outputs)
 
-    def pack(self, width: int) -> tuple[Tensor, Launch]:
-        """As groups x panels x taps x channels read x `width`."""
+    def pack(self, width: int, spare: int = 0) -> tuple[Tensor, Launch]:
+        """As groups x panels x taps x channels read x `width`, with `spare` rows a panel."""
         k_size, columns = self.shape
         panels, blocks = ceil_div(columns, width), Chunks(k_size, PACK_ROWS)
-        packed = workspace(self.groups * panels * len(self.taps) * k_size * width)
+        packed = workspace(self.groups * panels * (len(self.taps) * k_size + spare) * width)
         tensors = self.weights, self.weights.shape[2:], self.taps, packed
         taps = Chunks(len(self.taps), 1)
-        tasks, sizes = self.groups * taps.tasks * blocks.tasks, (taps, blocks, columns, panels)
+        tasks, sizes = (
+            self.groups * taps.tasks * blocks.tasks,
+            (taps, blocks, columns, panels, spare),
+        )
         return packed, _pack(tasks, *tensors, *sizes, width=width, transposed=self.transposed)
 
 
@@ -199,6 +202,7 @@ def _pack(
     blocks: Chunks,
     columns: Value,
     panels: Value,
+    spare: Value,
     *,
     width: int,
     transposed: bool,
@@ -208,7 +212,7 @@ def _pack(
     source = weights + (
         numbers[tap] * inputs * outputs + group * (k_size if transposed else columns)
     )
-    start = packed + (group * panels * taps.total + tap) * k_size * width
-    Panels(start, taps.total * k_size, width).fill(
+    rows = taps.total * k_size + spare
+    Panels(packed + (group * panels * rows + tap * k_size) * width, rows, width).fill(
         source.load, outputs, blocks.bounds(block), columns, transposed
     )

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 from cudacnn.kernels.cpu import sums
-from cudacnn.kernels.cpu.conv import gemm
+from cudacnn.kernels.cpu.conv import balanced_wgrad, gemm, inner_product
 from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, Prefetch
 from cudacnn.kernels.cpu.conv.patches import Patches
 from cudacnn.kernels.cpu.conv.problem import Correlation, OutputView
+from cudacnn.kernels.cpu.conv.tiling import Tiling
 from cudacnn.kernels.cpu.epilogue import Destination, Epilogue
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer, previous_task
@@ -34,8 +35,10 @@ class Output(NamedTuple):
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
     target, filters = context.target, problem.filters
     k_size, columns = len(filters.taps) * filters.shape[0], filters.shape[1]
-    height, width = gemm.tile_shape(problem.rows, columns, target)
-    packed, packing = filters.pack(width)
+    planned = problem.rows // problem.x.shape[0] * problem.images_to_plan_for(context)
+    tiling = Tiling.of(problem.rows, planned, k_size, columns, target)
+    height, width, _ = tiling
+    packed, packing = filters.pack(width, tiling.spare)
     stride = gemm.row_stride(k_size + target.lanes, target)
     blocks = _row_blocks(problem, stride * target.real.itemsize, height)
     # Where there are few rows, the columns are divided too, though each thread copies the patches.
@@ -45,12 +48,14 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     panels = Chunks.into(ceil_div(columns, width), ceil_div(wanted, blocks.tasks))
     output = Output(epilogue, problem.output_view, problem.y.channels, columns)
     block = Scratch(0 if problem.is_pointwise else blocks.size * stride)
-    scratches = block, stride, Scratch(blocks.size + height, INDEX), Scratch(blocks.size * width)
-    arguments = Patches.of(problem), packed, k_size, output, blocks, panels, *scratches
-    launch = _correlate(
-        problem.groups * blocks.tasks * panels.tasks, *arguments, height=height, width=width
-    )
-    return [*problem.packing(packed, [packing], context), launch]
+    balanced = Scratch(blocks.size * (k_size + target.lanes) if tiling.balanced else 0)
+    starts, results = Scratch(blocks.size + height, INDEX), Scratch(blocks.size * width)
+    arguments = Patches.of(problem), packed, k_size, output, blocks, panels, block, stride
+    tasks = problem.groups * blocks.tasks * panels.tasks
+    return [
+        *problem.packing(packed, [packing, *tiling.balancing(packed, k_size)], context),
+        _correlate(tasks, *arguments, balanced, starts, results, tiling=tiling),
+    ]
 
 
 def _row_blocks(problem: Correlation, row_bytes: int, height: int) -> Chunks:
@@ -72,12 +77,13 @@ def _correlate(
     panels: Chunks,
     copied: Pointer,
     copied_stride: Value,
+    balanced: Pointer,
     starts: Pointer,
     results: Pointer,
     *,
-    height: int,
-    width: int,
+    tiling: Tiling,
 ) -> None:
+    height, width, _ = tiling
     group, block, part = unravel(task, blocks, panels)
     first, last = blocks.bounds(block)
     rows, own, following = last - first, patches.origin(group, first), patches.origin(group, last)
@@ -89,6 +95,11 @@ def _correlate(
     with when(previous_task() // panels.tasks != task // panels.tasks):
         if patches.offsets:
             patches.copy(group, (first, last), (0, k_size), a)
+        if tiling.balanced:
+            for row in loop(0, rows, height):
+                offsets = [minimum(row + i, rows - 1) * a.row_stride for i in range(height)]
+                to = balanced + row * (k_size + lanes())
+                inner_product.balance_rows(to, k_size, [a.start + at for at in offsets])
         for line in patches.results.lines(first, last):
             for x in loop(line.start, line.stop):
                 starts[line.origin + x - first] = output.view.pixel(line, x) * output.channels
@@ -102,21 +113,24 @@ def _correlate(
         channels = [(group * output.columns + j, output.columns - j) for j in columns]
         return [Destination(starts[row + i] + c, c, n) for i in range(count) for c, n in channels]
 
+    if tiling.balanced:
+        a = Matrix(balanced, k_size + lanes(), 1)
+    k_block = k_size if tiling.balanced else K_BLOCK
     for panel in panels.items(part):
-        for k in loop(0, maximum(k_size, 1), K_BLOCK):  # K is 0 in a phase that no tap reaches
-            b = packed + ((group * panels.total + panel) * k_size + k) * width
-            steps, is_last = minimum(k_size - k, K_BLOCK), k + K_BLOCK >= k_size
-            matmul = Gemm(
-                a._replace(start=a.start + k), b, results, rows, steps, width, k > 0, height
-            )
+        # A balanced tile prefetches only at every eighth step, so the panels take turns.
+        ahead = following + panel % 4 * cache_line() if tiling.balanced else following
+        for k in loop(0, maximum(k_size, 1), k_block):  # K is 0 in a phase that no tap reaches
+            b = packed + ((group * panels.total + panel) * (k_size + tiling.spare) + k) * width
+            steps, is_last = minimum(k_size - k, k_block), k + k_block >= k_size
+            matmul = tiling.gemm(a._replace(start=a.start + k), b, results, rows, steps, k > 0)
             for row in matmul.tiles():
                 with when(is_last):
                     for place in destinations(panel, row, height, cache_line()):
                         output.epilogue.prefetch(place.offset)
                 next_block = Prefetch(
-                    following + (row // height * k_size + k) * prefetch_stride, prefetch_stride
+                    ahead + (row // height * k_size + k) * prefetch_stride, prefetch_stride
                 )
-                upcoming = next_block if patches.offsets else matmul.next_a(row)
+                upcoming = next_block if tiling.balanced or patches.offsets else matmul.next_a(row)
                 tile = matmul.tile(row, matmul.next_b(row), upcoming)
                 with when(done := is_last & output.epilogue.is_cheap):
                     output.epilogue.store_all(tile, destinations(panel, row, height, lanes()))
@@ -144,6 +158,8 @@ class Block(NamedTuple):
 def weight_gradient(problem: Correlation, accumulate: bool, context: Context) -> list[Launch]:
     """`problem` is the forward pass, with dy as its output and the gradient as its weights."""
     target, (inputs, outputs) = context.target, problem.filters.shape
+    if balanced_wgrad.pays(problem, context):
+        return balanced_wgrad.weight_gradient(problem, accumulate, context)
     width = gemm.panel_width(outputs, target)
     rows = Chunks.evenly(problem.window.taps * inputs, WGRAD_BLOCK, ROWS)
     columns = Chunks.evenly(outputs, WGRAD_BLOCK, width)

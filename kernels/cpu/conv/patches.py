@@ -41,7 +41,7 @@ class Patches(NamedTuple):
         return self.x + (pixel * self.pixel_stride + group * self.channels)
 
     def copy(
-        self, group: Value, rows: tuple[Value, Value], columns: tuple[Int, Int], to: Matrix
+        self, group: Int, rows: tuple[Value, Value], columns: tuple[Int, Int], to: Matrix
     ) -> None:
         """Each row of `to` needs a spare vector at its end."""
         (first, last), (left, right) = rows, columns

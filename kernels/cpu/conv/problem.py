@@ -101,6 +101,10 @@ class Correlation(Struct, frozen=True):
         weights = underlying(self.weights)
         return weights.persistent and weights not in context.written and not self.transposed
 
+    def images_to_plan_for(self, context: Context) -> int:
+        """In prediction, one: no answer may depend on the batch's size."""
+        return 1 if self.packs_once(context) else self.x.shape[0]
+
     def packing(self, packed: Tensor, launches: list[Launch], context: Context) -> list[Step]:
         if not self.packs_once(context):
             return [*launches]

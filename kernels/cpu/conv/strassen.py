@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cudacnn.kernels.cpu.conv import gemm, im2col
-from cudacnn.kernels.cpu.conv.gemm import PACK_ROWS, Gemm, Matrix, Prefetch
+from cudacnn.kernels.cpu.conv import gemm, im2col, inner_product
+from cudacnn.kernels.cpu.conv.gemm import PACK_ROWS, Matrix, Prefetch
 from cudacnn.kernels.cpu.conv.problem import Correlation
+from cudacnn.kernels.cpu.conv.tiling import Tiling
 from cudacnn.kernels.cpu.epilogue import Destination, Epilogue
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Scratch, kernel, previous_task
@@ -42,6 +43,7 @@ WIDEST_VECTOR_BYTES = 32  # AVX-512 multiplies so quickly that the sums cost wha
 # What the sums cost for each input, output and weight, in multiplications. Weights that are packed
 # once cost only their reading.
 INPUT_COST, OUTPUT_COST, WEIGHT_COST, PACKED_WEIGHT_COST = 9, 15, 24, 5
+BALANCED_COST = 1.3  # times as much where the products are quicker, and the sums must be balanced
 
 weight_gradient = im2col.weight_gradient
 
@@ -58,40 +60,42 @@ class Pairs(NamedTuple):
 
 
 def pays(problem: Correlation, context: Context) -> bool:
-    """In prediction it is judged for one image, so that no answer depends on the batch's size."""
     target, (inputs, outputs) = context.target, problem.filters.shape
     is_matrix = problem.is_pointwise and problem.groups == 1 and problem.window == Window()
     if not is_matrix or inputs % 2 or outputs % 2 or target.vector_bytes > WIDEST_VECTOR_BYTES:
         return False
-    pixels, once = problem.rows // problem.x.shape[0], problem.packs_once(context)
-    images, weight_cost = (1, PACKED_WEIGHT_COST) if once else (problem.x.shape[0], WEIGHT_COST)
+    pixels, images = problem.rows // problem.x.shape[0], problem.images_to_plan_for(context)
     rows, pairs = images * pixels, images * ceil_div(pixels, 2)
-    _, width = gemm.tile_shape(pairs, outputs // 2, target)
-    products = PRODUCTS * pairs * inputs // 2 * ceil_div(outputs // 2, width) * width
+    weight_cost = PACKED_WEIGHT_COST if problem.packs_once(context) else WEIGHT_COST
+    tiling = Tiling.of(pairs, pairs, inputs // 2, outputs // 2, target)
+    if not tiling.balanced and inner_product.pays(rows, inputs, outputs, target):
+        return False
+    products = PRODUCTS * pairs * inputs // 2 * ceil_div(outputs // 2, tiling.width) * tiling.width
     sums = rows * (INPUT_COST * inputs + OUTPUT_COST * outputs) + weight_cost * inputs * outputs
-    return products + sums < rows * inputs * outputs
+    return products + sums * (BALANCED_COST if tiling.balanced else 1) < rows * inputs * outputs
 
 
 def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> list[Step]:
     pixels, target = problem.rows // problem.x.shape[0], context.target
     pairs = Pairs(per_image := ceil_div(pixels, 2), pixels)
-    rows = problem.x.shape[0] * per_image
+    rows, planned = problem.x.shape[0] * per_image, problem.images_to_plan_for(context) * per_image
     k_size, columns = (count // 2 for count in problem.filters.shape)
-    height, width = gemm.tile_shape(rows, columns, target)
+    height, width, _ = tiling = Tiling.of(rows, planned, k_size, columns, target)
     blocks, panels = Chunks.evenly(rows, BLOCK_PAIRS, height), Chunks(columns, width)
 
-    packed, parts = workspace(panels.tasks * PRODUCTS * k_size * width), Chunks(k_size, PACK_ROWS)
+    packed = workspace(panels.tasks * PRODUCTS * (k_size + tiling.spare) * width)
     tensors = problem.weights, _terms(k_size, columns, problem.transposed), packed
-    packing = _pack(
-        PRODUCTS * parts.tasks, *tensors, parts, columns, width=width, transposed=problem.transposed
-    )
+    parts, constants = Chunks(k_size, PACK_ROWS), {"width": width, "transposed": problem.transposed}
+    packing = _pack(PRODUCTS * parts.tasks, *tensors, parts, columns, tiling.spare, **constants)
 
-    stride = gemm.row_stride(k_size, target)
+    stride = k_size + target.lanes if tiling.balanced else gemm.row_stride(k_size, target)
     sums, products = (Scratch(PRODUCTS * blocks.size * n) for n in (stride, width))
     scratches = sums, stride, products, Scratch(2 * blocks.size, INDEX)
     arguments = problem.x, packed, epilogue, pairs, k_size, blocks, panels, *scratches
-    launch = _correlate(blocks.tasks * panels.tasks, *arguments, height=height, width=width)
-    return [*problem.packing(packed, [packing], context), launch]
+    return [
+        *problem.packing(packed, [packing, *tiling.balancing(packed, k_size)], context),
+        _correlate(blocks.tasks * panels.tasks, *arguments, tiling=tiling),
+    ]
 
 
 def _terms(k_size: int, columns: int, transposed: bool) -> np.ndarray:
@@ -112,6 +116,7 @@ def _pack(
     packed: Pointer,
     parts: Chunks,
     columns: Value,
+    spare: Value,
     *,
     width: int,
     transposed: bool,
@@ -123,8 +128,8 @@ def _pack(
         signs = first_sign.to(real()), second_sign.to(real())
         return weights.load(first + at) * signs[0] + weights.load(second + at) * signs[1]
 
-    k_size = parts.total
-    panels = gemm.Panels(packed + product * k_size * width, PRODUCTS * k_size, width)
+    k_size, rows = parts.total, parts.total + spare
+    panels = gemm.Panels(packed + product * rows * width, PRODUCTS * rows, width)
     panels.fill(
         load, 2 * (k_size if transposed else columns), parts.bounds(part), columns, transposed
     )
@@ -150,21 +155,26 @@ def _correlate(
     products: Pointer,
     pixels: Pointer,
     *,
-    height: int,
-    width: int,
+    tiling: Tiling,
 ) -> None:
+    height, width, balanced = tiling
     block, panel = unravel(task, panels)
     first, last = blocks.bounds(block)
     rows, columns = last - first, panels.total
     with when(previous_task() // panels.tasks != block):
-        for row in loop(rows):
-            pixels[2 * row], pixels[2 * row + 1] = pair = pairs(first + row)
-            starts = [x + (2 * pixel + i) * k_size for pixel in pair for i in range(2)]
-            for k in vectors(k_size):
-                quadrants = [start.load(k) for start in starts]
-                for p, signs in enumerate(A):
-                    at = (p * blocks.size + row) * stride + k
-                    sums.store(at, _combined(signs, quadrants))
+        row_step, k_step = (lanes(), height) if balanced else (stride, 1)
+        for top in loop(0, rows, height):
+            for row in loop(top, minimum(top + height, rows)):
+                pixels[2 * row], pixels[2 * row + 1] = pair = pairs(first + row)
+                starts = [x + (2 * pixel + i) * k_size for pixel in pair for i in range(2)]
+                for k in vectors(k_size):
+                    quadrants = [start.load(k) for start in starts]
+                    for p, signs in enumerate(A):
+                        at = (p * blocks.size + top) * stride + (row - top) * row_step + k * k_step
+                        sums.store(at, _combined(signs, quadrants))
+            if balanced:
+                for number in loop(PRODUCTS):
+                    inner_product.balance_rows(sums + (number * blocks.size + top) * stride, k_size)
 
     def destinations(row: Value, half: Value, step: int) -> list[Destination]:
         """Of every `step`th column of the panel, in a pair's two pixels."""
@@ -175,14 +185,15 @@ def _correlate(
 
     # The block's tiles share out the prefetching of the next block's pixels.
     following, tiles = x + pairs(last)[0] * 2 * k_size, (rows + height - 1) // height
-    share = 4 * height // (PRODUCTS * panels.tasks) + 1
+    share, panel_size = 4 * height // (PRODUCTS * panels.tasks) + 1, (k_size + tiling.spare) * width
     for product in loop(PRODUCTS):
         number, top = panel * PRODUCTS + product, product * blocks.size
-        a, b = Matrix(sums + top * stride, stride, 1), packed + number * k_size * width
-        matmul = Gemm(a, b, products + top * width, rows, k_size, width, height=height)
+        a, b = Matrix(sums + top * stride, stride, 1), packed + number * panel_size
+        matmul = tiling.gemm(a, b, products + top * width, rows, k_size)
         for row in matmul.tiles():
             next_x = Prefetch(following + (number * tiles + row // height) * k_size * share, share)
-            matmul.multiply_tile(row, matmul.next_b(row), matmul.next_a(row), next_x)
+            next_a = [] if balanced else [matmul.next_a(row)]  # balanced tiles are read in order
+            matmul.multiply_tile(row, matmul.next_b(row), *next_a, next_x)
         for row in loop(product, rows, PRODUCTS):
             for half in loop(2):
                 for place in destinations(row, half, cache_line()):

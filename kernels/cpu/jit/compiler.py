@@ -87,6 +87,7 @@ def _engine() -> tuple["llvm.TargetMachine", "llvm.ExecutionEngine"]:
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
     triple, name, features = processor()
     machine = llvm.Target.from_triple(triple).create_target_machine(name, features, jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)

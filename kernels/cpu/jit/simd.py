@@ -1,6 +1,6 @@
 """Operations across the lanes of vectors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from cudacnn.kernels.cpu.jit.values import (
     Int,
@@ -50,10 +50,16 @@ def _shuffle(a: Value, b: Value, order: Iterable[int]) -> Value:
     return Value(instruction(f"shufflevector {a}, {b}, {_integers(order)}"), a.element, True)
 
 
-def sum_of_lanes(vector: Value) -> Value:
+def swap_lanes(vector: Value, distance: int) -> Value:
+    """Exchanges the lanes that are `distance` apart, which is a power of two."""
+    return _shuffle(vector, vector, (number ^ distance for number in range(lanes())))
+
+
+def across_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+    """Reduces a vector to a scalar."""
     distance = lanes()
     while distance := distance // 2:
-        vector += _shuffle(vector, vector, (number ^ distance for number in range(lanes())))
+        vector = combine(vector, swap_lanes(vector, distance))
     return lane(vector, 0)
 
 

@@ -5,11 +5,14 @@ import functools
 import numpy as np
 from msgspec import Struct
 
+SEPARATE_ADDERS = "znver3", "znver4", "znver5"  # LLVM's names
+
 
 class CpuTarget(Struct, frozen=True):
     real: np.dtype
     vector_bytes: int
     registers: int  # vector registers
+    has_separate_adders: bool = False  # which work while both FMA units do, in AVX2
 
     @property
     def lanes(self) -> int:
@@ -35,9 +38,11 @@ def processor() -> tuple[str, str, str]:
 
 
 def host_target(real: np.dtype) -> CpuTarget:
-    triple, _, features = processor()
+    triple, name, features = processor()
     if "+avx512bw" in features.split(","):
         return CpuTarget(real, 64, 32)
+    if name in SEPARATE_ADDERS and {"+avx2", "+fma"} <= set(features.split(",")):
+        return CpuTarget(real, 32, 16, has_separate_adders=True)
     if triple.startswith("x86"):
         return CpuTarget(real, 32 if "+avx" in features.split(",") else 16, 16)
     return CpuTarget(real, 16, 32)

@@ -47,7 +47,8 @@ def test_a_tile_stays_in_registers_and_uses_fused_multiply_adds(name):
         text = compiler.trace(launch.variant(target).trace, target)
         assembly = machine.emit_assembly(compiler.optimized(text, machine))
         tile = dict(launch.constants)
-        products = tile.get("height", ROWS) * tile["width"] // target.lanes
+        height, width, _ = tile.get("tiling") or (ROWS, tile["width"], False)
+        products = height * width // target.lanes
         loops = [body for _, body in INNERMOST_LOOP.findall(assembly)]
         inner = [loop for loop in loops if len(MULTIPLY_ADD.findall(loop)) == products]
         assert inner, launch.body.__module__
