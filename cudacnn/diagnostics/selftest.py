@@ -59,6 +59,7 @@ def compare_operations(
 def _output_error(op: ops.Op, tensor: Tensor, device: Backend, reference: Backend) -> float:
     found, expected = device.read(tensor)(), reference.read(tensor)()
     pool = op.consumer if isinstance(op, ops.Conv) else None
+    pool = op.pool if isinstance(op, ops.PooledConv) else pool
     if pool and pool.pooling and tensor is pool.argmax and found.max() < pool.pooling.window.taps:
         # Rounding in the convolution may break a tie either way, so compare what is selected.
         x, window = reference.read(pool.x)(), pool.pooling.window

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from cudacnn.kernels.backend import Precision
-from cudacnn.kernels.ops import Op
+from cudacnn.kernels.ops import Group, Op
 from cudacnn.kernels.tensor import Arena, Real, Tensor, ceil_div
 
 CHANNEL_MULTIPLE = 8  # 16 bytes of a 16-bit type: one vector access, one row of an ldmatrix tile
@@ -140,6 +140,11 @@ Call = Launch | Fft | Collective
 def calls(op: Op, target: GpuTarget) -> list[Call]:
     """The calls that run `op`, in order. Each launcher module registers its operations here."""
     raise NotImplementedError(type(op).__name__)
+
+
+def in_turn(group: Group, target: GpuTarget) -> list[Call]:
+    """The calls of a group's parts, for a target that has no kernel for the whole."""
+    return [call for part in group.parts for call in calls(part, target)]
 
 
 def stored_shape(tensor: Tensor) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from cudacnn.kernels.ops.channel_norm import (
 from cudacnn.kernels.ops.convolution import (
     Conv,
     ConvInputGradient,
+    ConvPass,
     ConvWeightGradient,
     FftConv,
     FftConvGradient,
@@ -84,6 +85,7 @@ from cudacnn.kernels.ops.pointwise import (
     Scaling,
     Statistics,
 )
+from cudacnn.kernels.ops.pooled import Pooled, PooledConv, PooledGradients
 from cudacnn.kernels.ops.squeeze_excite import (
     MAX_GATED_IMAGES,
     Activated,
@@ -123,6 +125,7 @@ __all__ = [
     "ClipGradNorm",
     "Conv",
     "ConvInputGradient",
+    "ConvPass",
     "ConvStatistics",
     "ConvStatisticsGradient",
     "ConvWeightGradient",
@@ -157,6 +160,9 @@ __all__ = [
     "Orthogonalize",
     "Pointwise",
     "PointwiseGradient",
+    "Pooled",
+    "PooledConv",
+    "PooledGradients",
     "Pooling",
     "PoolingBackward",
     "Preactivation",

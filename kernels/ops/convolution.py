@@ -104,6 +104,9 @@ class ConvWeightGradient(Op, frozen=True):
     accumulate: bool = False
 
 
+ConvPass = Conv | ConvInputGradient | ConvWeightGradient
+
+
 class MixWeights(Op, frozen=True):
     """mixed[0, t, i, o] = weights[0, t, i, o] * factor[i, o], from FULL weights to WORKING ones.
 

@@ -2,11 +2,13 @@
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real
+from cudacnn.layers.plan.fusion.pooled import fuse_pooled_convs
 from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
 from tests.kernels import back_to_back, folding, programs, squeeze_excite
 from tests.kernels.attention import attention_of
 from tests.kernels.convolutions import RESNET, Layer, as_trained, fused_depthwise
 from tests.kernels.pointwise import RELU, batch_norm_program
+from tests.kernels.pooled import conv_and_pool
 from tests.kernels.samples import arena, loss_scale_of, maps, step_of, targets_of, unpadded, vectors
 
 
@@ -25,6 +27,7 @@ def every_kind_of_operation():
         *Layer(2, 6, 16, 16, 3, groups=4).fused(),
         back_to_back.Pair().fprops(),
         back_to_back.Pair().gradients(),
+        *fuse_pooled_convs(conv_and_pool()),
         *programs.fft_conv_of(*programs.FFT_IMAGES)[0],
         *programs.mixing_of(learned=True)[0],
         *batch_norm_program(x.shape, 3, function=RELU),

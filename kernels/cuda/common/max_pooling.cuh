@@ -53,6 +53,19 @@ DEVICE void store_selected(Half<F>* to, const Pack& g, const ArgmaxPack<u8>& arg
   *(uint4*)to = make_uint4(pair(0), pair(1), pair(2), pair(3));
 }
 
+// Pair `i` of the indices, as the low bytes of two fp16 values. Unless `exists`, they match no tap.
+DEVICE u32 index_pair(const ArgmaxPack<u8>& argmax, int i, bool exists = true) {
+  return __byte_perm(argmax.words[i / 2], exists * 0x40, 0x4140 + i % 2 * 0x202);
+}
+
+// Adds each element of the 16-bit pair `g` to `sum`, if its index is `tap`. That takes a third of
+// the instructions of comparing them singly. It multiplies by fp16's 1, which bf16 reads as
+// 1 / 128, so the caller must multiply the sum by SELECTED_SCALE.
+template <class T> DEVICE void add_selected(u32& sum, u32 g, u32 indices, int tap) {
+  sum = fma_pairs<T::FORMAT>(equal_pairs(indices, (0x4000 + tap) * 0x10001), g, sum);
+}
+template <class T> constexpr float SELECTED_SCALE = T::FORMAT == Format::bf16 ? 128 : 1;
+
 // The sizes of a 2 x 2 max pooling's output and input.
 struct Unpooling {
   Divisor height, width;

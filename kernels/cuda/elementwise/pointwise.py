@@ -14,7 +14,7 @@ from cudacnn.kernels.cuda.common.per_channel import MAX_BLOCKS_PER_SM, per_chann
 from cudacnn.kernels.cuda.launch import (
     Argument,
     Call,
-    Defines,
+    Define,
     GpuTarget,
     Launch,
     calls,
@@ -69,7 +69,7 @@ def _pointwise(op: Pointwise, target: GpuTarget) -> list[Call]:
     defines = {
         **element_types(target, **inputs, y=op.y, pooled_x=op.pooled_x),
         **function_defines(op.function, op.dropout),
-        **_pooling_defines(op.pooling, op.dropout, op.x, op.y),
+        **pooling_defines(op.pooling, op.dropout, op.x, op.y),
         "NORMALIZES_ADDEND": any(addend_affine),
         "STORES_MASK": bool(op.mask),
         "MOMENTS": int(bool(statistics)),
@@ -184,7 +184,7 @@ def _gradient_pass(
     defines = {
         **element_types(target, dy=op.dy, y=y, **inputs, dx=dx, d_addend=op.d_addend),
         **function_defines(activation.function, activation.dropout),
-        **_pooling_defines(pooling, activation.dropout, like_x, op.dy),
+        **pooling_defines(pooling, activation.dropout, like_x, op.dy),
         "UNPOOLS": bool(op.consumer),
         "CELL": cell,
         "REDUCES": int(reduces),
@@ -226,9 +226,9 @@ def _blocks_per_sm(
     return MAX_BLOCKS_PER_SM if held < 4 and function.name in ("identity", "relu") else 3
 
 
-def _pooling_defines(
+def pooling_defines(
     pooling: Pooling | None, dropout: Dropout | None, x: Tensor, y: Tensor
-) -> Defines:
+) -> dict[str, Define]:
     """Only pooling and dropout depend on where a pixel is in its image."""
     sizes = (x.shape[1:4], y.shape[1:4]) if pooling or dropout else [(1, 1, 1)] * 2
     pooling = pooling or NO_POOLING

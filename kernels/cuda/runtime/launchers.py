@@ -4,6 +4,7 @@
 from cudacnn.kernels.cuda.attention import attention
 from cudacnn.kernels.cuda.conv import fprop_dgrad, mix_weights, norm_on_load, wgrad
 from cudacnn.kernels.cuda.conv.fft import fft_conv
+from cudacnn.kernels.cuda.conv.pooled import pooled
 from cudacnn.kernels.cuda.conv.sm90 import back_to_back
 from cudacnn.kernels.cuda.elementwise import broadcast, gather, merge, pointwise
 from cudacnn.kernels.cuda.folding import folding

@@ -14,6 +14,7 @@ The passes, in order:
                   which the CUDA kernels fuse and the CPU runs as before
     masks         the ReLU after a residual sum saves a bit of each element for its gradient
     gates         squeeze and excitation computes its map twice, and never stores it
+    pooled        a 1 x 1 convolution takes in a 3 x 3 max pooling, and its gradients that of it
     shortcuts     a projection shortcut joins the GEMM that adds it
     depthwise     a depthwise convolution activates its own input, and takes both gradients at once
     back to back  a widening and a narrowing 1 x 1 convolution share their passes over the wide map
@@ -33,6 +34,7 @@ from cudacnn.layers.plan.fusion.depthwise import fuse_depthwise
 from cudacnn.layers.plan.fusion.epilogues import fuse_epilogues, fuse_statistics
 from cudacnn.layers.plan.fusion.heads import fuse_heads
 from cudacnn.layers.plan.fusion.norm_on_load import fuse_norms_into_readers
+from cudacnn.layers.plan.fusion.pooled import fuse_pooled_convs
 from cudacnn.layers.plan.fusion.residuals import join_shortcuts, save_masks, subsample_addends
 from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
 
@@ -47,6 +49,8 @@ def fuse(
     for fusion in fuse_statistics, accumulate_in_place, take_in_consumers, save_masks:
         program = fusion(program)
     program = fuse_squeeze_excite(program, recomputes=memory_bound)
+    if memory_bound:
+        program = fuse_pooled_convs(program)
     if memory_bound and backward:
         program = fuse_back_to_back(fuse_depthwise(join_shortcuts(program)))
         program = fuse_heads(fuse_norms_into_readers(program))

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.tensor import Real, Tensor
-from cudacnn.layers.plan.fusion.pairs import run_together
+from cudacnn.kernels.tensor import Tensor
+from cudacnn.layers.plan.fusion.pairs import are_working, is_1x1, run_together
 
 LEAST_WIDE_SIZE = 1 << 23  # elements; L2 holds a smaller map from one kernel to the next
 NARROW = ops.BackToBack.MAX_NARROW
@@ -29,7 +29,7 @@ def _fprops(program: ops.Program) -> Iterator[ops.Group]:
         op
         for op in program
         if isinstance(op, ops.Conv) and not op.consumer
-        if _is_1x1(op, op.x, op.y, op.weights)
+        if is_1x1(op, op.x, op.y, op.weights)
     ]
     widening = {conv.y: conv for conv in convs if _widens(conv)}
     for second in convs:
@@ -42,14 +42,14 @@ def _widens(conv: ops.Conv) -> bool:
     is_plain = conv.function in ops.BackToBack.FUNCTIONS and not (conv.dropout or conv.statistics)
     others = conv.addend, conv.preactivation, conv.second_source
     fits = _is_wide(conv.y) and _are_narrow(conv.x, conv.second_source)
-    return is_plain and fits and _are_working(*others)
+    return is_plain and fits and are_working(*others)
 
 
 def _gradients(program: ops.Program) -> Iterator[ops.Group]:
     wgrads: dict[Tensor, list[ops.ConvWeightGradient]] = defaultdict(list)  # by their dy
     for op in program:
         if isinstance(op, ops.ConvWeightGradient) and op.d_weights and not op.accumulate:
-            wgrads[op.dy] += [op] if _is_1x1(op, op.x, op.dy, op.d_weights) else []
+            wgrads[op.dy] += [op] if is_1x1(op, op.x, op.dy, op.d_weights) else []
     for dgrad in program:
         if not (isinstance(dgrad, ops.ConvInputGradient) and _widens_gradient(dgrad)):
             continue
@@ -66,25 +66,9 @@ def _widens_gradient(dgrad: ops.ConvInputGradient) -> bool:
     if dgrad.consumer or dgrad.through_statistics or activation.dropout:
         return False
     is_plain = activation.function in ops.BackToBack.FUNCTIONS and dgrad.addend_stride <= 2
-    is_plain &= not (addend and dgrad.preactivation) and _are_working(addend, dgrad.preactivation)
+    is_plain &= not (addend and dgrad.preactivation) and are_working(addend, dgrad.preactivation)
     fits = _is_wide(dgrad.dx) and _are_narrow(dgrad.dy)
-    return is_plain and fits and _is_1x1(dgrad, dgrad.dx, dgrad.dy, dgrad.weights)
-
-
-def _is_1x1(
-    op: ops.Conv | ops.ConvInputGradient | ops.ConvWeightGradient,
-    x: Tensor,
-    y: Tensor,
-    weights: Tensor,
-) -> bool:
-    is_dense = op.groups == weights.shape[0] == 1
-    return (
-        is_dense and op.window == ops.Window() and x.shape[:4] == y.shape[:4] and _are_working(x, y)
-    )
-
-
-def _are_working(*maps: Tensor | None) -> bool:
-    return all(each.dtype is Real.WORKING for each in maps if each)
+    return is_plain and fits and is_1x1(dgrad, dgrad.dx, dgrad.dy, dgrad.weights)
 
 
 def _is_wide(x: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Real, Tensor
 
 # The order in which both Pointwise and Conv apply their optional stages.
 STAGES = ("scale", "shift", "addend", "pooling", "function", "dropout")
@@ -68,6 +68,16 @@ def _depends(later: ops.Op, earlier: ops.Op) -> bool:
     """Whether either writes a tensor that the other reads or writes."""
     written, overwritten = set(earlier.writes()), set(later.writes())
     return bool(written.intersection(later.reads()) or overwritten & {*written, *earlier.reads()})
+
+
+def is_1x1(op: ops.ConvPass, x: Tensor, y: Tensor, weights: Tensor) -> bool:
+    """Whether a pass of the convolution from x to y is a plain GEMM over WORKING maps."""
+    is_plain = op.groups == weights.shape[0] == 1 and op.window == ops.Window()
+    return is_plain and x.shape[:4] == y.shape[:4] and are_working(x, y)
+
+
+def are_working(*maps: Tensor | None) -> bool:
+    return all(each.dtype is Real.WORKING for each in maps if each)
 
 
 def stages(op: ops.Pointwise | ops.Conv) -> dict[str, Any]:

@@ -21,8 +21,7 @@ constexpr int CELL = POOLS_BEFORE || POOL_SIZE ? 2 : 1;
 // factor spreads g evenly between the 16-bit values, which leaves the rounding unbiased.
 constexpr float DITHER = 0.618034f;
 
-// `unpool` multiplies by fp16's 1, which bf16 reads as 1 / 128.
-constexpr float UNPOOLED_SCALE = POOL_SIZE && Working::FORMAT == Format::bf16 ? 128 : 1;
+constexpr float UNPOOLED_SCALE = POOL_SIZE ? SELECTED_SCALE<Working> : 1;
 
 // Those of the block's channels, in shared memory.
 struct alignas(16) NormConstants {
@@ -59,8 +58,7 @@ struct NormGradient {
     if (!POOL_SIZE) pooled(x);
   }
 
-  // Sums the gradients that each pixel of a cell gets from the windows that cover it. It takes two
-  // channels at a time, since comparing them singly would be a third of the kernel's instructions.
+  // Sums the gradients that each pixel of a cell gets from the windows that cover it.
   DEVICE void unpool(Pack (&sums)[4], int image, int row, int column) const {
     u32 pairs[4][4] = {};
     UNROLLED for (int window = 0; window < 4; ++window) {
@@ -75,10 +73,8 @@ struct NormGradient {
         const int tap_w = p % 2 + window % 2 * 2 - POOL_PADDING;
         if (min(tap_h, tap_w) < 0 || max(tap_h, tap_w) >= POOL_SIZE) continue;
         UNROLLED for (int i = 0; i < 4; ++i) {
-          // Each index becomes the low byte of an fp16, whose high byte says that it exists.
-          const u32 two = __byte_perm(indices.words[i / 2], exists * 0x40, 0x4140 + i % 2 * 0x202);
-          const u32 selected = equal_pairs(two, (0x4000 + tap_h * POOL_SIZE + tap_w) * 0x10001);
-          pairs[p][i] = fma_pairs<Working::FORMAT>(selected, (&terms.x)[i], pairs[p][i]);
+          const u32 two = index_pair(indices, i, exists);
+          add_selected<Working>(pairs[p][i], (&terms.x)[i], two, tap_h * POOL_SIZE + tap_w);
         }
       }
     }

@@ -23,6 +23,7 @@ from cudacnn.kernels.cuda.launch import (
     Launch,
     TiledMap,
     calls,
+    in_turn,
     stored_shape,
 )
 from cudacnn.kernels.cuda.norm.statistics import finish_statistics
@@ -44,7 +45,7 @@ AFFINE_BYTES = 8 * BackToBack.MAX_WIDE
 @calls.register
 def _fprops(op: BackToBackConvs, target: GpuTarget) -> list[Call]:
     if target.tier != "wgmma":
-        return _in_turn(op, target)
+        return in_turn(op, target)
     first, problem = op.first, ConvProblem.fprop(op.second)
     geometry, epilogue = problem.geometry, problem.epilogue
     tile = replace(TILE, n=ceil_div(geometry.out_channels, TILE.n) * TILE.n)
@@ -81,7 +82,7 @@ def _fprops(op: BackToBackConvs, target: GpuTarget) -> list[Call]:
 
 @calls.register
 def _gradients(op: BackToBackGradients, target: GpuTarget) -> list[Call]:
-    return _fused_gradients(op, None, target) if target.tier == "wgmma" else _in_turn(op, target)
+    return _fused_gradients(op, None, target) if target.tier == "wgmma" else in_turn(op, target)
 
 
 def gradients_through_norm(
@@ -137,10 +138,6 @@ def _norm_arguments(norm: PointwiseGradient | None) -> tuple[Argument, ...]:
     if not (norm and (saved := norm.batch_norm)):
         return (None,) * 6
     return saved.scale, saved.mean, saved.inverse_std, norm.d_shift, norm.d_scale, saved.step
-
-
-def _in_turn(op: BackToBack, target: GpuTarget) -> list[Call]:
-    return [call for part in op.parts for call in calls(part, target)]
 
 
 def _matrix_map(tensor: Tensor) -> TiledMap:
