@@ -32,14 +32,14 @@ class BackToBackConvs(BackToBack, frozen=True):
 
 
 class BackToBackGradients(BackToBack, frozen=True):
-    """The second convolution's dgrad and wgrad, and then the first's wgrad, of that dgrad's dx.
+    """The second convolution's wgrad and dgrad, and then the first's wgrad, of that dgrad's dx.
 
     dgrad takes its derivative from wgrad's x, and may have an addend with a stride of 1 or 2. Or it
     takes it at a preactivation, and has no addend. A projection shortcut into the wide map has the
     same dy as the first convolution. No wgrad accumulates.
     """
 
-    dgrad: ConvInputGradient
     wgrad: ConvWeightGradient
+    dgrad: ConvInputGradient
     first_wgrad: ConvWeightGradient
     shortcut_wgrad: ConvWeightGradient | None = None

@@ -60,4 +60,4 @@ class Pair(Struct, dict=True):
             d_bias = firsts[0].d_bias.like("d_shortcut_bias")
             firsts.append(replace(firsts[0], x=self.shortcut_x, d_weights=d_weights, d_bias=d_bias))
         wgrad = self.second.weight_gradient(bias=self.saves_input)
-        return ops.BackToBackGradients(dgrad, wgrad, *firsts)
+        return ops.BackToBackGradients(wgrad, dgrad, *firsts)

@@ -58,7 +58,7 @@ def _gradients(program: ops.Program) -> Iterator[ops.Group]:
             del firsts[1]
         for wgrad in wgrads[dgrad.dy]:  # branches that are summed share their dy
             if firsts and wgrad.x.shape == dgrad.dx.shape and dgrad.activation.y in (None, wgrad.x):
-                yield ops.BackToBackGradients(dgrad, wgrad, *firsts)
+                yield ops.BackToBackGradients(wgrad, dgrad, *firsts)
 
 
 def _widens_gradient(dgrad: ops.ConvInputGradient) -> bool:

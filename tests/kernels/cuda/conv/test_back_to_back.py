@@ -44,8 +44,8 @@ def tolerances(op):
 
 def inputs_of(op):
     """Multiples of 1 / 64 make exact sums, so the masks cannot differ."""
-    wide = op.unfused()[0].writes()
-    inputs = {t: array for t, array in random_inputs(op.unfused()).items() if t not in wide}
+    wide = op.first.y if isinstance(op, ops.BackToBackConvs) else op.dgrad.dx
+    inputs = {t: array for t, array in random_inputs(op.parts).items() if t is not wide}
     return {t: np.round(64 * a) / 64 if isinstance(t.dtype, Real) else a for t, a in inputs.items()}
 
 
