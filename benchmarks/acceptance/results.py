@@ -4,10 +4,9 @@ import hashlib
 import json
 import subprocess
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-
-from msgspec.structs import asdict
 
 from benchmarks.acceptance.runner import ROOT, Figures, Result
 from benchmarks.acceptance.stages import MACHINE, NETWORKS

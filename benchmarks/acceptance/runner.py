@@ -8,10 +8,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
-
-from msgspec import Struct, field
 
 ROOT = Path(__file__).resolve().parents[2]
 SKIPPED = 77  # the exit status of a check that lacks an optional tool
@@ -22,7 +21,8 @@ Status = Literal["passed", "failed", "timed out", "skipped", "not run"]
 Figures = dict[str, object]
 
 
-class Check(Struct, frozen=True):
+@dataclass(frozen=True)
+class Check:
     """`function` is MODULE.NAME within `checks`. `needs` names earlier checks that must pass."""
 
     name: str
@@ -32,7 +32,8 @@ class Check(Struct, frozen=True):
     needs: tuple[str, ...] = ()
 
 
-class Result(Struct, frozen=True):
+@dataclass(frozen=True)
+class Result:
     name: str
     status: Status
     seconds: float = 0.0

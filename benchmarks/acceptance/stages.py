@@ -1,9 +1,8 @@
 """The checks of each stage, in order of worth. The checks of one group run side by side."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-
-from msgspec import Struct
 
 from benchmarks.acceptance.runner import Check
 
@@ -22,7 +21,8 @@ TRAIN = "train"
 Groups = list[list[Check]]
 
 
-class Setting(Struct, frozen=True):
+@dataclass(frozen=True)
+class Setting:
     tiers: list[str]  # that the GPU has
     config: str
     data: Path | None
