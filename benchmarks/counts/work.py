@@ -48,6 +48,8 @@ def work_of(record: Record) -> Work:
     conv = Convolution.parse(record.conv) if record.conv and record.flops else None
     if record.kernel.startswith("attention"):
         return replace(work, softmax_scores=_scores(record))
+    if record.kernel.endswith("_pooled"):
+        return _pooled(work, record)
     if conv and record.kernel.endswith("_depthwise") and "BANDS" in record.defines:
         return _depthwise(work, record.defines, conv, record.grid)
     if conv and record.kernel.endswith("_block_diagonal"):
@@ -160,6 +162,17 @@ def _depthwise(work: Work, defines: Defines, conv: Convolution, grid: Sequence[i
     starts = 150 * strips * defines["BANDS"] + 6 * conv.taps * work.tiles * defines["THREADS"] / 32
     instructions = strips * inside * fmas + steps * others + starts
     return replace(work, unit="fp32", flops=64 * strips * inside * fmas, instructions=instructions)
+
+
+def _pooled(work: Work, record: Record) -> Work:
+    """See conv/pooled. Its pooling is bound by instructions, which are counted from its SASS."""
+    defines, warps = record.defines, record.block[0] / 32
+    is_wide = defines["TILE_IN"] > 32
+    if record.kernel == "fprop_pooled":  # each of a block's 16 windows computes its own 9 pixels
+        flops = 2 * work.tiles * 16 * 9 * defines["TILE_IN"] * 128
+        return replace(work, flops=flops, instructions=work.tiles * warps * (870, 970)[is_wide])
+    steps = record.flops / (4 * defines["IN_C"] * defines["OUT_C"]) / 64  # of 64 pixels
+    return replace(work, instructions=warps * (steps * (520, 690)[is_wide] + 350 * work.tiles))
 
 
 def _block_diagonal(work: Work, defines: Defines, conv: Convolution) -> Work:
