@@ -23,6 +23,7 @@ STANDARD_ERRORS = 1.5  # are added to a limit, so that few samples set it too lo
 TOWARDS_CHANCE = 0.7  # far strangers lie past this share of the way from the median to chance
 LEEWAY = 1.5  # times its share is the most that a limit may flag of the images that set it
 EXPECTED, MOST_FLAGGED = 0.04, 0.08  # shares of genuine images, by any descriptor
+RARE_SHARE, LEAST_RARE = 1 / 3, 3  # of the commonest class's images; and images, to set a limit
 LEAST_FOR_NOTICE = 5
 TINY = 1e-12
 
@@ -107,7 +108,7 @@ def fit_gaussians(
     """
     from threadpoolctl import threadpool_limits
 
-    gaussians, folds = [], assign_folds(training.classes, training.groups, FOLDS)
+    gaussians = []
     with threadpool_limits(1, "blas"):  # its rounding depends on its number of threads
         for at, name in enumerate(DESCRIPTORS):
             points, settings = training.descriptors[at], SETTINGS[name]
@@ -118,10 +119,13 @@ def fit_gaussians(
             fit = functools.partial(_fit, rank, settings.shrinkage)
             distance = Distance(gaussian := fit(points, training.classes))
             pooled = new = distance(held_out[at]) if held_out else np.zeros(0)
+            rare = np.zeros(0)
             if len(new) < settings.enough_images:
-                crossed = _cross_fitted(fit, points, training, folds, settings.enough_images)
+                crossed, rare = _cross_fitted(fit, points, training, settings.enough_images)
                 pooled = np.concatenate([new, crossed])
             limit = _tolerance_limit(pooled, share / 2 if learned and not held_out else share)
+            if settings.from_network and len(rare) >= LEAST_RARE:  # their means fit them worse
+                limit = max(limit, _tolerance_limit(rare, 2 * share))
             if name == "direction" and frozen:
                 shuffled = distance(np.roll(points, points.shape[1] // 2, 1))
                 limit = min(limit, _short_of_strangers(pooled, shuffled, share))
@@ -170,19 +174,20 @@ def _cross_fitted(
     fit: Callable[[np.ndarray, np.ndarray], Gaussian],
     points: np.ndarray,
     sample: Sample,
-    folds: np.ndarray,
     wanted: int,
-) -> np.ndarray:
-    """The distances of about that many points, under Gaussians that were fitted without them.
+) -> tuple[np.ndarray, np.ndarray]:
+    """About that many points' distances under Gaussians fitted without them, and the rare classes'.
 
     A group gives only one, since its others would be no new evidence.
     """
-    parts, firsts = [], np.unique(sample.groups, return_index=True)[1]
+    folds = assign_folds(sample.classes, sample.groups, FOLDS)
+    firsts, distances = np.unique(sample.groups, return_index=True)[1], np.zeros(len(points))
     for fold in np.unique(folds)[: math.ceil(FOLDS * wanted / len(firsts))]:
-        kept = (folds != fold) | (len(firsts) == 1)
-        distance = Distance(fit(points[kept], sample.classes[kept]))
-        parts.append(distance(points[firsts[folds[firsts] == fold]]))
-    return np.concatenate(parts)
+        kept, scored = (folds != fold) | (len(firsts) == 1), firsts[folds[firsts] == fold]
+        distances[scored] = Distance(fit(points[kept], sample.classes[kept]))(points[scored])
+    counts = np.bincount(sample.classes[firsts], minlength=sample.classes.max() + 1)[sample.classes]
+    is_rare = (counts > 1) & (counts <= RARE_SHARE * counts.max())
+    return distances[distances > 0], distances[(distances > 0) & is_rare]
 
 
 def _fit(rank: int, shrinkage: float, points: np.ndarray, classes: np.ndarray) -> Gaussian:

@@ -160,6 +160,21 @@ def test_frozen_features_of_few_images_rarely_flag_too_many(images):
     assert (genuine > 0.08).mean() <= 0.05
 
 
+def test_a_rare_class_is_not_unknown_for_being_more_varied():
+    rng, classes = np.random.default_rng(0), np.arange(100) % 20 == 0
+    centres = rng.standard_normal((2, 100))
+
+    def draw(is_rare):
+        noise = (0.2 + 0.3 * is_rare[:, None]) * rng.standard_normal((len(is_rare), 100))
+        pixels = rng.standard_normal((len(is_rare), 29))
+        return novelty.descriptors(centres[1 * is_rare] + noise, pixels, 3)
+
+    sample = novelty.Sample(draw(classes), 1 * classes, np.arange(100))
+    measure = novelty.Novelty(novelty.fit_gaussians(sample, None, True, frozen=True))
+    assert (measure(draw(np.ones(300, bool))) > 1).mean() < 0.08
+    assert (measure(frozen_features(rng, rng.standard_normal((99, 100)), 99)) > 1).mean() > 0.95
+
+
 def test_an_odd_training_image_does_not_let_strangers_pass():
     rng = np.random.default_rng(0)
     assert np.mean([flagged_after_fitting(rng, 25, odd_images=1)[1] for _ in range(5)]) > 0.95
