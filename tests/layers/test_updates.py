@@ -1,4 +1,4 @@
-"""Only a very large weight is updated early, and it holds up nothing but the last update."""
+"""What only the optimiser needs, and the update of a very large weight, hold up nothing else."""
 
 from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels import ops
@@ -33,3 +33,15 @@ def test_small_weights_and_clipped_ones_wait_for_every_gradient():
     small, clipped = step_of("mnist"), step_of("nin", "train.clip=1")
     assert updates_in(small) == [len(small) - 1]
     assert updates_in(clipped) == [len(clipped) - 2, len(clipped) - 1]
+
+
+def test_no_input_gradient_waits_for_a_fused_kernels_wgrad_reduce():
+    plan = schedule(step_of("nin"), H100)
+    calls = [(task.op, call.kernel) for task in plan.tasks for call in task.calls]
+    nodes = graph_nodes(plan)
+    fused = [index for index, (_, kernel) in enumerate(calls) if kernel == "gradients_pooled"]
+    assert len(fused) == 2
+    for index in fused:
+        assert calls[index + 1] == (calls[index][0], "wgrad_reduce")
+        assert [node.needs.count(index) for node in nodes[index + 1 : index + 3]] == [1, 1]
+        assert (nodes[index].priority, nodes[index + 1].priority) == (-2, -1)

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from cudacnn.kernels.buffers import plan_buffers
-from cudacnn.kernels.cuda.launch import GpuTarget
-from cudacnn.kernels.cuda.runtime.tasks import Task, lower
-from cudacnn.kernels.ops import Op, Program, Update
+from cudacnn.kernels.cuda.launch import Call, GpuTarget, Launch
+from cudacnn.kernels.cuda.runtime.tasks import Task, lower, tensors_of
+from cudacnn.kernels.ops import Program, Update
 from cudacnn.kernels.tensor import Tensor
 
 COMPUTE_STREAMS = 4
@@ -41,7 +41,7 @@ class Node(Struct, frozen=True):
 
 
 def schedule(program: Program, target: GpuTarget) -> Schedule:
-    tasks = lower(program, target)
+    tasks = [part for task in lower(program, target) for part in _reductions_apart(task)]
     needs = _dependencies(tasks)
     streams = _choose_streams(tasks, needs)
     buffers = plan_buffers(
@@ -64,7 +64,7 @@ def graph_nodes(plan: Schedule) -> list[Node]:
     last_nodes: list[int] = []  # by task
     tails: dict[int, int] = {}  # the last node of each stream
     for task, stream, waits in zip(plan.tasks, plan.streams, plan.waits, strict=True):
-        awaited, priority = [last_nodes[wait] for wait in waits], _priority(task.op)
+        awaited, priority = [last_nodes[wait] for wait in waits], _priority(task)
         for _ in task.calls:
             needs = [*awaited, tails[stream]] if stream in tails else awaited
             implied = functools.reduce(operator.or_, (ancestors[need] for need in needs), 0)
@@ -75,11 +75,24 @@ def graph_nodes(plan: Schedule) -> list[Node]:
     return nodes
 
 
-def _priority(op: Op) -> int:
+def _reductions_apart(task: Task) -> list[Task]:
+    """Where one kernel takes both gradients, the readers of dx need not wait for wgrad_reduce."""
+    calls, reductions = task.calls.copy(), list[Call]()
+    while isinstance(calls[-1], Launch) and calls[-1].kernel == "wgrad_reduce":
+        reductions.insert(0, calls.pop())
+    reduced = {tensor for call in reductions for tensor in tensors_of(call)}
+    if not reduced or all(each.persistent or each in reduced for each in task.op.writes()):
+        return [task]
+    writes = [tensor for tensor in task.writes if tensor in reduced]
+    return [Task(task.op, calls, task.reads, task.writes), Task(task.op, reductions, [], writes)]
+
+
+def _priority(task: Task) -> int:
     """The longest chain goes first, then what only the update needs, such as wgrad."""
-    if isinstance(op, Update):
+    if isinstance(task.op, Update):
         return 0
-    return -1 if all(tensor.persistent for tensor in op.writes()) else -2
+    results = set(task.op.writes()).intersection(task.writes)  # without its workspaces
+    return -1 if all(tensor.persistent for tensor in results) else -2
 
 
 def _dependencies(tasks: Sequence[Task]) -> list[set[int]]:
