@@ -18,6 +18,7 @@
 //   TURING         whether the GPU lacks cp.async and the m16n8k16 MMA
 #pragma once
 #include "common/reduce.cuh"
+#include "gemm/mma.cuh"
 
 using Working = WORKING_TYPE;
 constexpr int THREADS = 32 * WARPS;
@@ -141,12 +142,7 @@ template <Format F>
 DEVICE void multiply(float (*blocks)[2 * LANE_ROWS], const Operand& a, const u32 (&b)[4]) {
   UNROLLED for (int m = 0; m < WARP_TOKENS / 16; ++m) UNROLLED for (int j = 0; j < 2; ++j) {
     float(&d)[4] = *(float(*)[4])(blocks[j] + 4 * m);
-    if constexpr (TURING) {
-      mma_m16n8k8(d, a[m][0], a[m][1], b[2 * j]);
-      mma_m16n8k8(d, a[m][2], a[m][3], b[2 * j + 1]);
-    } else {
-      mma_m16n8k16<F>(d, a[m], b[2 * j], b[2 * j + 1]);
-    }
+    mma<Half<F>>(d, a[m], b[2 * j], b[2 * j + 1]);
   }
 }
 

@@ -18,6 +18,7 @@
 //   THREADS, BLOCKS_PER_SM   threads in a block, and the occupancy to compile for
 #pragma once
 #include "conv/geometry.cuh"
+#include "gemm/mma.cuh"
 
 using Working = WORKING_TYPE;
 constexpr int WARPS = THREADS / 32;
@@ -30,14 +31,4 @@ DEVICE u32 quad_lane() { return threadIdx.x % 4; }
 DEVICE int weight_offset(u32 input, u32 output, u32 channels) {
   const bool exists = input / GROUP_SIZE == output / GROUP_SIZE && output < channels;
   return exists ? int(input % GROUP_SIZE * channels + output) : -1;
-}
-
-// d[16 x 8] += a[16 x 16] b[16 x 8]
-DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  if constexpr (TURING) {
-    mma_m16n8k8(d, a[0], a[1], b0);
-    mma_m16n8k8(d, a[2], a[3], b1);
-  } else {
-    mma_m16n8k16<Working::FORMAT>(d, a, b0, b1);
-  }
 }

@@ -8,6 +8,7 @@
 //   TURING         whether the GPU lacks the m16n8k16 MMA
 #pragma once
 #include "elementwise/pooling.cuh"
+#include "gemm/mma.cuh"
 #include "gemm/swizzle.cuh"
 
 using Working = WORKING_TYPE;
@@ -32,18 +33,8 @@ DEVICE void load_operand(u32 (&to)[4], u32 start, u32 top, u32 left) {
   Transposes ? ldmatrix_x4_trans(to, from) : ldmatrix_x4(to, from);
 }
 
-// acc[16 x 8] += a[16 x 16] b[16 x 8], with the accumulators' layout of gemm.cuh.
-DEVICE void multiply(float (&acc)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  if constexpr (TURING) {
-    mma_m16n8k8(acc, a[0], a[1], b0);
-    mma_m16n8k8(acc, a[2], a[3], b1);
-  } else {
-    mma_m16n8k16<Working::FORMAT>(acc, a, b0, b1);
-  }
-}
-
-// The same for 16 columns.
+// acc[16 x 16] += a[16 x 16] b[16 x 16]
 DEVICE void multiply(float (&acc)[8], const u32 (&a)[4], const u32 (&b)[4]) {
-  multiply((float (&)[4])acc[0], a, b[0], b[1]);
-  multiply((float (&)[4])acc[4], a, b[2], b[3]);
+  mma((float (&)[4])acc[0], a, b[0], b[1]);
+  mma((float (&)[4])acc[4], a, b[2], b[3]);
 }

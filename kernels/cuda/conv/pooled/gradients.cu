@@ -114,7 +114,7 @@ gradients_pooled(const Working* __restrict__ g, const Working* __restrict__ y,
         load_operand<X, false, true>(a, X_TILE, k, 16 * m);
         multiply(d_weights[m], a, b);
       }
-      multiply(d_bias, {b[0], b[2], b[1], b[3]}, Working::TWO_ONES, Working::TWO_ONES);  // dy^T 1
+      mma(d_bias, {b[0], b[2], b[1], b[3]}, Working::TWO_ONES, Working::TWO_ONES);  // dy^T 1
     }
     const u32 m0 = warp % 4 * 16, n0 = warp / 4 * WARP_INPUTS;
     float acc[WARP_INPUTS / 16][8] = {};
