@@ -29,7 +29,7 @@ class Grid(NamedTuple):
         return cls(*tensor.shape[1:4])
 
     def pixel(self, image: Value, z: Int, y: Int, x: Int) -> Value:
-        """The line's number in the whole batch."""
+        """The pixel's number in the whole batch."""
         return ((image * self.depth + z) * self.height + y) * self.width + x
 
     def has_line(self, z: Int, y: Int) -> Value:

@@ -5,14 +5,12 @@ that every pixel is the same. Each row is shrunk across, with a pixel's channels
 vector, and then added to the rows of the result that it overlaps.
 """
 
-import ctypes
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from cudacnn.kernels.cpu.jit.compiler import compile_function
+from cudacnn.kernels.cpu.jit.compiler import python_function
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import allocate
 from cudacnn.kernels.cpu.jit.pointers import Pointer
@@ -57,21 +55,14 @@ def shrink_by_area(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     numbers = image.strides[0], width * channels, channels, rows, columns
     counts = down.weights.shape[1], across.weights.shape[1]
     words = np.array([*(each.ctypes.data for each in arrays), *numbers, *counts], np.int64)
-    _compiled()(words.ctypes.data, 0, None)
+    python_function(_shrink, TARGET)(words.ctypes.data, 0, None)
     return result.reshape(rows, columns, channels)
-
-
-@functools.cache
-def _compiled() -> Callable[[int, int, None], int]:
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-    return prototype(compile_function(_shrink, TARGET))
 
 
 def _shrink(words: Pointer, number: Value, scratch: Pointer) -> None:
     types = "u1", "u1", "f4", "f4", "f4", "i8", "f4", "i8", "f4"
     image, result, line, shrunk, total, tops, row_weights, lefts, column_weights = (
-        Pointer(words[at].cast("inttoptr", "ptr").name, np.dtype(kind))
-        for at, kind in enumerate(types)
+        words.pointer_at(at, np.dtype(kind)) for at, kind in enumerate(types)
     )
     stride, source_length, channels, rows, columns, row_taps, column_taps = (
         words[len(types) + at] for at in range(7)

@@ -4,6 +4,7 @@ The key is a hash of the function's whole IR, the processor and LLVM's version, 
 stale. LLVM is imported at the first call: a run on a GPU loads it only to shrink many photos.
 """
 
+import ctypes
 import functools
 import hashlib
 import os
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # Every function is int64 f(int64 *words, int64 number, uint8 *scratch, int64 previous).
 Body = Callable[[Pointer, Value, Pointer], None]
+Native = Callable[[int, int, int | None], int]
 NAME = "@kernel("
 SPEED_LEVEL = 2
 CACHE_FOLDER = "cpu-kernels"
@@ -38,6 +40,13 @@ def compile_function(body: Body, target: CpuTarget) -> int:
     """Returns its address, which stays valid for the life of the process."""
     with _lock:
         return _load(trace(body, target))
+
+
+@functools.cache
+def python_function(body: Body, target: CpuTarget) -> Native:
+    """Calls the compiled body with addresses, and releases the GIL while it runs."""
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+    return prototype(compile_function(body, target))
 
 
 def trace(body: Body, target: CpuTarget) -> str:

@@ -28,7 +28,10 @@ INDEX = np.dtype(np.int64)
 
 
 class Scratch(Struct, frozen=True):
-    """Room for `count` elements that belongs to the thread. It is not initialised."""
+    """Room for `count` elements that belongs to the thread. It is not initialised.
+
+    Each time that it appears among a launch's arguments, it is another buffer.
+    """
 
     count: int
     dtype: Real | np.dtype = Real.FULL

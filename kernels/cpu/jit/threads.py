@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from cudacnn.kernels.cpu.jit import compiler
+from cudacnn.kernels.cpu.jit.compiler import Native, python_function
 from cudacnn.kernels.cpu.jit.control import leave, loop, loop_while, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, entry_point
 from cudacnn.kernels.cpu.jit.pointers import CACHE_LINE, Pointer
@@ -44,8 +44,6 @@ MOST_THREADS = 1024
 ROW = np.dtype([("function", INDEX), ("words", INDEX), ("tasks", INDEX)])
 HEADER = np.dtype([(name, INDEX) for name in ("next", "rows", "launches", "scratches", "threads")])
 COUNTER = CACHE_LINE // INDEX.itemsize  # each has a cache line to itself
-
-Worker = Callable[[int, int, int | None], int]
 
 
 class Run:
@@ -83,7 +81,8 @@ class LaunchList:
         self._rows, self._scratches = (
             np.ctypeslib.as_ctypes(np.array(table, INDEX)) for table in (rows, addresses)
         )
-        self._worker, self._owners = _worker(target), (launches, words, scratches, owners)
+        self._worker = python_function(_work, target)
+        self._owners = launches, words, scratches, owners
 
     def __call__(self) -> None:
         run, before = Run(self._rows, self._scratches), None
@@ -104,7 +103,7 @@ class Pool:
         self._lock, self._awake = threading.Lock(), set[int]()
         self._latest = Run(*[(ctypes.c_int64 * 0)()] * 2)
 
-    def join(self, run: Run, worker: Worker) -> Run:
+    def join(self, run: Run, worker: Native) -> Run:
         """Returns the run before, which the caller's worker will link to this one."""
         with self._lock:
             before, self._latest = self._latest, run
@@ -113,13 +112,13 @@ class Pool:
         self._wake(asleep, worker)
         return before
 
-    def _wake(self, numbers: list[int], worker: Worker) -> None:
+    def _wake(self, numbers: list[int], worker: Native) -> None:
         # Where no more threads may start, as when the interpreter exits, fewer do the same work.
         if numbers:
             with contextlib.suppress(RuntimeError):
                 self.executor.submit(self._help, numbers[0], numbers[1:], worker)
 
-    def _help(self, number: int, others: list[int], worker: Worker) -> None:
+    def _help(self, number: int, others: list[int], worker: Native) -> None:
         """Each thread wakes two more, so that the caller is not kept from its tasks."""
         self._wake(others[::2], worker)
         self._wake(others[1::2], worker)
@@ -139,12 +138,6 @@ class Pool:
 pool = functools.cache(Pool)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=pool.cache_clear)
-
-
-@functools.cache
-def _worker(target: CpuTarget) -> Worker:
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-    return prototype(compiler.compile_function(_work, target))
 
 
 def _work(first: Pointer, thread: Value, before: Pointer) -> None:

@@ -1,6 +1,5 @@
 """Python's operators on a kernel's run-time values."""
 
-import ctypes
 import operator
 
 import numpy as np
@@ -20,8 +19,7 @@ def test_comparisons_agree_with_numpy(numbers):
         for column, compare in enumerate(COMPARISONS):
             results[2 * column], results[2 * column + 1] = compare(x, 0), compare(0, x)
 
-    prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-    run = prototype(compiler.compile_function(body, host_target(np.dtype(np.float64))))
+    run = compiler.python_function(body, host_target(np.dtype(np.float64)))
     for index, x in enumerate(numbers):
         found = np.empty((len(COMPARISONS), 2), np.uint8)
         run(numbers.ctypes.data, index, found.ctypes.data)
