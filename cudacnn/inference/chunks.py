@@ -26,7 +26,8 @@ from cudacnn.inference.pieces import Piece, prepare_piece
 from cudacnn.inference.predictor import Predictor
 from cudacnn.system.console import progress_bar
 
-MAX_CHUNK_BYTES = 1 << 23  # of prepared images that wait for the network, unless a batch is larger
+# Of prepared images, unless a batch is larger. A GPU needs a few batches to stay one ahead.
+CHUNK_BYTES, GPU_CHUNK_BYTES = 1 << 23, 1 << 25
 
 
 class Chunk(NamedTuple):
@@ -105,7 +106,8 @@ def _sizes(
     """The images in a chunk, and in a task."""
     image_bytes = sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in models)
     first = next(iter(models.values()))
-    size = first.batch_size * max(MAX_CHUNK_BYTES // (first.batch_size * image_bytes), 1)
+    room = GPU_CHUNK_BYTES if isinstance(first, Model) and not first.backend.is_cpu else CHUNK_BYTES
+    size = first.batch_size * max(room // (first.batch_size * image_bytes), 1)
     size = min(size, max(CHUNK_VALUES // (len(first.classes) * views), 1))
     most = BYTES_PER_TASK // image_bytes + 1
     arrays = [image for image in images if isinstance(image, np.ndarray)]
