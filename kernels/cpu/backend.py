@@ -98,5 +98,6 @@ class CpuBackend:
         for op, seconds in self._loaded[tuple(program)].time_each():
             named = (t for t in op.reads() + op.writes() if t is not getattr(op, "images", None))
             name, moved = op.writes()[0].name, sum(map(self.memory.nbytes, named))
-            timings.append(Timing(type(op).__name__, name, seconds, multiply_flops(op), moved))
+            flops = sum(map(multiply_flops, op.unfused()))
+            timings.append(Timing(type(op).__name__, name, seconds, flops, moved))
         return timings

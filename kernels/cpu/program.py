@@ -9,6 +9,7 @@ import numpy as np
 
 from cudacnn.kernels.buffers import plan_buffers
 from cudacnn.kernels.cpu.blas import single_threaded_blas
+from cudacnn.kernels.cpu.fusion import fused
 from cudacnn.kernels.cpu.jit.kernel import Launch
 from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.threads import LaunchList
@@ -26,7 +27,7 @@ class LoweredProgram:
 
     def __init__(self, program: Program, target: CpuTarget, memory: Memory) -> None:
         self.target = target
-        self.ops = [part for op in program for part in op.unfused()]  # only a GPU fuses consumers
+        self.ops = fused(program)
         self.written = {tensor for op in self.ops for tensor in op.writes()}
         self.steps = [lower(op, Context(target, self.written)) for op in self.ops]
         self.thread_bytes = self.numpy_bytes = 0

@@ -1,7 +1,7 @@
 """Depthwise convolution. Lanes are channels, and a strip of adjacent pixels shares its loads."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +56,22 @@ class Strip(NamedTuple):
             for tap, offset in enumerate(self.offsets):
                 uses.setdefault(result * self.stride + offset, []).append((result, tap))
         return dict(sorted(uses.items()))
+
+    def add_products(
+        self, sums: list[Variable], load: Callable[[int], Value], filters: Sequence[Value]
+    ) -> None:
+        """For one row of the filter. `load` gives an input column's vector."""
+        for column, uses in self.uses().items():
+            vector = load(column)
+            for result, tap in uses:
+                sums[result] += vector * filters[tap]
+
+    def store(
+        self, sums: list[Variable], starts: list[Value], channel: Value, channels: Int, to: Epilogue
+    ) -> None:
+        """Results past a line's end go to its last pixel, so the order is backwards."""
+        places = [Destination(at + channel, channel, channels - channel) for at in starts]
+        to.store_all([total.value for total in sums[::-1]], places[::-1])
 
 
 class Input(NamedTuple):
@@ -176,13 +192,8 @@ def _correlate(
                 sums = [Variable(splat(0)) for _ in columns]
                 for row, pixel in x.rows(end, left, strip):
                     filters = [(weights + channel).load(taps[row * size + t]) for t in range(size)]
-                    for j, uses in strip.uses().items():
-                        vector = pixel(j).load(channel)
-                        for result, tap in uses:
-                            sums[result] += vector * filters[tap]
-                # Results past the line's end go to its last pixel, before that one's own.
-                places = [Destination(at + channel, channel, channels - channel) for at in starts]
-                epilogue.store_all([total.value for total in sums[::-1]], places[::-1])
+                    strip.add_products(sums, lambda j: pixel(j).load(channel), filters)  # noqa: B023
+                strip.store(sums, starts, channel, channels, epilogue)
 
 
 def weight_gradient(problem: Correlation, accumulate: bool, context: Context) -> list[Launch]:

@@ -27,6 +27,7 @@ from cudacnn.kernels.cpu.lowering import (
 from cudacnn.kernels.tensor import ceil_div
 
 SQUEEZE_PARTS = 16  # of a large image, so that predicting one image keeps the threads busy
+PIXELS_AT_ONCE = 4  # or with few channels, each addition would wait for the last one's store
 
 
 class Source(NamedTuple):
@@ -84,10 +85,13 @@ def _squeeze(
     (group, part), channels = unravel(task, parts), source.channels
     for image in images.items(group):
         sums.clear(running, channels)
-        for _, index, channel in source.walk(
-            *(image * source.pixels + at for at in parts.bounds(part))
-        ):
-            running.add_to(channel, source.value(index, channel))
+        first, last = (image * source.pixels + at for at in parts.bounds(part))
+        whole = last - (last - first) % PIXELS_AT_ONCE
+        for start, stop, count in (first, whole, PIXELS_AT_ONCE), (whole, last, 1):
+            for pixel in loop(start, stop, count):
+                for c in vectors(channels):
+                    terms = [source.value((pixel + i) * channels + c, c) for i in range(count)]
+                    running.add_to(c, sum(terms[1:], terms[0]))
         row = partials + (part * images.total + image) * channels
         for channel in vectors(channels):
             row.store(channel, weight * running.load(channel), channels - channel)

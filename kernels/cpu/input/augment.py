@@ -24,7 +24,6 @@ from cudacnn.kernels.cpu.jit.values import (
     clamp,
     constant,
     lanes,
-    minimum,
     real,
     where,
 )
@@ -61,7 +60,8 @@ class Renderer(NamedTuple):
             stored = images.pixels + pixel * images.channels
             for i in vectors(count := width * images.channels):
                 value = stored.load(i).to(real()) / images.full_scale
-                target.store(i, (value - self.mean.load(i)) * self.scale.load(i), count - i)
+                target.store(i, (value - self.mean.load(i)) * self.scale.load(i))
+            target.store(count, 0)  # the last vector ran over into the padding
         return cropped
 
     def render(
@@ -117,19 +117,14 @@ class Output(NamedTuple):
     padded_length: Int
 
     def write(self, line: Value, padded: Pointer) -> None:
-        """Masked stores are slow, so a piece's last vector overlaps the one before.
-
-        A piece that is shorter than a vector runs over into the next, which is written later.
-        """
+        """A masked store is slow, so a piece runs over into the next, which is written later."""
         size = self.pieces * self.length
-        row, short = self.y + line * size, self.length < lanes()
-        for start in vectors(where(short, 0, self.length)):
-            i = minimum(start, self.length - lanes())
-            for piece in loop(self.pieces):
-                row.store(piece * self.length + i, padded.load(piece * self.step + i))
-        for piece in loop(where(short, self.pieces, 0)):
-            at = piece * self.length
-            row.store(at, padded.load(piece * self.step), size - at)
+        row = self.y + line * size
+        for piece in loop(self.pieces):
+            for i in vectors(self.length):
+                at = piece * self.length + i
+                row.prefetch(size + at, to_write=True)
+                row.store(at, padded.load(piece * self.step + i), size - at)
 
 
 @lower.register

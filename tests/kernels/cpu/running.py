@@ -3,6 +3,7 @@
 import numpy as np
 
 from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.kernels.cpu.jit.kernel import allocate
 from cudacnn.kernels.cpu.jit.target import CpuTarget
 
 # Vector bytes and registers. LLVM can run vectors of any length on any processor.
@@ -17,6 +18,13 @@ def backend_for(precision="fp32", unit=None, threads=1):
             backend.memory.real, *(ZEN_3 if unit == "zen3" else VECTOR_UNITS[unit])
         )
     return backend
+
+
+def allocate_nans(size):
+    """In place of the back end's `allocate`, it shows any use of memory that was not written."""
+    block = allocate(size)
+    block.base.fill(0xFF)
+    return block
 
 
 def run_program(program, inputs, backend):

@@ -15,12 +15,11 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from cudacnn.kernels import host, ops
 from cudacnn.kernels.cpu import backend
-from cudacnn.kernels.cpu.jit.kernel import allocate
 from cudacnn.kernels.cpu.jit.threads import MOST_RUNS, Pool
 from cudacnn.kernels.tensor import Tensor
 from tests import tiny
 from tests.kernels.convolutions import Layer, random_inputs
-from tests.kernels.cpu.running import backend_for, run_program
+from tests.kernels.cpu.running import allocate_nans, backend_for, run_program
 
 # Winograd, im2col with a stride, depthwise, narrow groups and a dense layer, all of many tasks.
 NETWORK = [
@@ -37,12 +36,6 @@ NETWORK = [
 ]
 
 
-def _allocate_nans(size):
-    block = allocate(size)
-    block.base.fill(0xFF)
-    return block
-
-
 @pytest.mark.parametrize("optimizer", ["muon", pytest.param("adamw", marks=pytest.mark.slow)])
 def test_training_gives_the_same_bits_on_any_threads_and_in_any_memory(
     cli, tmp_path, monkeypatch, optimizer
@@ -55,7 +48,7 @@ def test_training_gives_the_same_bits_on_any_threads_and_in_any_memory(
         with threadpool_limits(threads):
             assert f"{threads} thread" in cli("train", config, "--output", threads).stderr
         tiny.assert_identical(Path("1"), Path(str(threads)))
-        monkeypatch.setattr(backend, "allocate", _allocate_nans)
+        monkeypatch.setattr(backend, "allocate", allocate_nans)
 
 
 def convolve(threads=3, by_fft=False):
