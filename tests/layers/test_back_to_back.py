@@ -5,17 +5,19 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch.nn.functional as F
+from hypothesis import given, settings
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
-from cudacnn.layers.plan import folding
+from cudacnn.layers.plan import TrainingPlan, folding
 from cudacnn.layers.plan.fusion import back_to_back, residuals
 from cudacnn.layers.plan.fusion.pairs import run_together
 from tests.kernels.back_to_back import Pair
 from tests.kernels.harness import backends
 from tests.layers import contract
 from tests.layers.cases import Case, conv, norm
-from tests.layers.test_folding import results, short_batch, unfused
+from tests.layers.test_folding import residual_graphs, results, short_batch, unfused
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -93,6 +95,32 @@ def test_gradients_are_fused_only_where_both_layers_learn(frozen, pairs):
     batch = short_batch(BOTTLENECKS, CpuBackend("fp64"))[1]
     learning = [name for name in batch.state.network.parameters if not name.startswith(frozen)]
     assert fused_pairs(batch.plan.gradients(learning))[1] == pairs
+
+
+def test_each_gradient_is_written_before_the_ranks_add_it_up():
+    batch = short_batch(BOTTLENECKS, CpuBackend("fp64"))[1]
+    plan = TrainingPlan(batch.state, batch.plan.source, replace(batch.plan.options, ranks=2))
+    step = plan.phase(batch.state.network.parameters).step
+    reduced = {t: i for i, op in enumerate(step) if type(op) is ops.AllReduce for t in op.writes()}
+    fused = [(i, op) for i, op in enumerate(step) if isinstance(op, ops.NormGradientOnLoad)]
+    assert fused and all(reduced[op.reader.wgrad.d_weights] > i for i, op in fused)
+
+
+@pytest.mark.slow
+def test_random_residual_graphs_have_the_unfused_gradients(monkeypatch):
+    monkeypatch.setattr(back_to_back, "_is_wide", lambda x: True)
+    monkeypatch.setattr(folding, "saving", lambda *_: np.inf)
+    pairs = []
+
+    @settings(max_examples=40, derandomize=True, deadline=None)
+    @given(residual_graphs())
+    def check(case):
+        values, fused = short_batch(case, CpuBackend("fp64"))
+        pairs.append(fused_pairs(fused.program))
+        contract.assert_same_gradients(results(fused, values), results(unfused(case), values), 1e-8)
+
+    check()
+    assert np.sum(pairs, 0).all()
 
 
 def test_operations_between_the_parts_keep_what_they_depend_on():

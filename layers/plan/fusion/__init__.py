@@ -14,7 +14,7 @@ The passes, in order:
                   which the CUDA kernels fuse and the CPU runs as before
     masks         the ReLU after a residual sum saves a bit of each element for its gradient
     gates         squeeze and excitation computes its map twice, and never stores it
-    pooled        a 1 x 1 convolution takes in a 3 x 3 max pooling, and its gradients that of it
+    pooled        a 1 x 1 convolution takes in a 3 x 3 max pooling, in both directions
     shortcuts     a projection shortcut joins the GEMM that adds it
     depthwise     a depthwise convolution activates its own input, and takes both gradients at once
     back to back  a widening and a narrowing 1 x 1 convolution share their passes over the wide map

@@ -1,7 +1,7 @@
 """Fuses the 1 x 1 convolutions on either side of a wide map; see kernels/ops/back_to_back.py.
 
 Such a map lies between two bottleneck blocks, and inside a ConvNeXt block. Each direction then
-makes one pass over it fewer.
+reads it once fewer.
 """
 
 from collections import defaultdict
@@ -33,7 +33,7 @@ def _fprops(program: ops.Program) -> Iterator[ops.Group]:
     ]
     widening = {conv.y: conv for conv in convs if _widens(conv)}
     for second in convs:
-        narrows = second.y.channels < second.x.channels and second.y.channels <= 2 * NARROW
+        narrows = second.y.channels <= min(second.x.channels, 2 * NARROW)
         if second.x in widening and narrows and not second.second_source:
             yield ops.BackToBackConvs(widening[second.x], second)
 

@@ -1,6 +1,6 @@
-"""What fusion rules share: the walk over producers and consumers, and a Pointwise's stages."""
+"""What fusion rules share: ways to find and replace operations, and a Pointwise's stages."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +14,17 @@ STAGES = ("scale", "shift", "addend", "pooling", "function", "dropout")
 
 # Given a producer, a consumer and the tensor that links them, returns their replacement, or [].
 Rule = Callable[[ops.Op, ops.Op, Tensor], list[ops.Op]]
+
+
+class Dataflow:
+    """The operation that writes each tensor, and those that read it."""
+
+    def __init__(self, program: ops.Program) -> None:
+        self.writers = {tensor: op for op in program for tensor in op.writes()}
+        self.readers: dict[Tensor, list[ops.Op]] = defaultdict(list)
+        for op in program:
+            for tensor in op.reads():
+                self.readers[tensor].append(op)
 
 
 def count_readers(program: Iterable[ops.Op]) -> Counter[Tensor]:

@@ -1,10 +1,15 @@
 """Fuses a 1 x 1 convolution with the 3 x 3 max pooling after it; see kernels/ops/pooled.py."""
 
-from collections import defaultdict
-
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
-from cudacnn.layers.plan.fusion.pairs import are_working, fuse_pairs, is_1x1, run_together, stages
+from cudacnn.layers.plan.fusion.pairs import (
+    Dataflow,
+    are_working,
+    fuse_pairs,
+    is_1x1,
+    run_together,
+    stages,
+)
 
 POOLINGS = [ops.Pooling("max", ops.Window((1, 3, 3), (1, 2, 2), (0, p, p))) for p in (0, 1)]
 RELU = ops.Function("relu")
@@ -12,13 +17,9 @@ RELU = ops.Function("relu")
 
 def fuse_pooled_convs(program: ops.Program) -> list[ops.Op]:
     fused = fuse_pairs(program, _pooled_conv)
-    readers: dict[Tensor, list[ops.Op]] = defaultdict(list)
-    for op in fused:
-        for tensor in op.reads():
-            readers[tensor].append(op)
     for op in program:
-        if isinstance(op, ops.PointwiseGradient) and op.dx and _only_unpools(op):
-            match sorted(readers[op.dx], key=lambda reader: type(reader).__name__):
+        if isinstance(op, ops.PointwiseGradient) and op.dx and _only_unpools(op, op.dx):
+            match sorted(Dataflow(fused).readers[op.dx], key=lambda reader: type(reader).__name__):
                 case [ops.ConvInputGradient() as dgrad, ops.ConvWeightGradient() as wgrad] if (
                     dgrad.dy is wgrad.dy is op.dx and _are_plain(dgrad, wgrad)
                 ):
@@ -45,10 +46,10 @@ def _pooled_conv(conv: ops.Op, pool: ops.Op, link: Tensor) -> list[ops.Op]:
     return []
 
 
-def _only_unpools(op: ops.PointwiseGradient) -> bool:
+def _only_unpools(op: ops.PointwiseGradient, dx: Tensor) -> bool:
     if not (op.unpooling and op.unpooling.pooling in POOLINGS and are_working(op.dy)):
         return False
-    is_plain = op.writes() == [op.dx] and not (op.scaling or op.writes()[0].persistent)
+    is_plain = op.writes() == [dx] and not (op.scaling or dx.persistent)
     return is_plain and _at_most_rectifies(op.activation, op.activation.y)
 
 

@@ -7,27 +7,14 @@ norm, a training step then passes over tensors of its size 8 times, where it wou
     backward   GateGradient reads x and dy; SqueezeExciteGradient reads both and writes dx
 """
 
-from collections import defaultdict
-
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real, Tensor
-from cudacnn.layers.plan.fusion.pairs import fuse_pairs, pointwise_of, stages
+from cudacnn.layers.plan.fusion.pairs import Dataflow, fuse_pairs, pointwise_of, stages
 
 Replacements = dict[ops.Op, list[ops.Op]]
-
-
-class Dataflow:
-    """The operation that writes each tensor, and those that read it."""
-
-    def __init__(self, program: ops.Program) -> None:
-        self.writers = {tensor: op for op in program for tensor in op.writes()}
-        self.readers: dict[Tensor, list[ops.Op]] = defaultdict(list)
-        for op in program:
-            for tensor in op.reads():
-                self.readers[tensor].append(op)
 
 
 class Block(Struct, frozen=True):

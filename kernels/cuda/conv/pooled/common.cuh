@@ -17,7 +17,8 @@ using Weights = Swizzled<Working, TILE_IN, TILE_OUT>;
 static_assert(MODE == Pooling::max && TAPS == 9);
 
 // 8 elements of a row-major matrix, or zeros.
-template <int Width> DEVICE uint4 load_chunk(const Working* rows, u32 row, u32 column, bool exists) {
+template <int Width>
+DEVICE uint4 load_chunk(const Working* rows, u32 row, u32 column, bool exists) {
   const uint4* const from = (const uint4*)(rows + (row * Width + column));
   return exists && column < Width ? __ldg(from) : uint4{};
 }

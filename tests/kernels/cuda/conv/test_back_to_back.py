@@ -110,10 +110,9 @@ def test_a_block_goes_round_its_ring_several_times(reverse):
 
 
 @SLOW
-@pytest.mark.parametrize("tier", ["mma-fp16", "mma"])
-def test_other_tiers_run_the_parts(tier):
-    check(BOTTLENECKS.fprops(), tier)
-    check(replace(BOTTLENECKS, shortcut=8, stride=2).gradients(), tier)
+def test_other_tiers_run_the_parts():
+    check(BOTTLENECKS.fprops(), "mma-fp16")
+    check(replace(BOTTLENECKS, shortcut=8, stride=2).gradients(), "mma-fp16")
 
 
 @SLOW

@@ -10,7 +10,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda.launch import PRECISIONS
 from cudacnn.layers.plan.fusion.pooled import fuse_pooled_convs
-from tests.kernels.harness import ROUNDING, bank_conflicts, compare
+from tests.kernels.harness import ROUNDING, TARGETS, bank_conflicts, compare
 from tests.kernels.pooled import conv_and_pool
 from tests.kernels.samples import generator, require_registers_only
 from tests.layers import contract
@@ -53,7 +53,9 @@ def test_both_directions(name, tier):
 def test_there_are_no_bank_conflicts_or_spills(name):
     conflicts = check(SHAPES[name], "mma", bank_conflicts)
     assert conflicts["fprop_pooled"] == conflicts["gradients_pooled"] == 0
-    require_registers_only(fuse_pooled_convs(conv_and_pool(**SHAPES[name])))
+    targets = {target.capability: target for target in TARGETS if target.tier != "plain"}
+    program = fuse_pooled_convs(conv_and_pool(**SHAPES[name]))
+    require_registers_only(program, [targets[75], targets[90], targets[120]])
 
 
 def test_a_fused_step_agrees_with_pytorch():
