@@ -103,6 +103,6 @@ def _wgmma_calls(
         (*tile.operands(geometry, op.x, op.dy), geometry.shape(), *results, *counts),
         tile.shared_bytes(gemm, target),
         multiply_flops(op),
-        tile.choices(gemm),
+        geometry.defines() | tile.choices(gemm),
     )
     return [launch, *reduction]

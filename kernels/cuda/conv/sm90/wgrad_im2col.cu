@@ -10,15 +10,23 @@
 static_assert(MMAS_M == 1);
 constexpr int STAGE_BYTES = A_BYTES + B_BYTES;
 
+// wgrad_tiles.py's FILTER. Only TMA's coordinates depend on it, so all filters share a kernel.
+struct Filter {
+  Divisor width;
+  int taps;
+  int stride_h, stride_w, padding_h, padding_w, dilation_h, dilation_w;
+};
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
-             const Shape shape, float* d_weights, float* d_bias, int weight_rows, Divisor tiles_n) {
+             const Filter filter, const Shape shape, float* d_weights, float* d_bias,
+             int weight_rows, Divisor tiles_n) {
   wait_for_predecessors();
   const WgradBlock own(d_weights, d_bias, weight_rows, shape.destination.c, tiles_n);
   const int tile_block = own.tile_m * CONSUMERS;  // the tile's first block of M
   const int k_tiles = (shape.pixels + 63u) / 64;
   const u32 tap_blocks = channel_blocks(shape);
-  const int weight_blocks = TAPS * tap_blocks;
+  const int weight_blocks = filter.taps * tap_blocks;
   const int loaded_blocks = min(weight_blocks - tile_block, CONSUMERS);
 
   const Buffers stages = {dynamic_shared(), STAGE_BYTES, STAGES};
@@ -30,20 +38,24 @@ wgrad_im2col(const __grid_constant__ TensorMap x, const __grid_constant__ Tensor
     const bool is_producer = become_producer();
     own.sum_bias(warp, pipeline, own.count_of(k_tiles), A_BYTES, 64);
     if (!is_producer) return;
-    const u32 first_tap = tile_block / tap_blocks;
-    const int first_channel = tile_block % tap_blocks * 64;
+    // Each block's first channel, and its tap's place in a window.
+    int channels[CONSUMERS], tap_h[CONSUMERS], tap_w[CONSUMERS];
+    UNROLLED for (int m = 0; m < CONSUMERS; ++m) {
+      const u32 tap = (tile_block + m) / tap_blocks;
+      channels[m] = (tile_block + m) % tap_blocks * 64;
+      tap_h[m] = tap / filter.width * filter.dilation_h;
+      tap_w[m] = tap % filter.width * filter.dilation_w;
+    }
     #pragma unroll 1
     for (int k_tile = own.first_of(k_tiles); k_tile >= 0; k_tile -= gridDim.y) {
       const Point first = shape.unravel(64 * k_tile);
+      const int h = first.h * filter.stride_h - filter.padding_h;
+      const int w = first.w * filter.stride_w - filter.padding_w;
       pipeline.acquire(loaded_blocks * BLOCK_BYTES + B_BYTES);
-      u32 tap = first_tap;
-      int channel = first_channel;
       UNROLLED for (int m = 0; m < CONSUMERS; ++m) {
         char* to = pipeline.stage() + m * BLOCK_BYTES;
         if (m >= loaded_blocks) continue;
-        load_windows(to, x, pipeline.full(), first, Phase(shape).tap(tap), channel);
-        channel += 64;
-        if (channel >= shape.source.c) channel = 0, ++tap;
+        tma_load_im2col(to, x, pipeline.full(), channels[m], w, h, first.n, tap_w[m], tap_h[m]);
       }
       UNROLLED for (int n = 0; n < TILE_N; n += 64) {
         char* to = pipeline.stage() + A_BYTES + n * ROW_BYTES;

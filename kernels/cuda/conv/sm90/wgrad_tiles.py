@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.common.divisor import divisor
-from cudacnn.kernels.cuda.conv.geometry import Geometry
+from cudacnn.kernels.cuda.conv.geometry import Axis, Geometry
 from cudacnn.kernels.cuda.conv.sm90.im2col import (
     BLOCK,
     FMAS_PER_CYCLE,
@@ -37,6 +37,7 @@ SMALL_PENALTY = 2  # on an H100, the mma tier's tiles are as quick there, and ca
 BIAS_WARPS = 3  # in a block; see wgrad.cuh
 MAX_BOX_SIDE = 256  # of a TMA map
 HALO = np.dtype([("tiles_per_image", "u8"), ("sizes", "i4", 5)], align=True)  # wgrad_halo.cu's Halo
+FILTER = np.dtype([("width", "u8"), ("sizes", "i4", 7)], align=True)  # wgrad_im2col.cu's Filter
 
 
 class WgradTile(WgmmaTile, frozen=True):
@@ -58,14 +59,20 @@ class WgradTile(WgmmaTile, frozen=True):
         return waves * (2 * LATENCY + k_tiles * k_tile + rows * self.n * STORE_CYCLES)
 
     def own_defines(self, geometry: Geometry) -> dict[str, Define]:
-        return corner_defines(geometry) | {"STAGES": self.stages}
+        """The filter is an argument, so the shared headers are compiled for a 1 x 1 one."""
+        axes = tuple(Axis(axis.outputs, axis.outputs) for axis in geometry.axes)
+        pointwise = replace(geometry, axes=axes)
+        return pointwise.defines() | corner_defines(pointwise) | {"STAGES": self.stages}
 
     def choices(self, gemm: GemmShape) -> dict[str, Define]:
         return {"TILE_K": self.k}
 
     def operands(self, geometry: Geometry, x: Tensor, dy: Tensor) -> tuple[Argument, ...]:
         dy_map = TiledMap(dy, (1, geometry.pixels, geometry.out_channels), (1, BLOCK, BLOCK))
-        return window_map(geometry, x, geometry.in_channels, BLOCK), dy_map
+        _, h, w = geometry.axes
+        sizes = geometry.taps, h.stride, w.stride, h.padding, w.padding, h.dilation, w.dilation
+        filter_ = np.array([(divisor(w.size), sizes)], FILTER)
+        return window_map(geometry, x, geometry.in_channels, BLOCK), dy_map, filter_
 
 
 class WgradHaloTile(WgradTile, frozen=True, kw_only=True):

@@ -307,6 +307,14 @@ def test_split_k_on_hopper():
         check([LONG.weight_gradient(bias=True), LONG.weight_gradient(accumulate=True)], "wgmma")
 
 
+def test_all_filters_share_a_wgmma_wgrad_kernel():
+    uneven = Layer(2, (11, 13), 72, 16, (2, 3), stride=(3, 2), padding=(2, 1), dilation=(3, 2))
+    program = [layer.weight_gradient() for layer in (uneven, Layer(2, 7, 64, 16, 1))]
+    with forced_tile(wgmma_tile(192, 64, 3)):
+        check(program, "wgmma")
+        assert len({compiler.Variant.of(calls(op, HOPPER)[0]) for op in program}) == 1
+
+
 def test_three_warps_cannot_sum_the_bias_of_the_widest_tile_alone():
     layer = Layer(64, 28, 64, 256, 1)
     geometry = Geometry.of(layer.x, layer.y, layer.window)
