@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rare", type=Path)
     parser.add_argument("common", type=Path)
-    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--seeds", type=int, default=6)
     arguments = parser.parse_args()
     folders = {name: getattr(arguments, name) for name in COUNTS}
     with tempfile.TemporaryDirectory() as scratch:

@@ -16,7 +16,7 @@ from cudacnn.inference.pixel_statistics import (
     band_weights,
     sampled_lines,
 )
-from cudacnn.inference.thresholds import LEAD, RAMP
+from cudacnn.inference.thresholds import LEAD, RAMP, divisors
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.geometry import channels_first
 from cudacnn.runs.calibration import Calibration, Gaussian
@@ -52,11 +52,12 @@ def _with_weighted_winner(probabilities: str, class_weights: np.ndarray, graph: 
 
 
 def label(probabilities: str, thresholds: np.ndarray, graph: OnnxGraph) -> str:
-    """A class that reaches its threshold beats those without one, which beat those that miss."""
+    """As inference/thresholds.py decides it."""
     reached = graph.node("GreaterOrEqual", probabilities, np.nan_to_num(thresholds))
     reached = graph.node("Cast", reached, to=onnx.TensorProto.FLOAT)
     bonus = graph.node("Mul", graph.node("Sub", reached, 0.5), 4.0 * ~np.isnan(thresholds))
-    return graph.node("ArgMax", graph.node("Add", probabilities, bonus), axis=1)
+    multiples = graph.node("Div", probabilities, divisors(thresholds))
+    return graph.node("ArgMax", graph.node("Add", multiples, bonus), axis=1)
 
 
 def novelty(

@@ -6,11 +6,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.config.document import suggestion
 from cudacnn.config.schema import VoteMode
 from cudacnn.errors import InputError
-from cudacnn.inference.metrics import Curve, wilson_interval
+from cudacnn.inference.metrics import Curve, Scores, wilson_interval
 from cudacnn.inference.predictor import Predictor, class_orders
 from cudacnn.inference.voting import VoteTotals
 from cudacnn.system.console import counted
@@ -23,7 +24,7 @@ RAMP, LEAD = 16, 0.05  # see `with_weighted_winner`
 
 
 class Threshold(NamedTuple):
-    """One class's threshold, and what it does on the held-out images."""
+    """One class's threshold, and what it does on the held-out images beside any others."""
 
     metric: Metric
     target: float
@@ -40,6 +41,11 @@ class Threshold(NamedTuple):
 def images_needed(target: float) -> float:
     """With fewer, even a perfect record is no proof of the target, at 95% confidence."""
     return math.ceil(math.log(0.05) / math.log(target)) if target < 1 else math.inf
+
+
+def divisors(thresholds: np.ndarray) -> np.ndarray:
+    """What each class's probability is divided by, before the classes are compared."""
+    return np.nan_to_num(thresholds, nan=1).clip(1e-30)
 
 
 def with_weighted_winner(probabilities: np.ndarray, class_weights: np.ndarray) -> np.ndarray:
@@ -69,6 +75,7 @@ class Decision(Struct, frozen=True):
         """Each image's class or, in a multi-label model, whether it has each label.
 
         A class that reaches its threshold beats those without one, which beat those that miss.
+        Among those that reach theirs, the highest multiple of its threshold wins.
         """
         reached = probabilities >= self.thresholds
         if self.multilabel:
@@ -76,7 +83,7 @@ class Decision(Struct, frozen=True):
         if np.isnan(self.thresholds).all():
             return probabilities.argmax(1)
         ranks = reached.astype(int) - (probabilities < self.thresholds)
-        return np.where(ranks == ranks.max(1, keepdims=True), probabilities, -1).argmax(1)
+        return (probabilities / divisors(self.thresholds) + 2 * ranks).argmax(1)
 
     def probabilities(self, totals: VoteTotals, mode: VoteMode = "soft") -> np.ndarray:
         """Those that the user sees. Class weights act after a vote, which would wash them out.
@@ -96,7 +103,12 @@ class Decision(Struct, frozen=True):
                 f"that gives a recall of {each.recall:.1%} and a precision of {each.precision:.1%} "
                 f"(95% interval of the {each.metric}: {low:.1%} to {high:.1%})"
             )
-            if each.too_few_images:
+            if getattr(each, each.metric) < each.target:
+                yield (
+                    f"That is short of {100 * each.target:g}%, because the thresholds compete for "
+                    "images. Ask for fewer of them, or for lower figures"
+                )
+            elif each.too_few_images:
                 needed = images_needed(each.target)
                 yield (
                     f"That rests on {counted(each.images, 'image')}, too few to promise a "
@@ -114,15 +126,45 @@ def decision_for(
     class_weights = np.mean([model.class_weights[order] for model, order in pairs], 0)
     with np.errstate(invalid="ignore"):  # a class may have no threshold in any model
         thresholds = np.nansum(own, 0) / np.isfinite(own).sum(0)
-    chosen: dict[str, Threshold] = {}
-    wanted: dict[Metric, Targets] = {"recall": recall, "precision": precision}
-    for metric, targets in wanted.items():
+    wanted: dict[str, tuple[Metric, float]] = {}
+    asked: dict[Metric, Targets] = {"recall": recall, "precision": precision}
+    for metric, targets in asked.items():
         for name, target in _parsed(metric, targets, classes):
-            if name in chosen:
+            if name in wanted:
                 raise InputError(f"`{name}` has one threshold, so give it one recall or precision")
-            chosen[name] = _choose(name, _held_out_curve(models, name), metric, target)
-            thresholds[classes.index(name)] = chosen[name].probability
-    return Decision(thresholds, multilabel, chosen, class_weights)
+            wanted[name] = metric, target
+    decision = Decision(thresholds, multilabel, {}, class_weights)
+    return _with_targets(decision, wanted, classes, *_held_out(pairs)) if wanted else decision
+
+
+def _with_targets(
+    decision: Decision,
+    wanted: Mapping[str, tuple[Metric, float]],
+    classes: Sequence[str],
+    probabilities: np.ndarray,
+    labels: np.ndarray,
+) -> Decision:
+    """Chooses each class's threshold alone, and then scores them together."""
+    thresholds, chosen = decision.thresholds.copy(), {}
+    for name, (metric, target) in wanted.items():
+        at = classes.index(name)
+        is_positive = labels[:, at] if decision.multilabel else labels == at
+        if not is_positive.any():
+            problem = f"no held-out image is of `{name}`"
+            raise InputError(f"{problem}, so no threshold can be chosen for it")
+        curve = Curve.of(probabilities[:, at], is_positive)
+        if metric == "recall":
+            thresholds[at] = _for_recall(curve, target, usual=np.fmin(thresholds[at], 0.5))
+        else:
+            thresholds[at] = _for_precision(curve, target, name)
+    decision = replace(decision, thresholds=thresholds)
+    scores = Scores.of(probabilities, labels, decision(probabilities))
+    for name, (metric, target) in wanted.items():
+        at = classes.index(name)
+        images = (scores.support if metric == "recall" else scores.predicted)[at]
+        figures = np.nan_to_num([thresholds[at], scores.recall[at], scores.precision[at]]).tolist()
+        chosen[name] = Threshold(metric, target, *figures, int(images))
+    return replace(decision, chosen=chosen)
 
 
 def _parsed(metric: str, targets: Targets, classes: Sequence[str]) -> Iterator[tuple[str, float]]:
@@ -141,46 +183,45 @@ def _parsed(metric: str, targets: Targets, classes: Sequence[str]) -> Iterator[t
         yield str(name), target
 
 
-def _held_out_curve(models: Sequence[Predictor], name: str) -> Curve:
-    """An image's probability is the mean over the models that held it out, as in their vote."""
+def _held_out(models: Sequence[tuple[Predictor, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Probabilities and labels, from models with their `class_orders`.
+
+    An image's probabilities are the mean over the models that held it out, as in their vote.
+    """
     parts = []
-    for model in models:
+    for model, order in models:
         if not (held_out := model.calibration.held_out):
             raise InputError(
                 f"{model.path} has no predictions on held-out images to choose a threshold on; "
                 "if its run has a validation split, `cudacnn train --resume RUN calibrate=true` "
                 "adds them"
             )
-        index, labels = model.classes.index(name), held_out.labels
-        is_positive = labels[:, index] if model.multilabel else labels == index
-        parts.append((held_out.digests, held_out.probabilities[:, index], is_positive))
-    digests, probabilities, positives = map(np.concatenate, zip(*parts, strict=True))
+        labels = held_out.labels[:, order] if model.multilabel else order.argsort()[held_out.labels]
+        parts.append((held_out.digests, held_out.probabilities[:, order], labels))
+    digests, probabilities, labels = map(np.concatenate, zip(*parts, strict=True))
     _, first, image = np.unique(digests, return_index=True, return_inverse=True)
-    if not positives[first].any():
-        raise InputError(f"no held-out image is of `{name}`, so no threshold can be chosen for it")
-    return Curve.of(np.bincount(image, probabilities) / np.bincount(image), positives[first])
+    totals = np.zeros((len(first), probabilities.shape[1]))
+    np.add.at(totals, image, probabilities)
+    return totals / np.bincount(image)[:, None], labels[first]
 
 
-def _choose(name: str, curve: Curve, metric: Metric, target: float) -> Threshold:
-    """The threshold that reaches the target, and does best by the other metric."""
-    positives = int(curve.hits[-1])
-    if metric == "recall":
-        # A new image scores below the k-th lowest of n with probability k / (n + 1).
-        needed = min(math.ceil(target * (positives + 1) - 1e-9), positives)
-        false_alarms = curve.taken - curve.hits
-        at = np.flatnonzero(false_alarms == false_alarms[curve.hits >= needed][0])[-1]
-    elif (reaching := curve.precision >= target).any():
-        at = (curve.hits * reaching).argmax()
-    else:
+def _for_recall(curve: Curve, target: float, usual: float) -> float:
+    """The most precise threshold that reaches the target."""
+    positives, false_alarms = int(curve.hits[-1]), curve.taken - curve.hits
+    # A new image scores below the k-th lowest of n with probability k / (n + 1).
+    needed = min(math.ceil(target * (positives + 1) - 1e-9), positives)
+    at = np.flatnonzero(false_alarms == false_alarms[curve.hits >= needed][0])[-1]
+    threshold = _threshold_at(curve, at)
+    # A few easy images must not make a class harder to find than it usually is.
+    return min(threshold, usual) if positives < images_needed(target) else threshold
+
+
+def _for_precision(curve: Curve, target: float, name: str) -> float:
+    """The threshold with the most recall that reaches the target."""
+    if not (reaching := curve.precision >= target).any():
         problem = f"no threshold gives `{name}` a precision of {100 * target:g}% on held-out images"
         raise InputError(f"{problem}; the most is {curve.precision.max():.1%}")
-    images = positives if metric == "recall" else int(curve.taken[at])
-    threshold = _threshold_at(curve, at)
-    if metric == "recall" and images < images_needed(target) and threshold > 0.5:
-        # A few easy images must not make a class harder to find than it was without a threshold.
-        at, threshold = np.flatnonzero(curve.probabilities >= 0.5)[-1], 0.5
-    figures = float(curve.recall[at]), float(curve.precision[at])
-    return Threshold(metric, target, threshold, *figures, images)
+    return _threshold_at(curve, int((curve.hits * reaching).argmax()))
 
 
 def _threshold_at(curve: Curve, at: int) -> float:

@@ -7,7 +7,7 @@ import pytest
 import cudacnn
 from cudacnn.errors import InputError
 from cudacnn.inference.metrics import Curve
-from cudacnn.inference.thresholds import Decision, _choose, best_f1_thresholds
+from cudacnn.inference.thresholds import Decision, _for_recall, best_f1_thresholds
 
 CLASSES = ["good", "de=fect", "unknown"]
 CONFIG = {"network": [{"type": "SoftMax"}], "train": {"epochs": 3}, "report": False}
@@ -84,12 +84,19 @@ def test_too_few_images_are_said_to_be_and_folds_pool_theirs(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("positives, is_few", [(3, True), (100, False)])
-def test_a_few_easy_images_do_not_raise_a_threshold_past_one_half(positives, is_few):
+def test_a_few_easy_images_do_not_raise_a_threshold_past_the_usual_one(positives, is_few):
     probabilities = np.array([0.99] * positives + [0.7, 0.4, 0.1])
-    curve = Curve.of(probabilities, probabilities > 0.9)
-    chosen = _choose("a", curve, "recall", 0.9)
-    assert (chosen.probability == 0.5) == chosen.too_few_images == is_few
-    assert chosen.precision == positives / (probabilities >= chosen.probability).sum()
+    threshold = _for_recall(Curve.of(probabilities, probabilities > 0.9), 0.9, usual=0.25)
+    assert threshold == 0.25 if is_few else threshold > 0.7
+
+
+def test_thresholds_that_compete_are_scored_together(run, capsys):
+    model, recall = cudacnn.load(run), {"de=fect": 0.95, "good": 0.95}
+    result = model.test(split="validation", recall=recall)
+    for name in recall:
+        promised = result["thresholds"][name]["held_out"]["recall"]
+        assert 0.7 < promised == pytest.approx(result["classes"][name]["recall"], abs=0.005)
+    assert "short of 95%, because the thresholds compete" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -114,8 +121,8 @@ def test_the_test_split_never_chooses_one(tmp_path):
 
 def test_a_class_that_reaches_its_threshold_wins_and_one_that_misses_loses():
     decide = Decision(np.array([0.2, 0.7, np.nan]), False, {}, np.ones(3))
-    probabilities = np.array([[0.25, 0.05, 0.7], [0.1, 0.6, 0.3], [0.25, 0.75, 0]])
-    assert decide(probabilities).tolist() == [0, 2, 1]
+    probabilities = np.array([[0.25, 0.05, 0.7], [0.1, 0.6, 0.3], [0.25, 0.75, 0], [0.2, 0.8, 0]])
+    assert decide(probabilities).tolist() == [0, 2, 0, 1]
 
 
 def test_a_labels_threshold_moves_only_for_a_better_f1():
