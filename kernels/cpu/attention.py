@@ -1,8 +1,8 @@
-"""Attention and its gradient, for a panel of one head's queries at a time.
+"""Attention and its gradient, for a panel of one head's tokens at a time.
 
-The scores are computed transposed, as keys x queries, with the queries in the vector lanes. So the
-softmax needs no sum across lanes, its result is already a packed panel for the next product, and
-the keys and values are read where they lie.
+The forward pass computes the scores as keys x queries, with a panel of queries in the vector lanes.
+So the softmax needs no sum across lanes, and its result is already a packed panel for the next
+product. The gradient has a panel of keys in the lanes, so that only dq is summed across panels.
 """
 
 import functools
@@ -10,20 +10,21 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, panel_width, tile_shape
+from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, Panels, panel_width, tile_shape
 from cudacnn.kernels.cpu.jit import maths
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import Scratch, kernel, previous_task
-from cudacnn.kernels.cpu.jit.pointers import Pointer
+from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
 from cudacnn.kernels.cpu.jit.simd import splat, transpose
-from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, maximum, minimum
+from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, constant, lanes, maximum, minimum
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, unravel
-from cudacnn.kernels.cpu.sums import copy
+from cudacnn.kernels.cpu.sums import copy, sum_of_row
 from cudacnn.kernels.ops import Attention, AttentionGradient
 from cudacnn.kernels.ops.attention import AttentionPass
 from cudacnn.kernels.tensor import ceil_div
 
 TASKS = 32  # wanted, so with few images a head's queries are divided
+AHEAD = 8  # rows that a copy prefetches
 
 
 class Rows(NamedTuple):
@@ -42,8 +43,18 @@ class Rows(NamedTuple):
         """Rows that are far apart share cache sets, so those that are read often are copied."""
         with when(is_new):
             for row in loop(self.tokens):
+                self.part(row + AHEAD, 1).prefetch()
                 copy(self.start + row * self.stride, scratch + row * self.size, self.size)
         return self._replace(start=scratch, stride=self.size)
+
+    def prefetch(self, to_write: bool = False) -> None:
+        for row in loop(self.tokens):
+            for channel in loop(0, self.size, cache_line()):
+                self.start.prefetch(row * self.stride + channel, to_write)
+
+    def dot(self, other: "Rows", row: Value) -> Value:
+        a, b = self.start + row * self.stride, other.start + row * other.stride
+        return sum_of_row(constant(self.size), lambda at: a.load(at) * b.load(at))
 
     def times(self, panel: Pointer, result: Pointer, height: int, width: int) -> Gemm:
         a = Matrix(self.start, self.stride, 1)
@@ -55,12 +66,8 @@ class Rows(NamedTuple):
 
     def pack_transposed(self, panel: Pointer, width: int) -> None:
         """Columns past the last token repeat it."""
-        for token in vectors(width):
-            offsets = [minimum(token + i, self.tokens - 1) * self.stride for i in range(lanes())]
-            for channel in vectors(self.size):
-                square = transpose([self.start.load(offset + channel) for offset in offsets])
-                for i, vector in enumerate(square):
-                    panel.store((channel + i) * width + token, vector)
+        panels = Panels(panel, self.size, width)
+        panels.fill(self.start.load, self.stride, (0, self.size), self.tokens, transposed=True)
 
     def unpack_transposed(self, panel: Pointer, width: int) -> None:
         for token in vectors(self.tokens):
@@ -102,7 +109,7 @@ def _panel(rows: int, width: int, context: Context) -> Scratch:
 
 
 def _copies(op: AttentionPass) -> tuple[Scratch, Scratch]:
-    """For one head's keys and values."""
+    """For two parts of a head."""
     return Scratch(op.tokens * op.head_size), Scratch(op.tokens * op.head_size)
 
 
@@ -137,6 +144,8 @@ def _forward(
     k, v = k.copied(copies[0], is_new), v.copied(copies[1], is_new)
     for first in loop(*queries.bounds(part), width):
         q.part(first, width).pack_transposed(panel, width)
+        q.part(first + width, width).prefetch()
+        results.part(first, width).prefetch(to_write=True)
         totals = _softmax_numerators(k.times(panel, scores, height, width), heads)
         _multiply(v.transposed_times(scores, panel, height, width))
         for query, (largest, total) in zip(range(0, width, lanes()), totals, strict=True):
@@ -161,51 +170,48 @@ def _softmax_numerators(product: Gemm, heads: Heads) -> list[tuple[Value, Value]
         for j, (_, largest, _) in enumerate(columns):
             in_tile = functools.reduce(maximum, tile[j :: len(columns)])
             largest.value = maximum(largest.value, in_tile)
-    for row in loop(0, heads.tokens * width, width):
-        for column, largest, total in columns:
+    for column, largest, total in columns:
+        for row in loop(0, heads.tokens * width, width):
             column.store(row, weight := maths.exp((column.load(row) - largest.value) * heads.scale))
             total += weight
     return [(largest.value, total.value) for _, largest, total in columns]
 
 
-class KeySums(NamedTuple):
-    """dk or dv, which are sums over the queries. Each `width` of a head's channels has a panel."""
+class QuerySums(NamedTuple):
+    """dq, which is a sum over the keys. Each `width` of a head's channels has a panel."""
 
     start: Pointer
     panel_size: Value
     width: int
 
-    def add(self, weights: Matrix, keys: Int, rows: Rows, packed: Pointer, adds: Value) -> None:
-        """Adds weights @ rows."""
-        for channel in loop(0, rows.size, self.width):
-            for query in loop(rows.tokens):
-                for j in range(0, self.width, lanes()):
-                    vector = rows.start.load(query * rows.stride + channel + j)
-                    packed.store(query * self.width + j, vector)
+    def add(self, ds: Matrix, queries: Int, keys: Rows, packed: Pointer, adds: Value) -> None:
+        """Adds ds @ keys."""
+        panels = Panels(packed, keys.tokens, self.width)
+        panels.fill(keys.start.load, keys.stride, (0, keys.tokens), keys.size, transposed=False)
+        for channel in loop(0, keys.size, self.width):
+            b = packed + channel * keys.tokens
             sums = self.start + channel // self.width * self.panel_size
-            _multiply(Gemm(weights, packed, sums, keys, rows.tokens, self.width, adds))
+            _multiply(Gemm(ds, b, sums, queries, keys.tokens, self.width, adds))
 
     def store(self, rows: Rows) -> None:
-        for channel in vectors(rows.size):
-            sums = self.start + (channel // self.width * self.panel_size + channel % self.width)
-            for key in loop(rows.tokens):
-                at = key * rows.stride + channel
-                rows.start.store(at, sums.load(key * self.width), rows.size - channel)
+        for query in loop(rows.tokens):
+            for channel in vectors(rows.size):
+                sums = self.start + (channel // self.width * self.panel_size + channel % self.width)
+                at = query * rows.stride + channel
+                rows.start.store(at, sums.load(query * self.width), rows.size - channel)
 
 
 @lower.register
 def _lower_gradient(op: AttentionGradient, context: Context) -> list[Step]:
     height, width = tile_shape(op.tokens, op.tokens, context.target)
     sums_width = panel_width(op.head_size, context.target)
-    of_channels, of_keys = (_panel(rows, width, context) for rows in (op.head_size, op.tokens))
     panel_size = _panel(op.tokens, sums_width, context).count
-    sums = Scratch(ceil_div(op.head_size, sums_width) * panel_size)
     scratches = (
         _copies(op),
-        (of_channels,) * 2,
-        (of_keys,) * 2,
-        (sums,) * 2,
-        Scratch(width * sums_width),
+        Scratch(op.tokens),
+        *(_panel(rows, width, context) for rows in (op.head_size, op.tokens, op.tokens)),
+        Scratch(ceil_div(op.head_size, sums_width) * panel_size),
+        Scratch(width * (op.head_size + sums_width)),
     )
     arguments = op.qkv, op.y, op.logsumexp, op.dy, op.d_qkv, Heads.of(op), panel_size, *scratches
     tasks = op.y.shape[0] * op.heads
@@ -223,40 +229,39 @@ def _gradient(
     heads: Heads,
     panel_size: Value,
     copies: tuple[Pointer, Pointer],
-    of_channels: tuple[Pointer, Pointer],
-    of_keys: tuple[Pointer, Pointer],
-    sums: tuple[Pointer, Pointer],
+    deltas: Pointer,
+    panel: Pointer,
+    p: Pointer,
+    ds: Pointer,
+    sums: Pointer,
     packed: Pointer,
     *,
     height: int,
     width: int,
     sums_width: int,
 ) -> None:
-    """A task is a whole head, since all its queries add to dk and dv."""
+    """A task is a whole head, since all its keys add to dq."""
     (q, k, v), (dq, dk, dv) = heads.rows(qkv, task, 3), heads.rows(d_qkv, task, 3)
     [results], [d_results] = heads.rows(y, task), heads.rows(dy, task)
-    k, v = map(Rows.copied, (k, v), copies)
-    (panel, dy_panel), (p, ds) = of_channels, of_keys
-    dk_sums, dv_sums = (KeySums(start, panel_size, sums_width) for start in sums)
+    q, d_results = map(Rows.copied, (q, d_results), copies)
+    for query in loop(heads.tokens):
+        results.part(query + AHEAD, 1).prefetch()
+        deltas[query] = results.dot(d_results, query)
+    dq_sums, shifts = QuerySums(sums, panel_size, sums_width), logsumexp + task * heads.tokens
     for first in loop(0, heads.tokens, width):
-        own_q, own_dy = q.part(first, width), d_results.part(first, width)
-        own_q.pack_transposed(panel, width)
-        _multiply(k.times(panel, p, height, width))
-        own_dy.pack_transposed(dy_panel, width)
-        _multiply(v.times(dy_panel, ds, height, width))
-        results.part(first, width).pack_transposed(panel, width)
-        for query in vectors(own_q.tokens):
-            delta = Variable(splat(0))
-            for at in loop(query, heads.size * width, width):
-                delta += panel.load(at) * dy_panel.load(at)
-            shift = logsumexp.load(task * heads.tokens + first + query)
-            for at in loop(query, heads.tokens * width, width):
-                probability = maths.exp(p.load(at) * heads.scale - shift)
-                p.store(at, probability)
-                ds.store(at, probability * (ds.load(at) - delta.value) * heads.scale)
-        _multiply(k.transposed_times(ds, panel, height, width))
-        dq.part(first, width).unpack_transposed(panel, width)
-        dk_sums.add(Matrix(ds, width, 1), heads.tokens, own_q, packed, first > 0)
-        dv_sums.add(Matrix(p, width, 1), heads.tokens, own_dy, packed, first > 0)
-    dk_sums.store(dk)
-    dv_sums.store(dv)
+        for rows, other, product in (k, q, p), (v, d_results, ds):
+            rows.part(first, width).pack_transposed(panel, width)
+            rows.part(first + width, width).prefetch()
+            _multiply(other.times(panel, product, height, width))
+        for query in loop(heads.tokens):
+            shift, delta = shifts[query], deltas[query]
+            for at in (query * width + j for j in range(0, width, lanes())):
+                p.store(at, probability := maths.exp(p.load(at) * heads.scale - shift))
+                ds.store(at, probability * (ds.load(at) - delta) * heads.scale)
+        for gradient, other, factor in (dv, d_results, p), (dk, q, ds):
+            gradient.part(first, width).prefetch(to_write=True)
+            _multiply(other.transposed_times(factor, panel, height, width))
+            gradient.part(first, width).unpack_transposed(panel, width)
+        dq_sums.add(Matrix(ds, width, 1), heads.tokens, k.part(first, width), packed, first > 0)
+        dq.part(first, width).prefetch(to_write=True)
+    dq_sums.store(dq)

@@ -141,8 +141,8 @@ class Panels(NamedTuple):
         self,
         load: Callable[[Value], Value],
         stride: Int,
-        rows: tuple[Value, Value],
-        columns: Value,
+        rows: tuple[Int, Int],
+        columns: Int,
         transposed: bool,
     ) -> None:
         """Packs some rows of a matrix. `stride` separates them, or its columns if transposed."""
