@@ -17,8 +17,8 @@ from cudacnn.kernels.cpu.lowering import Chunks, Context, unravel
 from cudacnn.kernels.cpu.sums import PartialSums, clear
 from cudacnn.kernels.tensor import ceil_div
 
-TASKS = 32  # wanted where there is enough work
-BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_PIXELS = 260, 768, 272  # of a task's gradient, and its steps in K
+TASKS = 24  # wanted where there is enough work
+BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_PIXELS = 200, 384, 272  # of a task's gradient, and its steps in K
 FEWEST_COLUMNS = 128  # that repay balancing x
 
 
@@ -35,7 +35,7 @@ def weight_gradient(problem: Correlation, accumulate: bool, context: Context) ->
     rows = Chunks.evenly(problem.window.taps * inputs, BLOCK_ROWS, HEIGHT)
     columns = Chunks.evenly(outputs, BLOCK_COLUMNS, WIDTH)
     blocks = rows.tasks * columns.tasks
-    splits = Chunks.into(problem.rows, ceil_div(TASKS, blocks), least=2 * BLOCK_PIXELS)
+    splits = Chunks.into(problem.rows, ceil_div(TASKS, blocks), least=512)
     total = PartialSums(problem.weights, splits.tasks, accumulate)
     pixels = Chunks.evenly(splits.size, BLOCK_PIXELS, LANES).size
     stride = gemm.row_stride(rows.size + LANES, context.target)

@@ -63,7 +63,10 @@ def _row_blocks(problem: Correlation, row_bytes: int, height: int) -> Chunks:
     if problem.is_pointwise and rows < 2 * fewest:  # so each weight is read once
         fewest = rows
     most = max(min(BLOCK_BYTES // row_bytes, MOST_ROWS, ceil_div(rows, TASKS)), fewest)
-    return Chunks.evenly(rows, most, height)
+    blocks = ceil_div(rows, most)
+    if problem.is_pointwise and rows < 1000:  # a power of two, which threads share evenly
+        blocks = 1 << blocks.bit_length() - 1
+    return Chunks.evenly(rows, ceil_div(rows, blocks), height)
 
 
 @kernel
@@ -137,10 +140,9 @@ def _correlate(
                 with when(~done):
                     matmul.store_tile(row, tile)
         if not output.epilogue.is_cheap:  # beside a whole tile, its constants would be spilled
-            count = 2 - height % 2
-            for row in loop(0, rows, count):
-                tile = [results.load(row * width + j) for j in range(0, count * width, lanes())]
-                output.epilogue.store_all(tile, destinations(panel, row, count, lanes()))
+            for row in loop(rows):
+                tile = [results.load(row * width + j) for j in range(0, width, lanes())]
+                output.epilogue.store_all(tile, destinations(panel, row, 1, lanes()))
 
 
 class Block(NamedTuple):

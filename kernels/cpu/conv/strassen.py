@@ -176,12 +176,11 @@ def _correlate(
                 for number in loop(PRODUCTS):
                     inner_product.balance_rows(sums + (number * blocks.size + top) * stride, k_size)
 
-    def destinations(row: Value, half: Value, step: int) -> list[Destination]:
-        """Of every `step`th column of the panel, in a pair's two pixels."""
-        starts = [pixels[2 * row + i] * 2 * columns for i in range(2)]
+    def destinations(row: Value, quadrant: Int, step: int) -> list[Destination]:
+        """Of every `step`th column of the panel."""
+        start, left = pixels[2 * row + quadrant // 2] * 2 * columns, quadrant % 2 * columns
         own = [panel * width + j for j in range(0, width, step)]
-        channels = [(half * columns + column, columns - column) for column in own]
-        return [Destination(start + c, c, room) for start in starts for c, room in channels]
+        return [Destination(start + left + j, left + j, columns - j) for j in own]
 
     # The block's tiles share out the prefetching of the next block's pixels.
     following, tiles = x + pairs(last)[0] * 2 * k_size, (rows + height - 1) // height
@@ -195,8 +194,8 @@ def _correlate(
             next_a = [] if balanced else [matmul.next_a(row)]  # balanced tiles are read in order
             matmul.multiply_tile(row, matmul.next_b(row), *next_a, next_x)
         for row in loop(product, rows, PRODUCTS):
-            for half in loop(2):
-                for place in destinations(row, half, cache_line()):
+            for quadrant in range(4):
+                for place in destinations(row, quadrant, cache_line()):
                     epilogue.prefetch(place.offset)
     for row in loop(rows):  # the four quadrants replace the first four products
         for j in range(0, width, lanes()):
@@ -204,8 +203,8 @@ def _correlate(
             terms = [start.load() for start in starts]
             for start, signs in zip(starts, zip(*C, strict=True), strict=False):
                 start.store(0, _combined(signs, terms))
-    for half in loop(2):
+    for quadrant in loop(4):
         for row in loop(rows):
-            starts = [products + ((2 * i + half) * blocks.size + row) * width for i in range(2)]
-            results = [start.load(j) for start in starts for j in range(0, width, lanes())]
-            epilogue.store_all(results, destinations(row, half, lanes()))
+            start = products + (quadrant * blocks.size + row) * width
+            results = [start.load(j) for j in range(0, width, lanes())]
+            epilogue.store_all(results, destinations(row, quadrant, lanes()))
