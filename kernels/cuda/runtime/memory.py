@@ -84,7 +84,9 @@ class Memory:
         self._initialised.update(dict.fromkeys(parts, self._driver.record(self._stream)))
 
     def host_array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        pinned = self._driver.pinned(math.prod(shape) * dtype.itemsize)
+        if (size := math.prod(shape) * dtype.itemsize) > PINNED_BYTES // 2:
+            return np.empty(shape, dtype)  # a caller holds several, and pinned memory is scarce
+        pinned = self._driver.pinned(size)
         self._host_arrays[id(pinned)] = pinned  # which is the `base` of every view
         return pinned.view(dtype).reshape(shape)
 

@@ -58,15 +58,18 @@ def test_records_are_copied_unchanged(backend):
     assert (backend.read(tensor)() == records).all()
 
 
-@pytest.mark.parametrize("padded", [(), (-1,)])
-def test_a_host_array_is_uploaded_in_place_unless_it_needs_padding(backend, padded, monkeypatch):
+@pytest.mark.parametrize("padded, room", [((), 1000), ((-1,), 1000), ((), 100)])
+def test_a_host_array_is_uploaded_in_place_unless_padded_or_large(
+    backend, padded, room, monkeypatch
+):
+    monkeypatch.setattr(memory, "PINNED_BYTES", room)
     monkeypatch.setattr(memory, "PIECE_BYTES", 10)
     tensor = Tensor("t", (7, 5), np.dtype(np.uint16), padded, persistent=True)
     array, values = backend.host_array((7, 5), tensor.dtype), np.arange(35).reshape(7, 5)
     array[:] = values
     with mock.patch.object(backend.driver, "pinned", wraps=backend.driver.pinned) as pinned:
         backend.write_ahead(tensor, array[2:], 1)
-    assert pinned.called == bool(padded)
+    assert pinned.called == (bool(padded) or room == 100)
     del array  # before the copy has run
     np.testing.assert_array_equal(backend.read(tensor, slice(1, 6))(), values[2:], strict=False)
 
