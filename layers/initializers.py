@@ -36,7 +36,7 @@ def drawn(scheme: Scheme, scale: float | None, gain: float, fans: tuple[int, int
     bound = 1 / math.sqrt(fan_in)
 
     def initialize(
-        rng: np.random.Generator, shape: Shape, images: Callable[[], np.ndarray]
+        rng: "np.random.Generator", shape: Shape, images: Callable[[], np.ndarray]
     ) -> np.ndarray:
         match scheme:
             case "uniform":
@@ -60,7 +60,7 @@ def drawn(scheme: Scheme, scale: float | None, gain: float, fans: tuple[int, int
     return initialize
 
 
-def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> np.ndarray:
+def _orthogonal(rng: "np.random.Generator", rows: int, columns: int) -> np.ndarray:
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
     q *= np.sign(np.diag(r))
     return q if rows >= columns else q.T

@@ -14,7 +14,8 @@ Kind = Literal["weight", "bias", "scale", "statistic"]
 Shape = tuple[int, ...]
 
 # Called with an RNG, the shape, and a function that returns normalised training images.
-Initializer = Callable[[np.random.Generator, Shape, Callable[[], np.ndarray]], np.ndarray]
+# In quotes, since NumPy imports `random` when it is first named, and a prediction needs none.
+Initializer = Callable[["np.random.Generator", Shape, Callable[[], np.ndarray]], np.ndarray]
 
 
 class Parameter(Struct, frozen=True):

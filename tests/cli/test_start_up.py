@@ -55,6 +55,11 @@ def test_the_driver_starts_before_numpy_is_imported():
     assert "numpy" not in imported_with("cudacnn.cli.main", "cudacnn.system.devices")
 
 
+def test_predict_starts_without_the_modules_for_training():
+    unneeded = {"numpy.random", "cudacnn.data.load", "cudacnn.training"}
+    assert not unneeded & set(imported_with("cudacnn.cli.predict"))
+
+
 def test_a_worker_decodes_photos_without_importing_the_layers_or_pydantic():
     modules = imported_with("cudacnn.data.workers", "cudacnn.data.preprocessing.batches")
     assert "cudacnn.data.decode" in modules and not {"cudacnn.layers", "pydantic"} & set(modules)
