@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from cudacnn.kernels import copying
 from cudacnn.kernels.copying import copy_into
 
 
@@ -22,3 +23,10 @@ def test_a_large_transposed_matrix_lands_in_place(dtype, padding):
     copy_into(found[..., :1050], source)
     expected[..., :1050] = source
     np.testing.assert_array_equal(found, expected)
+
+
+def test_threads_share_a_long_vector(monkeypatch):
+    monkeypatch.setattr(copying, "_thread_count", lambda: 3)
+    source = np.arange(1_000_003, dtype=np.int32)
+    copy_into(found := np.zeros_like(source), source)
+    np.testing.assert_array_equal(found, source)

@@ -124,8 +124,7 @@ class Memory:
             raw = rows.reshape(-1).view(np.uint8)  # NumPy copies records field by field
             if id(raw.base) in self._host_arrays:
                 return raw
-            pinned = self._driver.pinned(raw.size)
-            pinned[:] = raw
+            copy_into(pinned := self._driver.pinned(raw.size), raw)
             return pinned
         pinned = self._driver.pinned(len(rows) * math.prod(row_shape) * storage.itemsize)
         if row_shape != tensor.shape[1:]:
