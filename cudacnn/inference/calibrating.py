@@ -10,6 +10,7 @@ from cudacnn.config import Config
 from cudacnn.data import Dataset, DataSplit
 from cudacnn.inference import novelty
 from cudacnn.inference.model import Model, Outputs
+from cudacnn.inference.novelty_fitting import Sample, fit_gaussians
 from cudacnn.inference.pixel_statistics import pixel_statistics
 from cudacnn.inference.scaling import fit_scaling, mean_probabilities, prior_shift
 from cudacnn.inference.thresholds import best_f1_thresholds, with_weighted_winner
@@ -83,8 +84,8 @@ def _fit_novelty(
 
     def fitted_on(kept: np.ndarray) -> tuple[Gaussian, ...]:
         at = positions[kept]
-        sample = novelty.Sample([each[kept] for each in described], classes[at], groups[at])
-        return novelty.fit_gaussians(sample, genuine, pretrained, frozen=bool(probed))
+        sample = Sample([each[kept] for each in described], classes[at], groups[at])
+        return fit_gaussians(sample, genuine, pretrained, frozen=bool(probed))
 
     gaussians = fitted_on(kept := labelled[positions])
     if kept.all():

@@ -12,7 +12,7 @@ FAINT = 0.08  # standard deviations; gradients cut off here tell a flat backgrou
 COARSE_STEP, BANDS = 3, 4  # pixels; and the rows and columns of a grid over the image
 LEAST_SPREAD = 0.001  # is added to a divisor, since a blank image has none
 OVERALL = 10  # statistics of the whole image, besides a mean for each channel
-PIECE = 16  # images, whose samples fit in the cache
+PIECE = 1 << 16  # sampled values, which fit in the cache
 
 
 @functools.cache
@@ -40,7 +40,8 @@ def pixel_statistics(images: np.ndarray, rows: np.ndarray, stored: Preprocessing
     """
     slices, lines = np.divmod(sampled_lines(stored.shape), stored.shape[1])
     unit = stored.full_scale * sum(stored.std) / len(stored.std)
-    pieces = (rows[at : at + PIECE, None, None] for at in range(0, len(rows), PIECE))
+    count = max(PIECE // (lines.shape[1] * math.prod(stored.shape[2:])), 1)
+    pieces = (rows[at : at + count, None, None] for at in range(0, len(rows), count))
     return np.concatenate([_of_sample(images[piece, slices, lines], unit) for piece in pieces])
 
 

@@ -13,7 +13,8 @@ from cudacnn.data.digests import are_among
 from cudacnn.data.splits.folds import assign_folds
 from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Outputs
-from cudacnn.inference.voting import VoteTotals, VotingViews
+from cudacnn.inference.scaling import mean_probabilities
+from cudacnn.inference.voting import VotingViews
 from cudacnn.layers import Network
 from cudacnn.layers.dense import SoftMax
 from cudacnn.layers.elementwise import Dropout
@@ -218,8 +219,7 @@ def _seen_images_here(run: Run) -> np.ndarray:
 
 
 def _scores(logits: np.ndarray, labels: np.ndarray) -> Scores:
-    totals = VoteTotals.of(logits[None], np.ones(1), labels.ndim == 2)
-    return Scores.of(totals.probabilities, labels)
+    return Scores.of(mean_probabilities(logits[None], labels.ndim == 2), labels)
 
 
 def _summary(scores: Scores) -> tuple[str, float, float]:

@@ -13,6 +13,7 @@ from cudacnn.api.classifier import Classifier
 from cudacnn.inference import novelty
 from cudacnn.inference.metrics import Scores
 from cudacnn.inference.model import Model
+from cudacnn.inference.novelty_fitting import Sample, fit_gaussians
 from cudacnn.inference.pixel_statistics import pixel_statistics
 from cudacnn.inference.scaling import fit_temperature
 from cudacnn.inference.voting import VoteTotals
@@ -148,8 +149,8 @@ def flagged_after_fitting(rng, images, odd_images=0):
     training = frozen_features(rng, centres, images)
     for own, odd in zip(training, frozen_features(rng, others, odd_images), strict=True):
         own[:odd_images] = odd
-    sample = novelty.Sample(training, np.arange(images) % 5, np.arange(images))
-    measure = novelty.Novelty(novelty.fit_gaussians(sample, None, True, frozen=True))
+    sample = Sample(training, np.arange(images) % 5, np.arange(images))
+    measure = novelty.Novelty(fit_gaussians(sample, None, True, frozen=True))
     return [(measure(frozen_features(rng, each, 300)) > 1).mean() for each in (centres, others)]
 
 
@@ -169,8 +170,8 @@ def test_a_rare_class_is_not_unknown_for_being_more_varied():
         pixels = rng.standard_normal((len(is_rare), 29))
         return novelty.descriptors(centres[1 * is_rare] + noise, pixels, 3)
 
-    sample = novelty.Sample(draw(classes), 1 * classes, np.arange(100))
-    measure = novelty.Novelty(novelty.fit_gaussians(sample, None, True, frozen=True))
+    sample = Sample(draw(classes), 1 * classes, np.arange(100))
+    measure = novelty.Novelty(fit_gaussians(sample, None, True, frozen=True))
     assert (measure(draw(np.ones(300, bool))) > 1).mean() < 0.08
     assert (measure(frozen_features(rng, rng.standard_normal((99, 100)), 99)) > 1).mean() > 0.95
 
@@ -245,8 +246,8 @@ def test_the_pixels_catch_strangers_whose_features_are_ordinary(kind):
         "faint noise": rng.normal(128, 4, photos.shape),
         "framed": 128 + (photos - 128) * np.outer(frame, frame)[..., None],
     }[kind]
-    sample = novelty.Sample(described(smooth_photos(600, 0)), np.arange(600) % 3, np.arange(600))
-    measure = novelty.Novelty(novelty.fit_gaussians(sample, None, False, False))
+    sample = Sample(described(smooth_photos(600, 0)), np.arange(600) % 3, np.arange(600))
+    measure = novelty.Novelty(fit_gaussians(sample, None, False, False))
     assert (measure(described(smooth_photos(600, 1))) > 1).mean() < 0.08
     assert (measure(described(strangers)) > 1).mean() >= 0.95
 
@@ -262,7 +263,7 @@ def test_bursts_of_frames_in_training_do_not_make_new_scenes_unknown(are_grouped
         return novelty.descriptors(features, pixels, 3)
 
     groups = np.arange(800) // (20 if are_grouped else 1)
-    sample = novelty.Sample(frames(40, 20, 0), np.arange(800) // 400, groups)
+    sample = Sample(frames(40, 20, 0), np.arange(800) // 400, groups)
     held_out = None if are_grouped else frames(400, 1, 1)
-    measure = novelty.Novelty(novelty.fit_gaussians(sample, held_out, True, frozen=True))
+    measure = novelty.Novelty(fit_gaussians(sample, held_out, True, frozen=True))
     assert (measure(frames(400, 1, 2)) > 1).mean() < 0.08

@@ -1,0 +1,170 @@
+"""Fits the Gaussians that novelty.py measures against, and sets their limits."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from cudacnn.data.splits.folds import assign_folds
+from cudacnn.inference.novelty import TINY, Distance
+from cudacnn.runs.calibration import DESCRIPTORS, Gaussian
+
+RANK, FOLDS = 32, 10
+ROUNDING = 1.001  # keeps an image that set a limit inside it, in float32
+STANDARD_ERRORS = 1.5  # are added to a limit, so that few samples set it too low by luck
+TOWARDS_CHANCE = 0.7  # far strangers lie past this share of the way from the median to chance
+LEEWAY = 1.5  # a limit never flags over this many times its share of the images that set it
+RARE_SHARE = 1 / 3  # of the commonest class's images
+LEAST_RARE = 3  # images, to set a limit
+
+
+class Settings(NamedTuple):
+    """How a descriptor's Gaussian is fitted, and what share of genuine images it flags."""
+
+    shrinkage: float  # the share of its mean variance that is added along every axis
+    enough_images: int  # to set its limit; narrow descriptors are cheap to cross-fit
+    shares: tuple[float, float, float]  # for a frozen, a fine-tuned and a new network
+    from_network: bool
+
+
+SETTINGS = {
+    "direction": Settings(0.1, 200, (0.036, 0.055, 0.006), from_network=True),
+    "features": Settings(0.1, 200, (0.002, 0.002, 0.014), from_network=True),
+    "pixels": Settings(0.001, 800, (0.006, 0.006, 0.018), from_network=False),
+    "layout": Settings(0.001, 800, (0.002, 0.015, 0.024), from_network=False),
+}
+
+
+class Sample(NamedTuple):
+    """Images that a limit is fitted on."""
+
+    descriptors: list[np.ndarray]  # each images x width
+    classes: np.ndarray  # whose mean each image counts towards
+    groups: np.ndarray  # a key that is shared by copies, and by the images of one subject
+
+
+def fit_gaussians(
+    training: Sample, held_out: Sequence[np.ndarray] | None, pretrained: bool, frozen: bool
+) -> tuple[Gaussian, ...]:
+    """`held_out` describes other genuine images. `frozen` features did not learn from `training`.
+
+    If too few images are held out to set a limit, training images are cross-fitted too. They seem
+    more familiar than new ones to a network that has learned from them, so the held-out images
+    still set a floor, and without any, the limit is set wider. Otherwise they seem so only if they
+    come from a few scenes, so that floor is lower by what chance could explain.
+    """
+    gaussians = []
+    with threadpool_limits(1, "blas"):  # its rounding depends on its number of threads
+        for at, name in enumerate(DESCRIPTORS):
+            points, settings = training.descriptors[at], SETTINGS[name]
+            share = settings.shares[0 if frozen else 1 if pretrained else 2]
+            learned = settings.from_network and not frozen
+            # With fewer images than dimensions, a covariance helps only the directions.
+            rank = RANK * (name == "direction" or len(points) > points.shape[1])
+            fit = functools.partial(_fit, rank, settings.shrinkage)
+            distance = Distance(gaussian := fit(points, training.classes))
+            pooled = new = distance(held_out[at]) if held_out else np.zeros(0)
+            rare = np.zeros(0)
+            if len(new) < settings.enough_images:
+                crossed, rare = _cross_fitted(fit, points, training, settings.enough_images)
+                pooled = np.concatenate([new, crossed])
+            limit = _tolerance_limit(pooled, share / 2 if learned and not held_out else share)
+            if settings.from_network and len(rare) >= LEAST_RARE:  # their means fit them worse
+                limit = max(limit, _tolerance_limit(rare, 2 * share))
+            if name == "direction" and frozen:
+                shuffled = distance(np.roll(points, points.shape[1] // 2, 1))
+                limit = min(limit, _short_of_strangers(pooled, shuffled, share))
+            if held_out:
+                by_chance = 2 * math.sqrt(share / len(new)) + 1 / len(new)
+                most = LEEWAY * share if learned else share + by_chance
+                limit = max(limit, _exceeded_by(new, most))
+            gaussians.append(gaussian._replace(limit=np.array([limit * ROUNDING], np.float32)))
+    return tuple(gaussians)
+
+
+def _short_of_strangers(distances: np.ndarray, shuffled: np.ndarray, share: float) -> float:
+    """The highest limit for directions, whose distances are bounded.
+
+    A far stranger is nearly as far as a direction whose channels are shuffled. So a margin, or one
+    odd training image, would otherwise put the limit past them all. If many genuine images are that
+    far too, there is nothing to gain.
+    """
+    median, most, lowest = np.quantile(distances, [0.5, 0.85, 1 - LEEWAY * share])
+    strangers = median + TOWARDS_CHANCE * (np.median(shuffled) - median)
+    return float(max(strangers, lowest)) if strangers > most else math.inf
+
+
+def _exceeded_by(distances: np.ndarray, share: float) -> float:
+    """The distance that this share of new images passes, or else the largest."""
+    below = np.arange(1, len(distances) + 1) / (len(distances) + 1)
+    return float(np.interp(1 - share, below, np.sort(distances)))
+
+
+def _tolerance_limit(distances: np.ndarray, share: float) -> float:
+    """As `_exceeded_by`, with a margin, and a log-normal tail past the largest distance."""
+
+    def deviations(tail: float) -> float:  # Student's t, nearly: a few images misjudge the spread
+        normal = NormalDist().inv_cdf(tail)
+        return normal * (1 + (normal**2 + 1) / (4 * len(distances)))
+
+    median, rarest = _exceeded_by(distances, 0.5), 1 / max(len(distances) + 1, 3)
+    stretch = deviations(share) / deviations(max(share, rarest))
+    spread = np.log(distances.clip(median / 4)).std()  # blank images may be at a distance of 0
+    margin = STANDARD_ERRORS * spread / math.sqrt(len(distances))
+    return median * (_exceeded_by(distances, share) / median) ** stretch * math.exp(margin)
+
+
+def _cross_fitted(
+    fit: Callable[[np.ndarray, np.ndarray], Gaussian],
+    points: np.ndarray,
+    sample: Sample,
+    wanted: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """About that many points' distances under Gaussians fitted without them, and the rare classes'.
+
+    A group gives only one, since its others would be no new evidence.
+    """
+    folds = assign_folds(sample.classes, sample.groups, FOLDS)
+    firsts, distances = np.unique(sample.groups, return_index=True)[1], np.zeros(len(points))
+    for fold in np.unique(folds)[: math.ceil(FOLDS * wanted / len(firsts))]:
+        kept, scored = (folds != fold) | (len(firsts) == 1), firsts[folds[firsts] == fold]
+        distances[scored] = Distance(fit(points[kept], sample.classes[kept]))(points[scored])
+    counts = np.bincount(sample.classes[firsts], minlength=sample.classes.max() + 1)[sample.classes]
+    is_rare = (counts > 1) & (counts <= RARE_SHARE * counts.max())
+    return distances[distances > 0], distances[(distances > 0) & is_rare]
+
+
+def _fit(rank: int, shrinkage: float, points: np.ndarray, classes: np.ndarray) -> Gaussian:
+    _, classes, counts = np.unique(classes, return_inverse=True, return_counts=True)
+    in_order = points[classes.argsort(kind="stable")]
+    means = np.add.reduceat(in_order, counts.cumsum() - counts) / counts[:, None]
+    axes = np.zeros((0, points.shape[1]))
+    if rank:
+        offsets = (points - means[classes]) / math.sqrt(len(points))
+        axes = _axes(offsets, rank, shrinkage)
+    return Gaussian(means.astype(np.float32), axes.astype(np.float32), np.ones(1))
+
+
+def _axes(offsets: np.ndarray, rank: int, shrinkage: float) -> np.ndarray:
+    variances, directions = _principal_axes(offsets, rank)
+    total, width = np.square(offsets).sum(), offsets.shape[1]
+    remaining = max(total - variances.sum(), 0) / max(width - len(variances), 1)
+    floor = remaining + shrinkage * total / width + TINY
+    return directions * np.sqrt(variances / (variances + floor))[:, None]
+
+
+def _principal_axes(offsets: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """The largest variances and their directions, by subspace iteration: an SVD is too slow."""
+    rank = min(rank, *offsets.shape)
+    basis = np.eye(rank)
+    if rank < offsets.shape[1]:
+        basis = np.random.default_rng(0).standard_normal((offsets.shape[1], rank))
+        for _ in range(2):
+            basis = np.linalg.qr(offsets.T @ (offsets @ basis)).Q
+    projected = offsets @ basis
+    variances, rotation = np.linalg.eigh(projected.T @ projected)
+    return variances.clip(0), (basis @ rotation).T
