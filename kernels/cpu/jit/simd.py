@@ -64,12 +64,15 @@ def across_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Val
 
 
 def transpose(rows: Sequence[Value]) -> Sequence[Value]:
-    """Transposes a square matrix, by interleaving its two halves log2(lanes) times."""
-    count, half = lanes(), lanes() // 2
-    for _ in range(count.bit_length() - 1):
-        rows = [
-            _shuffle(a, b, (first + i // 2 + i % 2 * count for i in range(count)))
-            for a, b in zip(rows[:half], rows[half:], strict=True)
-            for first in (0, half)
-        ]
+    """Transposes a square matrix, by exchanging ever larger blocks across the diagonal."""
+    rows, count, size = list(rows), lanes(), 1
+    while size < count:
+        upper = [count + i - size if i & size else i for i in range(count)]
+        for i in (i for i in range(count) if not i & size):
+            a, b = rows[i], rows[i + size]
+            rows[i], rows[i + size] = (
+                _shuffle(a, b, upper),
+                _shuffle(a, b, (j + size for j in upper)),
+            )
+        size *= 2
     return rows

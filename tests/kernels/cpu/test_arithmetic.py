@@ -1,5 +1,6 @@
 """Float32 kernels against float64 ones, where rounding and special values are hardest."""
 
+import math
 from typing import get_args
 
 import numpy as np
@@ -34,6 +35,17 @@ def test_the_vectorised_functions_are_as_close_as_the_c_librarys(name):
     np.testing.assert_allclose(
         activate(name, "fp32"), expected, 1e-6, 1.5e-7 if name == "gelu" else 1e-37
     )
+
+
+def test_gelus_slope_is_within_float32s_rounding():
+    x = Tensor("x", (1, 1, 1, 1, len(VALUES)))
+    backward, dy = ops.ActivationBackward(ops.Function("gelu")), x.like("dy")
+    program = [ops.PointwiseGradient(dy, backward, ops.Preactivation(x), dx=x.like("dx"))]
+    [slopes] = run_program(program, {x: VALUES, dy: np.ones(x.shape)}, backend_for()).values()
+    near = np.clip(VALUES.astype(float), -30, 30)
+    cdf = np.array([math.erfc(-value / 2**0.5) / 2 for value in near])
+    expected = cdf + near * np.exp(-(near**2) / 2) / math.sqrt(2 * math.pi)
+    np.testing.assert_allclose(slopes.ravel(), expected, 0, 3e-7)
 
 
 @pytest.mark.parametrize("name", get_args(ops.FunctionName))
