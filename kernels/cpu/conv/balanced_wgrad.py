@@ -1,7 +1,7 @@
 """The weights' gradient by Winograd's inner product.
 
-Balancing costs more than copying, so a task's block is larger than in `im2col`. Only its tiles of x
-stay in the cache: a panel of dy is packed just before its use, and the sums are added in memory.
+Balancing costs more than copying, so a task's block is larger than in `im2col_wgrad`. Only x's
+tiles stay in the cache: a panel of dy is packed just before its use, and sums are added in memory.
 """
 
 from cudacnn.kernels.cpu.conv import gemm, inner_product
@@ -85,9 +85,8 @@ def _weight_gradient(
                 # A tile prefetches at every eighth step, so eight of them cover the next panel.
                 share = source + (following + row // HEIGHT % LANES * channels)
                 tile = matmul.tile(row, Prefetch(share, where(row < LANES * HEIGHT, channels, 0)))
-                _store(
-                    tile, c + row * channels, channels, count - row, right - column, pixel > first
-                )
+                room = count - row, right - column
+                _store(tile, c + row * channels, channels, *room, adds=pixel > first)
 
 
 def _store(

@@ -4,23 +4,18 @@ Copying such short patches would take nearly as long as multiplying them. Each r
 meets consecutive elements of x, so a tile reads them there.
 """
 
-import itertools
-
-from cudacnn.kernels.cpu.conv import gemm, im2col
+from cudacnn.kernels.cpu.conv import gemm
 from cudacnn.kernels.cpu.conv.patches import Patches
 from cudacnn.kernels.cpu.conv.problem import Correlation
 from cudacnn.kernels.cpu.epilogue import Destination, Epilogue
 from cudacnn.kernels.cpu.jit.control import loop, when
 from cudacnn.kernels.cpu.jit.kernel import kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
-from cudacnn.kernels.cpu.jit.simd import splat
-from cudacnn.kernels.cpu.jit.values import Value, Variable, lanes, minimum
+from cudacnn.kernels.cpu.jit.values import Value, lanes, minimum
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step
 
 LONGEST_RUN = 24  # the elements that a row of the filter meets
 LEAST_WIDTH = 4 * gemm.ROWS  # a line's last tile overlaps the one before
-
-weight_gradient = im2col.weight_gradient
 
 
 def suits(problem: Correlation) -> bool:
@@ -67,7 +62,7 @@ def _correlate(
         for start in loop(0, length, height):
             left = minimum(start, length - height)
             for column in loop(0, columns, width):
-                tile = [[Variable(splat(0)) for _ in vectors] for _ in range(height)]
+                tile = gemm.Tile(height, width)
                 for tap in loop(0, taps, row_taps):
                     dz, dy = (patches.offsets[3 * tap + axis] for axis in range(2))
                     line = z * strides[0] + dz, y * strides[1] + dy
@@ -76,12 +71,8 @@ def _correlate(
                         b = packed + (column * taps + tap * width) * channels
                         for j in range(0, height * step, cache_line()):
                             a.prefetch(strides[1] * grid.width * channels + j)  # for the next line
-                        for k in loop(row_taps * channels):
-                            b_row = [b.load(k * width + j) for j in vectors]
-                            for i, accumulators in enumerate(tile):
-                                element = a[k + i * step].broadcast()
-                                for accumulator, vector in zip(accumulators, b_row, strict=True):
-                                    accumulator += element * vector
+                        rows = [a + i * step for i in range(height)]
+                        tile.add_product(rows, 1, b, row_taps * channels)
                 first = (number * length + left) * columns + column
                 places = [
                     Destination(first + i * columns + j, column + j, columns - column - j)
@@ -90,4 +81,4 @@ def _correlate(
                 ]
                 for place in places[:: cache_line() // lanes()]:
                     epilogue.prefetch(place.offset + 2 * height * columns)
-                epilogue.store_all([each.value for each in itertools.chain(*tile)], places)
+                epilogue.store_all(tile.values(), places)

@@ -72,6 +72,35 @@ class Prefetch(NamedTuple):
     stride: Int
 
 
+class Tile:
+    """Accumulators, which stay in registers."""
+
+    def __init__(self, height: int, width: int) -> None:
+        self.width = width
+        self.rows = [[Variable(splat(0)) for _ in range(width // lanes())] for _ in range(height)]
+
+    def add_product(
+        self, a: Sequence[Pointer], k_stride: Int, b: Pointer, k_size: Int, *prefetches: Prefetch
+    ) -> None:
+        """`a` has the start of each row, and `b` is a panel."""
+        for k in loop(k_size):
+            for prefetch in prefetches:
+                prefetch.start.prefetch(k * prefetch.stride)
+            b_row = [b.load(k * self.width + j) for j in range(0, self.width, lanes())]
+            for start, accumulators in zip(a, self.rows, strict=True):
+                element = start[k * k_stride].broadcast()
+                for accumulator, vector in zip(accumulators, b_row, strict=True):
+                    accumulator += element * vector
+
+    def add(self, c: Pointer) -> None:
+        for number, accumulator in enumerate(itertools.chain(*self.rows)):
+            accumulator += c.load(number * lanes())
+
+    def values(self) -> list[Value]:
+        """Its vectors, row by row."""
+        return [accumulator.value for accumulator in itertools.chain(*self.rows)]
+
+
 class Gemm(NamedTuple):
     """c = a @ b, or c += a @ b. c is `width` wide, with room for a whole number of tiles."""
 
@@ -107,27 +136,17 @@ class Gemm(NamedTuple):
 
     def tile(self, row: Value, *prefetches: Prefetch) -> list[Value]:
         """Its vectors, row by row."""
-        a, columns = self.a, range(0, self.width, lanes())
-        tile = [[Variable(splat(0)) for _ in columns] for _ in range(self.height)]
+        a, tile = self.a, Tile(self.height, self.width)
         if isinstance(a.row_stride, int):  # a scratch matrix, where one pointer serves all rows
             starts = [a.start + row * a.row_stride + i * a.row_stride for i in range(self.height)]
         else:  # past its last row, a repeats it
             starts = [
                 a.start + minimum(row + i, self.rows - 1) * a.row_stride for i in range(self.height)
             ]
-        for k in loop(self.k_size):
-            for prefetch in prefetches:
-                prefetch.start.prefetch(k * prefetch.stride)
-            b_row = [self.b.load(k * self.width + j) for j in columns]
-            for start, accumulators in zip(starts, tile, strict=True):
-                element = start[k * a.k_stride].broadcast()
-                for accumulator, vector in zip(accumulators, b_row, strict=True):
-                    accumulator += element * vector
-        c, accumulators = self.c + row * self.width, list(itertools.chain(*tile))
+        tile.add_product(starts, a.k_stride, self.b, self.k_size, *prefetches)
         with when(self.adds):
-            for number, accumulator in enumerate(accumulators):
-                accumulator += c.load(number * lanes())
-        return [accumulator.value for accumulator in accumulators]
+            tile.add(self.c + row * self.width)
+        return tile.values()
 
 
 class Panels(NamedTuple):

@@ -1,18 +1,17 @@
-"""Convolution as one matrix product, a cache-sized block of patches at a time."""
+"""The forward pass and dgrad as one matrix product, a cache-sized block of patches at a time."""
 
 from typing import NamedTuple
 
-from cudacnn.kernels.cpu import sums
-from cudacnn.kernels.cpu.conv import balanced_wgrad, gemm, inner_product
-from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, Prefetch
+from cudacnn.kernels.cpu.conv import gemm, inner_product
+from cudacnn.kernels.cpu.conv.gemm import ROWS, Matrix, Prefetch
 from cudacnn.kernels.cpu.conv.patches import Patches
 from cudacnn.kernels.cpu.conv.problem import Correlation, OutputView
 from cudacnn.kernels.cpu.conv.tiling import Tiling
 from cudacnn.kernels.cpu.epilogue import Destination, Epilogue
-from cudacnn.kernels.cpu.jit.control import loop, vectors, when
-from cudacnn.kernels.cpu.jit.kernel import INDEX, Launch, Scratch, kernel, pointer, previous_task
+from cudacnn.kernels.cpu.jit.control import loop, when
+from cudacnn.kernels.cpu.jit.kernel import INDEX, Scratch, kernel, previous_task
 from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
-from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, lanes, maximum, minimum
+from cudacnn.kernels.cpu.jit.values import Int, Value, lanes, maximum, minimum
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, unravel
 from cudacnn.kernels.tensor import ceil_div
 
@@ -21,8 +20,6 @@ TASK_PRODUCTS = 1 << 17  # the least work for a task
 BLOCK_BYTES, LARGEST_BLOCK_BYTES = 1 << 18, 1 << 22  # of a task's patches
 FEWEST_ROWS, MOST_ROWS = 8 * ROWS, 64 * ROWS  # fewer rows do not repay reading the weights
 K_BLOCK = 512  # rows of a panel that are used at a time
-WGRAD_BLOCK, WGRAD_PIXELS = 288, 128  # rows and columns of a task's gradient, and its steps in K
-PANEL_ROWS = WGRAD_PIXELS + 1  # so that the panels of dy do not share cache sets
 
 
 class Output(NamedTuple):
@@ -65,7 +62,7 @@ def _row_blocks(problem: Correlation, row_bytes: int, height: int) -> Chunks:
     most = max(min(BLOCK_BYTES // row_bytes, MOST_ROWS, ceil_div(rows, TASKS)), fewest)
     blocks = ceil_div(rows, most)
     if problem.is_pointwise and rows < 1000:  # a power of two, which threads share evenly
-        blocks = 1 << blocks.bit_length() - 1
+        blocks = 1 << (blocks.bit_length() - 1)
     return Chunks.evenly(rows, ceil_div(rows, blocks), height)
 
 
@@ -143,94 +140,3 @@ def _correlate(
             for row in loop(rows):
                 tile = [results.load(row * width + j) for j in range(0, width, lanes())]
                 output.epilogue.store_all(tile, destinations(panel, row, 1, lanes()))
-
-
-class Block(NamedTuple):
-    """Part of a matrix."""
-
-    start: Pointer
-    row_stride: Int
-    columns: Int
-
-    def prefetch_row(self, row: Value) -> None:
-        for column in loop(0, self.columns, cache_line()):
-            self.start.prefetch(row * self.row_stride + column)
-
-
-def weight_gradient(problem: Correlation, accumulate: bool, context: Context) -> list[Launch]:
-    """`problem` is the forward pass, with dy as its output and the gradient as its weights."""
-    target, (inputs, outputs) = context.target, problem.filters.shape
-    if balanced_wgrad.pays(problem, context):
-        return balanced_wgrad.weight_gradient(problem, accumulate, context)
-    width = gemm.panel_width(outputs, target)
-    rows = Chunks.evenly(problem.window.taps * inputs, WGRAD_BLOCK, ROWS)
-    columns = Chunks.evenly(outputs, WGRAD_BLOCK, width)
-    blocks = problem.groups * rows.tasks * columns.tasks
-    splits = Chunks.into(problem.rows, ceil_div(TASKS, blocks), least=4 * WGRAD_PIXELS)
-    total = sums.PartialSums(problem.weights, splits.tasks, accumulate)
-    stride = gemm.row_stride(rows.size + target.lanes, target)
-    block = Matrix(pointer(Scratch(WGRAD_PIXELS * stride)), stride, 1)
-    scratches = block, Scratch(PANEL_ROWS * columns.size), Scratch(rows.size * columns.size)
-    tensors = Patches.of(problem), problem.y, problem.y.channels, total.partials
-    launch = _weight_gradient(
-        blocks * splits.tasks, *tensors, rows, columns, splits, *scratches, width=width
-    )
-    return [launch, *total.launches()]
-
-
-@kernel
-def _weight_gradient(
-    task: Value,
-    patches: Patches,
-    dy: Pointer,
-    channels: Value,
-    partials: Pointer,
-    rows: Chunks,
-    columns: Chunks,
-    splits: Chunks,
-    block: Matrix,
-    panels: Pointer,
-    results: Pointer,
-    *,
-    width: int,
-) -> None:
-    """Split-K: a task sums one block of the gradient over one range of pixels."""
-    group, split, row_block, column_block = unravel(task, splits, rows, columns)
-    (top, bottom), (left, right) = rows.bounds(row_block), columns.bounds(column_block)
-    corner, (first, last) = group * columns.total + left, splits.bounds(split)
-    transposed = Matrix(block.start, 1, block.row_stride)
-    for pixel in loop(first, last, WGRAD_PIXELS):
-        steps = minimum(last - pixel, WGRAD_PIXELS)
-        patches.copy(group, (pixel, pixel + steps), (top, bottom), block)
-        for k in loop(steps):
-            for column in loop(0, right - left, width):
-                for j in range(0, width, lanes()):
-                    vector = dy.load((pixel + k) * channels + corner + column + j)
-                    panels.store(column * PANEL_ROWS + k * width + j, vector)
-        upcoming = (
-            Block(
-                patches.origin(group, pixel + steps) + top % patches.channels,
-                patches.pixel_stride * patches.strides[2],
-                minimum(patches.channels, bottom - top),
-            ),
-            Block(dy + ((pixel + steps) * channels + corner), channels, right - left),
-        )
-        tiles = (right - left + width - 1) // width * ((bottom - top + ROWS - 1) // ROWS)
-        done, fetched = Variable(0), Variable(0)
-        for column in loop(0, right - left, width):
-            b, c = panels + column * PANEL_ROWS, results + column * rows.size
-            matmul = Gemm(transposed, b, c, bottom - top, steps, width, pixel > first)
-            for row in matmul.tiles():
-                done += 1  # each tile prefetches its share of the next pixels
-                due = done.value * WGRAD_PIXELS // tiles
-                for k in loop(fetched.value, due):
-                    for each in upcoming:
-                        each.prefetch_row(k)
-                fetched.value = due
-                matmul.multiply_tile(row)
-    for row in loop(bottom - top):
-        target = partials + ((split * rows.total + top + row) * channels + corner)
-        for at in vectors(right - left):
-            result = results.load((at // width * rows.size + row) * width + at % width)
-            target.prefetch(4 * channels + at)
-            target.store(at, result, right - left - at)

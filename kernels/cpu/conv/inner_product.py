@@ -70,7 +70,7 @@ def _power(largest: Value, total: Value) -> tuple[Value, Value]:
 
 
 class Magnitudes:
-    """The largest and the sum, in each lane."""
+    """The largest absolute value so far in each lane, and their sum."""
 
     def __init__(self) -> None:
         self.largest, self.total = Variable(splat(0)), Variable(splat(0))
@@ -124,7 +124,7 @@ def balance_columns(source: Pointer, stride: Int, k_size: Value, to: Pointer, wi
 
 
 def balancing(packed: Tensor, k_size: int) -> Launch:
-    """Balances packed panels in place."""
+    """The launch that balances packed panels in place. Only their left vectors need it."""
     size = (k_size + SPARE) * WIDTH
     panels = Chunks.of_rows(packed.size // size, size)
     return _balance_panels(panels.tasks, packed, panels, k_size)
@@ -138,7 +138,7 @@ def _balance_panels(task: Value, packed: Pointer, panels: Chunks, k_size: Value)
 
 
 class Gemm(gemm.Gemm):
-    """Of balanced operands. The tiles of `a` are transposed if `k_stride` is HEIGHT.
+    """c = a @ b, of balanced operands. The tiles of `a` are transposed if `k_stride` is HEIGHT.
 
     A tile prefetches only at every LANES-th step along K.
     """

@@ -7,9 +7,11 @@ from types import ModuleType
 from msgspec.structs import replace
 
 from cudacnn.kernels.cpu.conv import (
+    balanced_wgrad,
     depthwise,
     direct,
     im2col,
+    im2col_wgrad,
     problem,
     strassen,
     unshared,
@@ -43,6 +45,13 @@ def algorithm(correlation: problem.Correlation, context: Context) -> ModuleType:
     if strassen.pays(correlation, context):
         return strassen
     return winograd if winograd.pays(correlation, context.target) else im2col
+
+
+def _wgrad_algorithm(correlation: problem.Correlation, context: Context) -> ModuleType:
+    forward = algorithm(correlation, context)
+    if forward in (unshared, depthwise, winograd):
+        return forward
+    return balanced_wgrad if balanced_wgrad.pays(correlation, context) else im2col_wgrad
 
 
 def _lower_all(operations: Iterable[Op], context: Context) -> list[Step]:
@@ -92,5 +101,6 @@ def _wgrad(op: ConvWeightGradient, context: Context) -> list[Step]:
     merged = MergedGroups(op.d_weights, op.groups, op.dy.channels // op.groups, context.target)
     correlation = problem.forward(op.x, merged.weights, op.dy, op.window, merged.groups)
     accumulate = op.accumulate and merged.weights is op.d_weights
-    steps += algorithm(correlation, context).weight_gradient(correlation, accumulate, context)
+    chosen = _wgrad_algorithm(correlation, context)
+    steps += chosen.weight_gradient(correlation, accumulate, context)
     return steps + _lower_all(merged.collect(op.accumulate), context)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cudacnn.kernels.cpu.conv import gemm, im2col, inner_product
+from cudacnn.kernels.cpu.conv import gemm, inner_product
 from cudacnn.kernels.cpu.conv.gemm import PACK_ROWS, Matrix, Prefetch
 from cudacnn.kernels.cpu.conv.problem import Correlation
 from cudacnn.kernels.cpu.conv.tiling import Tiling
@@ -45,8 +45,6 @@ WIDEST_VECTOR_BYTES = 32  # AVX-512 multiplies so quickly that the sums cost wha
 INPUT_COST, OUTPUT_COST, WEIGHT_COST, PACKED_WEIGHT_COST = 9, 15, 24, 5
 BALANCED_COST = 1.3  # times as much where the products are quicker, and the sums must be balanced
 
-weight_gradient = im2col.weight_gradient
-
 
 class Pairs(NamedTuple):
     """Of neighbouring pixels. The last of an odd number is paired with itself."""
@@ -69,7 +67,7 @@ def pays(problem: Correlation, context: Context) -> bool:
     weight_cost = PACKED_WEIGHT_COST if problem.packs_once(context) else WEIGHT_COST
     tiling = Tiling.of(pairs, pairs, inputs // 2, outputs // 2, target)
     if not tiling.balanced and inner_product.pays(rows, inputs, outputs, target):
-        return False
+        return False  # the inner product alone gains more
     products = PRODUCTS * pairs * inputs // 2 * ceil_div(outputs // 2, tiling.width) * tiling.width
     sums = rows * (INPUT_COST * inputs + OUTPUT_COST * outputs) + weight_cost * inputs * outputs
     return products + sums * (BALANCED_COST if tiling.balanced else 1) < rows * inputs * outputs
@@ -177,7 +175,7 @@ def _correlate(
                     inner_product.balance_rows(sums + (number * blocks.size + top) * stride, k_size)
 
     def destinations(row: Value, quadrant: Int, step: int) -> list[Destination]:
-        """Of every `step`th column of the panel."""
+        """The destination of every `step`th column of the panel, in one quadrant's row."""
         start, left = pixels[2 * row + quadrant // 2] * 2 * columns, quadrant % 2 * columns
         own = [panel * width + j for j in range(0, width, step)]
         return [Destination(start + left + j, left + j, columns - j) for j in own]
@@ -194,8 +192,8 @@ def _correlate(
             next_a = [] if balanced else [matmul.next_a(row)]  # balanced tiles are read in order
             matmul.multiply_tile(row, matmul.next_b(row), *next_a, next_x)
         for row in loop(product, rows, PRODUCTS):
-            for quadrant in range(4):
-                for place in destinations(row, quadrant, cache_line()):
+            for i in range(4):
+                for place in destinations(row, i, cache_line()):
                     epilogue.prefetch(place.offset)
     for row in loop(rows):  # the four quadrants replace the first four products
         for j in range(0, width, lanes()):

@@ -20,7 +20,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, planned: int, k_size: int, columns: int, target: CpuTarget) -> "Tiling":
-        """The algorithm changes the rounding, so it suits the `planned` rows, not the actual."""
+        """The choice of algorithm changes the rounding, so it depends only on `planned` rows."""
         if inner_product.pays(planned, k_size, columns, target):
             return cls(inner_product.HEIGHT, inner_product.WIDTH, balanced=True)
         return cls(*gemm.tile_shape(rows, columns, target))

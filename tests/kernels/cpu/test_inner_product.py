@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import pytest
 
-from cudacnn.kernels.cpu.conv import balanced_wgrad, im2col, strassen
+from cudacnn.kernels.cpu.conv import balanced_wgrad, im2col, im2col_wgrad, strassen
 from cudacnn.kernels.cpu.jit import target
 from cudacnn.kernels.cpu.lowering import Context, lower
 from tests.kernels.convolutions import Layer, random_inputs
@@ -24,7 +24,7 @@ CASES = {  # with the modules of their forward pass and their wgrad
     "large 1x1": (LARGE, strassen, balanced_wgrad),
     "two blocks of columns": (Layer(1, 8, 72, 790, 1), im2col, balanced_wgrad),
     "stride 2": (Layer(2, 19, 104, 136, 3, stride=2, padding=1), im2col, balanced_wgrad),
-    "groups": (Layer(1, 8, 144, 200, 1, groups=2), im2col, im2col),
+    "groups": (Layer(1, 8, 144, 200, 1, groups=2), im2col, im2col_wgrad),
 }
 
 
