@@ -51,6 +51,14 @@ def tile_shape(rows: int, columns: int, target: CpuTarget) -> tuple[int, int]:
     return (1, 4 * target.lanes) if rows == 1 else min(shapes, key=cost)
 
 
+def row_blocks(rows: int, about: int, height: int) -> Chunks:
+    """Blocks of whole tiles. Few rows make a power of two of them, which threads share evenly."""
+    count = ceil_div(rows, about)
+    if rows < 1000:
+        count = 1 << (count.bit_length() - 1)
+    return Chunks.evenly(rows, ceil_div(rows, count), height)
+
+
 def row_stride(count: int, target: CpuTarget) -> int:
     """An odd number of cache lines, so that the rows of a matrix do not share cache sets."""
     line = CACHE_LINE // target.real.itemsize

@@ -60,10 +60,7 @@ def _row_blocks(problem: Correlation, row_bytes: int, height: int) -> Chunks:
     if problem.is_pointwise and rows < 2 * fewest:  # so each weight is read once
         fewest = rows
     most = max(min(BLOCK_BYTES // row_bytes, MOST_ROWS, ceil_div(rows, TASKS)), fewest)
-    blocks = ceil_div(rows, most)
-    if problem.is_pointwise and rows < 1000:  # a power of two, which threads share evenly
-        blocks = 1 << (blocks.bit_length() - 1)
-    return Chunks.evenly(rows, ceil_div(rows, blocks), height)
+    return (gemm.row_blocks if problem.is_pointwise else Chunks.evenly)(rows, most, height)
 
 
 @kernel

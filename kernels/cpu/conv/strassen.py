@@ -79,7 +79,7 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     rows, planned = problem.x.shape[0] * per_image, problem.images_to_plan_for(context) * per_image
     k_size, columns = (count // 2 for count in problem.filters.shape)
     height, width, _ = tiling = Tiling.of(rows, planned, k_size, columns, target)
-    blocks, panels = Chunks.evenly(rows, BLOCK_PAIRS, height), Chunks(columns, width)
+    blocks, panels = gemm.row_blocks(rows, BLOCK_PAIRS, height), Chunks(columns, width)
 
     packed = workspace(panels.tasks * PRODUCTS * (k_size + tiling.spare) * width)
     tensors = problem.weights, _terms(k_size, columns, problem.transposed), packed
