@@ -24,7 +24,9 @@ MOST_FITTED_VALUES = 1 << 20
 # A weighted class wins against one that is at most this many times as likely. With its whole
 # weight, most answers of a rare class would be wrong.
 MOST_CLASS_WEIGHT = 3
-SHIFT_LEARNED = 0.4  # by steps: a network memorises a rare class's few images, whatever they weigh
+# The share of the `prior_shift` that steps give the logits. The probe's have all of it,
+# but a network memorises a rare class's few images, whatever they weigh.
+SHIFT_LEARNED = 0.4
 
 
 def calibrate(

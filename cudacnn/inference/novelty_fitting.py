@@ -17,6 +17,7 @@ RANK, FOLDS = 32, 10
 ROUNDING = 1.001  # keeps an image that set a limit inside it, in float32
 STANDARD_ERRORS = 1.5  # are added to a limit, so that few samples set it too low by luck
 TOWARDS_CHANCE = 0.7  # far strangers lie past this share of the way from the median to chance
+BULK = 0.85  # of genuine images must lie short of that
 LEEWAY = 1.5  # a limit never flags over this many times its share of the images that set it
 RARE_SHARE = 1 / 3  # of the commonest class's images
 LEAST_RARE = 3  # images, to set a limit
@@ -93,9 +94,9 @@ def _short_of_strangers(distances: np.ndarray, shuffled: np.ndarray, share: floa
     odd training image, would otherwise put the limit past them all. If many genuine images are that
     far too, there is nothing to gain.
     """
-    median, most, lowest = np.quantile(distances, [0.5, 0.85, 1 - LEEWAY * share])
+    median, bulk, lowest = np.quantile(distances, [0.5, BULK, 1 - LEEWAY * share])
     strangers = median + TOWARDS_CHANCE * (np.median(shuffled) - median)
-    return float(max(strangers, lowest)) if strangers > most else math.inf
+    return float(max(strangers, lowest)) if strangers > bulk else math.inf
 
 
 def _exceeded_by(distances: np.ndarray, share: float) -> float:
@@ -111,11 +112,12 @@ def _tolerance_limit(distances: np.ndarray, share: float) -> float:
         normal = NormalDist().inv_cdf(tail)
         return normal * (1 + (normal**2 + 1) / (4 * len(distances)))
 
-    median, rarest = _exceeded_by(distances, 0.5), 1 / max(len(distances) + 1, 3)
+    far, rarest = _exceeded_by(distances, share), 1 / max(len(distances) + 1, 3)
     stretch = deviations(share) / deviations(max(share, rarest))
-    spread = np.log(distances.clip(median / 4)).std()  # blank images may be at a distance of 0
-    margin = STANDARD_ERRORS * spread / math.sqrt(len(distances))
-    return median * (_exceeded_by(distances, share) / median) ** stretch * math.exp(margin)
+    # Identical images are at a distance of 0, whose logarithm would swamp the others'.
+    median = max(_exceeded_by(distances, 0.5), far / 100)
+    margin = STANDARD_ERRORS * np.log(distances.clip(median / 4)).std() / math.sqrt(len(distances))
+    return median * (far / median) ** stretch * math.exp(margin)
 
 
 def _cross_fitted(
@@ -126,14 +128,17 @@ def _cross_fitted(
 ) -> tuple[np.ndarray, np.ndarray]:
     """About that many points' distances under Gaussians fitted without them, and the rare classes'.
 
-    A group gives only one, since its others would be no new evidence.
+    A group stays in one fold. Unless there are few, it gives one distance, since its others would
+    be little new evidence.
     """
-    folds = assign_folds(sample.classes, sample.groups, FOLDS)
-    firsts, distances = np.unique(sample.groups, return_index=True)[1], np.zeros(len(points))
-    for fold in np.unique(folds)[: math.ceil(FOLDS * wanted / len(firsts))]:
-        kept, scored = (folds != fold) | (len(firsts) == 1), firsts[folds[firsts] == fold]
-        distances[scored] = Distance(fit(points[kept], sample.classes[kept]))(points[scored])
-    counts = np.bincount(sample.classes[firsts], minlength=sample.classes.max() + 1)[sample.classes]
+    everyone = np.arange(len(points))
+    firsts = np.unique(sample.groups, return_index=True)[1]
+    folds = assign_folds(sample.classes, sample.groups if len(firsts) > 1 else everyone, FOLDS)
+    scored, distances = firsts if len(firsts) >= FOLDS else everyone, np.zeros(len(points))
+    for fold in np.unique(folds)[: math.ceil(FOLDS * wanted / len(scored))]:
+        kept, left_out = (folds != fold) | (len(points) == 1), scored[folds[scored] == fold]
+        distances[left_out] = Distance(fit(points[kept], sample.classes[kept]))(points[left_out])
+    counts = np.bincount(sample.classes)[sample.classes]
     is_rare = (counts > 1) & (counts <= RARE_SHARE * counts.max())
     return distances[distances > 0], distances[(distances > 0) & is_rare]
 

@@ -162,8 +162,9 @@ def _with_targets(
     for name, (metric, target) in wanted.items():
         at = classes.index(name)
         images = (scores.support if metric == "recall" else scores.predicted)[at]
-        figures = np.nan_to_num([thresholds[at], scores.recall[at], scores.precision[at]]).tolist()
-        chosen[name] = Threshold(metric, target, *figures, int(images))
+        recall, precision = np.nan_to_num([scores.recall[at], scores.precision[at]]).tolist()
+        threshold = float(thresholds[at])
+        chosen[name] = Threshold(metric, target, threshold, recall, precision, int(images))
     return replace(decision, chosen=chosen)
 
 

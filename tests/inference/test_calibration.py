@@ -154,7 +154,7 @@ def flagged_after_fitting(rng, images, odd_images=0):
     return [(measure(frozen_features(rng, each, 300)) > 1).mean() for each in (centres, others)]
 
 
-@pytest.mark.parametrize("images", [5, 20])
+@pytest.mark.parametrize("images", [pytest.param(5, marks=pytest.mark.slow), 20])
 def test_frozen_features_of_few_images_rarely_flag_too_many(images):
     rng = np.random.default_rng(0)
     genuine = np.array([flagged_after_fitting(rng, images)[0] for _ in range(40)])
@@ -174,6 +174,16 @@ def test_a_rare_class_is_not_unknown_for_being_more_varied():
     measure = novelty.Novelty(fit_gaussians(sample, None, True, frozen=True))
     assert (measure(draw(np.ones(300, bool))) > 1).mean() < 0.08
     assert (measure(frozen_features(rng, rng.standard_normal((99, 100)), 99)) > 1).mean() > 0.95
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_images_in_very_few_groups_still_set_a_limit(groups):
+    rng, at = np.random.default_rng(0), np.arange(100)
+    centres = rng.standard_normal((5, 100))
+    for _ in range(4):
+        sample = Sample(frozen_features(rng, centres, 100), at % 5, at % groups)
+        measure = novelty.Novelty(fit_gaussians(sample, None, True, frozen=True))
+        assert (measure(frozen_features(rng, centres, 300)) > 1).mean() < 0.08
 
 
 def test_an_odd_training_image_does_not_let_strangers_pass():

@@ -7,6 +7,7 @@ from safetensors.numpy import save_file
 import cudacnn
 from cudacnn.inference.thresholds import with_weighted_winner
 
+SLOW = pytest.mark.slow
 POOL = {"type": "Pooling", "global": True, "mode": "average"}
 NETWORK = [{"name": "conv", "type": "Conv", "channels": 3, "kernel": 1}, POOL, {"type": "SoftMax"}]
 STEPS = {"epochs": 6, "batch_size": 100, "optimizer": "adamw", "lr": 0.1, "metric": "last"}
@@ -57,17 +58,17 @@ def assert_found_and_honest(answers):
     assert rare.mean() == pytest.approx(0.05, abs=0.015)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["probe", "steps", pytest.param("sampling", marks=SLOW)])
 def test_its_answers_are_as_often_right_as_they_claim(trained, name):
     assert_found_and_honest(trained(name).predict(NEW))
 
 
-@pytest.mark.slow
+@SLOW
 def test_folds_that_vote_keep_its_weight(trained):
     assert_found_and_honest(trained("probe", folds=3, validation=0).predict(NEW))
 
 
-@pytest.mark.parametrize("name", ["probe", "steps"])
+@pytest.mark.parametrize("name", ["probe", pytest.param("steps", marks=SLOW)])
 def test_a_rare_label_among_several_has_its_own_frequency(trained, name):
     answers = trained(name, multilabel=True).predict(NEW)
     assert np.mean([a.probabilities["rare"] for a in answers]) == pytest.approx(0.05, abs=0.015)
