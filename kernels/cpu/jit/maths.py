@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from cudacnn.kernels.cpu.jit.simd import lane, with_lane
 from cudacnn.kernels.cpu.jit.values import (
+    Operand,
     Value,
     call,
     clamp,
@@ -28,11 +29,6 @@ EXP_SERIES = 1, 0.499994025, 0.16666831, 0.0418725946, 0.00833808107
 TAIL_SERIES = (
     0.108761363, 0.0488251336, 9.41586494e-3, 1.00889266e-3,
     1.63710734e-4, 9.02255197e-5, -1.50761407e-5, 2.94665142e-6,
-)  # fmt: skip
-# GELU's slope at -x is exp(-x^2 / 2) * (1/2 + p(x)) to within 8e-8, for this minimax polynomial.
-SLOPE_SERIES = (
-    -0.797880634, 0.249931022, -0.132562595, 0.0612443769, -0.0244101258,
-    0.00800266391, -0.00200030541, 0.000345986108, -3.604029e-05, 1.67824303e-06,
 )  # fmt: skip
 TAIL_END = 12  # the tail is negligible there, and q(x)^8 has not overflowed
 
@@ -121,26 +117,25 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 
 
-def _tail(distance: Value) -> Value:
-    """The chance that a normal variable exceeds it."""
-    return 0.5 * from_c_library("erfc", distance * math.sqrt(0.5))
+def normal_density(x: Value) -> Value:
+    return exp(x * x * -0.5) * (2 * math.pi) ** -0.5
+
+
+def _times_tail(factor: Operand, distance: Value) -> Value:
+    """`factor` times the chance that a normal variable exceeds a distance of up to TAIL_END."""
+    if distance.element == "double":
+        return factor * 0.5 * from_c_library("erfc", distance * math.sqrt(0.5))
+    q = _polynomial(distance, TAIL_SERIES) + 2 ** (1 / 8)
+    for _ in range(3):
+        q *= q
+    return factor / q
+
+
+def normal_cdf(x: Value) -> Value:
+    tail = _times_tail(1, minimum(absolute(x), TAIL_END))
+    return where(x < 0, tail, 1 - tail)
 
 
 def gelu(x: Value) -> Value:
     distance = minimum(absolute(x), TAIL_END)
-    if x.element == "double":
-        return maximum(x, 0) - distance * _tail(distance)
-    q = _polynomial(distance, TAIL_SERIES) + 2 ** (1 / 8)
-    for _ in range(3):
-        q *= q
-    return maximum(x, 0) - distance / q
-
-
-def gelu_slope(x: Value) -> Value:
-    distance = minimum(absolute(x), TAIL_END)
-    gaussian = exp(distance * distance * -0.5)
-    if x.element == "double":
-        on_left = _tail(distance) - distance * gaussian * (2 * math.pi) ** -0.5
-    else:
-        on_left = gaussian * (_polynomial(distance, SLOPE_SERIES) + 0.5)
-    return where(x < 0, on_left, 1 - on_left)
+    return maximum(x, 0) - _times_tail(distance, distance)

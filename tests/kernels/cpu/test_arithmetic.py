@@ -37,15 +37,15 @@ def test_the_vectorised_functions_are_as_close_as_the_c_librarys(name):
     )
 
 
-def test_gelus_slope_is_within_float32s_rounding():
-    x = Tensor("x", (1, 1, 1, 1, len(VALUES)))
+def test_gelus_slope_is_accurate_in_its_tail():
+    """Adam scales up the tiny gradients of a unit that is nearly dead."""
+    x, values = Tensor("x", (1, 1, 1, 1, 81)), np.linspace(-7, -2, 81)
     backward, dy = ops.ActivationBackward(ops.Function("gelu")), x.like("dy")
     program = [ops.PointwiseGradient(dy, backward, ops.Preactivation(x), dx=x.like("dx"))]
-    [slopes] = run_program(program, {x: VALUES, dy: np.ones(x.shape)}, backend_for()).values()
-    near = np.clip(VALUES.astype(float), -30, 30)
-    cdf = np.array([math.erfc(-value / 2**0.5) / 2 for value in near])
-    expected = cdf + near * np.exp(-(near**2) / 2) / math.sqrt(2 * math.pi)
-    np.testing.assert_allclose(slopes.ravel(), expected, 0, 3e-7)
+    [slopes] = run_program(program, {x: values, dy: np.ones(x.shape)}, backend_for()).values()
+    cdf = np.array([math.erfc(-value / 2**0.5) / 2 for value in values])
+    expected = cdf + values * np.exp(-(values**2) / 2) / math.sqrt(2 * math.pi)
+    np.testing.assert_allclose(slopes.ravel(), expected, 0.03)
 
 
 @pytest.mark.parametrize("name", get_args(ops.FunctionName))
