@@ -1,7 +1,6 @@
 """An exported file as a model for `test` and `predict`, run by ONNX Runtime."""
 
 import functools
-import json
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,7 +8,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cudacnn.config import VoteOptions
-from cudacnn.data import Preprocessing
 from cudacnn.data.options import DataOptions
 from cudacnn.data.provenance import Provenance
 from cudacnn.data.splits.run_images import RunImages
@@ -19,7 +17,7 @@ from cudacnn.inference.voting import VoteTotals
 from cudacnn.kernels.host import thread_count
 from cudacnn.runs.calibration import Calibration
 from cudacnn.runs.checkpoint import Checkpoint
-from cudacnn.runs.weights import source_checkpoint
+from cudacnn.runs.weights import export_record, source_checkpoint
 from cudacnn.system.console import progress_bar, say
 
 if TYPE_CHECKING:
@@ -47,13 +45,13 @@ class ExportedModel:
 
     def __init__(self, path: Path, session: "InferenceSession") -> None:
         self.path, self._session = path, session
-        self._metadata = metadata = session.get_modelmeta().custom_metadata_map
+        metadata = session.get_modelmeta().custom_metadata_map
         if "preprocessing" not in metadata:
             problem = f"{path} does not say how to prepare its images"
             raise InputError(f"{problem}: only files that cudacnn 0.3 or later exported do")
-        self.classes = tuple(json.loads(metadata["classes"]))
-        self.preprocessing = Preprocessing.from_json(metadata["preprocessing"])
-        self.thresholds = np.array(json.loads(metadata["thresholds"]), float)
+        self._record = record = export_record(path, metadata)
+        self.classes, self.preprocessing = record.classes, record.preprocessing
+        self.thresholds = np.full(len(self.classes), record.thresholds, float)  # NaN for None
         self.class_weights = np.ones(len(self.classes))
         self._outputs = [output.name for output in session.get_outputs()]
         self.multilabel = "labels" in self._outputs
@@ -76,7 +74,7 @@ class ExportedModel:
 
     @functools.cached_property
     def _checkpoint(self) -> Checkpoint | None:
-        return source_checkpoint(self.path, self._metadata)
+        return source_checkpoint(self.path, self._record)
 
     @property
     def calibration(self) -> Calibration:

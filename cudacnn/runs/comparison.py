@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from cudacnn.config import saved_config
 from cudacnn.errors import InputError
 from cudacnn.runs import folders
-from cudacnn.runs.checkpoint import read_record
+from cudacnn.runs.checkpoint import Record, read_record
 from cudacnn.runs.history import best_row
 
 SWEEP_DEPTH = 2  # a sweep's runs are in a folder of their own
@@ -54,11 +54,13 @@ def _summary(run: Path) -> RunSummary:
     newest = [folders.checkpoint_in(each, (folders.LAST, folders.BEST)) for each in members]
     try:
         records = [read_record(path) for path in newest if path]
-        if not records:
-            return summary
-        config = saved_config(records[0].config, records[0].name, records[0].source)
-    except InputError:
+        return _with_scores(summary, records) if records else summary
+    except (InputError, KeyError):  # no checksum was verified, so a row may lack a column
         return replace(summary, state="damaged")
+
+
+def _with_scores(summary: RunSummary, records: list[Record]) -> RunSummary:
+    config = saved_config(records[0].config, records[0].name, records[0].source)
     histories = [record.progress.history for record in records]
     chosen = [row for history in histories if (row := best_row(history, config.train.metric))]
 

@@ -8,10 +8,34 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+from msgspec import Struct, convert
 
+from cudacnn.data import Preprocessing
 from cudacnn.errors import InputError
 from cudacnn.runs.calibration import Calibration
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
+
+
+class ExportRecord(Struct, frozen=True):
+    """The metadata that cudacnn reads back from an export, be it weights or an ONNX file."""
+
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    thresholds: tuple[float | None, ...] | None = None  # only an ONNX file has them
+    checkpoint: str = ""  # its path from the export's folder
+    fingerprint: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        if self.thresholds is not None and len(self.thresholds) != len(self.classes):
+            raise ValueError("`classes` and `thresholds` differ in length")
+
+
+def export_record(file: Path, metadata: Mapping[str, str]) -> ExportRecord:
+    try:
+        keys = metadata.keys() & ExportRecord.__struct_fields__
+        return convert({key: json.loads(metadata[key]) for key in keys}, ExportRecord)
+    except ValueError as error:
+        raise InputError(f"{file} is damaged: its metadata cannot be read ({error})") from None
 
 
 def encode_weights(checkpoint: Checkpoint, names: Iterable[str], file: Path) -> bytes:
@@ -53,10 +77,10 @@ def holds_exported_weights(file: Path) -> bool:
         return False
 
 
-def source_checkpoint(file: Path, metadata: Mapping[str, str]) -> Checkpoint | None:
+def source_checkpoint(file: Path, record: ExportRecord) -> Checkpoint | None:
     """The checkpoint that the weights came from, which knows the images that they have seen."""
     with contextlib.suppress(InputError):
-        checkpoint = read_checkpoint(file.parent / json.loads(metadata["checkpoint"]))
-        if checkpoint.record.fingerprint == json.loads(metadata["fingerprint"]):
+        checkpoint = read_checkpoint(file.parent / record.checkpoint)
+        if checkpoint.record.fingerprint == record.fingerprint:
             return checkpoint
     return None

@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import save_file
 
 import cudacnn
 from cudacnn.export.runtime import open_session
+from cudacnn.runs.tensor_files import read_tensors
 from tests import tiny
 
 WIDE = [
@@ -95,6 +97,22 @@ def test_files_that_are_not_our_exports_are_refused(cli, run):
     Path("junk.onnx").write_bytes(b"junk")
     assert "as an ONNX file" in cli("predict", "junk.onnx", "new", status=2).stderr
     assert "does not exist" in cli("predict", "absent.onnx", "new", status=2).stderr
+
+
+def test_an_export_whose_metadata_was_edited_is_refused(cli, run):
+    cli("export", run, "m.onnx")
+    cli("export", run, "m.safetensors")
+    model, (metadata, arrays) = onnx.load("m.onnx"), read_tensors(Path("m.safetensors"))
+    properties = {each.key: each.value for each in model.metadata_props}
+    edits = [{"classes": "cat, dog"}, {"preprocessing": "{}"}, {"checkpoint": "null"}]
+    for edit in [*edits, {"classes": '["too few"]'}]:
+        onnx.helper.set_model_props(model, properties | edit)
+        onnx.save(model, "edited.onnx")
+        assert "edited.onnx is damaged" in cli("predict", "edited.onnx", "new", status=2).stderr
+    for edit in edits:
+        save_file(arrays, "edited.safetensors", metadata | edit)
+        started = cli("train", "tiny.yaml", "train.weights=edited.safetensors", status=2)
+        assert "edited.safetensors is damaged" in " ".join(started.stderr.split())
 
 
 @pytest.mark.parametrize("weights, share", [("int8", 0.28), ("fp16", 0.52)])

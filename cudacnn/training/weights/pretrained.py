@@ -1,6 +1,5 @@
 """Starting weights from a cudacnn run, a safetensors file or the Hugging Face hub."""
 
-import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from msgspec import Struct
 
 from cudacnn.config import Config, load_config, recipe_names
 from cudacnn.config.hub import HubModel, ModelSettings, downloaded_model
-from cudacnn.data import Preprocessing
 from cudacnn.data.provenance import Provenance
 from cudacnn.errors import InputError
 from cudacnn.layers import Network
@@ -18,7 +16,7 @@ from cudacnn.layers.dense import SoftMax
 from cudacnn.runs.checkpoint import verified
 from cudacnn.runs.folders import describe_model, find_model
 from cudacnn.runs.tensor_files import read_tensors
-from cudacnn.runs.weights import is_exported, source_checkpoint
+from cudacnn.runs.weights import export_record, is_exported, source_checkpoint
 from cudacnn.system.console import say
 from cudacnn.training.weights.architecture import first_difference, unfilled_trunk
 
@@ -110,9 +108,9 @@ def load_pretrained(config: Config, name: str) -> Pretrained:
 
 
 def _from_export(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Pretrained:
-    known = Preprocessing.from_json(metadata["preprocessing"])
-    classes = tuple(json.loads(metadata["classes"]))
-    if run := source_checkpoint(path, metadata):
+    record = export_record(path, metadata)
+    known, classes = record.preprocessing, record.classes
+    if run := source_checkpoint(path, record):
         origin = run.provenance, run.config.layers
         return Pretrained(str(path), arrays, known.mean, known.std, classes, *origin)
     say(f"the run that made {path} is not here, so images that it has seen cannot be recognised")
