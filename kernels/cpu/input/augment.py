@@ -236,7 +236,8 @@ def _augment(
                         draw = random.uniform(
                             (targets + image).field("key")[0], NOISE_SALT, elements
                         )
-                        value += amplitude * (2 * draw.to(real()) - 1)
+                        signed = 2 * draw.to(real()) - 1
+                        value = maths.multiply_add(amplitude.broadcast(), signed, value)
                     value = where(lanes_below(grid.width - x), value, 0)
                     target = padded + (output.padding + x * channels + channel + offset)
                     for number in range(lanes()):

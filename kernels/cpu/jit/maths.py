@@ -41,6 +41,11 @@ def absolute(x: Value) -> Value:
     return _intrinsic("fabs", x)
 
 
+def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    """a * b + c. Where c is a product too, the operators would leave LLVM to fuse either one."""
+    return call(f"llvm.fmuladd.{mangled(c)}", c, a, b, c)
+
+
 def floor(x: Value) -> Value:
     return _intrinsic("floor", x)
 
