@@ -155,7 +155,8 @@ def _batches(full: int) -> list[int]:
 
 
 def _smaller_targets(target: GpuTarget, share: float) -> list[GpuTarget]:
-    """The GPU itself, and GPUs with a power of two of SMs, near that share of its own."""
+    """The GPU itself, and GPUs with about that share of its SMs, at first as a power of two."""
+    exact = math.ceil(share * target.multiprocessors)
     near = 2 ** round(math.log2(max(share * target.multiprocessors, 1)))
-    counts = [count for count in (2 * near, near) if count < target.multiprocessors]
+    counts = [n for n in dict.fromkeys((2 * near, near, exact)) if n < target.multiprocessors]
     return [target, *(replace(target, multiprocessors=count) for count in counts)]
