@@ -8,11 +8,12 @@
 #include "norm/batch_gradient.cuh"
 #include "squeeze_excite/source.cuh"
 
+// `step` is not __restrict__, or the compiler would load it before the wait.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 squeeze_excite_gradient(SOURCE_PARAMETERS, const DY_TYPE* __restrict__ dy,
                         const GATE_TYPE* __restrict__ gates,
                         const D_SQUEEZED_TYPE* __restrict__ d_squeezed, DX_TYPE* __restrict__ dx,
-                        float weight, const Step* step,  // __restrict__ would let it load early
+                        float weight, const Step* step,
                         const float* __restrict__ mean, const float* __restrict__ inverse_std,
                         const float* __restrict__ d_shift, const float* __restrict__ d_scale) {
   wait_for_predecessors();
