@@ -25,7 +25,7 @@ class Constants(Struct, frozen=True):
 
     # The share of each peak rate that a kernel reaches while nothing else holds it back.
     memory: float = 0.9
-    streaming_memory: float = 0.9  # the same for element-wise passes and TMA, which never pause
+    streaming_memory: float = 0.9  # in place of `memory`, for element-wise and wgmma kernels
     l2: float = 1.0
     wgmma: float = 0.8
     mma_sync: float = 0.8
@@ -37,7 +37,8 @@ class Constants(Struct, frozen=True):
     mma_sync_epilogue_cycles: float = 0.2
     gather_cycles: float = 1.0
     softmax_cycles: float = 0.2  # for one of attention's scores
-    epilogue_loads: float = 1.0  # dgrad's wait for them, over their time at memory's peak
+    # How long dgrad's epilogue waits for its loads, divided by their time at memory's peak rate.
+    epilogue_loads: float = 1.0
     reduction_level_us: float = 2.0
     # Sustained steps meet the power limit. This much of the tensor cores' time is then added.
     throttling: float = 0.1

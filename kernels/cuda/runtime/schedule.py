@@ -17,7 +17,8 @@ from cudacnn.kernels.ops import Program, Update
 from cudacnn.kernels.tensor import Tensor
 
 COMPUTE_STREAMS = 4
-# Every rank must run its collectives in the same order. Updates go here too, to hold up nothing.
+# Every rank must run its collectives in the same order.
+# Updates share this stream, so that no other work queues behind them.
 COLLECTIVE_STREAM = COMPUTE_STREAMS
 STREAMS = COMPUTE_STREAMS + 1
 # A task's memory is reused only this many tasks later, unless one of those depends on it anyway.
