@@ -36,7 +36,10 @@ def _open(path: Path, device: str) -> Predictor:
 
     if device not in ("auto", "cpu"):
         raise InputError(f"{path} is run by ONNX Runtime on the CPU, not on `{device}`")
-    return ExportedModel.open(path)
+    model = ExportedModel.open(path)
+    for note in model.notes:
+        say(note)
+    return model
 
 
 class Classifier:

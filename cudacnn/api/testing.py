@@ -16,7 +16,7 @@ from cudacnn.errors import InputError
 from cudacnn.inference import novelty
 from cudacnn.inference.ensemble import EnsembleEvaluation
 from cudacnn.inference.metrics import Scores, is_at_chance, label_names
-from cudacnn.inference.model import Model, from_checkpoints
+from cudacnn.inference.model import from_checkpoints
 from cudacnn.inference.predictor import Predictor, most_views, votes_of
 from cudacnn.inference.thresholds import Decision, Targets, decision_for
 from cudacnn.inference.voting import is_uncertain
@@ -130,10 +130,8 @@ def score(
 
 def _validation_warnings(models: Sequence[Predictor], decide: Decision) -> list[str]:
     choices = {
-        "the best checkpoint": any(
-            isinstance(model, Model) and model.config.train.metric != "last" for model in models
-        ),
-        "the thresholds": decide.chosen or decide.multilabel,
+        "the best checkpoint": any(model.is_best_of_run for model in models),
+        "the thresholds": decide.has_thresholds,
     }
     chosen = " and ".join(what for what, is_chosen in choices.items() if is_chosen)
     return [f"The validation split chose {chosen}, which flatters the score"] if chosen else []

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,12 +13,12 @@ from cudacnn.data.options import DataOptions
 from cudacnn.data.provenance import Provenance
 from cudacnn.data.splits.run_images import RunImages
 from cudacnn.errors import Failure, InputError
-from cudacnn.inference.predictor import Answers
+from cudacnn.inference.predictor import Answers, require_finite
 from cudacnn.inference.voting import VoteTotals
 from cudacnn.kernels.host import thread_count
-from cudacnn.runs.calibration import Calibration
+from cudacnn.runs.calibration import Calibration, HeldOutPredictions
 from cudacnn.runs.checkpoint import Checkpoint
-from cudacnn.runs.weights import export_record, source_checkpoint
+from cudacnn.runs.weights import export_record, held_out_digest, source_checkpoint
 from cudacnn.system.console import progress_bar, say
 
 if TYPE_CHECKING:
@@ -64,29 +65,42 @@ class ExportedModel:
             raise
         except Exception as error:  # ONNX Runtime's errors have no common base
             raise InputError(f"cannot open {path} as an ONNX file ({error})") from None
-        model = ExportedModel(path, session)
-        if "novelty" not in model._outputs:
-            say(f"{path} was exported without --unknown, so it flags no image as unknown")
-        for name, threshold in zip(model.classes, model.thresholds, strict=True):
-            if not (model.multilabel or np.isnan(threshold)):
-                say(f"{path} decides `{name}` by a threshold of {threshold:.4g}")
-        return model
+        return ExportedModel(path, session)
+
+    @property
+    def notes(self) -> Iterator[str]:
+        """How the file's answers may differ from its run's."""
+        if "novelty" not in self._outputs:
+            yield f"{self.path} was exported without --unknown, so it flags no image as unknown"
+        for name, threshold in zip(self.classes, self.thresholds, strict=True):
+            if not (self.multilabel or np.isnan(threshold)):
+                yield f"{self.path} decides `{name}` by a threshold of {threshold:.4g}"
 
     @functools.cached_property
     def _checkpoint(self) -> Checkpoint | None:
         return source_checkpoint(self.path, self._record)
 
     @property
-    def calibration(self) -> Calibration:
-        return Calibration.from_tensors(self._checkpoint.arrays if self._checkpoint else {})
+    def is_best_of_run(self) -> bool:
+        return bool(self._checkpoint and self._checkpoint.config.train.metric != "last")
+
+    def held_out_predictions(self) -> HeldOutPredictions:
+        """Its checkpoint's, unless they are now those of other weights."""
+        calibration = Calibration.from_tensors(self._checkpoint.arrays if self._checkpoint else {})
+        if not calibration.held_out or held_out_digest(calibration) != self._record.held_out_digest:
+            raise InputError(
+                f"{self.path} has no predictions on held-out images to choose a threshold on: its "
+                "run had none, has changed or is gone. Give --recall or --precision to `export`"
+            )
+        return calibration.held_out
 
     @functools.cached_property
     def provenance(self) -> Provenance:
         if self._checkpoint:
             return self._checkpoint.provenance
         say(
-            f"The checkpoint that {self.path} came from is gone, so cudacnn cannot tell whether it "
-            "was trained on the images that it scores"
+            f"The checkpoint that {self.path} came from is gone or was replaced, so cudacnn cannot "
+            "tell whether it was trained on the images that are scored"
         )
         options = DataOptions(multilabel=self.multilabel)
         return Provenance(options, self.preprocessing, self.classes, {}, RunImages.unknown())
@@ -111,9 +125,7 @@ class ExportedModel:
         outputs = dict(
             zip(self._outputs, map(np.concatenate, zip(*parts, strict=True)), strict=True)
         )
-        probabilities = outputs["probabilities"]
-        if not np.isfinite(probabilities).all():
-            raise Failure(f"{self.path} gives outputs that are not finite")
+        require_finite(self, probabilities := outputs["probabilities"])
         logits = np.log(probabilities.clip(SMALLEST))
         if self.multilabel:
             logits -= np.log((1 - probabilities).clip(SMALLEST))

@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from cudacnn.config import VoteOptions
 from cudacnn.data import DataSplit
-from cudacnn.errors import Failure, InputError
+from cudacnn.errors import InputError
 from cudacnn.inference import novelty
 from cudacnn.inference.activation_maps import ActivationMap
 from cudacnn.inference.evaluator import Evaluator, OnKept
 from cudacnn.inference.metrics import Scores, image_chunks
 from cudacnn.inference.pixel_statistics import pixel_statistics
-from cudacnn.inference.predictor import Answers, Predictor
+from cudacnn.inference.predictor import Answers, Predictor, require_finite
 from cudacnn.inference.runner import Runner, turns
 from cudacnn.inference.thresholds import decision_for
 from cudacnn.inference.voting import VoteTotals, VotingViews
@@ -30,7 +30,7 @@ from cudacnn.layers.dense import SoftMax
 from cudacnn.layers.plan import State
 from cudacnn.pipeline.network import build_network
 from cudacnn.pipeline.transforms import InputTransform
-from cudacnn.runs.calibration import Calibration
+from cudacnn.runs.calibration import Calibration, HeldOutPredictions
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint, read_record
 from cudacnn.runs.folders import find_model
 from cudacnn.system.console import progress_bar
@@ -125,6 +125,19 @@ class Model:
         self._calibration, self._novelty = calibration, novelty.Novelty(calibration.gaussians)
 
     @property
+    def is_best_of_run(self) -> bool:
+        return self.config.train.metric != "last"
+
+    def held_out_predictions(self) -> HeldOutPredictions:
+        if not self.calibration.held_out:
+            raise InputError(
+                f"{self.path} has no predictions on held-out images to choose a threshold on; "
+                "if its run has a validation split, `cudacnn train --resume RUN calibrate=true` "
+                "adds them"
+            )
+        return self.calibration.held_out
+
+    @property
     def unknown_warning(self) -> str | None:
         """Why an image that is not flagged may be a stranger all the same."""
         if not self.calibration.gaussians:
@@ -196,7 +209,7 @@ class Model:
         keep = (self.head_input,)
         size = self._runner.batch_for(len(rows), batch or self.batch_size, keep)
         totals = VoteTotals(self._runner.run(images, size, keep, fields)[0], self.multilabel)
-        self._require_finite(totals.probabilities)
+        require_finite(self, totals.probabilities)
         return totals
 
     def scores(self, split: DataSplit) -> Scores:
@@ -224,7 +237,7 @@ class Model:
             return [np.concatenate(logits, axis=1), np.concatenate(features)]
 
         outputs = Outputs(*self._runner.run(images, self.batch_size, self._kept_for_a_run, pooled))
-        self._require_finite(outputs.logits)
+        require_finite(self, outputs.logits)
         return outputs
 
     @property
@@ -263,10 +276,6 @@ class Model:
             name: np.stack([cached(layer, image) for image in range(len(images))])
             for layer, name in enumerate(kept)
         }
-
-    def _require_finite(self, outputs: np.ndarray) -> None:
-        if not np.isfinite(outputs).all():
-            raise Failure(f"{self.path} gives outputs that are not finite")
 
     def activations(self, images: np.ndarray, layers: Sequence[str]) -> Sequence[np.ndarray]:
         """Each head's logits, then those layers' outputs, for stored images: N x D x H x W x C."""

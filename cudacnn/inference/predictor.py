@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 
 from cudacnn.config import VoteOptions
-from cudacnn.errors import InputError
+from cudacnn.errors import Failure, InputError
 from cudacnn.inference.voting import VoteTotals
-from cudacnn.runs.calibration import Calibration
+from cudacnn.runs.calibration import HeldOutPredictions
 from cudacnn.system.console import say
 
 if TYPE_CHECKING:
@@ -57,7 +57,8 @@ class Predictor(Protocol):
         """A description, for the user."""
 
     @property
-    def calibration(self) -> Calibration: ...
+    def is_best_of_run(self) -> bool:
+        """Whether the validation split chose it among its run's epochs."""
 
     @property
     def thresholds(self) -> np.ndarray:
@@ -70,6 +71,9 @@ class Predictor(Protocol):
     @property
     def provenance(self) -> "Provenance":
         """Where its data is, and which images it has seen."""
+
+    def held_out_predictions(self) -> HeldOutPredictions:
+        """What thresholds are chosen on. Raises InputError if it has none."""
 
     def views(self, vote: VoteOptions | None) -> int:
         """How many views of an image have a vote."""
@@ -84,6 +88,11 @@ class Predictor(Protocol):
         statistics: np.ndarray | None = None,
     ) -> Answers:
         """For those rows of stored images, whose `pixel_statistics` may be known already."""
+
+
+def require_finite(model: Predictor, outputs: np.ndarray) -> None:
+    if not np.isfinite(outputs).all():
+        raise Failure(f"{model.path} gives outputs that are not finite")
 
 
 def class_orders(models: Sequence[Predictor]) -> list[np.ndarray]:
@@ -113,7 +122,7 @@ def votes_of(models: Sequence[Predictor], vote: bool, below: float | None) -> Vo
     if most_views(models, votes) == 1 and not any(isinstance(v.views, list) for v in votes):
         say(
             "There are no other views to vote with: this model has only one view of an image. "
-            "Training with `augment`, or with a list of `vote.views`, gives it more"
+            "A run has more if it trained with `augment` or lists `vote.views`; an export never has"
         )
     return votes
 

@@ -71,6 +71,10 @@ class Decision(Struct, frozen=True):
     chosen: dict[str, Threshold]  # those that were asked for, by class
     class_weights: np.ndarray
 
+    @property
+    def has_thresholds(self) -> bool:
+        return not np.isnan(self.thresholds).all()
+
     def __call__(self, probabilities: np.ndarray) -> np.ndarray:
         """Each image's class or, in a multi-label model, whether it has each label.
 
@@ -80,7 +84,7 @@ class Decision(Struct, frozen=True):
         reached = probabilities >= self.thresholds
         if self.multilabel:
             return reached
-        if np.isnan(self.thresholds).all():
+        if not self.has_thresholds:
             return probabilities.argmax(1)
         ranks = reached.astype(int) - (probabilities < self.thresholds)
         return (probabilities / divisors(self.thresholds) + 2 * ranks).argmax(1)
@@ -90,8 +94,7 @@ class Decision(Struct, frozen=True):
 
         Thresholds were chosen on probabilities, so they cannot apply to a count of votes.
         """
-        has_thresholds = mode == "hard" and not np.isnan(self.thresholds).all()
-        scores = totals.scores("soft" if has_thresholds else mode)
+        scores = totals.scores("soft" if mode == "hard" and self.has_thresholds else mode)
         return with_weighted_winner(scores, self.class_weights)
 
     @property
@@ -191,12 +194,7 @@ def _held_out(models: Sequence[tuple[Predictor, np.ndarray]]) -> tuple[np.ndarra
     """
     parts = []
     for model, order in models:
-        if not (held_out := model.calibration.held_out):
-            raise InputError(
-                f"{model.path} has no predictions on held-out images to choose a threshold on; "
-                "if its run has a validation split, `cudacnn train --resume RUN calibrate=true` "
-                "adds them"
-            )
+        held_out = model.held_out_predictions()
         labels = held_out.labels[:, order] if model.multilabel else order.argsort()[held_out.labels]
         parts.append((held_out.digests, held_out.probabilities[:, order], labels))
     digests, probabilities, labels = map(np.concatenate, zip(*parts, strict=True))

@@ -17,7 +17,14 @@ from cudacnn.data import Preprocessing
 from cudacnn.errors import InputError
 from cudacnn.runs.history import Row
 from cudacnn.runs.migration import FORMAT_VERSION, upgrade
-from cudacnn.runs.tensor_files import bytes_of, file_pieces, opened, read_tensors, tensor_digests
+from cudacnn.runs.tensor_files import (
+    bytes_of,
+    file_pieces,
+    json_fields,
+    opened,
+    read_tensors,
+    tensor_digests,
+)
 
 if TYPE_CHECKING:
     from cudacnn.data.provenance import Provenance
@@ -119,8 +126,7 @@ def _format_version(path: Path, metadata: dict[str, str]) -> int:
 def _record(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Record:
     """Upgrades an earlier format, and `arrays` with it."""
     try:
-        keys = metadata.keys() & Record.__struct_fields__
-        fields = {key: json.loads(metadata[key]) for key in keys}
+        fields = json_fields(metadata, Record.__struct_fields__)
         upgrade(path, _format_version(path, metadata), fields, arrays)
         preprocessing = Preprocessing.from_json(json.dumps(fields["preprocessing"]))  # without NaNs
         return convert(fields | {"preprocessing": preprocessing}, Record)

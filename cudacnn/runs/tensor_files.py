@@ -3,8 +3,9 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -64,9 +65,16 @@ def opened(path: Path, copies: int = 0) -> Iterator[safetensors.safe_open]:
         with safetensors.safe_open(path, "np") as file:
             yield file
     except (safetensors.SafetensorError, TypeError, ValueError, AttributeError) as error:
+        if path.suffix.lower() == ".onnx":
+            raise InputError(f"{path} is an ONNX file; this needs a run or a checkpoint") from None
         raise InputError(f"{path} is truncated, damaged or not a checkpoint ({error})") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from None
+
+
+def json_fields(metadata: Mapping[str, str], keys: Iterable[str]) -> dict[str, Any]:
+    """Parses the values of those keys that the metadata has."""
+    return {key: json.loads(metadata[key]) for key in keys if key in metadata}
 
 
 def bytes_of(array: np.ndarray) -> memoryview:

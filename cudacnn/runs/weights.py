@@ -1,6 +1,7 @@
 """A model's weights alone, as safetensors in PyTorch's names and layouts."""
 
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -14,6 +15,7 @@ from cudacnn.data import Preprocessing
 from cudacnn.errors import InputError
 from cudacnn.runs.calibration import Calibration
 from cudacnn.runs.checkpoint import Checkpoint, read_checkpoint
+from cudacnn.runs.tensor_files import json_fields
 
 
 class ExportRecord(Struct, frozen=True):
@@ -23,7 +25,10 @@ class ExportRecord(Struct, frozen=True):
     preprocessing: Preprocessing
     thresholds: tuple[float | None, ...] | None = None  # only an ONNX file has them
     checkpoint: str = ""  # its path from the export's folder
+    # A run may be extended or replaced after an export, so these identify what it held then.
     fingerprint: dict[str, str] = {}
+    seen_digest: str | None = None  # None in a file that does not say
+    held_out_digest: str | None = None
 
     def __post_init__(self) -> None:
         if self.thresholds is not None and len(self.thresholds) != len(self.classes):
@@ -32,8 +37,7 @@ class ExportRecord(Struct, frozen=True):
 
 def export_record(file: Path, metadata: Mapping[str, str]) -> ExportRecord:
     try:
-        keys = metadata.keys() & ExportRecord.__struct_fields__
-        return convert({key: json.loads(metadata[key]) for key in keys}, ExportRecord)
+        return convert(json_fields(metadata, ExportRecord.__struct_fields__), ExportRecord)
     except ValueError as error:
         raise InputError(f"{file} is damaged: its metadata cannot be read ({error})") from None
 
@@ -61,8 +65,23 @@ def link_to(checkpoint: Checkpoint, file: Path) -> dict[str, str]:
     source = checkpoint.path.resolve()
     with contextlib.suppress(ValueError):  # on another drive
         source = Path(os.path.relpath(source, file.parent.resolve()))
-    fingerprint = checkpoint.record.fingerprint
-    return {"checkpoint": json.dumps(source.as_posix()), "fingerprint": json.dumps(fingerprint)}
+    link = {
+        "checkpoint": source.as_posix(),
+        "fingerprint": checkpoint.record.fingerprint,
+        "seen_digest": _seen_digest(checkpoint),
+        "held_out_digest": held_out_digest(Calibration.from_tensors(checkpoint.arrays)),
+    }
+    return {key: json.dumps(value) for key, value in link.items()}
+
+
+def _seen_digest(checkpoint: Checkpoint) -> str:
+    """Unlike the fingerprint, it covers what a teacher or the starting weights had seen."""
+    return hashlib.sha256(np.unique(checkpoint.provenance.images.seen).tobytes()).hexdigest()
+
+
+def held_out_digest(calibration: Calibration) -> str | None:
+    held_out = calibration.held_out
+    return hashlib.sha256(held_out.probabilities.tobytes()).hexdigest() if held_out else None
 
 
 def is_exported(metadata: Mapping[str, str]) -> bool:
@@ -81,6 +100,7 @@ def source_checkpoint(file: Path, record: ExportRecord) -> Checkpoint | None:
     """The checkpoint that the weights came from, which knows the images that they have seen."""
     with contextlib.suppress(InputError):
         checkpoint = read_checkpoint(file.parent / record.checkpoint)
-        if checkpoint.record.fingerprint == record.fingerprint:
+        has_seen_the_same = record.seen_digest in (None, _seen_digest(checkpoint))
+        if checkpoint.record.fingerprint == record.fingerprint and has_seen_the_same:
             return checkpoint
     return None

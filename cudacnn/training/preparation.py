@@ -85,7 +85,7 @@ def prepare_run(
     backend = opened()
     world.require_same(device=type(backend).__name__, data=dataset.fingerprint)
     if teacher:
-        answers = distillation.teacher_answers(config, teacher, dataset, backend)
+        answers = distillation.teacher_answers(teacher, dataset, backend)
         logger.info(f"teacher: {teacher.path}, which has answered for {len(answers):,} images")
         dataset = distillation.with_answers(dataset, world.broadcast(answers))
     elif checkpoint and config.train.teacher:
@@ -113,7 +113,7 @@ def _require_one_run(
 def load_data(
     config: Config,
     pretrained: Pretrained | None,
-    teacher: Checkpoint | None,
+    teacher: "distillation.Teacher | None",
     checkpoint: Checkpoint | None = None,
     earlier_folds: Sequence[Provenance] = (),
     before_slow_work: BeforeSlowWork = lambda source: None,
@@ -131,6 +131,8 @@ def load_data(
     for key, value in scored.items():
         if value and not dataset.validation:
             raise config.error(key, f"`{key}` needs a validation split")
+    if teacher:
+        distillation.require_suitable(config, teacher.provenance, dataset)
     if checkpoint:
         changes.require_same_data(checkpoint, dataset)
         return replace(dataset, preprocessing=checkpoint.record.preprocessing)

@@ -93,7 +93,43 @@ def test_an_export_is_scored_as_honestly_as_its_run(cli, run):
     assert len(cli("predict", "m.onnx", "new").stdout.splitlines()) == 12
 
 
-def test_files_that_are_not_our_exports_are_refused(cli, run):
+def test_an_export_says_what_the_validation_split_chose(cli, run):
+    for options, chosen in ([], "checkpoint, which"), (["--recall=a=0.9"], "and the thresholds"):
+        cli("export", run, "m.onnx", *options)
+        said = cli("test", "m.onnx", "--split", "validation").stderr
+        assert "chose the best checkpoint" in said and chosen in said
+
+
+def test_an_export_takes_no_threshold_from_weights_that_trained_on(cli, run):
+    cli("export", f"{run}/last.safetensors", "last.onnx")
+    cli("export", run, "m.onnx")
+    ours, its = (cudacnn.load(each).decision("a=0.9", None).chosen for each in (run, "m.onnx"))
+    assert its == ours
+    cli("train", "--resume", run, "train.epochs=6")
+    for file in "m.onnx", "last.onnx":
+        assert "has changed" in cli("predict", file, "new", "--recall=a=0.9", status=2).stderr
+    assert "flatters" in cli("test", "m.onnx", "--data", "photos").stderr  # the same images
+
+
+def test_an_export_does_not_trust_a_run_that_replaced_its_own(cli, run):
+    """Both runs have the same splits, but only the first knows what its starting weights saw."""
+    cli("train", "tiny.yaml", "data.path=new", "--output", "base")
+    cli("train", "tiny.yaml", "train.weights=base", "train.epochs=1", "--output", "tuned")
+    cli("export", "tuned", "m.onnx")
+    assert "flatters" in cli("test", "m.onnx", "--data", "new").stderr
+    shutil.rmtree("tuned")
+    shutil.move(run, "tuned")
+    assert "was replaced" in cli("test", "m.onnx", "--data", "new").stderr
+
+
+def test_an_export_is_not_called_damaged_where_a_checkpoint_is_needed(cli, run):
+    cli("export", run, "m.onnx")
+    for words in ("tiny.yaml", "train.weights=m.onnx"), ("--resume", "m.onnx"):
+        assert "is an ONNX file" in cli("train", *words, status=2).stderr
+
+
+def test_files_that_are_not_our_exports_are_refused(cli):
+    tiny.save_photos(Path("new"), 3, 1)
     Path("junk.onnx").write_bytes(b"junk")
     assert "as an ONNX file" in cli("predict", "junk.onnx", "new", status=2).stderr
     assert "does not exist" in cli("predict", "absent.onnx", "new", status=2).stderr

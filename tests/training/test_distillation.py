@@ -78,9 +78,23 @@ def test_arrays_are_distilled_too(cli, config):
     assert json.loads(cli("test", "student", "--json").stdout)["accuracy"] == 1
 
 
-def test_a_teacher_of_other_classes_is_refused(cli, config):
+def test_an_export_teaches_as_its_run_does(cli, config):
+    cli("export", "teacher", "teacher.onnx")
+    words = "train", config, *STUDENT, "data.unlabelled=loose", "train.epochs=1"
+    cli(*words, "--output", "of-run")
+    cli(*words, "train.teacher=teacher.onnx", "--output", "of-export")
+    tiny.assert_close(Path("of-export"), Path("of-run"), 1e-4)
+    assert "81 of these 90 images" in cli("test", "of-export", "--data", "many").stderr
+    shutil.rmtree("teacher")
+    assert cli(*words, "train.teacher=teacher.onnx").stderr.count("is gone") == 1
+
+
+@pytest.mark.parametrize("command", ["train", "check"])
+def test_a_teacher_that_answers_another_question_is_refused(cli, config, command):
+    refusal = cli(command, config, *STUDENT, "data.multilabel=true", status=2).stderr
+    assert "differs from this run in data.multilabel" in refusal
     Path("few/a").rename("few/ant")
-    assert "only the teacher has `a`" in cli("train", config, *STUDENT, status=2).stderr
+    assert "only the teacher has `a`" in cli(command, config, *STUDENT, status=2).stderr
 
 
 def test_a_label_is_half_of_its_target_and_the_rest_is_the_softened_answer():
