@@ -23,6 +23,7 @@ import cudacnn
 from benchmarks.torch_networks import resnet
 from cudacnn.cli.main import COMMANDS
 from cudacnn.config import load_config, recipe_names
+from cudacnn.config.json_schema import json_schema
 from cudacnn.config.schema import Sections
 from cudacnn.convert import convert_config
 from cudacnn.layers import LAYER_TYPES, Network
@@ -208,7 +209,9 @@ def test_the_new_layer_meets_the_contract(monkeypatch):
     layer, row = examples("python", "adding-a-layer.md")
     monkeypatch.setitem(LAYER_TYPES, "GLU", None)  # so that it is removed afterwards
     exec(layer, {"__name__": __name__})
-    case = eval(row, {"Case": cases.Case, "F": F})
+    exec(row, {"CASES": (added := {}), "Case": cases.Case, "F": F})
+    [case] = added.values()
+    assert json_schema()["$defs"]["GLU"]["description"]
     contract.check_against_pytorch(case)
     contract.check_against_finite_differences(case)
 
