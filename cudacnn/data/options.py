@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, field_validator, model_validator
 
 from cudacnn.data.dataset import Fit
 from cudacnn.data.limits import MAX_SIDE
@@ -11,6 +11,7 @@ from cudacnn.layers.options import Idle, OptionError, Options, Share, described,
 
 MAX_FOLDS = 100
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+Name = Annotated[str, AfterValidator(class_name)]  # normalised like the names that it must match
 
 
 class Normalize(Options):
@@ -37,9 +38,9 @@ class Columns(Options):
 class SplitNames(Options):
     """The folders, tables or cells that stand for each split, beside the usual words."""
 
-    train: str | list[str] | None = None
-    validation: str | list[str] | None = None
-    test: str | list[str] | None = None
+    train: Name | list[Name] | None = None
+    validation: Name | list[Name] | None = None
+    test: Name | list[Name] | None = None
 
     def resolved(self) -> dict[str, list[str]]:
         given = self.model_dump(exclude_none=True)
@@ -59,8 +60,8 @@ class DataOptions(Options):
     layout: str = described(
         "auto", "Says which level of folders is the class, or names an array's axes."
     )
-    skip: list[str] | None = described(None, "Labels and folders whose images are left out.")
-    keep: list[str] | None = described(None, "Labels and folders that are classes, such as `NA`.")
+    skip: list[Name] | None = described(None, "Labels and folders whose images are left out.")
+    keep: list[Name] | None = described(None, "Labels and folders that are classes, such as `NA`.")
     splits: SplitNames | None = described(None, "Other names for `train`, `validation` and `test`.")
     images: str | None = described(None, "The folder that a table's paths start from.")
     columns: Columns | None = described(

@@ -37,7 +37,7 @@ def are_labelled(where: str, samples: Samples, options: DataOptions, known: Set[
     """False for each sample whose label says that it has none. Those are added to `skipped`."""
     each = {label: {label} if isinstance(label, str) else {*label} for label in set(samples.labels)}
     labels = set[str]().union(*each.values())
-    unwanted = set(map(class_name, options.skip or ())) - known | {""}
+    unwanted = set(options.skip or ()) - known | {""}
     if options.layout != "plain":
         unwanted |= _placeholders(where, labels - unwanted, options, known)
     marks = {label: min(own) or "empty" for label in each if (own := unwanted & each[label])}

@@ -146,6 +146,12 @@ AMBIGUOUS = {
     "one of two classes named as unlabelled": {"train": FLAT, "classes": ("sorted", "unsorted")},
     "spanish": in_splits("datos/entrenamiento", "datos/prueba", "datos/validación"),
     "chinese": {"train": "训练集/{c}/{i}.jpg|训练集/{c}/{i}.png", "test": "测试集/" + FLAT},
+    "splits whose accents are stored apart, as on macOS": {
+        "train": "entrenamiento/{c}/{i}.jpg|entrenamiento/{c}/{i}.png",
+        "test": "evaluacio\u0301n/" + FLAT,
+    },
+    "such a folder beside the splits": in_splits("train", "test", unused="donne\u0301es/" + FLAT),
+    "a name that ends in a space": in_splits("train", "test", unused="more /" + FLAT),
     "augmented copy of train": in_splits("train", "test", unused="train_augmented/{c}/{i}.jpg"),
     "a competition's photos": {"train": FLAT, "unused": "kaggle_test/{n}.jpg|test/{n}.jpg"},
     "test images of a named set": {"train": FLAT, "unused": "insects test images/{n}.jpg"},
