@@ -44,8 +44,6 @@ def json_schema() -> Schema:
     kinds = [*LAYER_TYPES, *shipped_blocks()]
     for kind in kinds:
         _as_entry(definitions[kind])
-    for kind in LAYER_TYPES:  # editors show it on the `type`
-        definitions[kind]["properties"]["type"]["description"] = definitions[kind]["description"]
     definitions["layer"] = {
         "type": "object",
         "required": ["type"],
@@ -113,7 +111,8 @@ def _allow_partial(model: Schema) -> None:
 def _as_entry(layer: Schema) -> None:
     """A layer as it is written: with the keys of STRUCTURE, and any value a block's argument."""
     keys = layer["properties"] | STRUCTURE
-    layer["properties"] = {"type": {}} | {key: _either(keys[key], ARGUMENT) for key in keys}
+    layer["properties"] = {key: _either(keys[key], ARGUMENT) for key in keys}
+    layer["properties"]["type"] = {"description": layer.get("description", "")}  # for editors
     layer["required"] = [key for key in layer.get("required", []) if key not in STRUCTURE]
     layer["additionalProperties"] = False
 

@@ -55,6 +55,11 @@ def test_every_layer_type_is_described():
     assert described["Crop"]["description"] == "Keeps the centre."
 
 
+def test_a_new_layer_type_needs_no_docstring(monkeypatch):
+    monkeypatch.setitem(LAYER_TYPES, "Bare", type("Bare", (LAYER_TYPES["Branch"],), {}))
+    assert json_schema()["$defs"]["Bare"]["properties"]["type"] == {"description": ""}
+
+
 @pytest.mark.parametrize("text", [
     "epochs: 3",
     "train: {epochs: 0}",
