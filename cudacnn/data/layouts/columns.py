@@ -61,8 +61,20 @@ def column_named(table: Cells, name: str) -> int | None:
     return int(name) - 1 if name.isdecimal() and 0 < int(name) <= table.width else None
 
 
+def ticked_columns(table: Cells, candidates: Sequence[int]) -> list[int]:
+    """The columns that look one-hot: several have the same two marks, such as `x` and a blank."""
+    marks = {at: frozenset(map(str.lower, table.column(at))) for at in candidates}
+    columns = Counter(each for each in marks.values() if max(map(len, each)) == 1)
+    return [at for at in candidates if len(marks[at]) == 2 and columns[marks[at]] > 1]
+
+
 def cannot_tell(table: Cells, role: str, candidates: Sequence[int]) -> InputError:
     problem = f"{table.path}: cannot tell which column is the {role}"
+    if ticked := [
+        at for at in ticked_columns(table, candidates) if not _is_flags(table.column(at))
+    ]:
+        headings, mark = abridged([*map(table.heading, ticked)]), max(table.column(ticked[0]))
+        problem += f". If {headings} are one-hot columns, write 1 and 0 in them, not {mark!r}"
     values = {table.heading(at): sorted(set(table.column(at)) - {""}) for at in candidates}
     choices = [choice(f"columns.{role}", name, abridged(cells)) for name, cells in values.items()]
     return Question(problem, *choices) if choices else InputError(f"{problem}; it has no other")

@@ -13,7 +13,7 @@ from cudacnn.data import table_files as files
 from cudacnn.data.arrays import DECODING_ERRORS
 from cudacnn.data.folders import Folder
 from cudacnn.data.layouts.cells import NoPhotosListed
-from cudacnn.data.layouts.columns import cannot_tell
+from cudacnn.data.layouts.columns import cannot_tell, ticked_columns
 from cudacnn.data.layouts.finder import PhotoFinder
 from cudacnn.data.layouts.labels import MAX_GRADES, NUMBER
 from cudacnn.data.layouts.names import first_of, split_name, words
@@ -99,6 +99,8 @@ class FolderTables:
         values = {at: set(cells.column(at)) - {""} for at in roles.spare(cells)}
         few = {at: each for at, each in values.items() if 1 < len(each) <= len(set(paths)) / 2}
         likely = [a for a in few if len(few[a]) <= MAX_GRADES or not all(map(NUMBER.match, few[a]))]
+        others = [at for at in values if cells.heading(at) not in self.classes]
+        likely = likely or ticked_columns(cells, others)
         if likely and not (is_settled or self.known):
             alone = choice("path", str(cells.path), "what the table alone says")
             null = choice("columns.label", "null", "the folders' classes, with the other columns")

@@ -139,6 +139,8 @@ TAGS += [f"{tag} {more}" for tag in TAGS for more in ("road", "water", "farm", "
     [
         ({"ant": [1], "bee": [0, 1]}, "line 3 has several labels (ant, bee)"),
         ({"ant": [1, 0, 0], "bee": [0, 1, 0]}, "8 rows have a 1 in none of ant, bee"),
+        ({"ant": ["x", ""], "bee": ["", "X"]}, "ant, bee are one-hot columns, write 1 and 0"),
+        ({"ant": "yn", "bee": "ny", "site": "abc"}, "If ant, bee are one-hot columns"),
         ({"labels": ["scab", "rust", "scab rust"]}, "'scab rust' is a list"),
         ({"labels": ["scab", "rust", "scab, rust"]}, "'scab, rust' is a list"),
         ({"Finding Labels": ["Mass|Edema", "No Finding"]}, "'Mass|Edema' is a list"),

@@ -212,6 +212,10 @@ LAYOUTS = {
     },
     "checksums": {"train": FOLDERS, "tables": {"sums.csv": ("file,md5", "{c}/{i}.jpg,a{n}")}},
     "a list of checksums": {"train": FOLDERS, "tables": {"MD5SUMS": ("", "f{n}  {c}/{i}.jpg")}},
+    "ticks that repeat the folders": {
+        "train": FOLDERS,
+        "tables": {"info.csv": ("file,ant,bee", "ant/{i}.jpg,x,|bee/{i}.jpg,,x")},
+    },
     "sizes": {"train": FOLDERS, "tables": {"info.csv": ("file,w,h", "{c}/{i}.jpg,{n},32")}},
     "names": {"train": "{c}/{n}.jpg", "tables": {"classes.csv": ("id,name", "{k},{c}s")}},
     "folds": {

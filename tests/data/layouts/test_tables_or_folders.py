@@ -60,6 +60,8 @@ def test_a_faulty_table_does_not_leave_the_folders_as_the_classes(tmp_path, tabl
     [
         ("data.txt", ("", "north/{n}.jpg {c}|south/x{n}.jpg {c}")),
         ("info.csv", ("file,grade,camera", "north/{n}.jpg,{k},a|south/x{n}.jpg,{k},b")),
+        ("ticks.csv", ("file,ant,bee", "north/{n}.jpg,x,|south/x{n}.jpg,,x")),
+        ("ones.csv", ("file,ant,bee", "north/{n}.jpg,1,|south/x{n}.jpg,,1")),
         ("all.json", ("{", '"north/{n}.jpg": "{c}",')),
         ("answers.csv", ("path,label,probability", "north/{n}.jpg,{c},0.9")),
         ("data.csv", ("image_id,label", "lost{n},{c}")),
