@@ -47,9 +47,9 @@ def check_device(device: Backend, announce: Announce) -> Iterator[Finding]:
     # The reference's steps leave realistic weights and records for the single operations.
     engine, expected = train_on(reference)
     reference.write(engine.plan.cursor, np.array([engine.plan.options.slots // 2], np.int32))
-    for evaluator in engine.evaluators:
+    for validation in engine.validations:
         drawn = reference.read(engine.plan.views)()[:, :1]
-        reference.write(evaluator.plan.views, drawn[list(records.VIEW.names or ())])
+        reference.write(validation.views, drawn[list(records.VIEW.names or ())])
     program = [op for program in engine.programs for op in program]
     yield from compare_operations(
         program, reference, device, lambda op: announce(_describe(op, device))

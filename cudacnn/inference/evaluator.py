@@ -1,14 +1,15 @@
 """Runs a network over images, in batches, from each of their views."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.ops import Program
-from cudacnn.layers.plan import CachedFeatures, InferencePlan, State, Trunk
+from cudacnn.layers.plan import CachedFeatures, InferencePlan, Source, State, Trunk
 from cudacnn.pipeline.image_store import ImageStore
 from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.runs.calibration import Calibration
@@ -16,19 +17,25 @@ from cudacnn.runs.calibration import Calibration
 Reads = list[list[Callable[[], np.ndarray]]]  # of one batch: passes x output tensors
 # Takes a batch's rows, and the last kept layer's output for their plain view.
 OnKept = Callable[[np.ndarray, np.ndarray], None]
+Work = TypeVar("Work")
 
 
 def even_batch(images: int, most: int) -> int:
-    """A short last batch costs as much as a full one, so spread the images evenly."""
+    """The batch size that spreads the images evenly, since a short batch costs as much as any."""
     return math.ceil(images / math.ceil(images / most)) if images else 1
 
 
-class Evaluator:
-    """Before use, load its `programs` on a back end and pass the results to `bind`.
+def one_ahead(queued: Iterable[Work]) -> Iterator[Work]:
+    """Yields each piece of work once the next is queued, so the device never waits for the host."""
+    pending: list[Work] = []
+    for work in queued:
+        yield from pending
+        pending = [work]
+    yield from pending
 
-    `keep` names layers whose outputs are wanted as well as the logits. With `cached`, the
-    store holds that trunk's features in place of images. Votes scale the logits by `calibration`.
-    """
+
+class EvaluationPlan(InferencePlan):
+    """An inference plan that reads a store of images or, with `cached`, of a trunk's features."""
 
     def __init__(
         self,
@@ -38,31 +45,41 @@ class Evaluator:
         batch: int,
         keep: Sequence[str] = (),
         cached: Trunk | None = None,
-        multilabel: bool = False,
+        trunk: Trunk | None = None,
     ) -> None:
+        source = step_source(transform, store, cached, training=False)
+        super().__init__(state, source, batch, keep, trunk=trunk)
         self.store, self.classes = store, state.network.classes
-        self.multilabel, self.calibration = multilabel, Calibration()
-        source = (
-            CachedFeatures(cached, store.tensor)
-            if cached
-            else transform.source(store.tensor, training=False)
-        )
-        self.plan = InferencePlan(state, source, batch, keep)
-        self.programs: list[Program] = [self.plan.prepare, self.plan.forward]
+        self.programs: list[Program] = [self.prepare, self.forward]
 
-    def bind(self, backend: Backend, loaded: Sequence[Callable[[], None]]) -> None:
-        self.backend = backend
+
+def step_source(
+    transform: InputTransform, store: ImageStore, cached: Trunk | None, training: bool
+) -> Source:
+    """What a pass starts with: loading that trunk's features, or else augmenting the images."""
+    if cached:
+        return CachedFeatures(cached, store.tensor)
+    return transform.source(store.tensor, training)
+
+
+class Evaluator:
+    """Runs a plan, given its `programs` as the back end has loaded them."""
+
+    def __init__(
+        self,
+        plan: EvaluationPlan,
+        backend: Backend,
+        loaded: Iterable[Callable[[], None]],
+        multilabel: bool,
+    ) -> None:
+        self.plan, self.backend, self.multilabel = plan, backend, multilabel
+        self.calibration = Calibration()  # scales the logits before they vote
         self._prepare, self._forward = loaded
         self._on_device: object = None  # identifies the records in `plan.views`
 
     def outputs(self, rows: np.ndarray, views: np.ndarray) -> Iterator[list[np.ndarray]]:
         """Yields each batch's logits by head, then `keep`'s outputs, as views x images x shape."""
-        queued = []
-        for reads in self._queue_batches(rows, views):
-            queued.append(reads)
-            if len(queued) == 2:  # the device stays one batch ahead
-                yield _collect(queued.pop(0), len(views))
-        for reads in queued:
+        for reads in one_ahead(self._queue_batches(rows, views)):
             yield _collect(reads, len(views))
 
     def _queue_batches(self, rows: np.ndarray, views: np.ndarray) -> Iterator[Reads]:
@@ -73,7 +90,7 @@ class Evaluator:
         plan, backend = self.plan, self.backend
         self._prepare()
         for number, start in enumerate(range(0, len(rows), plan.batch)):
-            places = self.store.place(backend, rows[start : start + plan.batch], number % 2)
+            places = plan.store.place(backend, rows[start : start + plan.batch], number % 2)
             pairs = len(views) * len(places)
             reads = []
             for first in range(0, pairs, plan.batch):
@@ -84,7 +101,7 @@ class Evaluator:
             yield reads
 
     def _write_records(self, views: np.ndarray, places: np.ndarray, first: int) -> None:
-        """For a pass over the pairs of a view and an image from `first`. Calls often repeat."""
+        """Writes one pass's (view, image) pairs, from number `first`, unless they are there."""
         if (key := (views.tobytes(), places.tobytes(), first)) == self._on_device:
             return
         pairs = np.arange(first, first + self.plan.batch) % (len(views) * len(places))
@@ -118,10 +135,10 @@ class Evaluator:
         self,
         rows: np.ndarray,
         voting: VotingViews,
-        on_batch: Callable[[int], object] = int,
+        on_batch: Callable[[int], object] = lambda images: None,
         on_kept: OnKept | None = None,
     ) -> VoteTotals:
-        """`on_batch` is told after each batch how many more images are finished."""
+        """Votes on those rows. After each batch, `on_batch` gets how many images it finished."""
         if not (gate := voting.gate):
             return self._from_every_view(rows, voting, lambda part: on_batch(len(part)), on_kept)
         totals = self._from_every_view(
@@ -143,7 +160,7 @@ class Evaluator:
         on_kept: OnKept | None = None,
     ) -> VoteTotals:
         if not len(rows):
-            no_logits = np.zeros((1, 0, self.classes), np.float32)
+            no_logits = np.zeros((1, 0, self.plan.classes), np.float32)
             return VoteTotals.of(no_logits, np.ones(1), self.multilabel)
         parts, batch = list[VoteTotals](), self.plan.batch
         for number, outputs in enumerate(self.outputs(rows, voting.views)):
@@ -156,11 +173,12 @@ class Evaluator:
     def _totals(self, outputs: list[np.ndarray], voting: VotingViews) -> VoteTotals:
         heads = len(self.plan.logits)
         weights = _joined([voting.weights] * heads)
-        logits = _joined(outputs[:heads]).reshape(len(weights), -1, self.classes)
+        logits = _joined(outputs[:heads]).reshape(len(weights), -1, self.plan.classes)
         return VoteTotals.of(self.calibration.scaled(logits), weights, self.multilabel)
 
 
 def _collect(reads: Reads, views: int) -> list[np.ndarray]:
+    """Waits for a batch, and returns each output as views x images x shape."""
     joined = [_joined([read() for read in passes]) for passes in zip(*reads, strict=True)]
     return [output.reshape(views, -1, *output.shape[1:]) for output in joined]
 

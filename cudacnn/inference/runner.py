@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from cudacnn.inference.activation_maps import ActivationMap
-from cudacnn.inference.evaluator import Evaluator, even_batch
+from cudacnn.inference.evaluator import EvaluationPlan, Evaluator, even_batch
 from cudacnn.kernels.backend import Backend
 from cudacnn.layers import Network
 from cudacnn.layers.plan import State
@@ -46,7 +46,7 @@ class _Turns:
                 self._runner = None
 
     def after_fork(self) -> None:
-        """The thread whose turn it was is not in the child, and may have left work half done."""
+        """Drops the plans of the thread whose turn it was, since the child lacks that thread."""
         if self._runner:
             self._runner.use(self._runner.backend)
         self._lock, self._runner = threading.Lock(), None
@@ -74,7 +74,7 @@ class Runner:
         self.use(backend, state)
 
     def use(self, backend: Backend, state: State | None = None) -> None:
-        """`state` spares an upload, if the device already holds the weights."""
+        """Starts afresh on that back end. `state` spares an upload, if it holds the weights."""
         self.backend, self._state = backend, state
         self.evaluators: dict[tuple[int, Layers], Evaluator] = {}
         self._activation_map: ActivationMap | None = None
@@ -86,7 +86,7 @@ class Runner:
         return self._activation_map
 
     def batch_for(self, count: int, most: int, keep: Layers) -> int:
-        """Each batch size may need other kernels on a GPU, so it gets only two sizes."""
+        """The batch size for so many images. A GPU gets only two, as each may need new kernels."""
         if not self.backend.is_cpu:
             return min(SMALL_GPU_BATCH, most) if count <= 2 * SMALL_GPU_BATCH else most
         wanted = even_batch(count, most)
@@ -122,11 +122,11 @@ class Runner:
                     del self.evaluators[other, kept]
             self.evaluators[size, keep] = self._evaluator_that_fits(images, size, keep)
         evaluator = self.evaluators[size, keep]
-        evaluator.store.images = images
+        evaluator.plan.store.images = images
         return evaluator
 
     def _evaluator_that_fits(self, images: np.ndarray, batch: int, keep: Layers) -> Evaluator:
-        """Results do not depend on the batch size, so it may shrink to fit the memory."""
+        """Halves the batch until the plan fits in memory, which changes no result."""
         backend, state = self.backend, self._state or State(self._network, self.backend.precision)
         room = MEMORY_SHARE * backend.free_bytes()
 
@@ -138,15 +138,11 @@ class Runner:
             # Uploading is mostly copying, which frees the GIL for planning.
             wait = (lambda: None) if self._state else thread.submit(upload).result
             while True:
-                store = Streamed(images, batch)
-                evaluator = Evaluator(
-                    state, self._transform, store, batch, keep, multilabel=self._multilabel
-                )
-                read = KEPT_COPIES * 4 * sum(each.size for each in evaluator.plan.features)
-                if batch == 1 or backend.footprint(evaluator.programs) + read <= room:
+                plan = EvaluationPlan(state, self._transform, Streamed(images, batch), batch, keep)
+                read = KEPT_COPIES * 4 * sum(each.size for each in plan.features)
+                if batch == 1 or backend.footprint(plan.programs) + read <= room:
                     break
                 batch //= 2
-            prepare, forward = backend.load(evaluator.programs, meanwhile=wait)
+            prepare, forward = backend.load(plan.programs, meanwhile=wait)
         prepare()  # once, since the weights never change
-        evaluator.bind(backend, [lambda: None, forward])
-        return evaluator
+        return Evaluator(plan, backend, [lambda: None, forward], self._multilabel)

@@ -6,7 +6,7 @@ That happens to healthy networks too, while their running statistics lag behind 
 import numpy as np
 
 from cudacnn.data import DataSplit
-from cudacnn.inference.evaluator import Evaluator
+from cudacnn.inference.evaluator import EvaluationPlan, Evaluator
 from cudacnn.inference.voting import VoteTotals, VotingViews
 from cudacnn.layers.plan import State
 from cudacnn.pipeline.image_store import Streamed
@@ -34,9 +34,7 @@ def repair_overflows(
         return
     backend, state = in_fp32(loaded.backend), State(engine.network, "fp32")
     state.upload(backend, (download or loaded.download())())
-    store, multilabel = Streamed(split.images, FP32_BATCH), split.labels.ndim == 2
-    evaluator = Evaluator(state, engine.transform, store, FP32_BATCH, multilabel=multilabel)
-    evaluator.bind(backend, backend.load(evaluator.programs))
+    plan = EvaluationPlan(state, engine.transform, Streamed(split.images, FP32_BATCH), FP32_BATCH)
+    evaluator = Evaluator(plan, backend, backend.load(plan.programs), totals.multilabel)
     repeated = evaluator.vote_totals(split.rows[positions[overflowed]], voting)
-    for field, values in zip(totals.fields, repeated.fields, strict=True):
-        field[overflowed] = values
+    totals.fields[:, overflowed] = repeated.fields

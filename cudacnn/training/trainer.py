@@ -25,7 +25,7 @@ MAX_BAD_STEPS = 50  # fp16 overflows in a row; no loss scale needs so many halvi
 
 
 class Interrupted(Exception):
-    pass
+    """A stop signal has cut the epoch short."""
 
 
 class RankResult(NamedTuple):
@@ -38,7 +38,7 @@ class RankResult(NamedTuple):
 
 
 class Trainer:
-    """Calls `save(is_best, is_finished, download)` when a checkpoint is due.
+    """Runs the epochs, and calls `save(is_best, is_finished, download)` when a checkpoint is due.
 
     `download` gives the tensors that match `progress`. If it is None, the device holds them now.
 
@@ -149,10 +149,10 @@ class Trainer:
             return False
         if not isinstance(feed.store, Resident):
             return False
-        if not (split and feed.evaluator):
+        if not (split and feed.validation):
             return True
-        outputs = feed.evaluator.classes * len(self._voting(any(self._votes())).views)
-        return feed.evaluator.store is feed.store and len(image_chunks(len(split), outputs)) == 1
+        outputs = feed.validation.classes * len(self._voting(any(self._votes())).views)
+        return feed.validation.store is feed.store and len(image_chunks(len(split), outputs)) == 1
 
     def _queue_past_the_epoch(self) -> tuple[list[Scores], Download]:
         """Queues validation, a copy of the state and the next epoch's first chunk, then waits."""
@@ -227,7 +227,7 @@ class Trainer:
 
     def _votes(self) -> list[bool]:
         """For each validation pass that this epoch ends with, whether it votes."""
-        if not (self.validation and self.loaded.feed.evaluator):
+        if not self.validation:
             return []
         every = self.config.vote.every
         return [False, True] if every and (self.progress.epoch + 1) % every == 0 else [False]
@@ -242,8 +242,8 @@ class Trainer:
         return Scores.of(totals.scores(mode), split.labels[positions])
 
     def _queue_validation(self, vote: bool) -> Callable[[Download], Scores]:
-        split, evaluator = self.validation, self.loaded.feed.evaluator
-        assert split and evaluator
+        split, evaluator = self.validation, self.loaded.evaluator
+        assert split
         totals = evaluator.queue_vote_totals(self.loaded.feed.validation_rows, self._voting(vote))
         return lambda download: self._scores(totals(), np.arange(len(split)), vote, download)
 
@@ -252,13 +252,13 @@ class Trainer:
             if self._own_signal:
                 raise Interrupted
 
-        split, evaluator = self.validation, self.loaded.feed.evaluator
-        assert split and evaluator
+        split, evaluator = self.validation, self.loaded.evaluator
+        assert split
         self.loaded.broadcast_statistics()
         shard = np.array_split(np.arange(len(split)), self.world.size)[self.world.rank]
         voting, parts = self._voting(vote), []
         with contextlib.suppress(Interrupted):
-            for chunk in image_chunks(len(shard), evaluator.classes * len(voting.views)):
+            for chunk in image_chunks(len(shard), evaluator.plan.classes * len(voting.views)):
                 rows = self.loaded.feed.validation_rows[shard[chunk]]
                 totals = evaluator.vote_totals(rows, voting, check_for_stop)
                 parts.append(self._scores(totals, shard[chunk], vote, None))

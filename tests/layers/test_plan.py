@@ -59,7 +59,7 @@ def test_a_resnet_fuses_each_norm_with_its_neighbours():
     assert sum(bool(op.statistics) for op in step if isinstance(op, ops.Conv)) == 20
     assert kinds[ops.Pointwise] == kinds[ops.PointwiseGradient] == 20 + 1  # and the global pool
     assert (kinds[ops.ConvInputGradient], kinds[ops.Update], kinds[ops.Statistics]) == (20, 1, 0)
-    testing = Counter(type(op) for op in engine.evaluators[0].plan.forward)
+    testing = Counter(type(op) for op in engine.validations[0].forward)
     assert testing == {ops.Augment: 1, ops.Conv: 21, ops.Pointwise: 2}  # just the two pools
 
     unfused = TrainingPlan(

@@ -6,10 +6,10 @@ import numpy as np
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset
-from cudacnn.inference.evaluator import Evaluator, even_batch
+from cudacnn.inference.evaluator import EvaluationPlan, even_batch, step_source
 from cudacnn.kernels.backend import Precision
 from cudacnn.kernels.ops import Program
-from cudacnn.layers.plan import CachedFeatures, Phase, State, StepOptions, TrainingPlan
+from cudacnn.layers.plan import Phase, State, StepOptions, TrainingPlan
 from cudacnn.pipeline.image_store import ImageStore, Resident, Streamed
 from cudacnn.pipeline.network import build_network, shrunk_networks
 from cudacnn.pipeline.transforms import InputTransform
@@ -28,6 +28,7 @@ FP32_CHUNK_BYTES = 8 << 20  # a CPU or a slow GPU gains nothing from larger buff
 class Engine:
     """Plans a run's steps, and allocates nothing. A `LoadedEngine` runs it on a device.
 
+    With `streams`, images go to the device a chunk at a time, and otherwise they all stay there.
     `memory_bound` is that of `StepOptions`, and is false for a CPU.
     """
 
@@ -94,19 +95,15 @@ class Engine:
             )
             for start, feed in self.feed_of_phase.items()
         }
-        self.evaluators = [feed.evaluator for feed in self.feeds.values() if feed.evaluator]
+        self.validations = [feed.validation for feed in self.feeds.values() if feed.validation]
         self.repeated: list[Program] = [
             *(program for p in self.phases.values() for program in (p.prepare, p.step, p.update)),
-            *(program for evaluator in self.evaluators for program in evaluator.programs),
+            *(program for validation in self.validations for program in validation.programs),
         ]
-        self.programs = self.repeated + [p for cache in self.caches for p in cache.programs]
+        self.programs = self.repeated + [p for cache in self.caches for p in cache.plan.programs]
 
     def _plan_feed(self, dataset: Dataset, store: ImageStore, cache: FeatureCache | None) -> Feed:
-        source = (
-            CachedFeatures(cache.trunk, store.tensor)
-            if cache
-            else self.transform.source(store.tensor, training=True)
-        )
+        source = step_source(self.transform, store, cache.trunk if cache else None, training=True)
         if not (validation := dataset.validation):
             return Feed(store, source, cache, None, np.zeros(0, int))
         if cache and cache.rows.validation.size:
@@ -116,15 +113,8 @@ class Engine:
         batch = even_batch(math.ceil(len(validation) / self.world.size), self.batches.size)
         is_shared = isinstance(store, Resident) and table is store.images
         own_store = store if is_shared else Streamed(table, batch)
-        evaluator = Evaluator(
-            self.state,
-            self.transform,
-            own_store,
-            batch,
-            cached=trunk,
-            multilabel=validation.labels.ndim == 2,
-        )
-        return Feed(store, source, cache, evaluator, rows)
+        plan = EvaluationPlan(self.state, self.transform, own_store, batch, cached=trunk)
+        return Feed(store, source, cache, plan, rows)
 
     @property
     def caches(self) -> list[FeatureCache]:

@@ -18,12 +18,12 @@ from cudacnn.config import Config
 from cudacnn.data import Dataset, DataSplit
 from cudacnn.data.cache import cached
 from cudacnn.data.dataset import read_rows
-from cudacnn.data.digests import digest_of
+from cudacnn.data.digests import digest_each
+from cudacnn.inference.evaluator import EvaluationPlan, one_ahead
 from cudacnn.inference.voting import VotingViews
 from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.cache import cache_root
-from cudacnn.kernels.ops import Program
-from cudacnn.layers.plan import CachedFeatures, InferencePlan, State, Trunk
+from cudacnn.layers.plan import State, Trunk
 from cudacnn.pipeline.image_store import PIECE_BYTES, ImageStore, Streamed
 from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.runs.tensor_files import tensor_digests
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
 
 class FeatureRows:
-    """Numbers what a run needs: each of `views` of each training image, then the validation's."""
+    """Numbers a run's rows of features: `views` of each training image, then validation images."""
 
     def __init__(
         self, dataset: Dataset, transform: InputTransform, views: np.ndarray, validates: bool
@@ -54,7 +54,6 @@ class FeatureRows:
         self.validation = np.arange(training, self.count)
         self._positions = np.zeros(len(dataset.train.images), int)
         self._positions[dataset.train.rows] = np.arange(len(dataset.train))
-        self._keys: np.ndarray | None = None
 
     def of_training(self, drawn: np.ndarray) -> np.ndarray:
         """The rows for VIEW records of training images."""
@@ -64,7 +63,7 @@ class FeatureRows:
         return self._positions[drawn["image"]] * len(warps) + matches.argmax(-1)
 
     def by_split(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For ascending rows: each split's stored images, and the VIEW records of its rows."""
+        """Yields each split's stored images, and the VIEW records of its part of sorted rows."""
         first = 0
         for split, views in self._parts:
             end = first + len(split) * len(views)
@@ -73,18 +72,15 @@ class FeatureRows:
             records["image"] = split.rows[samples]
             yield split.images, records
 
+    @functools.cached_property
     def keys(self) -> np.ndarray:
-        if self._keys is None:
-            keys = []
-            for split, views in self._parts:
-                pieces = _pieces(split.images, split.rows)
-                images = np.array(
-                    [digest_of(each) for piece in pieces for each in piece], np.uint64
-                )
-                warps = [digest_of(warp + 0) for warp in views["warp"]]  # -0.0 + 0 is 0.0
-                keys.append(np.bitwise_xor.outer(images, np.array(warps, np.uint64)).ravel())
-            self._keys = np.concatenate(keys)
-        return self._keys
+        """Each row's key in the cache: a digest of its image's pixels and its view."""
+        keys = []
+        for split, views in self._parts:
+            images = np.concatenate([*map(digest_each, _pieces(split.images, split.rows))])
+            warps = digest_each(views["warp"] + 0)  # -0.0 + 0 is 0.0
+            keys.append(np.bitwise_xor.outer(images, warps).ravel())
+        return np.concatenate(keys)
 
 
 class FeatureCache:
@@ -112,18 +108,11 @@ class FeatureCache:
         self._opened: tuple[np.ndarray, np.ndarray] | None = None
 
     @functools.cached_property
-    def _plan(self) -> InferencePlan:
-        table = self._store.tensor
-        source = (
-            CachedFeatures(self._parent.trunk, table)
-            if self._parent
-            else self._transform.source(table, training=False)
+    def plan(self) -> EvaluationPlan:
+        cached = self._parent.trunk if self._parent else None
+        return EvaluationPlan(
+            self._state, self._transform, self._store, self._batch, cached=cached, trunk=self.trunk
         )
-        return InferencePlan(self._state, source, self._batch, trunk=self.trunk)
-
-    @property
-    def programs(self) -> list[Program]:
-        return [self._plan.prepare, self._plan.forward]
 
     def open(
         self, backend: Backend, weights: Mapping[str, np.ndarray], quiet: bool, upload: bool = False
@@ -137,7 +126,7 @@ class FeatureCache:
         if self._parent:
             self._store.attach(*self._parent.open(backend, weights, quiet, upload))
             upload = upload and not self._parent.computed
-        keys, self.digest = self.rows.keys(), self._entry_name(backend, weights)
+        keys, self.digest = self.rows.keys, self._entry_name(backend, weights)
 
         def meanwhile() -> None:
             if upload:
@@ -167,7 +156,7 @@ class FeatureCache:
         return self._opened
 
     def _entry_name(self, backend: Backend, weights: Mapping[str, np.ndarray]) -> str:
-        """Covers all that affects the features' bits, so a run is the same with a cold cache."""
+        """A digest of all that affects the features' bits, so that a cold cache changes no run."""
         config, network, parent = self._config, self._state.network, self._parent
         own = self.trunk.layers - (parent.trunk.layers if parent else set())
         facts = [
@@ -190,27 +179,28 @@ class FeatureCache:
     def _compute(
         self, backend: Backend, rows: np.ndarray, meanwhile: Callable[[], None]
     ) -> Iterator[np.ndarray]:
-        """Yields those rows' features a batch at a time. The device stays one batch ahead."""
-        plan, store = self._plan, self._store
-        prepare, forward = backend.load(self.programs, meanwhile)
+        """Yields those rows' features, a batch at a time."""
+        plan, store = self.plan, self._store
+        prepare, forward = backend.load(plan.programs, meanwhile)
         prepare()
-        done = 0
-        for images, views in self.rows.by_split(rows):
-            if self._parent:
-                views["image"], done = rows[done : done + len(views)], done + len(views)
-            else:
-                store.attach(images)
-            queued = []
+
+        def queue_batches(views: np.ndarray) -> Iterator[list[Callable[[], np.ndarray]]]:
             for number, start in enumerate(range(0, len(views), plan.batch)):
                 chosen = views[start : start + plan.batch]
                 batch = np.resize(chosen, plan.batch)
                 batch["image"] = store.place(backend, batch["image"], number % 2)
                 backend.write(plan.views, batch[:, None])
                 forward()
-                queued.append([backend.read(t, slice(len(chosen))) for t in plan.features])
-                if len(queued) == 2:
-                    yield _as_rows([read() for read in queued.pop(0)])
-            yield from (_as_rows([read() for read in reads]) for reads in queued)
+                yield [backend.read(t, slice(len(chosen))) for t in plan.features]
+
+        done = 0
+        for images, views in self.rows.by_split(rows):
+            if self._parent:
+                views["image"], done = rows[done : done + len(views)], done + len(views)
+            else:
+                store.attach(images)
+            for reads in one_ahead(queue_batches(views)):
+                yield np.hstack([_flattened(read()) for read in reads], dtype=np.float32)
 
 
 def describe_pass(computed: int, seconds: float) -> str:
@@ -227,7 +217,7 @@ def room_on_disk() -> int:
 
 
 def _rows_to_keep(old: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Other splits of the data may want the rows that this run does not, unless those are most."""
+    """The old rows that this run wants, and the others too unless they would outnumber its own."""
     is_wanted = np.isin(old, wanted)
     return np.flatnonzero(is_wanted | ((~is_wanted).sum() <= len(wanted)))
 
@@ -237,5 +227,5 @@ def _pieces(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
     return (read_rows(array, rows[start : start + length]) for start in range(0, len(rows), length))
 
 
-def _as_rows(outputs: list[np.ndarray]) -> np.ndarray:
-    return np.hstack([output.reshape(len(output), -1) for output in outputs], dtype=np.float32)
+def _flattened(batch: np.ndarray) -> np.ndarray:
+    return batch.reshape(len(batch), -1)

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from cudacnn.config import Config
 from cudacnn.data import Dataset
-from cudacnn.inference.evaluator import Evaluator
+from cudacnn.inference.evaluator import EvaluationPlan
 from cudacnn.layers.plan import Source, State, Trunk, frozen_trunk
 from cudacnn.pipeline.augmentation import few_views
 from cudacnn.pipeline.image_store import ImageStore
@@ -25,8 +25,8 @@ class Feed(Struct, frozen=True):
     store: ImageStore
     source: Source
     cache: FeatureCache | None
-    evaluator: Evaluator | None
-    validation_rows: np.ndarray  # in the evaluator's store
+    validation: EvaluationPlan | None
+    validation_rows: np.ndarray  # in that plan's store
 
 
 def plan_caches(

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 import numpy as np
 from msgspec import Struct
 
+from cudacnn.inference.evaluator import Evaluator
 from cudacnn.kernels.backend import Backend
 from cudacnn.training.step.engine import Engine
 
@@ -23,7 +24,7 @@ class StepChunk(Struct, frozen=True):
 
 
 class LoadedEngine:
-    """The initial `arrays` are needed last, so another thread may still be drawing them."""
+    """Queues an engine's steps. Another thread may be drawing `arrays` while the programs load."""
 
     def __init__(self, engine: Engine, backend: Backend, arrays: Arrays | Future[Arrays]) -> None:
         def upload_what_is_ready() -> None:
@@ -36,8 +37,11 @@ class LoadedEngine:
         if isinstance(arrays, Future):
             engine.state.upload(backend, arrays := arrays.result())
         self._programs = {start: list(itertools.islice(loaded, 3)) for start in engine.phases}
-        for evaluator in engine.evaluators:
-            evaluator.bind(backend, list(itertools.islice(loaded, 2)))
+        multilabel = engine.plan.options.multilabel
+        self._evaluators = {
+            plan: Evaluator(plan, backend, itertools.islice(loaded, 2), multilabel)
+            for plan in engine.validations
+        }
         self.engine, self.backend, self._initial = engine, backend, arrays
         self.feed = engine.feed_of_phase[0]  # of the phase that is running
         self._phase: int | None = None  # its first step
@@ -45,6 +49,12 @@ class LoadedEngine:
         self._half = 0  # of the double buffers, which the last chunk used
         batches = engine.batches
         self._views = batches.empty_views(engine.max_chunk_steps * batches.passes * batches.size)
+
+    @property
+    def evaluator(self) -> Evaluator:
+        """Validates the phase that is running. The data must have a validation split."""
+        assert self.feed.validation
+        return self._evaluators[self.feed.validation]
 
     def open_features(self, step: int) -> None:
         """Computes or finds the features of every phase from the one that has this step."""
@@ -56,11 +66,11 @@ class LoadedEngine:
                 quiet = self.engine.world.rank > 0
                 features = feed.cache.open(self.backend, self._initial, quiet)
                 feed.store.attach(*features)
-                if feed.evaluator and feed.cache.rows.validation.size:
-                    feed.evaluator.store.attach(*features)
+                if feed.validation and feed.cache.rows.validation.size:
+                    feed.validation.store.attach(*features)
 
     def download(self) -> Callable[[], Arrays]:
-        """As `State.download`. Parameters that never train are not read back."""
+        """Queues a copy of the tensors to save, except for parameters that never train."""
         schedule, state = self.engine.lr_schedule, self.engine.state
         trained = set[str]().union(*map(schedule.trainable, schedule.phase_starts))
         frozen = () if state.average else state.network.parameters.keys() - trained
@@ -68,7 +78,7 @@ class LoadedEngine:
         return state.download(self.backend, unchanged)
 
     def queue(self, epoch: int, steps: range) -> StepChunk:
-        """The steps lie in one phase. At most one earlier chunk may be unfinished."""
+        """Queues those steps, of one phase. At most one earlier chunk may be unfinished."""
         step = epoch * self.engine.lr_schedule.steps + steps.start
         self.open_features(step)
         backend, plan, started = self.backend, self.engine.plan, time.perf_counter()

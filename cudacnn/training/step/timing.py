@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from cudacnn.inference.evaluator import one_ahead
 from cudacnn.kernels.backend import Timing
 from cudacnn.training.step.loaded import LoadedEngine
 
@@ -18,16 +19,13 @@ def _run(loaded: LoadedEngine, steps: int) -> None:
     engine = loaded.engine
     epoch, first = divmod(engine.lr_schedule.phase_starts[-1], engine.lr_schedule.steps)
     longest = min(engine.max_chunk_steps, engine.lr_schedule.steps - first)
-    pending = []
-    for done in range(0, steps, longest):
-        pending.append(loaded.queue(epoch, range(first, first + min(longest, steps - done))))
-        if len(pending) == 2:
-            pending.pop(0).results()
-    pending[-1].results()
+    lengths = (min(longest, steps - done) for done in range(0, steps, longest))
+    for chunk in one_ahead(loaded.queue(epoch, range(first, first + n)) for n in lengths):
+        chunk.results()
 
 
 def median_step_seconds(run: Callable[[int], object], repeats: int, shortest: float) -> float:
-    """`run(n)` must finish n steps. Each measurement has enough of them to last `shortest`."""
+    """Times `run(n)`, which finishes n steps, with an n that lasts at least `shortest` seconds."""
     steps, times = 1, list[float]()
     while len(times) < repeats:
         started = time.perf_counter()
@@ -40,13 +38,13 @@ def median_step_seconds(run: Callable[[int], object], repeats: int, shortest: fl
 
 
 def step_seconds(loaded: LoadedEngine, repeats: int) -> float:
-    """The median, including the host's drawing of each batch and any wait for it."""
+    """A step's median time, including any wait for the host to draw its batch."""
     _run(loaded, 1)
     return median_step_seconds(functools.partial(_run, loaded), repeats, MIN_SECONDS)
 
 
 def kernel_timings(loaded: LoadedEngine) -> list[Timing]:
-    """Call it after `step_seconds`, which fills the queue's first row."""
+    """Times each kernel alone. Call it after `step_seconds`, which fills the queue's first row."""
     phase = loaded.engine.last_phase
     loaded.backend.write(loaded.engine.plan.cursor, np.zeros(1, np.int32))
     programs = filter(None, (phase.step, phase.update))
