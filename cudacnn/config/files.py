@@ -14,13 +14,8 @@ from cudacnn.layers import Layer
 
 RECIPES = Path(inspect.getfile(Layer)).parent.with_name("configs")  # always beside layers/
 PATH_KEYS = (
-    "data.path",
-    "data.images",
-    "data.unlabelled",
-    "train.weights",
-    "train.teacher",
-    "network",
-)
+    "data.path", "data.images", "data.unlabelled", "train.weights", "train.teacher", "network",
+)  # fmt: skip
 MAX_ANCESTORS = 16
 AUTO = "auto"  # as `network` or `train.weights`: see backbones.py
 DEFAULT_BACKBONE = "convnext_tiny"
@@ -183,7 +178,6 @@ def absolute_path(key: str, text: str, folder: Path) -> str:
     if text == AUTO and not key.startswith("data."):
         return text
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)
-    is_path = key.startswith("data.") or (os.path.isfile if key == "network" else os.path.exists)(
-        path
-    )
+    exists = os.path.isfile if key == "network" else os.path.exists
+    is_path = key.startswith("data.") or exists(path)
     return os.path.abspath(path) if is_path else text  # noqa: PTH100 (keeps the user's links)

@@ -105,9 +105,8 @@ def _override(
 ) -> list[Override]:
     """Returns those that were applied. Layers are edited last, and only once they are known."""
     include_network(root)
-    pending = [(each, Origin.INHERITED) for each in earlier] + [
-        (each, Origin.OVERRIDE) for each in typed
-    ]
+    pending = [(each, Origin.INHERITED) for each in earlier]
+    pending += [(each, Origin.OVERRIDE) for each in typed]
     applied = []
     for override, origin in sorted(pending, key=lambda each: _edits_layers(each[0])):
         if _edits_layers(override):

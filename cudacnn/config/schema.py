@@ -319,29 +319,16 @@ class Config(Struct, frozen=True, dict=True):
         nothing_to_fill = augment.fill != AugmentOptions().fill and not passes_edge
         with_folds = "with `folds`: each keeps its last epoch, so that its score is not flattered"
         untaught = self.data.unlabelled and not train.teacher
-        chooses = train.metric not in (usual.metric, "last")
+        stops_folds = self.data.cross_validates and train.patience
+        ranks_folds = self.data.cross_validates and train.metric not in (usual.metric, "last")
+        has_two_lengths = train.min_steps and train.epochs
         return (
-            idle(
-                self.data.cross_validates and train.patience,
-                with_folds,
-                "train.patience",
-                by="data.folds data.fold",
-            )
-            | idle(
-                self.data.cross_validates and chooses,
-                with_folds,
-                "train.metric",
-                by="data.folds data.fold",
-            )
+            idle(stops_folds, with_folds, "train.patience", by="data.folds data.fold")
+            | idle(ranks_folds, with_folds, "train.metric", by="data.folds data.fold")
             | idle(untaught, "without `train.teacher`", "data.unlabelled", by="train.teacher")
             | idle(without_adamw, "without the optimizer adamw", "train.beta2", by=choosers)
             | idle(without_muon, "without the optimizer muon", "train.muon", by=choosers)
-            | idle(
-                train.min_steps and train.epochs,
-                "beside `epochs`",
-                "train.min_steps",
-                by="train.epochs",
-            )
+            | idle(has_two_lengths, "beside `epochs`", "train.min_steps", by="train.epochs")
             | idle(nothing_to_fill, no_edge, "augment.fill", by=movers)
         )
 

@@ -44,9 +44,7 @@ def with_class_names(samples: Samples, names: Sequence[str]) -> Samples:
         return replace(samples, classes=tuple(names))
     if not all(map(str.isdecimal, labels := samples.label_names)):
         raise InputError("data.classes names integer labels, but these photos' classes have names")
-    if (largest := max(map(int, labels), default=0)) >= len(names):
-        covered = f"the {len(names)} class names cover only 0 to {len(names) - 1}"
-        raise InputError(f"the data has the label {largest}, but {covered}")
+    _require_name_for(max(map(int, labels), default=0), names)
     named = {label: class_name(names[int(label)]) for label in labels}
     if samples.labels.ndim == 1:
         renamed = np.array([named[label] for label in samples.labels], object)
@@ -74,11 +72,7 @@ def _positions(samples: Samples, labels: np.ndarray, classes: Sequence[str]) -> 
         # Integer labels are indices into the class names, unless the names are numbers too.
         given = samples.classes or (None if all(map(str.isdecimal, classes)) else classes)
         if given is not None:
-            if labels[-1] >= len(given):
-                raise InputError(
-                    f"the data has the label {labels[-1]}, but the {len(given)} class names "
-                    f"cover only 0 to {len(given) - 1}"
-                )
+            _require_name_for(labels[-1], given)
             names = [class_name(given[label]) for label in labels]
     positions = {name: at for at, name in enumerate(classes)}
     if unknown := [name for name in names if name not in positions]:
@@ -86,6 +80,12 @@ def _positions(samples: Samples, labels: np.ndarray, classes: Sequence[str]) -> 
             f"unknown class {abridged(unknown)}: the training images have only {abridged(classes)}"
         )
     return np.array([positions[name] for name in names], np.int32)
+
+
+def _require_name_for(label: int, names: Sequence[str]) -> None:
+    if label >= len(names):
+        covered = f"the {len(names)} class names cover only 0 to {len(names) - 1}"
+        raise InputError(f"the data has the label {label}, but {covered}")
 
 
 def class_counts(labels: np.ndarray, classes: int = 0) -> np.ndarray:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from cudacnn.data.dataset import DataSplit
 from cudacnn.data.digests import are_among
-from cudacnn.data.inventory import Inventory, within_memory
+from cudacnn.data.inventory import Inventory, explaining_memory_errors
 from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.provenance import Provenance
 from cudacnn.data.samples import SPLITS, TEST, TRAIN, escape_non_utf8
@@ -29,7 +29,7 @@ class HeldOut(Struct, frozen=True):
     left_out: DataSplit | None = None  # of the data's own split, as copies of training images
 
 
-@within_memory()
+@explaining_memory_errors()
 def load_held_out(run: Provenance, classes: Sequence[str], split: int = TEST) -> HeldOut:
     """The run's own test or validation images, wherever in its data they now are."""
     if not (run.options.path or run.options.dataset):
@@ -73,7 +73,7 @@ def load_held_out(run: Provenance, classes: Sequence[str], split: int = TEST) ->
     )
 
 
-@within_memory()
+@explaining_memory_errors()
 def load_labelled(path: str | Path, run: Provenance, classes: Sequence[str]) -> HeldOut:
     """Every image at the path, unless the data itself sets some aside for scoring."""
     source = open_test_source(Path(path).absolute(), run.options, classes)

@@ -99,7 +99,7 @@ class Inventory(Struct, frozen=True, dict=True):
         samples = self.stored.samples.select(rows)
         return DataSplit(
             self.stored.images,
-            rows if self.stored.rows is None else self.stored.rows[rows],
+            self.stored.rows[rows],
             self.labels[rows],
             samples.weights if weighted else None,
             None if samples.paths is None else samples.paths.tolist(),
@@ -137,7 +137,7 @@ def _with_validation_in_training(stored: Stored, options: DataOptions) -> Stored
 
 
 @contextmanager
-def within_memory() -> Iterator[None]:
+def explaining_memory_errors() -> Iterator[None]:
     try:
         yield
     except MemoryError:

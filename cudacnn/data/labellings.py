@@ -12,9 +12,9 @@ from cudacnn.data.layouts.labels import NUMBER, flag_of
 from cudacnn.data.layouts.names import split_name, words
 from cudacnn.data.layouts.patterns import label_in_name
 from cudacnn.data.layouts.table import Table
+from cudacnn.data.layouts.table_files import table_files
 from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import TRAIN, class_name
-from cudacnn.data.table_files import table_files
 from cudacnn.errors import InputError
 
 Labelling = list[tuple[str, str]]  # photos and their classes, in the order of their source

@@ -1,20 +1,20 @@
 """From a config's `data:` section to splits that are ready for the network."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from cudacnn.data.dataset import Dataset
 from cudacnn.data.findings import review
-from cudacnn.data.inventory import BeforeSlowWork, read_inventory, within_memory
+from cudacnn.data.inventory import BeforeSlowWork, explaining_memory_errors, read_inventory
 from cudacnn.data.options import DataOptions
 from cudacnn.data.preprocessing.statistics import normalisation
 from cudacnn.data.provenance import Provenance
 from cudacnn.data.samples import SPLITS, TEST, TRAIN, Samples, abridged, escape_non_utf8
 from cudacnn.data.splits.assign import new_splits, next_fold, restored_splits
 from cudacnn.data.splits.findings import copy_groups, review_splits
-from cudacnn.data.splits.run_images import READER_VERSION, UNUSED, RunImages
+from cudacnn.data.splits.run_images import UNUSED, RunImages
 from cudacnn.data.summary import reading_findings, summarise
 from cudacnn.data.unlabelled import with_unlabelled
 from cudacnn.errors import InputError
@@ -25,7 +25,7 @@ PADDED = (
 )
 
 
-@within_memory()
+@explaining_memory_errors()
 def load_dataset(
     options: DataOptions,
     resumed: Provenance | None = None,
@@ -38,7 +38,7 @@ def load_dataset(
 
     A new fold goes on from `earlier_folds`, if those were drawn under other rules than today's.
     """
-    earlier_folds = [fold for fold in earlier_folds if fold.images.reader != READER_VERSION]
+    earlier_folds = [fold for fold in earlier_folds if fold.images.has_old_rules]
     if begun := resumed or next(iter(earlier_folds), None):
         data = begun.read(options, before_slow_work)
     else:
@@ -78,7 +78,7 @@ def load_dataset(
     record = RunImages.of(assigned, images)
     for model in [resumed] if resumed else models:
         record = record.having_seen(model.images.seen, model.images.all_hashes)
-    if begun and begun.images.reader != READER_VERSION:
+    if begun and begun.images.has_old_rules:
         record = replace(record, reader=begun.images.reader, left_out=begun.images.left_out)
     # Folds are normalised alike, so that they can share a frozen trunk's features.
     measured = data.split(np.flatnonzero(assigned < TEST)) if options.folds else train
@@ -99,10 +99,8 @@ def load_dataset(
     return with_unlabelled(dataset, data, assigned) if options.unlabelled else dataset
 
 
-def _idle_skips(options: DataOptions, samples: Samples) -> list[str]:
+def _idle_skips(options: DataOptions, samples: Samples) -> Iterator[str]:
     """A misspelt name would leave its images in the set."""
-    reasons = {why for _, why in samples.skipped} if options.skip else ()
-    idle = [n for n in options.skip or () if not any(why.endswith(f" {n}") for why in reasons)]
-    return (
-        [f"data.skip names {abridged(idle)}, but no label or folder is called that"] if idle else []
-    )
+    reasons = {why for _, why in samples.skipped}
+    if idle := [n for n in options.skip or () if not any(why.endswith(f" {n}") for why in reasons)]:
+        yield f"data.skip names {abridged(idle)}, but no label or folder is called that"

@@ -114,9 +114,8 @@ class DataOptions(Options):
 
     def idle_keys(self) -> dict[str, Idle]:
         beside_folds = "beside `folds`, which take turns as the validation split"
-        return idle(self.folds and self.validation, beside_folds, "validation", by="folds") | idle(
-            not self.folds, "without `folds`", "fold", by="folds"
-        )
+        fold = idle(not self.folds, "without `folds`", "fold", by="folds")
+        return fold | idle(self.folds and self.validation, beside_folds, "validation", by="folds")
 
     @model_validator(mode="after")
     def _check_fold(self) -> Self:

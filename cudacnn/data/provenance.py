@@ -15,7 +15,7 @@ from cudacnn.data.sources import Source
 from cudacnn.data.splits import groups
 from cudacnn.data.splits.assign import restored_splits
 from cudacnn.data.splits.near_copies import find_near_copies
-from cudacnn.data.splits.run_images import READER_VERSION, UNUSED, RunImages
+from cudacnn.data.splits.run_images import UNUSED, RunImages
 from cudacnn.errors import InputError
 
 
@@ -39,7 +39,7 @@ class Provenance(Struct, frozen=True):
     ) -> Inventory:
         """The run's data as the run read it, even if it began under other rules for layouts."""
         layout = self.preprocessing.layout
-        if self.images.reader == READER_VERSION:
+        if not self.images.has_old_rules:
             return read_inventory(options, layout, before_slow_work)
         try:
             data = read_inventory(options, layout, before_slow_work, self.classes)

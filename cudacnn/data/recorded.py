@@ -17,9 +17,8 @@ from cudacnn.data.dataset import DataSplit, Layout
 from cudacnn.data.folders import in_name_order
 from cudacnn.data.labellings import Labelling, labellings_of
 from cudacnn.data.options import DataOptions
-from cudacnn.data.preprocessing.storage import Request
-from cudacnn.data.samples import SPLITS, TRAIN, Samples
-from cudacnn.data.sources import Source, Stored, store
+from cudacnn.data.samples import SPLITS, TRAIN
+from cudacnn.data.sources import Stored, store_unlabelled
 from cudacnn.data.splits.run_images import RunImages
 
 
@@ -35,11 +34,9 @@ def recorded_photos(
         return None
     root = Path(options.paths[0]).absolute()
     labellings, weights = labellings_of(root, options, classes)
-    paths = np.array(in_name_order({path for each in labellings for path, _ in each}), object)
-    if not len(paths):
+    if not (paths := in_name_order({path for each in labellings for path, _ in each})):
         return None
-    unsplit = Samples(np.full(len(paths), "", object), np.zeros(len(paths), int), paths=paths)
-    stored = store(Source(root, unsplit), Request.exactly(layout))
+    stored = store_unlabelled(root, paths, layout)
     assert stored.samples.paths is not None and stored.thumbnails is not None
     row_of = {path: row for row, path in enumerate(stored.samples.paths)}
     index_of = {name: index for index, name in enumerate(classes)}
@@ -79,9 +76,8 @@ def recorded_photos(
         origins=dict.fromkeys(range(len(SPLITS)), "the run's record"),
         notes=["labels: as when the run began, which is not how a new run would read this data"],
     )
-    thumbnails = stored.thumbnails[whole.rows]
-    rows = whole.rows if stored.rows is None else stored.rows[whole.rows]
-    return Stored(samples, stored.images, layout, whole.digests, thumbnails, rows)
+    rows, thumbnails = stored.rows[whole.rows], stored.thumbnails[whole.rows]
+    return Stored(samples, stored.images, layout, whole.digests, rows, thumbnails)
 
 
 def _in_recorded_order(listed: np.ndarray, recorded: np.ndarray) -> np.ndarray:

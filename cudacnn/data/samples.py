@@ -1,7 +1,8 @@
 """What a data set says about its images, whichever format it came in."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from itertools import compress
 
 import numpy as np
@@ -64,6 +65,14 @@ def abridged(names: Sequence[str], count: int | None = None) -> str:
     """The first few of `count` names, for a message."""
     more = (count or len(names)) - EXAMPLES
     return ", ".join(names[:EXAMPLES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def describe_origins(sources: Iterable[tuple[int, str]]) -> dict[int, str]:
+    """`Samples.origins`, from pairs of a split and a file or folder that gave some of it."""
+    names = defaultdict(list)
+    for split, name in dict.fromkeys(sources):
+        names[split].append(name)
+    return {split: abridged(each) for split, each in names.items()}
 
 
 def escape_non_utf8(text: str) -> str:

@@ -1,6 +1,6 @@
 """Opens a data set, and stores its images in one array."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from cudacnn.data.dataset import Layout
 from cudacnn.data.digests import digests_of
 from cudacnn.data.options import DataOptions
 from cudacnn.data.preprocessing.storage import Request, store_arrays
-from cudacnn.data.samples import Samples
+from cudacnn.data.samples import TRAIN, Samples
 
 
 class Source(Struct, frozen=True):
@@ -33,8 +33,8 @@ class Stored(Struct, frozen=True):
     images: np.ndarray
     layout: Layout
     digests: np.ndarray
+    rows: np.ndarray  # each sample's, since unreadable photos leave gaps in `images`
     thumbnails: np.ndarray | None = None  # of photos, for finding near-copies
-    rows: np.ndarray | None = None  # each sample's, where unreadable photos leave gaps in `images`
 
 
 def open_source(
@@ -61,7 +61,14 @@ def store(source: Source, request: Request) -> Stored:
     if (digests := source.samples.digests) is None:
         digests = digests_of(source.arrays)
     images, layout = store_arrays(source.arrays, request)
-    return Stored(source.samples, images, layout, digests)
+    return Stored(source.samples, images, layout, digests, np.arange(len(images)))
+
+
+def store_unlabelled(root: Path, paths: Sequence[str], layout: Layout) -> Stored:
+    """Stores photos that have no labels or splits yet, in a given layout."""
+    labels, splits = np.full(len(paths), "", object), np.full(len(paths), TRAIN)
+    samples = Samples(labels, splits, paths=np.array(paths, object))
+    return store(Source(root, samples), Request.exactly(layout))
 
 
 def store_as_trained(source: Source, request: Request, trained: Layout | None) -> Stored:
@@ -91,4 +98,4 @@ def _store_photos(source: Source, request: Request) -> Stored:
     readable = replace(readable, skipped=skipped, findings=readable.findings + findings)
     digests = photos.records["digest"].copy()
     layout = photos.target.layout
-    return Stored(readable, photos.images, layout, digests, photos.thumbnails, photos.rows)
+    return Stored(readable, photos.images, layout, digests, photos.rows, photos.thumbnails)

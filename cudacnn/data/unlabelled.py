@@ -10,9 +10,8 @@ from cudacnn.data.dataset import Dataset, DataSplit, read_rows
 from cudacnn.data.digests import are_among
 from cudacnn.data.folders import find_images, is_image_name
 from cudacnn.data.inventory import Inventory
-from cudacnn.data.preprocessing.storage import Request
-from cudacnn.data.samples import SPLITS, TRAIN, Samples, escape_non_utf8
-from cudacnn.data.sources import Source, Stored, store
+from cudacnn.data.samples import SPLITS, TRAIN, escape_non_utf8
+from cudacnn.data.sources import Stored, store_unlabelled
 from cudacnn.data.splits import groups
 from cudacnn.data.splits.identities import Identities, identify
 from cudacnn.data.splits.run_images import RunImages
@@ -35,12 +34,12 @@ def with_unlabelled(dataset: Dataset, data: Inventory, splits: np.ndarray) -> Da
     if not len(kept):
         raise InputError(f"data.unlabelled: each photo in {folder} is a copy of a labelled one")
 
-    assert new.rows is not None and new.samples.paths is not None
-    no_labels = np.full((len(kept), *data.labels.shape[1:]), -(data.labels.ndim == 1))
+    assert new.samples.paths is not None
+    no_label = -1 if data.labels.ndim == 1 else False
     split = DataSplit(
         new.images,
         new.rows[kept],
-        no_labels.astype(data.labels.dtype),
+        np.full((len(kept), *data.labels.shape[1:]), no_label, data.labels.dtype),
         paths=new.samples.paths[kept].tolist(),
         digests=new.digests[kept],
     )
@@ -76,19 +75,17 @@ def _stored_together(data: Inventory, folder: Path) -> tuple[Stored, np.ndarray]
     if not photos:
         raise InputError(f"data.unlabelled: {folder} holds no photos")
     own = [] if data.stored.samples.paths is None else data.stored.samples.paths.tolist()
-    paths = np.array(own + photos, object)
-    listed = Samples(np.full(len(paths), "", object), np.full(len(paths), TRAIN), paths=paths)
-    both = store(Source(folder, listed), Request.exactly(data.stored.layout))
-    assert both.rows is not None and both.thumbnails is not None
+    both = store_unlabelled(folder, own + photos, data.stored.layout)
+    assert both.thumbnails is not None
     if np.count_nonzero(both.rows < len(own)) < len(own):
         raise InputError(f"{data.source.path} changed while it was read")
     images, rows, labelled_rows = both.images, both.rows[len(own) :], both.rows[: len(own)]
     if not own:  # the data is arrays, which are in memory
         images = np.concatenate([data.stored.images, both.images])
-        rows, labelled_rows = rows + len(data.stored.images), np.arange(len(data.stored.images))
+        rows, labelled_rows = rows + len(data.stored.images), data.stored.rows
     rest = np.arange(len(own), len(both.digests))
     samples, thumbnails = both.samples.select(rest), both.thumbnails[len(own) :]
-    return Stored(samples, images, both.layout, both.digests[rest], thumbnails, rows), labelled_rows
+    return Stored(samples, images, both.layout, both.digests[rest], rows, thumbnails), labelled_rows
 
 
 def _identities(data: Inventory, held_out: np.ndarray, new: Stored) -> Identities:

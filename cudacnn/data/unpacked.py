@@ -15,7 +15,7 @@ from cudacnn.data.digests import digest_each
 from cudacnn.data.integrity import file_state
 from cudacnn.data.samples import Samples
 
-READER_VERSION = 1  # raise it when the same files would give other images or Samples
+UNPACKED_VERSION = 1  # raise it when the same files would give other images or Samples
 CACHED_FROM_BYTES = 2**20  # smaller files are read in a moment
 IMAGES, FIELDS = "images.npy", "fields.txt"
 
@@ -35,7 +35,7 @@ def unpacked_once(files: Sequence[Path], settings: object, read: Callable[[], Ar
             np.save(folder / f"{name}.npy", fields.pop(name))
         (folder / FIELDS).write_text(ascii((states, fields)))
 
-    name = entry_name(ascii((READER_VERSION, files, settings)).encode())
+    name = entry_name(ascii((UNPACKED_VERSION, files, settings)).encode())
     with suppress(CannotWrite):  # the images fit in memory, so a full disk only costs time
         return cached("unpacked", name, _open, lambda entry: entry[0] == states, build)[1]
     return read()

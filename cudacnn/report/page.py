@@ -46,14 +46,11 @@ class Scored(Struct, frozen=True):
     data: Path | None = None  # where the images are, if not in the run's own data
 
 
-def write_report(
-    path: Path, model: Model, dataset: Dataset, history: list[Row], scores: Scores | None = None
-) -> None:
-    """`scores` are training's on the validation split. They serve if the model is uncalibrated."""
+def write_report(path: Path, model: Model, dataset: Dataset, history: list[Row]) -> None:
+    """Writes a run's report on its validation split, or else on its test or training split."""
     splits = {"validation": dataset.validation, "test": dataset.test, "training": dataset.train}
     name, split = next((name, split) for name, split in splits.items() if split)
-    if model.calibration.held_out or not scores:
-        scores = model.validation_scores(split) if name == "validation" else model.scores(split)
+    scores = model.validation_scores(split) if name == "validation" else model.scores(split)
     write_page(path, model, Scored(name, split, scores), [history], dataset)
 
 
@@ -85,10 +82,9 @@ def write_page(
         least_confident = np.argsort(scores.confidence, kind="stable")[:EXAMPLES]
         examples = _examples(model, split, scores, least_confident)
     data, record = model.config.data, model.checkpoint.record
-    sources = [data.path] if isinstance(data.path, str) else data.path or []
     page = load_template().render(
         title=_run_name(model.path.parent if folds else model.path),
-        data_name=", ".join(Path(source).name for source in sources) or data.dataset,
+        data_name=", ".join(Path(source).name for source in data.paths) or data.dataset,
         record=record,
         model=model,
         network=model.network,
@@ -96,7 +92,7 @@ def write_page(
         dataset=dataset,
         histories=histories,
         folds=folds,
-        relative=functools.partial(_relative, places=[scored.data, data.images, *sources]),
+        relative=functools.partial(_relative, places=[scored.data, data.images, *data.paths]),
         scored=scored,
         split_name=scored.name,
         scores=scores,
@@ -117,9 +113,8 @@ def _run_name(member: Path) -> str:
     folder = member.absolute().parent
     if not folders.origin_of(folder):
         return member.stem
-    return (
-        f"{folder.parent.name}/{folder.name}" if folders.origin_of(folder.parent) else folder.name
-    )
+    is_nested = folders.origin_of(folder.parent)
+    return f"{folder.parent.name}/{folder.name}" if is_nested else folder.name
 
 
 def _examples(

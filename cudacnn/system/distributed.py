@@ -129,7 +129,6 @@ class MpiProcessGroup(ProcessGroup):
         )
         with suppress(OSError):
             os.write(2, message.encode())
-        time.sleep(0.5)  # MPICH's launcher drops output that it has not yet forwarded
         self.abort(1)
 
 

@@ -73,9 +73,7 @@ def _file_size(path: str | os.PathLike[str]) -> int:
 
 
 def _open(source: Source) -> io.BytesIO | io.FileIO:
-    if isinstance(source, bytes):
-        return io.BytesIO(source)
-    return io.FileIO(source)
+    return io.BytesIO(source) if isinstance(source, bytes) else io.FileIO(source)
 
 
 def _plan(source: Source, size: int, shrink_to: int | None) -> tuple[int, int]:
@@ -172,7 +170,10 @@ def _jpeg(encoded: bytes, reduction: int) -> Photo:
 
 
 def _png(encoded: bytes) -> Photo:
-    """OpenCV ignores the level that a grey PNG can declare transparent, so Pillow reads that."""
+    """Reads a PNG, and whitens the level that a grey one may declare transparent.
+
+    OpenCV ignores that level. Pillow reports it, but applies it rightly only at 1 and 8 bits.
+    """
     photo = read_with_opencv(encoded)
     if photo.pixels.shape[2] == 1 and b"tRNS" in encoded:
         from PIL.PngImagePlugin import PngImageFile

@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from cudacnn.data.folders import IMAGE_SUFFIXES, is_image_name
 from cudacnn.data.layouts.names import may_name_photos, plain_split
+from cudacnn.data.layouts.table_files import SAMPLE_CHARACTERS
 from cudacnn.data.limits import MAX_FILE_BYTES
-from cudacnn.data.table_files import SAMPLE_CHARACTERS
 from cudacnn.errors import InputError
 
 SEPARATORS = ",;\t|"

@@ -10,9 +10,9 @@ from cudacnn.data.folders import Folder
 from cudacnn.data.layouts import names, patterns, split_folders
 from cudacnn.data.layouts.labels import skip_question
 from cudacnn.data.layouts.patterns import ANY, CLASS, GROUP, SPLIT, Assignment, Reading, classes_in
+from cudacnn.data.layouts.questions import Question, choice, splits_choice
 from cudacnn.data.layouts.split_folders import Splits, find_splits, inner_names, photo_folders
 from cudacnn.data.options import DataOptions
-from cudacnn.data.questions import Question, choice, splits_choice
 from cudacnn.data.samples import SPLITS, TRAIN, class_name
 
 LEAST_GROUPS = 5  # in each class, for its subfolders to be held out whole without asking
@@ -155,9 +155,10 @@ class ClassFolders:
             return
         offers = _patterns(level.steps, wrappers[largest], depth, is_shared, largest.name)
         choices = [patterns.layout_choice(self.tree, "/".join(steps)) for steps in offers]
-        extras = sorted(distinct) * (len(distinct) < 3)
-        extras += [largest.name] * (not are_alike and len(readings) > 2)
-        choices += map(self._skip_choice, extras)  # such as masks, or the set unzipped again
+        if len(distinct) < 3:  # such as masks
+            choices += map(self._skip_choice, sorted(distinct))
+        if not are_alike and len(readings) > 2:  # such as the set unzipped again
+            choices.append(self._skip_choice(largest.name))
         if is_shared and level.split is None:
             choices.append(splits_choice({each.name: each.count for each in readings}))
         problem = f"the subfolders of {largest.path} may be the classes, or groups such as patients"
@@ -180,5 +181,6 @@ def _patterns(
     yield from ((*above, CLASS, *steps, GROUP) for steps in levels)
     yield *above, CLASS
     yield from ((*above, ANY, *steps, CLASS) for steps in levels)
-    yield from [(*above, GROUP, *within, CLASS)] * is_shared
+    if is_shared:
+        yield *above, GROUP, *within, CLASS
     yield *above, largest, *within, CLASS

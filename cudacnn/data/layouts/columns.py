@@ -11,13 +11,14 @@ from cudacnn.data.layouts import names
 from cudacnn.data.layouts.cells import Cells, NamesPhoto, NoPhotosListed
 from cudacnn.data.layouts.labels import MAX_GRADES, NUMBER, WHOLE_NUMBER, flag_of
 from cudacnn.data.layouts.names import first_of, plain_split, split_name, words
+from cudacnn.data.layouts.questions import Question, choice
 from cudacnn.data.options import Columns
-from cudacnn.data.questions import Question, choice
 from cudacnn.data.samples import SPLITS, TRAIN, abridged, class_name
 from cudacnn.errors import InputError
 
 SAMPLE_ROWS = 200
 LEAST_GROUPS = 10  # a bare `lesion` or `scan` with fewer values is a kind, not an identifier
+MAX_SPLIT_VALUES = 10  # a column with more is not a column of splits
 
 
 class Roles(Struct):
@@ -175,7 +176,7 @@ def _find_split(table: Cells, roles: Roles) -> None:
             # A mostly true `is_valid` marks sound records, not the validation split.
             if named.split == TRAIN or 2 * sum(map(bool, map(flag_of, cells))) <= len(cells):
                 roles.split_flags[at] = named.split
-        elif 1 < len(values) <= LEAST_GROUPS and not all(map(str.endswith, labels, cells)):
+        elif 1 < len(values) <= MAX_SPLIT_VALUES and not all(map(str.endswith, labels, cells)):
             splits = {name.split for value in values if (name := split_name(value))}
             are_numbers = len(values) <= len(SPLITS) and all(map(WHOLE_NUMBER.fullmatch, values))
             is_numbered = are_numbers and not {"split", "partition"}.isdisjoint(words(heading))
@@ -192,5 +193,6 @@ def _group_columns(table: Cells, roles: Roles) -> list[int]:
         is_id = heading.endswith(tuple(word + ending for ending in names.ID_ENDINGS))
         if heading == word:
             is_id = word in names.PEOPLE or len(set(table.column(at))) >= LEAST_GROUPS
-        found += [at] if is_id else []
+        if is_id:
+            found.append(at)
     return found

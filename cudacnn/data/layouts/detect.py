@@ -12,13 +12,13 @@ from cudacnn.data.download import QUICKSTART
 from cudacnn.data.folders import Folder, scan
 from cudacnn.data.layouts.cells import NoPhotosListed
 from cudacnn.data.layouts.labels import are_labelled
+from cudacnn.data.layouts.multilabel import with_flags
 from cudacnn.data.layouts.npz import read_npz
 from cudacnn.data.layouts.patterns import classes_in, read_plain
 from cudacnn.data.layouts.photo_folder import list_photos
 from cudacnn.data.layouts.published import read_published
 from cudacnn.data.layouts.table import list_table
 from cudacnn.data.layouts.unsupported import refuse_known_formats
-from cudacnn.data.multilabel import with_flags
 from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import Samples
 from cudacnn.data.unpacked import unpacked_once

@@ -7,10 +7,10 @@ from functools import lru_cache
 import numpy as np
 
 from cudacnn.data.layouts.cells import Cells
+from cudacnn.data.layouts.multilabel import SEVERAL
 from cudacnn.data.layouts.names import is_unlabelled, may_be_no_label
-from cudacnn.data.multilabel import SEVERAL
+from cudacnn.data.layouts.questions import Question, choice
 from cudacnn.data.options import DataOptions
-from cudacnn.data.questions import Question, choice
 from cudacnn.data.samples import ONE_LABEL, Samples, abridged, class_name
 from cudacnn.errors import InputError
 
@@ -56,8 +56,11 @@ def _placeholders(where: str, labels: Set[str], options: DataOptions, known: Set
         odd |= {each for each in labels & SENTINELS if int(each) > 2 * len(codes)}
     if known:
         return (doubtful | odd) - known
-    doubtful |= odd if len(labels - odd) > 1 else set()  # beside a lone 1, -1 is the other class
-    doubtful -= {*(options.keep or ()), *["none", "None"] * (len(labels) == 2)}
+    if len(labels - odd) > 1:  # beside a lone 1, -1 is the other class
+        doubtful |= odd
+    if len(labels) == 2:
+        doubtful -= {"none", "None"}
+    doubtful -= set(options.keep or ())
     if doubtful and not (all(map(is_unlabelled, doubtful)) and len(labels - doubtful) > 1):
         raise skip_question(where, doubtful, labels, options)
     return doubtful

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from cudacnn.data.folders import Folder, stem_of
 from cudacnn.data.layouts.names import split_name
+from cudacnn.data.layouts.questions import choice
 from cudacnn.data.layouts.split_folders import splits_within_class
-from cudacnn.data.questions import choice
 from cudacnn.data.samples import SPLIT_SPELLINGS, TRAIN, abridged, class_name
 from cudacnn.errors import InputError
 from cudacnn.system.console import counted

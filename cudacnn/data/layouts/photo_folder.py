@@ -1,7 +1,6 @@
 """Lists a folder of photos, by its tables or by its class folders, and says what it left out."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Set
 
 import numpy as np
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from cudacnn.data.folders import Folder, in_name_order
 from cudacnn.data.layouts import patterns
 from cudacnn.data.layouts.class_folders import ClassFolders, GroupsQuestion
+from cudacnn.data.layouts.folder_groups import with_groups
 from cudacnn.data.layouts.labels import skip_question
 from cudacnn.data.layouts.names import split_name
 from cudacnn.data.layouts.patterns import Reading, classes_in, layout_choice
@@ -18,8 +18,7 @@ from cudacnn.data.layouts.split_folders import split_of_path
 from cudacnn.data.layouts.table import ColumnQuestion
 from cudacnn.data.layouts.tables_in_folder import FolderTables
 from cudacnn.data.options import Columns, DataOptions
-from cudacnn.data.samples import TRAIN, Samples, abridged
-from cudacnn.data.splits.folder_groups import with_groups
+from cudacnn.data.samples import TRAIN, Samples, abridged, describe_origins
 from cudacnn.errors import InputError
 
 
@@ -66,8 +65,7 @@ def _detect(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
         raise
     except InputError as error:
         offer = layout_choice(tree, _pattern_of(tree, reading)) if has_classes else ""
-        lead = ". To use the folders instead, add the key:" * bool(offer and "\n" not in str(error))
-        raise InputError(f"{error}{lead}{offer}") from None
+        raise _with_offer(error, "To use the folders instead", offer) from None
     if samples:  # the tables answer the folders' questions, as far as they replace them
         rest = [q for q in questions if samples.groups is None or type(q) is not GroupsQuestion]
         questions = rest if tables.uses_folders else []
@@ -80,7 +78,8 @@ def _detect(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
         samples = _from_folders(tree, _by_file_names(tree, known, tables.errors))
     if questions and not known:
         raise questions[0]
-    samples.notes.extend([f"ignored tables: {abridged(tables.ignored)}"] if tables.ignored else [])
+    if tables.ignored:
+        samples.notes.append(f"ignored tables: {abridged(tables.ignored)}")
     return samples
 
 
@@ -96,9 +95,14 @@ def _by_file_names(tree: Folder, known: Set[str], table_errors: list[InputError]
         return reading
     offer = layout_choice(tree, _pattern_of(tree, reading) if reading else patterns.CLASS)
     problem = f"found no labelled images in {tree.path}: its {tree.count:,} photos need a folder"
-    error = [*table_errors, InputError(f"{problem} for each class, or a table of their labels")][0]
-    lead = "" if "\n" in str(error) else ". If this is what you mean, add the key:"
-    raise InputError(f"{error}{lead}{offer}") if offer else error
+    error = InputError(f"{problem} for each class, or a table of their labels")
+    raise _with_offer(table_errors[0] if table_errors else error, "If this is what you mean", offer)
+
+
+def _with_offer(error: InputError, condition: str, offer: str) -> InputError:
+    """Adds a choice to an error, with an introduction unless the error lists choices already."""
+    introduction = f". {condition}, add the key:" if offer and "\n" not in str(error) else ""
+    return InputError(f"{error}{introduction}{offer}")
 
 
 def _pattern_of(tree: Folder, reading: Reading) -> str:
@@ -117,9 +121,7 @@ def _from_folders(tree: Folder, reading: Reading) -> Samples:
     folders = [folder for folder in tree.walk() if folder in reading]
     assigned, counts = [reading[f] for f in folders], [len(f.photos) for f in folders]
     paths = [photo for folder in folders for photo in folder.photos]
-    origins = defaultdict[int, list[str]](list)
-    for split, origin in dict.fromkeys((each.split, each.origin) for each in assigned):
-        origins[split].append(origin.removeprefix(tree.path + os.sep))
+    origins = ((each.split, each.origin.removeprefix(tree.path + os.sep)) for each in assigned)
     by_name = any(each.label is None for each in assigned)
     skipped = [(file, "not named as an image") for each in folders for file in each.other_files]
     unplaced = (each for each in tree.walk() if each not in reading)
@@ -127,7 +129,7 @@ def _from_folders(tree: Folder, reading: Reading) -> Samples:
         np.array([label for f in folders for label in patterns.labels_of(f, reading[f])], object),
         np.repeat(np.array([p.split for p in assigned], int), counts),
         paths=np.array(paths, object),
-        origins={split: abridged(names) for split, names in origins.items()},
+        origins=describe_origins(origins),
         notes=[f"labels: the names of the {'files' if by_name else 'folders'}"],
         skipped=skipped + [(p, "it is in no class folder") for f in unplaced for p in f.photos],
         findings=list(_empty_folders(tree, reading)),

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from cudacnn.data.arrays import Arrays, Part, join, reading_file
 from cudacnn.data.limits import check_claim
 from cudacnn.data.parallel import parallel_map
-from cudacnn.data.samples import SPLIT_SPELLINGS, TEST, TRAIN, Samples, abridged
+from cudacnn.data.samples import SPLIT_SPELLINGS, TEST, TRAIN, Samples, describe_origins
 from cudacnn.data.unpacked import unpacked_once
 from cudacnn.errors import InputError
 
@@ -95,16 +95,12 @@ def _read_cifar(batches: Sequence[Path]) -> Arrays:
             part = slice(start, start + CIFAR_PIECE)
             pieces.append((batch, records[part], share[part]))
     labels = list(parallel_map(lambda piece: _cifar_records(*piece, is_cifar100), pieces))
-    splits = np.repeat([TEST if "test" in batch.name else TRAIN for batch in batches], counts)
+    split_of = {batch.name: TEST if "test" in batch.name else TRAIN for batch in batches}
+    splits = np.repeat(list(split_of.values()), counts)
     names = folder / CIFAR_NAMES[is_cifar100]
     with reading_file(names):
         classes = tuple(names.read_text("utf-8-sig").split()) if names.is_file() else None
-    origins = {
-        split: abridged(
-            [batch.name for batch in batches if ("test" in batch.name) == (split == TEST)]
-        )
-        for split in set(splits.tolist())
-    }
+    origins = describe_origins((split, name) for name, split in split_of.items())
     samples = Samples(np.concatenate(labels), splits, classes=classes, origins=origins)
     return images, replace(samples, published=True)
 

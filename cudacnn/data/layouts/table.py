@@ -13,13 +13,21 @@ from cudacnn.data.folders import is_image_name
 from cudacnn.data.layouts import columns, labels
 from cudacnn.data.layouts.cells import read_cells
 from cudacnn.data.layouts.finder import PhotoFinder
+from cudacnn.data.layouts.folder_groups import grouped_by_folder, with_groups
 from cudacnn.data.layouts.labels import Label
+from cudacnn.data.layouts.multilabel import SEVERAL, label_lists, require_one_label
 from cudacnn.data.layouts.names import first_of, may_be_no_label, split_name
-from cudacnn.data.multilabel import SEVERAL, label_lists, require_one_label
+from cudacnn.data.layouts.questions import Question, choice, splits_choice
 from cudacnn.data.options import Columns, DataOptions
-from cudacnn.data.questions import Question, choice, splits_choice
-from cudacnn.data.samples import TEST, TRAIN, Samples, Skipped, abridged, class_name
-from cudacnn.data.splits.folder_groups import grouped_by_folder, with_groups
+from cudacnn.data.samples import (
+    TEST,
+    TRAIN,
+    Samples,
+    Skipped,
+    abridged,
+    class_name,
+    describe_origins,
+)
 from cudacnn.errors import InputError
 
 
@@ -197,9 +205,7 @@ def require_columns(tables: Sequence[Table]) -> None:
 def as_samples(entries: Sequence[Entry], tables: Sequence[Table]) -> Samples:
     weights = [1 if entry.weight is None else entry.weight for entry in entries]
     has_groups = any(entry.group is not None for entry in entries)
-    origins, alike = defaultdict(list), defaultdict(list)
-    for split, origin in dict.fromkeys((entry.split or TRAIN, entry.origin) for entry in entries):
-        origins[split].append(origin)
+    alike = defaultdict(list)
     for table in tables:
         alike[table.roles.describe(table.cells)].append(table.name)
     samples = Samples(
@@ -208,7 +214,7 @@ def as_samples(entries: Sequence[Entry], tables: Sequence[Table]) -> Samples:
         np.array(weights, np.float32) if any(e.weight is not None for e in entries) else None,
         np.array([entry.group or "" for entry in entries], object) if has_groups else None,
         np.array([entry.path for entry in entries], object),
-        origins={split: abridged(names) for split, names in origins.items()},
+        origins=describe_origins((entry.split or TRAIN, entry.origin) for entry in entries),
         notes=[f"columns of {abridged(names)}: {roles}" for roles, names in alike.items()],
         skipped=[row for table in tables for row in table.skipped],
     )

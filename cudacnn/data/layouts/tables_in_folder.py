@@ -9,18 +9,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from cudacnn.data import table_files as files
 from cudacnn.data.arrays import DECODING_ERRORS
 from cudacnn.data.folders import Folder
+from cudacnn.data.layouts import table_files as files
 from cudacnn.data.layouts.cells import NoPhotosListed
 from cudacnn.data.layouts.columns import cannot_tell, ticked_columns
 from cudacnn.data.layouts.finder import PhotoFinder
 from cudacnn.data.layouts.labels import MAX_GRADES, NUMBER
 from cudacnn.data.layouts.names import first_of, split_name, words
 from cudacnn.data.layouts.patterns import Assignment, Reading, classes_in, label_in_name
+from cudacnn.data.layouts.questions import Question, choice
 from cudacnn.data.layouts.table import Entry, Table, as_samples, require_columns
 from cudacnn.data.options import DataOptions
-from cudacnn.data.questions import Question, choice
 from cudacnn.data.samples import TRAIN, Samples, abridged
 from cudacnn.errors import InputError
 
@@ -64,8 +64,10 @@ class FolderTables:
                 cure = "if it has the labels, give it as data.path"
                 raise NoPhotosListed(f"{path} seems to hold a model's answers; {cure}")
         except NoPhotosListed as error:
-            self.errors += [error] * (suffix in files.TABLE_SUFFIXES + files.UNREADABLE_SUFFIXES)
-            self._unread += [error] if self._may_hold_other_labels(path) else []
+            if suffix in files.TABLE_SUFFIXES + files.UNREADABLE_SUFFIXES:
+                self.errors.append(error)
+            if self._may_hold_other_labels(path):
+                self._unread.append(error)
             self.ignored.append(name)
             return None
         table.name = name

@@ -31,7 +31,7 @@ BY_SUFFIX = {
     ".dcm": "is a DICOM file; convert the scans to 16-bit PNG or TIFF",
     ".nii": f"is a NIfTI file; open it with nibabel and {AS_NPZ}",
 }
-CIFAR_NAMES = {"cifar10": r"data_batch_\d|test_batch", "cifar100": "train|test"}
+CIFAR_PICKLES = {"cifar10": r"data_batch_\d|test_batch", "cifar100": "train|test"}
 
 
 def refuse_known_formats(files: Iterable[Path]) -> None:
@@ -49,6 +49,6 @@ def _problem(file: Path) -> str | None:
     with file.open("rb") as opened:
         start = opened.read(4)
     if start[:1] == b"\x80":
-        names = (name for name, pattern in CIFAR_NAMES.items() if re.fullmatch(pattern, file.name))
+        names = (name for name, files in CIFAR_PICKLES.items() if re.fullmatch(files, file.name))
         return next(map(PICKLED_CIFAR.format, names), PICKLE)
     return PARQUET if start == b"PAR1" else None

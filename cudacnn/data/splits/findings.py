@@ -11,6 +11,7 @@ from cudacnn.data.splits import groups
 from cudacnn.data.splits.assign import long_videos
 from cudacnn.data.splits.identities import Identities
 from cudacnn.data.splits.run_images import LEFT_OUT
+from cudacnn.system.console import counted
 
 
 def copy_groups(samples: Samples, copies: np.ndarray) -> list[list[str]]:
@@ -58,7 +59,7 @@ def _copies(
     if (sizes := sizes[sizes > 1]).size:
         yield (
             f"{sizes.sum():,} images are copies, near-copies or neighbouring frames. "
-            f"They form {len(sizes):,} group{'s' * (len(sizes) > 1)}, and no group is split"
+            f"They form {counted(len(sizes), 'group')}, and no group is split"
         )
     if videos.any():
         yield (

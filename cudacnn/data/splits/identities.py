@@ -20,7 +20,7 @@ class Identities(Struct, frozen=True):
 
 
 def identify(
-    digests: np.ndarray, labels: np.ndarray, read: Thumbnails | None, near_copies: bool = True
+    digests: np.ndarray, labels: np.ndarray, read: Thumbnails | None, near_copies: bool
 ) -> Identities:
     """Without thumbnails to read, or without `near_copies`, only identical images are grouped."""
     duplicates = groups.equal_values(digests)

@@ -73,6 +73,11 @@ class RunImages(Struct, frozen=True):
         }
 
     @property
+    def has_old_rules(self) -> bool:
+        """Whether the run began when the same files gave other images or labels."""
+        return self.reader != READER_VERSION
+
+    @property
     def all_hashes(self) -> np.ndarray:
         count = len(self.seen) + len(self.test)
         return self.hashes if len(self.hashes) else np.zeros((count, hashes.BYTES), np.uint8)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from itertools import product
 from pathlib import Path
+from zlib import compress, crc32
 
 import cv2
 import imagecodecs
@@ -149,6 +150,16 @@ def test_bmp_masks():
 def test_a_grey_pngs_transparent_level(scale):
     pixels = GREY[..., 0] if scale == 1 else deep(GREY[..., 0])
     assert_reads_as(encoded(pixels, "png", transparency=8 * scale), np.where(GREY == 8, 255, GREY))
+
+
+def test_a_transparent_level_of_fewer_than_8_bits():
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", crc32(content))
+
+    header = b"IHDR" + struct.pack(">IIB4x", 4, 1, 2)  # 4 x 1 grey pixels of 2 bits
+    chunks = header, b"tRNS\0\1", b"IDAT" + compress(bytes([0, 0b00_01_10_11])), b"IEND"
+    content = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
+    assert decoded(content).ravel().tolist() == [0, 255, 170, 255]
 
 
 def test_trailing_bytes_are_ignored():

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from cudacnn.data.classes import in_class_order
-from cudacnn.data.questions import Question, choice
+from cudacnn.data.layouts.questions import Question, choice
 from cudacnn.data.samples import ONE_LABEL, Samples, class_name
 
 SEPARATORS = "|;,"  # within a cell; these divide it wherever they are
