@@ -95,7 +95,7 @@ def _write_arrays(folder: Path, images: np.ndarray, labels: np.ndarray, names: l
 
 
 def _write_files(parent: Path, images: list[Any], labels: list[list[str]]) -> Path:
-    """The table has a row for each label of each image. A folder's label goes to all in it."""
+    """Writes a folder with a table of each image's labels. A folder's label goes to all in it."""
     if len(images) != len(labels):
         raise InputError(f"there are {len(images):,} images but {len(labels):,} labels")
     (folder := parent / "images").mkdir()
@@ -166,7 +166,7 @@ def _is_several(label: object) -> bool:
 
 
 def _are_lists_of_labels(rows: list[Any]) -> bool:
-    """A single column is one label for each image, and rows of 0 and 1 mark columns."""
+    """Whether each row names its labels, rather than holding just one or marking them 0 and 1."""
     if not all(map(_is_several, rows)):
         return any(map(_is_several, rows))
     widths = {len(row) for row in rows}

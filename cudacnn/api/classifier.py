@@ -127,9 +127,7 @@ class Classifier:
                 classes = self.classes if self.models[0].multilabel else ()
                 path = stack.enter_context(saved(images, labels, folder, classes))
                 name_of = functools.partial(given_name, path)
-            options = ScoringOptions(
-                path, split, vote, vote_below, None, None, table, page, recall, precision
-            )
+            options = ScoringOptions(path, split, vote, vote_below, recall, precision, table, page)
             return score(self.models, options, name_of)
 
     def export(

@@ -39,7 +39,7 @@ class ExportOptions(Struct, frozen=True):
 
 
 def export_checkpoint(checkpoint: Checkpoint, file: Path, options: ExportOptions) -> str:
-    """Returns a line that describes the file."""
+    """Checks and writes the file, and returns a line that describes it."""
     if (write := {".onnx": _onnx, ".safetensors": _weights}.get(file.suffix.lower())) is None:
         raise InputError(f"{file} must name a file that ends in .onnx or .safetensors")
     backend = open_device("cpu", checkpoint.config.train)  # a GPU's bf16 would blur the check

@@ -44,12 +44,12 @@ class ScoringOptions(Struct, frozen=True):
     split: HeldOutSplit = "test"
     vote: bool = False
     vote_below: float | None = None
-    mode: VoteMode | None = None
-    batch_size: int | None = None
-    csv: Path | None = None
-    report: Path | None = None
     recall: Targets = None
     precision: Targets = None
+    csv: Path | None = None
+    report: Path | None = None
+    mode: VoteMode | None = None
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.split not in get_args(HeldOutSplit):
@@ -65,7 +65,7 @@ class ScoringOptions(Struct, frozen=True):
 def score(
     models: Sequence[Predictor], options: ScoringOptions, name_of: Callable[[str], str] = str
 ) -> Figures:
-    """`name_of` says what the table and the report call an image's file."""
+    """Scores the models, and writes any table or report. Those call a file by its `name_of`."""
     votes = votes_of(models, options.vote, options.vote_below)
     if options.mode and not any(votes) and len(models) < 2:
         raise InputError("--mode has no effect without --vote or several models")
@@ -151,7 +151,7 @@ def _thresholds(decide: Decision) -> Figures:
 
 
 def _defined(value: Any) -> float | list[float] | None:
-    """A number, or an interval. JSON has no NaN."""
+    """A number or an interval for JSON, which has None in place of NaN."""
     if isinstance(value, tuple):
         return None if math.isnan(value[0]) else list(value)
     return None if math.isnan(value) else float(value)

@@ -54,7 +54,7 @@ def _config(config: str | Path | Settings, overrides: Sequence[str]) -> Config:
 
 
 def _as_texts(override: str | Settings) -> Iterator[str]:
-    """As KEY=VALUE arguments. A section's dict sets only the keys that it names."""
+    """Spells an override as KEY=VALUE arguments. A section's dict sets only its own keys."""
     if isinstance(override, str):
         yield override
         return

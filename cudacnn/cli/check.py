@@ -14,6 +14,7 @@ from cudacnn.data.samples import abridged
 from cudacnn.kernels.backend import TooLarge
 from cudacnn.kernels.cuda import choose_tier
 from cudacnn.kernels.cuda.runtime.survey import H100, survey
+from cudacnn.kernels.ops import LoadFeatures
 from cudacnn.layers.geometry import describe
 from cudacnn.system.console import printable, quantity, table
 from cudacnn.system.devices import open_device
@@ -88,7 +89,8 @@ def gpu_step(config: Config, dataset: Dataset) -> dict[str, int] | None:
         return None
     one_pass, update = map(asdict, counted.programs)
     totals = {key: train.accumulate * one_pass[key] + update[key] for key in update}
-    return totals | {"memory": counted.footprint}
+    is_cached = any(isinstance(op, LoadFeatures) for op in phase.step)
+    return totals | {"memory": counted.footprint, "from_cached_features": is_cached}
 
 
 def _copies_as_text(copies: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -129,8 +131,9 @@ def _as_text(result: dict[str, Any], with_layers: bool) -> str:
         f"{quantity(result['memory'], 'B')} to train on this device",
     ]
     if step := result["gpu_step"]:
+        source = ", from cached features" if step["from_cached_features"] else ""
         lines.append(
-            f"a step on an H100: {step['launches']} launches, "
+            f"a step on an H100{source}: {step['launches']} launches, "
             f"{quantity(step['bytes_moved'], 'B')} moved, "
             f"{quantity(step['flops'], 'FLOP')}, {quantity(step['memory'], 'B')} of memory"
         )

@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None, owns_process: bool = False) -> 
 
 
 def _discard_unwritable_output() -> None:
-    """Python flushes again as it exits, and would then replace the exit status with 120."""
+    """Drops what cannot be flushed, or Python would fail at it on exit, with a status of 120."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -89,7 +89,7 @@ def _main(arguments: list[str], owns_process: bool) -> int:
 
 
 def _start_device(arguments: list[str]) -> None:
-    """A GPU takes about as long to start as the command's modules to import, so it goes first."""
+    """Starts the GPU before the command's modules are imported, which takes about as long."""
     from cudacnn.system.devices import start_device
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)

@@ -102,7 +102,7 @@ def _publish(winner: Path) -> bool:
 
 
 def _rank(runs: Collection[Row | None], metric: str) -> tuple[float, ...]:
-    """The best runs come first. A small validation split often ties, and then the loss decides."""
+    """A sort key, lowest for the best. The loss breaks ties, which small splits often have."""
     sign = 1 if metric == "loss" else -1
     scores = [(sign * run[f"val_{metric}"], run["val_loss"]) for run in runs if run]
     return None in runs, *map(statistics.mean, zip(*scores or [(0, 0)], strict=True))

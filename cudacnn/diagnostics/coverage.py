@@ -59,7 +59,7 @@ def launches(op: Op, target: GpuTarget) -> list[Launch]:
 
 
 def tile_of(launch: Launch) -> str:
-    """Such as "tile 128x64x32 warps 2x2 stages 4", or nothing for a kernel without tiles."""
+    """Describes a kernel's tile, as "tile 128x64x32 warps 2x2 stages 4", if it has one."""
     sizes = {
         word: "x".join(str(v) for name, v in launch.defines.items() if name.startswith(start))
         for word, start in TILE_DEFINES.items()
@@ -140,12 +140,12 @@ def covering_cases(
 
 
 def _name(op: Op) -> tuple[str, ...]:
-    """The same in a plan of any batch size."""
+    """Identifies an operation in a plan of any batch size."""
     return type(op).__name__, *(tensor.name for tensor in op.writes())
 
 
 def _form(op: Op) -> str:
-    """The same for operations that differ only in their tensors' names, as repeated blocks do."""
+    """A key that operations share if only their tensors' names differ, as in repeated blocks."""
     return re.sub(r"name='[^']*'", "", repr(op))
 
 

@@ -14,7 +14,7 @@ RESOLUTION = 1 / 32
 
 
 def random_inputs(op: Op, rng: np.random.Generator) -> Iterator[tuple[Tensor, np.ndarray]]:
-    """Also for what the operation writes, since it may add to that or change it in place."""
+    """Values for what the operation reads, and for what it writes, since it may add to that."""
     tensors = op.reads() + op.writes()
     batch = max((tensor.shape[0] for tensor in tensors if len(tensor.shape) == 5), default=1)
     return ((tensor, _values(tensor, batch, rng)) for tensor in tensors)

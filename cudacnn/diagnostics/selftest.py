@@ -68,7 +68,7 @@ def _output_error(op: ops.Op, tensor: Tensor, device: Backend, reference: Backen
 
 
 def _error(tensor: Tensor, found: np.ndarray, expected: np.ndarray) -> float:
-    """Relative to the largest value; for integers, the share of elements that differ."""
+    """The largest error over the largest value or, for integers, the share that differ."""
     if isinstance(tensor.dtype, Real) or tensor.dtype.kind in "fc":
         # The floor is for what cancels to zero, such as the gradient of a bias before a batch norm.
         return float(abs(found - expected).max() / max(abs(expected).max(), 1e-3))

@@ -26,7 +26,7 @@ TRAINING_IMAGES = 200  # are scored too, if fewer than that are held out
 
 
 def training_sample(model: Model, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Stored images and their labels. Raises Failure or OSError if the data has gone."""
+    """Some training images, as stored, and their labels. Raises Failure or OSError if gone."""
     options = model.config.data
     if not options.path and options.dataset in REMOTES and not folder_of(options.dataset).is_dir():
         raise Failure(f"{options.dataset} is not on this machine")
@@ -48,7 +48,7 @@ def random_images(numbers: Preprocessing) -> np.ndarray:
 
 
 def largest_difference(exported: ExportedModel, model: Model, stored: np.ndarray) -> float:
-    """The largest difference in any probability."""
+    """The largest difference in any probability. Raises Failure if the novelties differ."""
     rows = np.arange(len(stored))
     actual, expected = (each.answers(stored, rows, quiet=True) for each in (exported, model))
     agrees = np.allclose(actual.novelty, expected.novelty, NOVELTY_TOLERANCE, NOVELTY_TOLERANCE)

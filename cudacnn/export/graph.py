@@ -52,8 +52,11 @@ class Value(Struct, frozen=True):
 
 
 class OnnxGraph:
-    """`primitives` are the part of the network that depends on the images. The rest, such as mixed
-    or tied weights, has already been run, and `array` returns its results."""
+    """Collects the nodes and constants of a network.
+
+    `primitives` are the part of it that depends on the images. The rest, such as mixed or tied
+    weights, has already been run, and `array` returns its results.
+    """
 
     def __init__(self, net: Graph, weight_type: WeightType) -> None:
         self.nodes: list[onnx.NodeProto] = []
@@ -76,14 +79,14 @@ class OnnxGraph:
         return self._backend.read(tensor)()
 
     def node(self, kind: str, *inputs: ArrayLike, **attributes: Any) -> str:
-        """Inputs are names, or else numbers: reals become float32, and integers int64."""
+        """Adds a node, and names its output. Inputs that are numbers become float32 or int64."""
         names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
         name = f"{self.layer}/{kind}_{len(self.nodes)}"
         self.nodes.append(onnx.helper.make_node(kind, names, [name], name, **attributes))
         return name
 
     def weights(self, array: np.ndarray) -> str:
-        """Filters or a matrix, with the outputs first. Smaller types have a scale for each output.
+        """Stores weights, given with the outputs first. Smaller types get a scale for each output.
 
         Runtimes fold the Cast and the Mul as they load the file, and then compute in float32.
         """
@@ -112,7 +115,7 @@ class OnnxGraph:
         return self._values[x]
 
     def read(self, x: Tensor, axes: Shape = ()) -> str:
-        """A map that does not depend on the images becomes a constant, with a batch of one."""
+        """The name of x with those axes. If no image affects it, it is a constant batch of one."""
         shape = channels_first(x)
         wanted = along(axes or axes_for(shape), shape)
         if x in self._values:
@@ -141,7 +144,7 @@ class OnnxGraph:
         return name if factor == 1 else self.node("Mul", name, float(factor))
 
     def padded(self, name: str, before: Shape, after: Shape, fill: float = 0.0) -> str:
-        """Margins are given for each of a sample's axes."""
+        """Pads a value, by a margin before and after each of a sample's axes."""
         if not any(before + after):
             return name
         return self.node("Pad", name, [0, *before, 0, *after], fill)
@@ -151,7 +154,7 @@ class OnnxGraph:
         return self._initializer(array.astype(np.float32 if array.dtype.kind == "f" else np.int64))
 
     def _initializer(self, array: np.ndarray) -> str:
-        """Equal ones are stored once, as each step of a recurrent layer asks for its weights."""
+        """Stores an array only once, though each step of a recurrent layer asks for its weights."""
         array = np.asarray(array, order="C")
         key = array.dtype, array.shape, hashlib.sha256(array.data).digest()
         if key not in self.constants:

@@ -33,9 +33,7 @@ def _gather(p: primitives.Gather, graph: OnnxGraph) -> None:
 def _by_table(p: primitives.Gather, graph: OnnxGraph) -> None:
     """The table numbers elements with the channels last, but ONNX values have them first."""
     flat = [graph.reshaped(graph.value(x), (x.size,)) for x in p.sources]
-    joined = graph.padded(
-        graph.node("Concat", *flat, axis=1), (0,), (1,)
-    )  # index -1 reads this zero
+    joined = graph.padded(graph.node("Concat", *flat, axis=1), (0,), (1,))  # index -1 reads the 0
     starts = np.cumsum([0, *(x.size for x in p.sources)])
     places = [
         start + np.arange(x.size).reshape(x.channels, -1).T.ravel()

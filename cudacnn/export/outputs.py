@@ -38,7 +38,7 @@ def probabilities(
 
 
 def _with_weighted_winner(probabilities: str, class_weights: np.ndarray, graph: OnnxGraph) -> str:
-    """As inference/thresholds.py computes it."""
+    """Mirrors `with_weighted_winner` in inference/thresholds.py."""
     if (class_weights == 1).all():
         return probabilities
     node = graph.node
@@ -52,7 +52,7 @@ def _with_weighted_winner(probabilities: str, class_weights: np.ndarray, graph: 
 
 
 def label(probabilities: str, thresholds: np.ndarray, graph: OnnxGraph) -> str:
-    """As inference/thresholds.py decides it."""
+    """Each image's class, as a `Decision` in inference/thresholds.py picks it."""
     reached = graph.node("GreaterOrEqual", probabilities, np.nan_to_num(thresholds))
     reached = graph.node("Cast", reached, to=onnx.TensorProto.FLOAT)
     bonus = graph.node("Mul", graph.node("Sub", reached, 0.5), 4.0 * ~np.isnan(thresholds))
@@ -63,7 +63,7 @@ def label(probabilities: str, thresholds: np.ndarray, graph: OnnxGraph) -> str:
 def novelty(
     head_input: Tensor, gaussians: Sequence[Gaussian], stored: Preprocessing, graph: OnnxGraph
 ) -> str:
-    """Images x 1, as inference/novelty.py computes it."""
+    """Each image's novelty, in a column, as inference/novelty.py computes it."""
     features = graph.read(head_input)
     if axes_for(channels_first(head_input)) != VECTOR:
         features = graph.node("Flatten", graph.node("GlobalAveragePool", features))
@@ -91,12 +91,12 @@ def _squared_length(points: str, graph: OnnxGraph) -> str:
 
 
 def _pixel_statistics(stored: Preprocessing, graph: OnnxGraph) -> list[str]:
-    """As inference/pixel_statistics.py computes them."""
+    """Mirrors inference/pixel_statistics.py. Returns them without and with their grid."""
     depth, height, width, channels = stored.shape
     node, (lines, next_lines) = graph.node, sampled_lines(stored.shape)
 
     def mean(values: str) -> str:
-        """Over three axes at once, OpenCV 4 would give wrong means."""
+        """Each image's mean. Over three axes at once, OpenCV 4 would compute it wrongly."""
         return node("ReduceMean", node("ReduceMean", values, axes=[2, 3]), axes=[1])
 
     def gradient(values: str, step: int = 1) -> str:

@@ -62,7 +62,7 @@ def _broadcast(p: primitives.Broadcast, graph: OnnxGraph) -> None:
 
 
 def _zero_for_each_image(rank: int, graph: OnnxGraph) -> str:
-    """It brings the batch's size into a constant, which OpenCV 4 cannot do with a Shape node."""
+    """Zeros that give a constant the batch's size, which OpenCV 4 cannot do with a Shape node."""
     images = graph.value(graph.images)
     axes = range(1, 1 + len(images.shape))
     corner = graph.node("Slice", images.name, [0 for _ in axes], [1 for _ in axes], axes)

@@ -40,7 +40,7 @@ def open_session(exported: bytes) -> "InferenceSession":
 
 
 class ExportedModel:
-    """The file holds no record of its training images. Its checkpoint does, while that remains."""
+    """A `Predictor` for an ONNX file. What it knows of its training comes from its checkpoint."""
 
     device, vote, batch_size = "cpu, ONNX Runtime", VoteOptions(), 16
 

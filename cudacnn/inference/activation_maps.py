@@ -69,7 +69,7 @@ class ActivationMap:
         return run, [*seeds.values()], gradients
 
     def heat(self, outputs: Mapping[str, np.ndarray], label: int) -> np.ndarray:
-        """D x H x W from 0 to 1, given one image's `outputs` of the layers in `inputs`."""
+        """A D x H x W map from 0 to 1, given one image's `outputs` of the layers in `inputs`."""
         run, seeds, gradients = self._loaded
         backend, heat = self._backend, np.zeros(self._net.images.shape[1:4])
         for name, x in self.inputs.items():
@@ -123,6 +123,7 @@ def _grids(net: Graph) -> dict[Tensor, Grid]:
 
 
 def _through(p: primitives.Primitive, grid: Grid) -> Grid | None:
+    """The grid of the primitive's output, or None if that is no longer laid out like the image."""
     origin, step, patches = grid
     match p:
         case primitives.Gather(moves=(moves.Reshape((_, 1, 1, -1)), moves.Concat(3))):

@@ -10,7 +10,7 @@ from cudacnn.config import Config
 from cudacnn.data import Dataset, DataSplit
 from cudacnn.inference import novelty
 from cudacnn.inference.model import Model, Outputs
-from cudacnn.inference.novelty_fitting import Sample, fit_gaussians
+from cudacnn.inference.novelty_fitting import Network, Sample, fit_gaussians
 from cudacnn.inference.pixel_statistics import pixel_statistics
 from cudacnn.inference.scaling import fit_scaling, mean_probabilities, prior_shift
 from cudacnn.inference.thresholds import best_f1_thresholds, with_weighted_winner
@@ -19,8 +19,10 @@ from cudacnn.runs.calibration import Calibration, Gaussian, HeldOutPredictions
 TRAINING_IMAGES = 1024  # for the class means
 MOST_CLASS_MEANS = 128  # more classes share one, since each mean adds to every prediction's time
 MOST_HELD_OUT_IMAGES, MOST_HELD_OUT_VALUES = 20_000, 1 << 22  # a checkpoint keeps them
-CLEAR_NOVELTY = 1.5  # leaving out every image over 1 would narrow the limits
-MOST_FITTED_VALUES = 1 << 20
+# An unlabelled photo of this novelty is a stranger. A bound of 1 would also leave out the unusual
+# genuine ones, and so narrow the limits.
+CLEAR_NOVELTY = 1.5
+MOST_FITTED_VALUES = 1 << 20  # logits, which the search for a temperature reads many times
 # A weighted class wins against one that is at most this many times as likely. With its whole
 # weight, most answers of a rare class would be wrong.
 MOST_CLASS_WEIGHT = 3
@@ -63,7 +65,7 @@ def calibrate(
 def _measured(
     model: Model, split: DataSplit, positions: np.ndarray, known: Outputs | None
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Those images' logits, and their descriptors for `unknown`."""
+    """The logits of the images at those positions, and their descriptors for `unknown`."""
     rows = split.rows[positions]
     logits, features = (x[positions] for x in known) if known else model.outputs(split.images, rows)
     pixels = pixel_statistics(split.images, rows, model.preprocessing)
@@ -73,7 +75,10 @@ def _measured(
 def _fit_novelty(
     model: Model, dataset: Dataset, genuine: list[np.ndarray] | None, probed: Outputs | None
 ) -> tuple[Gaussian, ...]:
-    """`genuine` describes the validation images. `probed` has the training images' features."""
+    """Fits the Gaussians for `unknown` on a sample of the training images.
+
+    `genuine` describes the validation images. `probed` has the training images' frozen features.
+    """
     train, options = dataset.train, model.config.train
     has_means = not model.multilabel and len(model.classes) <= MOST_CLASS_MEANS
     classes = train.labels if has_means else np.zeros(len(train), int)
@@ -82,12 +87,13 @@ def _fit_novelty(
     positions = _balanced_sample(2 * classes + labelled)  # each class, with and without labels
     described = _measured(model, train, positions, probed)[1]
     # A student trains all its layers for so long that they are like a new network's.
-    pretrained = bool(options.weights) and not options.teacher
+    is_tuned = options.weights and not options.teacher
+    network: Network = "frozen" if probed else "fine-tuned" if is_tuned else "new"
 
     def fitted_on(kept: np.ndarray) -> tuple[Gaussian, ...]:
         at = positions[kept]
         sample = Sample([each[kept] for each in described], classes[at], groups[at])
-        return fit_gaussians(sample, genuine, pretrained, frozen=bool(probed))
+        return fit_gaussians(sample, genuine, network)
 
     gaussians = fitted_on(kept := labelled[positions])
     if kept.all():
@@ -116,7 +122,7 @@ def _expected_temperature(config: Config) -> float:
 def _fit_probabilities(
     config: Config, parts: list[tuple[DataSplit, np.ndarray]], shift: np.ndarray, is_probe: bool
 ) -> Calibration:
-    """From any held-out images with their logits, and the training weights' `prior_shift`."""
+    """Fits the scaling and the thresholds on held-out splits, each given with its logits."""
     multilabel = config.data.multilabel
     expected, learned = (1.0, 1.0) if is_probe else (_expected_temperature(config), SHIFT_LEARNED)
     class_weights = np.exp(shift).clip(1, MOST_CLASS_WEIGHT)

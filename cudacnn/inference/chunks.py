@@ -50,7 +50,10 @@ def prepared_chunks(
     failures: list[Failure] | None,
     views: int = 1,
 ) -> Iterator[Chunk]:
-    """An image that cannot be read is added to `failures` or, if that is None, raises its error."""
+    """Yields the images in order, prepared for each model.
+
+    An image that cannot be read is added to `failures` or, if that is None, raises its error.
+    """
     each_layout = [model.preprocessing for model in models]
     by_layout = dict(zip(each_layout, models, strict=True))
     layouts = list(by_layout)
@@ -103,7 +106,7 @@ def _pieces(
 def _sizes(
     models: dict[Preprocessing, Predictor], images: Sequence[Image], views: int
 ) -> tuple[int, int]:
-    """The images in a chunk, and in a task."""
+    """How many images go in a chunk, and how many in a task."""
     image_bytes = sum(math.prod(each.shape) * np.dtype(each.dtype).itemsize for each in models)
     first = next(iter(models.values()))
     room = GPU_CHUNK_BYTES if isinstance(first, Model) and not first.backend.is_cpu else CHUNK_BYTES
@@ -120,7 +123,7 @@ def _sizes(
 def _tasks(
     models: dict[Preprocessing, Predictor], images: Sequence[Image], size: int, length: int
 ) -> Iterator[_Task]:
-    """A chunk is allocated when its first task is due, where the device can read it in place."""
+    """Yields each chunk's tasks. It is allocated only then, where the device can read it."""
     for first in range(0, len(images), size):
         part, chunk = images[first : first + size], []
         for layout, model in models.items():

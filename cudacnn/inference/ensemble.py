@@ -19,12 +19,12 @@ from cudacnn.inference.thresholds import Decision, decision_for, with_weighted_w
 class EnsembleScores(NamedTuple):
     each: list[Scores]
     together: Scores
-    unknown: np.ndarray  # whether each image is
+    unknown: np.ndarray  # whether each image is flagged
     confidence: np.ndarray  # models x images: what a model's gate compares with `vote.below`
 
 
 class EnsembleEvaluation:
-    """On `data`, or else on the models' own `split`. Each model prepares the images its way."""
+    """Loads the images at `data`, or else the models' own `split`, as each model prepares them."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class EnsembleEvaluation:
             self.findings.append(f"{share} were used in training, which flatters the score")
 
     def scores(self, mode: VoteMode, votes: Votes | None = None) -> EnsembleScores:
-        """Without `votes`, each model has only the plain view."""
+        """Scores each model, and all together. Without `votes`, each has only the plain view."""
         return self._scores(self.splits, mode, votes or [None] * len(self.models))
 
     def left_out_scores(self, mode: VoteMode) -> Scores | None:

@@ -26,7 +26,7 @@ def image_chunks(images: int, values_per_image: int) -> list[np.ndarray]:
 
 
 def is_at_chance(score: float, chance: float, images: int) -> bool:
-    """Within two standard errors of guessing. The margin is capped, for sets of few images."""
+    """Whether a score is within two standard errors of guessing, or less if images are few."""
     return score <= chance + min(2 * math.sqrt(chance * (1 - chance) / images), (1 - chance) / 4)
 
 
@@ -81,7 +81,7 @@ class Scores(Struct, frozen=True, dict=True):
     def of(
         probabilities: np.ndarray, labels: np.ndarray, predictions: np.ndarray | None = None
     ) -> "Scores":
-        """From images x classes. Without `predictions`, the likeliest labels are predicted."""
+        """Scores probabilities of images x classes. `predictions` default to the likeliest."""
         if labels.ndim == 2:
             return MultiLabelScores.of(probabilities, labels, predictions)
         images = np.arange(len(labels))
@@ -197,7 +197,7 @@ class Scores(Struct, frozen=True, dict=True):
 
     @functools.cached_property
     def curves(self) -> dict[int, Curve]:
-        """By class, for the classes that have images, if every probability was kept."""
+        """The curve of each class that has images, if every probability was kept."""
         return {
             index: Curve.of(column, self._is_of(index))
             for index, column in enumerate(self.probabilities.T)
@@ -216,7 +216,7 @@ class Scores(Struct, frozen=True, dict=True):
 
     @property
     def class_roc_auc(self) -> np.ndarray:
-        """Each class against the rest. A tie counts as half."""
+        """The ROC AUC of each class against the rest. A tie counts as half."""
         areas = np.full(self.classes, np.nan)
         for index, curve in self.curves.items():
             if (false_alarms := curve.taken - curve.hits)[-1]:
@@ -236,9 +236,10 @@ class Scores(Struct, frozen=True, dict=True):
 
 
 class MultiLabelScores(Scores, frozen=True):
-    """`labels` and `predictions` are boolean, images x classes. An image is correct if all agree.
+    """Scores of several labels an image. `labels` and `predictions` are images x classes of bool.
 
-    An image's `confidence` and `label_probability` are those of its weakest label.
+    An image is correct if all its labels are. Its `confidence` and `label_probability` are those of
+    its weakest label.
     """
 
     @staticmethod

@@ -83,7 +83,7 @@ class Model:
 
     @staticmethod
     def open(model: str | Path | None, device: str) -> "Model":
-        """The header says enough to start the device, while a thread reads the weights."""
+        """Opens the device that the checkpoint's header asks for, while a thread reads the rest."""
         with ThreadPoolExecutor(1) as thread:
             reading = thread.submit(read_checkpoint, path := find_model(model))
             try:
@@ -242,7 +242,7 @@ class Model:
 
     @property
     def _kept_for_a_run(self) -> tuple[str, ...]:
-        """One plan serves a run's calibration, on every split, and then its report's heat maps."""
+        """The layers to keep, so that one plan serves both calibration and the report's maps."""
         cut = (name for name in self.activation_map.layers if name != self.head_input)
         return (*cut, self.head_input)
 
@@ -258,7 +258,7 @@ class Model:
             ]
 
     def _maps_at_cut(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        """A run that found its features in the cache would load the network only for these."""
+        """The feature maps for heat maps. They are cached if the features are, to spare a pass."""
         kept, shapes = self._kept_for_a_run, self.network.shapes
         compute = functools.cache(lambda: self.activations(images, kept)[-len(kept) :])
         if not self.trunk_digest:
@@ -296,6 +296,7 @@ class Model:
 
 
 def _pooled(maps: np.ndarray) -> np.ndarray:
+    """Images x channels: the mean over the positions."""
     by_position = maps.reshape(len(maps), -1, maps.shape[-1])
     return by_position.sum(1) / by_position.shape[1]
 

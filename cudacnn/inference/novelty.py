@@ -15,12 +15,12 @@ from cudacnn.inference.pixel_statistics import OVERALL
 from cudacnn.runs.calibration import Gaussian
 
 EXPECTED, MOST_FLAGGED = 0.04, 0.08  # shares of genuine images, by any descriptor
-LEAST_FOR_NOTICE = 5
-TINY = 1e-12
+LEAST_FOR_NOTICE = 5  # unknown images
+TINY = 1e-12  # keeps lengths and distances above zero
 
 
 def descriptors(features: np.ndarray, statistics: np.ndarray, channels: int) -> list[np.ndarray]:
-    """From the head's input, averaged over any positions, and the image's `pixel_statistics`.
+    """The four descriptors, from the head's pooled input and the images' `pixel_statistics`.
 
     With their grid, the statistics miss noise, since so many values dilute the few that are
     unusual. So they are also measured without it.

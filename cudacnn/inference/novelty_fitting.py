@@ -1,10 +1,15 @@
-"""Fits the Gaussians that novelty.py measures against, and sets their limits."""
+"""Fits the Gaussians that novelty.py measures against, and sets their limits.
+
+A limit is the distance that a chosen share of genuine images passes. With few images that is hard
+to estimate, and the rules here keep a limit from being too low by luck or too high to flag
+anything. Their constants were tuned on the data sets of `benchmarks.unknown`.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -13,23 +18,31 @@ from cudacnn.data.splits.folds import assign_folds
 from cudacnn.inference.novelty import TINY, Distance
 from cudacnn.runs.calibration import DESCRIPTORS, Gaussian
 
-RANK, FOLDS = 32, 10
+Network = Literal["frozen", "fine-tuned", "new"]  # how much its features learned from the images
+
+RANK = 32  # of a covariance; each axis adds to a checkpoint's size and to a prediction's time
+FOLDS = 10  # so that a cross-fitted Gaussian has nearly all of the images
 ROUNDING = 1.001  # keeps an image that set a limit inside it, in float32
-STANDARD_ERRORS = 1.5  # are added to a limit, so that few samples set it too low by luck
-TOWARDS_CHANCE = 0.7  # far strangers lie past this share of the way from the median to chance
-BULK = 0.85  # of genuine images must lie short of that
-LEEWAY = 1.5  # a limit never flags over this many times its share of the images that set it
-RARE_SHARE = 1 / 3  # of the commonest class's images
-LEAST_RARE = 3  # images, to set a limit
+STANDARD_ERRORS = 1.5  # are added to a limit, so that few samples do not set it too low by luck
+LEEWAY = 1.5  # a limit may flag this many times its share of the images that set it, but no more
+# Unrelated images lie beyond this share of the way from the median distance to that of shuffled
+# features. That caps a limit, provided that the BULK of genuine images lies nearer.
+TOWARDS_CHANCE, BULK = 0.7, 0.85
+# A class with at most this share of the commonest class's images has a poorer mean, so its images
+# lie farther. They raise the limit, if there are enough of them to estimate one.
+RARE_SHARE, LEAST_RARE = 1 / 3, 3
 
 
 class Settings(NamedTuple):
-    """How a descriptor's Gaussian is fitted, and what share of genuine images it flags."""
+    """How a descriptor's Gaussian is fitted, and what share of genuine images it flags.
+
+    Each kind of network spends most of its false alarms on the descriptors that suit it best.
+    """
 
     shrinkage: float  # the share of its mean variance that is added along every axis
     enough_images: int  # to set its limit; narrow descriptors are cheap to cross-fit
-    shares: tuple[float, float, float]  # for a frozen, a fine-tuned and a new network
-    from_network: bool
+    shares: tuple[float, float, float]  # for each kind of Network, in order
+    from_network: bool  # rather than from the pixels
 
 
 SETTINGS = {
@@ -49,42 +62,46 @@ class Sample(NamedTuple):
 
 
 def fit_gaussians(
-    training: Sample, held_out: Sequence[np.ndarray] | None, pretrained: bool, frozen: bool
+    training: Sample, held_out: Sequence[np.ndarray] | None, network: Network
 ) -> tuple[Gaussian, ...]:
-    """`held_out` describes other genuine images. `frozen` features did not learn from `training`.
-
-    If too few images are held out to set a limit, training images are cross-fitted too. They seem
-    more familiar than new ones to a network that has learned from them, so the held-out images
-    still set a floor, and without any, the limit is set wider. Otherwise they seem so only if they
-    come from a few scenes, so that floor is lower by what chance could explain.
-    """
-    gaussians = []
+    """A Gaussian for each descriptor. `held_out` has the descriptors of other genuine images."""
     with threadpool_limits(1, "blas"):  # its rounding depends on its number of threads
-        for at, name in enumerate(DESCRIPTORS):
-            points, settings = training.descriptors[at], SETTINGS[name]
-            share = settings.shares[0 if frozen else 1 if pretrained else 2]
-            learned = settings.from_network and not frozen
-            # With fewer images than dimensions, a covariance helps only the directions.
-            rank = RANK * (name == "direction" or len(points) > points.shape[1])
-            fit = functools.partial(_fit, rank, settings.shrinkage)
-            distance = Distance(gaussian := fit(points, training.classes))
-            pooled = new = distance(held_out[at]) if held_out else np.zeros(0)
-            rare = np.zeros(0)
-            if len(new) < settings.enough_images:
-                crossed, rare = _cross_fitted(fit, points, training, settings.enough_images)
-                pooled = np.concatenate([new, crossed])
-            limit = _tolerance_limit(pooled, share / 2 if learned and not held_out else share)
-            if settings.from_network and len(rare) >= LEAST_RARE:  # their means fit them worse
-                limit = max(limit, _tolerance_limit(rare, 2 * share))
-            if name == "direction" and frozen:
-                shuffled = distance(np.roll(points, points.shape[1] // 2, 1))
-                limit = min(limit, _short_of_strangers(pooled, shuffled, share))
-            if held_out:
-                by_chance = 2 * math.sqrt(share / len(new)) + 1 / len(new)
-                most = LEEWAY * share if learned else share + by_chance
-                limit = max(limit, _exceeded_by(new, most))
-            gaussians.append(gaussian._replace(limit=np.array([limit * ROUNDING], np.float32)))
-    return tuple(gaussians)
+        return tuple(
+            _with_limit(name, points, training, held_out[at] if held_out else None, network)
+            for at, (name, points) in enumerate(zip(DESCRIPTORS, training.descriptors, strict=True))
+        )
+
+
+def _with_limit(
+    name: str, points: np.ndarray, training: Sample, held_out: np.ndarray | None, network: Network
+) -> Gaussian:
+    """Fits one descriptor. If too few images are held out, training images are cross-fitted too."""
+    settings = SETTINGS[name]
+    share = settings.shares[get_args(Network).index(network)]
+    # With fewer images than dimensions, a covariance helps only the directions.
+    rank = RANK if name == "direction" or len(points) > points.shape[1] else 0
+    fit = functools.partial(_fit, rank, settings.shrinkage)
+    distance = Distance(gaussian := fit(points, training.classes))
+    crossed = rare = np.zeros(0)
+    new = np.zeros(0) if held_out is None else distance(held_out)
+    if len(new) < settings.enough_images:
+        crossed, rare = _cross_fitted(fit, points, training, settings.enough_images)
+    pooled = np.concatenate([new, crossed])
+
+    # Images that the features have learned from seem nearer than new ones, even cross-fitted.
+    learned = settings.from_network and network != "frozen"
+    limit = _tolerance_limit(pooled, share / 2 if learned and not len(new) else share)
+    if settings.from_network and len(rare) >= LEAST_RARE:
+        limit = max(limit, _tolerance_limit(rare, 2 * share))  # they are few, so allow them more
+    if name == "direction" and network == "frozen":
+        shuffled = distance(np.roll(points, points.shape[1] // 2, 1))
+        limit = min(limit, _short_of_strangers(pooled, shuffled, share))
+    if len(new):
+        # Held-out images set a floor. Where nothing was learned, training images seem nearer only
+        # if they come from a few scenes, so the floor is lower by two standard errors and an image.
+        by_chance = 2 * math.sqrt(share / len(new)) + 1 / len(new)
+        limit = max(limit, _exceeded_by(new, LEEWAY * share if learned else share + by_chance))
+    return gaussian._replace(limit=np.array([limit * ROUNDING], np.float32))
 
 
 def _short_of_strangers(distances: np.ndarray, shuffled: np.ndarray, share: float) -> float:
@@ -126,10 +143,10 @@ def _cross_fitted(
     sample: Sample,
     wanted: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """About that many points' distances under Gaussians fitted without them, and the rare classes'.
+    """Measures about `wanted` points, each under a Gaussian that was fitted without it.
 
-    A group stays in one fold. Unless there are few, it gives one distance, since its others would
-    be little new evidence.
+    Returns all those distances, and the rare classes' among them. A group stays in one fold. Unless
+    there are few, it gives one distance, since its others would be little new evidence.
     """
     everyone = np.arange(len(points))
     firsts = np.unique(sample.groups, return_index=True)[1]
@@ -155,6 +172,7 @@ def _fit(rank: int, shrinkage: float, points: np.ndarray, classes: np.ndarray) -
 
 
 def _axes(offsets: np.ndarray, rank: int, shrinkage: float) -> np.ndarray:
+    """The principal axes, scaled as a `Gaussian` holds them."""
     variances, directions = _principal_axes(offsets, rank)
     total, width = np.square(offsets).sum(), offsets.shape[1]
     remaining = max(total - variances.sum(), 0) / max(width - len(variances), 1)

@@ -18,7 +18,7 @@ TEST_FOLD = 0
 
 
 class OutOfFold(Struct, frozen=True):
-    """The likeliest wrong labels come first."""
+    """The scored images of all folds, with the likeliest wrong labels first."""
 
     split: DataSplit
     scores: Scores
@@ -49,7 +49,7 @@ class OutOfFold(Struct, frozen=True):
         return int((~self.scores.correct).sum())
 
     def write_csv(self, path: Path, classes: Sequence[str]) -> None:
-        """An image from an array has its index for a path."""
+        """Writes a row for each image. One from an array has its index for a path."""
         scores = self.scores
         rows = zip(
             self.split.paths or self.split.rows.tolist(),

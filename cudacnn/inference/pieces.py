@@ -13,7 +13,7 @@ from cudacnn.inference.pixel_statistics import pixel_statistics
 
 
 class Piece(NamedTuple):
-    """The lists have an array for each layout, with a row for each image that could be read."""
+    """Prepared images: for each layout, arrays with a row for each image that could be read."""
 
     pixels: list[np.ndarray]
     statistics: list[np.ndarray]

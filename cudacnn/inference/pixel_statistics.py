@@ -46,7 +46,7 @@ def pixel_statistics(images: np.ndarray, rows: np.ndarray, stored: Preprocessing
 
 
 def _of_sample(sample: np.ndarray, unit: float) -> np.ndarray:
-    """`sample` is images x 2 x lines x width x channels.
+    """The statistics of a sample of images x 2 x lines x width x channels.
 
     For one image, NumPy's calls cost more than their arithmetic, so the differences share an array.
     """
@@ -81,7 +81,7 @@ def _of_sample(sample: np.ndarray, unit: float) -> np.ndarray:
 
 
 def _means(planes: np.ndarray) -> np.ndarray:
-    """Over the last two axes."""
+    """The mean over the last two axes."""
     values = planes.reshape(*planes.shape[:-2], -1)
     return values.sum(-1) / values.shape[-1]
 

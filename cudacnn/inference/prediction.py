@@ -36,7 +36,7 @@ def predict(
     decide: Decision,
     failures: list[Failure] | None = None,
 ) -> Iterator[tuple[list[Prediction], Chunk]]:
-    """Yields a chunk at a time. The first model's `vote.mode` combines models and views."""
+    """Yields each chunk with its predictions. The first model's `vote.mode` counts any votes."""
     classes, orders = models[0].classes, class_orders(models)
     mode = models[0].vote.mode if any(votes) or len(models) > 1 else "soft"
     flagged = count = 0

@@ -29,7 +29,7 @@ class Answers(NamedTuple):
         return self.novelty > 1
 
     def reordered(self, classes: np.ndarray) -> "Answers":
-        """With the columns in the order of those class indices."""
+        """The same answers, with their columns in the order of those class indices."""
         fields = self.totals.fields.take(classes, 2)
         return Answers(VoteTotals(fields, self.totals.multilabel), self.novelty)
 
@@ -45,6 +45,8 @@ class Answers(NamedTuple):
 
 
 class Predictor(Protocol):
+    """A checkpoint's `Model`, or an `ExportedModel`."""
+
     path: Path
     classes: tuple[str, ...]
     multilabel: bool
@@ -54,7 +56,7 @@ class Predictor(Protocol):
 
     @property
     def device(self) -> str:
-        """A description, for the user."""
+        """What it runs on, in words for the user."""
 
     @property
     def is_best_of_run(self) -> bool:
@@ -66,7 +68,7 @@ class Predictor(Protocol):
 
     @property
     def class_weights(self) -> np.ndarray:
-        """Those of its calibration, unless its probabilities allow for them already."""
+        """The weights that pick the label; all 1 if its probabilities allow for them already."""
 
     @property
     def provenance(self) -> "Provenance":
@@ -87,7 +89,7 @@ class Predictor(Protocol):
         quiet: bool = False,
         statistics: np.ndarray | None = None,
     ) -> Answers:
-        """For those rows of stored images, whose `pixel_statistics` may be known already."""
+        """Answers for those rows of stored images, whose `pixel_statistics` may be given."""
 
 
 def require_finite(model: Predictor, outputs: np.ndarray) -> None:

@@ -11,8 +11,7 @@ import numpy as np
 
 from cudacnn.inference.voting import VoteTotals
 
-TEMPERATURES = (1 / 128, 16)
-BIAS_FACTORS = (-0.5, 2)
+TEMPERATURES, BIAS_FACTORS = (1 / 128, 16), (-0.5, 2)  # the ranges that are searched
 PRIOR_SCALE = 0.25  # of the log temperature, and of the bias's factor
 TOLERANCE, MOST_ROUNDS = 0.02, 6
 
@@ -29,7 +28,7 @@ def prior_shift(labels: np.ndarray, weights: np.ndarray, classes: int) -> np.nda
 
 
 def fit_temperature(logits: np.ndarray, labels: np.ndarray, bias: np.ndarray | float = 0) -> float:
-    """For heads x images x classes logits, which it divides before the bias is added."""
+    """The best divisor of logits of heads x images x classes, to which `bias` is then added."""
 
     def loss(log_temperature: float) -> float:
         scaled = logits.astype(float) / math.exp(log_temperature) + bias
@@ -60,14 +59,14 @@ def fit_scaling(
 
 
 def mean_probabilities(logits: np.ndarray, multilabel: bool) -> np.ndarray:
-    """Images x classes, from heads x images x classes."""
+    """The heads' mean probabilities, from logits of heads x images x classes."""
     return VoteTotals.of(logits, np.ones(len(logits)), multilabel).probabilities
 
 
 def _log_loss(logits: np.ndarray, labels: np.ndarray) -> float:
-    """As in Platt scaling, n labels count as right with probability (n + 1) / (n + 2).
+    """The summed loss, in which each of n labels is right with probability (n + 1) / (n + 2).
 
-    Otherwise, a few images without a mistake would leave the model certain.
+    That is Platt's rule. Without it, a few images without a mistake would leave the model certain.
     """
     # The probability of a wrong label is computed too, since 1 - right would round to 0.
     if labels.ndim == 2:
@@ -82,7 +81,7 @@ def _log_loss(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 def _minimum(loss: Callable[[float], float], far: float, near: float) -> float:
-    """Golden-section search: it moves `far` in towards `near`, or swaps them."""
+    """Finds where the loss is least between those two ends, by golden-section search."""
     ratio = (math.sqrt(5) - 1) / 2
     least = loss(inner := far + ratio * (near - far))
     while abs(near - far) > TOLERANCE:

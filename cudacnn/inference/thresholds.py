@@ -39,7 +39,7 @@ class Threshold(NamedTuple):
 
 
 def images_needed(target: float) -> float:
-    """With fewer, even a perfect record is no proof of the target, at 95% confidence."""
+    """The fewest images on which a perfect record proves the target, at 95% confidence."""
     return math.ceil(math.log(0.05) / math.log(target)) if target < 1 else math.inf
 
 
@@ -90,7 +90,7 @@ class Decision(Struct, frozen=True):
         return (probabilities / divisors(self.thresholds) + 2 * ranks).argmax(1)
 
     def probabilities(self, totals: VoteTotals, mode: VoteMode = "soft") -> np.ndarray:
-        """Those that the user sees. Class weights act after a vote, which would wash them out.
+        """The probabilities to show. Class weights act after a vote, which would wash them out.
 
         Thresholds were chosen on probabilities, so they cannot apply to a count of votes.
         """
@@ -188,7 +188,7 @@ def _parsed(metric: str, targets: Targets, classes: Sequence[str]) -> Iterator[t
 
 
 def _held_out(models: Sequence[tuple[Predictor, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    """Probabilities and labels, from models with their `class_orders`.
+    """Pools the held-out probabilities and labels of models, each with its `class_orders`.
 
     An image's probabilities are the mean over the models that held it out, as in their vote.
     """
@@ -224,7 +224,7 @@ def _for_precision(curve: Curve, target: float, name: str) -> float:
 
 
 def _threshold_at(curve: Curve, at: int) -> float:
-    """Halfway, in log-odds, from the lowest probability that is taken to the highest left."""
+    """The threshold midway, in log-odds, between that point of the curve and the next."""
     if at + 1 == len(curve.probabilities):
         return float(curve.probabilities[at]) / 2
     pair = curve.probabilities[at : at + 2].astype(float)
@@ -235,7 +235,7 @@ def _threshold_at(curve: Curve, at: int) -> float:
 def best_f1_thresholds(
     probabilities: np.ndarray, labels: np.ndarray, defaults: np.ndarray
 ) -> np.ndarray:
-    """For each label. Its default is kept unless another threshold gives a better F1."""
+    """Each label's threshold: its default, unless another gives a better F1."""
     thresholds = defaults.copy()
     for index in np.flatnonzero(labels.sum(0) >= LEAST_POSITIVES):
         curve = Curve.of(probabilities[:, index], labels[:, index])

@@ -24,7 +24,7 @@ class VotingViews(Struct, frozen=True):
 
     @staticmethod
     def of(transform: InputTransform, vote: VoteOptions | None) -> "VotingViews":
-        """Without `vote`, there is one view: the centre crop."""
+        """The views that `vote` asks for or, without it, only the centre crop."""
         plain = VotingViews._of_views(transform, [View()])
         if not vote:
             return plain
@@ -72,7 +72,7 @@ class ConfidenceGate(Struct, frozen=True):
 
 
 def is_uncertain(confidence: np.ndarray, below: float | np.ndarray) -> np.ndarray:
-    """A threshold of 1 takes every image, even one whose probability has rounded to 1."""
+    """Whether to vote on each image. A threshold of 1 takes even a probability of 1."""
     return (confidence < below) | (below == 1)
 
 
@@ -128,7 +128,7 @@ class VoteTotals(Struct, frozen=True):
 
     @staticmethod
     def of(logits: np.ndarray, weights: np.ndarray, multilabel: bool = False) -> "VoteTotals":
-        """From logits of voters x images x classes, where a voter is one head on one view."""
+        """Averages logits of voters x images x classes, where a voter is one head on one view."""
         with np.errstate(invalid="ignore"):  # NaNs pass through, and the caller reports them
             if multilabel:
                 each = np.array([_sigmoid(logits), logits, logits > 0])
@@ -168,7 +168,7 @@ class VoteTotals(Struct, frozen=True):
         return self.probabilities.max(1)
 
     def scores(self, mode: VoteMode = "soft") -> np.ndarray:
-        """Images x classes. With one label, each row sums to 1 and its largest entry wins.
+        """The vote's result, as images x classes. With one label, each row sums to 1.
 
         Several labels are decided by thresholds on probabilities, so their votes are not counted.
         """
@@ -185,5 +185,5 @@ class VoteTotals(Struct, frozen=True):
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    """NaN for an infinite logit, as in a softmax, so that an overflow is noticed."""
+    """A sigmoid that is NaN for an infinite logit, as a softmax is, so an overflow is noticed."""
     return np.exp(-np.logaddexp(0, -logits)) + 0 * logits

@@ -16,7 +16,7 @@ from cudacnn.config.schema import Override
 from cudacnn.data import Preprocessing
 from cudacnn.errors import InputError
 from cudacnn.runs.history import Row
-from cudacnn.runs.migration import FORMAT_VERSION, upgrade
+from cudacnn.runs.migration import FORMAT_VERSION, hashes_each_tensor, upgrade, version_of
 from cudacnn.runs.tensor_files import (
     bytes_of,
     file_pieces,
@@ -33,10 +33,12 @@ Choices = dict[str, str | int | float]  # values for keys of the `train` section
 
 
 class Progress(Struct):
+    """How far a run has come."""
+
     epoch: int = 0  # how many are complete
     step: int = 0  # within the next
     loss_sum: float = 0.0  # these five cover that epoch so far
-    right: float = 0.0
+    right: float = 0.0  # images that were labelled rightly
     overflowed: int = 0  # images that loss_sum leaves out, since their step overflowed fp16
     seconds: float = 0.0
     feed_seconds: float = 0.0
@@ -90,7 +92,7 @@ def checkpoint_pieces(record: Record, arrays: dict[str, np.ndarray]) -> list[mem
     """The file's content, in order."""
     metadata = {key: json.dumps(value, default=asdict) for key, value in asdict(record).items()}
     metadata |= {"format": "cudacnn", "format_version": str(FORMAT_VERSION)}
-    return file_pieces(metadata | {"sha256": _digest(metadata, arrays)}, arrays)
+    return file_pieces(metadata | {"sha256": _checksum(metadata, arrays)}, arrays)
 
 
 def encode(record: Record, arrays: dict[str, np.ndarray]) -> bytes:
@@ -110,35 +112,30 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def verified(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Checkpoint:
     if metadata.get("format") != "cudacnn":
         raise InputError(f"{path} is not a cudacnn checkpoint; `train.weights` can start from it")
-    _format_version(path, metadata)  # a later format may have another checksum
-    if metadata.pop("sha256", None) != _digest(metadata, arrays):
+    version = version_of(path, metadata)  # first, since a later format may have another checksum
+    if metadata.pop("sha256", None) != _checksum(metadata, arrays, version):
         raise InputError(f"{path} is damaged or was altered: its checksum does not match")
     return Checkpoint(path, _record(path, metadata, arrays), arrays)
 
 
-def _format_version(path: Path, metadata: dict[str, str]) -> int:
-    version = metadata.get("format_version", "")
-    if version not in map(str, range(1, FORMAT_VERSION + 1)):
-        raise InputError(f"{path} has format version {version}: open it with a newer cudacnn")
-    return int(version)
-
-
 def _record(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Record:
-    """Upgrades an earlier format, and `arrays` with it."""
+    """Parses the metadata. An earlier format is upgraded, and its `arrays` with it."""
     try:
         fields = json_fields(metadata, Record.__struct_fields__)
-        upgrade(path, _format_version(path, metadata), fields, arrays)
+        upgrade(path, version_of(path, metadata), fields, arrays)
         preprocessing = Preprocessing.from_json(json.dumps(fields["preprocessing"]))  # without NaNs
         return convert(fields | {"preprocessing": preprocessing}, Record)
     except (KeyError, TypeError, ValueError, yaml.YAMLError):
         raise InputError(f"{path} is damaged: its metadata cannot be read") from None
 
 
-def _digest(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+def _checksum(
+    metadata: dict[str, str], arrays: dict[str, np.ndarray], version: int = FORMAT_VERSION
+) -> str:
     layout = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
     digest = hashlib.sha256(json.dumps([metadata, layout], sort_keys=True).encode())
     in_order = [arrays[name] for name in sorted(arrays)]
-    is_one_stream = metadata["format_version"] in ("1", "2")  # which only one core can hash
-    for piece in map(bytes_of, in_order) if is_one_stream else [tensor_digests(in_order)]:
+    pieces = [tensor_digests(in_order)] if hashes_each_tensor(version) else map(bytes_of, in_order)
+    for piece in pieces:
         digest.update(piece)
     return digest.hexdigest()

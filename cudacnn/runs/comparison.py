@@ -18,7 +18,7 @@ SWEEP_DEPTH = 2  # a sweep's runs are in a folder of their own
 
 
 class RunSummary(Struct, frozen=True):
-    """The scores are those of the checkpoint that the folder stands for, or the folds' mean."""
+    """A row of `cudacnn runs`, with the scores of the run's best epoch, or its folds' mean."""
 
     path: str
     state: Literal["finished", "unfinished", "damaged"]
@@ -31,7 +31,7 @@ class RunSummary(Struct, frozen=True):
 
 
 def compare_runs(folder: Path) -> list[RunSummary]:
-    """The most accurate first. Scores on different data do not compare, so each set is together."""
+    """The runs in a folder, grouped by their data, with the most accurate of each group first."""
     summaries = [_summary(run) for run in _runs_in(folder, SWEEP_DEPTH)]
     return sorted(summaries, key=lambda s: (not s.data, s.data or "", -(s.val_accuracy or -1)))
 
@@ -51,7 +51,7 @@ def _summary(run: Path) -> RunSummary:
         str(run), "finished" if folders.is_finished(run) else "unfinished", overrides
     )
     members = folders.trained_folds(run) or [run]
-    newest = [folders.checkpoint_in(each, (folders.LAST, folders.BEST)) for each in members]
+    newest = [folders.newest_in(each) for each in members]
     try:
         records = [read_record(path) for path in newest if path]
         return _with_scores(summary, records) if records else summary

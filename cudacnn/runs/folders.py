@@ -36,7 +36,7 @@ class Origin(Struct, frozen=True):
 
 
 def origin_of(folder: Path) -> Origin | None:
-    """None if the folder is not a run's."""
+    """Reads the top of the folder's config.yaml. None if the folder is not a run's."""
     try:
         with (folder / CONFIG).open(encoding="utf-8") as file:
             first, second = file.readline(), file.readline()
@@ -56,8 +56,14 @@ def write_config(folder: Path, config: Config) -> None:
     replace_file(folder / CONFIG, "\n".join([*lines, config.to_yaml()]).encode())
 
 
-def checkpoint_in(folder: Path, names: tuple[str, str] = (BEST, LAST)) -> Path | None:
-    return next((folder / name for name in names if (folder / name).is_file()), None)
+def checkpoint_in(folder: Path) -> Path | None:
+    """The checkpoint that a run's folder stands for: its best, or else its last."""
+    return next(filter(Path.is_file, (folder / BEST, folder / LAST)), None)
+
+
+def newest_in(folder: Path) -> Path | None:
+    """The checkpoint that a run goes on from."""
+    return next(filter(Path.is_file, (folder / LAST, folder / BEST)), None)
 
 
 def fold_folder(folder: Path, fold: int | str) -> Path:
@@ -106,7 +112,7 @@ def is_finished(folder: Path) -> bool:
 def _last_written(folder: Path) -> int:
     if folds := trained_folds(folder):
         return max(map(_last_written, folds))
-    return (checkpoint_in(folder, (LAST, BEST)) or folder / CONFIG).stat().st_mtime_ns
+    return (newest_in(folder) or folder / CONFIG).stat().st_mtime_ns
 
 
 def find_model(model: str | Path | None) -> Path:
@@ -153,7 +159,7 @@ def users_file(folder: Path) -> Path | None:
 
 
 def require_free(folder: Path, resuming_its_run: bool) -> None:
-    """A run that died before its first checkpoint has nothing to lose."""
+    """Refuses a folder that holds a user's files, or the checkpoints of another run."""
     if is_trained(folder) and not resuming_its_run:
         cure = "go on with it by --resume, or choose another --output"
         raise InputError(f"{folder} already holds a run: {cure}")

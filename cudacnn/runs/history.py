@@ -6,7 +6,7 @@ Row = dict[str, int | float]
 
 
 def best_row(history: list[Row], metric: Metric) -> Row | None:
-    """None without a validation split. Ties go to the lower loss."""
+    """The best epoch, or None without a validation split. Ties go to the lower loss."""
     sign = -1 if metric == "loss" else 1
     scored = [row for row in history if "val_loss" in row]
     if metric == "last":

@@ -4,7 +4,7 @@ No other module knows of format versions. A field that is added to the record ne
 only if its default would change what an earlier checkpoint means.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,24 @@ from typing import Any
 import numpy as np
 import yaml
 
+from cudacnn.errors import InputError
+
 FORMAT_VERSION = 3
 
 Fields = dict[str, Any]  # a checkpoint's metadata, parsed from JSON
 Tensors = dict[str, np.ndarray]
+
+
+def version_of(path: Path, metadata: Mapping[str, str]) -> int:
+    version = metadata.get("format_version", "")
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise InputError(f"{path} has format version {version}: open it with a newer cudacnn")
+    return int(version)
+
+
+def hashes_each_tensor(version: int) -> bool:
+    """Earlier checksums cover the tensors as one stream, which only one core can hash."""
+    return version >= 3
 
 
 def upgrade(path: Path, version: int, fields: Fields, tensors: Tensors) -> None:
@@ -26,7 +40,7 @@ def upgrade(path: Path, version: int, fields: Fields, tensors: Tensors) -> None:
 
 @contextmanager
 def _parsed_config(fields: Fields) -> Iterator[dict[str, Any]]:
-    """Writes it back on exit. It takes some milliseconds, so only a step that edits it uses it."""
+    """Yields the config for editing, and writes it back. That takes some milliseconds."""
     yield (config := yaml.load(fields["config"], yaml.CSafeLoader))
     style: dict[str, Any] = {"sort_keys": False, "default_flow_style": None, "allow_unicode": True}
     fields["config"] = yaml.dump(config, Dumper=yaml.CSafeDumper, **style)

@@ -13,7 +13,7 @@ MODEL_SUFFIXES = (".safetensors", ".onnx", ".yaml", ".yml")
 
 
 def find_checkpoints(model: str | Path | None) -> list[Path]:
-    """One for each fold in a folder of folds; otherwise the one that `find_model` gives.
+    """The files that a MODEL stands for: one, or one for each fold of a cross-validation.
 
     Says which they are, since a config or a default may stand for any of several runs.
     """
@@ -36,7 +36,7 @@ def is_model(argument: str) -> bool:
 
 
 def whole_history(checkpoint: Checkpoint) -> list[Row]:
-    """The best checkpoint's own history ends at its epoch, so prefer that of the run's last."""
+    """Every epoch of the checkpoint's run, though a best checkpoint records only up to its own."""
     own, last = checkpoint.record.progress.history, checkpoint.path.with_name(LAST)
     if checkpoint.path.name != BEST or not last.is_file():
         return own

@@ -58,7 +58,10 @@ def read_tensors(path: Path, mapped: bool = False) -> tuple[dict[str, str], dict
 
 @contextlib.contextmanager
 def opened(path: Path, copies: int = 0) -> Iterator[safetensors.safe_open]:
-    """The library refuses a header of over 100 MB, or one that does not describe the whole file."""
+    """Opens a file of which that many copies must fit in memory, or raises InputError.
+
+    The library refuses a header of over 100 MB, or one that does not describe the whole file.
+    """
     try:
         if copies * path.stat().st_size > free_bytes():
             raise InputError(f"{path} is too large for the memory that is free")

@@ -43,7 +43,7 @@ def export_record(file: Path, metadata: Mapping[str, str]) -> ExportRecord:
 
 
 def encode_weights(checkpoint: Checkpoint, names: Iterable[str], file: Path) -> bytes:
-    """The named parameters, to be saved as `file`."""
+    """The content of `file`: the named parameters, and what is needed to use them."""
     arrays = {name: np.ascontiguousarray(checkpoint.arrays[name]) for name in names}
     for name in [name for name in arrays if name.endswith(".running_mean")]:
         # PyTorch's BatchNorm has this counter in its state, though a momentum leaves it unused.

@@ -33,7 +33,7 @@ class Snapshot:
         self.record, self._arrays, self._lock = record, arrays, threading.Lock()
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Raises NotFinite if the device's weights have diverged."""
+        """Waits for the tensors. Raises NotFinite if the device's weights have diverged."""
         with self._lock:
             if callable(self._arrays):
                 arrays = self._arrays()
@@ -44,7 +44,7 @@ class Snapshot:
 
 
 class CheckpointWriter:
-    """If saves arrive faster than they are written, each file gets only the newest.
+    """Writes on a thread. If saves arrive faster than that, each file gets only the newest.
 
     Writing holds the GIL, so a save after each of a small network's epochs would slow training.
     A large checkpoint waits longer, also the first time: a short run then writes only its last.
@@ -63,7 +63,7 @@ class CheckpointWriter:
         self._waiting: dict[str, Snapshot] = {}
 
     def save(self, snapshot: Snapshot, names: Collection[str]) -> None:
-        """Returns at once. Raises the error of an earlier save, if one failed."""
+        """Queues a write of those files. Raises the error of an earlier one, if it failed."""
         self._check()
         with self._lock:
             is_submitted = bool(self._waiting)

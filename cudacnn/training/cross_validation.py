@@ -33,7 +33,7 @@ MULTILABEL_SHARES = {"mean_average_precision": "mAP", "f1": "mean F1", "accuracy
 
 
 class CrossValidation:
-    """As for one run, the checks that can refuse it come before anything is written."""
+    """Trains the folds in turn. As for one run, every check comes before anything is written."""
 
     def __init__(self, config: Config, device: str, output: Path | None, resuming: bool) -> None:
         assert config.data.folds
@@ -104,7 +104,7 @@ class CrossValidation:
 
 
 def _train(run: Run, folder: Path, first: Dataset) -> DataSplit:
-    """Returns the fold's own images, as rows of the first fold's array."""
+    """Trains a fold, and returns its held-out images as rows of the first fold's array."""
     if _contents(run.dataset) != _contents(first):
         problem = "the data has changed since the first fold began, so the folds would overlap"
         raise InputError(f"{problem}; undo that, or start a new run")

@@ -18,13 +18,13 @@ FP16_ADVICE = ". Values over 65,504 overflow fp16, so `train.precision=fp32` may
 
 
 class Diverged(Failure):
-    pass
+    """The loss or the weights became NaN or infinite."""
 
 
 def diverged(
     config: Config, precision: Precision, steps_taken: int, folder: Path | None = None
 ) -> Diverged:
-    last_good = folder and folders.checkpoint_in(folder, (folders.LAST, folders.BEST))
+    last_good = folder and folders.newest_in(folder)
     return Diverged(
         f"the loss or the weights became NaN or infinite by step {steps_taken + 1}: "
         f"{_divergence_cause(config, steps_taken)}"
@@ -47,7 +47,7 @@ def _divergence_cause(config: Config, steps_taken: int) -> str:
 
 
 def chance_warning(row: Row, dataset: Dataset) -> str | None:
-    """Judges by out-of-fold scores if the epoch has them, or else by validation, or by training."""
+    """Warns if the epoch is no better than guessing: out of fold, on validation or on training."""
     is_validated = "val_balanced_accuracy" in row and "oof_balanced_accuracy" not in row
     labels = ((is_validated and dataset.validation) or dataset.train).labels
     if labels.ndim == 2:

@@ -71,7 +71,7 @@ def teacher_answers(teacher: Teacher, dataset: Dataset, backend: Backend) -> np.
 
 
 def with_answers(dataset: Dataset, answers: np.ndarray) -> Dataset:
-    """The unlabelled photos join the training split, under the teacher's likeliest labels."""
+    """Sets the soft targets, and adds the unlabelled photos with their likeliest labels."""
     train, labelled = dataset.train, len(dataset.train)
     if train.labels.ndim == 2:
         targets, given, likeliest = answers.copy(), train.labels, answers >= 0.5

@@ -4,10 +4,7 @@ import importlib
 import threading
 from pathlib import Path
 
-import numpy as np
-
 from cudacnn.config import Config
-from cudacnn.data.classes import rarest_labels
 from cudacnn.inference.calibrating import calibrate
 from cudacnn.inference.model import Model
 from cudacnn.layers.plan import State
@@ -18,7 +15,7 @@ from cudacnn.runs.history import best_row
 from cudacnn.training import diagnosis
 from cudacnn.training.checkpoint_writer import CheckpointWriter, Snapshot
 from cudacnn.training.preparation import Run
-from cudacnn.training.step.batches import sample_weights
+from cudacnn.training.step.batches import effective_weights
 from cudacnn.training.step.loaded import Arrays
 
 
@@ -26,17 +23,8 @@ def calibration_of(checkpoint: Checkpoint) -> Arrays:
     return {name: array for name, array in checkpoint.arrays.items() if name.startswith(PREFIX)}
 
 
-def effective_weights(run: Run) -> np.ndarray:
-    """How much each training image counts, by its weight and by how often it is drawn."""
-    weights = sample_weights(run.config, run.dataset)
-    if run.config.train.sampling != "balanced":
-        return weights
-    labels = rarest_labels(run.dataset.train.labels)
-    return weights / np.bincount(labels)[labels]
-
-
 def import_report_early() -> None:
-    """On a thread, which runs while the training thread waits for the device."""
+    """Imports the report's modules on a thread, while the training thread waits for the device."""
     threading.Thread(target=importlib.import_module, args=["cudacnn.report"]).start()
 
 
@@ -64,7 +52,7 @@ def finish(
         model = Model(best, run.backend, state if is_last else None)
         model.trunk_digest = trunk_digest
         if config.calibrate and not calibration_of(best):
-            arrays = best.arrays | calibrate(model, dataset, effective_weights(run))
+            arrays = best.arrays | calibrate(model, dataset, effective_weights(config, dataset))
             names = {best.path.name, folders.LAST} if is_last else {best.path.name}
             writer.save(Snapshot(best.record, arrays), names)
         writer.hurry()
@@ -78,7 +66,7 @@ def finish(
 
 
 def _best_checkpoint(writer: CheckpointWriter, config: Config) -> Checkpoint:
-    """The one that the folder stands for. It is read only if it comes from before a resume."""
+    """The checkpoint that the folder stands for. It is read only if it predates a resume."""
     has_best = folders.BEST in writer.newest or (writer.folder / folders.BEST).is_file()
     name = folders.BEST if has_best else folders.LAST
     if snapshot := writer.newest.get(name):

@@ -8,8 +8,7 @@ from cudacnn.training.resuming import Resumption
 from cudacnn.training.session import train
 
 
-def start(config: Config, output: str | Path | None, device: str) -> Path:
-    folder = Path(output) if output else None
+def start(config: Config, folder: Path | None, device: str) -> Path:
     if config.data.cross_validates:
         return _cross_validate(config, device, folder, resuming=False)
     return train(prepare_run(config, device, folder))

@@ -56,7 +56,10 @@ class Ridge:
 def fit_probe(
     features: np.ndarray, labels: np.ndarray, classes: int, weights: np.ndarray, folds: np.ndarray
 ) -> LinearProbe:
-    """`labels` are as a DataSplit has them. `weights` and `folds` have an entry for each image."""
+    """Chooses the penalty out of fold, fits on all images, and scales the outputs as logits.
+
+    `labels` are as a DataSplit has them. `weights` and `folds` have an entry for each image.
+    """
     multilabel = labels.ndim == 2
     targets = labels if multilabel else labels[:, None] == np.arange(classes)
     outputs = np.zeros((len(PENALTIES), *targets.shape), np.float32)

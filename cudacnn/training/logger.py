@@ -23,7 +23,7 @@ class RunLogger:
         self._tensorboard: SummaryWriter | None = None
 
     def info(self, message: str, wrap: bool = True) -> None:
-        """A message with a command to copy must not be wrapped."""
+        """Prints and logs a message. One with a command to copy must not be wrapped."""
         if not self._silent:
             say(wrapped(message) if wrap else message)
             self._write(message)
@@ -62,7 +62,7 @@ class RunLogger:
 
 
 def _epoch_line(row: Row, epochs: int, is_best: bool) -> str:
-    """What fits in 80 columns; metrics.csv has the rest."""
+    """An epoch's main figures, in 80 columns. metrics.csv has the rest."""
     epoch = f"epoch {row['epoch']:{len(str(epochs))}}/{epochs}"
     if "val_loss" in row:
         scores = f"val loss {row['val_loss']:.4f}  val acc {row['val_accuracy']:7.2%}"

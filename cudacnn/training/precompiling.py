@@ -22,7 +22,7 @@ DELAY_SECONDS = 1.0  # data that loads sooner does not repay the extra planning
 def precompiling(
     config: Config, source: Source | None, gpu: Backend, world: ProcessGroup
 ) -> Iterator[None]:
-    """On exit, it waits only for the kernels that are being compiled at that moment."""
+    """Compiles on a thread during the block. It then waits only for the kernels in progress."""
     from cudacnn.kernels.cuda.runtime.backend import CudaBackend
 
     assert isinstance(gpu, CudaBackend)

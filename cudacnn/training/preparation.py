@@ -99,7 +99,7 @@ def prepare_run(
 def _require_one_run(
     world: ProcessGroup, config: Config, output: Path | None, checkpoint: Checkpoint | None
 ) -> None:
-    """A launcher may start tasks that are meant as separate runs, which must not merge."""
+    """Refuses ranks whose settings differ: a launcher may have meant them as separate runs."""
     if world.size > 1:
         settings = changes.flattened(config)
         settings.pop("data.path", None)  # each machine may have its own copy

@@ -24,9 +24,9 @@ from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.runs.checkpoint import Choices
 from cudacnn.runs.history import Row
 from cudacnn.training.diagnosis import diverged
-from cudacnn.training.finishing import effective_weights
 from cudacnn.training.linear_probe import LinearProbe, fit_probe
 from cudacnn.training.preparation import Run
+from cudacnn.training.step.batches import effective_weights
 from cudacnn.training.step.features import FeatureCache, FeatureRows, describe_pass, room_on_disk
 from cudacnn.training.step.loaded import Arrays
 from cudacnn.training.step.lr_schedule import LrSchedule
@@ -46,13 +46,15 @@ LAST_STAGE_EPOCHS = 3  # enough, since the head is already fitted
 
 
 class Probe(Struct, frozen=True):
+    """A fitted head, and what its scores have decided about the rest of the run."""
+
     network: Network
     arrays: Arrays  # the starting weights, with the head that any steps start from
     choices: Choices
     verdict: list[str]  # for the user
     seconds: float
     outputs: dict[str, Outputs]  # by split; the training logits are out of fold
-    trunk_digest: str
+    trunk_digest: str  # identifies the frozen layers' entry in the cache
     state: State | None  # holds `arrays` on the device, if the frozen layers had to run
     row: Row | None  # the run's only epoch, if nothing is left to train
 
@@ -62,7 +64,7 @@ def with_choices(config: Config, choices: Choices) -> Config:
 
 
 def probe_features(run: Run) -> Probe | None:
-    """None if the config asks for no probe, or if the head is not a new linear layer."""
+    """Fits the probe, if the config asks for one and the head is a new linear layer."""
     config, dataset, split = run.config, run.dataset, run.dataset.train
     if not (config.train.probe and run.pretrained and config.train.freeze in ("auto", "trunk")):
         return None
@@ -86,9 +88,8 @@ def _probe(run: Run, state: State, transform: InputTransform, trunk: Trunk, give
     has_steps = _asks_for_steps(config, network, len(labels))
     features, cache = _features(run, state, transform, trunk, given)
     training, validation = np.split(features, [len(labels)])
-    fitted = run.world.broadcast(
-        fit_probe(training, labels, len(dataset.classes), effective_weights(run), _folds(run))
-    )
+    weights, classes = effective_weights(config, dataset), len(dataset.classes)
+    fitted = run.world.broadcast(fit_probe(training, labels, classes, weights, _folds(run)))
     head, seconds = _head_arrays(network, fitted), time.perf_counter() - started
     for name, array in head.items() if cache.computed else ():
         tensor = state.trained.full[name]
@@ -137,7 +138,7 @@ def _row(fit: Scores, held_out: dict[str, Scores], seconds: float) -> Row:
 
 
 def _safe_rate(rate: float, fitted: LinearProbe, features: np.ndarray) -> float:
-    """A head for a faint cue has large weights, so the usual steps would wreck its logits."""
+    """Lowers the rate for a head with large weights, whose logits the usual steps would wreck."""
     gain = np.linalg.norm(fitted.weight, axis=1).mean() * np.linalg.norm(features, axis=1).mean()
     return rate if gain <= MAX_HEAD_GAIN else float(f"{rate * MAX_HEAD_GAIN / gain:.2g}")
 

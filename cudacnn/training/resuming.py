@@ -18,20 +18,17 @@ from cudacnn.training.changes import weights_override
 
 
 class Resumption(Struct, frozen=True):
-    """`folder` is None for a new one.
-
-    `checkpoint` is None if the run died before saving, or is a cross-validation.
-    """
+    """What a `--resume` goes on with."""
 
     config: Config
-    checkpoint: Checkpoint | None
-    folder: Path | None
+    checkpoint: Checkpoint | None  # None if the run died before saving, or is a cross-validation
+    folder: Path | None  # None for a new one
 
 
 def find_resumption(
     wanted: str | Config | None, overrides: Sequence[str], given: Path | None, output: Path | None
 ) -> Resumption:
-    """`wanted` names a config, or is a whole one that has had the overrides applied."""
+    """Finds the run. `wanted` names a config, or is one that has had the overrides applied."""
 
     def config_for(checkpoint: Checkpoint | None) -> Config:
         if isinstance(wanted, Config):
@@ -48,7 +45,7 @@ def find_resumption(
         if output and folders.trained_folds(folder) and output.resolve() != folder.resolve():
             advice = f"copy {folder} to {output}, and resume that"
             raise InputError(f"a cross-validation goes on only in its own folder: {advice}")
-        if not (newest := folders.checkpoint_in(folder, (folders.LAST, folders.BEST))):
+        if not (newest := folders.newest_in(folder)):
             return Resumption(config_for(None), None, output or folder)
         path = newest
     checkpoint = _resumable(path)
@@ -60,9 +57,8 @@ def find_resumption(
 
 
 def newest_checkpoint(folder: Path) -> Checkpoint | None:
-    """Rank 0 chooses it, so that every rank goes on from the same file."""
-    newest = folders.checkpoint_in(folder, (folders.LAST, folders.BEST))
-    path = init_process_group().broadcast(newest)
+    """Reads the folder's newest checkpoint. Rank 0 chooses it, so that all ranks read the same."""
+    path = init_process_group().broadcast(folders.newest_in(folder))
     return read_checkpoint(path) if path else None
 
 
@@ -76,6 +72,7 @@ def resume_command(path: Path, device: str) -> str:
 
 
 def is_own(checkpoint: Checkpoint, folder: Path) -> bool:
+    """Whether it is that folder's last or best checkpoint."""
     path = checkpoint.path
     return path.name in (folders.LAST, folders.BEST) and path.parent.resolve() == folder.resolve()
 

@@ -28,7 +28,7 @@ class RunBar:
         )
 
     def update(self) -> None:
-        """The loss is the mean over the epoch so far."""
+        """Shows the steps that are done, and the mean loss of the epoch so far."""
         progress, bar = self._progress, self._bar
         if images := self._lr_schedule.bounds[progress.step] - progress.overflowed:
             bar.set_postfix_str(f"loss {progress.loss_sum / images:.4f}", refresh=False)

@@ -41,7 +41,7 @@ def claimed_folder(run: Run, history: list[Row]) -> Iterator[Path]:
 
 @contextmanager
 def saving(run: Run, folder: Path, progress: Progress, size: int = 0) -> Iterator[CheckpointWriter]:
-    """However the block ends, its checkpoints are written. A stop signal then raises Stopped."""
+    """Yields a writer, and flushes it however the block ends. A stop signal raises Stopped."""
     writer, signals = CheckpointWriter(folder, run.config.train.save_every, size), list[int]()
     try:
         yield writer

@@ -13,20 +13,17 @@ from cudacnn.inference.calibrating import calibrate
 from cudacnn.inference.model import Model
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import Checkpoint, Choices, Progress, Record
+from cudacnn.runs.history import Row
 from cudacnn.system.console import counted
 from cudacnn.system.signals import Interrupt, on_stop_signal
 from cudacnn.training import changes, diagnosis, overview
 from cudacnn.training.checkpoint_writer import CheckpointWriter, Download, NotFinite, Snapshot
-from cudacnn.training.finishing import (
-    calibration_of,
-    effective_weights,
-    finish,
-    import_report_early,
-)
+from cudacnn.training.finishing import calibration_of, finish, import_report_early
 from cudacnn.training.preparation import Run
 from cudacnn.training.probing import Probe, probe_features, with_choices
 from cudacnn.training.run_bar import RunBar
 from cudacnn.training.run_folder import claimed_folder, saving
+from cudacnn.training.step.batches import effective_weights
 from cudacnn.training.step.engine import Engine
 from cudacnn.training.step.features import describe_pass
 from cudacnn.training.step.loaded import Arrays, LoadedEngine
@@ -34,8 +31,6 @@ from cudacnn.training.step.lr_schedule import LrSchedule
 from cudacnn.training.step.planning import plan_engine
 from cudacnn.training.trainer import Trainer
 from cudacnn.training.weights.starting import starting_arrays
-
-BOTH = folders.BEST, folders.LAST
 
 
 def check(run: Run) -> None:
@@ -45,15 +40,13 @@ def check(run: Run) -> None:
 
 
 def train(run: Run) -> Path:
-    """Every check that can refuse the run comes before anything is written to its folder."""
+    """Trains, and returns the run's folder. Nothing is written until every check has passed."""
     for line in overview.describe_data(run):
         run.logger.info(line)
     probe = probe_features(run)
     config = with_choices(run.config, _choices(run, probe))
     if probe and probe.row:
-        return _keep_probe(
-            run, config, probe, Progress(epoch=1, history=[probe.row], finished=True)
-        )
+        return _keep_probe(run, config, probe, probe.row)
     return _train_in_epochs(run, config, probe)
 
 
@@ -63,18 +56,20 @@ def _choices(run: Run, probe: Probe | None) -> Choices:
     return probe.choices if probe else {}
 
 
-def _keep_probe(run: Run, config: Config, probe: Probe, progress: Progress) -> Path:
-    """The probe is the whole model, so no step is planned. It is saved as the run's one epoch."""
+def _keep_probe(run: Run, config: Config, probe: Probe, row: Row) -> Path:
+    """Saves the probe as the run's one epoch. It is the whole model, so no step is planned."""
+    progress = Progress(epoch=1, history=[row], finished=True)
     lr_schedule = LrSchedule(config, probe.network, len(run.dataset.train))
     record = replace(_record(run, lr_schedule, probe), progress=progress)
     arrays = probe.arrays | run.dataset.record
     if config.calibrate:
         model = Model(Checkpoint(Path(folders.LAST), record, arrays, run.config), run.backend)
-        arrays = arrays | calibrate(model, run.dataset, effective_weights(run), probe.outputs)
+        weights = effective_weights(config, run.dataset)
+        arrays = arrays | calibrate(model, run.dataset, weights, probe.outputs)
 
     def save_and_finish() -> None:
-        writer.save(Snapshot(record, arrays), BOTH if run.dataset.validation else BOTH[1:])
-        run.logger.log_epoch(progress.history[0], 1, is_best=False)
+        writer.save(Snapshot(record, arrays), _file_names(bool(run.dataset.validation)))
+        run.logger.log_epoch(row, 1, is_best=False)
         finish(run, writer, progress, probe.state, probe.trunk_digest)
 
     with claimed_folder(run, []) as folder:
@@ -149,7 +144,7 @@ def _run_epochs(
         return Snapshot(replace(record, progress=now), lambda: download() | others)
 
     def save(is_best: bool, is_finished: bool, download: Download | None = None) -> None:
-        names = BOTH if is_best else BOTH[1:]
+        names = _file_names(is_best)
         world.on_rank_zero(lambda: writer.save(snapshot(is_finished, download), names))
 
     fold, folds = config.data.fold, config.data.folds
@@ -169,6 +164,10 @@ def _run_epochs(
     if train.patience and trainer.out_of_patience:
         reason = f"{counted(train.patience, 'epoch')} brought no better {train.metric}"
         run.logger.info(f"stopping early: {reason}; a larger train.patience goes on")
+
+
+def _file_names(is_best: bool) -> list[str]:
+    return [folders.BEST, folders.LAST] if is_best else [folders.LAST]
 
 
 def _record(run: Run, lr_schedule: LrSchedule, probe: Probe | None) -> Record:

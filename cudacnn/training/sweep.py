@@ -20,7 +20,7 @@ MAX_RUNS = 10_000
 
 
 def grid(overrides: Sequence[str]) -> dict[str, list[str]]:
-    """Commas separate a key's values, except within brackets or quotes."""
+    """Each key's values, which commas separate except within brackets or quotes."""
     axes: dict[str, list[str]] = {}
     for override in overrides:
         key, equals, text = override.partition("=")

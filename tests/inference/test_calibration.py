@@ -150,7 +150,7 @@ def flagged_after_fitting(rng, images, odd_images=0):
     for own, odd in zip(training, frozen_features(rng, others, odd_images), strict=True):
         own[:odd_images] = odd
     sample = Sample(training, np.arange(images) % 5, np.arange(images))
-    measure = novelty.Novelty(fit_gaussians(sample, None, True, frozen=True))
+    measure = novelty.Novelty(fit_gaussians(sample, None, "frozen"))
     return [(measure(frozen_features(rng, each, 300)) > 1).mean() for each in (centres, others)]
 
 
@@ -171,7 +171,7 @@ def test_a_rare_class_is_not_unknown_for_being_more_varied():
         return novelty.descriptors(centres[1 * is_rare] + noise, pixels, 3)
 
     sample = Sample(draw(classes), 1 * classes, np.arange(100))
-    measure = novelty.Novelty(fit_gaussians(sample, None, True, frozen=True))
+    measure = novelty.Novelty(fit_gaussians(sample, None, "frozen"))
     assert (measure(draw(np.ones(300, bool))) > 1).mean() < 0.08
     assert (measure(frozen_features(rng, rng.standard_normal((99, 100)), 99)) > 1).mean() > 0.95
 
@@ -182,7 +182,7 @@ def test_images_in_very_few_groups_still_set_a_limit(groups):
     centres = rng.standard_normal((5, 100))
     for _ in range(4):
         sample = Sample(frozen_features(rng, centres, 100), at % 5, at % groups)
-        measure = novelty.Novelty(fit_gaussians(sample, None, True, frozen=True))
+        measure = novelty.Novelty(fit_gaussians(sample, None, "frozen"))
         assert (measure(frozen_features(rng, centres, 300)) > 1).mean() < 0.08
 
 
@@ -257,7 +257,7 @@ def test_the_pixels_catch_strangers_whose_features_are_ordinary(kind):
         "framed": 128 + (photos - 128) * np.outer(frame, frame)[..., None],
     }[kind]
     sample = Sample(described(smooth_photos(600, 0)), np.arange(600) % 3, np.arange(600))
-    measure = novelty.Novelty(fit_gaussians(sample, None, False, False))
+    measure = novelty.Novelty(fit_gaussians(sample, None, "new"))
     assert (measure(described(smooth_photos(600, 1))) > 1).mean() < 0.08
     assert (measure(described(strangers)) > 1).mean() >= 0.95
 
@@ -275,5 +275,5 @@ def test_bursts_of_frames_in_training_do_not_make_new_scenes_unknown(are_grouped
     groups = np.arange(800) // (20 if are_grouped else 1)
     sample = Sample(frames(40, 20, 0), np.arange(800) // 400, groups)
     held_out = None if are_grouped else frames(400, 1, 1)
-    measure = novelty.Novelty(fit_gaussians(sample, held_out, True, frozen=True))
+    measure = novelty.Novelty(fit_gaussians(sample, held_out, "frozen"))
     assert (measure(frames(400, 1, 2)) > 1).mean() < 0.08

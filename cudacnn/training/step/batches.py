@@ -18,7 +18,7 @@ from cudacnn.pipeline.augmentation import Rng, draw_views, mix_in, mixed_fractio
 from cudacnn.pipeline.transforms import InputTransform
 from cudacnn.training.step.lr_schedule import LrSchedule
 
-ORDER, KEYS, FLIPS = range(3)
+ORDER, KEYS, FLIPS = range(3)  # independent streams of random numbers
 
 
 class Batches:
@@ -165,7 +165,7 @@ def _balanced(shuffled: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def sample_weights(config: Config, dataset: Dataset) -> np.ndarray:
-    """Normalised to a mean of 1, so that weighting does not change the effective rate."""
+    """Each training image's weight in the loss. Their mean is 1, which keeps the effective rate."""
     split, wanted = dataset.train, config.train.class_weights
     # Of several labels, the rarest gives the weight. The last entry is for an image with none.
     labels, by_class = rarest_labels(split.labels), np.ones(len(dataset.classes) + 1)
@@ -181,3 +181,12 @@ def sample_weights(config: Config, dataset: Dataset) -> np.ndarray:
     if not weights.any():
         raise config.error("train.class_weights", "every training image has the weight 0")
     return weights / weights.mean()
+
+
+def effective_weights(config: Config, dataset: Dataset) -> np.ndarray:
+    """How much each training image counts, by its weight and by how often it is drawn."""
+    weights = sample_weights(config, dataset)
+    if config.train.sampling != "balanced":
+        return weights
+    labels = rarest_labels(dataset.train.labels)
+    return weights / np.bincount(labels)[labels]

@@ -146,7 +146,7 @@ class LrSchedule:
         return ramp * shapes.get(train.schedule, 1), train.momentum
 
     def ema_decays(self, steps: np.ndarray) -> np.ndarray:
-        """The EMA's decay warms up, so that the random initial weights soon leave the average."""
+        """Each step's EMA decay. It warms up, so that the random start soon leaves the average."""
         return np.minimum(self.options.average, steps / (steps + 9))
 
 
@@ -179,8 +179,11 @@ def _steps_at_changing_intervals(length: int, first: int, last: int) -> np.ndarr
 
 
 def _batch_bounds(images: int, batch: int) -> np.ndarray:
-    """A tiny last batch would give a noisy gradient and poor batch-norm statistics. So if it is
-    under half full, the last two batches split their images evenly."""
+    """Where each batch starts, and where the last one ends.
+
+    A tiny last batch would give a noisy gradient and poor batch-norm statistics. So if it is under
+    half full, the last two batches split their images evenly.
+    """
     bounds = np.append(np.arange(0, images, batch), images)
     if len(bounds) > 2 and 2 * (images - bounds[-2]) < batch:
         bounds[-2] = (bounds[-3] + images + 1) // 2

@@ -18,7 +18,7 @@ HOST_COPIES = 5  # of a checkpoint's tensors: the initial ones, and four while s
 def plan_engine(
     config: Config, dataset: Dataset, backend: Backend, world: ProcessGroup = SINGLE_PROCESS
 ) -> Engine:
-    """Keeps the images on a GPU if there is room. Refuses a plan that cannot fit at all."""
+    """Plans a run, with its images on the GPU if there is room. Refuses one that cannot fit."""
     on_cpu = backend.is_cpu
     available = min(
         world.all_gather(USABLE * backend.free_bytes() / (world.local_size if on_cpu else 1))

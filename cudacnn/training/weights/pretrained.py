@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from cudacnn.config import Config, load_config, recipe_names
 from cudacnn.config.hub import HubModel, ModelSettings, downloaded_model
@@ -22,6 +23,8 @@ from cudacnn.training.weights.architecture import first_difference, unfilled_tru
 
 
 class Pretrained(Struct, frozen=True):
+    """Weights to start from, and whatever is known of how they were trained."""
+
     source: str
     arrays: dict[str, np.ndarray]
     mean: tuple[float, ...] = ()  # the normalisation that it was trained with, if that is known
@@ -46,7 +49,7 @@ class Pretrained(Struct, frozen=True):
     def parameters_for(
         self, config: Config, network: Network, classes: tuple[str, ...]
     ) -> dict[str, np.ndarray]:
-        """Refuses weights of another architecture, and weights that fill only part of the trunk."""
+        """The arrays that the network starts from. They must be for it, and fill its trunk."""
         matched = {}
         for name in self.supplied(network, classes):
             array, shape = self.arrays[name], network.parameters[name].shape
@@ -109,12 +112,12 @@ def load_pretrained(config: Config, name: str) -> Pretrained:
 
 def _from_export(path: Path, metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> Pretrained:
     record = export_record(path, metadata)
-    known, classes = record.preprocessing, record.classes
+    known = record.preprocessing
+    pretrained = Pretrained(str(path), arrays, known.mean, known.std, record.classes)
     if run := source_checkpoint(path, record):
-        origin = run.provenance, run.config.layers
-        return Pretrained(str(path), arrays, known.mean, known.std, classes, *origin)
+        return replace(pretrained, provenance=run.provenance, layers=run.config.layers)
     say(f"the run that made {path} is not here, so images that it has seen cannot be recognised")
-    return Pretrained(str(path), arrays, known.mean, known.std, classes)
+    return pretrained
 
 
 def _from_file(path: Path, name: str, settings: ModelSettings) -> Pretrained:

@@ -15,7 +15,7 @@ SAMPLE_VALUES = 1 << 22  # for whitening: over a million patches
 
 
 def with_normalisation(dataset: Dataset, pretrained: Pretrained) -> Dataset:
-    """Pretrained filters expect the input that they were trained on."""
+    """Gives the data the mean and deviation that the pretrained filters expect, if those fit."""
     if len(pretrained.mean) != dataset.preprocessing.shape[3]:
         return dataset
     known = replace(dataset.preprocessing, mean=pretrained.mean, std=pretrained.std)

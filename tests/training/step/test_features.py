@@ -104,6 +104,11 @@ def test_where_the_trunk_ends(config, overrides, outputs):
     assert trunk_outputs(config, *overrides) == outputs
 
 
+def test_check_says_when_its_step_starts_from_features(cli, config):
+    assert "H100, from cached features:" in cli("check", config).stdout
+    assert "H100:" in cli("check", config, "train.cache_features=false").stdout
+
+
 def test_a_cheap_trunk_is_not_cached(config, monkeypatch):
     monkeypatch.setattr("cudacnn.training.step.feeds.MIN_FLOPS_PER_BYTE", 500)
     assert trunk_outputs(config) == [[], []]
