@@ -112,6 +112,7 @@ class Launch(Struct, frozen=True, eq=False):
     flops: int = 0  # of GEMMs, not counting padding
     # What the arguments say of the tile, named like defines, for the tools that describe launches.
     choices: Defines = field(default_factory=dict)
+    reduces_wgrad: bool = False  # whether it only adds up the splits of an earlier launch's wgrad
 
     @property
     def settings(self) -> Defines:

@@ -112,10 +112,8 @@ class WgradProblem(Struct, frozen=True):
     def reduce(self, workspace: Tensor) -> Launch:
         splits, rows, columns = workspace.shape
         groups = min(1 << ((splits - 1) // REDUCE_IN_FLIGHT).bit_length(), MAX_REDUCE_GROUPS)
-        vectors, sizes = (
-            REDUCE_THREADS // groups,
-            (splits, rows * columns, self.weight_rows * columns),
-        )
+        vectors = REDUCE_THREADS // groups
+        sizes = splits, rows * columns, self.weight_rows * columns
         defines = {"THREADS": REDUCE_THREADS, "IN_FLIGHT": REDUCE_IN_FLIGHT}
         return Launch(
             "conv/wgrad_reduce.cu",
@@ -124,6 +122,7 @@ class WgradProblem(Struct, frozen=True):
             (ceil_div(rows * columns, 4 * vectors),),
             (vectors, groups),
             (workspace, self.op.d_weights, self.op.d_bias, *map(np.int32, sizes)),
+            reduces_wgrad=True,
         )
 
 

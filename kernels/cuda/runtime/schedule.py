@@ -77,9 +77,12 @@ def graph_nodes(plan: Schedule) -> list[Node]:
 
 
 def _reductions_apart(task: Task) -> list[Task]:
-    """Where one kernel takes both gradients, the readers of dx need not wait for wgrad_reduce."""
+    """Where one kernel takes both gradients, wgrad's reductions become a task of their own.
+
+    The readers of dx then need not wait for them.
+    """
     calls, reductions = task.calls.copy(), list[Call]()
-    while isinstance(calls[-1], Launch) and calls[-1].kernel == "wgrad_reduce":
+    while isinstance(calls[-1], Launch) and calls[-1].reduces_wgrad:
         reductions.insert(0, calls.pop())
     reduced = {tensor for call in reductions for tensor in tensors_of(call)}
     if not reduced or all(each.persistent or each in reduced for each in task.op.writes()):
