@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from msgspec import Struct
 
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Tensor, ceil_div
 
 ALIGNMENT = 256  # bytes
 FOREVER = 2**62  # past every step and every offset
@@ -59,7 +59,7 @@ def plan_buffers(
         max(map(released_at.__getitem__, used)) if released_at else used[-1] + 1
         for used in users.values()
     ]
-    sizes = {tensor: -(-size_of(tensor) // ALIGNMENT) * ALIGNMENT for tensor in users}
+    sizes = {tensor: ceil_div(size_of(tensor), ALIGNMENT) * ALIGNMENT for tensor in users}
     offsets = _first_fit(born, dead, list(sizes.values()))
     return BufferPlan(dict(users), dict(zip(users, offsets, strict=True)), sizes)
 

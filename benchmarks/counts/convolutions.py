@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cudacnn.kernels import ops
 
 Pair = tuple[int, int]
+DIRECTIONS = {ops.Conv: "fprop", ops.ConvInputGradient: "dgrad", ops.ConvWeightGradient: "wgrad"}
 
 
 class Convolution(NamedTuple):
@@ -66,22 +67,16 @@ def convolutions_of(program: ops.Program) -> dict[ops.Op, Convolution]:
         whole = op
         if isinstance(op, ops.DepthwisePass):  # both gradients count as dgrad
             op = op.conv if isinstance(op, ops.ActivatedDepthwise) else op.dgrad
-        match op:
-            case ops.Conv():
-                direction, x, y = "fprop", op.x, op.y
-            case ops.ConvInputGradient():
-                direction, x, y = "dgrad", op.dx, op.dy
-            case ops.ConvWeightGradient() if op.d_weights:
-                direction, x, y = "wgrad", op.x, op.dy
-            case _:
-                continue
+        if not isinstance(op, ops.ConvPass):
+            continue
+        x, y, weights = ops.conv_tensors(op)
         batch, _, height, width, inputs = x.shape
         kernel, stride, padding = op.window.size[1:], op.window.stride[1:], op.window.padding[1:]
         if unfold := unfolds.get(x):  # cuDNN gets the first layer as it was written
             width, inputs = unfold.width, inputs // unfold.taps
             kernel, stride = (kernel[0], unfold.taps), (stride[0], unfold.stride)
             padding = padding[0], unfold.padding
-        if y.shape[2:4] != (1, 1):
-            shape = batch, (height, width), inputs, y.channels
+        if weights and y.shape[2:4] != (1, 1):
+            direction, shape = DIRECTIONS[type(op)], (batch, (height, width), inputs, y.channels)
             found[whole] = Convolution(direction, *shape, kernel, stride, padding, op.groups)
     return found

@@ -160,6 +160,12 @@ def _padded_shape(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, .
     return tuple(padded)
 
 
+def matrix_shape(tensor: Tensor) -> tuple[int, int]:
+    """Its rows and columns as they are stored, where every axis but the last counts rows."""
+    *rows, columns = stored_shape(tensor)
+    return math.prod(rows), columns
+
+
 def stored_size(tensor: Tensor) -> int:
     return math.prod(stored_shape(tensor))
 

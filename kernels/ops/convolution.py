@@ -164,9 +164,19 @@ class FftConvGradient(Op, frozen=True):
     grid: Triple
 
 
-def is_dense(op: Conv | ConvInputGradient) -> bool:
-    """Whether it has one group and shared filters."""
-    return op.groups == op.weights.shape[0] == 1
+def conv_tensors(op: ConvPass) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The convolution's x, y and weights. Where a pass has one's gradient, it stands in."""
+    if isinstance(op, Conv):
+        return op.x, op.y, op.weights
+    if isinstance(op, ConvInputGradient):
+        return op.dx, op.dy, op.weights
+    return op.x, op.dy, op.d_weights
+
+
+def is_dense(op: ConvPass) -> bool:
+    """Whether it has one group and shared filters. A wgrad of the bias alone has no filters."""
+    _, _, weights = conv_tensors(op)
+    return weights is not None and op.groups == weights.shape[0] == 1
 
 
 def multiply_flops(op: Op) -> int:

@@ -18,7 +18,7 @@ from cudacnn.kernels.cuda.elementwise.pointwise import SummedNorm
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import GemmShape, Tile
 from cudacnn.kernels.cuda.launch import Argument, Call, Define, GpuTarget, Launch, calls
-from cudacnn.kernels.cuda.norm.statistics import finish_statistics, statistics_calls
+from cudacnn.kernels.cuda.norm.statistics import with_statistics
 from cudacnn.kernels.ops import NO_ACTIVATION, Conv, ConvInputGradient, is_dense
 from cudacnn.kernels.tensor import Tensor, ceil_div
 
@@ -27,11 +27,7 @@ from cudacnn.kernels.tensor import Tensor, ceil_div
 def _fprop(op: Conv, target: GpuTarget) -> list[Call]:
     assert not op.preactivation or is_dense(op)
     launch, moments = _launch(ConvProblem.fprop(op), Groups.of(op), target)
-    if not (statistics := (op.consumer or op).statistics):
-        return [launch]
-    if moments:
-        return [launch, *finish_statistics(statistics, moments, target)]
-    return [launch, *statistics_calls(statistics, target)]
+    return with_statistics(launch, moments, (op.consumer or op).statistics, target)
 
 
 @calls.register
@@ -85,8 +81,7 @@ def _arguments(
 ) -> tuple[Argument, ...]:
     """The arguments that follow the operands, in every tier."""
     tiles_n = divisor(ceil_div(problem.geometry.destination_channels, tile.n))
-    shape, epilogue = problem.geometry.shape(), problem.epilogue
-    return shape, *epilogue.arguments, epilogue.step, partials, tiles_n, np.int32(blocks_m)
+    return *problem.arguments(partials), tiles_n, np.int32(blocks_m)
 
 
 def _evenness(geometry: Geometry, tile: Tile) -> dict[str, Define]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from cudacnn.kernels.cuda.conv.epilogue import Epilogue, MaxPool
 from cudacnn.kernels.cuda.conv.geometry import Geometry
 from cudacnn.kernels.cuda.gemm.tiles import MAX_REDUCE_GROUPS, REDUCE_IN_FLIGHT, SplitK
-from cudacnn.kernels.cuda.launch import Define, GpuTarget, Launch, stored_shape
+from cudacnn.kernels.cuda.launch import Argument, Define, GpuTarget, Launch, stored_shape
 from cudacnn.kernels.ops import Conv, ConvInputGradient, ConvWeightGradient, multiply_flops
 from cudacnn.kernels.tensor import Real, Tensor, ceil_div
 
@@ -59,6 +59,10 @@ class ConvProblem(Struct, frozen=True):
     def defines(self, target: GpuTarget) -> dict[str, Define]:
         """The defines of epilogue.cuh and of the headers that it includes."""
         return self.geometry.defines() | self.epilogue.defines(target)
+
+    def arguments(self, partials: Tensor | None) -> tuple[Argument, ...]:
+        """The shape, the epilogue, the step and the partial sums, which follow the operands."""
+        return self.geometry.shape(), *self.epilogue.arguments, self.epilogue.step, partials
 
 
 class Splitting(NamedTuple):

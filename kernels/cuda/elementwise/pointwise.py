@@ -20,7 +20,7 @@ from cudacnn.kernels.cuda.launch import (
     calls,
     stored_size,
 )
-from cudacnn.kernels.cuda.norm.statistics import finish_statistics
+from cudacnn.kernels.cuda.norm.statistics import with_statistics
 from cudacnn.kernels.ops import (
     IDENTITY,
     MAX_GATED_IMAGES,
@@ -78,9 +78,7 @@ def _pointwise(op: Pointwise, target: GpuTarget) -> list[Call]:
     outputs = (op.y, op.argmax, op.mask, op.pooled_x, partials)
     arguments = (*inputs.values(), *addend_affine, targets, step, *outputs)
     launch = grid.launch("elementwise/pointwise.cu", "pointwise", defines, *arguments)
-    if statistics and partials:
-        return [launch, *finish_statistics(statistics, partials, target)]
-    return [launch]
+    return with_statistics(launch, partials, statistics, target)
 
 
 def _threads_per_window(y: Tensor, taps: int, target: GpuTarget) -> int:

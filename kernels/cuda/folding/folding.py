@@ -15,7 +15,7 @@ from cudacnn.kernels.cuda.launch import (
     GpuTarget,
     Launch,
     calls,
-    stored_shape,
+    matrix_shape,
 )
 from cudacnn.kernels.ops import (
     ConvStatistics,
@@ -35,7 +35,7 @@ GRAM_BLOCKS_PER_SM = {SMALL_TILE: 6, LARGE_TILE: 4}  # these, not a pipeline, hi
 
 @calls.register
 def _conv_statistics(op: ConvStatistics, target: GpuTarget) -> list[Call]:
-    inputs, outputs = _matrix_shape(op.weights)
+    inputs, outputs = matrix_shape(op.weights)
     gram = Tensor("Gram matrix", (1, 1, inputs, inputs), Real.FULL)
     sums = Tensor("column sums", (inputs,), Real.FULL)
     pixels = math.prod(op.x.shape[1:-1])
@@ -85,7 +85,7 @@ def _scale_weights(op: ScaleWeights, target: GpuTarget) -> list[Call]:
     launches: list[Call] = []
     first_row = 0
     for weights, scale in zip(op.weights, op.scales, strict=True):
-        rows, outputs = _matrix_shape(weights)
+        rows, outputs = matrix_shape(weights)
         sizes = np.int32(first_row), np.int32(rows), np.int32(outputs)
         blocks, arguments = ceil_div(rows * outputs, PACK * THREADS), (weights, scale, op.scaled)
         launches.append(
@@ -108,7 +108,7 @@ def _conv_statistics_gradient(op: ConvStatisticsGradient, target: GpuTarget) -> 
     if not op.dgrad_weights:
         return [first]
 
-    inputs, outputs = _matrix_shape(op.weights)
+    inputs, outputs = matrix_shape(op.weights)
     k, stages = 128 // element_bytes(target), TURING_STAGES if target.is_turing else 5
     tile = Tile(SMALL_TILE, SMALL_TILE, 2, 2, k, stages)
     file, defines, block = "folding/dgrad_weights.cu", tile.defines(target), (tile.threads,)
@@ -131,7 +131,7 @@ def _conv_statistics_gradient(op: ConvStatisticsGradient, target: GpuTarget) -> 
 def _gradient_launch(
     op: FoldedGradient, target: GpuTarget, pixels: int, statistics: tuple[Tensor | None, ...]
 ) -> Launch:
-    rows, outputs = _matrix_shape(op.weights)
+    rows, outputs = matrix_shape(op.weights)
     inputs = op.raw, op.raw_bias, op.weights, op.bias, op.scale, op.mean, op.inverse_std
     gradients = op.d_weights, op.d_bias, op.d_scale, op.d_shift
     arguments = *inputs, *gradients, np.int32(rows), np.int32(pixels), *statistics
@@ -148,9 +148,3 @@ def _launch(
 ) -> Launch:
     defines: Defines = {**element_types(target, weights=weights), "THREADS": THREADS}
     return Launch(f"folding/{file}.cu", kernel, defines, (blocks,), (THREADS,), arguments)
-
-
-def _matrix_shape(weights: Tensor) -> tuple[int, int]:
-    """Rows and columns, with their padding."""
-    *rows, columns = stored_shape(weights)
-    return math.prod(rows), columns

@@ -21,20 +21,28 @@ def moments(x: Tensor, step: Tensor, target: GpuTarget) -> tuple[Launch, Tensor]
 
 
 @calls.register
-def statistics_calls(op: Statistics, target: GpuTarget) -> list[Call]:
-    launch, partials = moments(op.x, op.step, target)
-    return [launch, *finish_statistics(op, partials, target)]
+def _statistics(op: Statistics, target: GpuTarget) -> list[Call]:
+    return with_statistics(*moments(op.x, op.step, target), op, target)
 
 
-def finish_statistics(op: Statistics, partials: Tensor, target: GpuTarget) -> list[Call]:
-    """`partials` is count x 2 x C: the sums and sums of squares of x over the live images."""
+def with_statistics(
+    launch: Launch, partials: Tensor | None, op: Statistics | None, target: GpuTarget
+) -> list[Call]:
+    """A launch, and then those that take any statistics of the tensor x that it read or wrote.
+
+    `partials` is count x 2 x C: the sums and sums of squares of x over the live images. If the
+    launch leaves none, x is read again.
+    """
+    if not op:
+        return [launch]
+    if not partials:
+        return [launch, *calls(op, target)]
     inputs = (op.step, op.gamma, op.beta, op.running_mean, op.running_variance)
     outputs = (op.mean, op.inverse_std, op.scale, op.shift)
     sizes = np.int32(op.x.channels), np.int32(math.prod(op.x.shape[1:-1]))
-    numbers = (*sizes, np.float32(op.epsilon), np.float32(op.momentum))
-    return finish_reduction(
-        "norm/statistics.cu", "finish_statistics", {}, partials, *inputs, *outputs, *numbers
-    )
+    arguments = *inputs, *outputs, *sizes, np.float32(op.epsilon), np.float32(op.momentum)
+    finish = finish_reduction("norm/statistics.cu", "finish_statistics", {}, partials, *arguments)
+    return [launch, *finish]
 
 
 @calls.register

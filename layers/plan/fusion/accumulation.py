@@ -22,7 +22,7 @@ def accumulate_in_place(program: ops.Program) -> list[ops.Op]:
 
     moved: dict[Tensor, Tensor] = {}  # where each term is written instead
     added: set[Tensor] = set()  # the terms that are added to what is there
-    rewritten: list[ops.Op] = []
+    backwards: list[ops.Op] = []
     for op in reversed(program):
         if (
             isinstance(op, ops.Merge)
@@ -33,8 +33,8 @@ def accumulate_in_place(program: ops.Program) -> list[ops.Op]:
             moved |= dict.fromkeys(op.reads(), moved.get(op.y, op.y))
             added |= {op.a} if op.b else set()
         else:
-            rewritten += _redirected(op, moved, added)
-    return rewritten[::-1]
+            backwards += _redirected(op, moved, added)
+    return backwards[::-1]
 
 
 def _redirected(

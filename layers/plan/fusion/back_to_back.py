@@ -1,7 +1,7 @@
 """Fuses the 1 x 1 convolutions on either side of a wide map; see kernels/ops/back_to_back.py.
 
-Such a map lies between two bottleneck blocks, and inside a ConvNeXt block. Each direction then
-reads it once fewer.
+Such a map lies between two bottleneck blocks, and inside a ConvNeXt block. Fusing saves one read
+of it in each direction.
 """
 
 from collections import defaultdict
@@ -25,12 +25,7 @@ def fuse_back_to_back(program: list[ops.Op]) -> list[ops.Op]:
 
 
 def _fprops(program: ops.Program) -> Iterator[ops.Group]:
-    convs = [
-        op
-        for op in program
-        if isinstance(op, ops.Conv) and not op.consumer
-        if is_1x1(op, op.x, op.y, op.weights)
-    ]
+    convs = [op for op in program if isinstance(op, ops.Conv) and not op.consumer and is_1x1(op)]
     widening = {conv.y: conv for conv in convs if _widens(conv)}
     for second in convs:
         narrows = second.y.channels <= min(second.x.channels, 2 * NARROW)
@@ -48,8 +43,8 @@ def _widens(conv: ops.Conv) -> bool:
 def _gradients(program: ops.Program) -> Iterator[ops.Group]:
     wgrads: dict[Tensor, list[ops.ConvWeightGradient]] = defaultdict(list)  # by their dy
     for op in program:
-        if isinstance(op, ops.ConvWeightGradient) and op.d_weights and not op.accumulate:
-            wgrads[op.dy] += [op] if is_1x1(op, op.x, op.dy, op.d_weights) else []
+        if isinstance(op, ops.ConvWeightGradient) and is_1x1(op) and not op.accumulate:
+            wgrads[op.dy].append(op)
     for dgrad in program:
         if not (isinstance(dgrad, ops.ConvInputGradient) and _widens_gradient(dgrad)):
             continue
@@ -68,7 +63,7 @@ def _widens_gradient(dgrad: ops.ConvInputGradient) -> bool:
     is_plain = activation.function in ops.BackToBack.FUNCTIONS and dgrad.addend_stride <= 2
     is_plain &= not (addend and dgrad.preactivation) and are_working(addend, dgrad.preactivation)
     fits = _is_wide(dgrad.dx) and _are_narrow(dgrad.dy)
-    return is_plain and fits and is_1x1(dgrad, dgrad.dx, dgrad.dy, dgrad.weights)
+    return is_plain and fits and is_1x1(dgrad)
 
 
 def _is_wide(x: Tensor) -> bool:

@@ -8,10 +8,12 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.plan.autodiff import Backward
 from cudacnn.layers.plan.fusion.pairs import (
+    Replacements,
     count_readers,
     fuse_pairs,
     in_order,
     pointwise_of,
+    rewritten,
     stages,
 )
 
@@ -30,16 +32,16 @@ def fuse_chains(forward: ops.Program, backward: Backward | None) -> list[ops.Op]
     if not backward:
         return program
     readers = count_readers(backward.ops)
-    replacements: dict[ops.Op, ops.Op | None] = {}
+    replacements: Replacements = {}
     for chain in program:
         if isinstance(chain, ops.Pointwise) and chain.y in links:
             emitted = (
                 op for y in (chain.y, *links[chain.y]) for op in backward.rule_ops.get(y, ())
             )
             if parts := [op for op in emitted if isinstance(op, ops.PointwiseGradient)]:
-                replacements |= dict.fromkeys(parts)
-                replacements[parts[0]] = _chain_gradient(chain, parts, readers)
-    return program + [fused for op in backward.ops if (fused := replacements.get(op, op))]
+                replacements |= {part: [] for part in parts}
+                replacements[parts[0]] = [_chain_gradient(chain, parts, readers)]
+    return program + rewritten(backward.ops, replacements)
 
 
 def _chained(first: ops.Pointwise, second: ops.Pointwise) -> ops.Pointwise | None:

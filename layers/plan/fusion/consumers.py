@@ -43,20 +43,20 @@ def crop_unpooled_gradients(program: ops.Program) -> list[ops.Op]:
             if tensor in cropped and not _takes_cropped(op, tensor):
                 del cropped[tensor]
 
-    def rewritten(op: Any) -> ops.Op:
+    def with_cropped(op: Any) -> ops.Op:
         field = "dx" if isinstance(op, ops.PointwiseGradient) else "dy"
         tensor = getattr(op, field, None)
         return replace(op, **{field: cropped[tensor]}) if tensor in cropped else op
 
-    return list(map(rewritten, program))
+    return list(map(with_cropped, program))
 
 
 def _takes_cropped(op: ops.Op, dy: Tensor) -> bool:
     match op:
         case ops.ConvInputGradient(through_statistics=None):
             return ops.is_dense(op) and op.dy is dy is not op.addend
-        case ops.ConvWeightGradient(d_weights=Tensor(shape=(1, *_)), groups=1):
-            return op.dy is dy
+        case ops.ConvWeightGradient():
+            return ops.is_dense(op) and op.dy is dy
     return False
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
-from cudacnn.layers.plan.fusion.pairs import count_readers, stages
+from cudacnn.layers.plan.fusion.pairs import Replacements, count_readers, rewritten, stages
 
 MAX_SIDE = 5  # a thread holds the filter and its gradient in registers
 
@@ -18,7 +18,7 @@ def fuse_depthwise(program: ops.Program) -> list[ops.Op]:
     writers = {op.y: op for op in program if isinstance(op, ops.Conv)}
     convs = {(conv.x, conv.weights): conv for conv in writers.values()}
     dgrads = {(op.dy, op.window): op for op in program if isinstance(op, ops.ConvInputGradient)}
-    replaced: dict[ops.Op, ops.Op | None] = {}
+    replaced: Replacements = {}
     for wgrad in (op for op in program if isinstance(op, ops.ConvWeightGradient)):
         dgrad = dgrads.get((wgrad.dy, wgrad.window))  # branches that are summed share their dy
         if not dgrad or dgrad in replaced or not _can_join(dgrad, wgrad, program):
@@ -26,16 +26,17 @@ def fuse_depthwise(program: ops.Program) -> list[ops.Op]:
         x, before, function = wgrad.x, dgrad.preactivation, dgrad.activation.function
         first, conv = writers.get(x), convs.get((x, dgrad.weights))
         if function == ops.IDENTITY or dgrad.activation.y is x:
-            replaced |= {dgrad: ops.DepthwiseGradients(None, dgrad, wgrad), wgrad: None}
+            replaced |= {dgrad: [ops.DepthwiseGradients(None, dgrad, wgrad)], wgrad: []}
         elif before and first and _activates(first, before, function):
             again = ops.Pointwise(before, x.like(x.name), function=function)
             both = ops.DepthwiseGradients(again, dgrad, replace(wgrad, x=again.y))
-            replaced |= {dgrad: both, wgrad: None}
+            replaced |= {dgrad: [both], wgrad: []}
             is_private = readers[x] == 2 and not (x.persistent or first.statistics)
             if conv and is_private and not stages(conv):
                 linear = replace(first, y=before, preactivation=None, function=ops.IDENTITY)
-                replaced |= {first: linear, conv: ops.ActivatedDepthwise(replace(again, y=x), conv)}
-    return [new for op in program if (new := replaced.get(op, op))]
+                activated = ops.ActivatedDepthwise(replace(again, y=x), conv)
+                replaced |= {first: [linear], conv: [activated]}
+    return rewritten(program, replaced)
 
 
 def _can_join(

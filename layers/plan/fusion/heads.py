@@ -2,7 +2,7 @@
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
-from cudacnn.layers.plan.fusion.pairs import count_readers, stages
+from cudacnn.layers.plan.fusion.pairs import Replacements, count_readers, rewritten, stages
 
 MAX_CLASSES = 32
 MAX_PRODUCTS = 1 << 23  # each image reads all the weights, so past this a GEMM is quicker
@@ -12,13 +12,13 @@ def fuse_heads(program: ops.Program) -> list[ops.Op]:
     readers = count_readers(program)
     fprops = {op.y: op for op in program if isinstance(op, ops.Conv) and readers[op.y] == 1}
     dgrads = {op.dy: op for op in program if isinstance(op, ops.ConvInputGradient)}
-    replaced: dict[ops.Op, list[ops.Op]] = {}
+    replaced: Replacements = {}
     for loss in program:
         if isinstance(loss, ops.Loss):
             fprop, dgrad = fprops.get(loss.logits), dgrads.get(loss.d_logits)
             if fprop and dgrad and _is_small(fprop) and _only_takes_derivative(dgrad, fprop.x):
                 replaced |= {fprop: [], loss: [ops.SmallHead(fprop, loss, dgrad)], dgrad: []}
-    return [new for op in program for new in replaced.get(op, [op])]
+    return rewritten(program, replaced)
 
 
 def _is_small(fprop: ops.Conv) -> bool:

@@ -4,8 +4,9 @@ A convolution's dy has one reader where its dgrad and wgrad are fused, or where 
 """
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.plan.fusion.pairs import count_readers, run_together
+
+Reader = ops.ConvWeightGradient | ops.BackToBackGradients
 
 
 def fuse_norms_into_readers(program: list[ops.Op]) -> list[ops.Op]:
@@ -15,15 +16,11 @@ def fuse_norms_into_readers(program: list[ops.Op]) -> list[ops.Op]:
         for op in program
         if isinstance(op, ops.ConvInputGradient | ops.PointwiseGradient) and _ends_in_norm(op)
     }
-    for op in program.copy():
-        match op:
-            case (
-                ops.ConvWeightGradient(
-                    dy=dy, d_weights=Tensor(shape=(1, *_)), groups=1, accumulate=False
-                )
-                | ops.BackToBackGradients(wgrad=ops.ConvWeightGradient(dy=dy))
-            ) if dy in gradients and readers[dy] == 1 and not dy.persistent:
-                program = run_together(program, ops.NormGradientOnLoad(gradients[dy], op))
+    for reader in [op for op in program if isinstance(op, Reader)]:
+        wgrad = reader.wgrad if isinstance(reader, ops.BackToBackGradients) else reader
+        dy, is_plain = wgrad.dy, ops.is_dense(wgrad) and not wgrad.accumulate
+        if is_plain and dy in gradients and readers[dy] == 1 and not dy.persistent:
+            program = run_together(program, ops.NormGradientOnLoad(gradients[dy], reader))
     return program
 
 

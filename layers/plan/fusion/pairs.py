@@ -14,6 +14,8 @@ STAGES = ("scale", "shift", "addend", "pooling", "function", "dropout")
 
 # Given a producer, a consumer and the tensor that links them, returns their replacement, or [].
 Rule = Callable[[ops.Op, ops.Op, Tensor], list[ops.Op]]
+# The operations that take each one's place. An empty list removes it.
+Replacements = dict[ops.Op, list[ops.Op]]
 
 
 class Dataflow:
@@ -29,6 +31,10 @@ class Dataflow:
 
 def count_readers(program: Iterable[ops.Op]) -> Counter[Tensor]:
     return Counter([tensor for op in program for tensor in op.reads()])
+
+
+def rewritten(program: ops.Program, replacements: Replacements) -> list[ops.Op]:
+    return [new for op in program for new in replacements.get(op, [op])]
 
 
 def fuse_pairs(program: ops.Program, rule: Rule, early: bool = False) -> list[ops.Op]:
@@ -81,9 +87,10 @@ def _depends(later: ops.Op, earlier: ops.Op) -> bool:
     return bool(written.intersection(later.reads()) or overwritten & {*written, *earlier.reads()})
 
 
-def is_1x1(op: ops.ConvPass, x: Tensor, y: Tensor, weights: Tensor) -> bool:
-    """Whether a pass of the convolution from x to y is a plain GEMM over WORKING maps."""
-    is_plain = op.groups == weights.shape[0] == 1 and op.window == ops.Window()
+def is_1x1(op: ops.ConvPass) -> bool:
+    """Whether the pass is a plain GEMM over WORKING maps."""
+    x, y, _ = ops.conv_tensors(op)
+    is_plain = ops.is_dense(op) and op.window == ops.Window()
     return is_plain and x.shape[:4] == y.shape[:4] and are_working(x, y)
 
 

@@ -40,7 +40,7 @@ def _pooled_conv(conv: ops.Op, pool: ops.Op, link: Tensor) -> list[ops.Op]:
             and stages(conv).keys() <= {"shift"}
             and conv.writes() == [link]
             and are_working(pool.y)
-            and _fits(conv, conv.x, link, conv.weights)
+            and _fits(conv)
         ):
             return [ops.PooledConv(conv, pool)]
     return []
@@ -56,9 +56,7 @@ def _only_unpools(op: ops.PointwiseGradient, dx: Tensor) -> bool:
 def _are_plain(dgrad: ops.ConvInputGradient, wgrad: ops.ConvWeightGradient) -> bool:
     if dgrad.addend or dgrad.consumer or dgrad.through_statistics or wgrad.accumulate:
         return False
-    if not (wgrad.d_weights and _fits(wgrad, wgrad.x, wgrad.dy, wgrad.d_weights)):
-        return False
-    is_alike = dgrad.dx.shape == wgrad.x.shape and _fits(dgrad, dgrad.dx, dgrad.dy, dgrad.weights)
+    is_alike = dgrad.dx.shape == wgrad.x.shape and _fits(dgrad) and _fits(wgrad)
     return is_alike and _at_most_rectifies(dgrad.activation, wgrad.x)
 
 
@@ -67,8 +65,9 @@ def _at_most_rectifies(activation: ops.ActivationBackward, y: Tensor | None) -> 
     return activation == ops.NO_ACTIVATION or (is_relu and not activation.dropout)
 
 
-def _fits(op: ops.ConvPass, x: Tensor, y: Tensor, weights: Tensor) -> bool:
-    """With fewer outputs than these, most of the kernels' work would be padding."""
+def _fits(op: ops.ConvPass) -> bool:
+    """Whether the kernels take its shape. With few outputs, most of their work would be padding."""
+    x, y, _ = ops.conv_tensors(op)
     outputs = range(ops.Pooled.MAX_OUTPUTS // 2, ops.Pooled.MAX_OUTPUTS + 1, 8)
     is_small = x.channels <= ops.Pooled.MAX_INPUTS and y.channels in outputs
-    return is_small and x.shape[1] == 1 and is_1x1(op, x, y, weights)
+    return is_small and x.shape[1] == 1 and is_1x1(op)

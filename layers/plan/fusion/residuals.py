@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.tensor import Tensor
+from cudacnn.kernels.tensor import Tensor, ceil_div
 from cudacnn.layers.plan.fusion.pairs import fuse_pairs, stages
 
 LEAST_SHORTCUT_SIZE = 1 << 23  # elements; storing fewer costs less than the two launches that scale
@@ -90,7 +90,7 @@ def _shortcut_then_main(
 def _subsamples(window: ops.Window, x: Tensor, y: Tensor) -> bool:
     """Whether y has exactly those pixels of x whose row and column are multiples of a stride."""
     stride = window.stride[2]
-    grid = x.shape[1], *(-(-length // stride) for length in x.shape[2:4])
+    grid = x.shape[1], *(ceil_div(length, stride) for length in x.shape[2:4])
     return stride > 1 and window == ops.Window(stride=(1, stride, stride)) and y.shape[1:4] == grid
 
 
@@ -103,7 +103,7 @@ def save_masks(program: ops.Program) -> list[ops.Op]:
     """For the ReLU after a residual sum, a dgrad reads a bit of each element in place of y."""
     sums = {last.y for last in map(_last_part, program) if _is_rectified_sum(last)}
     masks = {
-        y: Tensor(f"{y.name}:mask", (*y.shape[:-1], -(-y.channels // 8)), np.dtype(np.uint8), ())
+        y: mask_of(y)
         for op in program
         if isinstance(op, ops.ConvInputGradient) and ops.is_dense(op)
         if (y := _last_part(op).activation.y) in sums
@@ -120,6 +120,12 @@ def save_masks(program: ops.Program) -> list[ops.Op]:
         return replace(op, consumer=last) if op.consumer else last
 
     return list(map(with_mask, program))
+
+
+def mask_of(y: Tensor) -> Tensor:
+    """A tensor with a bit for each element of y; see ops.Pointwise."""
+    shape = *y.shape[:-1], ceil_div(y.channels, 8)
+    return Tensor(f"{y.name}:mask", shape, np.dtype(np.uint8), ())
 
 
 def _last_part(op: ops.Op) -> Any:

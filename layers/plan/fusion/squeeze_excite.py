@@ -12,9 +12,14 @@ from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Real, Tensor
-from cudacnn.layers.plan.fusion.pairs import Dataflow, fuse_pairs, pointwise_of, stages
-
-Replacements = dict[ops.Op, list[ops.Op]]
+from cudacnn.layers.plan.fusion.pairs import (
+    Dataflow,
+    Replacements,
+    fuse_pairs,
+    pointwise_of,
+    rewritten,
+    stages,
+)
 
 
 class Block(Struct, frozen=True):
@@ -37,7 +42,7 @@ def fuse_squeeze_excite(program: ops.Program, recomputes: bool = True) -> list[o
             replacements |= _fused(block, *chain)
     if not replacements:
         return list(program)
-    return fuse_pairs([new for op in program for new in replacements.get(op, [op])], _residual)
+    return fuse_pairs(rewritten(program, replacements), _residual)
 
 
 def _block_of(product: ops.Broadcast, flow: Dataflow) -> Block | None:

@@ -228,16 +228,15 @@ def _resident(
 def fprop(
     problem: ConvProblem, gemm: GemmShape, tile: FewChannelsTile, target: GpuTarget
 ) -> tuple[Launch, Tensor | None]:
-    (tiles_n, blocks_m), epilogue = tile.grid(gemm, target), problem.epilogue
+    tiles_n, blocks_m = tile.grid(gemm, target)
     partials = problem.partial_sums(blocks_m)
-    operands = problem.source, problem.weights, tile.argument(), problem.geometry.shape()
     launch = Launch(
         "conv/few_channels/fprop.cu",
         "fprop_few_channels",
         problem.defines(target) | tile.defines(target),
         (blocks_m, tiles_n),
         (tile.threads,),
-        (*operands, *epilogue.arguments, epilogue.step, partials),
+        (problem.source, problem.weights, tile.argument(), *problem.arguments(partials)),
         tile.shared_bytes(gemm, target),
         problem.flops,
         tile.choices() | {"TILE_M": tile.m, "WEIGHT_STATIONARY": True, "GEMM_K": tile.k},
@@ -256,20 +255,14 @@ def wgrad(
     splitting, results, reduction = problem.split(tile.split_k)
     own = {"TILE_M": tile.m, "WARPS_M": tile.warps_m, "WARPS_N": tile.warps_n}
     through_norm = norm_gradient.defines(norm)
+    operands = op.x, (norm or op).dy, tile.argument(), tile.geometry.shape()
     launch = Launch(
         "conv/few_channels/wgrad.cu",
         "wgrad_few_channels",
         tile.geometry.defines() | tile.defines(target) | own | splitting | through_norm,
         grid,
         (tile.threads,),
-        (
-            op.x,
-            norm.dy if norm else op.dy,
-            tile.argument(),
-            tile.geometry.shape(),
-            *results,
-            *norm_gradient.arguments(norm, tile.geometry),
-        ),
+        (*operands, *results, *norm_gradient.arguments(norm, tile.geometry)),
         tile.shared_bytes(gemm, target),
         multiply_flops(op),
         tile.choices(),

@@ -23,16 +23,14 @@ def fprop_dgrad(
     tiles = ceil_div(ceil_div(geometry.pixels, TILE_M) * geometry.phases, WARPS)
     blocks = blocks_along_rows(tiles, channel_blocks, FPROP_BLOCKS_PER_SM, target)
     moments = problem.partial_sums(blocks)
-    operands = problem.source, problem.weights, geometry.shape()
+    own = _defines(groups, FPROP_BLOCKS_PER_SM, target) | {"TILE_M": TILE_M}
     launch = Launch(
         "conv/grouped/fprop_dgrad_block_diagonal.cu",
         "fprop_dgrad_block_diagonal",
-        problem.defines(target)
-        | _defines(groups, FPROP_BLOCKS_PER_SM, target)
-        | {"TILE_M": TILE_M},
+        problem.defines(target) | own,
         (channel_blocks, blocks),
         (THREADS,),
-        (*operands, *problem.epilogue.arguments, problem.epilogue.step, moments),
+        (problem.source, problem.weights, *problem.arguments(moments)),
         shared_bytes=geometry.taps * DIAGONAL_BLOCK**2 * 2,
         flops=problem.flops,
     )

@@ -11,7 +11,7 @@ from cudacnn.kernels.cuda.conv.grouped.strips import THREADS, Tile, Tiling, dest
 from cudacnn.kernels.cuda.conv.problem import ConvProblem, WgradProblem
 from cudacnn.kernels.cuda.gemm.tiles import REGISTERS_PER_SM, element_bytes, shared_bytes_per_block
 from cudacnn.kernels.cuda.launch import Argument, Call, Defines, GpuTarget, Launch, calls
-from cudacnn.kernels.cuda.norm.statistics import finish_statistics
+from cudacnn.kernels.cuda.norm.statistics import with_statistics
 from cudacnn.kernels.tensor import Tensor, ceil_div
 
 OTHER_REGISTERS = 40  # of a thread, besides those that `_fma_tile` counts
@@ -24,8 +24,8 @@ SUMS_BYTES = 8448  # of static shared memory, which partial_sums.cuh takes
 def fprop_dgrad(
     problem: ConvProblem, target: GpuTarget, source_function: ops.Function | None = None
 ) -> tuple[Launch, Tensor | None]:
-    geometry, epilogue = problem.geometry, problem.epilogue
-    tile = _tile("fprop_dgrad", geometry, epilogue, target)
+    geometry = problem.geometry
+    tile = _tile("fprop_dgrad", geometry, problem.epilogue, target)
     tiling = Tiling.of(geometry, tile, target)
     moments = problem.partial_sums(tiling.grid[1])
     defines = problem.defines(target)
@@ -33,8 +33,7 @@ def fprop_dgrad(
         defines["ACTIVATES_SOURCE"] = bool(source_function)
     if source_function:
         defines |= function_defines(source_function, None)
-    operands = problem.source, problem.weights, geometry.shape()
-    arguments = *operands, *epilogue.arguments, epilogue.step, moments
+    arguments = problem.source, problem.weights, *problem.arguments(moments)
     return _launch(geometry, tile, tiling, target, defines, arguments, problem.flops), moments
 
 
@@ -53,9 +52,7 @@ def wgrad(problem: WgradProblem, target: GpuTarget) -> list[Call]:
 def _activated(op: ops.ActivatedDepthwise, target: GpuTarget) -> list[Call]:
     problem = replace(ConvProblem.fprop(op.conv), source=op.activation.x)
     launch, moments = fprop_dgrad(problem, target, op.activation.function)
-    if not (op.conv.statistics and moments):
-        return [launch]
-    return [launch, *finish_statistics(op.conv.statistics, moments, target)]
+    return with_statistics(launch, moments, op.conv.statistics, target)
 
 
 @calls.register
@@ -97,8 +94,11 @@ def _launch(
 
 
 def _tile(name: str, geometry: Geometry, epilogue: Epilogue | None, target: GpuTarget) -> Tile:
-    """`name` starts the kernel's. Only data-centre cards have room for the Toeplitz kernels' rings,
-    and the others' FMAs nearly keep up with their memory anyway. So do any card's at 5 x 5."""
+    """Chooses between tensor cores and FMAs. `name` is the pass, as in the kernels' names.
+
+    Only data-centre cards have the shared memory for the Toeplitz kernels. On the others, and on
+    any card up to 5 x 5, FMAs nearly keep up with memory anyway.
+    """
     plane = geometry.axes[1:]
     fits = all(axis.size in (6, 7) and axis.stride == 1 and axis.padding < 6 for axis in plane)
     if fits and target.tier != "plain" and target.shared_bytes > 128 << 10:
@@ -114,7 +114,7 @@ def _toeplitz_tile(name: str, epilogue: Epilogue | None, target: GpuTarget) -> T
 
 
 def _fma_tile(name: str, geometry: Geometry, epilogue: Epilogue | None, target: GpuTarget) -> Tile:
-    """Without an epilogue, it is for wgrad. If the geometry is dgrad's, it is then for both."""
+    """With no epilogue, the tile is for wgrad or, given dgrad's geometry, for both gradients."""
     _, rows, columns = geometry.axes
     _, image_width = destination_plane(geometry)
     # The maps of 224-pixel images are multiples of 7 wide, and most others of 8.

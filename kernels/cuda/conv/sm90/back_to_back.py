@@ -1,7 +1,5 @@
 """Launches the operations of kernels/ops/back_to_back.py. Other tiers run their parts in turn."""
 
-import math
-
 import numpy as np
 from msgspec.structs import replace
 
@@ -24,9 +22,9 @@ from cudacnn.kernels.cuda.launch import (
     TiledMap,
     calls,
     in_turn,
-    stored_shape,
+    matrix_shape,
 )
-from cudacnn.kernels.cuda.norm.statistics import finish_statistics
+from cudacnn.kernels.cuda.norm.statistics import with_statistics
 from cudacnn.kernels.ops import (
     NO_ACTIVATION,
     BackToBack,
@@ -61,7 +59,7 @@ def _fprops(op: BackToBackConvs, target: GpuTarget) -> list[Call]:
         *map(_matrix_map, (*loaded, problem.weights)),
         *map(np.int32, (*second_block, first.addend is not None)),
         first.scale, first.bias, first.y, first.preactivation, first.mask,
-        geometry.shape(), *epilogue.arguments, epilogue.step, partials,
+        *problem.arguments(partials),
     )  # fmt: skip
     own = {"STAGES": stages, "FIRST_FUNCTION": first.function.name, "EVEN_N": False}
     own["SAVES_PREACTIVATION"] = first.preactivation is not None
@@ -75,9 +73,7 @@ def _fprops(op: BackToBackConvs, target: GpuTarget) -> list[Call]:
         others + stages * stage_bytes,
         multiply_flops(first) + problem.flops,
     )
-    if (statistics := op.second.statistics) and partials:
-        return [launch, *finish_statistics(statistics, partials, target)]
-    return [launch]
+    return with_statistics(launch, partials, op.second.statistics, target)
 
 
 @calls.register
@@ -142,5 +138,4 @@ def _norm_arguments(norm: PointwiseGradient | None) -> tuple[Argument, ...]:
 
 def _matrix_map(tensor: Tensor) -> TiledMap:
     """Blocks of a map with a row for each pixel, or of weights with a row for each input."""
-    *rows, columns = stored_shape(tensor)
-    return TiledMap(tensor, (1, math.prod(rows), columns), (1, BLOCK, BLOCK))
+    return TiledMap(tensor, (1, *matrix_shape(tensor)), (1, BLOCK, BLOCK))
