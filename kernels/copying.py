@@ -9,9 +9,9 @@ import numpy as np
 from cudacnn.kernels.host import thread_count
 
 STRIP = 16  # values: a cache line of floats
-LEAST_STRIPPED = 1 << 15  # a smaller array is in the cache anyway
-LEAST_FOR_OPENCV = 1 << 19  # values; a network with no larger matrix would not repay the import
-BYTES_PER_THREAD, MOST_THREADS = 1 << 20, 4
+MIN_SIZE_FOR_STRIPS = 1 << 15  # values; a smaller array is in the cache anyway
+MIN_SIZE_FOR_OPENCV = 1 << 19  # values; a network with no larger matrix would not repay the import
+BYTES_PER_THREAD, MAX_THREADS = 1 << 20, 4
 
 _thread_count = functools.cache(thread_count)
 
@@ -24,7 +24,9 @@ def copy_into(destination: np.ndarray, source: np.ndarray) -> None:
     and OpenCV, which takes only matrices, also transposes blocks in registers. A few threads share
     a large matrix or vector.
     """
-    is_transposed = source.size >= LEAST_STRIPPED and source.strides[-1] > STRIP * source.itemsize
+    is_transposed = (
+        source.size >= MIN_SIZE_FOR_STRIPS and source.strides[-1] > STRIP * source.itemsize
+    )
     is_plain = source.dtype.kind == "f" and source.shape == destination.shape
     if is_transposed and is_plain and _is_large_matrix(destination.squeeze(), source.squeeze().T):
         import cv2
@@ -42,7 +44,7 @@ def _on_threads(
     copy: Callable[[np.ndarray, np.ndarray], object], destination: np.ndarray, source: np.ndarray
 ) -> None:
     """Gives each thread some of the rows."""
-    count = min(destination.nbytes // BYTES_PER_THREAD, MOST_THREADS, _thread_count())
+    count = min(destination.nbytes // BYTES_PER_THREAD, MAX_THREADS, _thread_count())
     if count < 2:
         copy(destination, source)
         return
@@ -54,7 +56,7 @@ def _is_large_matrix(*arrays: np.ndarray) -> bool:
     """Whether each is one that OpenCV can use in place: float32, with contiguous rows."""
     return all(
         each.ndim == 2
-        and each.size >= LEAST_FOR_OPENCV
+        and each.size >= MIN_SIZE_FOR_OPENCV
         and each.dtype == np.float32
         and each.strides[0] > each.strides[1] == each.itemsize
         for each in arrays

@@ -16,7 +16,7 @@ from cudacnn.layers.parameters import Shape, Weights
 from cudacnn.layers.primitives import Attention, Convolve
 
 DATA = "data"
-MOST_OPERATIONS = 50_000
+MAX_OPERATIONS = 50_000
 
 
 class NetworkError(Exception):
@@ -148,8 +148,8 @@ class Network:
                 net.outputs[layer.name] = net.per_image(layer.lower(net, *inputs))
             except ValueError as error:
                 raise NetworkError(layer, str(error)) from None
-            if len(net.primitives) > MOST_OPERATIONS:
-                raise NetworkError(layer, f"the network passes {MOST_OPERATIONS:,} operations here")
+            if len(net.primitives) > MAX_OPERATIONS:
+                raise NetworkError(layer, f"the network passes {MAX_OPERATIONS:,} operations here")
         return net
 
     def initial_values(

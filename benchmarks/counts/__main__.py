@@ -24,7 +24,7 @@ from msgspec.structs import asdict
 from benchmarks.counts.cards import CARDS, idle_backend
 from benchmarks.counts.compiled import inspect
 from benchmarks.counts.cubins import Cubin
-from benchmarks.counts.floors import SCHEDULERS, Floors, cycles_a_microsecond, floors_of
+from benchmarks.counts.floors import SCHEDULERS, Floors, cycles_per_us, floors_of
 from benchmarks.counts.host import host_seconds
 from benchmarks.counts.model import Constants, Launches, step_ms
 from benchmarks.counts.profiles import Record, describe
@@ -78,7 +78,7 @@ def row_of(record: Record, call: Call, estimate: float, card: Card, sass: bool) 
         notes |= {"stages": defines.get("STAGES", ""), "split-K": math.prod(record.grid[1:])}
     if sass and isinstance(call, Launch):
         cycles, of_the_code = inspect(call, work, card.capability)
-        floors["issue"] = floors["issue"] or cycles / SCHEDULERS / cycles_a_microsecond(work, card)
+        floors["issue"] = floors["issue"] or cycles / SCHEDULERS / cycles_per_us(work, card)
         notes |= of_the_code
     kernel = record.kernel + " (dgrad)" * bool(defines.get("DGRAD"))
     times = floors, max(floors.values()), estimate

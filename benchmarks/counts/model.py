@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from benchmarks.counts.floors import cycles_a_microsecond, floors_of
+from benchmarks.counts.floors import cycles_per_us, floors_of
 from benchmarks.counts.profiles import Profile, Record
 from benchmarks.counts.work import work_of
 from cudacnn.kernels.cuda.runtime.device import Card
@@ -62,7 +62,7 @@ class Launches:
         def column(name: str) -> np.ndarray:
             return np.array([getattr(work, name) for work in works])
 
-        cycles = np.array([cycles_a_microsecond(work, card) for work in works])
+        cycles = np.array([cycles_per_us(work, card) for work in works])
         self.memory, self.math, self.l2, self.issue = np.array(
             [floors_of(w, card) for w in works]
         ).T

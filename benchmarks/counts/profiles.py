@@ -61,7 +61,7 @@ def describe(network: str, tasks: Sequence[Task], target: GpuTarget) -> Profile:
 
 
 def _with_wgrad(op: Op) -> list[Op]:
-    """The operation, and then any wgrad that it has taken in."""
+    """The operation, and then any wgrad that is fused into it."""
     return [op, *(part for part in op.unfused()[1:] if isinstance(part, ConvWeightGradient))]
 
 

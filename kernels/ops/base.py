@@ -50,7 +50,7 @@ Consumer = TypeVar("Consumer", bound=Op)
 
 
 class Producer(Op, Generic[Consumer], frozen=True, kw_only=True):
-    """An operation that may take in the only reader of its first output, as its `consumer`.
+    """An operation that may be fused with the only reader of its first output, its `consumer`.
 
     The pair means the same as its parts, except that the tensor that links them is neither an input
     nor an output. A back end may run the parts, or fuse them and never store that tensor.

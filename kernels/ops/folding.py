@@ -20,7 +20,7 @@ class ConvStatistics(Statistics, frozen=True):
     `mean` and `shift` are for x @ w, since the bias changes only the running mean. The gradient
     also needs x's `input_mean`, and the `covariance` of x with z, which has the weights' shape.
 
-    It may take in the `producer` of x, if that is a scale, a shift and a ReLU and nothing else.
+    It may be fused with the `producer` of x, if that is only a scale, a shift and a ReLU.
     """
 
     WRITES = (*Statistics.WRITES, "input_mean", "covariance")

@@ -247,7 +247,7 @@ class PointwiseGradient(Producer["PointwiseGradient"], frozen=True):
 
     @property
     def unpooling_after(self) -> PoolingBackward | None:
-        """That of its consumer."""
+        """The unpooling that its consumer applies to dx."""
         return self.consumer.unpooling if self.consumer else None
 
     @property

@@ -20,11 +20,11 @@ from cudacnn.layers.primitives import BatchNorm, Convolve, Multiply, Pool, Primi
 
 # Costs are in bytes of memory traffic. These ratios are about the same on every GPU from the T4 to
 # the H100, so one plan suits them all.
-TENSOR_CORE_FLOPS_A_BYTE, FP32_FLOPS_A_BYTE = 150, 8
+TENSOR_FLOPS_PER_BYTE, FP32_FLOPS_PER_BYTE = 150, 8
 LAUNCH_BYTES = 10e6  # for a small launch in the step's longest chain
-# Folding has kernels of its own, which take seconds to compile. So it must save this share of the
-# step, which makes about so many passes over each convolution's output.
-LEAST_SHARE, PASSES_AN_OUTPUT = 0.02, 13
+# Folding has kernels of its own, which take seconds to compile. So it must save MIN_SHARE of the
+# step's traffic, which is about PASSES_PER_OUTPUT passes over each convolution's output.
+MIN_SHARE, PASSES_PER_OUTPUT = 0.02, 13
 MAX_INPUTS = 1024  # channels; the kernel keeps 8 columns of the weights in shared memory
 
 Affine = BatchNorm | Multiply
@@ -68,8 +68,8 @@ def fold(net: Graph, learning: Collection[Tensor], precision: Precision) -> None
     ]
     savings = {pair: saving(*pair, precision) for pair in pairs if _can_fold(*pair)}
     savings = {pair: saved for pair, saved in savings.items() if saved > 0}
-    step_bytes = PASSES_AN_OUTPUT * _itemsize(precision) * sum(y.size for y in convs)
-    if sum(savings.values()) < LEAST_SHARE * step_bytes:
+    step_bytes = PASSES_PER_OUTPUT * _itemsize(precision) * sum(y.size for y in convs)
+    if sum(savings.values()) < MIN_SHARE * step_bytes:
         return
     rewritten: dict[Primitive, list[Primitive]] = {}
     for conv, affine in savings:
@@ -106,18 +106,18 @@ def saving(conv: Convolve, affine: Affine, precision: Precision) -> float:
     """The time that folding the pair would save, in bytes. It is negative for a loss."""
     size = _itemsize(precision)
     if not _takes_statistics(affine):
-        # Five passes over the output go. Three over the weights come, and two over their gradient.
+        # Saves five passes over y, and adds three over the weights and two over their gradient.
         return 5 * size * conv.y.size - (3 * size + 2 * 4) * conv.weights.size - LAUNCH_BYTES
     inputs, outputs = conv.weights.shape[2:]
     if outputs <= inputs or inputs > MAX_INPUTS:
         return 0
-    # Five or six passes over the output go. Two over the input come, and two more to subsample it.
+    # Saves five or six passes over y, and adds two over x, with two more to subsample it.
     pixels, input_passes = conv.y.size // outputs, 2 if conv.x.shape[1:4] == conv.grid else 4
     traffic = (5.5 * outputs - input_passes * inputs) * pixels * size
     traffic -= 6 * 4 * conv.weights.size  # the raw gradient and the covariance, in fp32
     # The input has two more GEMMs with a square matrix, and the weights one in fp32.
-    flops_a_byte = TENSOR_CORE_FLOPS_A_BYTE if precision in HALF_PRECISIONS else FP32_FLOPS_A_BYTE
-    arithmetic = inputs**2 * (4 * pixels / flops_a_byte + 2 * outputs / FP32_FLOPS_A_BYTE)
+    intensity = TENSOR_FLOPS_PER_BYTE if precision in HALF_PRECISIONS else FP32_FLOPS_PER_BYTE
+    arithmetic = inputs**2 * (4 * pixels / intensity + 2 * outputs / FP32_FLOPS_PER_BYTE)
     return traffic - arithmetic - 3 * LAUNCH_BYTES
 
 

@@ -159,8 +159,10 @@ def _folded_batch_norm(p: FoldedBatchNorm, context: Context) -> list[ops.Op]:
 def fold_bias(
     bias: Tensor | None, scale: Tensor | None, shift: Tensor | None
 ) -> tuple[list[ops.Op], Tensor | None]:
-    """The operations that compute bias * scale + shift, and their result. It is the bias of
-    (product + bias) * scale + shift, as product * scale + that."""
+    """The operations that compute bias * scale + shift, and their result.
+
+    With that as its bias, an epilogue can apply the scale first.
+    """
     if not bias:
         return [], shift
     merges: list[ops.Op] = []

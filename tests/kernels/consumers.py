@@ -1,4 +1,4 @@
-"""Unfused programs around a convolution, in which `take_in_consumers` finds its pairs."""
+"""Unfused programs around a convolution, in which `fuse_consumers` finds its pairs."""
 
 import numpy as np
 from msgspec.structs import replace

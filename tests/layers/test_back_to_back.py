@@ -28,8 +28,8 @@ def widening_pays():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(folding, "saving", saving)
-        patch.setattr(residuals, "LEAST_SHORTCUT_SIZE", 0)
-        patch.setattr(back_to_back, "LEAST_WIDE_SIZE", 0)
+        patch.setattr(residuals, "MIN_SHORTCUT_SIZE", 0)
+        patch.setattr(back_to_back, "MIN_WIDE_SIZE", 0)
         yield
 
 
@@ -143,7 +143,7 @@ def test_a_step_on_cuda_is_that_of_separate_kernels(case, tier, monkeypatch):
     values, fused = short_batch(case, backends(tier)[-1])
     found = results(fused, values)
     assert all((again == found[key]).all() for key, again in results(fused, values).items())
-    monkeypatch.setattr(back_to_back, "LEAST_WIDE_SIZE", np.inf)
+    monkeypatch.setattr(back_to_back, "MIN_WIDE_SIZE", np.inf)
     separate = short_batch(case, backends(tier)[-1])[1]
     assert fused_pairs(separate.program) == (0, 0) != fused_pairs(fused.program)
     contract.assert_same_gradients(found, results(separate, values), 2e-3)

@@ -23,7 +23,7 @@ from tests.layers.cases import Case, conv, norm
 def everything_pays():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(folding, "saving", lambda *_: np.inf)
-        patch.setattr(residuals, "LEAST_SHORTCUT_SIZE", 0)
+        patch.setattr(residuals, "MIN_SHORTCUT_SIZE", 0)
         yield
 
 

@@ -22,7 +22,7 @@ from cudacnn.training.step.engine import Engine
 from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.step.timing import step_seconds
 
-LAUNCHES_A_GRAPH = 10
+LAUNCHES_PER_GRAPH = 10
 
 
 class Timed(NamedTuple):
@@ -71,10 +71,10 @@ def cudnn(networks: list[str]) -> Iterator[Figures]:
         run, graph = in_pytorch(convolution, "cuda", gpu_dtype()), torch.cuda.CUDAGraph()
         run()  # autotunes, which a capture forbids
         with torch.cuda.graph(graph):
-            for _ in range(LAUNCHES_A_GRAPH):
+            for _ in range(LAUNCHES_PER_GRAPH):
                 run()
         seconds = median_seconds(graph.replay, torch.cuda.synchronize, REPEATS, 0.002)
-        yield {str(convolution): 1e6 * seconds / LAUNCHES_A_GRAPH}
+        yield {str(convolution): 1e6 * seconds / LAUNCHES_PER_GRAPH}
 
 
 def in_pytorch(layer: Convolution, device: str, dtype: object) -> Callable[[], object]:

@@ -9,7 +9,7 @@ from benchmarks.acceptance.checks import Failed
 from benchmarks.acceptance.checks.steps import engine_on_gpu
 from benchmarks.acceptance.runner import Figures
 
-LEAST_SCALE = 0.2  # a scale that starts at zero would hide its branch's gradients
+MIN_SCALE = 0.2  # a scale that starts at zero would hide its branch's gradients
 # At a random start, rounding alone moves a deep network's gradient by tens of percent. So a tier's
 # error is judged by that of the mma kernels without folded norms, with this much to spare.
 TIMES, PLUS = 1.25, 0.01
@@ -43,7 +43,7 @@ def _update(network: str, tier: str, folds: bool = True) -> list[np.ndarray]:
     trained = sorted(engine.lr_schedule.trainable(0))
     for name in trained:
         if name.endswith(("weight", "gamma")) and before[name].ndim == 1:
-            before[name] = np.maximum(before[name], LEAST_SCALE)
+            before[name] = np.maximum(before[name], MIN_SCALE)
     engine.state.upload(loaded.backend, before)
     loaded.queue(0, range(1)).results()
     after = loaded.download()()

@@ -25,18 +25,20 @@ def finish_reduction(
     """Launches kernel(partials, their count, *arguments), which calls `reduce_partials` itself."""
     count, _, channels = partials.shape
     if count <= MAX_PARTIALS:
-        return [launch(file, kernel, defines, partials, *arguments)]
+        return [finish_in_one_launch(file, kernel, defines, partials, *arguments)]
     blocks = ceil_div(count, PARTIALS_PER_BLOCK)
     reduced = Tensor(f"{partials.name}.reduced", (blocks, 2, channels), Real.FULL)
-    first = launch("common/partials.cu", "finish_sums", {}, partials, None, None, reduced)
+    first = finish_in_one_launch(
+        "common/partials.cu", "finish_sums", {}, partials, None, None, reduced
+    )
     first = replace(first, grid=(*first.grid, blocks))
     return [first, *finish_reduction(file, kernel, defines, reduced, *arguments)]
 
 
-def launch(
+def finish_in_one_launch(
     file: str, kernel: str, defines: Defines, partials: Tensor, *arguments: Argument
 ) -> Launch:
-    """The same in a single launch, however many partials there are."""
+    """Like `finish_reduction`, with no extra launch however many partials there are."""
     grid, inputs = (ceil_div(partials.channels, PACK),), (partials, np.int32(partials.shape[0]))
     defines = {"THREADS": THREADS, **defines}
     return Launch(file, kernel, defines, grid, (THREADS,), (*inputs, *arguments))

@@ -196,7 +196,7 @@ class Epilogue(Struct, frozen=True):
         return target.itemsize(self.output) if rounds_only else 4
 
     def cost(self, target: GpuTarget) -> EpilogueCost:
-        """The cycles follow from the times of launches on an H100."""
+        """What the choice of a tile needs to know of it. The cycles are fitted to an H100."""
         read = map(self.tensor, ("addend", "activated", "preactivation", "norm_input"))
         moved = sum(
             map(target.bytes, filter(None, (*read, self.tensor("unpooled") or self.output)))

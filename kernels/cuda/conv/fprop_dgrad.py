@@ -38,7 +38,7 @@ def _dgrad(op: ConvInputGradient, target: GpuTarget) -> list[Call]:
 
 
 def dgrad_with_sums(op: ConvInputGradient, target: GpuTarget) -> SummedNorm:
-    """For a dgrad whose consumer is a batch norm's gradient."""
+    """Launches a dgrad whose epilogue takes the sums of its consumer, a batch norm's gradient."""
     assert op.consumer
     problem = ConvProblem.dgrad(op)
     rest = replace(op.consumer, dy=problem.epilogue.output, activation=NO_ACTIVATION, d_addend=None)

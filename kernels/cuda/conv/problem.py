@@ -50,7 +50,10 @@ class ConvProblem(Struct, frozen=True):
         return cls(geometry, multiply_flops(op), op.dy, op.weights, Epilogue.of_dgrad(op), second)
 
     def partial_sums(self, count: int) -> Tensor | None:
-        """For `count` warps or blocks, whose columns may span several pixels; see `flattened`."""
+        """A buffer for the sums of `count` warps or blocks, if the epilogue takes any.
+
+        A fully connected layer's columns span several pixels, and each pixel gets its own sums.
+        """
         output = self.epilogue.output
         pixels = self.geometry.destination_channels // stored_shape(output)[-1]
         shape = count * pixels, 2, output.channels
@@ -102,8 +105,12 @@ class WgradProblem(Struct, frozen=True):
         shape = splits, self.rows, self.geometry.out_channels
         return Tensor("split-K workspace", shape, Real.FULL)
 
-    def split(self, split_k: SplitK, in_launch: bool = False) -> "Splitting":
-        """For wgrad.cuh. A single split can share the kernel of either kind of reduction."""
+    def split(self, split_k: SplitK, in_launch: bool = False) -> Splitting:
+        """Sets up wgrad.cuh to split K.
+
+        The kernel is compiled for several splits even if there is one, so that layers share it.
+        `in_launch` says that a single split takes the kernel that adds them up itself.
+        """
         op, splits = self.op, split_k.splits
         apart = not (split_k.reduces_in_launch or (in_launch and splits == 1))
         defines = self.defines() | SplitK(2, separate_reduce=apart).defines()
@@ -114,6 +121,7 @@ class WgradProblem(Struct, frozen=True):
         return Splitting(defines, (workspace, op.d_bias), [self.reduce(workspace)])
 
     def reduce(self, workspace: Tensor) -> Launch:
+        """The launch that adds up a workspace's splits, into the gradients."""
         splits, rows, columns = workspace.shape
         groups = min(1 << ((splits - 1) // REDUCE_IN_FLIGHT).bit_length(), MAX_REDUCE_GROUPS)
         vectors = REDUCE_THREADS // groups

@@ -40,13 +40,13 @@ def _wgrad(op: ConvWeightGradient, target: GpuTarget) -> list[Call]:
 def wgrad_through_norm(
     op: ConvWeightGradient, norm: PointwiseGradient, target: GpuTarget
 ) -> list[Call]:
-    """A wgrad that computes dy as it loads, or nothing. Only the kernel for few channels can."""
+    """The calls of a wgrad that computes dy as it loads; empty unless x has few channels."""
     problem = WgradProblem.of(op)
     geometry = problem.geometry.then_pooled() if norm.unpooling_after else problem.geometry
     if few_channels.supports(geometry, target) and norm_gradient.supports(norm):
         gemm = wgrad_shape(geometry, problem.rows, target)
         for _, tile in few_channels.wgrad_options(geometry, gemm, target, norm):
-            if isinstance(tile, few_channels.FewChannelsTile) and tile.pays:
+            if isinstance(tile, few_channels.FewChannelsTile) and tile.is_worth_compiling:
                 return few_channels.wgrad(problem, gemm, tile, target, norm)
     return []
 

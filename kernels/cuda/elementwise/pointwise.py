@@ -114,6 +114,7 @@ class SummedNorm(Struct, frozen=True):
         return cls(launch, partials, _with_sums(rest))
 
     def then_dx(self, target: GpuTarget) -> list[Call]:
+        """All the calls, up to the pass that writes dx. That adds up the sums if they are few."""
         op, partials = self.rest, self.partials
         last, _ = _gradient_pass(op, target, partials)
         blocks_per_sm = ceil_div(math.prod(last.grid), target.multiprocessors)

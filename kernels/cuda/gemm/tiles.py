@@ -23,7 +23,7 @@ GATHER_CYCLES = 1.3  # for one tap of a pixel that has at most that many, as fit
 WINDOW_CYCLES = 1  # to find one pixel's window, beyond what the MMAs hide
 DRAM_BANDWIDTH, L2_BANDWIDTH, SHARED_BANDWIDTH = 13, 40, 128  # bytes per cycle, for one SM
 CACHED_BYTES = 16e6  # of a launch's tensors, that L2 can supply
-FLOPS_A_BYTE = 250  # with fewer, an H100 is bound by memory
+FLOPS_PER_BYTE = 250  # with fewer, an H100 is bound by memory
 RESERVED_BYTES = 1024  # the shared memory that the driver takes for each block
 REGISTERS_PER_SM = 65536
 MANY_ACCUMULATORS = 96  # for each thread; with more, a kernel is at the limit of 255 registers
@@ -48,7 +48,7 @@ SMALLEST_SHAPE = SMALL_SHAPES[-1]
 # layers share it, and most of all for these large ones, which are slow to compile.
 RARE_SHAPES = ((256, 128, 4, 2), (128, 256, 2, 4), (192, 64, 4, 1))
 UNCOMMON_PENALTY, RARE_PENALTY = 1.04, 1.14
-STREAMING_PENALTY = 1.2  # on an H100, tiles differ less than estimated where memory is the limit
+MEMORY_BOUND_PENALTY = 1.2  # on an H100, tiles differ less than estimated where memory is the limit
 MMA_SHAPES = ((128, 128, 2, 2), (256, 64, 4, 1), *RARE_SHAPES, (256, 32, 4, 1), *SMALL_SHAPES)
 
 
@@ -66,8 +66,8 @@ class EpilogueCost(NamedTuple):
 class GemmShape(Struct, frozen=True):
     """`batch` GEMMs of m x k by k x n, whose operands have `operand_bytes` in global memory.
 
-    A wgrad has no `epilogue`, since it stores straight from its accumulators. `windows_along_k` is
-    for that of a filter with several taps, whose main loop has to find the window of every pixel.
+    A wgrad has no `epilogue`, since it stores straight from its accumulators. `windows_along_k`
+    marks the wgrad of a filter with several taps, whose main loop finds the window of every pixel.
     """
 
     m: int
@@ -92,15 +92,15 @@ class GemmShape(Struct, frozen=True):
         return 2 * self.batch * self.m * self.n * self.k < SMALL_FLOPS * target.multiprocessors
 
     def split_k(self, splits: int, target: GpuTarget) -> "SplitK":
-        """For a wgrad, a second launch is quicker than a second level of the tree."""
+        """How to add up that many splits. In wgrad, a second launch beats a deeper tree."""
         most_in_launch = FAN_IN if self.is_small(target) else 1
         return SplitK(splits, separate_reduce=not self.epilogue and splits > most_in_launch)
 
     @property
-    def streams(self) -> bool:
+    def is_memory_bound(self) -> bool:
         """Whether it is too large for L2, and bound by memory rather than by arithmetic."""
         flops = 2 * self.batch * self.m * self.n * self.k
-        return self.moved_bytes > max(CACHED_BYTES, flops / FLOPS_A_BYTE)
+        return self.moved_bytes > max(CACHED_BYTES, flops / FLOPS_PER_BYTE)
 
 
 class SplitK(Struct, frozen=True):
@@ -114,7 +114,7 @@ class SplitK(Struct, frozen=True):
         return self.splits > 1 and not self.separate_reduce
 
     def cycles(self, elements: int) -> float:
-        """To reduce a tile within the launch. A tree's level is a store, an atomic and loads."""
+        """The time to add up a tile in the launch. Each level is a store, an atomic and loads."""
         cycles, nodes = 0.0, self.splits if self.reduces_in_launch else 1
         while nodes > 1:
             cycles += 3 * LATENCY + (min(nodes, FAN_IN) + 1) * 4 * elements / L2_BANDWIDTH
@@ -204,14 +204,14 @@ class Tile(Struct, frozen=True):
         }
 
     def epilogue_cycles(self, gemm: GemmShape) -> float:
-        """To store the accumulators, through the epilogue or to split-K's workspace."""
+        """The time to store the accumulators, through the epilogue or to split-K's workspace."""
         bytes_each = 8 if self.split_k.splits > 1 else 2 + max(gemm.staged_bytes, 2)
         return self.m * self.n * bytes_each / L2_BANDWIDTH
 
     def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
         """The factor by which it must be quicker than a common tile."""
-        if target.tier == "wgmma" and gemm.streams:
-            return STREAMING_PENALTY
+        if target.tier == "wgmma" and gemm.is_memory_bound:
+            return MEMORY_BOUND_PENALTY
         if self.is_general:
             return 1
         is_usual_wgrad = not gemm.epilogue and self.n == 256  # for wide layers
@@ -221,7 +221,7 @@ class Tile(Struct, frozen=True):
         return RARE_PENALTY if is_rare else UNCOMMON_PENALTY
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
-        k_tile = self.k * _cycles_a_k(self.shape, target) + BARRIER_CYCLES
+        k_tile = self.k * _cycles_per_k(self.shape, target) + BARRIER_CYCLES
         k_tile += gemm.windows_along_k * self.k * WINDOW_CYCLES
         if gemm.narrow_taps > 1:
             window = gemm.k if gemm.epilogue else gemm.m
@@ -301,7 +301,7 @@ def gemm_options(
 
     def main_loop(shape: TileShape) -> float:
         count = ceil_div(gemm.m, shape[0]) * ceil_div(gemm.n, shape[1]) * gemm.batch
-        return count * gemm.k * _cycles_a_k(shape, target) / target.multiprocessors
+        return count * gemm.k * _cycles_per_k(shape, target) / target.multiprocessors
 
     def is_suitable(m: int, n: int) -> bool:
         return fits(n) and not ((m > 64 and m >= 2 * gemm.m) or (n > 32 and n >= 2 * gemm.n))
@@ -353,7 +353,7 @@ def _configurations(shape: TileShape, gemm: GemmShape, target: GpuTarget) -> Ite
 
 
 @functools.cache
-def _cycles_a_k(shape: TileShape, target: GpuTarget) -> float:
+def _cycles_per_k(shape: TileShape, target: GpuTarget) -> float:
     """The cycles of gemm.cuh's main loop. Arithmetic, shared memory and L2 overlap in part."""
     m, n, warps_m, warps_n = shape
     copied = (m + n) * element_bytes(target)

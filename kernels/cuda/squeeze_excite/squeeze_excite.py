@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.cuda.common import partials
 from cudacnn.kernels.cuda.common.functions import function_defines
 from cudacnn.kernels.cuda.common.packs import element_types
+from cudacnn.kernels.cuda.common.partials import finish_in_one_launch
 from cudacnn.kernels.cuda.common.per_channel import per_image_grid
 from cudacnn.kernels.cuda.launch import Argument, Call, Defines, GpuTarget, Launch, calls
 from cudacnn.kernels.tensor import Real, Tensor
@@ -46,10 +46,8 @@ def _gradient(op: ops.SqueezeExciteGradient, target: GpuTarget) -> list[Call]:
     launches: list[Call] = []
     if op.image_sums:
         file, types = "squeeze_excite/finish_gated_sums.cu", element_types(target, **small)
-        arguments = *small.values(), weight, *per_channel
-        launches.append(
-            partials.launch(file, "finish_gated_sums", types, op.image_sums, *arguments)
-        )
+        arguments = op.image_sums, *small.values(), weight, *per_channel
+        launches.append(finish_in_one_launch(file, "finish_gated_sums", types, *arguments))
     if op.dx:
         tensors = {"dy": op.dy, **small, "dx": op.dx}
         rest = weight, step, *(per_channel if step else [None] * 4)

@@ -10,15 +10,15 @@ The passes, in order:
     cropping      so is that of a 2 x 2 pooling, where it has an odd last row or column
     statistics    whatever writes a batch norm's input also sums its moments
     accumulation  weight gradients are summed in place, in their destination
-    consumers     a producer takes in a pooling, a batch norm's gradient or a residual sum whole,
+    consumers     a producer is paired with a pooling, a batch norm's gradient or a residual sum,
                   which the CUDA kernels fuse and the CPU runs as before
     masks         the ReLU after a residual sum saves a bit of each element for its gradient
     gates         squeeze and excitation computes its map twice, and never stores it
-    pooled        a 1 x 1 convolution takes in a 3 x 3 max pooling, in both directions
+    pooled        a 1 x 1 convolution is fused with a 3 x 3 max pooling, in both directions
     shortcuts     a projection shortcut joins the GEMM that adds it
     depthwise     a depthwise convolution activates its own input, and takes both gradients at once
     back to back  a widening and a narrowing 1 x 1 convolution share their passes over the wide map
-    on load       those gradients, and a first layer's wgrad, apply batch norm's as they load dy
+    on load       those gradients, and a first layer's wgrad, compute a batch norm's as they load
     heads         a small head's layer, loss and dgrad become one launch
 
 Chains come first, because an activation costs less after a pooling than in the convolution before.
@@ -29,7 +29,7 @@ from cudacnn.layers.plan.autodiff import Backward
 from cudacnn.layers.plan.fusion.accumulation import accumulate_in_place
 from cudacnn.layers.plan.fusion.back_to_back import fuse_back_to_back
 from cudacnn.layers.plan.fusion.chains import fuse_chains
-from cudacnn.layers.plan.fusion.consumers import crop_unpooled_gradients, take_in_consumers
+from cudacnn.layers.plan.fusion.consumers import crop_unpooled_gradients, fuse_consumers
 from cudacnn.layers.plan.fusion.depthwise import fuse_depthwise
 from cudacnn.layers.plan.fusion.epilogues import fuse_epilogues, fuse_statistics
 from cudacnn.layers.plan.fusion.heads import fuse_heads
@@ -46,7 +46,7 @@ def fuse(
     program = fuse_epilogues(fuse_chains(forward, backward))
     if memory_bound:
         program = crop_unpooled_gradients(subsample_addends(program))
-    for fusion in fuse_statistics, accumulate_in_place, take_in_consumers, save_masks:
+    for fusion in fuse_statistics, accumulate_in_place, fuse_consumers, save_masks:
         program = fusion(program)
     program = fuse_squeeze_excite(program, recomputes=memory_bound)
     if memory_bound:

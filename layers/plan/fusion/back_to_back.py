@@ -11,7 +11,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor
 from cudacnn.layers.plan.fusion.pairs import are_working, is_1x1, run_together
 
-LEAST_WIDE_SIZE = 1 << 23  # elements; L2 holds a smaller map from one kernel to the next
+MIN_WIDE_SIZE = 1 << 23  # elements; L2 holds a smaller map from one kernel to the next
 NARROW = ops.BackToBack.MAX_NARROW
 
 
@@ -68,7 +68,7 @@ def _widens_gradient(dgrad: ops.ConvInputGradient) -> bool:
 
 def _is_wide(x: Tensor) -> bool:
     fits = NARROW < x.channels <= ops.BackToBack.MAX_WIDE and x.channels % 8 == 0
-    return fits and x.shape[1] == 1 and x.size >= LEAST_WIDE_SIZE
+    return fits and x.shape[1] == 1 and x.size >= MIN_WIDE_SIZE
 
 
 def _are_narrow(*maps: Tensor | None) -> bool:

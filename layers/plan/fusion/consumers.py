@@ -20,7 +20,7 @@ from cudacnn.layers.plan.fusion.pairs import fuse_pairs, in_order, stages
 MAX_2X2 = ops.Pooling("max", ops.Window((1, 2, 2), (1, 2, 2)))
 
 
-def take_in_consumers(program: ops.Program) -> list[ops.Op]:
+def fuse_consumers(program: ops.Program) -> list[ops.Op]:
     # An operation gets its own consumer and outputs before it becomes another's consumer.
     # Gradients run early, which keeps each dgrad ahead of its wgrad, on the critical path.
     for rule in _unpool_after_batch_norm, _after_dgrad:

@@ -51,7 +51,7 @@ def _can_join(
     extras = dgrad.addend, dgrad.activation.dropout, wgrad.d_bias, wgrad.accumulate
     if not (is_depthwise and is_alike and is_flat and fits) or any(extras):
         return False
-    # They run in dgrad's place, which is after wgrad's if it has taken in a derivative.
+    # They run in dgrad's place, which is after wgrad's if a derivative was fused into it.
     between = program[program.index(wgrad) + 1 : program.index(dgrad)]
     return not any(wgrad.d_weights in op.reads() + op.writes() for op in between)
 

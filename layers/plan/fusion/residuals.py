@@ -9,7 +9,7 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import Tensor, ceil_div
 from cudacnn.layers.plan.fusion.pairs import fuse_pairs, stages
 
-LEAST_SHORTCUT_SIZE = 1 << 23  # elements; storing fewer costs less than the two launches that scale
+MIN_SHORTCUT_SIZE = 1 << 23  # elements; storing fewer costs less than the two launches that scale
 
 
 def join_shortcuts(program: ops.Program) -> list[ops.Op]:
@@ -24,7 +24,7 @@ def _joined_shortcut(shortcut: ops.Op, main: ops.Op, link: Tensor) -> list[ops.O
     if not (isinstance(shortcut, ops.Conv) and isinstance(main, ops.Conv)):
         return []
     only_scales = shortcut.writes() == [link] and stages(shortcut).keys() <= {"scale", "shift"}
-    if not (only_scales and main.addend is link is not main.x and link.size >= LEAST_SHORTCUT_SIZE):
+    if not (only_scales and main.addend is link is not main.x and link.size >= MIN_SHORTCUT_SIZE):
         return []
     are_pointwise = all(ops.is_dense(c) and c.window == ops.Window() for c in (shortcut, main))
     fit = are_pointwise and main.x.shape[:4] == shortcut.x.shape[:4] and main.x.channels % 8 == 0

@@ -16,7 +16,7 @@ POOLINGS_AFTER = [
 
 
 def supports(norm: PointwiseGradient) -> bool:
-    """The activation's derivative must follow from the norm's input alone."""
+    """Whether wgrad can compute its dx. Any activation's derivative must follow from x alone."""
     activation = norm.activation
     if norm.has_addend or activation.dropout or norm.like_x.dtype is not Real.WORKING:
         return False
@@ -28,6 +28,7 @@ def supports(norm: PointwiseGradient) -> bool:
 
 
 def cell_side(norm: PointwiseGradient) -> int:
+    """The side of the square of dy's pixels that one thread computes."""
     return 2 if norm.unpooling or norm.unpooling_after else 1
 
 
@@ -42,7 +43,7 @@ def defines(norm: PointwiseGradient | None) -> dict[str, Define]:
 
 
 def arguments(norm: PointwiseGradient | None, geometry: Geometry) -> tuple[Argument, ...]:
-    """Those of wgrad.cu, from `norm_input` on."""
+    """The arguments of wgrad.cu, from `norm_input` on."""
     if not norm:
         return *[None] * 9, np.int32(0), np.int32(0), divisor(1)
     saved, unpooling = norm.batch_norm, norm.unpooling or norm.unpooling_after

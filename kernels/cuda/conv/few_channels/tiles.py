@@ -40,7 +40,7 @@ HALO = np.dtype([("divisors", "u8", 2), ("sizes", "i4", 4)], align=True)  # halo
 
 
 class FewChannelsTile(Tile, frozen=True, kw_only=True):
-    """It covers `rows` rows of an image of y. Those pixels are `m` in fprop, and `k` in wgrad."""
+    """A tile of `rows` rows of one image of y, whose pixels are `m` in fprop and `k` in wgrad."""
 
     method: ClassVar[str] = "few_channels"
     geometry: Geometry
@@ -124,13 +124,13 @@ class FewChannelsTile(Tile, frozen=True, kw_only=True):
         return np.array([(divisors, sizes)], HALO)
 
     @property
-    def pays(self) -> bool:
-        """Whether loading each pixel once saves enough to compile this kernel."""
+    def is_worth_compiling(self) -> bool:
+        """Whether loading each pixel once saves enough time to repay compiling this kernel."""
         windows_overlap = any(axis.span >= axis.stride for axis in self.geometry.axes)
         return windows_overlap and self.geometry.pixels >= MANY_PIXELS
 
     def penalty(self, gemm: GemmShape, target: GpuTarget) -> float:
-        return 1 if self.pays else math.inf
+        return 1 if self.is_worth_compiling else math.inf
 
     def cycles(self, gemm: GemmShape, target: GpuTarget) -> float:
         # One tile.
@@ -153,7 +153,7 @@ class FewChannelsTile(Tile, frozen=True, kw_only=True):
 
 
 def supports(geometry: Geometry, target: GpuTarget) -> bool:
-    """The kernels need tensor cores and cp.async."""
+    """Whether these kernels can run the pass. They need tensor cores and cp.async."""
     if target.tier == "plain" or target.is_turing or geometry.dgrad or geometry.gemm_groups > 1:
         return False
     taps, channels = geometry.taps, geometry.in_channels
@@ -180,7 +180,7 @@ def fprop_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> lis
 def wgrad_options(
     geometry: Geometry, gemm: GemmShape, target: GpuTarget, norm: PointwiseGradient | None = None
 ) -> list[Option]:
-    """With a `norm`, a tile holds whole cells, and even a lone block beats storing dy."""
+    """The best tile, if any fits. With a `norm`, even one block on an SM beats storing dy."""
     step, fewest = (norm_gradient.cell_side(norm), 1) if norm else (1, 2)
     _, height, width = geometry.counts
     m, n = ceil_div(gemm.m, 64) * 64, _tile_n(gemm)

@@ -7,7 +7,7 @@ from cudacnn.kernels.cuda.common.functions import function_defines
 from cudacnn.kernels.cuda.common.packs import PACK
 from cudacnn.kernels.cuda.conv.epilogue import Epilogue
 from cudacnn.kernels.cuda.conv.geometry import Geometry
-from cudacnn.kernels.cuda.conv.grouped.strips import THREADS, Tile, Tiling, destination_plane
+from cudacnn.kernels.cuda.conv.grouped.strips import THREADS, StripTile, Tiling, destination_plane
 from cudacnn.kernels.cuda.conv.problem import ConvProblem, WgradProblem
 from cudacnn.kernels.cuda.gemm.tiles import REGISTERS_PER_SM, element_bytes, shared_bytes_per_block
 from cudacnn.kernels.cuda.launch import Argument, Call, Defines, GpuTarget, Launch, calls
@@ -73,7 +73,7 @@ def _gradients(op: ops.DepthwiseGradients, target: GpuTarget) -> list[Call]:
 
 def _launch(
     geometry: Geometry,
-    tile: Tile,
+    tile: StripTile,
     tiling: Tiling,
     target: GpuTarget,
     defines: Defines,
@@ -93,7 +93,7 @@ def _launch(
     )
 
 
-def _tile(name: str, geometry: Geometry, epilogue: Epilogue | None, target: GpuTarget) -> Tile:
+def _tile(name: str, geometry: Geometry, epilogue: Epilogue | None, target: GpuTarget) -> StripTile:
     """Chooses between tensor cores and FMAs. `name` is the pass, as in the kernels' names.
 
     Only data-centre cards have the shared memory for the Toeplitz kernels. On the others, and on
@@ -106,14 +106,18 @@ def _tile(name: str, geometry: Geometry, epilogue: Epilogue | None, target: GpuT
     return _fma_tile(name, geometry, epilogue, target)
 
 
-def _toeplitz_tile(name: str, epilogue: Epilogue | None, target: GpuTarget) -> Tile:
+def _toeplitz_tile(name: str, epilogue: Epilogue | None, target: GpuTarget) -> StripTile:
     height, width, stages, blocks = 4, 8, 3, 2
     copies = height * (2 if epilogue else 3)  # a thread's, each step
     shared = stages * _copy_bytes(copies, target) + (EXCHANGE_BYTES if epilogue else 0)
-    return Tile(f"{name}_toeplitz", height, width, stages, shared, blocks, band_multiple=height)
+    return StripTile(
+        f"{name}_toeplitz", height, width, stages, shared, blocks, band_multiple=height
+    )
 
 
-def _fma_tile(name: str, geometry: Geometry, epilogue: Epilogue | None, target: GpuTarget) -> Tile:
+def _fma_tile(
+    name: str, geometry: Geometry, epilogue: Epilogue | None, target: GpuTarget
+) -> StripTile:
     """With no epilogue, the tile is for wgrad or, given dgrad's geometry, for both gradients."""
     _, rows, columns = geometry.axes
     _, image_width = destination_plane(geometry)
@@ -151,11 +155,11 @@ def _fma_tile(name: str, geometry: Geometry, epilogue: Epilogue | None, target: 
     blocks = min(REGISTERS_PER_SM // (THREADS * registers), MAX_BLOCKS_PER_SM)
     while blocks > 1 and shared + static > shared_bytes_per_block(target, blocks):
         blocks -= 1
-    return Tile(f"{name}_depthwise", height, width, stages, shared, blocks)
+    return StripTile(f"{name}_depthwise", height, width, stages, shared, blocks)
 
 
 def _stages(geometry: Geometry, stage_bytes: int) -> int:
-    """Timed on an H100. With more bytes in flight than the latency needs, a layer is slower."""
+    """The ring's depth, as timed on an H100. More than the latency needs would slow a layer."""
     if stage_bytes > 6 << 10 or any(axis.stride > 1 for axis in geometry.axes):
         return 2
     return 3 if stage_bytes > 4 << 10 and geometry.taps <= 9 else 4

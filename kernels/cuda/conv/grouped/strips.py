@@ -15,8 +15,8 @@ BUSY_BLOCKS_PER_SM = 3  # they keep enough bytes in flight
 TILING = np.dtype([("divisors", "u8", 2), ("counts", "i4", 3)], align=True)  # strips.cuh's Tiling
 
 
-class Tile(Struct, frozen=True):
-    """What is compiled in. It follows from the filter, so a network's layers share few kernels."""
+class StripTile(Struct, frozen=True):
+    """A kernel's compile-time sizes. They follow from the filter, so layers share kernels."""
 
     kernel: str
     height: int
@@ -54,7 +54,7 @@ class Tiling(Struct, frozen=True):
     log_packs: int
 
     @classmethod
-    def of(cls, geometry: Geometry, tile: Tile, target: GpuTarget) -> "Tiling":
+    def of(cls, geometry: Geometry, tile: StripTile, target: GpuTarget) -> "Tiling":
         (height, width), packs = destination_plane(geometry), geometry.in_channels // PACK
         log_packs = min((packs - 1).bit_length(), 2)  # idle slots cost less than short accesses
         channel_blocks, row_strips = ceil_div(packs, 2**log_packs), ceil_div(width, tile.width)

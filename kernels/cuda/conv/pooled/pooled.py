@@ -25,7 +25,7 @@ from cudacnn.kernels.tensor import Tensor, ceil_div
 
 TILE_OUT = Pooled.MAX_OUTPUTS
 TILE = 16  # pooled pixels in fprop, and cells of 2 x 2 pixels in the gradients
-LEAST_TILES = 2  # for a block of the gradients, whose partial sums are about as large as a tile
+MIN_TILES_PER_BLOCK = 2  # in the gradients, whose partial sums are about as large as a tile
 
 
 @calls.register
@@ -57,7 +57,7 @@ def _gradients(op: PooledGradients, target: GpuTarget) -> list[Call]:
     images, _, height, width, _ = x.shape
     cells, tile_in = images * ceil_div(height, 2) * ceil_div(width, 2), _tile_in(dgrad.weights)
     tiles = ceil_div(cells, TILE)
-    blocks = min(blocks_along_rows(tiles, 1, 2, target), ceil_div(tiles, LEAST_TILES))
+    blocks = min(blocks_along_rows(tiles, 1, 2, target), ceil_div(tiles, MIN_TILES_PER_BLOCK))
     problem = WgradProblem.of(op.wgrad)
     partials = problem.workspace(blocks)
     pooled = unpool.dy, unpool.activation.y, unpool.unpooling.argmax

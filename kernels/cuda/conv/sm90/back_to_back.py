@@ -84,7 +84,10 @@ def _gradients(op: BackToBackGradients, target: GpuTarget) -> list[Call]:
 def gradients_through_norm(
     op: BackToBackGradients, norm: PointwiseGradient, target: GpuTarget
 ) -> list[Call]:
-    """Gradients that compute dy as they load, or nothing. The warps that sum a bias cannot."""
+    """The calls that apply the norm's gradient as they load dy; empty if the kernel cannot.
+
+    A bias rules it out, since the warps that sum one would read dy before the norm has changed it.
+    """
     is_plain = norm.activation == NO_ACTIVATION and not (norm.unpooling or norm.consumer)
     fits = is_plain and norm.dy.dtype is norm.like_x.dtype is Real.WORKING and not op.wgrad.d_bias
     return _fused_gradients(op, norm, target) if fits and target.tier == "wgmma" else []
@@ -137,5 +140,5 @@ def _norm_arguments(norm: PointwiseGradient | None) -> tuple[Argument, ...]:
 
 
 def _matrix_map(tensor: Tensor) -> TiledMap:
-    """Blocks of a map with a row for each pixel, or of weights with a row for each input."""
+    """A TMA map of a tensor as a matrix, with a row for each pixel or each input channel."""
     return TiledMap(tensor, (1, *matrix_shape(tensor)), (1, BLOCK, BLOCK))

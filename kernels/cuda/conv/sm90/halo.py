@@ -37,7 +37,7 @@ HALO = np.dtype([("divisors", "u8", 2), ("sizes", "i4", 4)], align=True)  # the 
 
 
 class HaloTile(WgmmaTile, frozen=True, kw_only=True):
-    """With `stationary` weights, its stages are halo tiles."""
+    """A tile of fprop_dgrad_halo.cu. Its stages hold weights or, if those are `stationary`, x."""
 
     method: ClassVar[str] = "halo"
     geometry: Geometry
@@ -59,7 +59,7 @@ class HaloTile(WgmmaTile, frozen=True, kw_only=True):
 
     @property
     def plane_pixels(self) -> int:
-        """Covers every tap's operand, rounded up to the swizzle's period of 8 rows."""
+        """The pixels that all taps read, rounded up to the swizzle's period of 8 rows."""
         _, height, width = self.geometry.axes
         reach = ceil_div(height.span, self.planes) * self.padded_plane[1] + width.span
         return ceil_div(self.m // self.planes + reach, 8) * 8
@@ -70,7 +70,7 @@ class HaloTile(WgmmaTile, frozen=True, kw_only=True):
 
     @property
     def weight_bytes(self) -> int:
-        """Of all taps, for one block of channels."""
+        """The size of all taps' weights, for one block of channels."""
         return self.geometry.taps * self.n * ROW_BYTES
 
     @property
@@ -79,7 +79,7 @@ class HaloTile(WgmmaTile, frozen=True, kw_only=True):
 
     @property
     def gemm_k(self) -> int:
-        """With the padding of the channels."""
+        """The GEMM's K, with the padding of the channels."""
         return padded_window_size(self.geometry) * channel_steps(self.geometry) // 4
 
     def shared_bytes(self, gemm: GemmShape, target: GpuTarget) -> int:

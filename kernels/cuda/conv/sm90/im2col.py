@@ -14,8 +14,8 @@ from cudacnn.kernels.cuda.gemm.tiles import (
     L2_BANDWIDTH,
     LATENCY,
     MANY_ACCUMULATORS,
+    MEMORY_BOUND_PENALTY,
     SHARED_BANDWIDTH,
-    STREAMING_PENALTY,
     UNCOMMON_PENALTY,
     GemmShape,
     Option,
@@ -45,7 +45,7 @@ PARTIAL_ROW_CYCLES = 6  # for TMA to load a pixel that has few channels
 EXPOSED_LOAD_CYCLES, EARLY_LOAD_CYCLES = 1900, 600  # for the epilogue's inputs of 16 rows
 
 # In a layer that fills the GPU, a tile must save this much over a common one to be worth compiling.
-LEAST_GAIN_CYCLES = 10_000
+MIN_GAIN_CYCLES = 10_000
 
 Pair = tuple[int, int]
 
@@ -59,7 +59,7 @@ class WgmmaTile(Tile, frozen=True):
 
     @classmethod
     def of(cls, m: int, n: int, consumers: int, ping_pong: bool = False) -> "WgmmaTile":
-        """Without stages. A lone consumer leaves half of the registers for a second block."""
+        """A tile whose stages are yet to be set. One consumer leaves room for a second block."""
         return cls(
             m, n, 4 * consumers, 1, BLOCK, 0, 2 if consumers == 1 else 1, ping_pong=ping_pong
         )
@@ -137,18 +137,18 @@ class WgmmaTile(Tile, frozen=True):
         # Where the epilogue's loads set the pace, the narrow tile may be the only one with the
         # registers to start them early.
         loads_late = not FPROP_TILES[0].loads_ahead(gemm)
-        if (self.m, self.n) == (128, BLOCK if loads_late and gemm.streams else 128):
+        if (self.m, self.n) == (128, BLOCK if loads_late and gemm.is_memory_bound else 128):
             return 1
         if (self.m, self.n) == (128, BLOCK) and gemm.n == BLOCK and gemm.k > 4 * BLOCK:
             return 1  # the other would waste half of a long main loop
-        factor = STREAMING_PENALTY if gemm.streams else UNCOMMON_PENALTY
+        factor = MEMORY_BOUND_PENALTY if gemm.is_memory_bound else UNCOMMON_PENALTY
         common_tiles = ceil_div(gemm.m, 128) * ceil_div(gemm.n, 128) * gemm.batch
         if gemm.n > BLOCK and 2 * common_tiles >= target.multiprocessors:
-            return max(factor, 1 + LEAST_GAIN_CYCLES / estimate(gemm, self, target))
+            return max(factor, 1 + MIN_GAIN_CYCLES / estimate(gemm, self, target))
         return factor
 
     def main_loop_cycles(self, gemm: GemmShape, resident: int) -> float:
-        """For one tile, with the tensor cores to itself, while `resident` blocks load."""
+        """One tile's time, with the tensor cores to itself, while `resident` blocks load."""
         assert gemm.epilogue
         a, b = self.m * ROW_BYTES, 0 if self.weights_stay(gemm) else self.n * ROW_BYTES
         k_tiles = ceil_div(gemm.k, self.k)
@@ -167,7 +167,7 @@ class WgmmaTile(Tile, frozen=True):
         return k_tiles * (k_tile + BARRIER_CYCLES / 2)
 
     def loads_ahead(self, gemm: GemmShape) -> bool:
-        """Whether consumer_epilogue.cuh is left the registers for that, if it loads anything."""
+        """Whether consumer_epilogue.cuh has the registers to start any loads a block early."""
         epilogue = gemm.epilogue
         assert epilogue
         if not (epilogue.loads and epilogue.sums) or self.m * self.n <= 128 * MANY_ACCUMULATORS:
@@ -175,7 +175,7 @@ class WgmmaTile(Tile, frozen=True):
         return epilogue.loads == 1 and epilogue.vectors <= 2
 
     def epilogue_cycles(self, gemm: GemmShape) -> float:
-        """With two warps for each scheduler, it is bound by latency."""
+        """The epilogue is bound by latency, since each scheduler has only two warps."""
         assert gemm.epilogue
         waiting = EARLY_LOAD_CYCLES if self.loads_ahead(gemm) else EXPOSED_LOAD_CYCLES
         each = gemm.epilogue.cycles + (waiting if gemm.epilogue.loads else 0)
@@ -207,7 +207,7 @@ def fprop_dgrad_options(geometry: Geometry, gemm: GemmShape, target: GpuTarget) 
 
 
 def _by_position(geometry: Geometry, gemm: GemmShape, target: GpuTarget) -> Option:
-    """The GEMM's K is the mean over the tiles of the first block, which has the most taps."""
+    """The tile that skips the padding. K is the mean over the tiles of the busiest block."""
     tile = replace(FPROP_TILES[0], by_position=True)
     taps = _positions(geometry)[1].repeat(ceil_div(geometry.batch, tile.m))
     blocks_m = max(target.multiprocessors // ceil_div(gemm.n, tile.n), 1)
@@ -249,7 +249,10 @@ def padded_window_size(geometry: Geometry) -> int:
 
 
 def channel_steps(geometry: Geometry) -> int:
-    """A 1 x 1 filter with few channels waits for memory anyway, so it shares the usual kernel."""
+    """The k-steps of 16 in a block of channels.
+
+    A 1 x 1 filter waits for memory anyway, so it takes all four and shares the usual kernel.
+    """
     return ceil_div(min(geometry.source_channels, BLOCK) if geometry.taps > 1 else BLOCK, 16)
 
 

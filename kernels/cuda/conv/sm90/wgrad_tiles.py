@@ -41,7 +41,7 @@ FILTER = np.dtype([("width", "u8"), ("sizes", "i4", 7)], align=True)  # wgrad_im
 
 
 class WgradTile(WgmmaTile, frozen=True):
-    """For wgrad_im2col.cu. A block takes one split of one tile."""
+    """A tile of wgrad_im2col.cu. A block takes one split of one tile."""
 
     box_cycles: float = 0  # for TMA to load a stage
 
@@ -76,7 +76,7 @@ class WgradTile(WgmmaTile, frozen=True):
 
 
 class WgradHaloTile(WgradTile, frozen=True, kw_only=True):
-    """For wgrad_halo.cu. `m` is all the taps of 64 channels, and `k` covers `rows` of an image."""
+    """A tile of wgrad_halo.cu. `m` is all taps of 64 channels, and `k` covers `rows` of dy."""
 
     method: ClassVar[str] = "halo"
     geometry: Geometry
@@ -88,7 +88,7 @@ class WgradHaloTile(WgradTile, frozen=True, kw_only=True):
 
     @property
     def halo_bytes(self) -> int:
-        """Covers every tap's operand, rounded up to the swizzle's period of 8 rows."""
+        """The size of the pixels that all taps read, rounded up to the swizzle's 8 rows."""
         _, height, width = self.geometry.axes
         pixels = self.k + width.span + height.span * _pitch(self.geometry)
         return ceil_div(pixels, 8) * 8 * ROW_BYTES

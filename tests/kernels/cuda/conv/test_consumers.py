@@ -12,7 +12,7 @@ from cudacnn.kernels.cuda.gemm.tiles import SplitK, Tile
 from cudacnn.kernels.cuda.launch import PRECISIONS, GpuTarget, calls
 from cudacnn.kernels.ops import IDENTITY, Function, Window
 from cudacnn.kernels.tensor import Real
-from cudacnn.layers.plan.fusion.consumers import take_in_consumers
+from cudacnn.layers.plan.fusion.consumers import fuse_consumers
 from tests.kernels.consumers import conv_then_pool, dgrad_then_norm, dgrad_then_unpool
 from tests.kernels.convolutions import MNIST, RESNET, SPEEDRUN, Layer
 from tests.kernels.forced_tiles import PING_PONG, forced_method, forced_tile, wgmma_tile
@@ -60,7 +60,7 @@ QUICK = {
 
 
 def fused_with_inputs(unfused):
-    program = take_in_consumers(unfused)
+    program = fuse_consumers(unfused)
     convolutions = (op for op in program if isinstance(op, ops.Conv | ops.ConvInputGradient))
     assert all(op.consumer for op in convolutions)
     written = {tensor for op in program for tensor in op.writes()}
@@ -121,7 +121,7 @@ def test_many_partial_sums_get_a_launch_of_their_own():
     unfused = dgrad_then_norm(ODD, residual=True)
 
     def kernels():
-        return [call.kernel for call in calls(take_in_consumers(unfused)[-1], HOPPER)][1:]
+        return [call.kernel for call in calls(fuse_consumers(unfused)[-1], HOPPER)][1:]
 
     assert kernels() == ["pointwise_gradient"]
     with mock.patch.object(pointwise, "MAX_FINISHED_BYTES", 0):
@@ -155,7 +155,7 @@ def test_im2col_tiles_pool():
 
 @pytest.mark.parametrize("layer", [SPEEDRUN[0], SPEEDRUN[2], SPEEDRUN[3]])
 def test_the_wgmma_kernels_pool_a_large_layer(layer):
-    [conv] = take_in_consumers(conv_then_pool(layer))
+    [conv] = fuse_consumers(conv_then_pool(layer))
     [launch] = calls(conv, HOPPER)
     assert launch.kernel.endswith(("halo", "im2col")) and launch.defines["POOLS"]
 
@@ -179,7 +179,5 @@ AS_TRAINED = {
     ids=lambda target: f"sm_{target.capability}-{target.tier}",
 )
 def test_fused_pairs_stay_in_registers(name, target):
-    pairs = [
-        op for op in take_in_consumers(AS_TRAINED[name]()) if not isinstance(op, ops.Statistics)
-    ]
+    pairs = [op for op in fuse_consumers(AS_TRAINED[name]()) if not isinstance(op, ops.Statistics)]
     require_registers_only(pairs, [target])
