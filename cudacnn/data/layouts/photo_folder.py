@@ -101,8 +101,8 @@ def _by_file_names(tree: Folder, known: Set[str], table_errors: list[InputError]
 
 def _with_offer(error: InputError, condition: str, offer: str) -> InputError:
     """Adds a choice to an error, with an introduction unless the error lists choices already."""
-    introduction = f". {condition}, add the key:" if offer and "\n" not in str(error) else ""
-    return InputError(f"{error}{introduction}{offer}")
+    introduction = "" if "\n" in str(error) else f". {condition}, add the key:"
+    return InputError(f"{error}{introduction}{offer}") if offer else error
 
 
 def _pattern_of(tree: Folder, reading: Reading) -> str:
