@@ -18,7 +18,7 @@ from cudacnn.layers.geometry import triple
 
 
 class Pretraining(Struct, frozen=True):
-    """What a config starts from."""
+    """The network and weights that a config's `auto` values stand for."""
 
     network: str | list[Node]  # for `network: auto`: a recipe's name, or an earlier run's layers
     weights: str | None = None  # for `train.weights: auto`
@@ -26,7 +26,7 @@ class Pretraining(Struct, frozen=True):
     data: dict[str, str] = field(default_factory=dict)  # an earlier run's `size` and `channels`
 
     def fill_in(self, root: Node) -> None:
-        """Replaces each `auto`."""
+        """Replaces each `auto` in the config."""
         if (weights := find(root, "train.weights")) and weights.value == AUTO and self.weights:
             weights.value = weights.text = self.weights
         if not (network := find(root, "network")) or network.value != AUTO:
@@ -41,7 +41,7 @@ class Pretraining(Struct, frozen=True):
 
 
 def resolve_weights(root: Node) -> Pretraining:
-    """The one step of loading a config that may open a checkpoint, or ask the hub."""
+    """Works out what `auto` stands for. No other step opens a checkpoint or asks the hub."""
     network, weights = find(root, "network"), find(root, "train.weights")
     if not (network and weights and isinstance(weights.value, str)):
         return Pretraining(DEFAULT_BACKBONE)
@@ -59,6 +59,7 @@ def resolve_weights(root: Node) -> Pretraining:
 
 
 def _recipe_like(network: Node, root: Node) -> str:
+    """The backbone that the network is, or is a variant of."""
     recipe = network.text if network.text in BACKBONES else _nearest_backbone(_layer_widths(root))
     if not recipe:
         raise network.error(
@@ -69,6 +70,7 @@ def _recipe_like(network: Node, root: Node) -> str:
 
 
 def _of_weights(weights: str) -> Pretraining:
+    """The network that suits a run, a file of weights, or a model on the hub."""
     path, settings = Path(weights), ModelSettings()
     if not path.exists():
         model = HubModel.named(weights)
@@ -90,6 +92,7 @@ def _of_weights(weights: str) -> Pretraining:
 
 
 def _of_file(file: Path) -> Pretraining:
+    """The network that a checkpoint records, or else the backbone whose tensors the file has."""
     try:
         with safetensors.safe_open(file, "np") as opened:
             metadata, names = opened.metadata() or {}, opened.keys()

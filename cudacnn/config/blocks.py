@@ -35,7 +35,10 @@ class Expander(Struct):
     values: int = 0
 
     def sequence(self, entries: list[Node], prefix: str, source: str, depth: int) -> str:
-        """Returns the name of the last output. Within a block, `source` is called `input`."""
+        """Expands a list of entries, and returns the name of its last output.
+
+        Within a block, `source` is called `input`.
+        """
         written = {_word(e.value["name"]) for e in entries if "name" in e.mapping("a layer")}
         counts: Counter[str] = Counter()
         previous = source

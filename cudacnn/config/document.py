@@ -102,6 +102,8 @@ def suggestion(word: object, choices: Iterable[str]) -> str:
 
 
 def parse(source: bytes | str, name: str, numbered: bool = True) -> Node:
+    """Parses YAML. A node's place is `name`, with its line if `numbered`."""
+
     def place(mark: Any) -> str:
         return f"{name}:{mark.line + 1}" if numbered else name
 
@@ -124,7 +126,7 @@ def parse(source: bytes | str, name: str, numbered: bool = True) -> Node:
 
 
 def _invisible_fault(source: bytes | str, error: yaml.MarkedYAMLError) -> tuple[int, str] | None:
-    """The line and the cause, where PyYAML's own message would puzzle the reader."""
+    """Finds a tab, fence or non-breaking space, for which PyYAML's message would be puzzling."""
     text = source if isinstance(source, str) else source.decode(errors="replace")
     at, lines = error.problem_mark.line if error.problem_mark else 0, text.split("\n")
     # The parser may notice only on the next line.

@@ -34,7 +34,7 @@ def recipe_names() -> list[str]:
 
 
 def find_config(name: str | Path) -> Path:
-    """A file, or else a shipped recipe."""
+    """The path of the file of that name, or else of the shipped recipe."""
     if Path(name).is_file():
         return Path(name)
     if str(name) in recipe_names():
@@ -54,7 +54,7 @@ def _is_recipe(path: Path) -> bool:
 def read_config(
     path: Path, tuning: FineTuning | None = None, descendants: tuple[Path, ...] = ()
 ) -> Node:
-    """`descendants` are the files whose `extends` led here."""
+    """Reads and resolves a file. `descendants` are the files whose `extends` led here."""
     try:
         with path.open("rb") as file:
             root = parse(file.read(MAX_BYTES + 1), str(path))
@@ -131,7 +131,7 @@ def _base_path(extends: Node, folder: Path, files: tuple[Path, ...]) -> Path:
 
 
 def _merged(base: Node, own: Node, key: str = "") -> Node:
-    """Mappings merge key by key, a mapping edits a list's items, and all else replaces."""
+    """Lays `own` over `base`: mappings merge, a mapping edits a list, and all else replaces."""
     if not (isinstance(own.value, dict) and isinstance(base.value, dict | list)):
         return own
     if isinstance(base.value, dict):
@@ -151,7 +151,7 @@ def _merged(base: Node, own: Node, key: str = "") -> Node:
 
 
 def include_network(root: Node) -> None:
-    """`network: resnet50` takes the layers and blocks of that recipe or file."""
+    """Replaces a `network` that names a recipe or a file with the layers and blocks there."""
     network = find(root, "network")
     if network and isinstance(network.value, str) and network.value != AUTO:
         try:
@@ -174,7 +174,7 @@ def make_absolute(node: Node, key: str, folder: Path) -> None:
 
 
 def absolute_path(key: str, text: str, folder: Path) -> str:
-    """`train.weights` and `network` may also name a model on the hub or a recipe."""
+    """Makes a key's path absolute, but leaves `auto`, a recipe's name or a model's on the hub."""
     if text == AUTO and not key.startswith("data."):
         return text
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)

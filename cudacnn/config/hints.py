@@ -51,7 +51,7 @@ def any_section_hint(word: str, misspelt: bool = True) -> str:
 
 
 def value_hint(key: str, node: Node) -> str:
-    """Other trainers take the data's folder as `data` or `dataset`."""
+    """Suggests `data.path` for a folder that is given as `data` or `dataset`, as others take it."""
     is_folder = key == "data" or (key == "data.dataset" and re.search(r"[/\\.]", str(node.value)))
     return did_you_mean("data.path") if is_folder and isinstance(node.value, str) else ""
 

@@ -62,7 +62,7 @@ class ModelSettings(Struct, frozen=True):
 
 
 class HubModel(NamedTuple):
-    """`name` is OWNER/MODEL, perhaps with @REVISION. The network is used only for missing files."""
+    """A model on the hub, named OWNER/MODEL[@REVISION]. Only missing files are downloaded."""
 
     name: str
 
@@ -86,7 +86,7 @@ class HubModel(NamedTuple):
         return read_settings(self._file(SETTINGS))
 
     def _file(self, file: str) -> Path | None:
-        """None if the repository has no such file."""
+        """The file's path in the hub's cache, or None if the repository has no such file."""
         from huggingface_hub import constants
 
         repository, _, revision = self.name.partition("@")

@@ -98,7 +98,7 @@ def json_schema() -> Schema:
 
 
 def _allow_partial(model: Schema) -> None:
-    """With `extends`, any key may be inherited, or null to restore its default."""
+    """Makes every key optional and nullable, since `extends` may supply it and null resets it."""
     model.pop("required", None)
     for key, value in model["properties"].items():
         # A mapping in the place of a list of mappings edits its items by position.
@@ -109,7 +109,7 @@ def _allow_partial(model: Schema) -> None:
 
 
 def _as_entry(layer: Schema) -> None:
-    """A layer as it is written: with the keys of STRUCTURE, and any value a block's argument."""
+    """Gives a layer's schema the keys of STRUCTURE, and lets any value be a block's argument."""
     keys = layer["properties"] | STRUCTURE
     layer["properties"] = {key: _either(keys[key], ARGUMENT) for key in keys}
     layer["properties"]["type"] = {"description": layer.get("description", "")}  # for editors
@@ -118,7 +118,7 @@ def _as_entry(layer: Schema) -> None:
 
 
 def _either(schema: Schema, other: Schema) -> Schema:
-    """Editors show a key's default and description only from the top of its schema."""
+    """A schema that accepts both. The default and description stay on top, where editors look."""
     shown: Schema = {key: schema[key] for key in ("default", "description") if key in schema}
     rules = {key: value for key, value in schema.items() if key not in (*shown, "title")}
     arms = rules["anyOf"] if rules.keys() == {"anyOf"} else [rules]
@@ -126,5 +126,5 @@ def _either(schema: Schema, other: Schema) -> Schema:
 
 
 def _text_such_as(words: list[str]) -> Schema:
-    """Editors offer the words, but a file or a block of the user's own is valid too."""
+    """A schema for any text, for which editors offer these words."""
     return {"anyOf": [{"enum": words}, {"type": "string"}]}

@@ -5,7 +5,7 @@ from cudacnn.errors import InputError
 
 
 def children(node: Node) -> dict[str, Node]:
-    """Items of a list go by their `name`, or their index from 0."""
+    """A node's children by key. The items of a list go by their `name`, or their index from 0."""
     if not isinstance(node.value, list):
         return node.value if isinstance(node.value, dict) else {}
     numbered = {str(index): item for index, item in enumerate(node.value)}

@@ -33,7 +33,10 @@ from cudacnn.layers.options import IdleOption
 def load_config(
     name: str | Path, overrides: Sequence[str] = (), earlier: Sequence[Override] = ()
 ) -> Config:
-    """`earlier` are a resumed run's overrides. Each holds unless the file's value has changed."""
+    """Loads a file or a recipe, with overrides such as `train.lr=0.1`.
+
+    `earlier` are a resumed run's overrides. Each holds unless the file's value has changed.
+    """
     path = find_config(name)
     return _build(
         functools.partial(read_config, path), path.stem, source_of(path), overrides, earlier
@@ -43,7 +46,7 @@ def load_config(
 def parse_config(
     text: str, name: str = "config", overrides: Sequence[str] = (), source: str = ""
 ) -> Config:
-    """Checks a config's text. Its paths are relative to the working folder."""
+    """Loads a config from its text. Its paths are relative to the working folder."""
 
     def read(tuning: FineTuning | None) -> Node:
         return resolve(parse(text, name), Path(), tuning)
@@ -52,7 +55,7 @@ def parse_config(
 
 
 def saved_config(text: str, name: str, source: str) -> Config:
-    """A checkpoint's config. A key that has no effect in this release is dropped, not refused."""
+    """Loads a checkpoint's config. A key that has no effect in this release is dropped."""
     return _checked(resolve(parse(text, name), Path()).mark(Origin.INHERITED), name, source)
 
 
@@ -69,7 +72,7 @@ def _parse_override(argument: str) -> Override:
 
 
 def _is_path(key: str, text: str) -> bool:
-    """A path is taken as typed, not as YAML. A folder's name may start with a bracket."""
+    """Whether an override is a path, which is taken as typed and not as YAML."""
     is_list = text.startswith("[") and key in ("network", "data.path") and not os.path.exists(text)  # noqa: PTH110
     return key in PATH_KEYS and text not in ("", "null") and not is_list
 
@@ -85,7 +88,7 @@ def _build(
     overrides: Sequence[str],
     earlier: Sequence[Override],
 ) -> Config:
-    """`read` gives the config as it is for a backbone, so the weights are resolved first."""
+    """Resolves the weights, and then builds the config. `read` gives its tree for a backbone."""
     typed = [_parse_override(argument) for argument in overrides]
     root = read(None)
     _override(root, earlier, typed, None)
@@ -103,7 +106,7 @@ def _override(
     typed: Sequence[Override],
     pretraining: Pretraining | None,
 ) -> list[Override]:
-    """Returns those that were applied. Layers are edited last, and only once they are known."""
+    """Applies the overrides that hold, and returns them. Layers are edited last, once known."""
     include_network(root)
     pending = [(each, Origin.INHERITED) for each in earlier]
     pending += [(each, Origin.OVERRIDE) for each in typed]
@@ -134,7 +137,7 @@ def _apply(root: Node, override: Override, origin: Origin) -> Override:
 
 
 def _checked(root: Node, name: str, source: str) -> Config:
-    """Raises a ConfigError with the problems of every section and every layer."""
+    """Validates the tree, or raises a ConfigError with the problems of every section and layer."""
     known = [*Sections.model_fields, "network", "blocks"]
     keys = {k: node for k, node in root.value.items() if node.value is not None or k not in known}
     network, blocks = keys.pop("network", None), keys.pop("blocks", None)

@@ -365,7 +365,7 @@ class Config(Struct, frozen=True, dict=True):
         )
 
     def error(self, key: str, problem: str) -> InputError:
-        """For an error that is found only once the data or the network is known."""
+        """An error at the key's file and line, for a fault that only the data or network shows."""
         while key and key not in self.places:
             key = key.rpartition(".")[0]
         return InputError(f"{self.places.get(key, self.source)}: {problem}")
@@ -382,7 +382,7 @@ class _Dumper(yaml.CSafeDumper):
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        """YAML has no way but !!binary to spell a path whose bytes are not UTF-8."""
+        """Writes a path whose bytes are not UTF-8 as !!binary, which is YAML's only way."""
         if re.search("[\udc80-\udcff]", text):
             return self.represent_binary(os.fsencode(text))
         return self.represent_str(text)

@@ -30,7 +30,7 @@ EXPECTED_TYPES = {
 
 @dataclass(frozen=True)
 class Problem:
-    """The layers of a repeated block share their lines, so their problems compare equal."""
+    """One line of a ConfigError. A repeated block's problems compare equal, so are listed once."""
 
     place: str
     text: str
@@ -61,7 +61,7 @@ class ConfigError(InputError):
 
 
 def _line_number(problem: Problem) -> tuple[str, int]:
-    """Overrides have none, and come first."""
+    """Sorts problems by file and line. Overrides have neither, and come first."""
     found = re.fullmatch(r"(.*):(\d+)", problem.place)
     return (found[1], int(found[2])) if found else ("", 0)
 
@@ -69,7 +69,7 @@ def _line_number(problem: Problem) -> tuple[str, int]:
 def validate(
     model: type[Model], node: Node, problems: list[Problem], subject: str = ""
 ) -> Model | None:
-    """The model, or else None, with what is wrong added to `problems`."""
+    """Builds the model from the node, or returns None and adds what is wrong to `problems`."""
     while True:
         try:
             return model.model_validate(node.plain())
@@ -126,7 +126,7 @@ def _coerce(node: Node, error: ErrorDetails) -> bool:
 def _problems(
     model: type[BaseModel], root: Node, errors: list[ErrorDetails], subject: str
 ) -> Iterator[Problem]:
-    """One for each value. A union fails once for each arm, so the most specific error is chosen."""
+    """Yields one problem for each wrong value. Of a union's errors, it takes the most specific."""
     groups: dict[tuple[int, str], list[ErrorDetails]] = {}
     for error in errors:
         missing = str(error["loc"][-1]) if error["type"] == "missing" else ""
@@ -172,6 +172,7 @@ def _explain(
 
 
 def _wrong_kind(node: Node, arms: list[ErrorDetails]) -> str:
+    """The message for a value of the wrong type, which lists what the union's arms accept."""
     choices = " ".join(arm["ctx"]["expected"] for arm in arms if arm["type"] == "literal_error")
     words = re.findall("'(.+?)'", choices)
     *most, last = dict.fromkeys(

@@ -38,7 +38,10 @@ def convert_config(
     reader: str | None = None,
     as_trained: bool = False,
 ) -> Conversion:
-    """Writes nothing: `new` only names the config. See Translator for `as_trained`."""
+    """Converts the config `old`, and writes nothing: `new` only names the result.
+
+    See Translator for `as_trained`.
+    """
     top, blocks = read_blocks(old)
     layers = connect(top, blocks)
     notes: list[str] = []

@@ -81,7 +81,7 @@ class Data(Struct, frozen=True):
 def choose_data(
     channels: int, classes: int, given: str | Path | None, reader: str | None, notes: list[str]
 ) -> Data:
-    """`given` is a data set's name, or a path."""
+    """The data set that is `given` by name or path, or else the one that the config suggests."""
     likely = "mnist" if channels == 1 else "cifar100" if classes == 100 else "cifar10"
     name = given if isinstance(given, str) else likely
     known = DATASETS[name]
@@ -118,7 +118,7 @@ def choose_data(
 
 
 def _with_loaded_data(data: Data) -> Data:
-    """Arrays keep their size. Photos shrink to the original's, which could not pass 32 pixels."""
+    """Loads the user's data. Arrays keep their size, and photos shrink to the original's."""
     section = dict(data.section)
     if (arrays := open_source(Path(section["path"])).arrays) is not None:
         height, width = arrays.shape[2:4]

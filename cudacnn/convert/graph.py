@@ -24,7 +24,7 @@ class OldLayer(Struct):
 
 
 def connect(top: Block, blocks: list[Block]) -> dict[str, OldLayer]:
-    """In file order, where every layer follows its inputs."""
+    """Wires the blocks into layers, in file order, where every layer follows its inputs."""
     if not 1 < len(blocks) <= MAX_LAYERS:
         problem = f"a CUDA-CNN config needs 2 to {MAX_LAYERS:,} `[ ... ]` layers"
         raise top.error("", f"{problem}, and this has {len(blocks):,}")
@@ -44,7 +44,10 @@ def connect(top: Block, blocks: list[Block]) -> dict[str, OldLayer]:
 
 
 def execution_order(layers: dict[str, OldLayer]) -> list[str]:
-    """Unlike in `breadth_first`, a layer queues when its first input is built, not its last."""
+    """The order in which the original ran its layers, and saved their weights.
+
+    Unlike in `breadth_first`, a layer queues when its first input is built, not its last.
+    """
     built: dict[str, None] = {}
     queue = deque([DATA])
     while queue:

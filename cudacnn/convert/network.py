@@ -67,7 +67,7 @@ class Translator:
         return self.inputs[0]
 
     def _add(self, kind: str, step: str = "", **options: Any) -> None:
-        """`step` names a helper layer, as NAME.step. An option of None is left out."""
+        """Adds an entry, without its options that are None. `step` names a helper, as NAME.step."""
         name = f"{self.layer.name}.{step}" if step else self.layer.name
         entry: Entry = {"name": name, "type": kind}
         if len(self.inputs) > 1:

@@ -31,7 +31,7 @@ def augment_section(top: Block, data: Data, notes: list[str]) -> dict[str, Any]:
 
 
 def train_section(top: Block, data: Data, network: list[Entry], notes: list[str]) -> dict[str, Any]:
-    """Moves the commonest weight decay from the layers to this section."""
+    """The `train` section. The commonest weight decay moves there from the layers."""
     decay = statistics.mode(entry["weight_decay"] for entry in network if "weight_decay" in entry)
     for entry in network:
         if entry.get("weight_decay") == decay:

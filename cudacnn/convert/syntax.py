@@ -60,7 +60,7 @@ class Block(Struct):
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """Bytes that are not UTF-8 are tolerated, since old configs have them in comments."""
+    """Reads a file, and tolerates bytes that are not UTF-8, which old configs have in comments."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             text = file.read(max_bytes + 1)

@@ -78,8 +78,10 @@ def _unpack(conversion: Conversion, numbers: np.ndarray) -> dict[str, np.ndarray
 
 
 def _fold_dropout(network: Network, arrays: dict[str, np.ndarray]) -> None:
-    """At test time the original scales an FC's output by 1 - dropout. That comes after the
-    activation, so it is folded into the weights of the layers that read the output."""
+    """Folds dropout's test-time factor into the weights of the layers that read an FC's output.
+
+    The original scales that output by 1 - dropout after its activation.
+    """
     scales: dict[str, np.ndarray] = {}
     for layer in network.layers:
         if isinstance(layer, Linear | Branch | Combine):

@@ -30,7 +30,7 @@ Arrays = tuple[np.ndarray, Samples]  # N x D x H x W x C, and what is known of e
 
 
 class Part(NamedTuple):
-    """One split, as it is stored."""
+    """One split's images and labels, as a file stores them."""
 
     name: str
     split: int
@@ -40,6 +40,7 @@ class Part(NamedTuple):
 
 @contextmanager
 def reading_file(path: Path) -> Iterator[None]:
+    """Turns the errors of decoding a damaged file into one that names the file."""
     try:
         yield
     except DECODING_ERRORS as error:
@@ -47,6 +48,7 @@ def reading_file(path: Path) -> Iterator[None]:
 
 
 def join(path: Path, parts: Sequence[Part], layout: str, multilabel: bool = False) -> Arrays:
+    """Checks the splits of a file, and concatenates them. `layout` is `data.layout`."""
     if layout not in ("auto", "plain", *AXES):
         raise InputError(f"data.layout is `{layout}`, but arrays take auto or {', '.join(AXES)}")
     images, labels = [], []
@@ -99,7 +101,7 @@ def _axes(shape: tuple[int, ...], layout: str) -> str:
 
 
 def _shape_notes(shape: tuple[int, ...], axes: str) -> Iterator[str]:
-    """Four axes may be volumes, or images of many channels."""
+    """Says how four axes were read, since they may be volumes or images of many channels."""
     if axes in ("NHWC", "NDHW") and shape[3] > MAX_COLOURS:
         readings = {"NDHW": "volumes", "NHWC": f"images of {shape[3]} channels"}
         chosen = readings.pop(axes)

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class CannotWrite(Failure):
-    pass
+    """The cache's disk is full, or refuses the write."""
 
 
 def entry_name(key: bytes) -> str:
@@ -37,7 +37,7 @@ def entry_name(key: bytes) -> str:
 def cached_arrays(
     kind: str, key: bytes, compute: Callable[[], dict[str, np.ndarray]]
 ) -> dict[str, np.ndarray]:
-    """For arrays that are quick to read whole. `key` must cover all that they depend on."""
+    """Caches arrays that are quick to read whole. `key` must cover all that they depend on."""
 
     def build() -> bytes:
         np.savez(file := io.BytesIO(), **compute())  # type: ignore[arg-type]
@@ -152,6 +152,7 @@ def _make_writable(entry: Path) -> bool:
 
 @functools.cache
 def _temporary_cache(in_place_of: Path) -> tempfile.TemporaryDirectory[str]:
+    """Makes one folder for each cache that cannot be written."""
     return tempfile.TemporaryDirectory(prefix="cudacnn-", ignore_cleanup_errors=True)
 
 

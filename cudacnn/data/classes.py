@@ -19,6 +19,7 @@ def in_class_order(names: Iterable[str]) -> list[str]:
 
 
 def classes_of(samples: Samples) -> tuple[str, ...]:
+    """The data's classes, in the order of the network's outputs."""
     if samples.classes is not None:
         classes = [class_name(name) for name in samples.classes]
     elif samples.labels.ndim == 2:

@@ -35,7 +35,7 @@ class Layout(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return decode(text, type=cls)
 
     def to_json(self, *names: str) -> str:
-        """Those fields, or all of them."""
+        """Encodes the fields with those names, or else all the fields."""
         fields = {name: getattr(self, name) for name in names} or asdict(self)
         return json.dumps(fields, separators=(",", ":"), allow_nan=False)
 
@@ -67,7 +67,7 @@ class Preprocessing(Layout, frozen=True, kw_only=True):
 
 
 class DataSplit(Struct, frozen=True):
-    """Sample i is `images[rows[i]]`, so splits share one array and carving copies nothing."""
+    """The samples of one split. Sample i is `images[rows[i]]`, so splits share one array."""
 
     images: np.ndarray  # N x D x H x W x C, perhaps memory-mapped
     rows: np.ndarray
@@ -104,7 +104,7 @@ class DataSplit(Struct, frozen=True):
         return np.linspace(0, len(self) - 1, min(most, len(self))).astype(int)
 
     def fingerprint(self, layout: Layout) -> str:
-        """A digest of its pixels, labels, weights and order."""
+        """A digest of the split's pixels, labels, weights and order."""
         storage = layout.to_json("shape", "dtype", "full_scale", "fit")
         digest = hashlib.sha256(storage.encode())
         for column in (self.digests, self.labels, self.weights):
@@ -154,6 +154,7 @@ def is_mapped(images: np.ndarray) -> bool:
 
 
 def read_rows(images: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Copies rows into memory, and then unmaps the pages of a memory-mapped array."""
     if not (isinstance(images.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED")):
         return np.take(np.asarray(images), rows, axis=0)
     copy = np.empty((len(rows), *images.shape[1:]), images.dtype)

@@ -21,7 +21,7 @@ def digest_each(images: np.ndarray) -> np.ndarray:
 
 
 def digests_of(images: np.ndarray) -> np.ndarray:
-    """Hashing many small images is bound by the GIL, so the result is cached.
+    """Each image's digest. Those of many images are cached, since hashing them is bound by the GIL.
 
     The cache's key hashes the same bytes, but in large pieces, which every core can share.
     """

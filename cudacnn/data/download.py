@@ -105,7 +105,7 @@ def _download(url: str, md5: str, target: Path) -> None:
 
 
 def _unpack(archive: Path) -> None:
-    """Takes plain files only and drops their folders, so none can land anywhere else."""
+    """Extracts only plain files, without their folders, so that none can land anywhere else."""
     total = 0
     with tarfile.open(archive, "r|gz") as tar:
         for member in tar:

@@ -17,6 +17,7 @@ IMBALANCE = 3  # the largest class over the smallest
 def review(
     samples: Samples, labels: np.ndarray, classes: Sequence[str], images: Identities
 ) -> Iterator[str]:
+    """Yields a line for each empty, rare or misspelt class, and each image that is in two."""
     yield from _class_findings(class_counts(labels[samples.splits == TRAIN], len(classes)), classes)
     if labels.ndim == 1:
         yield from _conflicts(samples, labels, classes, images)

@@ -20,7 +20,7 @@ SYSTEM_FILES = {
 
 
 class Folder(Struct, eq=False):
-    """The lists hold full paths, sorted by name, without hidden and system files."""
+    """A scanned folder. Its lists hold sorted full paths, without hidden and system files."""
 
     path: str
     name: str
@@ -55,12 +55,12 @@ def stem_of(path: str) -> str:
 
 
 def in_name_order(paths: Iterable[str]) -> list[str]:
-    """Sorted by name within each folder, with its files and subfolders interleaved."""
+    """Sorts paths by name within each folder, with its files and subfolders interleaved."""
     return sorted(paths, key=lambda path: path.replace(os.sep, "\0"))
 
 
 def scan(root: Path) -> Folder:
-    """A subfolder that cannot be read is left empty, with its `error` set."""
+    """Walks a folder. A subfolder that cannot be read is left empty, with its `error` set."""
     tree = _scan(str(root), root.name, (root.resolve(),))
     if tree.error:
         raise InputError(f"cannot read {root}: {tree.error}")

@@ -20,7 +20,7 @@ BLOCKS_PER_TASK = 32
 
 
 def seal(folder: Path) -> None:
-    """The files reach the disk before the mark does, so a power cut leaves no false mark."""
+    """Syncs a folder's files before it is marked complete, so a power cut leaves no false mark."""
     files = sorted(folder.iterdir())
     for path in files:
         sync(path)
@@ -37,7 +37,10 @@ def sync(path: Path) -> None:
 
 
 def is_intact(folder: Path) -> bool:
-    """Large files are read through only if they were touched, or the machine has restarted."""
+    """Whether a folder matches its checksums.
+
+    Large files are read through only if they were touched, or the machine has restarted.
+    """
     try:
         recorded = json.loads((folder / COMPLETE).read_bytes())
         files = [folder / name for name in recorded]
@@ -56,13 +59,13 @@ def is_intact(folder: Path) -> bool:
 
 
 def file_state(path: str | Path) -> tuple[int, int, int]:
-    """Changes with the file, even when a copy keeps the old size and modification time."""
+    """A stamp that changes with the file, even if its size and modification time are kept."""
     status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than the call)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _state(files: list[Path]) -> str:
-    """The time of booting is rounded, since it wavers on Windows."""
+    """The files' stamps and the time of booting, which is rounded since it wavers on Windows."""
     return repr([psutil.boot_time() // 10, *map(file_state, files)])
 
 

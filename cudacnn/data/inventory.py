@@ -54,12 +54,12 @@ class Inventory(Struct, frozen=True, dict=True):
 
     @property
     def search_classes(self) -> np.ndarray:
-        """Copies are looked for within a class. With several labels, the set counts as one."""
+        """The classes within which copies are looked for. With several labels, there is one."""
         return np.zeros(len(self.labels), np.int32) if self.options.multilabel else self.labels
 
     @functools.cached_property
     def identities(self) -> Identities:
-        """A published benchmark has been curated, so is not searched for near-copies."""
+        """The images' digests and copies. A curated benchmark is not searched for near-copies."""
         arrays = self.source.arrays
         is_tiny = arrays is not None and max(arrays.shape[2:4]) < SMALLEST_SEARCHED
         read = None if self.stored.samples.published or is_tiny else self.thumbnails
@@ -113,7 +113,10 @@ def read_inventory(
     before_slow_work: BeforeSlowWork = lambda source: None,
     known: Sequence[str] = (),
 ) -> Inventory:
-    """`trained` is the layout of a run on this data. Its `known` classes answer any question."""
+    """Lists and stores the data.
+
+    `trained` is the layout of a run on this data, whose `known` classes answer any question.
+    """
     source = _open(options, before_slow_work, known)
     if not source.samples.published:
         before_slow_work(source)
@@ -127,7 +130,7 @@ def read_inventory(
 
 
 def _with_validation_in_training(stored: Stored, options: DataOptions) -> Stored:
-    """Folds are drawn from the data's own validation split too."""
+    """Moves the data's own validation split into training, so that folds are drawn from both."""
     samples = stored.samples
     splits = np.where(samples.splits == VALIDATION, TRAIN, samples.splits)
     origins = samples.origins | {VALIDATION: f"fold {options.fold or 1} of {options.folds}"}

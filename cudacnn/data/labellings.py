@@ -51,7 +51,7 @@ def labellings_of(
 
 
 def _picks_from_path(classes: Sequence[str]) -> list[Callable[[Sequence[str]], str | None]]:
-    """The outermost class folder, the innermost, one that names a split too, or the file's name."""
+    """Ways to read a path's class: its outermost or innermost folder, cat_train, or its name."""
     known, by_words = set(classes), {words(name): name for name in classes}
 
     def first_class(names: Sequence[str]) -> str | None:

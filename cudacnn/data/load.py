@@ -34,9 +34,10 @@ def load_dataset(
     earlier_folds: Sequence[Provenance] = (),
     teacher: Provenance | None = None,
 ) -> Dataset:
-    """A `resumed` run keeps its own splits. What an `ancestor` or `teacher` saw is not held out.
+    """Reads the data, and splits and normalises it.
 
-    A new fold goes on from `earlier_folds`, if those were drawn under other rules than today's.
+    A `resumed` run keeps its own splits. What an `ancestor` or `teacher` saw is not held out. A new
+    fold goes on from `earlier_folds`, if those were drawn under other rules than today's.
     """
     earlier_folds = [fold for fold in earlier_folds if fold.images.has_old_rules]
     if begun := resumed or next(iter(earlier_folds), None):
@@ -100,7 +101,7 @@ def load_dataset(
 
 
 def _idle_skips(options: DataOptions, samples: Samples) -> Iterator[str]:
-    """A misspelt name would leave its images in the set."""
+    """Reports the names in `data.skip` that match nothing, and so may be misspelt."""
     reasons = {why for _, why in samples.skipped}
     if idle := [n for n in options.skip or () if not any(why.endswith(f" {n}") for why in reasons)]:
         yield f"data.skip names {abridged(idle)}, but no label or folder is called that"

@@ -12,7 +12,7 @@ from cudacnn.errors import InputError
 
 
 def merged(sources: Sequence[Source]) -> Source:
-    """A photo that two of them list is kept once, as the first has it."""
+    """Joins the sources. A photo that two of them list is kept once, as the first has it."""
     if len(sources) == 1:
         return sources[0]
     for source in (each for each in sources if each.arrays is not None):

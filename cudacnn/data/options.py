@@ -31,7 +31,7 @@ class Columns(Options):
     weight: str | None = None
 
     def resolved(self) -> dict[str, str | None]:
-        """An explicit null is kept, since it turns detection off for that column."""
+        """The roles that were given. A null is kept, since it turns detection off for its role."""
         return self.model_dump(exclude_unset=True)
 
 
@@ -124,7 +124,7 @@ class DataOptions(Options):
         return self
 
     def resolved(self) -> dict[str, Any]:
-        """Even `multilabel: false` answers a question, so it is saved only if it was given."""
+        """The values in effect. `multilabel` is left out unless given: false answers a question."""
         is_given = "multilabel" in self.model_fields_set
         return {k: v for k, v in super().resolved().items() if is_given or k != "multilabel"}
 

@@ -35,7 +35,7 @@ def photo_tasks(photos: Sequence[object], most: int = PHOTOS_PER_TASK) -> list[s
 
 
 def decoding_seconds(photos: Sequence[object]) -> float:
-    """A rough estimate of the CPU time. Large files count as usual ones: they add no Python."""
+    """Roughly estimates the CPU time. A large file counts as a usual one: it adds no Python."""
     size = min(_mean_bytes(photos), USUAL_BYTES) if photos else 0
     return len(photos) * (SECONDS_PER_PHOTO + SECONDS_PER_BYTE * size)
 
@@ -46,7 +46,7 @@ def _mean_bytes(photos: Sequence[object]) -> int:
 
 
 def _file_bytes(photo: object) -> int:
-    """An image that is not a file is taken to be fairly large."""
+    """The size of a file or of its contents. Any other image is taken to be fairly large."""
     if isinstance(photo, str | os.PathLike):
         with suppress(OSError, ValueError):
             return Path(photo).stat().st_size
@@ -56,7 +56,7 @@ def _file_bytes(photo: object) -> int:
 def parallel_map(
     work: Callable[[Item], Result], items: Iterable[Item]
 ) -> Generator[Result, None, None]:
-    """Uses threads, which run only a few items ahead of the consumer."""
+    """Like `map`, but on threads, which run only a few items ahead of the consumer."""
     first = list(itertools.islice(items := iter(items), 2))
     items = itertools.chain(first, items)
     if len(first) < 2 or (threads := usable_threads()) < 2:

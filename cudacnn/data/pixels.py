@@ -25,14 +25,14 @@ def check_pixels(pixels: np.ndarray) -> None:
 
 
 def automatic_fit(sizes: np.ndarray, size: tuple[int, int]) -> Fit:
-    """For images whose heights and widths are `sizes`, N x 2, on their way to `size`."""
+    """Chooses how images of those heights and widths (N x 2) are brought to `size`."""
     tall, wide = sizes[:, 0] * float(size[1]), sizes[:, 1] * float(size[0])
     kept = np.minimum(tall, wide) / np.maximum(tall, wide)
     return "pad" if len(kept) and np.median(kept) < MIN_SHARE_KEPT else "crop"
 
 
 def to_layout(images: np.ndarray, layout: Layout, white: float | None) -> np.ndarray:
-    """Takes ... x D x H x W x C. `white` is None for values in the layout's units."""
+    """Resizes and converts ... x D x H x W x C. `white` is None if it is in the layout's units."""
     size = layout.shape[1:3]
     if white and layout.black:  # padding is zero in the layout's units, so convert first
         return resize(conform(images, layout, white), size, layout.fit)

@@ -66,6 +66,7 @@ class Provenance(Struct, frozen=True):
         return False
 
     def _recorded(self, options: DataOptions, images: RunImages) -> Inventory | None:
+        """The run's photos as its own record lists them, or None if they cannot be confirmed."""
         from cudacnn.data.recorded import recorded_photos  # it is seldom needed
 
         layout, stored = self.preprocessing.layout, None
@@ -98,7 +99,7 @@ class Provenance(Struct, frozen=True):
         return uses
 
     def _uses_of_originals(self, data: Inventory) -> np.ndarray:
-        """Searches the run's own images, if they remain.
+        """Finds `uses` by searching the run's own images for near-copies, if they remain.
 
         Hashes miss a turned or cropped copy, and a record may have no hashes at all.
         """

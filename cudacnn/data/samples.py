@@ -22,7 +22,7 @@ Skipped = tuple[str, str]  # a file or a table's row, and why it is not used
 
 
 class Samples(Struct, frozen=True):
-    """Each array has one entry per sample."""
+    """All that is known of a set's images but their pixels. Each array has a row for each."""
 
     # Class names for photos, and integers for array data. Where an image may have several labels,
     # a boolean for each of the `classes`.
@@ -81,5 +81,5 @@ def escape_non_utf8(text: str) -> str:
 
 
 def class_name(text: str) -> str:
-    """Normalised to NFC, because macOS stores accents apart from their letters."""
+    """Strips a name and normalises it to NFC, since macOS stores accents apart from letters."""
     return unicodedata.normalize("NFC", escape_non_utf8(text)).strip()

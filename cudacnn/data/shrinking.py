@@ -42,7 +42,7 @@ def with_opencv(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 @functools.cache
 def _quickest() -> Shrink:
-    """The kernel, unless this build of OpenCV rounds differently, as one that uses FMAs would."""
+    """Loads the kernel, unless this build of OpenCV rounds differently, as one with FMAs would."""
     if free_bytes() < LLVM_BYTES:
         return with_opencv
     from cudacnn.kernels.cpu.input.area import shrink_by_area

@@ -40,7 +40,7 @@ class Stored(Struct, frozen=True):
 def open_source(
     path: Path, options: DataOptions | None = None, known: Iterable[str] = ()
 ) -> Source:
-    """`known` are the classes of a run on this data, which answer any question."""
+    """Lists the data at a path. `known` are an earlier run's classes, which answer questions."""
     from cudacnn.data.layouts.detect import list_training_data  # `predict` starts without it
 
     arrays, samples = list_training_data(path, options or DataOptions(), frozenset(known))
@@ -48,7 +48,7 @@ def open_source(
 
 
 def open_test_source(path: Path, trained_on: DataOptions, classes: Iterable[str]) -> Source:
-    """Other data for a model that has those classes and was trained with that `data:` section."""
+    """Lists other data for a model that has those classes and that `data:` section."""
     from cudacnn.data.layouts.detect import list_test_data
 
     arrays, samples = list_test_data(path, trained_on, frozenset(classes))
@@ -56,6 +56,7 @@ def open_test_source(path: Path, trained_on: DataOptions, classes: Iterable[str]
 
 
 def store(source: Source, request: Request) -> Stored:
+    """Brings the source's images to one layout. Unreadable photos are skipped."""
     if source.arrays is None:
         return _store_photos(source, request)
     if (digests := source.samples.digests) is None:
@@ -72,7 +73,7 @@ def store_unlabelled(root: Path, paths: Sequence[str], layout: Layout) -> Stored
 
 
 def store_as_trained(source: Source, request: Request, trained: Layout | None) -> Stored:
-    """A model's own data keeps that model's fit and white, whatever would be chosen today."""
+    """Like `store`, but a model's own data keeps that model's fit and white."""
     stored = store(source, request)
     if trained is None:
         return stored

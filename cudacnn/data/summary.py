@@ -11,7 +11,7 @@ MAX_REASONS = 3
 
 
 def summarise(samples: Samples, classes: Sequence[str]) -> tuple[str, ...]:
-    """`samples` has its final splits, so those without an origin were held out by us."""
+    """Says where the classes and splits came from. A split without an origin was held out by us."""
     splits = [
         f"{name} from {samples.origins[split]}"
         if split in samples.origins

@@ -25,7 +25,7 @@ Shape = tuple[int, int, int, int]  # depth, height, width, channels
 
 
 def noise(images: int, side: int, channels: int, classes: int) -> Dataset:
-    """Random pixels, because hardware can run faster on zeros than on real data."""
+    """A data set of random pixels, since hardware can run faster on zeros than on real data."""
     return _noise(images, (1, side, side, channels), tuple(map(str, range(classes))))
 
 
@@ -42,7 +42,7 @@ def _noise(images: int, shape: Shape, classes: tuple[str, ...]) -> Dataset:
 
 
 def dataset_like(options: DataOptions, source: Source | None = None) -> Dataset:
-    """Has about the shapes and counts that the data will have, but stores only one image.
+    """A data set with about the shapes and counts that the data will have, but only one image.
 
     They come from the `source`, if the data has been listed, and otherwise from its name.
     """

@@ -20,7 +20,7 @@ from cudacnn.errors import InputError
 
 
 def with_unlabelled(dataset: Dataset, data: Inventory, splits: np.ndarray) -> Dataset:
-    """`splits` has the split of each of `data`'s samples. Copies of held-out ones are left out.
+    """Adds the photos, except for copies of held-out images. `splits` is for `data`'s samples.
 
     A batch draws from one array, so the labelled images are stored again, with the new ones.
     """

@@ -21,7 +21,7 @@ IMAGES, FIELDS = "images.npy", "fields.txt"
 
 
 def unpacked_once(files: Sequence[Path], settings: object, read: Callable[[], Arrays]) -> Arrays:
-    """What `read` returns, with the images' digests. It may depend on only these two arguments."""
+    """Caches `read()`, which may depend only on `files` and `settings`, with its digests."""
     states = [file_state(file) for file in files]
     if sum(size for size, *_ in states) < CACHED_FROM_BYTES:
         return read()

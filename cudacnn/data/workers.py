@@ -48,11 +48,11 @@ def require_room(size: int) -> None:
 
 
 class _Declined(BaseException):
-    """Not an Exception, so that no handler on the way takes it for a fault of the photo."""
+    """A worker leaves a call to its parent. No handler of Exception may blame the photo for it."""
 
 
 def serve() -> None:
-    """A worker's life. It answers each call with a list that holds the result, or nothing."""
+    """A worker's main loop. It answers each call with a list that holds the result, or nothing."""
     global _own_bytes
     _own_bytes = int(sys.argv[1])
     calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
@@ -91,7 +91,7 @@ class _Worker:
                     fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
 
     def ask(self, call: bytes) -> list[Any] | None:
-        """The reply, or None if the worker has died."""
+        """Sends a call and returns its reply, or None if the worker has died."""
         try:
             self._calls.write(call)
             self._calls.flush()
@@ -107,7 +107,7 @@ class _Worker:
                 pipe.close()
 
     def disown(self) -> None:
-        """In a forked child, whose copy of the pipe would keep the worker alive."""
+        """Lets go of the worker in a forked child, whose copy of the pipe would keep it alive."""
         self.process.returncode = 0
         with Path(os.devnull).open("r+b") as null:
             for pipe in self._calls, self._replies:

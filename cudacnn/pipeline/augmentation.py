@@ -45,7 +45,7 @@ def draw_views(
     flips: np.ndarray | None = None,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """`flips` (n x 3) gives each axis's flip; without it, flips are drawn at random."""
+    """Draws a view for each key. `flips` (n x 3) gives each axis's flip; by default, at random."""
     augment, rng, count = transform.augment, Rng(keys), len(keys)
     steps, centres = np.ones((count, 3), np.float32, "F"), np.empty((count, 3), np.float32, "F")
     centres[:] = ((transform.grid - 1) / 2).astype(np.float32)
@@ -166,7 +166,7 @@ def _recolour(
     brightness: np.ndarray,
     contrast: np.ndarray,
 ) -> None:
-    """Hue rotates about the grey axis; contrast pivots on the mean of the whole data set."""
+    """Sets the colour matrices. Hue turns about the grey axis, and contrast about the mean."""
     gain, slope = np.maximum(1 + brightness, 0), np.maximum(1 + contrast, 0)
     scale, offset = gain * slope, gain * (1 - slope) * np.mean(transform.preprocessing.mean)
     colours, augment = views["colour"], transform.augment

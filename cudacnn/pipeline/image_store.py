@@ -14,7 +14,7 @@ READERS = 4  # one core cannot copy photos as fast as a large GPU uses them
 
 
 class ImageStore(ABC):
-    """`tensor` is the device's buffer for rows of `images`."""
+    """Keeps rows of `images` in `tensor`, a buffer on the device."""
 
     def __init__(self, images: np.ndarray, rows: int) -> None:
         self.images = images

@@ -16,7 +16,7 @@ from cudacnn.layers.geometry import triple
 
 
 class InputTransform(Struct, frozen=True):
-    """Triples are (depth, height, width)."""
+    """The geometry of the network's input, and its records. Triples are (depth, height, width)."""
 
     preprocessing: Preprocessing
     augment: AugmentOptions
@@ -126,7 +126,7 @@ class InputTransform(Struct, frozen=True):
 
 
 def rotations(degrees: np.ndarray) -> np.ndarray:
-    """n x 2 x 2 matrices, for the height-width plane."""
+    """Rotation matrices for the height-width plane: n x 2 x 2."""
     radians = degrees * (math.pi / 180)
     cos, sin = np.cos(radians), np.sin(radians)
     return np.array([[cos, -sin], [sin, cos]]).T  # each entry is contiguous

@@ -32,7 +32,7 @@ class Line(NamedTuple):
 
 
 def confusion(scores: Scores) -> Confusion:
-    """With more than MAX_CELLS classes, a pixel shows the largest share in its block of cells."""
+    """The confusion matrix. Past MAX_CELLS classes, a pixel shows its block's largest share."""
     pairs, counts = np.unique(
         scores.labels.astype(np.int64) * scores.classes + scores.predictions, return_counts=True
     )

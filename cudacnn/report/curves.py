@@ -23,7 +23,7 @@ MAX_MARKERS = 30
 
 
 def curves(histories: list[list[Row]], chosen_epoch: int) -> str:
-    """A line for each history: one run's, or each fold's."""
+    """An SVG of accuracy, loss and learning rate, with a line for one run or for each fold."""
     drawn = ["".join(_panel(name, histories, chosen_epoch)) for name in TITLES]
     panels = "".join(f'<g transform="translate({i * WIDTH})">{p}</g>' for i, p in enumerate(drawn))
     width = len(TITLES) * WIDTH

@@ -52,7 +52,7 @@ def draw(network: Network, listed: Sequence[Layer]) -> Diagram:
 
 
 def _as_listed(listed: Sequence[Layer]) -> list[Layer]:
-    """The config's order keeps each branch together; a layer still waits for its inputs."""
+    """The layers in the config's order, which keeps branches together, each after its inputs."""
     numbers = {layer.name: number for number, layer in enumerate(listed)}
     sorter = graphlib.TopologicalSorter(
         {numbers[layer.name]: [numbers[n] for n in layer.inputs if n != DATA] for layer in listed}
@@ -66,7 +66,7 @@ def _as_listed(listed: Sequence[Layer]) -> list[Layer]:
 
 
 def _detail(layer: Layer, axes: int) -> str:
-    """Such as `max 3x3 /2 relu`: the mode, window, stride and activation."""
+    """A layer's mode, window, stride and activation, such as `max 3x3 /2 relu`."""
     options = vars(layer)
     words = [options.get("mode")]
     if options.get("whole"):

@@ -19,7 +19,7 @@ LONGEST_NAME = 50  # characters, so that the file's name is within 255 bytes in 
 
 
 class Explanations:
-    """`names` gives each image's path relative to the folder that it was found in."""
+    """Writes the pictures. `names` gives each image's path from the folder that it was found in."""
 
     def __init__(self, models: Sequence[Model], folder: Path, names: Mapping[str, Path]) -> None:
         first = models[0]
@@ -66,7 +66,7 @@ def _field_of_view(model: Model) -> tuple[object, ...]:
 
 
 def _file_names(folder: Path, names: Mapping[str, Path]) -> dict[str, Path]:
-    """cats/a.jpg becomes cats-a.png, and the next image with that name cats-a-2.png."""
+    """Names each picture: cats/a.jpg becomes cats-a.png, and the next of that name cats-a-2.png."""
     files, taken = {}, set()
     for path, name in names.items():
         unique = stem = "-".join(name.with_suffix("").parts)[-LONGEST_NAME:]

@@ -69,7 +69,7 @@ def write_page(
     dataset: Dataset | None = None,
     folds: OutOfFold | None = None,
 ) -> None:
-    """`histories` has one run's rows, or each fold's."""
+    """Writes the report. `histories` has one run's rows, or each fold's."""
     split, scores = scored.split, scored.scores
     if folds:  # no heat maps, since the reader is checking the labels
         first = np.arange(min(folds.disagreements, SUSPECTS))
@@ -153,7 +153,7 @@ def _relative(text: str, places: Sequence[str | Path | None]) -> str:
 
 
 def _listed_classes(scores: Scores) -> list[int]:
-    """All of them in order or, if they are too many, those with the most mistakes."""
+    """The classes to list: all in order or, if they are too many, those with the most mistakes."""
     if scores.classes <= LISTED_CLASSES:
         return list(range(scores.classes))
     return np.argsort(scores.hits - scores.support, kind="stable")[:LISTED_CLASSES].tolist()

@@ -33,7 +33,10 @@ def view_and_heat(
 
 
 def view_and_overlay(view: np.ndarray, heat: np.ndarray | None, is_8_bit: bool) -> list[np.ndarray]:
-    """A volume shows its hottest slice. Pixels of over 8 bits get their contrast stretched."""
+    """An image and, given a heat map, the map laid over it.
+
+    A volume shows its hottest slice. Pixels of over 8 bits get their contrast stretched.
+    """
     depth = int(heat.sum((1, 2)).argmax()) if heat is not None and heat.any() else len(view) // 2
     plane = _visible(view[depth])
     if not is_8_bit:

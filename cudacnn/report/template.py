@@ -14,7 +14,7 @@ from cudacnn.system.console import duration, printable, quantity
 
 
 def load_template() -> jinja2.Template:
-    """Compiling it takes longer than all the rest of a small report, so the code is cached."""
+    """Loads the template. Its code is cached, since compiling takes longer than a small report."""
     environment = jinja2.Environment(
         autoescape=True,
         trim_blocks=True,

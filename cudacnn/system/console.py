@@ -32,7 +32,7 @@ def _message_stream() -> TextIO | None:
 
 
 def say(message: object, file: TextIO | None = None) -> None:
-    """By default to standard error. A closed terminal or pipe must not end the work."""
+    """Prints a line, by default to standard error. A closed terminal or pipe is no error."""
     if file := file or _message_stream():
         with contextlib.suppress(OSError, ValueError), above_progress(file):
             file.write(printable(message) + "\n")
@@ -48,7 +48,7 @@ def above_progress(file: TextIO) -> contextlib.AbstractContextManager[None]:
 
 
 class HiddenBar(contextlib.AbstractContextManager["HiddenBar"]):
-    """Spares the import of tqdm, and its locks, where no one would see a bar."""
+    """A progress bar that shows nothing, which spares the import of tqdm and its locks."""
 
     n = 0
 
@@ -59,7 +59,7 @@ class HiddenBar(contextlib.AbstractContextManager["HiddenBar"]):
 
 
 def _after_fork() -> None:
-    """A thread that was drawing a bar is not in the child, so it would never release the lock."""
+    """Renews tqdm's lock, since a thread that held it is not in the child to release it."""
     if module := sys.modules.get("tqdm.std"):
         module.tqdm.set_lock(threading.RLock())
 
@@ -77,7 +77,7 @@ def progress_bar(
     smoothing: float = 0.3,
     delay: float = 0.5,
 ) -> "tqdm | HiddenBar":
-    """Shows on a terminal or in a notebook, once the wait has lasted `delay` seconds."""
+    """A bar that shows on a terminal or in a notebook, once the wait has lasted `delay` seconds."""
     file = _message_stream()
     if hidden or not (_in_notebook() or (file and not file.closed and file.isatty())):
         return HiddenBar()
@@ -98,7 +98,7 @@ def progress_bar(
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: int = 1) -> str:
-    """The first `left` columns are aligned left, the rest right."""
+    """Lays out a table. The first `left` columns are aligned left, and the rest right."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     pads = [str.ljust if column < left else str.rjust for column in range(len(widths))]
@@ -116,7 +116,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Such as 1.25 s, 12.5 min or 3.2 h."""
+    """Formats a time, such as 1.25 s, 12.5 min or 3.2 h."""
     unit, size = ("s", 1) if seconds < 100 else ("min", 60) if seconds < 6000 else ("h", 3600)
     return f"{seconds / size:.{2 if seconds < 10 else 1}f} {unit}"
 
@@ -134,6 +134,6 @@ def wrapped(message: str) -> str:
 
 
 def quantity(value: float, unit: str) -> str:
-    """Such as 1.25 GB."""
+    """Formats a value with an SI prefix, such as 1.25 GB."""
     power = min(len(f"{value:.0f}") - 1, 17) // 3
     return f"{value / 1000**power:.4g} {' kMGTP'[power].strip()}{unit}"

@@ -24,7 +24,7 @@ class DeviceOptions(Protocol):
 
 
 def open_device(name: str, options: DeviceOptions, world: ProcessGroup = SINGLE_PROCESS) -> Backend:
-    """`auto` takes the GPU if there is one. A broken CUDA install is an error, not a fallback."""
+    """Opens a back end. `auto` takes any GPU, and a broken CUDA install is then an error."""
     if not (found := NAME.fullmatch(name)):
         raise InputError(f"the device must be auto, cpu, cuda or cuda:N, not `{name}`")
     if name == "cpu" or (name == "auto" and not cuda.device_count()):
@@ -53,7 +53,7 @@ def in_fp32(gpu: Backend) -> Backend:
 
 
 def _require_own_gpus(uuids: list[bytes]) -> None:
-    """NCCL cannot sum across ranks that share a GPU."""
+    """Refuses ranks that share a GPU, since NCCL cannot sum across them."""
     for rank, uuid in enumerate(uuids):
         if (first := uuids.index(uuid)) != rank:
             raise InputError(

@@ -38,7 +38,7 @@ def launched_ranks() -> int:
 
 
 def _count(variable: str) -> int:
-    """Zero if it is not set, or is empty."""
+    """The number in an environment variable, or 0 if that is unset or empty."""
     if not (text := os.environ.get(variable, "").strip() or "0").isdecimal():
         raise InputError(f"{variable} must be a number of ranks, not `{text}`")
     return int(text)
@@ -116,7 +116,7 @@ class MpiProcessGroup(ProcessGroup):
             self._deadline = time.monotonic() + self._timeout if outer < math.inf else outer
 
     def _watchdog(self) -> None:
-        """Runs on its own thread, since the main one is stuck in MPI or in the CUDA driver."""
+        """Aborts an overdue job. It has its own thread, as the main one is stuck in MPI or CUDA."""
         overdue_checks = 0
         # Two checks in a row, so that a whole job that was suspended has time to wake.
         while overdue_checks < 2:
@@ -141,7 +141,7 @@ def _timeout_seconds() -> float:
 
 
 def _share_of_cores(all_gather: Callable[[Any], list[Any]]) -> int:
-    """The ranks of a machine divide its cores, and those in one cgroup also divide its quota."""
+    """This rank's cores. A machine's ranks divide its cores, and a cgroup's divide its quota."""
     from cudacnn.kernels import host
 
     cores, quotas = all_gather(host.allowed_cores()), host.cpu_quotas()

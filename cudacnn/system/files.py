@@ -21,7 +21,7 @@ IN_USE_SECONDS = 2  # a virus scanner or an indexer holds a new file for about t
 
 
 class FileInUse(Failure):
-    """Windows does not replace a file that another program has open."""
+    """Another program has the file open, so Windows will not replace it."""
 
 
 def require_place(path: Path) -> None:
@@ -33,9 +33,9 @@ def require_place(path: Path) -> None:
 
 
 def require_replaceable(path: Path, mark: bytes, what: str) -> None:
-    """Also refuses to overwrite a file, unless it is an earlier `what`, which `mark` identifies.
+    """Like `require_place`, but also refuses to overwrite any file but an earlier `what`.
 
-    The mark is looked for near both ends of the file.
+    That is known by `mark`, which is looked for near both ends of the file.
     """
     require_place(path)
     if path.exists() and (size := path.stat().st_size):
@@ -104,7 +104,7 @@ def require_unedited(table: Path, headings: Sequence[str]) -> None:
 def write_csv(
     path: Path, rows: Iterable[Sequence[object]], wait_seconds: float = IN_USE_SECONDS
 ) -> Path:
-    """Returns where it wrote: at `path` or, if someone has edited that table, beside it.
+    """Writes a table at `path` or, if someone has edited the one there, beside it. Returns where.
 
     Text that a spreadsheet would run as a formula gets a leading apostrophe.
     """

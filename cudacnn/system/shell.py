@@ -27,7 +27,7 @@ def _quoting() -> Callable[[str], str]:
 
 
 def _parent_names() -> list[str]:
-    """The nearest first."""
+    """The names of this process's ancestors, the nearest first."""
     try:
         return [parent.name().lower() for parent in psutil.Process().parents()]
     except psutil.Error:
@@ -35,14 +35,14 @@ def _parent_names() -> list[str]:
 
 
 def _quote_for_powershell(word: str) -> str:
-    """It takes typographic single quotes for plain ones, so those are doubled too."""
+    """Quotes a word. PowerShell takes typographic quotes for plain ones, so both are doubled."""
     if PLAIN_ON_WINDOWS.fullmatch(word):
         return word
     return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'"
 
 
 def _quote_for_cmd(word: str) -> str:
-    """It expands %NAME% even within quotes, so each % is escaped outside them."""
+    """Quotes a word. cmd expands %NAME% even within quotes, so each % is escaped outside them."""
 
     def quoted(part: str) -> str:
         # A backslash before the closing quote would escape it. No Windows path holds a quote.

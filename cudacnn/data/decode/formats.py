@@ -123,7 +123,7 @@ def _read(source: Source, reduction: int) -> Photo:
 
 
 def _without_redundant_colour(pixels: np.ndarray) -> np.ndarray:
-    """One channel in place of three equal ones."""
+    """Replaces three equal channels with one."""
     if pixels.shape[-1] != 3:
         return pixels
     middle = pixels[tuple(length // 2 for length in pixels.shape[:-1])]
@@ -146,7 +146,7 @@ def _white_of_depth(bits: int) -> int | None:
 
 
 def from_pillow(image: "Image") -> Photo:
-    """The pixels that the image's file would give."""
+    """Converts a Pillow image to the upright, opaque pixels that its file would give."""
     if image.mode.startswith(("I", "F")):
         pixels = np.asarray(image)
     else:
@@ -191,7 +191,7 @@ def _tiff(encoded: bytes) -> Photo:
 
 
 def _bmp(encoded: bytes) -> Photo:
-    """Pillow reads these, since OpenCV takes the unused byte of a 32-bit pixel for alpha."""
+    """Reads a BMP with Pillow, since OpenCV takes the unused byte of a 32-bit pixel for alpha."""
     from PIL.BmpImagePlugin import BmpImageFile
 
     try:
@@ -205,7 +205,7 @@ def _bmp(encoded: bytes) -> Photo:
 
 
 def _heif(encoded: bytes) -> Photo:
-    """HEIC, and AVIF, which has the same container. libheif has no AV1 decoder in pi-heif."""
+    """Reads HEIC or AVIF, which share a container. OpenCV decodes AVIF, since pi-heif cannot."""
     try:
         import pi_heif
     except ModuleNotFoundError:

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 class OutOfMemory(Failure):
-    """Not an InputError: the file is sound, so it must never be skipped as unreadable."""
+    """A sound photo does not fit in memory. It is no InputError, so the photo is never skipped."""
 
 
 class _MemoryBudget:

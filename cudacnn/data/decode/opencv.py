@@ -9,14 +9,14 @@ from cudacnn.errors import InputError
 
 
 class Undecodable(InputError):
-    """OpenCV gives no reason, and running out of memory can be one."""
+    """A decoder failed and gave no reason: the file is damaged, or memory ran out."""
 
     def __init__(self) -> None:
         super().__init__("damaged or cut short")
 
 
 def read_with_opencv(encoded: bytes, reduction: int = 1, turn_upright: bool = True) -> Photo:
-    """H x W x C in RGB order, with any alpha last. A JPEG can be reduced by 2, 4 or 8."""
+    """Decodes to H x W x C in RGB order, with any alpha last. `reduction` shrinks a JPEG."""
     import cv2
 
     cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)

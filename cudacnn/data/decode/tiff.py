@@ -58,7 +58,7 @@ def _decoded(encoded: bytes, image: TiffPage | TiffPageSeries) -> Photo:
 
 
 def _main_image(tiff: tifffile.TiffFile) -> TiffPage | TiffPageSeries:
-    """Thumbnails, masks and a pyramid's smaller levels are not pages."""
+    """The file's one image, apart from its thumbnails, masks and a pyramid's smaller levels."""
     if len(tiff.pages) == 1 and not tiff.is_imagej:
         return tiff.pages.first
     images = [s for s in tiff.series if not (s.keyframe.is_reduced or s.keyframe.is_mask)]
@@ -116,7 +116,7 @@ def _samples(image: TiffPage | TiffPageSeries) -> np.ndarray:
 
 
 def _as_pages(samples: np.ndarray, axes: str) -> np.ndarray:
-    """Pages x H x W x C, from any order of axes."""
+    """Reorders any axes to pages x H x W x C."""
     height, width = (samples.shape[axes.index(axis)] for axis in "YX")
     bands = [index for index, axis in enumerate(axes) if axis in BAND_AXES]
     last = [axes.index("Y"), axes.index("X"), *bands]
@@ -125,7 +125,7 @@ def _as_pages(samples: np.ndarray, axes: str) -> np.ndarray:
 
 
 def _to_colour(pixels: np.ndarray, page: TiffPage) -> tuple[np.ndarray, float | None]:
-    """Grey or RGB, followed by any other bands; and the declared white."""
+    """Converts to grey or RGB, followed by any other bands. Also returns the declared white."""
     kind, alpha, bits = page.photometric, _alpha(page), page.bitspersample
     if pixels.dtype == np.bool_:
         pixels, bits = pixels * np.uint8(255), 8
@@ -155,5 +155,5 @@ def _to_colour(pixels: np.ndarray, page: TiffPage) -> tuple[np.ndarray, float | 
 
 
 def _is_jpeg_colour(page: TiffPage) -> bool:
-    """The JPEG codec converts YCbCr to RGB itself."""
+    """Whether the JPEG codec has already converted the page from YCbCr to RGB."""
     return page.compression in (6, 7) and page.planarconfig == PLANARCONFIG.CONTIG

@@ -42,12 +42,12 @@ class Cells(Struct, frozen=True):
         return [cells[at] if at < len(cells) else "" for _, cells in self.rows[:limit]]
 
     def heading(self, at: int) -> str:
-        """Its text, or else its number from 1, as `data.columns` takes it."""
+        """A column's heading, or else its number from 1, as `data.columns` takes it."""
         return (self.header[at] if self.header else "") or str(at + 1)
 
 
 def read_cells(table: Path, is_stem: NamesPhoto) -> Cells:
-    """`is_stem` says whether a cell names a photo that is there, perhaps without its extension."""
+    """Reads a table. `is_stem` says whether a cell names a photo, perhaps without its extension."""
     text = _text(table)
     samples = {each: _rows(table, text[:SAMPLE_CHARACTERS], each) for each in SEPARATORS + " "}
     for names_photo in is_image_name, is_stem:
@@ -110,14 +110,14 @@ def _rows(table: Path, text: str, separator: str, strict: bool = False) -> list[
 
 
 def _split_at_spaces(line: str) -> list[str]:
-    """A path, and the rest of the line."""
+    """Splits a list's line into a path and the rest."""
     if found := LISTED_PATH.fullmatch(line):
         return list(filter(None, found.groups()))
     return line.split() if may_name_photos(line.split()[0]) else line.split(maxsplit=1)
 
 
 def _path_first(cells: list[str], is_stem: NamesPhoto) -> list[str]:
-    """`polar bear img/1.jpg` is all one path, unless only its end names a photo."""
+    """Splits a line such as `polar bear img/1.jpg` in two, if only its end names a photo."""
     line, *rest = cells
     if rest or " " not in line or is_stem(line):
         return cells
@@ -126,9 +126,10 @@ def _path_first(cells: list[str], is_stem: NamesPhoto) -> list[str]:
 
 
 def _in_words(table: Cells) -> Cells:
-    """What follows a list's path is one label, unless every line has the same columns there.
+    """Splits what follows a list's path into columns, if every line has the same ones there.
 
-    Even then it may be one, as in `Boeing 747`, so without a header it stays as a last column.
+    They may still be one label, as in `Boeing 747`, so without a header that stays as a last
+    column.
     """
     rests = [" ".join(cells[1:]).split() for _, cells in table.rows]
     if len(table.header) < 3:
@@ -143,7 +144,7 @@ def _in_words(table: Cells) -> Cells:
 
 
 def _below_header(table: Path, rows: list[Row], names_photo: NamesPhoto) -> Cells:
-    """The data begins at the first row that names a photo, below any titles and the header."""
+    """Finds the header, below any titles. The data begins at the first row that names a photo."""
     least = min(2, max(len(cells) for _, cells in rows))  # fewer cells than this make a title
 
     def is_header(cells: list[str]) -> bool:

@@ -40,9 +40,9 @@ class Level(Struct, frozen=True):
 
 
 class ClassFolders:
-    """The likeliest `reading`. It is only a guess if there are `questions`, which a table may end.
+    """Finds the likeliest `reading` of a tree, and the `questions` that leave it a guess.
 
-    `known` are a model's classes, which answer them all.
+    A table may answer those. `known` are a model's classes, which answer them all.
     """
 
     def __init__(self, tree: Folder, options: DataOptions, known: Set[str]) -> None:
@@ -52,6 +52,7 @@ class ClassFolders:
         self.reading = self._read(photo_folders(tree), Level(tree.path, known))
 
     def _read(self, folders: Sequence[Folder], level: Level) -> Reading:
+        """Reads sibling folders, which may be splits, a wrapper, parts of the set, or classes."""
         known = [each for each in folders if _is_known(each, level.known)]
         may_be_unlabelled = level.split is None and "test" not in level.known | self.kept
         may_split = len(known) < len(folders) and level.split in (None, TRAIN)
@@ -81,7 +82,7 @@ class ClassFolders:
         return self._read_classes([folder], level)
 
     def _read_splits(self, splits: Splits, others: list[Folder], level: Level) -> Reading:
-        """The training split goes first, since its classes show where those of the others are."""
+        """Reads each split, training first, since its classes show where the others' are."""
         has_train = TRAIN in splits.values()
         reading = {} if has_train else self._read(others, level)
         firsts: dict[int, Folder] = {}
@@ -130,7 +131,7 @@ class ClassFolders:
         return {folder: each for reading in readings.values() for folder, each in reading.items()}
 
     def _group_subfolders(self, readings: dict[Folder, Reading], level: Level) -> None:
-        """Photos of one subfolder may be of one patient or scene, which would flatter a score."""
+        """Takes the classes' subfolders for groups, such as patients, or asks what they are."""
         homes = {
             top: {f: patterns.steps_to(f, top) for f in reading if reading[f].split == TRAIN}
             for top, reading in readings.items()
@@ -167,7 +168,7 @@ class ClassFolders:
 
 
 def _is_known(folder: Folder, known: Set[str]) -> bool:
-    """A known class is one whatever it is called, unless it is a `train` that holds the others."""
+    """Whether the folder is a known class, and not a `train` that holds the other classes."""
     is_split = names.split_name(folder.name) and inner_names(folder) & known
     return class_name(folder.name) in known and not is_split
 

@@ -22,7 +22,7 @@ MAX_SPLIT_VALUES = 10  # a column with more is not a column of splits
 
 
 class Roles(Struct):
-    """Positions of columns."""
+    """What each of a table's columns is for, by position."""
 
     columns: dict[str, int]  # by role
     one_hot: list[int] = field(default_factory=list)  # in place of a label column
@@ -70,6 +70,7 @@ def ticked_columns(table: Cells, candidates: Sequence[int]) -> list[int]:
 
 
 def cannot_tell(table: Cells, role: str, candidates: Sequence[int]) -> InputError:
+    """The question of which of those columns has that role."""
     problem = f"{table.path}: cannot tell which column is the {role}"
     if ticked := [
         at for at in ticked_columns(table, candidates) if not _is_flags(table.column(at))
@@ -112,7 +113,7 @@ def _path_column(table: Cells, named: int | None, taken: Set[int], is_stem: Name
 
 
 def infer_roles(table: Cells, roles: Roles, given: Columns, known: Set[str], plain: bool) -> None:
-    """Fills in what the other columns give. `known` are the classes to expect, if any."""
+    """Gives the open roles to the other columns. `known` are the classes to expect, if any."""
     open_roles = {"label"} if plain else set(Columns.model_fields)
     if not plain and "label" not in given.model_fields_set:
         _find_several_labels(table, roles)
@@ -160,7 +161,7 @@ def _find_label(table: Cells, roles: Roles, known: Set[str], groups: list[int]) 
 
 
 def _is_flags(cells: list[str]) -> bool:
-    """A column with one slip still counts, so that reading it names the slip."""
+    """Whether a column is of yes and no. One slip is allowed, so that reading it names the slip."""
     counts = {c: n for c, n in Counter(cells).items() if c and not names.may_be_no_label(c)}
     slips = sum(n for cell, n in counts.items() if flag_of(cell) is None)
     return bool(counts) and slips <= (sum(counts.values()) > 2)

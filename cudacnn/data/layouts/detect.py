@@ -36,7 +36,7 @@ def list_training_data(path: Path, options: DataOptions, known: Set[str]) -> Lis
 
 
 def list_test_data(path: Path, trained_on: DataOptions, classes: Set[str]) -> Listing:
-    """Data for a trained model, whose classes and `data:` section only settle what is in doubt."""
+    """Lists data for a trained model, whose classes and `data:` section settle what is in doubt."""
     axes = trained_on.layout if trained_on.layout in ("plain", *AXES) else "auto"
     options = trained_on.model_copy(update={"layout": "auto"})  # a pattern is for its own folders
     try:
@@ -54,7 +54,7 @@ def list_test_data(path: Path, trained_on: DataOptions, classes: Set[str]) -> Li
 
 
 def _list(path: Path, options: DataOptions, known: Set[str], axes: str) -> Listing:
-    """`axes` is the `data.layout` for arrays."""
+    """Lists a folder or a file. `axes` is the `data.layout` for arrays."""
     path = path.resolve() if ".." in path.parts else path.absolute()
     try:
         read = partial(_list_folder, scan(path)) if path.is_dir() else partial(_list_file, path)

@@ -18,13 +18,13 @@ _parts = lru_cache(maxsize=4096)(lambda folder: Path(folder).parts)
 
 
 def _key(path: str) -> str:
-    """A spreadsheet drops leading zeros, and Windows ignores case."""
+    """A photo's name without what gets lost: its case, extension and leading zeros."""
     stem = stem_of(path)
     return (stem if stem.isascii() else class_name(stem)).casefold().lstrip("0") or stem[:1]
 
 
 class PhotoFinder:
-    """Walks its folder only if some table's paths do not work as they are."""
+    """Finds the photos below a folder by name. It walks the folder only when it must."""
 
     def __init__(self, root: Path, options: DataOptions, tree: Folder | None = None) -> None:
         self.root, self.options, self._tree = root, options, tree
@@ -67,7 +67,7 @@ class PhotoFinder:
         return bool(self.matches(cell))
 
     def locate(self, start: Path, rows: Sequence[tuple[str, int, str]]) -> list[str]:
-        """The photo of each row: a cell, a split and a label. One that is missing is as written."""
+        """The photo of each row (a cell, a split and a label). A missing one stays as written."""
         written = _as_written(start, [cell for cell, _, _ in rows])
         sample = written[:: max(1, len(written) // SAMPLE_ROWS)]
         if self.options.layout == "plain" or 2 * sum(map(os.path.isfile, sample)) > len(sample):
@@ -101,7 +101,7 @@ class PhotoFinder:
 
 
 def _as_written(start: Path, cells: Sequence[str]) -> list[str]:
-    """Joins each folder once, since pathlib would take most of a long table's time."""
+    """Joins the cells to `start`, a folder at a time, since pathlib is slow for a long table."""
 
     @cache
     def joined(folder: str) -> str:

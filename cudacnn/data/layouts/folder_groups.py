@@ -15,7 +15,7 @@ LEAST_FOLDERS = 6  # at one level of a table's paths, for them to be taken for g
 def with_groups(
     samples: Samples, folders: np.ndarray, other_key: str = "a data.layout without GROUP"
 ) -> Samples:
-    """`folders` names each sample's group, and `other_key` is what would mix them instead."""
+    """Makes each sample's folder its group, and notes that `other_key` would mix them."""
     if not (names := sorted(set(folders) - {""})):
         return samples
     note = (

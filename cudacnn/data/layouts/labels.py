@@ -27,14 +27,14 @@ UNMARKED = "none"  # the label of a one-hot row that is all zeros
 
 @lru_cache(maxsize=256)
 def flag_of(cell: str) -> bool | None:
-    """None for a cell that is neither a yes nor a no. Some tables write no as -1."""
+    """Reads a cell as yes or no, or gives None if it is neither. Some tables write no as -1."""
     if NUMBER.fullmatch(cell):
         return {1.0: True, 0.0: False, -1.0: False}.get(float(cell.replace(",", ".")))
     return FLAG_WORDS.get(cell.lower())
 
 
 def are_labelled(where: str, samples: Samples, options: DataOptions, known: Set[str]) -> np.ndarray:
-    """False for each sample whose label says that it has none. Those are added to `skipped`."""
+    """Marks the samples that have a label, and adds the others to `skipped`."""
     each = {label: {label} if isinstance(label, str) else {*label} for label in set(samples.labels)}
     labels = set[str]().union(*each.values())
     unwanted = set(options.skip or ()) - known | {""}
@@ -67,6 +67,8 @@ def _placeholders(where: str, labels: Set[str], options: DataOptions, known: Set
 
 
 def skip_question(where: str, names: Set[str], labels: Set[str], options: DataOptions) -> Question:
+    """The question of whether those names are classes, or mark images that have no label."""
+
     def offer(key: str, earlier: list[str] | None, classes: Set[str]) -> str:
         result = f"{len(classes):,} class{'es' * (len(classes) != 1)}: {abridged(sorted(classes))}"
         return choice(key, [*(earlier or ()), *sorted(names)], result)

@@ -39,7 +39,7 @@ def require_one_label(where: str, heading: str, rows: Set[tuple[str, str]]) -> N
 
 
 def _joined(labels: Set[str]) -> tuple[str | None, str | None]:
-    """A label that seems to join several, and its joiner.
+    """Finds a label that seems to join several, and its joiner.
 
     Its pieces recur, and either one is a label itself or most such labels are like it. Names such
     as `golden eagle` mostly have a word of their own.
@@ -76,7 +76,7 @@ def label_lists(
 
 
 def _divided(cells: Set[str], known: Set[str]) -> dict[str, list[str]]:
-    """The whole column has one separator, so that `polar bear|seal` has two labels."""
+    """Splits each cell at the column's one separator, so that `polar bear|seal` has two labels."""
     separator = next((each for each in SEPARATORS if any(each in cell for cell in cells)), None)
     separator = separator or _joined(cells | known)[1]
     has_brackets = all(cell[:1] in "[({" for cell in cells)

@@ -47,7 +47,7 @@ class SplitName(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
-    """In lower case: `seg_trainSet2` has four."""
+    """A name's words and numbers, in lower case: `seg_trainSet2` has four."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     return tuple(re.findall(r"\d+|[^\W\d_]+", spaced.casefold()))
 
@@ -58,7 +58,7 @@ def key_words(name: str) -> tuple[str, ...]:
 
 
 def split_name(name: str) -> SplitName | None:
-    """None unless it has a split's word. Only its contents show whether it means that split."""
+    """The split whose word a name has, if any. Only its contents show that a folder is one."""
     splits = {SPLIT_WORDS[word] for word in key_words(name) if word in SPLIT_WORDS}
     if not splits or {TRAIN, TEST} <= splits:
         return None
@@ -72,12 +72,12 @@ def plain_split(name: str) -> int | None:
 
 
 def is_generic(name: str) -> bool:
-    """Such as `images` or `data_2`."""
+    """Whether a name is nothing but fillers, such as `images` or `data_2`."""
     return not key_words(name) and any(map(str.isalpha, name))
 
 
 def is_part(name: str) -> bool:
-    """A numbered piece of a set, such as `fold_1`, `images_002` or `HAM10000_images_part_2`."""
+    """Whether a name is that of a numbered piece of a set, such as `fold_1` or `images_002`."""
     is_numbered = len(words(name)) > 1 and words(name)[-1].isdecimal()
     return is_numbered and (is_generic(name) or words(name)[-2] in PART_WORDS)
 
@@ -87,16 +87,17 @@ def is_unlabelled(name: str) -> bool:
 
 
 def may_be_no_label(name: str) -> bool:
-    """Such as `NA`, `no_label` or `?`."""
+    """Whether a name may be a placeholder, such as `NA`, `no_label` or `?`."""
     return bool(re.fullmatch(r"[-?]+", name) or PLACEHOLDER.fullmatch("".join(key_words(name))))
 
 
 def may_be_no_class(folder: str) -> bool:
-    """Such as `kaggle_test`, `seg_pred` or `to_sort`."""
+    """Whether a folder may be no class, such as `kaggle_test`, `seg_pred` or `to_sort`."""
     return may_be_no_label(folder) or "".join(key_words(folder)[-1:]) in DOUBTFUL_ENDINGS
 
 
 def first_of(spellings: Sequence[str], header: Sequence[str]) -> int | None:
+    """The column of the first spelling that the header has, ignoring case and punctuation."""
     plain = ["".join(words(heading)) for heading in header]
     return next((plain.index(spelling) for spelling in spellings if spelling in plain), None)
 
@@ -108,5 +109,5 @@ def label_heading(heading: str) -> str:
 
 
 def may_name_photos(heading: str) -> bool:
-    """Such as `id`, `image_id` or `file`. Under other headings, a number is only a number."""
+    """Whether numbers under a heading may be photos' names, as under `id`, `image_id` or `file`."""
     return bool(re.search(r"^(id|image|img|file|path|name$)|id$", "".join(words(heading))))

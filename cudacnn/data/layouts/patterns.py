@@ -56,7 +56,7 @@ def steps_to(folder: Folder, top: Folder) -> tuple[str, ...]:
 
 
 def read_class(folder: Folder, assigned: Assignment) -> Reading:
-    """All the photos below a class folder, whose own subfolders may be splits."""
+    """Assigns all the photos below a class folder, whose own subfolders may be splits."""
     reading = {folder: assigned} if folder.photos else {}
     may_split = assigned.split == TRAIN and assigned.label is not None
     splits = splits_within_class(folder) if may_split else {}
@@ -98,7 +98,7 @@ def _match(folder: Folder, steps: Sequence[str], assigned: Assignment) -> Readin
 
 
 def read_plain(tree: Folder) -> Reading:
-    """`data.layout: plain`: the top folders are the classes, or exactly named splits of them."""
+    """Reads `data.layout: plain`: the top folders are the classes, or exactly named splits."""
     lower = {each: each.name.lower() for each in tree.subfolders}
     splits = {f: SPLIT_SPELLINGS[name] for f, name in lower.items() if name in SPLIT_SPELLINGS}
     if not (any(each.subfolders for each in splits) or len(splits) == len(tree.subfolders) > 1):

@@ -23,7 +23,7 @@ from cudacnn.errors import InputError
 
 
 def list_photos(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
-    """`known` are a model's classes, which settle what would otherwise be ambiguous."""
+    """Lists a folder. `known` are a model's classes, which settle what would be ambiguous."""
     if options.layout == "plain":
         return _from_folders(tree, patterns.read_plain(tree))
     pruned = prune(tree, options, known)
@@ -40,7 +40,7 @@ def list_photos(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
 
 
 def _by_pattern(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
-    """The folders give the labels, and any tables give only splits, groups and weights."""
+    """Takes the labels from the folders, and only splits, groups and weights from any tables."""
     if not (reading := patterns.read_pattern(tree, options.layout)):
         raise InputError(f"no photo in {tree.path} is where data.layout={options.layout} says")
     columns = (options.columns or Columns()).model_copy(update={"label": None})
@@ -54,6 +54,7 @@ def _by_pattern(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
 
 
 def _detect(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
+    """Takes the labels from the tables, or else from the folders, or else from the files' names."""
     folders = ClassFolders(tree, options, known)
     reading, questions = folders.reading, folders.questions
     has_classes = bool(classes_in(reading) & known) or len(classes_in(reading)) > 1
@@ -84,7 +85,7 @@ def _detect(tree: Folder, options: DataOptions, known: Set[str]) -> Samples:
 
 
 def _by_file_names(tree: Folder, known: Set[str], table_errors: list[InputError]) -> Reading:
-    """The files' names may hold the classes, but IMG_1 and DSC_1 look the same, so this asks."""
+    """Reads known classes from the files' names. Without any it asks, as IMG_1 looks like cat_1."""
     reading: Reading = {}
     for folder in (each for each in tree.walk() if each.photos):
         distinct = set(labels := patterns.labels_of(folder, patterns.Assignment()))

@@ -14,7 +14,7 @@ UNLABELLED = "it is in "  # and then the name of the folder
 
 
 def prune(tree: Folder, options: DataOptions, known: Set[str]) -> list[Skipped]:
-    """Returns the photos that it took out. It also gives `data.splits`' folders their names."""
+    """Takes photos out of the tree and returns them. It also renames `data.splits`' folders."""
     skipped: list[Skipped] = []
     for folder in tree.walk():
         filled = [each for each in folder.subfolders if each.count]
@@ -46,7 +46,7 @@ def _why_left_out(folder: Folder, parent: Folder, options: DataOptions, known: S
 
 
 def _masks_beside_photos(folder: Folder) -> set[str]:
-    """Such as scan_mask.png beside scan.png."""
+    """The masks that lie beside their photos, such as scan_mask.png beside scan.png."""
     marked = list(filter(MASK_ENDING.search, folder.photos))
     stems = set(map(stem_of, folder.photos)) if marked else ()
     return {photo for photo in marked if stem_of(MASK_ENDING.sub(".png", photo)) in stems}

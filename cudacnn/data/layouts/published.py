@@ -27,7 +27,7 @@ GZIP = b"\x1f\x8b"
 
 
 def read_published(files: Sequence[Path], layout: str) -> Arrays | None:
-    """None unless these files of one folder include idx or CIFAR files."""
+    """Reads the idx or CIFAR files among those of one folder, or returns None if there are none."""
     if idx := [file for file in files if IDX_IMAGES.search(file.name)]:
         inputs = [file for file in files if "idx" in file.name and file.is_file()]
         return unpacked_once(inputs, layout, lambda: _read_idx_set(idx, layout))

@@ -11,7 +11,7 @@ from cudacnn.system.shell import command_line
 
 
 class Question(InputError):
-    """Each choice is a line from `choice`."""
+    """An error that lists the keys that would settle it. Each choice is a line from `choice`."""
 
     def __init__(self, problem: str, *choices: str) -> None:
         super().__init__(f"{problem}. Choose by adding a key:" + "".join(dict.fromkeys(choices)))

@@ -60,7 +60,7 @@ def find_splits(folders: Sequence[Folder], may_be_unlabelled: bool) -> Splits:
 
 
 def splits_within_class(folder: Folder) -> Splits:
-    """Such as cat/train beside cat/test, or cat/cat_train beside cat/cat_test."""
+    """The subfolders of a class that are splits, such as cat/train beside cat/test."""
     named = {each: name for each in photo_folders(folder) if (name := split_name(each.name))}
     are_alike = _differ_only_in_split(named.values())
     is_all = len(named) == len(photo_folders(folder)) and not any(n.rest for n in named.values())
@@ -73,7 +73,7 @@ def _differ_only_in_split(names: Collection[SplitName]) -> bool:
 
 
 def classes_with_splits(folders: Sequence[Folder]) -> dict[Folder, tuple[str, int]]:
-    """Folders such as cat_test, beside cat_train or cat, each give a class and a split."""
+    """Each folder's class and split, if they are named like cat_test beside cat_train or cat."""
     found = {}
     for folder in folders:
         stem, last = re.findall(r"(.*?)[\W_]*([^\W_]*)$", folder.name)[0]

@@ -32,7 +32,7 @@ from cudacnn.errors import InputError
 
 
 class ColumnQuestion(Question):
-    """It is about splits or weights, so it stands wherever the labels come from."""
+    """A question about a table's splits or weights, asked wherever the labels come from."""
 
 
 class Entry(Struct):
@@ -47,9 +47,10 @@ class Entry(Struct):
 
 
 class Table:
-    """Opening it finds its columns' roles, and `read` then fills `entries`.
+    """A table of photos. Opening it finds its columns' roles, and `read` then fills `entries`.
 
-    `known` are a model's classes, which answer every question. `expected` only find the labels.
+    `known` are a model's classes, which answer every question. `expected` classes only help to find
+    the label column.
     """
 
     def __init__(self, path: Path, finder: PhotoFinder, known: Set[str], expected: Set[str]):
@@ -76,7 +77,7 @@ class Table:
         return columns.cannot_tell(self.cells, "label", self.roles.unused(self.cells) + group)
 
     def read(self, own_split: int | None = None) -> None:
-        """`own_split` is the one that the table is named after."""
+        """Fills `entries` from the rows. `own_split` is the one that the table is named after."""
         cells, roles = self.cells, self.roles
         for at, (_, row) in enumerate(cells.rows if cells.header else ()):
             if any(row[len(cells.header) :]):
@@ -171,7 +172,7 @@ class Table:
         raise InputError(f"{self._line(row)}: the weight is {cell!r}, {problem}")
 
     def _locate(self, entries: Sequence[Entry], has_splits: bool) -> None:
-        """Makes their paths whole. Split folders in those count, unless they are the classes."""
+        """Makes the entries' paths whole, and takes splits from them unless those are classes."""
         rows = [(entry.path, entry.split or TRAIN, str(entry.label)) for entry in entries]
         paths = self.finder.locate(Path(self.options.images or self.cells.path.parent), rows)
         splits, classes = list(map(self.finder.split_of, paths)), [e.label for e in entries]
@@ -184,7 +185,7 @@ class Table:
 
 
 def list_table(path: Path, options: DataOptions, known: Set[str]) -> Samples:
-    """A table that is the whole data set."""
+    """Lists a table that is the whole data set."""
     table = Table(path, PhotoFinder(Path(options.images or path.parent), options), known, known)
     require_columns([table])
     if not table.roles.has_labels:
@@ -194,7 +195,7 @@ def list_table(path: Path, options: DataOptions, known: Set[str]) -> Samples:
 
 
 def require_columns(tables: Sequence[Table]) -> None:
-    """Unless they are a model's, which are only a hint about another table's."""
+    """Refuses a name in `data.columns` that no table has. A model's names are only hints."""
     cells, given = tables[0].cells, {} if tables[0].known else tables[0].given.resolved()
     for role, name in given.items():
         if name and all(columns.column_named(table.cells, name) is None for table in tables):

@@ -16,7 +16,7 @@ SAMPLE_CHARACTERS = 65536
 
 
 def table_files(tree: Folder, is_stem: Callable[[str], bool]) -> list[Path]:
-    """Not the files that each describe one photo, such as its boxes, nor a table's backup."""
+    """The files that may be tables, but not a table's backup or a file about one photo."""
     found: list[Path] = []
     for folder in tree.walk():
         kinds = Counter(file.rpartition(".")[2] for file in folder.other_files)

@@ -86,7 +86,7 @@ class FolderTables:
         return photos > 1 or (is_table and says_label and not is_output)
 
     def _check_guess(self, table: Table, is_settled: bool) -> None:
-        """Beside other labels, a column of no known heading may be the author or the site."""
+        """Drops or asks about a guessed label column, which may be the author or the site."""
         cells, roles = table.cells, table.roles
         if roles.has_labels and not roles.is_label_guessed:
             return
@@ -127,7 +127,7 @@ class FolderTables:
         return self._by_folder.get(entry.path.rpartition(os.sep)[0])
 
     def samples(self) -> Samples | None:
-        """None if the tables add nothing to the folders."""
+        """Joins the tables with the folders, or returns None if the tables add nothing."""
         if not (entries := self._join() if self.tables else []):
             return None
         if not self.known and entries[0].split and len({entry.split for entry in entries}) == 1:
@@ -164,7 +164,7 @@ class FolderTables:
         return [entry for entry in entries + unlisted if entry.label is not None]
 
     def _are_folders_classes(self, entries: Sequence[Entry], unlisted: int) -> bool:
-        """They are if the tables label no photo in them, mostly agree, or only correct them."""
+        """Whether the tables label no photo in the folders, mostly agree, or only correct them."""
         stated = (entry for entry in entries if entry.label is not None)
         pairs = [(entry.label, p.label) for entry in stated if (p := self._assigned(entry))]
         labels, agreed = {label for label, _ in pairs}, sum(a == b for a, b in pairs)
@@ -179,7 +179,7 @@ class FolderTables:
         return False
 
     def _name_numbered_labels(self, entries: Sequence[Entry]) -> None:
-        """Where a table's numbers stand for the class folders, the folders' names are kept."""
+        """Replaces a table's numbers with the names of the class folders that they stand for."""
         labelled = [(entry, str(entry.label)) for entry in entries if entry.label is not None]
         if self.reading and all(label.isdecimal() for _, label in labelled):
             pairs = {(int(label), p.label) for e, label in labelled if (p := self._assigned(e))}
@@ -190,7 +190,7 @@ class FolderTables:
 
 
 def _words_in(file: Path) -> set[str]:
-    """From the start of a file of any format, or of each part of a workbook, which is a zip."""
+    """The words at the start of a file of any format, or of each part of a zipped workbook."""
     with file.open("rb") as opened:
         start = opened.read(files.SAMPLE_CHARACTERS)
     with suppress(*DECODING_ERRORS), zipfile.ZipFile(file) as zipped:

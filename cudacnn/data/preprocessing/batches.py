@@ -44,7 +44,7 @@ class Target(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Each array has a row for each file."""
+    """What decoding some photos found. Each array has a row for each file."""
 
     records: np.ndarray
     thumbnails: np.ndarray
@@ -97,7 +97,7 @@ def write_rows(path: Path, rows: Iterable[tuple[int, np.ndarray]]) -> None:
 
 
 def record_of(photo: Photo) -> tuple:
-    """A RECORD, but for its stamp."""
+    """A photo's RECORD, with 0 for its stamp."""
     pixels = photo.pixels
     if pixels.ndim > 3:
         cure = "save each page as a file, bands as channels, or volumes in an .npz"

@@ -37,7 +37,7 @@ SYNC_SECONDS = 0.25
 
 
 class Photos(Struct, frozen=True):
-    """`images` has a row for each path. The other arrays have one for each readable photo."""
+    """A cached set. `images` has a row for each path, and other arrays for each readable one."""
 
     images: np.ndarray
     thumbnails: np.ndarray
@@ -52,6 +52,7 @@ class Photos(Struct, frozen=True):
 
 
 def load_photos(source: Path, paths: Sequence[str], request: Request) -> Photos:
+    """Opens the set in the cache, after decoding any photos that are new or have changed."""
     stamps = np.fromiter(map(_stamp, paths), np.uint64, len(paths))
 
     def build(folder: Path, old: Photos | None) -> None:
@@ -103,7 +104,7 @@ def _is_current(photos: Photos, paths: Sequence[str], stamps: np.ndarray) -> boo
 
 
 def _record_or_problem(path: str) -> tuple | str:
-    """At a glance: a large JPEG is decoded at a fraction of its size."""
+    """A photo's RECORD, or why it cannot be read. A large JPEG is reduced, to save time."""
     try:
         return decode(path, record_of, shrink_to=1)
     except InputError as error:
@@ -211,7 +212,7 @@ def _syncing(file: Path, batches: Generator[Batch, None, None]) -> Generator[Bat
 def _require_one_size(
     sizes: dict[tuple[int, int], str], batch: Batch, paths: Sequence[str]
 ) -> None:
-    """`sizes` has the first photo of each size so far."""
+    """Refuses photos of two sizes. `sizes` collects the first photo of each size."""
     for at, (height, width) in enumerate(batch.records["size"].tolist()):
         if at not in batch.problems:
             sizes.setdefault((height, width), paths[at])

@@ -19,6 +19,7 @@ EXACT_FLOAT32_ROWS = 256  # float32 sums this many squared bytes exactly: 256 * 
 
 
 def normalisation(layout: Layout, train: DataSplit, given: Normalize | None) -> Preprocessing:
+    """Adds the given mean and deviation to the layout, or else those of the training images."""
     channels = layout.shape[3]
     if given is None:
         mean, std = (moment / layout.full_scale for moment in _known_moments(layout, train))

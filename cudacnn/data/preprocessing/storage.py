@@ -55,7 +55,7 @@ class Request(Struct, frozen=True):
 
 
 def store_arrays(images: np.ndarray, request: Request) -> tuple[np.ndarray, Layout]:
-    """Takes and returns N x D x H x W x C."""
+    """Chooses a layout for N x D x H x W x C, and converts the images to it."""
     if layout := request.layout:
         return to_layout(images, layout, white_for(layout, images)), layout
     _, depth, height, width, channels = images.shape
@@ -80,7 +80,7 @@ def store_arrays(images: np.ndarray, request: Request) -> tuple[np.ndarray, Layo
 def layout_of_photos(
     records: np.ndarray, paths: Sequence[str], request: Request
 ) -> tuple[Layout, float]:
-    """Also the white of 16-bit files that declare none, or 0 if they are in the layout's units."""
+    """Chooses a layout for the photos, and a `Target.deep_white` for their 16-bit files."""
     whites, deep_white = records["white"].copy(), 0
     floats = np.char.find(records["dtype"], b"f") >= 0
     deep = (whites == 0) & np.char.endswith(records["dtype"], b"u2")

@@ -37,7 +37,7 @@ def similarity(fixed: np.ndarray, moving: np.ndarray, warps: np.ndarray) -> np.n
 def _refined(
     fixed: np.ndarray, moving: np.ndarray, warps: np.ndarray, iterations: int
 ) -> np.ndarray:
-    """Inverse compositional Lucas-Kanade, on standardised pixels so that exposure is ignored."""
+    """Refines warps by inverse compositional Lucas-Kanade. Standardising ignores exposure."""
     weights = _overlap(warps)
     template = _standardised(_flat(fixed), weights)
     down, across = np.gradient(template.reshape(fixed.shape), 2 / SIDE, axis=(1, 2))
@@ -70,12 +70,12 @@ def _overlap(warps: np.ndarray) -> np.ndarray:
 
 
 def _window(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Leaves out the rim and the corners, which turning an image fills with black."""
+    """A round weight that leaves out the rim and the corners, which turning fills with black."""
     return np.clip((1 - np.sqrt(x * x + y * y)) * 8, 0, 1)
 
 
 def _detail(images: np.ndarray) -> np.ndarray:
-    """With its contrast evened out, so that one shared outline or border is not enough."""
+    """A band-pass filter with even contrast, so that one shared outline or border is not enough."""
     fine, coarse = (_blurred(images, sigma) for sigma in DETAIL_BLURS)
     detail = fine - coarse
     return detail / (_blurred(np.abs(detail), 2.0) + 2)
@@ -91,7 +91,7 @@ def _flat(images: np.ndarray) -> np.ndarray:
 
 
 def _standardised(pixels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """To a weighted mean of 0 and a weighted sum of squares of 1."""
+    """Scales each row to a weighted mean of 0 and a weighted sum of squares of 1."""
     means = np.vecdot(pixels, weights) / (weights.sum(1) + 1e-6)
     pixels = pixels - means[:, None]
     return pixels / np.sqrt(np.vecdot(pixels * weights, pixels) + 1e-6)[:, None]

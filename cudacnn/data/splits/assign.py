@@ -26,9 +26,10 @@ def new_splits(
     earlier_uses: np.ndarray,
     options: DataOptions,
 ) -> np.ndarray:
-    """`together` holds the groups of `related_images`.
+    """Each image's split in a new run.
 
-    `earlier_uses` is what the run that the weights come from did with each image.
+    `together` holds the groups of `related_images`. `earlier_uses` is what the run that the weights
+    come from did with each image.
     """
     splits = samples.splits.copy()
     is_copy = groups.lowest(images.copies, splits) == TRAIN
@@ -54,7 +55,7 @@ def related_images(samples: Samples, labels: np.ndarray, images: Identities) -> 
 
 
 def restored_splits(given: Samples, digests: np.ndarray, run: RunImages) -> np.ndarray:
-    """New images stay where the data puts them, so that the fingerprints show a change."""
+    """Each image's split in a resumed run. New images stay put, so fingerprints show them."""
     splits, pool = given.splits.copy(), given.splits == TRAIN
     splits[~pool & are_among(digests, run.left_out)] = LEFT_OUT
     carved = pool & ~replace(given, splits=splits).has_own(VALIDATION)

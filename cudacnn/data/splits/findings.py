@@ -30,7 +30,10 @@ def review_splits(
     options: DataOptions,
     learners: str,
 ) -> Iterator[str]:
-    """`given` has the data's own splits, and `splits` the run's. `learners` had `earlier_uses`."""
+    """Yields a line for each leak, set of copies or missing split.
+
+    `given` has the data's own splits, and `splits` the run's. `learners` had `earlier_uses`.
+    """
     yield from _copies(given, splits, labels, images.copies)
     for split in VALIDATION, TEST:
         offered = given.splits == split

@@ -11,7 +11,7 @@ WINDOW = 4  # hashes compared on each side of a query's place in a sorted list
 
 
 def perceptual_hashes(thumbnails: np.ndarray) -> np.ndarray:
-    """Images x BYTES."""
+    """Hashes each thumbnail by the signs of its lowest frequencies: images x BYTES."""
     waves = np.cos(np.pi * np.arange(FREQUENCIES)[:, None] * (np.arange(SIDE) + 0.5) / SIDE)
     coefficients = waves @ thumbnails @ waves.T
     # The margin keeps rounding from setting the bits of a flat or symmetric image.

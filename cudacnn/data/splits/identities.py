@@ -11,7 +11,7 @@ SEARCH_VERSION = 2  # raise it when the search would group or hash images differ
 
 
 class Identities(Struct, frozen=True):
-    """Each array has a row for each image."""
+    """What identifies each image of a set, and its copies. Each array has a row for each."""
 
     digests: np.ndarray  # of its exact pixels
     hashes: np.ndarray  # perceptual; zeros where there is none
@@ -22,7 +22,7 @@ class Identities(Struct, frozen=True):
 def identify(
     digests: np.ndarray, labels: np.ndarray, read: Thumbnails | None, near_copies: bool
 ) -> Identities:
-    """Without thumbnails to read, or without `near_copies`, only identical images are grouped."""
+    """Hashes the images and groups their copies. Only identical ones are grouped without `read`."""
     duplicates = groups.equal_values(digests)
     if read is None:
         no_hashes = np.zeros((len(digests), hashes.BYTES), np.uint8)

@@ -42,7 +42,7 @@ LINK = np.dtype([("image", np.int64), ("other", np.int64), ("residual", np.float
 
 
 def find_near_copies(read: Thumbnails, labels: np.ndarray) -> np.ndarray:
-    """The groups. Copies under different labels cannot flatter a score, so are not looked for."""
+    """Groups the near-copies in each class. Those under different labels cannot flatter a score."""
     from threadpoolctl import threadpool_limits
 
     found, thorough = np.arange(len(labels)), len(labels) < LARGE_SET
@@ -154,7 +154,7 @@ class _Search:
     def _stand_out(
         self, links: np.ndarray, clusters: np.ndarray, in_scene: np.ndarray
     ) -> np.ndarray:
-        """The ratio test. An odd image has distant surroundings, so its class's count too."""
+        """Marks the links that pass the ratio test, against both their images and their class."""
         labels, samples = self.labels[links["image"]], {}
         for label in np.unique(labels).tolist():
             others = self.classes[label][~in_scene[self.classes[label]]]
@@ -163,7 +163,7 @@ class _Search:
         is_small = np.bincount(clusters)[clusters] < NEIGHBOURS
 
         def measure(*images: np.ndarray) -> None:
-            """The residuals to their last two neighbours outside a small cluster of their own.
+            """Measures residuals to the last two neighbours outside an image's small cluster.
 
             The lesser counts, since alignment can fail.
             """

@@ -34,7 +34,7 @@ Block = tuple[np.ndarray, int]  # images to compare, and the number of warps to 
 
 @functools.cache
 def warps() -> np.ndarray:
-    """The grid is only fine enough for alignment to converge from its nearest point."""
+    """The warps to try. The grid is only fine enough for alignment to converge from a point."""
 
     def warp(degrees: float, scale: float = 1, x: float = 0, y: float = 0) -> np.ndarray:
         cos, sin = scale * np.cos(np.radians(degrees)), scale * np.sin(np.radians(degrees))
@@ -51,7 +51,7 @@ def warps() -> np.ndarray:
 
 
 def coarsened(thumbnails: np.ndarray) -> np.ndarray:
-    """Images x COARSE², each with a mean of 0 and a norm of 1."""
+    """Shrinks thumbnails to images x COARSE², each with a mean of 0 and a norm of 1."""
     weights = gaussian(2 * _midpoints(COARSE) - 1, 1.2)
     pixels = (weights @ thumbnails.astype(np.float32) @ weights.T).reshape(len(thumbnails), -1)
     return _unit(pixels - pixels.mean(1, keepdims=True))
@@ -94,7 +94,7 @@ def best_warps(pixels: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _descriptors(pixels: np.ndarray, warp_count: int) -> np.ndarray:
-    """Images x warps x FREQUENCIES."""
+    """Each image's descriptor under the first warps: images x warps x FREQUENCIES."""
     weights = _descriptor_weights()[:, : warp_count * FREQUENCIES]
     return _unit((pixels @ weights).reshape(len(pixels), warp_count, FREQUENCIES))
 

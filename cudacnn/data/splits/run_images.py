@@ -19,7 +19,7 @@ READER_VERSION = 3  # raise it when the same files and keys would give other ima
 
 
 class RunImages(Struct, frozen=True):
-    """Digests, and the perceptual hashes of `seen` and then `test`, if there are any."""
+    """A run's images, as digests. `hashes`, unless empty, are of `seen` and then `test`."""
 
     seen: np.ndarray  # trained or validated on, by the run or by a model that it learned from
     validation: np.ndarray | None  # those of `seen`; None if the record does not say
@@ -131,9 +131,10 @@ class RunImages(Struct, frozen=True):
         return self
 
     def _possible_validation(self, digests: np.ndarray, given: np.ndarray) -> Iterator[np.ndarray]:
-        """`seen` lists the training split and then the validation split, each in the data's order.
+        """Yields the sets of rows that may be the validation split.
 
-        So a carved validation split starts where that order first goes backwards.
+        `seen` lists the training split and then the validation split, each in the data's order. So
+        a carved validation split starts where that order first goes backwards.
         """
         yield np.flatnonzero(given == VALIDATION)
         pool = np.flatnonzero((given == TRAIN) & ~are_among(digests, self.test))
