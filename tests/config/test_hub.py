@@ -122,6 +122,15 @@ def test_a_refusal_names_its_cause(requests, name, message):
         weights(name)
 
 
+def test_a_config_asks_the_hub_only_to_resolve_an_unknown_models_network(requests):
+    load_config("resnet18", ["train.weights=us/model"])
+    load_config("finetune")
+    load_config("finetune", [f"train.weights={BACKBONES['resnet34']}"])
+    assert not requests
+    load_config("finetune", ["train.weights=us/model"])
+    assert set(requests) == {"/us/model/resolve/main/config.json"}
+
+
 def test_a_mistyped_path_is_not_sent(requests, tmp_path):
     (tmp_path / "Result").mkdir()
     with pytest.raises(InputError, match="neither a file nor a model"):

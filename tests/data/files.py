@@ -8,11 +8,17 @@ from PIL import Image
 
 from cudacnn.data.load import load_dataset
 from cudacnn.data.options import DataOptions
+from cudacnn.data.preprocessing.preparation import prepare
 from cudacnn.data.provenance import Provenance
 
 
 def load(path, **options):
     return load_dataset(DataOptions(path=str(path), **options))
+
+
+def load_unsplit(path, **options):
+    """Holds no image out, so that the training split has them all, in order."""
+    return load(path, validation=0, test=0, **options)
 
 
 def provenance_of(data, **options):
@@ -26,6 +32,11 @@ def noise(*shape, seed=0):
 
 def pixels_of(split):
     return split.read(split.rows)
+
+
+def assert_prepare_agrees(split, preprocessing):
+    """Prediction must see each photo as training does."""
+    assert np.array_equal([prepare(path, preprocessing) for path in split.paths], pixels_of(split))
 
 
 def save_photo(path, pixels, **options):

@@ -3,6 +3,8 @@
 import cv2
 import numpy as np
 
+from tests.data.files import save_photo
+
 
 def scene(seed, height=72, width=96):
     """Noise with equal energy in each octave, as photos have."""
@@ -35,6 +37,17 @@ def augmented(image, seed):
     top, bottom, left, right = rng.integers(1, 7, 4)
     image = turned(image, rng.uniform(-10, 10))[top:-bottom, left:-right][:, :: rng.choice([1, -1])]
     return recompressed((image * rng.uniform(0.8, 1.2)).clip(0, 255).astype(np.uint8), 85)
+
+
+def save_scenes(root, numbers, copies=0):
+    """Saves each scene, or else that many edited copies of it, in class `a` or `b`."""
+    for number in numbers:
+        photo, folder = scene(number), root / "ab"[number % 2]
+        for copy, pixels in enumerate([augmented(photo, [number, n]) for n in range(copies)]):
+            save_photo(folder / f"{number}_{copy}.png", pixels)
+        if not copies:
+            save_photo(folder / f"{number}_.png", photo)
+    return root
 
 
 def video(seed, frames):

@@ -9,9 +9,17 @@ from cudacnn.data.load import load_dataset
 from cudacnn.data.options import DataOptions
 from cudacnn.data.preprocessing.preparation import prepare
 from cudacnn.errors import InputError
-from tests.data.files import cifar_bytes, load, noise, pixels_of, provenance_of, save_idx, save_npz
+from tests.data.files import (
+    cifar_bytes,
+    load,
+    load_unsplit,
+    noise,
+    pixels_of,
+    provenance_of,
+    save_idx,
+    save_npz,
+)
 
-WHOLE = {"validation": 0, "test": 0}
 LABELS = np.arange(20) % 2
 
 
@@ -76,11 +84,11 @@ def test_cifar_inside_its_download_folder(tmp_path, train, test, names, coarse):
 def test_npz_keeps_its_values_and_prepare_agrees(tmp_path, convert, dtype, full_scale, shape):
     images = convert(noise(20, *shape))
     path = save_npz(tmp_path, train_images=images, train_labels=LABELS[:, None])
-    data = load(path, **WHOLE)
+    data = load_unsplit(path)
     assert (data.preprocessing.dtype, data.preprocessing.full_scale) == (dtype, full_scale)
     expected = images * 255 if images.dtype == bool else images
     assert np.allclose(pixels_of(data.train).reshape(images.shape), expected)
-    small = load(path, size=[4, 3], **WHOLE)
+    small = load_unsplit(path, size=[4, 3])
     assert np.array_equal(prepare(images[7], small.preprocessing), pixels_of(small.train)[7])
 
 

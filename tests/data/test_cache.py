@@ -17,7 +17,16 @@ from cudacnn.data.layouts import published
 from cudacnn.data.preprocessing import batches, statistics
 from cudacnn.errors import Failure
 from cudacnn.kernels.cache import cached_bytes, evict_unused
-from tests.data.files import idx_bytes, load, noise, pixels_of, save_folder, save_npz, save_photo
+from tests.data.files import (
+    idx_bytes,
+    load,
+    load_unsplit,
+    noise,
+    pixels_of,
+    save_folder,
+    save_npz,
+    save_photo,
+)
 from tests.faults.windows import windows_sharing_rules
 
 LOAD = """
@@ -55,15 +64,15 @@ def record_decoding(monkeypatch):
 
 
 def test_only_changed_files_are_decoded_again(folder, cache, monkeypatch):
-    first = load(folder, validation=0, test=0)
+    first = load_unsplit(folder)
     before, files = pixels_of(first.train), len([*cache.glob("photos/**/*")])
     decoded = record_decoding(monkeypatch)
-    assert load(folder, validation=0, test=0).fingerprint == first.fingerprint
+    assert load_unsplit(folder).fingerprint == first.fingerprint
     changed, status = folder / "b/9.png", (folder / "b/9.png").stat()
     save_photo(changed, noise(6, 8, 3))
     os.utime(changed, ns=(status.st_atime_ns, status.st_mtime_ns))
     (folder / "a/0.png").unlink()
-    after = pixels_of(load(folder, validation=0, test=0).train)
+    after = pixels_of(load_unsplit(folder).train)
     assert decoded == [str(changed)]
     assert np.array_equal(after[:-1], before[1:-1])
     assert np.array_equal(after[-1, 0], noise(6, 8, 3))
@@ -161,7 +170,7 @@ def test_entries_unused_for_long_are_removed(folder, cache):
 
 def test_a_cache_that_cannot_be_made_only_costs_time(folder, cache, capsys):
     cache.touch()
-    assert len(load(folder, validation=0, test=0).train) == 20
+    assert len(load_unsplit(folder).train) == 20
     assert "a temporary folder is used" in capsys.readouterr().err
 
 
@@ -188,21 +197,21 @@ def test_a_read_only_cache_is_read(unprivileged, monkeypatch, outdated):
     folder = save_folder(root / "photos", {"a": 10, "b": 10})
     for path in folder.rglob("*"):
         path.chmod(0o555)
-    before = pixels_of(load(folder, validation=0, test=0).train)
+    before = pixels_of(load_unsplit(folder).train)
     if outdated:
         save_photo(folder / "b/new.png", noise(6, 8, 3))
     decoded = record_decoding(monkeypatch)
     make_read_only()
-    after = pixels_of(load(folder, validation=0, test=0).train)
+    after = pixels_of(load_unsplit(folder).train)
     assert np.array_equal(after[:20], before) and len(after) == 20 + outdated
     assert decoded == [str(folder / "b/new.png")] * outdated
 
 
 def test_on_windows_a_photo_can_be_added_while_the_cache_is_mapped(folder, cache):
     with windows_sharing_rules():
-        running = load(folder, validation=0, test=0)
+        running = load_unsplit(folder)
         save_photo(folder / "a/new.png", noise(6, 8, 3))
-        assert len(load(folder, validation=0, test=0).train) == 21
+        assert len(load_unsplit(folder).train) == 21
         assert len(pixels_of(running.train)) == 20 and len([*cache.rglob("pixels")]) == 2
         del running
         (folder / "a/new.png").unlink()
@@ -256,7 +265,7 @@ def zipped(tmp_path, monkeypatch):
 
 
 def require_images(path, images):
-    data = load(path, validation=0, test=0)
+    data = load_unsplit(path)
     assert np.array_equal(pixels_of(data.train).squeeze(), images)
     assert data.train.digests.tolist() == [*map(digests.digest_of, images)]
     assert data.preprocessing.mean == pytest.approx([images.mean() / 255], 1e-9)

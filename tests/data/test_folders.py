@@ -6,28 +6,29 @@ import pytest
 
 from cudacnn.data import find_images
 from cudacnn.data.held_out import load_labelled
-from cudacnn.data.preprocessing.preparation import prepare
 from cudacnn.errors import InputError
-from tests.data.files import load, noise, pixels_of, provenance_of, save_folder, save_photo
-
-WHOLE = {"validation": 0, "test": 0}
-
-
-def assert_prepare_agrees(data):
-    for path, pixels in zip(data.train.paths, pixels_of(data.train), strict=True):
-        assert np.array_equal(prepare(path, data.preprocessing), pixels)
+from tests.data.files import (
+    assert_prepare_agrees,
+    load,
+    load_unsplit,
+    noise,
+    pixels_of,
+    provenance_of,
+    save_folder,
+    save_photo,
+)
 
 
 def test_a_folder_as_people_keep_it(tmp_path):
     decomposed = unicodedata.normalize("NFD", "고양이")
-    save_folder(tmp_path, {decomposed: 2, "test/nested": 0, "test": 2, ".git": 1, "__MACOSX": 1})
+    save_folder(tmp_path, {decomposed: 2, "test": 2, ".git": 1, "__MACOSX": 1})
     (tmp_path / "empty").mkdir()
     for name in ("Thumbs.db", "._0.png", "page.jpg", "notes.txt"):
         (tmp_path / "test" / name).write_text("<html>")
     (tmp_path / "test/zero.png").touch()
     (tmp_path / "test/twin.png").write_bytes((tmp_path / decomposed / "0.png").read_bytes())
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
-    data = load(tmp_path, **WHOLE)
+    data = load_unsplit(tmp_path)
     assert data.classes == ("test", "고양이")
     assert len(data.train) == 5
     assert len(data.findings) == 5
@@ -40,10 +41,10 @@ def test_names_that_are_not_utf8(tmp_path):
     latin = os.fsdecode(b"caf\xe9")
     save_folder(tmp_path, {latin: 2, "tea": 2})
     (tmp_path / latin / f"{latin}.png").touch()
-    data = load(tmp_path, **WHOLE)
+    data = load_unsplit(tmp_path)
     assert data.classes == ("caf\\xe9", "tea")
     assert b"caf\\xe9.png" in data.findings[0].encode()
-    assert_prepare_agrees(data)
+    assert_prepare_agrees(data.train, data.preprocessing)
 
 
 @pytest.mark.parametrize("fit", ["crop", "pad", "stretch"])
@@ -54,18 +55,19 @@ def test_mixed_sizes_channels_and_depths(tmp_path, fit):
     save_photo(tmp_path / "b/dark.png", noise(9, 9).astype(np.uint16))
     with pytest.raises(InputError, match=r"20x30.*9x5.*data\.size"):
         load(tmp_path)
-    data = load(tmp_path, size=[8, 6], fit=fit, **WHOLE)
+    data = load_unsplit(tmp_path, size=[8, 6], fit=fit)
     assert (data.preprocessing.shape, data.preprocessing.full_scale) == ((1, 8, 6, 3), 4095)
     _, white, dark, _ = pixels_of(data.train)
     assert white.max() == 4095 and dark.max() <= 255
-    assert_prepare_agrees(data)
+    assert_prepare_agrees(data.train, data.preprocessing)
 
 
 def test_grey_photos_stay_grey_and_as_stored(tmp_path):
     save_photo(tmp_path / "a/0.png", noise(5, 7))
     save_photo(tmp_path / "b/0.png", noise(5, 7, 1, seed=1).repeat(3, axis=2))
     assert load(tmp_path).preprocessing.shape == (1, 5, 7, 1)
-    assert_prepare_agrees(load(tmp_path, channels=3))
+    data = load(tmp_path, channels=3)
+    assert_prepare_agrees(data.train, data.preprocessing)
 
 
 def test_classes_are_matched_by_name(tmp_path):
@@ -109,6 +111,6 @@ def test_find_images(tmp_path):
 
 
 def test_a_name_in_data_skip_that_matches_nothing_is_reported(tmp_path):
-    data = load(save_folder(tmp_path, {"a": 2, "b": 2, "c": 1}), skip=["c", "d"], **WHOLE)
+    data = load_unsplit(save_folder(tmp_path, {"a": 2, "b": 2, "c": 1}), skip=["c", "d"])
     assert data.classes == ("a", "b")
     assert data.findings[-1] == "data.skip names d, but no label or folder is called that"

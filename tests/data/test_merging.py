@@ -50,3 +50,13 @@ def test_arrays_are_refused(tmp_path):
     arrays = save_npz(tmp_path, x=noise(4, 6, 8), y=[0, 1, 0, 1])
     with pytest.raises(InputError, match="takes only photos"):
         load_dataset(options_for(save_folder(tmp_path / "photos", {"a": 1, "b": 1}), arrays))
+
+
+def test_a_table_of_several_labels_joins_class_folders(tmp_path):
+    folders = save_folder(tmp_path / "folders", {"ant": 1, "cow": 1})
+    table = save_folder(tmp_path / "table", {"all": 2}, seed=1) / "labels.csv"
+    table.write_text("path,label\nall/0.png,ant|bee\nall/1.png,bee")
+    options = DataOptions(path=[str(folders), str(table)], multilabel=True, validation=0, test=0)
+    data = load_dataset(options)
+    assert data.classes == ("ant", "bee", "cow")
+    assert data.train.labels.tolist() == [[1, 0, 0], [0, 0, 1], [1, 1, 0], [0, 1, 0]]

@@ -5,7 +5,14 @@ from PIL import Image
 from cudacnn.data.preprocessing import photos
 from cudacnn.data.preprocessing.preparation import prepare
 from tests.data.decode.pictures import layout
-from tests.data.files import load, noise, pixels_of, save_npz, save_photo
+from tests.data.files import (
+    assert_prepare_agrees,
+    load,
+    load_unsplit,
+    noise,
+    save_npz,
+    save_photo,
+)
 
 
 @pytest.mark.parametrize(
@@ -47,11 +54,10 @@ def test_a_set_is_padded_if_a_crop_would_drop_most_of_it(
     monkeypatch.setattr(photos, "SAMPLED", sampled)  # a sample of one guesses wrongly
     for number, shape in enumerate(reversed(shapes) if fit == "pad" else shapes):
         save_photo(tmp_path / f"{number % 2}/{number}.png", noise(*shape, seed=number))
-    data = load(tmp_path, validation=0, test=0, **options)
+    data = load_unsplit(tmp_path, **options)
     assert data.preprocessing.fit == fit
     assert any("padded" in finding for finding in data.findings) == (fit == "pad")
-    for path, stored in zip(data.train.paths, pixels_of(data.train), strict=True):
-        assert np.array_equal(prepare(path, data.preprocessing), stored)
+    assert_prepare_agrees(data.train, data.preprocessing)
 
 
 def test_wide_arrays_are_padded_too(tmp_path):

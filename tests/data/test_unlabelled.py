@@ -9,11 +9,19 @@ from PIL import Image
 from cudacnn.data.held_out import load_labelled
 from cudacnn.data.load import load_dataset
 from cudacnn.data.options import DataOptions
-from cudacnn.data.preprocessing.preparation import prepare
 from cudacnn.data.provenance import Provenance
 from cudacnn.errors import InputError
-from tests.data.files import load, noise, pixels_of, provenance_of, save_folder, save_npz
-from tests.data.splits.test_honest_scores import save_scenes
+from tests.data.files import (
+    assert_prepare_agrees,
+    load,
+    load_unsplit,
+    noise,
+    pixels_of,
+    provenance_of,
+    save_folder,
+    save_npz,
+)
+from tests.data.scenes import save_scenes
 
 
 def test_copies_of_held_out_photos_are_left_out(tmp_path):
@@ -29,8 +37,7 @@ def test_copies_of_held_out_photos_are_left_out(tmp_path):
     assert len(data.unlabelled) == 6 and "Left out 2 unlabelled copies" in data.findings[-1]
     for split in *data.splits.values(), data.unlabelled:
         assert split.images is data.train.images
-        prepared = [prepare(path, data.preprocessing) for path in split.paths]
-        assert np.array_equal(pixels_of(split), prepared)
+        assert_prepare_agrees(split, data.preprocessing)
 
     run = Provenance.of(options, data)
     resumed = load_dataset(options, resumed=run)
@@ -58,7 +65,7 @@ def test_a_folder_with_nothing_new_is_refused(tmp_path):
 
 
 def test_what_a_teacher_saw_is_not_held_out_and_enters_the_record(tmp_path):
-    first = load(save_folder(tmp_path / "first", {"a": 20, "b": 20}), test=0, validation=0)
+    first = load_unsplit(save_folder(tmp_path / "first", {"a": 20, "b": 20}))
     both = save_folder(tmp_path / "both", {"a": 30, "b": 15})
     data = load_dataset(DataOptions(path=str(both)), teacher=provenance_of(first))
     assert len(data.test) and not {*data.test.digests} & {*first.train.digests}

@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 import pytest
 
+import cudacnn
 from tests import tiny
 
 FIXTURES = Path(__file__).parent.parent / "fixtures/version1_photos"
@@ -40,3 +41,12 @@ def test_they_test_and_resume_as_they_did(cli, kind):
     cli("train", "photos.yaml", "train.epochs=2", "--resume", "old.safetensors", "--output", "run")
     for model, loss in zip(("old.safetensors", "run/last.safetensors"), losses, strict=True):
         assert json.loads(cli("test", model, "--json").stdout)["loss"] == pytest.approx(loss, 1e-4)
+
+
+def test_a_model_trained_on_16_bit_files_of_8_bit_values_takes_such_files_as_they_are():
+    images = tiny.stripes(9, 1, (10, 26, 3))[0]
+    files = [cv2.imencode(".png", np.uint16(image[..., ::-1]))[1].tobytes() for image in images]
+    model = cudacnn.load(FIXTURES / "8-in-16-bits.safetensors")
+    answers, expected = map(model.predict, (files, images))
+    assert answers == expected
+    assert len({each.probability for each in answers}) == len(images)

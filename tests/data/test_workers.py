@@ -48,7 +48,8 @@ def started():
     assert not workers._pool._workers
 
 
-def test_a_few_images_start_no_process():
+def test_a_few_images_start_no_process(monkeypatch):
+    monkeypatch.setattr(workers, "usable_threads", lambda: 8)
     before = psutil.Process().children()
     with workers_for(parallel.decoding_seconds([bytes(50_000)] * 50)):
         assert psutil.Process().children() == before
@@ -65,7 +66,8 @@ def test_a_set_is_stored_and_prepared_as_it_is_by_threads(started, tmp_path, mon
         monkeypatch.setenv("CUDACNN_CACHE", str(tmp_path / cache))
         data = load(folder, size=5)
         model = SimpleNamespace(preprocessing=data.preprocessing, batch_size=4, classes="ab")
-        prepared = repr([*prepared_chunks([model], paths, failures := []), failures])
+        with np.printoptions(threshold=sys.maxsize):
+            prepared = repr([*prepared_chunks([model], paths, failures := []), failures])
         return data.fingerprint, data.skipped, pixels_of(data.train).tolist(), prepared
 
     with monkeypatch.context() as patch:

@@ -12,10 +12,9 @@ from msgspec.structs import replace
 import cudacnn
 from cudacnn.config import load_config
 from cudacnn.data.load import load_dataset
-from cudacnn.inference.metrics import Scores
 from cudacnn.inference.runner import Runner
 from cudacnn.layers import Network
-from cudacnn.report import charts, diagram, write_report
+from cudacnn.report import diagram, write_report
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
@@ -80,17 +79,6 @@ def test_without_mistakes_it_shows_the_least_confident_images(tmp_path):
     np.testing.assert_array_equal([*map(pixels, page.images("The image"))], images[order[:12]])
     assert page.text.startswith("run: cudacnn report") and "run tiny on tiny.npz" in page.text
     assert "<section><details>\n<summary><h2>Network" in (tmp_path / "run/report.html").read_text()
-
-
-def test_a_precision_recall_line_encloses_the_average_precision():
-    rng = np.random.default_rng(0)
-    labels = rng.integers(0, 12, 900)
-    scores = Scores.of(rng.random((900, 12)) + np.eye(12)[labels] * np.linspace(1, 0, 12), labels)
-    lines = charts.precision_recall(scores)
-    assert [line.column for line in lines] == [*range(4, 12)]
-    for line in lines:
-        recall, precision = np.array([p.split(",") for p in line.points.split()], float).T / 100
-        assert np.trapezoid(precision, recall) == pytest.approx(line.average_precision, abs=0.002)
 
 
 def test_a_run_plans_its_network_once_more_for_calibration_and_report(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ from tests.data.decode.pictures import (
     deep,
     layout,
 )
-from tests.data.files import load, noise, save_folder, save_photo
+from tests.data.files import load_unsplit, noise, save_folder, save_photo
 
 HERE = Path(__file__).parent
 
@@ -68,7 +68,7 @@ def test_rare_orientations_are_applied_but_keep_the_digest(tmp_path, kind, place
     assert not np.array_equal(decoded(content), as_stored)
     assert_reads_as(content, expected, 3)
     (save_folder(tmp_path, {"a": 1, "b": 1}) / f"a/turned.{kind}").write_bytes(content)
-    assert digest_of(as_stored) in load(tmp_path, size=8, validation=0, test=0).train.digests
+    assert digest_of(as_stored) in load_unsplit(tmp_path, size=8).train.digests
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")  # pytest discards the decoder's own filter

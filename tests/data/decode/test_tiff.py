@@ -32,8 +32,7 @@ def tiff(pixels, planar=False, **options):
         pixels, options["planarconfig"] = np.moveaxis(pixels, -1, 0), "separate"
     elif not options.get("imagej"):
         options["planarconfig"] = "contig"
-    tifffile.imwrite(file := io.BytesIO(), pixels, **options)
-    return file.getvalue()
+    return stack(pixels, **options)
 
 
 def stack(pixels, **options):
@@ -52,8 +51,7 @@ def test_every_band_keeps_its_values(photometric, bands, planar, dtype):
     extra = ["unspecified"] * (bands - (3 if photometric == "rgb" else 1))
     for storage in STORAGES:
         content = tiff(pixels, planar, photometric=photometric, extrasamples=extra, **storage)
-        assert np.array_equal(decoded(content), pixels), storage
-        assert decoded(content).dtype == dtype
+        np.testing.assert_array_equal(decoded(content), pixels, str(storage), strict=True)
 
 
 @pytest.mark.parametrize("convert", [np.asarray, deep, lambda pixels: pixels / np.float32(255)])

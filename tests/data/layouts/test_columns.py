@@ -284,3 +284,9 @@ def test_a_tables_many_folders_are_held_out_whole(tmp_path):
 def test_a_non_breaking_space_in_a_label_is_a_space(tmp_path):
     table = write_table(tmp_path, {"label": ["big cat", "big\xa0cat", "dog"]})
     assert set(samples_at(table).labels) == {"big cat", "dog"}
+
+
+def test_data_classes_names_the_numbers_in_lists_of_labels(tmp_path):
+    table = write_table(tmp_path, {"labels": ["0 2", "2"]}, rows=2)
+    samples = samples_at(table, multilabel=True, classes=list(CLASSES))
+    assert (samples.classes, samples.labels.tolist()) == (CLASSES, [[1, 0, 1], [0, 0, 1]])

@@ -21,15 +21,16 @@ def assert_scores(cli, model, pinned):
 
 
 @pytest.mark.parametrize(("version", "name"), [(v, name) for v in PATHS for name in PATHS[v]])
-@pytest.mark.parametrize("with_config", [False, True])
-def test_they_test_and_resume_as_they_did(cli, tmp_path, version, name, with_config):
+def test_they_test_and_resume_as_they_did(cli, tmp_path, version, name):
     write_sets(tmp_path)
     folder = FIXTURES / f"version{version}/photos"
     scores = json.loads((folder / "scores.json").read_text())[name]
     old = shutil.copy(folder / f"{name}.safetensors", tmp_path)
     assert_scores(cli, old, scores["trained"])
-    cli("train", *[f"{name}.yaml"] * with_config, "train.epochs=3", "--resume", old)
-    assert_scores(cli, f"Result/{name}/last.safetensors", scores["resumed"])
+    for config in [], [f"{name}.yaml"]:
+        cli("train", *config, "train.epochs=3", "--resume", old)
+        assert_scores(cli, f"Result/{name}/last.safetensors", scores["resumed"])
+        shutil.rmtree("Result")
 
 
 @pytest.mark.parametrize("name", ["dropped_class", "weighted"])

@@ -1,13 +1,13 @@
 import pytest
 
 from cudacnn.errors import InputError
-from tests.data.files import load, save_folder
+from tests.data.files import load_unsplit, save_folder
 
 
 def load_table(folder, text, encoding="utf-8"):
     save_folder(folder, {"img": 4})
     (folder / "labels.csv").write_bytes(text.encode(encoding))
-    return load(folder / "labels.csv", validation=0, test=0)
+    return load_unsplit(folder / "labels.csv")
 
 
 @pytest.mark.parametrize(

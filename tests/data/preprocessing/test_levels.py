@@ -12,14 +12,13 @@ from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.sources import open_source, store
 from cudacnn.errors import InputError
 from tests.data.decode.pictures import UNITS
-from tests.data.files import load, noise, pixels_of, save_npz, save_photo
+from tests.data.files import load, load_unsplit, noise, pixels_of, save_npz, save_photo
 
 IMAGES, LABELS = noise(12, 8, 10, 3), np.arange(12) % 2
-WHOLE = {"validation": 0, "test": 0}
 
 
 def trained_on(folder, images, **options):
-    return load(save_npz(folder, train_images=images, train_labels=LABELS), **WHOLE, **options)
+    return load_unsplit(save_npz(folder, train_images=images, train_labels=LABELS), **options)
 
 
 def save_photos(folder, images, suffix=".png"):
@@ -104,14 +103,14 @@ def test_a_set_takes_the_white_that_its_files_declare(tmp_path):
     dark = np.full(80, 200, ">u2").tobytes()
     (tmp_path / "a/0.pgm").write_bytes(b"P5 10 8 1023\n" + dark)
     save_photo(tmp_path / "b/0.png", np.full((8, 10), 255, np.uint8))
-    data = load(tmp_path, **WHOLE)
+    data = load_unsplit(tmp_path)
     assert data.preprocessing.full_scale == 1023
     assert pixels_of(data.train)[:, 0, 0, 0, 0].tolist() == [200, 1023]
 
 
 def test_one_dark_deep_photo_among_others_stays_dark(tmp_path):
     save_photos(tmp_path, [*IMAGES[:3], np.full((8, 10, 3), 4000, np.uint16)])
-    data = load(tmp_path, **WHOLE)
+    data = load_unsplit(tmp_path)
     assert pixels_of(data.train)[-1].max() / data.preprocessing.full_scale == 4000 / 65535
 
 
@@ -142,7 +141,7 @@ DEEP = IMAGES.astype(np.uint16)
     ],
 )
 def test_images_far_outside_the_training_range_are_refused(tmp_path, trained, given):
-    photos = load(save_photos(tmp_path / "photos", trained, ".tif"), **WHOLE)
+    photos = load_unsplit(save_photos(tmp_path / "photos", trained, ".tif"))
     for layout in trained_on(tmp_path, trained).preprocessing, photos.preprocessing:
         for image in trained:
             prepare(image, layout)

@@ -3,17 +3,13 @@ import numpy as np
 from tests.data.files import load, noise, save_folder, save_npz
 
 
-def splits_of(data):
-    return data.train, data.validation, data.test
-
-
 def test_splits_are_stratified_disjoint_and_seeded(tmp_path):
     labels = np.repeat([0, 1, 2, 3], [200, 50, 2, 1])
     path = save_npz(tmp_path, train_images=noise(253, 4, 4), train_labels=labels)
     data = load(path, test=0.2, validation=0.9)
     assert np.bincount(data.test.labels).tolist() == [40, 10]
     assert np.bincount(data.train.labels).tolist() == [16, 4, 1, 1]
-    assert sorted(np.concatenate([s.rows for s in splits_of(data)])) == list(range(253))
+    assert sorted(np.concatenate([s.rows for s in data.splits.values()])) == list(range(253))
     assert np.array_equal(load(path, test=0.2, size=2).test.rows, data.test.rows)
     assert not np.array_equal(load(path, test=0.2, seed=1).test.rows, data.test.rows)
     assert "imbalanced" in data.findings[0]
@@ -22,7 +18,7 @@ def test_splits_are_stratified_disjoint_and_seeded(tmp_path):
 def test_duplicates_stay_on_one_side(tmp_path):
     images = np.tile(noise(40, 4, 4), (3, 1, 1))
     data = load(save_npz(tmp_path, train_images=images, train_labels=np.arange(120) % 2))
-    assert sum(len(set(split.rows % 40)) for split in splits_of(data)) == 40
+    assert sum(len(set(split.rows % 40)) for split in data.splits.values()) == 40
     assert len(data.test) == 12
 
 
@@ -33,7 +29,7 @@ def test_groups_stay_on_one_side_even_when_linked_by_a_duplicate(tmp_path):
     (tmp_path / "list.csv").write_text("\n".join(["path,label,group", *rows]))
     for seed in range(8):
         data = load(tmp_path, seed=seed, test=0.3, validation=0.05)
-        assert sum(len(set(np.maximum(s.rows // 6, 1))) for s in splits_of(data)) == 5
+        assert sum(len(set(np.maximum(s.rows // 6, 1))) for s in data.splits.values()) == 5
 
 
 def test_new_images_move_few_old_ones(tmp_path):

@@ -15,8 +15,16 @@ from cudacnn.data.load import load_dataset
 from cudacnn.data.options import DataOptions
 from cudacnn.data.samples import VALIDATION
 from cudacnn.errors import InputError
-from tests.data.files import idx_bytes, load, noise, provenance_of, save_npz, save_photo
-from tests.data.scenes import augmented, recompressed, scene, shrunk, video
+from tests.data.files import (
+    idx_bytes,
+    load,
+    load_unsplit,
+    noise,
+    provenance_of,
+    save_npz,
+    save_photo,
+)
+from tests.data.scenes import recompressed, save_scenes, scene, shrunk, video
 
 CONFIG = """
 data: {path: photos, size: 8, test: 0.2, validation: 0.2}
@@ -24,16 +32,6 @@ network: [{type: SoftMax}]
 train: {epochs: 1}
 report: false
 """
-
-
-def save_scenes(root, numbers, copies=0):
-    for number in numbers:
-        photo, folder = scene(number), root / "ab"[number % 2]
-        for copy, pixels in enumerate([augmented(photo, [number, n]) for n in range(copies)]):
-            save_photo(folder / f"{number}_{copy}.png", pixels)
-        if not copies:
-            save_photo(folder / f"{number}_.png", photo)
-    return root
 
 
 def scenes_in(split):
@@ -169,7 +167,7 @@ def test_what_any_ancestor_trained_on_is_never_held_out(cli, config, tmp_path):
 
 
 def test_few_unseen_images_are_shared_between_validation_and_test(tmp_path):
-    run = provenance_of(load(save_scenes(tmp_path, range(60)), size=8, test=0, validation=0))
+    run = provenance_of(load_unsplit(save_scenes(tmp_path, range(60)), size=8))
     options = DataOptions(path=str(tmp_path), size=8)
     assert "weights have not seen" in load_dataset(options, ancestor=run).findings[-1]
     save_scenes(tmp_path, range(60, 66))
@@ -179,7 +177,7 @@ def test_few_unseen_images_are_shared_between_validation_and_test(tmp_path):
 
 
 def test_copies_of_a_version_1_runs_photos_count_as_seen(tmp_path):
-    data = load(save_scenes(tmp_path / "own", range(20)), size=8, test=0, validation=0)
+    data = load_unsplit(save_scenes(tmp_path / "own", range(20)), size=8)
     run = provenance_of(data, path=tmp_path / "own", size=8)
     run = replace(run, images=replace(run.images, validation=None, hashes=run.images.hashes[:0]))
     save_again(save_scenes(tmp_path / "other", range(14, 30)))

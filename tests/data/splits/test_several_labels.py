@@ -3,7 +3,7 @@ import pytest
 
 from cudacnn.data.held_out import load_held_out, load_labelled
 from cudacnn.data.splits.folds import assign_folds
-from tests.data.files import load, noise, provenance_of, save_folder, save_npz
+from tests.data.files import load, load_unsplit, noise, provenance_of, save_folder, save_npz
 
 NAMES = ["common", "half", "scarce", "rare", "tiny"]
 
@@ -51,5 +51,5 @@ def test_other_data_is_matched_by_name(tmp_path):
 def test_a_photo_in_two_class_folders_has_both_labels(tmp_path):
     save_folder(tmp_path, {"a": 2, "b": 1})
     (tmp_path / "b/copy.png").write_bytes((tmp_path / "a/1.png").read_bytes())
-    data = load(tmp_path, multilabel=True, test=0, validation=0)
+    data = load_unsplit(tmp_path, multilabel=True)
     assert data.train.labels.tolist() == [[1, 0], [1, 1], [0, 1], [1, 1]]
