@@ -132,6 +132,9 @@ def _apply(root: Node, override: Override, origin: Origin) -> Override:
     replaced = node.plain()
     node.value, node.text = given.mark(origin).value, given.text
     node.place, node.origin = place, origin
+    for inner in PATH_KEYS:  # within a whole section, as in data={path: photos}
+        if inner.startswith(f"{key}.") and (path := find(root, inner)):
+            make_absolute(path, inner, Path())
     include_network(root)
     return replace(override, replaced=replaced)
 

@@ -110,6 +110,7 @@ def test_paths_are_relative_to_where_they_were_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert load_config("sub/net.yaml").data.path == str(tmp_path / "sub" / "2024")
     assert load_config("sub/net.yaml", ["data.path=a: b #1"]).data.path == str(tmp_path / "a: b #1")
+    assert load_config("sub/net.yaml", ["data={path: [a]}"]).data.path == [str(tmp_path / "a")]
 
 
 def test_the_order_is_breadth_first_whatever_the_file_order():
