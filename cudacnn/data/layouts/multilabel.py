@@ -20,11 +20,13 @@ LIST = re.compile(r"\[.*\]|.+[|;].+|\d+(\s+\d+)+")
 REPEATED_SHARE = 0.05  # a few photos listed under two classes are slips, and are only reported
 SEVERAL = choice("multilabel", "true", "each image all of its labels")
 
+RowPhoto = tuple[str, int | None]  # a row's path and split, since splits may name photos alike
 
-def require_one_label(where: str, heading: str, rows: Set[tuple[str, str]]) -> None:
-    """Asks if the labels of these paths seem to be lists, or many paths have several rows."""
-    counts = Counter(path for path, _ in rows)
-    repeated = [path for path, count in counts.items() if count > 1]
+
+def require_one_label(where: str, heading: str, rows: Set[tuple[RowPhoto, str]]) -> None:
+    """Asks if the labels of these photos seem to be lists, or many photos have several rows."""
+    counts = Counter(photo for photo, _ in rows)
+    repeated = [path for (path, _), count in counts.items() if count > 1]
     labels = sorted({label for _, label in rows})
     lists = (each for each in labels if LIST.fullmatch(each) or (heading == "tags" and " " in each))
     if example := next(lists, None) or _joined(set(labels))[0]:
@@ -60,19 +62,19 @@ def _joined(labels: Set[str]) -> tuple[str | None, str | None]:
 
 
 def label_lists(
-    paths: Sequence[str], cells: Sequence[str], known: Set[str]
+    photos: Sequence[RowPhoto], cells: Sequence[str], known: Set[str]
 ) -> list[tuple[str, ...]]:
     """All the labels of each row's image, from its several rows, or else from a list in its cell.
 
     A cell that is one of the `known` classes is never divided.
     """
-    lists: dict[str, set[str]] = {}
-    for path, cell in zip(paths, cells, strict=True):
-        lists.setdefault(path, set()).update([cell] if cell else [])
+    lists: dict[RowPhoto, set[str]] = {}
+    for photo, cell in zip(photos, cells, strict=True):
+        lists.setdefault(photo, set()).update([cell] if cell else [])
     if all(len(labels) < 2 for labels in lists.values()):
         divided = _divided(set(cells) - known, known)
         lists = {p: {*chain(*(divided.get(c, [c]) for c in each))} for p, each in lists.items()}
-    return [tuple(sorted(lists[path])) for path in paths]
+    return [tuple(sorted(lists[photo])) for photo in photos]
 
 
 def _divided(cells: Set[str], known: Set[str]) -> dict[str, list[str]]:

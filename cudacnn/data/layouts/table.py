@@ -15,7 +15,7 @@ from cudacnn.data.layouts.cells import read_cells
 from cudacnn.data.layouts.finder import PhotoFinder
 from cudacnn.data.layouts.folder_groups import grouped_by_folder, with_groups
 from cudacnn.data.layouts.labels import Label
-from cudacnn.data.layouts.multilabel import SEVERAL, label_lists, require_one_label
+from cudacnn.data.layouts.multilabel import SEVERAL, RowPhoto, label_lists, require_one_label
 from cudacnn.data.layouts.names import first_of, may_be_no_label, split_name
 from cudacnn.data.layouts.questions import Question, choice, splits_choice
 from cudacnn.data.options import Columns, DataOptions
@@ -84,7 +84,8 @@ class Table:
                 problem = "has more cells than the header; quote any that has a comma"
                 raise InputError(f"{self._line(at)} {problem}")
         paths = cells.column(roles.columns["path"])
-        found, (splits, origin) = self._labels(paths), self._splits(own_split)
+        splits, origin = self._splits(own_split)
+        found = self._labels(list(zip(paths, splits, strict=True)))
         facts = zip(paths, found, splits, self._groups(), self._weights(), strict=True)
         entries = [Entry(*each, origin) for each in facts]
         for at, entry in ((at, e) for at, e in enumerate(entries) if not e.path or e.label == ""):
@@ -94,26 +95,28 @@ class Table:
         self._locate(entries, has_splits="split" in roles.columns or bool(roles.split_flags))
         self.listed = {entry.path for entry in entries}
         self.entries = [entry for entry in entries if entry.label != ""]
-        if self.options.multilabel:  # each of a photo's rows has all of its labels by now
-            self.entries = list({entry.path: entry for entry in self.entries}.values())
+        if self.options.multilabel:
+            self.entries = _one_for_each_photo(self.entries)
         if "label" in roles.columns and not own_split and not any(found):
             problem = f"the column {cells.heading(roles.columns['label'])} is empty"
             raise InputError(f"{cells.path}: {problem}, so no photo has a label")
 
-    def _labels(self, paths: Sequence[str]) -> Sequence[Label | None]:
+    def _labels(self, photos: Sequence[RowPhoto]) -> Sequence[Label | None]:
         if self.roles.one_hot:
             return labels.from_one_hot(self.cells, self.roles.one_hot, self.options, self.known)
         if (at := self.roles.columns.get("label")) is None:
-            return [None] * len(paths)
+            return [None] * len(photos)
         name = cache(lambda cell: class_name(cell.replace("\xa0", " ")))  # as from a web page
         names = list(map(name, self.cells.column(at)))
         others = [each for each in self.roles.more_labels if any(self.cells.column(each))]
         if self.options.multilabel:
             names += [name(cell) for each in others for cell in self.cells.column(each)]
-            return label_lists([*paths] * (1 + len(others)), names, self.known)[: len(paths)]
+            return label_lists([*photos] * (1 + len(others)), names, self.known)[: len(photos)]
         if others and not self.known:
             raise InputError(f"{columns.cannot_tell(self.cells, 'label', [at, *others])}{SEVERAL}")
-        rows = {(path, each) for path, each in zip(paths, names, strict=True) if path and each}
+        rows = {
+            (photo, each) for photo, each in zip(photos, names, strict=True) if photo[0] and each
+        }
         if rows and not (self.is_plain or self.known):
             where, heading = str(self.cells.path), self.cells.heading(at)
             is_guessed = self.roles.is_label_guessed and bool(self.cells.header)
@@ -182,6 +185,16 @@ class Table:
             entry.path = path
             if not has_splits:
                 entry.split, entry.origin = split, "the folders in the table's paths"
+
+
+def _one_for_each_photo(entries: Sequence[Entry]) -> list[Entry]:
+    """Keeps each photo's last row, and gives it the labels of all its rows."""
+    merged: dict[str, Entry] = {}
+    for entry in entries:
+        if (earlier := merged.get(entry.path)) and earlier.label:
+            entry.label = tuple(sorted({*earlier.label, *(entry.label or ())}))
+        merged[entry.path] = entry
+    return list(merged.values())
 
 
 def list_table(path: Path, options: DataOptions, known: Set[str]) -> Samples:

@@ -290,3 +290,18 @@ def test_data_classes_names_the_numbers_in_lists_of_labels(tmp_path):
     table = write_table(tmp_path, {"labels": ["0 2", "2"]}, rows=2)
     samples = samples_at(table, multilabel=True, classes=list(CLASSES))
     assert (samples.classes, samples.labels.tolist()) == (CLASSES, [[1, 0, 1], [0, 0, 1]])
+
+
+def test_splits_that_name_their_photos_alike_do_not_share_labels(tmp_path):
+    touch(tmp_path, "train/{i}.jpg|test/{i}.jpg")
+    table = tmp_path / "table.csv"
+    table.write_text("file,label,split\n0.jpg,a,train\n1.jpg,b,train\n0.jpg,b,test\n1.jpg,a,test")
+    assert samples_at(table).labels.tolist() == ["a", "b", "b", "a"]
+    table.write_text(table.read_text().replace("a,train", "a|b,train"))
+    assert samples_at(table, multilabel=True).labels.tolist() == [[1, 1], [0, 1], [0, 1], [1, 0]]
+
+
+def test_a_photo_whose_rows_are_in_two_splits_has_the_labels_of_both(tmp_path):
+    columns = {"file": ["0.jpg", "0.jpg", "1.jpg"], "label": "abb", "split": ["test", "train"]}
+    samples = samples_at(write_table(tmp_path, columns, rows=3), multilabel=True)
+    assert (samples.labels.tolist(), samples.splits.tolist()) == ([[1, 1], [0, 1]], [TRAIN, TEST])
