@@ -12,7 +12,7 @@ from cudacnn.data.digests import are_among
 from cudacnn.data.inventory import Inventory, explaining_memory_errors
 from cudacnn.data.preprocessing.storage import Request
 from cudacnn.data.provenance import Provenance
-from cudacnn.data.samples import SPLITS, TEST, TRAIN, escape_non_utf8
+from cudacnn.data.samples import SPLITS, TEST, TRAIN
 from cudacnn.data.sources import Source, open_test_source, store
 from cudacnn.data.splits import groups
 from cudacnn.data.splits.run_images import UNUSED
@@ -65,12 +65,8 @@ def load_held_out(run: Provenance, classes: Sequence[str], split: int = TEST) ->
         part = replace(data.source, samples=data.stored.samples).select(rows)
         return _prepared(part, run, classes).split(np.arange(len(rows)))
 
-    return HeldOut(
-        prepared(np.flatnonzero(chosen)),
-        seen[chosen],
-        tuple(map(escape_non_utf8, findings)),
-        prepared(np.flatnonzero(offered & ~chosen)) if copies else None,
-    )
+    left_out = prepared(np.flatnonzero(offered & ~chosen)) if copies else None
+    return HeldOut(prepared(np.flatnonzero(chosen)), seen[chosen], tuple(findings), left_out)
 
 
 @explaining_memory_errors()
@@ -87,7 +83,7 @@ def load_labelled(path: str | Path, run: Provenance, classes: Sequence[str]) -> 
     data = _prepared(source, run, classes)
     seen = groups.lowest(data.identities.copies, run.uses(data)) < TEST
     seen |= are_among(data.stored.digests, run.images.left_out)
-    findings = tuple(map(escape_non_utf8, reading_findings(data.stored.samples)))
+    findings = tuple(reading_findings(data.stored.samples))
     return HeldOut(data.split(np.arange(len(seen))), seen, findings)
 
 

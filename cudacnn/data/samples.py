@@ -67,7 +67,7 @@ def abridged(names: Sequence[str], count: int | None = None) -> str:
     return ", ".join(names[:EXAMPLES]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def describe_origins(sources: Iterable[tuple[int, str]]) -> dict[int, str]:
+def origins_of(sources: Iterable[tuple[int, str]]) -> dict[int, str]:
     """`Samples.origins`, from pairs of a split and a file or folder that gave some of it."""
     names = defaultdict(list)
     for split, name in dict.fromkeys(sources):

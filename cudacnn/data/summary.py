@@ -24,7 +24,7 @@ def summarise(samples: Samples, classes: Sequence[str]) -> tuple[str, ...]:
 
 
 def reading_findings(samples: Samples) -> list[str]:
-    return _skipped_lines(samples.skipped) + samples.findings
+    return list(map(escape_non_utf8, _skipped_lines(samples.skipped) + samples.findings))
 
 
 def _skipped_lines(skipped: Sequence[Skipped]) -> list[str]:

@@ -53,18 +53,14 @@ def with_unlabelled(dataset: Dataset, data: Inventory, splits: np.ndarray) -> Da
         for number, name in enumerate(SPLITS)
         if (each := dataset.splits.get(name))
     }
+    summary = escape_non_utf8(f"unlabelled: {len(kept):,} photos in {folder}")
     return replace(
         dataset,
-        train=moved["train"],
-        validation=moved.get("validation"),
-        test=moved.get("test"),
+        **moved,
         unlabelled=split,
         fingerprint=dataset.fingerprint | {"unlabelled": split.fingerprint(data.stored.layout)},
-        findings=(*dataset.findings, *map(escape_non_utf8, findings)),
-        summary=(
-            *dataset.summary,
-            escape_non_utf8(f"unlabelled: {len(kept):,} photos in {folder}"),
-        ),
+        findings=(*dataset.findings, *findings),
+        summary=(*dataset.summary, summary),
         record=record.tensors(),
     )
 

@@ -12,8 +12,9 @@ from cudacnn.data import Dataset, DataSplit
 from cudacnn.inference.metrics import Scores, label_names, probability_of
 from cudacnn.inference.model import Model
 from cudacnn.inference.out_of_fold import TEST_FOLD, OutOfFold
-from cudacnn.report import charts, diagram, pictures
+from cudacnn.report import charts, diagram
 from cudacnn.report.curves import curves
+from cudacnn.report.pictures import first_filters, png_uri, view_and_overlay
 from cudacnn.report.template import load_template
 from cudacnn.runs import folders
 from cudacnn.runs.history import Row
@@ -31,7 +32,7 @@ class Example(Struct, frozen=True):
     answer: str
     probability: float
     picture: str
-    heat: str | None
+    heat: str | None = None
 
 
 class Scored(Struct, frozen=True):
@@ -102,7 +103,7 @@ def write_page(
         confusion=None if scores.multilabel else charts.confusion(scores),
         lines=charts.precision_recall(scores),
         diagram=diagram.draw(model.network, model.config.layers),
-        filters=pictures.first_filters(model.network, model.checkpoint.arrays),
+        filters=first_filters(model.network, model.checkpoint.arrays),
         examples=examples,
     )
     replace_file(path, page.encode(errors="backslashreplace"))
@@ -137,7 +138,7 @@ def _examples(
             labels[at] or "no label",
             answers[at] or "no label",
             scores.confidence[at],
-            *pictures.view_and_heat(model.view(images[at]), heats[at], is_8_bit),
+            *map(png_uri, view_and_overlay(model.view(images[at]), heats[at], is_8_bit)),
         )
         for at, sample in enumerate(samples)
     ]

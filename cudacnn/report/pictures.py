@@ -25,13 +25,6 @@ def data_uri(kind: str, content: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def view_and_heat(
-    view: np.ndarray, heat: np.ndarray | None, is_8_bit: bool
-) -> tuple[str, str | None]:
-    picture, *overlay = map(_png, view_and_overlay(view, heat, is_8_bit))
-    return picture, overlay[0] if overlay else None
-
-
 def view_and_overlay(view: np.ndarray, heat: np.ndarray | None, is_8_bit: bool) -> list[np.ndarray]:
     """An image and, given a heat map, the map laid over it.
 
@@ -49,7 +42,7 @@ def view_and_overlay(view: np.ndarray, heat: np.ndarray | None, is_8_bit: bool) 
 
 def shaded(shares: np.ndarray) -> str:
     """A picture of a matrix, from white at 0 to dark blue at 1."""
-    return _png(1 + shares[..., None] * (DARK_BLUE - 1))
+    return png_uri(1 + shares[..., None] * (DARK_BLUE - 1))
 
 
 def first_filters(network: Network, arrays: Mapping[str, np.ndarray]) -> Filters | None:
@@ -65,7 +58,7 @@ def first_filters(network: Network, arrays: Mapping[str, np.ndarray]) -> Filters
         return None
     bank = np.moveaxis(arrays[first.name].reshape(outputs, inputs, *size), 1, -1)
     planes = [_visible(each[size[0] // 2]) for each in bank[:MAX_FILTERS]]
-    pictures = [_png(0.5 + 0.5 * plane / (np.abs(plane).max() or 1)) for plane in planes]
+    pictures = [png_uri(0.5 + 0.5 * plane / (np.abs(plane).max() or 1)) for plane in planes]
     return Filters(layer.name, outputs, bank.shape[1:], pictures)
 
 
@@ -77,7 +70,7 @@ def to_bytes(values: np.ndarray) -> np.ndarray:
     return np.rint(255 * values.clip(0, 1)).astype(np.uint8)
 
 
-def _png(plane: np.ndarray) -> str:
+def png_uri(plane: np.ndarray) -> str:
     pixels = to_bytes(plane[..., ::-1])
     if (shrink := LONGEST_SIDE / max(pixels.shape[:2])) < 1:
         size = [max(round(shrink * length), 1) for length in pixels.shape[1::-1]]

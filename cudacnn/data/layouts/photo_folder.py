@@ -18,7 +18,7 @@ from cudacnn.data.layouts.split_folders import split_of_path
 from cudacnn.data.layouts.table import ColumnQuestion
 from cudacnn.data.layouts.tables_in_folder import FolderTables
 from cudacnn.data.options import Columns, DataOptions
-from cudacnn.data.samples import TRAIN, Samples, abridged, describe_origins
+from cudacnn.data.samples import TRAIN, Samples, abridged, origins_of
 from cudacnn.errors import InputError
 
 
@@ -130,7 +130,7 @@ def _from_folders(tree: Folder, reading: Reading) -> Samples:
         np.array([label for f in folders for label in patterns.labels_of(f, reading[f])], object),
         np.repeat(np.array([p.split for p in assigned], int), counts),
         paths=np.array(paths, object),
-        origins=describe_origins(origins),
+        origins=origins_of(origins),
         notes=[f"labels: the names of the {'files' if by_name else 'folders'}"],
         skipped=skipped + [(p, "it is in no class folder") for f in unplaced for p in f.photos],
         findings=list(_empty_folders(tree, reading)),

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from cudacnn.data.arrays import Arrays, Part, join, reading_file
 from cudacnn.data.limits import check_claim
 from cudacnn.data.parallel import parallel_map
-from cudacnn.data.samples import SPLIT_SPELLINGS, TEST, TRAIN, Samples, describe_origins
+from cudacnn.data.samples import SPLIT_SPELLINGS, TEST, TRAIN, Samples, origins_of
 from cudacnn.data.unpacked import unpacked_once
 from cudacnn.errors import InputError
 
@@ -100,7 +100,7 @@ def _read_cifar(batches: Sequence[Path]) -> Arrays:
     names = folder / CIFAR_NAMES[is_cifar100]
     with reading_file(names):
         classes = tuple(names.read_text("utf-8-sig").split()) if names.is_file() else None
-    origins = describe_origins((split, name) for name, split in split_of.items())
+    origins = origins_of((split, name) for name, split in split_of.items())
     samples = Samples(np.concatenate(labels), splits, classes=classes, origins=origins)
     return images, replace(samples, published=True)
 

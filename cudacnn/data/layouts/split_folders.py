@@ -1,16 +1,10 @@
 """Tells split folders from class folders with names such as `train` or `test_tube`."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 
 from cudacnn.data.folders import Folder
-from cudacnn.data.layouts.names import (
-    SplitName,
-    key_words,
-    may_be_no_class,
-    plain_split,
-    split_name,
-)
+from cudacnn.data.layouts.names import key_words, may_be_no_class, plain_split, split_name
 from cudacnn.data.samples import TRAIN, class_name
 
 Splits = dict[Folder, int]
@@ -41,7 +35,7 @@ def find_splits(folders: Sequence[Folder], may_be_unlabelled: bool) -> Splits:
     held_out = [each for each in named if splits[each] != TRAIN]
     if any(inner[train] & inner[test] for train in training for test in held_out):
         return splits
-    are_alike = _differ_only_in_split(named.values())
+    are_alike = _differ_only_in_split(named)
     is_train = any(are_alike or not named[each].rest for each in training)
     if all(may_be_no_class(each.name) for each in others) if is_train else are_alike and not others:
         return splits
@@ -62,14 +56,15 @@ def find_splits(folders: Sequence[Folder], may_be_unlabelled: bool) -> Splits:
 def splits_within_class(folder: Folder) -> Splits:
     """The subfolders of a class that are splits, such as cat/train beside cat/test."""
     named = {each: name for each in photo_folders(folder) if (name := split_name(each.name))}
-    are_alike = _differ_only_in_split(named.values())
+    are_alike = _differ_only_in_split(named)
     is_all = len(named) == len(photo_folders(folder)) and not any(n.rest for n in named.values())
     return {each: name.split for each, name in named.items() if are_alike or is_all}
 
 
-def _differ_only_in_split(names: Collection[SplitName]) -> bool:
-    """Whether the names are alike but for two or more splits, as seg_train and seg_test are."""
-    return len(set(names)) > 1 and len({name.rest for name in names}) == 1
+def _differ_only_in_split(folders: Iterable[Folder]) -> bool:
+    """Whether those with a split's word are named alike but for it, as seg_train and seg_test."""
+    names = {name for each in folders if (name := split_name(each.name))}
+    return len(names) > 1 and len({name.rest for name in names}) == 1
 
 
 def classes_with_splits(folders: Sequence[Folder]) -> dict[Folder, tuple[str, int]]:

@@ -19,15 +19,7 @@ from cudacnn.data.layouts.multilabel import SEVERAL, RowPhoto, label_lists, requ
 from cudacnn.data.layouts.names import first_of, may_be_no_label, split_name
 from cudacnn.data.layouts.questions import Question, choice, splits_choice
 from cudacnn.data.options import Columns, DataOptions
-from cudacnn.data.samples import (
-    TEST,
-    TRAIN,
-    Samples,
-    Skipped,
-    abridged,
-    class_name,
-    describe_origins,
-)
+from cudacnn.data.samples import TEST, TRAIN, Samples, Skipped, abridged, class_name, origins_of
 from cudacnn.errors import InputError
 
 
@@ -228,7 +220,7 @@ def as_samples(entries: Sequence[Entry], tables: Sequence[Table]) -> Samples:
         np.array(weights, np.float32) if any(e.weight is not None for e in entries) else None,
         np.array([entry.group or "" for entry in entries], object) if has_groups else None,
         np.array([entry.path for entry in entries], object),
-        origins=describe_origins((entry.split or TRAIN, entry.origin) for entry in entries),
+        origins=origins_of((entry.split or TRAIN, entry.origin) for entry in entries),
         notes=[f"columns of {abridged(names)}: {roles}" for roles, names in alike.items()],
         skipped=[row for table in tables for row in table.skipped],
     )
