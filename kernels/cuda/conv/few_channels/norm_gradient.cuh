@@ -23,7 +23,7 @@ constexpr float DITHER = 0.618034f;
 
 constexpr float UNPOOLED_SCALE = POOL_SIZE ? SELECTED_SCALE<Working> : 1;
 
-// Those of the block's channels, in shared memory.
+// The norm's constants for the block's channels, in shared memory.
 struct alignas(16) NormConstants {
   float scale[TILE_N], shift[TILE_N], slope[TILE_N], intercept[TILE_N];
 };

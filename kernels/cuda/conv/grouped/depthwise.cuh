@@ -46,6 +46,15 @@ DEVICE void start_source(SourceStream& stream, const Strip& strip, int channel, 
                end * SOURCE_ROWS - SOURCE_PADDING);
 }
 
+// Moves a window of rows, the newest first, on to the step's row of a stream.
+template <int Rows, int Columns>
+DEVICE void push_row(float (&window)[Rows][Columns], const RowStream<1, Columns>& from, int step) {
+  UNROLLED for (int age = Rows - 1; age > 0; --age) {
+    UNROLLED for (int i = 0; i < Columns; ++i) window[age][i] = window[age - 1][i];
+  }
+  from.read(step, 0, window[0]);
+}
+
 // Calls visit(step) once the streams hold that step's rows, while those of later steps are copied.
 template <class Visit, class... Streams>
 DEVICE void for_each_step(int first, int end, Visit visit, Streams&... streams) {

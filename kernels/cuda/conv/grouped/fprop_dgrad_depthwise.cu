@@ -5,7 +5,6 @@
 // rows. A step adds its source rows' products to them all, and so finishes the oldest.
 // Defines:
 //   ACTIVATES_SOURCE   whether the function applies to the source, in place of any epilogue
-#include "common/partial_sums.cuh"
 #include "conv/epilogue.cuh"
 #include "conv/grouped/depthwise.cuh"
 
@@ -49,11 +48,10 @@ fprop_dgrad_depthwise(const Working* __restrict__ source, const Working* __restr
                       const Tiling tiling) {
   wait_for_predecessors();
   const Extent& size = shape.destination;
-  const int channel = min(tiling.channel(), size.c - 8);  // a slot past the end stores nothing
+  const int channel = tiling.loaded_channel(size);
   const Epilogue epilogue = EPILOGUE;
   const Epilogue::Affine affine = epilogue.load_affine(channel);
-  const u32 packs = 1 << tiling.log_packs;
-  PartialSums<THREADS> sums = {{u32(size.c), packs, u32(THREADS) >> tiling.log_packs}};
+  PartialSums<THREADS> sums = {tiling.block(size)};
   SourceStream stream(source, shape.source, 0);
   const Transposer transposer(SourceStream::BYTES);
   float filter[TAPS];

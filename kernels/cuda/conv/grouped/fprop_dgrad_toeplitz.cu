@@ -4,7 +4,6 @@
 // Threads: as in toeplitz.cuh. An MMA's M is the patch, its K the source's pixel, and its N the
 // destination's. A lane's two patches lie side by side, so its results are 4 pixels of one row.
 // Defines: only those of the headers.
-#include "common/partial_sums.cuh"
 #include "conv/epilogue.cuh"
 #include "conv/grouped/toeplitz.cuh"
 
@@ -84,10 +83,10 @@ fprop_dgrad_toeplitz(const Working* __restrict__ source, const Working* __restri
                      const Tiling tiling) {
   wait_for_predecessors();
   const Extent& size = shape.destination;
-  const int channel = min(tiling.channel(), size.c - 8);  // a slot past the end stores nothing
+  const int channel = tiling.loaded_channel(size);
   const u32 lane = threadIdx.x % 32;
   Matrix matrix;
-  load_matrix(matrix, weights + min(tiling.channel(threadIdx.x / 32), size.c - 8), size.c);
+  load_matrix(matrix, weights + tiling.loaded_channel(size, threadIdx.x / 32), size.c);
   SourceRows stream(source, shape.source, 0);
   const auto steps_of = [&](const Strip& strip) {
     Steps steps(shape, strip);
@@ -109,8 +108,7 @@ fprop_dgrad_toeplitz(const Working* __restrict__ source, const Working* __restri
   const Exchange exchange;
   const Epilogue epilogue = EPILOGUE;
   const Epilogue::Affine affine = epilogue.load_affine(channel);
-  const u32 packs = 1 << tiling.log_packs;
-  PartialSums<THREADS> sums = {{u32(size.c), packs, u32(THREADS) >> tiling.log_packs}};
+  PartialSums<THREADS> sums = {tiling.block(size)};
 
   #pragma unroll 1
   for (int tile = blockIdx.y; tile < tiling.tiles; tile += gridDim.y) {

@@ -16,7 +16,7 @@ gradients_depthwise(const Working* __restrict__ x, const Working* __restrict__ d
                     Working* __restrict__ dx, float* __restrict__ workspace, const Tiling tiling) {
   wait_for_predecessors();
   const Extent& size = shape.destination;
-  const int channel = min(tiling.channel(), size.c - 8);  // a slot past the end stores nothing
+  const int channel = tiling.loaded_channel(size);
   SourceStream dy_stream(dy, shape.source, 0);
   XStream x_stream(x, size, SourceStream::BYTES);
   const Transposer transposer(SourceStream::BYTES + XStream::BYTES);
@@ -36,13 +36,10 @@ gradients_depthwise(const Working* __restrict__ x, const Working* __restrict__ d
     start_source(dy_stream, strip, channel, first, end);
     x_stream.start(strip, channel, strip.x, first_row, strip.bottom);
     u32 y = first_row - strip.top;  // it wraps around while the window fills
-    float window[WINDOW_STEPS][SOURCE_COLUMNS] = {};  // the newest row first
+    float window[WINDOW_STEPS][SOURCE_COLUMNS] = {};
 
     const auto visit = [&](int step) {
-      UNROLLED for (int age = WINDOW_STEPS - 1; age > 0; --age) {
-        UNROLLED for (int i = 0; i < SOURCE_COLUMNS; ++i) window[age][i] = window[age - 1][i];
-      }
-      dy_stream.read(step, 0, window[0]);
+      push_row(window, dy_stream, step);
       float finished[FINISHED_ROWS][TILE_W] = {};
       UNROLLED for (int row = 0; row < FINISHED_ROWS; ++row) {
         if (y + row >= rows) continue;

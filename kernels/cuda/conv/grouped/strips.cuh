@@ -16,6 +16,7 @@
 //   TURING                   whether rows are copied through registers, for want of cp.async
 //   THREADS, BLOCKS_PER_SM   threads in a block, and the occupancy to compile for
 #pragma once
+#include "common/partial_sums.cuh"
 #include "common/reduce.cuh"
 #include "conv/geometry.cuh"
 
@@ -36,7 +37,7 @@ static_assert(TILE_W <= 8 && (!DGRAD || TILE_W % STRIDE == 0));
 // an offset that comes from threadIdx would be worked out anew in every step.
 DEVICE u32 in_register(u32 value) { return __shfl_xor_sync(FULL_MASK, value, 0); }
 
-// depthwise.py's TILING.
+// strips.py's TILING.
 struct Tiling {
   Divisor row_strips, band_tiles;  // strips across an image, and tiles in a band of the whole batch
   int tiles, band_rows;
@@ -45,6 +46,15 @@ struct Tiling {
   // The first of a slot's 8 channels.
   DEVICE int channel(u32 slot = threadIdx.x) const {
     return 8 * ((blockIdx.x << log_packs) + (slot & ((1 << log_packs) - 1)));
+  }
+
+  // The same for loads, where a slot past the last channel repeats the last pack.
+  DEVICE int loaded_channel(const Extent& size, u32 slot = threadIdx.x) const {
+    return min(channel(slot), size.c - 8);
+  }
+
+  DEVICE BlockShape block(const Extent& size) const {
+    return {u32(size.c), 1u << log_packs, u32(THREADS) >> log_packs};
   }
 };
 

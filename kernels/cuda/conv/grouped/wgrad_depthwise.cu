@@ -26,13 +26,10 @@ wgrad_depthwise(const Working* __restrict__ x, const Working* __restrict__ dy, c
     const int end = max(min(strip.bottom + TILE_H - 1, after_x), strip.bottom);
     start_source(x_stream, strip, channel, strip.top, end);
     dy_stream.start(strip, channel, strip.x, strip.top, strip.bottom);
-    float window[TILE_H][TILE_W] = {};  // the newest row first
+    float window[TILE_H][TILE_W] = {};
 
     const auto visit = [&](int step) {
-      UNROLLED for (int age = TILE_H - 1; age > 0; --age) {
-        UNROLLED for (int i = 0; i < TILE_W; ++i) window[age][i] = window[age - 1][i];
-      }
-      dy_stream.read(step, 0, window[0]);
+      push_row(window, dy_stream, step);
       UNROLLED for (int i = 0; i < (HAS_BIAS ? TILE_W : 0); ++i) acc[GRADIENTS - 1] += window[0][i];
       if ((step + 1) * SOURCE_ROWS <= SOURCE_PADDING) return;
 
