@@ -14,8 +14,7 @@ from cudacnn.kernels.cuda.launch import (
     Launch,
     arena_offsets,
     calls,
-    stored_shape,
-    stored_size,
+    matrix_shape,
 )
 from cudacnn.kernels.ops import NEWTON_SCHULZ, MuonMatrix, Orthogonalize
 from cudacnn.kernels.tensor import Arena, Real, Tensor, ceil_div, constant
@@ -52,11 +51,11 @@ def _batch(
     square_tiles: list[tuple[int, ...]] = []
     flops = np.zeros(2, np.int64)  # of one GEMM that involves X, and of one that does not
     # The tallest go first, since their Gram tiles take longest.
-    for index, matrix in enumerate(sorted(matrices, key=lambda m: -max(_matrix_shape(m.value)))):
-        width, height = sorted(ceil_div(side, TILE) * TILE for side in _matrix_shape(matrix.value))
+    for index, matrix in enumerate(sorted(matrices, key=lambda m: -max(matrix_shape(m.value)))):
+        width, height = sorted(ceil_div(side, TILE) * TILE for side in matrix_shape(matrix.value))
         records.append((  # muon.cu's Matrix
             *map(_offset, _tensors(matrix)),
-            *_matrix_shape(matrix.value), matrix.value.channels, matrix.group,
+            *matrix_shape(matrix.value), matrix.value.channels, matrix.group,
             len(x_tiles) * TILE**2, len(square_tiles) * TILE**2,
             height, width, len(x_tiles),
         ))  # fmt: skip
@@ -90,11 +89,6 @@ def _batch(
         ]
         x, next_x = next_x, x
     return launches
-
-
-def _matrix_shape(value: Tensor) -> tuple[int, int]:
-    columns = stored_shape(value)[-1]
-    return stored_size(value) // columns, columns
 
 
 def _launch(

@@ -46,8 +46,8 @@ def _gradient(op: ops.SqueezeExciteGradient, target: GpuTarget) -> list[Call]:
     launches: list[Call] = []
     if op.image_sums:
         file, types = "squeeze_excite/finish_gated_sums.cu", element_types(target, **small)
-        arguments = op.image_sums, *small.values(), weight, *per_channel
-        launches.append(finish_in_one_launch(file, "finish_gated_sums", types, *arguments))
+        sums, arguments = op.image_sums, (*small.values(), weight, *per_channel)
+        launches.append(finish_in_one_launch(file, "finish_gated_sums", types, sums, *arguments))
     if op.dx:
         tensors = {"dy": op.dy, **small, "dx": op.dx}
         rest = weight, step, *(per_channel if step else [None] * 4)
