@@ -25,6 +25,13 @@ ATTENTION_PRODUCTS = {
     "attention_key_value_gradient": 4,
 }
 ACTIVATION_INSTRUCTIONS = {"identity": 0, "relu": 16}  # for a pack; any other counts as SiLU
+# A warp's instructions outside the kernel's loop and inside it, by the kernel and its TILE_IN.
+POOLED_INSTRUCTIONS = {
+    ("fprop_pooled", 32): (366, 63),
+    ("fprop_pooled", 64): (371, 75),
+    ("gradients_pooled", 32): (330, 533),
+    ("gradients_pooled", 64): (410, 737),
+}
 
 
 class Work(Struct, frozen=True):
@@ -110,7 +117,7 @@ def _implicit_gemm(work: Work, record: Record, conv: Convolution) -> Work:
     if "HALO_TILES" in defines:
         rows = defines["HALO_TILES"] * m
     elif "HALO_ROWS" in defines:  # whole rows of an image make a tile, with their padding
-        halos = conv.batch * ceil_div(height, defines["HALO_ROWS"]) * defines.get("HALOS_ACROSS", 1)
+        halos = conv.batch * ceil_div(height, defines["HALO_ROWS"])
         k, rows = (halos * defines["TILE_K"], rows) if is_wgrad else (k, halos * m)
     # A kernel may put the channels along either side of its tile.
     tiles = min(ceil_div(rows, a) * ceil_div(channels, b) for a, b in ((m, n), (n, m)))
@@ -167,12 +174,12 @@ def _depthwise(work: Work, defines: Defines, conv: Convolution, grid: Sequence[i
 def _pooled(work: Work, record: Record) -> Work:
     """See conv/pooled. Its pooling is bound by instructions, which are counted from its SASS."""
     defines, warps = record.defines, record.block[0] / 32
-    is_wide = defines["TILE_IN"] > 32
+    once, in_loop = POOLED_INSTRUCTIONS[record.kernel, defines["TILE_IN"]]
     if record.kernel == "fprop_pooled":  # each of a block's 16 windows computes its own 9 pixels
         flops = 2 * work.tiles * 16 * 9 * defines["TILE_IN"] * 128
-        return replace(work, flops=flops, instructions=work.tiles * warps * (870, 970)[is_wide])
+        return replace(work, flops=flops, instructions=work.tiles * warps * (once + 9 * in_loop))
     steps = record.flops / (4 * defines["IN_C"] * defines["OUT_C"]) / 64  # of 64 pixels
-    return replace(work, instructions=warps * (steps * (520, 690)[is_wide] + 350 * work.tiles))
+    return replace(work, instructions=warps * (work.tiles * once + steps * in_loop))
 
 
 def _block_diagonal(work: Work, defines: Defines, conv: Convolution) -> Work:

@@ -14,13 +14,14 @@ from benchmarks.counts.convolutions import Convolution
 from benchmarks.counts.cubins import Cubin, Sass, flops_of, issue_cycles
 from benchmarks.counts.model import Constants, Launches, step_ms
 from benchmarks.counts.profiles import Record, describe, longest_chain
-from benchmarks.counts.work import depthwise_step
-from benchmarks.workloads import WORKLOADS
+from benchmarks.counts.work import POOLED_INSTRUCTIONS, depthwise_step
 from cudacnn.kernels.cuda.runtime.compiler import Variant
 from cudacnn.kernels.cuda.runtime.survey import H100
 from cudacnn.kernels.cuda.runtime.tasks import lower
-from cudacnn.training.step.engine import Engine
+from cudacnn.layers.plan.fusion.pooled import fuse_pooled_convs
+from tests.engines import step_of
 from tests.kernels.convolutions import Layer, as_trained
+from tests.kernels.pooled import conv_and_pool
 
 LAYER = "64x16x64:type: Conv, kernel: 3, padding: 1"
 LAYER_FLOPS = 2 * 64 * 16 * 16 * 64 * 9 * 64
@@ -78,10 +79,8 @@ def test_a_layer_has_three_passes_whose_floors_follow_from_the_peak(counted, ove
     assert [row["flops"] for row in passes] == [LAYER_FLOPS] * 3
     for row in passes:
         assert 0.99 <= row["floors"]["math"] / 1e6 * peak / LAYER_FLOPS < 2.5  # tiles add padding
-        assert (
-            row["floor"] == max(row["floors"].values()) < row["estimate"]
-            and row["floors"]["L2"] > 0
-        )
+        assert row["floor"] == max(row["floors"].values()) < row["estimate"]
+        assert row["floors"]["L2"] > 0
 
 
 def test_compiled_counts(counted):
@@ -107,6 +106,17 @@ def test_the_depthwise_kernels_have_the_instructions_that_the_model_counts(kerne
         assert counted + branch == pytest.approx(loop.total(), rel=0.08)
 
 
+@pytest.mark.parametrize("inputs", [32, pytest.param(64, marks=pytest.mark.slow)])
+def test_the_pooled_kernels_have_the_instructions_that_the_model_counts(inputs):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    for task in lower(fuse_pooled_convs(conv_and_pool((24, 24), inputs)), H100):
+        launch = task.calls[0]
+        sass = Cubin.of(Variant.of(launch), 90).sass(launch.kernel)
+        [loop] = sass.loops
+        found = sass.instructions.total() - loop.total(), loop.total()
+        assert POOLED_INSTRUCTIONS[launch.kernel, inputs] == pytest.approx(found, rel=0.08)
+
+
 def test_a_convolution_is_read_back_from_its_name():
     dense = Convolution("dgrad", 8, (14, 12), 32, 64, (5, 3), (2, 2), (1, 1), 1)
     for conv in dense, dense._replace(groups=32):
@@ -117,9 +127,8 @@ def test_a_convolution_is_read_back_from_its_name():
 def test_an_unknown_kernel_costs_its_bytes_or_its_flops():
     def microseconds(**counts):
         record = Record("new", "y", "NewOp", "", grid=(1320,), **counts)
-        return Launches([record], CARDS["h100"]).alone(Constants(streaming_memory=0.5, issue=0.25))[
-            0
-        ]
+        constants = Constants(streaming_memory=0.5, issue=0.25)
+        return Launches([record], CARDS["h100"]).alone(constants)[0]
 
     assert microseconds(flops=0, bytes=335e8) == pytest.approx(2e4, rel=0.01)
     assert microseconds(flops=62e10, bytes=0) == pytest.approx(4e4, rel=0.01)
@@ -128,9 +137,7 @@ def test_an_unknown_kernel_costs_its_bytes_or_its_flops():
 def test_a_fit_recovers_the_constants_that_made_the_profiles(tmp_path, capsys):
     card, truth = CARDS["h100"], Constants(memory=0.6, mma_sync=0.5, latency_us=4, events_us=2)
     for name in "mnist", "nin", "speedrun", "resnet18":
-        workload = WORKLOADS[name]
-        phase = Engine(workload.config(), workload.dataset(), "bf16", streams=False).last_phase
-        step = describe(name, lower(phase.step, card.target("mma")), card.target("mma"))
+        step = describe(name, lower(step_of(name), card.target("mma")), card.target("mma"))
         times = Launches(step.launches, card).alone(truth) + truth.events_us
         timed = [replace(each, us=us) for each, us in zip(step.launches, times, strict=True)]
         replace(step, launches=timed, ms=step_ms(step, card, truth)).save(tmp_path)
