@@ -1,11 +1,11 @@
 """The fused passes of a widening and a narrowing 1 x 1 convolution, to test with."""
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.kernels.tensor import Real, Tensor, ceil_div
+from cudacnn.layers.plan.fusion.residuals import mask_of
 from tests.kernels.convolutions import Layer
 from tests.kernels.pointwise import RELU
 from tests.kernels.samples import maps
@@ -41,8 +41,7 @@ class Pair(Struct, dict=True):
             scale, addend = layer.vector("scale"), layer.y.like("residual")
             second = layer.forward(bias=True, scale=scale, addend=addend)
             return ops.BackToBackConvs(replace(first, preactivation=wide.like("before")), second)
-        mask = Tensor("mask", (*wide.shape[:4], self.wide // 8), np.dtype(np.uint8), ())
-        first = replace(first, scale=self.first.vector("scale"), mask=mask)
+        first = replace(first, scale=self.first.vector("scale"), mask=mask_of(wide))
         return ops.BackToBackConvs(first, layer.forward(moments=True))
 
     def gradients(self):
@@ -52,7 +51,7 @@ class Pair(Struct, dict=True):
         if self.saves_input:
             dgrad = replace(dgrad, preactivation=wide.like("before"))
         elif stride:
-            shape = self.batch, *(-(-length // stride) for length in self.size), self.wide
+            shape = self.batch, *(ceil_div(length, stride) for length in self.size), self.wide
             dgrad = replace(dgrad, addend=maps("addend", shape), addend_stride=stride)
         firsts = [replace(self.first.weight_gradient(bias=True), dy=dgrad.dx)]
         if self.shortcut:

@@ -4,11 +4,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from cudacnn.kernels import ops
+from cudacnn.kernels.cuda.launch import PRECISIONS
+from cudacnn.layers.plan.fusion.consumers import MAX_2X2, fuse_consumers
 from tests.kernels import pointwise
-from tests.kernels.pointwise import POOL_2X2, RELU, batch_norm_program, statistics_of
-from tests.kernels.samples import step_of, vectors
-
-MAX_2X2 = ops.Pooling("max", POOL_2X2)
+from tests.kernels.harness import FP32_SUMS, ROUNDING, compare
+from tests.kernels.pointwise import RELU, batch_norm_program, statistics_of
+from tests.kernels.samples import inputs_of, step_of, vectors
 
 
 def _halved(shape):
@@ -57,3 +58,25 @@ def dgrad_then_norm(layer, function=RELU, pools=None, residual=False, after_pool
         if function.backward_from_output:
             program[-1] = replace(program[-1], preactivation=None)
     return [*program, unpooling(backward.dx, after_pool)] if after_pool else program
+
+
+def fused_with_inputs(unfused):
+    program = fuse_consumers(unfused)
+    convolutions = (op for op in program if isinstance(op, ops.Conv | ops.ConvInputGradient))
+    assert all(op.consumer for op in convolutions)
+    return program, inputs_of(program)
+
+
+def noise(program, tier):
+    """Sums, and what is made from them, start from values that only the device has rounded."""
+    rounded = FP32_SUMS + 2 * ROUNDING[PRECISIONS[tier]]
+    parts = [part for op in program for part in op.unfused()]
+    summing = [part for part in parts if getattr(part, "batch_norm", None)]
+    after = parts[parts.index(summing[0]) :] if summing else []
+    after += [part.statistics for part in parts if getattr(part, "statistics", None)]
+    return {tensor: rounded for op in after for tensor in op.writes()}
+
+
+def check_fused(unfused, tier, run=compare):
+    program, inputs = fused_with_inputs(unfused)
+    return run(program, inputs, tier=tier, noise=noise(program, tier))

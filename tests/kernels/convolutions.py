@@ -138,12 +138,12 @@ def random_inputs(program):
     return inputs
 
 
-def check(program, tier, accumulation_error=FP32_SUMS, **options):
+def check(program, tier, accumulation_error=FP32_SUMS, run=compare, **options):
     """Statistics are of the rounded output, which the reference does not round."""
     moments = [op.statistics for op in program if getattr(op, "statistics", None)]
     noise = {tensor: accumulation_error for op in program for tensor in op.writes()}
     noise |= {tensor: 1e-5 if tier == "plain" else 4e-3 for op in moments for tensor in op.writes()}
-    return compare(program, random_inputs(program), tier=tier, noise=noise, **options)
+    return run(program, random_inputs(program), tier=tier, noise=noise, **options)
 
 
 # The convolutions of the networks that benchmarks/ times; first layers arrive unfolded.

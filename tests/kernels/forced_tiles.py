@@ -1,5 +1,6 @@
 """Makes the convolution launchers choose a given tile, however small the layer."""
 
+import contextlib
 from unittest import mock
 
 from msgspec.structs import replace
@@ -24,6 +25,11 @@ def forced_tile(tile):
         return next(gemm for gemm, offered in options if type(offered) is type(own)), own
 
     return mock.patch.object(tiles, "choose", choose)
+
+
+def forced_on_hopper(tier, tile):
+    """A small layer would get the mma tier's kernels in the wgmma tier too."""
+    return forced_tile(tile) if tier == "wgmma" else contextlib.nullcontext()
 
 
 def forced_method(method, index=0, **changes):

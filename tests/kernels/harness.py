@@ -1,6 +1,8 @@
 """Checks the CUDA kernels against the CPU back end, and compiles them for every target."""
 
 import contextlib
+import functools
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -16,17 +18,18 @@ from cudacnn.kernels.cuda.launch import PRECISIONS, GpuTarget, Launch, stored_sh
 from cudacnn.kernels.cuda.runtime import compiler, sass
 from cudacnn.kernels.cuda.runtime.memory import corner
 from cudacnn.kernels.cuda.runtime.tasks import lower
-from cudacnn.kernels.tensor import Real
+from cudacnn.kernels.tensor import Real, ceil_div
 from tests.emulator import CARD, TURING, cuda_backend
 
 TIERS = tuple(PRECISIONS)
+HOPPER = GpuTarget(90, 132, 227 * 1024, "wgmma")
 TARGETS = (
     GpuTarget(75, 40, 64 * 1024, "plain"),
     GpuTarget(80, 108, 163 * 1024, "mma"),
     GpuTarget(89, 128, 99 * 1024, "mma"),
     GpuTarget(90, 132, 227 * 1024, "plain"),
     GpuTarget(90, 132, 227 * 1024, "mma"),
-    GpuTarget(90, 132, 227 * 1024, "wgmma"),
+    HOPPER,
     GpuTarget(75, 40, 64 * 1024, "mma-fp16"),
     GpuTarget(89, 128, 99 * 1024, "mma-fp16"),
     GpuTarget(100, 148, 227 * 1024, "mma"),
@@ -94,52 +97,59 @@ def compare(program, inputs, outputs=None, tier="mma", *, noise=FP32_SUMS, on=No
     `outputs` defaults to all that the program writes. Integers must be equal. A real element may
     be off by the rounding of its type, plus `noise` (a number, or a dict by tensor) times the
     largest of its tensor: the error of sums, and of any 16-bit values between kernels. Padding must
-    hold zeros, and a second run must give the same bits. `on` lists other back ends to use.
+    hold zeros, and a second run must give the same bits. The emulator runs that one with its blocks
+    and threads in reverse order. `on` is a back end to use in place of the tier's.
     """
     written = list(dict.fromkeys(tensor for op in program for tensor in op.writes()))
     outputs = written if outputs is None else list(outputs)
     named = [*written, *(tensor for op in program for tensor in op.reads())]
     initial = {tensor: tensor.initial for tensor in named if tensor.initial is not None}
     inputs = {t: as_stored(t, array, tier) for t, array in (initial | inputs).items()}
+    expected = run_on(CpuBackend(precision="fp64"), program, inputs, outputs)
     with _made_persistent([*inputs, *outputs]) as scratch:
-        reference = CpuBackend(precision="fp64")
-        for tensor, array in inputs.items():
-            reference.write(tensor, array)
-        reference.load([program])[0]()
-        expected = {tensor: reference.read(tensor)() for tensor in outputs}
-
-        for backend in on or backends(tier):
-            (run,) = backend.load([program])
-            runs = []
-            for _ in range(2):
-                for tensor in (t for t in written if t.persistent and t not in inputs):
-                    _reset(backend, tensor, 0xFF if tensor in scratch else 0)
-                for tensor, array in inputs.items():
-                    backend.write(tensor, array)
-                run()
-                runs.append({tensor: _read_stored(backend, tensor) for tensor in outputs})
-            results = {tensor: backend.read(tensor)() for tensor in outputs}
-            for tensor in outputs:
-                rounding = ROUNDING[_precision(tensor, tier)]
-                allowed = noise.get(tensor, FP32_SUMS) if isinstance(noise, dict) else noise
-                require_close(tensor.name, results[tensor], expected[tensor], rounding, allowed)
-                _require_zero_padding(tensor, runs[0][tensor])
-                if runs[0][tensor].tobytes() != runs[1][tensor].tobytes():
-                    raise WrongResult(f"{tensor.name} differs on a second run")
+        backend = on or backends(tier)[0]
+        (run,) = backend.load([program])
+        runs = []
+        for reverse in False, True:
+            backend.driver.reverse = reverse  # a real driver ignores it
+            _fill(backend, run.pool, 0xFF)
+            for tensor in (t for t in written if t.persistent and t not in inputs):
+                _fill(backend, backend.memory.span(tensor), 0xFF if tensor in scratch else 0)
+            for tensor, array in inputs.items():
+                backend.write(tensor, array)
+            run()
+            runs.append({tensor: _read_stored(backend, tensor) for tensor in outputs})
+        results = {tensor: backend.read(tensor)() for tensor in outputs}
+    for tensor in outputs:
+        rounding = ROUNDING[_precision(tensor, tier)]
+        allowed = noise.get(tensor, FP32_SUMS) if isinstance(noise, dict) else noise
+        require_close(tensor.name, results[tensor], expected[tensor], rounding, allowed)
+        _require_zero_padding(tensor, runs[0][tensor])
+        if runs[0][tensor].tobytes() != runs[1][tensor].tobytes():
+            raise WrongResult(f"{tensor.name} differs on a second run")
     return results
+
+
+def run_on(backend, program, inputs, outputs):
+    """Runs a program once, and returns the values of `outputs`."""
+    with _made_persistent([*inputs, *outputs]):
+        for tensor, array in inputs.items():
+            backend.write(tensor, array)
+        backend.load([program])[0]()
+        return {tensor: backend.read(tensor)() for tensor in outputs}
 
 
 def bank_conflicts(program, inputs, tier="mma", **tolerances):
     """Compares on the emulator, and returns each kernel's count of bank conflicts."""
     backend = _emulator(tier)
     backend.driver.bank_conflicts = Counter()
-    compare(program, inputs, tier=tier, on=[backend], **tolerances)
+    compare(program, inputs, tier=tier, on=backend, **tolerances)
+    assert backend.driver.bank_conflicts, "no kernel was counted"
     return {kernel: count // 2 for kernel, count in backend.driver.bank_conflicts.items()}  # 2 runs
 
 
-def _reset(backend, tensor, byte):
+def _fill(backend, span, byte):
     """0xFF makes NaN of padding too, as scratch memory may hold anything."""
-    span = backend.memory.span(tensor)
     pinned = backend.driver.pinned(span.size)
     pinned.fill(byte)
     backend.driver.upload(span, pinned, backend.stream)
@@ -188,11 +198,14 @@ def compile_everywhere(program, targets=TARGETS):
     return [usage for target in targets for usage in _compile_for(program, target)]
 
 
+_compiled = functools.cache(compiler.run_nvrtc)  # many programs share their small kernels
+
+
 def _compile_for(program, target):
     calls = [call for task in lower(program, target) for call in task.calls]
     launches = [(call, compiler.Variant.of(call)) for call in calls if isinstance(call, Launch)]
     variants = list(dict.fromkeys(variant for _, variant in launches))
-    built = compiler.in_parallel(lambda v: compiler.run_nvrtc(v, target.capability), variants)
+    built = compiler.in_parallel(lambda v: _compiled(v, target.capability), variants)
     for launch, variant in launches:
         cubin, log = built[variants.index(variant)]
         report = log.split(f"entry function '{launch.kernel}'")[1].split("entry function")[0]
@@ -202,9 +215,12 @@ def _compile_for(program, target):
         )
         where = f"{launch.kernel} on {target}"
         assert static + launch.shared_bytes <= target.shared_bytes, f"{where}: shared memory"
-        assert "warning" not in log, log
+        # ptxas gives a C75xx, and no warning, if it serialises wgmmas or ignores setmaxnreg.
+        assert "warning" not in log and "C75" not in log, log
         if target.tier == "wgmma" and not Path(launch.file).is_absolute():  # not a test's own
             assert sass.waits_first(cubin, launch.kernel), f"{where}: an access before its wait"
-        warps = -(-np.prod(launch.block) // 32)
-        assert 0 < -(-registers // 8) * 8 * 32 * warps <= 65536, f"{where}: registers"
+        threads = 32 * ceil_div(math.prod(launch.block), 32)
+        assert 0 < 8 * ceil_div(registers, 8) * threads <= 65536, f"{where}: registers"
+        if "CONSUMERS" in launch.defines:  # with fewer at the start, setmaxnreg_inc would hang
+            assert registers == 65536 // (threads * launch.defines["BLOCKS_PER_SM"]) // 8 * 8, where
         yield Usage(launch.kernel, target, registers, stack)

@@ -42,6 +42,14 @@ def positive(*tensors):
     return {t: generator(t).uniform(0.5, 2, t.shape) for t in tensors if t}
 
 
+def inputs_of(program):
+    """Random values for the real tensors that it only reads, and for its running statistics."""
+    written = {tensor for op in program for tensor in op.writes()}
+    read = (tensor for op in program for tensor in op.reads() if tensor not in written)
+    running = (tensor for tensor in written if tensor.name.startswith("running"))
+    return normal(*(t for t in read if isinstance(t.dtype, Real))) | positive(*running)
+
+
 def record(name, dtype, shape=(1,), **fields):
     values = np.zeros(shape, dtype)
     for field, value in fields.items():
@@ -62,7 +70,8 @@ def targets_of(count, **fields):
 
 
 def require_registers_only(program, targets=TARGETS):
-    assert not [usage for usage in compile_everywhere(program, targets) if usage.stack_bytes]
+    usages = compile_everywhere(program, targets)
+    assert usages and not [usage for usage in usages if usage.stack_bytes]
 
 
 def _compiles(program, *_, **__):

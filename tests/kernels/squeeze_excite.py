@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.tensor import ceil_div
+from cudacnn.layers.plan.fusion.residuals import mask_of
 from tests.kernels.pointwise import batch_norm_program
-from tests.kernels.samples import maps, unpadded
+from tests.kernels.samples import maps
 
 SILU = ops.Function("silu")
 
@@ -41,5 +41,4 @@ def with_scaling(program, **changes):
 def with_residual(program, function):
     product = program[3].y
     after = ops.Pointwise(product, product.like("sum"), addend=product.like("shortcut"))
-    mask = unpadded("mask", (*product.shape[:4], ceil_div(product.channels, 8)), "u1")
-    return [*program[:4], replace(after, function=function, mask=mask), *program[4:]]
+    return [*program[:4], replace(after, function=function, mask=mask_of(product)), *program[4:]]

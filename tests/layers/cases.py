@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from cudacnn.config import parse_config
-from cudacnn.diagnostics.gradcheck import perturbed
+from cudacnn.diagnostics.gradcheck import FixedBatch, perturbed
+from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers import Network
 
 CLASSES = 3
@@ -39,6 +40,11 @@ class Case:
         images = rng.standard_normal((count, *self.shape), np.float32)
         values = perturbed(network, network.initial_values(0, lambda: images))
         return network, values, images, rng.integers(CLASSES, size=count)
+
+    def batch(self, backend=None, fused=True, count=3):
+        """The network's values, and its step on a back end: by default, the CPU in float64."""
+        network, values, images, labels = self.problem(count)
+        return values, FixedBatch(network, backend or CpuBackend("fp64"), images, labels, fused)
 
 
 def conv(x, p, name="a", **options):

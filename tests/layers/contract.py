@@ -31,6 +31,19 @@ def inference_logits(batch, values, fused=True):
     return backend.read(plan.logits[-1])().reshape(plan.batch, -1)
 
 
+def partial_gradients(batch, values, learning):
+    """The gradients of a step in which only the `learning` parameters learn."""
+    backend, state = batch.backend, batch.state
+    tensors, parameters = state.by_name(state.gradients), state.network.parameters
+    for tensor in tensors.values():
+        backend.write(tensor, np.zeros(tensor.shape))
+    state.upload(backend, values)
+    backend.write(batch.plan.cursor, np.zeros(1, np.int32))
+    backend.load([batch.plan.gradients(learning)])[0]()
+    learned = (name for name in learning if name in batch.names)
+    return {name: parameters[name].to_saved(backend.read(tensors[name])()) for name in learned}
+
+
 def assert_same_gradients(found, expected, tolerance):
     largest = max(abs(gradient).max() for gradient in expected.values())
     for name, gradient in found.items():
@@ -52,38 +65,31 @@ def check_against_pytorch(case):
     np.testing.assert_allclose(inference_logits(batch, values), expected.detach(), 1e-9, 1e-11)
 
 
-def check_against_finite_differences(case):
-    network, values, images, labels = case.problem()
-    batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
+def check_against_finite_differences(case, count=3):
+    values, batch = case.batch(count=count)
     derivatives = list(finite_differences(batch, values, batch.gradients(values), 1e-5))
     assert [each for each in derivatives if not each.error <= 1e-5] == []
     assert len(derivatives) == len(batch.names)
 
 
 def check_fused_against_unfused(case):
-    network, values, images, labels = case.problem()
-    fused, plain = (
-        FixedBatch(network, CpuBackend("fp64"), images, labels, f) for f in (True, False)
-    )
+    (values, fused), (_, plain) = case.batch(), case.batch(fused=False)
     assert_same_gradients(fused.gradients(values), plain.gradients(values), 1e-10)
     logits = inference_logits(fused, values), inference_logits(plain, values, fused=False)
     np.testing.assert_allclose(*logits, 1e-10, 1e-12)
 
 
 def check_cuda_step(case):
-    network, values, images, labels = case.problem()
-    reference = FixedBatch(network, CpuBackend("fp64"), images, labels)
-    batch = FixedBatch(network, next(iter(backends("plain"))), images, labels)
+    (values, batch), (_, reference) = case.batch(backends("plain")[0]), case.batch()
     assert_same_gradients(batch.gradients(values), reference.gradients(values), 2e-4)
     logits = (inference_logits(each, values) for each in (batch, reference))
     np.testing.assert_allclose(*logits, 2e-4, 2e-5)
 
 
 def check_bf16_operations(case):
-    network, values, images, labels = case.problem()
-    device, reference = next(iter(backends("mma"))), CpuBackend("fp64")
+    device, reference = backends("mma")[0], CpuBackend("fp64")
     reference.precision = "bf16"  # so that it plans the same bf16 copies of the weights
-    batch = FixedBatch(network, reference, images, labels)
+    values, batch = case.batch(reference)
     batch.state.upload(reference, values)
     findings = list(compare_operations(batch.program, reference, device))
     assert [finding for finding in findings if not finding.passed] == []

@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from msgspec.structs import replace
 
 from cudacnn.kernels import ops
-from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers.plan import TrainingPlan, folding
 from cudacnn.layers.plan.fusion import back_to_back, residuals
 from cudacnn.layers.plan.fusion.pairs import run_together
@@ -17,7 +16,12 @@ from tests.kernels.back_to_back import Pair
 from tests.kernels.harness import backends
 from tests.layers import contract
 from tests.layers.cases import Case, conv, norm
-from tests.layers.test_folding import residual_graphs, results, short_batch, unfused
+from tests.layers.short_batches import (
+    check_against_unfused,
+    residual_graphs,
+    results,
+    short_batch,
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -79,26 +83,24 @@ def fused_pairs(program):
 @pytest.mark.parametrize("case, pairs", [(BOTTLENECKS, 2), (CONVNEXT, 1)])
 def test_a_step_agrees_with_pytorch_and_a_short_one_with_the_unfused_plan(case, pairs):
     contract.check_against_pytorch(case)
-    values, fused = short_batch(case, CpuBackend("fp64"))
-    assert fused_pairs(fused.program) == (pairs, pairs)
-    contract.assert_same_gradients(results(fused, values), results(unfused(case), values), 1e-9)
+    assert fused_pairs(check_against_unfused(case, 1e-9)) == (pairs, pairs)
 
 
 def test_the_norms_a_shortcut_and_a_strided_addend_join_in():
-    program = short_batch(BOTTLENECKS, CpuBackend("fp64"))[1].program
+    program = short_batch(BOTTLENECKS)[1].program
     later, earlier = (op.reader for op in program if isinstance(op, ops.NormGradientOnLoad))
     assert later.dgrad.addend_stride == 2 and earlier.shortcut_wgrad
 
 
 @pytest.mark.parametrize("frozen, pairs", [("d.weight", 1), ("e.weight", 1), ("en", 2)])
 def test_gradients_are_fused_only_where_both_layers_learn(frozen, pairs):
-    batch = short_batch(BOTTLENECKS, CpuBackend("fp64"))[1]
+    batch = short_batch(BOTTLENECKS)[1]
     learning = [name for name in batch.state.network.parameters if not name.startswith(frozen)]
     assert fused_pairs(batch.plan.gradients(learning))[1] == pairs
 
 
 def test_each_gradient_is_written_before_the_ranks_add_it_up():
-    batch = short_batch(BOTTLENECKS, CpuBackend("fp64"))[1]
+    batch = short_batch(BOTTLENECKS)[1]
     plan = TrainingPlan(batch.state, batch.plan.source, replace(batch.plan.options, ranks=2))
     step = plan.phase(batch.state.network.parameters).step
     reduced = {t: i for i, op in enumerate(step) if type(op) is ops.AllReduce for t in op.writes()}
@@ -115,9 +117,7 @@ def test_random_residual_graphs_have_the_unfused_gradients(monkeypatch):
     @settings(max_examples=40, derandomize=True, deadline=None)
     @given(residual_graphs())
     def check(case):
-        values, fused = short_batch(case, CpuBackend("fp64"))
-        pairs.append(fused_pairs(fused.program))
-        contract.assert_same_gradients(results(fused, values), results(unfused(case), values), 1e-8)
+        pairs.append(fused_pairs(check_against_unfused(case, 1e-8)))
 
     check()
     assert np.sum(pairs, 0).all()

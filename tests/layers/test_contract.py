@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences
-from cudacnn.kernels.cpu import CpuBackend
+from cudacnn.diagnostics.gradcheck import finite_differences
 from cudacnn.layers import LAYER_TYPES
 from tests.layers import contract
 from tests.layers.cases import CASES
@@ -35,8 +34,7 @@ def test_agrees_with_finite_differences(name):
 
 @pytest.mark.parametrize("wrong", [lambda g: 1.01 * g, np.zeros_like, lambda g: g[::-1]])
 def test_finite_differences_catch_a_wrong_gradient(wrong):
-    network, values, images, labels = CASES["conv"].problem()
-    batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
+    values, batch = CASES["conv"].batch()
     gradients = {name: wrong(gradient) for name, gradient in batch.gradients(values).items()}
     assert all(each.error > 1e-3 for each in finite_differences(batch, values, gradients, 1e-5))
 

@@ -3,9 +3,7 @@
 import pytest
 import torch.nn.functional as F
 
-from cudacnn.diagnostics.gradcheck import FixedBatch
 from cudacnn.kernels import ops
-from cudacnn.kernels.cpu import CpuBackend
 from tests.layers import contract
 from tests.layers.cases import Case, conv, norm
 
@@ -63,8 +61,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_pytorch(name):
     *arguments, expected = CASES[name]
-    network, _, images, labels = Case(*arguments).problem()
-    kinds = [type(op) for op in FixedBatch(network, CpuBackend("fp64"), images, labels).program]
+    kinds = [type(op) for op in Case(*arguments).batch()[1].program]
     assert (kinds.count(ops.ActivatedDepthwise), kinds.count(ops.DepthwiseGradients)) == expected
     contract.check_against_pytorch(Case(*arguments))
 

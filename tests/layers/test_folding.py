@@ -7,16 +7,20 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from cudacnn.diagnostics.gradcheck import FixedBatch
 from cudacnn.kernels import ops
-from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.layers.plan import folding
 from cudacnn.layers.plan.fusion import residuals
 from tests.kernels.harness import backends
 from tests.layers import contract
 from tests.layers.cases import Case, conv, norm
+from tests.layers.short_batches import (
+    check_against_unfused,
+    residual_graphs,
+    results,
+    short_batch,
+    unfused,
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -99,102 +103,36 @@ CASES = {
 }  # fmt: skip
 
 
-def short_batch(case, backend, fused=True):
-    """The case's weights, and its step on five images, of which the last is only a filler."""
-    network, values, images, labels = case.problem(5)
-    batch = FixedBatch(network, backend, images, labels, fused)
-    step, targets = (backend.read(queue)() for queue in batch.plan.queues[:2])
-    step["live"], targets["weights"][:, 4] = 4, 0
-    backend.write(batch.plan.queues[0], step)
-    backend.write(batch.plan.queues[1], targets)
-    return values, batch
-
-
-def unfused(case):
-    return short_batch(case, CpuBackend("fp64"), fused=False)[1]
-
-
-def results(batch, values):
-    """The gradients, and the running statistics after the step."""
-    gradients, parameters = batch.gradients(values), batch.state.network.parameters
-    if loss_scale := batch.state.loss_scale:
-        gradients = {n: each / loss_scale.initial["scale"][0] for n, each in gradients.items()}
-    statistics = parameters.keys() - gradients.keys()
-    return gradients | {n: batch.backend.read(batch.state.trained.full[n])() for n in statistics}
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_a_folded_step_agrees_with_pytorch(name):
-    case, with_statistics, others = CASES[name]
-    kinds = Counter(map(type, short_batch(case, CpuBackend("fp64"))[1].program))
-    assert (kinds[ops.ConvStatisticsGradient], kinds[ops.FoldedGradient]) == (
-        with_statistics,
-        others,
-    )
+    case, *folded = CASES[name]
+    kinds = Counter(map(type, short_batch(case)[1].program))
+    assert [kinds[ops.ConvStatisticsGradient], kinds[ops.FoldedGradient]] == folded
     contract.check_against_pytorch(case)
 
 
 @pytest.mark.parametrize("case", [*(case for case, *_ in CASES.values()), Case(scaled_layers(0.4))])
 def test_a_short_batch_gives_the_unfused_gradients_and_running_statistics(case):
-    (values, fused), plain = short_batch(case, CpuBackend("fp64")), unfused(case)
-    contract.assert_same_gradients(results(fused, values), results(plain, values), 1e-9)
+    check_against_unfused(case, 1e-9)
 
 
 def test_freezing_other_parameters_leaves_a_gradient_as_it_was():
-    (values, fused), plain = short_batch(BOTTLENECKS, CpuBackend("fp64")), unfused(BOTTLENECKS)
-    expected, tensors = plain.gradients(values), fused.state.by_name(fused.state.gradients)
-    parameters = fused.state.network.parameters
+    (values, fused), plain = short_batch(BOTTLENECKS), unfused(BOTTLENECKS)
+    expected, parameters = plain.gradients(values), fused.state.network.parameters
     for frozen in "bn.weight", "b.weight", "a", ("in", "a", "c"), ("in", "a", "b", "c", "d"):
         learning = [n for n in parameters if "running" in n or not n.startswith(frozen)]
-        fused.state.upload(fused.backend, values)
-        fused.backend.write(fused.plan.cursor, np.zeros(1, np.int32))
-        for tensor in tensors.values():
-            fused.backend.write(tensor, np.zeros(tensor.shape))
-        fused.backend.load([fused.plan.gradients(learning)])[0]()
-        found = {
-            n: parameters[n].to_saved(fused.backend.read(tensors[n])())
-            for n in learning
-            if n in expected
-        }
+        found = contract.partial_gradients(fused, values, learning)
         contract.assert_same_gradients(found, expected, 1e-9)
-
-
-AFFINES = ["BatchNorm", "BatchNorm", "BatchNorm, statistics: running", "ChannelScale", "One"]
-
-
-@st.composite
-def residual_graphs(draw):
-    """Each unit is a convolution and an affine layer, and may add any earlier map of its size."""
-    strides, unread, layers = {"in": 1}, set(), []
-    for index in range(draw(st.integers(2, 5))):
-        source = draw(st.sampled_from(list(strides)[::-1]))
-        stride, kernel = draw(st.sampled_from([(1, 1), (1, 1), (2, 1), (1, 3), (2, 3)]))
-        window = f"kernel: {kernel}, stride: {stride}, padding: {kernel // 2}"
-        same = [name for name, total in strides.items() if total == stride * strides[source]]
-        addends = draw(st.lists(st.sampled_from(same), max_size=2)) if same else []
-        inputs = [f"a{index}", *addends]
-        activation = draw(st.sampled_from(["identity", "identity", "relu", "relu", "silu"]))
-        last = "Combine, mode: sum, activation" if addends else "Activation, function"
-        layers += [
-            f"{{type: Conv, input: {source}, channels: 8, bias: {draw(st.booleans())}, {window}}}",
-            f"{{name: a{index}, type: {draw(st.sampled_from(AFFINES))}}}",
-            f"{{name: u{index}, inputs: {inputs}, type: {last}: {activation}}}",
-        ]
-        strides[f"u{index}"] = stride * strides[source]
-        unread = unread - {source, *inputs} | {f"u{index}"}
-    layers.append(f"{{type: Combine, mode: flatten, inputs: {sorted(unread)}}}")
-    return Case(", ".join(layers), shape=(1, 7, 6, 8))
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(residual_graphs())
 def test_a_random_residual_graph_has_the_unfused_gradients(case):
-    values, fused = short_batch(case, CpuBackend("fp64"))
-    contract.assert_same_gradients(results(fused, values), results(unfused(case), values), 1e-8)
+    check_against_unfused(case, 1e-8)
 
 
 def test_a_bottleneck_makes_no_element_wise_pass_over_its_wide_tensors():
-    program = short_batch(BOTTLENECKS, CpuBackend("fp64"))[1].program
+    program = short_batch(BOTTLENECKS)[1].program
     parts = [part for op in program for part in op.unfused()]
     passes = [p for p in parts if isinstance(p, ops.Pointwise | ops.PointwiseGradient)]
     assert not [t.name for op in passes for t in op.reads() if t.shape[2:] == (4, 3, 16)]
@@ -221,10 +159,7 @@ def test_a_folded_step_on_cuda_agrees_with_the_unfused_reference(name):
 def test_a_folded_step_in_16_bits_is_close_to_the_reference(tier, tolerance):
     """With tanh, since rounding may flip a ReLU, which would move every earlier gradient."""
     case = Case(BOTTLENECKS.layers.replace("relu", "tanh"), shape=(1, 11, 9, 5))
-    values, fused = short_batch(case, backends(tier)[-1])
-    contract.assert_same_gradients(
-        results(fused, values), results(unfused(case), values), tolerance
-    )
+    check_against_unfused(case, tolerance, backends(tier)[-1])
 
 
 @pytest.mark.slow

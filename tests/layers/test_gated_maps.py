@@ -3,9 +3,7 @@
 import pytest
 import torch.nn.functional as F
 
-from cudacnn.diagnostics.gradcheck import FixedBatch
 from cudacnn.kernels import ops
-from cudacnn.kernels.cpu import CpuBackend
 from tests.layers import contract
 from tests.layers.cases import Case, conv, norm
 
@@ -70,8 +68,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_pytorch_and_the_unfused_plan(name):
     case, recomputes = CASES[name]
-    network, _, images, labels = case.problem()
-    program = FixedBatch(network, CpuBackend("fp64"), images, labels).program
+    program = case.batch()[1].program
     sources = [op.source for op in program if isinstance(op, ops.SqueezeExciteGradient)]
     assert any(source.scale for source in sources) == recomputes
     contract.check_against_pytorch(case)

@@ -10,8 +10,6 @@ from msgspec.structs import replace
 
 from benchmarks.counts.profiles import longest_chain
 from benchmarks.workloads import WORKLOADS
-from cudacnn.config import load_config
-from cudacnn.data.synthetic import dataset_like
 from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences, perturbed
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
@@ -19,21 +17,15 @@ from cudacnn.kernels.cuda.runtime.survey import H100, survey
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.layers.plan import TrainingPlan
 from cudacnn.training.step.engine import Engine
-from tests.kernels.harness import backends
+from tests.engines import engine_of, step_of
+from tests.kernels.harness import HOPPER, backends
 from tests.layers.cases import CASES, Case
-from tests.layers.contract import assert_same_gradients
-
-
-def engine_of(name):
-    workload = WORKLOADS[name]
-    dataset = workload.dataset()
-    return Engine(workload.config(), replace(dataset, validation=dataset.train), "bf16", False)
+from tests.layers.contract import assert_same_gradients, partial_gradients
 
 
 @pytest.mark.parametrize("recipe, launches, chain", [("mnist", 15, 12), ("quickstart", 21, 18)])
 def test_small_networks_take_few_launches(recipe, launches, chain):
-    config = load_config(recipe)
-    tasks = lower(Engine(config, dataset_like(config.data), "bf16", False).last_phase.step, H100)
+    tasks = lower(engine_of(recipe).last_phase.step, H100)
     assert sum(len(task.calls) for task in tasks) <= launches
     assert longest_chain(tasks) <= chain
 
@@ -43,13 +35,14 @@ def test_small_networks_take_few_launches(recipe, launches, chain):
     ("efficientnet_b0", 40),
 ])  # fmt: skip
 def test_gigabytes_that_a_step_moves(name, limit):
-    found = survey([engine_of(name).last_phase.step], replace(H100, tier="wgmma"))
+    found = survey([step_of(name)], HOPPER)
     assert found.programs[0].bytes_moved <= limit * 1e9
     assert found.footprint <= 8.5e9
 
 
 def test_a_resnet_fuses_each_norm_with_its_neighbours():
-    engine = engine_of("resnet18")
+    config, dataset = WORKLOADS["resnet18"].config(), WORKLOADS["resnet18"].dataset()
+    engine = Engine(config, replace(dataset, validation=dataset.train), "bf16", streams=False)
     step = engine.phases[0].step
     # Every norm's gradient starts in a dgrad, except the last and those of the three shortcuts.
     gradients = [getattr(op, "gradient", op) for op in step]
@@ -72,8 +65,7 @@ def test_a_resnet_fuses_each_norm_with_its_neighbours():
 
 
 def test_convnexts_gelus_run_in_the_convolutions_on_either_side():
-    config = load_config("convnext_tiny")
-    step = Engine(config, dataset_like(config.data), "bf16", False).last_phase.step
+    step = engine_of("convnext_tiny").last_phase.step
     parts = [part for op in step for part in op.unfused()]
     fused = Counter(type(op) for op in parts if getattr(op, "preactivation", None))
     assert fused == {ops.Conv: 18, ops.ConvInputGradient: 18}
@@ -108,9 +100,8 @@ def test_identity_and_whitening_filters():
     np.testing.assert_allclose(
         outputs.T @ outputs / len(outputs), np.kron([[1, -1], [-1, 1]], np.eye(12)), atol=0.01
     )
-    assert (values["b.weight"][:24, :, 1, 1] == np.eye(24)).all() and values["b.weight"][
-        :24
-    ].sum() == 24
+    square = values["b.weight"][:24]
+    assert (square[..., 1, 1] == np.eye(24)).all() and square.sum() == 24
 
 
 def test_dropout_keeps_its_share_and_the_mean():
@@ -131,26 +122,15 @@ def test_dropout_keeps_its_share_and_the_mean():
     "name", ["residual block", "conv norm relu pool", "convnext block", "prelu", "fc tied", "lstm"]
 )
 def test_freezing_other_parameters_leaves_a_gradient_as_it_was(name):
-    network, values, images, labels = CASES[name].problem()
-    batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
-
-    def gradients(learning):
-        tensors = batch.state.by_name(batch.state.gradients)
-        for tensor in tensors.values():
-            batch.backend.write(tensor, np.zeros(tensor.shape))
-        batch.state.upload(batch.backend, values)
-        batch.backend.write(batch.plan.cursor, np.zeros(1, np.int32))
-        batch.backend.load([batch.plan.gradients(learning)])[0]()
-        return {key: batch.backend.read(tensors[key])() for key in learning}
-
-    expected = gradients(batch.names)  # with frozen statistics, which fold into convolutions
+    values, batch = CASES[name].batch()
+    # The statistics are frozen too, so they fold into convolutions.
+    expected = partial_gradients(batch, values, batch.names)
     for learning in batch.names:
-        assert_same_gradients(gradients([learning]), expected, 1e-10)
+        assert_same_gradients(partial_gradients(batch, values, [learning]), expected, 1e-10)
 
 
 def test_weights_that_are_used_at_every_step_are_summed_in_place():
-    network, _, images, labels = CASES["lstm"].problem()
-    program = FixedBatch(network, CpuBackend(), images, labels).program
+    program = CASES["lstm"].batch()[1].program
     assert sum(isinstance(op, ops.ConvWeightGradient) and op.accumulate for op in program) == 4
     assert not any(isinstance(op, ops.Merge) and len(op.y.shape) < 5 for op in program)
 
@@ -189,10 +169,7 @@ def graphs(draw):
 @settings(max_examples=120, derandomize=True, deadline=None)
 @given(graphs())
 def test_a_random_graph_has_the_right_gradients(case):
-    network, values, images, labels = case.problem()
-    fused, plain = (
-        FixedBatch(network, CpuBackend("fp64"), images, labels, f) for f in (True, False)
-    )
+    (values, fused), (_, plain) = case.batch(), case.batch(fused=False)
     gradients = fused.gradients(values)
     assert_same_gradients(gradients, plain.gradients(values), 1e-8)
     assert all(each.error < 1e-4 for each in finite_differences(fused, values, gradients, 1e-4))
@@ -201,12 +178,8 @@ def test_a_random_graph_has_the_right_gradients(case):
 @settings(max_examples=6, derandomize=True, deadline=None)
 @given(graphs())
 def test_a_random_graph_agrees_on_cuda(case):
-    network, values, images, labels = case.problem()
-    both = (
-        FixedBatch(network, backend, images, labels)
-        for backend in (backends("plain")[-1], CpuBackend("fp64"))
-    )
-    assert_same_gradients(*(batch.gradients(values) for batch in both), 5e-4)
+    (values, batch), (_, reference) = case.batch(backends("plain")[-1]), case.batch()
+    assert_same_gradients(batch.gradients(values), reference.gradients(values), 5e-4)
 
 
 EVERY_CONSUMER = Case(
@@ -226,7 +199,7 @@ EVERY_CONSUMER = Case(
 ])  # fmt: skip
 def test_a_fused_step_on_cuda_equals_the_unfused_one(tier, tolerance):
     """The two round at different points, so in 16 bits a ReLU or an argmax may flip, which moves
-    every earlier gradient. A fault would show for any weights, so the closest of several counts."""
+    every earlier gradient. A fault would show for any weights, so one match in eight will do."""
     network, values, images, labels = EVERY_CONSUMER.problem(6)
     backend = backends(tier)[-1]
     fused, plain = (FixedBatch(network, backend, images, labels, f) for f in (True, False))
@@ -241,5 +214,7 @@ def test_a_fused_step_on_cuda_equals_the_unfused_one(tier, tolerance):
         found, expected = fused.gradients(values), plain.gradients(values)
         norm = np.linalg.norm
         errors.append(np.max([norm(found[k] - expected[k]) / norm(expected[k]) for k in expected]))
+        if errors[-1] < tolerance:
+            break
         values = perturbed(network, values)
-    assert np.min(errors) < tolerance, errors
+    assert errors[-1] < tolerance, errors

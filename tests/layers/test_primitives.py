@@ -7,9 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cudacnn.diagnostics.gradcheck import FixedBatch, finite_differences
 from cudacnn.kernels import ops
-from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.tensor import constant
 from cudacnn.layers import LAYER_TYPES, NetworkError, moves, primitives
 from cudacnn.layers.plan.lowering import PlanError
@@ -26,11 +24,6 @@ def registered():
     LAYER_TYPES["Custom"] = Custom
     yield
     del LAYER_TYPES["Custom"]
-
-
-def probe_of(case):
-    network, _, images, labels = case.problem()
-    return FixedBatch(network, CpuBackend("fp64"), images, labels)
 
 
 @pytest.mark.parametrize("name", CUSTOM)
@@ -56,14 +49,11 @@ def test_is_right_in_bf16(name):
 
 @pytest.mark.parametrize("name", ["instance_norm", "learned_row", "a_parameter_in_every_stage"])
 def test_a_batch_of_one_is_not_taken_for_a_parameter(name):
-    network, values, images, labels = CUSTOM[name].problem(count=1)
-    batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
-    derivatives = finite_differences(batch, values, batch.gradients(values), 1e-5)
-    assert max(each.error for each in derivatives) <= 1e-5
+    contract.check_against_finite_differences(CUSTOM[name], count=1)
 
 
 def test_each_dropout_has_its_own_mask_and_the_first_keeps_the_salt_of_old_checkpoints():
-    program = probe_of(CUSTOM["two_dropouts"]).program
+    program = CUSTOM["two_dropouts"].batch()[1].program
     first, second = (op.dropout.salt for op in program if getattr(op, "dropout", None))
     assert first == zlib.crc32(b"a") >> 2 | 1 << 16 and second != first
 
@@ -112,7 +102,7 @@ def test_a_primitive_without_rules_is_refused_when_planned():
 
     case = case_of_lambda(lambda self, net, x: net.record(Novel(x)))
     with pytest.raises(PlanError, match=r"layer `a`: Novel has no rule in layers/plan/autodiff"):
-        probe_of(case)
+        case.batch()
     with pytest.raises(PlanError, match="layer `a`: Novel has no rule in cudacnn/export"):
         check_export(case)
 
@@ -123,7 +113,7 @@ def test_an_input_that_a_rule_leaves_out_is_refused_when_planned():
         return net.record(primitives.BatchNorm(x, None, None, 1e-5, mean, mean, None))
 
     with pytest.raises(PlanError, match=r"cannot be differentiated with respect to `a\.p`"):
-        probe_of(case_of(body))
+        case_of(body).batch()
 
 
 BLUR = ops.Window((1, 3, 3), padding=(0, 1, 1))

@@ -1,15 +1,9 @@
 """What only the optimiser needs, and the update of a very large weight, hold up nothing else."""
 
-from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.runtime.schedule import graph_nodes, schedule
 from cudacnn.kernels.cuda.runtime.survey import H100, survey
-from cudacnn.training.step.engine import Engine
-
-
-def step_of(network, *overrides):
-    workload = WORKLOADS[network]
-    return Engine(workload.config(*overrides), workload.dataset(), "bf16", False).last_phase.step
+from tests.engines import step_of
 
 
 def updates_in(program):

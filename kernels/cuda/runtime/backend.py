@@ -51,6 +51,7 @@ class Loaded(Struct, frozen=True, eq=False, weakref=True):
     """A captured program. `calls` keeps alive the memory that the graph points to."""
 
     plan: Schedule
+    pool: Span  # of the scratch tensors
     calls: list[list[Enqueue]]
     replay: Callable[[], None]
 
@@ -122,7 +123,7 @@ class CudaBackend:
                 replay: Callable[[], None] = functools.partial(self._queue, plan, ranges)
             else:
                 replay = self._capture(plan, calls)
-            loaded.append(Loaded(plan, calls, replay))
+            loaded.append(Loaded(plan, pool, calls, replay))
             self._loaded[tuple(program)] = loaded[-1]
         return loaded
 
@@ -203,10 +204,8 @@ class CudaBackend:
 
     def _queue(self, plan: Schedule, calls: list[list[Enqueue]]) -> None:
         """Forks the side streams from the main one, queues each task, and joins them again."""
-        driver, side_streams = (
-            self.driver,
-            [self._side_streams[s] for s in sorted(set(plan.streams))],
-        )
+        driver = self.driver
+        side_streams = [self._side_streams[s] for s in sorted(set(plan.streams))]
         awaited = {index for waits in plan.waits for index in waits}
         finished: dict[int, Event] = {}  # events, by task
         forked = driver.record(self.stream)

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from cudacnn.kernels.cuda.launch import calls
+from cudacnn.kernels.cuda.runtime.survey import H100
 from cudacnn.kernels.ops import Pooling, Rule, Window
 from tests.kernels.harness import TARGETS
 from tests.kernels.pointwise import (
@@ -29,8 +30,6 @@ from tests.kernels.programs import (
     update_of,
 )
 from tests.kernels.samples import require_registers_only, step_of
-
-H100 = next(target for target in TARGETS if (target.capability, target.tier) == (90, "mma"))
 
 
 def pool_with_moments():

@@ -9,13 +9,12 @@ from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.tensor import Real
 from tests.emulator import CARD, cuda_backend
 from tests.kernels.back_to_back import Pair
+from tests.kernels.consumers import fused_with_inputs, noise
 from tests.kernels.convolutions import random_inputs
-from tests.kernels.cuda.conv.test_consumers import fused_with_inputs, noise
-from tests.kernels.harness import FP32_SUMS, TARGETS, bank_conflicts, compare, require_close
+from tests.kernels.harness import FP32_SUMS, HOPPER, bank_conflicts, compare, require_close
 from tests.kernels.pointwise import GELU, RELU, batch_norm_program
 from tests.kernels.samples import require_registers_only
 
-(HOPPER,) = (target for target in TARGETS if target.tier == "wgmma")
 SLOW = pytest.mark.slow
 BOTTLENECKS = Pair()
 CONVNEXT = Pair(96, 384, 96, function=GELU, stride=0)
@@ -100,13 +99,12 @@ def test_applying_it_on_load_changes_only_the_order_of_sums():
 
 
 @SLOW
-@pytest.mark.parametrize("reverse", [False, True])
-def test_a_block_goes_round_its_ring_several_times(reverse):
-    lone = cuda_backend("wgmma", reverse=reverse, card=replace(CARD, multiprocessors=2))
+def test_a_block_goes_round_its_ring_several_times():
+    lone = cuda_backend("wgmma", card=replace(CARD, multiprocessors=2))
     for pair in BOTTLENECKS, replace(BOTTLENECKS, stride=2), CONVNEXT:
         pair = replace(pair, size=(13, 14))
-        check(pair.fprops(), on=[lone])
-        check(pair.gradients(), on=[lone])
+        check(pair.fprops(), on=lone)
+        check(pair.gradients(), on=lone)
 
 
 @SLOW

@@ -1,6 +1,5 @@
-"""Operations that have taken in a consumer, against their parts as the CPU runs them in turn."""
+"""Operations that are fused with a consumer, against their parts as the CPU runs them in turn."""
 
-import contextlib
 from unittest import mock
 
 import numpy as np
@@ -9,18 +8,28 @@ import pytest
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.elementwise import pointwise
 from cudacnn.kernels.cuda.gemm.tiles import SplitK, Tile
-from cudacnn.kernels.cuda.launch import PRECISIONS, GpuTarget, calls
+from cudacnn.kernels.cuda.launch import PRECISIONS, calls
 from cudacnn.kernels.ops import IDENTITY, Function, Window
-from cudacnn.kernels.tensor import Real
 from cudacnn.layers.plan.fusion.consumers import fuse_consumers
-from tests.kernels.consumers import conv_then_pool, dgrad_then_norm, dgrad_then_unpool
+from tests.kernels.consumers import (
+    check_fused,
+    conv_then_pool,
+    dgrad_then_norm,
+    dgrad_then_unpool,
+    fused_with_inputs,
+)
 from tests.kernels.convolutions import MNIST, RESNET, SPEEDRUN, Layer
-from tests.kernels.forced_tiles import PING_PONG, forced_method, forced_tile, wgmma_tile
-from tests.kernels.harness import FP32_SUMS, ROUNDING, TARGETS, bank_conflicts, compare
+from tests.kernels.forced_tiles import (
+    PING_PONG,
+    forced_method,
+    forced_on_hopper,
+    forced_tile,
+    wgmma_tile,
+)
+from tests.kernels.harness import HOPPER, TARGETS, bank_conflicts, compare
 from tests.kernels.pointwise import GELU, POOL_3X3, RELU
-from tests.kernels.samples import normal, positive, require_registers_only
+from tests.kernels.samples import require_registers_only
 
-HOPPER = GpuTarget(90, 132, 227 * 1024, "wgmma")
 ODD = Layer(3, (7, 5), 13, 21, 3, padding=1)
 STRIDED = Layer(3, (7, 6), 24, 8, 3, stride=2, padding=1)
 DENSE = Layer(5, (3, 2), 20, 10, (3, 2))
@@ -59,32 +68,6 @@ QUICK = {
 }
 
 
-def fused_with_inputs(unfused):
-    program = fuse_consumers(unfused)
-    convolutions = (op for op in program if isinstance(op, ops.Conv | ops.ConvInputGradient))
-    assert all(op.consumer for op in convolutions)
-    written = {tensor for op in program for tensor in op.writes()}
-    read = (tensor for op in program for tensor in op.reads() if tensor not in written)
-    inputs = normal(*(tensor for tensor in read if isinstance(tensor.dtype, Real)))
-    running = (tensor for tensor in written if tensor.name.startswith("running"))
-    return program, inputs | positive(*running)
-
-
-def noise(program, tier):
-    """Sums, and what is made from them, start from values that only the device has rounded."""
-    rounded = FP32_SUMS + 2 * ROUNDING[PRECISIONS[tier]]
-    parts = [part for op in program for part in op.unfused()]
-    summing = [part for part in parts if getattr(part, "batch_norm", None)]
-    after = parts[parts.index(summing[0]) :] if summing else []
-    after += [part.statistics for part in parts if getattr(part, "statistics", None)]
-    return {tensor: rounded for op in after for tensor in op.writes()}
-
-
-def check(unfused, tier, run=compare):
-    program, inputs = fused_with_inputs(unfused)
-    return run(program, inputs, tier=tier, noise=noise(program, tier))
-
-
 def cases():
     for name in PROGRAMS:
         for tier in PRECISIONS:
@@ -95,8 +78,8 @@ def cases():
 @pytest.mark.parametrize("name, tier", list(cases()))
 def test_a_fused_pair_equals_its_parts(name, tier):
     tile = POOLING_TILE if name in POOLS else PING_PONG
-    with forced_tile(tile) if tier == "wgmma" else contextlib.nullcontext():
-        check(PROGRAMS[name](), tier)
+    with forced_on_hopper(tier, tile):
+        check_fused(PROGRAMS[name](), tier)
 
 
 @pytest.mark.parametrize("tile", [
@@ -107,14 +90,16 @@ def test_a_fused_pair_equals_its_parts(name, tier):
 def test_every_width_of_panel_is_right_and_free_of_bank_conflicts(tile):
     program = conv_then_pool(LONG, moments=True) + dgrad_then_norm(LONG)
     with forced_tile(tile):
-        conflicts = check(program, "mma", bank_conflicts)
+        conflicts = check_fused(program, "mma", bank_conflicts)
     assert conflicts["fprop_dgrad"] == 0
 
 
 @pytest.mark.slow
 def test_halo_tiles_take_the_sums():
     with forced_method("halo"):
-        check(dgrad_then_norm(Layer(4, (19, 20), 40, 56, 3, padding=1), residual=True), "wgmma")
+        check_fused(
+            dgrad_then_norm(Layer(4, (19, 20), 40, 56, 3, padding=1), residual=True), "wgmma"
+        )
 
 
 def test_many_partial_sums_get_a_launch_of_their_own():
@@ -126,7 +111,7 @@ def test_many_partial_sums_get_a_launch_of_their_own():
     assert kernels() == ["pointwise_gradient"]
     with mock.patch.object(pointwise, "MAX_FINISHED_BYTES", 0):
         assert kernels() == ["finish_sums", "pointwise_gradient"]
-        check(unfused, "mma")
+        check_fused(unfused, "mma")
 
 
 def test_pooling_in_the_epilogue_passes_on_a_nan():
@@ -143,13 +128,15 @@ def test_pooling_in_the_epilogue_passes_on_a_nan():
 ])  # fmt: skip
 def test_halo_tiles_pool(layer, index):
     with forced_method("halo", index):
-        conflicts = check(conv_then_pool(layer, bias=True, moments=True), "wgmma", bank_conflicts)
+        conflicts = check_fused(
+            conv_then_pool(layer, bias=True, moments=True), "wgmma", bank_conflicts
+        )
     assert conflicts["fprop_dgrad_halo"] == 0
 
 
 def test_im2col_tiles_pool():
     with forced_tile(POOLING_TILE):
-        conflicts = check(conv_then_pool(LONG, moments=True), "wgmma", bank_conflicts)
+        conflicts = check_fused(conv_then_pool(LONG, moments=True), "wgmma", bank_conflicts)
     assert conflicts["fprop_dgrad_im2col"] == 0
 
 

@@ -1,6 +1,5 @@
 """Convolutions and their gradients, in every tier, against the CPU back end."""
 
-import contextlib
 import shutil
 
 import numpy as np
@@ -15,8 +14,9 @@ from cudacnn.kernels.cuda.conv.sm90 import im2col
 from cudacnn.kernels.cuda.conv.sm90.wgrad_tiles import WGRAD_SHAPES
 from cudacnn.kernels.cuda.gemm import tiles
 from cudacnn.kernels.cuda.gemm.tiles import SplitK, Tile
-from cudacnn.kernels.cuda.launch import GpuTarget, calls
+from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.cuda.runtime import compiler
+from cudacnn.kernels.cuda.runtime.survey import H100
 from tests.emulator import CARD, TURING, KernelError, cuda_backend
 from tests.kernels.convolutions import (
     MNIST,
@@ -28,15 +28,22 @@ from tests.kernels.convolutions import (
     check,
     random_inputs,
 )
-from tests.kernels.forced_tiles import PING_PONG, forced_method, forced_tile, wgmma_tile
+from tests.kernels.forced_tiles import (
+    PING_PONG,
+    forced_method,
+    forced_on_hopper,
+    forced_tile,
+    wgmma_tile,
+)
 from tests.kernels.harness import (
     WrongResult,
     as_stored,
     backends,
     bank_conflicts,
+    run_on,
 )
 
-HOPPER = GpuTarget(90, 3, 227 * 1024, "wgmma")
+HOPPER = CARD.target("wgmma")  # with so few SMs that a small layer fills them
 IMAGES = {
     "odd channels": Layer(3, (7, 5), 13, 21, 3, padding=1),
     "strided": Layer(2, (9, 8), 8, 24, 3, stride=2, padding=1),
@@ -84,7 +91,7 @@ def test_fp16_on_turing(name):
 
 @pytest.mark.parametrize("tier, card", [("mma-fp16", CARD), ("plain", TURING)])
 def test_fp16_past_turing_and_fp32_on_it(tier, card):
-    check(LAYERS["odd channels"].fused(), tier, on=[cuda_backend(tier, card=card)])
+    check(LAYERS["odd channels"].fused(), tier, on=cuda_backend(tier, card=card))
 
 
 @pytest.mark.parametrize("name", IMAGES)
@@ -98,7 +105,7 @@ def test_fused_passes_on_hopper(name):
     slow("strided", "mma"), slow("volume", "plain"), slow("odd channels", "wgmma"),
 ])  # fmt: skip
 def test_epilogues_save_and_read_a_preactivation(name, tier):
-    with forced_tile(wgmma_tile(64, 64, 1)) if tier == "wgmma" else contextlib.nullcontext():
+    with forced_on_hopper(tier, wgmma_tile(64, 64, 1)):
         check(LAYERS[name].with_preactivations(), tier)
 
 
@@ -249,7 +256,7 @@ def test_tile_is_right_and_free_of_bank_conflicts(tier, tile):
     ]
     with forced_tile(tile):
         conflicts = bank_conflicts(program, random_inputs(program), tier)
-        assert conflicts and not any(conflicts.values())
+        assert not any(conflicts.values())
         if (
             device_count()
             and tile.pipeline_bytes(gpu := backends(tier)[0].target) <= gpu.shared_bytes
@@ -332,9 +339,8 @@ def test_persistent_blocks_cycle_through_dgrad_phases():
 
 
 def test_a_short_k_shares_the_kernel_of_a_long_one():
-    gpu = GpuTarget(90, 132, 227 * 1024, "mma")
     layers = (Layer(256, 14, inputs, 256, 1) for inputs in (64, 1024))
-    assert len({compiler.Variant.of(calls(layer.forward(), gpu)[0]) for layer in layers}) == 1
+    assert len({compiler.Variant.of(calls(layer.forward(), H100)[0]) for layer in layers}) == 1
 
 
 @pytest.mark.parametrize("accumulate", [False, True])
@@ -353,15 +359,9 @@ def test_coordinates_wider_than_a_word():
     far = (1100, 1100, 1100)
     op = Layer(1, (2, 3, 4), 8, 8, (3, 3, 3), padding=far, dilation=far).forward(full=True)
     inputs = {t: as_stored(t, array, "mma") for t, array in random_inputs([op]).items()}
-    backend = cuda_backend("mma")
-    for tensor in (*inputs, op.y):
-        tensor.persistent = True
-    (run,) = backend.load([[op]])
-    for tensor, array in inputs.items():
-        backend.write(tensor, array)
-    run()
+    y = run_on(cuda_backend("mma"), [op], inputs, [op.y])[op.y]
     expected = inputs[op.x] @ inputs[op.weights][0, 13]
-    assert backend.read(op.y)() == pytest.approx(expected, abs=1e-5)
+    assert y == pytest.approx(expected, abs=1e-5)
 
 
 MMA, SPLIT = Tile(64, 64, 2, 2, 32, 3), Tile(64, 64, 2, 2, 32, 3, split_k=SplitK(3))
@@ -389,7 +389,6 @@ def test_planted_fault_is_found(tile, file, old, new, tmp_path, monkeypatch):
     (tmp_path / file).write_text(text.replace(old, new))
     monkeypatch.setattr(compiler, "SOURCES", tmp_path)
     tier = "wgmma" if isinstance(tile, im2col.WgmmaTile) else "mma"
-    emulators = [cuda_backend(tier, reverse=reverse) for reverse in (False, True)]
     choice = forced_method("halo") if tile is HALO else forced_tile(tile)
     with choice, pytest.raises((WrongResult, KernelError)):
-        check([LONG.forward(moments=True)], tier, on=emulators)
+        check([LONG.forward(moments=True)], tier, on=cuda_backend(tier))

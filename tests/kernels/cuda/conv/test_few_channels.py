@@ -6,23 +6,21 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from benchmarks.workloads import WORKLOADS
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.conv.few_channels import tiles as few_channels
 from cudacnn.kernels.cuda.gemm.tiles import SplitK
-from cudacnn.kernels.cuda.launch import GpuTarget, calls
-from cudacnn.kernels.cuda.runtime import compiler
+from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.ops import IDENTITY
 from cudacnn.layers.plan.fusion.norm_on_load import fuse_norms_into_readers
-from cudacnn.training.step.engine import Engine
 from tests.emulator import CARD, cuda_backend
-from tests.kernels.consumers import conv_then_pool, unpooling
-from tests.kernels.convolutions import MNIST, NIN, RESNET, Layer, check, random_inputs
-from tests.kernels.cuda.conv.test_consumers import check as check_fused
-from tests.kernels.cuda.conv.test_consumers import fused_with_inputs, noise
+from tests.engines import step_of
+from tests.kernels.consumers import check_fused, conv_then_pool, fused_with_inputs, noise, unpooling
+from tests.kernels.convolutions import MNIST, NIN, RESNET, Layer, check
 from tests.kernels.forced_tiles import forced_method
-from tests.kernels.harness import TARGETS, bank_conflicts, compare
+from tests.kernels.harness import HOPPER, TARGETS, bank_conflicts, compare
 from tests.kernels.pointwise import GELU, POOL_2X2, POOL_3X3, RELU, batch_norm_program
+from tests.kernels.samples import require_registers_only
+from tests.kernels.toys import Given
 
 SLOW = pytest.mark.slow
 # Enough tiles that blocks take several, and a last one of each image that is short.
@@ -44,8 +42,7 @@ def test_fused_passes(layer):
 def test_moments_and_a_wgrad_without_a_bias_are_free_of_bank_conflicts():
     program = [STEM.forward(moments=True), STEM.weight_gradient()]
     with forced_method("few_channels"):
-        check(program, "mma")
-        conflicts = bank_conflicts(program, random_inputs(program), noise=4e-3)
+        conflicts = check(program, "mma", run=bank_conflicts)
     assert conflicts["fprop_few_channels"] == conflicts["wgrad_few_channels"] == 0
 
 
@@ -53,7 +50,7 @@ def test_moments_and_a_wgrad_without_a_bias_are_free_of_bank_conflicts():
 def test_fp16():
     with forced_method("few_channels"):
         program = [STEM.forward(bias=True), STEM.weight_gradient(bias=True)]
-        check(program, "mma-fp16", on=[cuda_backend("mma-fp16", card=CARD)])
+        check(program, "mma-fp16", on=cuda_backend("mma-fp16", card=CARD))
 
 
 def test_a_second_launch_can_add_up_the_splits():
@@ -70,7 +67,7 @@ def test_pooling():
 @pytest.mark.parametrize("tier", ["mma", "wgmma"])
 @pytest.mark.parametrize("layer", [MNIST[0], NIN[0], RESNET[0]], ids=["mnist", "nin", "resnet"])
 def test_first_layers_get_them(layer, tier):
-    target = GpuTarget(90, 132, 227 * 1024, tier)
+    target = replace(HOPPER, tier=tier)
     kernels = [calls(op, target)[0].kernel for op in (layer.forward(), layer.weight_gradient())]
     assert kernels == ["fprop_few_channels", "wgrad_few_channels"]
 
@@ -136,8 +133,8 @@ def test_rounding_dy_keeps_the_small_terms_of_the_norms_gradient(monkeypatch):
 def test_unpooling_in_fp16(monkeypatch):
     monkeypatch.setattr(few_channels, "MANY_PIXELS", 0)
     program, inputs = fused_with_inputs(NORMS["pooled after"]())
-    program, on = fuse_norms_into_readers(program), [cuda_backend("mma-fp16", card=CARD)]
-    assert calls(program[-1], on[0].target)[2].defines["THROUGH_NORM"]
+    program, on = fuse_norms_into_readers(program), cuda_backend("mma-fp16", card=CARD)
+    assert calls(program[-1], on.target)[2].defines["THROUGH_NORM"]
     compare(program, inputs, tier="mma-fp16", noise=noise(program, "mma-fp16"), on=on)
 
 
@@ -153,11 +150,8 @@ def test_other_gpus_store_dy(name, tier):
 @SLOW
 @pytest.mark.parametrize("name", ["speedrun", "resnet18", "efficientnet_b0"])
 def test_the_benchmarks_first_layers_compute_dy_in_registers(name):
-    workload = WORKLOADS[name]
-    step = Engine(workload.config(), workload.dataset(), "bf16", False).last_phase.step
-    [op] = [op for op in step if isinstance(op, ops.NormGradientOnLoad)]
+    [op] = [op for op in step_of(name) if isinstance(op, ops.NormGradientOnLoad)]
     for target in TARGETS:
         if target.tier != "plain" and not target.is_turing:
             [launch] = [call for call in calls(op, target) if call.defines.get("THROUGH_NORM")]
-            _, log = compiler.run_nvrtc(compiler.Variant.of(launch), target.capability)
-            assert " 0 bytes stack frame" in log and "C75" not in log
+            require_registers_only([Given((), (), [launch])], [target])

@@ -8,8 +8,8 @@ from cudacnn.kernels.cuda.runtime.compiler import Variant
 from cudacnn.kernels.cuda.runtime.survey import H100
 from tests.emulator import CARD, TURING, cuda_backend
 from tests.kernels.convolutions import Layer, as_trained, check, fused_depthwise, random_inputs
-from tests.kernels.harness import TARGETS, bank_conflicts, compare, compile_everywhere
-from tests.kernels.samples import normal
+from tests.kernels.harness import TARGETS, bank_conflicts, compare
+from tests.kernels.samples import normal, require_registers_only
 
 slow = pytest.mark.slow
 
@@ -72,7 +72,7 @@ def test_depthwise_on_tensor_cores(layer, tier):
 @slow
 def test_depthwise_on_tensor_cores_in_fp16():
     program = depthwise(3, 9, 16, 7).unfused()
-    check(program, "mma-fp16", on=[cuda_backend("mma-fp16", card=CARD)])
+    check(program, "mma-fp16", on=cuda_backend("mma-fp16", card=CARD))
 
 
 @pytest.mark.parametrize("layer, tier", [
@@ -105,7 +105,7 @@ def test_a_block_takes_several_tiles(kernel):
     backend = cuda_backend("mma", card=replace(CARD, multiprocessors=1))
     for launch in (calls(op, backend.target)[0] for op in layer.unfused()):
         assert launch.choices["BAND_TILES"] > launch.grid[1]
-    check(layer.unfused(), "mma", on=[backend])
+    check(layer.unfused(), "mma", on=backend)
 
 
 def test_a_networks_depthwise_layers_share_their_kernels():
@@ -149,7 +149,7 @@ def test_a_bias_gradient_alone(layer):
 
 def test_narrow_groups_have_no_bank_conflicts():
     program = [grouped(2, 8, 32, 8).forward(moments=True)]
-    conflicts = bank_conflicts(program, random_inputs(program), noise=4e-3)
+    conflicts = check(program, "mma", run=bank_conflicts)
     assert conflicts["fprop_dgrad_block_diagonal"] == 0
 
 
@@ -173,4 +173,4 @@ def test_real_layers_stay_in_registers(layer, targets):
     program = [*as_trained(layer)[:2], layer.weight_gradient(bias=True)]
     if layer.groups == layer.inputs and layer.kernel <= 5:
         program += fused_depthwise(layer)[:2]
-    assert not [usage for usage in compile_everywhere(program, targets) if usage.stack_bytes]
+    require_registers_only(program, targets)

@@ -5,9 +5,7 @@ from collections import Counter
 import pytest
 import torch.nn.functional as F
 
-from cudacnn.diagnostics.gradcheck import FixedBatch
 from cudacnn.kernels import ops
-from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda.launch import PRECISIONS
 from cudacnn.layers.plan.fusion.pooled import fuse_pooled_convs
 from tests.kernels.harness import ROUNDING, TARGETS, bank_conflicts, compare
@@ -65,10 +63,9 @@ def test_a_fused_step_agrees_with_pytorch():
         "{type: Pooling, size: 3, stride: 2, ceil: true}",
         lambda x, p: F.max_pool2d(conv(conv(x, p).relu(), p, "b").relu(), 3, 2, ceil_mode=True),
     )
-    network, _, images, labels = case.problem()
-    batch = FixedBatch(network, CpuBackend("fp64"), images, labels)
+    _, batch = case.batch()
     kinds = Counter(map(type, batch.program))
     assert kinds[ops.PooledConv] == kinds[ops.PooledGradients] == 1
-    frozen = batch.plan.gradients(network.parameters.keys() - {"b.weight"})
+    frozen = batch.plan.gradients(batch.state.network.parameters.keys() - {"b.weight"})
     assert ops.PooledGradients not in map(type, frozen)
     contract.check_against_pytorch(case)

@@ -1,6 +1,4 @@
-"""The stages that serve batch norm by covariance, against NumPy."""
-
-import contextlib
+"""The epilogue's stages that a folded batch norm needs, against NumPy."""
 
 import numpy as np
 import pytest
@@ -10,9 +8,10 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.ops.convolution import ThroughStatistics
 from cudacnn.kernels.records import STEP
 from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.layers.plan.fusion.residuals import mask_of
 from tests.kernels.convolutions import Layer, random_inputs
-from tests.kernels.forced_tiles import forced_tile, wgmma_tile
-from tests.kernels.harness import PRECISIONS, ROUNDING, as_stored, backends, require_close
+from tests.kernels.forced_tiles import forced_on_hopper, wgmma_tile
+from tests.kernels.harness import PRECISIONS, ROUNDING, as_stored, backends, require_close, run_on
 from tests.kernels.pointwise import RELU
 
 TIERS = ["mma", "wgmma", pytest.param("mma-fp16", marks=pytest.mark.slow)]
@@ -20,20 +19,9 @@ TIERS = ["mma", "wgmma", pytest.param("mma-fp16", marks=pytest.mark.slow)]
 
 def run(op, inputs, tier):
     """What the operation writes. `inputs` are rounded in place, as the device stores them."""
-    backend = backends(tier)[0]
-    for tensor in op.reads() + op.writes():
-        tensor.persistent = True
-    with forced_tile(wgmma_tile(64, 64, 1)) if tier == "wgmma" else contextlib.nullcontext():
-        (launch,) = backend.load([[op]])
-    for tensor, array in inputs.items():
-        inputs[tensor] = as_stored(tensor, array, tier)
-        backend.write(tensor, inputs[tensor])
-    launch()
-    return [backend.read(tensor)() for tensor in op.writes()]
-
-
-def mask_of(y):
-    return Tensor("mask", (*y.shape[:-1], -(-y.channels // 8)), np.dtype(np.uint8), padded=())
+    inputs |= {tensor: as_stored(tensor, array, tier) for tensor, array in inputs.items()}
+    with forced_on_hopper(tier, wgmma_tile(64, 64, 1)):
+        return run_on(backends(tier)[0], [op], inputs, op.writes()).values()
 
 
 @pytest.mark.parametrize("tier", TIERS)

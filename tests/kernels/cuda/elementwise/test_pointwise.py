@@ -133,7 +133,7 @@ def test_blocks_that_loop_over_several_unrolled_tiles(tier):
         launch = calls(op, backend.target)[0]
         _, _, tiles, *_ = launch.arguments
         assert launch.grid[1] < tiles and (launch.defines["UNROLL"] > 1 or tier == "plain")
-    compare(program, inputs, tier=tier, on=[backend])
+    compare(program, inputs, tier=tier, on=backend)
 
 
 @in_bf16_first
@@ -191,4 +191,4 @@ def test_thousands_of_partial_sums_get_an_extra_stage():
     inputs = channel_inputs(statistics)
     backend = cuda_backend("plain", card=replace(CARD, multiprocessors=2000))
     assert "finish_sums" in [call.kernel for call in calls(statistics, backend.target)]
-    compare([statistics], inputs | normal(x), tier="plain", on=[backend])
+    compare([statistics], inputs | normal(x), tier="plain", on=backend)

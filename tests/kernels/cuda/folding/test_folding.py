@@ -1,12 +1,10 @@
-import contextlib
-
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from tests.kernels.folding import filters, gradient_of, statistics_gradient_of, statistics_of
-from tests.kernels.forced_tiles import forced_tile, wgmma_tile
+from tests.kernels.forced_tiles import forced_on_hopper, wgmma_tile
 from tests.kernels.harness import BF16_ROUNDING, TARGETS, bank_conflicts, compare
 from tests.kernels.pointwise import RELU
 from tests.kernels.samples import maps, normal, require_registers_only, vectors
@@ -58,7 +56,7 @@ def test_an_input_that_overflowed_leaves_the_running_statistics_alone():
 @pytest.mark.parametrize("channels", [24, 72])
 def test_the_gram_matrix_has_no_bank_conflicts(channels):
     op, inputs = statistics_of((2, 9, 9, channels), 8, 2)
-    assert bank_conflicts([op], inputs, noise=1e-4).get("gram", 0) == 0
+    assert bank_conflicts([op], inputs, noise=1e-4)["gram"] == 0
 
 
 @in_each_tier
@@ -80,7 +78,7 @@ def test_a_convolution_reads_two_sources_through_stacked_weights(tier):
     weights = filters("weights", 72, 40), filters("second_weights", 21, 40)
     scales, stacked = vectors("scale second_scale", 40), filters("stacked", 72 + 21, 40)
     conv = ops.Conv(x, stacked, maps("y", (3, 5, 7, 40)), ops.Window(), second_source=second)
-    with forced_tile(wgmma_tile(64, 64, 1)) if tier == "wgmma" else contextlib.nullcontext():
+    with forced_on_hopper(tier, wgmma_tile(64, 64, 1)):
         program = [ops.ScaleWeights(weights, tuple(scales), stacked), conv]
         compare(program, normal(x, second, *weights, *scales), tier=tier, noise=BF16_ROUNDING)
 

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.cuda.gemm.tiles import FAN_IN, RESERVED_BYTES, Tile
@@ -11,10 +12,12 @@ from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from tests.kernels.convolutions import MNIST, NIN, RESNET, SPEEDRUN, Layer, as_trained
 from tests.kernels.forced_tiles import forced_tile, wgmma_tile
-from tests.kernels.harness import TARGETS, compile_everywhere
+from tests.kernels.harness import HOPPER, TARGETS
 from tests.kernels.pointwise import GELU
+from tests.kernels.samples import require_registers_only
+from tests.kernels.toys import Given
 
-MMA, WGMMA = (GpuTarget(90, 132, 227 * 1024, tier) for tier in ("mma", "wgmma"))
+MMA, WGMMA = (replace(HOPPER, tier=tier) for tier in ("mma", "wgmma"))
 WGMMA_KERNELS = "im2col", "halo"
 WGMMA_WGRADS = "wgrad_im2col", "wgrad_halo"
 BENCHMARK_LAYERS = MNIST + NIN + SPEEDRUN + RESNET
@@ -109,14 +112,7 @@ def compiled_cases():
 
 @pytest.mark.parametrize("layer, target", list(compiled_cases()), ids=name)
 def test_hot_kernels_stay_in_registers(layer, target):
-    pytest.importorskip("cuda.bindings.nvrtc")
-    for launch in gemm_launches([layer], target):
-        _, log = compiler.run_nvrtc(compiler.Variant.of(launch), target.capability)
-        assert " 0 bytes stack frame" in log
-        assert "warning" not in log and "C75" not in log  # such as wgmma that ptxas serialised
-        if launch.kernel.endswith(WGMMA_KERNELS):
-            # With fewer at the start, setmaxnreg_inc would wait for ever.
-            assert f"Used {168 if launch.block == (384,) else 128} registers" in log
+    require_registers_only([Given((), (), gemm_launches([layer], target))], [target])
 
 
 @pytest.mark.slow
@@ -128,8 +124,7 @@ def test_convnexts_gelu_epilogues_stay_in_registers(target):
         wide.forward(bias=True, function=GELU, preactivation=saved),
         narrow.input_gradient(activation=ops.ActivationBackward(GELU), preactivation=saved),
     ]
-    usages = compile_everywhere(program, [target])
-    assert usages and not any(usage.stack_bytes for usage in usages)
+    require_registers_only(program, [target])
 
 
 @pytest.mark.parametrize("layer", [
@@ -138,5 +133,4 @@ def test_convnexts_gelu_epilogues_stay_in_registers(target):
     pytest.param(Layer(128, 6, 64, 32, 3, unshared=True), marks=pytest.mark.slow),
 ], ids=name)  # fmt: skip
 def test_direct_kernels_stay_in_registers(layer):
-    usages = compile_everywhere(layer.fused(), [TARGETS[0], MMA])
-    assert usages and not any(usage.stack_bytes for usage in usages)
+    require_registers_only(layer.fused(), [TARGETS[0], MMA])

@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from cudacnn.kernels import ops
 from cudacnn.kernels.tensor import constant
-from tests.kernels.harness import BF16_ROUNDING, TARGETS, compile_everywhere
+from tests.kernels.harness import BF16_ROUNDING, TARGETS
 from tests.kernels.programs import loss_of, small_head_of
 from tests.kernels.samples import (
     generator,
     in_bf16_first,
     maps,
     normal,
+    require_registers_only,
     step_of,
     targets_of,
     unpadded,
@@ -82,8 +83,7 @@ def test_target_table(check, kind, classes):
 def test_a_target_table_compiles_without_spills():
     kinds = "cross_entropy", "binary_cross_entropy"
     program = [with_target_table(301, kind)[0] for kind in kinds]
-    usages = compile_everywhere(program, [TARGETS[0], TARGETS[-1]])
-    assert usages and not any(usage.stack_bytes for usage in usages)
+    require_registers_only(program, [TARGETS[0], TARGETS[-1]])
 
 
 @in_bf16_first

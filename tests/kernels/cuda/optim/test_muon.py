@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from cudacnn.kernels.cuda.launch import calls
-from tests.kernels.harness import TARGETS, compare, compile_everywhere
+from tests.kernels.harness import TARGETS, compare
 from tests.kernels.programs import orthogonalize
+from tests.kernels.samples import require_registers_only
 
 # Tall with padded inputs, wide, square and several tiles across, and depthwise.
 SHAPES = ((1, 9, 13, 21), (1, 1, 20, 150), (1, 1, 72, 72), (1, 9, 1, 12))
@@ -27,5 +28,4 @@ def test_launches_do_not_grow_with_the_matrices():
 
 
 def test_compiles_without_spills():
-    usages = compile_everywhere([orthogonalize(SHAPES, 1)], [TARGETS[0], TARGETS[-1]])
-    assert usages and not any(usage.stack_bytes for usage in usages)
+    require_registers_only([orthogonalize(SHAPES, 1)], [TARGETS[0], TARGETS[-1]])

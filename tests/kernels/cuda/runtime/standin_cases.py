@@ -54,7 +54,7 @@ def test_side_streams_wait_for_each_other(backend):
 def test_wgmma_kernels_load_through_tensor_maps_of_both_modes(backend):
     backend.driver.card = replace(backend.driver.card, multiprocessors=3)  # so that wgmma is chosen
     program = Layer(6, 12, 64, 128, 3, padding=1).unfused()
-    compare(program, random_inputs(program), on=[CudaBackend(backend.driver, "wgmma")])
+    compare(program, random_inputs(program), on=CudaBackend(backend.driver, "wgmma"))
     calls = install().calls
     assert calls["cuTensorMapEncodeTiled"] and calls["cuTensorMapEncodeIm2col"]
 

@@ -9,12 +9,11 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.cuda.runtime.survey import H100
-from cudacnn.kernels.tensor import Real
 from cudacnn.layers.plan.fusion.squeeze_excite import fuse_squeeze_excite
 from tests.emulator import CARD, cuda_backend
-from tests.kernels.harness import TARGETS, bank_conflicts, compare, require_close
+from tests.kernels.harness import TARGETS, bank_conflicts, compare, require_close, run_on
 from tests.kernels.pointwise import RELU
-from tests.kernels.samples import in_bf16_first, normal, positive, require_registers_only
+from tests.kernels.samples import in_bf16_first, inputs_of, require_registers_only
 from tests.kernels.squeeze_excite import block, with_gradient, with_residual, with_scaling
 
 SHAPE = (5, 3, 4, 13)
@@ -42,23 +41,6 @@ BLOCKS = {
 }  # fmt: skip
 
 
-def inputs_of(program):
-    written = {tensor for op in program for tensor in op.writes()}
-    read = (t for op in program for t in op.reads() if t not in written)
-    running = (tensor for tensor in written if tensor.name.startswith("running"))
-    return normal(*(t for t in read if isinstance(t.dtype, Real))) | positive(*running)
-
-
-def on_the_cpu(program, inputs, outputs):
-    backend = CpuBackend("fp64")
-    for tensor in *inputs, *outputs:
-        tensor.persistent = True
-    for tensor, values in inputs.items():
-        backend.write(tensor, values)
-    backend.load([program])[0]()
-    return [backend.read(tensor)() for tensor in outputs]
-
-
 @pytest.mark.parametrize("name", BLOCKS)
 @pytest.mark.parametrize("recomputes", [True, False])
 def test_fusing_changes_nothing(name, recomputes):
@@ -68,9 +50,11 @@ def test_fusing_changes_nothing(name, recomputes):
     assert not any(isinstance(op, (ops.Broadcast, ops.Reduce, *left)) for op in fused)
     read = {tensor for op in unfused for tensor in op.reads()}
     outputs = [tensor for op in unfused for tensor in op.writes() if tensor not in read]
-    found, expected = (on_the_cpu(each, inputs_of(unfused), outputs) for each in (fused, unfused))
-    for tensor, *both in zip(outputs, found, expected, strict=True):
-        require_close(tensor.name, *both, 1e-12, 1e-12)
+    found, expected = (
+        run_on(CpuBackend("fp64"), each, inputs_of(unfused), outputs) for each in (fused, unfused)
+    )
+    for tensor in outputs:
+        require_close(tensor.name, found[tensor], expected[tensor], 1e-12, 1e-12)
 
 
 @in_bf16_first
@@ -89,7 +73,7 @@ def test_blocks_that_loop_over_several_tiles():
     for op in program[1:]:
         launch = calls(op, backend.target)[-1]
         assert launch.grid[1] < launch.arguments[2] or isinstance(op, ops.Excite)
-    compare(program, inputs_of(program), on=[backend])
+    compare(program, inputs_of(program), on=backend)
 
 
 def test_sums_have_no_bank_conflicts():
