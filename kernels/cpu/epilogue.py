@@ -12,6 +12,7 @@ import numpy as np
 from cudacnn.kernels import ops
 from cudacnn.kernels.cpu import random
 from cudacnn.kernels.cpu.functions import CHEAP, Activation
+from cudacnn.kernels.cpu.jit.control import interleaved
 from cudacnn.kernels.cpu.jit.kernel import pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import lane_numbers
@@ -137,7 +138,7 @@ class Epilogue(NamedTuple):
         inputs = [self.affine(x, p.offset, p.channel) for x, p in zip(results, places, strict=True)]
         if self.preactivation and not self.gradient:
             write(self.preactivation, inputs)
-        write(self.y, [self._finished(x, p.offset) for x, p in zip(inputs, places, strict=True)])
+        write(self.y, interleaved(map(self._finished, inputs, (p.offset for p in places))))
 
     def _finished(self, result: Value, index: Value) -> Value:
         result = self.activation(result)

@@ -55,10 +55,7 @@ FORMULAS = {
         lambda y, f: TANH_RATE * TANH_HEIGHT - TANH_RATE / TANH_HEIGHT * y * y,
     ),
     "sigmoid": Formulas(lambda x, f: maths.sigmoid(x), lambda y, f: y * (1 - y)),
-    "gelu": Formulas(
-        lambda x, f: maths.gelu(x),
-        lambda x, f: maths.normal_cdf(x) + x * maths.normal_density(x),
-    ),
+    "gelu": Formulas(lambda x, f: maths.gelu(x), lambda x, f: maths.gelu_slope(x)),
     "silu": Formulas(
         lambda x, f: x / (1 + maths.exp(-x)),
         lambda x, f: (s := maths.sigmoid(x)) * (1 + x * (1 - s)),

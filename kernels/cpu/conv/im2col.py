@@ -8,7 +8,7 @@ from cudacnn.kernels.cpu.conv.patches import Patches
 from cudacnn.kernels.cpu.conv.problem import Correlation, OutputView
 from cudacnn.kernels.cpu.conv.tiling import Tiling
 from cudacnn.kernels.cpu.epilogue import Destination, Epilogue
-from cudacnn.kernels.cpu.jit.control import loop, when
+from cudacnn.kernels.cpu.jit.control import CHAINS, loop, when
 from cudacnn.kernels.cpu.jit.kernel import INDEX, Scratch, kernel, previous_task
 from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
 from cudacnn.kernels.cpu.jit.values import Int, Value, lanes, maximum, minimum
@@ -134,6 +134,8 @@ def _correlate(
                 with when(~done):
                     matmul.store_tile(row, tile)
         if not output.epilogue.is_cheap:  # beside a whole tile, its constants would be spilled
-            for row in loop(rows):
-                tile = [results.load(row * width + j) for j in range(0, width, lanes())]
-                output.epilogue.store_all(tile, destinations(panel, row, 1, lanes()))
+            count = ceil_div(CHAINS * lanes(), width)
+            for row in loop(0, rows, count):
+                own = [minimum(row + i, rows - 1) * width for i in range(count)]
+                tile = [results.load(at + j) for at in own for j in range(0, width, lanes())]
+                output.epilogue.store_all(tile, destinations(panel, row, count, lanes()))

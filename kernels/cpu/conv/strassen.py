@@ -201,8 +201,10 @@ def _correlate(
             terms = [start.load() for start in starts]
             for start, signs in zip(starts, zip(*C, strict=True), strict=False):
                 start.store(0, _combined(signs, terms))
-    for quadrant in loop(4):
+    for half in loop(2):  # the two quadrants of a pixel are stored together
         for row in loop(rows):
-            start = products + (quadrant * blocks.size + row) * width
-            results = [start.load(j) for j in range(0, width, lanes())]
-            epilogue.store_all(results, destinations(row, quadrant, lanes()))
+            quadrants = 2 * half, 2 * half + 1
+            starts = [products + (quadrant * blocks.size + row) * width for quadrant in quadrants]
+            results = [start.load(j) for start in starts for j in range(0, width, lanes())]
+            places = [place for each in quadrants for place in destinations(row, each, lanes())]
+            epilogue.store_all(results, places)

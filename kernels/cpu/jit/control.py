@@ -4,6 +4,7 @@ Python's own `for` and `if` act once, while the kernel is traced: they unroll an
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 from cudacnn.kernels.cpu.jit.values import (
@@ -15,6 +16,8 @@ from cudacnn.kernels.cpu.jit.values import (
     lanes,
     statement,
 )
+
+CHAINS = 4  # that are interleaved: with more, their values would not fit in 16 registers
 
 
 def _label() -> str:
@@ -56,6 +59,24 @@ def loop(start: Int, stop: Int | None = None, step: Int = 1) -> Iterator[Value]:
 def vectors(count: Int) -> Iterator[Value]:
     """Loops over `count` elements, a vector at a time."""
     return loop(0, count, lanes())
+
+
+def interleaved(results: Iterator[Value]) -> list[Value]:
+    """Evaluates a generator of independent results, and lets their instructions take turns.
+
+    The processor looks too few instructions ahead to overlap long chains that follow one another.
+    The code of each result must have no branch.
+    """
+    lines, values = TRACING.get().lines, []
+    edges = [len(lines)]
+    for value in results:
+        values.append(value)
+        edges.append(len(lines))
+    chains = [lines[start:stop] for start, stop in itertools.pairwise(edges)]
+    groups = (chains[i : i + CHAINS] for i in range(0, len(chains), CHAINS))
+    turns = (turn for group in groups for turn in itertools.zip_longest(*group))
+    lines[edges[0] :] = [line for turn in turns for line in turn if line]
+    return values
 
 
 def leave(result: Int) -> None:

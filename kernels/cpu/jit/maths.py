@@ -122,10 +122,6 @@ def sigmoid(x: Value) -> Value:
     return 1 / (1 + exp(-x))
 
 
-def normal_density(x: Value) -> Value:
-    return exp(x * x * -0.5) * (2 * math.pi) ** -0.5
-
-
 def _times_tail(factor: Operand, distance: Value) -> Value:
     """`factor` times the chance that a normal variable exceeds a distance of up to TAIL_END."""
     if distance.element == "double":
@@ -136,11 +132,13 @@ def _times_tail(factor: Operand, distance: Value) -> Value:
     return factor / q
 
 
-def normal_cdf(x: Value) -> Value:
-    tail = _times_tail(1, minimum(absolute(x), TAIL_END))
-    return where(x < 0, tail, 1 - tail)
-
-
 def gelu(x: Value) -> Value:
     distance = minimum(absolute(x), TAIL_END)
     return maximum(x, 0) - _times_tail(distance, distance)
+
+
+def gelu_slope(x: Value) -> Value:
+    distance = minimum(absolute(x), TAIL_END)
+    density = exp(-0.5 * distance * distance - math.log(2 * math.pi) / 2)
+    on_the_left = _times_tail(1, distance) - distance * density
+    return where(x < 0, on_the_left, 1 - on_the_left)
