@@ -8,6 +8,7 @@ import statistics
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from cudacnn.config import Config
@@ -117,7 +118,9 @@ def _train(run: Run, folder: Path, first: Dataset) -> DataSplit:
 def _contents(dataset: Dataset) -> tuple[str, str | None]:
     """Fingerprints of what every fold must share: the images to divide, and the test split."""
     assert dataset.validation
-    pool = DataSplit.joined([dataset.train, dataset.validation])
+    # A student's unlabelled photos come last. Each fold leaves out the copies of its own images.
+    labelled = dataset.train.select(np.arange(len(dataset.train) - len(dataset.unlabelled or ())))
+    pool = DataSplit.joined([labelled, dataset.validation])
     in_order = pool.select(pool.rows.argsort())
     return in_order.fingerprint(dataset.preprocessing.layout), dataset.fingerprint.get("test")
 
