@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -32,11 +33,18 @@ def _hidden_gpu(request, monkeypatch):
 
 
 @pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Runs a command in this process, in an empty folder, and requires that exit status."""
-    from cudacnn.cli.main import main
-
+def empty_folder(tmp_path, monkeypatch):
+    """Makes `tmp_path` the working folder."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(empty_folder, capsys):
+    """Runs a command in this process, in an empty folder, and requires that exit status.
+
+    `cli.json(...)` adds --json, and returns the parsed output.
+    """
+    from cudacnn.cli.main import main
 
     def run(*arguments, status=0):
         capsys.readouterr()
@@ -46,4 +54,5 @@ def cli(tmp_path, monkeypatch, capsys):
         assert "Traceback" not in err, err
         return subprocess.CompletedProcess(arguments, returned, out, err)
 
+    run.json = lambda *arguments: json.loads(run(*arguments, "--json").stdout)
     return run

@@ -1,5 +1,9 @@
 """A data set and a config that train in a fraction of a second."""
 
+import contextlib
+import csv
+from pathlib import Path
+
 import cv2
 import numpy as np
 import yaml
@@ -44,8 +48,27 @@ def write_config(folder, images=70, name="tiny", **sections):
     return path
 
 
+@contextlib.contextmanager
+def edited_arrays():
+    """Yields the arrays of tiny.npz in the working folder, and then saves them there."""
+    with np.load("tiny.npz") as file:
+        arrays = dict(file)
+    yield arrays
+    np.savez("tiny.npz", **arrays)
+
+
+def probabilities(predictions):
+    """Images x classes."""
+    return np.array([list(each.probabilities.values()) for each in predictions])
+
+
+def csv_rows(path):
+    with Path(path).open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
 def tensors(run):
-    return load_file(run / "last.safetensors")
+    return load_file(Path(run, "last.safetensors"))
 
 
 def assert_identical(run, other):
@@ -71,7 +94,6 @@ def assert_tensors_close(ours, theirs, tolerance):
 def save_photos(folder, count, seed, names=("a", "b", "c")):
     for index, (image, label) in enumerate(zip(*stripes(count, seed), strict=True)):
         (folder / names[label]).mkdir(parents=True, exist_ok=True)
-        cv2.imencode(".png", image[..., ::-1])[1].tofile(
-            folder / names[label] / f"{seed}-{index}.png"
-        )
+        encoded = cv2.imencode(".png", image[..., ::-1])[1]
+        encoded.tofile(folder / names[label] / f"{seed}-{index}.png")
     return folder

@@ -1,6 +1,4 @@
-import csv
 import io
-import json
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +14,7 @@ import cudacnn
 from benchmarks.torch_networks import resnet
 from cudacnn.errors import InputError
 from tests import tiny
+from tests.tiny import probabilities
 
 IMAGES, _ = tiny.stripes(12, 9)
 
@@ -24,10 +23,6 @@ IMAGES, _ = tiny.stripes(12, 9)
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("api")
     return cudacnn.train(tiny.write_config(folder), output=folder / "run", device="cpu")
-
-
-def probabilities(answers):
-    return np.array([list(answer.probabilities.values()) for answer in answers])
 
 
 def test_every_form_of_an_image_gets_the_same_answer(run, tmp_path):
@@ -46,6 +41,14 @@ def test_every_form_of_an_image_gets_the_same_answer(run, tmp_path):
     for wrong, cause in (b"junk", "not in an image format"), (run, "no images"), (3, "must be"):
         with pytest.raises(InputError, match=cause):
             model.predict([image, wrong])
+
+
+def test_arrays_that_would_be_misread_are_refused(run):
+    model, image = cudacnn.load(run), IMAGES[0]
+    assert model.predict(image / 255) == model.predict(image) == model.predict([image])
+    for wrong in image.transpose(2, 0, 1), image.tolist(), None, image[0, 0]:
+        with pytest.raises(InputError):
+            model.predict(wrong)
 
 
 def test_threads_get_their_own_answers(run):
@@ -75,17 +78,15 @@ def test_history_is_the_whole_runs(tmp_path):
     run = cudacnn.train(tiny.write_config(tmp_path), worsening, output=tmp_path / "run")
     model = cudacnn.load(run)
     assert model.models[0].checkpoint.record.progress.epoch < 3
-    with (run / "metrics.csv").open() as file:
-        written = [float(row["val_loss"]) for row in csv.DictReader(file)]
+    written = [float(row["val_loss"]) for row in tiny.csv_rows(run / "metrics.csv")]
     assert [row["val_loss"] for row in model.history] == pytest.approx(written, rel=1e-3)
 
 
 def test_it_tests_as_the_command_does(cli, run):
     model = cudacnn.load(run)
-    assert model.test(vote=True) == json.loads(cli("test", run, "--vote", "--json").stdout)
-    assert model.test(split="validation")["accuracy"] == max(
-        r["val_accuracy"] for r in model.history
-    )
+    assert model.test(vote=True) == cli.json("test", run, "--vote")
+    best = max(row["val_accuracy"] for row in model.history)
+    assert model.test(split="validation")["accuracy"] == best
     answers = np.array([int(answer.label) for answer in model.predict(IMAGES)])
     wrong = np.where(np.arange(12) < 3, (answers + 1) % 3, answers)
     assert model.test(images=IMAGES, labels=wrong)["accuracy"] == 0.75
@@ -101,7 +102,7 @@ def test_a_list_or_a_folder_of_folds_votes(cli, run, tmp_path):
         assert np.allclose(probabilities(model.predict(IMAGES)), np.mean(each, 0))
         assert model.embed(IMAGES).shape == (12, 24)
         assert [row["model"] for row in model.history] == [0, 0, 0, 1, 1, 1]
-    assert len(json.loads(cli("test", "folds", "--json").stdout)["models"]) == 2
+    assert len(cli.json("test", "folds")["models"]) == 2
     assert "fold-1" in cli("export", "folds", "m.onnx", status=2).stderr
 
 
@@ -110,10 +111,8 @@ def test_exported_weights_load_strictly_in_pytorch(cli, tmp_path):
     run = cudacnn.train(tiny.write_config(tmp_path, 20), settings, output="run")
     model = cudacnn.load(run)
     model.export("weights.safetensors")
-    assert (
-        Path("weights.safetensors").stat().st_size
-        < 4.01 * model.models[0].network.parameter_count + 1e5
-    )
+    parameters = model.models[0].network.parameter_count
+    assert Path("weights.safetensors").stat().st_size < 4.01 * parameters + 1e5
     network, weights = resnet(18).eval(), load_file("weights.safetensors")
     network.fc = torch.nn.Linear(512, 3)
     assert weights.keys() == network.state_dict().keys()
@@ -145,9 +144,7 @@ def test_exported_weights_replace_only_their_own_kind(cli, run):
 def test_a_head_that_reads_the_images_embeds_them_as_they_are(tmp_path):
     normalize = {"normalize": {"mean": 0.5, "std": 0.25}}
     config = tiny.write_config(tmp_path, data=normalize, network=[{"type": "SoftMax"}])
-    model, images = (
-        cudacnn.load(cudacnn.train(config, output=tmp_path / "run")),
-        tiny.stripes(3, 9)[0],
-    )
+    model = cudacnn.load(cudacnn.train(config, output=tmp_path / "run"))
+    images = IMAGES[:3]
     expected = ((images / 255 - 0.5) / 0.25).transpose(0, 3, 1, 2).reshape(3, -1)
     np.testing.assert_allclose(model.embed(images), expected, atol=1e-5)

@@ -11,6 +11,7 @@ import cudacnn
 from cudacnn.errors import InputError
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("empty_folder")
 IMAGES, LABELS = tiny.stripes(60, 0)
 NAMES = np.array(["a, b", "=c", "猫 1"])[LABELS].tolist()
 CONFIG = {
@@ -19,11 +20,6 @@ CONFIG = {
     "train": {"epochs": 3, "batch_size": 8},
     "report": False,
 }
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def mixed_forms():

@@ -1,4 +1,3 @@
-import contextlib
 import enum
 import functools
 from pathlib import Path
@@ -9,17 +8,12 @@ import pytest
 import cudacnn
 from cudacnn.errors import InputError, Stopped
 from tests import tiny
-from tests.faults import traps
-from tests.faults.running import assert_same_run, progress
+from tests.faults.running import assert_same_run, ctrl_c_at, progress
 
+pytestmark = pytest.mark.usefixtures("empty_folder")
 IMAGES, LABELS = tiny.stripes(60, 0)
 CONFIG = {"network": tiny.NETWORK, "train": {"epochs": 3, "batch_size": 8}, "report": False}
 Animal = enum.Enum("Animal", "CAT DOG EEL")
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +68,16 @@ def test_bad_arrays_are_refused_and_leave_nothing(arrays, cause):
     assert not [*Path().glob("Result/*")]
 
 
+def test_a_config_may_be_a_dict_with_paths_and_numpy_numbers(tmp_path):
+    tiny.write_config(tmp_path)
+    train = {"epochs": np.int64(10), "lr": np.float32(1 / 64)}
+    config = CONFIG | {"data": {"path": Path("tiny.npz")}, "train": train}
+    model = cudacnn.load(cudacnn.train(config, "train.batch_size=8"))
+    assert (model.config.train.lr, model.config.train.batch_size) == (1 / 64, 8)
+    images, labels = tiny.stripes(6, 9)
+    assert [each.label for each in model.predict(images, vote=True)] == [*map(str, labels)]
+
+
 def test_overrides_as_dicts(tmp_path):
     path = tiny.write_config(tmp_path)
     data = (tmp_path / "tiny.npz").rename(tmp_path / "it's #1: 猫.npz")
@@ -97,9 +101,7 @@ def test_overrides_as_dicts(tmp_path):
 def test_a_stopped_run_resumes(how):
     call = functools.partial(cudacnn.train, CONFIG, images=IMAGES, labels=LABELS)
     call(output="unbroken")
-    with contextlib.ExitStack() as stack, pytest.raises(Stopped):
-        for patch in traps.at_step(9, traps.send("SIGINT")):
-            stack.enter_context(patch)
+    with ctrl_c_at(9), pytest.raises(Stopped):
         call()
     assert progress("Result/config").epoch < 3
     resumed = {

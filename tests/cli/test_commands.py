@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 from pathlib import Path
@@ -21,9 +20,8 @@ HOSTILE = ["=SUM(1)", "<b>猫", "red\x1b[31m"]
 
 @pytest.fixture
 def run(cli, tmp_path):
-    cli(
-        "train", tiny.write_config(tmp_path, augment={"flip": True, "crop": 2}, train={"epochs": 6})
-    )
+    config = tiny.write_config(tmp_path, augment={"flip": True, "crop": 2}, train={"epochs": 6})
+    cli("train", config)
     return tmp_path / "Result/tiny"
 
 
@@ -36,17 +34,14 @@ def test_a_run_leaves_its_folder_and_never_overwrites_another(cli, tmp_path):
         "last.safetensors", "best.safetensors",
     }  # fmt: skip
     assert done.stderr.startswith("device: cpu") and done.stderr == (first / "log.txt").read_text()
-    rows = list(csv.DictReader((first / "metrics.csv").read_text().splitlines()))
-    assert [(row["epoch"], bool(row["val_vote_accuracy"])) for row in rows] == [
-        ("1", False),
-        ("2", True),
-        ("3", False),
-    ]
+    rows = tiny.csv_rows(first / "metrics.csv")
+    voted = [(row["epoch"], bool(row["val_vote_accuracy"])) for row in rows]
+    assert voted == [("1", False), ("2", True), ("3", False)]
     assert b"val_accuracy" in next((first / "tensorboard").iterdir()).read_bytes()
     cli("train", first / "config.yaml", "report=false", "--device", "cpu")
     cli("train", config, "report=false", "--device", "cpu")
-    tiny.assert_identical(first, Path("Result/tiny-2"))
-    tiny.assert_identical(first, Path("Result/config"))
+    tiny.assert_identical(first, "Result/tiny-2")
+    tiny.assert_identical(first, "Result/config")
 
 
 def test_a_checkpoint_is_a_pytorch_model(cli, tmp_path):
@@ -57,30 +52,26 @@ def test_a_checkpoint_is_a_pytorch_model(cli, tmp_path):
     x = F.linear(x, p["dense.weight"], p["dense.bias"]).relu()
     logits = F.linear(x, p["head.weight"], p["head.bias"])
     expected = (logits / p["calibration:temperature"]).softmax(1).numpy()
-    found = [
-        list(each.probabilities.values()) for each in cudacnn.load(device="cpu").predict(images)
-    ]
+    found = tiny.probabilities(cudacnn.load(device="cpu").predict(images))
     np.testing.assert_allclose(found, expected, atol=1e-5)
-    result = json.loads(cli("test", "--json", "--device", "cpu").stdout)
+    result = cli.json("test", "--device", "cpu")
     assert result["accuracy"] == (expected.argmax(1) == labels).mean()
 
 
 def test_the_test_split_chooses_nothing(cli, tmp_path):
     config = tiny.write_config(tmp_path)
     cli("train", config, "--output", "a")
-    arrays = dict(np.load("tiny.npz"))
-    np.savez("tiny.npz", **arrays | {"test_labels": arrays["test_labels"][::-1]})
+    with tiny.edited_arrays() as arrays:
+        arrays["test_labels"] = arrays["test_labels"][::-1]
     cli("train", config, "--output", "b")
     assert all(map(torch.equal, *(load_file(f"{run}/best.safetensors").values() for run in "ab")))
 
 
 def test_every_image_is_scored_once_whatever_the_batch(cli, run):
-    results = [
-        json.loads(cli("test", "--vote", "--json", "--batch-size", n).stdout) for n in (1, 7, 999)
-    ]
+    results = [cli.json("test", "--vote", "--batch-size", n) for n in (1, 7, 999)]
     for result in results:
         assert result["images"] == sum(each["images"] for each in result["classes"].values()) == 23
-        assert result["loss"] == pytest.approx(results[0]["loss"], rel=1e-2)
+        assert result["loss"] == pytest.approx(results[0]["loss"], rel=1e-5)
         assert result["vote"]["views"] == 10 and result["vote"]["accuracy"] > 0.9
         assert result["vote"]["gain"] == result["vote"]["accuracy"] - result["accuracy"]
     assert "by a hard vote of 10 views" in cli("test", "--vote", "--mode", "hard").stdout
@@ -94,17 +85,15 @@ def test_a_model_is_a_folder_a_file_or_a_config(cli, run):
         (["Result/tiny"], "Result/tiny/best.safetensors"),
         (["Result/tiny/last.safetensors"], "Result/tiny/last.safetensors"),
     ):
-        assert Path(json.loads(cli("test", *name, "--json").stdout)["models"][0]["path"]) == Path(
-            path
-        )
+        assert Path(cli.json("test", *name)["models"][0]["path"]) == Path(path)
     assert "no run of mnist" in cli("test", "mnist", status=2).stderr
 
 
 def test_several_models_vote_together(cli, run):
     cli("train", "tiny.yaml", "train.seed=1", "train.epochs=1", "augment.crop=0")
     runs, (images, labels) = [run, "Result/tiny-2"], tiny.stripes(23, 1)
-    each = [[list(p.probabilities.values()) for p in cudacnn.load(r).predict(images)] for r in runs]
-    result = json.loads(cli("test", *runs, "--json").stdout)
+    each = [tiny.probabilities(cudacnn.load(one).predict(images)) for one in runs]
+    result = cli.json("test", *runs)
     assert result["loss"] == pytest.approx(Scores.of(np.mean(each, 0), labels).loss, rel=1e-3)
     assert len(result["models"]) == 2
 
@@ -115,10 +104,9 @@ def test_from_photos_to_predictions(cli, tmp_path):
     shutil.rmtree(save_photos(others, 12, 5, HOSTILE) / HOSTILE[1])  # its labels must not shift
     (others / HOSTILE[0] / "notes.jpg").write_text("not an image")
     scored = cli("test", "--data", others, "--csv", "answers.csv")
-    assert (
-        "100.00%" in scored.stdout and "\x1b" not in scored.stdout and "notes.jpg" in scored.stderr
-    )
-    rows = list(csv.DictReader(Path("answers.csv").read_text("utf-8-sig").splitlines()))
+    assert "100.00%" in scored.stdout and "\x1b" not in scored.stdout
+    assert "notes.jpg" in scored.stderr
+    rows = tiny.csv_rows("answers.csv")
     assert {row["prediction"] for row in rows} == {"'=SUM(1)", HOSTILE[2]}
 
     predicted = cli("predict", "Result/tiny", others, "--json")
@@ -139,44 +127,20 @@ def test_from_photos_to_predictions(cli, tmp_path):
 def test_training_images_never_flatter_a_score_unannounced(cli, tmp_path):
     photos = save_photos(tmp_path / "photos", 60, 0)
     cli("train", tiny.write_config(tmp_path, data={"path": "photos", "test": 0.3}))
-    held_out = json.loads(cli("test", "--json").stdout)["images"]
+    held_out = cli.json("test")["images"]
     everything = cli("test", "--data", photos, "--json")
-    assert (
-        json.loads(everything.stdout)["seen"] == 60 - held_out and "flatters" in everything.stderr
-    )
+    assert json.loads(everything.stdout)["seen"] == 60 - held_out
+    assert "flatters" in everything.stderr
     for path in sorted(photos.glob("*/*.png"))[::3]:
         path.unlink()
     save_photos(photos, 9, 7)
-    assert json.loads(cli("test", "--json").stdout)["seen"] == 0
+    assert cli.json("test")["seen"] == 0
     cli("train", "tiny.yaml", "data.seed=1")
     assert "different test splits" in cli("test", "Result/tiny", "Result/tiny-2", status=2).stderr
 
 
-def test_the_figures_of_a_score():
-    answers = np.eye(4)[[0, 0, 0, 1, 1, 0, 2, 0]] * 0.6 + [0.1, 0.15, 0.1, 0.05]
-    scores = Scores.of(answers, np.array([0, 0, 0, 0, 1, 1, 2, 2]))
-    np.testing.assert_allclose(scores.precision, [3 / 5, 1 / 2, 1, np.nan])
-    np.testing.assert_allclose(scores.recall, [3 / 4, 1 / 2, 1 / 2, np.nan])
-    np.testing.assert_allclose(scores.class_f1, [2 / 3, 1 / 2, 2 / 3, np.nan])
-    assert (scores.accuracy, scores.top(2), scores.balanced_accuracy) == pytest.approx(
-        (5 / 8, 6 / 8, 7 / 12)
-    )
-    assert scores.interval == pytest.approx((0.3057, 0.8632), abs=1e-4)
-
-
-def test_the_python_api_takes_a_dict(tmp_path, monkeypatch):
-    monkeypatch.chdir(tiny.write_config(tmp_path).parent)
-    config = {"data": {"path": Path("tiny.npz")}, "network": tiny.NETWORK, "report": False}
-    model = cudacnn.load(cudacnn.train(config, "train.batch_size=8", output="api"))
-    images, labels = tiny.stripes(6, 9)
-    assert [each.label for each in model.predict(images, vote=True)] == [
-        str(label) for label in labels
-    ]
-    assert model.predict(images[0])[0].label == str(labels[0])
-
-
 def test_check_counts_without_training(cli, tmp_path):
-    result = json.loads(cli("check", tiny.write_config(tmp_path), "--json").stdout)
+    result = cli.json("check", tiny.write_config(tmp_path))
     assert result["parameters"] == 6 * 28 + 12 * 73 + 3 * 13
     assert result["flops"] == 2 * (8 * 6 * 6 * 27 + 12 * 72 + 3 * 12)
     assert [layer["shape"] for layer in result["layers"]] == ["6x8x6", "6x4x3", "12", "3"]
@@ -200,7 +164,7 @@ def test_gradcheck_doctor_and_bench(cli, tmp_path):
     config = tiny.write_config(tmp_path, network=tiny.WITH_NORM)
     assert "all 8 gradients agree" in cli("gradcheck", config).stdout
     assert "all is well" in cli("doctor").stdout
-    kernels = json.loads(cli("bench", config, "--repeats", 1, "--json").stdout)["kernels"]
+    kernels = cli.json("bench", config, "--repeats", 1)["kernels"]
     assert sum(k["flops"] for k in kernels) == 2 * 16 * (
         2 * 8 * 6 * 6 * 27 + 3 * (12 * 72 + 3 * 12)
     )
@@ -218,10 +182,8 @@ def test_gradcheck_and_doctor_find_a_planted_fault(cli, tmp_path, monkeypatch):
         return lower(op, context) + lower(ops.Merge(op.dx, None, op.dx, "sum", (error, 0)), context)
 
     monkeypatch.setattr("cudacnn.kernels.cpu.program.lower", faulty)
-    assert (
-        "conv.weight"
-        in cli("gradcheck", tiny.write_config(tmp_path), "--device", "cpu", status=1).stderr
-    )
+    config = tiny.write_config(tmp_path)
+    assert "conv.weight" in cli("gradcheck", config, "--device", "cpu", status=1).stderr
     assert "PointwiseGradient" in cli("doctor", "--device", "cpu", status=1).stderr
 
 

@@ -113,7 +113,7 @@ def test_any_folder_may_hold_the_data(cli, tmp_path, name):
     cli("train", tiny.write_config(tmp_path), f"data.path={name}", "train.epochs=1")
     cli("train", "Result/tiny/config.yaml", "--resume", "train.epochs=2")
     assert cudacnn.load().config.data.path == str(tmp_path / name)
-    assert json.loads(cli("test", "--json").stdout)["images"] == 3
+    assert cli.json("test")["images"] == 3
 
 
 def test_weights_of_zero_leave_their_images_out_of_the_loss(cli, tmp_path):
@@ -126,7 +126,7 @@ def test_weights_of_zero_leave_their_images_out_of_the_loss(cli, tmp_path):
     for name in "weighted", "fewer", "tiny":
         cli("train", config, f"data.path={name}.npz", "--output", name, "--device", "cpu")
     weighted, fewer, plain = (
-        tiny.tensors(Path(name))["head.weight"] for name in ("weighted", "fewer", "tiny")
+        tiny.tensors(name)["head.weight"] for name in ("weighted", "fewer", "tiny")
     )
     np.testing.assert_allclose(weighted, fewer, atol=1e-6)
     assert abs(weighted - plain).max() > 1e-3
@@ -143,25 +143,6 @@ def test_volumes_are_labelled_from_npy_files(cli, tmp_path):
     [expected] = cudacnn.load().predict(volumes[0])
     assert json.loads(done.stdout)["probabilities"] == expected.probabilities
     assert "skipped scans/objects.npy" in done.stderr
-
-
-def test_the_api_refuses_what_it_would_misread(run):
-    model, image = cudacnn.load(run), tiny.stripes(1, 0)[0][0]
-    assert model.predict(image / 255) == model.predict(image) == model.predict([image])
-    for wrong in (
-        image.transpose(2, 0, 1),
-        image.tolist(),
-        None,
-        image[0, 0],
-    ):
-        with pytest.raises(InputError):
-            model.predict(wrong)
-
-
-def test_the_api_takes_numpy_numbers(run):
-    config = {"data": {"path": "photos"}, "network": tiny.NETWORK, "report": False}
-    trained = cudacnn.train(config | {"train": {"epochs": np.int64(1), "lr": np.float32(0.25)}})
-    assert cudacnn.load(trained).config.train.lr == 0.25
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

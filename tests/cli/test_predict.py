@@ -1,4 +1,3 @@
-import csv
 import json
 import subprocess
 import sys
@@ -50,9 +49,8 @@ def test_every_argument_must_yield_an_image(cli, runs, photos):
     Path("broken").mkdir()
     Path("broken/a.jpg").write_text("not a photo")
     for extra in "empty", "broken", "broken/a.jpg", "missing", runs[1]:
-        assert (
-            str(extra) in cli("predict", runs[0], photos, extra, status=2).stderr.splitlines()[-1]
-        )
+        refusal = cli("predict", runs[0], photos, extra, status=2).stderr.splitlines()[-1]
+        assert str(extra) in refusal
     assert "no images" in cli("predict", *runs, status=2).stderr
     other = cudacnn.train(runs[0] / "config.yaml", "data.classes=[x,y,z]", "train.epochs=1")
     assert "different classes" in cli("predict", runs[0], other, photos, status=2).stderr
@@ -71,14 +69,11 @@ def test_a_table_becomes_a_table_of_labels_in_two_commands(cli, tmp_path):
     keys = "data.path=train.csv", "data.keep=[-1]", "train.batch_size=8"  # -1 is a class here
     cli("train", tiny.write_config(tmp_path), *keys)
     cli("predict", "tiny.yaml", "test", "--csv", "labels.csv")
-    with Path("labels.csv").open() as file:
-        written = list(csv.DictReader(file))
+    written = tiny.csv_rows("labels.csv")
     assert list(written[0]) == ["path", "label", "probability", "unknown"] and len(written) == 9
     assert all(row["label"] == truth[Path(row["path"]).stem] for row in written)
-    assert (
-        "exists and is not"
-        in cli("predict", "tiny.yaml", "test", "--csv", "train.csv", status=2).stderr
-    )
+    refusal = cli("predict", "tiny.yaml", "test", "--csv", "train.csv", status=2)
+    assert "exists and is not" in refusal.stderr
 
 
 def test_only_text_beyond_ascii_gets_a_byte_order_mark(cli, runs, photos):
@@ -106,11 +101,7 @@ def test_heat_maps_show_where_the_class_is(cli, tmp_path):
         Image.fromarray(images[number]).save(path)
     for _ in range(2):
         drawn = answers(cli("predict", run, run, "new", "--explain", "maps", "--json"))
-    assert sorted(path.name for path in Path("maps").iterdir()) == [
-        "a-x-2.png",
-        "a-x.png",
-        "b-x.png",
-    ]
+    assert {path.name for path in Path("maps").iterdir()} == {"a-x-2.png", "a-x.png", "b-x.png"}
     for answer in drawn:
         view, heat = np.hsplit(np.asarray(Image.open(answer["heat_map"])).sum(2), 2)
         assert np.array_equal(view[::14, ::14], np.asarray(Image.open(answer["path"])).sum(2))
@@ -140,22 +131,13 @@ sys.exit(main(["predict", *sys.argv[2:]]))
 )
 def test_large_photos_are_labelled_within_the_memory_or_it_fails(runs, photos, megabytes, fits):
     (large := photos.parent / "large").mkdir()
-    encoded = cv2.imencode(
-        ".png", cv2.resize(tiny.stripes(1, 0)[0][0], (4000, 3000), interpolation=0)
-    )[1]
+    enlarged = cv2.resize(tiny.stripes(1, 0)[0][0], (4000, 3000), interpolation=0)
+    encoded = cv2.imencode(".png", enlarged)[1]
     for number in range(4):
         encoded.tofile(large / f"{number}.png")
-    command = [
-        sys.executable,
-        "-c",
-        LIMITED,
-        str(megabytes),
-        runs[0],
-        next(photos.glob("*/*")),
-        large,
-    ]
+    small = next(photos.glob("*/*"))
+    command = [sys.executable, "-c", LIMITED, str(megabytes), runs[0], small, large]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stdout.count(str(large))) == ((0, 4) if fits else (1, 0)), (
-        done.stderr
-    )
+    labelled = done.stdout.count(str(large))
+    assert (done.returncode, labelled) == ((0, 4) if fits else (1, 0)), done.stderr
     assert fits or "4 images did not fit in the free memory" in done.stderr

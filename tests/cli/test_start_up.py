@@ -1,5 +1,6 @@
-"""A command on a GPU starts the driver early, and imports nothing slow that it does not need."""
+"""A command starts a GPU's driver early, and imports nothing slow that it does not need."""
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -9,7 +10,6 @@ import pytest
 from tests import tiny
 from tests.emulator import standin
 
-pytest.importorskip("cupy", minversion="14.3", reason="the stand-in cannot serve an older CuPy")
 pytestmark = pytest.mark.uses_gpu
 
 COMMAND = """
@@ -23,6 +23,7 @@ import ml_dtypes  # it was hidden only from CuPy
 
 
 def modules_and_calls(folder, *options):
+    pytest.importorskip("cupy", minversion="14.3", reason="the stand-in cannot serve an older CuPy")
     config = tiny.write_config(folder, 40, train={"epochs": 1})
     words = "train", config, "network=[{type: SoftMax}]", "report=false", *options
     output = subprocess.check_output(
@@ -34,11 +35,17 @@ def modules_and_calls(folder, *options):
     return json.loads(output.splitlines()[-1]).values()
 
 
+def assert_absent(modules, *names):
+    """One of ours that has been renamed would be absent too, so they must exist."""
+    assert all(importlib.util.find_spec(name) for name in names if name.startswith("cudacnn"))
+    assert not set(names) & set(modules)
+
+
 def test_a_run_on_a_gpu_creates_its_context_early_and_skips_slow_imports(tmp_path):
     modules, calls = modules_and_calls(tmp_path)
     assert calls["cuDevicePrimaryCtxRetain"] == 1 and "cupy" in modules
-    assert not {"ml_dtypes", "cudacnn.kernels.cpu", "cv2"} & set(modules)
-    assert not {"cudacnn.data.preprocessing.photos", "cudacnn.data.held_out"} & set(modules)
+    assert_absent(modules, "ml_dtypes", "cudacnn.kernels.cpu", "cv2")
+    assert_absent(modules, "cudacnn.data.preprocessing.photos", "cudacnn.data.held_out")
 
 
 def test_a_run_on_the_cpu_leaves_the_gpu_alone(tmp_path):
@@ -56,8 +63,17 @@ def test_the_driver_starts_before_numpy_is_imported():
 
 
 def test_predict_starts_without_the_modules_for_training():
-    unneeded = {"numpy.random", "cudacnn.data.load", "cudacnn.training"}
-    assert not unneeded & set(imported_with("cudacnn.cli.predict"))
+    modules = imported_with("cudacnn.cli.predict")
+    assert_absent(modules, "numpy.random", "cudacnn.data.load", "cudacnn.training")
+
+
+def test_training_loads_no_heavy_library(tmp_path):
+    script = "import sys, cudacnn; cudacnn.train(sys.argv[1], device='cpu'); print(*sys.modules)"
+    command = [sys.executable, "-c", script, tiny.write_config(tmp_path)]
+    modules = subprocess.check_output(command, cwd=tmp_path, text=True).split()
+    assert "numpy" in modules
+    assert_absent(modules, "cupy", "cv2", "huggingface_hub", "jinja2", "ml_dtypes", "mpi4py")
+    assert_absent(modules, "onnx", "pooch", "torch")
 
 
 def test_a_worker_decodes_photos_without_importing_the_layers_or_pydantic():

@@ -31,7 +31,7 @@ def test_runs_are_ranked_on_validation(cli, tmp_path):
     Path("Result/cut/last.safetensors").write_bytes(b"cut short")
     flipped = shutil.copytree("Result/tiny", Path("Result/flipped")) / "last.safetensors"
     flipped.write_bytes(flipped.read_bytes().replace(b"val_accuracy", b"val_accuracx", 1))
-    runs = json.loads(cli("runs", "--json").stdout)
+    runs = cli.json("runs")
     assert [(Path(run["path"]).name, run["state"], run["epochs"]) for run in runs] == [
         ("tiny-2", "finished", 3), ("tiny", "finished", 3), ("point", "finished", 3),
         ("cut", "damaged", 0), ("flipped", "damaged", 0),

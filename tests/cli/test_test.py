@@ -31,13 +31,12 @@ def test_a_model_at_chance_is_said_to_be(cli, tmp_path):
 
 def test_a_split_that_lost_copies_is_also_scored_with_them(cli, tmp_path):
     config = tiny.write_config(tmp_path)
-    arrays = dict(np.load("tiny.npz"))
-    arrays["test_images"][:4] = arrays["train_images"][:4]
-    arrays["test_labels"][:4] = arrays["train_labels"][:4]
-    arrays["test_labels"][4] = (arrays["test_labels"][4] + 1) % 3
-    np.savez("tiny.npz", **arrays)
+    with tiny.edited_arrays() as arrays:
+        arrays["test_images"][:4] = arrays["train_images"][:4]
+        arrays["test_labels"][:4] = arrays["train_labels"][:4]
+        arrays["test_labels"][4] = (arrays["test_labels"][4] + 1) % 3
     cli("train", config)
-    result = json.loads(cli("test", "--json").stdout)
+    result = cli.json("test")
     assert (result["accuracy"], result["with_copies"]["accuracy"]) == (18 / 19, 22 / 23)
     assert "on 23 images, with the copies" in cli("test").stdout
 

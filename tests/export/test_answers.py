@@ -62,8 +62,7 @@ def test_thresholds_and_unknown_are_outputs_on_request(cli, run):
     assert "decides `a` by a threshold" in cli("test", "m.onnx").stderr
 
 
-def test_a_multi_label_export_has_labels(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_multi_label_export_has_labels(tmp_path, empty_folder):
     images, classes = tiny.stripes(90, 0)
     labels = np.stack([classes != 0, classes != 1, classes == 2], 1)
     config = tiny.write_config(tmp_path, data={"multilabel": True}, train={"epochs": 6})
@@ -73,18 +72,15 @@ def test_a_multi_label_export_has_labels(tmp_path, monkeypatch):
     assert len(set(map(tuple, expected))) > 1
     assert [each.labels for each in cudacnn.load("m.onnx").predict(unclear_images())] == expected
     chosen = outputs_of("m.onnx", unclear_images())["labels"]
-    assert [{model.classes[i] for i in np.flatnonzero(row)} for row in chosen] == [
-        *map(set, expected)
-    ]
+    assert [[model.classes[i] for i in np.flatnonzero(row)] for row in chosen] == expected
 
 
 def test_an_export_is_scored_as_honestly_as_its_run(cli, run):
     cli("export", run, "m.onnx")
     for data in [], ["--data", "photos"], ["--data", "new"]:
-        its, ours = (json.loads(cli("test", m, *data, "--json").stdout) for m in ("m.onnx", run))
-        assert [its[key] for key in ("images", "accuracy", "seen")] == [
-            ours[key] for key in ("images", "accuracy", "seen")
-        ]
+        its, ours = (cli.json("test", m, *data) for m in ("m.onnx", run))
+        for key in "images", "accuracy", "seen":
+            assert its[key] == ours[key]
     shutil.rmtree(run)
     alone = cli("test", "m.onnx", "--data", "new", "--json")
     assert json.loads(alone.stdout)["accuracy"] == ours["accuracy"]
@@ -202,9 +198,8 @@ def test_novelty_agrees_for_images_of_any_shape(tmp_path, shape):
     )
     model = cudacnn.load(cudacnn.train(config, output=tmp_path / "run"))
     model.export(tmp_path / "m.onnx", unknown=True)
-    stored = images[60:].reshape(6, *shape) // np.arange(1, 7, dtype=np.uint8).reshape(
-        6, 1, 1, 1, 1
-    )
+    dimming = np.arange(1, 7, dtype=np.uint8).reshape(6, 1, 1, 1, 1)
+    stored = images[60:].reshape(6, *shape) // dimming
     ours, its = (
         each.models[0].answers(stored, np.arange(6), None).novelty
         for each in (model, cudacnn.load(tmp_path / "m.onnx"))

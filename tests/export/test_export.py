@@ -91,8 +91,7 @@ def test_the_file_crops_and_normalises_as_predict_does(cli, run):
     assert "on 32 real and 4 random images" in cli("export", run, "m.onnx").stdout
     for count in 1, 5:
         images, _ = tiny.stripes(count, 7)
-        answers = cudacnn.load(run, "cpu").predict(images)
-        expected = [[*answer.probabilities.values()] for answer in answers]
+        expected = tiny.probabilities(cudacnn.load(run, "cpu").predict(images))
         actual = onnx_answers(Path("m.onnx").read_bytes(), images[:, None] / 255)
         np.testing.assert_allclose(actual, expected, atol=1e-5)
 
@@ -107,11 +106,23 @@ def test_wide_volumes_export(cli, tmp_path):
     assert (metadata["input_shape"], metadata["full_scale"]) == ("[2, 6, 7, 8]", "4095.0")
 
 
+@pytest.fixture
+def documented_script(empty_folder, monkeypatch, capsys):
+    """Runs the manual's script on m.onnx and a photo, and returns the probabilities."""
+    Path("label.py").write_text(re.search("```python\n(.*?)```", DOCS.read_text("utf-8"), re.S)[1])
+
+    def label(photo):
+        monkeypatch.setattr(sys, "argv", ["label.py", "m.onnx", str(photo)])
+        capsys.readouterr()
+        runpy.run_path("label.py")
+        return json.loads(capsys.readouterr().out)
+
+    return label
+
+
 @pytest.mark.parametrize("fit", ["crop", "pad", "stretch"])
 @pytest.mark.parametrize("channels", [1, 3])
-def test_the_documented_script_reproduces_predict(
-    cli, tmp_path, monkeypatch, capsys, fit, channels
-):
+def test_the_documented_script_reproduces_predict(cli, tmp_path, documented_script, fit, channels):
     rng, photos = np.random.default_rng(0), []
     for number, size in enumerate([(31, 50), (47, 22), (5, 9), (12, 10)] * 2):
         photos.append(tmp_path / "photos" / ("cat", "猫")[number // 4] / f"{number}.png")
@@ -120,23 +131,19 @@ def test_the_documented_script_reproduces_predict(
     data = {"path": "photos", "size": [12, 10], "fit": fit, "channels": channels}
     cli("train", tiny.write_config(tmp_path, data=data, augment={"crop": 1}), "--output", "run")
     cli("export", "run", "m.onnx")
-    Path("label.py").write_text(re.search("```python\n(.*?)```", DOCS.read_text("utf-8"), re.S)[1])
     for photo in photos[:4]:
-        expected = json.loads(cli("predict", "run", photo, "--json").stdout)["probabilities"]
-        monkeypatch.setattr(sys, "argv", ["label.py", "m.onnx", str(photo)])
-        runpy.run_path("label.py")
-        assert json.loads(capsys.readouterr().out) == pytest.approx(expected, abs=1e-5)
+        expected = cli.json("predict", "run", photo)["probabilities"]
+        assert documented_script(photo) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("units", UNITS)
-def test_the_documented_script_converts_pixels_as_predict_does(cli, monkeypatch, capsys, units):
+def test_the_documented_script_converts_pixels_as_predict_does(documented_script, units):
     images, labels = tiny.stripes(30, 0)
     config = tiny.write_config(Path(), data={"size": 10, "fit": "pad"})
     run = cudacnn.train(config, images=UNITS[units](images), labels=labels)
     model = cudacnn.load(run)
     model.export("m.onnx")
-    Path("label.py").write_text(re.search("```python\n(.*?)```", DOCS.read_text("utf-8"), re.S)[1])
-    monkeypatch.setattr(sys, "argv", ["label.py", "m.onnx", "a.tif"])
+    compared = []
     for given in "bytes", "12-bit", "16-bit", "unit" if units == "CT" else units:
         cv2.imwrite("a.tif", UNITS[given](images[0])[..., ::-1])
         try:
@@ -144,13 +151,11 @@ def test_the_documented_script_converts_pixels_as_predict_does(cli, monkeypatch,
         except InputError:
             if given == "bytes":
                 with pytest.raises(SystemExit):
-                    runpy.run_path("label.py")
-            continue
-        capsys.readouterr()
-        runpy.run_path("label.py")
-        assert json.loads(capsys.readouterr().out) == pytest.approx(
-            expected.probabilities, abs=1e-4
-        )
+                    documented_script("a.tif")
+        else:
+            assert documented_script("a.tif") == pytest.approx(expected.probabilities, abs=1e-4)
+            compared.append(given)
+    assert compared
 
 
 def test_a_wrong_export_leaves_the_old_file(cli, run, monkeypatch):
@@ -182,6 +187,6 @@ def test_it_never_downloads(cli, tmp_path, monkeypatch):
 def test_it_never_overwrites_a_checkpoint(cli, run):
     before = (run / "best.safetensors").read_bytes()
     Path("odd.onnx").write_bytes(before)
-    for model, file in (run, run / "last.safetensors"), ("odd.onnx",) * 2, (run, "no/m.onnx"):
-        cli("export", model, file, status=2)
+    assert "exists and is not" in cli("export", run, "odd.onnx", status=2).stderr
     assert Path("odd.onnx").read_bytes() == before
+    cli("export", run, "no/m.onnx", status=2)

@@ -1,7 +1,6 @@
 """Runs the real command in a subprocess, and compares what runs leave behind."""
 
 import contextlib
-import csv
 import os
 import shlex
 import subprocess
@@ -19,6 +18,7 @@ BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo"}
 HUNG_SECONDS = 600
+needs_mpi = pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs the dev extra")
 EMULATED = """import atexit, tests.emulator
 (gpu := tests.emulator.emulated()).__enter__()
 atexit.register(gpu.__exit__, None, None, None)"""
@@ -72,10 +72,15 @@ def capped(resource, limit):
 
 def stop_at(cli, step, *arguments):
     """Runs a command in this process, and presses Ctrl-C at that step."""
-    with contextlib.ExitStack() as stack:
-        for patch in traps.at_step(step, traps.send("SIGINT")):
-            stack.enter_context(patch)
+    with ctrl_c_at(step):
         return cli(*arguments, status=130)
+
+
+@contextlib.contextmanager
+def ctrl_c_at(step):
+    single_steps, interrupt = traps.at_step(step, traps.send("SIGINT"))
+    with single_steps, interrupt:
+        yield
 
 
 def advised(result):
@@ -88,9 +93,8 @@ def progress(run, name="last"):
 
 
 def metrics(run):
-    """All but the timings."""
-    with (Path(run) / "metrics.csv").open() as file:
-        rows = list(csv.DictReader(file))
+    """The rows of metrics.csv, without their timings."""
+    rows = tiny.csv_rows(Path(run, "metrics.csv"))
     return [{k: float(v) for k, v in row.items() if v and "seconds" not in k} for row in rows]
 
 
@@ -100,7 +104,7 @@ def assert_same_run(run, other):
 
 
 def assert_same_but_for_rounding(run, other):
-    tiny.assert_close(Path(run), Path(other), 1e-4)
+    tiny.assert_close(run, other, 1e-4)
     for ours, theirs in zip(metrics(run), metrics(other), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-4)
 

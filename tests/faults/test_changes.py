@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import cv2
-import numpy as np
 import pytest
 
 from tests import tiny
@@ -47,7 +45,7 @@ def test_a_new_rate_applies(cli, config):
 
 def test_a_layer_may_be_frozen_and_unfrozen(cli, config):
     def filters():
-        return tiny.tensors(Path("Result/tiny"))["conv.weight"]
+        return tiny.tensors("Result/tiny")["conv.weight"]
 
     stop_at(cli, 2, "train", config, "train.optimizer=adamw")
     before = filters()
@@ -106,7 +104,7 @@ def test_the_batch_size_may_not_change_with_sdca(cli, config, refused):
 def test_without_its_average_a_run_goes_on_from_the_trained_weights(cli, config, unbroken):
     stop_at(cli, 9, "train", config, "train.average=0.9", "--output", "run")
     cli("train", "--resume", "run", "train.average=0")
-    tiny.assert_identical(Path("run"), unbroken)
+    tiny.assert_identical("run", unbroken)
 
 
 def test_a_run_that_stopped_early_goes_on_only_with_more_patience(cli, config):
@@ -130,16 +128,13 @@ def test_moved_data_is_known_by_its_contents(cli, config, unbroken, refused):
 @pytest.mark.parametrize("array", ["train_labels", "train_images"])
 def test_one_changed_value_in_the_data_is_refused(cli, config, refused, array):
     stop_at(cli, 9, "train", config)
-    arrays = dict(np.load("tiny.npz"))
-    arrays[array].flat[0] = not arrays[array].flat[0]
-    np.savez("tiny.npz", **arrays)
+    with tiny.edited_arrays() as arrays:
+        arrays[array].flat[0] = not arrays[array].flat[0]
     assert "the data has changed" in refused()
 
 
 def test_a_renamed_class_is_refused_by_name(cli, config, refused):
-    for number, (image, label) in enumerate(zip(*tiny.stripes(45, 0), strict=True)):
-        (folder := Path("photos", ["cat", "dog", "eel"][label])).mkdir(parents=True, exist_ok=True)
-        cv2.imwrite(str(folder / f"{number}.png"), image)
+    tiny.save_photos(Path("photos"), 45, 0, ("cat", "dog", "eel"))
     cli("train", config, "data.path=photos", "data.size=8")
     Path("photos/dog").rename("photos/dingo")
     assert "`dingo` is new, `dog` is gone" in refused("train.epochs=4")

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 from unittest import mock
 
-import cv2
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -25,7 +24,7 @@ def test_nan_stops_the_run_and_leaves_one_to_resume(cli, config, device, save_ev
         message = cli("train", config, *arguments, status=1).stderr.splitlines()[-1]
     assert "learning rate of 1e+30 is probably too high" in message
     assert message.removeprefix("error: ") in Path("run/log.txt").read_text()
-    assert all(np.isfinite(array).all() for array in tiny.tensors(Path("run")).values())
+    assert all(np.isfinite(array).all() for array in tiny.tensors("run").values())
     good = message.partition("The last good checkpoint is ")[2]
     cli("train", "--resume", good, "train.schedule=constant", "--output", "again")
     assert metrics("again")[-1]["val_accuracy"] > 0.9
@@ -33,16 +32,9 @@ def test_nan_stops_the_run_and_leaves_one_to_resume(cli, config, device, save_ev
 
 def test_nan_in_the_last_update_is_not_saved(cli, config):
     one_step = "train.epochs=1", "train.batch_size=99", "data.validation=0"
-    cli(
-        "train",
-        config,
-        *one_step,
-        "train.lr=1e38",
-        "train.weight_decay=1e38",
-        "--output",
-        "run",
-        status=1,
-    )
+    overflowing = "train.lr=1e38", "train.weight_decay=1e38"
+    failure = cli("train", config, *one_step, *overflowing, "--output", "run", status=1)
+    assert "NaN or infinite" in failure.stderr
     assert not list(Path("run").glob("*.safetensors"))
 
 
@@ -60,10 +52,8 @@ def test_a_model_at_chance_is_called_that_and_a_good_one_is_not(cli, config, spl
 
 @pytest.mark.skipif(libcuda.has_nvidia_driver(), reason="this machine has one")
 def test_no_driver(config):
-    assert re.search(
-        "No NVIDIA driver.*--device cpu",
-        command("train", config, "--device", "cuda", status=1).stderr,
-    )
+    failure = command("train", config, "--device", "cuda", status=1)
+    assert re.search("No NVIDIA driver.*--device cpu", failure.stderr)
     assert not Path("Result").exists()
 
 
@@ -84,9 +74,7 @@ def test_a_gpu_that_is_too_old_or_absent(cli, config):
 
 
 def test_a_cache_that_cannot_be_written(cli, config):
-    for number, (image, label) in enumerate(zip(*tiny.stripes(30, 0), strict=True)):
-        (folder := Path("photos", str(label))).mkdir(parents=True, exist_ok=True)
-        cv2.imwrite(str(folder / f"{number}.png"), image)
+    tiny.save_photos(Path("photos"), 30, 0)
     with mock.patch.dict("os.environ", CUDACNN_CACHE=str(config / "cache")):  # even root cannot
         done = cli("train", config, "data.path=photos", "data.size=8", "--output", "run")
         cli("test", "run")

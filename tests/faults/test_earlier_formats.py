@@ -15,6 +15,7 @@ from cudacnn.runs.checkpoint import read_checkpoint, read_record, read_tensors
 from cudacnn.runs.folders import find_model
 from cudacnn.runs.migration import FORMAT_VERSION, upgrade
 from cudacnn.training.finishing import calibration_of
+from tests import tiny
 from tests.faults.running import ROOT, metrics
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -22,8 +23,7 @@ FIXTURES = ROOT / "tests/fixtures"
 
 def assert_predicts(model, pinned):
     predictions = cudacnn.load(model, "cpu").predict(np.load("tiny.npz")["test_images"][:4])
-    found = [list(prediction.probabilities.values()) for prediction in predictions]
-    np.testing.assert_allclose(found, pinned, atol=1e-4)
+    np.testing.assert_allclose(tiny.probabilities(predictions), pinned, atol=1e-4)
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION))

@@ -30,7 +30,7 @@ def test_a_kill_as_each_file_is_written(cli, config, unbroken, call):
     assert not list(Path("run").glob("*.partial"))
 
 
-def test_a_run_killed_between_its_best_and_its_last_gets_both(cli, config, unbroken):
+def test_a_run_killed_between_its_best_and_its_last_gets_both(cli, config):
     cli("train", config, "train.epochs=1", "--output", "run")
     Path("run/last.safetensors").unlink()
     cli("train", "--resume", "run")

@@ -12,10 +12,14 @@ from tests import tiny
 from tests.faults.running import metrics as metrics_of
 
 
-@pytest.mark.parametrize(
-    "classes, scored", [(21_000, 3000), pytest.param(100_000, 1000, marks=pytest.mark.slow)]
-)
-def test_training_the_report_and_test_stay_in_bounded_memory(cli, tmp_path, classes, scored):
+@pytest.mark.parametrize("classes, scored, chunk_values, most_bytes", [
+    (6_000, 3000, 1 << 18, 70e6),  # with smaller chunks; one array of all probabilities has 72 MB
+    pytest.param(100_000, 1000, metrics.CHUNK_VALUES, 400e6, marks=pytest.mark.slow),
+])  # fmt: skip
+def test_training_the_report_and_test_stay_in_bounded_memory(
+    cli, tmp_path, monkeypatch, classes, scored, chunk_values, most_bytes
+):
+    monkeypatch.setattr(metrics, "CHUNK_VALUES", chunk_values)
     config = tiny.write_config(
         tmp_path,
         data={"validation": 0},
@@ -31,12 +35,12 @@ def test_training_the_report_and_test_stay_in_bounded_memory(cli, tmp_path, clas
     tracemalloc.start()
     try:
         cli("train", config)
-        result = json.loads(cli("test", "--json").stdout)
+        result = cli.json("test")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert (result["images"], len(result["classes"])) == (scored, classes)
-    assert peak < 400e6  # the probabilities, logs and votes of all images take 750 MB or more
+    assert peak < most_bytes
     assert Path("Result/tiny/report.html").stat().st_size < 1e6
 
 

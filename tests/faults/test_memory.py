@@ -61,8 +61,8 @@ def test_the_copies_that_saving_takes_are_counted(cli, tmp_path):
 
 @pytest.mark.parametrize("cure", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_advice_fits_on_the_emulated_gpu(cli, tmp_path, monkeypatch, cure):
-    config = wide(tmp_path, 400, 128)
-    monkeypatch.setattr(driver, "MEMORY_BYTES", 4 << 20)
+    config = wide(tmp_path, 100, 128)
+    monkeypatch.setattr(driver, "MEMORY_BYTES", 1 << 20)
     with emulated():
         cli("train", config, cures(cli("train", config, status=2))[cure])
     assert progress("Result/tiny").epoch == 1

@@ -20,7 +20,6 @@ from cudacnn.training.step.engine import Engine
 from tests import tiny
 from tests.emulator import cuda_backend
 from tests.faults.running import (
-    BIN,
     EMULATED,
     advised,
     assert_same_but_for_rounding,
@@ -30,12 +29,13 @@ from tests.faults.running import (
     contents,
     finished,
     metrics,
+    needs_mpi,
     progress,
     started,
     stop_at,
 )
 
-pytestmark = pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs the dev extra")
+pytestmark = needs_mpi
 slow = pytest.mark.slow
 OWN_ARGUMENTS = "import sys; sys.argv = [w.format(rank=os.environ['PMI_RANK']) for w in sys.argv]"
 
@@ -76,13 +76,9 @@ def test_batch_norm_resumes_exactly_and_is_scored_as_it_is_saved(cli, config):
     assert_same_run("run", "unbroken")
 
     split = load_dataset(load_config(config).data).validation
-    scores = (
-        load("run/last.safetensors", "cpu")
-        .models[0]
-        .vote_totals(split.images, split.rows)
-        .scores("soft")
-    )
-    loss = -np.log(scores[np.arange(len(split)), split.labels]).mean()
+    [model] = load("run/last.safetensors", "cpu").models
+    probabilities = model.vote_totals(split.images, split.rows).probabilities
+    loss = -np.log(probabilities[np.arange(len(split)), split.labels]).mean()
     assert metrics("run")[-1]["val_loss"] == pytest.approx(loss, rel=1e-4)
 
 
@@ -115,6 +111,7 @@ def test_a_rank_that_dies_ends_the_job(plain, rank, action):
     trap += "; import cudacnn.system.distributed; cudacnn.system.distributed.GRACE_SECONDS = 0.1"
     with started("train", plain, "--device", "cpu", prelude=trap, ranks=2) as job:
         message = finished(job, None).stderr
+    assert "3 epochs of" in Path("Result/tiny/log.txt").read_text()  # so it died in the trap
     assert "SIGKILL" in action or "rank 1: error: the disk is gone" in message
 
 

@@ -5,13 +5,20 @@ from pathlib import Path
 import pytest
 
 from cudacnn.training.sweep import grid
-from tests.faults.running import BIN, assert_same_run, command, contents, metrics, stop_at
+from tests.faults.running import (
+    assert_same_run,
+    command,
+    contents,
+    metrics,
+    needs_mpi,
+    stop_at,
+)
 
 GRID = "train.lr=0.0001,0.02", "train.seed=0,1,2"
 
 
 def test_the_table_agrees_with_the_runs(cli, config):
-    result = json.loads(cli("sweep", config, *GRID, "train.metric=loss", "--json").stdout)
+    result = cli.json("sweep", config, *GRID, "train.metric=loss")
     assert [row["settings"] for row in result["rows"]] == [
         {"train.lr": "0.02"},
         {"train.lr": "0.0001"},
@@ -50,7 +57,7 @@ def test_the_sweeps_folder_stands_for_its_winner(cli, config):
 
 @pytest.mark.parametrize("rates", ["0.02,0.03", "0.03,0.02"])
 def test_the_lower_loss_breaks_a_tie(cli, config, rates):
-    rows = json.loads(cli("sweep", config, f"train.lr={rates}", "--json").stdout)["rows"]
+    rows = cli.json("sweep", config, f"train.lr={rates}")["rows"]
     first, second = (min(epoch["val_loss"] for epoch in metrics(row["best"])) for row in rows)
     assert rows[0]["mean"] == rows[1]["mean"] and first < second
 
@@ -70,12 +77,12 @@ def test_an_edited_config_is_not_scored_by_its_old_runs(cli, config):
 
 def test_a_diverged_point_is_counted_and_ranked_last(cli, config):
     for _ in "first", "again":
-        rows = json.loads(cli("sweep", config, "train.lr=1e30,0.02", "--json").stdout)["rows"]
+        rows = cli.json("sweep", config, "train.lr=1e30,0.02")["rows"]
         assert [(row["runs"], row["diverged"]) for row in rows] == [(1, 0), (0, 1)]
     assert "every run diverged" in cli("sweep", config, "train.lr=1e30", status=1).stderr
 
 
-@pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs the dev extra")
+@needs_mpi
 def test_all_ranks_move_on_from_a_point_that_only_the_writer_saw_diverge(config):
     trap = """
 from cudacnn.training.checkpoint_writer import NotFinite

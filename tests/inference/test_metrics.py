@@ -17,8 +17,15 @@ def test_roc_auc_counts_the_pairs_that_are_ranked_rightly():
     assert scores.roc_auc == pytest.approx(np.mean(expected))
 
 
-def test_specificity():
-    scores = Scores.of(np.eye(4)[[0, 0, 0, 1, 1, 0, 2, 0]], np.array([0, 0, 0, 0, 1, 1, 2, 2]))
+def test_the_figures_of_a_score():
+    answers = np.eye(4)[[0, 0, 0, 1, 1, 0, 2, 0]] * 0.6 + [0.1, 0.15, 0.1, 0.05]
+    scores = Scores.of(answers, np.array([0, 0, 0, 0, 1, 1, 2, 2]))
+    assert (scores.accuracy, scores.top(2)) == (5 / 8, 6 / 8)
+    assert scores.balanced_accuracy == pytest.approx(7 / 12)
+    assert scores.interval == pytest.approx((0.3057, 0.8632), abs=1e-4)
+    np.testing.assert_allclose(scores.precision, [3 / 5, 1 / 2, 1, np.nan])
+    np.testing.assert_allclose(scores.recall, [3 / 4, 1 / 2, 1 / 2, np.nan])
+    np.testing.assert_allclose(scores.class_f1, [2 / 3, 1 / 2, 2 / 3, np.nan])
     np.testing.assert_allclose(scores.class_specificity, [2 / 4, 5 / 6, 1, 1])
     assert scores.specificity == pytest.approx((2 / 4 + 5 / 6 + 1) / 3)
 

@@ -1,6 +1,5 @@
 """Scoring and using a model that gives an image several labels."""
 
-import csv
 import json
 from pathlib import Path
 
@@ -34,10 +33,6 @@ def trained(folder, *overrides):
     return cudacnn.train(CONFIG, *overrides, images=images, labels=labels, output=folder)
 
 
-def rows_of(table):
-    return list(csv.DictReader(Path(table).read_text().splitlines()))
-
-
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     return trained(tmp_path_factory.mktemp("multilabel"))
@@ -51,7 +46,7 @@ def test_predictions_list_the_labels(cli, run):
     for words in (), ("--vote",), (run, "--vote-below", 0.999):
         done = cli("predict", run, *words, "new", "--json", "--csv", "a.csv")
         assert [json.loads(line)["labels"] for line in done.stdout.splitlines()] == labels
-        assert [row["labels"] for row in rows_of("a.csv")] == [*map(";".join, labels)]
+        assert [row["labels"] for row in tiny.csv_rows("a.csv")] == [*map(";".join, labels)]
     lines = cli("predict", run, "new", "--explain", "maps").stdout.splitlines()
     assert "no label" in lines[labels.index([])]
     assert [line.count("%") for line in lines] == [*map(len, labels)]
@@ -67,7 +62,7 @@ def test_scores_and_the_report(cli, run):
     labels[labels.index([])] = ["blue", "red"]
     wrong = model.test(images=images, labels=labels, csv="a.csv", report="a.html")
     assert wrong["accuracy"] == 39 / 40 and wrong["classes"]["green"]["f1"] == 1 > wrong["f1"]
-    [mistake] = [row for row in rows_of("a.csv") if row["correct"] == "0"]
+    [mistake] = [row for row in tiny.csv_rows("a.csv") if row["correct"] == "0"]
     assert (mistake["label"], mistake["prediction"]) == ("blue;red", "")
     page = Path("a.html").read_text()
     assert ">blue, red<" in page and ">no label<" in page and "Confusion" not in page
@@ -89,7 +84,7 @@ def test_a_recall_replaces_only_that_labels_threshold(run):
 
 def test_cross_validation_finds_the_wrong_label_and_its_folds_vote(tmp_path):
     folder = trained(tmp_path, {"data": {"folds": 2, "validation": 0}, "train.epochs": 8})
-    first = rows_of(folder / "out_of_fold.csv")[0]
+    first = tiny.csv_rows(folder / "out_of_fold.csv")[0]
     assert first["path"] == "0" and first["label"] != first["prediction"]
     assert "mAP" in (folder / "log.txt").read_text()
     assert "Out-of-fold mAP" in (folder / "report.html").read_text()

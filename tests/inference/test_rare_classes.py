@@ -6,6 +6,7 @@ from safetensors.numpy import save_file
 
 import cudacnn
 from cudacnn.inference.thresholds import with_weighted_winner
+from tests import tiny
 
 SLOW = pytest.mark.slow
 POOL = {"type": "Pooling", "global": True, "mode": "average"}
@@ -32,8 +33,7 @@ NEW, IS_RARE, _ = draw(2000, 1)
 
 
 @pytest.fixture
-def trained(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def trained(empty_folder):
     filters = np.eye(3, dtype="f")[..., None, None]
     save_file({"conv.weight": filters, "conv.bias": np.zeros(3, "f")}, "trunk.safetensors")
 
@@ -80,9 +80,7 @@ def test_test_predict_and_the_export_agree_on_the_likeliest_class(trained):
     model.export("model.onnx")
     ours, its = (each.predict(NEW) for each in (model, cudacnn.load("model.onnx")))
     assert any(a.label == "rare" and a.probability < 0.51 for a in ours)  # by its weight
-    found, exported = (
-        np.array([[*a.probabilities.values()] for a in each]) for each in (ours, its)
-    )
+    found, exported = map(tiny.probabilities, (ours, its))
     np.testing.assert_allclose(exported, found, atol=1e-4)
     assert [answer.label for answer in ours] == [model.classes[i] for i in exported.argmax(1)]
     tested = model.test(images=NEW, labels=np.where(IS_RARE, "rare", "common").tolist())

@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +63,7 @@ def test_the_commands_take_them(cli, run):
     assert Path("r.html").read_text().count("is decided by a threshold") == 2
     np.save("dull.npy", np.uint8([[150, 130], [120, 120]]))
     labels = [
-        json.loads(cli("predict", run, "dull.npy", "--json", *words).stdout)["label"]
+        cli.json("predict", run, "dull.npy", *words)["label"]
         for words in ((), ("--recall", "de=fect=0.99"))
     ]
     assert labels == ["good", "de=fect"]

@@ -1,6 +1,5 @@
-"""Voting only on uncertain images, against the plain answers and the whole vote."""
+"""How votes are counted, and voting only on uncertain images."""
 
-import contextlib
 import json
 import math
 from pathlib import Path
@@ -11,10 +10,10 @@ from PIL import Image
 
 import cudacnn
 from cudacnn.errors import InputError
-from cudacnn.kernels.cuda import device_count
+from cudacnn.inference.voting import VoteTotals
 from cudacnn.runs.calibration import Calibration
 from tests import tiny
-from tests.emulator import emulated
+from tests.devices import any_gpu
 
 IMAGES, LABELS = tiny.stripes(23, 1)  # the test split
 BATCH = 16
@@ -34,7 +33,7 @@ def run(tmp_path_factory):
 
 
 def probabilities(model, images=IMAGES, **options):
-    return np.array([list(a.probabilities.values()) for a in model.predict(images, **options)])
+    return tiny.probabilities(model.predict(images, **options))
 
 
 def threshold(model, count):
@@ -46,6 +45,17 @@ def expected_of(model, below):
     plain, voted = probabilities(model), probabilities(model, vote_below=1)
     assert (np.abs(plain - voted).max(1) > 1e-4).all()
     return np.where(plain.max(1, keepdims=True) < below, voted, plain)
+
+
+def test_the_three_ways_of_counting_votes():
+    views = np.log([[0.5, 0.1, 0.4], [0.5, 0.1, 0.4], [1e-4, 0.9499, 0.05], [1e-4, 0.4, 0.5999]])
+
+    def winner(mode, *weights):
+        return VoteTotals.of(views[:, None], np.array(weights)).scores(mode).argmax()
+
+    assert [winner(mode, 1, 1, 1, 1) for mode in ("hard", "soft", "logits")] == [0, 1, 2]
+    assert winner("hard", 1, 1, 1, 3) == 2
+    assert winner("hard", 1, 0, 1, 0) == 1  # in a tie, the more confident wins
 
 
 @pytest.mark.parametrize("vote", [
@@ -79,7 +89,7 @@ def test_the_config_and_the_commands_agree(cli, run, tmp_path):
     expected = expected_of(cudacnn.load(run), below)
     configured = trained(tmp_path, below=below)
     results = [
-        json.loads(cli("test", *words, "--json").stdout)["vote"]
+        cli.json("test", *words)["vote"]
         for words in [(run, "--vote-below", below), (configured, "--vote")]
     ]
     assert results[0] == results[1]
@@ -109,7 +119,7 @@ def test_training_validates_with_the_same_threshold(tmp_path):
 def test_on_a_gpu_only_uncertain_images_cost_passes_and_nothing_is_compiled(run, monkeypatch):
     on_cpu = cudacnn.load(run, "cpu")
     belows = {count: threshold(on_cpu, count) for count in (1, 5)}
-    with contextlib.nullcontext() if device_count() else emulated():
+    with any_gpu():
         model = cudacnn.load(run, "cuda")
         model.predict(IMAGES)
         [evaluator] = model.models[0]._runner.evaluators.values()

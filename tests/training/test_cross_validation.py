@@ -1,5 +1,3 @@
-import csv
-import json
 import statistics
 from collections import defaultdict
 from pathlib import Path
@@ -15,8 +13,7 @@ from tests.faults.running import stop_at
 
 
 def rows_of(folder):
-    with Path(folder, "out_of_fold.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
+    return tiny.csv_rows(Path(folder, "out_of_fold.csv"))
 
 
 def test_every_photo_is_predicted_unseen_and_wrong_labels_come_first(cli, tmp_path):
@@ -43,11 +40,11 @@ def test_every_photo_is_predicted_unseen_and_wrong_labels_come_first(cli, tmp_pa
         accuracies.append(statistics.mean(row["label"] == row["prediction"] for row in own))
     mean, spread = statistics.mean(accuracies), statistics.stdev(accuracies)
     assert f"mean accuracy {mean:.2%}, std {spread:.2%}" in done.stdout
-    [listed] = json.loads(cli("runs", "--json").stdout)
+    [listed] = cli.json("runs")
     assert (listed["state"], listed["val_accuracy"]) == ("finished", pytest.approx(mean))
 
     for model in ["Result/tiny"], [config], []:
-        scored = json.loads(cli("test", *model, "--json").stdout)
+        scored = cli.json("test", *model)
         assert (len(scored["models"]), scored["seen"]) == (3, 0)
         assert scored["images"] == sum(row["fold"] == "test" for row in rows) > 0
     assert "fold-1" in cli("export", "Result/tiny", "model.onnx", status=2).stderr
@@ -76,11 +73,11 @@ def test_groups_and_near_copies_share_a_fold(cli, tmp_path):
 
 def test_its_own_validation_split_joins_the_folds_but_its_test_split_does_not(cli, tmp_path):
     config = tiny.write_config(tmp_path, train={"epochs": 1})
-    images, labels = tiny.stripes(12, 2)
-    np.savez("tiny.npz", **dict(np.load("tiny.npz")), val_images=images, val_labels=labels)
+    with tiny.edited_arrays() as arrays:
+        arrays["val_images"], arrays["val_labels"] = tiny.stripes(12, 2)
     cli("train", config, "--folds", 2)
     assert sorted(int(row["path"]) for row in rows_of("Result/tiny")) == list(range(70 + 12))
-    assert json.loads(cli("test", "--json").stdout)["images"] == 23
+    assert cli.json("test")["images"] == 23
     assert "has finished" in cli("train", "--resume").stderr
 
 

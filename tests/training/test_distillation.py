@@ -1,9 +1,9 @@
 """`train.teacher`: a student learns from a model's answers."""
 
-import json
 import shutil
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -28,7 +28,7 @@ def config(cli, tmp_path):
 
 
 def accuracy(cli, run):
-    return json.loads(cli("test", run, "--data", "held", "--json").stdout)["accuracy"]
+    return cli.json("test", run, "--data", "held")["accuracy"]
 
 
 def test_unlabelled_photos_teach_what_the_labels_do_not(cli, config):
@@ -42,21 +42,13 @@ def test_unlabelled_photos_teach_what_the_labels_do_not(cli, config):
 
 def test_the_answers_are_the_teachers_at_its_own_size_and_in_the_students_order(cli, config):
     cli("train", config, "data.classes=[c, a, b]", "--output", "shuffled")
-    cli(
-        "train",
-        config,
-        *STUDENT,
-        "train.teacher=shuffled",
-        "data.size=8",
-        "train.epochs=1",
-        "--output",
-        "student",
-    )
+    keys = "train.teacher=shuffled", "data.size=8", "train.epochs=1"
+    cli("train", config, *STUDENT, *keys, "--output", "student")
     classes = cudacnn.load("student").classes
     expected = [
         [p.probabilities[c] for c in classes] for p in cudacnn.load("shuffled").predict("few")
     ]
-    found = tiny.tensors(Path("student"))[distillation.ANSWERS]
+    found = tiny.tensors("student")[distillation.ANSWERS]
     np.testing.assert_allclose(sorted(found.tolist()), sorted(expected), atol=1e-5)
 
 
@@ -72,10 +64,22 @@ def test_a_student_resumes_without_its_teacher(cli, config):
     assert "unlabelled split" in cli("train", "--resume", "other", status=2).stderr
 
 
+def test_each_fold_may_leave_out_other_unlabelled_copies(cli, config):
+    rng = np.random.default_rng(0)
+    for index in range(12):
+        photo = cv2.resize(rng.integers(0, 256, (12, 12, 3), np.uint8), (48, 48))
+        cv2.imwrite(f"few/{'abc'[index % 3]}/{index}.png", photo)
+        cv2.imwrite(f"loose/{index}.jpg", cv2.resize(photo, (40, 40)))
+    keys = "data.unlabelled=loose", "data.size=10", "train.epochs=1"
+    said = cli("train", config, *STUDENT, *keys, "--folds", 2).stderr
+    assert "unlabelled copies of held-out images" in said
+    assert len(tiny.csv_rows("Result/tiny/out_of_fold.csv")) == 3 + 12
+
+
 def test_arrays_are_distilled_too(cli, config):
     cli("train", config, "--output", "arrays")
     cli("train", config, "train.teacher=arrays", "train.seed=1", "--output", "student")
-    assert json.loads(cli("test", "student", "--json").stdout)["accuracy"] == 1
+    assert cli.json("test", "student")["accuracy"] == 1
 
 
 def test_an_export_teaches_as_its_run_does(cli, config):
@@ -83,7 +87,7 @@ def test_an_export_teaches_as_its_run_does(cli, config):
     words = "train", config, *STUDENT, "data.unlabelled=loose", "train.epochs=1"
     cli(*words, "--output", "of-run")
     cli(*words, "train.teacher=teacher.onnx", "--output", "of-export")
-    tiny.assert_close(Path("of-export"), Path("of-run"), 1e-4)
+    tiny.assert_close("of-export", "of-run", 1e-4)
     assert "81 of these 90 images" in cli("test", "of-export", "--data", "many").stderr
     shutil.rmtree("teacher")
     assert cli(*words, "train.teacher=teacher.onnx").stderr.count("is gone") == 1

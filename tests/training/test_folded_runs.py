@@ -1,14 +1,11 @@
 """Whole runs whose batch norms are folded into convolutions, against runs that fold nothing."""
 
-import contextlib
-
 import pytest
 
-from cudacnn.kernels.cuda import device_count
 from cudacnn.layers.plan import folding
 from tests import tiny
-from tests.emulator import emulated
-from tests.faults.running import BIN, command
+from tests.devices import any_gpu
+from tests.faults.running import command, needs_mpi
 
 pytestmark = pytest.mark.slow
 NETWORK = [
@@ -37,21 +34,21 @@ def config(tmp_path):
 
 @pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-4), ("fp16", 5e-3)])
 @pytest.mark.uses_gpu
-def test_with_accumulation_and_phases(cli, config, tmp_path, monkeypatch, precision, tolerance):
+def test_with_accumulation_and_phases(cli, config, monkeypatch, precision, tolerance):
     momenta = set()
     monkeypatch.setattr(folding, "saving", lambda conv, norm, _: momenta.add(norm.momentum) or 1e9)
     cli("train", config, "--device", "cpu", "--output", "cpu")
     assert not momenta
-    with contextlib.nullcontext() if device_count() else emulated():
+    with any_gpu():
         cli("train", config, f"train.precision={precision}", "--output", "gpu")
     assert momenta == {0.1, None}
-    found = tiny.tensors(tmp_path / "gpu")  # in fp16 it has the loss scale too
-    tiny.assert_tensors_close(found, tiny.tensors(tmp_path / "cpu"), tolerance)
+    found = tiny.tensors("gpu")  # in fp16 it has the loss scale too
+    tiny.assert_tensors_close(found, tiny.tensors("cpu"), tolerance)
 
 
-@pytest.mark.skipif(not (BIN / "mpiexec").exists(), reason="needs the dev extra")
-def test_on_two_ranks(cli, config, tmp_path):
+@needs_mpi
+def test_on_two_ranks(cli, config):
     arguments = "train", config, "train.accumulate=1", "--device", "cpu", "--output"
     command(*arguments, "plain", ranks=2)
     assert "folded" in command(*arguments, "run", ranks=2, prelude=FOLD_ON_THE_CPU).stdout
-    tiny.assert_close(tmp_path / "run", tmp_path / "plain", 1e-4)
+    tiny.assert_close("run", "plain", 1e-4)

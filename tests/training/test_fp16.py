@@ -1,6 +1,5 @@
 """Whole runs in fp16 on an emulated Turing GPU, with overflows planted at chosen steps."""
 
-import json
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +14,7 @@ from cudacnn.training import trainer
 from tests import tiny
 from tests.emulator import TURING, emulated
 from tests.faults import traps
+from tests.faults.running import stop_at
 
 pytestmark = pytest.mark.uses_gpu
 TRAIN = {"epochs": 2, "optimizer": "adamw", "average": 0.5, "clip": 5}
@@ -48,12 +48,10 @@ def test_overflows_skip_steps_and_resuming_stays_exact(cli, config):
     """The first step overflows in its backward pass, and the third in its forward pass."""
     with mock.patch.object(state, "SCALED_LOGIT_GRADIENT", 2**17), traps.forward_overflows(2):
         cli("train", config, "train.epochs=5", "--output", "unbroken")
-        single_steps, interrupt = traps.at_step(2, traps.send("SIGINT"))
-        with single_steps, interrupt:
-            cli("train", config, "train.epochs=5", "--output", "stopped", status=130)
+        stop_at(cli, 2, "train", config, "train.epochs=5", "--output", "stopped")
         assert last("stopped").record.progress.epoch < 2
         cli("train", "--resume", "stopped")
-    tiny.assert_identical(Path("stopped"), Path("unbroken"))
+    tiny.assert_identical("stopped", "unbroken")
 
     scale, good_steps, bad_steps, skipped = last("unbroken").arrays[state.LOSS_SCALE_KEY]
     assert skipped >= 2 and scale == 2**21 / 2**skipped and good_steps and not bad_steps
@@ -108,8 +106,5 @@ def test_a_model_past_the_range_of_fp16_is_run_in_fp32(cli, config):
     normal, large = (cudacnn.load(path) for path in (checkpoint.path, "large.safetensors"))
     np.testing.assert_allclose(large.embed(images) / 2**20, normal.embed(images), atol=0.02)
     assert [each.models[0].backend.precision for each in (normal, large)] == ["fp16", "fp32"]
-    results = (
-        cli("test", path, "--json").stdout for path in ("large.safetensors", checkpoint.path)
-    )
-    ours, theirs = (json.loads(each)["loss"] for each in results)
+    ours, theirs = (cli.json("test", each.models[0].path)["loss"] for each in (large, normal))
     assert ours == pytest.approx(theirs, rel=0.01)

@@ -1,14 +1,10 @@
 """Whole commands through the CUDA back end: a GPU if there is one, else the emulator."""
 
-import contextlib
-import json
-from pathlib import Path
-
 import pytest
 
 from cudacnn.kernels.cuda import device_count
 from tests import tiny
-from tests.emulator import emulated
+from tests.devices import any_gpu, assert_the_gpu_follows_the_cpu
 
 pytestmark = pytest.mark.uses_gpu
 AUGMENT = {"flip": True, "crop": 1, "rotate": 8, "scale": 0.1, "elastic": 4, "noise": 0.02}
@@ -16,7 +12,7 @@ AUGMENT = {"flip": True, "crop": 1, "rotate": 8, "scale": 0.1, "elastic": 4, "no
 
 @pytest.fixture(autouse=True)
 def _gpu():
-    with contextlib.nullcontext() if device_count() else emulated():
+    with any_gpu():
         yield
 
 
@@ -28,22 +24,15 @@ def config(tmp_path):
 
 
 def test_fp32_training_follows_the_cpu(cli, config):
-    assert cli("train", config, "train.precision=fp32", "--output", "gpu").stderr.startswith(
-        "device: cuda"
-    )
-    cli("train", config, "--device", "cpu", "--output", "cpu")
-    tiny.assert_close(Path("gpu"), Path("cpu"), 1e-4)
+    assert_the_gpu_follows_the_cpu(cli, config)
 
 
 def test_bf16_training_repeats_exactly_streamed_or_not(cli, config):
     cli("train", config, "--device", "cuda", "--output", "resident")
     cli("train", config, "--device", "cuda", "--output", "streamed", "data.stream=true")
-    tiny.assert_identical(Path("resident"), Path("streamed"))
+    tiny.assert_identical("resident", "streamed")
     cli("train", config, "--device", "cpu", "--output", "cpu")
-    gpu, cpu = (
-        json.loads(cli("test", *each, "--json").stdout)
-        for each in (["resident"], ["cpu", "--device", "cpu"])
-    )
+    gpu, cpu = (cli.json("test", *each) for each in (["resident"], ["cpu", "--device", "cpu"]))
     assert gpu["loss"] == pytest.approx(cpu["loss"], rel=0.05)
 
 
@@ -55,7 +44,7 @@ def test_updating_weights_early_changes_no_bit(cli, config, keys, monkeypatch):
     cli("train", config, *keys, "--output", "late")
     monkeypatch.setattr("cudacnn.layers.plan.updates.LARGE", 1)
     cli("train", config, *keys, "--output", "early")
-    tiny.assert_identical(Path("late"), Path("early"))
+    tiny.assert_identical("late", "early")
 
 
 @pytest.mark.skipif(device_count(), reason="the emulator's card is a Hopper; a real one may not be")
@@ -70,9 +59,7 @@ def test_hopper_gets_wgmma_by_default_and_resumes_a_run_of_another_tier(cli, con
 
 def test_check_counts_the_default_tier(cli):
     default, wgmma, mma = (
-        json.loads(cli("check", "quickstart", "network=cifar10", *keys, "--json").stdout)[
-            "gpu_step"
-        ]
+        cli.json("check", "quickstart", "network=cifar10", *keys)["gpu_step"]
         for keys in ([], ["train.hopper=true"], ["train.hopper=false"])
     )
     assert default == wgmma != mma
@@ -80,7 +67,7 @@ def test_check_counts_the_default_tier(cli):
 
 def test_gradcheck_bench_and_preview(cli, config):
     assert "all 8 gradients agree" in cli("gradcheck", config).stdout
-    kernels = json.loads(cli("bench", config, "--repeats", 1, "--json").stdout)["kernels"]
+    kernels = cli.json("bench", config, "--repeats", 1)["kernels"]
     assert {"augment", "update"} < {kernel["kernel"] for kernel in kernels}
     assert "preview.png" in cli("preview", config).stdout
 

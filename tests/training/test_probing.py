@@ -1,7 +1,5 @@
 """`train.probe`: what a run trains after it has scored the frozen features."""
 
-import contextlib
-import json
 from pathlib import Path
 
 import cv2
@@ -15,7 +13,7 @@ from cudacnn.runs.checkpoint import read_checkpoint
 from cudacnn.training import probing
 from cudacnn.training.linear_probe import LinearProbe
 from tests import tiny
-from tests.emulator import emulated
+from tests.devices import emulated_if_cuda
 from tests.faults import traps
 from tests.faults.running import assert_same_run, metrics, outcome, stop_at
 
@@ -47,17 +45,17 @@ def tinted(channel, counts=(30, 30)):
 
 
 def accuracy(cli, run="run"):
-    return json.loads(cli("test", run, "--json").stdout)["accuracy"]
+    return cli.json("test", run)["accuracy"]
 
 
 def trunk_has_changed(run="run"):
-    return tiny.tensors(Path(run))["conv.weight"][:, BLUE].any()
+    return tiny.tensors(run)["conv.weight"][:, BLUE].any()
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_features_that_separate_the_classes_need_no_steps(cli, config, device):
     tinted(RED)
-    with emulated() if device == "cuda" else contextlib.nullcontext():
+    with emulated_if_cuda(device):
         said = cli("train", config, "report=true", "--output", "run", "--device", device).stderr
     [row] = metrics("run")
     assert "100.0%, out of fold" in said and row["oof_accuracy"] == row["val_accuracy"] == 1
@@ -97,15 +95,13 @@ def test_steps_start_from_the_probes_head_unless_it_is_near_chance(
     tinted(channel)
     said = cli("train", config, "train.lr=0", "train.epochs=1", "--output", "run").stderr
     assert "the whole network trains" in said
-    assert tiny.tensors(Path("run"))["head.weight"].any() == is_kept
+    assert tiny.tensors("run")["head.weight"].any() == is_kept
 
 
 def large_set_with_wrong_labels():
     tinted(RED, (260, 260))
-    with np.load("tiny.npz") as file:
-        arrays = dict(file)
-    arrays["train_labels"][::10] ^= 1
-    np.savez("tiny.npz", **arrays)
+    with tiny.edited_arrays() as arrays:
+        arrays["train_labels"][::10] ^= 1
 
 
 def test_a_large_set_with_room_to_improve_goes_on_to_the_last_stage(cli, config):
@@ -178,7 +174,7 @@ def test_a_head_that_learned_from_other_images_is_kept(cli, config):
     cli("train", config, "--output", "base")
     tinted(GREEN, (9, 9))
     cli("train", config, "train.weights=base", "train.lr=0", "--output", "run")
-    heads = (tiny.tensors(Path(run))["head.weight"] for run in ("base", "run"))
+    heads = (tiny.tensors(run)["head.weight"] for run in ("base", "run"))
     np.testing.assert_array_equal(*heads)
 
 
@@ -187,10 +183,8 @@ def test_the_photos_of_one_group_stay_in_one_fold(cli, config, tmp_path):
     rng, rows = np.random.default_rng(0), ["path,label,group"]
     for group, image in np.ndindex(4, 10):
         colour = [0, 100 * (group // 2), 100 * (group % 2)]  # BGR: the corners of a square
-        cv2.imwrite(
-            name := f"{group}-{image}.png",
-            rng.integers(0, 99, (8, 8, 3), np.uint8) + np.uint8(colour),
-        )
+        pixels = rng.integers(0, 99, (8, 8, 3), np.uint8) + np.uint8(colour)
+        cv2.imwrite(name := f"{group}-{image}.png", pixels)
         rows.append(f"{name},{'abba'[group]},{group}")
     (tmp_path / "labels.csv").write_text("\n".join(rows))
     keys = "data={path: labels.csv, validation: 0, test: 0}", "train.freeze=trunk"

@@ -1,18 +1,12 @@
 """`augment.sizes`: early stages of a run train on smaller images."""
 
-import contextlib
-from pathlib import Path
-
 import numpy as np
 import pytest
 
-from cudacnn.config import load_config
-from cudacnn.data.load import load_dataset
 from cudacnn.kernels import ops
-from cudacnn.kernels.cuda import device_count
-from cudacnn.training.step.engine import Engine
 from tests import tiny
-from tests.emulator import emulated
+from tests.devices import assert_the_gpu_follows_the_cpu
+from tests.training.engines import engine_of
 
 SIZES = "augment.sizes=[{size: 4, stop: 0.25}, {size: 6, stop: 0.6}]"
 
@@ -21,11 +15,6 @@ SIZES = "augment.sizes=[{size: 4, stop: 0.25}, {size: 6, stop: 0.6}]"
 def config(tmp_path):
     """3 epochs of 4 steps, on images of 10 x 8."""
     return tiny.write_config(tmp_path, network=tiny.ANY_SIZE)
-
-
-def engine_of(path, *overrides):
-    config = load_config(path, overrides)
-    return Engine(config, load_dataset(config.data), "fp32", streams=True)
 
 
 def input_heights(engine):
@@ -51,7 +40,7 @@ def test_training_at_half_size_equals_training_on_images_of_that_size(cli, confi
     cli("train", *same, "--output", "small")
     half = "data.path=doubled.npz", f"augment.sizes=[{{size: {size}, stop: 1}}]"
     cli("train", *same, *half, "--output", "shrunk")
-    shrunk, small = (tiny.tensors(Path(run)) for run in ("shrunk", "small"))
+    shrunk, small = (tiny.tensors(run) for run in ("shrunk", "small"))
     for name in "conv.weight", "norm.running_var", "head.weight":
         np.testing.assert_allclose(shrunk[name], small[name], atol=1e-4)
 
@@ -67,11 +56,7 @@ def test_cutmix_mixes_labels_by_the_area_at_the_smaller_size(config):
 
 @pytest.mark.uses_gpu
 def test_the_gpu_follows_the_cpu(cli, config):
-    same = config, SIZES, "train.precision=fp32", "augment.shift=1"
-    with contextlib.nullcontext() if device_count() else emulated():
-        cli("train", *same, "--device", "cuda", "--output", "gpu")
-    cli("train", *same, "--device", "cpu", "--output", "cpu")
-    tiny.assert_close(Path("gpu"), Path("cpu"), 1e-4)
+    assert_the_gpu_follows_the_cpu(cli, config, SIZES, "augment.shift=1")
 
 
 @pytest.mark.parametrize("overrides, message", [

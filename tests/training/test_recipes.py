@@ -1,9 +1,5 @@
 """Networks really learn."""
 
-import json
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -25,7 +21,7 @@ SLOW = pytest.mark.slow
 ])  # fmt: skip
 def test_recipes_on_the_quickstart_data(cli, recipe, least):
     cli("train", recipe)
-    result = json.loads(cli("test", "--vote", "--json").stdout)
+    result = cli.json("test", "--vote")
     assert result["images"] == 1000 and min(result["accuracy"], result["vote"]["accuracy"]) >= least
 
 
@@ -48,37 +44,13 @@ def test_a_3d_network_tells_solids_apart(cli, tmp_path):
         {"type": "SoftMax"},
     ]
     augment = {"crop": 1, "flip": True, "flip_axes": ["depth", "height", "width"]}
-    config = tiny.write_config(
-        tmp_path,
-        network=network,
-        augment=augment,
-        train={"epochs": 20, "optimizer": "adamw", "lr": 0.01},
-    )
-    (train, labels), (test, answers) = solids(150, 0), solids(60, 1)
-    np.savez(
-        "tiny.npz", train_images=train, train_labels=labels, test_images=test, test_labels=answers
-    )
+    train = {"epochs": 20, "optimizer": "adamw", "lr": 0.01}
+    config = tiny.write_config(tmp_path, network=network, augment=augment, train=train)
+    with tiny.edited_arrays() as arrays:
+        arrays["train_images"], arrays["train_labels"] = solids(150, 0)
+        arrays["test_images"], arrays["test_labels"] = solids(60, 1)
     cli("train", config)
-    assert json.loads(cli("test", "--vote", "--json").stdout)["vote"]["accuracy"] >= 0.9
-
-
-def test_training_loads_no_heavy_library(tmp_path):
-    script = "import sys, cudacnn; cudacnn.train(sys.argv[1], device='cpu'); print(*sys.modules)"
-    loaded = subprocess.check_output(
-        [sys.executable, "-c", script, tiny.write_config(tmp_path)], cwd=tmp_path
-    )
-    heavy = {
-        "cupy",
-        "cv2",
-        "huggingface_hub",
-        "jinja2",
-        "ml_dtypes",
-        "mpi4py",
-        "onnx",
-        "pooch",
-        "torch",
-    }
-    assert "numpy" in loaded.decode().split() and not heavy & set(loaded.decode().split())
+    assert cli.json("test", "--vote")["vote"]["accuracy"] >= 0.9
 
 
 @pytest.mark.parametrize("network", [
@@ -92,7 +64,7 @@ def test_training_loads_no_heavy_library(tmp_path):
 def test_the_default_start_neither_diverges_nor_stalls(cli, tmp_path, network):
     config = tiny.write_config(tmp_path, 200, data={"size": 20}, train={"epochs": 10, "lr": 0.02})
     cli("train", config, f"network={network}")
-    assert json.loads(cli("test", "--json").stdout)["accuracy"] >= 0.9
+    assert cli.json("test")["accuracy"] >= 0.9
 
 
 def test_cifar10_fast_takes_no_more_arithmetic_than_the_record():

@@ -1,13 +1,10 @@
 """Training with `data.multilabel`."""
 
-import contextlib
-
 import numpy as np
 import pytest
 
-from cudacnn.kernels.cuda import device_count
 from tests import tiny
-from tests.emulator import emulated
+from tests.devices import assert_the_gpu_follows_the_cpu
 from tests.faults.running import metrics
 
 
@@ -50,12 +47,9 @@ def test_cuda_follows_the_cpu_with_mixup(cli, tmp_path):
         tmp_path,
         data={"multilabel": True},
         augment={"mixup": 0.4},
-        train={"epochs": 2, "precision": "fp32", "label_smoothing": 0.1},
+        train={"epochs": 2, "label_smoothing": 0.1},
     )
     save_bands(tmp_path, 60)
-    with contextlib.nullcontext() if device_count() else emulated():
-        cli("train", config, "--device", "cuda", "--output", "gpu")
-    cli("train", config, "--device", "cpu", "--output", "cpu")
-    tiny.assert_close(tmp_path / "gpu", tmp_path / "cpu", 1e-4)
+    assert_the_gpu_follows_the_cpu(cli, config)
     for ours, theirs in zip(metrics("gpu"), metrics("cpu"), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-4)

@@ -4,18 +4,17 @@ import cv2
 import numpy as np
 import pytest
 
-from cudacnn.config import AugmentOptions, VoteOptions, load_config
+from cudacnn.config import AugmentOptions, VoteOptions
 from cudacnn.config.schema import View
 from cudacnn.data import Preprocessing
-from cudacnn.data.load import load_dataset
-from cudacnn.inference.voting import VoteTotals, VotingViews
+from cudacnn.inference.voting import VotingViews
 from cudacnn.kernels import random, records
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.kernels.tensor import Tensor, constant
 from cudacnn.pipeline.augmentation import draw_views
 from cudacnn.pipeline.transforms import InputTransform
-from cudacnn.training.step.engine import Engine
 from tests.tiny import write_config
+from tests.training.engines import engine_of
 
 IMAGE = np.random.default_rng(0).integers(1, 256, (1, 12, 10, 3), np.uint8)
 
@@ -34,10 +33,13 @@ def render(transform, views, image=IMAGE, training=True, size=None):
     shape = len(views), *transform.shrunk_grid(size), image.shape[3]
     batch = Tensor("batch", shape, persistent=True)
     given = constant("views", views[:, None]), constant("targets", targets)
-    backend.load([[transform.source(constant("images", image[None]), training)(*given, batch)]])[
-        0
-    ]()
+    source = transform.source(constant("images", image[None]), training)
+    backend.load([[source(*given, batch)]])[0]()
     return backend.read(batch)()
+
+
+def warps_of(**augment):
+    return draw_views(transform_of(**augment), random.derive(0, np.arange(4000)))["warp"]
 
 
 def draws(count=400, image=IMAGE, **augment):
@@ -50,12 +52,10 @@ def distinct(pictures):
 
 
 def epoch_of(tmp_path, epoch=0, **sections):
-    config = load_config(write_config(tmp_path, 50, data={"validation": 0}, **sections))
-    dataset = load_dataset(config.data)
-    engine = Engine(config, dataset, "fp32", streams=True)
+    engine = engine_of(write_config(tmp_path, 50, data={"validation": 0}, **sections))
     headers, targets, views, _ = engine.batches.draw(epoch, range(engine.lr_schedule.steps))
     live = np.arange(views.shape[1]) < headers["live"]
-    return dataset.train, headers["live"].ravel(), targets[live], views[live], targets[~live]
+    return engine.batches.split, headers["live"].ravel(), targets[live], views[live], targets[~live]
 
 
 @pytest.mark.parametrize(
@@ -86,9 +86,7 @@ def test_balanced_sampling_evens_out_the_classes(tmp_path):
     images, labels = np.arange(60 * 64.0).reshape(60, 8, 8), np.arange(60) < 6
     tests = {"test_images": -images[:1], "test_labels": [False]}
     np.savez(tmp_path / "tiny.npz", train_images=images, train_labels=labels, **tests)
-    config = load_config(path)
-    engine = Engine(config, load_dataset(config.data), "fp32", streams=True)
-    _, targets, views, _ = engine.batches.draw(0, range(4))
+    _, targets, views, _ = engine_of(path).batches.draw(0, range(4))
     live = targets["weights"][..., 0] > 0
     assert np.bincount(targets["labels"][live][:, 0]).tolist() == [30, 30]
     assert len(np.unique(views["image"][live])) == 30 + 6
@@ -132,9 +130,7 @@ def test_volumes_flip_and_crop_along_their_depth():
 
 
 def test_scale_and_rotation_are_independent_and_fill_their_ranges():
-    warps = draw_views(transform_of(scale=0.2, rotate=15), random.derive(0, np.arange(4000)))[
-        "warp"
-    ]
+    warps = warps_of(scale=0.2, rotate=15)
     tall, wide = (1 / np.linalg.norm(warps[:, :, axis], axis=1) - 1 for axis in (1, 2))
     angle = np.degrees(np.arctan2(warps[:, 1, 2], warps[:, 2, 2]))
     for values, most in (tall, 0.2), (wide, 0.2), (angle, 15):
@@ -166,9 +162,7 @@ def test_elastic_is_simards_alpha():
 
 
 def test_resized_crops_stay_inside_and_span_their_areas():
-    warps = draw_views(transform_of(resized_crop=0.3, crop=2), random.derive(0, np.arange(4000)))[
-        "warp"
-    ]
+    warps = warps_of(resized_crop=0.3, crop=2)
     first, last = warps @ [0, -0.5, -0.5, 1], warps @ [0, 9.5, 7.5, 1]
     assert (first[:, 1:] > -0.501).all() and (last[:, 1:] < [11.501, 9.501]).all()
     areas = (last - first)[:, 1:].prod(1) / 120
@@ -223,18 +217,6 @@ def test_the_crops_that_vote_reach_the_images_edges(views, offsets, centre_share
     expected = [view for crop in crops for view in (crop, crop[:, :, ::-1])]
     np.testing.assert_allclose(render(transform, voting.views, training=False), expected)
     assert voting.weights[:2].sum() / voting.weights.sum() == pytest.approx(centre_share)
-
-
-def test_the_three_ways_of_counting_votes():
-    views = np.log(
-        [[[0.5, 0.1, 0.4]], [[0.5, 0.1, 0.4]], [[1e-4, 0.9499, 0.05]], [[1e-4, 0.4, 0.5999]]]
-    )
-    vote_totals = VoteTotals.of(views, np.ones(4))
-    assert [vote_totals.scores(mode).argmax() for mode in ("hard", "soft", "logits")] == [0, 1, 2]
-    assert VoteTotals.of(views, np.array([1, 1, 1, 3])).scores("hard").argmax() == 2
-    assert (
-        VoteTotals.of(views[[0, 2]], np.ones(2)).scores("hard").argmax() == 1
-    )  # a tie: the more confident wins
 
 
 GEOMETRIC = {"crop": 2, "flip": True, "rotate": 15, "scale": 0.2, "elastic": 3, "noise": 0.1}

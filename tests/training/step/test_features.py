@@ -1,23 +1,19 @@
 """A frozen trunk is computed once, and a run from its features is the run from the images."""
 
-import contextlib
 import os
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from cudacnn.config import load_config
-from cudacnn.data.load import load_dataset
 from cudacnn.kernels import ops
 from cudacnn.runs.comparison import compare_runs
 from cudacnn.training.step import features
-from cudacnn.training.step.engine import Engine
 from tests import tiny
-from tests.emulator import emulated
+from tests.devices import assert_the_gpu_follows_the_cpu, emulated_if_cuda
 from tests.faults.running import advised, assert_same_run, metrics, stop_at
+from tests.training.engines import engine_of
 
 NETWORK = [
     {"name": "conv", "type": "Conv", "channels": 6, "kernel": 3, "activation": "relu"},
@@ -34,10 +30,7 @@ TWO_OUTPUTS = "train.groups=[{match: [conv, norm, middle], frozen: true}]"
 CASES = {
     "two trunks": ["network.middle.frozen=true"],
     "one trunk": [],
-    "two outputs": [
-        TWO_OUTPUTS,
-        "network.sum.activation=prelu",
-    ],
+    "two outputs": [TWO_OUTPUTS, "network.sum.activation=prelu"],
     "flips": ["augment={flip: alternating}", "network.middle.frozen=true"],
     "crops": ["augment={crop: [1, 0]}", "data.stream=false"],
     "voting": ["augment={flip: true}", "vote.every=1"],
@@ -70,11 +63,9 @@ def cached_files():
 
 
 def trunk_outputs(config, *overrides):
-    config = load_config(config, overrides)
-    engine = Engine(config, load_dataset(config.data), "fp32", streams=True)
     return [
         [op.y.name for op in phase.step if isinstance(op, ops.LoadFeatures)]
-        for phase in engine.phases.values()
+        for phase in engine_of(config, *overrides).phases.values()
     ]
 
 
@@ -84,7 +75,7 @@ def test_the_cache_changes_nothing_but_rounding(cli, config, computed, case):
     assert not computed
     cli("train", config, *CASES[case], "--output", "cached")
     assert computed
-    tiny.assert_close(Path("cached"), Path("plain"), 1e-5)
+    tiny.assert_close("cached", "plain", 1e-5)
     for ours, theirs in zip(metrics("cached"), metrics("plain"), strict=True):
         assert ours["val_loss"] == pytest.approx(theirs["val_loss"], 1e-4)
 
@@ -126,16 +117,14 @@ def test_other_splits_and_rates_share_features_but_other_weights_and_images_do_n
     assert newly_computed("data.seed=1", "train.lr=0.01") == 0
     assert newly_computed("augment.flip=true") == 55  # the training images, mirrored
     assert newly_computed("train.seed=1") == newly_computed("data.normalize.std=0.3") == 70
-    with np.load("tiny.npz") as file:
-        arrays = dict(file)
-    arrays["train_images"][:5] //= 2
-    np.savez("tiny.npz", **arrays)
+    with tiny.edited_arrays() as arrays:
+        arrays["train_images"][:5] //= 2
     assert newly_computed() == 5
 
 
 def test_the_folds_of_a_cross_validation_share_a_pretrained_trunk(cli, config, computed):
     cli("train", config, "train.epochs=1", "train.cache_features=false", "--output", "first")
-    weights = tiny.tensors(Path("first"))
+    weights = tiny.tensors("first")
     save_file({name: weights[name] for name in weights if ":" not in name}, "trunk.safetensors")
     cli("train", config, "train.weights=trunk.safetensors", "--folds", 3)
     assert computed == [70]
@@ -144,7 +133,7 @@ def test_the_folds_of_a_cross_validation_share_a_pretrained_trunk(cli, config, c
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_run_resumes_exactly_in_either_phase_and_without_its_cache(cli, config, device):
     words = "train", config, *CASES["flips"], "--device", device
-    with emulated() if device == "cuda" else contextlib.nullcontext():
+    with emulated_if_cuda(device):
         cli(*words, "--output", "unbroken")
         stop = stop_at(cli, 2, *words, "--output", "run")
         stop = stop_at(cli, 4, *advised(stop)[1:])
@@ -157,11 +146,7 @@ def test_a_run_resumes_exactly_in_either_phase_and_without_its_cache(cli, config
 
 @pytest.mark.parametrize("stream", ["false", pytest.param("true", marks=pytest.mark.slow)])
 def test_a_gpu_follows_the_cpu(cli, config, stream):
-    words = "train", config, *CASES["two outputs"], "train.precision=fp32", f"data.stream={stream}"
-    with emulated():
-        cli(*words, "--device", "cuda", "--output", "gpu")
-    cli(*words, "--device", "cpu", "--output", "cpu")
-    tiny.assert_close(Path("gpu"), Path("cpu"), 1e-4)
+    assert_the_gpu_follows_the_cpu(cli, config, *CASES["two outputs"], f"data.stream={stream}")
 
 
 def test_a_full_disk_only_costs_time(cli, config, computed, monkeypatch):

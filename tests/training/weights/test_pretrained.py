@@ -45,24 +45,16 @@ def test_an_imported_resnet_gives_pytorchs_logits(tmp_path, depth):
 @pytest.mark.slow
 @pytest.mark.parametrize("depth", [18, 50])
 def test_a_resnet_from_the_hub_gives_pytorchs_logits(depth):
-    assert assert_gives_pytorchs_logits(depth, f"timm/resnet{depth}.a1_in1k").mean == (
-        0.485,
-        0.456,
-        0.406,
-    )
+    pretrained = assert_gives_pytorchs_logits(depth, f"timm/resnet{depth}.a1_in1k")
+    assert pretrained.mean == (0.485, 0.456, 0.406)
 
 
 def test_fine_tuning_keeps_what_is_frozen_and_renews_the_head(cli, tmp_path):
     config = tiny.write_config(tmp_path, network=tiny.WITH_NORM)
     cli("train", config, "--output", "first")
     images, labels = tiny.stripes(40, 3)
-    np.savez(
-        "two.npz",
-        train_images=images // 2,
-        train_labels=labels == 0,
-        test_images=images[:1],
-        test_labels=[True],
-    )
+    tests = {"test_images": images[:1], "test_labels": [True]}
+    np.savez("two.npz", train_images=images // 2, train_labels=labels == 0, **tests)
     frozen = "train.groups=[{match: [conv, norm], frozen: true}]"
     done = cli(
         "train", config, "data.path=two.npz", "train.weights=first", frozen, "--output", "second"
@@ -127,12 +119,9 @@ def test_weights_for_another_network_are_refused(cli, tmp_path):
         ("network.pool.mode=average", "`pool` has mode average here, but max there"),
         (with_layer(2, type="BatchNorm", name="new"), "they lack `new.weight`"),
         (with_layer(2, type="Activation", function="tanh"), "the layers that lead to `dense`"),
+        ("train.weights=a/b.safetensors", "neither a file nor"),
     ):
         assert cause in cli("train", config, "train.weights=first", change, status=2).stderr
-    assert (
-        "neither a file nor"
-        in cli("train", config, "train.weights=a/b.safetensors", status=2).stderr
-    )
 
 
 def test_continuing_with_fewer_classes_names_the_lost_ones(cli, tmp_path):
