@@ -151,7 +151,8 @@ std::vector<Row> rows_of(const TensorMap& words, const void* shared, int rank, s
 }
 
 void start_load(u64* barrier, const std::vector<Row>& rows) {
-  for (const Row& row : rows) memset(shared_at(row.shared, 128), 0xFF, 128);
+  for (const Row& row : rows)
+    for (int i = 0; i < 8; ++i) memset(async_chunk(row.shared + 16 * i), 0xFF, 16);
   phases_of(barrier).loads.push_back([=] {
     for (const Row& row : rows) {
       u16 line[64] = {};

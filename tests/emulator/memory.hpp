@@ -24,7 +24,7 @@ char* shared_at(u32 address, u32 bytes) {
   return pointer;
 }
 
-// A 16-byte access by TMA or wgmma, which see an ordinary store only after its thread's proxy fence.
+// A 16-byte access by TMA or wgmma, which follows an ordinary store only after its thread's proxy fence.
 char* async_chunk(u32 address) {
   char* pointer = shared_at(address, 16);
   const Store& store = last_stores[address / 16];

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import math
 import re
+import shutil
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -19,7 +21,7 @@ from cudacnn.kernels.cuda.runtime import compiler, sass
 from cudacnn.kernels.cuda.runtime.memory import corner
 from cudacnn.kernels.cuda.runtime.tasks import lower
 from cudacnn.kernels.tensor import Real, ceil_div
-from tests.emulator import CARD, TURING, cuda_backend
+from tests.emulator import CARD, TURING, KernelError, cuda_backend
 
 TIERS = tuple(PRECISIONS)
 HOPPER = GpuTarget(90, 132, 227 * 1024, "wgmma")
@@ -146,6 +148,17 @@ def bank_conflicts(program, inputs, tier="mma", **tolerances):
     compare(program, inputs, tier=tier, on=backend, **tolerances)
     assert backend.driver.bank_conflicts, "no kernel was counted"
     return {kernel: count // 2 for kernel, count in backend.driver.bank_conflicts.items()}  # 2 runs
+
+
+@contextlib.contextmanager
+def planted_fault(folder, file, old, new):
+    """Edits a copy of the kernels' sources in `folder`, and requires that the block then fails."""
+    shutil.copytree(compiler.SOURCES, folder, dirs_exist_ok=True)
+    text = (folder / file).read_text()
+    assert text.count(old) == 1
+    (folder / file).write_text(text.replace(old, new))
+    with mock.patch.object(compiler, "SOURCES", folder), pytest.raises((WrongResult, KernelError)):
+        yield
 
 
 def _fill(backend, span, byte):

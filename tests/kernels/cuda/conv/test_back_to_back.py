@@ -11,7 +11,14 @@ from tests.emulator import CARD, cuda_backend
 from tests.kernels.back_to_back import Pair
 from tests.kernels.consumers import fused_with_inputs, noise
 from tests.kernels.convolutions import random_inputs
-from tests.kernels.harness import FP32_SUMS, HOPPER, bank_conflicts, compare, require_close
+from tests.kernels.harness import (
+    FP32_SUMS,
+    HOPPER,
+    bank_conflicts,
+    compare,
+    planted_fault,
+    require_close,
+)
 from tests.kernels.pointwise import GELU, RELU, batch_norm_program
 from tests.kernels.samples import require_registers_only
 
@@ -105,6 +112,31 @@ def test_a_block_goes_round_its_ring_several_times():
         pair = replace(pair, size=(13, 14))
         check(pair.fprops(), on=lone)
         check(pair.gradients(), on=lone)
+
+
+@SLOW
+@pytest.mark.parametrize("kind, barrier", [
+    ("fprop", "join_consumers();\n    Output"),
+    ("fprop", "__syncwarp();  // every lane"),
+    ("fprop", "wgmma_wait<0>();\n        fence_accumulators(narrow);"),
+    ("gradients", "join_warpgroup(consumer);"),
+    ("gradients", "fence_async_proxy();  // later"),
+    ("gradients", "wgmma_wait<1>();"),
+    ("gradients", "wgmma_wait<0>();"),
+    ("through a norm", "fence_async_proxy();\n        join"),
+    ("through a norm", "join_consumers();"),
+])  # fmt: skip
+def test_the_emulator_sees_a_missing_barrier(kind, barrier, tmp_path):
+    """Each case removes the first statement of its text."""
+    pair = replace(CONVNEXT if kind == "fprop" else BOTTLENECKS, size=(13, 14))
+    lone = cuda_backend("wgmma", card=replace(CARD, multiprocessors=2))
+    file = f"conv/sm90/{'fprop' if kind == 'fprop' else 'gradients'}_back_to_back.cu"
+    with planted_fault(tmp_path, file, barrier, barrier.partition(";")[2]):
+        if kind == "through a norm":
+            program, inputs = fused_with_inputs(through_norm(pair))
+            compare(program, inputs, tier="wgmma", noise=noise(program, "wgmma"), on=lone)
+        else:
+            check(pair.fprops() if kind == "fprop" else pair.gradients(), on=lone)
 
 
 @SLOW

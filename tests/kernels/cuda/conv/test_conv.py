@@ -1,7 +1,5 @@
 """Convolutions and their gradients, in every tier, against the CPU back end."""
 
-import shutil
-
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -17,7 +15,7 @@ from cudacnn.kernels.cuda.gemm.tiles import SplitK, Tile
 from cudacnn.kernels.cuda.launch import calls
 from cudacnn.kernels.cuda.runtime import compiler
 from cudacnn.kernels.cuda.runtime.survey import H100
-from tests.emulator import CARD, TURING, KernelError, cuda_backend
+from tests.emulator import CARD, TURING, cuda_backend
 from tests.kernels.convolutions import (
     MNIST,
     NIN,
@@ -36,10 +34,10 @@ from tests.kernels.forced_tiles import (
     wgmma_tile,
 )
 from tests.kernels.harness import (
-    WrongResult,
     as_stored,
     backends,
     bank_conflicts,
+    planted_fault,
     run_on,
 )
 
@@ -382,13 +380,8 @@ WGMMA, HALO = wgmma_tile(64, 64, 1), wgmma_tile(256, 64, 2, ping_pong=True)
     (PING_PONG, "conv/sm90/pipeline.cuh", "parity ^= rounds % 2;", ""),
     (HALO, "conv/sm90/consumer_epilogue.cuh", "join_warpgroup(warp / 4);  // every", "//"),
 ], ids=label)  # fmt: skip
-def test_planted_fault_is_found(tile, file, old, new, tmp_path, monkeypatch):
-    shutil.copytree(compiler.SOURCES, tmp_path, dirs_exist_ok=True)
-    text = (tmp_path / file).read_text()
-    assert text.count(old) == 1
-    (tmp_path / file).write_text(text.replace(old, new))
-    monkeypatch.setattr(compiler, "SOURCES", tmp_path)
+def test_planted_fault_is_found(tile, file, old, new, tmp_path):
     tier = "wgmma" if isinstance(tile, im2col.WgmmaTile) else "mma"
     choice = forced_method("halo") if tile is HALO else forced_tile(tile)
-    with choice, pytest.raises((WrongResult, KernelError)):
+    with choice, planted_fault(tmp_path, file, old, new):
         check([LONG.forward(moments=True)], tier, on=cuda_backend(tier))

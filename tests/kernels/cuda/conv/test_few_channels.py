@@ -42,6 +42,7 @@ def test_fused_passes(layer):
 def test_moments_and_a_wgrad_without_a_bias_are_free_of_bank_conflicts():
     program = [STEM.forward(moments=True), STEM.weight_gradient()]
     with forced_method("few_channels"):
+        check(program, "mma")  # on a GPU, if there is one
         conflicts = check(program, "mma", run=bank_conflicts)
     assert conflicts["fprop_few_channels"] == conflicts["wgrad_few_channels"] == 0
 
