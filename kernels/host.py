@@ -51,7 +51,7 @@ def _memory_limits() -> Iterator[int]:
 
 
 def cpu_quotas() -> dict[Path, float]:
-    """In cores, by the folder of the cgroup that sets each."""
+    """The CPU quotas that apply, in cores, by the folder of the cgroup that sets each."""
     quotas = {}
     for controller, folder in _cgroups("cpu"):
         with contextlib.suppress(OSError, ValueError):

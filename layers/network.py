@@ -155,7 +155,7 @@ class Network:
     def initial_values(
         self, seed: int, images: Callable[[], np.ndarray], names: Collection[str] | None = None
     ) -> dict[str, np.ndarray]:
-        """Each parameter has its own RNG stream, so editing one layer changes no other layer."""
+        """Draws the parameters, each from its own RNG, so editing a layer changes no other."""
         values, damped = {}, damping(self._depth())
         for name in self.parameters if names is None else names:
             parameter = self.parameters[name]

@@ -166,7 +166,7 @@ class Pool(Primitive, dict=True):
 
     @cached_property
     def argmax(self) -> Tensor | None:
-        """Saved for the gradient of max and min pooling."""
+        """The tap that max or min pooling chose in each window, saved for the gradient."""
         index = np.dtype(np.uint8 if self.pooling.window.taps <= 256 else np.int32)
         selects = self.pooling.mode in ("max", "min")
         return self.y.like(f"{self.y.name}:argmax", index) if selects else None
@@ -212,7 +212,7 @@ class Convolve(Primitive):
 
 
 class FftConvolve(Convolve):
-    """The same result as a product of spectra, for shared filters in one group and no bias."""
+    """A convolution as a product of spectra, for shared filters in one group and no bias."""
 
     def output(self) -> Tensor:
         if self.bias or self.groups > 1 or self.weights.shape[0] > 1:
@@ -269,7 +269,7 @@ class Normalize(Unary):
 
 
 class BatchNorm(Normalize, dict=True):
-    """With a `momentum`, it uses the batch's statistics and updates the running ones."""
+    """Batch norm. With a `momentum`, it takes the batch's statistics and updates its own."""
 
     running_mean: Tensor
     running_variance: Tensor
@@ -312,7 +312,7 @@ class Attention(Primitive, dict=True):
 
     @cached_property
     def logsumexp(self) -> Tensor:
-        """Saved for the gradient."""
+        """The log of each softmax's denominator, saved for the gradient."""
         shape = self.y.shape[0], self.heads, math.prod(self.y.shape[1:4])
         return Tensor(f"{self.y.name}:logsumexp", shape, Real.FULL, ())
 

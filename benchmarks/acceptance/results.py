@@ -26,7 +26,7 @@ class Results:
 
     @property
     def passed(self) -> bool:
-        """Only a missing optional tool is excused."""
+        """Whether every check passed, or was skipped for want of an optional tool."""
         excused = all(row.status in ("passed", "skipped") for row in self.rows.values())
         return self.finished and excused
 
@@ -120,7 +120,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def commit() -> str | None:
-    """With "-dirty" after uncommitted changes. A copied tree may have no history, or no git."""
+    """The checkout's commit, with "-dirty" after changes. A copied tree may have no history."""
     command = ["git", f"--git-dir={ROOT / '.git'}", "describe", "--always", "--dirty"]
     try:
         return subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.PIPE).strip()

@@ -46,6 +46,6 @@ class IdleDriver:
 
 
 def idle_backend(card: Card, config: Config) -> CudaBackend:
-    """In the tier that the config would get on that card."""
+    """A back end that runs nothing, in the tier that the config would get on that card."""
     tier = choose_tier(card.capability, config.train.precision, config.train.hopper)
     return CudaBackend(IdleDriver(card), tier)

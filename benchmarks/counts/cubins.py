@@ -50,7 +50,7 @@ class Sass(Struct, frozen=True):
 
     @classmethod
     def parse(cls, listing: str, kernel: str) -> "Sass":
-        """From nvdisasm's output. A loop runs from a label to a later branch back to it."""
+        """Reads nvdisasm's output. A loop runs from a label to a later branch back to it."""
         names: list[str] = []
         labels, loops = dict[str, int](), list[Instructions]()
         code = listing.split(f"\n.text.{kernel}:")[1].split("\n.text.")[0]

@@ -12,7 +12,7 @@ SCHEDULERS = 4  # in an SM
 
 
 class Floors(NamedTuple):
-    """In microseconds."""
+    """The least time that each part of the card needs, in microseconds."""
 
     memory: float
     math: float
@@ -21,7 +21,7 @@ class Floors(NamedTuple):
 
 
 def busy_multiprocessors(work: Work, card: Card) -> float:
-    """On average over the waves."""
+    """How many SMs have a tile, on average over the waves."""
     return work.tiles / ceil_div(work.tiles, card.multiprocessors)
 
 

@@ -33,7 +33,7 @@ class Subject(Struct, frozen=True):
     one_layer: bool = False
 
     def includes(self, op: Op) -> bool:
-        """For one layer: what writes its output, its parameters' gradients, or its input's."""
+        """Whether to count an operation. Of one layer, only its output and gradients count."""
         its_own = re.compile(r"layer$|layer\..+:gradient|before:gradient")
         return not self.one_layer or any(its_own.match(tensor.name) for tensor in op.writes())
 

@@ -79,7 +79,7 @@ def _element_bytes(defines: Defines) -> int:
 
 
 def _taps(defines: Defines) -> int:
-    """As the kernel sees them: a first layer's row of taps may have become channels."""
+    """The filter's taps, as the kernel sees them: a first layer's may have become channels."""
     return math.prod(int(defines.get(f"AXIS_{axis}", "1").split(",")[0]) for axis in "DHW")
 
 

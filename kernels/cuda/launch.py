@@ -40,7 +40,7 @@ class GpuTarget(Struct, frozen=True):
 
     @property
     def precision(self) -> Precision:
-        """That of WORKING tensors."""
+        """The precision of WORKING tensors."""
         return PRECISIONS[self.tier]
 
     @property
@@ -161,7 +161,7 @@ def _padded_shape(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[int, .
 
 
 def matrix_shape(tensor: Tensor) -> tuple[int, int]:
-    """Its rows and columns as they are stored, where every axis but the last counts rows."""
+    """The rows and columns of a stored tensor, where every axis but the last counts rows."""
     *rows, columns = stored_shape(tensor)
     return math.prod(rows), columns
 

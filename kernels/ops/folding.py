@@ -72,7 +72,7 @@ class FoldedGradient(Op, frozen=True):
 
 
 class ConvStatisticsGradient(FoldedGradient, frozen=True):
-    """Also goes through the batch's statistics, which a `ConvStatistics` took.
+    """A `FoldedGradient` that also goes through the statistics that a `ConvStatistics` took.
 
     With slope = scale * inverse_std * d_scale, over `count` live pixels (`pixels` in each image):
 

@@ -62,7 +62,7 @@ class Pooling(Struct, frozen=True):
 
     @property
     def tap_weight(self) -> float:
-        """In a sum or an average whose taps are all inside the input."""
+        """The weight of a tap in a sum or an average, if all taps are inside the input."""
         return 1 / self.window.taps if self.mode == "average" else 1.0
 
 
@@ -95,7 +95,7 @@ class Statistics(Op, frozen=True):
 
 
 class FrozenStatistics(Op, frozen=True):
-    """The same scale and shift, from the running mean and variance."""
+    """Batch normalisation's scale and shift, from the running mean and variance."""
 
     WRITES = ("inverse_std", "scale", "shift")
     gamma: Tensor | None

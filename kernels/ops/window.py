@@ -8,7 +8,7 @@ Triple = tuple[int, int, int]
 
 
 class Window(Struct, frozen=True):
-    """Each field is (depth, height, width). Taps are numbered in that order, width fastest.
+    """A sliding window. Each field is (depth, height, width), and taps are numbered in that order.
 
     Tap t of output o reads input o * stride - padding + t * dilation. The output's shape fixes
     the number of windows, so `padding` gives only the padding before the input.

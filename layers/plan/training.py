@@ -82,7 +82,10 @@ class TrainingPlan:
         source: Source | None = None,
         network: Network | None = None,
     ) -> Phase:
-        """For this phase, `source` replaces the plan's, and a resized `network` the state's."""
+        """The programs that train the `learning` parameters.
+
+        A `source` replaces the plan's, and a resized `network` the state's.
+        """
         state = self.state
         fixed = state.trained.tensors(state.network.parameters.keys() - set(learning))
         once, passes = hoist(self.gradients(learning, source, network), fixed)
@@ -138,7 +141,7 @@ class TrainingPlan:
         return fuse(forward, backward, options.memory_bound)
 
     def _losses(self, net: Graph) -> list[ops.Loss | ops.SparsityPenalty]:
-        """Each also writes the gradient of its input, where the backward pass starts."""
+        """The losses and penalties. Each writes its input's gradient, where backward starts."""
         losses: list[ops.Loss | ops.SparsityPenalty] = []
         smoothing, scale = self.options.smoothing, self.state.loss_scale
         for head, log in zip(net.heads, self.head_logs, strict=True):

@@ -25,7 +25,7 @@ class Trunk(Struct, frozen=True):
 
 
 class CachedFeatures(Struct, frozen=True):
-    """Each row of `table` is the trunk's outputs for one view of one image, end to end."""
+    """A trunk's outputs. Each row of `table` has them end to end, for one view of one image."""
 
     trunk: Trunk
     table: Tensor

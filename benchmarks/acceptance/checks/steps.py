@@ -37,7 +37,7 @@ def launch_seconds(loaded: LoadedEngine) -> list[float]:
 
 
 def ours(network: str, tier: str, profiles: str) -> Iterator[Figures]:
-    """Also saves each launch's time in the folder `profiles`, for `benchmarks.counts.fit`."""
+    """Times a step, and saves each launch's time in `profiles` for `benchmarks.counts.fit`."""
     loaded, size = engine_on_gpu(network, tier)
     ms = 1e3 * step_seconds(loaded, REPEATS)
     yield {"ms": ms, "MB": round(size / 1e6)}

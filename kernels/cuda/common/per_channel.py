@@ -83,7 +83,7 @@ def per_channel_grid(
 def per_image_grid(
     tensor: Tensor, target: GpuTarget, *, reduces: bool, loads: int, blocks_per_sm: int
 ) -> PerChannelGrid:
-    """The same mapping within each image, with the images along z.
+    """A grid with per_channel.cuh's mapping within each image, and the images along z.
 
     A block's constants and sums cost as much as several of a thread's pixels. So a kernel that
     `reduces` runs in one wave, and its blocks take all of an image's pixels and share out the

@@ -151,7 +151,7 @@ class Geometry(Struct, frozen=True):
         }
 
     def _coordinate_bits(self, axis: Axis, count: int) -> int:
-        """For any coordinate that a window reads, and a guard bit; 0 if all are in the source."""
+        """The bits of a window's coordinate, with a guard bit; 0 if none leaves the source."""
         if self.dgrad:
             source, lowest = axis.outputs, ceil_div(axis.padding - axis.span, axis.stride)
             highest = count - 1 + ceil_div(axis.padding, axis.stride)

@@ -228,7 +228,7 @@ def _blocks_per_sm(
 def pooling_defines(
     pooling: Pooling | None, dropout: Dropout | None, x: Tensor, y: Tensor
 ) -> dict[str, Define]:
-    """Only pooling and dropout depend on where a pixel is in its image."""
+    """The defines of pooling.cuh. Only pooling and dropout need the image's size."""
     sizes = (x.shape[1:4], y.shape[1:4]) if pooling or dropout else [(1, 1, 1)] * 2
     pooling = pooling or NO_POOLING
     window = pooling.window

@@ -33,7 +33,7 @@ class Block(Struct, frozen=True):
 
 
 def fuse_squeeze_excite(program: ops.Program, recomputes: bool = True) -> list[ops.Op]:
-    """Without `recomputes` the map is still stored, which is quicker on a CPU."""
+    """Fuses each block. Without `recomputes` its map is still stored, which suits a CPU."""
     flow = Dataflow(program)
     replacements: Replacements = {}
     for op in program:
@@ -46,7 +46,7 @@ def fuse_squeeze_excite(program: ops.Program, recomputes: bool = True) -> list[o
 
 
 def _block_of(product: ops.Broadcast, flow: Dataflow) -> Block | None:
-    """None unless the product is by a gate, and a global pooling also reads its map."""
+    """The block of a product, if that is by a gate, and a global pooling also reads its map."""
     maps, gate = product.factor, product.x
     if not (maps and product.scale == 1 and maps.shape[0] <= ops.MAX_GATED_IMAGES):
         return None

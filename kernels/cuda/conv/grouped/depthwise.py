@@ -118,7 +118,10 @@ def _toeplitz_tile(name: str, epilogue: Epilogue | None, target: GpuTarget) -> S
 def _fma_tile(
     name: str, geometry: Geometry, epilogue: Epilogue | None, target: GpuTarget
 ) -> StripTile:
-    """With no epilogue, the tile is for wgrad or, given dgrad's geometry, for both gradients."""
+    """The tile of a kernel on the FMA pipes.
+
+    With no epilogue, it is for wgrad or, given dgrad's geometry, for both gradients at once.
+    """
     _, rows, columns = geometry.axes
     _, image_width = destination_plane(geometry)
     # The maps of 224-pixel images are multiples of 7 wide, and most others of 8.
