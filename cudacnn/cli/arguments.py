@@ -26,10 +26,8 @@ def add_vote(parser: argparse.ArgumentParser, purpose: str) -> None:
     )
 
 
-def add_thresholds(
-    parser: argparse.ArgumentParser, metrics: tuple[str, ...] = ("recall", "precision")
-) -> None:
-    for metric in metrics:
+def add_thresholds(parser: argparse.ArgumentParser) -> None:
+    for metric in "recall", "precision":
         parser.add_argument(
             f"--{metric}",
             metavar="CLASS=P",

@@ -67,8 +67,9 @@ def run(arguments: argparse.Namespace) -> None:
         if explanations:
             drawn = explanations.write(chunk, [answer.label for answer in answers])
         if arguments.json or not arguments.csv:
+            lines = map(_json_line, answers, drawn) if arguments.json else map(_line, answers)
             with above_progress(sys.stdout):
-                print("\n".join(map(_json_line if arguments.json else _line, answers, drawn)))
+                print("\n".join(lines))
     for failure in failures:
         say(f"skipped {failure}")
     if arguments.csv and rows:
@@ -113,7 +114,7 @@ def _row(answer: Prediction, with_probabilities: bool) -> list[object]:
     return [answer.path, *decided, int(answer.unknown), *(round(p, 6) for p in probabilities)]
 
 
-def _line(answer: Prediction, heat_map: Path | None) -> str:
+def _line(answer: Prediction) -> str:
     labels = [answer.label] if answer.labels is None else answer.labels
     text = ", ".join(f"{label} ({answer.probabilities[label]:.1%})" for label in labels)
     doubt = ", but unknown: unlike the training images" if answer.unknown else ""

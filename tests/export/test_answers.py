@@ -118,10 +118,18 @@ def test_an_export_does_not_trust_a_run_that_replaced_its_own(cli, run):
     assert "was replaced" in cli("test", "m.onnx", "--data", "new").stderr
 
 
-def test_an_export_is_not_called_damaged_where_a_checkpoint_is_needed(cli, run):
+def test_what_an_export_cannot_do_is_refused_with_the_reason(cli, run):
     cli("export", run, "m.onnx")
-    for words in ("tiny.yaml", "train.weights=m.onnx"), ("--resume", "m.onnx"):
-        assert "is an ONNX file" in cli("train", *words, status=2).stderr
+    for words, cause in [
+        ("train tiny.yaml train.weights=m.onnx", "is an ONNX file"),
+        ("train --resume m.onnx", "is an ONNX file"),
+        ("test m.onnx --report r.html", "needs a run or a checkpoint"),
+        ("predict m.onnx new --explain maps", "needs a run or a checkpoint"),
+        ("predict m.onnx new --device cuda", "on the CPU"),
+        ("export run m.onnx --data new", "--data has no effect"),
+        ("export run m.safetensors --weights int8", "need FILE.onnx"),
+    ]:
+        assert cause in cli(*words.split(), status=2).stderr
 
 
 def test_files_that_are_not_our_exports_are_refused(cli):

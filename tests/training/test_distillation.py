@@ -108,3 +108,13 @@ def test_a_label_is_half_of_its_target_and_the_rest_is_the_softened_answer():
     distilled = distillation.with_answers(dataset, np.array([[0.9, 0.1]] * 2, np.float32))
     np.testing.assert_allclose(distilled.soft_targets, [[0.375, 0.625], [0.75, 0.25]], 1e-6)
     assert distilled.train.labels.tolist() == [1, 0]
+
+
+def test_several_labels_are_not_softened_and_an_unlabelled_photo_has_the_mean_weight():
+    dataset, flags = noise(3, 4, 1, 2), np.eye(2, dtype=bool)
+    train = replace(dataset.train.select(np.arange(2)), labels=flags, weights=np.array([1.0, 3.0]))
+    dataset = replace(dataset, train=train, unlabelled=dataset.train.select(np.array([2])))
+    distilled = distillation.with_answers(dataset, np.array([[0.9, 0.2]] * 3, np.float32))
+    np.testing.assert_allclose(distilled.soft_targets, [[0.95, 0.1], [0.45, 0.6], [0.9, 0.2]], 1e-6)
+    assert distilled.train.labels[2].tolist() == [True, False]
+    assert distilled.train.weights.tolist() == [1, 3, 2]

@@ -144,6 +144,7 @@ def test_a_run_resumes_exactly_in_either_phase_and_without_its_cache(cli, config
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.uses_gpu
 @pytest.mark.parametrize("stream", ["false", pytest.param("true", marks=pytest.mark.slow)])
 def test_a_gpu_follows_the_cpu(cli, config, stream):
     assert_the_gpu_follows_the_cpu(cli, config, *CASES["two outputs"], f"data.stream={stream}")
