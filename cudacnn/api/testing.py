@@ -49,7 +49,6 @@ class ScoringOptions(Struct, frozen=True):
     csv: Path | None = None
     report: Path | None = None
     mode: VoteMode | None = None
-    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.split not in get_args(HeldOutSplit):
@@ -71,9 +70,7 @@ def score(
         raise InputError("--mode has no effect without --vote or several models")
     reported = from_checkpoints(models[:1], "a report") if options.report else []
     decide = decision_for(models, options.recall, options.precision)
-    evaluation = EnsembleEvaluation(
-        models, options.data, options.batch_size, SPLITS.index(options.split), decide
-    )
+    evaluation = EnsembleEvaluation(models, options.data, SPLITS.index(options.split), decide)
     classes, seen = evaluation.classes, evaluation.seen
     warnings = [*evaluation.findings, *decide.notes]
     if options.split == "validation":

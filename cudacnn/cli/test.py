@@ -39,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options = ScoringOptions(*(getattr(arguments, field.name) for field in fields(ScoringOptions)))
     models = Classifier.open(arguments.models, arguments.device).models
+    for model in models:
+        model.batch_size = arguments.batch_size or model.batch_size
     say(f"device: {models[0].device}")
     result = score(models, options)
     print(json.dumps(result) if arguments.json else _as_text(result, models[0].multilabel))

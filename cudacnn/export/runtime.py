@@ -113,11 +113,10 @@ class ExportedModel:
         images: np.ndarray,
         rows: np.ndarray,
         vote: VoteOptions | None = None,
-        batch: int | None = None,
         quiet: bool = False,
         statistics: np.ndarray | None = None,
     ) -> Answers:
-        size, parts = batch or self.batch_size, []
+        size, parts = self.batch_size, []
         with progress_bar(len(rows), "scoring", hidden=quiet) as bar:
             for chunk in np.split(rows, range(size, len(rows), size)):
                 parts.append(self._run(images[chunk]))

@@ -30,11 +30,10 @@ class EnsembleEvaluation:
         self,
         models: Sequence[Predictor],
         data: Path | None,
-        batch: int | None = None,
         split: int = TEST,
         decide: Decision | None = None,
     ) -> None:
-        self.models, self.batch, self.classes = models, batch, models[0].classes
+        self.models, self.classes = models, models[0].classes
         self._orders, self._decide = class_orders(models), decide or decision_for(models)
         found: list[HeldOut] = []
         for model in models:
@@ -72,7 +71,7 @@ class EnsembleEvaluation:
         for chunk in image_chunks(len(splits[0]), len(self.classes) * views):
             voters = zip(self.models, splits, self._orders, votes, strict=True)
             answers = [
-                model.answers(split.images, split.rows[chunk], vote, self.batch).reordered(order)
+                model.answers(split.images, split.rows[chunk], vote).reordered(order)
                 for model, split, order, vote in voters
             ]
             mean, labels = Answers.mean(answers), splits[0].labels[chunk]

@@ -174,7 +174,6 @@ class Model:
         images: np.ndarray,
         rows: np.ndarray,
         vote: VoteOptions | None = None,
-        batch: int | None = None,
         quiet: bool = False,
         statistics: np.ndarray | None = None,
     ) -> Answers:
@@ -189,7 +188,7 @@ class Model:
                 described = novelty.descriptors(_pooled(head_input), pixels, images.shape[-1])
                 found[batch_rows] = self._novelty(described)
 
-        totals = self.vote_totals(images, rows, vote, batch, quiet, measure if gaussians else None)
+        totals = self.vote_totals(images, rows, vote, quiet, measure if gaussians else None)
         return Answers(totals, found[rows])
 
     def vote_totals(
@@ -197,7 +196,6 @@ class Model:
         images: np.ndarray,
         rows: np.ndarray,
         vote: VoteOptions | None = None,
-        batch: int | None = None,
         quiet: bool = False,
         on_head_input: OnKept | None = None,
     ) -> VoteTotals:
@@ -207,7 +205,7 @@ class Model:
                 return [evaluator.vote_totals(rows, voting, bar.update, on_head_input).fields]
 
         keep = (self.head_input,)
-        size = self._runner.batch_for(len(rows), batch or self.batch_size, keep)
+        size = self._runner.batch_for(len(rows), self.batch_size, keep)
         totals = VoteTotals(self._runner.run(images, size, keep, fields)[0], self.multilabel)
         require_finite(self, totals.probabilities)
         return totals

@@ -85,7 +85,6 @@ class Predictor(Protocol):
         images: np.ndarray,
         rows: np.ndarray,
         vote: VoteOptions | None = None,
-        batch: int | None = None,
         quiet: bool = False,
         statistics: np.ndarray | None = None,
     ) -> Answers:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import cudacnn
 from cudacnn.inference.metrics import Scores
+from cudacnn.inference.runner import Runner
 from cudacnn.runs.history import best_row
 from tests import tiny
 from tests.tiny import save_photos
@@ -67,8 +68,11 @@ def test_the_test_split_chooses_nothing(cli, tmp_path):
     assert all(map(torch.equal, *(load_file(f"{run}/best.safetensors").values() for run in "ab")))
 
 
-def test_every_image_is_scored_once_whatever_the_batch(cli, run):
+def test_every_image_is_scored_once_whatever_the_batch(cli, run, monkeypatch):
+    batches, usual = set(), Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *given: batches.add(given[2]) or usual(*given))
     results = [cli.json("test", "--vote", "--batch-size", n) for n in (1, 7, 999)]
+    assert batches == {1, 6, 23}  # 7 is evened out
     for result in results:
         assert result["images"] == sum(each["images"] for each in result["classes"].values()) == 23
         assert result["loss"] == pytest.approx(results[0]["loss"], rel=1e-5)
