@@ -12,6 +12,7 @@ from benchmarks.our_steps import loaded_engine
 from benchmarks.workloads import WORKLOADS, Workload
 from cudacnn.config import Config
 from cudacnn.kernels import host
+from cudacnn.kernels.backend import PrecisionChoice
 from cudacnn.kernels.cpu import CpuBackend
 from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.step.timing import step_seconds
@@ -66,16 +67,20 @@ UNTUNED = {
 NETWORKS = TUNED | BACKBONES | UNTUNED
 
 
-def _engine(workload: Workload, threads: int | None = None) -> LoadedEngine:
-    return loaded_engine(workload, workload.config(), CpuBackend(threads=threads), DATA_BYTES)[0]
+def _engine(
+    workload: Workload, threads: int | None = None, precision: PrecisionChoice = "auto"
+) -> LoadedEngine:
+    backend = CpuBackend(precision, threads=threads)
+    return loaded_engine(workload, workload.config(), backend, DATA_BYTES)[0]
 
 
-def _ours(workload: Workload) -> tuple[float, int]:
+def _ours(workload: Workload, precision: PrecisionChoice) -> tuple[float, int]:
     """Seconds, and the peak of memory above that of the libraries."""
     import llvmlite.binding  # noqa: F401
 
     before = measuring.resident_bytes()
-    return step_seconds(_engine(workload), 3), measuring.peak_bytes() - before
+    seconds = step_seconds(_engine(workload, precision=precision), 3)
+    return seconds, measuring.peak_bytes() - before
 
 
 def _pytorch(workload: Workload) -> tuple[float, int]:
@@ -92,14 +97,18 @@ def _pytorch(workload: Workload) -> tuple[float, int]:
 
 
 def steps(only: Collection[str], setup: Callable[[], None] | None = None) -> Rows:
-    yield "Step of", "Batch", "cudacnn, ms", "PyTorch, ms", "Speed", "cudacnn, MB", "PyTorch, MB"
+    """The second speed is with `train.precision=fp32`, which rounds no gradient to int16."""
+    speeds = "Speed", "Speed in fp32"
+    yield "Step of", "Batch", "cudacnn, ms", "PyTorch, ms", *speeds, "cudacnn, MB", "PyTorch, MB"
     for name, workload in NETWORKS.items():
         if name in (only or NETWORKS):
             theirs, their_bytes = in_new_process(_pytorch, workload, setup=setup)
-            ours, our_bytes = in_new_process(_ours, workload, setup=setup)
-            times = milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}"
-            shape = f"{workload.batch} of {workload.side} px"
-            yield f"`{name}`", shape, *times, round(our_bytes / 1e6), round(their_bytes / 1e6)
+            ours, our_bytes = in_new_process(_ours, workload, "auto", setup=setup)
+            in_fp32, _ = in_new_process(_ours, workload, "fp32", setup=setup)
+            times = milliseconds(ours), milliseconds(theirs)
+            ratios = f"{theirs / ours:.2f}", f"{theirs / in_fp32:.2f}"
+            sizes = round(our_bytes / 1e6), round(their_bytes / 1e6)
+            yield f"`{name}`", f"{workload.batch} of {workload.side} px", *times, *ratios, *sizes
 
 
 def steps_with_avx2(only: Collection[str]) -> Rows:

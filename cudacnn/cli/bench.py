@@ -10,7 +10,7 @@ from cudacnn.config import load_config
 from cudacnn.data.load import load_dataset
 from cudacnn.kernels.backend import Ceilings, Timing
 from cudacnn.system.console import quantity, say, table
-from cudacnn.system.devices import open_device
+from cudacnn.system.devices import describe_for_training, open_device
 from cudacnn.training.step.loaded import LoadedEngine
 from cudacnn.training.step.planning import plan_engine
 from cudacnn.training.step.timing import kernel_timings, step_seconds
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     backend = open_device(arguments.device, config.train)
-    say(f"device: {backend.description}")
+    say(f"device: {describe_for_training(backend)}")
     dataset = load_dataset(config.data)
     engine = plan_engine(config, dataset, backend)
     loaded = LoadedEngine(engine, backend, starting_arrays(config, dataset, engine.network))

@@ -211,7 +211,7 @@ class TrainOptions(Options):
         None, "Stops after this many epochs without a better `metric`."
     )
     save_every: Positive = described(300.0, "The seconds between checkpoints within an epoch.")
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = described("auto", "A GPU's number format.")
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = described("auto", "The number format.")
     hopper: bool = described(True, "`false` runs an H100 or H200 on the slower `mma` kernels.")
     seed: Annotated[int, Field(ge=0, lt=2**32)] = described(
         0, "Seeds the initial weights, the order of the images, augmentation and dropout."

@@ -1,13 +1,16 @@
 """Turns `--device` into a back end."""
 
 import re
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from cudacnn.errors import InputError
 from cudacnn.kernels import cuda
 from cudacnn.kernels.backend import Backend, PrecisionChoice
 from cudacnn.kernels.cuda.runtime import libcuda, opening
 from cudacnn.system.process_group import SINGLE_PROCESS, ProcessGroup
+
+if TYPE_CHECKING:
+    from cudacnn.kernels.cpu import CpuBackend
 
 USABLE = 0.9  # of a device's free memory
 NAME = re.compile(r"auto|cpu|cuda(?::(\d{1,4}))?")
@@ -30,12 +33,18 @@ def open_device(name: str, options: DeviceOptions, world: ProcessGroup = SINGLE_
     if name == "cpu" or (name == "auto" and not cuda.device_count()):
         from cudacnn.kernels.cpu import CpuBackend  # slow to import
 
-        return CpuBackend("fp32", world)
+        return CpuBackend(options.precision, world)
     index = int(found[1]) if found[1] else world.local_rank % max(cuda.device_count(), 1)
     backend = cuda.open_cuda(index, options.precision, options.hopper, world)
     if world.size > 1:
         _require_own_gpus(world.all_gather(libcuda.device_uuid(index)))
     return backend
+
+
+def describe_for_training(backend: Backend) -> str:
+    """Its description, which on a CPU does not otherwise say how gradients are computed."""
+    rounds = backend.is_cpu and cast("CpuBackend", backend).target.int16_gradients
+    return backend.description + (", with large gradients in int16" if rounds else "")
 
 
 def start_device(name: str) -> None:

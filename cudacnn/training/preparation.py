@@ -17,7 +17,7 @@ from cudacnn.data.sources import Source
 from cudacnn.kernels.backend import Backend
 from cudacnn.runs import folders
 from cudacnn.runs.checkpoint import Checkpoint
-from cudacnn.system.devices import open_device
+from cudacnn.system.devices import describe_for_training, open_device
 from cudacnn.system.distributed import init_process_group
 from cudacnn.system.process_group import ProcessGroup
 from cudacnn.training import changes, distillation, resuming
@@ -68,7 +68,7 @@ def prepare_run(
         """Called late, so that a GPU starts while the data is read, but before any long wait."""
         backend = open_device(device, config.train, world)
         ranks = f", on {world.size} ranks" if world.size > 1 else ""
-        logger.info(f"device: {backend.description}{ranks}")
+        logger.info(f"device: {describe_for_training(backend)}{ranks}")
         return backend
 
     def precompile(source: Source | None) -> None:

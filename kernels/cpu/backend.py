@@ -8,7 +8,7 @@ from collections.abc import Callable, MutableMapping, Sequence
 import numpy as np
 
 from cudacnn.kernels import host
-from cudacnn.kernels.backend import Ceilings, Communicator, Precision, Timing
+from cudacnn.kernels.backend import Ceilings, Communicator, Precision, PrecisionChoice, Timing
 from cudacnn.kernels.copying import copy_into
 from cudacnn.kernels.cpu.jit.kernel import allocate
 from cudacnn.kernels.cpu.jit.target import CpuTarget, host_target, processor
@@ -23,11 +23,12 @@ class CpuBackend:
 
     def __init__(
         self,
-        precision: Precision = "fp32",
+        precision: PrecisionChoice = "fp32",
         world: Communicator | None = None,
         threads: int | None = None,
     ) -> None:
         self.precision: Precision = "fp64" if precision == "fp64" else "fp32"
+        self._may_round = precision not in ("fp32", "fp64")
         self.threads = threads or host.thread_count()
         self.description = (
             f"cpu, {self.threads} thread{'s' * (self.threads > 1)} in {self.precision}"
@@ -37,7 +38,7 @@ class CpuBackend:
 
     @functools.cached_property
     def target(self) -> CpuTarget:
-        return host_target(self.memory.real)
+        return host_target(self.memory.real, self._may_round)
 
     def free_bytes(self) -> int:
         processor()  # loads LLVM first, so that its memory is not counted as free

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cudacnn.kernels.cpu.jit.control import loop, vectors, when
-from cudacnn.kernels.cpu.jit.kernel import Launch, kernel
+from cudacnn.kernels.cpu.jit.kernel import Launch, kernel, pointer
 from cudacnn.kernels.cpu.jit.pointers import CACHE_LINE, Pointer
 from cudacnn.kernels.cpu.jit.simd import lanes_below, splat, transpose
 from cudacnn.kernels.cpu.jit.target import CpuTarget
@@ -204,42 +204,54 @@ class Filters(NamedTuple):
         inputs, outputs = self.weights.shape[2], self.weights.shape[3] // self.groups
         return (outputs, inputs) if self.transposed else (inputs, outputs)
 
-    def pack(self, width: int, spare: int = 0) -> tuple[Tensor, Launch]:
-        """As groups x panels x taps x channels read x `width`, with `spare` rows a panel."""
+    def in_kernel(self) -> "Taps":
+        (k_size, columns), (inputs, outputs) = self.shape, self.weights.shape[2:]
+        sizes = inputs * outputs, outputs, k_size, columns
+        return Taps(pointer(self.weights), pointer(self.taps), *sizes, self.transposed)
+
+    def pack(self, width: int) -> tuple[Tensor, Launch]:
+        """As groups x panels x taps x channels read x `width`."""
         k_size, columns = self.shape
-        panels, blocks = ceil_div(columns, width), Chunks(k_size, PACK_ROWS)
-        packed = workspace(self.groups * panels * (len(self.taps) * k_size + spare) * width)
-        tensors = self.weights, self.weights.shape[2:], self.taps, packed
-        taps = Chunks(len(self.taps), 1)
-        tasks, sizes = (
-            self.groups * taps.tasks * blocks.tasks,
-            (taps, blocks, columns, panels, spare),
-        )
-        return packed, _pack(tasks, *tensors, *sizes, width=width, transposed=self.transposed)
+        taps, blocks = Chunks(len(self.taps), 1), Chunks(k_size, PACK_ROWS)
+        size = ceil_div(columns, width) * width * taps.total * k_size
+        packed, tasks = workspace(self.groups * size), self.groups * taps.tasks * blocks.tasks
+        return packed, _pack(tasks, self.in_kernel(), packed, size, taps, blocks, width=width)
+
+
+class Taps(NamedTuple):
+    """`Filters` as a kernel's argument. A group's part of a tap is `k_size` x `columns`."""
+
+    weights: Pointer
+    numbers: Pointer
+    size: Int
+    outputs: Int
+    k_size: Int
+    columns: Int
+    transposed: bool
+
+    def pack(
+        self, group: Value, tap: Value, rows: tuple[Int, Int], columns: tuple[Int, Int], to: Panels
+    ) -> None:
+        """`to` has the rows of all the taps, and begins with the first of `columns`."""
+        left, right = columns
+        across = left * self.outputs if self.transposed else left
+        corner = group * (self.k_size if self.transposed else self.columns) + across
+        source = self.weights + (self.numbers[tap] * self.size + corner)
+        own = to._replace(start=to.start + tap * self.k_size * to.width)
+        own.fill(source.load, self.outputs, rows, right - left, self.transposed)
 
 
 @kernel
 def _pack(
     task: Value,
-    weights: Pointer,
-    shape: tuple[Value, Value],
-    numbers: Pointer,
+    weights: Taps,
     packed: Pointer,
+    size: Value,
     taps: Chunks,
     blocks: Chunks,
-    columns: Value,
-    panels: Value,
-    spare: Value,
     *,
     width: int,
-    transposed: bool,
 ) -> None:
-    (inputs, outputs), k_size = shape, blocks.total
     group, tap, block = unravel(task, taps, blocks)
-    source = weights + (
-        numbers[tap] * inputs * outputs + group * (k_size if transposed else columns)
-    )
-    rows = taps.total * k_size + spare
-    Panels(packed + (group * panels * rows + tap * k_size) * width, rows, width).fill(
-        source.load, outputs, blocks.bounds(block), columns, transposed
-    )
+    panels = Panels(packed + group * size, taps.total * blocks.total, width)
+    weights.pack(group, tap, blocks.bounds(block), (0, weights.columns), panels)

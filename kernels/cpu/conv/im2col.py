@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cudacnn.kernels.cpu.conv import gemm, inner_product
+from cudacnn.kernels.cpu.conv import gemm
 from cudacnn.kernels.cpu.conv.gemm import ROWS, Matrix, Prefetch
 from cudacnn.kernels.cpu.conv.patches import Patches
 from cudacnn.kernels.cpu.conv.problem import Correlation, OutputView
@@ -33,9 +33,9 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     target, filters = context.target, problem.filters
     k_size, columns = len(filters.taps) * filters.shape[0], filters.shape[1]
     planned = problem.rows // problem.x.shape[0] * problem.images_to_plan_for(context)
-    tiling = Tiling.of(problem.rows, planned, k_size, columns, target)
+    tiling = Tiling.of(problem.rows, planned, k_size, columns, target, problem.transposed)
     height, width, _ = tiling
-    packed, packing = filters.pack(width, tiling.spare)
+    packed, packing = tiling.pack(filters)
     stride = gemm.row_stride(k_size + target.lanes, target)
     blocks = _row_blocks(problem, stride * target.real.itemsize, height)
     # Where there are few rows, the columns are divided too, though each thread copies the patches.
@@ -50,7 +50,7 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     arguments = Patches.of(problem), packed, k_size, output, blocks, panels, block, stride
     tasks = problem.groups * blocks.tasks * panels.tasks
     return [
-        *problem.packing(packed, [packing, *tiling.balancing(packed, k_size)], context),
+        *problem.packing(packed, [packing], context),
         _correlate(tasks, *arguments, balanced, starts, results, tiling=tiling),
     ]
 
@@ -96,7 +96,7 @@ def _correlate(
             for row in loop(0, rows, height):
                 offsets = [minimum(row + i, rows - 1) * a.row_stride for i in range(height)]
                 to = balanced + row * (k_size + lanes())
-                inner_product.balance_rows(to, k_size, [a.start + at for at in offsets])
+                tiling.balanced.balance_rows(to, k_size, [a.start + at for at in offsets])
         for line in patches.results.lines(first, last):
             for x in loop(line.start, line.stop):
                 starts[line.origin + x - first] = output.view.pixel(line, x) * output.channels
@@ -117,7 +117,7 @@ def _correlate(
         # A balanced tile prefetches only at every eighth step, so the panels take turns.
         ahead = following + panel % 4 * cache_line() if tiling.balanced else following
         for k in loop(0, maximum(k_size, 1), k_block):  # K is 0 in a phase that no tap reaches
-            b = packed + ((group * panels.total + panel) * (k_size + tiling.spare) + k) * width
+            b = packed + ((group * panels.total + panel) * tiling.packed_rows(k_size) + k) * width
             steps, is_last = minimum(k_size - k, k_block), k + k_block >= k_size
             matmul = tiling.gemm(a._replace(start=a.start + k), b, results, rows, steps, k > 0)
             for row in matmul.tiles():
@@ -136,6 +136,6 @@ def _correlate(
         if not output.epilogue.is_cheap:  # beside a whole tile, its constants would be spilled
             count = ceil_div(CHAINS * lanes(), width)
             for row in loop(0, rows, count):
-                own = [minimum(row + i, rows - 1) * width for i in range(count)]
-                tile = [results.load(at + j) for at in own for j in range(0, width, lanes())]
+                offsets = [minimum(row + i, rows - 1) * width for i in range(count)]
+                tile = [results.load(at + j) for at in offsets for j in range(0, width, lanes())]
                 output.epilogue.store_all(tile, destinations(panel, row, count, lanes()))

@@ -17,8 +17,6 @@ import functools
 import operator
 from collections.abc import Sequence
 
-import numpy as np
-
 from cudacnn.kernels.cpu.conv import gemm
 from cudacnn.kernels.cpu.conv.gemm import Prefetch
 from cudacnn.kernels.cpu.jit import maths
@@ -26,9 +24,9 @@ from cudacnn.kernels.cpu.jit.control import loop, vectors
 from cudacnn.kernels.cpu.jit.kernel import Launch, kernel
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.simd import across_lanes, lane_numbers, splat, swap_lanes
-from cudacnn.kernels.cpu.jit.target import CpuTarget
 from cudacnn.kernels.cpu.jit.values import (
     Int,
+    Size,
     Value,
     Variable,
     constant,
@@ -41,21 +39,14 @@ from cudacnn.kernels.tensor import Tensor
 
 LANES = 8  # of float32. K must be a multiple of it.
 HEIGHT, WIDTH = 5, 2 * LANES
-SPARE = 2  # elements after a balanced row or column
+FEWEST_COLUMNS = 96  # that repay balancing the rows
 EXPONENT_BITS = 0x7F800000
 SMALLEST_NORMAL = 2.0**-126
-FEWEST_ROWS, FEWEST_STEPS, FEWEST_COLUMNS = 48, 64, 96  # that repay balancing
-MOST_STEPS = 4608  # K is not divided, and a longer panel would leave the L2 cache
 
 
-def suits(target: CpuTarget) -> bool:
-    return target.has_separate_adders and target.real == np.float32
-
-
-def pays(rows: int, k_size: int, columns: int, target: CpuTarget) -> bool:
-    is_large = rows >= FEWEST_ROWS and columns >= FEWEST_COLUMNS
-    is_long = FEWEST_STEPS <= k_size <= MOST_STEPS and k_size % LANES == 0
-    return suits(target) and is_large and is_long
+def packed_rows(k_size: Size) -> Size:
+    """The rows of a panel, with its columns' powers and terms."""
+    return k_size + 2
 
 
 def _power(largest: Value, total: Value) -> tuple[Value, Value]:
@@ -123,9 +114,16 @@ def balance_columns(source: Pointer, stride: Int, k_size: Value, to: Pointer, wi
     to.store((k_size + 1) * width, terms.value)
 
 
+def balance_panel(source: Pointer, stride: Int, k_size: Value, panel: Pointer) -> None:
+    """Its right vector is only copied."""
+    balance_columns(source, stride, k_size, panel, WIDTH)
+    for k in loop(k_size):
+        panel.store(k * WIDTH + LANES, source.load(k * stride + LANES))
+
+
 def balancing(packed: Tensor, k_size: int) -> Launch:
-    """The launch that balances packed panels in place. Only their left vectors need it."""
-    size = (k_size + SPARE) * WIDTH
+    """The launch that balances packed panels in place."""
+    size = packed_rows(k_size) * WIDTH
     panels = Chunks.of_rows(packed.size // size, size)
     return _balance_panels(panels.tasks, packed, panels, k_size)
 
@@ -133,7 +131,7 @@ def balancing(packed: Tensor, k_size: int) -> Launch:
 @kernel
 def _balance_panels(task: Value, packed: Pointer, panels: Chunks, k_size: Value) -> None:
     for number in panels.items(task):
-        panel = packed + number * (k_size + SPARE) * WIDTH
+        panel = packed + number * packed_rows(k_size) * WIDTH
         balance_columns(panel, WIDTH, k_size, panel, WIDTH)
 
 

@@ -13,6 +13,7 @@ from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import pointer
 from cudacnn.kernels.cpu.jit.pointers import Pointer
 from cudacnn.kernels.cpu.jit.values import Int, Value, clamp, lanes, maximum, minimum, where
+from cudacnn.kernels.tensor import Tensor
 
 
 class Patches(NamedTuple):
@@ -30,6 +31,11 @@ class Patches(NamedTuple):
         offsets = None if problem.is_pointwise else pointer(problem.offsets)
         geometry = problem.results, problem.strides, offsets
         return cls(pointer(x), Grid.of(x), x.channels, channels, *geometry)
+
+    @classmethod
+    def of_pixels(cls, x: Tensor) -> "Patches":
+        """x itself, with a row for each pixel."""
+        return cls(pointer(x), Grid.of(x), x.channels, x.channels, Grid.of(x), (1, 1, 1), None)
 
     def origin(self, group: Value, row: Value) -> Pointer:
         """The pixel of x at which a row's window would start if there were no padding."""

@@ -66,8 +66,9 @@ def pays(problem: Correlation, context: Context) -> bool:
     rows, pairs = images * pixels, images * ceil_div(pixels, 2)
     weight_cost = PACKED_WEIGHT_COST if problem.packs_once(context) else WEIGHT_COST
     tiling = Tiling.of(pairs, pairs, inputs // 2, outputs // 2, target)
-    if not tiling.balanced and inner_product.pays(rows, inputs, outputs, target):
-        return False  # the inner product alone gains more
+    whole = Tiling.of(rows, rows, inputs, outputs, target, problem.transposed)
+    if whole.balanced and whole.balanced is not tiling.balanced:
+        return False  # the quicker product alone gains more
     products = PRODUCTS * pairs * inputs // 2 * ceil_div(outputs // 2, tiling.width) * tiling.width
     sums = rows * (INPUT_COST * inputs + OUTPUT_COST * outputs) + weight_cost * inputs * outputs
     return products + sums * (BALANCED_COST if tiling.balanced else 1) < rows * inputs * outputs
@@ -81,17 +82,19 @@ def correlate(problem: Correlation, epilogue: Epilogue, context: Context) -> lis
     height, width, _ = tiling = Tiling.of(rows, planned, k_size, columns, target)
     blocks, panels = gemm.row_blocks(rows, BLOCK_PAIRS, height), Chunks(columns, width)
 
-    packed = workspace(panels.tasks * PRODUCTS * (k_size + tiling.spare) * width)
+    packed = workspace(panels.tasks * PRODUCTS * tiling.packed_rows(k_size) * width)
     tensors = problem.weights, _terms(k_size, columns, problem.transposed), packed
-    parts, constants = Chunks(k_size, PACK_ROWS), {"width": width, "transposed": problem.transposed}
-    packing = _pack(PRODUCTS * parts.tasks, *tensors, parts, columns, tiling.spare, **constants)
+    parts, transposed = Chunks(k_size, PACK_ROWS), problem.transposed
+    packing = [_pack(PRODUCTS * parts.tasks, *tensors, parts, columns, transposed, tiling=tiling)]
+    if tiling.balanced:
+        packing.append(inner_product.balancing(packed, k_size))
 
     stride = k_size + target.lanes if tiling.balanced else gemm.row_stride(k_size, target)
     sums, products = (Scratch(PRODUCTS * blocks.size * n) for n in (stride, width))
     scratches = sums, stride, products, Scratch(2 * blocks.size, INDEX)
     arguments = problem.x, packed, epilogue, pairs, k_size, blocks, panels, *scratches
     return [
-        *problem.packing(packed, [packing, *tiling.balancing(packed, k_size)], context),
+        *problem.packing(packed, packing, context),
         _correlate(blocks.tasks * panels.tasks, *arguments, tiling=tiling),
     ]
 
@@ -114,10 +117,9 @@ def _pack(
     packed: Pointer,
     parts: Chunks,
     columns: Value,
-    spare: Value,
-    *,
-    width: int,
     transposed: bool,
+    *,
+    tiling: Tiling,
 ) -> None:
     product, part = unravel(task, parts)
     first, first_sign, second, second_sign = (terms[4 * product + i] for i in range(4))
@@ -126,7 +128,7 @@ def _pack(
         signs = first_sign.to(real()), second_sign.to(real())
         return weights.load(first + at) * signs[0] + weights.load(second + at) * signs[1]
 
-    k_size, rows = parts.total, parts.total + spare
+    k_size, rows, width = parts.total, tiling.packed_rows(parts.total), tiling.width
     panels = gemm.Panels(packed + product * rows * width, PRODUCTS * rows, width)
     panels.fill(
         load, 2 * (k_size if transposed else columns), parts.bounds(part), columns, transposed
@@ -182,7 +184,10 @@ def _correlate(
 
     # The block's tiles share out the prefetching of the next block's pixels.
     following, tiles = x + pairs(last)[0] * 2 * k_size, (rows + height - 1) // height
-    share, panel_size = 4 * height // (PRODUCTS * panels.tasks) + 1, (k_size + tiling.spare) * width
+    share, panel_size = (
+        4 * height // (PRODUCTS * panels.tasks) + 1,
+        tiling.packed_rows(k_size) * width,
+    )
     for product in loop(PRODUCTS):
         number, top = panel * PRODUCTS + product, product * blocks.size
         a, b = Matrix(sums + top * stride, stride, 1), packed + number * panel_size
@@ -201,10 +206,10 @@ def _correlate(
             terms = [start.load() for start in starts]
             for start, signs in zip(starts, zip(*C, strict=True), strict=False):
                 start.store(0, _combined(signs, terms))
-    for half in loop(2):  # the two quadrants of a pixel are stored together
+    for pixel in loop(2):  # the two quadrants of a pixel are stored together
         for row in loop(rows):
-            quadrants = 2 * half, 2 * half + 1
-            starts = [products + (quadrant * blocks.size + row) * width for quadrant in quadrants]
+            halves = 2 * pixel, 2 * pixel + 1
+            starts = [products + (each * blocks.size + row) * width for each in halves]
             results = [start.load(j) for start in starts for j in range(0, width, lanes())]
-            places = [place for each in quadrants for place in destinations(row, each, lanes())]
+            places = [place for each in halves for place in destinations(row, each, lanes())]
             epilogue.store_all(results, places)

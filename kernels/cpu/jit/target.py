@@ -5,6 +5,8 @@ import functools
 import numpy as np
 from msgspec import Struct
 
+from cudacnn.kernels.tensor import ceil_div
+
 SEPARATE_ADDERS = "znver3", "znver4", "znver5"  # LLVM's names
 
 
@@ -13,6 +15,7 @@ class CpuTarget(Struct, frozen=True):
     vector_bytes: int
     registers: int  # vector registers
     has_separate_adders: bool = False  # which work while both FMA units do, in AVX2
+    int16_gradients: bool = False  # whether large dgrads and wgrads round their operands
 
     @property
     def lanes(self) -> int:
@@ -25,7 +28,7 @@ class CpuTarget(Struct, frozen=True):
 
     def whole_vectors(self, count: int) -> int:
         """`count` elements, rounded up to a multiple of the lanes."""
-        return -(-count // self.lanes) * self.lanes
+        return ceil_div(count, self.lanes) * self.lanes
 
 
 @functools.cache
@@ -37,12 +40,15 @@ def processor() -> tuple[str, str, str]:
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
 
 
-def host_target(real: np.dtype) -> CpuTarget:
-    triple, name, features = processor()
-    if "+avx512bw" in features.split(","):
+def host_target(real: np.dtype, may_round: bool = False) -> CpuTarget:
+    triple, name, listed = processor()
+    features = set(listed.split(","))
+    if "+avx512bw" in features:
         return CpuTarget(real, 64, 32)
-    if name in SEPARATE_ADDERS and {"+avx2", "+fma"} <= set(features.split(",")):
-        return CpuTarget(real, 32, 16, has_separate_adders=True)
+    if triple.startswith("x86") and {"+avx2", "+fma"} <= features:
+        is_zen = name in SEPARATE_ADDERS
+        has_fast_int16 = is_zen or "+avxvnni" in features  # some older cores have one multiplier
+        return CpuTarget(real, 32, 16, is_zen, may_round and has_fast_int16)
     if triple.startswith("x86"):
-        return CpuTarget(real, 32 if "+avx" in features.split(",") else 16, 16)
+        return CpuTarget(real, 32 if "+avx" in features else 16, 16)
     return CpuTarget(real, 16, 32)

@@ -8,7 +8,7 @@ Products and sums may fuse into FMAs; in all else, floating point follows IEEE 7
 import struct
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, TypeVar
 
 import numpy as np
 from msgspec import Struct, field
@@ -141,6 +141,7 @@ class Value:
 
 
 Int: TypeAlias = Value | int
+Size = TypeVar("Size", int, Value)  # known on the host, or in a kernel
 Operand: TypeAlias = Value | float
 Operator: TypeAlias = Callable[[Value, Operand], Value]
 

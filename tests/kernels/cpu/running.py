@@ -8,15 +8,14 @@ from cudacnn.kernels.cpu.jit.target import CpuTarget
 
 # Vector bytes and registers. LLVM can run vectors of any length on any processor.
 VECTOR_UNITS = {"avx512": (64, 32), "avx2": (32, 16), "neon": (16, 32)}
-ZEN_3 = 32, 16, True  # its inner product is in assembly, so only a processor with AVX2 can run it
+# These use AVX2's own instructions, so only a processor that has it can run them.
+AVX2_PRODUCTS = {"zen3": (32, 16, True), "int16": (32, 16, False, True)}
 
 
 def backend_for(precision="fp32", unit=None, threads=1):
     backend = CpuBackend(precision, threads=threads)
     if unit:
-        backend.target = CpuTarget(
-            backend.memory.real, *(ZEN_3 if unit == "zen3" else VECTOR_UNITS[unit])
-        )
+        backend.target = CpuTarget(backend.memory.real, *(VECTOR_UNITS | AVX2_PRODUCTS)[unit])
     return backend
 
 
