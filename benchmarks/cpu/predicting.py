@@ -39,12 +39,12 @@ def _ours(network: str, folder: Path) -> list[float]:
     classifier = cudacnn.load(trained_briefly(network, folder / "run"), "cpu")
     classifier.export(folder / "model.onnx")
     [model] = classifier.models
-    return [
-        median_seconds(
-            partial(model.vote_totals, _images(n)[:, None], np.arange(n), batch=n, quiet=True)
-        )
-        for n in BATCHES
-    ]
+
+    def seconds(batch: int) -> float:
+        model.batch_size, images = batch, _images(batch)[:, None]
+        return median_seconds(partial(model.vote_totals, images, np.arange(batch), quiet=True))
+
+    return [seconds(batch) for batch in BATCHES]
 
 
 def _peers(network: str, exported: Path) -> list[tuple[float, float]]:
