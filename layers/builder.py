@@ -153,8 +153,8 @@ class Builder(Graph):
         x = self.per_image(x)
         return self.record(primitives.Convolve(x, weights, bias, window, (*grid,), groups, dtype))
 
-    def attention(self, qkv: Tensor, heads: int) -> Tensor:
-        return self.record(primitives.Attention(self.per_image(qkv), heads))
+    def attention(self, qkv: Tensor, heads: int, pool: bool = False) -> Tensor:
+        return self.record(primitives.Attention(self.per_image(qkv), heads, pool))
 
     def unfolded(self, x: Tensor, window: ops.Window, width: int) -> tuple[Tensor, ops.Window]:
         """Asks for images with each filter row's taps side by side, if that fills GEMM tiles.

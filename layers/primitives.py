@@ -298,9 +298,10 @@ class Attention(Primitive, dict=True):
 
     qkv: Tensor
     heads: int
+    pool: bool = False  # whether only the first position is a query
 
     def output(self) -> Tensor:
-        *positions, channels = map_shape(self.qkv)
+        images, *positions, channels = map_shape(self.qkv)
         size, left = divmod(channels, 3 * self.heads)
         if left or size % HEAD_MULTIPLE or size > LARGEST_HEAD:
             raise ValueError(
@@ -308,7 +309,8 @@ class Attention(Primitive, dict=True):
                 f"but `heads: {self.heads}` gives each {channels / 3 / self.heads:.4g} "
                 f"of the {channels / 3:g}"
             )
-        return Tensor("", (*positions, channels // 3), self.qkv.dtype)
+        queries = (1, 1, 1) if self.pool else positions
+        return Tensor("", (images, *queries, channels // 3), self.qkv.dtype)
 
     @cached_property
     def logsumexp(self) -> Tensor:

@@ -88,10 +88,11 @@ class Attention(Weighted):
     """Multi-head self-attention among all positions, with its projections named as in timm."""
 
     heads: Count
+    pool: bool = False  # computes only the first position's result
 
     def lower(self, net: Builder, x: Tensor, *others: Tensor) -> Tensor:
         qkv = self._project(net, x, "qkv", 3 * x.channels)
-        return self._project(net, net.attention(qkv, self.heads), "proj", x.channels)
+        return self._project(net, net.attention(qkv, self.heads, self.pool), "proj", x.channels)
 
     def _project(self, net: Builder, x: Tensor, role: str, channels: int) -> Tensor:
         matrix = self.weight((channels, x.channels), (channels, 1, x.channels, 1), f"{role}.weight")

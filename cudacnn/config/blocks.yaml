@@ -63,19 +63,19 @@ InvertedResidual:
     - {name: sum, when: $residual, type: Combine, inputs: [bn3, input], mode: sum}
 
 # A vision transformer's unit, with timm's names. If the head reads only the class token, the last
-# block can `pool` it before the MLP, whose other results nothing would use.
+# block can `pool` it in its attention, since nothing would use the other tokens' results.
 TransformerBlock:
   arguments: {width: null, heads: null, drop_path: 0.0, pool: false}
   layers:
     - {name: norm1, type: LayerNorm, epsilon: 1e-6}
-    - {name: attn, type: Attention, heads: $heads}
+    - {name: attn, type: Attention, heads: $heads, pool: $pool}
     - {name: ls1.gamma, type: ChannelScale, scale_init: 0.1}
     - {name: drop_path1, type: DropPath, rate: $drop_path}
-    - {name: sum1, type: Combine, inputs: [drop_path1, input], mode: sum}
-    - {name: pool, when: $pool, type: FirstToken}
+    - {name: pool, when: $pool, input: input, type: FirstToken}
+    - {name: sum1, type: Combine, inputs: [drop_path1, pool], mode: sum}
     - {name: norm2, type: LayerNorm, epsilon: 1e-6}
     - {name: mlp.fc1, type: NIN, matrix: true, channels: 4 * $width, activation: gelu}
     - {name: mlp.fc2, type: NIN, matrix: true, channels: $width}
     - {name: ls2.gamma, type: ChannelScale, scale_init: 0.1}
     - {name: drop_path2, type: DropPath, rate: $drop_path}
-    - {name: sum2, type: Combine, inputs: [drop_path2, pool], mode: sum}
+    - {name: sum2, type: Combine, inputs: [drop_path2, sum1], mode: sum}

@@ -7,7 +7,6 @@ product. The gradient has a panel of keys in the lanes, so that only dq is summe
 
 import functools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudacnn.kernels.cpu.conv.gemm import ROWS, Gemm, Matrix, Panels, panel_width, tile_shape
@@ -16,7 +15,16 @@ from cudacnn.kernels.cpu.jit.control import loop, vectors, when
 from cudacnn.kernels.cpu.jit.kernel import Scratch, kernel, previous_task
 from cudacnn.kernels.cpu.jit.pointers import Pointer, cache_line
 from cudacnn.kernels.cpu.jit.simd import splat, transpose
-from cudacnn.kernels.cpu.jit.values import Int, Value, Variable, constant, lanes, maximum, minimum
+from cudacnn.kernels.cpu.jit.values import (
+    Int,
+    Value,
+    Variable,
+    constant,
+    lanes,
+    maximum,
+    minimum,
+    where,
+)
 from cudacnn.kernels.cpu.lowering import Chunks, Context, Step, lower, unravel
 from cudacnn.kernels.cpu.sums import copy, sum_of_row
 from cudacnn.kernels.ops import Attention, AttentionGradient
@@ -83,19 +91,26 @@ class Heads(NamedTuple):
     per_image: int
     size: int
     tokens: int
+    queries: int
     scale: float
 
     @classmethod
     def of(cls, op: AttentionPass) -> "Heads":
-        return cls(op.heads, op.head_size, op.tokens, op.scale)
+        return cls(op.heads, op.head_size, op.tokens, op.queries, op.scale)
 
-    def rows(self, maps: Pointer, number: Value, parts: int = 1) -> Iterator[Rows]:
-        """A head's rows in each of the maps' parts. `number` counts the heads of all images."""
+    def parts(self, qkv: Pointer, number: Value) -> tuple[Rows, Rows, Rows]:
+        """A head's queries, keys and values. `number` counts the heads of all images."""
+        q, k, v = (self._rows(qkv, number, self.tokens, part, 3) for part in range(3))
+        return q, k, v
+
+    def results(self, y: Pointer, number: Value) -> Rows:
+        return self._rows(y, number, self.queries, 0, 1)
+
+    def _rows(self, maps: Pointer, number: Value, tokens: int, part: int, parts: int) -> Rows:
         image, head = number // self.per_image, number % self.per_image
         channels = self.per_image * self.size
-        start = maps + (image * self.tokens * parts * channels + head * self.size)
-        for part in range(parts):
-            yield Rows(start + part * channels, parts * channels, self.tokens, self.size)
+        start = maps + ((image * tokens * parts + part) * channels + head * self.size)
+        return Rows(start, parts * channels, tokens, self.size)
 
 
 def _multiply(gemm: Gemm) -> None:
@@ -117,7 +132,7 @@ def _copies(op: AttentionPass) -> tuple[Scratch, Scratch]:
 def _lower_forward(op: Attention, context: Context) -> list[Step]:
     height, width = tile_shape(op.tokens, op.tokens, context.target)
     count = op.y.shape[0] * op.heads
-    queries = Chunks.evenly(op.tokens, ceil_div(op.tokens, ceil_div(TASKS, count)), width)
+    queries = Chunks.evenly(op.queries, ceil_div(op.queries, ceil_div(TASKS, count)), width)
     panels = _panel(op.head_size, width, context), _panel(op.tokens, width, context)
     arguments = op.qkv, op.y, op.logsumexp, Heads.of(op), queries, _copies(op), *panels
     return [_forward(count * queries.tasks, *arguments, height=height, width=width)]
@@ -139,7 +154,7 @@ def _forward(
     width: int,
 ) -> None:
     number, part = unravel(task, queries)
-    (q, k, v), [results] = heads.rows(qkv, number, 3), heads.rows(y, number)
+    (q, k, v), results = heads.parts(qkv, number), heads.results(y, number)
     is_new = previous_task() // queries.tasks != number
     k, v = k.copied(copies[0], is_new), v.copied(copies[1], is_new)
     for first in loop(*queries.bounds(part), width):
@@ -154,7 +169,7 @@ def _forward(
                 panel.store(at, panel.load(at) * inverse)
             if logsumexp:
                 saved = largest * heads.scale + maths.log(total)
-                logsumexp.store(number * heads.tokens + token, saved, heads.tokens - token)
+                logsumexp.store(number * heads.queries + token, saved, heads.queries - token)
         results.part(first, width).unpack_transposed(panel, width)
 
 
@@ -193,12 +208,13 @@ class QuerySums(NamedTuple):
             sums = self.start + channel // self.width * self.panel_size
             _multiply(Gemm(ds, b, sums, queries, keys.tokens, self.width, adds))
 
-    def store(self, rows: Rows) -> None:
+    def store(self, rows: Rows, queries: Int) -> None:
+        """The other tokens' rows are zeros."""
         for query in loop(rows.tokens):
             for channel in vectors(rows.size):
                 sums = self.start + (channel // self.width * self.panel_size + channel % self.width)
-                at = query * rows.stride + channel
-                rows.start.store(at, sums.load(query * self.width), rows.size - channel)
+                total = where(query < queries, sums.load(query * self.width), 0)
+                rows.start.store(query * rows.stride + channel, total, rows.size - channel)
 
 
 @lower.register
@@ -241,19 +257,19 @@ def _gradient(
     sums_width: int,
 ) -> None:
     """A task is a whole head, since all its keys add to dq."""
-    (q, k, v), (dq, dk, dv) = heads.rows(qkv, task, 3), heads.rows(d_qkv, task, 3)
-    [results], [d_results] = heads.rows(y, task), heads.rows(dy, task)
-    q, d_results = map(Rows.copied, (q, d_results), copies)
-    for query in loop(heads.tokens):
+    (q, k, v), (dq, dk, dv) = heads.parts(qkv, task), heads.parts(d_qkv, task)
+    results, d_results = heads.results(y, task), heads.results(dy, task)
+    q, d_results = map(Rows.copied, (q._replace(tokens=heads.queries), d_results), copies)
+    for query in loop(heads.queries):
         results.part(query + AHEAD, 1).prefetch()
         deltas[query] = results.dot(d_results, query)
-    dq_sums, shifts = QuerySums(sums, panel_size, sums_width), logsumexp + task * heads.tokens
+    dq_sums, shifts = QuerySums(sums, panel_size, sums_width), logsumexp + task * heads.queries
     for first in loop(0, heads.tokens, width):
         for rows, other, product in (k, q, p), (v, d_results, ds):
             rows.part(first, width).pack_transposed(panel, width)
             rows.part(first + width, width).prefetch()
             _multiply(other.times(panel, product, height, width))
-        for query in loop(heads.tokens):
+        for query in loop(heads.queries):
             shift, delta = shifts[query], deltas[query]
             for at in (query * width + j for j in range(0, width, lanes())):
                 p.store(at, probability := maths.exp(p.load(at) * heads.scale - shift))
@@ -262,6 +278,6 @@ def _gradient(
             gradient.part(first, width).prefetch(to_write=True)
             _multiply(other.transposed_times(factor, panel, height, width))
             gradient.part(first, width).unpack_transposed(panel, width)
-        dq_sums.add(Matrix(ds, width, 1), heads.tokens, k.part(first, width), packed, first > 0)
+        dq_sums.add(Matrix(ds, width, 1), heads.queries, k.part(first, width), packed, first > 0)
         dq.part(first, width).prefetch(to_write=True)
-    dq_sums.store(dq)
+    dq_sums.store(dq, heads.queries)

@@ -1,7 +1,8 @@
 """Multi-head self-attention among the positions of each image, which are its tokens.
 
 The channels of `qkv` are the queries of every head, then their keys, then their values. Those of y
-are each head's result in turn. `logsumexp` is N x heads x tokens.
+are each head's result in turn. If y has fewer positions, only that many of the first tokens are
+queries. `logsumexp` is N x heads x queries.
 """
 
 import math
@@ -20,6 +21,10 @@ class AttentionPass(Op, frozen=True):
 
     @property
     def tokens(self) -> int:
+        return math.prod(self.qkv.shape[1:4])
+
+    @property
+    def queries(self) -> int:
         return math.prod(self.y.shape[1:4])
 
     @property

@@ -347,6 +347,11 @@ CASES = {
         SHORT,
     ),
     "attention": Case(a("Attention, heads: 2"), attention, (1, 7, 6, 16)),
+    "attention, pooled": Case(
+        a("Attention, heads: 2, pool: true"),
+        lambda x, p: attention(x, p)[..., :1, :1],
+        (1, 7, 6, 16),
+    ),
     "position embedding": Case(  # one axis shrinks, and the other grows
         a("PositionEmbedding, grid: [16, 4]"), lambda x, p: positions(x, p, (16, 4))
     ),

@@ -64,6 +64,12 @@ template <class T> struct Head {
     start = maps + i64(blockIdx.z) * tokens * stride + (part * gridDim.y + blockIdx.y) * HEAD_SIZE;
   }
 
+  DEVICE Head first_tokens(int count) const {
+    Head fewer = *this;
+    fewer.tokens = count;
+    return fewer;
+  }
+
   // Starts the block's copy of some tokens to shared memory. Past the last token it writes zeros.
   template <int Rows> DEVICE void fetch(Working* tile, int first) const {
     constexpr int ROW_CHUNKS = PADDED / CHUNK, CHUNKS = Rows * ROW_CHUNKS;
@@ -112,8 +118,9 @@ template <class T> struct Head {
 using Source = Head<const Working>;
 
 // Calls visit(first token, a's tile, b's tile) for each tile, while the next one loads. The copies
-// of `fetch_own` are complete before the first call.
-template <class Visit> DEVICE void for_each_tile(const Source& a, const Source& b, Visit visit) {
+// of `fetch_own` are complete before the first call. Warps past the first `owned` tokens only load.
+template <class Visit>
+DEVICE void for_each_tile(int owned, const Source& a, const Source& b, Visit visit) {
   constexpr int TILE = TILE_TOKENS * STRIDE;
   const auto stage = [](int first) {
     return (Working*)dynamic_shared() + u32(first) / TILE_TOKENS % 2 * 2 * TILE;
@@ -129,7 +136,7 @@ template <class Visit> DEVICE void for_each_tile(const Source& a, const Source& 
     if constexpr (!TURING) cp_async_wait<0>();
     __syncthreads();  // this tile has arrived, and every warp has finished with the other stage
     if (first + TILE_TOKENS < a.tokens) fetch(first + TILE_TOKENS);
-    if (warp_token() < a.tokens) visit(first, stage(first), stage(first) + TILE);
+    if (warp_token() < owned) visit(first, stage(first), stage(first) + TILE);
   }
 }
 

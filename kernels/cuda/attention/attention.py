@@ -59,9 +59,13 @@ def _launch(
         f"attention/{name}.cu",
         "attention" if name == "forward" else f"attention_{name}",
         defines,
-        (ceil_div(op.tokens, own * warps), op.heads, op.y.shape[0]),
+        (
+            ceil_div(op.queries if name == "forward" else op.tokens, own * warps),
+            op.heads,
+            op.y.shape[0],
+        ),
         (32 * warps,),
-        (*tensors, np.int32(op.tokens), np.float32(op.scale)),
+        (*tensors, np.int32(op.tokens), np.int32(op.queries), np.float32(op.scale)),
         shared_bytes,
         products * op.product_flops,
     )

@@ -8,7 +8,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 attention(const Working* __restrict__ qkv, Working* __restrict__ y, float* __restrict__ logsumexp,
-          int tokens, float scale) {
+          int tokens, int queries, float scale) {
   wait_for_predecessors();
   const float MINUS_INFINITY = __uint_as_float(0xFF800000), rate = scale * LOG2_E;
   Working* const q = Source(qkv, tokens, 0, 3).fetch_own(0);
@@ -17,7 +17,7 @@ attention(const Working* __restrict__ qkv, Working* __restrict__ y, float* __res
   Results results = {};
   float largest[LANE_ROWS], total[LANE_ROWS] = {};  // `largest` is in the exponent's units
   FOR_LANE_ROWS(row) largest[row] = MINUS_INFINITY;
-  for_each_tile(keys, values, [&](int first, const Working* k, const Working* v) {
+  for_each_tile(queries, keys, values, [&](int first, const Working* k, const Working* v) {
     Scores s = {};
     add_dot_products(s, q, k);
     if (tokens - first < TILE_TOKENS) {
@@ -41,10 +41,10 @@ attention(const Working* __restrict__ qkv, Working* __restrict__ y, float* __res
     const float sum = over_row(total[row], Sum());
     inverse[row] = 1 / sum;
     const int token = warp_token() + lane_row(row);
-    if (logsumexp && lane() % 4 == 0 && token < tokens) {
-      per_token(logsumexp, tokens)[token] = largest[row] * (1 / LOG2_E) + logf(sum);
+    if (logsumexp && lane() % 4 == 0 && token < queries) {
+      per_token(logsumexp, queries)[token] = largest[row] * (1 / LOG2_E) + logf(sum);
     }
   }
   FOR_ELEMENTS(results, j, i) results[j][i] *= inverse[i / 2];
-  Head<Working>(y, tokens).store(results, q);
+  Head<Working>(y, queries).store(results, q);
 }

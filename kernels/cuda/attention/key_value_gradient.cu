@@ -9,22 +9,22 @@
 extern "C" __global__ void __launch_bounds__(THREADS)
 attention_key_value_gradient(const Working* __restrict__ qkv, const float* __restrict__ logsumexp,
                              const float* __restrict__ deltas, const Working* __restrict__ dy,
-                             Working* __restrict__ d_qkv, int tokens, float scale) {
+                             Working* __restrict__ d_qkv, int tokens, int queries, float scale) {
   wait_for_predecessors();
   Working* const k = Source(qkv, tokens, 1, 3).fetch_own(0);
   Working* const v = Source(qkv, tokens, 2, 3).fetch_own(1);
-  const Source queries(qkv, tokens, 0, 3), dys(dy, tokens);
-  logsumexp = per_token(logsumexp, tokens);
-  deltas = per_token(deltas, tokens);
+  const Source qs = Source(qkv, tokens, 0, 3).first_tokens(queries), dys(dy, queries);
+  logsumexp = per_token(logsumexp, queries);
+  deltas = per_token(deltas, queries);
 
   Results dk = {}, dv = {};
   // Each lane loads one query's numbers, a tile ahead. A missing query is zeros, and adds nothing.
   static_assert(TILE_TOKENS <= 32);
   const auto numbers = [&](int query) {
-    return query < tokens ? make_float2(logsumexp[query], deltas[query]) : float2{};
+    return query < queries ? make_float2(logsumexp[query], deltas[query]) : float2{};
   };
   float2 next = numbers(lane());
-  for_each_tile(queries, dys, [&](int first, const Working* q, const Working* tile_dy) {
+  for_each_tile(tokens, qs, dys, [&](int first, const Working* q, const Working* tile_dy) {
     const float shift = next.x * LOG2_E, delta = next.y;
     next = numbers(first + TILE_TOKENS + lane());
     Scores p = {}, ds = {};

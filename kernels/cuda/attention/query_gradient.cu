@@ -1,5 +1,5 @@
 // The gradient of attention's queries. It also leaves each query's delta, the dot product of dy and
-// y, for key_value_gradient.cu.
+// y, for key_value_gradient.cu. Tokens that are not queries get zeros.
 //
 // Layout: as in kernels/ops/attention.py. `deltas` is like `logsumexp`.
 // Threads: as in attention.cuh. A block owns queries, and streams the keys and values.
@@ -21,21 +21,21 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 attention_query_gradient(const Working* __restrict__ qkv, const Working* __restrict__ y,
                          const float* __restrict__ logsumexp, const Working* __restrict__ dy,
                          Working* __restrict__ d_qkv, float* __restrict__ deltas, int tokens,
-                         float scale) {
+                         int queries, float scale) {
   wait_for_predecessors();
   Working* const q = Source(qkv, tokens, 0, 3).fetch_own(0);
-  const Working* const own_dy = Source(dy, tokens).fetch_own(1);
+  const Working* const own_dy = Source(dy, queries).fetch_own(1);
   const Source keys(qkv, tokens, 1, 3), values(qkv, tokens, 2, 3);
   float shift[LANE_ROWS], delta[LANE_ROWS];
   FOR_LANE_ROWS(row) {
-    const int token = warp_token() + lane_row(row), existing = min(token, tokens - 1);
-    shift[row] = per_token(logsumexp, tokens)[existing] * LOG2_E;
-    delta[row] = dot_product(Source(dy, tokens), Source(y, tokens), existing);
-    if (lane() % 4 == 0 && token < tokens) per_token(deltas, tokens)[token] = delta[row];
+    const int token = warp_token() + lane_row(row), existing = min(token, queries - 1);
+    shift[row] = per_token(logsumexp, queries)[existing] * LOG2_E;
+    delta[row] = dot_product(Source(dy, queries), Source(y, queries), existing);
+    if (lane() % 4 == 0 && token < queries) per_token(deltas, queries)[token] = delta[row];
   }
 
   Results dq = {};
-  for_each_tile(keys, values, [&](int first, const Working* k, const Working* v) {
+  for_each_tile(queries, keys, values, [&](int first, const Working* k, const Working* v) {
     Scores s = {}, ds = {};
     add_dot_products(s, q, k);
     add_dot_products(ds, own_dy, v);
@@ -46,6 +46,6 @@ attention_query_gradient(const Working* __restrict__ qkv, const Working* __restr
     }
     add_weighted_rows(dq, ds, k);
   });
-  FOR_ELEMENTS(dq, j, i) dq[j][i] *= scale;
+  FOR_ELEMENTS(dq, j, i) dq[j][i] = warp_token() + lane_row(i / 2) < queries ? dq[j][i] * scale : 0;
   Head<Working>(d_qkv, tokens, 0, 3).store(dq, q);
 }

@@ -12,8 +12,9 @@ slow = pytest.mark.slow
 # The probabilities and their gradients are rounded once, as operands.
 NOISE = {"plain": 1e-5, "mma": 2 * ROUNDING["bf16"], "mma-fp16": 2 * ROUNDING["fp16"]}
 TIERS = ["mma", pytest.param("plain", marks=slow), pytest.param("mma-fp16", marks=slow)]
-SHAPES = [  # images, tokens, heads and their size
+SHAPES = [  # images, tokens, heads, their size, and queries if fewer
     (2, 69, 2, 64),
+    (2, 69, 2, 64, 1),
     *(pytest.param(s, marks=slow) for s in [(1, 261, 1, 64), (1, 64, 3, 64), (3, 1, 2, 24)]),
     pytest.param((1, 33, 1, 128), marks=slow),
 ]
@@ -33,8 +34,9 @@ def test_attention_and_its_gradient(shape, tier):
 
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("sign", [1, -1])
-def test_scores_past_the_range_of_exp(sign, tier):
-    program, inputs = attention_of(1, 37, 1, 64)
+@pytest.mark.parametrize("queries", [37, 1])
+def test_scores_past_the_range_of_exp(queries, sign, tier):
+    program, inputs = attention_of(1, 37, 1, 64, queries)
     inputs[program[0].qkv][..., [0, 64]] = 40, 40 * sign  # adds 200 to each score, or takes it away
     results = compare(program, inputs, tier=tier, noise=10 * NOISE[tier])
     assert all(np.isfinite(result).all() for result in results.values())
