@@ -75,6 +75,9 @@ def _stored_together(data: Inventory, folder: Path) -> tuple[Stored, np.ndarray]
     assert both.thumbnails is not None
     if np.count_nonzero(both.rows < len(own)) < len(own):
         raise InputError(f"{data.source.path} changed while it was read")
+    if len(both.rows) == len(own):
+        file, why = both.samples.skipped[0]
+        raise InputError(f"data.unlabelled: no photo in {folder} can be read; {file}: {why}")
     images, rows, labelled_rows = both.images, both.rows[len(own) :], both.rows[: len(own)]
     if not own:  # the data is arrays, which are in memory
         images = np.concatenate([data.stored.images, both.images])

@@ -11,16 +11,8 @@ from cudacnn.data.load import load_dataset
 from cudacnn.data.options import DataOptions
 from cudacnn.data.provenance import Provenance
 from cudacnn.errors import InputError
-from tests.data.files import (
-    assert_prepare_agrees,
-    load,
-    load_unsplit,
-    noise,
-    pixels_of,
-    provenance_of,
-    save_folder,
-    save_npz,
-)
+from tests.data import files
+from tests.data.files import load, load_unsplit, noise, pixels_of, save_folder, save_npz
 from tests.data.scenes import save_scenes
 
 
@@ -37,7 +29,7 @@ def test_copies_of_held_out_photos_are_left_out(tmp_path):
     assert len(data.unlabelled) == 6 and "Left out 2 unlabelled copies" in data.findings[-1]
     for split in *data.splits.values(), data.unlabelled:
         assert split.images is data.train.images
-        assert_prepare_agrees(split, data.preprocessing)
+        files.assert_prepare_agrees(split, data.preprocessing)
 
     run = Provenance.of(options, data)
     resumed = load_dataset(options, resumed=run)
@@ -64,9 +56,18 @@ def test_a_folder_with_nothing_new_is_refused(tmp_path):
         load(own, unlabelled=str(shutil.copytree(own, tmp_path / "copy")))
 
 
+def test_a_folder_of_unreadable_files_is_refused_with_the_cause(tmp_path):
+    (tmp_path / "pages").mkdir()
+    (tmp_path / "pages/a.jpg").write_text("<html>")
+    photos = save_folder(tmp_path / "own", {"a": 3, "b": 3})
+    for data in photos, save_npz(tmp_path, x=noise(20, 6, 8, 3), y=np.arange(20) % 2):
+        with pytest.raises(InputError, match=r"can be read; .*a\.jpg: not in an image format"):
+            load(data, unlabelled=str(tmp_path / "pages"))
+
+
 def test_what_a_teacher_saw_is_not_held_out_and_enters_the_record(tmp_path):
     first = load_unsplit(save_folder(tmp_path / "first", {"a": 20, "b": 20}))
     both = save_folder(tmp_path / "both", {"a": 30, "b": 15})
-    data = load_dataset(DataOptions(path=str(both)), teacher=provenance_of(first))
+    data = load_dataset(DataOptions(path=str(both)), teacher=files.provenance_of(first))
     assert len(data.test) and not {*data.test.digests} & {*first.train.digests}
     assert {*data.record["data:train"]} > {*first.train.digests}
