@@ -9,8 +9,10 @@ from cudacnn.kernels import ops
 from cudacnn.kernels.backend import Backend
 from cudacnn.kernels.cpu.windows import at_argmax
 from cudacnn.kernels.tensor import Real, Tensor
+from cudacnn.system.devices import has_int16_gradients
 
-TOLERANCES = {"fp32": 2e-4, "fp16": 2e-3, "bf16": 1e-2}  # as shares of a tensor's largest value
+# As shares of a tensor's largest value.
+TOLERANCES = {"fp32": 2e-4, "int16": 2e-3, "fp16": 2e-3, "bf16": 1e-2}
 NEWTON_SCHULZ_FACTOR = 5  # on the tolerance, since it rounds several products in a row
 
 
@@ -40,6 +42,7 @@ def compare_operations(
     """
     for tensor in (tensor for op in program for part in op.unfused() for tensor in part.writes()):
         tensor.persistent = True
+    coarsest = "int16" if has_int16_gradients(device) else device.precision
     singly = [[op] for op in program]
     for op, *runs in zip(program, reference.load(singly), device.load(singly), strict=True):
         before(op)
@@ -52,7 +55,7 @@ def compare_operations(
         errors = [_output_error(op, tensor, device, reference) for tensor in written]
         worst = int(np.argmax(errors))  # or the first NaN
         factor = NEWTON_SCHULZ_FACTOR if isinstance(op, ops.Orthogonalize) else 1
-        tolerance = factor * TOLERANCES[device.precision]
+        tolerance = factor * TOLERANCES[coarsest]
         yield Finding(type(op).__name__, written[worst].name, errors[worst], tolerance)
 
 

@@ -41,9 +41,13 @@ def open_device(name: str, options: DeviceOptions, world: ProcessGroup = SINGLE_
     return backend
 
 
+def has_int16_gradients(backend: Backend) -> bool:
+    return backend.is_cpu and cast("CpuBackend", backend).target.int16_gradients
+
+
 def describe_for_training(backend: Backend) -> str:
     """Its description, which on a CPU does not otherwise say how gradients are computed."""
-    rounds = backend.is_cpu and cast("CpuBackend", backend).target.int16_gradients
+    rounds = has_int16_gradients(backend)
     return backend.description + (", with large gradients in int16" if rounds else "")
 
 

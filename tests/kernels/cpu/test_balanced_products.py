@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.our_steps import loaded_engine
 from benchmarks.workloads import Workload
+from cudacnn.cli.doctor import open_tiers
 from cudacnn.config.schema import TrainOptions
 from cudacnn.kernels.cpu.conv import (
     balanced_wgrad,
@@ -189,6 +190,7 @@ def test_which_processors_choose_them(name, features, adders, rounds, monkeypatc
     assert auto.target.has_separate_adders == exact.target.has_separate_adders == adders
     assert (auto.target.int16_gradients, exact.target.int16_gradients) == (rounds, False)
     assert ("int16" in describe_for_training(auto)) == rounds
+    assert {each.target for each in open_tiers("cpu", None)} == {auto.target, exact.target}
 
 
 @pytest.mark.slow
