@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from benchmarks import torch_steps
 from benchmarks.our_steps import loaded_engine
 from benchmarks.workloads import WORKLOADS, Workload
-from cudacnn.system.devices import open_device
+from cudacnn.system.devices import describe_for_training, open_device
 from cudacnn.training.step.timing import step_seconds
 
 TIERS = "train.hopper=false", "train.hopper=true"
@@ -27,9 +27,9 @@ def ours(workload: Workload, device: str, repeats: int) -> dict[str, tuple[float
     for tier in TIERS:
         config = workload.config(tier)
         backend = open_device(device, config.train)
-        if backend.description not in results:
+        if (description := describe_for_training(backend)) not in results:
             engine, size = loaded_engine(workload, config, backend)
-            results[backend.description] = step_seconds(engine, repeats), size
+            results[description] = step_seconds(engine, repeats), size
             del engine
         gc.collect()
     return results
