@@ -184,10 +184,8 @@ def _correlate(
 
     # The block's tiles share out the prefetching of the next block's pixels.
     following, tiles = x + pairs(last)[0] * 2 * k_size, (rows + height - 1) // height
-    share, panel_size = (
-        4 * height // (PRODUCTS * panels.tasks) + 1,
-        tiling.packed_rows(k_size) * width,
-    )
+    share = 4 * height // (PRODUCTS * panels.tasks) + 1
+    panel_size = tiling.packed_rows(k_size) * width
     for product in loop(PRODUCTS):
         number, top = panel * PRODUCTS + product, product * blocks.size
         a, b = Matrix(sums + top * stride, stride, 1), packed + number * panel_size

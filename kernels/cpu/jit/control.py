@@ -17,7 +17,7 @@ from cudacnn.kernels.cpu.jit.values import (
     statement,
 )
 
-CHAINS = 4  # that are interleaved: with more, their values would not fit in 16 registers
+CHAINS = 4  # that are interleaved at a time; more were no quicker
 
 
 def _label() -> str:
