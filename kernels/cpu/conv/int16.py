@@ -80,7 +80,7 @@ def balance_panel(source: Pointer, stride: Int, k_size: Value, panel: Pointer) -
 
 
 def _add_products(total: Value, a: Value, b: Value) -> Value:
-    """Adds two products to each word. Where there is VNNI, that is one instruction."""
+    """Adds two products to each word. With VNNI, LLVM may fuse that into one instruction."""
     halves = (Value(instruction(f"bitcast {x} to <16 x i16>"), "<16 x i16>") for x in (a, b))
     total += call("llvm.x86.avx2.pmadd.wd", total, *halves)
     # An empty statement keeps LLVM from regrouping the additions, which would spill registers.

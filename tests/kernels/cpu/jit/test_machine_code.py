@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from cudacnn.kernels import ops
+from cudacnn.kernels.cpu.conv import int16
 from cudacnn.kernels.cpu.conv.gemm import ROWS
 from cudacnn.kernels.cpu.jit import compiler
 from cudacnn.kernels.cpu.jit.target import CpuTarget
@@ -24,14 +25,21 @@ INNERMOST_LOOP = re.compile(r"\n(\.LBB\w+):((?:\n\t.*)*?)\t\1\b")
 VECTOR_SPILL = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\bq\d+, \[sp")
 
 
+def innermost_loops(launch, target, triple, name):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+    machine = llvm.Target.from_triple(triple).create_target_machine(name)
+    text = compiler.trace(launch.variant(target).trace, target)
+    assembly = machine.emit_assembly(compiler.optimized(text, machine))
+    return [body for _, body in INNERMOST_LOOP.findall(assembly)]
+
+
 @pytest.mark.parametrize(
     "name", [n if n == "haswell" else pytest.param(n, marks=pytest.mark.slow) for n in PROCESSORS]
 )
 def test_a_tile_stays_in_registers_and_uses_fused_multiply_adds(name):
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
     triple, *unit = PROCESSORS[name]
-    machine = llvm.Target.from_triple(triple).create_target_machine(name)
     target = CpuTarget(np.dtype(np.float32), *unit)
     program = [
         op
@@ -44,12 +52,23 @@ def test_a_tile_stays_in_registers_and_uses_fused_multiply_adds(name):
             for step in lower(op, Context(target, op.reads()))
             if step.body.__name__ in ("_correlate", "_weight_gradient")
         ]
-        text = compiler.trace(launch.variant(target).trace, target)
-        assembly = machine.emit_assembly(compiler.optimized(text, machine))
         tile = dict(launch.constants)
         height, width, _ = tile.get("tiling") or (ROWS, tile["width"], False)
         products = height * width // target.lanes
-        loops = [body for _, body in INNERMOST_LOOP.findall(assembly)]
+        loops = innermost_loops(launch, target, triple, name)
         inner = [loop for loop in loops if len(MULTIPLY_ADD.findall(loop)) == products]
         assert inner, launch.body.__module__
         assert not any(map(VECTOR_SPILL.search, inner)), inner
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["znver3", "alderlake"])
+def test_an_int16_tile_stays_in_registers(name):
+    target = CpuTarget(np.dtype(np.float32), 32, 16, int16_gradients=True)
+    layer = Layer(1, 16, 64, 96, 1)
+    for op in layer.input_gradient(), layer.weight_gradient():
+        launch = lower(op, Context(target, ()))[-1]
+        loops = innermost_loops(launch, target, PROCESSORS["haswell"][0], name)
+        [inner] = [loop for loop in loops if re.search("vpmaddwd|vpdpwssd", loop)]
+        assert len(re.findall("vpmaddwd|vpdpwssd", inner)) == 2 * int16.HEIGHT * int16.WORDS
+        assert not VECTOR_SPILL.search(inner), inner
